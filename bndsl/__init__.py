@@ -1,0 +1,1 @@
+"""Bayesian networks as text, solved exactly and checked by MCMC."""

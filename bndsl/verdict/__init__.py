@@ -1,0 +1,1 @@
+"""Whether the sampler agrees with the exact engine."""

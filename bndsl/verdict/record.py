@@ -1,0 +1,51 @@
+"""The record of one comparison between the engines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from numpy.typing import NDArray
+
+
+class Status(StrEnum):
+    """From best to worst."""
+
+    AGREE = "agree"
+    INCONCLUSIVE = "inconclusive"
+    DISAGREE = "disagree"
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    seed: int = 0
+    draws: int | None = None  # kept by each chain; None leaves it to the sampler
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """One quantity as the sampler saw it."""
+
+    value: float
+    se: float
+    exact: float | None = None
+    tolerance: float | None = None
+    rhat: float | None = None
+    ess: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    status: Status | None  # None where nothing was compared
+    reason: str  # one sentence: what was compared, by which sampler, and why this status
+    # By (subject, quantity), such as ("Rain", "yes"), ("X.1", "mean"), ("X.1", "variance") and ("Y > 3", "prob").
+    estimates: Mapping[tuple[str, str], Estimate] = field(default_factory=dict)
+    json: Mapping[str, Any] = field(default_factory=dict)  # the keys that the sampler adds to the step's entry
+    draws: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # by name, of shape (chains, draws, ...)
+    notes: tuple[str, ...] = ()
+
+
+def worst(statuses: Iterable[Status | None]) -> Status | None:
+    return max(filter(None, statuses), key=list(Status).index, default=None)

@@ -1,0 +1,1 @@
+"""The exact engine, in NumPy."""

@@ -1,0 +1,1 @@
+"""What the checker gives the back ends, and what they give back. Immutable, and free of syntax."""

@@ -1,0 +1,64 @@
+"""The stated limits, and the check of memory that comes before an allocation."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
+
+MODEL_BYTES = 256 * 2**20
+STATES = 100_000
+COMPONENTS = 10_000
+MIXTURE_COMPONENTS = 4096
+
+_chosen_memory: ContextVar[int | None] = ContextVar("memory", default=None)
+
+
+def memory_limit() -> int:
+    """The bytes that one plan, table or simulation may take."""
+    return _chosen_memory.get() or _process_memory() // 2
+
+
+@contextmanager
+def limit_memory(size: int | None) -> Iterator[None]:
+    """Within the block, a plan, table or simulation may take `size` bytes."""
+    token = _chosen_memory.set(size)
+    try:
+        yield
+    finally:
+        _chosen_memory.reset(token)
+
+
+def require_memory(size: float, what: str, span: Span | None = None, hint: str = "") -> None:
+    if size > memory_limit():
+        message = f"{what} needs {format_bytes(size)} of memory, and the limit is {format_bytes(memory_limit())}"
+        raise error(message, span, f"{hint} `--memory` sets the limit.".strip())
+
+
+def format_bytes(size: float) -> str:
+    for power, unit in enumerate(("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")):
+        if size < 1000 * 1024**power:
+            return f"{size / 1024**power:.3g} {unit}"
+    return f"{size:.1e} bytes" if size < 1e300 else "over 1e300 bytes"
+
+
+@cache
+def _process_memory() -> int:
+    """The least of the RAM, the control group's limit and the address-space limit."""
+    if sys.platform == "win32":
+        return 8 * 2**30  # the standard library cannot ask there
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for file in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limit for limit in limits if limit > 0)

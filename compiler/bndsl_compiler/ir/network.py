@@ -1,0 +1,231 @@
+"""The structure of a model: variables, their distributions and utilities. Its numbers are `Parameters`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+from bndsl_compiler.ir.parameters import Parameter
+from bndsl_grammar.spans import Span
+
+
+class Role(Enum):
+    CHANCE = "chance"
+    INPUT = "input"  # always given, and has no node
+    DECISION = "decision"
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    name: str
+    states: tuple[str, ...] | None = None  # None if continuous; empty while they wait for data
+    components: tuple[str, ...] | None = None  # a vector's labels, such as ("1", "2"); None for a scalar
+    role: Role = Role.CHANCE
+    hidden: bool = False  # has no column in the data
+    auxiliary: bool = False  # made by the checker (a link in a noisy-or, say): hidden, and never shown
+    dynamic: bool = False  # has a value at each step, rather than one for each sequence
+    span: Span | None = field(default=None, compare=False)
+
+    @property
+    def discrete(self) -> bool:
+        return self.states is not None
+
+    @property
+    def size(self) -> int:
+        """The number of states, or of components (1 for a scalar)."""
+        if self.states is not None:
+            return len(self.states)
+        return len(self.components) if self.components else 1
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """What users call its columns: `X.1` and `X.2` for a vector, else its name."""
+        return tuple(f"{self.name}.{label}" for label in self.components) if self.components else (self.name,)
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    """A use of a variable. One that is not dynamic has neither lag nor step."""
+
+    name: str
+    lag: int = 0  # `X[t-2]` has lag 2
+    step: int | None = None  # `X[4]` has step 4, counted from 1
+    component: int | None = None  # one component of a vector, counted from 0
+
+
+@dataclass(frozen=True, slots=True)
+class StepNumber:
+    """`t` alone."""
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    operator: str  # + - * / ^ with two operands; neg, abs, cos, exp, log, sin or sqrt with one
+    operands: tuple[Known, ...]
+
+
+# A scalar that is known in each row. Its references are to continuous inputs, or their components.
+Known = float | Ref | StepNumber | Operation
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """One summand of a mean, of a gate's logits or of a utility: scale · factor · coefficient[indexes] · parent.
+
+    The coefficient reshapes to (*indexes, own size, parent's size), where a missing parent is the scalar 1.
+    A missing coefficient is the identity, or a column of ones where there is no parent either.
+    """
+
+    scale: float = 1.0
+    coefficient: str | None = None  # a key of `Parameters`
+    indexes: tuple[Ref, ...] = ()  # discrete variables, in the order written
+    parent: Ref | None = None  # a continuous variable (perhaps an input) or component
+    factor: Known | None = None
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """Categorical; the parameter has the shape (*indexes, states)."""
+
+    parameter: str
+    indexes: tuple[Ref, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Bernoulli:
+    """Two states; the parameter, of shape (*indexes), is the chance of the state numbered `success`."""
+
+    parameter: str
+    indexes: tuple[Ref, ...] = ()
+    success: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Noise:
+    """A covariance: scale · factor · parameter[indexes], the parameter squared first if it is a `DEVIATION`."""
+
+    parameter: str
+    indexes: tuple[Ref, ...] = ()
+    scale: float = 1.0
+    factor: Known | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gaussian:
+    mean: tuple[Term, ...]
+    noise: Noise
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """Categorical by softmax; the terms' own axis is the node's states."""
+
+    logits: tuple[Term, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A decision that has no policy yet. A policy replaces it with a `Table` indexed by what it sees."""
+
+    sees: tuple[Ref, ...] = ()
+
+
+Distribution = Table | Bernoulli | Gaussian | Gate | Choice
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    """A discrete variable is in one of these states, numbered from 0."""
+
+    ref: Ref
+    states: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One line of a node. The first case whose steps and guard both hold applies; some case always does."""
+
+    distribution: Distribution
+    guard: tuple[Condition, ...] = ()
+    steps: range | None = None  # counted from 1; None for `[t]` and for a static node
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Utility:
+    """A scalar sum of terms. A dynamic one counts at each of its steps from which all its references exist."""
+
+    name: str
+    terms: tuple[Term, ...]
+    dynamic: bool = False
+    steps: range | None = None
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """Compared and hashed by identity, so that plans can be cached against it."""
+
+    variables: Mapping[str, Variable]  # in the order of the file
+    nodes: Mapping[str, tuple[Case, ...]]  # every variable but the inputs; parents within a step come first
+    parameters: Mapping[str, Parameter]
+    utilities: tuple[Utility, ...] = ()
+    horizon: int | None = None
+
+    @cached_property
+    def dynamic(self) -> bool:
+        return any(variable.dynamic for variable in self.variables.values())
+
+    @cached_property
+    def parents(self) -> Mapping[str, tuple[str, ...]]:
+        """For each variable, the names of those that it reads at any lag, inputs included."""
+        return {
+            name: tuple(dict.fromkeys(ref.name for case in self.nodes.get(name, ()) for ref in case_refs(case)))
+            for name in self.variables
+        }
+
+
+def known_refs(known: Known | None) -> Iterator[Ref]:
+    if isinstance(known, Ref):
+        yield known
+    elif isinstance(known, Operation):
+        for operand in known.operands:
+            yield from known_refs(operand)
+
+
+def term_refs(term: Term) -> Iterator[Ref]:
+    yield from term.indexes
+    if term.parent:
+        yield term.parent
+    yield from known_refs(term.factor)
+
+
+def case_terms(case: Case) -> tuple[Term, ...]:
+    match case.distribution:
+        case Gaussian(mean=terms) | Gate(logits=terms):
+            return terms
+    return ()
+
+
+def case_refs(case: Case) -> Iterator[Ref]:
+    """Every variable that the case reads, perhaps more than once."""
+    yield from (condition.ref for condition in case.guard)
+    for term in case_terms(case):
+        yield from term_refs(term)
+    match case.distribution:
+        case Table(indexes=refs) | Bernoulli(indexes=refs) | Choice(sees=refs):
+            yield from refs
+        case Gaussian(noise=noise):
+            yield from noise.indexes
+            yield from known_refs(noise.factor)
+
+
+def case_parameters(case: Case) -> Iterator[str]:
+    """Every parameter that the case reads, literals included, perhaps more than once."""
+    yield from (term.coefficient for term in case_terms(case) if term.coefficient)
+    match case.distribution:
+        case Table(parameter=name) | Bernoulli(parameter=name) | Gaussian(noise=Noise(parameter=name)):
+            yield name

@@ -1,0 +1,80 @@
+"""What is declared about each parameter, and the values that parameters hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_grammar.spans import Span
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.integer]
+Flags = NDArray[np.bool_]
+
+# A value for every parameter of a network, each of its full shape. NaN marks an entry that has no value yet.
+Parameters = Mapping[str, Floats]
+
+
+class Kind(Enum):
+    """What a parameter is; beside each, the axes that follow its indexes."""
+
+    PROBABILITIES = "probabilities"  # (states,)
+    CHANCE = "chance"  # ()
+    COEFFICIENT = "coefficient"  # the node's own axis, then the parent's; a scalar has none
+    VARIANCE = "variance"  # (), or (components, components)
+    DEVIATION = "standard deviation"  # (), or (components,) for independent components
+
+
+class Structure(Enum):
+    FULL = "full"
+    DIAGONAL = "diag"
+    SPHERICAL = "spherical"
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    variable: str  # whose states or components these are, at the parameter's first use
+    labels: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prior:
+    """Arguments are broadcast to the parameter's shape, but for InvWishart's `df`, which has the indexes' shape."""
+
+    family: str  # Dirichlet(alpha), Beta(a, b), N(mean, variance) entry by entry, InvGamma(a, b), InvWishart(df, scale)
+    arguments: tuple[Floats, ...]
+    span: Span | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Regularizer:
+    weight: float = 0.0
+    entropic: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Parameter:
+    name: str
+    kind: Kind
+    indexes: tuple[Axis, ...]
+    own_axes: tuple[Axis, ...]
+    free: Flags  # of the full shape: False where `clamp`, a number beside a `?` or a literal fixes the entry
+    anchored: Flags | None = None  # free entries that learning holds at 0, since another term can stand in for them
+    literal: bool = False  # written in place: fixed, and its name is never shown
+    structure: Structure = Structure.FULL
+    tied: bool = False  # one value for every index
+    prior: Prior | None = None
+    regularizer: Regularizer | None = None
+    span: Span | None = field(default=None, repr=False)  # its first use
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.indexes + self.own_axes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(len(axis.labels) for axis in self.axes)

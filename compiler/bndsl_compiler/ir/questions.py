@@ -1,0 +1,53 @@
+"""What a query asks, and what it is told. Names are those of the unrolled network, such as `Z[5]`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from bndsl_grammar.spans import Span
+
+
+@dataclass(frozen=True, slots=True)
+class Tail:
+    operator: str  # one of < <= > >=
+    threshold: float
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    label: str  # its key in results: "Y", "X.2", "Y > 3"
+    name: str
+    component: int | None = None
+    tail: Tail | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """`Q = a`, `X = [1, 2]` or `X.2 = 0.5`; or, as an intervention, `do(…)` of a whole variable."""
+
+    name: str
+    value: int | tuple[float, ...]  # a state's number, or every component, with NaN for those not given
+    intervention: bool = False
+    text: str = field(default="", compare=False)  # as the user wrote it
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Likelihood:
+    """`Q ~ likelihood([0.8, 0.2])`, or `Q in {a, b}` as ones and zeros."""
+
+    name: str
+    weights: tuple[float, ...]
+    text: str = field(default="", compare=False)
+    span: Span | None = field(default=None, compare=False)
+
+
+# A variable or component has at most one observation, but may have likelihoods as well.
+Evidence = tuple[Observation | Likelihood, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    targets: tuple[Target, ...]  # where the user named none, the checker has filled them in
+    evidence: Evidence = ()
+    length: int = 0  # how many steps of a dynamic network to unroll

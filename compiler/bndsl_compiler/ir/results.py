@@ -1,0 +1,83 @@
+"""What the back ends return. A scalar is a vector of one component here; `bndsl` drops that axis for users."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Components:
+    """The Gaussians of a mixture: heaviest first, and none of weight 0."""
+
+    weights: Floats  # (k,)
+    means: Floats  # (k, size)
+    covs: Floats  # (k, size, size)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Moments:
+    """A continuous marginal. In results over rows, both arrays have a last axis of rows."""
+
+    mean: Floats  # (size,)
+    cov: Floats  # (size, size)
+    components: Components | None = None  # None over rows, and past `limits.MIXTURE_COMPONENTS`
+
+
+# The chance of each state, of shape (states,); a continuous marginal; or the chance of a tail.
+Marginal = Floats | Moments | float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Marginals:
+    marginals: Mapping[str, Marginal]  # by the target's label
+    log_evidence: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Joint:
+    probs: Floats | None  # an axis for each discrete target, in order
+    moments: Moments | None  # of the continuous targets, stacked in order
+    log_evidence: float
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """The most probable states, and their chance together given the evidence."""
+
+    states: Mapping[str, int]
+    prob: float
+    log_evidence: float
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class RowMarginals:
+    """Marginals with a last axis of rows, or of steps. An impossible row has loglik -inf, and NaN marginals."""
+
+    marginals: Mapping[str, Floats | Moments]  # by the target's label; a tail's chances have the shape (rows,)
+    logliks: Floats  # of each row, unweighted; in a series, given the rows before it
+    approximate: str = ""  # the method's name, where the answer is not exact
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Path:
+    """The most probable states of a series, taken together."""
+
+    states: Mapping[str, Ints]  # (rows,)
+    loglik: float  # of the data
+    log_prob: float  # of the path, given the data
+    approximate: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fit:
+    parameters: Parameters
+    loglik: float
+    iterations: int = 0  # 0 for closed form
+    converged: bool = True
+    trace: tuple[float, ...] = ()  # the objective before each EM step
+    restarts: int = 0
+    notes: tuple[str, ...] = ()  # sentences for the user: unseen combinations, shared and anchored parameters
+    approximate: str = ""

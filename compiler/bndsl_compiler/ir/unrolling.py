@@ -1,0 +1,120 @@
+"""A dynamic network written out, step by step, as a static one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import (
+    Bernoulli,
+    Case,
+    Choice,
+    Distribution,
+    Gate,
+    Gaussian,
+    Known,
+    Network,
+    Operation,
+    Ref,
+    StepNumber,
+    Table,
+    Term,
+    Utility,
+    Variable,
+    term_refs,
+)
+
+_BYTES_FOR_A_NODE = 4096
+
+
+def step_name(name: str, step: int) -> str:
+    return f"{name}[{step}]"
+
+
+def cases_at(cases: Sequence[Case], step: int) -> tuple[Case, ...]:
+    """The lines that hold at a step: its own if it has any, else those for `[t]`."""
+    own = tuple(case for case in cases if case.steps is not None and step in case.steps)
+    return own or tuple(case for case in cases if case.steps is None)
+
+
+@lru_cache(maxsize=4)
+def unroll(network: Network, length: int) -> Network:
+    """The first `length` steps, with variables named as by `step_name`. The parameters stay the same."""
+    if not network.dynamic:
+        return network
+    require_memory(length * len(network.variables) * _BYTES_FOR_A_NODE, f"unrolling {length:,} steps")
+    dynamic = {name for name, variable in network.variables.items() if variable.dynamic}
+    variables: dict[str, Variable] = {name: v for name, v in network.variables.items() if name not in dynamic}
+    nodes = {name: cases for name, cases in network.nodes.items() if name not in dynamic}
+    utilities = []
+    for step in range(1, length + 1):
+        at = _AtStep(dynamic, step)
+        for name, variable in network.variables.items():
+            if name in dynamic:
+                variables[step_name(name, step)] = replace(variable, name=step_name(name, step), dynamic=False)
+        for name, cases in network.nodes.items():
+            if name in dynamic:
+                nodes[step_name(name, step)] = tuple(map(at.case, cases_at(cases, step)))
+        own = {u.name for u in network.utilities if u.steps is not None and step in u.steps}
+        for utility in network.utilities:
+            if utility.dynamic and (utility.name not in own if utility.steps is None else step in utility.steps):
+                utilities.append(Utility(step_name(utility.name, step), at.terms(utility.terms), span=utility.span))
+    last = _AtStep(dynamic, length)
+    utilities += [replace(u, terms=last.terms(u.terms)) for u in network.utilities if not u.dynamic]
+    reachable = (u for u in utilities if all(ref.name in variables for term in u.terms for ref in term_refs(term)))
+    return Network(variables, nodes, network.parameters, tuple(reachable))
+
+
+@dataclass(frozen=True)
+class _AtStep:
+    """Rewrites the parts of a node as they read at one step."""
+
+    dynamic: set[str]
+    step: int
+
+    def ref(self, ref: Ref) -> Ref:
+        if ref.name not in self.dynamic:
+            return ref
+        return Ref(step_name(ref.name, ref.step or self.step - ref.lag), component=ref.component)
+
+    def refs(self, refs: tuple[Ref, ...]) -> tuple[Ref, ...]:
+        return tuple(map(self.ref, refs))
+
+    def known(self, known: Known) -> Known:
+        match known:
+            case Ref():
+                return self.ref(known)
+            case StepNumber():
+                return float(self.step)
+            case Operation(operator, operands):
+                return Operation(operator, tuple(map(self.known, operands)))
+        return known
+
+    def factor(self, factor: Known | None) -> Known | None:
+        return None if factor is None else self.known(factor)
+
+    def terms(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
+        return tuple(
+            replace(
+                t, indexes=self.refs(t.indexes), parent=t.parent and self.ref(t.parent), factor=self.factor(t.factor)
+            )
+            for t in terms
+        )
+
+    def distribution(self, distribution: Distribution) -> Distribution:
+        match distribution:
+            case Table() | Bernoulli():
+                return replace(distribution, indexes=self.refs(distribution.indexes))
+            case Gaussian(mean, noise):
+                noise = replace(noise, indexes=self.refs(noise.indexes), factor=self.factor(noise.factor))
+                return Gaussian(self.terms(mean), noise)
+            case Gate(logits):
+                return Gate(self.terms(logits))
+            case Choice(sees):
+                return Choice(self.refs(sees))
+
+    def case(self, case: Case) -> Case:
+        guard = tuple(replace(condition, ref=self.ref(condition.ref)) for condition in case.guard)
+        return Case(self.distribution(case.distribution), guard, span=case.span)

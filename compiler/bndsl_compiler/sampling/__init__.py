@@ -1,0 +1,1 @@
+"""The NumPyro back end. It shares no numerics with the exact engine."""

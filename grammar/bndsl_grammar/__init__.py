@@ -1,0 +1,1 @@
+"""The syntax of the .bn language: spans, faults, the parser and the printer."""

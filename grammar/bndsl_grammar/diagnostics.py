@@ -1,0 +1,74 @@
+"""Faults as data, and the one exception that carries them."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from bndsl_grammar.spans import Span
+
+_EXCERPT_WIDTH = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """What is wrong, in the user's words; where; and how to mend it."""
+
+    message: str
+    span: Span | None = None
+    hint: str = ""
+    place: str = ""  # for a fault outside the model's text, such as "rows.csv:12"
+
+    def __str__(self) -> str:
+        span = None if self.place else self.span
+        place = f"{span.source.name}:{span.line}:{span.column}" if span else self.place
+        lines = [f"{place}: error: {self.message}" if place else f"error: {self.message}"]
+        if span:
+            lines += _excerpt(span)
+        return "\n".join(lines + [f"  {line}" for line in self.hint.splitlines()])
+
+
+class Error(Exception):
+    """One or more faults in a model, its data or its evidence. The text is what the command prints."""
+
+    def __init__(self, *faults: Fault) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.faults))
+
+    def at(self, span: Span | None) -> Error:
+        """The same faults, with those that have no place of their own put at `span`."""
+        return Error(*(fault if fault.span else replace(fault, span=span) for fault in self.faults))
+
+
+def error(message: str, span: Span | None = None, hint: str = "", place: str = "") -> Error:
+    """An error of one fault."""
+    return Error(Fault(message, span, hint, place))
+
+
+def listing(names: Iterable[str], last: str = "and", most: int = 12) -> str:
+    """Names for a sentence: `a`, `b` and `c`. A long list is cut short."""
+    words = [f"`{name}`" for name in names]
+    if len(words) > most:
+        words[most - 1 :] = [f"{len(words) - most + 1:,} more"]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def _excerpt(span: Span) -> list[str]:
+    text, start = span.source.line_text(span.line).replace("\t", " "), span.column - 1
+    if start > _EXCERPT_WIDTH - 20:
+        text, start = "…" + text[start - 40 :], 41
+    if len(text) > _EXCERPT_WIDTH:
+        text = text[:_EXCERPT_WIDTH] + "…"
+    text = "".join("�" if unicodedata.category(character) == "Cc" else character for character in text)
+    carets = "^" * max(1, _cells(text[start : start + span.end - span.start]))
+    number = str(span.line)
+    return [f"  {number} | {text}", f"  {' ' * len(number)} | {' ' * _cells(text[:start])}{carets}"]
+
+
+def _cells(text: str) -> int:
+    """How wide a terminal draws the text."""
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
