@@ -1,0 +1,225 @@
+"""A node's cases and terms, turned into dense tables and Gaussians.
+
+Each function takes the `States` of the discrete parents: integer arrays that broadcast together into a *batch*, whose
+last axis is the rows. `Family.grid()` gives every combination; a column gives each row's own; they can be mixed.
+A result's batch axes have length 1 wherever it does not vary.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.reading import NO_INPUTS, Reader
+from bndsl_compiler.exact.roots import covariance_root
+from bndsl_compiler.ir.network import (
+    Bernoulli,
+    Case,
+    Choice,
+    Gate,
+    Gaussian,
+    Network,
+    Noise,
+    Ref,
+    Table,
+    Term,
+    Variable,
+    case_refs,
+    case_terms,
+)
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters
+from bndsl_grammar.diagnostics import error
+
+States = Mapping[Ref, Ints]
+
+
+class LinearGaussian(NamedTuple):
+    """node = offset + weights · continuous parents + root · standard normal noise."""
+
+    offset: Floats  # (*batch, size)
+    weights: Floats  # (*batch, size, len(family.continuous))
+    root: Floats  # (*batch, size, size), as from `covariance_root`
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Family:
+    """A node and what it reads."""
+
+    network: Network
+    variable: Variable
+    cases: tuple[Case, ...]
+    discrete: tuple[Ref, ...]
+    continuous: tuple[Ref, ...]  # one for each component that a term multiplies, inputs too; a scalar's is number 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.network.variables[ref.name].size for ref in self.discrete)
+
+    def grid(self) -> States:
+        """Every combination of the discrete parents: the batch is (*shape, rows)."""
+        return dict(zip(self.discrete, np.indices((*self.shape, 1), sparse=True), strict=False))
+
+
+def family_of(network: Network, name: str, cases: Sequence[Case] | None = None) -> Family:
+    """A node's family; in a dynamic network, pass the `cases` that hold at a step."""
+    cases = network.nodes[name] if cases is None else tuple(cases)
+    discrete = (ref for case in cases for ref in case_refs(case) if network.variables[ref.name].states is not None)
+    continuous = term_columns(network, (term for case in cases for term in case_terms(case)))
+    return Family(network, network.variables[name], cases, tuple(dict.fromkeys(discrete)), continuous)
+
+
+def term_columns(network: Network, terms: Iterable[Term]) -> tuple[Ref, ...]:
+    """The components that the terms multiply, each once."""
+    return tuple(dict.fromkeys(ref for term in terms if term.parent for ref in _components(network, term.parent)))
+
+
+def case_numbers(family: Family, states: States) -> Ints:
+    """Which case applies, of shape (*batch)."""
+    numbers = np.full(1, len(family.cases) - 1)
+    for number in reversed(range(len(family.cases) - 1)):
+        holds = np.ones(1, dtype=bool)
+        for condition in family.cases[number].guard:
+            holds = holds & np.isin(states[condition.ref], condition.states)
+        numbers = np.where(holds, number, numbers)
+    return numbers
+
+
+def log_table(
+    family: Family, parameters: Parameters, states: States, reader: Reader = NO_INPUTS, needed: Flags | bool = True
+) -> Floats:
+    """The log chances of a discrete node, (*batch, states). A gate reads its continuous parents from the rows."""
+
+    def of_case(case: Case, applies: Flags | bool) -> tuple[Floats]:
+        if not isinstance(case.distribution, Gate):
+            with np.errstate(divide="ignore"):
+                return (np.log(_case_table(family, case, parameters, states)),)
+        terms = case.distribution.logits
+        columns = term_columns(family.network, terms)
+        logits, weights = linear_terms(
+            family.network, terms, family.variable.size, columns, parameters, states, reader, applies
+        )
+        for column, ref in enumerate(columns):
+            logits = logits + weights[..., column] * reader.cells(ref)[:, None]
+        logits = logits - logits.max(axis=-1, keepdims=True)
+        return (logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True)),)
+
+    return _by_case(family, states, needed, of_case, (1,))[0]
+
+
+def table(
+    family: Family, parameters: Parameters, states: States, reader: Reader = NO_INPUTS, needed: Flags | bool = True
+) -> Floats:
+    """The chances of a discrete node, (*batch, states). A gate's may underflow, where `log_table` does not."""
+    if any(isinstance(case.distribution, Gate) for case in family.cases):
+        return np.exp(log_table(family, parameters, states, reader, needed))
+    return _by_case(family, states, needed, lambda case, _: (_case_table(family, case, parameters, states),), (1,))[0]
+
+
+def linear_gaussian(
+    family: Family, parameters: Parameters, states: States, reader: Reader = NO_INPUTS, needed: Flags | bool = True
+) -> LinearGaussian:
+    """A continuous node. Arithmetic on inputs is checked only in the part of the batch that is `needed`."""
+    network, size = family.network, family.variable.size
+
+    def of_case(case: Case, applies: Flags | bool) -> tuple[Floats, ...]:
+        assert isinstance(case.distribution, Gaussian)
+        mean, noise = case.distribution.mean, case.distribution.noise
+        root = _indexed(noise_roots(network, noise, size, parameters), noise.indexes, states)
+        if noise.factor is not None:
+            root = root * np.sqrt(reader.variance_factor(noise.factor, case.span, applies))[:, None, None]
+        return *linear_terms(network, mean, size, family.continuous, parameters, states, reader, applies), root
+
+    return LinearGaussian(*_by_case(family, states, needed, of_case, (1, 2, 2)))
+
+
+def linear_terms(
+    network: Network,
+    terms: Sequence[Term],
+    size: int,
+    columns: Sequence[Ref],
+    parameters: Parameters,
+    states: States,
+    reader: Reader = NO_INPUTS,
+    needed: Flags | bool = True,
+) -> tuple[Floats, Floats]:
+    """A mean, logits or a utility, as an offset (*batch, size) and weights on the columns (*batch, size, columns)."""
+    offset, weights = np.zeros((1, size)), np.zeros((1, size, len(columns)))
+    places = {ref: place for place, ref in enumerate(columns)}
+    for term in terms:
+        own = [places[ref] for ref in _components(network, term.parent)] if term.parent else []
+        width = len(own) or 1
+        if term.coefficient is None:
+            coefficient = (np.eye(size) if width == size and own else np.ones((size, width)))[None]
+        else:
+            values = parameters[term.coefficient]
+            values = values.reshape(*values.shape[: len(term.indexes)], size, width)
+            coefficient = _indexed(values, term.indexes, states)
+        coefficient = term.scale * coefficient
+        if term.factor is not None:
+            coefficient = coefficient * reader.known(term.factor, term.span, needed)[:, None, None]
+        if not own:
+            offset = offset + coefficient[..., 0]
+            continue
+        if coefficient.shape[:-2] != weights.shape[:-2]:
+            weights = weights + np.zeros((*coefficient.shape[:-1], 1))
+        weights[..., own] += coefficient
+    return offset, weights
+
+
+def noise_roots(network: Network, noise: Noise, size: int, parameters: Parameters) -> Floats:
+    """A square root of the covariance, (*indexes, size, size), with its scale but without its factor."""
+    values = parameters[noise.parameter]
+    indexes = values.shape[: len(noise.indexes)]
+    if values.ndim == len(indexes) + 2:
+        return noise.scale**0.5 * covariance_root(values)
+    deviations = np.abs(values) if network.parameters[noise.parameter].kind is Kind.DEVIATION else np.sqrt(values)
+    return noise.scale**0.5 * deviations.reshape(*indexes, -1, 1) * np.eye(size)
+
+
+def _case_table(family: Family, case: Case, parameters: Parameters, states: States) -> Floats:
+    match case.distribution:
+        case Table(parameter, indexes):
+            return _indexed(parameters[parameter], indexes, states)
+        case Bernoulli(parameter, indexes, success):
+            chance = _indexed(parameters[parameter], indexes, states)
+            return np.stack([1 - chance, chance] if success else [chance, 1 - chance], axis=-1)
+    assert isinstance(case.distribution, Choice)
+    name = family.variable.name
+    hint = f"Put `solve` before this step, or set the decision with `do({name} = …)`."
+    raise error(f"this step depends on the decision `{name}`, which has no policy yet", hint=hint)
+
+
+def _by_case(
+    family: Family,
+    states: States,
+    needed: Flags | bool,
+    of_case: Callable[[Case, Flags | bool], tuple[Floats, ...]],
+    own_axes: tuple[int, ...],
+) -> tuple[Floats, ...]:
+    """Arrays from the case that applies in each part of the batch, all with as many batch axes as the states."""
+    if len(family.cases) == 1:
+        chosen = of_case(family.cases[0], needed)
+    else:
+        numbers, chosen = case_numbers(family, states), ()
+        for number, case in enumerate(family.cases):
+            if (applies := numbers == number).any():
+                found = of_case(case, applies & needed)
+                chosen = tuple(
+                    np.where(applies.reshape(applies.shape + (1,) * axes), new, old)
+                    for axes, new, old in zip(own_axes, found, chosen or found, strict=True)
+                )
+    rank = max((np.ndim(states[ref]) for ref in family.discrete), default=1)
+    return tuple(array[(None,) * (rank + axes - array.ndim)] for axes, array in zip(own_axes, chosen, strict=True))
+
+
+def _indexed(values: Floats, indexes: Sequence[Ref], states: States) -> Floats:
+    return values[tuple(states[ref] for ref in indexes)] if indexes else values[None]
+
+
+def _components(network: Network, ref: Ref) -> list[Ref]:
+    if ref.component is not None:
+        return [ref]
+    return [replace(ref, component=component) for component in range(network.variables[ref.name].size)]

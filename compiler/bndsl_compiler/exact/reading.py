@@ -1,0 +1,98 @@
+"""What a node reads from each row: its parents' cells, at any lag, and arithmetic on inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_compiler.ir.network import Known, Operation, Ref, StepNumber, known_refs
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.spans import Span
+
+_OPERATORS: dict[str, Callable[..., Floats]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "^": np.power,
+    "neg": np.negative,
+    "abs": np.abs,
+    "cos": np.cos,
+    "exp": np.exp,
+    "log": np.log,
+    "sin": np.sin,
+    "sqrt": np.sqrt,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """Reads references at some of the rows. A lag must not reach back past the start of a sequence."""
+
+    rows: Rows
+    at: Ints | None = None  # None for every row
+    placed: bool = True  # False where the one row is a query's evidence, which has no place in a file
+
+    def cells(self, ref: Ref) -> NDArray[Any]:
+        """States or one component, of shape (rows,); or a whole continuous variable, (components, rows)."""
+        column = self.rows.columns[ref.name]
+        if ref.component is not None:
+            column = column[ref.component]
+        if ref.step is not None:
+            return column[..., self._starts() + ref.step - 1]
+        return column if self.at is None and not ref.lag else column[..., self._indexes() - ref.lag]
+
+    def known(self, known: Known, span: Span | None = None, needed: Flags | bool = True) -> Floats:
+        """Its value in each row, or one value for all. It must be finite wherever it is `needed` (rows last)."""
+        with np.errstate(all="ignore"):
+            values = self._evaluate(known)
+        finite = np.isfinite(values)
+        if finite.all():
+            return values
+        if (wrong := ~finite & needed).any():
+            raise self.fault(known, wrong, "this arithmetic has no finite value", span)
+        return np.where(finite, values, 0.0)
+
+    def variance_factor(self, known: Known, span: Span | None = None, needed: Flags | bool = True) -> Floats:
+        values = self.known(known, span, needed)
+        if (wrong := (values < 0) & needed).any():
+            raise self.fault(known, wrong, "this variance is negative", span)
+        return np.maximum(values, 0.0)
+
+    def fault(self, known: Known, wrong: Flags, problem: str, span: Span | None) -> Error:
+        """The error for the first row that is `wrong`, with the inputs that made it so."""
+        position = int(wrong.reshape(-1, wrong.shape[-1]).any(axis=0).argmax())
+        inputs = {ref.name: self.cells(ref).reshape(-1)[position] for ref in known_refs(known)}
+        where = " and ".join(f"`{name}` is {value:g}" for name, value in inputs.items())
+        place = self.rows.place(int(self._indexes()[position])) if self.placed else ""
+        if place and span:
+            problem = f"{problem.replace('this', 'the', 1)} in `{span.text}`"
+        hint = "Correct the input, or write an expression that holds for all its values."
+        return error(f"{problem} where {where}" if where else problem, span, hint, place)
+
+    def _evaluate(self, known: Known) -> Floats:
+        match known:
+            case Ref():
+                return self.cells(known).reshape(-1)
+            case StepNumber():
+                return self._indexes() - self._starts() + 1.0
+            case Operation(operator, operands):
+                return _OPERATORS[operator](*map(self._evaluate, operands))
+        return np.array([known], dtype=float)
+
+    def _indexes(self) -> Ints:
+        return np.arange(self.rows.count) if self.at is None else self.at
+
+    def _starts(self) -> Ints:
+        """The first row of each row's sequence."""
+        bounds = self.rows.sequence_bounds
+        return bounds[np.searchsorted(bounds, self._indexes(), side="right") - 1]
+
+
+NO_INPUTS = Reader(Rows(1, {}), placed=False)
