@@ -1,0 +1,1 @@
+"""Learning: sufficient statistics, then one maximisation; by EM where the rows leave something unknown."""

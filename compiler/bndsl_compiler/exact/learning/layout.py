@@ -1,0 +1,104 @@
+"""What the statistics of one case are about: its discrete cells and its continuous columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from bndsl_compiler.ir.network import (
+    Bernoulli,
+    Case,
+    Choice,
+    Gaussian,
+    Known,
+    Network,
+    Ref,
+    Table,
+    case_terms,
+)
+
+Key = tuple[str, int]  # a node's name, and the number of one of its cases, counted from 0
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layout:
+    """A *cell* is one combination of the states of `scope`, numbered in C order. The guard is no part of it.
+
+    `continuous` is what an E step supplies, stacked in that order. Statistics are kept of the *columns*: each
+    distinct product of a factor and a parent's component, then a Gaussian's own components. The constant 1 has none.
+    """
+
+    case: Case
+    size: int  # the node's states or components
+    scope: tuple[Ref, ...]  # a table's indexes and then the node itself; the indexes of a Gaussian or a gate
+    shape: tuple[int, ...]
+    continuous: tuple[
+        Ref, ...
+    ]  # single components, a scalar's numbered 0: of parents and inputs, then a Gaussian's own
+    factors: tuple[Known, ...]  # every distinct factor of a term or of the variance
+    columns: tuple[tuple[int | None, int | None], ...]  # places in `continuous` and in `factors`; None stands for 1
+    term_columns: tuple[tuple[int, ...] | None, ...]  # the columns that each term multiplies; None for the constant
+    noise_factor: int | None  # a place in `factors`
+
+    @property
+    def cell_count(self) -> int:
+        return math.prod(self.shape)
+
+
+@lru_cache(maxsize=8)
+def layouts(network: Network) -> Mapping[Key, Layout]:
+    """The layout of every case but a decision's."""
+    return {
+        (name, number): _layout(network, name, case)
+        for name, cases in network.nodes.items()
+        for number, case in enumerate(cases)
+        if not isinstance(case.distribution, Choice)
+    }
+
+
+def _layout(network: Network, name: str, case: Case) -> Layout:
+    distribution, terms = case.distribution, case_terms(case)
+    scope = [ref for term in terms for ref in term.indexes]
+    continuous: dict[Ref, int] = {}
+    factors: dict[Known, int] = {}
+    columns: dict[tuple[int | None, int | None], int] = {}
+
+    def factor_place(factor: Known | None) -> int | None:
+        return None if factor is None else factors.setdefault(factor, len(factors))
+
+    def columns_of(parent: Ref | None, factor: Known | None) -> tuple[int, ...] | None:
+        if parent is None and factor is None:
+            return None
+        places = [continuous.setdefault(ref, len(continuous)) for ref in _components(network, parent)] or [None]
+        return tuple(columns.setdefault((place, factor_place(factor)), len(columns)) for place in places)
+
+    term_columns = tuple(columns_of(term.parent, term.factor) for term in terms)
+    noise_factor = None
+    if isinstance(distribution, Gaussian):
+        scope += distribution.noise.indexes
+        noise_factor = factor_place(distribution.noise.factor)
+        columns_of(Ref(name), None)
+    elif isinstance(distribution, Table | Bernoulli):
+        scope += [*distribution.indexes, Ref(name)]
+    distinct = tuple(dict.fromkeys(scope))
+    return Layout(
+        case=case,
+        size=network.variables[name].size,
+        scope=distinct,
+        shape=tuple(network.variables[ref.name].size for ref in distinct),
+        continuous=tuple(continuous),
+        factors=tuple(factors),
+        columns=tuple(columns),
+        term_columns=term_columns,
+        noise_factor=noise_factor,
+    )
+
+
+def _components(network: Network, ref: Ref | None) -> list[Ref]:
+    if ref is None:
+        return []
+    if ref.component is not None:
+        return [ref]
+    return [Ref(ref.name, ref.lag, ref.step, component) for component in range(network.variables[ref.name].size)]

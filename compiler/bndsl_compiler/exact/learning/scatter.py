@@ -1,0 +1,118 @@
+"""Weighted means and scatters of many cells at once, centred and in square-root form, so that no digit cancels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+
+_BLOCK = 2**16  # numbers at a time, which stay in the cache
+_WELL_CONDITIONED = 1e-4  # the least share of a column's scatter that the columns before it may leave unexplained
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scatter:
+    """Of the cells that have any weight, in rising order. A row weighs its frequency over its variance's factor."""
+
+    cells: Ints  # (k,)
+    count: Floats  # (k,): the frequencies alone
+    weight: Floats  # (k,)
+    mean: Floats  # (k, columns)
+    root: Floats  # (k, columns, columns): rootᵀ·root is the weighted sum of squares about the mean
+
+
+def scatter_of(cells: Ints, count: Floats, weights: Floats, values: Floats, cov_sum: Floats | None) -> Scatter:
+    """From `weights` (k, rows), `values` (k or 1, columns, rows) and summed covariances (k, columns, columns)."""
+    weight = weights.sum(axis=1)
+    if not (seen := weight > 0).all():
+        cells, count, weight, weights = cells[seen], count[seen], weight[seen], weights[seen]
+        values = values if len(values) == 1 else values[seen]
+        cov_sum = None if cov_sum is None else cov_sum[seen]
+    sums = weights @ values[0].T if len(values) == 1 else (values @ weights[:, :, None])[..., 0]
+    mean = sums / weight[:, None]
+    gram = np.zeros((*mean.shape, mean.shape[1])) if cov_sum is None else cov_sum.copy()
+    for block in _centred_blocks(weights, values, mean):
+        gram += block @ block.swapaxes(1, 2)
+    root, accurate = root_of_gram(gram, weight[:, None] * mean**2)
+    if not accurate.all():
+        poor = ~accurate
+        part = values if len(values) == 1 else values[poor]
+        mean[poor] += ((part - mean[poor, :, None]) @ weights[poor, :, None])[..., 0] / weight[poor, None]
+        exact = np.zeros_like(gram[poor]) if cov_sum is None else _singular_root(cov_sum[poor])
+        for block in _centred_blocks(weights[poor], part, mean[poor]):
+            exact = np.linalg.qr(np.concatenate([exact, block.swapaxes(1, 2)], axis=1), mode="r")
+        root[poor] = exact
+    return Scatter(cells, count, weight, mean, root)
+
+
+def root_of_gram(gram: Floats, squared_means: Floats) -> tuple[Floats, Flags]:
+    """Cholesky roots, and which of them keep their digits. The others must be found from the rows themselves."""
+    try:
+        root = np.linalg.cholesky(gram).swapaxes(1, 2)
+    except np.linalg.LinAlgError:
+        return np.zeros_like(gram), np.zeros(len(gram), dtype=bool)
+    floor = _WELL_CONDITIONED * gram.diagonal(axis1=1, axis2=2) + 1e-16 * squared_means
+    return root, (root.diagonal(axis1=1, axis2=2) ** 2 > floor).all(axis=1)
+
+
+def merged(parts: Sequence[Scatter]) -> Scatter:
+    """The scatter of all the parts' rows together."""
+    if len(parts) == 1 and (parts[0].cells[1:] > parts[0].cells[:-1]).all():
+        return parts[0]
+    cells, count, weight, mean, root = (
+        np.concatenate([getattr(part, name) for part in parts]) for name in Scatter.__slots__
+    )
+    return pooled(Scatter(cells, count, weight, mean, root), cells)
+
+
+def pooled(scatter: Scatter, labels: Ints) -> Scatter:
+    """One cell for each label, from the cells that bear it."""
+    cells, groups = np.unique(labels, return_inverse=True)
+    columns = scatter.mean.shape[1]
+    weight = np.bincount(groups, scatter.weight, len(cells))
+    mean, root = np.empty((len(cells), columns)), np.empty((len(cells), columns, columns))
+    for chosen, members, real in padded_groups(groups):
+        weights = (scatter.weight[members] * real)[..., None]
+        first = scatter.mean[members[:, :1]]
+        offsets = scatter.mean[members] - first
+        shift = (weights * offsets).sum(axis=1, keepdims=True) / weight[chosen, None, None]
+        within = (scatter.root[members] * real[..., None, None]).reshape(len(chosen), -1, columns)
+        mean[chosen] = (first + shift)[:, 0]
+        root[chosen] = np.linalg.qr(np.concatenate([within, np.sqrt(weights) * (offsets - shift)], axis=1), mode="r")
+    return Scatter(cells, np.bincount(groups, scatter.count, len(cells)), weight, mean, root)
+
+
+def padded_groups(labels: Ints) -> Iterator[tuple[Ints, Ints, Flags]]:
+    """Batches of labels of like frequency: (labels (k,), their places (k, most), which places are not padding)."""
+    if not len(labels):
+        return
+    small = labels.astype(np.uint16) if labels.max() < 2**16 else labels  # which NumPy sorts in linear time
+    order = np.argsort(small, kind="stable")
+    ordered = small[order]
+    starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
+    sizes = np.diff(starts, append=len(labels))
+    classes = np.frexp(sizes)[1]
+    for size_class in sorted(set(classes.tolist())):
+        chosen = classes == size_class
+        offsets = np.arange(sizes[chosen].max())
+        real = offsets < sizes[chosen, None]
+        yield ordered[starts[chosen]].astype(np.int64), order[starts[chosen, None] + offsets * real], real
+
+
+def _centred_blocks(weights: Floats, values: Floats, mean: Floats) -> Iterator[Floats]:
+    step = max(256, _BLOCK // max(1, mean.size))
+    for start in range(0, weights.shape[1], step):
+        block = values[..., start : start + step] - mean[..., None]
+        block *= np.sqrt(weights[:, None, start : start + step])
+        yield block
+
+
+def _singular_root(gram: Floats) -> Floats:
+    scale = np.sqrt(np.maximum(gram.diagonal(axis1=1, axis2=2), 0))
+    divisor = np.where(scale > 0, scale, 1)
+    eigenvalues, vectors = np.linalg.eigh(gram / divisor[:, :, None] / divisor[:, None, :])
+    eigenvalues[eigenvalues < 1e-15 * eigenvalues[:, -1:]] = 0  # rounding, whose square root would pass for signal
+    return np.sqrt(eigenvalues)[:, :, None] * vectors.swapaxes(1, 2) * scale[:, None, :]
