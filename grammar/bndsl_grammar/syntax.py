@@ -163,9 +163,8 @@ class Conditional(Node):
     condition: Expression
 
 
-Expression = (
-    (Name | String | Number | Unknown | List | NumberList | Set | Map | Call | Index | Component | Range)
-    | (Sum | Product | Power | Negative | Relation | Logic | Conditional)
+Expression = (Name | String | Number | Unknown | List | NumberList | Set | Map | Call | Index | Component | Range) | (
+    Sum | Product | Power | Negative | Relation | Logic | Conditional
 )
 
 

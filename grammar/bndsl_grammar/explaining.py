@@ -1,0 +1,148 @@
+"""Says in the user's words why a statement could not be read, and how to mend it."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from difflib import get_close_matches
+
+from bndsl_grammar.diagnostics import Fault
+from bndsl_grammar.keywords import OPENERS
+from bndsl_grammar.quoting import is_identifier
+from bndsl_grammar.spans import Span
+from bndsl_grammar.tokens import BRACKETS, CLOSERS, OPERAND_ENDS, Token
+
+_STRAY_HINTS = {
+    "“”„‟‘’'«»": 'Write text between straight double quotes, as in "text".',
+    "–—‐‑‒": "For a minus sign write `-`.",
+    "×∗∙•": "For a product write `·` or `*`.",
+    "÷": "For a quotient write `/`.",
+    "²³": "For a power write `^`, as in `s^2`.",
+    ";": "Put each statement on a line of its own, and commas between the items of a list.",
+    "%": "Write a share as a number, such as 0.05. A comment starts with `#`.",
+    "&": "Put a comma between items of evidence, and `and` between the conditions of a logical variable.",
+    "\\": "A statement goes on to the next line while a bracket is open.",
+    ".": "A component is written `X.1`, a range `1..3` and a number `0.5`.",
+    "!": "Write `!=` or `not`.",
+}
+_DOUBLED_SIGNS = {"**": "^", "==": "="}
+_EXAMPLES = {
+    "input": "input X",
+    "hidden": "hidden Z : 1..3",
+    "prior": "prior pi ~ Dirichlet(2)",
+    "decision": "decision D : {yes, no} | Test",
+    "utility": "utility U = payoff[D]",
+}
+_FORMS = (
+    "A line is a distribution (`X ~ N(0, 1)`), a declaration (`Q : {a, b}`), a value (`mu = 0`) or a step (`learn`)."
+)
+_QUOTING = 'A name with spaces or signs in it goes between back quotes, and such a state between double quotes: "a b".'
+
+
+def stray_fault(token: Token) -> Fault:
+    text, (source, start, _) = token.text, token.span
+    if text[0] in '"`':
+        hint = f"Add the closing {text[0]} on this line. Between quotes, the quote itself is written twice."
+        return Fault(f"this {text[0]} is never closed", Span(source, start, start + 1), hint)
+    if text in _DOUBLED_SIGNS:
+        return Fault(f"`{text}` is not a sign of this language", token.span, f"Write `{_DOUBLED_SIGNS[text]}`.")
+    word = "_" + text[1:] if text[0] == "." and len(text) > 1 else text
+    at = next(at for at, character in enumerate(word) if not is_identifier("_" + character if at else character))
+    character = text[at]
+    code = f"U+{ord(character):04X} {unicodedata.name(character, '')}".strip()
+    shown = f"`{character}` ({code})" if character.isprintable() else code
+    otherwise = _QUOTING if character.isprintable() else "It cannot be seen: type this part of the line again."
+    hint = next((hint for characters, hint in _STRAY_HINTS.items() if character in characters), otherwise)
+    return Fault(f"the character {shown} cannot stand here", Span(source, start + at, start + at + 1), hint)
+
+
+def unexpected_fault(tokens: list[Token], at: int) -> Fault:
+    """The brackets match, but the grammar cannot take `tokens[at]`; or the end, if that is where `at` points."""
+    if at == 0:
+        hint = "A comment starts with `#`." if tokens[0].kind == "/" else _FORMS
+        if tokens[0].kind in ("+", "-", "*", "|", ","):
+            hint = "A statement goes on to the next line only while a bracket is open."
+        return Fault(f"a statement cannot start with {_shown(tokens[0])}", tokens[0].span, hint)
+    if fault := _opening_fault(tokens, at):
+        return fault
+    previous = tokens[at - 1]
+    if at == len(tokens):
+        hint = _example(tokens) or "Finish it here: a statement goes on to the next line only while a bracket is open."
+        return Fault(f"the statement ends too early, after {_shown(previous)}", previous.span, hint)
+    token = tokens[at]
+    if previous.kind not in OPERAND_ENDS:
+        hint = _example(tokens) or "Put a name or a value between them, or take one of them out."
+        return Fault(f"{_shown(token)} cannot follow {_shown(previous)}", token.span, hint)
+    if token.kind in (OPERAND_ENDS - CLOSERS) | BRACKETS.keys() | {"CLAUSE"}:
+        message = f"something is missing between {_shown(previous)} and {_shown(token)}"
+        return Fault(message, token.span, _gap_hint(tokens, at))
+    return Fault(f"{_shown(token)} cannot stand here", token.span, _sign_hint(tokens, at))
+
+
+def _opening_fault(tokens: list[Token], at: int) -> Fault | None:
+    """A fault right after the first word, which is then perhaps a misspelt keyword."""
+    first = tokens[0]
+    lacks_a_distribution = at == len(tokens) > 1 and tokens[1].kind == "|"
+    if first.kind != "NAME" or not (at == 1 or lacks_a_distribution):
+        return None
+    if meant := get_close_matches(first.text.lower()[:20], OPENERS, 1, 0.75):
+        return Fault(f"no statement starts with {_shown(first)}", first.span, f"Did you mean `{meant[0]}`?")
+    if lacks_a_distribution:
+        message = f"this case of {_shown(first)} has no distribution"
+        return Fault(message, tokens[-1].span, "A case reads `Y | Q = a ~ N(0, 1)`, and a query `query Y | Q = a`.")
+    hint = f"{_FORMS}\n{_QUOTING}" if len(tokens) > 1 else _FORMS
+    if [token.text for token in tokens[1:3]] == ["-", ">"]:
+        hint = "There are no arrows to draw: name the parents in the child's distribution, as in `B ~ Cat(T[A])`."
+    return Fault(f"{_shown(first)} is not a step, and no `~`, `:` or `=` follows it", first.span, hint)
+
+
+def _gap_hint(tokens: list[Token], at: int) -> str:
+    previous, token = tokens[at - 1 : at + 1]
+    if previous.kind in ("]", "NUMBERS") and token.kind in ("[", "NUMBERS"):
+        return "Put commas between the rows of a list, and all indexes in one bracket: `T[A, B]`."
+    if previous.span.line < token.span.line:
+        return "Put a comma at the end of the line before, or close its bracket."
+    if previous.kind == "NUMBER" and re.fullmatch(r"_[0-9_]+", token.text):
+        return "Write the number with no marks between its digits."
+    if token.text == "not":
+        return "Write `not` before the whole condition: `not Q = a`."
+    if tokens[0].text == "data":
+        return 'A path or a column goes between double quotes: `data "rows.csv" with x = "Column" by "id"`.'
+    return f"Put a comma between items, or `·` between factors.\n{_QUOTING}"
+
+
+def _sign_hint(tokens: list[Token], at: int) -> str:
+    kind, opened = tokens[at].kind, []
+    for token in tokens[:at]:
+        if token.kind in BRACKETS:
+            opened.append(token.kind)
+        elif token.kind in CLOSERS:
+            opened.pop()
+    if opened[-1:] == ["{"]:
+        return 'States are listed as `{a, "b-c"}`, and their values as `{a: 0.3, "b-c": 0.7}`.'
+    if kind == "^":
+        return "Put parentheses round a power that is raised again: `(a^b)^c`."
+    if kind == ":" and opened:
+        return "A range is written `1..3`, and a map goes between braces: `{a: 0.3, b: 0.7}`."
+    if kind == "if":
+        return "`if` belongs to the causes of a `NoisyOr`. A case reads `Y | Q = a ~ N(0, 1)`."
+    if opened or tokens[0].kind == "COMMAND":
+        return "Put a comma between items. Evidence follows one `|`, as in `query A | B = b, X = 1.5`."
+    if kind == "|":
+        return "A case reads `Y | Q = a ~ N(0, 1)`, and a table `Y ~ Cat(T[Q])`."
+    if kind == ",":
+        return "A list goes between brackets, as in `[0.3, 0.7]` or `{no, yes}`. Decimals are written with a point."
+    if kind in ("~", "=") and tokens[1].kind == ",":
+        return "Give each name a line of its own."
+    if kind in ("=", "in", "and", "or") and tokens[1].kind == "=":
+        return "A logical variable is defined with `:=`, as in `Down := Pump = failed`."
+    return _example(tokens) or _FORMS
+
+
+def _example(tokens: list[Token]) -> str:
+    return f"For example: `{_EXAMPLES[tokens[0].kind]}`." if tokens[0].kind in _EXAMPLES else ""
+
+
+def _shown(token: Token) -> str:
+    text = token.text.strip("`").splitlines()[0] if token.text.strip("`") else ""
+    return f"`{text[:30]}…`" if len(text) > 30 else f"`{text}`"

@@ -1,0 +1,58 @@
+"""Tells keywords from names. No word is reserved: one is a keyword only where a name would make no sense."""
+
+from __future__ import annotations
+
+from bndsl_grammar.syntax import SETTINGS, STEPS
+from bndsl_grammar.tokens import OPERAND_ENDS, Token
+
+OPENERS = {
+    **{word: word for word in ("input", "hidden", "prior", "decision", "utility")},
+    **dict.fromkeys(SETTINGS + STEPS, "COMMAND"),
+}
+INFIXES = {
+    **{word: word for word in ("in", "if", "and", "or")},
+    **dict.fromkeys(("with", "on", "for", "by", "missing", "weight", "time", "every", "sheet"), "CLAUSE"),
+}
+
+_AFTER_A_DEFINED_NAME = {"~", "=", ":", ":=", ",", "[", "NUMBERS", "COMPONENT"}
+_BEFORE_A_TEST = {":=", "(", "|", ",", "and", "or", "if"}
+
+
+def mark_opener(tokens: list[Token]) -> None:
+    """`data "f.csv"` is a step, and `data ~ N(0, 1)` defines a variable."""
+    if tokens[0].text in OPENERS:
+        follower = tokens[1].kind if len(tokens) > 1 else ""
+        if follower not in _AFTER_A_DEFINED_NAME and not (follower == "|" and _is_a_case(tokens)):
+            tokens[0].kind = OPENERS[tokens[0].text]
+
+
+def mark_keywords(tokens: list[Token]) -> None:
+    """Mark those after the first token."""
+    for at, token in enumerate(tokens):
+        if at and (token.text in INFIXES or token.text == "not"):
+            token.kind = _kind(token.text, tokens[at - 1], tokens[at + 1 : at + 3])
+
+
+def _kind(word: str, previous: Token, ahead: list[Token]) -> str:
+    kinds = [*(token.kind for token in ahead), "", ""]
+    if word == "not":
+        is_tested = kinds[0] == "NAME" and ahead[0].text == "in" and kinds[1] in ("{", "NUMBER")
+        return "not" if previous.kind in _BEFORE_A_TEST and kinds[0] in ("NAME", "(") and not is_tested else "NAME"
+    if previous.kind in OPERAND_ENDS:
+        return INFIXES[word]
+    if previous.kind == "COMMAND" and kinds[0] == "NAME":
+        if word == "with" and kinds[1] == "=":  # query with interval = 0.9
+            return "CLAUSE"
+        if word == "for" and previous.text == "rank" and kinds[1] != "NAME":  # rank for Fault
+            return "CLAUSE"
+    return "NAME"
+
+
+def _is_a_case(tokens: list[Token]) -> bool:
+    """`map | Q = a ~ N(0, 1)` is a case of the variable `map`; `map | Q ~ likelihood(…)` is a step."""
+    return any(
+        token.kind == "~"
+        and (before.kind in ("}", "NUMBER") or earlier.text in ("=", "!=") or before.text == "otherwise")
+        for earlier, before, token, after in zip(tokens, tokens[1:], tokens[2:], tokens[3:], strict=False)
+        if after.text != "likelihood"
+    )

@@ -1,0 +1,217 @@
+"""From a syntax tree to text that parses to the same tree, wrapped for a person to edit."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from bndsl_grammar import syntax
+from bndsl_grammar.quoting import is_identifier, quote
+from bndsl_grammar.syntax import Expression
+
+WIDTH = 100
+INDENT = "    "
+
+_OR, _AND, _NOT, _RELATION, _RANGE, _SUM, _PRODUCT, _SIGNED, _POWER, _ATOM = range(10)
+_BINDING: dict[object, int] = {
+    **{"or": _OR, "and": _AND, "not": _NOT, syntax.Relation: _RELATION, syntax.Range: _RANGE, syntax.Sum: _SUM},
+    **{syntax.Product: _PRODUCT, syntax.Negative: _SIGNED, syntax.Power: _POWER},
+}
+_SPELLINGS = {"*": "·", "/": "/", "+": " + ", "-": " - "}
+
+
+def print_name(name: str) -> str:
+    return name if is_identifier(name) else quote(name, "`")
+
+
+def print_state(state: str) -> str:
+    return print_expression(state_node(state))
+
+
+def state_node(state: str) -> Expression:
+    """A state as it is best written: a name, an integer or a string."""
+    if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", state):
+        return syntax.Number(state)
+    return (
+        syntax.Name(state) if is_identifier(state) and unicodedata.is_normalized("NFC", state) else syntax.String(state)
+    )
+
+
+def print_file(tree: syntax.File) -> str:
+    """Each comment stands above the statement that it preceded or lay in. Those of a built tree come first."""
+    lines: list[str] = []
+    comments = list(reversed(tree.comments))
+    for before, statement in zip((None, *tree.statements), tree.statements, strict=False):
+        if before and type(before) is not type(statement):
+            lines.append("")
+        while comments and comments[-1].span.start <= statement.span.end:
+            lines.append(print_comment(comments.pop().text))
+        lines.append(print_statement(statement))
+    lines += [print_comment(comment.text) for comment in reversed(comments)]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def print_comment(text: str) -> str:
+    """A line break in the text starts another comment, so that no text can become a statement."""
+    return "\n".join(f"#{line}".rstrip() for line in text.splitlines() or [""])
+
+
+def print_statement(statement: syntax.Statement) -> str:
+    match statement:
+        case syntax.Declaration(targets, domain, modifier):
+            head = f"{modifier} {_listed(targets)}".lstrip()
+            return _followed(f"{head} : ", domain, _RANGE) if domain else head
+        case syntax.Distribution(target, value, guard, otherwise):
+            case = " | otherwise" if otherwise else _given(guard)
+            return _followed(f"{_flat(target)}{case} ~ ", value, _SUM)
+        case syntax.Assignment(target, value):
+            return _followed(f"{_flat(target)} = ", value, _SUM)
+        case syntax.Logical(target, value):
+            return _followed(f"{_flat(target)} := ", value, _OR)
+        case syntax.Prior(targets, value):
+            return _followed(f"prior {_listed(targets)} ~ ", value, _SUM)
+        case syntax.Decision(target, domain, sees):
+            head = f"decision {_flat(target)}"
+            return (_followed(f"{head} : ", domain, _RANGE) if domain else head) + _given(sees)
+        case syntax.Utility(target, value):
+            return _followed(f"utility {_flat(target)} = ", value, _SUM)
+        case syntax.Command():
+            return _command(statement)
+    return statement.span.text
+
+
+def print_expression(node: Expression) -> str:
+    """On one line, however long."""
+    return _flat(node)
+
+
+def _command(command: syntax.Command) -> str:
+    clauses = [f" {clause.keyword} {_listed(clause.items)}" for clause in command.clauses]
+    early = len(clauses) - (bool(clauses) and command.clauses[-1].keyword == "with")  # options end the line
+    head = f"{command.keyword} {_listed(command.arguments)}".rstrip()
+    return "".join([head, *clauses[:early], _given(command.evidence), *clauses[early:]])
+
+
+def _given(items: Sequence[Expression]) -> str:
+    return f" | {_listed(items)}" if items else ""
+
+
+def _listed(items: Iterable[Expression]) -> str:
+    return ", ".join([_flat(item) for item in items])
+
+
+def _binding(node: Expression) -> int:
+    if isinstance(node, syntax.Number) and node.text.startswith("-"):
+        return _SIGNED
+    return _BINDING.get(node.operator if isinstance(node, syntax.Logic) else type(node), _ATOM)
+
+
+def _flat(node: Expression, least: int = _OR) -> str:
+    """The node on one line, in parentheses if it binds more loosely than `least`."""
+    match node:
+        case syntax.Name(name):
+            text = print_name(name)
+        case syntax.Number(number):
+            text = number
+        case syntax.String(string):
+            text = quote(string, '"')
+        case syntax.NumberList(texts):
+            text = f"[{', '.join(texts)}]"
+        case syntax.List(items):
+            text = f"[{', '.join([_flat(item, _SUM) for item in items])}]"
+        case syntax.Set(items):
+            text = f"{{{', '.join([_flat(item, _RANGE) for item in items])}}}"
+        case syntax.Map(entries):
+            text = f"{{{', '.join([f'{_flat(entry.key, _SUM)}: {_flat(entry.value, _SUM)}' for entry in entries])}}}"
+        case syntax.Call(function, arguments, keywords):
+            text = f"{_flat(function)}({_listed((*arguments, *keywords))})"
+        case syntax.Index(base, indexes):
+            text = f"{_flat(base)}[{', '.join([_index(index) for index in indexes])}]"
+        case syntax.Component(base, label):
+            text = f"{_flat(base)}.{label if label.isascii() and label.isdigit() else print_name(label)}"
+        case syntax.Unknown():
+            text = "?"
+        case _:
+            text = "".join(_pieces(node))
+    return f"({text})" if _binding(node) < least else text
+
+
+def _index(node: Expression) -> str:
+    """A lag is written tightly: `X[t-1]`."""
+    text = _flat(node, _RANGE)
+    return text.replace(" ", "") if re.fullmatch(r"[-+ t0-9.]+", text) else text
+
+
+def _pieces(node: Expression) -> list[str]:
+    """An operation, cut where a line may break."""
+    match node:
+        case syntax.Sum(operands, operators) | syntax.Product(operands, operators):
+            signs = ["", *(_SPELLINGS[operator] for operator in operators[1:])]
+            return [sign + _flat(item, _binding(node) + 1) for sign, item in zip(signs, operands, strict=True)]
+        case syntax.Logic("not", (operand,)):
+            return [f"not {_flat(operand, _RELATION)}"]
+        case syntax.Logic(word, operands):
+            return [f" {word} " * bool(at) + _flat(item, _binding(node) + 1) for at, item in enumerate(operands)]
+        case syntax.Relation(left, operator, right):
+            return [f"{_flat(left, _SUM)} {operator} {_flat(right, _RANGE)}"]
+        case syntax.Conditional(value, condition):
+            return [f"{_flat(value, _SUM)} if {_flat(condition)}"]
+        case syntax.Range(first, last):
+            return [f"{_flat(first, _SUM)}..{_flat(last, _SUM)}"]
+        case syntax.Power(base, exponent):
+            return [
+                f"{_flat(base, _ATOM)}^{_flat(exponent, _SIGNED if isinstance(exponent, syntax.Number) else _ATOM)}"
+            ]
+        case syntax.Negative(operand):
+            return [f"-{_flat(operand, _POWER)}"]
+    return [_flat(node)]
+
+
+def _followed(head: str, node: Expression, least: int, indent: str = "") -> str:
+    """`head` and then the node, over several lines if it is too wide for one. The result starts with `indent`."""
+    line = indent + head + _flat(node, least)
+    if len(line) < WIDTH:
+        return line
+    inner = indent + INDENT
+    match node:
+        case syntax.Map(entries):
+            keys = [f"{_flat(entry.key, _SUM)}: " for entry in entries]
+            width = max(map(len, keys))
+            rows = [
+                _followed(key.ljust(width), entry.value, _SUM, inner) for key, entry in zip(keys, entries, strict=True)
+            ]
+            return _block(indent, head + "{", rows, "}")
+        case syntax.List(items) if any(
+            isinstance(item, syntax.List | syntax.NumberList | syntax.Map) for item in items
+        ):
+            return _block(indent, head + "[", [_followed("", item, _SUM, inner) for item in items], "]")
+        case syntax.List() | syntax.NumberList() | syntax.Set():
+            texts = node.texts if isinstance(node, syntax.NumberList) else [_flat(item, _SUM) for item in node.items]
+            opening, closing = "{}" if isinstance(node, syntax.Set) else "[]"
+            pieces = [f" {text}," for text in texts]
+            return _block(indent, head + opening, [_filled(pieces, inner)[:-1]], closing) if texts else line
+        case syntax.Call(function, (syntax.Map() | syntax.List() | syntax.NumberList() as only,), ()):
+            return _followed(f"{head}{_flat(function)}(", only, _OR, indent) + ")"
+        case syntax.Call(function, arguments, keywords):
+            rows = [_followed("", item, _OR, inner) for item in (*arguments, *keywords)]
+            return _block(indent, f"{head}{_flat(function)}(", rows, ")")
+        case syntax.Sum() | syntax.Logic() if indent and not head and _binding(node) >= least:
+            return _filled(_pieces(node), indent)
+        case syntax.Sum() | syntax.Logic():
+            return f"{indent}{head}(\n{_filled(_pieces(node), inner)}\n{indent})"
+    return line
+
+
+def _block(indent: str, opening: str, rows: list[str], closing: str) -> str:
+    return "".join([f"{indent}{opening}\n", *(f"{row},\n" for row in rows), indent, closing])
+
+
+def _filled(pieces: Iterable[str], indent: str) -> str:
+    lines: list[str] = []
+    for piece in pieces:
+        if lines and len(lines[-1]) + len(piece) <= WIDTH:
+            lines[-1] += piece
+        else:
+            lines.append(indent + piece.lstrip())
+    return "\n".join(lines)

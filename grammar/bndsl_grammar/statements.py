@@ -1,0 +1,67 @@
+"""Groups lines into statements: a line goes on while a bracket is open.
+
+A bracket that is never closed must not swallow the rest of the file, or the faults there would go unseen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from bndsl_grammar.diagnostics import Fault
+from bndsl_grammar.keywords import INFIXES
+from bndsl_grammar.tokens import BRACKETS, CLOSERS, OPERAND_ENDS, Token
+
+NESTING_LIMIT = 100
+
+
+def group_lines(lines: Iterable[list[Token]]) -> Iterator[list[Token]]:
+    """The tokens of each statement, from lines that are not empty and hold no comment."""
+    statement: list[Token] = []
+    depth = 0
+    for line in lines:
+        if statement and (depth <= 0 or _starts_anew(line, statement)):
+            yield statement
+            statement, depth = [], 0
+        statement += line
+        depth += sum([(token.kind in BRACKETS) - (token.kind in CLOSERS) for token in line])
+    if statement:
+        yield statement
+
+
+def bracket_fault(tokens: list[Token]) -> Fault | None:
+    opened: list[Token] = []
+    for token in tokens:
+        if token.kind in BRACKETS or token.kind == "NUMBERS":
+            if len(opened) == NESTING_LIMIT:
+                message = f"brackets are nested more than {NESTING_LIMIT} deep, which is the limit"
+                return Fault(message, token.span, "Take out brackets, or split the statement.")
+            if token.kind in BRACKETS:
+                opened.append(token)
+        elif token.kind in CLOSERS:
+            if not opened:
+                return Fault(
+                    f"this `{token.kind}` closes no bracket", token.span, "Take it out, or open one before it."
+                )
+            if BRACKETS[opened[-1].kind] != token.kind:
+                span = token.span
+                return _unclosed(opened[-1], f"before the `{token.kind}` at line {span.line}, column {span.column}")
+            opened.pop()
+    return _unclosed(opened[-1], "where the bracket ends") if opened else None
+
+
+def _unclosed(opening: Token, where: str) -> Fault:
+    closer = BRACKETS[opening.kind]
+    return Fault(f"this `{opening.kind}` is never closed: a `{closer}` is missing", opening.span, f"Add it {where}.")
+
+
+def _starts_anew(line: list[Token], statement: list[Token]) -> bool:
+    """Whether the line is a statement of its own. It never is if it could go on with the open one."""
+    if line[0].kind != "NAME":
+        return False
+    if any(token.kind in ("~", ":=") for token in line):
+        return True
+    if statement[-1].kind not in OPERAND_ENDS or line[0].text in INFIXES:
+        return False
+    lacks_only_a_comma = line[-1].kind == "," or line[0].span.column > statement[0].span.column
+    closed = sum((token.kind in CLOSERS) - (token.kind in BRACKETS) for token in line)
+    return closed <= 0 and not lacks_only_a_comma

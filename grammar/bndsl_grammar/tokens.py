@@ -1,0 +1,69 @@
+"""Cuts a text into tokens, line by line. Nothing fails here: what is no token is a STRAY."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bndsl_grammar.quoting import is_identifier
+from bndsl_grammar.spans import Source, Span
+
+BRACKETS = {"(": ")", "[": "]", "{": "}"}
+CLOSERS = frozenset(BRACKETS.values())
+OPERAND_ENDS = CLOSERS | {"NAME", "NUMBER", "NUMBERS", "STRING", "COMPONENT", "?"}
+COMPARATORS = {"<": "<", ">": ">", "<=": "<=", ">=": ">=", "!=": "!=", "≤": "<=", "≥": ">=", "≠": "!="}
+
+_SIGN_KINDS = {
+    **{sign: sign for sign in [*"()[]{},:|~=+-*/^?", ":=", ".."]},
+    **dict.fromkeys(COMPARATORS, "COMPARATOR"),
+    **dict.fromkeys("·⋅@\u0387", "*"),
+    **{"−": "-", "∼": "~", "∈": "in"},
+}
+_FOREIGN_SIGNS = "".join(sign for sign in _SIGN_KINDS if not sign.isascii())
+# Marks and vowel signs are not in `\w`, so take all that is not ASCII and ask `is_identifier` afterwards.
+_LETTER = rf"[^\s\ufeff\x00-/:-@\[-^`{{-\x7f{_FOREIGN_SIGNS}]"
+_BACK_QUOTED = r"`(?:[^`\r\n]++|``)*+`"
+_NUMBER = r"(?:[0-9]++(?:\.(?!\.)[0-9]*+)?|\.[0-9]++)(?:[eE][-+−]?[0-9]++)?"
+_TOKEN = re.compile(
+    rf"""(?:[^\S\r\n]|\ufeff)*+(?:
+      (?P<NAME>      (?![0-9]){_LETTER}++ | {_BACK_QUOTED} )
+    | (?P<NUMBERS>   \[ \s*+ -?{_NUMBER} (?: \s*+ , \s*+ -?{_NUMBER} )*+ \s*+ \] )
+    | (?P<COMPONENT> (?<=[^\s\x00-/:-@\[\\^{{-\x7f{_FOREIGN_SIGNS}]) \. (?: {_LETTER}++ | {_BACK_QUOTED} ) )
+    | (?P<NUMBER>    {_NUMBER} )
+    | (?P<STRING>    "(?:[^"\r\n]++|"")*+" )
+    | (?P<COMMENT>   \#[^\r\n]*+ )
+    | (?P<END>       \r\n? | \n | \Z )
+    | (?P<SIGN>      [:<>!=]= | \.\. | \*\* | ["`][^\r\n]*+ | . )
+    )""",
+    re.VERBOSE,
+)
+
+
+@dataclass(slots=True)
+class Token:
+    kind: str  # a sign in its plain spelling, a keyword, or a terminal of the grammar in capitals
+    text: str
+    span: Span
+    type: str = ""  # lark's name for the kind, set when the token is parsed
+
+
+def token_lines(source: Source) -> Iterator[list[Token]]:
+    """The tokens of each line, its comment last. A list of plain numbers is one token, even over several lines."""
+    line: list[Token] = []
+    for match in _TOKEN.finditer(source.text):
+        group = kind = match.lastgroup or ""
+        if kind == "END":
+            yield line
+            line = []
+            continue
+        text = match[group]
+        if kind == "SIGN":
+            kind = _SIGN_KINDS.get(text, "STRAY")
+        elif kind in ("NAME", "COMPONENT") and not (text.isascii() or _is_well_spelt(text)):
+            kind = "STRAY"
+        line.append(Token(kind, text, Span(source, *match.span(group))))
+
+
+def _is_well_spelt(word: str) -> bool:
+    return word.endswith("`") or is_identifier(word.replace(".", "_"))
