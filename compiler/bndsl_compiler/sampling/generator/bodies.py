@@ -1,0 +1,132 @@
+"""The statements of `model`: a plate of rows, and for a dynamic network a scan over the steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from bndsl_compiler.ir.network import Network, Ref, Role, Utility, Variable, case_refs, term_refs
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.sampling.generator.sites import SiteWriter, at_steps
+from bndsl_compiler.sampling.generator.text import Identifiers, bracketed, call, indented, string
+
+
+def model_body(network: Network, parameters: Parameters, identifiers: Identifiers) -> list[str]:
+    sites = SiteWriter(network, parameters, identifiers, lambda ref: identifiers.of(ref.name))
+    inputs = [variable for variable in network.variables.values() if variable.role is Role.INPUT]
+    lines = [f'{identifiers.of(v.name)} = given[{string(v.name)}]["obs"]' for v in inputs if not v.dynamic]
+    static = [sites.node(name) for name in network.nodes if not network.variables[name].dynamic]
+    if not network.dynamic:
+        return lines + _in_plate(
+            network, static + [_utility_site(u.name, sites.total(u.terms)) for u in network.utilities]
+        )
+    return [*lines, *_in_plate(network, static), "", *_Scan(sites).lines()]
+
+
+def _in_plate(network: Network, lines: list[str]) -> list[str]:
+    # The plate is a site too, named by its prefix and its depth.
+    names = [*network.variables, *network.parameters, *(utility.name for utility in network.utilities)]
+    prefix = "rows"
+    while any(name.startswith(f"{prefix}_") for name in names):
+        prefix += "_"
+    return [f"with numpyro.plate_stack({string(prefix)}, shape):", *indented(lines)] if lines else []
+
+
+def _utility_site(name: str, value: str) -> str:
+    return call("numpyro.deterministic", string(name), f"jnp.broadcast_to({value}, shape)")
+
+
+def _utility_refs(utilities: Iterable[Utility]) -> list[Ref]:
+    return [ref for utility in utilities for term in utility.terms for ref in term_refs(term)]
+
+
+class _Scan:
+    """One function serves every step. It carries the lagged values, and those of the steps named by number."""
+
+    def __init__(self, static: SiteWriter) -> None:
+        self.network, self.identifier = static.network, static.identifiers.of
+        self.in_step = replace(static, whole=self._in_step)
+        self.afterwards = replace(static, whole=self._afterwards)
+        self.variables = {name: variable for name, variable in self.network.variables.items() if variable.dynamic}
+        refs = [ref for cases in self.network.nodes.values() for case in cases for ref in case_refs(case)]
+        refs += _utility_refs(utility for utility in self.network.utilities if utility.dynamic)
+        self.lags = {ref.name: ref.lag for ref in sorted(refs, key=lambda ref: ref.lag) if ref.lag}
+        self.numbered = sorted({(ref.name, ref.step) for ref in refs if ref.step and ref.name in self.network.nodes})
+
+    def lines(self) -> list[str]:
+        start = [self._zeros(self.variables[name], f"{lag}, ") for name, lag in self.lags.items()]
+        start += [self._zeros(self.variables[name]) for name, _ in self.numbered]
+        return [
+            "def step(past, now):",
+            *indented(self._step()),
+            "",
+            "# The zeros stand for steps before the first, which no case reads.",
+            bracketed("start = [", start, "]"),
+            "columns = defaultdict(dict, {name: given[name] for name in SERIES})",
+            "_, series = scan(step, start, (jnp.arange(1, steps + 1), columns))",
+            *self._utilities_afterwards(),
+        ]
+
+    def _step(self) -> list[str]:
+        past = [self.identifier(name, "past") for name in self.lags]
+        kept = [self.identifier(name, f"at_{step}") for name, step in self.numbered]
+        lines = ["t, given = now", *([bracketed("[", past + kept, "] = past")] if past + kept else [])]
+        for name, variable in self.variables.items():
+            if variable.role is Role.INPUT:
+                lines.append(f'{self.identifier(name)} = given[{string(name)}]["obs"]')
+        sites = []
+        for name in self.network.nodes:
+            if name in self.variables:
+                sites.append(self.in_step.node(name))
+                sites += [
+                    f"{held} = jnp.where(t == {step}, {self.identifier(name)}, {held})"
+                    for held, (owner, step) in zip(kept, self.numbered, strict=True)
+                    if owner == name
+                ]
+        carry = [f"remember({self.identifier(name)}, {self.identifier(name, 'past')})" for name in self.lags] + kept
+        values = [f"{string(name)}: {self.identifier(name)}" for name in self.variables]
+        result = call("return ", bracketed("[", carry, "]"), bracketed("{", values, "}"))
+        return [*lines, *_in_plate(self.network, sites + self._utilities_in_step()), result]
+
+    def _utilities_in_step(self) -> list[str]:
+        """A utility counts where all that it reads exists; a step's own lines replace those for `[t]`."""
+        dynamic = [utility for utility in self.network.utilities if utility.dynamic]
+        lines = []
+        for name in dict.fromkeys(utility.name for utility in dynamic):
+            same = [utility for utility in dynamic if utility.name == name]
+            parts = []
+            for utility in same:
+                conditions = [f"(t > {max((ref.lag for ref in _utility_refs([utility])), default=0)})"]
+                if utility.steps is None:
+                    conditions += [f"~({at_steps(other.steps)})" for other in same if other.steps is not None]
+                else:
+                    conditions.append(at_steps(utility.steps))
+                parts.append(call("jnp.where", " & ".join(conditions), self.in_step.total(utility.terms), "0.0"))
+            lines.append(_utility_site(name, " + ".join(parts)))
+        return lines
+
+    def _utilities_afterwards(self) -> list[str]:
+        lines = []
+        for utility in self.network.utilities:
+            if not utility.dynamic:
+                needed = max((ref.step or ref.lag + 1 for ref in _utility_refs([utility])), default=1)
+                site = _utility_site(utility.name, self.afterwards.total(utility.terms))
+                lines += [f"if steps >= {needed}:", *indented([site])]
+        return lines
+
+    def _in_step(self, ref: Ref) -> str:
+        if ref.step and ref.name not in self.network.nodes:
+            return f'columns[{string(ref.name)}]["obs"][{ref.step - 1}]'
+        if ref.step:
+            return self.identifier(ref.name, f"at_{ref.step}")
+        return f"{self.identifier(ref.name, 'past')}[{ref.lag - 1}]" if ref.lag else self.identifier(ref.name)
+
+    def _afterwards(self, ref: Ref) -> str:
+        if ref.name not in self.variables:
+            return self.identifier(ref.name)
+        return f"series[{string(ref.name)}][{ref.step - 1 if ref.step else -1 - ref.lag}]"
+
+    def _zeros(self, variable: Variable, leading: str = "") -> str:
+        own = f", {variable.size}" if variable.components else ""
+        shape = f"({leading}*shape{own})" if leading or own else "shape"
+        return f"jnp.zeros({shape}, {'int' if variable.discrete else 'float'})"

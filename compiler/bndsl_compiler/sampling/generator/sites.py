@@ -1,0 +1,159 @@
+"""Nodes and utilities as NumPyro sites. Every expression broadcasts over leading axes of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bndsl_compiler.ir.network import (
+    Bernoulli,
+    Case,
+    Choice,
+    Distribution,
+    Gate,
+    Gaussian,
+    Known,
+    Network,
+    Noise,
+    Operation,
+    Ref,
+    StepNumber,
+    Table,
+    Term,
+    Variable,
+)
+from bndsl_compiler.ir.parameters import Kind, Parameters
+from bndsl_compiler.sampling.generator.text import Identifiers, array, bracketed, call, numbers, string
+
+Shape = tuple[int, ...]
+
+_LONGEST_WRITTEN_SUM = 12  # Python's compiler recurses over a chain of `+`
+
+
+@dataclass(frozen=True)
+class SiteWriter:
+    network: Network
+    parameters: Parameters
+    identifiers: Identifiers
+    whole: Callable[[Ref], str]  # the expression for a variable, at the reference's lag or step
+
+    def node(self, name: str) -> str:
+        variable = self.network.variables[name]
+        cases = sorted(self.network.nodes[name], key=lambda case: case.steps is None)
+        distributions = [self._distribution(case.distribution, variable) for case in cases]
+        if len(cases) > 1:
+            conditions = [*map(self._condition, cases[:-1]), "True"]
+            distributions = [
+                call("first_case", *(call("", *pair) for pair in zip(conditions, distributions, strict=True)))
+            ]
+        head = f"{self.identifiers.of(name)} = numpyro.sample"
+        site = call(head, string(name), distributions[0], f"**given[{string(name)}]")
+        undecided = any(isinstance(case.distribution, Choice) for case in cases)
+        return (
+            f"# A decision with no policy: each option is as likely, unless `data` chooses.\n{site}"
+            if undecided
+            else site
+        )
+
+    def total(self, terms: Sequence[Term], own: Shape = ()) -> str:
+        """A mean, logits or a utility, whose own axes have the shape `own`."""
+        parts = [self._term(term, own) for term in terms]
+        if not any(term.coefficient or term.parent is None or self._shape(term.parent) == own for term in terms):
+            parts.append(f"jnp.zeros({own[0]})" if own else "0.0")
+        if len(parts) > _LONGEST_WRITTEN_SUM:
+            return bracketed("sum([", parts, "])")
+        return parts[0] + "".join(f" - {part[1:]}" if part.startswith("-") else f" + {part}" for part in parts[1:])
+
+    def _condition(self, case: Case) -> str:
+        parts = [] if case.steps is None else [at_steps(case.steps)]
+        for condition in case.guard:
+            states = self.network.variables[condition.ref.name].states or ()
+            names = (string(states[state]) for state in condition.states)
+            parts.append(call("is_state", self.whole(condition.ref), string(condition.ref.name), *names))
+        return " & ".join(parts) or "jnp.array(True)"
+
+    def _distribution(self, distribution: Distribution, variable: Variable) -> str:
+        match distribution:
+            case Table(name, indexes):
+                return call("dist.Categorical", self._parameter(name, indexes, (variable.size,)))
+            case Bernoulli(name, indexes, success):
+                return call("bernoulli", self._parameter(name, indexes, ()), *([] if success else ["success=0"]))
+            case Gate(logits):
+                return call("dist.Categorical", f"logits={self.total(logits, (variable.size,))}")
+            case Choice():
+                return f"dist.Categorical(jnp.ones({variable.size}) / {variable.size})"
+            case Gaussian(mean, noise):
+                own = self._shape(Ref(variable.name))
+                if own:
+                    return call(
+                        "dist.MultivariateNormal", self.total(mean, own), f"scale_tril={self._root(noise, own)}"
+                    )
+                return call("dist.Normal", self.total(mean), self._root(noise, own))
+
+    def _root(self, noise: Noise, own: Shape) -> str:
+        """The standard deviation, or a vector's Cholesky factor. Roots are taken before rows are picked."""
+        if self.network.parameters[noise.parameter].kind is not Kind.DEVIATION:
+            root = self._parameter(noise.parameter, noise.indexes, own * 2, "cholesky" if own else "jnp.sqrt")
+        else:
+            root = self._parameter(noise.parameter, noise.indexes, own)
+            root = f"{root}[..., None] * jnp.eye({own[0]})" if own else root
+        if noise.scale != 1:
+            root += f" * jnp.sqrt({numbers(noise.scale)})"
+        if noise.factor is not None:
+            root += f" * jnp.sqrt({self._known(noise.factor)})" + ("[..., None, None]" if own else "")
+        return root
+
+    def _term(self, term: Term, own: Shape) -> str:
+        factors = [] if abs(term.scale) == 1 else [numbers(abs(term.scale))]
+        if term.factor is not None:
+            factors.append(f"jnp.expand_dims({self._known(term.factor)}, -1)" if own else self._known(term.factor))
+        factors += self._product(term, own)
+        return ("-" if term.scale < 0 else "") + (" * ".join(factors) or "1.0")
+
+    def _product(self, term: Term, own: Shape) -> list[str]:
+        """The factors of coefficient · parent."""
+        theirs = self._shape(term.parent) if term.parent else ()
+        weights = [self._parameter(term.coefficient, term.indexes, own + theirs)] if term.coefficient else []
+        if term.parent is None:
+            return weights or [f"jnp.ones({size})" for size in own]
+        parent = self._value(term.parent)
+        if not theirs:
+            return [*weights, f"{parent}[..., None]" if own else parent]
+        if not weights:
+            return [parent if own else f"{parent}[..., 0]"]
+        return [call("jnp.matvec" if own else "jnp.vecdot", weights[0], parent)]
+
+    def _parameter(self, name: str, indexes: Sequence[Ref], own: Shape, function: str = "") -> str:
+        parameter = self.network.parameters[name]
+        shape = (*(self.network.variables[index.name].size for index in indexes), *own)
+        if parameter.literal:
+            text = array(self.parameters[name].reshape(shape))
+        else:
+            text = self.identifiers.of(name) + ("" if shape == parameter.shape else f".reshape({shape})")
+        text = f"{function}({text})" if function else text
+        return f"{text}[{', '.join(map(self.whole, indexes))}]" if indexes else text
+
+    def _known(self, known: Known) -> str:
+        match known:
+            case Ref():
+                return self._value(known)
+            case StepNumber():
+                return "t.astype(float)"
+            case Operation("neg", (operand,)):
+                return f"(-{self._known(operand)})"
+            case Operation(function, (operand,)):
+                return f"jnp.{function}({self._known(operand)})"
+            case Operation(operator, operands):
+                return "(" + f" {operator.replace('^', '**')} ".join(map(self._known, operands)) + ")"
+        return f"({numbers(known)})" if known < 0 else numbers(known)
+
+    def _value(self, ref: Ref) -> str:
+        return self.whole(ref) + ("" if ref.component is None else f"[..., {ref.component}]")
+
+    def _shape(self, ref: Ref) -> Shape:
+        components = self.network.variables[ref.name].components
+        return (len(components),) if components and ref.component is None else ()
+
+
+def at_steps(steps: range) -> str:
+    return f"(t == {steps[0]})" if len(steps) == 1 else f"(t >= {steps[0]}) & (t <= {steps[-1]})"

@@ -1,0 +1,117 @@
+"""A network as a Python module that needs only NumPyro. The samplers run this very text."""
+
+from __future__ import annotations
+
+import ast
+import re
+from functools import cache
+from importlib.resources import files
+
+import numpy as np
+
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.sampling.generator.bodies import model_body
+from bndsl_compiler.sampling.generator.priors import prior_lines
+from bndsl_compiler.sampling.generator.text import Identifiers, indented, mapping, numbers, string, strings
+
+_HEAD = '''"""A NumPyro model, written by bndsl.
+
+    numpyro.enable_x64()
+    numpyro.infer.Predictive(model, num_samples=1000)(jax.random.key(0))     # draws
+    numpyro.infer.MCMC(numpyro.infer.NUTS(model), ...).run(key, data=columns)   # the parameters that have no value
+
+A discrete variable's value is the number of its state in STATES, counted from 0.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist'''
+
+_STATIC = '''def model(data=None, parameters=None, rows=None):
+    """`data` maps names to columns of shape (rows,), or (rows, components); it must hold the inputs.
+
+    An empty cell is NaN, or -1 for a state. `parameters` replaces values in PARAMETERS.
+    """
+    data = data or {}'''
+
+_DYNAMIC = '''def model(data=None, parameters=None, rows=None, steps=None):
+    """`data` maps names to columns of shape (steps,), or (steps, components); it must hold the inputs.
+
+    Several sequences, of one length, take an axis of rows after that of the steps.
+    An empty cell is NaN, or -1 for a state. `parameters` replaces values in PARAMETERS.
+    """
+    data = data or {}
+    steps = steps or next((len(data[name]) for name in SERIES if name in data), STEPS)'''
+
+_DEFAULT_STEPS = 10
+
+_RESERVED = """STATES COMPONENTS SERIES STEPS PARAMETERS Any defaultdict jax jnp np numpyro dist scan model
+parameter_values data parameters rows steps values given shape step past now t start columns series"""
+
+
+def numpyro_source(network: Network, parameters: Parameters) -> str:
+    """The module's `model` has a sample site for each node and a deterministic one for each utility.
+
+    Sites are `Categorical`, `Normal` or `MultivariateNormal`, and bear the model's own names.
+    """
+    identifiers = Identifiers([*_RESERVED.split(), *_helpers()])
+    named = [name for name, parameter in network.parameters.items() if not parameter.literal]
+    body = [
+        "given, shape = observations(data), row_shape(data, rows)",
+        "values = parameter_values(parameters)",
+        *(f"{identifiers.of(name)} = values[{string(name)}]" for name in named),
+        "",
+        *model_body(network, parameters, identifiers),
+    ]
+    model = "\n".join(
+        [
+            "@numpyro.validation_enabled(False)  # a variance may be 0",
+            _DYNAMIC if network.dynamic else _STATIC,
+            *indented(body),
+        ]
+    )
+    functions = [model, _parameter_values(network, parameters, named)]
+    called = set(re.findall(r"(\w+)\(", "\n".join(functions)))
+    functions += [text for name, text in _helpers().items() if name in called]
+    head = _HEAD + ("\nfrom numpyro.contrib.control_flow import scan" if network.dynamic else "")
+    return "\n\n\n".join([f"{head}\n\n{_constants(network, parameters, named)}", *functions]) + "\n"
+
+
+def _constants(network: Network, parameters: Parameters, named: list[str]) -> str:
+    variables = network.variables.values()
+    known = [name for name in named if not np.isnan(parameters[name]).any()]
+    lines = [
+        f"STATES = {mapping((v.name, strings(v.states)) for v in variables if v.states is not None)}",
+        f"COMPONENTS = {mapping((v.name, strings(v.components)) for v in variables if v.components)}",
+        f"SERIES = {strings(v.name for v in variables if v.dynamic)}  # the variables with a value at each step",
+        *([f"STEPS = {network.horizon or _DEFAULT_STEPS}"] if network.dynamic else []),
+        f"PARAMETERS = {mapping((name, numbers(parameters[name])) for name in known)}",
+    ]
+    return "\n".join(lines)
+
+
+def _parameter_values(network: Network, parameters: Parameters, named: list[str]) -> str:
+    lines = [
+        '"""A parameter with no value is drawn from its prior: a vague one, where the model gives none."""',
+        "values = PARAMETERS | dict(parameters or {})",
+    ]
+    for name in named:
+        if np.isnan(parameters[name]).any() or network.parameters[name].prior:
+            lines += prior_lines(network.parameters[name], parameters[name])
+    lines.append("return {name: jnp.asarray(value, float) for name, value in values.items()}")
+    return "\n".join(["def parameter_values(parameters=None):", *indented(lines)])
+
+
+@cache
+def _helpers() -> dict[str, str]:
+    """The text of each helper, read without importing JAX."""
+    text = files("bndsl_compiler.sampling.generator").joinpath("helpers.py").read_text(encoding="utf-8")
+    lines = text.split("\n")
+    functions = (node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef))
+    return {function.name: "\n".join(lines[function.lineno - 1 : function.end_lineno]) for function in functions}
