@@ -1,1 +1,25 @@
 """Bayesian networks as text, solved exactly and checked by MCMC."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bndsl_grammar.diagnostics import Error
+
+if TYPE_CHECKING:
+    from bndsl.model import Model, load, loads
+    from bndsl.running import Run, run
+
+__all__ = ["Error", "Model", "Run", "load", "loads", "run"]
+
+# Loaded on first use, so that `bndsl --help` and the formatter need no NumPy.
+_HOMES = {"Model": "model", "load": "model", "loads": "model", "Run": "running", "run": "running"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bndsl' has no attribute {name!r}")
+    return getattr(import_module(f"bndsl.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

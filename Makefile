@@ -1,0 +1,29 @@
+# Each target makes the virtual environment that it needs, in .venv.
+PYTHON ?= python3
+MODEL ?= models/penguins.bn
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/run
+	$(BIN)/bndsl run $(MODEL)
+
+test: .venv/test
+	$(BIN)/pytest -q -n auto
+
+lint: .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+.venv/%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,5 @@
+import sys
+
+from bndsl.cli.main import main
+
+sys.exit(main())

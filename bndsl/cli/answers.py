@@ -1,0 +1,93 @@
+"""`bndsl run` and `bndsl query`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from collections.abc import Sequence
+
+from bndsl_compiler.check.steps import check_step
+
+from bndsl.cli.common import performed, preparation, print_json, start
+from bndsl.cli.status import ExitStatus
+from bndsl.display.blocks import Block, Text
+from bndsl.display.comparison import status_text
+from bndsl.display.numbers import counted
+from bndsl.display.progress import showing_progress
+from bndsl.display.terminal import show
+from bndsl.running import Outcome, Run, Runner
+from bndsl.verdict.record import Sampling, Status
+from bndsl_compiler.ir.steps import Step
+from bndsl_grammar.parser import parse_question
+from bndsl_grammar.spans import Source
+
+
+def run(arguments: Namespace) -> int:
+    runner = start(arguments)
+    return _answer(arguments, runner, runner.steps, runner.preface)
+
+
+def query(arguments: Namespace) -> int:
+    statement = parse_question(Source("<query>", arguments.question))
+    runner = start(arguments)
+    step = check_step(statement, runner.model.network)
+    learned = list(performed(runner, preparation(runner)))
+    return _answer(arguments, runner, [step], _unconverged_warning(learned), learned)
+
+
+def _answer(
+    arguments: Namespace,
+    runner: Runner,
+    steps: Sequence[Step],
+    preface: Sequence[Block],
+    earlier: Sequence[Outcome] = (),
+) -> int:
+    """Every exact result prints before the sampler starts, so nobody waits for them."""
+    emit = _discard if arguments.json else show
+    if preface:
+        emit(preface)
+    outcomes = []
+    for outcome in performed(runner, steps):
+        outcomes.append(outcome)
+        if not arguments.json and (blocks := outcome.exact_blocks()):
+            show(blocks)
+    if not outcomes:
+        emit([Text("The steps ran, but none of them prints. Add `learn`, `score` or `query`.", "quiet")])
+    result = Run(runner.model, outcomes, preface)
+    if outcomes and arguments.engine != "exact":
+        if arguments.engine == "both":
+            emit([Text("── Exact against MCMC ──", "heading")])
+        _start_sampler()
+        for outcome in outcomes:
+            with showing_progress(patience=0):
+                outcome.verify(Sampling(arguments.seed, arguments.draws))
+            emit(outcome.sampler_blocks())
+        if result.verdict:
+            emit(_summary(outcomes, result.verdict))
+    if arguments.json:
+        print_json(result.to_dict())
+    doubtful = result.verdict is Status.INCONCLUSIVE or _unconverged_warning([*earlier, *outcomes])
+    failed = result.verdict is Status.DISAGREE or (arguments.strict and doubtful)
+    return ExitStatus.DISAGREE if failed else ExitStatus.DONE
+
+
+def _discard(blocks: Sequence[Block]) -> None:
+    """With `--json`, nothing else goes to standard output."""
+
+
+def _start_sampler() -> None:
+    from bndsl_compiler.sampling.loading import enable_compilation_cache
+
+    enable_compilation_cache()
+
+
+def _summary(outcomes: Sequence[Outcome], verdict: Status) -> list[Block]:
+    statuses = [outcome.status for outcome in outcomes]
+    tallies = [f"{statuses.count(s)} {s or 'not compared'}" for s in (*Status, None) if s in statuses]
+    detail = f" ({', '.join(tallies)})" if len(tallies) > 1 else " compared"
+    return [Text("Verdict", "heading"), status_text(verdict, counted(len(outcomes), "step") + detail)]
+
+
+def _unconverged_warning(outcomes: Sequence[Outcome]) -> list[Block]:
+    if all(getattr(outcome.result, "converged", True) for outcome in outcomes):
+        return []
+    return [Text("The model's `learn` step did not converge.", "inconclusive")]

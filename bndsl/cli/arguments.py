@@ -1,0 +1,141 @@
+"""The commands and their options."""
+
+from __future__ import annotations
+
+import re
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Callable
+from typing import Any
+
+_MODEL = "a .bn file, or a model in another tool's format"
+_TABLE = "a CSV, TSV, Excel or Parquet file, or a quoted glob"
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="bndsl",
+        description="Bayesian networks as text, solved exactly and checked by MCMC.",
+        epilog="To start: `bndsl example penguins`, then `bndsl run penguins.bn`.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, handler: str, summary: str, model: bool = True) -> ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        sub.set_defaults(handler=handler)
+        if model:
+            sub.add_argument("model", metavar="MODEL", help=_MODEL)
+        return sub
+
+    run = command("run", "answers:run", "run a model's steps on both engines, and say whether they agree")
+    _add_engine_options(run)
+
+    query = command("query", "answers:query", "ask one question, after the model's own data and learn steps")
+    query.add_argument("question", metavar="QUESTION", help='such as "A, B | C = c", or "map A, B | C = c"')
+    _add_engine_options(query)
+
+    check = command("check", "inspection:check", "check a model; list its variables, parameters and cost")
+    check.add_argument("--data", metavar="FILE", help="the table that undeclared states come from")
+    _add_work_options(check)
+
+    learn = command("learn", "outputs:learn", "learn a model's parameters, and write the model with them")
+    learn.add_argument("data", metavar="DATA", nargs="?", help=f"{_TABLE} (default: the model's own data)")
+    learn.add_argument("-o", "--output", metavar="FILE", help="where to write the fitted model")
+    learn.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_work_options(learn)
+
+    sample = command("sample", "outputs:sample", "draw rows or sequences from a model")
+    sample.add_argument("-n", type=_at_least(1), default=10, help="how many rows or sequences (default: 10)")
+    sample.add_argument("--length", type=_at_least(1), metavar="T", help="steps in each sequence")
+    sample.add_argument("--given", metavar="EVIDENCE", help='such as "C = c, do(X = 1)"')
+    sample.add_argument("--data", metavar="FILE", help="replaces the model's first data set, which supplies inputs")
+    sample.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
+    _add_work_options(sample)
+
+    predict = command("predict", "outputs:predict", "give each row's posterior of the targets, given its other cells")
+    predict.add_argument("table", metavar="DATA", help=_TABLE)
+    predict.add_argument(
+        "--target", action="append", metavar="NAME", help="may be repeated (default: empty cells and hidden variables)"
+    )
+    predict.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
+    _add_work_options(predict)
+
+    compile_ = command("compile", "inspection:compile_model", "print the NumPyro model as a Python module")
+    compile_.add_argument("--data", metavar="FILE", help="the table that undeclared states come from")
+    _add_work_options(compile_)
+
+    convert = command("convert", "outputs:convert", "convert between .bn and other tools' formats, by extension")
+    convert.add_argument("output", metavar="OUT", help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json file")
+
+    example = command("example", "gallery:example", "list the gallery, or copy one model and its data here", False)
+    example.add_argument("name", metavar="NAME", nargs="?")
+
+    fmt = command("fmt", "formatting:format_files", "lay out .bn files tidily, keeping their comments", False)
+    fmt.add_argument("files", metavar="FILE", nargs="+")
+    fmt.add_argument("--check", action="store_true", help="change nothing; exit with 1 if a file would change")
+    return parser
+
+
+def table_options(arguments: Namespace) -> dict[str, Any]:
+    """The options for reading a table that were given, as keywords of the Python API."""
+    options = {name: getattr(arguments, name) for name in ("by", "missing", "weight", "time", "every", "sheet")}
+    options["columns"] = arguments.columns and dict(arguments.columns)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _add_engine_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", metavar="FILE", help="replaces the model's first data set")
+    parser.add_argument("--engine", choices=("both", "exact", "mcmc"), default="both", help="(default: both)")
+    parser.add_argument("--draws", type=_at_least(10), metavar="N", help="draws that each chain keeps")
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--strict", action="store_true", help="exit with 3 also if inconclusive or not converged")
+    _add_work_options(parser)
+
+
+def _add_work_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--seed", type=_at_least(0), default=0, metavar="N", help="one seed, one output (default: 0)")
+    parser.add_argument("--memory", type=_size, metavar="SIZE", help="the most for a plan or a table, such as 8GiB")
+    table = parser.add_argument_group("reading the table, as in a `data` step")
+    table.add_argument(
+        "--with", dest="columns", action="append", type=_pair, metavar="NAME=COLUMN", help="a variable's column"
+    )
+    table.add_argument("--by", metavar="COLUMN", help="splits the rows into sequences")
+    table.add_argument("--missing", action="append", metavar="TEXT", help="a further mark of an empty cell")
+    table.add_argument("--weight", metavar="COLUMN", help="how often each row occurred")
+    table.add_argument("--time", metavar="COLUMN", help="sorts each sequence")
+    table.add_argument("--every", metavar="UNIT", help="the time from step to step, such as month")
+    table.add_argument("--sheet", metavar="NAME", help="the sheet of an Excel workbook")
+
+
+class _Version(Action):
+    """argparse's own action needs the version up front, and finding it slows every command."""
+
+    def __call__(self, parser: ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print("bndsl", version("bndsl"))
+        parser.exit()
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not re.fullmatch(r"[0-9][0-9_]{0,17}", text) or int(text) < least:
+            raise ArgumentTypeError(f"needs a whole number, {least} or more, not {text!r}")
+        return int(text)
+
+    return whole_number
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, column = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"needs NAME=COLUMN, not {text!r}")
+    return name.strip(), column.strip()
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])i?)?b?", text.strip().lower())
+    size = match and int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    if not size:
+        raise ArgumentTypeError(f"needs a size such as 500MiB or 8GiB, not {text!r}")
+    return size

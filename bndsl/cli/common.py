@@ -1,0 +1,55 @@
+"""What several commands do on their way."""
+
+from __future__ import annotations
+
+import json
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from bndsl.cli.arguments import table_options
+from bndsl.datasets import DataSource
+from bndsl.display.progress import showing_progress
+from bndsl.files import refuse_overwrite
+from bndsl.model import Model, load
+from bndsl.running import Outcome, Runner
+from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateStep, SolveStep, Step
+
+
+def start(arguments: Namespace) -> Runner:
+    model = load(arguments.model)
+    guard_output(arguments, model)
+    return Runner(
+        model, arguments.data, table_options(arguments), getattr(arguments, "engine", "exact"), arguments.seed
+    )
+
+
+def guard_output(arguments: Namespace, model: Model) -> None:
+    """Refuse, before any work is done, an output that would replace an input."""
+    if output := getattr(arguments, "output", None):
+        tables = [DataSource.of_step(model, step).source for step in model.program.steps if isinstance(step, DataStep)]
+        named = [getattr(arguments, name, None) for name in ("model", "data", "table")]
+        refuse_overwrite(output, [*filter(None, named), *tables])
+
+
+def preparation(runner: Runner, wants_data: bool = False) -> list[Step]:
+    """The steps that give the model its values and its policy. The file's questions are left out."""
+    steps: Sequence[Step] = runner.steps if runner.written else ()  # a recovery trial is no preparation
+    changes = (RandomStep, LearnStep, SolveStep, DataStep) if wants_data else (RandomStep, LearnStep, SolveStep)
+    end = max((position + 1 for position, step in enumerate(steps) if isinstance(step, changes)), default=0)
+    return [step for step in steps[:end] if isinstance(step, (*changes, DataStep, SimulateStep))]
+
+
+def performed(runner: Runner, steps: Iterable[Step]) -> Iterator[Outcome]:
+    """Each outcome as soon as it is known, with progress shown meanwhile and cleared before it prints."""
+    outcomes = runner.perform(list(steps))
+    while True:
+        with showing_progress():
+            outcome = next(outcomes, None)
+        if outcome is None:
+            return
+        yield outcome
+
+
+def print_json(document: dict[str, Any]) -> None:
+    print(json.dumps(document, ensure_ascii=False, allow_nan=False))

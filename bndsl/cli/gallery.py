@@ -1,0 +1,48 @@
+"""`bndsl example`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from difflib import get_close_matches
+from pathlib import Path
+
+from bndsl.display.blocks import Grid, Text
+from bndsl.display.terminal import show
+from bndsl.files import write_whole
+from bndsl_grammar.diagnostics import error, listing
+
+
+def example(arguments: Namespace) -> None:
+    models = {path.stem: path for path in sorted(gallery_folder().glob("*.bn"))}
+    if arguments.name is None:
+        rows = [(name, path.read_text("utf-8").partition("\n")[0].lstrip("# ")) for name, path in models.items()]
+        show(
+            [
+                Text("The gallery", "heading"),
+                Grid("ll", (), rows),
+                Text("`bndsl example NAME` copies one here.", "quiet"),
+            ]
+        )
+        return
+    name = arguments.name.removesuffix(".bn")
+    if name not in models:
+        near = get_close_matches(name.lower(), models, n=2)
+        hint = f"Did you mean {listing(near, 'or')}? " if near else ""
+        raise error(f"the gallery has no model `{name}`", hint=f"{hint}`bndsl example` lists them.")
+    files = {Path(path.name): path.read_bytes() for path in sorted(gallery_folder().glob(f"{name}.*"))}
+    if changed := [str(path) for path, content in files.items() if path.exists() and not _holds(path, content)]:
+        raise error(f"copying would replace {listing(changed)}", hint="Move yours away, or use another folder.")
+    for path, content in files.items():
+        with write_whole(path) as temporary:
+            temporary.write_bytes(content)
+    print(f"Copied {' and '.join(map(str, files))}. Next: bndsl run {name}.bn")
+
+
+def gallery_folder() -> Path:
+    """Inside the package once installed, and beside it in a checkout. A model's data has the model's own stem."""
+    package = Path(__file__).parents[1]
+    return package / "models" if (package / "models").is_dir() else package.parent / "models"
+
+
+def _holds(path: Path, content: bytes) -> bool:
+    return path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content

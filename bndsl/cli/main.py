@@ -1,0 +1,41 @@
+"""The entry point: faults become messages, and outcomes an exit status."""
+
+from __future__ import annotations
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from bndsl.cli.arguments import build_parser
+from bndsl.cli.status import ExitStatus
+from bndsl_compiler.ir.limits import limit_memory
+from bndsl_grammar.diagnostics import Error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    arguments = build_parser().parse_args(argv)
+    module, function = arguments.handler.split(":")
+    try:
+        with limit_memory(getattr(arguments, "memory", None)):
+            status = getattr(import_module(f"bndsl.cli.{module}"), function)(arguments)
+        sys.stdout.flush()
+        return status or ExitStatus.DONE
+    except Error as fault:
+        print(fault, file=sys.stderr)
+    except MemoryError:
+        print(
+            "error: the machine ran out of memory\n  A lower `--memory` makes bndsl work in smaller pieces.",
+            file=sys.stderr,
+        )
+    except KeyboardInterrupt:
+        return ExitStatus.INTERRUPTED
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return ExitStatus.CLOSED_PIPE
+    return ExitStatus.FAULT

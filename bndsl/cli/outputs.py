@@ -1,0 +1,88 @@
+"""The commands that write a file: `learn`, `sample`, `predict` and `convert`."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+import numpy as np
+from bndsl_compiler.check.steps import check_evidence
+
+from bndsl.cli.arguments import table_options
+from bndsl.cli.common import guard_output, performed, preparation, print_json, start
+from bndsl.datasets import DataSource
+from bndsl.display.blocks import Text
+from bndsl.display.progress import showing_progress
+from bndsl.display.terminal import show
+from bndsl.model import load
+from bndsl.running import Run, Runner
+from bndsl_compiler.ir.network import Role
+from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateStep, SolveStep
+from bndsl_grammar.parser import parse_evidence
+from bndsl_grammar.spans import Source
+
+
+def learn(arguments: Namespace) -> None:
+    runner = start(arguments)
+    steps = [step for step in preparation(runner) if not isinstance(step, SolveStep)]
+    if not any(isinstance(step, LearnStep) for step in steps):
+        steps = [*(s for s in runner.written if isinstance(s, DataStep | RandomStep | SimulateStep)), LearnStep()]
+    while not isinstance(steps[-1], LearnStep):
+        steps.pop()
+    outcomes = list(performed(runner, steps))
+    if arguments.output:
+        runner.model.save(arguments.output)
+    if arguments.json:
+        print_json(Run(runner.model, outcomes).to_dict())
+        return
+    for outcome in outcomes:
+        show(outcome.exact_blocks())
+    show([Text(f"Wrote {arguments.output}." if arguments.output else "To keep the fit, give `-o FILE`.", "quiet")])
+
+
+def sample(arguments: Namespace) -> None:
+    from bndsl.steps.simulation import draw_rows
+    from bndsl.tables.writing import rows_to_frame, write_table
+
+    runner = start(arguments)
+    network = runner.model.network
+    given = check_evidence(parse_evidence(Source("<given>", arguments.given)), network) if arguments.given else ()
+    has_inputs = any(variable.role is Role.INPUT for variable in network.variables.values())
+    _prepare(runner, wants_data=has_inputs)
+    step = SimulateStep(arguments.n, given, arguments.length or 0)
+    with showing_progress():
+        rows = draw_rows(runner.model, step, np.random.default_rng(arguments.seed), runner.data and runner.data.rows)
+    write_table(rows_to_frame(rows, network), arguments.output)
+
+
+def predict(arguments: Namespace) -> None:
+    from bndsl.steps.prediction import predict as predict_rows
+    from bndsl.tables.writing import write_table
+
+    model = load(arguments.model)
+    guard_output(arguments, model)
+    runner = Runner(model, seed=arguments.seed)
+    _prepare(runner)
+    source = DataSource.chosen(runner.model, arguments.table, table_options(arguments))
+    names = [
+        name.strip()
+        for text in arguments.target or ()
+        for name in ([text] if text in runner.model.variables else text.split(","))
+    ]
+    with showing_progress():
+        prediction = predict_rows(runner.model, source, names or None)
+    write_table(prediction.frame, arguments.output)
+    for note in prediction.notes:
+        print(note, file=sys.stderr)
+
+
+def convert(arguments: Namespace) -> None:
+    model = load(arguments.model)
+    guard_output(arguments, model)
+    model.save(arguments.output)
+
+
+def _prepare(runner: Runner, wants_data: bool = False) -> None:
+    for outcome in performed(runner, preparation(runner, wants_data)):
+        if not getattr(outcome.result, "converged", True):
+            print("The model's `learn` step did not converge.", file=sys.stderr)

@@ -1,0 +1,81 @@
+"""What a file with no steps does."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from bndsl_compiler.check.steps import check_step
+
+from bndsl.datasets import Data
+from bndsl.display.blocks import Block, Text
+from bndsl.model import Model
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.questions import Question, Target
+from bndsl_compiler.ir.steps import DataStep, LearnStep, QueryStep, RandomStep, SimulateStep, Step
+from bndsl_compiler.ir.unrolling import unroll
+from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.syntax import Command
+
+_TRIAL_ROWS = 2000
+_TRIAL_LENGTH = 100
+_DEFAULT_HORIZON = 3
+
+
+class Agenda(NamedTuple):
+    steps: Sequence[Step]
+    preface: Sequence[Block] = ()
+    inputs: Data | None = None  # the data to begin with
+
+
+def natural_steps(model: Model, written: Sequence[Step], seed: int) -> Agenda:
+    """The steps as written; where those only name data, or there are none, the natural thing to do."""
+    network = model.network
+    if not all(isinstance(step, DataStep) for step in written):
+        return Agenda(written)
+    if not network.nodes:
+        raise error("this file gives no variable a distribution", hint="Start with a line such as `X ~ N(0, 1)`.")
+    if written:
+        return Agenda([*written, LearnStep(), *_summing_up(network, has_data=True)])
+    if model.unset:
+        return _recovery_trial(network, seed)
+    if steps := _summing_up(network, has_data=False):
+        return Agenda(steps)
+    inputs = [name for name, variable in network.variables.items() if variable.role is Role.INPUT]
+    hint = f"Add a step that gives them, such as `query | {inputs[0]} = …`."
+    raise error(f"every variable depends on the inputs {listing(inputs)}", network.variables[inputs[0]].span, hint)
+
+
+def _summing_up(network: Network, has_data: bool) -> list[Step]:
+    variables = network.variables.values()
+    if any(variable.role is Role.DECISION for variable in variables):
+        return [check_step(Command("solve"), network)]
+    if network.dynamic and has_data and not network.horizon:
+        return [check_step(Command("smooth"), network)] if any(v.hidden and not v.auxiliary for v in variables) else []
+    length = (network.horizon or _DEFAULT_HORIZON) if network.dynamic else 0
+    static = unroll(network, length)
+    free_of_inputs: set[str] = set()
+    for name in static.nodes:
+        if free_of_inputs.issuperset(static.parents[name]):
+            free_of_inputs.add(name)
+    targets = tuple(
+        Target(name, name) for name, v in static.variables.items() if name in free_of_inputs and not v.auxiliary
+    )
+    return [QueryStep("query", Question(targets, length=length))] if targets else []
+
+
+def _recovery_trial(network: Network, seed: int) -> Agenda:
+    from bndsl.steps.simulation import random_inputs
+
+    length = _TRIAL_LENGTH if network.dynamic else 0
+    count = _TRIAL_ROWS // (length or 1)
+    inputs = random_inputs(network, count, length, np.random.default_rng([seed, 0]))
+    preface = [
+        Text("Recovery trial", "heading"),
+        Text(
+            "The file has no steps, and some parameters have no values. So bndsl draws values at random, simulates "
+            f"{_TRIAL_ROWS:,} rows from them, and learns them back. To learn from a table, give `--data FILE`."
+        ),
+    ]
+    return Agenda([RandomStep(), SimulateStep(count, length=length), LearnStep()], preface, Data(inputs))

@@ -1,0 +1,52 @@
+"""What a result shows, whether in a terminal or on a page."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Style = Literal["plain", "heading", "code", "quiet", "agree", "inconclusive", "disagree"]
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """A paragraph, which wraps unless it is code or a heading; or a styled cell."""
+
+    text: str
+    style: Style = "plain"
+
+
+@dataclass(frozen=True, slots=True)
+class Bar:
+    fraction: float
+    width: int = 20  # of a full bar, in characters
+
+
+@dataclass(frozen=True, slots=True)
+class Spark:
+    """A small picture of a curve, whose heights run from 0 to 1."""
+
+    heights: Sequence[float]
+
+
+Cell = str | Text | Bar | Spark
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    align: str  # "l" or "r" for each column
+    header: Sequence[str]  # may be empty
+    rows: Sequence[Sequence[Cell]]
+
+
+Block = Text | Grid
+
+
+def notes(sentences: Sequence[str]) -> list[Block]:
+    return [Text(sentence, "quiet") for sentence in sentences]
+
+
+def without_repeats(rows: Sequence[Sequence[Cell]]) -> list[Sequence[Cell]]:
+    """The rows, with a first cell blanked where it repeats the one above."""
+    return [("", *row[1:]) if i and row[0] == rows[i - 1][0] else row for i, row in enumerate(rows)]

@@ -1,0 +1,94 @@
+"""A model at a glance: its variables, its parameters and what exact inference will cost."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bndsl.display.blocks import Block, Grid, Text
+from bndsl_compiler.ir.network import Network, Role, Variable
+from bndsl_compiler.ir.parameters import Floats, Parameter, Parameters, Structure
+
+_MOST_LISTED = 8
+
+
+def overview_blocks(network: Network, parameters: Parameters) -> list[Block]:
+    variables = [
+        (name + "[t]" * variable.dynamic, domain_text(variable), _role(variable), _listed(shown_parents(network, name)))
+        for name, variable in network.variables.items()
+        if not variable.auxiliary
+    ]
+    named = [
+        (name, parameter.kind.value, shape_text(parameter), standing_text(parameter, parameters[name]))
+        for name, parameter in network.parameters.items()
+        if not parameter.literal
+    ]
+    blocks: list[Block] = [Text("Variables", "heading"), Grid("llll", ("", "values", "", "parents"), variables)]
+    return blocks + ([Text("Parameters", "heading"), Grid("llll", ("", "kind", "shape", ""), named)] if named else [])
+
+
+def cost_blocks(network: Network) -> list[Block]:
+    if any(variable.states == () for variable in network.variables.values()):
+        sentence = "Known once data has given the variables their states."
+    elif network.dynamic:
+        from bndsl_compiler.exact.dynamic.series import describe_method
+
+        sentence = describe_method(network)
+    else:
+        from bndsl_compiler.exact.static.cost import cost
+
+        sentence = cost(network).summary
+    return [Text("Exact inference", "heading"), Text(sentence)]
+
+
+def shown_parents(network: Network, name: str) -> list[str]:
+    """Its parents as the user wrote them: the checker's own links are looked through."""
+    parents, pending, seen = [], list(reversed(network.parents[name])), set()
+    while pending:
+        if (parent := pending.pop()) not in seen:
+            seen.add(parent)
+            if network.variables[parent].auxiliary:
+                pending += reversed(network.parents[parent])
+            else:
+                parents.append(parent)
+    return parents
+
+
+def domain_text(variable: Variable) -> str:
+    if variable.states is not None:
+        return f"{{{_listed(list(variable.states))}}}" if variable.states else "states from the data"
+    if variable.components is None:
+        return "real"
+    numbered = variable.components == tuple(map(str, range(1, variable.size + 1)))
+    return f"real[{variable.size if numbered else _listed(list(variable.components))}]"
+
+
+def shape_text(parameter: Parameter) -> str:
+    """Such as `3×2 (Q × Y)`."""
+    if not parameter.axes:
+        return "scalar"
+    sizes = "×".join(str(size or "?") for size in parameter.shape)
+    return f"{sizes} ({' × '.join(axis.variable for axis in parameter.axes)})"
+
+
+def standing_text(parameter: Parameter, value: Floats) -> str:
+    """Whether it has a value, and what constrains it."""
+    unset = np.isnan(value)
+    words = ["no value" if unset.all() else "partly known" if unset.any() else "set"]
+    flags = {
+        "clamped": value.size and not parameter.free.any(),
+        parameter.structure.value: parameter.structure is not Structure.FULL,
+        "tied": parameter.tied,
+        "regularized": parameter.regularizer,
+        f"prior {parameter.prior and parameter.prior.family}": parameter.prior,
+    }
+    return ", ".join(words + [word for word, holds in flags.items() if holds])
+
+
+def _role(variable: Variable) -> str:
+    return "hidden" if variable.hidden else "" if variable.role is Role.CHANCE else variable.role.value
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _MOST_LISTED:
+        names = [*names[: _MOST_LISTED - 1], f"… {len(names):,} in all"]
+    return ", ".join(names)

@@ -1,0 +1,97 @@
+"""Blocks as aligned text: coloured on a terminal, plain anywhere else."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator
+
+from bndsl.display.blocks import Bar, Block, Cell, Grid, Spark, Text
+
+_Piece = tuple[str, str]  # text, and its style as rich names it
+
+_STYLES = {
+    "plain": "",
+    "heading": "bold",
+    "code": "",
+    "quiet": "dim",
+    "agree": "green",
+    "inconclusive": "yellow",
+    "disagree": "bold red",
+}
+_PAGE_WIDTH = 100
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def show(blocks: Iterable[Block]) -> None:
+    if not sys.stdout.isatty():
+        print(plain_text(blocks), end="\n\n", flush=True)
+        return
+    from rich.console import Console
+    from rich.text import Text as RichText
+
+    width = min(shutil.get_terminal_size().columns, _PAGE_WIDTH)
+    lines = (RichText.assemble(*line) for line in _lines(blocks, width))
+    Console(highlight=False).print(RichText("\n").join(lines), end="\n\n", soft_wrap=True)
+
+
+def plain_text(blocks: Iterable[Block]) -> str:
+    return "\n".join("".join(text for text, _ in line).rstrip() for line in _lines(blocks, _PAGE_WIDTH))
+
+
+def _lines(blocks: Iterable[Block], width: int) -> Iterator[list[_Piece]]:
+    previous: Block | None = None
+    for block in blocks:
+        if _needs_gap(previous, block):
+            yield []
+        if isinstance(block, Grid):
+            yield from _grid_lines(block)
+        else:
+            text, style = _piece(block)
+            indent = "" if block.style == "heading" else "  "
+            lines = [text] if block.style in ("heading", "code") else textwrap.wrap(text, max(width - 2, 20))
+            yield from ([(indent + line, style)] for line in lines)
+        previous = block
+
+
+def _needs_gap(previous: Block | None, block: Block) -> bool:
+    if isinstance(previous, Text) and isinstance(block, Text):
+        return block.style in ("heading", "code") and previous.style != "heading"
+    if isinstance(previous, Text):
+        return previous.style not in ("heading", "code")
+    return previous is not None
+
+
+def _grid_lines(grid: Grid) -> Iterator[list[_Piece]]:
+    header = [[_piece(Text(title, "quiet")) for title in grid.header]] if grid.header else []
+    rows = header + [[_piece(cell) for cell in row] for row in grid.rows]
+    widths = [max((_width(row[i][0]) for row in rows if i < len(row)), default=0) for i in range(len(grid.align))]
+    for row in rows:
+        line = [("  ", "")]
+        for (text, style), align, width in zip(row, grid.align, widths, strict=False):
+            if width:
+                padding = " " * (width - _width(text))
+                line += [("  ", ""), (text + padding if align == "l" else padding + text, style)]
+        yield line
+
+
+def _piece(cell: Cell) -> _Piece:
+    match cell:
+        case Bar(fraction, width):
+            whole, eighths = divmod(round(fraction * width * 8), 8)
+            return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), "cyan"
+        case Spark(heights):
+            return "".join("▁▂▃▄▅▆▇█"[round(height * 7)] if height == height else " " for height in heights), "cyan"
+        case Text(text, style):
+            return _CONTROL.sub("�", text), _STYLES[style]
+    return _CONTROL.sub("�", cell), ""
+
+
+def _width(text: str) -> int:
+    if max(text, default="") < "\u0300" or "▁" <= text[0] <= "▏":
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)

@@ -1,0 +1,181 @@
+"""Marginal distributions as users hold them. In a series, each number becomes an array with a first axis of rows."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import Components, Marginal, Moments
+from bndsl_grammar.diagnostics import error
+
+_erfc = np.vectorize(math.erfc, otypes=[float])
+
+
+def plain(values: Any) -> Any:
+    """A Python float in place of an array that has no axes."""
+    return values if np.ndim(values) else float(values)
+
+
+@dataclass(frozen=True, slots=True)
+class Categorical:
+    probs: dict[str, Any]  # by state, in the order declared
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"probs": self.probs}
+
+
+@dataclass(frozen=True, slots=True)
+class TailChance:
+    prob: Any
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"prob": self.prob}
+
+
+class Gaussian(NamedTuple):
+    """One component of a mixture."""
+
+    weight: float
+    mean: Any
+    cov: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Continuous:
+    """A mixture of Gaussians. A scalar gives plain numbers, and a vector arrays."""
+
+    moments: Moments
+    labels: tuple[str, ...]
+    vector: bool
+
+    def __repr__(self) -> str:
+        return f"Continuous(mean={self.mean!r}, cov={self.cov!r})"
+
+    @property
+    def mean(self) -> Any:
+        return self._for_users(self.moments.mean, 1)
+
+    @property
+    def cov(self) -> Any:
+        return self._for_users(self.moments.cov, 2)
+
+    @property
+    def sd(self) -> Any:
+        return self._for_users(np.sqrt(np.einsum("ii...->i...", self.moments.cov)), 1)
+
+    @cached_property
+    def mixture(self) -> list[Gaussian] | None:
+        """Heaviest first; None in a series, and where there are too many to list."""
+        if (parts := self.moments.components) is None:
+            return None
+        return [
+            Gaussian(float(weight), self._for_users(mean, 1), self._for_users(cov, 2))
+            for weight, mean, cov in zip(parts.weights, parts.means, parts.covs, strict=True)
+        ]
+
+    def components(self) -> dict[str, Continuous]:
+        """The marginal of each component, by a label such as `X.1`."""
+        return {label: Continuous(self._component(i), (label,), False) for i, label in enumerate(self.labels)}
+
+    def pdf(self, x: ArrayLike) -> Any:
+        """The density at each point, which for a vector is the last axis. It is infinite at a point mass."""
+        parts, points = self._listed(), np.asarray(x, dtype=float)
+        if self.vector:
+            return plain(_vector_density(parts, points))
+        z, sds = _standardised(parts, points)
+        with np.errstate(over="ignore"):
+            heights = np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * np.where(sds > 0, sds, 1))
+        heights[(sds == 0) & (points[..., None] == parts.means[:, 0])] = np.inf
+        return plain(heights @ parts.weights)
+
+    def cdf(self, x: ArrayLike) -> Any:
+        """The chance of a value up to and including `x`."""
+        parts = self._scalar_parts("cdf")
+        z, _ = _standardised(parts, np.asarray(x, dtype=float))
+        return plain(np.minimum(_erfc(-z / math.sqrt(2)) / 2 @ parts.weights, 1))
+
+    def quantile(self, q: ArrayLike) -> Any:
+        """The least value whose `cdf` reaches `q`."""
+        parts, levels = self._scalar_parts("quantile"), np.asarray(q, dtype=float)
+        if not np.all((levels > 0) & (levels < 1)):
+            raise error(f"a quantile's level must lie between 0 and 1, and {q} does not")
+        z = np.vectorize(NormalDist().inv_cdf, otypes=[float])(levels)
+        each = parts.means[:, 0] + z[..., None] * np.sqrt(parts.covs[:, 0, 0])
+        low, high = each.min(axis=-1), each.max(axis=-1)  # the mixture's quantile lies among its components'
+        for _ in range(64 if len(parts.weights) > 1 else 0):
+            middle = low + (high - low) / 2
+            reached = self.cdf(middle) >= levels
+            low, high = np.where(reached, low, middle), np.where(reached, middle, high)
+        for atom in parts.means[parts.covs[:, 0, 0] == 0, 0]:
+            high = np.where((low <= atom) & (atom <= high), atom, high)
+        return plain(high)
+
+    def to_dict(self) -> dict[str, Any]:
+        entry = {"mean": self.mean, "cov": self.cov}
+        if self.moments.mean.ndim == 1:
+            entry["mixture"] = self.mixture and [gaussian._asdict() for gaussian in self.mixture]
+        return entry
+
+    def _for_users(self, values: Floats, own_axes: int) -> Any:
+        if not self.vector:
+            return plain(values[(0,) * own_axes])
+        return np.moveaxis(values, -1, 0) if values.ndim > own_axes else values
+
+    def _component(self, i: int) -> Moments:
+        one, parts = slice(i, i + 1), self.moments.components
+        parts = parts and Components(parts.weights, parts.means[:, one], parts.covs[:, one, one])
+        return Moments(self.moments.mean[one], self.moments.cov[one, one], parts)
+
+    def _listed(self) -> Components:
+        if self.moments.components is None:
+            cause = "is a series" if self.moments.mean.ndim > 1 else f"mixes over {MIXTURE_COMPONENTS:,} Gaussians"
+            message = f"`{self.labels[0]}` {cause}, so only its mean and covariance are kept"
+            raise error(message, hint=f"Ask for a tail instead, such as `{self.labels[0]} > 3`.")
+        return self.moments.components
+
+    def _scalar_parts(self, method: str) -> Components:
+        if len(self.labels) > 1:
+            hint = f'Take a component first: `.components()["{self.labels[0]}"]`.'
+            raise error(f"`{method}` needs a scalar, and this is a vector", hint=hint)
+        return self._listed()
+
+
+Distribution = Categorical | Continuous | TailChance
+
+
+def user_marginal(network: Network, target: Target, marginal: Marginal) -> Distribution:
+    variable = network.variables[target.name]
+    if isinstance(marginal, Moments):
+        if target.component is not None or not variable.components:
+            return Continuous(marginal, (target.label,), vector=False)
+        return Continuous(marginal, variable.labels, vector=True)
+    if target.tail or isinstance(marginal, float):
+        return TailChance(plain(marginal))
+    probs = marginal.tolist() if marginal.ndim == 1 else marginal
+    return Categorical(dict(zip(variable.states or (), probs, strict=True)))
+
+
+def _standardised(parts: Components, points: Floats) -> tuple[Floats, Floats]:
+    """Each point's distance from each Gaussian in its standard deviations; a point mass counts as reached."""
+    sds, offsets = np.sqrt(parts.covs[:, 0, 0]), points[..., None] - parts.means[:, 0]
+    return np.divide(offsets, sds, out=np.where(offsets < 0, -np.inf, np.inf), where=sds > 0), sds
+
+
+def _vector_density(parts: Components, points: Floats) -> Floats:
+    try:
+        roots = np.linalg.cholesky(parts.covs)
+    except np.linalg.LinAlgError:
+        raise error("this vector has no density, since its covariance is singular") from None
+    z = np.linalg.solve(roots, (points[..., None, :] - parts.means)[..., None])[..., 0]
+    log_volumes = np.log(math.sqrt(2 * math.pi) * np.einsum("kii->ki", roots)).sum(axis=1)
+    return np.exp(-(z**2).sum(axis=-1) / 2 - log_volumes) @ parts.weights

@@ -1,0 +1,256 @@
+"""Running a file's steps, top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from bndsl.datasets import Data, DataSource, no_data
+from bndsl.defaults import natural_steps
+from bndsl.display.blocks import Block, Text
+from bndsl.display.terminal import plain_text
+from bndsl.files import PathLike
+from bndsl.model import Model, load, whole
+from bndsl.steps import queries
+from bndsl.steps.result import Result, strict_json
+from bndsl.verdict.record import Sampling, Status, Verdict, worst
+from bndsl_compiler.exact.static.faults import NotExact
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.steps import (
+    DataStep,
+    LearnStep,
+    QueryStep,
+    RandomStep,
+    ScoreStep,
+    SeriesStep,
+    SimulateStep,
+    Step,
+)
+from bndsl_grammar.diagnostics import Error, error
+
+Engine = Literal["both", "exact", "mcmc"]
+ENGINES = ("both", "exact", "mcmc")
+
+
+@dataclass(eq=False)
+class Outcome:
+    """One step's result and, once the sampler has run, its verdict."""
+
+    step: Step
+    result: Result
+    verdict: Verdict | None = None
+
+    @property
+    def title(self) -> str:
+        if self.step.span is None:
+            return self.result.keyword
+        text = " ".join(self.step.span.text.split())
+        return text if len(text) <= 200 else f"{text[:200]}…"
+
+    @property
+    def status(self) -> Status | None:
+        return self.verdict and self.verdict.status
+
+    def exact_blocks(self) -> list[Block]:
+        blocks = self.result.blocks()
+        return [Text(self.title, "heading"), *blocks] if blocks else []
+
+    def sampler_blocks(self) -> list[Block]:
+        return [Text(self.title, "heading"), *self.result.comparison(self.verdict)] if self.verdict else []
+
+    def verify(self, sampling: Sampling) -> None:
+        report_progress(f"Starting the sampler for `{self.title[:40]}`")
+        try:
+            self.verdict = self.result.run_sampler(sampling)
+        except Error as fault:
+            raise fault.at(self.step.span) from None
+
+    def to_dict(self) -> dict[str, Any]:
+        entry = {"step": self.result.keyword, "line": self.step.span and self.step.span.line}
+        entry |= {"verdict": self.status and self.status.value, **self.result.entry()}
+        if self.verdict:
+            entry |= {"reason": self.verdict.reason, **self.verdict.json}
+        elif "exact" in entry:
+            entry["mcmc"] = None
+        return strict_json(entry)
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """What a file's steps gave. `model` is the model as the last step left it."""
+
+    model: Model
+    outcomes: list[Outcome]
+    preface: Sequence[Block] = ()
+
+    @property
+    def results(self) -> list[Any]:
+        return [outcome.result for outcome in self.outcomes]
+
+    @property
+    def verdict(self) -> Status | None:
+        return worst(outcome.status for outcome in self.outcomes)
+
+    def to_dict(self) -> dict[str, Any]:
+        verdict = self.verdict and self.verdict.value
+        return {"steps": [outcome.to_dict() for outcome in self.outcomes], "verdict": verdict}
+
+    def __repr__(self) -> str:
+        exact = [block for outcome in self.outcomes for block in outcome.exact_blocks()]
+        return plain_text([*self.preface, *exact, *(b for outcome in self.outcomes for b in outcome.sampler_blocks())])
+
+
+def run(
+    model: Model | PathLike,
+    *,
+    data: Any = None,
+    engine: Engine = "both",
+    seed: int = 0,
+    draws: int | None = None,
+    **table: Any,
+) -> Run:
+    """Run a file's steps, as `bndsl run` does. `data` replaces its first data set."""
+    if engine not in ENGINES:
+        raise error(f"`engine` must be both, exact or mcmc, not {engine!r}")
+    sampling = Sampling(whole("seed", seed, least=0), None if draws is None else whole("draws", draws, least=10))
+    runner = Runner(model if isinstance(model, Model) else load(model), data, table, engine, seed)
+    outcomes = list(runner.perform(runner.steps))
+    for outcome in outcomes if engine != "exact" else ():
+        outcome.verify(sampling)
+    return Run(runner.model, outcomes, runner.preface)
+
+
+@dataclass(eq=False)
+class Runner:
+    """Holds what passes from step to step: the model's values and policy, and the data."""
+
+    model: Model
+    replacement: Any = None  # a table that stands in for the file's first data set
+    table_options: Mapping[str, Any] = field(default_factory=dict)
+    engine: Engine = "exact"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self.data: Data | None = None
+        self._first_table: Data | None = None
+        self._before_random: Parameters | None = None
+        self._draws = 0
+        if self.model.program.undeclared and (self.replacement is not None or self.model.program.steps):
+            self._first_table = self._read(DataSource.chosen(self.model, self.replacement, self.table_options), True)
+        self.model.require_states()
+        self._first_step = self._first_data_set()
+        self.written = tuple(self.model.program.steps)
+        if self.replacement is not None and self._first_step is None:
+            self._first_step = DataStep("")
+            self.written = (self._first_step, *self.written)
+        self.steps, self.preface, self.data = natural_steps(self.model, self.written, self.seed)
+
+    def perform(self, steps: Sequence[Step]) -> Iterator[Outcome]:
+        for position, step in enumerate(steps):
+            try:
+                result = self._perform(step, steps[position + 1 :])
+            except Error as fault:
+                raise fault.at(step.span) from None
+            if result is not None:
+                yield Outcome(step, result)
+
+    def _perform(self, step: Step, later: Sequence[Step]) -> Result | None:
+        match step:
+            case DataStep() | SimulateStep():
+                self.data = self._data_set(step, later)
+            case RandomStep(names):
+                self._randomise(names)
+            case LearnStep(options):
+                from bndsl.steps.learning import learn
+
+                fit = learn(self._without_random_values(), self._required_data(), options, self.seed)
+                self.model, self._before_random = fit.model, None
+                return fit
+            case ScoreStep():
+                from bndsl.steps.scoring import score
+
+                return score(self.model, self._required_data())
+            case QueryStep():
+                return self._query(step)
+            case SeriesStep():
+                from bndsl.steps.series import follow_series
+
+                return follow_series(self.model, self._required_data(), step)
+            case _:
+                raise error("this step is not available yet")
+        return None
+
+    def _query(self, step: QueryStep) -> Result:
+        why = ""
+        if self.engine != "mcmc":
+            try:
+                return queries.answer(self.model, step.kind, step.question)
+            except NotExact as cause:
+                if self.engine == "exact":
+                    why = f"No exact answer: {cause.faults[0].message}. `--engine both` samples it."
+                else:
+                    why = f"No exact answer, so only sampled: {cause.faults[0].message}."
+        return queries.Sampled(step.kind, *queries.prepared(self.model, step.question), step.question, None, why)
+
+    def _first_data_set(self) -> Step | None:
+        """The step that the replacement, or the caller's options for reading, apply to."""
+        kinds = (DataStep,) if self.replacement is None else (DataStep, SimulateStep)
+        return next((step for step in self.model.program.steps if isinstance(step, kinds)), None)
+
+    def _data_set(self, step: DataStep | SimulateStep, later: Sequence[Step]) -> Data:
+        if step is self._first_step:
+            source = DataSource.chosen(self.model, self.replacement, self.table_options)
+        elif isinstance(step, DataStep):
+            source = DataSource.of_step(self.model, step)
+        else:
+            from bndsl.steps.simulation import simulated_data
+
+            return simulated_data(self.model, step, self._rng(), self.data and self.data.rows)
+        absent_ok = not _reads_every_column(later)
+        kept = self._first_table if step is self._first_step else None
+        if kept and kept.table and (absent_ok or not kept.table.absent):
+            return kept
+        return self._read(source, absent_ok)
+
+    def _read(self, source: DataSource, absent_ok: bool) -> Data:
+        self.model, data = source.read(self.model, absent_ok)
+        return data
+
+    def _required_data(self) -> Data:
+        if self.data is None:
+            raise no_data()
+        return self.data
+
+    def _randomise(self, names: Sequence[str]) -> None:
+        from bndsl_compiler.exact.learning.random_values import random_values
+
+        values = self.model.program.parameters
+        self._before_random = self._before_random or values
+        self.model = self.model.with_values(random_values(self.model.network, values, names, self._rng()))
+
+    def _without_random_values(self) -> Model:
+        """Random values are the truth for `simulate`, so learning must not start from them; clamped ones stay."""
+        if (before := self._before_random) is None:
+            return self.model
+        drawn, declared = self.model.program.parameters, self.model.network.parameters
+        return self.model.with_values(
+            {name: np.where(declared[name].free, before[name], drawn[name]) for name in drawn}
+        )
+
+    def _rng(self) -> np.random.Generator:
+        self._draws += 1
+        return np.random.default_rng([self.seed, self._draws])
+
+
+def _reads_every_column(later: Sequence[Step]) -> bool:
+    """Whether a step uses the data for more than its inputs, before other data takes its place."""
+    for step in later:
+        if isinstance(step, DataStep | SimulateStep):
+            return False
+        if isinstance(step, LearnStep | ScoreStep | SeriesStep):
+            return True
+    return False

@@ -1,0 +1,175 @@
+"""`learn`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from bndsl_compiler.exact.learning.learn import learn as learn_parameters
+
+from bndsl.datasets import Data
+from bndsl.display.blocks import Block, Grid, Text, notes
+from bndsl.display.equations import equation_blocks
+from bndsl.display.numbers import counted, number
+from bndsl.steps.result import Result, as_columns
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.ir import results
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Kind, Parameter, Parameters
+from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_grammar.diagnostics import listing
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+_MOST_ROWS = 60
+
+
+def learn(model: Model, data: Data, options: LearnOptions, seed: int) -> Fit:
+    rng = np.random.default_rng(seed)
+    exact = learn_parameters(model.network, model.program.parameters, data.rows, options, rng)
+    fitted = replace(model.with_values(exact.parameters), training=(data.rows, exact))
+    return Fit(fitted, data, exact)
+
+
+@dataclass(eq=False, repr=False)
+class Fit(Result):
+    """`model` is the model with its learned values."""
+
+    model: Model
+    data: Data
+    exact: results.Fit
+    keyword = "learn"
+
+    @property
+    def loglik(self) -> float:
+        return self.exact.loglik
+
+    @property
+    def parameters(self) -> Mapping[str, Any]:
+        return self.model.parameters
+
+    @property
+    def rows(self) -> int:
+        return self.data.rows.count
+
+    @property
+    def iterations(self) -> int:
+        return self.exact.iterations
+
+    @property
+    def converged(self) -> bool:
+        return self.exact.converged
+
+    @property
+    def trace(self) -> list[float]:
+        return list(self.exact.trace)
+
+    @cached_property
+    def unidentified(self) -> tuple[str, ...]:
+        """The parameters whose values the data cannot settle."""
+        from bndsl_compiler.exact.learning.identification import identify
+
+        return tuple(identify(self.model.network, self.exact.parameters, self.data.rows).unidentified)
+
+    @cached_property
+    def truth(self) -> Parameters | None:
+        """The values that the data was simulated from, with hidden states renamed to match the learned ones."""
+        return self.data.truth and _relabelled(self.model.network, self.data.truth, self.exact.parameters)
+
+    def entry(self) -> dict[str, Any]:
+        from bndsl.verdict.learning_exact import exact_posterior_summary
+
+        posterior = exact_posterior_summary(self.model.network, self.data.rows, self.exact)
+        entry = {
+            key: getattr(self, key) for key in ("rows", "iterations", "converged", "loglik", "trace", "parameters")
+        }
+        entry |= {"posterior": {"exact": posterior, "mcmc": None}, "unidentified": self.unidentified}
+        entry |= {
+            "missing": self.data.missing,
+            "notes": self.exact.notes,
+            "approximate": self.exact.approximate or None,
+        }
+        return entry | ({"truth": {name: self.truth[name] for name in self.parameters}} if self.truth else {})
+
+    def blocks(self) -> list[Block]:
+        blocks: list[Block] = [
+            Text(f"{self.data.summary}; {self._method()}; log likelihood {number(self.loglik, 0.01)}")
+        ]
+        if not self.converged:
+            blocks.append(Text("It did not converge: `iterations` ended it first.", "inconclusive"))
+        if self.exact.approximate:
+            blocks.append(Text(f"Approximate: the E step is {self.exact.approximate}.", "inconclusive"))
+        blocks += notes(self.data.notes) + equation_blocks(self.model.network, self.exact.parameters)
+        if self.truth:
+            blocks += self._recovery_blocks()
+        if self.unidentified:
+            others = "other values fit it just as well"
+            blocks.append(Text(f"The data cannot identify {listing(self.unidentified)}: {others}.", "inconclusive"))
+        return blocks + notes(self.exact.notes)
+
+    def columns(self) -> Mapping[str, Any]:
+        rows = [(label, float(self.exact.parameters[name][index])) for name, index, label in self._entries()]
+        return as_columns(("parameter", "value"), rows)
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        from bndsl.verdict.learning import verify_fit
+
+        return verify_fit(self.model.network, self.data.rows, self.exact, sampling)
+
+    def _method(self) -> str:
+        if not self.iterations:
+            return "closed form"
+        starts = f", best of {self.exact.restarts} starts" if self.exact.restarts > 1 else ""
+        return counted(self.iterations, "iteration") + starts
+
+    def _entries(self) -> Iterator[tuple[str, tuple[int, ...], str]]:
+        for name, parameter in self.model.network.parameters.items():
+            if not parameter.literal:
+                yield from ((name, index, entry_label(parameter, index)) for index in np.ndindex(parameter.shape))
+
+    def _recovery_blocks(self) -> list[Block]:
+        assert self.truth
+        rows = []
+        for name, index, label in self._entries():
+            parameter = self.model.network.parameters[name]
+            mirrored = parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2 and index[-2] > index[-1]
+            true, learned = float(self.truth[name][index]), float(self.exact.parameters[name][index])
+            if parameter.free[index] and not mirrored and (true or learned):
+                rows.append((label, number(true, digits=4), number(learned, digits=4)))
+        more = [f"`--json` has {counted(len(rows) - _MOST_ROWS, 'more row')}."] if len(rows) > _MOST_ROWS else []
+        return [Grid("lrr", ("", "true", "learned"), rows[:_MOST_ROWS]), *notes(more)]
+
+
+def entry_label(parameter: Parameter, index: tuple[int, ...]) -> str:
+    """Such as `W[calm, 1, 2]`."""
+    labels = [axis.labels[i] for axis, i in zip(parameter.axes, index, strict=True)]
+    return f"{parameter.name}[{', '.join(labels)}]" if labels else parameter.name
+
+
+def _relabelled(network: Network, truth: Parameters, learned: Parameters) -> Parameters:
+    """The data does not name a hidden variable's states, so pair each learned state with the nearest true one."""
+    truth = dict(truth)
+    for variable in network.variables.values():
+        uses = [
+            (name, position)
+            for name, parameter in network.parameters.items()
+            for position, axis in enumerate(parameter.axes)
+            if variable.hidden and axis.variable == variable.name and axis.labels == variable.states
+        ]
+        if not uses or not all(network.parameters[name].free.all() for name, _ in uses):
+            continue
+        from scipy.optimize import linear_sum_assignment
+
+        distances = np.zeros((variable.size, variable.size))
+        for name, position in uses:
+            if [other for other, _ in uses].count(name) == 1:  # a transition table's own rows are out of order too
+                ours, theirs = (np.moveaxis(v[name], position, 0).reshape(variable.size, -1) for v in (learned, truth))
+                distances += ((ours[:, None] - theirs) ** 2).mean(axis=-1) / ((theirs**2).mean() or 1)
+        order = linear_sum_assignment(distances)[1]
+        for name, position in uses:
+            truth[name] = truth[name].take(order, axis=position)
+    return truth

@@ -1,0 +1,217 @@
+"""`query`, `joint` and `map`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from bndsl.display.blocks import Bar, Block, Grid, Text, notes
+from bndsl.display.comparison import comparison_blocks
+from bndsl.display.distributions import chance_rows, marginal_blocks
+from bndsl.display.numbers import number, probability
+from bndsl.marginals import Categorical, Continuous, Distribution, TailChance, user_marginal
+from bndsl.steps.result import Result, as_columns
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.exact.static import query as engine
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.questions import Observation, Question
+from bndsl_compiler.ir.results import Explanation, Joint, Marginals
+from bndsl_compiler.ir.unrolling import unroll
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+Kind = Literal["query", "joint", "map"]
+
+
+def prepared(model: Model, question: Question) -> tuple[Network, Parameters]:
+    """The static network that answers a question, once the values that it needs are known to be set."""
+    network, parameters = model.acting
+    network = unroll(network, question.length) if network.dynamic else network
+    if model.unset:
+        cut = {item.name for item in question.evidence if isinstance(item, Observation) and item.intervention}
+        model.require_values(network, [item.name for item in (*question.targets, *question.evidence)], cut)
+    return network, parameters
+
+
+def answer(model: Model, kind: Kind, question: Question) -> Any:
+    network, parameters = prepared(model, question)
+    if kind == "query":
+        return Posterior(kind, network, parameters, question, engine.marginals(network, parameters, question))
+    if kind == "joint":
+        return JointPosterior(kind, network, parameters, question, engine.joint(network, parameters, question))
+    return MostProbable(kind, network, parameters, question, engine.most_probable(network, parameters, question))
+
+
+@dataclass(eq=False, repr=False)
+class _Answer(Result):
+    keyword: Kind
+    network: Network
+    parameters: Parameters
+    question: Question
+    exact: Any
+
+    @property
+    def log_evidence(self) -> float:
+        return self.exact.log_evidence
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        from bndsl.verdict.queries import verify_query
+
+        return verify_query(self.network, self.parameters, self.keyword, self.question, self.exact, sampling)
+
+    def comparison(self, verdict: Verdict) -> list[Block]:
+        continuous = ("mean", "variance", "covariance")
+        chances = [subject for subject, quantity in verdict.estimates if not quantity.startswith(continuous)]
+        return comparison_blocks(verdict, chances)
+
+    def _evidence_note(self) -> list[Block]:
+        return notes([f"log evidence {number(self.log_evidence, 1e-2)}"] if self.question.evidence else [])
+
+
+@dataclass(eq=False, repr=False)
+class Sampled(_Answer):
+    """A question that is left to the sampler."""
+
+    why: str = ""
+
+    def entry(self) -> dict[str, Any]:
+        return {"log_evidence": None, "exact": None}
+
+    def blocks(self) -> list[Block]:
+        return [Text(self.why, "inconclusive")] if self.why else []
+
+    def columns(self) -> Mapping[str, Any]:
+        return {}
+
+
+class Posterior(_Answer, Mapping[str, Any]):
+    """The marginal of each target, by its name."""
+
+    exact: Marginals
+
+    @cached_property
+    def marginals(self) -> dict[str, Distribution]:
+        found = self.exact.marginals
+        return {t.label: user_marginal(self.network, t, found[t.label]) for t in self.question.targets}
+
+    def __getitem__(self, label: str) -> Any:
+        return self.marginals[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.marginals)
+
+    def __len__(self) -> int:
+        return len(self.marginals)
+
+    def entry(self) -> dict[str, Any]:
+        exact = {label: marginal.to_dict() for label, marginal in self.marginals.items()}
+        return {"log_evidence": self.log_evidence, "exact": exact}
+
+    def blocks(self) -> list[Block]:
+        return marginal_blocks(self.marginals) + self._evidence_note()
+
+    def columns(self) -> Mapping[str, Any]:
+        rows: list[tuple[Any, ...]] = []
+        for label, marginal in self.marginals.items():
+            match marginal:
+                case Categorical(probs):
+                    rows += [(label, state, p, None, None) for state, p in probs.items()]
+                case TailChance(prob):
+                    rows.append((label, None, prob, None, None))
+                case Continuous():
+                    rows += [(name, None, None, part.mean, part.sd) for name, part in marginal.components().items()]
+        return as_columns(("target", "state", "prob", "mean", "sd"), rows)
+
+
+class JointPosterior(_Answer):
+    """`probs` has an axis for each discrete target; `continuous` is the mixture of the others, stacked."""
+
+    exact: Joint
+
+    @property
+    def states(self) -> dict[str, tuple[str, ...]]:
+        """The axes of `probs`."""
+        return {t.label: states for t in self.question.targets if (states := self.network.variables[t.name].states)}
+
+    @property
+    def probs(self) -> Floats | None:
+        return self.exact.probs
+
+    @cached_property
+    def continuous(self) -> Continuous | None:
+        labels: list[str] = []
+        for target in self.question.targets:
+            if not (variable := self.network.variables[target.name]).discrete:
+                labels += variable.labels if target.component is None else [target.label]
+        return self.exact.moments and Continuous(self.exact.moments, tuple(labels), vector=True)
+
+    @property
+    def mean(self) -> Floats | None:
+        return self.continuous and self.continuous.mean
+
+    @property
+    def cov(self) -> Floats | None:
+        return self.continuous and self.continuous.cov
+
+    def entry(self) -> dict[str, Any]:
+        exact: dict[str, Any] = {"states": self.states, "probs": self.probs} if self.states else {}
+        if self.continuous:
+            exact |= {"components": self.continuous.labels, **self.continuous.to_dict()}
+        return {"log_evidence": self.log_evidence, "exact": exact}
+
+    def blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        if self.states:
+            chances = {", ".join(states): p for *states, p in self._combinations()}
+            blocks.append(Grid("lrl", (", ".join(self.states), "", ""), chance_rows(chances)))
+        if self.continuous:
+            labels, mean, cov = self.continuous.labels, self.continuous.mean, self.continuous.cov
+            sds = np.sqrt(np.diag(cov))
+            rows = [
+                (label, number(mean[i], sds[i]), *map(number, cov[i], sds[i] * sds)) for i, label in enumerate(labels)
+            ]
+            blocks.append(Grid("lr" + "r" * len(labels), ("", "mean", *(f"cov {label}" for label in labels)), rows))
+        return blocks + self._evidence_note()
+
+    def columns(self) -> Mapping[str, Any]:
+        if self.states or self.continuous is None:
+            return as_columns((*self.states, "prob"), self._combinations())
+        covariances = {
+            f"cov {label}": row for label, row in zip(self.continuous.labels, self.continuous.cov, strict=True)
+        }
+        return {"target": self.continuous.labels, "mean": self.mean, **covariances}
+
+    def _combinations(self) -> list[tuple[Any, ...]]:
+        axes = list(self.states.values())
+        chances = np.ndenumerate(np.asarray(self.probs))
+        return [(*(states[i] for states, i in zip(axes, index, strict=True)), float(p)) for index, p in chances]
+
+
+class MostProbable(_Answer):
+    """The most probable `states` together, and their chance `prob` given the evidence."""
+
+    exact: Explanation
+
+    @property
+    def states(self) -> dict[str, str]:
+        return {name: (self.network.variables[name].states or ())[i] for name, i in self.exact.states.items()}
+
+    @property
+    def prob(self) -> float:
+        return self.exact.prob
+
+    def entry(self) -> dict[str, Any]:
+        return {"log_evidence": self.log_evidence, "exact": {"states": self.states, "prob": self.prob}}
+
+    def blocks(self) -> list[Block]:
+        together = (Text("together", "quiet"), probability(self.prob), Bar(self.prob))
+        return [Grid("lll", (), [*self.states.items(), together]), *self._evidence_note()]
+
+    def columns(self) -> Mapping[str, Any]:
+        return as_columns(("target", "state"), list(self.states.items()))

@@ -1,0 +1,73 @@
+"""What every step's result can do."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bndsl.display.blocks import Block
+from bndsl.display.comparison import comparison_blocks
+from bndsl.display.terminal import plain_text
+from bndsl.verdict.record import Sampling, Verdict
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+class Result(ABC):
+    keyword: str  # the step's name in JSON
+
+    @abstractmethod
+    def entry(self) -> dict[str, Any]:
+        """The exact engine's keys of the step's JSON entry; arrays may be NumPy's."""
+
+    @abstractmethod
+    def blocks(self) -> list[Block]:
+        """The exact result, for the eye."""
+
+    @abstractmethod
+    def columns(self) -> Mapping[str, Any]:
+        """The result as the columns of one table."""
+
+    @abstractmethod
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        """Have the NumPyro back end work the step out, and compare. Only this imports JAX."""
+
+    def comparison(self, verdict: Verdict) -> list[Block]:
+        """The two engines side by side."""
+        return comparison_blocks(verdict)
+
+    def verify(self, seed: int = 0, draws: int | None = None) -> Verdict:
+        """Check this result by MCMC. The verdict's `status` is `agree`, `disagree` or `inconclusive`."""
+        return self.run_sampler(Sampling(seed, draws))
+
+    def to_dict(self) -> dict[str, Any]:
+        return strict_json(self.entry())
+
+    def to_frame(self) -> pl.DataFrame:
+        import polars as pl
+
+        return pl.DataFrame(dict(self.columns()), strict=False)
+
+    def __repr__(self) -> str:
+        return plain_text(self.blocks())
+
+
+def strict_json(value: Any) -> Any:
+    """Plain lists, dicts and numbers, with None for a number that JSON cannot hold."""
+    if isinstance(value, np.ndarray | np.generic):
+        finite = value.dtype.kind != "f" or np.isfinite(value).all()
+        return value.tolist() if finite else strict_json(value.tolist())
+    if isinstance(value, Mapping):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_columns(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> dict[str, list[Any]]:
+    return {title: [row[i] for row in rows] for i, title in enumerate(header)}

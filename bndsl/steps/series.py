@@ -1,0 +1,184 @@
+"""`filter`, `smooth`, `forecast` and `decode`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bndsl.datasets import Data
+from bndsl.display.blocks import Bar, Block, Cell, Grid, Spark, Text, notes, without_repeats
+from bndsl.display.numbers import counted, number, probability
+from bndsl.marginals import Categorical, Continuous, Distribution, TailChance, user_marginal
+from bndsl.steps.result import Result
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.results import Path, RowMarginals
+from bndsl_compiler.ir.steps import SeriesStep
+from bndsl_grammar.diagnostics import error
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+_SPARK_WIDTH = 48
+_MOST_ROWS = 12
+
+
+def follow_series(model: Model, data: Data, step: SeriesStep) -> Any:
+    from bndsl_compiler.exact.dynamic import series as engine
+
+    network, parameters = model.acting
+    if not network.dynamic:
+        raise error(
+            f"`{step.kind}` needs a dynamic network, with `[t]` lines", hint="For a table's rows, use `predict`."
+        )
+    model.require_values()
+    arguments = network, parameters, data.rows, step.targets
+    if step.kind == "decode":
+        return Decoding(network, parameters, data, step, engine.decode_series(*arguments))
+    if step.kind == "forecast":
+        return Series(network, parameters, data, step, engine.forecast_series(*arguments, step.horizon))
+    scan = engine.filter_series if step.kind == "filter" else engine.smooth_series
+    return Series(network, parameters, data, step, scan(*arguments))
+
+
+@dataclass(eq=False, repr=False)
+class _OverSteps(Result, Mapping[str, Any]):
+    network: Network
+    parameters: Parameters
+    data: Data
+    step: SeriesStep
+    exact: Any
+
+    def __post_init__(self) -> None:
+        self.keyword = self.step.kind
+
+    def __iter__(self) -> Iterator[str]:
+        return (target.label for target in self.step.targets)
+
+    def __len__(self) -> int:
+        return len(self.step.targets)
+
+    @property
+    def approximate(self) -> str:
+        """The method's name where the answer is not exact, else empty."""
+        return self.exact.approximate
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        from bndsl.verdict.series import verify_series
+
+        return verify_series(self.network, self.parameters, self.data.rows, self.step, self.exact, sampling)
+
+    def _entry(self, loglik: float, answers: Mapping[str, Any]) -> dict[str, Any]:
+        if self.approximate:
+            return {"loglik": loglik, "exact": None, "approximate": answers, "method": self.approximate}
+        return {"loglik": loglik, "exact": answers}
+
+    def _summary(self, loglik: float) -> list[Block]:
+        label = [Text(f"Approximate: by {self.approximate}.", "inconclusive")] if self.approximate else []
+        return [*label, *notes([f"{self.data.summary}; log likelihood {number(loglik, 0.01)}", *self.data.notes])]
+
+
+class Series(_OverSteps):
+    """Each target's marginal at every row, or at every step ahead."""
+
+    exact: RowMarginals
+
+    @cached_property
+    def marginals(self) -> dict[str, Distribution]:
+        return {t.label: user_marginal(self.network, t, self.exact.marginals[t.label]) for t in self.step.targets}
+
+    @property
+    def loglik(self) -> float:
+        logliks, weights = self.exact.logliks, self.data.rows.weights
+        return float(logliks.sum() if weights is None else logliks @ weights[: len(logliks)])
+
+    def __getitem__(self, label: str) -> Any:
+        return self.marginals[label]
+
+    def entry(self) -> dict[str, Any]:
+        return self._entry(self.loglik, {label: marginal.to_dict() for label, marginal in self.marginals.items()})
+
+    def columns(self) -> dict[str, Floats]:
+        return marginal_columns(self.marginals)
+
+    def blocks(self) -> list[Block]:
+        columns = self.columns()
+        if self.keyword == "forecast" and len(next(iter(columns.values()))) == self.step.horizon <= _MOST_ROWS:
+            rows = [(str(i + 1), *(number(c[i]) for c in columns.values())) for i in range(self.step.horizon)]
+            return [Grid("r" * (1 + len(columns)), ("ahead", *columns), rows), *self._summary(self.loglik)]
+        return [*self._sparklines(), *self._summary(self.loglik)]
+
+    def _sparklines(self) -> list[Block]:
+        chances: list[Sequence[Cell]] = []
+        levels: list[Sequence[Cell]] = []
+        for label, marginal in self.marginals.items():
+            if isinstance(marginal, Continuous):
+                for name, part in marginal.components().items():
+                    mean, sd = part.mean, part.sd
+                    figures = (number(value, sd[-1]) for value in (mean.min(), mean.max(), mean[-1]))
+                    levels.append((name, _spark(mean, mean.min(), mean.max()), *figures, number(sd[-1])))
+            else:
+                probs = marginal.probs if isinstance(marginal, Categorical) else {"": marginal.prob}
+                for state, p in probs.items():
+                    chances.append((label, state, _spark(p, 0, 1), probability(p.mean()), probability(p[-1])))
+        grids = [
+            Grid("lllrr", ("", "", "chance", "average", "last"), without_repeats(chances)),
+            Grid("llrrrr", ("", "mean", "lowest", "highest", "last", "its sd"), levels),
+        ]
+        return [grid for grid in grids if grid.rows]
+
+
+class Decoding(_OverSteps):
+    """Each target's states along the most probable path."""
+
+    exact: Path
+
+    @property
+    def loglik(self) -> float:
+        return self.exact.loglik
+
+    def __getitem__(self, label: str) -> list[str]:
+        return np.array(self.network.variables[label].states, dtype=object)[self.exact.states[label]].tolist()
+
+    def entry(self) -> dict[str, Any]:
+        return self._entry(self.loglik, dict(self)) | {"log_prob": self.exact.log_prob}
+
+    def columns(self) -> Mapping[str, Any]:
+        return dict(self)
+
+    def blocks(self) -> list[Block]:
+        rows: list[Sequence[Cell]] = []
+        for label in self:
+            for i, state in enumerate(self.network.variables[label].states or ()):
+                visits = self.exact.states[label] == i
+                rows.append((label, state, _spark(visits, 0, 1), f"{visits.sum():,}", Bar(visits.mean(), 10)))
+        changes = sum(np.count_nonzero(np.diff(path)) for path in self.exact.states.values())
+        path = f"{counted(changes, 'change')} of state; the path's log probability is {number(self.exact.log_prob)}."
+        grid = Grid("lllrl", ("", "", "path", "steps", ""), without_repeats(rows))
+        return [grid, *notes([path]), *self._summary(self.loglik)]
+
+
+def marginal_columns(marginals: Mapping[str, Distribution]) -> dict[str, Floats]:
+    """Marginals over rows as columns: `Q=a` for a state's chance, `X.mean` and `X.sd` for a number."""
+    columns = {}
+    for label, marginal in marginals.items():
+        match marginal:
+            case Categorical(probs):
+                columns |= {f"{label}={state}": chances for state, chances in probs.items()}
+            case TailChance(prob):
+                columns[label] = prob
+            case Continuous():
+                for name, part in marginal.components().items():
+                    columns |= {f"{name}.mean": part.mean, f"{name}.sd": part.sd}
+    return columns
+
+
+def _spark(values: Any, low: float, high: float) -> Spark:
+    """Each mark is the average of its share of the rows."""
+    means = np.array([part.mean() for part in np.array_split(values, min(len(values), _SPARK_WIDTH))])
+    return Spark(np.clip((means - low) / (high - low or 1), 0, 1).tolist())
