@@ -9,7 +9,8 @@ sums the rows' log normalisers into `objective`. In every method:
 - `factors` holds the value of each of `layout.factors` in each row;
 - every number is finite, even where its weight is 0.
 
-A node with nothing observed at or below it is left out of that row, along with its penalty.
+A node counts in every row, even with nothing observed at or below it, as in the textbook's EM. It is left out of such
+a row only if it is a gate, or if its variance is regularized; its penalty is then left out too.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ class GateRows:
 @dataclass(eq=False)
 class Statistics:
     objective: float = 0.0  # the weighted log likelihood, less each row's `row_penalties`
+    log_factors: float = 0.0  # of complete rows only: what variances' factors add to the log determinants
     approximate: str = ""  # the method's name, where the E step is not exact
     counts: dict[Key, Floats] = field(default_factory=dict)  # of tables, in the layout's shape
     scatters: dict[Key, list[Scatter]] = field(default_factory=dict)
@@ -103,6 +105,7 @@ class Statistics:
     def merge(self, other: Statistics) -> Statistics:
         """Take in the statistics of other rows, and return these."""
         self.objective += other.objective
+        self.log_factors += other.log_factors
         self.approximate = self.approximate or other.approximate
         for key, counts in other.counts.items():
             self.add_counts(key, counts)
