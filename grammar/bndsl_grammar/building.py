@@ -1,9 +1,8 @@
-"""Builds the syntax tree as lark reduces: one method for each rule or alias of the grammar."""
+"""Builds the syntax tree from what lark matched: one method for each rule or alias of the grammar."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from bndsl_grammar import syntax
@@ -96,13 +95,15 @@ class TreeBuilder:
     def signed(self, parts: Parts) -> Expression:
         sign, operand = parts
         if sign.kind == "+":
-            return replace(operand, span=cover(parts))
+            operand.span = cover(parts)
+            return operand
         if isinstance(operand, syntax.Number) and operand.text[0] != "-":
             return syntax.Number(f"-{operand.text}", span=cover(parts))
         return syntax.Negative(operand, span=cover(parts))
 
     def group(self, parts: Parts) -> Expression:
-        return replace(parts[1], span=cover(parts))
+        parts[1].span = cover(parts)
+        return parts[1]
 
     def name(self, parts: Parts) -> syntax.Name:
         return syntax.Name(name_text(parts[0].text), span=parts[0].span)

@@ -2,42 +2,58 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lark import Lark, UnexpectedToken
+from lark import Lark, Tree, UnexpectedToken
 
-from bndsl_grammar.building import TreeBuilder, cover
-from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.building import Parts, TreeBuilder, cover
+from bndsl_grammar.diagnostics import Error, Fault, error
 from bndsl_grammar.explaining import stray_fault, unexpected_fault
 from bndsl_grammar.keywords import mark_keywords, mark_opener
+from bndsl_grammar.loading import collector_paused, load_parser
 from bndsl_grammar.quoting import name_text
 from bndsl_grammar.spans import Source, Span
 from bndsl_grammar.statements import bracket_fault, group_lines
-from bndsl_grammar.syntax import NOWHERE, Broken, Command, Comment, Expression, File, Name, Statement
+from bndsl_grammar.syntax import Broken, Command, Comment, Expression, File, Name, Statement
 from bndsl_grammar.tokens import Token, token_lines
 
 _QUESTIONS = ("query", "joint", "map", "effect", "rank", "sensitivity")
-_END = Token("$END", "", NOWHERE)
+# Room for 100 brackets with a sum and a product in each, yet shallow enough to walk by recursion.
+_DEPTH_LIMIT = 310
+
+# Each step builds a node from earlier values, given by place: 0 is None, then come the tokens, then the steps' results.
+_Plan = list[tuple[Callable[[Parts], Any], list[int]]]
 
 
+@dataclass(slots=True)
+class _Terminal:
+    """All that lark needs of a token, and cheaper to make than its own."""
+
+    type: str
+    place: int
+
+
+@collector_paused()
 def parse(source: Source) -> File:
     """The tree of a file. A syntax fault is not raised: it is among the `faults`, and its statement is `Broken`."""
     lines = list(token_lines(source))
     remarks = [line.pop() for line in lines if line and line[-1].kind == "COMMENT"]
     statements: list[Statement] = []
-    faults = []
+    faults: list[Fault] = []
+    plans: dict[tuple[str, ...], _Plan] = {}
     for tokens in group_lines(filter(None, lines)):
         mark_opener(tokens)
         try:
-            statements.append(_statement(tokens))
+            statements.append(_statement(tokens, plans))
         except Error as failure:
             faults += failure.faults
             names = (Name(name_text(token.text), span=token.span) for token in tokens if token.kind == "NAME")
             statements.append(Broken(tuple(names), span=cover(tokens)))
-    comments = tuple(Comment(remark.text[1:], span=remark.span) for remark in remarks)
+    comments = tuple(Comment(remark.text[1:].rstrip(), span=remark.span) for remark in remarks)
     return File(tuple(statements), comments, tuple(faults), span=Span(source, 0, len(source.text)))
 
 
@@ -48,7 +64,7 @@ def parse_question(source: Source) -> Command:
         tokens[0].kind = "COMMAND"
     else:
         tokens.insert(0, Token("COMMAND", "query", Span(source, 0, 0)))
-    return _statement(tokens)
+    return _statement(tokens, {})
 
 
 def parse_evidence(source: Source) -> tuple[Expression, ...]:
@@ -56,7 +72,7 @@ def parse_evidence(source: Source) -> tuple[Expression, ...]:
     tokens, start = _all_tokens(source), Span(source, 0, 0)
     if not tokens:
         return ()
-    query = _statement([Token("COMMAND", "query", start), Token("|", "|", start), *tokens])
+    query = _statement([Token("COMMAND", "query", start), Token("|", "|", start), *tokens], {})
     if query.clauses:
         clause = query.clauses[0]
         raise error(f"`{clause.keyword}` cannot stand in evidence", clause.span, "Evidence reads `C = c, X = 1.5`.")
@@ -67,27 +83,44 @@ def _all_tokens(source: Source) -> list[Token]:
     return [token for line in token_lines(source) for token in line if token.kind != "COMMENT"]
 
 
-def _statement(tokens: list[Token]) -> Any:
-    for token in tokens:
-        if token.kind == "STRAY":
-            raise Error(stray_fault(token))
+def _statement(tokens: list[Token], plans: dict[tuple[str, ...], _Plan]) -> Any:
+    """Large models repeat a few shapes of statement, so lark parses each run of kinds once, and leaves a plan."""
+    mark_keywords(tokens)
+    kinds = tuple([token.kind for token in tokens])
+    if kinds not in plans:
+        plans[kinds] = _plan(tokens)
+    values: list[Any] = [None, *tokens]
+    for build, places in plans[kinds]:
+        values.append(build([values[place] for place in places]))
+    values[-1].span = cover(tokens)
+    return values[-1]
+
+
+def _plan(tokens: list[Token]) -> _Plan:
+    if stray := next((token for token in tokens if token.kind == "STRAY"), None):
+        raise Error(stray_fault(stray))
     if fault := bracket_fault(tokens):
         raise Error(fault)
-    mark_keywords(tokens)
     lark, terminals = _grammar()
-    feed: Any = lark.parse_interactive().feed_token  # lark reads nothing of a token but its `type`
-    for at, token in enumerate([*tokens, _END]):
-        token.type = terminals.get(token.kind, token.kind)
+    feed: Any = lark.parse_interactive().parser_state.feed_token
+    for at, kind in enumerate([*(token.kind for token in tokens), "$END"]):
         try:
-            statement = feed(token)
+            tree = feed(_Terminal(terminals.get(kind, kind), at + 1), kind == "$END")
         except UnexpectedToken:
             raise Error(unexpected_fault(tokens, at)) from None
-    return replace(statement, span=cover(tokens))
+    levels = [[tree]]
+    while below := [child for rule in levels[-1] for child in rule.children if isinstance(child, Tree)]:
+        levels.append(below)
+    if len(levels) > _DEPTH_LIMIT:
+        raise error("this statement is nested too deeply", cover(tokens), "Take out brackets, or split the statement.")
+    rules, builder = [rule for level in reversed(levels) for rule in level], TreeBuilder()
+    for place, rule in enumerate(rules, len(tokens) + 1):
+        rule.place = place
+    return [(getattr(builder, rule.data), [part.place if part else 0 for part in rule.children]) for rule in rules]
 
 
 @cache
 def _grammar() -> tuple[Lark, dict[str, str]]:
     """The parser, and its name for each sign and keyword."""
-    text = Path(__file__).with_name("bn.lark").read_text(encoding="utf-8")
-    lark = Lark(text, start="statement", parser="lalr", lexer="basic", keep_all_tokens=True, transformer=TreeBuilder())
+    lark = load_parser(Path(__file__).with_name("bn.lark"), lexer="basic", keep_all_tokens=True)
     return lark, {terminal.pattern.value: terminal.name for terminal in lark.terminals}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from bndsl_grammar.diagnostics import Fault
 from bndsl_grammar.spans import Source, Span
@@ -15,39 +15,55 @@ from bndsl_grammar.spans import Source, Span
 NOWHERE = Span(Source("<generated>", ""), 0, 0)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Node:
-    span: Span = field(default=NOWHERE, compare=False, repr=False, kw_only=True)
+    """Never changed once parsed. Having `dataclass` freeze and compare each kind would treble the import's time."""
+
+    span: Span = field(default=NOWHERE, kw_only=True)
+
+    @property
+    def parts(self) -> tuple[object, ...]:
+        """The values of its fields, without the span."""
+        return tuple([getattr(self, name) for name in self.__match_args__])
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and self.parts == other.parts
+
+    def __hash__(self) -> int:
+        return hash(self.parts)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.parts))})"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Name(Node):
     text: str  # in NFC, without back quotes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class String(Node):
     text: str  # as written, without quotes; not normalised, since it may be a path
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Number(Node):
     text: str  # as written, for `float`. A sign in front is part of it, except in `t-1` and `-2^2`
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Unknown(Node):
     """`?`"""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class List(Node):
     """`[a, b]`, unless it is a `NumberList`."""
 
     items: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class NumberList(Node):
     """A list of one or more plain numbers, which has no node for each: large models are mostly these."""
 
@@ -62,27 +78,27 @@ class NumberList(Node):
         return tuple(Number(text, span=next(spans, self.span)) for text in self.texts)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Set(Node):
     """`{a, b}`, and `{}`."""
 
     items: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Entry(Node):
     key: Expression
     value: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Map(Node):
     """`{a: 1, b: 2}`"""
 
     entries: tuple[Entry, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Call(Node):
     """`N(m, sd = s)`, `do(X.1 = 2)`. Arguments of the form `a = b` are the keywords."""
 
@@ -91,7 +107,7 @@ class Call(Node):
     keywords: tuple[Relation, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Index(Node):
     """`T[A, B]`, `X[t-1]`, `real[3]`"""
 
@@ -99,7 +115,7 @@ class Index(Node):
     indexes: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Component(Node):
     """`X.1`, `X.length`. Both `X[t].px` and `X.px[t]` give `Component(Index(X, t), "px")`."""
 
@@ -107,7 +123,7 @@ class Component(Node):
     label: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Range(Node):
     """`1..3`, `t-11..t-1`"""
 
@@ -115,7 +131,7 @@ class Range(Node):
     last: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Sum(Node):
     """Two or more terms. Parentheses leave no node: `a - (b + c)` is a sum within a sum."""
 
@@ -123,39 +139,39 @@ class Sum(Node):
     operators: tuple[str, ...]  # "+" or "-", one for each term; the first is "+"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Product(Node):
     factors: tuple[Expression, ...]
     operators: tuple[str, ...]  # "*" (however it was written) or "/", one for each factor; the first is "*"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Power(Node):
     base: Expression
     exponent: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Negative(Node):
     """`-x`. It binds more tightly than a product, and less than a power."""
 
     operand: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Relation(Node):
     left: Expression
     operator: str  # = != < <= > >= in, or ~ in evidence (`Q ~ likelihood(…)`)
     right: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Logic(Node):
     operator: str  # "and" or "or", with two or more operands; "not", with one
     operands: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Conditional(Node):
     """`0.9 if Pump = failed`, as the argument of a call."""
 
@@ -168,7 +184,7 @@ Expression = (Name | String | Number | Unknown | List | NumberList | Set | Map |
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Declaration(Node):
     """`A, B : {no, yes}`, `input X`, `hidden Z : 1..3`"""
 
@@ -177,7 +193,7 @@ class Declaration(Node):
     modifier: str = ""  # "input" or "hidden"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Distribution(Node):
     """`Y[t] | Q = a, R in {b, c} ~ N(0, 1)`, `Y | otherwise ~ N(0, 1)`"""
 
@@ -187,7 +203,7 @@ class Distribution(Node):
     otherwise: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Assignment(Node):
     """`mu = [0, 3]`"""
 
@@ -195,7 +211,7 @@ class Assignment(Node):
     value: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Logical(Node):
     """`Down := Pump = failed or not Power = on`"""
 
@@ -203,7 +219,7 @@ class Logical(Node):
     value: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Prior(Node):
     """`prior mu, nu ~ N(0, 100)`"""
 
@@ -211,7 +227,7 @@ class Prior(Node):
     value: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Decision(Node):
     """`decision Drill : {yes, no} | Test, Result`"""
 
@@ -220,7 +236,7 @@ class Decision(Node):
     sees: tuple[Expression, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Utility(Node):
     """`utility Profit = payoff[Drill, Oil]`"""
 
@@ -228,7 +244,7 @@ class Utility(Node):
     value: Expression
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Clause(Node):
     """`on Y`, `for Fault`, `with interval = 0.9`, `by "id"`; also missing, weight, time, every and sheet."""
 
@@ -236,7 +252,7 @@ class Clause(Node):
     items: tuple[Expression, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Command(Node):
     """A step, or one of the `SETTINGS`: `keyword arguments clauses | evidence clauses`, each part optional.
 
@@ -249,7 +265,7 @@ class Command(Node):
     clauses: tuple[Clause, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Broken(Node):
     """A statement with a syntax fault. Its names are kept, so that their uses need not be reported as faults too."""
 
@@ -265,12 +281,12 @@ STEPS = (
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class Comment(Node):
     text: str  # what follows the `#`
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, repr=False)
 class File(Node):
     """A statement's span runs from its first token to its last; the file's covers the whole source."""
 
@@ -285,7 +301,6 @@ def walk(root: Node) -> Iterator[Node]:
     while pending:
         node = pending.pop()
         yield node
-        for part in reversed(fields(node)[1:]):
-            value = getattr(node, part.name)
+        for value in reversed(node.parts):
             children = reversed(value) if isinstance(value, tuple) else (value,)
             pending.extend(child for child in children if isinstance(child, Node))

@@ -25,19 +25,17 @@ _FOREIGN_SIGNS = "".join(sign for sign in _SIGN_KINDS if not sign.isascii())
 _LETTER = rf"[^\s\ufeff\x00-/:-@\[-^`{{-\x7f{_FOREIGN_SIGNS}]"
 _BACK_QUOTED = r"`(?:[^`\r\n]++|``)*+`"
 _NUMBER = r"(?:[0-9]++(?:\.(?!\.)[0-9]*+)?|\.[0-9]++)(?:[eE][-+−]?[0-9]++)?"
-_TOKEN = re.compile(
-    rf"""(?:[^\S\r\n]|\ufeff)*+(?:
+_NUMBERS = rf"| (?P<NUMBERS> \[ \s*+ -?{_NUMBER} (?: \s*+ , \s*+ -?{_NUMBER} )*+ \s*+ \] )"
+_TOKEN = rf"""(?:[^\S\r\n]|\ufeff)*+(?:
       (?P<NAME>      (?![0-9]){_LETTER}++ | {_BACK_QUOTED} )
-    | (?P<NUMBERS>   \[ \s*+ -?{_NUMBER} (?: \s*+ , \s*+ -?{_NUMBER} )*+ \s*+ \] )
+    {_NUMBERS}
     | (?P<COMPONENT> (?<=[^\s\x00-/:-@\[\\^{{-\x7f{_FOREIGN_SIGNS}]) \. (?: {_LETTER}++ | {_BACK_QUOTED} ) )
     | (?P<NUMBER>    {_NUMBER} )
     | (?P<STRING>    "(?:[^"\r\n]++|"")*+" )
     | (?P<COMMENT>   \#[^\r\n]*+ )
     | (?P<END>       \r\n? | \n | \Z )
     | (?P<SIGN>      [:<>!=]= | \.\. | \*\* | ["`][^\r\n]*+ | . )
-    )""",
-    re.VERBOSE,
-)
+    )"""
 
 
 @dataclass(slots=True)
@@ -45,13 +43,12 @@ class Token:
     kind: str  # a sign in its plain spelling, a keyword, or a terminal of the grammar in capitals
     text: str
     span: Span
-    type: str = ""  # lark's name for the kind, set when the token is parsed
 
 
-def token_lines(source: Source) -> Iterator[list[Token]]:
-    """The tokens of each line, its comment last. A list of plain numbers is one token, even over several lines."""
+def token_lines(source: Source, whole_lists: bool = True) -> Iterator[list[Token]]:
+    """The tokens of each line, its comment last. With `whole_lists`, a list of plain numbers is one token."""
     line: list[Token] = []
-    for match in _TOKEN.finditer(source.text):
+    for match in re.finditer(_TOKEN if whole_lists else _TOKEN.replace(_NUMBERS, ""), source.text, re.VERBOSE):
         group = kind = match.lastgroup or ""
         if kind == "END":
             yield line

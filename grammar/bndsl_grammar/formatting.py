@@ -1,0 +1,151 @@
+"""Lays a file out in the standard way. Only spaces change: line breaks, spellings and comments are the author's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from bndsl_grammar.diagnostics import Error
+from bndsl_grammar.keywords import mark_keywords, mark_opener
+from bndsl_grammar.parser import parse
+from bndsl_grammar.printer import INDENT
+from bndsl_grammar.spans import Source
+from bndsl_grammar.statements import group_lines
+from bndsl_grammar.tokens import BRACKETS, CLOSERS, OPERAND_ENDS, Token, token_lines
+
+_MOST_PADDING = 16
+
+
+@dataclass(eq=False)
+class _Word:
+    """A token and the spaces before it."""
+
+    token: Token
+    gap: int
+    bracket: _Word | None  # the innermost open one; for a closing bracket, the one that it closes
+    starts_line: bool
+    is_index: bool = False
+    keys: list[list[_Word]] = field(default_factory=list)  # of a map: each key, its colon and the word after
+    margins: tuple[int, int] = (0, 0)  # of a bracket, once placed: where lines start within it, and its closing line
+
+
+def format_source(source: Source) -> str:
+    """The formatted text. A file with syntax faults is refused."""
+    if faults := parse(source).faults:
+        raise Error(*faults)
+    lines = list(token_lines(source, whole_lists=False))
+    comments = [line.pop().text.rstrip() if line and line[-1].kind == "COMMENT" else "" for line in lines]
+    numbers = {id(line[0]): number for number, line in enumerate(lines) if line}
+    statements = [_words(tokens, numbers) for tokens in group_lines(filter(None, lines))]
+    _align_signs(statements, numbers)
+    texts: list[str] = []
+    for words in statements:
+        _place(words, numbers, texts)
+    texts += [""] * (len(lines) - len(texts))
+    text = "\n".join(_with_comments(texts, comments)).strip("\n")
+    text = re.sub(r"\n{3,}", "\n\n", text) + "\n" * bool(text)
+    return text.replace("\n", "\r\n") if "\r\n" in source.text else text
+
+
+def _words(tokens: list[Token], numbers: dict[int, int]) -> list[_Word]:
+    mark_opener(tokens)
+    mark_keywords(tokens)
+    words: list[_Word] = []
+    opened: list[_Word] = []
+    for token in tokens:
+        bracket = opened[-1] if opened else None
+        word = _Word(token, int(bool(words) and _is_spaced(words, token, bracket)), bracket, id(token) in numbers)
+        if token.kind in BRACKETS:
+            word.is_index = token.kind == "[" and words[-1].token.kind in OPERAND_ENDS
+            opened.append(word)
+        elif token.kind in CLOSERS:
+            _align_values(opened.pop())
+        elif token.kind == ":" and bracket:
+            bracket.keys.append([words[-1], word])
+        if words and words[-1].token.kind == ":" and bracket:
+            bracket.keys[-1].append(word)
+        words.append(word)
+    return words
+
+
+def _is_spaced(words: list[_Word], token: Token, bracket: _Word | None) -> bool:
+    previous = words[-1].token
+    pair = {previous.kind, token.kind}
+    if previous.kind in BRACKETS or token.kind in CLOSERS or token.kind in (",", "COMPONENT"):
+        return False
+    if previous.kind in ("+", "-") and words[-2].token.kind not in OPERAND_ENDS:  # a sign
+        return False
+    if previous.kind in OPERAND_ENDS and token.kind in ("(", "["):
+        return False
+    if token.kind == ":":
+        return bracket is None
+    if bracket and bracket.is_index and pair & {"+", "-"}:
+        return previous.kind == ","
+    if ".." in pair:
+        return previous.kind == "NUMBER" and previous.text.endswith(".")
+    return "@" in (previous.text, token.text) or not pair & {"*", "/", "^"}
+
+
+def _align_values(brace: _Word) -> None:
+    """In a map with one entry to a line, the values start in one column."""
+    if brace.keys and all(key.starts_line for key, _, _ in brace.keys[1:]):
+        width = max(len(key.token.text) for key, _, _ in brace.keys)
+        for key, _, value in brace.keys:
+            value.gap += width - len(key.token.text)
+
+
+def _align_signs(statements: list[list[_Word]], numbers: dict[int, int]) -> None:
+    """Neighbouring lines of one kind have their `~`, `=` or `:` in one column, unless that takes much padding."""
+    runs: list[list[tuple[_Word, int]]] = []
+    following, least, most = None, 0, 0
+    for words in statements:
+        outer = [word for word in words if word.bracket is None]
+        kinds = [word.token.kind for word in outer]
+        sign = next((kind for kind in ("~", ":=", ":", "=") if kind in kinds), None)
+        if sign is None or kinds[0] == "COMMAND" or any(word.starts_line for word in words[1:]):
+            continue
+        at = words.index(outer[kinds.index(sign)])
+        width = sum(word.gap + len(word.token.text) for word in words[:at])
+        line = numbers[id(words[0].token)]
+        kind = sign, kinds[0], words[0].token.text if sign == "~" and "|" in kinds else ""
+        least, most = min(least, width), max(most, width)
+        if (line, kind) != following or most - least > _MOST_PADDING:
+            runs.append([])
+            least = most = width
+        runs[-1].append((words[at], width))
+        following = line + 1, kind
+    for run in runs:
+        widest = max(width for _, width in run)
+        for word, width in run:
+            word.gap += widest - width
+
+
+def _place(words: list[_Word], numbers: dict[int, int], texts: list[str]) -> None:
+    """Add the statement's lines. They hang from a bracket that ends its line, and else line up inside the bracket."""
+    pieces: list[str] = []
+    margin = column = 0
+    for word, after in zip(words, [*words[1:], None], strict=True):
+        gap = word.gap
+        if word.starts_line:
+            inner, outer = word.bracket.margins if word.bracket else (0, 0)
+            texts += [" " * inner] * (numbers[id(word.token)] - len(texts))  # for comments that stand alone
+            gap = margin = outer if word.token.kind in CLOSERS else inner
+            column = 0
+        pieces.append(" " * gap + word.token.text)
+        column += len(pieces[-1])
+        ends_line = after is None or after.starts_line
+        if word.token.kind in BRACKETS:
+            word.margins = (margin + len(INDENT), margin) if ends_line else (column, column - 1)
+        if ends_line:
+            texts.append("".join(pieces))
+            pieces = []
+
+
+def _with_comments(texts: list[str], comments: list[str]) -> Iterator[str]:
+    """Comments at the ends of neighbouring lines start in one column."""
+    for trailing, group in groupby(zip(texts, comments, strict=True), lambda line: bool(line[0].strip() and line[1])):
+        lines = list(group)
+        width = max(len(text) for text, _ in lines) + 2 if trailing else 0
+        yield from ((text.ljust(width) + comment).rstrip() for text, comment in lines)
