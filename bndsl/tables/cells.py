@@ -1,0 +1,152 @@
+"""One column, from any library, as numbers or as codes of its distinct values.
+
+A column is a NumPy array, a polars series or a pandas series. No library is imported for another's column.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Column = Any
+Mask = NDArray[np.bool_]
+
+MISSING_MARKERS = ("", "NA", "N/A", "NaN", "null", "?", "#N/A")
+
+
+class Coded(NamedTuple):
+    """Cell i holds `values[codes[i]]`. The last value is None, so the code -1 is an empty cell."""
+
+    codes: NDArray[np.integer]
+    values: list[Any]
+
+    def present(self) -> list[int]:
+        """The codes that some cell has."""
+        seen = np.zeros(len(self.values), bool)
+        seen[self.codes] = True
+        return np.flatnonzero(seen).tolist()
+
+
+def library(data: object) -> str:
+    """The package that an object's class comes from; for a subclass of pandas' or polars' classes, that package."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
+    return next((package for package in packages if package in ("pandas", "polars")), packages[0])
+
+
+def is_text(column: Column) -> bool:
+    """Whether it is a polars series of strings, as every file's unparsed columns are."""
+    return library(column) == "polars" and str(column.dtype) == "String"
+
+
+def as_array(column: Column) -> NDArray[Any] | None:
+    """A column of numbers or times, not copied where its library allows; None for any other column."""
+    match library(column):
+        case "polars":
+            kind = column.dtype
+            if kind.is_decimal() or str(kind).endswith("128"):
+                return column.cast(float).to_numpy()
+            naive = kind.is_temporal() and getattr(kind, "time_zone", None) is None
+            array = column.to_numpy() if kind.is_numeric() or naive else None
+        case "pandas" if isinstance(column.dtype, np.dtype):
+            array = column.to_numpy()
+        case "pandas":
+            array = column.to_numpy(float, na_value=np.nan) if column.dtype.kind in "iuf" else None
+        case _:
+            array = column
+    return array if array is not None and array.dtype.kind in "biufM" else None
+
+
+def as_coded(column: Column, expected: Sequence[str] = ()) -> Coded:
+    """`expected` are texts that most cells will hold, which saves looking for the distinct ones."""
+    with suppress(TypeError):  # cells that cannot be hashed, such as lists
+        match library(column):
+            case "polars":
+                return _code_polars(column, expected)
+            case "pandas":
+                array = column.array
+                codes, values = (array.codes, array.categories) if column.dtype == "category" else array.factorize()
+                return Coded(codes, [*np.asarray(values, object if values.dtype.kind != "f" else None), None])
+            case _:
+                return _code_array(column, expected)
+    return _code_objects([str(cell) for cell in column])
+
+
+def _code_polars(column: Column, expected: Sequence[str]) -> Coded:
+    import polars as pl
+
+    if column.dtype.is_nested() or column.dtype == pl.Object:
+        return _code_objects(column.to_list())
+    if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
+        array = as_array(column)
+        exact = array is not None and not (column.dtype.is_integer() and column.has_nulls())
+        return _code_array(array, ()) if exact else _code_objects(column.to_list())
+    if column.dtype == pl.Categorical:
+        column = column.cast(pl.String)
+    if column.dtype == pl.String:
+        known = column.cast(pl.Enum(expected), strict=False) if expected else None
+        complete = known is not None and known.null_count() == column.null_count()
+        column = known if complete else column.cast(pl.Enum(column.drop_nulls().unique(maintain_order=True)))
+    codes = column.to_physical().to_numpy()
+    codes = np.where(np.isnan(codes), -1, codes) if codes.dtype.kind == "f" else codes
+    return Coded(codes.astype(np.intp), [*column.dtype.categories.to_list(), None])
+
+
+def _code_array(array: Any, expected: Sequence[str]) -> Coded:
+    if array.dtype.kind in "OT" or array.ndim > 1:
+        return _code_objects(array.tolist())
+    if array.dtype.kind == "U" and expected:
+        known = np.sort(expected)
+        codes = np.minimum(np.searchsorted(known, array), len(known) - 1)
+        if (known[codes] == array).all():
+            return Coded(codes, [*known.tolist(), None])
+    if array.dtype.kind in "iu" and len(array) and (low := int(array.min())) >= 0 and (high := int(array.max())) < 256:
+        return Coded(array.astype(np.intp) - low, [*range(low, high + 1), None])
+    values, codes = np.unique(array, return_inverse=True)
+    return Coded(codes, [*(values if array.dtype.kind in "fM" else values.tolist()), None])
+
+
+def _code_objects(cells: list[Any]) -> Coded:
+    numbers = {value: number for number, value in enumerate(dict.fromkeys(cells))}
+    return Coded(np.fromiter(map(numbers.__getitem__, cells), np.intp, len(cells)), [*numbers, None])
+
+
+def cell_text(value: object) -> str:
+    """A cell as a CSV file would hold it."""
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if value is None or (not isinstance(value, Real) and str(value) in ("<NA>", "NaT", "NaN")):
+        return ""
+    if isinstance(value, float | np.floating) and np.isnan(value):
+        return ""
+    return without_point_zero(str(value))
+
+
+def without_point_zero(text: str) -> str:
+    """`1.0` as `1`: a column of whole numbers turns to floats as soon as one cell is empty."""
+    whole = re.fullmatch(r"(-?\d+)(?:\.0+|,00?)", text)
+    return whole[1] if whole else text
+
+
+def cell_at(column: Column, row: int) -> str:
+    return cell_text(column.iloc[row] if library(column) == "pandas" else column[int(row)])
+
+
+def empty_cells(column: Column) -> Mask:
+    """Which cells hold nothing at all."""
+    if is_text(column):
+        return column.is_null().to_numpy() | (column == "").fill_null(False).to_numpy()
+    if (array := as_array(column)) is not None:
+        empty = np.isnan(array) if array.dtype.kind in "fM" else np.zeros(array.shape, bool)
+        return empty.all(axis=1) if empty.ndim > 1 else empty
+    coded = as_coded(column)
+    return np.array([not cell_text(value) for value in coded.values])[coded.codes]

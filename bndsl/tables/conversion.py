@@ -1,0 +1,100 @@
+"""The cells of a grid as the columns of `Rows`."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl.tables.cells import cell_at
+from bndsl.tables.grid import Grid, Scan, raise_faults, shown
+from bndsl.tables.header import Layout, Wanted
+from bndsl.tables.numbers import Numbers
+from bndsl.tables.states import StateReader, find_states
+from bndsl_compiler.ir.network import Variable
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import Fault, error
+
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale|итого|合计|合計|합계):?", re.IGNORECASE)
+
+
+@dataclass
+class Block:
+    grid: Grid
+    layout: Layout
+    columns: dict[str, NDArray[Any]] = field(default_factory=dict)
+    complete: set[str] = field(default_factory=set)  # the variables that are known to have no missing cell
+    weights: Floats | None = None
+
+
+class Converter:
+    """Converts the grids of one table in turn, by choices that are made once for all of them."""
+
+    def __init__(self, wanted: Wanted, scan: Scan) -> None:
+        self.wanted, self.numbers = wanted, Numbers(wanted, scan)
+        self.states = find_states(wanted, scan)
+        self.readers = {
+            v.name: StateReader(v.name, v.states or self.states[v.name], wanted.options.missing, found=not v.states)
+            for v in wanted.observed
+            if v.discrete
+        }
+        self._last: Block | None = None
+        self._sums: dict[str, float] = {}  # of each column of numbers, over the file so far
+
+    def convert(self, grid: Grid) -> Block:
+        if self._last and self._last.grid.origin == grid.origin:
+            block = Block(grid, self._last.layout)
+        else:
+            block, self._sums = Block(grid, self.wanted.layout(grid)), {}
+        faults: list[Fault] = []
+        for variable in self.wanted.observed:
+            self._read_variable(variable, block, faults)
+        if (position := block.layout.clauses.get("weight")) is not None:
+            block.weights, _ = self.numbers.read(grid, position, faults)
+            faults += grid.cell_faults(position, block.weights < 0, "is negative", "A weight is a frequency.")
+        raise_faults(faults)
+        if grid.origin and grid.count:
+            self._refuse_totals(block)
+        self._last = block
+        return block
+
+    def _read_variable(self, variable: Variable, block: Block, faults: list[Fault]) -> None:
+        grid, layout, name = block.grid, block.layout, variable.name
+        if name in layout.vectors:
+            column, complete = self.numbers.read_vector(grid, layout.vectors[name], variable.size, faults)
+        elif not any(label in layout.labels for label in variable.labels):
+            return
+        elif variable.discrete:
+            column, complete = self.readers[name].read(grid, layout.labels[name], faults), False  # type: ignore[assignment]
+        else:
+            parts = [
+                self.numbers.read(grid, layout.labels[label], faults)
+                if label in layout.labels
+                else (np.full(grid.count, np.nan), False)
+                for label in variable.labels
+            ]
+            column = parts[0][0][None] if len(parts) == 1 else np.stack([values for values, _ in parts])
+            complete = all(full for _, full in parts)
+        column.flags.writeable = False  # it may be a view of the user's own array
+        block.columns[name] = column
+        if complete:
+            block.complete.add(name)
+
+    def _refuse_totals(self, block: Block) -> None:
+        """A last row that is called a total, and holds the sum of a column, is not an observation."""
+        grid = block.grid
+        numbers = {name: column[0] for name, column in block.columns.items() if column.ndim > 1}
+        numbers |= {} if block.weights is None else {"": block.weights}
+        with np.errstate(all="ignore"):
+            for name, values in numbers.items():
+                total = values.sum() if name in block.complete else np.nansum(values)
+                self._sums[name] = self._sums.get(name, 0) + total
+            cells = [cell_at(grid.column(position), grid.count - 1).strip() for position in range(len(grid.names))]
+            label = next(filter(_TOTAL.fullmatch, cells), None)
+            last = {name: values[-1] for name, values in numbers.items() if values[-1]}
+            if label and any(abs(self._sums[name] / value - 2) < 0.01 for name, value in last.items()):
+                message = f"the row {shown(label)} holds the totals of the rows above it"
+                raise error(message, hint="Delete it: it is not an observation.", place=grid.place(grid.count - 1))

@@ -1,0 +1,243 @@
+"""CSV and its relatives, a block of lines at a time.
+
+polars parses each block whose lines are its rows. The `csv` module, which knows the line of every record, parses the
+others: those with line breaks in cells, stray quotes, padding or faults.
+"""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import IO
+
+import chardet
+import numpy as np
+import polars as pl
+
+from bndsl.tables.formulas import unescape_cells, unescape_text
+from bndsl.tables.grid import Budget, Grid, file_grid, raise_faults, shown
+from bndsl.tables.header import HEADER_ROWS, Wanted
+from bndsl.tables.numbers import shown_mark
+from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_grammar.diagnostics import Fault, error
+
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
+    *("cp1252", "cp1251", "gb18030", "cp932", "cp949"),
+)
+_SAVE_AS_UTF8 = "Save the table as `CSV UTF-8`, Excel or Parquet."
+HEAD = 2**18  # characters in the first block, which holds the header
+BLOCK = 2**23
+_LONGEST_LINE = 2**25
+_SAMPLE = 2**24  # bytes that show the encoding
+_SEPARATORS = "\t;,| "
+_NO_SEPARATOR = "\x1f"  # for a file of one column, where a comma belongs to its cell
+
+
+def read_delimited(
+    stream: IO[bytes], origin: str, wanted: Wanted, budget: Budget, fraction: Callable[[], float]
+) -> Iterator[Grid]:
+    """`fraction` says how much of the file on disk has been consumed."""
+    encoding = chardet.detect(stream.read(_SAMPLE), max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
+        raise error("the file is not a table: it holds bytes that are not text", hint=_SAVE_AS_UTF8, place=origin)
+    stream.seek(0)
+    with io.TextIOWrapper(stream, "utf-8" if encoding == "ascii" else encoding, newline="") as text:
+        reader = _Reader(text, origin, wanted, budget, fraction)
+        try:
+            yield from reader.grids()
+        except UnicodeError:
+            message = f"the file starts as {encoding} text, but after line {reader.line} it is not"
+            raise error(message, hint=_SAVE_AS_UTF8, place=origin) from None
+
+
+@dataclass
+class _Reader:
+    text: IO[str]
+    origin: str
+    wanted: Wanted
+    budget: Budget
+    fraction: Callable[[], float]
+    line: int = 0  # how many have been parsed
+    header_line: int = 0
+    separator: str = ","
+    padded: bool = False  # spaces follow the separators
+    names: list[str] = field(default_factory=list)
+    trailing: int = 0  # the empty cells past the header's width that every row has
+    floats: set[int] = field(default_factory=set)  # the columns that polars may parse as numbers at once
+
+    def grids(self) -> Iterator[Grid]:
+        block = self._skip_header(self._read(HEAD))
+        started, spent = False, 0.0
+        held: list[tuple[pl.DataFrame, Ints]] = []  # empty rows, which count only if a row with something follows
+        while block or not started:
+            size = self._memory(block)
+            spent += size
+            # A packed file is refused as soon as its start shows what the whole would take.
+            to_come = spent * (1 / max(self.fraction(), 1e-9) - 1) if len(block) >= BLOCK else 0
+            self.budget.spend(size, self.origin, to_come)
+            frame, lines = self._parse_lines(block) or self._parse_records(block)
+            frame = unescape_cells(frame) if "'" in block else frame
+            if not started:
+                self.floats = self._float_columns(frame)
+            filled = np.flatnonzero(~file_grid(frame, self.names, self.origin, lines, None).empty_rows())
+            end = int(filled[-1]) + 1 if len(filled) else 0
+            if end or not started:
+                for part, part_lines in [*held, (frame[:end], lines[:end])]:
+                    yield file_grid(part, self.names, self.origin, part_lines, self.header_line)
+                held, started = [], True
+            if end < frame.height:
+                held.append((frame[end:], lines[end:]))
+            report_progress(f"reading {self.origin}", self.fraction())
+            block = self._read(BLOCK)
+
+    def _read(self, size: int) -> str:
+        return self.text.read(size) + self._read_line()
+
+    def _read_line(self) -> str:
+        if len(line := self.text.readline(_LONGEST_LINE)) == _LONGEST_LINE:
+            raise error(f"a line is longer than the limit of {_LONGEST_LINE:,} characters", place=self.origin)
+        return line
+
+    def _memory(self, block: str) -> float:
+        """Each cell becomes a number, which is copied once; one that is read as text is held as that too."""
+        width = len(self.names)
+        cells = width * (block.count("\n") or block.count("\r"))
+        return 16 * cells + (len(block) + 16 * cells) * (1 - len(self.floats) / width)
+
+    def _float_columns(self, frame: pl.DataFrame) -> set[int]:
+        if self.wanted.absent_ok:  # `predict` writes each cell back as it was typed
+            return set()
+        return {
+            position
+            for position, name in enumerate(self.names)
+            if self.wanted.label_of(name) in self.wanted.continuous
+            and shown_mark(cells := frame.to_series(position)) == "."
+            and cells.cast(pl.Float64, strict=False).null_count() == cells.null_count()
+        }
+
+    def _skip_header(self, head: str) -> str:
+        """Finds the separator and the header, and returns the text below that."""
+        lines = io.StringIO(head, newline="").readlines()
+        best: tuple[int, ...] = (-1,)
+        for separator in [separator for separator in _SEPARATORS if separator in head] or [","]:
+            records = _first_records(lines, separator)
+            if not records:
+                continue
+            score, index = self.wanted.best_row([cells for cells, _ in records])
+            (names, end), below = records[index], [cells for cells, _ in records[index + 1 :]]
+            # Names, titles and cells hold spaces too, so those separate only where the next row bears it out.
+            spaces = separator == " "
+            if spaces and (len(names) == 1 or (below and len(below[0]) != len(names))):
+                score = -1
+            rank = (score, not spaces, len(names) > 1, -end if score > 0 else len(names))
+            if rank > best:
+                best, self.separator, self.names, self.line = rank, separator, names, end
+                regular = below and all(len(cells) == len(below[0]) and not cells[-1].strip() for cells in below)
+                self.trailing = max(len(below[0]) - len(names), 0) if regular else 0
+        if not self.names:
+            raise error("the file is empty", hint="A table needs a row of column names.", place=self.origin)
+        header = lines[self.line - 1]
+        self.padded = self.separator == " " or header.count(self.separator + " ") == len(self.names) - 1 > 0
+        if len(self.names) == 1:
+            self.separator, self.padded = _NO_SEPARATOR, False
+        self.names = [unescape_text(name) for name in self.names]
+        self.header_line = self.line
+        while self.line < len(lines) and not lines[self.line].strip(" \r\n"):
+            self.line += 1
+        return "".join(lines[self.line :])
+
+    def _schema(self, floats: Iterable[int] = ()) -> dict[str, type[pl.DataType]]:
+        return {str(p): pl.String for p in range(len(self.names))} | {str(p): pl.Float64 for p in floats}
+
+    def _parse_lines(self, block: str) -> tuple[pl.DataFrame, Ints] | None:
+        """The rows and their lines, or None unless every line is a row or blank."""
+        if self.padded or self.trailing or not block or ("\r" in block and block.count("\r") != block.count("\r\n")):
+            return None
+        # The header gives polars the width, whatever the first row is like.
+        header = self.separator.join(self._schema()) + "\n"
+        data = (header + block).encode()
+        try:
+            frame = pl.read_csv(data, separator=self.separator, schema=self._schema(self.floats))
+        except pl.exceptions.PolarsError:
+            if not self.floats:
+                return None
+            self.floats = set()
+            return self._parse_lines(block)
+        if frame.height != block.count("\n") + (not block.endswith("\n")):
+            return None
+        keep = np.ones(frame.height, bool)
+        if frame.width > 1 and all(column.has_nulls() for column in frame.get_columns()[1:]):
+            texts = block.split("\n")
+            bare = frame.select(pl.all_horizontal(pl.exclude("0").is_null())).to_series().arg_true()
+            lone = [row for row in bare if self.separator not in texts[row]]
+            if any(texts[row].strip() for row in lone):
+                return None
+            keep[lone] = False
+        lines = self.line + 1 + np.flatnonzero(keep)
+        self.line += frame.height
+        return frame if keep.all() else frame.filter(keep), lines
+
+    def _parse_records(self, block: str) -> tuple[pl.DataFrame, Ints]:
+        texts = io.StringIO(block, newline="").readlines()
+        # The last record may run on past the block.
+        source = _spaced(chain(texts, iter(self._read_line, "")), self.separator)
+        reader = csv.reader(source, delimiter=self.separator, skipinitialspace=self.padded, strict=True)
+        width, rows, lines, faults = len(self.names), [], [], []
+        while reader.line_num < len(texts) and len(faults) < 5:
+            line = self.line + reader.line_num + 1
+            try:
+                cells = next(reader)
+            except csv.Error:
+                hint = 'A cell that opens with `"` must close with one, and a `"` inside it is doubled.'
+                faults.append(Fault("a cell's quotes do not match", hint=hint, place=f"{self.origin}:{line}"))
+                break
+            if len(cells) != width:
+                if width > 1 and len(cells) < 2 and not "".join(cells).strip():
+                    continue
+                if fault := self._width_fault(cells, f"{self.origin}:{line}"):
+                    faults.append(fault)
+                cells = (cells + [""] * width)[:width]
+            rows.append(cells)
+            lines.append(line)
+        raise_faults(faults)
+        self.line += reader.line_num
+        columns = dict(zip(self._schema(), zip(*rows, strict=True), strict=False))
+        frame = pl.DataFrame(columns or None, schema=self._schema())
+        return frame.select(pl.all().replace("", None)), np.array(lines, np.intp)
+
+    def _width_fault(self, cells: list[str], place: str) -> Fault | None:
+        """A short row has lost only its last, empty cells, unless it may be something else."""
+        width = len(self.names)
+        counts = f"{len(cells)} {'cell' if len(cells) == 1 else 'cells'}, and the header has {width}"
+        if not "".join(cells).strip():
+            return None
+        if len(cells) > width + self.trailing or "".join(cells[width:]).strip():
+            extra = next((f": {shown(cell)} has no column" for cell in cells[width:] if cell.strip()), "")
+            return Fault(f"the row has {counts}{extra}", hint="Quote each cell that holds the separator.", place=place)
+        if self.separator == " ":
+            return Fault(f"the row has {counts}", hint="Where spaces separate cells, write `NA` for none.", place=place)
+        if len(cells) == 1 and not re.fullmatch(r"[-+\d.,eE ]+", cells[0]):
+            hint = "If it is a note, delete it. If it is a row, end it with its separators."
+            return Fault(f"the line {shown(cells[0])} has {counts}", hint=hint, place=place)
+        return None
+
+
+def _spaced(lines: Iterable[str], separator: str) -> Iterable[str]:
+    return (line.replace("\t", " ").strip() + "\n" for line in lines) if separator == " " else lines
+
+
+def _first_records(lines: list[str], separator: str) -> list[tuple[list[str], int]]:
+    """The first records that hold something, each with the number of its last line."""
+    reader = csv.reader(_spaced(lines, separator), delimiter=separator, skipinitialspace=True)
+    records = []
+    with suppress(csv.Error):  # what follows is reported when the rows are read
+        for cells in islice((cells for cells in reader if "".join(cells).strip()), HEADER_ROWS):
+            records.append((cells, reader.line_num))
+    return records

@@ -1,0 +1,200 @@
+"""Which row of a file is its header, and which column holds each variable."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+
+from bndsl.tables.grid import Grid, raise_faults, shown
+from bndsl_compiler.ir.network import Network, Role, Variable
+from bndsl_compiler.ir.steps import TableOptions
+from bndsl_grammar.diagnostics import Fault, error, listing
+
+HEADER_ROWS = 200  # the header is among this many first rows
+
+
+def loose(text: str) -> str:
+    """What is left of a name or state when letter case, outer spaces and the kind of a space do not count."""
+    return unicodedata.normalize("NFKC", text).strip().strip("\u200b\ufeff").casefold()
+
+
+@dataclass
+class Layout:
+    """The positions of one file's columns."""
+
+    labels: dict[str, int] = field(default_factory=dict)  # of scalars and components
+    vectors: dict[str, int] = field(default_factory=dict)  # of vectors that come whole, as a 2-D array
+    clauses: dict[str, int] = field(default_factory=dict)  # of `by`, `weight` and `time`
+    unused: list[int] = field(default_factory=list)
+    absent: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Wanted:
+    """The columns that a model looks for."""
+
+    network: Network
+    options: TableOptions
+    absent_ok: bool = False
+    inherited: bool = False
+    ignore: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        self.variables = [variable for variable in self.network.variables.values() if not variable.auxiliary]
+        self.observed = [v for v in self.variables if not v.hidden and v.name not in self.ignore]
+        self.spellings = {label: self._spellings(v, label) for v in self.variables for label in v.labels}
+        # Order and grouping mean nothing to a static network.
+        clauses = ("by", "time", "weight") if self.network.dynamic else ("weight",)
+        self.clauses = {clause: name for clause in clauses if (name := getattr(self.options, clause)) is not None}
+        self._label_of = {loose(name): label for label, names in self.spellings.items() for name in names}
+        self._label_of = {loose(name): clause for clause, name in self.clauses.items()} | self._label_of
+        self.continuous = {label for v in self.observed if not v.discrete for label in v.labels}
+        if unknown := [name for name in self.options.columns if name not in self.spellings | self.network.variables]:
+            raise error(f"`with` names {listing(unknown)}, which the model does not have")
+
+    def _spellings(self, variable: Variable, label: str) -> list[str]:
+        """The names that the column of a scalar or a component may have, the best first."""
+        component, mapped = label[len(variable.name) + 1 :], self.options.columns
+        own = [label, component] if component and not component.isdigit() else [label]
+        if label in mapped:
+            given = [mapped[label]]
+        elif variable.name in mapped:
+            given = [f"{mapped[variable.name]}.{component}"]
+        else:
+            return own
+        return given + own if self.inherited else given
+
+    def label_of(self, cell: str) -> str | None:
+        return self._label_of.get(loose(cell))
+
+    def score(self, row: Iterable[str]) -> int:
+        """How many of the model's columns a row names."""
+        return len(set(map(self.label_of, row)) - {None})
+
+    def best_row(self, rows: Sequence[Sequence[str]]) -> tuple[int, int]:
+        """The score and index of the header: the first row that names the most, or else the first of the widest."""
+        best, most = (0, 0), len(set(self._label_of.values()))
+        for index, row in enumerate(rows):
+            if (score := self.score(row)) > best[0]:
+                best = score, index
+            if score == most:
+                break
+        widths = [sum(map(bool, row)) for row in rows]
+        return best if best[0] or not rows else (0, widths.index(max(widths)))
+
+    def layout(self, grid: Grid) -> Layout:
+        return _Matcher(self, grid).match()
+
+
+class _Matcher:
+    def __init__(self, wanted: Wanted, grid: Grid) -> None:
+        self.wanted, self.grid, self.layout = wanted, grid, Layout()
+        self.faults: list[Fault] = []
+        self.owners: dict[int, str] = {}
+        self.fitting: dict[str, list[int]] = defaultdict(list)
+        self.names = [unicodedata.normalize("NFC", name) for name in grid.names]
+        self.spelt = {name for names in wanted.spellings.values() for name in names}
+        for position, name in enumerate(self.names):
+            self.fitting[loose(name)].append(position)
+
+    def match(self) -> Layout:
+        wanted, layout = self.wanted, self.layout
+        lacking = [(variable, label) for variable in wanted.observed for label in self._match_variable(variable)]
+        for clause, name in wanted.clauses.items():
+            self._match_clause(clause, name)
+        known = {*self.owners, *layout.clauses.values()}
+        for variable in wanted.variables:
+            if variable.hidden or variable.name in wanted.ignore:
+                spellings = [name for label in variable.labels for name in wanted.spellings[label]]
+                found = {p for name in spellings for p in self.fitting.get(loose(name), ())} - known
+                if found and variable.name not in wanted.ignore:
+                    columns = listing(self.names[position] for position in sorted(found))
+                    layout.notes.append(f"`{variable.name}` is hidden, so the data's {columns} is ignored")
+                known |= found
+        layout.unused = [position for position, name in enumerate(self.names) if position not in known and name.strip()]
+        for variable, label in lacking:
+            self._lack(variable, label)
+        if layout.absent and not known and not self.faults:
+            self._fault(f"the table has none of the model's columns ({listing(layout.absent)})", self._its_columns())
+        raise_faults(self.faults)
+        return layout
+
+    def _match_variable(self, variable: Variable) -> list[str]:
+        """Returns the labels that have no column."""
+        lacking = []
+        for label in variable.labels:
+            if (position := self._claim(label, self.wanted.spellings[label])) is None:
+                lacking.append(label)
+            else:
+                self.layout.labels[label] = position
+        if variable.components and len(lacking) == variable.size:
+            name = self.wanted.options.columns.get(variable.name, variable.name)
+            if (position := self._claim(variable.name, [name, variable.name])) is not None:
+                self.layout.vectors[variable.name] = position
+                return []
+        return lacking
+
+    def _match_clause(self, clause: str, name: str) -> None:
+        if (position := self._find(name)) is not None:
+            self.layout.clauses[clause] = position
+        elif self.wanted.inherited:
+            self.layout.notes.append(f'the table has no column `{name}`, so `{clause} "{name}"` is ignored')
+        else:
+            self._fault(f"the table has no column {shown(name)}, which `{clause}` names", self._its_columns())
+
+    def _claim(self, label: str, spellings: Sequence[str]) -> int | None:
+        position = next((found for name in spellings if (found := self._find(name)) is not None), None)
+        if position is not None and self.owners.setdefault(position, label) != label:
+            message = f"column {shown(self.names[position])} is claimed by both `{self.owners[position]}` and `{label}`"
+            self._fault(message, "Give each a column of its own.")
+        return position
+
+    def _find(self, name: str) -> int | None:
+        fitting = self.fitting.get(loose(name), [])
+        exact = [position for position in fitting if self.names[position] == unicodedata.normalize("NFC", name)]
+        # A column that has the very name of one variable does not also stand for another.
+        found = exact or [position for position in fitting if self.names[position] not in self.spelt]
+        if len(found) > 1:
+            columns = " and ".join(f"{shown(self.names[position])} (column {position + 1})" for position in found[:5])
+            self._fault(f"{len(found)} columns fit the name `{name}`: {columns}", "Rename all but one of them.")
+        return found[0] if found else None
+
+    def _lack(self, variable: Variable, label: str) -> None:
+        if variable.role is Role.DECISION or len(self.faults) > 20:
+            return
+        name = self.wanted.spellings[label][0]
+        near = next((self.names[p] for p in self.layout.unused if _nearly(name, self.names[p])), None)
+        if self.wanted.absent_ok and variable.role is not Role.INPUT and variable.states != () and not near:
+            self.layout.absent.append(label)
+            return
+        if near:
+            hint = f'Did you mean its column {shown(near)}? Rename that, or add `with {label} = "{near}"` to `data`.'
+        else:
+            hint = f'{self._its_columns()}\nTo name the column, add `with {label} = "…"` to `data`.'
+        if variable.role is not Role.INPUT and not self.wanted.absent_ok:
+            hint += f" If it was never observed, declare it `hidden {variable.name}`."
+        self._fault(f"the table has no column `{name}`" + (f" for `{label}`" if name != label else ""), hint)
+
+    def _its_columns(self) -> str:
+        names = [shown(name)[1:-1] for name in self.names if name]
+        return f"Its columns are {listing(names)}." if names else "It has no columns."
+
+    def _fault(self, message: str, hint: str) -> None:
+        self.faults.append(Fault(message, hint=hint, place=self.grid.header_place))
+
+
+def _nearly(name: str, column: str) -> bool:
+    """Whether the column looks like a slip for the name. Another number makes another thing: `x1` is not `x2`."""
+    first, second = (re.sub(r"[\W_]", "", loose(text)) for text in (name, column))
+    if first == second:
+        return True
+    if max(len(first), len(second)) < 4 or abs(len(first) - len(second)) > 2:
+        return False
+    return (
+        re.sub(r"\D", "", first) == re.sub(r"\D", "", second) and SequenceMatcher(None, first, second).ratio() >= 0.75
+    )

@@ -1,0 +1,195 @@
+"""Cells as numbers, with decimal commas and thousands marks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl.tables.cells import MISSING_MARKERS, Column, Mask, as_array, as_coded, cell_text, is_text
+from bndsl.tables.grid import Grid, Scan, shown
+from bndsl.tables.header import Wanted, loose
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import Fault
+
+
+def _spelling(mark: str, thousands: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands} '’]\d{{3}})+|[1-9]\d?(?:[{thousands}]\d\d)+[{thousands}]\d{{3}}"
+    return rf"^[+-]?(?:(?:{grouped})(?:[{mark}]\d*)?|(?:\d+[{mark}]?\d*|[{mark}]\d+)(?:[eE][+-]?\d+)?)$"
+
+
+_OTHER = {".": ",", ",": "."}
+_SPELLING = {mark: _spelling(mark, other) for mark, other in _OTHER.items()}
+_TWO_READINGS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_MARK_NAMES = {".": "points", ",": "commas"}
+
+
+def _tidy(text: Any) -> Any:
+    return text.str.normalize("NFKC").str.strip_chars().str.replace_all("−", "-", literal=True)
+
+
+def shown_mark(text: Any) -> str | None:
+    """The decimal mark of the first cell that is a number with one mark and not with the other."""
+    for cells in (text[:64], text[64:]):
+        cells = _tidy(cells.filter(cells.str.contains("[.,．，]")))
+        point, comma = (cells.str.contains(_SPELLING[mark]).to_numpy() for mark in ".,")
+        if (point != comma).any():
+            return "." if point[np.argmax(point != comma)] else ","
+    return None
+
+
+@dataclass
+class Numbers:
+    """Reads one table's numbers. Each column's decimal mark is settled once, for all its blocks and files."""
+
+    wanted: Wanted
+    scan: Scan
+    marks: dict[str, str | None] = field(default_factory=dict)
+
+    def read(self, grid: Grid, position: int, faults: list[Fault]) -> tuple[Floats, bool]:
+        """The column, with NaN for a missing cell, and whether it is known to have none."""
+        column = grid.column(position)
+        array = as_array(column)
+        if array is not None and array.ndim == 1 and array.dtype.kind != "M":
+            values = array.astype(float, copy=False)
+        elif is_text(column):
+            values = self._parse(column, grid, position, faults)
+        else:
+            values = self._read_objects(column, grid, position, faults)
+        return self._finish(values, grid, position, faults)
+
+    def read_vector(self, grid: Grid, position: int, size: int, faults: list[Fault]) -> tuple[Floats, bool]:
+        """A column that holds whole vectors, as (components, rows)."""
+        column = grid.column(position)
+        array = column if isinstance(column, np.ndarray) else column.to_numpy()
+        with suppress(TypeError, ValueError):
+            if array.dtype == object:
+                array = np.array([np.full(size, np.nan) if _is_empty(cell) else cell for cell in array], float)
+            if array.shape == (grid.count, size) and array.dtype.kind in "biuf":
+                values, complete = self._finish(array.astype(float, copy=False), grid, position, faults)
+                return values.T, complete
+        if size == 1 or not grid.count:
+            values, complete = self.read(grid, position, faults) if grid.count else (np.empty(0), True)
+            return values.reshape(size, grid.count), complete
+        name = grid.names[position]
+        hint = f"Give an array of shape (rows, {size}), or one column for each component."
+        faults.append(Fault(f"column {shown(name)} needs {size} numbers in each row", None, hint, grid.header_place))
+        return np.zeros((size, grid.count)), True
+
+    def _finish(self, values: Floats, grid: Grid, position: int, faults: list[Fault]) -> tuple[Floats, bool]:
+        for marker in self._missing_numbers:
+            if (marked := values == marker).any():
+                values = np.where(marked, np.nan, values)
+        flat = values.ravel("K") if values.ndim > 1 else values
+        with np.errstate(all="ignore"):
+            if math.isfinite(flat @ flat):  # the quickest pass that finds both NaN and infinity
+                return values, True
+        infinite = np.isinf(values)
+        faults += grid.cell_faults(position, infinite.reshape(grid.count, -1).any(axis=1), "is not a finite number")
+        return values, False
+
+    @cached_property
+    def _missing_numbers(self) -> list[float]:
+        numbers = []
+        for marker in self.wanted.options.missing:
+            with suppress(ValueError):
+                numbers.append(float(marker))
+        return numbers
+
+    def _read_objects(self, column: Column, grid: Grid, position: int, faults: list[Fault]) -> Floats:
+        coded = as_coded(column)
+        values, texts = np.full(len(coded.values), np.nan), np.full(len(coded.values), None, object)
+        for code, value in enumerate(coded.values):
+            if isinstance(value, float | np.floating | np.bool_) or (isinstance(value, int) and abs(value) < 1e308):
+                values[code] = value
+            else:
+                texts[code] = cell_text(value) or None
+        if not any(texts):
+            return values[coded.codes]
+        import polars as pl
+
+        parsed = self._parse(pl.Series(texts[coded.codes].tolist(), dtype=pl.String), grid, position, faults)
+        return np.where(np.isnan(parsed), values[coded.codes], parsed)
+
+    def _parse(self, text: Any, grid: Grid, position: int, faults: list[Fault]) -> Floats:
+        mark = self._mark(text, loose(grid.names[position]))
+        values: NDArray[Any] = np.full(len(text), np.nan)
+        left = text.is_not_null().to_numpy()
+        if mark == ".":
+            plain = text.cast(float, strict=False)
+            if plain.null_count() == text.null_count():
+                return plain.to_numpy()
+            values, left = plain.to_numpy(writable=True), left & plain.is_null().to_numpy()
+        cells = _tidy(text.filter(left))
+        markers = [marker.strip().lower() for marker in (*MISSING_MARKERS, *self.wanted.options.missing)]
+        missing = cells.str.to_lowercase().is_in(markers).to_numpy()
+        twofold = cells.str.contains(_TWO_READINGS).to_numpy() & (mark is None) & ~missing
+        mark = mark or "."
+        digits = cells.str.replace_all(f"[{_OTHER[mark]} '’]", "").str.replace(",", ".", literal=True)
+        good = cells.str.contains(_SPELLING[mark]).to_numpy() & ~missing
+        values[left] = np.where(good, digits.cast(float, strict=False).to_numpy(), np.nan)
+        bad = ~missing & np.isnan(values[left])
+        mixed = bad & cells.str.contains(_SPELLING[_OTHER[mark]]).to_numpy()
+
+        def report(which: Mask, problem: str, hint: str) -> None:
+            rows = np.zeros(len(text), bool)
+            rows[left] = which
+            faults.extend(grid.cell_faults(position, rows, problem, hint))
+
+        if twofold.any():
+            first = cells[int(twofold.argmax())]
+            readings = f"{first.replace(',', '').replace('.', '')} or {first.replace(',', '.')}"
+            hint = "The file does not show which mark is decimal. Save its numbers with no thousands marks, and points."
+            report(np.arange(len(cells)) == twofold.argmax(), f"could be {readings}", hint)
+        report(mixed, f"is not a number where others have decimal {_MARK_NAMES[mark]}", "Use one decimal mark.")
+        report(bad & ~mixed, "is not a number", 'If it stands for no value, name it with `missing "…"` in `data`.')
+        return values
+
+    def _mark(self, text: Any, name: str) -> str | None:
+        """None where the column has cells with two readings, and nothing in the table chooses between them."""
+        if name in self.marks:
+            return self.marks[name]
+        mark = shown_mark(text)
+        if mark is None:
+            twofold = _tidy(text.filter(text.str.contains("[.,．，]")))
+            if not twofold.str.contains(_TWO_READINGS).any():
+                return "."  # either would do, so far
+            own, commas = self._survey.get(name, (None, False))
+            others = {mark for mark, _ in self._survey.values()} - {None}
+            mark = own or (others.pop() if len(others) == 1 else None if others or commas else ".")
+        self.marks[name] = mark
+        return mark
+
+    @cached_property
+    def _survey(self) -> dict[str, tuple[str | None, bool]]:
+        """For each column of numbers, the mark that it shows and whether it has commas."""
+        found: dict[str, tuple[str | None, bool]] = {}
+        for name, text in self._text_columns():
+            mark, commas = found.get(name, (None, False))
+            if mark is None:
+                found[name] = shown_mark(text), commas or bool(text.str.contains(r"\d,\d").any())
+        return found
+
+    def _text_columns(self) -> Iterator[tuple[str, Any]]:
+        import polars as pl
+
+        for grid in self.scan():
+            for position, name in enumerate(grid.names):
+                column, label = grid.column(position), self.wanted.label_of(name)
+                if not is_text(column):
+                    values = as_coded(column).values if as_array(column) is None else []
+                    column = pl.Series([value for value in values if isinstance(value, str)], dtype=pl.String)
+                # Another column counts only if it holds nothing but numbers, and not a list such as `1,2` among words.
+                other = label not in self.wanted.continuous
+                if not other or column[:1000].str.contains(r"^[-+−\d\s.,'’]*$|^NA$").all():
+                    yield loose(name), column
+
+
+def _is_empty(cell: object) -> bool:
+    return np.ndim(cell) == 0 and not cell_text(cell)  # type: ignore[arg-type]

@@ -1,0 +1,217 @@
+"""Reading a table for a model: whole, or in batches."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from bndsl.tables.cells import Mask
+from bndsl.tables.conversion import Block, Converter
+from bndsl.tables.grid import Grid, raise_faults
+from bndsl.tables.header import Wanted
+from bndsl.tables.sequences import Arrangement, arrange
+from bndsl.tables.sources import read_grids
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.steps import TableOptions
+from bndsl_grammar.diagnostics import Fault, error
+
+_NO_OPTIONS = TableOptions()
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    rows: Rows
+    states: dict[str, tuple[str, ...]]  # of the variables that declare none; `rows` numbers them in this order
+    unused_columns: tuple[str, ...]
+    missing: dict[str, int]  # by label, for the columns that have missing cells
+    absent: tuple[str, ...]  # the labels that have no column
+    notes: tuple[str, ...]
+    sequences: tuple[str, ...]  # what the `by` column calls each
+    grids: tuple[Grid, ...]  # the table as it came
+    source_rows: Ints | None  # for each of `rows`, its row in the grids, or -1 if it has none; None if they are alike
+    whole: bool = True  # rather than a batch
+
+
+@dataclass(frozen=True, eq=False)
+class _RowsOfFiles(Rows):
+    """Its lines count on from one file to the next."""
+
+    files: tuple[tuple[str, int], ...] = ()  # each with the number of lines before it
+
+    def place(self, row: int) -> str:
+        assert self.lines is not None
+        name, before = next(file for file in reversed(self.files) if file[1] < self.lines[row])
+        return f"{name}:{self.lines[row] - before}"
+
+
+def read_table(
+    source: object,
+    network: Network,
+    options: TableOptions = _NO_OPTIONS,
+    *,
+    absent_ok: bool = False,
+    inherited: bool = False,
+    ignore: Collection[str] = (),
+) -> Table:
+    """Read a path, a glob, a frame or a dict of columns.
+
+    `absent_ok` reads for `predict`: a variable may have no column, and every row that can be answered is kept.
+    `inherited` says that the options were written for another table, so those that do not fit this one are dropped.
+    The variables in `ignore` are not read.
+    """
+    wanted, grids = Wanted(network, options, absent_ok, inherited, ignore), list[Grid]()
+    for grid in read_grids(source, wanted, whole=True):
+        if not grids:
+            wanted.layout(grid)  # the wrong file is refused before the rest of it is read
+        grids.append(grid)
+    converter = Converter(wanted, grids.__iter__)
+    table = _assemble([converter.convert(grid) for grid in grids], converter)
+    _require_rows(table.rows.count, wanted, grids[0])
+    return table
+
+
+def read_batches(
+    source: object,
+    network: Network,
+    options: TableOptions = _NO_OPTIONS,
+    *,
+    absent_ok: bool = False,
+    inherited: bool = False,
+    ignore: Collection[str] = (),
+) -> Iterator[Table]:
+    """As `read_table`, in batches of a few million cells. States that come from the data cost one more pass.
+
+    A series comes in one batch, as do a frame and a workbook. With `absent_ok` a batch may have no rows.
+    """
+    if network.dynamic:
+        yield read_table(source, network, options, absent_ok=absent_ok, inherited=inherited, ignore=ignore)
+        return
+    wanted, count = Wanted(network, options, absent_ok, inherited, ignore), 0
+    converter = Converter(wanted, lambda: read_grids(source, wanted, whole=False))
+    for grid in read_grids(source, wanted, whole=False):
+        table = _assemble([converter.convert(grid)], converter)
+        count += table.rows.count
+        if table.rows.count or absent_ok:
+            yield replace(table, whole=False)
+    _require_rows(count, wanted, grid)
+
+
+def _require_rows(count: int, wanted: Wanted, grid: Grid) -> None:
+    if not count and not wanted.absent_ok:
+        weighted = " with a weight above 0" if "weight" in wanted.clauses else ""
+        raise error(f"the table has no rows{weighted}", place=grid.header_place)
+
+
+def _assemble(blocks: list[Block], converter: Converter) -> Table:
+    wanted, rows = converter.wanted, _join(blocks)
+    complete = set.intersection(*(block.complete for block in blocks))
+    if wanted.network.dynamic:
+        arranged = arrange(rows, blocks, converter)
+        complete = complete if arranged.source_rows is None else set()
+    elif wanted.absent_ok and not any(variable.role is Role.INPUT for variable in wanted.observed):
+        arranged = Arrangement(rows, None)  # a row that says nothing still has an answer
+    elif complete:
+        arranged = Arrangement(rows, None)
+    else:
+        arranged = _keep(Arrangement(rows, None), ~_empty_rows(rows, blocks))
+    arranged = _weighted(arranged, wanted)
+    absent = tuple(dict.fromkeys(label for block in blocks for label in block.layout.absent))
+    return Table(
+        rows=arranged.rows,
+        states=converter.states,
+        unused_columns=tuple(dict.fromkeys(b.grid.names[position] for b in blocks for position in b.layout.unused)),
+        missing={label: count for label, count in _missing_cells(arranged, wanted, complete) if label not in absent},
+        absent=absent,
+        notes=tuple(dict.fromkeys(note for block in blocks for note in (*block.grid.notes, *block.layout.notes))),
+        sequences=arranged.sequences,
+        grids=tuple(block.grid for block in blocks),
+        source_rows=arranged.source_rows,
+    )
+
+
+def _join(blocks: list[Block]) -> Rows:
+    first = blocks[0]
+    if len(blocks) == 1:
+        return Rows(first.grid.count, first.columns, first.weights, origin=first.grid.origin, lines=first.grid.lines)
+    columns = {}
+    for name, like in {name: column for block in blocks for name, column in block.columns.items()}.items():
+        empty = np.nan if like.ndim > 1 else MISSING_STATE
+        parts = [
+            b.columns[name] if name in b.columns else np.full((*like.shape[:-1], b.grid.count), empty) for b in blocks
+        ]
+        columns[name] = np.concatenate(parts, axis=-1)
+    weights = None
+    if any(block.weights is not None for block in blocks):
+        weights = np.concatenate([np.ones(b.grid.count) if b.weights is None else b.weights for b in blocks])
+    grids: list[Any] = [block.grid for block in blocks]
+    last_lines = {grid.origin: int(grid.lines[-1]) for grid in grids if grid.count}
+    before = dict(zip(last_lines, accumulate(last_lines.values(), initial=0), strict=False))
+    lines = np.concatenate([grid.lines + before.get(grid.origin, 0) for grid in grids])
+    return _RowsOfFiles(
+        len(lines), columns, weights, origin=first.grid.origin, lines=lines, files=tuple(before.items())
+    )
+
+
+def _holes(column: Any) -> Mask:
+    """Of shape (components, rows)."""
+    return np.isnan(column) if column.ndim > 1 else column[None] == MISSING_STATE
+
+
+def _empty_rows(rows: Rows, blocks: list[Block]) -> Mask:
+    empty = np.ones(rows.count, bool)
+    for column in rows.columns.values():  # these are quicker to look at than the grids, and mostly settle it
+        empty &= _holes(column).all(axis=0)
+        if not empty.any():
+            return empty
+    return np.concatenate([block.grid.empty_rows() for block in blocks])
+
+
+def _keep(arranged: Arrangement, keep: Mask) -> Arrangement:
+    """Of a series, whole sequences are kept or dropped."""
+    if keep.all():
+        return arranged
+    rows, index, bounds, sequences = arranged.rows, np.flatnonzero(keep), None, arranged.sequences
+    if rows.bounds is not None:
+        kept = keep[rows.bounds[:-1]]
+        bounds = np.r_[0, np.cumsum(np.diff(rows.bounds)[kept])]
+        sequences = tuple(name for name, stays in zip(sequences, kept, strict=True) if stays)
+    source_rows = index if arranged.source_rows is None else arranged.source_rows[index]
+    return Arrangement(rows.take(index, bounds), source_rows, sequences)
+
+
+def _weighted(arranged: Arrangement, wanted: Wanted) -> Arrangement:
+    """A row of weight 0 never happened, so it must not count as impossible either."""
+    rows = arranged.rows
+    if rows.weights is None:
+        return arranged
+    if wanted.absent_ok:
+        return replace(arranged, rows=replace(rows, weights=None))
+    message = f"column `{wanted.clauses['weight']}` gives the row no weight"
+    empty = np.flatnonzero(np.isnan(rows.weights))[:3]
+    raise_faults([Fault(message, hint="Write how often it was seen.", place=rows.place(row)) for row in empty])
+    return _keep(arranged, rows.weights > 0)
+
+
+def _missing_cells(arranged: Arrangement, wanted: Wanted, complete: set[str]) -> list[tuple[str, int]]:
+    """Counts them, and refuses those of inputs."""
+    rows, counts, faults = arranged.rows, [], []
+    for variable in (v for v in wanted.observed if v.name in rows.columns and v.name not in complete):
+        for label, holes in zip(variable.labels, _holes(rows.columns[variable.name]), strict=True):
+            if count := int(np.count_nonzero(holes)):
+                counts.append((label, count))
+            if count and variable.role is Role.INPUT:
+                row = int(holes.argmax())
+                added = arranged.source_rows is not None and arranged.source_rows[row] < 0
+                where = "in the step that `every` adds after this row" if added else "in this row"
+                others = f", and in {count - 1:,} more" if count > 1 else ""
+                example = "Cat(p)" if variable.discrete else "N(m, v)"
+                hint = f"An input is always given. Fill it in, or give it a distribution (`~ {example}`) instead."
+                faults.append(Fault(f"the input `{label}` is empty {where}{others}", hint=hint, place=rows.place(row)))
+    raise_faults(faults)
+    return counts

@@ -1,0 +1,199 @@
+"""The rows of a table as the steps of sequences: `by`, `time` and `every`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bndsl.tables.cells import MISSING_MARKERS, Coded, Mask, as_array, as_coded, cell_text, without_point_zero
+from bndsl.tables.conversion import Block, Converter
+from bndsl.tables.grid import raise_faults, shown
+from bndsl.tables.times import Times, parse_dates, step_numbers
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_grammar.diagnostics import Error, Fault, error
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    rows: Rows
+    source_rows: Ints | None  # for each of the rows, the table's row, or -1 for a step that `every` added
+    sequences: tuple[str, ...] = ()
+
+
+def arrange(rows: Rows, blocks: list[Block], converter: Converter) -> Arrangement:
+    """`rows` are those of the blocks, in the table's order."""
+    clauses, every = blocks[0].layout.clauses, converter.wanted.options.every
+    if any(block.layout.clauses.keys() != clauses.keys() for block in blocks):
+        raise error("only some of the files have the columns that `by`, `time` and `weight` name")
+    if every is not None and converter.wanted.options.time is None:
+        raise error("`every` needs to know each row's time", hint='Name its column: `time "date"`.')
+    if not rows.count or not clauses.keys() & {"by", "time"}:
+        return Arrangement(_spread_static(rows, converter), None)
+    empty = np.concatenate([block.grid.empty_rows() for block in blocks])
+    sequence, names = _sequence_numbers(blocks, empty) if "by" in clauses else (np.zeros(rows.count, np.intp), [])
+    index = np.flatnonzero(~empty if "time" in clauses else sequence >= 0)
+    steps = None
+    if "time" in clauses and len(index):
+        times = _read_times(blocks, index, converter)
+        order = np.lexsort((times.order, sequence[index]))
+        index, times = index[order], times.take(order)
+        steps = _steps(times, every, sequence[index], _complainer(blocks, "time", index), rows.take(index).place)
+    else:
+        index = index[np.argsort(sequence[index], kind="stable")]
+    bounds = np.searchsorted(sequence[index], np.arange(max(len(names), 1) + 1))
+    rows = rows.take(index, bounds)
+    if steps is not None:
+        rows, index = _with_gaps(rows, index, steps)
+    rows = _spread_static(rows, converter)
+    return Arrangement(rows if names else replace(rows, bounds=None), index, tuple(names))
+
+
+def _complainer(blocks: list[Block], clause: str, index: Ints) -> Callable[[int, str, str], Error]:
+    def complain(row: int, problem: str, hint: str) -> Error:
+        row = int(index[row])
+        for block in blocks:
+            if row < block.grid.count:
+                break
+            row -= block.grid.count
+        bad = np.arange(block.grid.count) == row
+        return Error(*block.grid.cell_faults(block.layout.clauses[clause], bad, problem, hint))
+
+    return complain
+
+
+def _texts(blocks: list[Block], clause: str) -> Coded:
+    """The clause's column over all the blocks, without outer spaces."""
+    numbers: dict[str, int] = {}
+    codes = []
+    for block in blocks:
+        coded = as_coded(block.grid.column(block.layout.clauses[clause]))
+        texts = (without_point_zero(cell_text(value).strip()) for value in coded.values)
+        codes.append(np.array([numbers.setdefault(text, len(numbers)) for text in texts])[coded.codes])
+    return Coded(np.concatenate(codes), list(numbers))
+
+
+def _sequence_numbers(blocks: list[Block], empty: Mask) -> tuple[Ints, list[str]]:
+    """Each row's sequence, in order of first appearance. An empty row belongs to the one round it, or else to none."""
+    codes, texts = _texts(blocks, "by")
+    filled = np.flatnonzero(~empty)
+    if (nameless := codes[filled] == texts.index("")).any():
+        raise _complainer(blocks, "by", filled)(int(nameless.argmax()), "names no sequence", "Fill it in on every row.")
+    used, firsts = np.unique(codes[filled], return_index=True)
+    used = used[np.argsort(firsts)]
+    numbers = np.full(len(texts), -1)
+    numbers[used] = np.arange(len(used))
+    sequence, holes = numbers[codes], np.flatnonzero(empty)
+    padded, after = np.r_[-1, sequence[filled], -1], np.searchsorted(filled, holes)
+    sequence[holes] = np.where(padded[after] == padded[after + 1], padded[after], -1)
+    return sequence, [texts[code] for code in used]
+
+
+def _read_times(blocks: list[Block], index: Ints, converter: Converter) -> Times:
+    """The times of the rows that `index` lists."""
+    complain, absent = _complainer(blocks, "time", index), ("gives no time", "Every row needs one.")
+    arrays: list[Any] = [as_array(block.grid.column(block.layout.clauses["time"])) for block in blocks]
+    if any(array is None or array.ndim > 1 for array in arrays) or len({array.dtype.kind for array in arrays}) > 1:
+        codes, texts = _texts(blocks, "time")
+        used, firsts, codes = np.unique(codes[index], return_index=True, return_inverse=True)
+        texts, complain_of_text = [texts[code] for code in used], _complainer(blocks, "time", index[firsts])
+        for row, text in enumerate(texts):
+            if text in MISSING_MARKERS:
+                raise complain_of_text(row, *absent)
+        if all(re.fullmatch(r"-?[0-9]{1,19}", text) and abs(int(text)) < 2**63 for text in texts):
+            return Times(np.array(list(map(int, texts)))[codes])
+        numeric = r"[-+−]?[\d\s']*(?:[.,]\d{3})*[.,]?\d*(?:[eE][-+]?\d+)?"
+        if 2 * sum(len(text) < 40 and bool(re.fullmatch(numeric, text)) for text in texts) <= len(texts):
+            return parse_dates(texts, complain_of_text).take(codes)
+        faults: list[Fault] = []
+        arrays = [converter.numbers.read(block.grid, block.layout.clauses["time"], faults)[0] for block in blocks]
+        raise_faults(faults)
+    times = np.concatenate(arrays)[index]
+    if (bad := ~np.isfinite(times)).any():
+        raise complain(int(bad.argmax()), *absent)
+    return (
+        Times(times, times) if times.dtype.kind == "M" else Times(times.astype(int) if times.dtype == bool else times)
+    )
+
+
+def _steps(
+    times: Times,
+    every: str | None,
+    sequence: Ints,
+    complain: Callable[[int, str, str], Error],
+    place: Callable[[int], str],
+) -> Ints | None:
+    """Refuses a repeated time, and under `every` gives each row's step in its sequence."""
+
+    def refuse_repeats(values: Any, problem: str) -> None:
+        repeated = (values[1:] <= values[:-1]) & (sequence[1:] == sequence[:-1])
+        if repeated.any():
+            hint = 'Keep one of the rows. If the table holds several sequences, name their column with `by "…"`.'
+            raise complain(int(repeated.argmax()) + 1, f"{problem} of {place(int(repeated.argmax()))}", hint)
+
+    refuse_repeats(times.order, "repeats the time")
+    if every is None:
+        return None
+    steps = step_numbers(times, every, np.searchsorted(sequence, sequence), complain)
+    refuse_repeats(steps, f"repeats the step (`every {every}`)")
+    return steps
+
+
+def _with_gaps(rows: Rows, index: Ints, steps: Ints) -> tuple[Rows, Ints]:
+    """Adds an empty row for each absent step. It takes the place, in messages, of the row before it."""
+    bounds = rows.sequence_bounds
+    lengths = steps[bounds[1:] - 1] + 1
+    count = lengths.sum(dtype=float)
+    if count == rows.count:
+        return rows, index
+    width = 4 + sum(column.size // rows.count for column in rows.columns.values())
+    require_memory(16 * width * count, f"a series of {count:,.0f} steps", hint="Check `every` against the times.")
+    starts = np.r_[0, np.cumsum(lengths)]
+    present = np.zeros(int(count), bool)
+    present[steps + np.repeat(starts[:-1], np.diff(bounds))] = True
+    before = np.cumsum(present) - 1
+    rows = rows.take(before, starts)
+    for column in rows.columns.values():
+        column[..., ~present] = np.nan if column.ndim > 1 else MISSING_STATE
+    return rows, np.where(present, index[before], -1)
+
+
+def _spread_static(rows: Rows, converter: Converter) -> Rows:
+    """Gives every row of a sequence the weight, and the values of static variables, that any of its rows has."""
+    columns, faults = dict(rows.columns), []
+
+    def spread(values: Any, given: Mask, label: str, text: Callable[[Any], str]) -> Any:
+        bounds = rows.sequence_bounds
+        first = np.minimum.reduceat(np.where(given, np.arange(rows.count), rows.count), bounds[:-1])
+        first = np.repeat(np.where(first == rows.count, bounds[:-1], first), np.diff(bounds))
+        for row in np.flatnonzero(given & (values != values[first]))[:1]:
+            here, there = text(values[row]), text(values[first[row]])
+            message = (
+                f"{label} has one value for each sequence, but is {here} here and {there} at {rows.place(first[row])}"
+            )
+            faults.append(Fault(message, hint='Does `by "…"` tell the sequences apart?', place=rows.place(row)))
+        return values[first]
+
+    def number(value: float) -> str:
+        return shown(cell_text(value))
+
+    if not rows.count:
+        return rows
+    for name, column in rows.columns.items():
+        variable = converter.wanted.network.variables[name]
+        if variable.dynamic:
+            continue
+        if variable.discrete:
+            states = list(map(shown, converter.readers[name].states))
+            columns[name] = spread(column, column != MISSING_STATE, f"`{name}`", states.__getitem__)
+        else:
+            parts = zip(column, variable.labels, strict=True)
+            columns[name] = np.stack([spread(part, ~np.isnan(part), f"`{label}`", number) for part, label in parts])
+    weights = None if rows.weights is None else spread(rows.weights, ~np.isnan(rows.weights), "the weight", number)
+    raise_faults(faults)
+    return replace(rows, columns=columns, weights=weights)

@@ -1,0 +1,145 @@
+"""Grids from a path, a glob, a frame or a dict."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+
+from bndsl.files import matching_paths, require_regular_file
+from bndsl.tables.cells import Column, library
+from bndsl.tables.grid import Budget, Grid, file_grid
+from bndsl.tables.header import Wanted
+from bndsl_grammar.diagnostics import error, listing
+
+BATCH_CELLS = 2**21
+_WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_grids(source: object, wanted: Wanted, *, whole: bool) -> Iterator[Grid]:
+    """At least one grid. With `whole`, the caller keeps them all, so their sum must fit in memory."""
+    if not isinstance(source, str | os.PathLike):
+        yield _frame_grid(source)
+        return
+    budget = Budget(whole)
+    for path in matching_paths(source):
+        with _library_faults(path), require_regular_file(path).open("rb") as file:
+            yield from _file_grids(file, path, wanted, budget)
+
+
+@contextmanager
+def _library_faults(path: str) -> Iterator[None]:
+    from zipfile import BadZipFile
+
+    from polars.exceptions import PanicException, PolarsError
+
+    damage = (OSError, EOFError, zlib.error, BadZipFile, PolarsError, PanicException, RuntimeError, ValueError)
+    try:
+        yield
+    except damage as cause:
+        reason = str(cause).partition("\n")[0]
+        raise error(f"cannot read the file: {reason}", hint="Is it damaged, or cut short?", place=path) from None
+
+
+def _file_grids(file: IO[bytes], path: str, wanted: Wanted, budget: Budget) -> Iterator[Grid]:
+    """The first bytes tell the format, since extensions are often wrong."""
+    size = max(os.fstat(file.fileno()).st_size, 1)
+    stream: Any = gzip.GzipFile(fileobj=file) if _start(file).startswith(b"\x1f\x8b") else file
+    start = _start(stream)
+    if start in _WORKBOOK_STARTS:
+        from bndsl.tables.workbook import read_workbook
+
+        yield from read_workbook(_unpack(stream, file, size, path), path, wanted, budget)
+    elif wanted.options.sheet is not None and not wanted.inherited:
+        raise error("`sheet` is for an Excel workbook, and this file is not one", place=path)
+    elif start == b"PAR1" and not path.lower().endswith((".csv", ".tsv", ".txt")):
+        yield from _parquet_grids(None if stream is file else _unpack(stream, file, size, path), path, budget)
+    else:
+        from bndsl.tables.delimited import read_delimited
+
+        yield from read_delimited(stream, path, wanted, budget, lambda: file.tell() / size)
+
+
+def _start(stream: IO[bytes]) -> bytes:
+    start = stream.read(4)
+    stream.seek(0)
+    return start
+
+
+def _unpack(stream: IO[bytes], file: IO[bytes], size: int, path: str) -> bytes:
+    budget, data = Budget(whole=True), io.BytesIO()
+    while chunk := stream.read(2**24):
+        data.write(chunk)
+        budget.spend(len(chunk), path, data.tell() * (size / file.tell() - 1))
+    return data.getvalue()
+
+
+def _parquet_grids(unpacked: bytes | None, path: str, budget: Budget) -> Iterator[Grid]:
+    import polars as pl
+
+    scan = pl.scan_parquet(unpacked or os.path.realpath(path), glob=False, hive_partitioning=False)
+    schema, count = scan.collect_schema(), scan.select(pl.len()).collect().item()
+    if budget.whole or not count:
+        budget.spend(count * sum(16 if kind.is_numeric() else 24 for kind in schema.values()), path)
+        frames: Any = [scan.collect()]
+    else:
+        frames = scan.collect_batches(chunk_size=max(BATCH_CELLS // len(schema), 1))
+    start = 1
+    for frame in frames:
+        yield file_grid(frame, frame.columns, path, start + np.arange(frame.height), None)
+        start += frame.height
+
+
+def _frame_grid(source: Any) -> Grid:
+    if isinstance(source, Mapping):
+        return _dict_grid(source)
+    if library(source) == "pandas" and source.ndim == 2:
+        names, columns = list(source.columns), [column for _, column in source.items()]
+        # A named index is a column that `set_index` moved.
+        levels = [name for name in source.index.names if name is not None and name not in names]
+        columns += [source.index.get_level_values(name).to_series() for name in levels]
+        return Grid(tuple(map(str, names + levels)), columns.__getitem__, len(source), source)
+    frame = source if library(source) == "polars" and hasattr(source, "to_series") else _as_polars(source)
+    return Grid(tuple(frame.columns), frame.to_series, frame.height, source)
+
+
+def _as_polars(source: Any) -> Any:
+    import narwhals
+
+    frame = narwhals.from_native(source, pass_through=True)
+    if not isinstance(frame, narwhals.DataFrame | narwhals.LazyFrame):
+        hint = "Give a path, a pandas or polars frame, or a dict of columns."
+        raise error(f"a `{type(source).__name__}` is not a table", hint=hint)
+    return (frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame).to_polars()
+
+
+def _dict_grid(source: Mapping[Any, Any]) -> Grid:
+    names = tuple(map(str, source))
+    columns = [_dict_column(name, values) for name, values in zip(names, source.values(), strict=True)]
+    by_length = {len(column): name for name, column in zip(names, columns, strict=True)}
+    if len(by_length) > 1:
+        lengths = ", ".join(f"`{name}` has {length:,}" for length, name in by_length.items())
+        raise error(f"the columns differ in their number of rows: {lengths}")
+    return Grid(names, columns.__getitem__, next(iter(by_length), 0), source)
+
+
+def _dict_column(name: str, values: Any) -> Column:
+    if library(values) in ("pandas", "polars") and hasattr(values, "to_frame") and hasattr(values, "dtype"):
+        return values if hasattr(values, "iloc") or library(values) == "polars" else values.to_series()
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(float).filled(np.nan) if values.dtype.kind in "iuf" else values.tolist()
+    if hasattr(values, "__array__") and (array := np.asarray(values)).ndim in (1, 2):
+        return array[:, 0] if array.shape[1:] == (1,) else array
+    if not isinstance(values, list | tuple | range):
+        raise error(f"column {listing([name])} must be a list or an array, with one item for each row")
+    # NumPy would make text of a list that mixes text and numbers.
+    kinds = set(map(type, values))
+    if kinds and all(issubclass(kind, float) for kind in kinds):
+        return np.array(values)
+    return np.fromiter(values, object, len(values))

@@ -1,0 +1,130 @@
+"""Cells as states, and the states of variables that take them from the data."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from decimal import Decimal
+from difflib import get_close_matches
+from functools import cached_property
+
+import numpy as np
+
+from bndsl.tables.cells import MISSING_MARKERS, as_coded, cell_text, without_point_zero
+from bndsl.tables.grid import Grid, Scan, raise_faults, shown
+from bndsl.tables.header import Wanted, loose
+from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.rows import MISSING_STATE
+from bndsl_grammar.diagnostics import Fault, error, listing
+
+FOUND_STATES = 100
+_NO_STATE = -2
+_NUMBER = re.compile(r"[+-]?\d{1,40}(\.\d{1,40})?(e[+-]?\d{1,3})?")
+
+
+def _key(text: str) -> str | Decimal:
+    """Equal for two spellings of one state."""
+    text = without_point_zero(loose(text).replace("−", "-"))
+    return Decimal(text) if _NUMBER.fullmatch(text) else text
+
+
+_MISSING_KEYS = set(map(_key, MISSING_MARKERS))
+# With no declaration to say otherwise, `Na` is sodium.
+_MISSING_TEXTS = {spelling for marker in MISSING_MARKERS for spelling in (marker, marker.lower(), marker.upper())}
+
+
+class StateReader:
+    """Reads the cells of one discrete variable."""
+
+    def __init__(self, name: str, states: Sequence[str], missing: Sequence[str], found: bool = False) -> None:
+        self.name, self.states, self.found = name, states, found
+        self.exact = {state: number for number, state in enumerate(states)}
+        self.missing = missing
+
+    def read(self, grid: Grid, position: int, faults: list[Fault]) -> Ints:
+        coded = as_coded(grid.column(position), self.states)
+        numbers = np.array([self._number(value) for value in coded.values])[coded.codes]
+        if len(numbers) and numbers.min() == _NO_STATE:
+            bad = numbers == _NO_STATE
+            near = get_close_matches(cell_text(coded.values[coded.codes[bad.argmax()]])[:100], self.states[:1000], 1)
+            hint = f"Did you mean `{near[0]}`? " if near else ""
+            hint += (
+                f'The states are {listing(self.states)}. If a cell stands for no value, use `missing "…"` in `data`.'
+            )
+            faults += grid.cell_faults(position, bad, f"is not a state of `{self.name}`", hint)
+        return numbers
+
+    def _number(self, value: object) -> int:
+        text = cell_text(value)
+        if not text:
+            return MISSING_STATE
+        for spelling in (text, unicodedata.normalize("NFC", text).strip()):
+            if spelling in self.exact:
+                return self.exact[spelling]
+        key, marked = _key(text), set(map(_key, self.missing))
+        if self.found and (spelling in _MISSING_TEXTS or key in marked):
+            return MISSING_STATE
+        fitting = self._fitting.get(key, [])
+        if not fitting and len(self.states) == 2 and key in ("true", "false"):
+            truth = key == "true"
+            if set(self._fitting) == {0, 1}:
+                fitting = self._fitting[Decimal(truth)]
+            elif set(self._fitting) == {"no", "yes"} and not isinstance(value, str):
+                fitting = self._fitting["yes" if truth else "no"]
+        if len(fitting) == 1:
+            return fitting[0]
+        if (whole := without_point_zero(spelling)) in self.exact:
+            return self.exact[whole]
+        return MISSING_STATE if key in _MISSING_KEYS or key in marked else _NO_STATE
+
+    @cached_property
+    def _fitting(self) -> dict[str | Decimal, list[int]]:
+        fitting: dict[str | Decimal, list[int]] = {}
+        for number, state in enumerate(self.states):
+            fitting.setdefault(_key(state), []).append(number)
+        return fitting
+
+
+def find_states(wanted: Wanted, scan: Scan) -> dict[str, tuple[str, ...]]:
+    """The states of each variable that declares none, from the whole table."""
+    places: dict[str, dict[str, str]] = {v.name: {} for v in wanted.observed if v.states == ()}  # spelling to place
+    marked = set(map(_key, wanted.options.missing))
+    for grid in scan() if places else ():
+        layout = wanted.layout(grid)
+        for name in filter(layout.labels.__contains__, places):
+            coded, seen = as_coded(grid.column(layout.labels[name])), places[name]
+            for code in coded.present():
+                text = unicodedata.normalize("NFC", cell_text(coded.values[code]))
+                if text.strip() in _MISSING_TEXTS or _key(text) in marked:
+                    continue
+                text = text.replace(text.strip(), without_point_zero(text.strip()))
+                if text not in seen:
+                    seen[text] = grid.place(int(np.argmax(coded.codes == code)))
+                if len(seen) > FOUND_STATES:
+                    hint = f"Declare them (`{name} : {{a, b, …}}`), or if it is a measurement, give it `N(…)`."
+                    message = f"the data has more than {FOUND_STATES} states for `{name}`"
+                    raise error(message, hint=hint, place=grid.header_place)
+    raise_faults([fault for name, seen in places.items() for fault in _spelling_faults(name, seen)])
+    return {name: _in_order([text.strip() for text in seen]) for name, seen in places.items()}
+
+
+def _spelling_faults(name: str, places: dict[str, str]) -> list[Fault]:
+    hint = f"Declare the states: `{name} : {{a, b, …}}`."
+    if not places:
+        return [Fault(f"`{name}` takes its states from the data, which has no value for it", hint=hint)]
+    first: dict[str, str] = {}
+    return [
+        Fault(
+            f"column `{name}` holds {shown(text)} and {shown(other)}, which differ only in letter case or spaces",
+            hint=f"Spell them alike, or declare the states: `{name} : {{a, b, …}}`.",
+            place=place,
+        )
+        for text, place in places.items()
+        if (other := first.setdefault(loose(text), text)) != text
+    ]
+
+
+def _in_order(states: list[str]) -> tuple[str, ...]:
+    integers = all(re.fullmatch(r"[+-]?[0-9]{1,100}", state) for state in states)
+    return tuple(sorted(states, key=lambda state: (int(state) if integers else 0, state)))

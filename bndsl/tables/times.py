@@ -1,0 +1,180 @@
+"""The `time` column: numbers or dates as people spell them, and the step of each row under `every`."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta, timezone
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl.tables.cells import Mask
+from bndsl.tables.grid import shown
+from bndsl_compiler.ir.parameters import Ints
+from bndsl_grammar.diagnostics import Error, error, listing
+
+Complaint = Callable[[int, str, str], Error]  # from a row, the end of "… holds `x`, which …", and a hint
+
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600}
+_MONTHS = {"month": 1, "quarter": 3, "year": 12}
+_UNITS = (*_SECONDS, "day", "weekday", "week", *_MONTHS)
+_MONTH_NAMES = "january february march april may june july august september october november december"
+_CLOCK = re.compile(
+    r"(?:^|[t\s,]+)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*(?:([ap])\.?m\.?)?\s*(z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?$"
+)
+_WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?\s+")
+_ISO_HINT = "Write dates as 2024-01-31, or 2024-01-31 14:30."
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
+
+
+@dataclass(frozen=True)
+class Times:
+    order: NDArray[Any]  # numbers, or instants
+    local: NDArray[np.datetime64] | None = None  # what the clock on the wall showed; None for numbers
+
+    def take(self, index: Ints) -> Times:
+        return Times(self.order[index], None if self.local is None else self.local[index])
+
+
+def parse_dates(texts: list[str], complain: Complaint) -> Times:
+    """One order of day, month and year must fit them all, and no other may give other dates."""
+    try:
+        moments = list(map(datetime.fromisoformat, texts))
+    except ValueError:
+        moments = _parse_spelt(texts, complain)
+    offsets = [moment.utcoffset() for moment in moments]
+    if None in offsets and any(offset is not None for offset in offsets):
+        raise complain(offsets.index(None), "has no time zone, where other times have one", "Give all one, or none.")
+    local = np.array([(moment.replace(tzinfo=None) - _EPOCH) // _MICROSECOND for moment in moments], "M8[us]")
+    return Times(local - np.array([offset // _MICROSECOND if offset else 0 for offset in offsets], "m8[us]"), local)
+
+
+def _parse_spelt(texts: list[str], complain: Complaint) -> list[datetime]:
+    days, clocks = zip(*(_split_clock(text) for text in texts), strict=True)
+    distinct = dict.fromkeys(days)
+    readings = {order: {day: _parse_day(day, order) for day in distinct} for order in ("dmy", "mdy", "ymd")}
+    fitting = [reading for reading in readings.values() if None not in reading.values()]
+    if not fitting:
+        closest = max(readings.values(), key=lambda reading: sum(map(bool, reading.values())))
+        row = next(row for row, day in enumerate(days) if closest[day] is None)
+        alone = not any(reading[days[row]] for reading in readings.values())
+        problem = "is neither a date nor a number" if alone else "has its day and month in another order than the rest"
+        raise complain(row, problem, _ISO_HINT)
+    for other in fitting[1:]:
+        if (day := next((day for day in distinct if other[day] != fitting[0][day]), None)) is not None:
+            problem = f"is ambiguous: the date could be {fitting[0][day]} or {other[day]}"
+            raise complain(days.index(day), problem, f"No row shows whether the day or the month is first. {_ISO_HINT}")
+    dates: Any = fitting[0]
+    return [datetime.combine(dates[day], clock) for day, clock in zip(days, clocks, strict=True)]
+
+
+def _split_clock(text: str) -> tuple[str, time]:
+    text = unicodedata.normalize("NFKC", text).lower()
+    if match := _CLOCK.search(text):
+        hour, minute, second, fraction, half, utc, sign, zone_hours, zone_minutes = match.groups("")
+        shift = timedelta(hours=int(zone_hours or 0), minutes=int(zone_minutes or 0))
+        hours = int(hour) % 12 + 12 * (half == "p") if half else int(hour)
+        with suppress(ValueError):
+            zone = timezone(-shift if sign == "-" else shift) if utc or sign else None
+            clock = time(hours, int(minute), int(second or 0), int(fraction[:6].ljust(6, "0")), zone)
+            return text[: match.start()] or "1970-01-01", clock
+    return text, time()
+
+
+def _parse_day(text: str, order: str) -> date | None:
+    """The first day of the period that the text names, with three numbers read in this order if they leave a doubt."""
+    text = re.sub(r"(?<=\d)(?:st|nd|rd|th)\b|[年月日년월일]", " ", _WEEKDAY.sub("", text))
+    numbers, words = re.findall(r"\d+", text), re.findall(r"[^\d\s./,'-]+", text)
+    if len(words) > 1 or not 1 <= len(numbers) <= 3 or max(map(len, numbers)) > 4:
+        return None
+    word, values = "".join(words), list(map(int, numbers))
+    years = [int(number) for number in numbers if len(number) == 4]
+    rest = [int(number) for number in numbers if len(number) != 4]
+    months = [n for n, name in enumerate(_MONTH_NAMES.split(), 1) if len(word) >= 3 and name.startswith(word)]
+    with suppress(ValueError):
+        match years, rest:
+            case [year], [period] if word in ("", "m", "q"):
+                return date(year, 3 * period - 2 if word == "q" else period, 1)
+            case [year], [week] if word == "w":
+                return date.fromisocalendar(year, week, 1)
+            case [year], [] | [_] if months:
+                return date(year, months[0], rest[0] if rest else 1)
+            case [], [year] if months and re.fullmatch(r"[a-z]+[-']\d\d", text):  # as Excel shows months: Jan-24
+                return date(_full_year(year), months[0], 1)
+            case [], [day, year] if months:
+                return date(_full_year(year), months[0], day)
+            case [year], [first, second] if not word:
+                # Nobody writes the month first with points, or the day second after the year.
+                month_first = values[0] == year or (order == "mdy" and "." not in text)
+                return date(year, first, second) if month_first else date(year, second, first)
+            case [], [_, _, _] if not word:
+                parts = dict(zip(order, values, strict=True))
+                unlikely = (order == "mdy" and "." in text) or (
+                    order == "ymd" and ("-" not in text or len(numbers[0]) < 2)
+                )
+                return None if unlikely else date(_full_year(parts["y"]), parts["m"], parts["d"])
+    return None
+
+
+def _full_year(year: int) -> int:
+    """Two digits, as Excel reads them."""
+    return year + (2000 if year < 30 else 1900)
+
+
+def step_numbers(times: Times, every: str, first: Ints, complain: Complaint) -> Ints:
+    """How many steps each row lies after its sequence's first row, whose index `first` gives."""
+    unit, size = _interval(every)
+    if times.local is None and unit:
+        times = _packed_dates(times, unit, complain)
+    if times.local is None:
+        place: Any = times.order
+    elif not unit:
+        raise error(f"`every {every}` has no unit, and the times are dates", hint=f"Use {listing(_UNITS, 'or')}.")
+    elif unit in _SECONDS:
+        place, size = times.order.astype("M8[us]").astype(np.int64), size * _SECONDS[unit] * 1e6
+    elif unit in _MONTHS:
+        place = times.local.astype("M8[M]").astype(np.int64) // _MONTHS[unit]
+    elif unit == "weekday":
+        days = times.local.astype("M8[D]")
+        _refuse(~np.is_busday(days), complain, "is on a weekend", "Use `every day`.")
+        place = np.busday_count(days[first], days)
+    else:
+        place, size = times.local.astype("M8[D]").astype(np.int64), size * (7 if unit == "week" else 1)
+    with np.errstate(all="ignore"):
+        steps = (place - place[first]) / size
+        whole = np.round(steps)
+        off = ~(np.abs(steps - whole) < 1e-3)
+    _refuse(off, complain, f"is not a whole number of steps (`every {every}`) after its sequence's start", "")
+    _refuse(whole > 1e15, complain, f"is over 1e15 steps (`every {every}`) after its sequence's start", "")
+    if times.local is None and unit and whole.any() and not (np.diff(whole) == 1).any():
+        hint = f"Write the times as dates, or give their spacing as a number, such as `every 7`. {_ISO_HINT}"
+        raise complain(0, f"is a number that does not count {unit}s: no two rows are one apart", hint)
+    return whole.astype(np.intp)
+
+
+def _interval(every: str) -> tuple[str, float]:
+    """The unit, if there is one, and how many of it."""
+    number, unit = re.findall(r"^(.*?)\s*([a-z]*?)s?$", every.strip().lower(), re.DOTALL)[0]
+    with suppress(ValueError):
+        if (number or unit) and unit in (*_UNITS, "") and 0 < (size := float(number or 1)) < np.inf:
+            return unit, size
+    raise error(f"`every` does not know {shown(every)}", hint=f"Use a positive number, or {listing(_UNITS, 'or')}.")
+
+
+def _packed_dates(times: Times, unit: str, complain: Complaint) -> Times:
+    """Numbers such as 20240131 and 202401 are dates. Any others count the unit, as 1871 counts years."""
+    numbers = times.order
+    for scale, units in ((1, _UNITS), (100, _MONTHS)):
+        if unit in units and ((numbers % 1 == 0) & (numbers >= 1e7 / scale) & (numbers < 3e7 / scale)).all():
+            return parse_dates([str(int(number) * scale + (scale > 1)) for number in numbers], complain)
+    return times
+
+
+def _refuse(bad: Mask, complain: Complaint, problem: str, hint: str) -> None:
+    if bad.any():
+        raise complain(int(bad.argmax()), problem, hint)

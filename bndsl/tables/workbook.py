@@ -1,0 +1,172 @@
+"""Reading one sheet of an Excel workbook, and writing one."""
+
+from __future__ import annotations
+
+import io
+import math
+import re
+import zipfile
+from collections.abc import Iterable, Iterator
+from datetime import date, datetime, time
+from itertools import chain
+from typing import IO, Any
+
+import fastexcel
+import numpy as np
+import polars as pl
+
+from bndsl.tables.grid import Budget, Grid, file_grid, shown
+from bndsl.tables.header import HEADER_ROWS, Wanted, loose
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_grammar.diagnostics import error, listing
+
+_CELL = re.compile(rb"""\sr\s*=\s*["']([A-Za-z]*)(\d+)["'][^>/]*>(?!</)""")
+_ERROR_CELL = re.compile(rb'r="([A-Z]+)(\d+)"[^>]* t="e"[^>]*>(?:<f[^>]*/>|<f[^>]*>[^<]*</f>)?<v>(#[^<]*)<')
+_PLAIN_NUMBER = re.compile(r"(?=.{1,15}$)-?(0|[1-9][0-9]*)(\.0|\.[0-9]*[1-9])?")  # loses nothing as a number cell
+_SHEET_ROWS, _SHEET_COLUMNS = 2**20, 2**14
+_CELL_BYTES = 96  # the library's cell, and our three readings of it
+
+
+def read_workbook(data: bytes, origin: str, wanted: Wanted, budget: Budget) -> Iterator[Grid]:
+    archive = zipfile.ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None  # else the older `.xls`
+    if archive:
+        _require_room(archive, origin, budget)
+    try:
+        book = fastexcel.read_excel(data)
+        index, header, names, notes = _choose_sheet(book, origin, wanted)
+        text, numbers, flags = (_load(book, index, kind, header + 1) for kind in ("string", "float", "boolean"))
+    except fastexcel.FastExcelError as cause:
+        raise error(f"cannot read the workbook: {str(cause).splitlines()[0]}", place=origin) from None
+    if archive:
+        text = _with_errors(text, _sheet_part(archive, index), header + 1)
+    commas = any(cells.str.contains(r"^[-\d\s.]*\d(,\d+|\.\d+\.\d+)\s*$").any() for cells in text)
+    frame = pl.DataFrame([_column(text[name], numbers[name], flags[name], commas) for name in text.columns])
+    lines = header + 2 + np.arange(frame.height)
+    names = [names.get(position, "") for position in frame.columns]
+    filled = np.flatnonzero(~file_grid(frame, names, origin, lines, None).empty_rows())
+    rows = slice(int(filled[0]), int(filled[-1]) + 1) if len(filled) else slice(0, 0)
+    yield file_grid(frame[rows], names, origin, lines[rows], header + 1, notes)
+
+
+def _require_room(archive: zipfile.ZipFile, origin: str, budget: Budget) -> None:
+    """The library holds a sheet as one rectangle, so a small file with one far cell can ask for terabytes."""
+    if not any(name.lower() == "xl/workbook.xml" for name in archive.namelist()):
+        raise error("the file is an archive, but not an `.xlsx` workbook", hint="Save it as one, or CSV.", place=origin)
+    budget.spend(4 * sum(part.file_size for part in archive.infolist()), origin)
+    for part in archive.infolist():
+        xml = archive.read(part)  # this also finds a part that is larger than it claims
+        if b"sheetData" in xml and (cells := _CELL.findall(xml)):
+            height = max(int(row[:18]) for row in {row.lstrip(b"0") or b"0" for _, row in cells})
+            width = max(_column_number(letters[:8]) for letters in {letters for letters, _ in cells})
+            what = f"a sheet of `{origin}`, which spans {height:,} rows and {width:,} columns,"
+            require_memory(_CELL_BYTES * height * width, what, hint="Delete the cells that lie far from the table.")
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - ord("@")) * 26**power for power, letter in enumerate(reversed(letters.upper())))
+
+
+def _load(book: fastexcel.ExcelReader, index: int, kind: Any, skip: int, count: int | None = None) -> pl.DataFrame:
+    """Columns are named by their position in the sheet."""
+    sheet = book.load_sheet(index, header_row=None, skip_rows=0, n_rows=count, dtypes=kind)
+    return sheet.to_polars().rename({column.name: str(column.absolute_index) for column in sheet.selected_columns})[
+        skip:
+    ]
+
+
+def _choose_sheet(book: fastexcel.ExcelReader, origin: str, wanted: Wanted) -> tuple[int, int, Any, tuple[str, ...]]:
+    """The sheet, its header's row, the names there, and notes. Unless one is named, the first that names the most."""
+    titles, title = book.sheet_names, wanted.options.sheet
+    indexes = [index for index, name in enumerate(titles) if title is not None and loose(name) == loose(title)]
+    if title is not None and not indexes and not wanted.inherited:
+        raise error(f"there is no sheet {shown(title)}", hint=f"The sheets are {listing(titles)}.", place=origin)
+    found = []
+    for index in indexes or range(len(titles)):
+        try:
+            head = _load(book, index, "string", 0, HEADER_ROWS).fill_null("")
+        except fastexcel.CalamineError:  # a chart has a tab, and no cells
+            continue
+        if head.height:
+            score, row = wanted.best_row(head.rows())
+            found.append((score, index, row, head.row(row, named=True)))
+    if not found:
+        raise error("the sheet is empty", hint="A table needs a row of column names.", place=origin)
+    best = [sheet for sheet in found if sheet[0] == max(score for score, *_ in found)]
+    _, index, row, names = best[0]
+    others = listing(titles[other] for _, other, *_ in best[1:])
+    note = f'read sheet `{titles[index]}` of {origin}, and not {others}; `sheet "…"` chooses'
+    return index, row, names, (note,) if others else ()
+
+
+def _sheet_part(archive: zipfile.ZipFile, index: int) -> bytes:
+    parts = {name.lower(): name for name in archive.namelist()}
+    key = re.findall(rb"""<(?:\w+:)?sheet\s[^>]*?:id=["']([^"']*)""", archive.read(parts["xl/workbook.xml"]))[index]
+    links = re.findall(rb"<[^>]*>", archive.read(parts["xl/_rels/workbook.xml.rels"]))
+    link = next(link for link in links if re.search(rb"""Id=["']%s["']""" % re.escape(key), link))
+    target = re.findall(rb"""Target=["']/?(?:xl/)?([^"']*)""", link)[0]
+    return archive.read(parts[f"xl/{target.decode().lower()}"])
+
+
+def _with_errors(text: pl.DataFrame, xml: bytes, skipped: int) -> pl.DataFrame:
+    """Puts back the cells such as `#DIV/0!`, which the library reads as empty."""
+    errors: dict[str, dict[int, str]] = {}
+    for letters, row, value in _ERROR_CELL.findall(xml) if b't="e"' in xml else ():
+        if 0 <= (index := int(row) - 1 - skipped) < text.height:
+            errors.setdefault(str(_column_number(letters) - 1), {})[index] = value.decode()
+    return text.with_columns(
+        text[name].scatter(list(cells), list(cells.values())) for name, cells in errors.items() if name in text.columns
+    )
+
+
+def _column(text: pl.Series, numbers: pl.Series, flags: pl.Series, commas: bool) -> pl.Series:
+    """A column of one kind of cell keeps that kind. A mixed one is text, with numbers at full precision."""
+    filled = text.is_not_null()
+    truths = flags.is_not_null() & text.is_in(["true", "false"])
+    numeric = flags.is_not_null() & ~truths  # text has no reading as true or false, and a number has
+    if (numeric == filled).all():
+        whole = (numbers == numbers.round()).all() and (numbers.abs() < 2**53).all()
+        return numbers.cast(pl.Int64) if whole else numbers
+    if (truths == filled).all():
+        return flags
+    if text.str.contains(r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d$").all():
+        times = text.str.to_datetime("%Y-%m-%d %H:%M:%S", strict=False)
+        if times.null_count() == text.null_count():
+            return times.dt.date() if text.str.ends_with("00:00:00").all() else times
+    digits = numbers.cast(pl.String).str.strip_suffix(".0")
+    if commas:  # beside text with decimal commas, the number 1.234 must not pass for a thousand
+        digits = digits.str.replace(r"\.(\d{3})$", ".${1}0")
+    return digits.zip_with(numeric, text)
+
+
+def write_workbook(frames: Iterable[pl.DataFrame], file: IO[bytes]) -> None:
+    """Text is written as string cells, never as formulas or links."""
+    import xlsxwriter
+
+    book = xlsxwriter.Workbook(file, {"in_memory": True, "remove_timezone": True, "use_zip64": True})
+    sheet, count = book.add_worksheet(), 0
+    sheet.freeze_panes(1, 0)
+    formats = {datetime: "yyyy-mm-dd hh:mm:ss", date: "yyyy-mm-dd", time: "hh:mm:ss"}
+    formats = {kind: book.add_format({"num_format": pattern}) for kind, pattern in formats.items()}
+
+    def write(row: int, column: int, cell: Any) -> int:
+        if type(cell) in formats:
+            return sheet.write_datetime(row, column, cell, formats[type(cell)])
+        if isinstance(cell, bool):
+            return sheet.write_boolean(row, column, cell)
+        if (isinstance(cell, float) and math.isfinite(cell)) or (row and _PLAIN_NUMBER.fullmatch(str(cell))):
+            return sheet.write_number(row, column, float(cell))
+        return sheet.write_string(row, column, str(cell))
+
+    for frame in frames:
+        if count + frame.height >= _SHEET_ROWS or frame.width > _SHEET_COLUMNS:
+            message = f"the table does not fit in a sheet of {_SHEET_ROWS:,} rows and {_SHEET_COLUMNS:,} columns"
+            raise error(message, hint="Write CSV or Parquet.")
+        require_memory(256 * (count + frame.height) * frame.width, "the workbook", hint="Write CSV or Parquet.")
+        for row, cells in chain([(0, frame.columns)], enumerate(frame.iter_rows(), count + 1)):
+            if any(write(row, column, cell) for column, cell in enumerate(cells) if cell is not None):
+                raise error(f"row {row + 1} has text too long for a cell of Excel", hint="Write CSV or Parquet.")
+        count += frame.height
+    try:
+        book.close()
+    except xlsxwriter.exceptions.FileCreateError as cause:
+        raise cause.args[0] from None

@@ -1,0 +1,94 @@
+from dataclasses import replace
+from datetime import date
+
+import pandas as pd
+import polars as pl
+import pytest
+
+from bndsl_compiler.ir.network import Role
+from bndsl_grammar.diagnostics import Error
+from tests.app.tables.models import KIND, X, Y, cells, read, saved, series
+
+
+def test_by_groups_in_order_of_first_appearance(tmp_path):
+    path = saved(tmp_path, "id,x,kind,n\nz,1,,2\nNA,2,a,1\nz,3,b,\n,,,\nz,4,,2\n,,,\nNA,5,,1\ngone,6,a,0\n")
+    table = read(path, series(X, fixed=[KIND]), by="id", weight="n")
+    assert cells(table) == {"x": [1, 3, None, 4, 2, 5], "kind": [1, 1, 1, 1, 0, 0]}
+    assert (table.rows.bounds.tolist(), table.sequences) == ([0, 4, 6], ("z", "NA"))
+    assert table.rows.weights.tolist() == [2, 2, 2, 2, 1, 1]
+
+
+# In each, the second row is first, the third is next, and one step is absent before the first.
+@pytest.mark.parametrize(
+    ("times", "every"),
+    [
+        ([11, 8, 9], "1"),
+        (["1,0", "0,25", "0,5"], "0.25"),
+        ([0.4, 0.1, 0.2], "0.1"),
+        (["1874", "1871", "1872"], "year"),
+        ([20240302, 20240228, 20240229], "day"),
+        ([202402, 202311, 202312], "month"),
+        (["2024-03-02", "2024-02-28", "2024-02-29"], "day"),
+        (["02/03/2024", "28/02/2024", "29/02/2024"], "day"),
+        (["3/2/24", "2/28/24", "2/29/24"], "days"),
+        (["04.03.2024", "01.03.2024", "02.03.2024"], "day"),
+        (["2 Mar 2024", "February 28th, 2024", "Thu, 29-Feb-24"], "day"),
+        (["2024年3月2日", "2024年2月28日", "2024/2/29"], "day"),
+        (["2024-02", "2023-11", "2023-12"], "month"),
+        (["Feb-24", "Nov-23", "Dec 2023"], "month"),
+        (["2024-02-29", "2023-11-30", "2023-12-31"], "month"),
+        (["2024Q2", "2023-Q3", "Q4 2023"], "quarter"),
+        (["2024-W02", "2023-W51", "2023-W52"], "week"),
+        (["2024-01-09", "2024-01-04", "2024-01-05"], "weekday"),
+        (["2024-03-31T04:00+02:00", "2024-03-31T00:00+01:00", "2024-03-31T00:00Z"], "hour"),
+        (["1/31/2024 2:00 PM", "1/31/2024 11:00 AM", "1/31/2024 12:00 PM"], "hour"),
+        (["10:15", "9:30", "9:45"], "15 minutes"),
+        (pl.Series([date(2024, 3, 2), date(2024, 2, 28), date(2024, 2, 29)]), "day"),
+        (pd.to_datetime(["2024-04-02", "2024-03-30", "2024-03-31"]).tz_localize("Europe/Paris"), "day"),
+        (pd.PeriodIndex(["2024-02", "2023-11", "2023-12"], freq="M"), "month"),
+    ],
+)
+def test_time_sorts_and_every_adds_the_absent_steps(times, every):
+    source = {"t": times, "x": [3, 1, 2]}
+    assert cells(read(source, series(X), time="t")) == {"x": [1, 2, 3]}
+    table = read(source, series(X), time="t", every=every)
+    assert (cells(table), table.source_rows.tolist()) == ({"x": [1, 2, None, 3]}, [1, 2, -1, 0])
+
+
+def test_each_sequence_has_its_own_start():
+    table = read({"id": [2, 1, 2, 1], "t": [7, 1, 5, 2], "x": [1, 2, 3, 4]}, series(X), by="id", time="t", every="1")
+    assert (cells(table), table.rows.bounds.tolist()) == ({"x": [3, None, 1, 2, 4]}, [0, 3, 5])
+
+
+@pytest.mark.parametrize(
+    ("times", "every", "message"),
+    [
+        (["01/02/2024", "01/03/2024"], None, "row 1: .*ambiguous.*2024-02-01 or 2024-01-02"),
+        (["13/02/2024", "02/14/2024"], None, "another order"),
+        (["2024-01-01", "2024-02-30"], None, "row 2: .*neither a date nor a number"),
+        (["2024-01-01T00:00Z", "2024-01-02"], None, "no time zone"),
+        ([1, 1], None, "row 2: .*repeats the time of row 1"),
+        ([1, None], None, "row 2: .*no time"),
+        (["2024-01-01", "2024-01-20"], "month", "repeats the step"),
+        ([1, 2.5], "1", "whole number of steps"),
+        ([45292, 45323], "month", "does not count months"),
+        (["2024-01-01", "2024-01-20"], "1", "no unit"),
+        ([1, 2], "fortnight", "does not know"),
+        ([0, 1e13], "1", "memory"),
+    ],
+)
+def test_faults_of_time(times, every, message):
+    with pytest.raises(Error, match=message):
+        read({"t": times, "x": [1, 2]}, series(X), time="t", every=every)
+
+
+def test_a_static_variable_has_one_value():
+    with pytest.raises(Error, match=r"row 3: .*`b` here and `a` at row 1"):
+        read({"x": [1, 2, 3], "kind": ["a", None, "b"]}, series(X, fixed=[KIND]))
+
+
+def test_inputs_may_run_past_the_observations_but_not_through_a_gap():
+    source, network = {"t": [1, 3], "x": [1, 2], "y": [1, None]}, series(replace(X, role=Role.INPUT), Y)
+    assert cells(read(source, network)) == {"x": [1, 2], "y": [1, None]}
+    with pytest.raises(Error, match="the step that `every` adds"):
+        read(source, network, time="t", every="1")

@@ -1,0 +1,64 @@
+import zipfile
+from datetime import date
+
+import openpyxl
+import pytest
+
+from bndsl_compiler.ir.limits import limit_memory
+from bndsl_compiler.ir.network import Variable
+from bndsl_grammar.diagnostics import Error
+from tests.app.tables.models import KIND, X, Y, cells, read, series, static
+
+
+def workbook(folder, **sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append([None, *row])
+    book.save(folder / "t.xlsx")
+    return folder / "t.xlsx"
+
+
+def test_cells_keep_their_kind_and_their_digits(tmp_path):
+    rows = [[], ["A title"], ["day", "X", "y", "flag"]]
+    rows += [[date(2024, 1, 3), 1e-12, "1,5", True], [], [date(2024, 1, 1), "NA", "2,25", False]]
+    rows += [[date(2024, 1, 2), 0.123456789012345, "#N/A", 1]]
+    path = workbook(tmp_path, notes=[["About this file"]], data=rows)
+    table = read(path, series(X, Y, Variable("flag", ("0", "1"))), time="day", every="day")
+    assert cells(table) == {"x": [None, 0.123456789012345, 1e-12], "y": [2.25, None, 1.5], "flag": [0, 1, 1]}
+    assert table.rows.lines.tolist() == [6, 7, 4]
+
+
+def test_a_number_cell_is_never_a_thousand(tmp_path):
+    path = workbook(tmp_path, data=[["x", "y"], [1.234, "2,5"], ["NA", "3"]])
+    assert cells(read(path, static(X, Y)))["x"] == [1.234, None]
+
+
+def test_sheets(tmp_path):
+    path = workbook(tmp_path, old=[["x"], [1]], new=[["x"], [2]])
+    assert cells(read(path, static(X), sheet="new")) == {"x": [2]}
+    assert "read sheet `old`" in read(path, static(X)).notes[0]
+    with pytest.raises(Error, match="no sheet `2024`"):
+        read(path, static(X), sheet="2024")
+
+
+def test_a_failed_formula_is_not_an_empty_cell(tmp_path):
+    with pytest.raises(Error, match=r"t.xlsx:3: .*`x` holds `#DIV/0!`"):
+        read(workbook(tmp_path, data=[["kind", "x"], ["a", 1], ["b", "#DIV/0!"]]), static(KIND, X))
+
+
+def test_a_far_cell_is_refused(tmp_path):
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD1048576"] = "x", 1
+    book.save(tmp_path / "t.xlsx")
+    with limit_memory(2**31), pytest.raises(Error, match="16,384 columns"):
+        read(tmp_path / "t.xlsx", static(X))
+
+
+def test_a_part_too_large_is_refused(tmp_path):
+    path = workbook(tmp_path, data=[["x"], [1]])
+    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/filler.xml", b" " * 2**22)
+    with limit_memory(2**20), pytest.raises(Error, match="memory"):
+        read(path, static(X))
