@@ -2,8 +2,25 @@
 
 from __future__ import annotations
 
-from bndsl_grammar.diagnostics import Error
+from collections.abc import Sequence
+
+from bndsl_compiler.ir.limits import format_bytes, memory_limit
+from bndsl_grammar.diagnostics import Error, Fault, listing
 
 
 class NotExact(Error):
     """The answer needs a gate whose continuous parents are not all given, so it can only be sampled."""
+
+
+class TooLarge(Error):
+    """A plan needs more memory than the limit, because it must hold these variables together."""
+
+    def __init__(self, variables: Sequence[str], cells: int, size: int) -> None:
+        self.variables, self.cells, self.size = tuple(variables), cells, size
+        needs = (
+            f"the exact answer needs {format_bytes(size)} of memory, and the limit is {format_bytes(memory_limit())}"
+        )
+        hint = "Give evidence on some of them, ask about fewer variables, or use `--engine mcmc`."
+        super().__init__(
+            Fault(f"{needs}: it must hold {listing(variables)} together", hint=f"{hint} `--memory` sets the limit.")
+        )

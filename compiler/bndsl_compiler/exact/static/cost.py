@@ -1,0 +1,62 @@
+"""What exact inference will cost, told before any number is touched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bndsl_compiler.exact.families import Family
+from bndsl_compiler.exact.static.faults import TooLarge
+from bndsl_compiler.exact.static.knowledge import Column, Knowledge, awaits_policy
+from bndsl_compiler.exact.static.plan import plan_marginals
+from bndsl_compiler.exact.static.tree import BYTES_FOR_A_CELL, largest_clique
+from bndsl_compiler.ir.limits import format_bytes
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.questions import Target
+from bndsl_grammar.diagnostics import listing
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    """Of the marginals of all variables, with only the inputs and open decisions given. Evidence can change it."""
+
+    cells: int
+    largest: tuple[str, ...]  # the variables of the largest table
+    memory: int  # bytes; where the plan does not fit, only as far as planning got
+    fits: bool = True
+    components: int = 1  # the most Gaussians in one mixture
+    sampled: tuple[str, ...] = ()  # gates, which are exact only where their continuous parents are given
+
+    @property
+    def summary(self) -> str:
+        memory = format_bytes(self.memory)
+        if not self.fits:
+            return f"Exact inference is too large: it needs over {memory} to hold {listing(self.largest)} together."
+        parts = [f"Exact inference holds {self.cells:,} numbers ({memory})"]
+        if len(self.largest) > 1:
+            parts.append(f"its largest table is over {listing(self.largest)}")
+        if self.components > 1:
+            parts.append(f"its largest mixture has {self.components:,} Gaussians")
+        if self.sampled:
+            parts.append(f"it needs the continuous parents of {listing(self.sampled)} to be given")
+        return f"{'; '.join(parts)}."
+
+
+def cost(network: Network) -> Cost:
+    given = [v for name, v in network.variables.items() if name not in network.nodes or awaits_policy(network, name)]
+    names = frozenset(variable.name for variable in given)
+    always: set[str | Column] = {*names, *((v.name, c) for v in given if not v.discrete for c in range(v.size))}
+    targets = tuple(Target(name, name) for name in network.nodes if name not in names)
+    try:
+        plans = [plan for _, plan in plan_marginals(network, Knowledge(names, frozenset(always), names), targets)]
+    except TooLarge as refusal:
+        return Cost(refusal.cells, refusal.variables, refusal.size, fits=False)
+    gates = [gate.source for plan in plans for gate in plan.gates if isinstance(gate.source, Family)]
+    return Cost(
+        cells=sum(plan.cells for plan in plans),
+        largest=tuple(sorted(largest_clique([clique for plan in plans for clique in plan.tree.cliques]).scope)),
+        memory=max(plan.cells for plan in plans) * BYTES_FOR_A_CELL,
+        components=max((block.combinations for plan in plans for block in plan.groups), default=1),
+        sampled=tuple(
+            {gate.variable.name: None for gate in gates if any(r.name not in names for r in gate.continuous)}
+        ),
+    )

@@ -1,0 +1,106 @@
+"""The order in which to sum out discrete variables. Variables are numbers here, so that every tie falls one way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from heapq import heapify, heappop, heappush
+from itertools import combinations
+from typing import NamedTuple
+
+# Ranks a variable, lowest first, by the links that its elimination would add and the size of its table in centibits.
+Rule = Callable[[int, int], int]
+
+_RULES: tuple[Rule, ...] = (
+    lambda fill, bits: (fill << 20) + bits,
+    lambda fill, bits: fill and 30 * fill + bits,
+    lambda fill, bits: fill and (bits << 10) + fill,
+    lambda fill, bits: fill and 100 * fill + bits,
+)
+_CELLS_WORTH_A_TRY = 2000  # another rule costs about as much time as this many cells for each variable
+
+
+class Elimination(NamedTuple):
+    steps: list[tuple[int, set[int]]]  # each variable, and its neighbours when its turn came
+    cells: int
+    complete: bool  # False where it stopped at a table too large, which is then the last step
+
+
+def eliminate(
+    scopes: Sequence[Sequence[int]], sizes: Sequence[int], last: Collection[int], most_cells: int, runs: int = 1
+) -> Elimination:
+    """A cheap order that ends with the variables `last`. More `runs` of it repay a longer search."""
+    best = _greedy(_linked(scopes, len(sizes)), sizes, last, most_cells, _RULES[0])
+    for tried, rule in enumerate(_RULES[1:], 1):
+        if best.complete and best.cells * runs < tried * _CELLS_WORTH_A_TRY * len(sizes):
+            break
+        other = _greedy(_linked(scopes, len(sizes)), sizes, last, min(most_cells, best.cells), rule)
+        if other.complete and (other.cells < best.cells or not best.complete):
+            best = other
+    return best
+
+
+def _linked(scopes: Iterable[Sequence[int]], count: int) -> list[set[int]]:
+    neighbours: list[set[int]] = [set() for _ in range(count)]
+    for scope in scopes:
+        for variable in scope:
+            neighbours[variable].update(scope)
+    for variable, near in enumerate(neighbours):
+        near.discard(variable)
+    return neighbours
+
+
+def _greedy(
+    neighbours: list[set[int]], sizes: Sequence[int], last: Collection[int], most_cells: int, rule: Rule
+) -> Elimination:
+    """Each variable's missing links and bits are kept up to date as links come and go, so a hub costs no more."""
+    own_bits = [round(100 * math.log2(size)) for size in sizes]
+    bits = [own_bits[v] + sum([own_bits[u] for u in near]) for v, near in enumerate(neighbours)]
+    fills = [(len(near) * (len(near) - 1) - sum([len(near & neighbours[u]) for u in near])) // 2 for near in neighbours]
+    delays = [(v in last) << 80 for v in range(len(sizes))]
+    ranks = [delay + rule(fill, size) for delay, fill, size in zip(delays, fills, bits, strict=True)]
+    queue = [(rank, v) for v, rank in enumerate(ranks)]
+    heapify(queue)
+    steps: list[tuple[int, set[int]]] = []
+    total = 0
+    while len(steps) < len(sizes):
+        rank, variable = heappop(queue)
+        if rank != ranks[variable]:
+            continue
+        changed = near = neighbours[variable]
+        steps.append((variable, near))
+        cells = sizes[variable] * math.prod([sizes[u] for u in near])
+        total += cells
+        if cells > most_cells:
+            return Elimination(steps, total, complete=False)
+        if fills[variable]:
+            changed = near | _link_all(near, neighbours, fills, bits, own_bits)
+            changed.discard(variable)
+        for u in near:
+            fills[u] -= len(neighbours[u]) - len(near)
+            bits[u] -= own_bits[variable]
+            neighbours[u].remove(variable)
+        ranks[variable] = -1
+        for u in changed:
+            if (rank := delays[u] + rule(fills[u], bits[u])) != ranks[u]:
+                ranks[u] = rank
+                heappush(queue, (rank, u))
+    return Elimination(steps, total, complete=True)
+
+
+def _link_all(
+    group: set[int], neighbours: list[set[int]], fills: list[int], bits: list[int], own_bits: list[int]
+) -> set[int]:
+    """Join each pair in the group, and return the variables that now miss fewer links."""
+    relieved: set[int] = set()
+    for a, b in combinations(group, 2):
+        if b not in neighbours[a]:
+            common = neighbours[a] & neighbours[b]
+            relieved |= common
+            for u in common:
+                fills[u] -= 1
+            for one, other in ((a, b), (b, a)):
+                fills[one] += len(neighbours[one]) - len(common)
+                bits[one] += own_bits[other]
+                neighbours[one].add(other)
+    return relieved

@@ -1,0 +1,186 @@
+"""The E step: the expected statistics of every case that has something to learn.
+
+Empty cells are filled in, as in plain EM. Where nothing is observed at or below a node, though, a gate or a regularized
+Gaussian drops out of that row; and any node is left out where that is so in every row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.families import Family, States, case_numbers, family_of
+from bndsl_compiler.exact.learning.layout import Key, Layout
+from bndsl_compiler.exact.learning.statistics import Statistics, learned_layouts, row_penalties
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.blocks import Block, column_of
+from bndsl_compiler.exact.static.chunks import map_chunks
+from bndsl_compiler.exact.static.clashes import impossible_row
+from bndsl_compiler.exact.static.equations import block_states
+from bndsl_compiler.exact.static.factors import scope_states
+from bndsl_compiler.exact.static.inference import Inference, Mixture
+from bndsl_compiler.exact.static.knowledge import knowledge_of
+from bndsl_compiler.exact.static.plan import Want, plan_inference
+from bndsl_compiler.exact.static.relevance import ancestors, descendants, rows_that_show
+from bndsl_compiler.ir.network import Gate, Gaussian, Network
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+from bndsl_compiler.ir.rows import Rows
+
+
+class _Task(NamedTuple):
+    """One case whose statistics are needed. The plan's want of the same number supplies them."""
+
+    key: Key
+    layout: Layout
+    family: Family
+
+    @property
+    def counted(self) -> bool:
+        return not isinstance(self.layout.case.distribution, Gaussian | Gate)
+
+    @property
+    def drops_out(self) -> bool:
+        distribution = self.layout.case.distribution
+        if isinstance(distribution, Gaussian):
+            regularizer = self.family.network.parameters[distribution.noise.parameter].regularizer
+            return bool(regularizer and regularizer.weight)
+        return isinstance(distribution, Gate)
+
+    @property
+    def want(self) -> Want:
+        own = (self.key[0],) if self.family.variable.discrete else ()
+        discrete = (*(ref.name for ref in self.family.discrete), *own)
+        return Want(discrete, () if own else tuple(map(column_of, self.layout.continuous)))
+
+    def cells(self, states: States) -> Ints:
+        scope = self.layout.scope
+        return (
+            np.ravel_multi_index([states[ref] for ref in scope], self.layout.shape) if scope else np.zeros(1, dtype=int)
+        )
+
+    def applies(self, states: States) -> Flags:
+        return case_numbers(self.family, states) == self.key[1]
+
+
+class Expectation:
+    """Planned once for a table, then called with the parameters of each EM step."""
+
+    def __init__(self, network: Network, rows: Rows) -> None:
+        if rows.weights is not None and not rows.weights.all():
+            rows = rows.take(np.flatnonzero(rows.weights))
+        knowledge = knowledge_of(network, rows)
+        informed = ancestors(network, knowledge.seen, knowledge.cut)
+        layouts = learned_layouts(network).items()
+        self._tasks = [_Task(key, layout, family_of(network, key[0])) for key, layout in layouts if key[0] in informed]
+        self._rows = rows
+        self._below = {task.key[0]: descendants(network, task.key[0]) for task in self._tasks if task.drops_out}
+        self._plan = plan = plan_inference(
+            network, knowledge, [task.want for task in self._tasks], rows=max(rows.count, 1)
+        )
+        # A table whose whole family is unknown needs its belief only summed over the rows.
+        by_row = {
+            s.scope
+            for t, w, s in zip(self._tasks, plan.wants, plan.sources, strict=True)
+            if not t.counted or w.discrete != s.scope
+        }
+        self._pooled = frozenset(plan.tree.wanted) - by_row
+
+    def __call__(self, parameters: Parameters) -> Statistics:
+        work = partial(self._of_chunk, parameters, row_penalties(self._plan.network, parameters))
+        return reduce(Statistics.merge, map_chunks(work, self._rows, self._plan.chunk_rows), Statistics())
+
+    def _of_chunk(self, parameters: Parameters, penalties: Mapping[str, Floats], rows: Rows) -> Statistics:
+        network = self._plan.network
+        counting = {name: rows_that_show(below, rows) for name, below in self._below.items()}
+        inference = Inference(self._plan, parameters, rows, penalty=partial(_penalty, penalties, counting, rows))
+        collected = inference.collect()
+        logliks = np.broadcast_to(collected.log_total, rows.count)
+        if logliks.min() == -np.inf:
+            raise impossible_row(network, parameters, rows, int(logliks.argmin()))
+        frequencies = np.ones(rows.count) if rows.weights is None else rows.weights
+        statistics = Statistics(float(frequencies @ logliks))
+        beliefs = collected.beliefs(frequencies, self._pooled)
+        for number, (task, want, source) in enumerate(
+            zip(self._tasks, self._plan.wants, self._plan.sources, strict=True)
+        ):
+            belief = beliefs[source.scope]
+            if (
+                source.scope in self._pooled
+                and len(task.family.cases) == 1
+                and len(task.layout.scope) == len(source.scope)
+            ):
+                statistics.add_counts(task.key, belief[..., 0])
+                continue
+            states = scope_states(want.discrete, source.scope, network, rows)
+            if len(task.family.cases) > 1:
+                belief = belief * task.applies(states)
+            if task.drops_out and not counting[task.key[0]].all():
+                belief = belief * counting[task.key[0]]
+            if task.counted:
+                cells, weights = np.broadcast_arrays(task.cells(states), belief)
+                counts = np.bincount(cells.ravel(), weights.ravel(), task.layout.cell_count)
+                statistics.add_counts(task.key, counts.reshape(task.layout.shape))
+            elif want.columns:
+                _add_gaussian(statistics, task, belief, states, inference.mixture(number, beliefs), rows)
+            else:
+                _add_gate(statistics, task, belief, states, rows, task.key[0] not in source.scope)
+        return statistics
+
+
+def _add_gaussian(
+    statistics: Statistics, task: _Task, belief: Floats, states: States, mixture: Mixture, rows: Rows
+) -> None:
+    weights, cells = belief.reshape(-1, rows.count), _flat(task.cells(states), belief)
+    mean, root = mixture.gaussians
+    repeats = len(weights) // len(mixture.weights)  # the block's scope may lack some of the family's variables
+    mean, root = (part if repeats == 1 or len(part) == 1 else part.repeat(repeats, axis=0) for part in (mean, root))
+    cov = cov_sum = None
+    if root.shape[-1] and mixture.system:
+        covs, patterns = root @ root.swapaxes(-1, -2), mixture.system.patterns
+        if task.layout.factors or cells.ndim == 2 or covs.shape[1] == 1:
+            cov = mixture.system.by_row(covs.transpose(0, 2, 3, 1))
+        else:
+            shares = np.array([np.bincount(patterns, row, covs.shape[1]) for row in weights])
+            cov_sum = (shares[:, None] @ covs.reshape(*covs.shape[:2], -1)).reshape(-1, *covs.shape[2:])
+    factors = _factors(task.layout, rows, weights.any(axis=0)) if task.layout.factors else ()
+    statistics.add_gaussian(task.key, task.layout, weights, mean, cov, cells=cells, factors=factors, cov_sum=cov_sum)
+
+
+def _add_gate(statistics: Statistics, task: _Task, belief: Floats, states: States, rows: Rows, given: bool) -> None:
+    """Unless the gate is `given` in every row, the belief's last variable is the gate itself."""
+    cells = task.cells(states)
+    if given:
+        belief = belief[..., None, :] * (np.arange(task.layout.size)[:, None] == rows.columns[task.key[0]])
+    elif cells.ndim > 1:
+        cells = cells[..., 0, :]
+    weights = belief.reshape(-1, task.layout.size, rows.count)
+    values = np.array([Reader(rows).cells(ref) for ref in task.layout.continuous]).reshape(-1, rows.count)
+    factors = _factors(task.layout, rows, weights.any(axis=(0, 1)))
+    statistics.add_gate(task.key, task.layout, weights, values, cells=_flat(cells, belief[..., 0, :]), factors=factors)
+
+
+def _flat(cells: Ints, belief: Floats) -> Ints:
+    """The cell of each of the belief's combinations: (k,), or (k, rows) where they differ by row."""
+    flat = np.broadcast_to(cells, (*belief.shape[:-1], cells.shape[-1])).reshape(-1, cells.shape[-1])
+    return flat[:, 0] if cells.shape[-1] == 1 else flat
+
+
+def _factors(layout: Layout, rows: Rows, needed: Flags) -> list[Floats]:
+    return [
+        np.broadcast_to(Reader(rows).known(known, layout.case.span, needed), rows.count) for known in layout.factors
+    ]
+
+
+def _penalty(penalties: Mapping[str, Floats], counting: Mapping[str, Flags], rows: Rows, block: Block) -> Floats:
+    """What `regularize` takes from the log density of a block's nodes, (c, rows)."""
+    total = np.zeros((1, 1))
+    for family, *_ in block.members:
+        for number, case in enumerate(family.cases):
+            if isinstance(case.distribution, Gaussian) and (noise := case.distribution.noise).parameter in penalties:
+                states = block_states(block, rows)
+                penalty = penalties[noise.parameter][tuple(states[ref] for ref in noise.indexes)]
+                total = total + penalty * (case_numbers(family, states) == number) * counting[family.variable.name]
+    return total

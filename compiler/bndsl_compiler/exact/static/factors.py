@@ -1,0 +1,94 @@
+"""The discrete nodes and their evidence as tables for the tree, with what every row gives sliced out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact import families
+from bndsl_compiler.exact.families import Family, family_of
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.equations import possible
+from bndsl_compiler.exact.static.knowledge import Knowledge
+from bndsl_compiler.exact.static.tree import Scope
+from bndsl_compiler.ir.network import Gate, Network, Ref, Table
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.rows import Rows
+
+_ALL = slice(None)
+
+
+class Factor(NamedTuple):
+    axes: Scope  # the node's discrete parents, then the node
+    scope: Scope  # those of them that some row does not give
+    source: str | Family  # a parameter, where that is the table as it stands
+
+    @property
+    def gated(self) -> bool:
+        return isinstance(self.source, Family) and any(isinstance(c.distribution, Gate) for c in self.source.cases)
+
+
+def plan_factor(network: Network, name: str, knowledge: Knowledge) -> Factor:
+    cases, parents = network.nodes[name], network.parents[name]
+    table = cases[0].distribution
+    source: str | Family
+    if len(cases) == 1 and isinstance(table, Table) and not cases[0].guard and len(table.indexes) == len(parents):
+        source = table.parameter
+    else:
+        source = family_of(network, name)
+        parents = tuple([ref.name for ref in source.discrete])
+    axes = (*parents, name)
+    return Factor(axes, tuple([axis for axis in axes if axis not in knowledge.always]), source)
+
+
+def factor_table(factor: Factor, parameters: Parameters, reader: Reader, states: Mapping[str, int] | None) -> Floats:
+    """(*scope, rows): chances, or for a gate their logarithms. With only one row, pass its given `states`."""
+    if not isinstance(factor.source, str):
+        return _from_family(factor, factor.source, parameters, reader)
+    table = parameters[factor.source]
+    if len(factor.scope) == len(factor.axes):
+        return table[..., None]
+    if states is not None:
+        return table[(*[states.get(name, _ALL) for name in factor.axes], None)]
+    given = [name for name in factor.axes if name not in factor.scope]
+    table = table.transpose([factor.axes.index(name) for name in (*factor.scope, *given)])
+    free, fixed = table.shape[: len(factor.scope)], table.shape[len(factor.scope) :]
+    cells = np.ravel_multi_index([reader.rows.columns[name] for name in given], fixed)
+    return table.reshape(*free, -1).take(cells, axis=-1)
+
+
+def evidence_table(name: str, size: int, rows: Rows, always: bool) -> Floats:
+    """What each row's cell and likelihood say of a variable: (states, rows), or (rows,) if it is `always` given."""
+    cells, weights = rows.columns.get(name), rows.likelihoods.get(name)
+    if cells is None:
+        return rows.likelihoods[name]
+    if always:
+        return rows.likelihoods[name][cells, np.arange(rows.count)]
+    allowed = ((cells == np.arange(size)[:, None]) | (cells < 0)).astype(float)
+    return allowed if weights is None else allowed * weights
+
+
+def scope_states(names: Scope, scope: Scope, network: Network, rows: Rows) -> dict[Ref, Ints]:
+    """The states of some variables, to broadcast against (*scope, rows): the rows give those outside the scope."""
+    grid = np.indices((*[network.variables[name].size for name in scope], 1), sparse=True)
+    leading = (None,) * len(scope)
+    return {Ref(name): grid[scope.index(name)] if name in scope else rows.columns[name][leading] for name in names}
+
+
+def _from_family(factor: Factor, family: Family, parameters: Parameters, reader: Reader) -> Floats:
+    network, rows = family.network, reader.rows
+    states = scope_states(factor.axes, factor.scope, network, rows)
+    own = states.pop(Ref(family.variable.name))
+    if factor.gated:
+        filled = {ref.name: np.nan_to_num(rows.columns[ref.name]) for ref in family.continuous}
+        reader = replace(reader, rows=replace(rows, columns={**rows.columns, **filled}))
+        table = families.log_table(family, parameters, states, reader, possible(states, rows))
+    else:
+        table = families.table(family, parameters, states)
+    table = table[(None,) * (own.ndim + 1 - table.ndim)]
+    table = np.take_along_axis(table, own[..., None], axis=-1)[..., 0]
+    shape = tuple([network.variables[name].size for name in factor.scope])
+    return table if table.shape[:-1] == shape else np.broadcast_to(table, (*shape, table.shape[-1]))

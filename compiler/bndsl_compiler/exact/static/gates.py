@@ -1,0 +1,35 @@
+"""A gate is exact only where its continuous parents are given, or where nothing that matters lies below it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bndsl_compiler.exact.families import Family
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.blocks import column_of
+from bndsl_compiler.exact.static.faults import NotExact
+from bndsl_compiler.exact.static.plan import Plan, asked_names
+from bndsl_compiler.exact.static.relevance import descendants, rows_that_show
+from bndsl_grammar.diagnostics import Fault
+
+
+def require_gate_parents(plan: Plan, reader: Reader, answering: bool) -> None:
+    """Unless we are `answering` the plan's wants, only what a row observes matters."""
+    network, rows = plan.network, reader.rows
+    for gate in plan.gates:
+        assert isinstance(gate.source, Family)
+        name = gate.source.variable.name
+        for ref in gate.source.continuous:
+            if column_of(ref) in plan.knowledge.always:
+                continue
+            wrong = np.ones(rows.count, dtype=bool)
+            if ref.name in rows.columns:
+                below = descendants(network, name, plan.knowledge.cut)
+                asked = answering and not below.isdisjoint(asked_names(plan.wants, plan.maximised))
+                wrong = np.isnan(reader.cells(ref)) & (asked | rows_that_show(below, rows))
+            if wrong.any():
+                parent = network.variables[ref.name].labels[ref.component or 0]
+                message = f"there is no exact answer, since `{name}` is a softmax of `{parent}`, which is not given"
+                place = rows.place(int(wrong.argmax())) if reader.placed else ""
+                hint = f"Give `{parent}`, or leave the question to the sampler."
+                raise NotExact(Fault(message, hint=hint, place=place))

@@ -1,0 +1,105 @@
+"""A plan run on some rows. One query is a batch of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.blocks import Block
+from bndsl_compiler.exact.static.equations import Conditioned, Gaussians, System, block_system
+from bndsl_compiler.exact.static.factors import evidence_table, factor_table
+from bndsl_compiler.exact.static.filtering import filter_system
+from bndsl_compiler.exact.static.gates import require_gate_parents
+from bndsl_compiler.exact.static.plan import Plan
+from bndsl_compiler.exact.static.propagation import Collected, LogTable, collect
+from bndsl_compiler.exact.static.tree import Scope
+from bndsl_compiler.exact.static.whitening import whiten_system
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.rows import Rows
+
+_WHITENED_COMPONENTS = 128  # past this, a block is sparse enough that the filter's linear cost wins
+
+
+class Mixture(NamedTuple):
+    """The posterior of some continuous components."""
+
+    weights: Floats  # (c, rows)
+    gaussians: Gaussians
+    system: System | None  # which says each row's pattern; None where the rows give every component
+
+
+class Inference:
+    """An E step passes `penalty`, which gives what a block's log density loses, (c, rows). `placed` is as for `Reader`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        parameters: Parameters,
+        rows: Rows,
+        placed: bool = True,
+        penalty: Callable[[Block], Floats] | None = None,
+    ) -> None:
+        self.plan, self.rows = plan, rows
+        reader, always = Reader(rows, placed=placed), plan.knowledge.always
+        require_gate_parents(plan, reader, answering=penalty is None)
+        states = (
+            {name: cells.item() for name, cells in rows.columns.items() if name in always} if rows.count == 1 else None
+        )
+        self.tables = [factor_table(factor, parameters, reader, states) for factor in plan.factors]
+        self.tables += [
+            evidence_table(name, plan.network.variables[name].size, rows, name in always) for name in plan.soft
+        ]
+        self.log_tables = [LogTable(factor_table(gate, parameters, reader, states)) for gate in plan.gates]
+        self._systems = {block: block_system(block, parameters, reader) for block in plan.groups}
+        self._conditioned = {block: _condition(self._systems[block], groups) for block, groups in plan.groups.items()}
+        for block in plan.observed:
+            values, densities, _ = self._conditioned[block]
+            if penalty and (lost := penalty(block)).any():
+                values = values - lost
+            shape = (*block.shape, -1)
+            self.log_tables.append(
+                LogTable(values.reshape(shape), None if densities is None else densities.reshape(shape))
+            )
+
+    def collect(self, maximised: Collection[str] = ()) -> Collected:
+        return collect(self.plan.tree, self.tables, self.log_tables, maximised)
+
+    def chances(self, number: int, beliefs: dict[Scope, Floats]) -> Floats:
+        """The joint chances of a want's discrete variables, those that are given too: (*variables, rows)."""
+        names, scope = self.plan.wants[number].discrete, self.plan.sources[number].scope
+        if names == scope:
+            return beliefs[scope]
+        axes = {name: axis for axis, name in enumerate(dict.fromkeys(scope + names))}
+        operands: list[object] = [beliefs[scope], [*range(len(scope)), ...]]
+        for name in dict.fromkeys(names).keys() - set(scope):
+            states = np.arange(self.plan.network.variables[name].size)[:, None]
+            operands += [states == self.rows.columns[name], [axes[name], ...]]
+        return np.einsum(*operands, [*[axes[name] for name in names], ...])  # type: ignore[call-overload]
+
+    def mixture(self, number: int, beliefs: dict[Scope, Floats]) -> Mixture:
+        """The posterior of a want's continuous components, those that are given too."""
+        columns, (scope, block, group) = self.plan.wants[number].columns, self.plan.sources[number]
+        weights = beliefs[scope].reshape(block.combinations if block else 1, -1, beliefs[scope].shape[-1])
+        weights = weights[:, 0] if weights.shape[1] == 1 else weights.sum(axis=1)
+        given = [column in self.plan.knowledge.always for column in columns]
+        cells = [self.rows.columns[name][c] for (name, c), known in zip(columns, given, strict=True) if known]
+        if block is None:
+            return Mixture(weights, Gaussians(np.array(cells)[None], np.zeros((1, 1, len(cells), 0))), None)
+        found = self._conditioned[block].posteriors[group]
+        if cells:
+            mean = np.empty((len(found.mean), len(columns), self.rows.count))
+            root = np.zeros((*found.root.shape[:2], len(columns), found.root.shape[-1]))
+            mean[:, given], mean[:, np.logical_not(given)], root[:, :, np.logical_not(given)] = cells, *found
+            found = Gaussians(mean, root)
+        return Mixture(weights, found, self._systems[block])
+
+
+def _condition(system: System, groups: list[list[int]]) -> Conditioned:
+    """By least squares where that is quicker and as exact; else by the filter."""
+    small = len(system.values) <= max(_WHITENED_COMPONENTS, 2 * max(equation.size for equation in system.equations))
+    suits = small and (system.given.all() or (len(system.patterns) > 1 and system.given.any()))
+    with np.errstate(over="ignore", under="ignore"):
+        return (whiten_system(system, groups) if suits else None) or filter_system(system, groups)

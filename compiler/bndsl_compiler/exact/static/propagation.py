@@ -1,0 +1,150 @@
+"""Runs a junction tree. Every table has a last axis of rows, of length 1 where it is the same for all.
+
+Only a true zero may become zero: chances are multiplied as they are, and again as logarithms if any product underflows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.static.tables import combined, placed, summed_to
+from bndsl_compiler.exact.static.tree import Clique, Scope, Tree
+from bndsl_compiler.ir.parameters import Floats, Ints
+
+SMALLEST = 5e-324  # stands in for a divisor of 0, whose dividend is 0 too
+LEAST_TOTAL = 1e-250  # above this, dividing by a message cannot overflow
+
+
+class LogTable(NamedTuple):
+    """Log chances or densities. A cell made of fewer `densities` holds a point mass, and outweighs any with more."""
+
+    values: Floats
+    densities: Floats | None = None  # None where every cell has as many
+
+
+@dataclass(frozen=True, eq=False)
+class Collected:
+    """The tree once all its messages have reached the root."""
+
+    tree: Tree
+    potentials: list[Floats]  # (*clique's shape, rows)
+    sums: list[Floats]  # of each potential over the variables that it eliminates: (shared cells, rows)
+    log_total: Floats  # (rows,)
+
+    def beliefs(self, weights: Floats | None = None, pooled: Collection[Scope] = ()) -> dict[Scope, Floats]:
+        """The posterior of each wanted scope, (*scope, rows), times each row's weight; zeros for an impossible row.
+
+        A `pooled` scope is summed over the rows, and keeps a last axis of length 1.
+        """
+        cliques, wanted = self.tree.cliques, self.tree.wanted
+        shared = {len(cliques) - 1: np.ones((1, 1)) * (self.log_total > -np.inf) * (1 if weights is None else weights)}
+        found = {}
+        for number in reversed(range(len(cliques))):
+            clique, sums = cliques[number], self.sums[number]
+            ratio = shared.pop(number).reshape(len(sums), -1) / np.maximum(sums, SMALLEST)
+            belief = self.potentials[number] * ratio.reshape(*clique.shape[clique.eliminated :], -1)
+            known, totals = [belief], []
+            for slot in clique.children:
+                shared[slot.number] = summed_to(known, slot.shape)
+            for slot in clique.wanted:
+                scope = wanted[slot.number]
+                if scope in pooled:
+                    totals = totals or [belief.sum(axis=-1, keepdims=True)]
+                table = summed_to(totals if scope in pooled else known, slot.shape)
+                table = table.reshape(*[clique.shape[axis] for axis in slot.axes], -1)
+                found[scope] = table if slot.order is None else table.transpose(np.argsort(slot.order))
+        return found
+
+    def draw(self, count: int, rng: np.random.Generator) -> dict[str, Ints]:
+        """States from the posterior: one draw for each row, or `count` draws where there is one row."""
+
+        def choose(potential: Floats, shared: Ints) -> Ints:
+            rows = np.arange(count) % potential.shape[-1]
+            rising = potential.cumsum(axis=0)
+            goal = (1 - rng.random(count)) * rising[-1, shared, rows]
+            low, high = np.zeros(count, dtype=int), np.full(count, len(rising) - 1)
+            for _ in range(len(rising).bit_length()):
+                middle = (low + high) // 2
+                short = rising[middle, shared, rows] < goal
+                low, high = np.where(short, middle + 1, low), np.where(short, high, middle)
+            return high
+
+        return self._descend(choose, count)
+
+    def best(self) -> dict[str, int]:
+        """In the first row, the most probable states of the variables that were maximised."""
+        states = self._descend(lambda potential, shared: potential[:, shared, 0].argmax(axis=0), 1)
+        return {name: int(state[0]) for name, state in states.items()}
+
+    def _descend(self, choose: Callable[[Floats, Ints], Ints], count: int) -> dict[str, Ints]:
+        """Choose each clique's own states, given those that it shares with its parent."""
+        states: dict[str, Ints] = {}
+        for clique, potential, sums in zip(
+            self.tree.cliques[-2::-1], self.potentials[-2::-1], self.sums[-2::-1], strict=True
+        ):
+            split, shared = clique.eliminated, np.zeros(count, dtype=int)
+            for name, size in zip(clique.scope[split:], clique.shape[split:], strict=True):
+                shared = shared * size + states[name]
+            cells = choose(potential.reshape(-1, *sums.shape), shared)
+            states.update(zip(clique.scope, np.unravel_index(cells, clique.shape[:split]), strict=False))
+        return states
+
+
+def collect(
+    tree: Tree, tables: Sequence[Floats], log_tables: Sequence[LogTable] = (), maximised: Collection[str] = ()
+) -> Collected:
+    """Multiply the tables, then the log tables, in the order of the tree's scopes, and sum out every variable.
+
+    The `maximised` variables, which the plan must eliminate last, are maximised over instead.
+    """
+    if not log_tables and not maximised:
+        with suppress(FloatingPointError):
+            return _collect_chances(tree, tables)
+    with np.errstate(divide="ignore", under="ignore"):
+        return _collect_logs(tree, [*(LogTable(np.log(table)) for table in tables), *log_tables], maximised)
+
+
+def _collect_chances(tree: Tree, tables: Sequence[Floats]) -> Collected:
+    potentials, sums = [], []
+    with np.errstate(under="raise", over="raise", divide="ignore"):
+        for clique in tree.cliques:
+            parts = [placed(tables[slot.number], slot) for slot in clique.tables]
+            parts += [sums[slot.number].reshape(slot.shape) for slot in clique.children]
+            potentials.append(combined(np.multiply, parts, clique.shape))
+            sums.append(np.add.reduce(_split(potentials[-1], clique)))
+        total = sums[-1][0]
+        if total.min() < LEAST_TOTAL and total[total < LEAST_TOTAL].any():
+            raise FloatingPointError
+        return Collected(tree, potentials, sums, np.log(total))
+
+
+def _collect_logs(tree: Tree, tables: Sequence[LogTable], maximised: Collection[str]) -> Collected:
+    potentials, sums = [], []
+    messages: list[LogTable] = []
+    for clique in tree.cliques:
+        sources = [(tables[slot.number], slot) for slot in clique.tables]
+        sources += [(messages[slot.number], slot) for slot in clique.children]
+        logs = _split(combined(np.add, [placed(table.values, slot) for table, slot in sources], clique.shape), clique)
+        fewest = None
+        if counts := [placed(table.densities, slot) for table, slot in sources if table.densities is not None]:
+            densities = np.where(logs > -np.inf, _split(combined(np.add, counts, clique.shape), clique), np.inf)
+            fewest = densities.min(axis=0)
+            logs = np.where(densities == fewest, logs, -np.inf)
+        peak = logs.max(axis=0)
+        scaled = logs - np.where(peak > -np.inf, peak, 0.0)
+        np.exp(scaled, out=scaled)
+        potentials.append(scaled.reshape(*clique.shape, -1))
+        sums.append(scaled.max(axis=0) if clique.scope and clique.scope[0] in maximised else scaled.sum(axis=0))
+        messages.append(LogTable(peak + np.log(sums[-1]), fewest))
+    return Collected(tree, potentials, sums, messages[-1].values[0])
+
+
+def _split(table: Floats, clique: Clique) -> Floats:
+    """A clique's table as (eliminated cells, shared cells, rows)."""
+    return table.reshape(math.prod(clique.shape[: clique.eliminated]), -1, table.shape[-1])

@@ -1,0 +1,81 @@
+"""`query`, `joint` and `map`: one row of evidence."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from bndsl_compiler.exact.static.clashes import impossible_evidence
+from bndsl_compiler.exact.static.inference import Inference
+from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row
+from bndsl_compiler.exact.static.mixtures import tail_chances, whole_mixture
+from bndsl_compiler.exact.static.plan import Plan, plan_inference, plan_marginals, want_of
+from bndsl_compiler.exact.static.propagation import Collected
+from bndsl_compiler.ir.limits import memory_limit
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Evidence, Question, Target
+from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
+from bndsl_compiler.ir.rows import Rows
+
+
+def marginals(network: Network, parameters: Parameters, question: Question) -> Marginals:
+    row, knowledge = evidence_row(network, question.evidence)
+    found: dict[str, Marginal] = {}
+    for targets, plan in _kept_plans(network, knowledge, question.targets, memory_limit()):
+        inference, collected = run_query(plan, parameters, row, question.evidence)
+        beliefs = collected.beliefs()
+        for number, target in enumerate(targets):
+            if plan.wants[number].discrete:
+                found[target.label] = inference.chances(number, beliefs)[:, 0]
+            elif target.tail:
+                found[target.label] = float(tail_chances(inference.mixture(number, beliefs), target.tail)[0])
+            else:
+                found[target.label] = whole_mixture(inference.mixture(number, beliefs))
+    return Marginals(found, _log_evidence(collected, knowledge))
+
+
+def joint(network: Network, parameters: Parameters, question: Question) -> Joint:
+    row, knowledge = evidence_row(network, question.evidence)
+    want = want_of(network, question.targets)
+    wants = [want._replace(columns=()), want._replace(discrete=())]
+    inference, collected = run_query(plan_inference(network, knowledge, wants), parameters, row, question.evidence)
+    beliefs = collected.beliefs()
+    probs = inference.chances(0, beliefs)[..., 0] if want.discrete else None
+    moments = whole_mixture(inference.mixture(1, beliefs)) if want.columns else None
+    return Joint(probs, moments, _log_evidence(collected, knowledge))
+
+
+def most_probable(network: Network, parameters: Parameters, question: Question) -> Explanation:
+    """The targets' most probable states together, with every other variable summed out."""
+    row, knowledge = evidence_row(network, question.evidence)
+    names = tuple(target.name for target in question.targets)
+    plan = plan_inference(network, knowledge, maximised=names)
+    inference, collected = run_query(plan, parameters, row, question.evidence)
+    peak = inference.collect(set(plan.maximised))
+    best = peak.best()
+    states = {name: best[name] if name in best else int(row.columns[name][0]) for name in names}
+    chance = min(1.0, math.exp(peak.log_total[0] - collected.log_total[0]))
+    return Explanation(states, chance, _log_evidence(collected, knowledge))
+
+
+def run_query(plan: Plan, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Inference, Collected]:
+    """Run the plan on the row of some evidence, which must be possible."""
+    inference = Inference(plan, parameters, row, placed=False)
+    collected = inference.collect()
+    if collected.log_total[0] == -math.inf:
+        raise impossible_evidence(plan.network, parameters, evidence)
+    return inference, collected
+
+
+@lru_cache(maxsize=16)
+def _kept_plans(
+    network: Network, knowledge: Knowledge, targets: tuple[Target, ...], memory: int
+) -> list[tuple[tuple[Target, ...], Plan]]:
+    """The same variables given again, under the same limit on `memory`, need no new plan."""
+    return plan_marginals(network, knowledge, targets)
+
+
+def _log_evidence(collected: Collected, knowledge: Knowledge) -> float:
+    """With nothing observed it is 0, not the rounding of a sum of chances."""
+    return float(collected.log_total[0]) if knowledge.weighed or knowledge.seen - knowledge.cut else 0.0

@@ -1,0 +1,68 @@
+"""Which variables a question depends on, and whether those that must be given are."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from bndsl_compiler.exact.static.knowledge import Knowledge, awaits_policy
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Flags
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_grammar.diagnostics import error, listing
+
+
+def ancestors(network: Network, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
+    """The variables and all those above them, but not through the parents of those `cut`."""
+    found, parents = set(names), network.parents
+    pending = list(found)
+    while pending:
+        if (name := pending.pop()) not in cut:
+            for parent in parents[name]:
+                if parent not in found:
+                    found.add(parent)
+                    pending.append(parent)
+    return found
+
+
+def descendants(network: Network, name: str, cut: Collection[str] = ()) -> set[str]:
+    """The variable and all those below it, but for those `cut`."""
+    found = {name}
+    for other in network.nodes:
+        if other not in cut and not found.isdisjoint(network.parents[other]):
+            found.add(other)
+    return found
+
+
+def rows_that_show(names: set[str], rows: Rows) -> Flags:
+    """The rows that have a cell or a likelihood for any of the variables."""
+    shown = np.full(rows.count, not names.isdisjoint(rows.likelihoods))
+    for name in names & rows.columns.keys():
+        cells = rows.columns[name]
+        shown |= cells != MISSING_STATE if cells.ndim == 1 else ~np.isnan(cells).all(axis=0)
+    return shown
+
+
+def _missing_inputs(network: Network, names: Iterable[str], knowledge: Knowledge) -> list[str]:
+    """Those of the variables that are inputs, and are not given in full."""
+    inputs = [network.variables[name] for name in names if name not in network.nodes]
+    return sorted(
+        v.name
+        for v in inputs
+        if not knowledge.always >= ({v.name} if v.discrete else {(v.name, c) for c in range(v.size)})
+    )
+
+
+def require_given(network: Network, relevant: set[str], knowledge: Knowledge) -> None:
+    if missing := _missing_inputs(network, relevant, knowledge):
+        inputs = (
+            f"the input {listing(missing)}, which is"
+            if len(missing) == 1
+            else f"the inputs {listing(missing)}, which are"
+        )
+        hint = f"Give a value, as in `| {missing[0]} = …`, or give `{missing[0]}` a distribution in place of `input`."
+        raise error(f"this step depends on {inputs} not given", hint=hint)
+    if open_choices := sorted(name for name in relevant - knowledge.cut if awaits_policy(network, name)):
+        hint = f"Put `solve` before this step, or set the decision with `do({open_choices[0]} = …)`."
+        raise error(f"this step depends on the decision `{open_choices[0]}`, which has no policy yet", hint=hint)

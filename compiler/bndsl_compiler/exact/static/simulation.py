@@ -1,0 +1,153 @@
+"""Draws from the model: the evidence's ancestors from their exact posterior, and the rest from their parents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_compiler.exact.families import family_of, linear_gaussian, table
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.chunks import map_chunks
+from bndsl_compiler.exact.static.clashes import impossible_row
+from bndsl_compiler.exact.static.equations import block_system
+from bndsl_compiler.exact.static.filtering import draw_system
+from bndsl_compiler.exact.static.inference import Inference
+from bndsl_compiler.exact.static.knowledge import Knowledge, awaits_policy, evidence_row, knowledge_of
+from bndsl_compiler.exact.static.plan import Plan, plan_inference
+from bndsl_compiler.exact.static.query import run_query
+from bndsl_compiler.exact.static.relevance import ancestors, require_given
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.questions import Evidence
+from bndsl_compiler.ir.rows import Rows
+
+Columns = dict[str, NDArray[Any]]
+
+_CHUNK_NUMBERS = 2**20
+
+
+def simulate(
+    network: Network,
+    parameters: Parameters,
+    count: int,
+    rng: np.random.Generator,
+    evidence: Evidence = (),
+    inputs: Rows | None = None,
+) -> Rows:
+    """Every variable, hidden ones too. What the evidence does not give of inputs and decisions comes from `inputs`:
+    row for row where there are `count` of them, and otherwise from rows drawn at random.
+    """
+    width = sum(1 if variable.discrete else variable.size for variable in network.variables.values())
+    require_memory(16.0 * count * width, f"simulating {count:,} rows")
+    row, knowledge = evidence_row(network, evidence)
+    outside = _outside_columns(network, knowledge, inputs, count, rng)
+    told = knowledge_of(network, outside)
+    knowledge = knowledge._replace(
+        seen=knowledge.seen | told.seen, always=knowledge.always | told.always, cut=knowledge.cut | told.cut
+    )
+    require_given(network, set(network.variables), knowledge)
+    columns = {name: np.repeat(cells, count, axis=-1) for name, cells in row.columns.items()} | dict(outside.columns)
+    likelihoods = {name: np.broadcast_to(weights, (len(weights), count)) for name, weights in row.likelihoods.items()}
+    rows = replace(outside, columns=columns, likelihoods=likelihoods)
+    if count and any(name in network.nodes for name in (knowledge.seen - knowledge.cut) | knowledge.weighed):
+        columns |= _posterior(network, parameters, evidence, knowledge, rows, rng)
+    for name in network.nodes:
+        if name not in columns:
+            columns[name] = _forward(network, parameters, name, rows, bool(outside.columns), rng)
+    return Rows(count, {name: columns[name] for name in network.variables})
+
+
+def _outside_columns(
+    network: Network, knowledge: Knowledge, inputs: Rows | None, count: int, rng: np.random.Generator
+) -> Rows:
+    names = [
+        name
+        for name, variable in network.variables.items()
+        if (variable.role is Role.INPUT or awaits_policy(network, name)) and name not in knowledge.seen
+    ]
+    if inputs is None or not inputs.count or not (names := [name for name in names if name in inputs.columns]):
+        return Rows(count, {})
+    inputs = replace(inputs, columns={name: inputs.columns[name] for name in names}, likelihoods={})
+    if inputs.count == count and inputs.weights is None:
+        return inputs
+    chances = None if inputs.weights is None else inputs.weights / inputs.total_weight
+    return inputs.take(rng.choice(inputs.count, count, p=chances))
+
+
+def _posterior(
+    network: Network,
+    parameters: Parameters,
+    evidence: Evidence,
+    knowledge: Knowledge,
+    rows: Rows,
+    rng: np.random.Generator,
+) -> Columns:
+    """The evidence and its ancestors: first the discrete ones from the tree, then each block given those."""
+    row, alone = evidence_row(network, evidence)
+    if ancestors(network, alone.seen, knowledge.cut).isdisjoint(knowledge.seen - alone.seen):
+        collected = run_query(plan_inference(network, alone), parameters, row, evidence)[1]
+        drawn: Columns = dict(collected.draw(rows.count, rng))
+    else:
+        plan = plan_inference(network, knowledge, rows=rows.count)
+        drawn = _joined(map_chunks(partial(_draw_states, plan, parameters, rng), rows, plan.chunk_rows, "simulating"))
+    given = replace(rows, columns={**rows.columns, **drawn})
+    plan = plan_inference(network, knowledge._replace(always=knowledge.always | drawn.keys()), rows=rows.count)
+    if plan.observed:
+        drawn |= _joined(map_chunks(partial(_draw_blocks, plan, parameters, rng), given, plan.chunk_rows, "simulating"))
+    return drawn
+
+
+def _draw_states(plan: Plan, parameters: Parameters, rng: np.random.Generator, rows: Rows) -> Columns:
+    collected = Inference(plan, parameters, rows).collect()
+    if collected.log_total.min() == -np.inf:
+        raise impossible_row(plan.network, parameters, rows, int(collected.log_total.argmin()))
+    return dict(collected.draw(rows.count, rng))
+
+
+def _draw_blocks(plan: Plan, parameters: Parameters, rng: np.random.Generator, rows: Rows) -> Columns:
+    drawn = {}
+    for block in plan.observed:
+        values = draw_system(block_system(block, parameters, Reader(rows)), rng)[0]
+        for family, *_ in block.members:
+            start = block.numbers[family.variable.name, 0]
+            drawn[family.variable.name] = values[start : start + family.variable.size]
+    return drawn
+
+
+def _forward(
+    network: Network, parameters: Parameters, name: str, rows: Rows, placed: bool, rng: np.random.Generator
+) -> NDArray[Any]:
+    """A node, given the columns of its parents."""
+    family = family_of(network, name)
+    size = family.variable.size
+    needed = replace(rows, columns={parent: rows.columns[parent] for parent in network.parents[name]}, likelihoods={})
+
+    def draw(chunk: Rows) -> NDArray[Any]:
+        reader = Reader(chunk, placed=placed)
+        states = {ref: reader.cells(ref) for ref in family.discrete}
+        if family.variable.discrete:
+            rising = table(family, parameters, states, reader).cumsum(axis=-1)
+            goal = (1 - rng.random(chunk.count)) * rising[:, -1]
+            return rising[0].searchsorted(goal) if len(rising) == 1 else (goal > rising.T).sum(axis=0)
+        offset, weights, root = linear_gaussian(family, parameters, states, reader)
+        parents = np.array([reader.cells(ref) for ref in family.continuous]).reshape(-1, chunk.count)
+        return offset.T + _times(weights, parents) + _times(root, rng.standard_normal((size, chunk.count)))
+
+    numbers = size if family.variable.discrete else size * (size + len(family.continuous))
+    empty = np.zeros(0, dtype=int) if family.variable.discrete else np.zeros((size, 0))
+    return np.concatenate([empty, *map_chunks(draw, needed, max(1, _CHUNK_NUMBERS // numbers))], axis=-1)
+
+
+def _times(matrices: Floats, vectors: Floats) -> Floats:
+    return matrices[0] @ vectors if len(matrices) == 1 else np.einsum("rab,br->ar", matrices, vectors)
+
+
+def _joined(chunks: Iterable[Columns]) -> Columns:
+    parts = list(chunks)
+    return {name: np.concatenate([part[name] for part in parts], axis=-1) for name in parts[0]}
