@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -186,6 +186,16 @@ class Network:
             name: tuple(dict.fromkeys(ref.name for case in self.nodes.get(name, ()) for ref in case_refs(case)))
             for name in self.variables
         }
+
+
+def ancestors(network: Network, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
+    """The variables and all that they depend on, without looking above those in `cut`."""
+    found, pending = set(), list(names)
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += () if name in cut else network.parents[name]
+    return found
 
 
 def known_refs(known: Known | None) -> Iterator[Ref]:

@@ -81,3 +81,23 @@ class Fit:
     restarts: int = 0
     notes: tuple[str, ...] = ()  # sentences for the user: unseen combinations, shared and anchored parameters
     approximate: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    """One decision's policy. A *situation* is a combination of the states of `heeded`."""
+
+    heeded: tuple[str, ...]  # those of the variables that it sees which can matter, in the order written
+    actions: Ints  # (*situation)
+    chances: Floats  # (*situation), under the whole strategy
+    utilities: Floats  # (*situation, action): the expected total; NaN where the situation cannot arise
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Strategy:
+    rules: Mapping[str, Rule]  # by the decision's name in the unrolled network
+    expected_utility: float
+    variance: float  # of the total, with each continuous variable at its mean given the discrete ones
+    optimal: bool  # True only when proved
+    bound: float  # no strategy does better
+    nodes: int = 0  # how many partial strategies the search bounded; 0 for backward induction
