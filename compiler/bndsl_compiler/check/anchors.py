@@ -1,0 +1,80 @@
+"""The entries that learning holds at 0, because other entries can stand in for them at no loss."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.check.terms import Sum
+from bndsl_compiler.ir.network import Term
+from bndsl_compiler.ir.parameters import Flags, Parameter
+
+
+def anchor(sums: Iterable[Sum], parameters: dict[str, Parameter]) -> None:
+    """Set `anchored` on the parameters that need it."""
+    uses: dict[str, list[tuple[Sum, Term]]] = defaultdict(list)
+    for total in sums:
+        for term in total.terms:
+            if term.coefficient and parameters[term.coefficient].free.any():
+                uses[term.coefficient].append((total, term))
+    masks = {name: _first_state(parameters[name]) for name, used in uses.items() if all(s.gate for s, _ in used)}
+    for name, mask in _second_terms(uses, parameters).items():
+        masks[name] = masks.get(name, False) | mask
+    for name, mask in masks.items():
+        if mask.any():
+            parameters[name] = replace(parameters[name], anchored=mask)
+
+
+def _first_state(parameter: Parameter) -> Flags:
+    """A softmax ignores what is added to all its states, so where all are free the first can stay at 0."""
+    states = len(parameter.indexes)
+    mask = np.zeros(parameter.shape, bool)
+    mask[(slice(None),) * states + (slice(1),)] = parameter.free.all(axis=states, keepdims=True)
+    return mask
+
+
+def _second_terms(uses: Mapping[str, list[tuple[Sum, Term]]], parameters: Mapping[str, Parameter]) -> dict[str, Flags]:
+    """In `a[Q] + b[R]`, `a` can take over `b`'s first state. Both must be wholly free, with no prior.
+
+    A shared parameter can stand in for another only if the two go together, in one proportion, wherever either is used.
+    """
+    companions = defaultdict(list)
+    for name, used in uses.items():
+        parameter = parameters[name]
+        if parameter.free.all() and not parameter.prior and all(term.scale for _, term in used):
+            places = Counter((id(total), term.parent, term.factor) for total, term in used)
+            if len(places) == len(used):
+                companions[frozenset(places)].append(name)
+    masks = {}
+    for names in companions.values():
+        names.sort(key=lambda name: _rank(parameters[name], *uses[name][0]))
+        for place, name in enumerate(names[1:], 1):
+            parameter = parameters[name]
+            mask = np.zeros(parameter.shape, bool)
+            for earlier in names[:place] if parameter.indexes and not parameter.tied else ():
+                alone = _indexes_alone(uses[name], uses[earlier], parameters[earlier].tied)
+                if alone and any(alone):
+                    mask[tuple(0 if unshared else slice(None) for unshared in alone)] = True
+            masks[name] = mask
+    return masks
+
+
+def _rank(parameter: Parameter, total: Sum, term: Term) -> tuple[int, int]:
+    """Terms with fewer indexes come first, and then as written."""
+    return 0 if parameter.tied else len(term.indexes), total.terms.index(term)
+
+
+def _indexes_alone(
+    uses: list[tuple[Sum, Term]], earlier_uses: list[tuple[Sum, Term]], tied: bool
+) -> tuple[bool, ...] | None:
+    """For each index of a term, whether the earlier term lacks it; None if their uses do not all relate alike."""
+    earlier = {(id(total), term.parent, term.factor): term for total, term in earlier_uses}
+    relations = set()
+    for total, term in uses:
+        other = earlier[id(total), term.parent, term.factor]
+        places = tuple(other.indexes.index(ref) if ref in other.indexes and not tied else None for ref in term.indexes)
+        relations.add((term.scale / other.scale, places))
+    return tuple(place is None for place in relations.pop()[1]) if len(relations) == 1 else None

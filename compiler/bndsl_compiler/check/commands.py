@@ -1,0 +1,94 @@
+"""The parts of a step or a setting: arguments, options and clauses. What the keyword does not take is a fault."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from bndsl_compiler.check.constants import whole_number
+from bndsl_compiler.check.faults import Faults, quoted
+from bndsl_compiler.check.spelling import Speller
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error, listing
+
+
+@dataclass(frozen=True)
+class Parts:
+    command: syntax.Command
+    arguments: tuple[syntax.Expression, ...]
+    options: dict[str, syntax.Expression]
+    clauses: dict[str, tuple[syntax.Expression, ...]]
+
+    @staticmethod
+    def of(
+        command: syntax.Command, options: Collection[str] = (), clauses: Collection[str] = (), evidence: bool = False
+    ) -> Parts:
+        keyword, faults = command.keyword, Faults()
+        arguments: list[syntax.Expression] = []
+        chosen: dict[str, syntax.Expression] = {}
+        for item in command.arguments:
+            if isinstance(item, syntax.Relation) and item.operator == "=" and keyword != "sensitivity":
+                with faults.noted():
+                    hint = "Evidence goes after a bar: `| A = a`." if evidence else ""
+                    add_option(chosen, item, keyword, options, hint)
+            else:
+                arguments.append(item)
+        found: dict[str, tuple[syntax.Expression, ...]] = {}
+        for clause in command.clauses:
+            if clause.keyword not in clauses:
+                hint = f"It takes {listing(clauses)}." if clauses else "Remove this part."
+                faults.add(f"`{keyword}` takes no `{clause.keyword}`", clause.span, hint)
+            found[clause.keyword] = found.get(clause.keyword, ()) + clause.items
+        if command.evidence and not evidence:
+            faults.add(
+                f"`{keyword}` takes no evidence", command.evidence[0].span, "Remove the bar and what follows it."
+            )
+        faults.raise_any()
+        return Parts(command, tuple(arguments), chosen, found)
+
+    def at_least_one(self, noun: str) -> tuple[syntax.Expression, ...]:
+        if not self.arguments:
+            keyword = self.command.keyword
+            raise error(f"`{keyword}` needs {noun}", self.command.span, f"Write it after `{keyword}`.")
+        return self.arguments
+
+    def exactly_one(self, noun: str) -> syntax.Expression:
+        self.at_most(1)
+        return self.at_least_one(noun)[0]
+
+    def at_most(self, count: int) -> None:
+        if len(self.arguments) > count:
+            span = self.arguments[count].span
+            hint = "Remove it. An option is written as `name = value`."
+            raise error(f"`{self.command.keyword}` has no use for {quoted(span)}", span, hint)
+
+    def count(self, option: str, least: int = 1) -> int | None:
+        return whole_number(self.options[option], f"`{option}`", least) if option in self.options else None
+
+    def flag(self, option: str) -> bool:
+        match self.options.get(option):
+            case None | syntax.Name("false"):
+                return False
+            case syntax.Name("true"):
+                return True
+        span = self.options[option].span
+        raise error(f"`{option}` cannot be {quoted(span)}", span, "Write `true` or `false`.")
+
+    def clause_item(self, keyword: str) -> syntax.Expression | None:
+        items = self.clauses.get(keyword, ())
+        if len(items) > 1:
+            raise error(f"`{keyword}` takes only one item", items[1].span, "Keep one of them.")
+        return items[0] if items else None
+
+
+def add_option(
+    chosen: dict[str, syntax.Expression], item: syntax.Relation, keyword: str, options: Collection[str], hint: str = ""
+) -> None:
+    name = item.left.text if isinstance(item.left, syntax.Name) else item.left.span.text
+    if name not in options:
+        known = f"It takes {listing(options)}." if options else "" if hint else "It has no options."
+        hint = Speller(options).suggest(name, f"{known} {hint}".strip())
+        raise error(f"`{name}` is not an option of `{keyword}`", item.left.span, hint)
+    if name in chosen:
+        raise error(f"`{name}` is set twice", item.left.span, "Keep one of them.")
+    chosen[name] = item.right

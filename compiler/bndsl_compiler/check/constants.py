@@ -1,0 +1,112 @@
+"""Numbers and states as they are written, and arithmetic on numbers."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+import unicodedata
+from collections.abc import Callable
+
+from bndsl_compiler.check.faults import quoted
+from bndsl_compiler.check.spelling import Speller
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error, error, listing
+from bndsl_grammar.spans import Span
+
+FUNCTIONS: dict[str, Callable[..., float]] = {
+    "abs": abs,
+    "cos": math.cos,
+    "exp": math.exp,
+    "log": math.log,
+    "sin": math.sin,
+    "sqrt": math.sqrt,
+}
+_OPERATORS: dict[str, Callable[..., float]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "^": math.pow,
+    **FUNCTIONS,
+}
+_LARGEST_COUNT = 10**15
+
+
+def calculate(sign: str, operands: tuple[float, ...], span: Span) -> float:
+    try:
+        return finite(_OPERATORS[sign](*operands), span)
+    except (ArithmeticError, ValueError):
+        return finite(math.nan, span)
+
+
+def finite(number: float, span: Span) -> float:
+    if not math.isfinite(number):
+        raise error(f"{quoted(span)} has no finite value", span, "Check the arithmetic; numbers go up to about 1e308.")
+    return number
+
+
+def constant(node: syntax.Expression) -> float:
+    """The value of a number, or of arithmetic on numbers."""
+    match node:
+        case syntax.Number(text):
+            return finite(float(text), node.span)
+        case syntax.Negative(operand):
+            return -constant(operand)
+        case syntax.Sum(operands, signs) | syntax.Product(operands, signs):
+            total = constant(operands[0])
+            for sign, operand in zip(signs[1:], operands[1:], strict=True):
+                total = calculate(sign, (total, constant(operand)), node.span)
+            return total
+        case syntax.Power(base, exponent):
+            return calculate("^", (constant(base), constant(exponent)), node.span)
+        case syntax.Call(function) if function.text in FUNCTIONS:
+            return calculate(function.text, (constant(only_argument(node)),), node.span)
+        case syntax.Call():
+            raise unknown_function(node)
+        case syntax.Name() | syntax.Index() | syntax.Component():
+            hint = "A value, a list or a map holds only numbers. For a list that is partly learned, write `?`."
+            raise error(f"{quoted(node.span)} is a name, and a number is needed here", node.span, hint)
+    raise error(f"a number is needed here, not {quoted(node.span)}", node.span, "Write a number, such as `0.5`.")
+
+
+def whole_number(node: syntax.Expression, what: str, least: int = 1) -> int:
+    number = None if isinstance(node, syntax.Name) else constant(node)
+    if number is None or not number.is_integer() or number < least:
+        hint = f"Write a whole number of {least} or more."
+        raise error(f"{what} cannot be {quoted(node.span)}", node.span, hint)
+    if number > _LARGEST_COUNT:
+        raise error(f"{what} is {number:g}, and the limit is {_LARGEST_COUNT:g}", node.span, "Write a smaller number.")
+    return int(number)
+
+
+def only_argument(call: syntax.Call) -> syntax.Expression:
+    if len(call.arguments) != 1 or call.keywords:
+        name = call.function.text
+        raise error(f"`{name}` takes one argument", call.span, "Several numbers go in a list, as in `[0.3, 0.7]`.")
+    return call.arguments[0]
+
+
+def unknown_function(call: syntax.Call) -> Error:
+    name = call.function.text
+    places = {
+        "softmax": "`softmax` stands only inside `Cat(…)`.",
+        "sum": "`sum` adds a range of steps in a mean, as in `sum(s[t-3..t-1])`.",
+        "diag": "`diag([…])` is a whole square matrix.",
+    }
+    if name in places:
+        return error(f"`{name}` cannot stand here", call.function.span, places[name])
+    hint = f"The functions are {listing(FUNCTIONS)}. For a product, write `{name}·(…)`; for an index, `{name}[…]`."
+    return error(f"`{name}` is not a function", call.function.span, Speller(FUNCTIONS).suggest(name, hint))
+
+
+def state_text(node: syntax.Expression) -> str:
+    match node:
+        case syntax.Name(text):
+            return text
+        case syntax.String(text):
+            return unicodedata.normalize("NFC", text)
+        case syntax.Number(text) if re.fullmatch(r"[-+]?\d+", text):
+            return text.removeprefix("+")
+    hint = 'A state is a name, an integer or a quoted string, such as `"0.5"`.'
+    raise error(f"{quoted(node.span)} is not a state", node.span, hint)

@@ -1,0 +1,61 @@
+"""The `data` step: a path, and how its table is to be read."""
+
+from __future__ import annotations
+
+from bndsl_compiler.check.commands import Parts
+from bndsl_compiler.check.constants import constant
+from bndsl_compiler.check.evidence import read_place
+from bndsl_compiler.check.faults import Faults, quoted
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.steps import DataStep, TableOptions
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+
+_SINGLE = ("by", "weight", "time", "every", "sheet")
+
+
+def check_data(command: syntax.Command, network: Network) -> DataStep:
+    parts = Parts.of(command, clauses=("with", "missing", *_SINGLE))
+    path = parts.exactly_one("the path of a file")
+    if not isinstance(path, syntax.String) or not path.text:
+        raise error("`data` needs the path of a file, in quotes", path.span, 'Write it as in `data "rows.csv"`.')
+    items = {keyword: item for keyword in _SINGLE if (item := parts.clause_item(keyword))}
+    if every := items.get("every"):
+        if "time" not in items:
+            raise error("`every` needs a column of times", every.span, 'Add one, as in `time "date" every month`.')
+        if isinstance(every, syntax.Number) and constant(every) <= 0:
+            raise error("the time between steps must be positive", every.span, "Write a number above 0, or a unit.")
+    columns = _columns(parts.clauses.get("with", ()), network)
+    missing = tuple(map(_text, parts.clauses.get("missing", ())))
+    options = TableOptions(columns, missing=missing, **{keyword: _text(item) for keyword, item in items.items()})
+    return DataStep(path.text, options, span=command.span)
+
+
+def _columns(items: tuple[syntax.Expression, ...], network: Network) -> dict[str, str]:
+    columns: dict[str, str] = {}
+    faults = Faults()
+    for item in items:
+        with faults.noted():
+            if not isinstance(item, syntax.Relation) or item.operator != "=":
+                raise error(f"{quoted(item.span)} names no column", item.span, 'Write `with x = "Column"`.')
+            place = read_place(item.left, network)
+            variable, label = place.variable, place.label(place.variable.name)
+            if place.steps:
+                raise error("a column holds every step", place.span, f"Write `{label}` with no time index.")
+            if variable.hidden:
+                hint = "Remove `hidden` from its declaration, or remove this item."
+                raise error(f"`{variable.name}` is hidden, so it has no column", place.span, hint)
+            if variable.components and place.component is None:
+                hint = f'Name the column of each component, as in `{variable.labels[0]} = "Column"`.'
+                raise error(f"`{label}` is a vector, so it has a column for each component", place.span, hint)
+            if label in columns:
+                raise error(f"`{label}` is given a column twice", place.span, "Keep one of them.")
+            columns[label] = _text(item.right)
+    faults.raise_any()
+    return columns
+
+
+def _text(node: syntax.Expression) -> str:
+    if isinstance(node, syntax.String | syntax.Name | syntax.Number):
+        return node.text
+    raise error(f"{quoted(node.span)} needs quotes", node.span, 'Write text in double quotes, as in `"Column"`.')

@@ -1,0 +1,149 @@
+"""The right-hand side of one line, as a distribution or as the terms of a utility."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndsl_compiler.check.constants import only_argument
+from bndsl_compiler.check.faults import Faults, counted, gather, quoted
+from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.shapes import Shapes, reordered
+from bndsl_compiler.check.states import axes_of, true_state
+from bndsl_compiler.check.sums import Coefficient, Summand, expand, merged, squared
+from bndsl_compiler.check.variables import GAUSSIANS
+from bndsl_compiler.ir.network import Bernoulli, Gate, Gaussian, Noise, Ref, Table, Term, Variable
+from bndsl_compiler.ir.parameters import Axis, Kind
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
+
+
+@dataclass(frozen=True)
+class RightSide:
+    line: Line
+    shapes: Shapes
+    own_axes: tuple[Axis, ...] = ()
+
+    def distribution(self, call: syntax.Call, variable: Variable) -> Table | Bernoulli | Gaussian | Gate:
+        family = call.function.text
+        if variable.discrete == (family in GAUSSIANS):
+            kind, others = ("discrete", "`Cat` or `Bernoulli`") if variable.discrete else ("continuous", "`N`")
+            hint = f"Use {others}, or change the line that makes it {kind}."
+            raise error(f"`{variable.name}` is {kind}, so it cannot have `{family}`", call.function.span, hint)
+        if family in GAUSSIANS:
+            return self._gaussian(call)
+        argument = only_argument(call)
+        if family == "Bernoulli":
+            return self.bernoulli(argument, success_state(variable, "Bernoulli", call.function.span))
+        if isinstance(argument, syntax.Call) and argument.function.text == "softmax":
+            return Gate(self.terms(only_argument(argument)))
+        return Table(*self._probabilities(argument, Kind.PROBABILITIES, self.own_axes))
+
+    def bernoulli(self, node: syntax.Expression, success: int) -> Bernoulli:
+        return Bernoulli(*self._probabilities(node, Kind.CHANCE, ()), success)
+
+    def terms(self, node: syntax.Expression) -> tuple[Term, ...]:
+        return tuple(gather(self._term, expand(node, self.line)))
+
+    def _probabilities(
+        self, node: syntax.Expression, kind: Kind, axes: tuple[Axis, ...]
+    ) -> tuple[str, tuple[Ref, ...]]:
+        summand, *others = merged(expand(node, self.line), node)
+        coefficient = summand.coefficient
+        if others or summand.parent or summand.factors or (coefficient and (summand.scale != 1 or coefficient.squared)):
+            hint = (
+                "Write numbers or one parameter, as in `p[A, B]`. For continuous parents, use `Cat(softmax(b + V·X))`."
+            )
+            raise error(f"{quoted(node.span)} cannot be used as a probability", node.span, hint)
+        coefficient = coefficient or Coefficient(node, (), node.span)
+        return self.shapes.use(coefficient, kind, axes, self.line.name), coefficient.indexes
+
+    def _gaussian(self, call: syntax.Call) -> Gaussian:
+        mean, spread, deviation = gaussian_arguments(call)
+        faults = Faults()
+        with faults.noted():
+            terms = self.terms(mean)
+        with faults.noted():
+            noise = self._noise(spread, deviation)
+        faults.raise_any()
+        return Gaussian(terms, noise)
+
+    def _term(self, summand: Summand) -> Term:
+        parent, factor, coefficient = summand.parent, summand.factor, summand.coefficient
+        if parent is None and isinstance(factor, Ref):
+            parent, factor = factor, None
+        parent_axes = axes_of(self.line.variable(parent)) if parent and parent.component is None else ()
+        if coefficient is None:
+            if parent and not self._fits_without_weight(parent_axes, summand):
+                return Term(0.0, span=summand.span)
+            return Term(summand.scale, None, (), parent, factor, summand.span)
+        if coefficient.squared:
+            hint = "A coefficient cannot be squared here. If it is a column of the data, declare it with `input`."
+            raise error(f"{quoted(summand.span)} is not linear", summand.span, hint)
+        axes = self.own_axes + parent_axes
+        if coefficient.follows_parent and len(axes) == 2:
+            hint = "Write the matrix first, as in `W·X`: it has a row for each entry of the result."
+            raise error(f"the matrix {quoted(coefficient.span)} stands after its vector", summand.span, hint)
+        name = self.shapes.use(coefficient, Kind.COEFFICIENT, axes, self.line.name)
+        return Term(summand.scale, name, coefficient.indexes, parent, factor, summand.span)
+
+    def _fits_without_weight(self, parent_axes: tuple[Axis, ...], summand: Summand) -> bool:
+        """Whether the identity can be the weight. Where it cannot, only 0 times the parent is no fault."""
+        size, parent_size = (len(axes[0].labels) if axes else 1 for axes in (self.own_axes, parent_axes))
+        name, span = self.line.name, summand.span
+        if self.own_axes and parent_axes and reordered(self.own_axes[0], parent_axes[0]):
+            message = f"`{name}` and `{parent_axes[0].variable}` have the same components in different orders"
+            raise error(message, span, "Declare them in one order, or write the matrix that maps one to the other.")
+        if size and size != parent_size and summand.scale != 0:
+            message = f"{quoted(span)} has {counted(parent_size, 'entry', 'entries')}, but `{name}` needs {size:,}"
+            hint = "Declare both with one size, as in `real[2]`, or multiply by a parameter or a list of weights."
+            raise error(message, span, hint)
+        return size == parent_size
+
+    def _noise(self, node: syntax.Expression, deviation: bool) -> Noise:
+        noun, name = "standard deviation" if deviation else "variance", self.line.name
+        summand, *others = merged(expand(node, self.line), node)
+        if others or summand.parent:
+            hint = "Write one number or parameter, such as `v[Q]`. Numbers and inputs may multiply it."
+            raise error(f"{quoted(node.span)} cannot be a {noun}", node.span, hint)
+        if summand.scale < 0:
+            raise error(f"the {noun} of `{name}` cannot be negative", node.span, "Write 0 or more.")
+        if deviation:
+            summand = squared(summand, node.span)
+        if coefficient := summand.coefficient:
+            kind, axes = (Kind.DEVIATION, self.own_axes) if coefficient.squared else (Kind.VARIANCE, self.own_axes * 2)
+            parameter = self.shapes.use(coefficient, kind, axes, name)
+            return Noise(parameter, coefficient.indexes, summand.scale, summand.factor)
+        axes = self.own_axes * 2
+        shape = self.shapes.reserve(f"the variance of `{name}`", axes, node.span) if axes else ()
+        value = np.diag(np.full(shape[0], summand.scale)) if shape else np.array(summand.scale)
+        return Noise(self.shapes.literal(value, Kind.VARIANCE, (), axes, name, node.span), factor=summand.factor)
+
+
+def gaussian_arguments(call: syntax.Call) -> tuple[syntax.Expression, syntax.Expression, bool]:
+    """The mean, the spread, and whether the spread is a standard deviation."""
+    family = call.function.text
+    hint = f"Write `{family}(mean, sd = s)` for a standard deviation, or `{family}(mean, var = v)` for a variance."
+    match call.arguments, call.keywords:
+        case (mean, variance), () if family == "N":
+            return mean, variance, False
+        case (_, spread), ():
+            message = "`Normal` needs `sd =` or `var =`, since readers take its second argument either way"
+            raise error(message, spread.span, hint)
+        case (mean,), (syntax.Relation(syntax.Name("sd" | "var" as keyword), _, spread),):
+            return mean, spread, keyword == "sd"
+        case (_,), (option,):
+            raise error(f"{quoted(option.left.span)} is not an option of `{family}`", option.left.span, hint)
+    raise error(f"`{family}` takes a mean, and one variance or standard deviation", call.span, hint)
+
+
+def success_state(variable: Variable, family: str, span: Span) -> int:
+    """Which of two states a chance or a condition speaks of."""
+    if len(variable.states or ()) != 2:
+        has = f"has {variable.size:,}" if variable.discrete else "is continuous"
+        hint = "Declare two states, or use `Cat`." if variable.discrete else "Declare it as `{no, yes}`."
+        raise error(f"`{family}` needs two states, but `{variable.name}` {has}", span, hint)
+    named = true_state(variable)
+    return 1 if named is None else named

@@ -1,0 +1,85 @@
+"""Targets and evidence as they are written in a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from bndsl_compiler.check.constants import constant, only_argument
+from bndsl_compiler.check.faults import gather, quoted
+from bndsl_compiler.check.mentions import mention, numbered_steps, time_index
+from bndsl_compiler.check.questions import Given, Place, Wanted, likelihood, locate, observation, tail_of
+from bndsl_compiler.check.states import axes_of, chosen_states
+from bndsl_compiler.check.values import Nested, Reader
+from bndsl_compiler.ir.network import Network
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+
+_FORMS = "Evidence is `Q = a`, `X = 1.5`, `Q in {a, b}`, `Q ~ likelihood([0.8, 0.2])` or `do(X = 1)`."
+
+
+def read_place(node: syntax.Expression, network: Network) -> Place:
+    found = mention(node)
+    if found is None:
+        hint = "Write its name. A name that begins with a digit, or has spaces or signs, goes in back quotes."
+        raise error(f"{quoted(node.span)} is not a variable", node.span, hint)
+    timed = found.indexes and found.name in network.variables
+    steps = numbered_steps(time_index(found)) if timed else None
+    return locate(network, found.name, steps, found.component, node.span)
+
+
+def read_target(node: syntax.Expression, network: Network) -> Wanted:
+    if not isinstance(node, syntax.Relation) or node.operator not in ("<", "<=", ">", ">="):
+        return Wanted(read_place(node, network))
+    place, threshold = read_place(node.left, network), constant(node.right)
+    text = node.right.text if isinstance(node.right, syntax.Number) else node.right.span.text or repr(threshold)
+    return tail_of(place, node.operator, threshold, text)
+
+
+def read_evidence(items: Iterable[syntax.Expression], network: Network) -> list[Given]:
+    relations: list[tuple[syntax.Expression, bool]] = []
+    for item in items:
+        match item:
+            case syntax.Call(syntax.Name("do"), (), settings) if settings:
+                relations += [(setting, True) for setting in settings]
+            case _:
+                relations.append((item, False))
+    return gather(lambda relation: _given(*relation, network), relations)
+
+
+def _given(node: syntax.Expression, intervention: bool, network: Network) -> Given:
+    if not isinstance(node, syntax.Relation):
+        raise error(f"{quoted(node.span)} is not evidence", node.span, _FORMS)
+    place = read_place(node.left, network)._replace(span=node.span)
+    variable, text = place.variable, " ".join(node.span.text.split())
+    text = f"do({text})" if intervention else text
+    if not variable.discrete:
+        return observation(place, _numbers(node, place), intervention, text)
+    if node.operator == "~":
+        if not (isinstance(node.right, syntax.Call) and node.right.function.text == "likelihood"):
+            raise error(f"{quoted(node.right.span)} is not a likelihood", node.right.span, _FORMS)
+        weights = only_argument(node.right)
+        if not isinstance(weights, Nested):
+            hint = "Write a list or a map, as in `likelihood([0.8, 0.2])`."
+            raise error(f"a likelihood needs a weight for each state of `{variable.name}`", weights.span, hint)
+        return likelihood(place, Reader("the likelihood", (), axes_of(variable)).read(weights).tolist(), text)
+    states = chosen_states(variable, node)
+    if node.operator == "=":
+        return observation(place, states[0], intervention, text)
+    chosen = set(states)
+    return likelihood(place, (float(state in chosen) for state in range(variable.size)), text)
+
+
+def _numbers(node: syntax.Relation, place: Place) -> tuple[float, ...]:
+    variable, value = place.variable, node.right
+    name = variable.name
+    if node.operator != "=":
+        hint = f"Give it a number, as in `{name} = 1.5`. A tail such as `{name} > 3` can only be asked for."
+        raise error(f"`{name}` is continuous, so {quoted(node.span)} cannot be evidence", node.span, hint)
+    if isinstance(value, syntax.Name | syntax.String | syntax.Unknown):
+        hint = "Give it a number, or leave it out."
+        raise error(f"`{name}` is continuous, so it cannot be {quoted(value.span)}", value.span, hint)
+    axes = axes_of(variable) if place.component is None else ()
+    if axes and variable.size > 1 and not isinstance(value, Nested):
+        hint = f"Write a list of {variable.size} numbers, or give one component: `{variable.labels[0]} = …`."
+        raise error(f"`{name}` is a vector, so one number cannot be its value", value.span, hint)
+    return tuple(Reader(f"the value of `{place.label(name)}`", (), axes, blanks=True).read(value).ravel().tolist())

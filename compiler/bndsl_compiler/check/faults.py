@@ -1,0 +1,66 @@
+"""Collecting faults, so that one run reports them all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from bndsl_grammar.diagnostics import Error, Fault
+from bndsl_grammar.spans import Span
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Faults:
+    def __init__(self, found: Iterable[Fault] = ()) -> None:
+        self.found = list(found)
+        self.failed = bool(self.found)
+
+    def add(self, message: str, span: Span | None, hint: str = "") -> None:
+        self.found.append(Fault(message, span, hint))
+        self.failed = True
+
+    @contextmanager
+    def noted(self, span: Span | None = None) -> Iterator[None]:
+        """An error ends the block, but not the check. Faults with no place of their own get `span`."""
+        try:
+            yield
+        except Error as problem:
+            self.found += problem.at(span).faults
+            self.failed = True
+
+    def raise_any(self) -> None:
+        if self.failed:
+            distinct = {(fault.message, fault.span): fault for fault in self.found}
+            raise Error(*sorted(distinct.values(), key=lambda fault: fault.span.start if fault.span else 0))
+
+
+def follow_on() -> Error:
+    """Abandons a part that cannot be checked because of a fault that is reported elsewhere."""
+    return Error()
+
+
+def gather(check: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Check every item, and raise the faults of all together."""
+    results: list[Result] = []
+    problems = []
+    for item in items:
+        try:
+            results.append(check(item))
+        except Error as problem:
+            problems.append(problem)
+    if problems:
+        raise Error(*(fault for problem in problems for fault in problem.faults))
+    return results
+
+
+def quoted(span: Span) -> str:
+    """The text at a span, short enough for a sentence."""
+    text = " ".join(span.text[:200].split())
+    return f"`{text[:39]}…`" if len(text) > 40 else f"`{text}`" if text else "this"
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"

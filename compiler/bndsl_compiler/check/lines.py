@@ -1,0 +1,141 @@
+"""The variables that one line reads, each at its lag or step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from bndsl_compiler.check.faults import follow_on, gather, quoted
+from bndsl_compiler.check.mentions import Mention, counts_from_t, lag_of, mention, numbered_steps, time_index
+from bndsl_compiler.check.states import chosen_states, component_number
+from bndsl_compiler.check.variables import Scope
+from bndsl_compiler.ir.network import Condition, Ref, Role, Variable
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error, error
+
+_LONGEST_SUM = 10_000
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line that defines a variable or a utility."""
+
+    scope: Scope
+    name: str
+    dynamic: bool = False
+    steps: range | None = None
+    first_step: float = math.inf  # from which the line must not reach back before step 1
+    utility: bool = False
+
+    def variable(self, ref: Ref) -> Variable:
+        return self.scope.variables[ref.name]
+
+    def names_variable(self, found: Mention) -> bool:
+        if found.name in self.scope.doubtful:
+            raise follow_on()
+        return found.name in self.scope.variables
+
+    def ref(self, found: Mention) -> Ref:
+        variable = self.scope.variables[found.name]
+        component = None if found.component is None else component_number(variable, found.component, found.span)
+        if not found.indexes and not variable.dynamic:
+            return Ref(found.name, component=component)
+        index = self._time(found, variable)
+        if isinstance(index, syntax.Range):
+            hint = f"Name one step, or add them up with `sum({found.span.text})`."
+            raise error(f"{quoted(found.span)} is a range of steps, and one is needed here", found.span, hint)
+        if counts_from_t(index):
+            return self._at_lag(found, lag_of(index), component)
+        return self._at_step(found, numbered_steps(index).start, component)
+
+    def summed_refs(self, node: syntax.Expression) -> list[Ref]:
+        """What `sum(s[t-3..t-1])` adds."""
+        found = mention(node)
+        if not found or len(found.indexes) != 1 or not isinstance(found.indexes[0], syntax.Range):
+            hint = "Write it as in `sum(s[t-3..t-1])`."
+            raise error("`sum` takes a variable with a range of steps", node.span, hint)
+        if not self.names_variable(found):
+            raise self.undefined(found)
+        ends = found.indexes[0].first, found.indexes[0].last
+        first, last = (self.ref(found._replace(indexes=(end,))) for end in ends)
+        count = (last.step or 0) - (first.step or 0) + first.lag - last.lag + 1
+        if (first.step is None) != (last.step is None) or not 1 <= count <= _LONGEST_SUM:
+            hint = (
+                f"Write the earlier step first, count both from `t` or both from 1, and span at most {_LONGEST_SUM:,}."
+            )
+            raise error(f"the steps of {quoted(found.span)} cannot be added up", found.span, hint)
+        if first.step:
+            return [Ref(first.name, 0, first.step + offset, first.component) for offset in range(count)]
+        return [Ref(first.name, first.lag - offset, None, first.component) for offset in range(count)]
+
+    def discrete_ref(self, node: syntax.Expression, use: str) -> Ref:
+        found = mention(node)
+        if found is None:
+            hint = "Name a discrete variable. To give one state a distribution of its own, write `Y | Q = a ~ …`."
+            raise error(f"{quoted(node.span)} is not a variable, so it cannot be {use}", node.span, hint)
+        if not self.names_variable(found):
+            raise self.undefined(found, " : {a, b}")
+        variable = self.scope.variables[found.name]
+        if not variable.discrete:
+            hint = "Only a discrete variable can. A continuous one enters a mean or a `softmax`, as in `w·X`."
+            if variable.role is Role.INPUT:
+                hint = f"If it has states, list them: `input {found.name} : {{a, b}}`."
+            raise error(f"`{found.name}` is continuous, so it cannot be {use}", node.span, hint)
+        return self.ref(found)
+
+    def discrete_refs(self, nodes: Iterable[syntax.Expression], use: str = "an index") -> tuple[Ref, ...]:
+        refs: dict[Ref, None] = {}
+        for node, ref in gather(lambda node: (node, self.discrete_ref(node, use)), nodes):
+            if ref in refs:
+                raise error(f"{quoted(node.span)} is listed twice", node.span, "List each variable once.")
+            refs[ref] = None
+        return tuple(refs)
+
+    def condition(self, node: syntax.Expression) -> Condition:
+        if not isinstance(node, syntax.Relation):
+            hint = "Write `Q = a`, `Q != a` or `Q in {a, b}`. A table's parents go in its brackets: `Cat(T[Q])`."
+            raise error(f"{quoted(node.span)} is not a condition", node.span, hint)
+        ref = self.discrete_ref(node.left, "tested in a condition")
+        return Condition(ref, chosen_states(self.variable(ref), node))
+
+    def undefined(self, found: Mention, domain: str = "") -> Error:
+        """A name that can only be a variable, but is none. It is reported once."""
+        name = found.name
+        self.scope.doubtful.add(name)
+        hint = self.scope.suggest(name, f"Give `{name}` a distribution or, if it is given, add `input {name}{domain}`.")
+        return error(f"no line declares or defines the variable `{name}`", found.span, hint)
+
+    def _time(self, found: Mention, variable: Variable) -> syntax.Expression:
+        name = found.name
+        index = time_index(found) if found.indexes else None
+        if not variable.dynamic:
+            hint = f"Write `{name}` alone, or define it for each step: `{name}[t] ~ …`."
+            raise error(f"`{name}` is defined without a time index, so it takes none", found.span, hint)
+        if not self.dynamic and not self.utility:
+            hint = f"To give `{self.name}` a value at each step, write `{self.name}[t]`."
+            raise error(
+                f"`{self.name}` has no time index, so it cannot depend on `{name}`, which has", found.span, hint
+            )
+        if index is None:
+            example = f"`{name}[t]` or `{name}[t-1]`" if self.dynamic else f"`{name}[1]`"
+            raise error(f"`{name}` has a value at each step, so it needs a time index", found.span, f"Write {example}.")
+        return index
+
+    def _at_lag(self, found: Mention, lag: int, component: int | None) -> Ref:
+        if not self.dynamic:
+            hint = f"Write `utility {self.name}[t]` to count it at every step, or name one step: `{found.name}[1]`."
+            raise error(f"`t` has no meaning here, since `{self.name}` has no time index", found.span, hint)
+        if lag >= self.first_step:
+            early = f"{self.first_step}..{lag}" if lag > self.first_step else f"{lag}"
+            message = f"at step {self.first_step}, {quoted(found.span)} reaches back before step 1"
+            raise error(message, found.span, f"Give `{self.name}[{early}]` a line of its own.")
+        return Ref(found.name, lag, component=component)
+
+    def _at_step(self, found: Mention, step: int, component: int | None) -> Ref:
+        if step > self.first_step and not self.utility:
+            message = f"`{self.name}[{self.first_step}]` cannot depend on {quoted(found.span)}, which comes later"
+            raise error(message, found.span, "A step can depend only on itself and on earlier ones.")
+        if self.steps and len(self.steps) == 1 and step <= self.steps.start:
+            return Ref(found.name, self.steps.start - step, component=component)
+        return Ref(found.name, step=step, component=component)

@@ -1,0 +1,159 @@
+"""`:=` and `NoisyOr`, written as ordinary cases. A chain of auxiliary variables keeps their cost linear."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+
+import numpy as np
+
+from bndsl_compiler.check.distributions import RightSide, success_state
+from bndsl_compiler.check.faults import gather, quoted
+from bndsl_compiler.check.mentions import mention
+from bndsl_compiler.check.states import axes_of, other_states, true_state
+from bndsl_compiler.ir.network import Bernoulli, Case, Condition, Ref, Table, Variable
+from bndsl_compiler.ir.parameters import Flags, Kind
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
+
+_LARGEST_TRUTH_TABLE = 256  # rows; a longer formula is taken two operands at a time
+_MOST_IN_A_TRUTH_TABLE = 8
+
+
+@dataclass(frozen=True)
+class _Junction:
+    every: bool  # `and`, rather than `or`
+    operands: tuple[_Formula, ...]
+
+
+_Formula = Condition | _Junction
+
+
+@dataclass
+class Lowering:
+    """Turns one line into cases, of which the first that holds applies."""
+
+    side: RightSide
+    variable: Variable
+    span: Span
+    other_steps: Sequence[range]  # the steps at which the variable has lines of its own
+    auxiliaries: dict[str, tuple[Case, ...]] = field(default_factory=dict)
+
+    def logical(self, node: syntax.Expression) -> list[Case]:
+        success = success_state(self.variable, ":=", self.span)
+        return [Case(self._truth_table(self._formula(node), self.variable, success))]
+
+    def noisy_or(self, call: syntax.Call) -> list[Case]:
+        """Each link is on if the one before it is, and otherwise if its own cause holds and takes effect."""
+        success = success_state(self.variable, "NoisyOr", call.function.span)
+        leaks = [argument for argument in call.arguments if not isinstance(argument, syntax.Conditional)]
+        if call.keywords or not call.arguments or len(leaks) > 1:
+            span = call.keywords[0].span if call.keywords else leaks[1].span if leaks else call.span
+            hint = "Write it as in `NoisyOr(0.9 if Pump = failed, p if Valve = stuck, 0.01)`."
+            raise error("`NoisyOr` takes causes, each with an `if`, and at most one leak without", span, hint)
+        causes = gather(self._cause, call.arguments)
+        cases: list[Case] = []
+        for number, (chance, guard) in enumerate(causes, 1):
+            on = success if number == len(causes) else 1
+            earlier = [Case(Bernoulli(self._always, (), on), (self._auxiliary(cases),))] if cases else []
+            cases = [*earlier, Case(replace(chance, success=on), guard)]
+            if guard:
+                cases.append(Case(Bernoulli(self._never, (), on)))
+        return cases
+
+    def _cause(self, node: syntax.Expression) -> tuple[Bernoulli, tuple[Condition, ...]]:
+        if isinstance(node, syntax.Conditional):
+            return self.side.bernoulli(node.value, 1), (self._as_condition(self._formula(node.condition)),)
+        return self.side.bernoulli(node, 1), ()
+
+    def _formula(self, node: syntax.Expression, negated: bool = False) -> _Formula:
+        """The formula with each `not` moved down to the conditions."""
+        if isinstance(node, syntax.Logic):
+            if node.operator == "not":
+                return self._formula(node.operands[0], not negated)
+            operands = gather(lambda operand: self._formula(operand, negated), node.operands)
+            return _Junction((node.operator == "and") != negated, tuple(operands))
+        line = self.side.line
+        condition = self._holds(node) if mention(node) else line.condition(node)
+        ref = condition.ref
+        return Condition(ref, other_states(line.variable(ref), condition.states)) if negated else condition
+
+    def _holds(self, node: syntax.Expression) -> Condition:
+        """A variable alone, which stands for its state `1`, `yes` or `true`."""
+        ref = self.side.line.discrete_ref(node, "tested in a condition")
+        variable = self.side.line.variable(ref)
+        state = true_state(variable)
+        if state is None or variable.size != 2:
+            hint = f"Name the state that is meant: `{node.span.text} = …`."
+            raise error(f"{quoted(node.span)} alone is neither true nor false", node.span, hint)
+        return Condition(ref, (state,))
+
+    def _as_condition(self, formula: _Formula) -> Condition:
+        if isinstance(formula, Condition):
+            return formula
+        return self._auxiliary([Case(self._truth_table(formula, replace(self.variable, states=("0", "1")), 1))])
+
+    def _truth_table(self, formula: _Formula, variable: Variable, success: int) -> Table:
+        sizes = self._sizes(formula)
+        large = len(sizes) > _MOST_IN_A_TRUTH_TABLE or math.prod(sizes.values()) > _LARGEST_TRUTH_TABLE
+        if isinstance(formula, _Junction) and large:
+            every = formula.every
+            *earlier, last = map(self._as_condition, formula.operands)
+            joined = reduce(lambda left, right: self._join(every, left, right), earlier)
+            formula = _Junction(every, (joined, last))
+        return self._tabulate(formula, variable, success)
+
+    def _join(self, every: bool, left: Condition, right: Condition) -> Condition:
+        link = replace(self.variable, states=("0", "1"))
+        return self._auxiliary([Case(self._tabulate(_Junction(every, (left, right)), link, 1))])
+
+    def _tabulate(self, formula: _Formula, variable: Variable, success: int) -> Table:
+        shapes, sizes = self.side.shapes, self._sizes(formula)
+        indexes, own_axes = shapes.index_axes(tuple(sizes)), axes_of(variable)
+        shapes.reserve(f"the table of `{variable.name}`", indexes + own_axes, self.span)
+        states = dict(zip(sizes, np.indices(tuple(sizes.values()), sparse=True), strict=True))
+
+        def truth(part: _Formula) -> Flags:
+            if isinstance(part, Condition):
+                return np.isin(states[part.ref], part.states)
+            return reduce(np.logical_and if part.every else np.logical_or, map(truth, part.operands))
+
+        table = np.eye(2)[np.where(truth(formula), success, 1 - success)]
+        return Table(
+            shapes.literal(table, Kind.PROBABILITIES, indexes, own_axes, variable.name, self.span), tuple(sizes)
+        )
+
+    def _sizes(self, formula: _Formula) -> dict[Ref, int]:
+        return {condition.ref: self.side.line.variable(condition.ref).size for condition in _conditions(formula)}
+
+    def _auxiliary(self, cases: list[Case]) -> Condition:
+        """Make a hidden variable with these cases, and return the condition that it is on."""
+        line, name = self.side.line, self.side.shapes.fresh_name(self.variable.name)
+        line.scope.variables[name] = Variable(
+            name, ("0", "1"), hidden=True, auxiliary=True, dynamic=line.dynamic, span=self.span
+        )
+        # It stays off at the steps where its line does not hold, from which its lags might reach too far back.
+        own = [replace(case, steps=line.steps, span=self.span) for case in cases]
+        idle = [None] if line.steps else self.other_steps
+        off = [Case(Bernoulli(self._never), (), steps, self.span) for steps in idle]
+        self.auxiliaries[name] = tuple(own + off if line.steps else off + own)
+        return Condition(Ref(name), (1,))
+
+    @cached_property
+    def _always(self) -> str:
+        return self.side.shapes.literal(np.array(1.0), Kind.CHANCE, (), (), self.variable.name, self.span)
+
+    @cached_property
+    def _never(self) -> str:
+        return self.side.shapes.literal(np.array(0.0), Kind.CHANCE, (), (), self.variable.name, self.span)
+
+
+def _conditions(formula: _Formula) -> Iterator[Condition]:
+    if isinstance(formula, Condition):
+        yield formula
+    else:
+        for operand in formula.operands:
+            yield from _conditions(operand)

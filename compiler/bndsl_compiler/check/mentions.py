@@ -1,0 +1,83 @@
+"""The forms in which a variable is written: `X`, `X.2`, `X[t-1]`, `X[1..4]`, `X[3].px`."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bndsl_compiler.check.constants import whole_number
+from bndsl_compiler.check.faults import quoted
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
+
+
+class Mention(NamedTuple):
+    name: str
+    indexes: tuple[syntax.Expression, ...]
+    component: str | None
+    span: Span
+
+
+def mention(node: syntax.Node) -> Mention | None:
+    """The parts of a name with its indexes and component; None for any other expression."""
+    span, component = node.span, None
+    if isinstance(node, syntax.Component):
+        node, component = node.base, node.label
+    if isinstance(node, syntax.Name):
+        return Mention(node.text, (), component, span)
+    if isinstance(node, syntax.Index) and isinstance(node.base, syntax.Name):
+        return Mention(node.base.text, node.indexes, component, span)
+    return None
+
+
+def is_word(node: syntax.Node, word: str) -> bool:
+    return isinstance(node, syntax.Name) and node.text == word
+
+
+def counts_from_t(node: syntax.Expression) -> bool:
+    return is_word(node.terms[0] if isinstance(node, syntax.Sum) else node, "t")
+
+
+def lag_of(node: syntax.Expression) -> int:
+    """How far `t` or `t-2` reaches back."""
+    match node:
+        case syntax.Name():
+            return 0
+        case syntax.Sum((_, lag), ("+", "-")):
+            return whole_number(lag, "a lag", least=0)
+    hint = "A step can depend on itself and on earlier ones: write `t`, `t-1`, `t-2` and so on."
+    raise error(f"{quoted(node.span)} is not this step or an earlier one", node.span, hint)
+
+
+def time_index(found: Mention) -> syntax.Expression:
+    """What stands in a variable's brackets, which must be a time."""
+    index, *others = found.indexes
+    if others or (isinstance(index, syntax.Name | syntax.Index) and not is_word(index, "t")):
+        hint = f"Write a time, as in `{found.name}[t]` or `{found.name}[1]`. If this is a parameter, rename it."
+        raise error(f"`{found.name}` is a variable, so only a time can stand in its brackets", found.span, hint)
+    return index
+
+
+def numbered_steps(index: syntax.Expression) -> range:
+    """The steps of `4` or `1..4`."""
+    ends = (index.first, index.last) if isinstance(index, syntax.Range) else (index, index)
+    if any(map(counts_from_t, ends)):
+        hint = (
+            "A line defines `[t]` or numbered steps, such as `[1]` or `[1..4]`; a question asks about numbered steps."
+        )
+        raise error(f"{quoted(index.span)} cannot stand here", index.span, hint)
+    first, last = (whole_number(end, "the number of a step") for end in ends)
+    if first > last:
+        raise error(f"the range {quoted(index.span)} is empty", index.span, "Write the earlier step first.")
+    return range(first, last + 1)
+
+
+def defined_steps(target: Mention) -> range | None:
+    """The steps that a line defines: None for `[t]`, and for a variable with no time."""
+    if not target.indexes or is_word(index := time_index(target), "t"):
+        return None
+    return numbered_steps(index)
+
+
+def names_in(node: syntax.Node) -> set[str]:
+    return {part.text for part in syntax.walk(node) if isinstance(part, syntax.Name)}

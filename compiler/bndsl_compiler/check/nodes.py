@@ -1,0 +1,196 @@
+"""The second pass: the lines of each variable become its cases, and utility lines become utilities."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
+from bndsl_compiler.check.distributions import RightSide
+from bndsl_compiler.check.faults import Faults, gather, quoted
+from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.logic import Lowering
+from bndsl_compiler.check.mentions import defined_steps, mention, names_in
+from bndsl_compiler.check.shapes import Shapes
+from bndsl_compiler.check.states import axes_of
+from bndsl_compiler.check.variables import Definition
+from bndsl_compiler.ir.network import Case, Choice, Condition, Ref, Role, Term, Utility, Variable, term_refs
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
+
+
+def build_nodes(shapes: Shapes, faults: Faults) -> dict[str, tuple[Case, ...]]:
+    """The cases of every variable, auxiliary ones included. A line with a fault is left out."""
+    scope = shapes.scope
+    nodes: dict[str, tuple[Case, ...]] = {}
+    builders = {name: _NodeBuilder(scope.variables[name], shapes, faults) for name in scope.definitions}
+    # In the order of the file, so that a parameter's first use is the first that a reader meets.
+    lines = [(name, definition) for name, definitions in scope.definitions.items() for definition in definitions]
+    for name, definition in sorted(lines, key=lambda line: line[1].span.start):
+        if not builders[name].add(definition):
+            scope.excused |= names_in(definition) - {name}
+    for name, builder in builders.items():
+        if scope.definitions[name]:
+            nodes[name] = builder.finish()
+            nodes |= builder.auxiliaries
+    return nodes
+
+
+class _NodeBuilder:
+    def __init__(self, variable: Variable, shapes: Shapes, faults: Faults) -> None:
+        self.variable, self.shapes, self.faults = variable, shapes, faults
+        self.auxiliaries: dict[str, tuple[Case, ...]] = {}
+        self._lines: list[tuple[Heading, list[Case]]] = []
+        self._definitions = shapes.scope.definitions[variable.name]
+        self._all_readable = variable.name not in shapes.scope.excused
+        self._steps: dict[int, range | None] = {}
+        for definition in self._definitions:
+            with faults.noted():
+                self._steps[id(definition)] = self._defined_steps(definition)
+        self._all_readable &= len(self._steps) == len(self._definitions)
+        self._own_steps = list(dict.fromkeys(steps for steps in self._steps.values() if steps))
+        self._first_other_step = _first_step_outside(self._own_steps)
+
+    def add(self, definition: Definition) -> bool:
+        """Check one line, and say whether all of it could be read."""
+        if id(definition) not in self._steps:
+            return False
+        variable, steps = self.variable, self._steps[id(definition)]
+        first_step = steps.start if steps else self._first_other_step if self._all_readable else math.inf
+        line = Line(self.shapes.scope, variable.name, variable.dynamic, steps, first_step)
+        heading, cases = None, []
+        with self.faults.noted():
+            heading = _heading(definition, line)
+        with self.faults.noted():
+            cases = self._cases(definition, line)
+        if heading:
+            self._lines.append((heading, cases))
+        return bool(heading and cases)
+
+    def finish(self) -> tuple[Case, ...]:
+        name, headings = self.variable.name, [heading for heading, _ in self._lines]
+        complete = self._all_readable and len(headings) == len(self._definitions)
+        if len(headings) > 1 or any(heading.guard for heading in headings):
+            for step, group in by_step(headings):
+                with self.faults.noted():
+                    label = f"{name}[{step or 't'}]" if self.variable.dynamic else name
+                    check_coverage(label, group, self.shapes.scope.variables, complete)
+        if complete and all(heading.steps for heading in headings):
+            hint = f"Add a line for `{name}[t]`, which holds at every step that has no line of its own."
+            self.faults.add(f"`{name}` has no line for step {self._first_other_step}", headings[-1].span, hint)
+        ordered = sorted(self._lines, key=lambda line: (line[0].steps is None, line[0].otherwise))
+        return tuple(
+            Case(case.distribution, guard, heading.steps, heading.span)
+            for heading, cases in ordered
+            for case in cases
+            if (guard := _conjunction(heading.guard + case.guard)) is not None
+        )
+
+    def _defined_steps(self, definition: Definition) -> range | None:
+        target, name = mention(definition.target), self.variable.name
+        assert target
+        if self.variable.dynamic and not target.indexes:
+            hint = f"Write `{name}[t]`, or `{name}[1]` for the first step."
+            raise error(f"`{name}` has a time index on another line, so it needs one here", target.span, hint)
+        return defined_steps(target)
+
+    def _cases(self, definition: Definition, line: Line) -> list[Case]:
+        variable = self.variable
+        if isinstance(definition, syntax.Decision):
+            return [Case(Choice(line.discrete_refs(definition.sees, "seen by a decision")))]
+        if variable.role is Role.DECISION:
+            hint = "`solve` chooses it. Remove this line, or the line that makes it a decision."
+            raise error(f"`{variable.name}` is a decision, so it cannot be defined twice", definition.target.span, hint)
+        side = RightSide(line, self.shapes, axes_of(variable))
+        lowering = Lowering(side, variable, definition.span, self._own_steps, self.auxiliaries)
+        if isinstance(definition, syntax.Logical):
+            return lowering.logical(definition.value)
+        call = definition.value
+        assert isinstance(call, syntax.Call)
+        return lowering.noisy_or(call) if call.function.text == "NoisyOr" else [Case(side.distribution(call, variable))]
+
+
+def _first_step_outside(ranges: Iterable[range]) -> int:
+    first = 1
+    for steps in sorted(ranges, key=lambda steps: steps.start):
+        if steps.start <= first:
+            first = max(first, steps.stop)
+    return first
+
+
+def _heading(definition: Definition, line: Line) -> Heading:
+    if not isinstance(definition, syntax.Distribution) or not definition.guard:
+        return Heading(line.steps, (), getattr(definition, "otherwise", False), definition.span)
+    parts = [
+        part
+        for item in definition.guard
+        for part in (item.operands if isinstance(item, syntax.Logic) and item.operator == "and" else (item,))
+    ]
+    conditions = gather(line.condition, parts)
+    guard = _conjunction([condition for condition in conditions if line.variable(condition.ref).states])
+    if guard is None:
+        hint = "A comma means `and`. For any of several states, write `Q in {a, b}`."
+        raise error("these conditions can never hold together", parts[-1].span, hint)
+    waiting = {c.ref: c for c in conditions if not line.variable(c.ref).states}
+    return Heading(line.steps, (*guard, *waiting.values()), False, definition.span)
+
+
+def _conjunction(conditions: Sequence[Condition]) -> tuple[Condition, ...] | None:
+    """One condition for each variable; None if they cannot all hold."""
+    allowed: dict[Ref, tuple[int, ...]] = {}
+    for condition in conditions:
+        earlier = allowed.get(condition.ref)
+        both = condition.states if earlier is None else tuple(sorted({*earlier} & {*condition.states}))
+        if not both:
+            return None
+        allowed[condition.ref] = both
+    return tuple(Condition(ref, states) for ref, states in allowed.items())
+
+
+def build_utilities(tree: syntax.File, shapes: Shapes, horizon: int | None, faults: Faults) -> tuple[Utility, ...]:
+    """A utility with a fault is kept without its terms."""
+    utilities: list[Utility] = []
+    headings = defaultdict(list)
+    for statement in tree.statements:
+        if isinstance(statement, syntax.Utility):
+            utility = Utility("", (), span=statement.span)
+            with faults.noted():
+                line = _utility_line(statement, shapes)
+                headings[line.name].append(Heading(line.steps, (), False, statement.span))
+                terms = RightSide(line, shapes).terms(statement.value)
+                utility = replace(utility, name=line.name, terms=terms, dynamic=line.dynamic, steps=line.steps)
+                _check_within_horizon(terms, line, horizon, statement.target.span)
+            if not utility.terms:
+                shapes.scope.excused |= names_in(statement)
+            utilities.append(utility)
+    for name, lines in headings.items():
+        for _, group in by_step(lines):
+            with faults.noted():
+                check_coverage(name, group, {}, complete=False)
+    return tuple(utilities)
+
+
+def _utility_line(statement: syntax.Utility, shapes: Shapes) -> Line:
+    target, scope = mention(statement.target), shapes.scope
+    if target is None or target.component is not None:
+        span = statement.target.span
+        raise error(f"{quoted(span)} is not a name for a utility", span, "Write it as in `utility Profit = …`.")
+    if target.name in scope.variables:
+        raise error(f"`{target.name}` is a variable already", target.span, "Give the utility a name of its own.")
+    if target.indexes and not scope.doubtful and not any(variable.dynamic for variable in scope.variables.values()):
+        hint = f"Write `utility {target.name}`; its indexes go on the right, as in `payoff[A, B]`."
+        raise error(f"`{target.name}` has an index, but no variable changes with time", target.span, hint)
+    steps = defined_steps(target)
+    return Line(scope, target.name, bool(target.indexes), steps, steps.start if steps else math.inf, utility=True)
+
+
+def _check_within_horizon(terms: tuple[Term, ...], line: Line, horizon: int | None, span: Span) -> None:
+    """A utility that lay wholly past the horizon would count for nothing, without a word."""
+    steps = [ref.step or ref.lag + 1 for term in terms for ref in term_refs(term)]
+    needed = max([line.steps.start if line.steps else 1, *steps])
+    if horizon and needed > horizon:
+        hint = f"Write `horizon {needed}`, or use an earlier step."
+        raise error(f"the utility `{line.name}` needs step {needed}, but the horizon is {horizon}", span, hint)

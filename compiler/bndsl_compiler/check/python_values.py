@@ -1,0 +1,177 @@
+"""Targets and evidence that come from Python. They pass the same checks as those of a step."""
+
+from __future__ import annotations
+
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from bndsl_compiler.check.questions import (
+    Given,
+    Place,
+    Wanted,
+    assemble,
+    likelihood,
+    locate,
+    observation,
+    plain_targets,
+    tail_of,
+)
+from bndsl_compiler.check.states import axes_of, state_number, unknown_label
+from bndsl_compiler.ir.network import Network, Variable
+from bndsl_compiler.ir.parameters import Axis
+from bndsl_compiler.ir.questions import Question, Target
+from bndsl_grammar.diagnostics import error, listing
+
+Values = Mapping[str, Any] | None
+
+_TAIL = re.compile(r"(.*[^<>\s])\s*([<>]=?)\s*([-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?)\s*")
+_STEP = re.compile(r"\[([1-9][0-9]{0,14})(?:\.\.([1-9][0-9]{0,14}))?\]")
+_TRUTH_STATES = {True: ("true", "yes", "1"), False: ("false", "no", "0")}
+
+
+def question_from_values(
+    network: Network, kind: str, targets: Iterable[str] | None, evidence: Values = None, do: Values = None
+) -> Question:
+    """`kind` is "query", "joint" or "map". With no targets, they are all that is not given."""
+    return assemble(network, kind, wanted_from_names(network, targets), given_from_values(network, evidence, do))
+
+
+def targets_from_names(network: Network, names: Iterable[str] | None, kind: str = "predict") -> tuple[Target, ...]:
+    """The targets of "predict", "score" or a series step. With no names, a series step has its defaults."""
+    return plain_targets(network, kind, wanted_from_names(network, names))
+
+
+def wanted_from_names(network: Network, names: Iterable[str] | None) -> list[Wanted]:
+    return [_wanted(network, name) for name in ([names] if isinstance(names, str) else () if names is None else names)]
+
+
+def given_from_values(network: Network, evidence: Values, do: Values = None) -> list[Given]:
+    given = []
+    for values, intervention in ((evidence, False), (do, True)):
+        if values is not None:
+            if not hasattr(values, "items"):
+                raise error("evidence must map names to values", None, 'Pass a dict, such as `{"Rain": "yes"}`.')
+            given += [_given(network, key, value, intervention) for key, value in values.items()]
+    return given
+
+
+def state_from_value(variable: Variable, value: object) -> int:
+    """The number of a state that is given as text, as an integer or as a truth value."""
+    states = variable.states or ()
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool):
+        lowered = [state.lower() for state in states]
+        value = next((states[lowered.index(word)] for word in _TRUTH_STATES[value] if word in lowered), value)
+    elif isinstance(value, float) and value.is_integer() and str(value) not in states:
+        value = int(value)
+    return state_number(variable, unicodedata.normalize("NFC", str(value)), None)
+
+
+def _wanted(network: Network, key: str) -> Wanted:
+    if isinstance(key, str) and key not in network.variables and (tail := _TAIL.fullmatch(key)):
+        try:
+            threshold = float(tail[3])
+        except ValueError:
+            threshold = math.nan
+        if math.isfinite(threshold):
+            return tail_of(_place(network, tail[1]), tail[2], threshold, tail[3])
+    return Wanted(_place(network, key))
+
+
+def _place(network: Network, key: str) -> Place:
+    """A variable's exact name wins over a reading as a component or a step."""
+    variable = network.variables.get(key)
+    if variable and not variable.auxiliary:
+        return Place(variable)
+    if not isinstance(key, str):
+        raise error(f"{key!r} is not the name of a variable", None, 'Pass names as text, such as "X" or "Z[5]".')
+    key = unicodedata.normalize("NFC", key)
+    if key in network.variables:
+        return locate(network, key, None, None, None)
+    steps = None
+    if found := [*_STEP.finditer(key)][-1:]:
+        steps = range(int(found[0][1]), int(found[0][2] or found[0][1]) + 1)
+        key = key[: found[0].start()] + key[found[0].end() :] if steps else key
+    name = key.replace("`", "")
+    if name not in network.variables:
+        for point in re.finditer(r"\.", name):
+            if name[: point.start()] in network.variables:
+                return locate(network, name[: point.start()], steps, name[point.end() :], None)
+    return locate(network, name, steps, None, None)
+
+
+def _given(network: Network, key: str, value: Any, intervention: bool) -> Given:
+    place = _place(network, key)
+    variable = place.variable
+    states = variable.states
+    if states is None:
+        numbers = _numbers(place, key, value)
+        text = f"{key} = {numbers[0] if len(numbers) == 1 else list(numbers)}"
+        return observation(place, numbers, intervention, f"do({text})" if intervention else text)
+    if type(value) is str and value in states:
+        state = states.index(value)
+    elif isinstance(value, Collection) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1):
+        if intervention:
+            raise error(f"`do` sets `{key}` to one state", None, f"Give one of {listing(states, 'or')}.")
+        return _likelihood(place, key, value)
+    else:
+        state, value = state_from_value(variable, value), str(value)
+    return observation(place, state, intervention, f"do({key} = {value})" if intervention else f"{key} = {value}")
+
+
+def _likelihood(place: Place, key: str, value: Collection[Any]) -> Given:
+    variable = place.variable
+    if isinstance(value, Mapping):
+        weights = {state_from_value(variable, state): _number(key, weight) for state, weight in value.items()}
+        if missing := [state for number, state in enumerate(variable.states or ()) if number not in weights]:
+            hint = "Give every state a weight; 0 rules it out."
+            raise error(f"the likelihood of `{key}` has no entry for {listing(missing)}", None, hint)
+        ordered = [weights[number] for number in range(variable.size)]
+        return likelihood(place, ordered, f"{key} ~ likelihood({ordered})")
+    if not isinstance(value, set | frozenset):
+        hint = "Pass one state, a set for any of several states, or a dict from each state to its weight."
+        raise error(f"a sequence cannot be the value of `{key}`, which is discrete", None, hint)
+    chosen = {state_from_value(variable, state) for state in value}
+    text = f"{key} in {{{', '.join(sorted(map(str, value)))}}}"
+    return likelihood(place, (float(state in chosen) for state in range(variable.size)), text)
+
+
+def _numbers(place: Place, key: str, value: Any) -> tuple[float, ...]:
+    """None or NaN leaves out a component of a vector."""
+    axes = axes_of(place.variable) if place.component is None else ()
+    if not axes or (isinstance(value, Real) and place.variable.size == 1):
+        return (_number(key, value),)
+    items = _in_order(value, axes[0]) if isinstance(value, Mapping) else value
+    listed = isinstance(items, Collection) and not isinstance(items, str | bytes | set | frozenset)
+    if not listed or getattr(items, "ndim", 1) != 1 or len(items) != place.variable.size:
+        hint = f"Pass a list with a number for each of {listing(axes[0].labels)}."
+        raise error(f"`{key}` is a vector of {place.variable.size}, so it cannot be {value!r}", None, hint)
+    return tuple(math.nan if item is None or _is_nan(item) else _number(key, item) for item in items)
+
+
+def _in_order(value: Mapping[Any, Any], axis: Axis) -> list[Any]:
+    named = {str(label): item for label, item in value.items()}
+    for label in sorted(named.keys() - set(axis.labels)):
+        raise unknown_label(label, axis, None, "component")
+    return [named.get(label) for label in axis.labels]
+
+
+def _is_nan(item: object) -> bool:
+    return isinstance(item, float | np.floating) and math.isnan(item)
+
+
+def _number(key: str, value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, str | bytes | complex) or getattr(value, "ndim", 0) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise error(f"`{key}` needs a finite number, not {value!r}", None, "To say that it is unknown, leave it out.")
+    return number

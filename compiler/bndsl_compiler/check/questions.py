@@ -1,0 +1,223 @@
+"""Targets and evidence put together, whether they were written in a step or passed from Python."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from bndsl_compiler.check.spelling import Speller
+from bndsl_compiler.check.states import component_number
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import Network, Role, Variable
+from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Tail, Target
+from bndsl_compiler.ir.unrolling import step_name
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
+
+_BYTES_FOR_AN_ITEM = 4096  # as much as its node will take once the network is unrolled
+
+_static_targets: WeakKeyDictionary[Network, list[tuple[Variable, Target]]] = WeakKeyDictionary()
+
+
+class Place(NamedTuple):
+    """A variable, or one of its components, at some steps."""
+
+    variable: Variable
+    steps: range | None = None  # None where no step was named
+    component: int | None = None
+    span: Span | None = None
+
+    def names(self, length: int) -> Sequence[str]:
+        """Its names in the unrolled network. With no step named, those of all `length` steps."""
+        name = self.variable.name
+        if not self.variable.dynamic:
+            return (name,)
+        steps = self.steps or range(1, length + 1)
+        if not steps:
+            hint = f"Name a step, as in `{name}[1]`, or add a line such as `horizon 10`. For data, use `smooth {name}`."
+            raise error(f"`{name}` has a value at each step, so it needs a time index", self.span, hint)
+        require_memory(len(steps) * _BYTES_FOR_AN_ITEM, f"`{name}` at {len(steps):,} steps", self.span)
+        return [step_name(name, step) for step in steps]
+
+    def label(self, name: str) -> str:
+        return name if self.component is None else f"{name}.{(self.variable.components or ())[self.component]}"
+
+
+class Wanted(NamedTuple):
+    """A target, before the number of steps is known."""
+
+    place: Place
+    tail: Tail | None = None
+    tail_text: str = ""
+
+    def target(self, name: str) -> Target:
+        return Target(self.place.label(name) + self.tail_text, name, self.place.component, self.tail)
+
+
+Given = tuple[Place, Observation | Likelihood]  # the item still has the variable's plain name
+
+
+def locate(network: Network, name: str, steps: range | None, component: str | None, span: Span | None) -> Place:
+    variable = network.variables.get(name)
+    if variable is None or variable.auxiliary:
+        if name in network.parameters:
+            hint = "A step asks about variables. `learn` reports the parameters."
+            raise error(f"`{name}` is a parameter, not a variable", span, hint)
+        names = [name for name, variable in network.variables.items() if not variable.auxiliary]
+        hint = Speller(names).suggest(name, "Names are case-sensitive; one with spaces or signs goes in back quotes.")
+        raise error(f"`{name}` is not a variable of the model", span, hint)
+    if steps and not variable.dynamic:
+        raise error(f"`{name}` is defined without a time index, so it takes none", span, f"Write `{name}` alone.")
+    return Place(variable, steps, None if component is None else component_number(variable, component, span), span)
+
+
+def tail_of(place: Place, operator: str, threshold: float, text: str) -> Wanted:
+    variable = place.variable
+    if variable.discrete:
+        hint = f"Ask for `{variable.name}` itself to get the chance of each state."
+        raise error(f"`{variable.name}` is discrete, so it has no tail", place.span, hint)
+    if variable.size > 1 and place.component is None:
+        hint = f"Name a component, as in `{variable.labels[0]} {operator} {text}`."
+        raise error(f"`{variable.name}` is a vector, so it has no single tail", place.span, hint)
+    return Wanted(place, Tail(operator, threshold), f" {operator} {text}")
+
+
+def observation(place: Place, value: int | tuple[float, ...], intervention: bool, text: str) -> Given:
+    """`value` is a state's number, or the numbers of the place: one for a component."""
+    variable = place.variable
+    if place.component is not None and not isinstance(value, int):
+        value = tuple(value[0] if index == place.component else math.nan for index in range(variable.size))
+    intervention = intervention and variable.role is not Role.INPUT  # an input has no arrows to cut
+    if intervention and not isinstance(value, int) and any(map(math.isnan, value)):
+        hint = f"Give every component, as in `do({variable.name} = […])`."
+        raise error(f"`do` sets the whole of `{variable.name}`, not a part", place.span, hint)
+    return place, Observation(variable.name, value, intervention, text, place.span)
+
+
+def likelihood(place: Place, weights: Iterable[float], text: str) -> Given:
+    variable, weights = place.variable, tuple(weights)
+    if variable.role is Role.INPUT:
+        hint = f"Give it one state, or give `{variable.name}` a distribution."
+        raise error(f"`{variable.name}` is an input, so it must be given exactly", place.span, hint)
+    if not all(0 <= weight < math.inf for weight in weights):
+        raise error(f"a weight in `{text}` is negative or not finite", place.span, "Write numbers of 0 or more.")
+    if variable.states and not any(weights):
+        raise error(f"`{text}` is impossible: it rules out every state", place.span, "Allow at least one state.")
+    return place, Likelihood(variable.name, weights, text, place.span)
+
+
+def last_step(places: Iterable[Place]) -> int:
+    return max((place.steps[-1] for place in places if place.steps), default=0)
+
+
+def assemble_evidence(given: Iterable[Given], length: int, every_step: bool = False) -> Evidence:
+    """One observation for each variable and step. An input with no step named, or any item if `every_step`, holds at all."""
+    observations: dict[str, Observation] = {}
+    likelihoods = []
+    for place, item in given:
+        items: Sequence[Observation | Likelihood] = (item,)
+        if place.variable.dynamic:
+            throughout = every_step or place.variable.role is Role.INPUT
+            if not place.steps and not throughout:
+                name = place.variable.name
+                hint = f"Name the step, as in `{name}[1]`, or several, as in `{name}[1..4]`."
+                raise error(f"`{name}` has a value at each step, so it needs a time index", place.span, hint)
+            items = [replace(item, name=name) for name in place.names(length)]
+        for one in items:
+            if isinstance(one, Likelihood):
+                likelihoods.append(one)
+            else:
+                observations[one.name] = _merged(observations[one.name], one) if one.name in observations else one
+    return (*observations.values(), *likelihoods)
+
+
+def _merged(first: Observation, second: Observation) -> Observation:
+    if first == second:
+        return first
+    if isinstance(first.value, tuple) and isinstance(second.value, tuple) and first.intervention == second.intervention:
+        pairs = list(zip(first.value, second.value, strict=True))
+        if all(a == b or math.isnan(a) or math.isnan(b) for a, b in pairs):
+            value = tuple(b if math.isnan(a) else a for a, b in pairs)
+            return replace(first, value=value, text=f"{first.text}, {second.text}")
+    cause = "is impossible" if first.value != second.value else "both sets and observes a variable"
+    message = f"the evidence {cause}: `{first.text}` clashes with `{second.text}`"
+    raise error(message, second.span, f"Give `{first.name}` once.")
+
+
+def assemble(
+    network: Network, kind: str, wanted: Sequence[Wanted], given: Sequence[Given], least_length: int = 0
+) -> Question:
+    """The question of a step of this kind. With nothing `wanted`, the targets are all that is not given."""
+    length = 0
+    if network.dynamic:
+        places = [target.place for target in wanted]
+        length = max(least_length, last_step(places), last_step(place for place, _ in given))
+        if not wanted or any(place.variable.dynamic and not place.steps for place in places):
+            length = max(length, network.horizon or 0)
+        if not length and not wanted:
+            hint = "Add a line such as `horizon 10`, or name the targets with their steps, as in `Z[5]`."
+            raise error(f"`{kind}` does not say how many steps of the dynamic network it means", None, hint)
+        length = max(length, not any(place.variable.dynamic for place in places))
+    evidence = assemble_evidence(given, length)
+    known = {item.name for item in evidence if isinstance(item, Observation) and _is_whole(item)}
+    if not wanted:
+        return Question(_all_unknown(network, kind, known, length), evidence, length)
+    targets = {}
+    for target in wanted:
+        for name in target.place.names(length):
+            _check_target(kind, target, name in known)
+            targets[target.target(name)] = None
+    return Question(tuple(targets), evidence, length)
+
+
+def _is_whole(item: Observation) -> bool:
+    return isinstance(item.value, int) or not any(map(math.isnan, item.value))
+
+
+def _check_target(kind: str, target: Wanted, given: bool) -> None:
+    variable, span = target.place.variable, target.place.span
+    if variable.role is Role.INPUT and not given:
+        hint = "To ask about it, give it a distribution in place of `input`."
+        raise error(f"`{variable.name}` is an input, so it has no distribution to ask for", span, hint)
+    if kind in ("map", "decode") and not variable.discrete:
+        hint = f"Use `{'query' if kind == 'map' else 'smooth'}` for a continuous variable."
+        raise error(f"`{kind}` finds states, and `{variable.name}` is continuous", span, hint)
+    if target.tail and kind in ("joint", "rank", "score"):
+        raise error(f"`{kind}` takes variables, not tails", span, "Use `query` for a tail probability.")
+
+
+def _all_unknown(network: Network, kind: str, known: set[str], length: int) -> tuple[Target, ...]:
+    candidates = _static_targets.get(network)
+    if candidates is None:
+        shown = [v for v in network.variables.values() if not v.auxiliary and v.role is not Role.INPUT]
+        candidates = [(v, Target(name, name)) for v in shown for name in Place(v).names(length)]
+        if not network.dynamic:
+            _static_targets[network] = candidates
+    if kind in ("map", "rank"):
+        candidates = [(v, t) for v, t in candidates if (v.discrete if kind == "map" else v.role is Role.CHANCE)]
+    targets = tuple([target for _, target in candidates if target.name not in known])
+    if not targets and kind != "query":
+        noun = "discrete variable" if kind == "map" else "variable"
+        raise error(f"`{kind}` has no {noun} that is not given", None, "Use `query`, or give less evidence.")
+    return targets
+
+
+def plain_targets(network: Network, kind: str, wanted: Sequence[Wanted]) -> tuple[Target, ...]:
+    """The targets of a step that reads data, which are variables at every row. A series step has defaults."""
+    for target in wanted:
+        _check_target(kind, target, given=False)
+        if target.place.steps:
+            name = target.place.variable.name
+            raise error(f"`{kind}` answers for every step", target.place.span, f"Write `{name}` with no time index.")
+    if wanted or kind not in ("filter", "smooth", "decode", "forecast"):
+        return tuple(dict.fromkeys(target.target(target.place.variable.name) for target in wanted))
+    variables = [v for v in network.variables.values() if not v.auxiliary and v.role is not Role.INPUT]
+    variables = [v for v in variables if (v.discrete or kind != "decode") and (v.dynamic or kind != "forecast")]
+    chosen = [variable for variable in variables if variable.hidden != (kind == "forecast")] or variables
+    if not chosen:
+        hint = "`decode` finds the states of discrete variables; `smooth` takes any variable."
+        raise error(f"the model has no variable for `{kind}`", None, hint)
+    return tuple(Target(variable.name, variable.name) for variable in chosen)

@@ -1,0 +1,190 @@
+"""What a file says about its parameters: values, `clamp`, `diag`, `spherical`, `tied`, `regularize` and `prior`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bndsl_compiler.check.commands import Parts
+from bndsl_compiler.check.constants import constant
+from bndsl_compiler.check.faults import Faults, follow_on, quoted
+from bndsl_compiler.check.mentions import mention, names_in
+from bndsl_compiler.check.priors import check_prior
+from bndsl_compiler.check.ranges import RULES
+from bndsl_compiler.check.shapes import KIND_NAMES, Shapes
+from bndsl_compiler.check.spelling import Speller
+from bndsl_compiler.check.values import Reader
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Regularizer, Structure
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
+
+_CONSTRAINTS = ("diag", "spherical", "tied", "regularize")
+
+
+class Settings:
+    """Applies the statements to `shapes.parameters`, and gives every parameter an entry in `values`."""
+
+    def __init__(self, tree: syntax.File, shapes: Shapes, faults: Faults) -> None:
+        self.scope, self.parameters, self.faults = shapes.scope, shapes.parameters, faults
+        self.values = shapes.values
+        self.described: set[str] = set()  # named by a value, a setting or a prior, and so no misspelt variable
+        commands = [statement for statement in tree.statements if isinstance(statement, syntax.Command)]
+        for command in commands:
+            if command.keyword in _CONSTRAINTS:
+                with faults.noted():
+                    self._constrain(command)
+        self._valued = self._assign([s for s in tree.statements if isinstance(s, syntax.Assignment)])
+        draws = [command for command in commands if command.keyword == "random"]
+        self._drawn = (
+            set(self.parameters) if any(not c.arguments for c in draws) else set().union(*map(names_in, draws))
+        )
+        for command in commands:
+            if command.keyword == "clamp":
+                with faults.noted():
+                    self._clamp(command)
+        for statement in tree.statements:
+            if isinstance(statement, syntax.Prior):
+                self._set_priors(statement)
+        for name, parameter in self.parameters.items():
+            if name not in self.values:
+                self.values[name] = np.full(parameter.shape, np.nan)
+
+    @cached_property
+    def _speller(self) -> Speller:
+        return Speller([name for name, parameter in self.parameters.items() if not parameter.literal])
+
+    def _parameter(self, node: syntax.Expression, what: str) -> Parameter:
+        """The parameter that a statement speaks of."""
+        found = mention(node)
+        if found is None:
+            raise error(f"{quoted(node.span)} is not the name of a parameter", node.span, "Write its name alone.")
+        name = found.name
+        self.described.add(name)
+        if name in self.scope.variables:
+            hint = f"Name one of its parameters. Evidence goes in a step, as in `query | {name} = …`."
+            raise error(f"`{name}` is a variable, and only a parameter can have {what}", node.span, hint)
+        if name not in self.parameters or self.parameters[name].literal:
+            if name in self.scope.excused or name in self.scope.doubtful:
+                raise follow_on()
+            hint = self._speller.suggest(
+                name, "Use it in a distribution, or remove it. A variable is defined with `~`."
+            )
+            raise error(f"`{name}` has {what}, but no line uses it", node.span, hint)
+        if not isinstance(node, syntax.Name):
+            hint = f"Write `{name}` alone. A value for each state is a map: `{name} = {{a: 0, b: 1}}`."
+            raise error(f"a part of `{name}` cannot have {what} of its own", node.span, hint)
+        return self.parameters[name]
+
+    def _update(self, parameter: Parameter, **changes: Any) -> None:
+        self.parameters[parameter.name] = replace(parameter, **changes)
+
+    def _constrain(self, command: syntax.Command) -> None:
+        keyword = command.keyword
+        parts = Parts.of(command, options=("weight", "entropic") if keyword == "regularize" else ())
+        regularizer = _regularizer(parts) if keyword == "regularize" else None
+        for node in parts.at_least_one("a parameter"):
+            with self.faults.noted():
+                parameter = self._parameter(node, "a constraint")
+                if keyword == "tied":
+                    self._update(parameter, tied=bool(parameter.indexes))
+                elif parameter.kind not in (Kind.VARIANCE, Kind.DEVIATION):
+                    hint = f"To fix some of its entries, give it a value with `?`: `{parameter.name} = diag([?, ?])`."
+                    message = f"`{keyword}` is for a variance, and `{parameter.name}` is {KIND_NAMES[parameter.kind]}"
+                    raise error(message, node.span, "Use a `prior` instead." if regularizer else hint)
+                elif regularizer and parameter.regularizer:
+                    raise error(f"`{parameter.name}` is regularized twice", node.span, "Give both options on one line.")
+                elif regularizer:
+                    self._update(parameter, regularizer=regularizer)
+                elif parameter.own_axes and parameter.structure is not Structure.SPHERICAL:
+                    self._update(parameter, structure=Structure(keyword))
+
+    def _assign(self, assignments: list[syntax.Assignment]) -> set[str]:
+        lines = defaultdict(list)
+        for assignment in assignments:
+            with self.faults.noted():
+                lines[self._parameter(assignment.target, "a value").name].append(assignment)
+        for name, written in lines.items():
+            with self.faults.noted():
+                self._set_value(self.parameters[name], written)
+        return set(lines)
+
+    def _set_value(self, parameter: Parameter, lines: list[syntax.Assignment]) -> None:
+        """Beside a value with `?` may stand a whole one: the first says what is fixed, the second fills it in."""
+        name = parameter.name
+        reader = Reader(
+            f"`{name}`", parameter.indexes, parameter.own_axes, RULES[parameter.kind], self.scope.unordered, blanks=True
+        )
+        values = [reader.read(line.value) for line in lines[:2]]
+        for line, value in zip(lines, values, strict=False):
+            _check_constraints(parameter, value, line.value.span)
+        patterns = [value for value in values if np.isnan(value).any()]
+        wholes = [value for value in values if not np.isnan(value).any()]
+        if len(lines) > 2 or len(patterns) > 1 or (len(wholes) > 1 and wholes[0].size):
+            hint = f"It has one on line {lines[0].span.line} too. Keep one of them."
+            raise error(f"`{name}` is given a value twice", lines[-1].target.span, hint)
+        if patterns and wholes and _differ(patterns[0], wholes[0]):
+            hint = f"The two must agree wherever the one with `?` has a number. See line {lines[0].span.line}."
+            raise error(f"`{name}` is given a value twice, with different numbers", lines[-1].target.span, hint)
+        self.values[name] = (wholes or patterns)[0]
+        if patterns:
+            self._update(parameter, free=np.asarray(np.isnan(patterns[0])))
+
+    def _clamp(self, command: syntax.Command) -> None:
+        for node in Parts.of(command).at_least_one("a parameter"):
+            with self.faults.noted():
+                parameter = self._parameter(node, "a constraint")
+                name = parameter.name
+                unset = np.isnan(self.values[name]).any() if name in self.values else name not in self._valued
+                if unset and name not in self._drawn and name not in self.scope.doubtful:
+                    hint = f"Give it a whole value, as in `{name} = 0`, or draw one with `random {name}`."
+                    raise error(f"`{name}` is clamped, but has no value to keep", node.span, hint)
+                self._update(parameter, free=np.zeros(parameter.shape, bool))
+
+    def _set_priors(self, statement: syntax.Prior) -> None:
+        for node in statement.targets:
+            with self.faults.noted():
+                parameter = self._parameter(node, "a prior")
+                if parameter.prior:
+                    raise error(f"`{parameter.name}` is given a prior twice", node.span, "Keep one of them.")
+                self._update(parameter, prior=check_prior(statement, parameter, self.scope.unordered))
+
+
+def _regularizer(parts: Parts) -> Regularizer:
+    weight = constant(parts.options["weight"]) if "weight" in parts.options else 0.0
+    if weight < 0:
+        raise error("`weight` cannot be negative", parts.options["weight"].span, "Write 0 or more.")
+    return Regularizer(weight, parts.flag("entropic"))
+
+
+def _check_constraints(parameter: Parameter, value: Floats, span: Span) -> None:
+    name, structure = parameter.name, parameter.structure
+    if not value.size:
+        return
+    if parameter.tied and not _all_alike(value, value[(0,) * len(parameter.indexes)]):
+        hint = "Give every state the same value; one number or one `diag([…])` fills them all."
+        raise error(f"`{name}` is tied, but its value differs from state to state", span, hint)
+    if structure is Structure.FULL:
+        return
+    variances = value
+    if parameter.kind is Kind.VARIANCE:
+        variances = np.diagonal(value, axis1=-2, axis2=-1)
+        if (np.abs(np.triu(value, 1)) > 0).any():
+            hint = "Write `diag([…])` or one number, or remove the constraint."
+            raise error(f"`{name}` is `{structure.value}`, but has entries off the diagonal", span, hint)
+    if structure is Structure.SPHERICAL and not _all_alike(variances, variances[..., :1]):
+        hint = "Write one number, or use `diag` in place of `spherical`."
+        raise error(f"`{name}` is `spherical`, but its variances differ", span, hint)
+
+
+def _all_alike(values: Floats, first: Floats) -> bool:
+    return not _differ(values, first) and bool((np.isnan(values) == np.isnan(first)).all())
+
+
+def _differ(one: Floats, other: Floats) -> bool:
+    """Whether two numbers differ by more than the last digits. NaN differs from nothing."""
+    return bool((np.abs(one / 2 - other / 2) > 1e-12 * np.abs(one)).any())

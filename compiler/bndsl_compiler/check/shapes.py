@@ -1,0 +1,126 @@
+"""The parameters of a model: each one's kind and shape follow from its uses, which must agree."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from bndsl_compiler.check.ranges import RULES
+from bndsl_compiler.check.states import axes_of
+from bndsl_compiler.check.sums import Coefficient
+from bndsl_compiler.check.values import Reader
+from bndsl_compiler.check.variables import Scope
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter
+from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.spans import Span
+
+_BYTES_FOR_AN_ENTRY = 18  # its value and mask, and a copy while they are made
+_MOST_AXES = 30  # NumPy allows 64, and the engines add their own
+
+KIND_NAMES = {
+    Kind.PROBABILITIES: "a table of probabilities",
+    Kind.CHANCE: "a chance",
+    Kind.COEFFICIENT: "a coefficient",
+    Kind.VARIANCE: "a variance",
+    Kind.DEVIATION: "a standard deviation",
+}
+
+
+class Shapes:
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.parameters: dict[str, Parameter] = {}
+        self.values: dict[str, Floats] = {}  # of the literals
+        self._made: Counter[str] = Counter()
+        self._entries = 0
+
+    def use(self, coefficient: Coefficient, kind: Kind, own_axes: tuple[Axis, ...], owner: str) -> str:
+        """Record a use in the line of `owner`, and return the parameter's name."""
+        name, span, indexes = coefficient.value, coefficient.span, self.index_axes(coefficient.indexes)
+        if not isinstance(name, str):
+            what = (
+                f"`{owner}`"
+                if kind is Kind.PROBABILITIES
+                else f"{KIND_NAMES[kind].replace('a', 'the', 1)} for `{owner}`"
+            )
+            self.reserve(what, indexes + own_axes, span)
+            value = Reader(what, indexes, own_axes, RULES[kind], self.scope.unordered).read(name)
+            return self.literal(value, kind, indexes, own_axes, owner, span)
+        if first := self.parameters.get(name):
+            self._check_agreement(first, kind, indexes, own_axes, span)
+        else:
+            shape = self.reserve(f"`{name}`", indexes + own_axes, span)
+            self.parameters[name] = Parameter(name, kind, indexes, own_axes, np.ones(shape, bool), span=span)
+        return name
+
+    def literal(
+        self, value: Floats, kind: Kind, indexes: tuple[Axis, ...], own_axes: tuple[Axis, ...], owner: str, span: Span
+    ) -> str:
+        name = self.fresh_name(owner)
+        fixed = np.zeros(value.shape, bool)
+        self.parameters[name] = Parameter(name, kind, indexes, own_axes, fixed, literal=True, span=span)
+        self.values[name] = value
+        return name
+
+    def fresh_name(self, owner: str) -> str:
+        """A name for a literal or an auxiliary variable."""
+        while True:
+            self._made[owner] += 1
+            name = f"{owner}#{self._made[owner]}"
+            if name not in self.parameters and name not in self.scope.variables:
+                return name
+
+    def index_axes(self, refs: tuple[Ref, ...]) -> tuple[Axis, ...]:
+        return tuple(axis for ref in refs for axis in axes_of(self.scope.variables[ref.name]))
+
+    def reserve(self, what: str, axes: tuple[Axis, ...], span: Span) -> tuple[int, ...]:
+        """Check the limits before an array with these axes is made, and return its shape."""
+        shape = tuple(len(axis.labels) for axis in axes)
+        entries = min(math.prod(shape), 10**300)
+        hint = "Use fewer indexes, or fewer states. `NoisyOr` and `softmax` grow slowly with the number of parents."
+        require_memory(entries * _BYTES_FOR_AN_ENTRY, what, span, hint)
+        require_memory((self._entries + entries) * _BYTES_FOR_AN_ENTRY, f"with {what}, the model", span, hint)
+        if len(axes) > _MOST_AXES:
+            raise error(f"{what} has {len(axes)} axes, and the limit is {_MOST_AXES}", span, hint)
+        self._entries += entries
+        return shape
+
+    def _check_agreement(
+        self, first: Parameter, kind: Kind, indexes: tuple[Axis, ...], own_axes: tuple[Axis, ...], span: Span
+    ) -> None:
+        name, there = first.name, f"on line {first.span.line}" if first.span else "elsewhere"
+        hint = "One name is one parameter. If these are meant to be two, rename one."
+        if first.literal:
+            raise error(f"the name `{name}` is kept for a number written {there}", span, "Rename this parameter.")
+        if kind is not first.kind:
+            raise error(f"`{name}` is {KIND_NAMES[kind]} here, but {KIND_NAMES[first.kind]} {there}", span, hint)
+        if (len(indexes), len(own_axes)) != (len(first.indexes), len(first.own_axes)):
+            here, before = _extent(indexes, own_axes), _extent(first.indexes, first.own_axes)
+            raise error(f"`{name}` has {here} here, but {before} {there}", span, hint)
+        for axis, other in zip(indexes + own_axes, first.axes, strict=True):
+            if axis.labels == other.labels or not axis.labels or not other.labels:
+                continue
+            if reordered(axis, other):
+                hint = f"Declare `{axis.variable}` and `{other.variable}` in the same order."
+            elif len(axis.labels) == len(other.labels) and not self.scope.variables[axis.variable].discrete:
+                continue
+            message = (
+                f"`{name}` runs over `{axis.variable}` ({listing(axis.labels)}) here,"
+                f" but over `{other.variable}` ({listing(other.labels)}) {there}"
+            )
+            raise error(message, span, hint)
+
+
+def reordered(axis: Axis, other: Axis) -> bool:
+    return axis.labels != other.labels and set(axis.labels) == set(other.labels)
+
+
+def _extent(indexes: tuple[Axis, ...], own_axes: tuple[Axis, ...]) -> str:
+    named = (
+        f"the index{'es' * (len(indexes) > 1)} {listing(axis.variable for axis in indexes)}" if indexes else "no index"
+    )
+    return f"{named} and {'×'.join(str(len(axis.labels)) for axis in own_axes)} entries" if own_axes else named

@@ -1,0 +1,73 @@
+"""Looking up a variable's states and components by name."""
+
+from __future__ import annotations
+
+from bndsl_compiler.check.constants import state_text
+from bndsl_compiler.check.faults import quoted
+from bndsl_compiler.check.spelling import Speller
+from bndsl_compiler.ir.network import Variable
+from bndsl_compiler.ir.parameters import Axis
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error, error, listing
+from bndsl_grammar.spans import Span
+
+TRUE_STATES = ("1", "yes", "true")
+
+
+def axes_of(variable: Variable) -> tuple[Axis, ...]:
+    """The axis of its states or components. A scalar has none."""
+    labels = variable.states if variable.discrete else variable.components
+    return () if labels is None else (Axis(variable.name, labels),)
+
+
+def true_state(variable: Variable) -> int | None:
+    """The number of the state named 1, yes or true, if there is one."""
+    return next((i for i, state in enumerate(variable.states or ()) if state.lower() in TRUE_STATES), None)
+
+
+def unknown_label(label: str, axis: Axis, span: Span | None, noun: str = "state") -> Error:
+    hint = Speller(axis.labels).suggest(label, f"Its {noun}s are {listing(axis.labels)}.")
+    return error(f"`{label}` is not a {noun} of `{axis.variable}`", span, hint)
+
+
+def state_number(variable: Variable, state: str, span: Span | None) -> int:
+    """While a variable waits for data to give it states, any state passes."""
+    states = variable.states or (state,)
+    try:
+        return states.index(state)
+    except ValueError:
+        raise unknown_label(state, Axis(variable.name, states), span) from None
+
+
+def component_number(variable: Variable, label: str, span: Span | None) -> int:
+    name, labels = variable.name, variable.components
+    if labels is None:
+        hint = f"Write `{name}` alone" + ("." if variable.discrete else f", or declare `{name} : real[…]`.")
+        raise error(f"`{name}` is not a vector, so it has no component `{label}`", span, hint)
+    if label in labels:
+        return labels.index(label)
+    if label in (numbers := [str(number + 1) for number in range(len(labels))]):
+        return numbers.index(label)
+    raise unknown_label(label, Axis(name, labels), span, "component")
+
+
+def chosen_states(variable: Variable, relation: syntax.Relation) -> tuple[int, ...]:
+    """The states for which `Q = a`, `Q != a` or `Q in {a, b}` holds."""
+    match relation.operator, relation.right:
+        case "=", state:
+            return (state_number(variable, state_text(state), state.span),)
+        case "!=", state:
+            return other_states(variable, (state_number(variable, state_text(state), state.span),))
+        case "in", syntax.Set(items) if items:
+            return tuple(sorted({state_number(variable, state_text(item), item.span) for item in items}))
+        case "in", syntax.Range(first, last):
+            start, end = (state_number(variable, state_text(item), item.span) for item in (first, last))
+            if start <= end:
+                return tuple(range(start, end + 1))
+    name = variable.name
+    hint = f"Write `{name} = state`, `{name} != state` or `{name} in {{state, state}}`."
+    raise error(f"{quoted(relation.span)} does not pick states of `{name}`", relation.span, hint)
+
+
+def other_states(variable: Variable, states: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(set(range(variable.size)).difference(states)))

@@ -1,0 +1,248 @@
+"""The steps of a file, and questions from the command line."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, cast
+
+from bndsl_compiler.check.commands import Parts, add_option
+from bndsl_compiler.check.constants import constant, whole_number
+from bndsl_compiler.check.data_step import check_data
+from bndsl_compiler.check.evidence import read_evidence, read_place, read_target
+from bndsl_compiler.check.faults import Faults, gather, quoted
+from bndsl_compiler.check.mentions import is_word
+from bndsl_compiler.check.questions import Given, Wanted, assemble, assemble_evidence, last_step, plain_targets
+from bndsl_compiler.check.spelling import Speller
+from bndsl_compiler.check.states import chosen_states
+from bndsl_compiler.ir import steps
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.questions import Evidence, Observation, Target
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error, error, listing
+
+
+def check_step(statement: syntax.Statement, network: Network) -> steps.Step:
+    if not isinstance(statement, syntax.Command) or statement.keyword not in _CHECKS:
+        raise error(
+            f"{quoted(statement.span)} is not a step", statement.span, f"The steps are {listing(_CHECKS, most=20)}."
+        )
+    try:
+        return replace(_CHECKS[statement.keyword](statement, network), span=statement.span)
+    except Error as problem:
+        raise problem.at(statement.span) from None
+
+
+def check_evidence(items: Iterable[syntax.Expression], network: Network, length: int = 0) -> Evidence:
+    """The evidence for a simulation of `length` steps. An item that names no step holds at every one."""
+    given = read_evidence(items, network)
+    for place, item in given:
+        if length and last_step([place]) > length:
+            message = f"`{item.text}` lies past the last step, which is {length:,}"
+            raise error(message, place.span, "Make the sequences longer, or name an earlier step.")
+    return assemble_evidence(given, length, every_step=True)
+
+
+def _random(command: syntax.Command, network: Network) -> steps.RandomStep:
+    named = [name for name, parameter in network.parameters.items() if not parameter.literal]
+
+    def parameter(node: syntax.Expression) -> str:
+        if (
+            isinstance(node, syntax.Name)
+            and node.text in network.parameters
+            and not network.parameters[node.text].literal
+        ):
+            return node.text
+        hint = Speller(named).suggest(node.span.text, "`random` gives values to parameters; `simulate` draws data.")
+        raise error(f"{quoted(node.span)} is not a parameter of the model", node.span, hint)
+
+    return steps.RandomStep(tuple(dict.fromkeys(gather(parameter, Parts.of(command).arguments))))
+
+
+def _simulate(command: syntax.Command, network: Network) -> steps.SimulateStep:
+    parts = Parts.of(command, options=("length",), evidence=True)
+    noun = f"the number of {'sequences' if network.dynamic else 'rows'}"
+    count, length = whole_number(parts.exactly_one(noun), noun), parts.count("length") or network.horizon or 0
+    if network.dynamic and not length:
+        hint = f"Write `simulate {count}, length = 100`, or `simulate 1, length = {count}` for one sequence."
+        raise error("`simulate` needs the length of the sequences of a dynamic network", None, hint)
+    if length:
+        _require_time(network, "length")
+    return steps.SimulateStep(count, check_evidence(command.evidence, network, length), length)
+
+
+def _learn(command: syntax.Command, network: Network) -> steps.LearnStep:
+    parts = Parts.of(command, options=("iterations", "restarts", "tolerance"))
+    parts.at_most(0)
+    usual = steps.LearnOptions()
+    tolerance = constant(parts.options["tolerance"]) if "tolerance" in parts.options else usual.tolerance
+    if tolerance < 0:
+        raise error("`tolerance` cannot be negative", parts.options["tolerance"].span, "Write 0 or more.")
+    iterations = parts.count("iterations") or usual.iterations
+    return steps.LearnStep(steps.LearnOptions(iterations, parts.count("restarts"), tolerance))
+
+
+def _score(command: syntax.Command, network: Network) -> steps.ScoreStep:
+    parts = Parts.of(command, options=("folds",))
+    parts.at_most(1)
+    wanted = [read_target(node, network) for node in parts.arguments]
+    if wanted and (place := wanted[0].place).variable.hidden:
+        hint = "Name a variable that has a column in the data."
+        raise error(f"`{place.variable.name}` is hidden, so its predictions cannot be scored", place.span, hint)
+    return steps.ScoreStep(parts.count("folds", least=2), *plain_targets(network, "score", wanted))
+
+
+def _query(command: syntax.Command, network: Network) -> steps.QueryStep:
+    kind = command.keyword
+    parts = Parts.of(command, clauses=("with",) if kind == "query" else (), evidence=True)
+    wanted, given = _read(parts.arguments, command, network)
+    return steps.QueryStep(cast(Any, kind), assemble(network, kind, wanted, given), _interval(parts))
+
+
+def _series(command: syntax.Command, network: Network) -> steps.SeriesStep:
+    kind = command.keyword
+    parts = Parts.of(command, ("horizon",), ("with",)) if kind == "forecast" else Parts.of(command)
+    _require_time(network, kind)
+    targets = plain_targets(network, kind, gather(lambda node: read_target(node, network), parts.arguments))
+    horizon = (parts.count("horizon") or network.horizon or 1) if kind == "forecast" else 0
+    return steps.SeriesStep(cast(Any, kind), targets, horizon, _interval(parts))
+
+
+def _solve(command: syntax.Command, network: Network) -> steps.SolveStep:
+    parts = Parts.of(command, options=("budget",))
+    parts.at_most(0)
+    return steps.SolveStep(parts.count("budget"), decision_length(network, "solve"))
+
+
+def decision_length(network: Network, keyword: str) -> int:
+    """How many steps of a decision model count; 0 for a static one."""
+    if not network.utilities:
+        hint = "Add a line such as `utility Profit = payoff[Drill, Oil]`."
+        raise error(f"`{keyword}` needs a utility to maximise", None, hint)
+    if network.dynamic and not network.horizon:
+        raise error(
+            f"`{keyword}` needs the number of steps of a dynamic network", None, "Add a line such as `horizon 4`."
+        )
+    return network.horizon or 0
+
+
+def _effect(command: syntax.Command, network: Network) -> steps.EffectStep:
+    parts = Parts.of(command, clauses=("on", "with"), evidence=True)
+    if "on" not in parts.clauses:
+        raise error("`effect` needs an outcome", None, "Write it as in `effect Treatment on Cured`.")
+    place = read_place(parts.exactly_one("a cause"), network)
+    outcomes, given = _read(parts.clauses["on"], command, network)
+    return replace(effect_step(network, Wanted(place), outcomes, given), interval=_interval(parts))
+
+
+def effect_step(network: Network, cause: Wanted, outcomes: list[Wanted], given: list[Given]) -> steps.EffectStep:
+    place, target = cause.place, _single(cause, "effect")
+    if place.variable.size > 1 and not place.variable.discrete:
+        hint = "Define the component that is to change as a variable of its own."
+        raise error(f"`do` sets the whole of the vector `{target.name}`, so it has no single effect", place.span, hint)
+    question = assemble(network, "effect", outcomes, given, last_step([place]))
+    if any(item.name == target.name for item in (*question.evidence, *question.targets)):
+        hint = "`effect` sets it to each value in turn. Name it only once."
+        raise error(f"`{target.name}` is the cause, so it cannot be given, or be an outcome", place.span, hint)
+    return steps.EffectStep(target, question)
+
+
+def _rank(command: syntax.Command, network: Network) -> steps.RankStep:
+    parts = Parts.of(command, clauses=("for",), evidence=True)
+    subject = parts.clause_item("for")
+    if subject is None:
+        raise error("`rank` needs to know what matters", None, "Write `rank T1, T2 for Fault`, or `rank for utility`.")
+    for_utility = is_word(subject, "utility") and "utility" not in network.variables
+    about = None if for_utility else read_target(subject, network)
+    return rank_step(network, about, *_read(parts.arguments, command, network))
+
+
+def rank_step(network: Network, about: Wanted | None, candidates: list[Wanted], given: list[Given]) -> steps.RankStep:
+    """`about` is None for `for utility`."""
+    if about is None:
+        return steps.RankStep(None, assemble(network, "rank", candidates, given, decision_length(network, "rank")))
+    target = _single(about, "rank")
+    observed = assemble(network, "rank", [about], given).evidence
+    if any(isinstance(item, Observation) and item.name == target.name for item in observed):
+        hint = "Remove it from the evidence."
+        raise error(f"`{target.name}` is given, so nothing is left to learn about it", about.place.span, hint)
+    question = assemble(network, "rank", candidates, given, last_step([about.place]))
+    if not candidates:
+        question = replace(question, targets=tuple(other for other in question.targets if other.name != target.name))
+    if not question.targets:
+        raise error("`rank` has no variable left to observe", None, "Give less evidence.")
+    return steps.RankStep(target, question)
+
+
+def _sensitivity(command: syntax.Command, network: Network) -> steps.SensitivityStep:
+    node = Parts.of(command, evidence=True).exactly_one("an answer, such as `Fault = yes`")
+    relation = node if isinstance(node, syntax.Relation) and node.operator == "=" else None
+    [wanted], given = _read([relation.left if relation else node], command, network)
+    variable = wanted.place.variable
+    state = chosen_states(variable, relation)[0] if relation else None
+    return sensitivity_step(network, wanted, state, given)
+
+
+def sensitivity_step(network: Network, wanted: Wanted, state: int | None, given: list[Given]) -> steps.SensitivityStep:
+    variable, span, label = wanted.place.variable, wanted.place.span, _single(wanted, "sensitivity").label
+    if variable.discrete == (state is None):
+        hint = f"Write `{label} = state`." if variable.discrete else f"Write `{label}` for its mean, or `{label} > 0`."
+        raise error(f"`sensitivity` needs one chance or one mean of `{label}`", span, hint)
+    if not variable.discrete and variable.size > 1 and wanted.place.component is None:
+        hint = f"Name a component, such as `{variable.labels[0]}`."
+        raise error(f"`sensitivity` needs one number, and `{label}` is a vector", span, hint)
+    return steps.SensitivityStep(assemble(network, "sensitivity", [wanted], given), state)
+
+
+def _single(wanted: Wanted, keyword: str) -> Target:
+    place = wanted.place
+    if place.variable.dynamic and len(place.steps or ()) != 1:
+        name = place.variable.name
+        raise error(f"`{keyword}` needs one step of `{name}`", place.span, f"Name it, as in `{name}[1]`.")
+    return wanted.target(place.names(0)[0])
+
+
+def _read(
+    targets: Iterable[syntax.Expression], command: syntax.Command, network: Network
+) -> tuple[list[Wanted], list[Given]]:
+    faults = Faults()
+    with faults.noted():
+        wanted = gather(lambda node: read_target(node, network), targets)
+    with faults.noted():
+        given = read_evidence(command.evidence, network)
+    faults.raise_any()
+    return wanted, given
+
+
+def _interval(parts: Parts) -> float | None:
+    chosen: dict[str, syntax.Expression] = {}
+    for item in parts.clauses.get("with", ()):
+        if not isinstance(item, syntax.Relation) or item.operator != "=":
+            raise error(f"{quoted(item.span)} is not an option", item.span, "Write `with interval = 0.95`.")
+        add_option(chosen, item, f"{parts.command.keyword} … with", ("interval",))
+    if not chosen:
+        return None
+    if not 0 < (level := constant(chosen["interval"])) < 1:
+        raise error(f"an interval cannot hold a share of {level:g}", chosen["interval"].span, "Write 0.95 for 95%.")
+    return level
+
+
+def _require_time(network: Network, word: str) -> None:
+    if not network.dynamic:
+        hint = "Define a variable for each step, as in `Z[t] ~ …`. For a static model, use `query` or `bndsl predict`."
+        raise error(f"`{word}` needs a dynamic network, and no variable here has a time index", None, hint)
+
+
+_CHECKS: dict[str, Callable[[syntax.Command, Network], steps.Step]] = {
+    "data": check_data,
+    "random": _random,
+    "simulate": _simulate,
+    "learn": _learn,
+    "score": _score,
+    **dict.fromkeys(("query", "joint", "map"), _query),
+    **dict.fromkeys(("filter", "smooth", "decode", "forecast"), _series),
+    "solve": _solve,
+    "effect": _effect,
+    "rank": _rank,
+    "sensitivity": _sensitivity,
+}

@@ -1,0 +1,268 @@
+"""The first pass: which names are variables, of what type, and which lines define each."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from bndsl_compiler.check.constants import state_text, whole_number
+from bndsl_compiler.check.faults import Faults, gather, quoted
+from bndsl_compiler.check.mentions import Mention, is_word, mention, names_in
+from bndsl_compiler.check.spelling import Speller
+from bndsl_compiler.ir import limits
+from bndsl_compiler.ir.network import Role, Variable
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.spans import Span
+
+Definition = syntax.Distribution | syntax.Logical | syntax.Decision
+Labels = tuple[str, ...] | None
+
+GAUSSIANS = ("N", "Normal")
+DISTRIBUTIONS = ("Cat", "Bernoulli", *GAUSSIANS, "NoisyOr")
+
+
+@dataclass
+class Scope:
+    """The names of a file."""
+
+    variables: dict[str, Variable] = field(default_factory=dict)
+    definitions: dict[str, list[Definition]] = field(default_factory=dict)
+    unordered: set[str] = field(default_factory=set)  # variables whose states the file does not put in order
+    doubtful: set[str] = field(default_factory=set)  # a fault hides what these are, so their uses are not checked
+    excused: set[str] = field(default_factory=set)  # named in a line that could not be checked
+
+    @cached_property
+    def speller(self) -> Speller:
+        return Speller([name for name, variable in self.variables.items() if not variable.auxiliary])
+
+    def suggest(self, word: str, otherwise: str) -> str:
+        name = self.speller.nearest(word)
+        return f"{self.ask_if_meant(name)} {otherwise}" if name else otherwise
+
+    def ask_if_meant(self, name: str) -> str:
+        span = self.variables[name].span
+        return f"Did you mean the variable `{name}`" + (f" (line {span.line})?" if span else "?")
+
+
+@dataclass
+class _Notes:
+    """What the file says about one variable."""
+
+    span: Span
+    modifier: str = ""
+    domain: tuple[Labels, Labels] | None = None  # states and components
+    domain_span: Span | None = None
+    dynamic: bool = False
+    definitions: list[Definition] = field(default_factory=list)
+
+
+def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]], faults: Faults) -> Scope:
+    scope = Scope()
+    notes: dict[str, _Notes] = {}
+    for statement in tree.statements:
+        if isinstance(statement, syntax.Declaration | Definition):
+            before = len(faults.found)
+            with faults.noted():
+                _note(statement, notes)
+            if len(faults.found) > before:
+                _doubt(statement, names_in(statement), scope)
+        elif isinstance(statement, syntax.Broken):
+            _doubt(statement, {name.text for name in statement.names}, scope)
+    scope.doubtful -= {name for name, note in notes.items() if note.domain}
+    _note_inputs_in_time(tree, notes)
+    values = {s.target.text: s.value for s in tree.statements if _is_named_value(s)}  # type: ignore[union-attr]
+    for name, note in notes.items():
+        if name not in scope.doubtful:
+            with faults.noted():
+                variable = _variable(name, note, scope)
+                if variable.states == ():
+                    scope.unordered.add(name)
+                    variable = _with_found_states(variable, _keys_of_values(note, values) or data_states.get(name, ()))
+                scope.variables[name], scope.definitions[name] = variable, note.definitions
+        if name not in scope.variables:
+            scope.doubtful.add(name)
+            scope.excused.update(*map(names_in, note.definitions))
+    _check_labels_distinct(scope.variables, faults)
+    return scope
+
+
+def _is_named_value(statement: syntax.Statement) -> bool:
+    return isinstance(statement, syntax.Assignment) and isinstance(statement.target, syntax.Name)
+
+
+def _doubt(statement: syntax.Statement, names: set[str], scope: Scope) -> None:
+    """Record a line that could not be read. It may have declared or defined the names at its head."""
+    scope.excused |= names
+    head = re.match(r"[^:~=|]*", statement.span.text)
+    assert head
+    words = set(re.findall(r"\w+", head[0])) | set(re.findall(r"`([^`]*)`", head[0]))
+    if not words or not statement.span.text.startswith(tuple(f"{step} " for step in syntax.STEPS)):
+        scope.doubtful |= (names & words or names) - {"t"}
+
+
+def _note(statement: syntax.Declaration | Definition, notes: dict[str, _Notes]) -> None:
+    targets = statement.targets if isinstance(statement, syntax.Declaration) else (statement.target,)
+    written = statement.domain if isinstance(statement, syntax.Declaration | syntax.Decision) else None
+    domain = written and _domain(written)
+    for target in gather(_target, targets):
+        note = notes.setdefault(target.name, _Notes(target.span))
+        note.dynamic |= bool(target.indexes)
+        if domain and note.domain_span and (domain != note.domain or isinstance(statement, syntax.Declaration)):
+            hint = f"It is declared on line {note.domain_span.line} too. Keep one declaration."
+            raise error(f"`{target.name}` is declared twice", target.span, hint)
+        if domain:
+            note.domain, note.domain_span = domain, target.span
+        if not isinstance(statement, syntax.Declaration):
+            note.definitions.append(statement)
+        elif statement.modifier and note.modifier not in ("", statement.modifier):
+            hint = "An input is always given, and a hidden variable never is. Keep one of the two."
+            raise error(f"`{target.name}` is both `input` and `hidden`", target.span, hint)
+        else:
+            note.modifier = statement.modifier or note.modifier
+
+
+def _target(node: syntax.Expression) -> Mention:
+    target = mention(node)
+    if target is None:
+        hint = "A name with spaces or signs goes in back quotes."
+        raise error(f"{quoted(node.span)} is not the name of a variable", node.span, hint)
+    if target.component is not None:
+        hint = f"Define `{target.name}` as a whole. If the point is part of the name, put the name in back quotes."
+        raise error(f"{quoted(node.span)} is a component, which cannot have a line of its own", node.span, hint)
+    return target
+
+
+def _domain(node: syntax.Expression) -> tuple[Labels, Labels]:
+    match node:
+        case syntax.Set(items) if items:
+            return _labels(items, limits.STATES, "states", node.span), None
+        case syntax.Range(first, last):
+            start = whole_number(first, "the first state", least=-(10**15))
+            end = whole_number(last, "the last state", least=start)
+            _check_count(end - start + 1, limits.STATES, "states", node.span)
+            return tuple(map(str, range(start, end + 1))), None
+        case syntax.Name("real"):
+            return None, None
+        case syntax.Index(base, (syntax.Number() as size,)) if is_word(base, "real"):
+            count = whole_number(size, "the number of components")
+            _check_count(count, limits.COMPONENTS, "components", node.span)
+            return None, tuple(map(str, range(1, count + 1)))
+        case syntax.Index(base, items) if is_word(base, "real"):
+            if all(isinstance(item, syntax.Number) for item in items):
+                raise error("a variable cannot be a matrix", node.span, "Give one size, as in `real[6]`.")
+            return None, _labels(items, limits.COMPONENTS, "components", node.span)
+    hint = "Write states, as in `{no, yes}` or `1..3`, or else `real`, `real[3]` or `real[length, width]`."
+    raise error(f"{quoted(node.span)} is not a type of variable", node.span, hint)
+
+
+def _labels(items: tuple[syntax.Expression, ...], limit: int, noun: str, span: Span) -> tuple[str, ...]:
+    _check_count(len(items), limit, noun, span)
+    labels: dict[str, None] = {}
+    for item in items:
+        if (label := state_text(item)) in labels:
+            raise error(f"`{label}` is listed twice", item.span, f"Give the {noun} different names.")
+        labels[label] = None
+    return tuple(labels)
+
+
+def _check_count(count: int, limit: int, noun: str, span: Span | None) -> None:
+    if count > limit:
+        raise error(f"this variable has {count:,} {noun}, and the limit is {limit:,}", span, f"Use fewer {noun}.")
+
+
+def _note_inputs_in_time(tree: syntax.File, notes: dict[str, _Notes]) -> None:
+    """An input has no line of its own to show that it changes from step to step, so its uses tell."""
+    inputs = {name: note for name, note in notes.items() if not note.definitions}
+    if inputs and any(note.dynamic for note in notes.values()):
+        for statement in tree.statements:
+            for node in syntax.walk(statement) if isinstance(statement, Definition | syntax.Utility) else ():
+                if isinstance(node, syntax.Index) and isinstance(node.base, syntax.Name) and node.base.text in inputs:
+                    inputs[node.base.text].dynamic = True
+
+
+def _variable(name: str, note: _Notes, scope: Scope) -> Variable:
+    role = Role.INPUT if note.modifier == "input" else Role.CHANCE
+    if role is Role.INPUT and note.definitions:
+        hint = "An input is always given. Remove this line, or remove `input`."
+        raise error(f"`{name}` is an input, so it cannot have a distribution", note.definitions[0].target.span, hint)
+    if role is Role.CHANCE and not note.definitions and name not in scope.excused:
+        hint = f"Add a line `{name} ~ …`, or write `input {name}` if it is always given."
+        raise error(f"`{name}` is declared but has no distribution", note.span, hint)
+    families = gather(_family, note.definitions)
+    if "decision" in families:
+        role = Role.DECISION
+        if not note.domain or not note.domain[0]:
+            hint = f"List them, as in `decision {name} : {{yes, no}}`."
+            raise error(f"the decision `{name}` needs a set of options", note.span, hint)
+    states, components = note.domain or (_implied_states(note.definitions, families), None)
+    return Variable(name, states, components, role, note.modifier == "hidden", dynamic=note.dynamic, span=note.span)
+
+
+def _family(definition: Definition) -> str:
+    if not isinstance(definition, syntax.Distribution):
+        return ":=" if isinstance(definition, syntax.Logical) else "decision"
+    value = definition.value
+    function = value.function if isinstance(value, syntax.Call) else value
+    if isinstance(value, syntax.Call) and value.function.text in DISTRIBUTIONS:
+        return value.function.text
+    hint = f"The distributions are {listing(f'{name}(…)' for name in DISTRIBUTIONS)}."
+    hint = Speller(DISTRIBUTIONS).suggest(function.span.text, hint) if function is not value else hint
+    raise error(f"{quoted(function.span)} is not a distribution", function.span, hint)
+
+
+def _implied_states(definitions: list[Definition], families: list[str]) -> Labels:
+    for argument in _cat_arguments(definitions):
+        if isinstance(argument, syntax.Map):
+            return _labels(tuple(entry.key for entry in argument.entries), limits.STATES, "states", argument.span)
+    if not families or families[0] in GAUSSIANS:
+        return None
+    if ":=" in families:
+        return ("no", "yes")
+    return ("0", "1") if {"Bernoulli", "NoisyOr"}.intersection(families) else ()
+
+
+def _cat_arguments(definitions: list[Definition]) -> Iterable[syntax.Expression]:
+    for definition in definitions:
+        match definition:
+            case syntax.Distribution(value=syntax.Call(syntax.Name("Cat"), (argument,))):
+                yield argument
+
+
+def _keys_of_values(note: _Notes, values: Mapping[str, syntax.Expression]) -> tuple[str, ...]:
+    """The states named by the value of the variable's own table, in the order that data would give them."""
+    for table in filter(None, map(mention, _cat_arguments(note.definitions))):
+        value = values.get(table.name)
+        for _ in table.indexes:
+            if isinstance(value, syntax.Map):
+                value = value.entries[0].value
+            else:
+                value = value.items[0] if isinstance(value, syntax.List) and value.items else None
+        if isinstance(value, syntax.Map):
+            keys = {state_text(entry.key) for entry in value.entries}
+            integers = all(re.fullmatch(r"-?[0-9]{1,18}", key) for key in keys)
+            return tuple(sorted(sorted(keys), key=int) if integers else sorted(keys))
+    return ()
+
+
+def _with_found_states(variable: Variable, states: tuple[str, ...]) -> Variable:
+    name = variable.name
+    if variable.hidden and not states:
+        hint = f"Declare them, as in `hidden {name} : 1..3`."
+        raise error(f"`{name}` is hidden, so the data cannot supply its states", variable.span, hint)
+    _check_count(len(states), limits.STATES, "states", variable.span)
+    return replace(variable, states=states)
+
+
+def _check_labels_distinct(variables: Mapping[str, Variable], faults: Faults) -> None:
+    """A name in back quotes must not read as a component or a step of another variable."""
+    labels = Counter(label for variable in variables.values() for label in variable.labels)
+    for name, variable in variables.items():
+        step = re.fullmatch(r"(.*)\[[1-9][0-9]*\]", name)
+        if (labels[name] > 1 and not variable.components) or (
+            step and step[1] in variables and variables[step[1]].dynamic
+        ):
+            faults.add(f"`{name}` is also the name of a part of another variable", variable.span, "Rename it.")
