@@ -1,0 +1,94 @@
+"""The parameters that maximise the objective: at once where the rows are complete, else by EM."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.exact.learning import faults
+from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum, Problem, settled
+from bndsl_compiler.exact.learning.notes import fit_notes
+from bndsl_compiler.exact.learning.priors import log_prior
+from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs
+from bndsl_compiler.exact.learning.statistics import Statistics, row_penalties
+from bndsl_compiler.exact.learning.unseen import blank, filled, unset
+from bndsl_compiler.exact.learning.variances import summed
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_grammar.diagnostics import error
+
+
+def learn(network: Network, parameters: Parameters, rows: Rows, options: LearnOptions, rng: np.random.Generator) -> Fit:
+    """For a static or a dynamic network. `parameters` are the values given, NaN elsewhere."""
+    return learn_from(network, parameters, LocalRows(rows), options, rng)
+
+
+def learn_from(
+    network: Network, parameters: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
+) -> Fit:
+    network = decisions_as_inputs(network)
+    if not source.total_weight > 0:
+        raise error("the data has no rows to learn from", hint="Check the file, and its weights if it has any.")
+    maximiser = Maximiser(network, parameters)
+    # Trial values may overflow or leave their range; whatever is kept has been checked.
+    with np.errstate(all="ignore"):
+        report_progress("learning")
+        if (statistics := source.complete(network)) is not None:
+            maximum, fit = _from_complete_rows(maximiser, parameters, statistics, options)
+        else:
+            from bndsl_compiler.exact.learning.restarts import best_of_restarts
+
+            statistics, maximum, fit = best_of_restarts(maximiser, parameters, source, options, rng)
+        values = dict(fit.parameters)
+        values.update(
+            (name, np.where(unseen, parameters[name], values[name])) for name, unseen in maximum.unseen.items()
+        )
+        maximum.parameters = values = filled(network, values, statistics, source)
+        if missing := unset(network, values):
+            raise faults.no_rows(network, missing)
+        loglik = fit.loglik if math.isfinite(fit.loglik) else source.loglik(network, values)
+    return replace(fit, parameters=values, loglik=loglik, notes=fit.notes + fit_notes(network, parameters, maximum))
+
+
+def _from_complete_rows(
+    maximiser: Maximiser, given: Parameters, statistics: Statistics, options: LearnOptions
+) -> tuple[Maximum, Fit]:
+    """The fit's `loglik` is not finite where statistics cannot give it."""
+    network, problem = maximiser.network, maximiser.problem(statistics)
+    maximum = maximiser.step(problem, blank(network, given))
+    faults.check_determined(network, problem, maximum)
+    _check_bounded(maximiser, problem, maximum)
+    trace, converged, distance = [], not (maximiser.alternates or maximiser.has_gates), math.inf
+    while not converged and len(trace) < options.iterations:
+        trace.append(_objective(maximiser, problem, maximum.parameters) - statistics.log_factors / 2)
+        before, maximum = maximum, maximiser.step(problem, maximum.parameters)
+        _check_bounded(maximiser, problem, maximum)
+        last, distance = distance, maximum.distance(before.parameters)
+        converged = options.tolerance > 0 and settled(last, distance)
+    loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
+    finite_trace = tuple(trace) if all(map(math.isfinite, trace)) else ()
+    return maximum, Fit(maximum.parameters, loglik, len(trace), converged, finite_trace)
+
+
+def _check_bounded(maximiser: Maximiser, problem: Problem, maximum: Maximum) -> None:
+    network = maximiser.network
+    if maximum.diverging:
+        raise faults.separation(network, list(maximum.diverging))
+    faults.check_enough_rows(network, problem, maximum)
+    for name in maximum.collapsed.keys() & maximiser.alternates:
+        raise faults.collapse(network.parameters[name], int(maximum.collapsed[name].argmax()))
+
+
+def _objective(maximiser: Maximiser, problem: Problem, parameters: Parameters) -> float:
+    network, residuals = maximiser.network, maximiser.residuals(problem, parameters)
+    penalty = 0.0
+    for name, cells in row_penalties(network, parameters).items():
+        counts = summed(replace(network.parameters[name], tied=False), residuals[name]).counts
+        penalty += float(np.nansum(counts * cells.ravel()))
+    return maximiser.loglik(problem, parameters) - penalty + log_prior(network, parameters)

@@ -1,0 +1,89 @@
+"""What the user should know about a fit."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.design import by_cell
+from bndsl_compiler.exact.learning.faults import cell_name
+from bndsl_compiler.exact.learning.maximisation import Maximum
+from bndsl_compiler.exact.learning.tables import free_states, pseudo_counts
+from bndsl_compiler.ir.network import Gate, Network, case_parameters, case_terms
+from bndsl_compiler.ir.parameters import Flags, Kind, Parameter, Parameters
+from bndsl_grammar.diagnostics import listing
+
+_TABLES = (Kind.PROBABILITIES, Kind.CHANCE)
+
+
+def fit_notes(network: Network, given: Parameters, maximum: Maximum) -> tuple[str, ...]:
+    return (*_of_structure(network), *_of_unseen(network, given, maximum), *_of_boundaries(network, maximum))
+
+
+def _of_structure(network: Network) -> Iterator[str]:
+    users: dict[str, dict[str, None]] = defaultdict(dict)
+    gates = set()
+    for node, cases in network.nodes.items():
+        for case in cases:
+            for name in case_parameters(case):
+                users[name][node] = None
+            if isinstance(case.distribution, Gate):
+                gates.update(term.coefficient for term in case_terms(case))
+    shared = defaultdict(list)
+    learned = {name: p for name in users if (p := network.parameters[name]).free.any()}
+    for name in learned:
+        if len(users[name]) > 1:
+            shared[tuple(users[name])].append(name)
+    for nodes, names in shared.items():
+        yield f"{listing(names)} {_verb(names, 'is', 'are')} shared by {listing(nodes)}."
+    anchored = {name: p.anchored for name, p in learned.items() if p.anchored is not None and p.anchored.any()}
+    if names := [name for name in anchored if name in gates]:
+        yield f"The first state's row of {listing(names)} is held at 0, since only differences between states count."
+    if names := [cell for name, held in anchored.items() if name not in gates for cell in _cells(learned[name], held)]:
+        yield f"{listing(names)} {_verb(names, 'is', 'are')} held at 0, since another term can stand in."
+    priors = [p for p in learned.values() if p.prior and p.kind in _TABLES]
+    if names := [p.name for p in priors if not pseudo_counts(p)[free_states(p)].any()]:
+        yield f"The prior of {listing(names)} adds nothing: `learn` finds the mode, and at 1 a prior is flat."
+
+
+def _of_unseen(network: Network, given: Parameters, maximum: Maximum) -> Iterator[str]:
+    fates = defaultdict(list)
+    for name, unseen in maximum.unseen.items():
+        parameter, lacking = network.parameters[name], np.isnan(given[name])
+        fate = "uniform" if parameter.kind in _TABLES else "fitted to all rows"
+        if np.isnan(maximum.parameters[name]).any():
+            fate = "left without a value"
+        fates[fate] += _cells(parameter, unseen & lacking)
+        fates["left as given"] += _cells(parameter, unseen & ~lacking)
+    for fate, names in fates.items():
+        if names:
+            yield f"No row informs {listing(names)}, so {_verb(names, 'it is', 'they are')} {fate}."
+
+
+def _of_boundaries(network: Network, maximum: Maximum) -> Iterator[str]:
+    flat = (cell_name(network.parameters[n], int(c)) for n, cs in maximum.collapsed.items() for c in np.flatnonzero(cs))
+    if names := list(dict.fromkeys(flat)):
+        yield (
+            f"{listing(names)} came out 0 or singular, since the mean fits every row exactly; "
+            "`loglik` takes those values as certain. `regularize` keeps a variance above 0."
+        )
+    if names := list(maximum.diverging):
+        yield f"A gate's states are separated, so {listing(names)} would grow without end. A `prior` prevents that."
+    if names := list(maximum.undetermined):
+        yield f"Other values of {listing(names)} fit the rows as well as these."
+
+
+def _cells(parameter: Parameter, flags: Flags) -> list[str]:
+    """The names of the cells that have a flag; the parameter's own, if all have."""
+    cells = by_cell(parameter, np.asarray(flags))
+    flagged = np.flatnonzero(cells.reshape(len(cells), -1).any(axis=1)).tolist()
+    if len(flagged) == len(cells):
+        return [parameter.name]
+    # A sentence shows only the first few, and counts the rest.
+    return [cell_name(parameter, cell) for cell in flagged[:12]] + [parameter.name] * (len(flagged) - 12)
+
+
+def _verb(names: list[str], one: str, many: str) -> str:
+    return one if len(names) == 1 else many

@@ -1,0 +1,96 @@
+"""EM from several starts. All get a short run; the most promising go on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.em import Run
+from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum
+from bndsl_compiler.exact.learning.source import RowSource
+from bndsl_compiler.exact.learning.starts import Starts, never_observed
+from bndsl_compiler.exact.learning.statistics import Statistics
+from bndsl_compiler.exact.learning.symmetry import check_symmetry
+from bndsl_compiler.exact.learning.unseen import unset
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_grammar.diagnostics import Error
+
+# Starts by default: hidden states make many maxima; other unknowns make few.
+_WITH_HIDDEN_STATES, _WITHOUT = 10, 3
+# (how many runs, their most steps, their tolerance), before the best one is finished.
+_HEATS = ((math.inf, 20, 1e-5), (3, 300, 1e-7))
+
+
+def best_of_restarts(
+    maximiser: Maximiser, given: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
+) -> tuple[Statistics, Maximum, Fit]:
+    """The fit's `loglik` is NaN where the E step's objective is not plain."""
+    network, expect = maximiser.network, source.expectation(maximiser.network)
+    sample, plain = source.sample(network), options.tolerance == 0
+    hidden = never_observed(network, sample)
+    count = 1
+    if unset(network, given):
+        count = options.restarts or (_WITH_HIDDEN_STATES if any(v.discrete for v in hidden) else _WITHOUT)
+    starts, race = Starts(network, given, sample), _Race(options)
+    for attempt in range(count):
+        report_progress("finding starts for EM", attempt / count)
+        start = starts.draw(attempt, rng)
+        run = Run(maximiser, expect, start, source.total_weight, plain)
+        if not math.isfinite(run.point.statistics.objective):
+            source.loglik(network, start)  # names the impossible row
+        race.runs.append(run)
+    check_symmetry(network, given, hidden, lambda: race.heat(1, 2, 0)[0].point.maximum)
+    # Restarts that the user asks for are each run to the end.
+    for runs, steps, tolerance in _HEATS if options.restarts is None else [(math.inf, options.iterations, 0)]:
+        race.heat(runs, steps, tolerance)
+    best = race.heat(1, options.iterations, 0)[0]
+    point, notes = best.point, []
+    if race.failures:
+        notes.append(f"{len(race.failures)} of {count} starts were discarded: {race.failures[0].faults[0].message}.")
+    regularized = any(parameter.regularizer for parameter in network.parameters.values())
+    fit = Fit(
+        point.parameters,
+        loglik=math.nan if regularized else point.statistics.objective,
+        iterations=len(best.trace),
+        converged=best.within(options.tolerance),
+        trace=tuple(best.trace),
+        restarts=count,
+        notes=tuple(notes),
+        approximate=point.statistics.approximate,
+    )
+    return point.statistics, point.maximum, fit
+
+
+@dataclass(eq=False)
+class _Race:
+    options: LearnOptions
+    runs: list[Run] = field(default_factory=list)  # the best first, after each heat
+    failures: list[Error] = field(default_factory=list)
+
+    def heat(self, count: float, steps: int, tolerance: float) -> Sequence[Run]:
+        """Advance the best runs, until `count` of them have come through."""
+        through: list[Run] = []
+        tolerance = max(tolerance, self.options.tolerance)
+        while self.runs and len(through) < count:
+            run = self.runs.pop(0)
+            try:
+                run.climb(min(steps, self.options.iterations), tolerance, self._report)
+                through.append(run)
+            except Error as failure:
+                self.failures.append(failure)
+        if not through:
+            raise self.failures[0]
+        self.runs = sorted(through, key=lambda run: -run.point.objective) + self.runs
+        return self.runs
+
+    def _report(self, run: Run) -> None:
+        fraction = len(run.trace) / self.options.iterations
+        if 0 < self.options.tolerance < run.gain < 1:
+            fraction = max(fraction, math.log(run.gain) / math.log(self.options.tolerance))
+        report_progress(f"EM step {len(run.trace) + 1}, objective {run.point.objective:.8g}", fraction)

@@ -1,0 +1,110 @@
+"""Where statistics come from. Learning asks nothing else of its data, so the rows may be anywhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.complete import available_statistics, complete_statistics
+from bndsl_compiler.exact.learning.statistics import Statistics
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.parameters import Ints, Parameters
+from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import error
+
+EStep = Callable[[Parameters], Statistics]
+
+_SAMPLE_ROWS = 30_000
+
+
+class RowSource(Protocol):
+    """Statistics and log likelihoods of disjoint rows, or of whole sequences, add up: see `Statistics.merge`."""
+
+    @property
+    def total_weight(self) -> float: ...
+
+    def complete(self, network: Network) -> Statistics | None:
+        """As `complete_statistics`."""
+
+    def available(self, network: Network) -> Statistics:
+        """As `available_statistics`."""
+
+    def expectation(self, network: Network) -> EStep: ...
+
+    def loglik(self, network: Network, parameters: Parameters) -> float:
+        """Plain and finite: an impossible row is an error."""
+
+    def sample(self, network: Network) -> Rows:
+        """Enough rows to start from, and always the same ones."""
+
+
+@dataclass(frozen=True, eq=False)
+class LocalRows:
+    """Rows in memory."""
+
+    rows: Rows
+
+    @property
+    def total_weight(self) -> float:
+        return self.rows.total_weight
+
+    def complete(self, network: Network) -> Statistics | None:
+        return complete_statistics(network, self.rows)
+
+    def available(self, network: Network) -> Statistics:
+        return available_statistics(network, self.rows)
+
+    def expectation(self, network: Network) -> EStep:
+        if network.dynamic:
+            from bndsl_compiler.exact.dynamic.series import SeriesExpectation
+
+            return SeriesExpectation(network, self.rows)
+        from bndsl_compiler.exact.static.batch import Expectation
+
+        return Expectation(network, self.rows)
+
+    def loglik(self, network: Network, parameters: Parameters) -> float:
+        if network.dynamic:
+            from bndsl_compiler.exact.dynamic.series import filter_series
+
+            logliks = filter_series(network, parameters, self.rows, ()).logliks
+        else:
+            from bndsl_compiler.exact.static.batch import row_logliks
+
+            logliks = row_logliks(network, parameters, self.rows)
+        weights = np.ones(self.rows.count) if self.rows.weights is None else self.rows.weights
+        if (impossible := ~np.isfinite(logliks) & (weights > 0)).any():
+            hint = "Look for a probability or a variance of 0 among the values given: learning cannot leave it."
+            raise error("this row is impossible under the model", None, hint, self.rows.place(int(impossible.argmax())))
+        return float(logliks[weights > 0] @ weights[weights > 0])
+
+    def sample(self, network: Network) -> Rows:
+        rows = self.rows
+        if rows.count <= _SAMPLE_ROWS:
+            return rows
+        order = np.random.default_rng(0).permutation
+        if not network.dynamic:
+            return rows.take(np.sort(order(rows.count)[:_SAMPLE_ROWS]))
+        chosen = order(len(rows.sequence_bounds) - 1)
+        lengths = np.minimum(np.diff(rows.sequence_bounds)[chosen], max(1000, _SAMPLE_ROWS // len(chosen)))
+        kept = lengths.cumsum() <= _SAMPLE_ROWS
+        return stretches(rows, rows.sequence_bounds[chosen[kept]], lengths[kept])
+
+
+def stretches(rows: Rows, starts: Ints, lengths: Ints) -> Rows:
+    """Runs of consecutive rows, each as a sequence."""
+    bounds = np.append(0, lengths.cumsum())
+    return rows.take(np.arange(bounds[-1]) + np.repeat(starts - bounds[:-1], lengths), bounds)
+
+
+def decisions_as_inputs(network: Network) -> Network:
+    """The data says what was decided, and nothing is learned of why."""
+    decisions = {name for name, variable in network.variables.items() if variable.role is Role.DECISION}
+    if not decisions:
+        return network
+    variables = {name: replace(v, role=Role.INPUT) if name in decisions else v for name, v in network.variables.items()}
+    nodes = {name: cases for name, cases in network.nodes.items() if name not in decisions}
+    return replace(network, variables=variables, nodes=nodes)

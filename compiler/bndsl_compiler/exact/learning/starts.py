@@ -1,0 +1,72 @@
+"""Where EM starts: the values given, and for the rest a fit to the rows with their unknowns guessed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.exact.learning import faults
+from bndsl_compiler.exact.learning.complete import available_statistics, observed_cells
+from bndsl_compiler.exact.learning.design import index_shape
+from bndsl_compiler.exact.learning.guesses import guessed_rows
+from bndsl_compiler.exact.learning.maximisation import Maximiser
+from bndsl_compiler.exact.learning.source import LocalRows
+from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
+from bndsl_compiler.exact.learning.unseen import filled, unset
+from bndsl_compiler.ir.network import Network, Variable
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.rows import Rows
+
+_DOUBT = 0.02  # the weight of a copy of the rows whose guessed states are shuffled
+
+
+def never_observed(network: Network, rows: Rows) -> list[Variable]:
+    names = (name for name in network.nodes if name not in rows.columns or not observed_cells(rows.columns[name]).any())
+    return [network.variables[name] for name in names]
+
+
+class Starts:
+    def __init__(self, network: Network, given: Parameters, rows: Rows) -> None:
+        self._given, self._rows, self._unset = given, rows, unset(network, given)
+        if self._unset:
+            parameters = {
+                name: replace(p, free=p.free & np.isnan(given[name])) for name, p in network.parameters.items()
+            }
+            self._network = replace(network, parameters=parameters)
+            self._maximiser = Maximiser(self._network, given)
+            self._hidden = never_observed(network, rows)
+
+    def draw(self, attempt: int, rng: np.random.Generator) -> Parameters:
+        """Each attempt guesses in another way."""
+        if not self._unset:
+            return self._given
+        network = self._network
+        rows = guessed_rows(network, self._given, self._rows, self._hidden, attempt, rng)
+        statistics = available_statistics(network, rows)
+        # Doubt keeps a small cluster from starting collapsed, and a gate from starting separated.
+        if states := {v.name: rng.integers(v.size, size=rows.count) for v in self._hidden if v.discrete}:
+            weights = _DOUBT * (np.ones(rows.count) if rows.weights is None else rows.weights)
+            doubted = replace(rows, columns={**rows.columns, **states}, weights=weights)
+            statistics.merge(available_statistics(network, doubted))
+        maximum = self._maximiser.step(self._maximiser.problem(statistics), self._given, expected=True)
+        values = maximum.parameters
+        for name, cells in maximum.collapsed.items():
+            parameter = network.parameters[name]
+            collapsed = cells.reshape(index_shape(parameter) + (1,) * len(parameter.own_axes))
+            values[name] = np.where(collapsed & parameter.free, np.nan, values[name])
+        values = filled(network, values, statistics, LocalRows(rows))
+        if missing := unset(network, values):
+            flat = [network.parameters[name] for name in missing if name in maximum.collapsed]
+            raise faults.collapse(flat[0]) if flat else faults.no_rows(network, missing)
+        for name in self._unset:
+            if (parameter := network.parameters[name]).kind in (Kind.PROBABILITIES, Kind.CHANCE):
+                values[name] = _blurred(parameter, values[name], 0.5 * bool(attempt and states), rng)
+        return values
+
+
+def _blurred(parameter: Parameter, value: Floats, spread: float, rng: np.random.Generator) -> Floats:
+    """A table with no zero, which EM could never leave."""
+    rows = table_rows(parameter, value) * free_states(parameter)
+    noise = np.exp(spread * rng.standard_normal((1 if parameter.tied else len(rows), rows.shape[1])))
+    return shared_out(parameter, value, (rows + 0.1 / rows.shape[1]) * noise)
