@@ -114,7 +114,10 @@ def last_step(places: Iterable[Place]) -> int:
 
 
 def assemble_evidence(given: Iterable[Given], length: int, every_step: bool = False) -> Evidence:
-    """One observation for each variable and step. An input with no step named, or any item if `every_step`, holds at all."""
+    """One observation for each variable and step.
+
+    An item that names no step holds at all of them, if it is an input or `every_step` is set.
+    """
     observations: dict[str, Observation] = {}
     likelihoods = []
     for place, item in given:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -116,9 +117,7 @@ class Settings:
     def _set_value(self, parameter: Parameter, lines: list[syntax.Assignment]) -> None:
         """Beside a value with `?` may stand a whole one: the first says what is fixed, the second fills it in."""
         name = parameter.name
-        reader = Reader(
-            f"`{name}`", parameter.indexes, parameter.own_axes, RULES[parameter.kind], self.scope.unordered, blanks=True
-        )
+        reader = value_reader(parameter, self.scope.unordered)
         values = [reader.read(line.value) for line in lines[:2]]
         for line, value in zip(lines, values, strict=False):
             _check_constraints(parameter, value, line.value.span)
@@ -152,6 +151,11 @@ class Settings:
                 if parameter.prior:
                     raise error(f"`{parameter.name}` is given a prior twice", node.span, "Keep one of them.")
                 self._update(parameter, prior=check_prior(statement, parameter, self.scope.unordered))
+
+
+def value_reader(parameter: Parameter, unordered: Container[str] = ()) -> Reader:
+    rule = RULES[parameter.kind]
+    return Reader(f"`{parameter.name}`", parameter.indexes, parameter.own_axes, rule, unordered, blanks=True)
 
 
 def _regularizer(parts: Parts) -> Regularizer:

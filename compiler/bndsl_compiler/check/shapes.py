@@ -106,7 +106,9 @@ class Shapes:
                 continue
             if reordered(axis, other):
                 hint = f"Declare `{axis.variable}` and `{other.variable}` in the same order."
-            elif len(axis.labels) == len(other.labels) and not self.scope.variables[axis.variable].discrete:
+            elif len(axis.labels) == len(other.labels) and not any(
+                self.scope.variables[a.variable].discrete for a in (axis, other)
+            ):
                 continue
             message = (
                 f"`{name}` runs over `{axis.variable}` ({listing(axis.labels)}) here,"

@@ -1,0 +1,142 @@
+"""A model's own text, edited to hold its learned values."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.check.faults import Faults
+from bndsl_compiler.check.mentions import names_in
+from bndsl_compiler.check.settings import value_reader
+from bndsl_compiler.check.variables import find_variables
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter, Parameters, Structure
+from bndsl_compiler.ir.steps import Program
+from bndsl_grammar import syntax
+from bndsl_grammar.printer import print_statement, state_node
+from bndsl_grammar.spans import Span
+
+_DATA_STEPS = ("data", "simulate", "learn", "score", "filter", "smooth", "decode", "forecast")
+_LINE_END = re.compile(r"\r\n?|\n|\Z")
+
+
+class _Edit(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def fitted_source(tree: syntax.File, program: Program, parameters: Parameters) -> str:
+    """The text with these values in it, which stands without the data. All else stays as it was written."""
+    text, network = tree.span.source.text, program.network
+    edits = [
+        *_declarations(tree, network),
+        *_values(tree, program, parameters),
+        *(_commented_out(step.span) for step in tree.statements if _is_spent(step, network, parameters)),
+    ]
+    newline = _line_end(text, 0)[0] or "\n"
+    pieces, done = [], 0
+    for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
+        pieces += [text[done : edit.start], edit.text.replace("\n", newline)]
+        done = edit.end
+    fitted = "".join(pieces) + text[done:]
+    return fitted if fitted.endswith(("\n", "\r")) else fitted + newline
+
+
+def _line_end(text: str, start: int) -> re.Match[str]:
+    found = _LINE_END.search(text, start)
+    assert found
+    return found
+
+
+def _insertion_below(statement: syntax.Statement, text: str) -> _Edit:
+    end = _line_end(statement.span.source.text, statement.span.end).start()
+    return _Edit(end, end, f"\n{text}")
+
+
+def _declarations(tree: syntax.File, network: Network) -> Iterator[_Edit]:
+    """States that came from the data are declared above their variable's first line."""
+    scope = find_variables(tree, {}, Faults())
+    for name in scope.unordered:
+        if states := network.variables[name].states:
+            declaration = syntax.Declaration((syntax.Name(name),), syntax.Set(tuple(map(state_node, states))))
+            start = scope.definitions[name][0].span.start
+            yield _Edit(start, start, f"{print_statement(declaration)}\n")
+
+
+def _values(tree: syntax.File, program: Program, parameters: Parameters) -> Iterator[_Edit]:
+    """A value replaces the one written, but goes below one with `?`, which still says what is fixed."""
+    lines = defaultdict(list)
+    for statement in tree.statements:
+        if isinstance(statement, syntax.Assignment) and isinstance(statement.target, syntax.Name):
+            lines[statement.target.text].append(statement)
+    added = []
+    for name, parameter in program.network.parameters.items():
+        value = np.asarray(parameters[name])
+        if parameter.literal or not value.size or np.isnan(value).any():
+            continue
+        wholes = [line for line in lines[name] if not _has_blanks(line)]
+        if wholes and np.array_equal(value, value_reader(parameter).read(wholes[0].value)):
+            continue
+        text = print_statement(syntax.Assignment(syntax.Name(name), _written(value, parameter, program.network)))
+        if wholes:
+            yield _replacement(wholes[0].span, text, tree.comments)
+        elif lines[name]:
+            yield _insertion_below(lines[name][0], text)
+        else:
+            added.append(f"\n{text}")
+    if added:
+        definitions = [s for s in tree.statements if not (isinstance(s, syntax.Command) and s.keyword in syntax.STEPS)]
+        yield _insertion_below(definitions[-1], "".join(added))
+
+
+def _has_blanks(line: syntax.Assignment) -> bool:
+    return "?" in line.span.text and any(isinstance(node, syntax.Unknown) for node in syntax.walk(line.value))
+
+
+def _replacement(span: Span, text: str, comments: Sequence[syntax.Comment]) -> _Edit:
+    """Comments inside the old value move above the new one."""
+    first, last = (bisect_left(comments, end, key=lambda comment: comment.span.start) for end in span[1:])
+    return _Edit(span.start, span.end, "".join(f"#{comment.text}\n" for comment in comments[first:last]) + text)
+
+
+def _written(value: Floats, parameter: Parameter, network: Network) -> syntax.Expression:
+    """States are written by name, and components in order."""
+    diagonal = parameter.kind is Kind.VARIANCE and parameter.structure is not Structure.FULL
+
+    def nested(part: Floats, axes: tuple[Axis, ...]) -> syntax.Expression:
+        if not axes:
+            return syntax.Number(repr(float(part)))
+        if diagonal and len(axes) == 2:
+            return syntax.Call(syntax.Name("diag"), (nested(part.diagonal(), axes[1:]),))
+        if network.variables[axes[0].variable].discrete:
+            pairs = zip(axes[0].labels, part, strict=True)
+            return syntax.Map(tuple(syntax.Entry(state_node(state), nested(row, axes[1:])) for state, row in pairs))
+        if len(axes) == 1:
+            return syntax.NumberList(tuple(map(repr, part.tolist())))
+        return syntax.List(tuple(nested(row, axes[1:]) for row in part))
+
+    return nested(value, parameter.axes)
+
+
+def _is_spent(step: syntax.Statement, network: Network, parameters: Parameters) -> bool:
+    """Whether a step makes data, needs data, or would draw over the values."""
+    if not isinstance(step, syntax.Command):
+        return False
+    if step.keyword == "random":
+        drawn = names_in(step) or network.parameters
+        return not any(np.isnan(parameters[name]).any() for name in drawn)
+    if step.keyword == "effect":  # it averages over the data's inputs
+        inputs = {name for name, variable in network.variables.items() if variable.role is Role.INPUT}
+        if not inputs <= names_in(step):
+            return True
+    return step.keyword in _DATA_STEPS or any(clause.keyword == "with" for clause in step.clauses)
+
+
+def _commented_out(span: Span) -> _Edit:
+    return _Edit(span.start, span.end, "# " + re.sub(r"\r\n?|\n", "\n# ", span.text))
