@@ -1,0 +1,29 @@
+"""Which format a path has. A format's module is imported only when a file needs it."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from bndsl.files import PathLike
+
+# Each module has `read(data: bytes, name: str) -> Diagram`, `write(diagram) -> str` and `HOLDS`.
+MODULES = {
+    **{".bif": "bif", ".net": "hugin", ".xdsl": "xdsl", ".uai": "uai", ".json": "gaussian_json"},
+    **dict.fromkeys((".xmlbif", ".bifxml", ".xml"), "xmlbif"),
+}
+
+
+def is_packed(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".gz"
+
+
+def extension(path: PathLike) -> str:
+    """In lower case, and without `.gz`."""
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+def foreign_format(path: PathLike) -> ModuleType | None:
+    module = MODULES.get(extension(path))
+    return import_module(f"bndsl.formats.{module}") if module else None
