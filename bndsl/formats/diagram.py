@@ -1,0 +1,182 @@
+"""A network as other tools hold one: a dense table or a linear Gaussian for each node.
+
+Every reader gives a `Diagram`, and every writer takes one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from graphlib import CycleError, TopologicalSorter
+from itertools import product
+from typing import NamedTuple, TypeVar
+from unicodedata import normalize
+
+from bndsl_compiler.ir.limits import STATES, require_memory
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import Error, Fault, error, listing
+
+Item = TypeVar("Item")
+
+_BYTES_FOR_A_CELL = 400  # once it is text and a syntax tree
+_MOST_AXES = 50  # NumPy's `einsum` takes 52
+_MOST_FAULTS = 50
+
+
+class Kind(Enum):
+    DISCRETE = "discrete variables"
+    CONTINUOUS = "continuous variables"
+    DECISION = "decisions"
+    UTILITY = "utilities"
+
+
+class Holds(NamedTuple):
+    """What a format can carry."""
+
+    title: str
+    kinds: tuple[Kind, ...]
+    time: bool = False
+    names: bool = True
+
+
+class Linear(NamedTuple):
+    """A Gaussian for each combination of the discrete parents, which are the leading axes."""
+
+    coefficients: Floats  # the intercept, then a weight for each continuous parent
+    variance: Floats
+
+
+class NoisyOr(NamedTuple):
+    chances: list[list[float]]  # for each parent and each of its states, that this alone sets the node off
+    leak: float
+    active: int = 0  # the node's state that the causes bring about
+
+
+@dataclass
+class Definition:
+    parents: tuple[Ref, ...]
+    body: Floats | Linear | NoisyOr | None  # a table is (*parents, states), or (*parents) for a utility
+    place: str = ""
+    first_step: int = 1  # it holds until the next definition's
+
+
+@dataclass
+class Node:
+    name: str
+    kind: Kind
+    states: tuple[str, ...] = ()
+    place: str = ""  # "file:line"
+    notes: list[str] = field(default_factory=list)  # its label and description, which become comments
+    alias: str = ""  # its real name and states, where the format cannot spell them: see naming.py
+    dynamic: bool = False
+    definitions: list[Definition] = field(default_factory=list)
+
+
+@dataclass
+class Diagram:
+    name: str = ""  # of the file
+    nodes: dict[str, Node] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    horizon: int | None = None
+    faults: list[Fault] = field(default_factory=list)
+    faulty: set[str] = field(default_factory=set)  # the nodes that those are about
+
+    @contextmanager
+    def attempt(self, name: str, place: str) -> Iterator[None]:
+        """Read one part of a file, about the node of that name. Its fault is kept, to be reported with the others."""
+        try:
+            yield
+        except Error as failure:
+            self.faults += [Fault(f.message, hint=f.hint, place=f.place or place) for f in failure.faults]
+            self.faulty.add(name)
+
+    def add(self, node: Node) -> None:
+        if node.name in self.nodes:
+            raise error(f"`{node.name}` is declared twice; the first is at {self.nodes[node.name].place}")
+        if node.kind in (Kind.CONTINUOUS, Kind.UTILITY):
+            node.states = ()
+        elif not node.states:
+            raise error(f"`{node.name}` has no states")
+        elif len(node.states) > STATES:
+            raise error(f"`{node.name}` has {len(node.states):,} states, and the limit is {STATES:,}")
+        elif twice := repeated(normalize("NFC", state) for state in node.states):
+            raise error(f"`{node.name}` lists the state {listing(twice)} twice")
+        self.nodes[node.name] = node
+
+    def node(self, name: str) -> Node:
+        if name in self.faulty and name not in self.nodes:
+            raise Error()  # its declaration has been reported
+        if name not in self.nodes:
+            raise error(f"`{name}` is not declared")
+        return self.nodes[name]
+
+    def shape(self, node: Node, parents: Sequence[Ref]) -> tuple[int, ...]:
+        """The sizes of the discrete parents, once it is sure that the node can have these parents."""
+        if twice := repeated(parents):
+            raise error(f"`{node.name}` lists {listing(ref.name for ref in twice)} twice among its parents")
+        for parent in (self.node(ref.name) for ref in parents):
+            if parent.kind is Kind.UTILITY or (parent.kind is Kind.CONTINUOUS and node.kind is not Kind.CONTINUOUS):
+                raise error(f"`{node.name}` depends on `{parent.name}`, but a table cannot depend on {parent.kind.value}")
+        return tuple(len(states) for ref in parents if (states := self.nodes[ref.name].states))
+
+    def continuous(self, parents: Iterable[Ref]) -> list[str]:
+        return [ref.name for ref in parents if not self.nodes[ref.name].states]
+
+    def rows(self, parents: Iterable[Ref]) -> Iterator[tuple[str, ...]]:
+        """The combinations of the discrete parents' states, the last varying fastest."""
+        return product(*(states for ref in parents if (states := self.nodes[ref.name].states)))
+
+    def parents_first(self) -> list[Node]:
+        graph = {
+            name: [ref.name for definition in node.definitions for ref in definition.parents if not ref.lag]
+            for name, node in self.nodes.items()
+        }
+        places = {name: place for place, name in enumerate(graph)}
+        if all(places[parent] < places[name] for name, parents in graph.items() for parent in parents):
+            return list(self.nodes.values())
+        try:
+            return [self.nodes[name] for name in TopologicalSorter(graph).static_order()]
+        except CycleError as cycle:
+            names = cycle.args[1]
+            place = self.nodes[names[0]].definitions[0].place
+            raise error(f"the arrows run in a circle through {listing(names[1:])}", place=place) from None
+
+    def raise_faults(self) -> None:
+        """Raise all that is wrong with a diagram that has been read."""
+        bare = [node for node in self.nodes.values() if not node.definitions and node.name not in self.faulty]
+        faults = [Fault(f"`{n.name}` is declared, but has no table", place=n.place) for n in bare if n.kind is not Kind.DECISION]
+        faults += self.faults
+        if len(faults) > _MOST_FAULTS:
+            faults[_MOST_FAULTS:] = [Fault(f"there are {len(faults) - _MOST_FAULTS:,} more faults", place=self.name)]
+        if faults or not self.nodes:
+            raise Error(*faults or [Fault("this file declares no variable", place=self.name)])
+
+
+def remembered(diagram: Diagram) -> dict[str, list[Ref]]:
+    """What each decision sees if nothing is forgotten: its parents, the decisions above it, and all that those saw."""
+    above: dict[str, dict[str, None]] = {}
+    seen: dict[str, list[Ref]] = {}
+    for node in diagram.parents_first():
+        parents = [ref for definition in node.definitions for ref in definition.parents]
+        earlier = dict.fromkeys(name for ref in parents for name in above.get(ref.name, ()))
+        if node.kind is Kind.DECISION:
+            memory = [ref for name in earlier for ref in (*seen[name], Ref(name))]
+            seen[node.name] = list(dict.fromkeys(parents + memory))
+            earlier[node.name] = None
+        above[node.name] = earlier
+    return seen
+
+
+def require_room(name: str, shape: Sequence[int]) -> None:
+    if len(shape) > _MOST_AXES:
+        raise error(f"the table of `{name}` would have {len(shape):,} axes, and the limit is {_MOST_AXES}")
+    require_memory(math.prod(map(float, shape)) * _BYTES_FOR_A_CELL, f"the table of `{name}`")
+
+
+def repeated(items: Iterable[Item]) -> list[Item]:
+    return [item for item, count in Counter(items).items() if count > 1]

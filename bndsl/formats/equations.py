@@ -1,0 +1,155 @@
+"""Reads an equation as a linear Gaussian, or says why it is not one."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from lark import Token, UnexpectedInput
+
+from bndsl.formats.diagram import Linear
+from bndsl.formats.numbers import read_number
+from bndsl.formats.texts import parser
+from bndsl_grammar.diagnostics import error
+
+_COMPARISONS = {"=": operator.eq, "<>": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_FUNCTIONS = {"sqrt": math.sqrt, "exp": math.exp, "ln": math.log, "log10": math.log10, "abs": abs}
+
+
+@dataclass(frozen=True)
+class Form:
+    """constant + weights · continuous parents + noise. A discrete parent's constant is the number of its state."""
+
+    constant: float = 0.0
+    weights: Mapping[str, float] = field(default_factory=dict)
+    variance: float = 0.0
+    state: str | None = None
+
+    def scaled(self, factor: float) -> Form:
+        weights = {name: weight * factor for name, weight in self.weights.items()}
+        return Form(self.constant * factor, weights, self.variance * factor * factor)
+
+
+class _NotLinear(ValueError):
+    pass
+
+
+def parse_equation(name: str, text: str) -> Any:
+    try:
+        return parser("equations").parse(text)
+    except UnexpectedInput:
+        raise error(f"cannot read the equation of `{name}`: {' '.join(text.split())[:100]}") from None
+
+
+def linear_gaussian(
+    name: str, cases: Iterable[tuple[Any, Mapping[str, Form]]], shape: Sequence[int], continuous: Sequence[str], by_deviation: bool
+) -> Linear:
+    """`cases` has an equation and the discrete parents' values for each of their combinations."""
+    parents = {parent: Form(weights={parent: 1.0}) for parent in continuous}
+    try:
+        forms = [_Evaluation({**parents, **states}, by_deviation).form(tree) for tree, states in cases]
+    except (ValueError, ArithmeticError, RecursionError) as cause:
+        reason = cause if isinstance(cause, _NotLinear) else "it cannot be worked out"
+        raise error(f"the equation of `{name}` is not a linear Gaussian: {reason}") from None
+    coefficients = np.array([[form.constant, *(form.weights.get(parent, 0) for parent in continuous)] for form in forms])
+    variance = np.array([form.variance for form in forms])
+    if not (np.isfinite(coefficients).all() and np.isfinite(variance).all()):
+        raise error(f"the equation of `{name}` does not give finite numbers")
+    return Linear(coefficients.reshape(*shape, -1), variance.reshape(shape))
+
+
+@dataclass
+class _Evaluation:
+    parents: Mapping[str, Form]
+    by_deviation: bool  # the second argument of `normal`: GeNIe's is a standard deviation, and Hugin's a variance
+
+    def form(self, tree: Any) -> Form:
+        if isinstance(tree, Token):
+            return self._leaf(tree)
+        parts = tree.children
+        match tree.data:
+            case "sum":
+                signs = ["+", *parts[1::2]]
+                return _total([self.form(p).scaled(-1 if s == "-" else 1) for s, p in zip(signs, parts[::2], strict=True)])
+            case "product":
+                return self._product(parts)
+            case "signed":
+                return self.form(parts[1]).scaled(-1 if parts[0] == "-" else 1)
+            case "power":
+                return Form(math.pow(self.number(parts[0]), self.number(parts[1])))
+            case "comparison":
+                return Form(float(self._holds(parts[0], parts[1], parts[2])))
+            case "choice":
+                return self._call("If", parts)
+        return self._call(str(parts[0]), parts[1:])
+
+    def number(self, tree: Any) -> float:
+        return _number(self.form(tree))
+
+    def _leaf(self, token: Token) -> Form:
+        if token.type == "NAME" and token not in self.parents:
+            raise _NotLinear(f"`{token}` is not among its parents")
+        if token.type == "STRING":
+            return Form(math.nan, state=token[1:-1])
+        return self.parents[token] if token.type == "NAME" else Form(read_number(token))
+
+    def _product(self, parts: Sequence[Any]) -> Form:
+        result = self.form(parts[0])
+        for sign, part in zip(parts[1::2], parts[2::2], strict=True):
+            factor = self.form(part)
+            if sign == "*" and (factor.weights or factor.variance):
+                result, factor = factor, result
+            result = result.scaled(_number(factor) if sign == "*" else 1 / _number(factor))
+        return result
+
+    def _holds(self, left: Any, sign: str, right: Any) -> bool:
+        forms = self.form(left), self.form(right)
+        if sign in ("=", "<>") and any(math.isnan(form.constant) for form in forms):
+            return bool(_COMPARISONS[sign](*(form.state for form in forms)))
+        return bool(_COMPARISONS[sign](*map(_number, forms)))
+
+    def _call(self, function: str, arguments: Sequence[Any]) -> Form:
+        match function.lower(), arguments:
+            case "normal", [mean, spread]:
+                if (size := self.number(spread)) < 0:
+                    raise _NotLinear("its spread is negative")
+                return _total([self.form(mean), Form(variance=_square(size) if self.by_deviation else size)])
+            case "if", [test, then, otherwise]:
+                return self.form(then if self.number(test) else otherwise)
+            case "choose", [index, *options]:
+                return self.form(options[range(len(options)).index(self.number(index))])  # type: ignore[arg-type]
+            case "switch", [subject, *options]:
+                pairs = zip(options[::2], options[1::2], strict=False)
+                chosen = [value for key, value in pairs if self._holds(subject, "=", key)] + options[len(options) // 2 * 2 :]
+                if not chosen:
+                    raise _NotLinear("a `Switch` leaves out a state")
+                return self.form(chosen[0])
+            case ("and" | "or") as word, _:
+                return Form(float((all if word == "and" else any)(map(self.number, arguments))))
+            case word, [argument] if word in _FUNCTIONS:
+                return Form(_FUNCTIONS[word](self.number(argument)))
+        raise _NotLinear(f"it uses `{function}`")
+
+
+def _number(form: Form) -> float:
+    if form.weights or form.variance:
+        raise _NotLinear("a continuous quantity stands where only a number can")
+    return form.constant
+
+
+def _total(forms: Sequence[Form]) -> Form:
+    weights: dict[str, float] = {}
+    for form in forms:
+        for name, weight in form.weights.items():
+            weights[name] = weights.get(name, 0) + weight
+    return Form(sum(form.constant for form in forms), weights, sum(form.variance for form in forms))
+
+
+def _square(deviation: float) -> float:
+    """Of the variances that have this root, a short one: 0.01 rather than 0.010000000000000002."""
+    short = float(f"{deviation * deviation:.15g}")
+    return short if math.sqrt(short) == deviation else deviation * deviation

@@ -1,0 +1,145 @@
+"""Hugin's NET language, with continuous nodes, decisions and utilities."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from bndsl.formats.diagram import Definition, Diagram, Holds, Kind, Linear, Node, require_room
+from bndsl.formats.equations import linear_gaussian, parse_equation
+from bndsl.formats.naming import IDENTIFIER, PROPERTY, with_identifiers
+from bndsl.formats.numbers import define, linear_text, number_text, read_table, row_texts, unsound_rows
+from bndsl.formats.texts import parse_file
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import error, listing
+
+HOLDS = Holds("Hugin NET", tuple(Kind))
+
+_KINDS = {"node": Kind.DISCRETE, "continuous node": Kind.CONTINUOUS, "decision": Kind.DECISION, "utility": Kind.UTILITY}
+_NO_KEYWORD = r"(?!(?:net|node|class|instance|discrete|continuous|decision|utility|function|temporal|potential|normal|data)\Z)"
+_STRING = r'"((?:\\(?!"\Z)[\\"]|[^"])*+)"'
+_NORMAL = re.compile(r"normal\s*\([^()]*\)")
+
+
+def read(data: bytes, name: str) -> Diagram:
+    diagram, parts = Diagram(name), parse_file("hugin", HOLDS.title, data, name).children
+    for part in parts:
+        if part.data == "net":
+            diagram.notes += _notes(_attributes(part))
+        elif part.data in ("node", "instance"):
+            kind, title = part.children[:2] if part.data == "node" else ("instance", part.children[0])
+            with diagram.attempt(str(title), place := f"{name}:{title.line}"):
+                diagram.add(_node(" ".join(kind.split()), str(title), _attributes(part), place))
+    for part in parts:
+        if part.data == "potential":
+            heads, parents = (names.children if names else [] for names in part.children[:2])
+            with diagram.attempt(str(*heads[:1]), place := f"{name}:{heads[0].line}" if heads else name):
+                if len(heads) != 1:
+                    raise error(f"a potential must be of one node, and this is of {listing(heads) or 'none'}")
+                node, refs = diagram.node(str(heads[0])), tuple(Ref(str(parent)) for parent in parents)
+                define(diagram, node, Definition(refs, _body(diagram, node, refs, _attributes(part)), place))
+    return diagram
+
+
+def write(diagram: Diagram) -> str:
+    diagram = with_identifiers(diagram, _NO_KEYWORD + IDENTIFIER, r'[^"\\\x00-\x1f]+')
+    keywords = {kind: keyword for keyword, kind in _KINDS.items()}
+    lines = ["net", "{", "    node_size = (80 40);", "}"]
+    for node in diagram.nodes.values():
+        lines += ["", f"{keywords[node.kind]} {node.name}", "{"]
+        if node.states:
+            lines.append('    states = ("' + '" "'.join(node.states) + '");')
+        lines += [f'    {PROPERTY} = "{node.alias}";', "}"] if node.alias else ["}"]
+    for node in diagram.nodes.values():
+        definition = node.definitions[0]
+        continuous = diagram.continuous(definition.parents)
+        parents = sorted((ref.name for ref in definition.parents), key=continuous.__contains__)
+        lines += ["", f"potential ({' '.join([node.name, '|', *parents]) if parents else node.name})", "{"]
+        lines += [f"    data = {_data(definition, continuous)};", "}"] if definition.body is not None else ["}"]
+    return "\n".join(lines) + "\n"
+
+
+def _data(definition: Definition, continuous: Sequence[str]) -> str:
+    """One pair of parentheses for each axis."""
+    if isinstance(body := definition.body, Linear):
+        shape = body.variance.shape
+        means = (linear_text(body.coefficients[at].tolist(), continuous, " * ") for at in np.ndindex(shape))
+        rows = [f"normal({mean}, {number_text(v)})" for mean, v in zip(means, body.variance.flat, strict=True)]
+    else:
+        assert isinstance(body, np.ndarray)
+        shape, rows = body.shape[:-1], [f"( {row} )" if body.ndim else row for row in row_texts(body)]
+    for depth, size in reversed(list(enumerate(shape))):
+        separator = "\n" + " " * (len("    data = (") + depth)
+        rows = [f"({separator.join(rows[start : start + size])})" for start in range(0, len(rows), size)]
+    return rows[0]
+
+
+def _attributes(part: Any) -> dict[str, str]:
+    """Each value, without its comments."""
+    pairs = (child.children for child in part.children if getattr(child, "data", "") == "attribute")
+    uncommented = re.compile(rf"({_STRING})|%[^\n]*")
+    return {str(key): uncommented.sub(lambda found: found[1] or " ", value[1:-1]).strip() for key, value in pairs}
+
+
+def _words(value: str) -> list[str]:
+    found = re.findall(rf'{_STRING}|([^\s(),"]+)', value)
+    return [word or re.sub(r'\\(["\\])', r"\1", string) for string, word in found]
+
+
+def _notes(attributes: Mapping[str, str]) -> list[str]:
+    return [text.replace("\\n", "\n") for key in ("label", "HR_Desc") for text in _words(attributes.get(key, ""))]
+
+
+def _node(keyword: str, name: str, attributes: Mapping[str, str], place: str) -> Node:
+    if (kind := _KINDS.get(keyword.removeprefix("discrete "))) is None:
+        raise error(f"`{name}` is a Hugin `{keyword}`, which cannot be imported")
+    states, values = _words(attributes.get("states", "")), _words(attributes.get("state_values", ""))
+    if not any(states):  # the subtype implies the labels
+        implied = {"boolean": ["false", "true"], "number": values, "interval": list(map("..".join, pairwise(values)))}
+        states = implied.get(attributes.get("subtype", ""), states)
+    return Node(name, kind, tuple(states), place, _notes(attributes), "".join(_words(attributes.get(PROPERTY, ""))))
+
+
+def _body(diagram: Diagram, node: Node, parents: Sequence[Ref], attributes: Mapping[str, str]) -> Floats | Linear | None:
+    shape, data = diagram.shape(node, parents), attributes.get("data")
+    if learning := attributes.keys() & {"experience", "fading"}:
+        node.notes.append(f"The file also has {listing(sorted(learning))} for learning; they do not change the model.")
+    if node.kind is Kind.DECISION:
+        if data and len(set(_words(data))) > 1:
+            node.notes.append("The file gives a policy to start from; `solve` finds the best one.")
+        return None
+    if data is None:
+        if "model_data" in attributes:
+            raise error(f"`{node.name}` is given by expressions, with no table", hint="Have Hugin generate its table.")
+        require_room(node.name, (*shape, len(node.states) or 1))
+        node.notes.append("The file gives no numbers, so these are Hugin's defaults.")
+        cell = {Kind.DISCRETE: "1 " * len(node.states), Kind.UTILITY: "0 ", Kind.CONTINUOUS: "normal(0, 0)"}[node.kind]
+        data = cell * math.prod(shape)
+    if node.kind is Kind.CONTINUOUS:
+        return _gaussians(node.name, data, shape, diagram.continuous(parents))
+    table = read_table(diagram, node, parents, data.replace("(", " ").replace(")", " "))
+    return _scaled(table) if node.states else table
+
+
+def _scaled(table: Floats) -> Floats:
+    """Rows of counts become probabilities. One that cannot is left for `define` to report."""
+    rows = table.reshape(-1, table.shape[-1])
+    for at in unsound_rows(rows):
+        if rows[at].min() >= 0 and 0 < (total := sum(rows[at].tolist())) < math.inf:
+            rows[at] /= total
+    return rows.reshape(table.shape)
+
+
+def _gaussians(name: str, data: str, shape: Sequence[int], continuous: Sequence[str]) -> Linear:
+    require_room(name, shape)
+    normals = _NORMAL.findall(data)
+    if len(normals) != math.prod(shape) or _words(_NORMAL.sub("", data)):
+        raise error(f"the data of `{name}` must be {math.prod(shape):,} of `normal(mean, variance)`")
+    cases = ((parse_equation(name, normal), dict[str, Any]()) for normal in normals)
+    return linear_gaussian(name, cases, shape, continuous, by_deviation=False)

@@ -1,0 +1,147 @@
+"""Writes a diagram as a .bn file: a paragraph for each node, with its states, its distribution and its numbers."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node, NoisyOr, remembered
+from bndsl.formats.naming import unused, with_real_names
+from bndsl.formats.numbers import noisy_max_table, number_text
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_grammar import syntax
+from bndsl_grammar.formatting import format_source
+from bndsl_grammar.printer import WIDTH, print_comment, print_statement, state_node
+from bndsl_grammar.spans import Source
+from bndsl_grammar.syntax import Expression, Name, Statement
+
+
+def model_text(diagram: Diagram) -> str:
+    diagram.raise_faults()
+    diagram = with_real_names(diagram)
+    importer = _Importer(diagram)
+    paragraphs = [_comments([f"Imported from {Path(diagram.name).name}", *diagram.notes])]
+    for at, node in enumerate(diagram.nodes.values()):
+        report_progress("importing", at / len(diagram.nodes))
+        statements = list(importer.statements(node))
+        text = "".join(f"{print_statement(statement)}\n" for statement in statements)
+        if len(statements) > 3 or (node.kind is Kind.CONTINUOUS and len(statements) > 1):  # there are lines to align
+            text = format_source(Source("", text))
+        paragraphs.append(_comments(note for note in node.notes if note not in (node.name, "")) + text)
+    if diagram.horizon:
+        paragraphs.append(f"horizon {diagram.horizon}\n")
+    return "\n".join(paragraphs)
+
+
+def _comments(notes: Iterable[str]) -> str:
+    lines = (line for note in notes for part in note.splitlines() for line in textwrap.wrap(part, WIDTH - 2))
+    return "".join(print_comment(" " + "".join(filter(str.isprintable, line))) + "\n" for line in lines)
+
+
+class _Importer:
+    def __init__(self, diagram: Diagram) -> None:
+        self.diagram = diagram
+        self.seen = remembered(diagram)
+        self.taken = set(diagram.nodes)
+        self.states = {name: [state_node(state) for state in node.states] for name, node in diagram.nodes.items()}
+
+    def statements(self, node: Node) -> Iterator[Statement]:
+        name, states = Name(node.name), tuple(self.states[node.name])
+        if node.kind is Kind.DECISION:
+            yield syntax.Decision(name, syntax.Set(states), tuple(Name(ref.name) for ref in self.seen[node.name]))
+            return
+        if isinstance(noisy := node.definitions[0].body, NoisyOr):
+            # `NoisyOr` brings about the state named `yes` or the like, and else the second.
+            first, second = (state.lower() in ("1", "yes", "true") for state in node.states)
+            if second:
+                causes = [np.array([[chance, 1 - chance] for chance in row]) for row in (*noisy.chances, [noisy.leak])]
+                node.definitions[0].body = noisy_max_table(node.name, causes[:-1], causes[-1][0])
+            elif not first:
+                states = states[::-1]
+        if states:
+            yield syntax.Declaration((name,), syntax.Set(states))
+        definitions = sorted(node.definitions, key=lambda definition: definition.first_step)
+        values: list[Statement] = []
+        for definition, following in zip(definitions, [*definitions[1:], None], strict=True):
+            target = _at_steps(name, definition, following) if node.dynamic else name
+            if isinstance(body := definition.body, Linear):
+                yield from self._gaussians(target, definition.parents, body)
+            elif isinstance(body, NoisyOr):
+                yield syntax.Distribution(target, self._noisy_or(definition, following, body))
+            elif node.kind is Kind.UTILITY:
+                yield syntax.Utility(name, self._table(f"u_{node.name}", definition, following, values))
+            else:
+                stem = f"p_{node.name}" + f"_{definition.first_step}" * bool(following)
+                table = self._table(stem, definition, following, values)
+                yield syntax.Distribution(target, syntax.Call(Name("Cat"), (table,)))
+        yield from values
+
+    def _table(self, stem: str, definition: Definition, following: Definition | None, values: list[Statement]) -> Expression:
+        """A new parameter with its indexes. Its value joins `values`."""
+        assert isinstance(definition.body, np.ndarray)
+        parameter = Name(unused(stem, self.taken))
+        values.append(syntax.Assignment(parameter, self._nested(definition.body.tolist(), definition.parents)))
+        indexes = tuple(self._reference(ref, definition, following) for ref in definition.parents)
+        return syntax.Index(parameter, indexes) if indexes else parameter
+
+    def _nested(self, table: list | float, parents: Sequence[Ref]) -> Expression:
+        """Maps keyed by the parents' states, down to a row."""
+        if not isinstance(table, list):
+            return _number(table)
+        if not parents:
+            return syntax.NumberList(tuple(map(number_text, table)))
+        rows = zip(self.states[parents[0].name], table, strict=True)
+        return syntax.Map(tuple(syntax.Entry(state, self._nested(row, parents[1:])) for state, row in rows))
+
+    def _reference(self, ref: Ref, definition: Definition, following: Definition | None) -> Expression:
+        if not self.diagram.nodes[ref.name].dynamic:
+            return Name(ref.name)
+        if following and following.first_step == definition.first_step + 1:
+            return syntax.Index(Name(ref.name), (_number(definition.first_step - ref.lag),))
+        step = syntax.Sum((Name("t"), _number(ref.lag)), ("+", "-")) if ref.lag else Name("t")
+        return syntax.Index(Name(ref.name), (step,))
+
+    def _noisy_or(self, definition: Definition, following: Definition | None, body: NoisyOr) -> Expression:
+        causes: list[Expression] = []
+        for ref, chances in zip(definition.parents, body.chances, strict=True):
+            parent = self._reference(ref, definition, following)
+            effective = [at for at, chance in enumerate(chances) if chance] or [0]  # an arrow stays, though idle
+            causes += [
+                syntax.Conditional(_number(chances[at]), syntax.Relation(parent, "=", self.states[ref.name][at]))
+                for at in effective
+            ]
+        return syntax.Call(Name("NoisyOr"), (*causes, *[_number(body.leak)] * bool(body.leak)))
+
+    def _gaussians(self, target: Expression, parents: Sequence[Ref], body: Linear) -> Iterator[Statement]:
+        continuous = self.diagram.continuous(parents)
+        discrete = [Name(ref.name) for ref in parents if self.states[ref.name]]
+        for at, row in zip(np.ndindex(body.variance.shape), self.diagram.rows(parents), strict=True):
+            guard = tuple(syntax.Relation(name, "=", state_node(s)) for name, s in zip(discrete, row, strict=True))
+            arguments = _mean(body.coefficients[at], continuous), _number(body.variance[at])
+            yield syntax.Distribution(target, syntax.Call(Name("N"), arguments), guard)
+
+
+def _at_steps(name: Name, definition: Definition, following: Definition | None) -> Expression:
+    if following is None:
+        return syntax.Index(name, (Name("t"),))
+    first, last = _number(definition.first_step), _number(following.first_step - 1)
+    return syntax.Index(name, (first if first == last else syntax.Range(first, last),))
+
+
+def _mean(coefficients: Floats, names: Sequence[str]) -> Expression:
+    terms: list[Expression] = [_number(coefficients[0])] if coefficients[0] or not names else []
+    signs = ["+"] * len(terms)
+    for weight, name in zip(coefficients[1:].tolist(), names, strict=True):
+        signs.append("-" if weight < 0 and terms else "+")
+        shown = -weight if signs[-1] == "-" else weight
+        terms.append(Name(name) if shown == 1 else syntax.Product((_number(shown), Name(name)), ("*", "*")))
+    return syntax.Sum(tuple(terms), tuple(signs)) if len(terms) > 1 else terms[0]
+
+
+def _number(number: float) -> syntax.Number:
+    return syntax.Number(number_text(number))

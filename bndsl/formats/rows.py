@@ -1,0 +1,64 @@
+"""A table given row by row, as in BIF. Rows are matched by their labels, never by their order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bndsl.formats.diagram import Diagram, Node, require_room
+from bndsl.formats.numbers import read_numbers, read_table
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import Error, error
+
+
+class Row(NamedTuple):
+    labels: Sequence[str] | None  # None for the default row
+    numbers: str
+    place: str
+
+
+def table_of_rows(diagram: Diagram, node: Node, parents: Sequence[Ref], rows: Iterable[Row], whole: Sequence[str]) -> Floats:
+    """`whole` holds the flat table, in which the node's own states vary slowest, if the file gives one as well."""
+    shape = (*diagram.shape(node, parents), len(node.states))
+    require_room(node.name, shape)
+    given = _by_index(diagram, node, parents, rows)
+    table = np.full(shape, given.pop(None, np.nan))
+    if whole:
+        table = read_table(diagram, node, parents, " ".join(whole), child_first=True)
+    for index, numbers in given.items():
+        if whole and table[index].tolist() != numbers:
+            raise error(f"the table of `{node.name}` and one of its rows contradict each other")
+        table[index] = numbers
+    if np.isnan(table).any():
+        absent = np.unravel_index(np.isnan(table).argmax(), shape)
+        labels = ", ".join(diagram.nodes[ref.name].states[at] for ref, at in zip(parents, absent, strict=False))
+        hint = "Give every row, or a `default` one. Rows that a `property function` implies must be written out."
+        raise error(f"the table of `{node.name}` lacks the row ({labels})", hint=hint)
+    return table
+
+
+def _by_index(diagram: Diagram, node: Node, parents: Sequence[Ref], rows: Iterable[Row]) -> dict[Any, list[float]]:
+    states = {ref.name: {state: at for at, state in enumerate(diagram.nodes[ref.name].states)} for ref in parents}
+    given: dict[Any, list[float]] = {}
+    for row in rows:
+        try:
+            index, numbers = None if row.labels is None else _index(row.labels, states), read_numbers(row.numbers)
+            if len(numbers) != len(node.states):
+                raise error(f"there are {len(numbers)} numbers for {len(node.states)} states")
+            if given.setdefault(index, numbers) != numbers:
+                raise error("the numbers differ from those of an earlier row with the same labels")
+        except Error as failure:
+            raise error(f"in this row of `{node.name}`, {failure.faults[0].message}", place=row.place) from None
+    return given
+
+
+def _index(labels: Sequence[str], states: Mapping[str, Mapping[str, int]]) -> tuple[int, ...]:
+    if len(labels) != len(states):
+        raise error(f"there are {len(labels)} labels for {len(states)} parents")
+    for label, (parent, known) in zip(labels, states.items(), strict=True):
+        if label not in known:
+            raise error(f"`{label}` is not a state of `{parent}`")
+    return tuple([known[label] for label, known in zip(labels, states.values(), strict=True)])

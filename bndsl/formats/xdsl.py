@@ -1,0 +1,178 @@
+"""GeNIe's XDSL: tables, deterministic and noisy-MAX nodes, linear Gaussian equations, decisions, and time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+
+from bndsl.formats.diagram import Definition, Diagram, Holds, Kind, Linear, Node, NoisyOr, require_room
+from bndsl.formats.equations import Form, linear_gaussian, parse_equation
+from bndsl.formats.markup import Element, parse_xml
+from bndsl.formats.naming import PROPERTY
+from bndsl.formats.numbers import define, noisy_max_table, read_count, read_numbers, read_table, require_chances, shaped
+from bndsl.formats.xdsl_writing import write
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import error
+
+__all__ = ["HOLDS", "read", "write"]
+
+HOLDS = Holds("XDSL", tuple(Kind), time=True)
+
+_KINDS = {
+    **dict.fromkeys(("cpt", "deterministic", "noisymax"), Kind.DISCRETE),
+    **{"equation": Kind.CONTINUOUS, "decision": Kind.DECISION, "utility": Kind.UTILITY, "mau": Kind.UTILITY},
+}
+
+
+def read(data: bytes, name: str) -> Diagram:
+    root = parse_xml(data, name, "smile", HOLDS.title)
+    diagram = Diagram(name, notes=_notes(root, "extensions/genie/"))
+    elements: dict[str, Element] = {}
+    for element in root.all("nodes/*"):
+        with diagram.attempt(element.get("id", ""), element.place):
+            diagram.add(node := _node(element))
+            elements[node.name] = element
+    for drawn in root.all("extensions//node"):
+        if drawn.get("id") in diagram.nodes:
+            diagram.nodes[drawn.attrib["id"]].notes[:0] = _notes(drawn)
+    for node in diagram.nodes.values():
+        if (element := elements[node.name]).tag != "mau":
+            with diagram.attempt(node.name, element.place):
+                _define(diagram, node, _parents(diagram, element), element)
+    _read_time(diagram, root, elements)
+    _weigh_utilities(diagram, elements)
+    return diagram
+
+
+def _notes(element: Element, path: str = "") -> list[str]:
+    return [text.replace("\\n", "\n") for tag in ("name", "comment") for text in element.texts(path + tag)]
+
+
+def _node(element: Element) -> Node:
+    name, timing = element.get("id", ""), element.get("dynamic", "")
+    if not name:
+        raise error("this node has no `id`")
+    if element.tag not in _KINDS:
+        raise error(f"`{name}` is a `{element.tag}` node, which cannot be imported", hint="In GeNIe, make it a table.")
+    if timing not in ("", "plate", "anchor") or (timing == "plate" and _KINDS[element.tag] is not Kind.DISCRETE):
+        raise error(f"`{name}` is a `{element.tag}` node in the `{timing}` part of time, which cannot be imported")
+    states = tuple(state.get("id", "") for state in element.all("state"))
+    alias = element.content(f"property[@id='{PROPERTY}']")
+    return Node(name, _KINDS[element.tag], states, element.place, alias=alias, dynamic=timing == "plate")
+
+
+def _parents(diagram: Diagram, element: Element, lag: int = 0) -> tuple[Ref, ...]:
+    return tuple(Ref(diagram.node(name).name, lag) for name in element.content("parents").split())
+
+
+def _define(diagram: Diagram, node: Node, parents: tuple[Ref, ...], element: Element, first_step: int = 1) -> None:
+    for ref in parents:
+        parent = diagram.nodes[ref.name]
+        if (parent.dynamic and not node.dynamic) or (ref.lag and not parent.dynamic):
+            raise error(f"the arrow from `{ref.name}` to `{node.name}` needs both to be on the temporal plate")
+    body: Floats | Linear | NoisyOr | None = None
+    if element.tag in ("cpt", "utility"):
+        body = read_table(diagram, node, parents, element.content("probabilities" if node.states else "utilities"))
+    elif element.tag == "deterministic":
+        body = _deterministic(node, diagram.shape(node, parents), element.content("resultingstates").split())
+    elif element.tag == "noisymax":
+        body = _noisy_max(diagram, node, diagram.shape(node, parents), element)
+    elif element.tag == "equation":
+        body = _equation(diagram, node, parents, element)
+    define(diagram, node, Definition(parents, body, element.place, first_step))
+
+
+def _deterministic(node: Node, shape: Sequence[int], outcomes: Sequence[str]) -> Floats:
+    require_room(node.name, (*shape, len(node.states)))
+    numbers = {state: number for number, state in enumerate(node.states)}
+    for outcome in outcomes:
+        if outcome not in numbers:
+            raise error(f"`{outcome}` is not a state of `{node.name}`")
+    chosen = shaped(node.name, [numbers[outcome] for outcome in outcomes], shape)
+    return np.equal.outer(chosen, np.arange(len(node.states))).astype(float)
+
+
+def _noisy_max(diagram: Diagram, node: Node, shape: Sequence[int], element: Element) -> Floats | NoisyOr:
+    """Each state of each parent has a row, in the order of `strengths`; the leak's is last. The first state wins."""
+    rows = shaped(node.name, read_numbers(element.content("parameters")), (sum(shape) + 1, len(node.states)))
+    require_chances(diagram, node, (), rows)
+    rows = rows / rows.sum(axis=1, keepdims=True) if abs(rows.sum(axis=1) - 1).max() > 1e-12 else rows
+    strengths = [read_count(word, "a strength") for word in element.content("strengths").split()]
+    causes, start = [], 0
+    for size in shape:
+        order = strengths[start : start + size] if strengths else list(range(size))
+        if sorted(order) != list(range(size)):
+            raise error(f"the strengths of `{node.name}` must list each state of each parent once")
+        causes.append(rows[start + np.argsort(order)])
+        start += size
+    if shape and len(node.states) == 2 and not node.dynamic:
+        return NoisyOr([cause[:, 0].tolist() for cause in causes], float(rows[-1, 0]))
+    return noisy_max_table(node.name, causes, rows[-1])
+
+
+def _equation(diagram: Diagram, node: Node, parents: Sequence[Ref], element: Element) -> Linear:
+    left, _, right = element.content("definition").partition("=")
+    if left.strip() != node.name:
+        raise error(f"the equation of `{node.name}` must start with `{node.name}=`")
+    bounds = [bound for part in element.all("definition") for bound in (part.get("lower"), part.get("upper")) if bound]
+    if any("inf" not in bound for bound in bounds):
+        node.notes.append(f"GeNIe's bounds ({', '.join(bounds)}) are not applied.")
+    require_room(node.name, shape := diagram.shape(node, parents))
+    tree, discrete = parse_equation(node.name, right), [ref.name for ref in parents if diagram.nodes[ref.name].states]
+    values = ([Form(at, state=state) for at, state in enumerate(diagram.nodes[name].states)] for name in discrete)
+    cases = ((tree, dict(zip(discrete, row, strict=True))) for row in product(*values))
+    return linear_gaussian(node.name, cases, shape, diagram.continuous(parents), by_deviation=True)
+
+
+def _read_time(diagram: Diagram, root: Element, elements: dict[str, Element]) -> None:
+    """A definition of order k holds from step k + 1. It lists the parents k steps back, which follow the nearer ones."""
+    anchors = {Ref(name) for name, element in elements.items() if element.get("dynamic") == "anchor"}
+    temporal: dict[str, list[tuple[int, Element]]] = {}
+    for section in root.all("dynamic"):
+        with diagram.attempt("", section.place):
+            diagram.horizon = read_count(section.get("numslices", "10"), "`numslices`")
+        for element in section.all("*"):
+            with diagram.attempt(name := element.get("id", ""), element.place):
+                order = read_count(element.get("order", ""), "`order`")
+                if not (order and diagram.node(name).dynamic and _KINDS.get(element.tag) is Kind.DISCRETE):
+                    raise error(f"this temporal `{element.tag}` of `{name}`, of order {order}, cannot be imported")
+                temporal.setdefault(name, []).append((order, element))
+    plate = [node for node in diagram.nodes.values() if node.dynamic and node.name not in diagram.faulty]
+    for node in plate:
+        parents = tuple(ref for ref in node.definitions[0].parents if ref not in anchors)
+        with diagram.attempt(node.name, node.place):
+            orders = sorted(temporal.get(node.name, []), key=lambda pair: pair[0])
+            if parents != node.definitions[0].parents and [order for order, _ in orders[:1]] != [1]:
+                raise error(f"`{node.name}` has a parent in the first step only, and no table for the second")
+            for order, element in orders:
+                parents += _parents(diagram, element, order)
+                with diagram.attempt(node.name, element.place):
+                    _define(diagram, node, parents, element, order + 1)
+    if not plate:
+        diagram.horizon = None
+
+
+def _weigh_utilities(diagram: Diagram, elements: dict[str, Element]) -> None:
+    """A `mau` node is a weighted sum of earlier utilities. Those of a .bn file add up, so each takes its weight."""
+    weights: dict[str, float] = {}
+    for name, element in reversed(elements.items()):
+        with diagram.attempt(name, element.place):
+            if element.tag == "mau":
+                parts, factors = element.content("parents").split(), read_numbers(element.content("weights"))
+                del diagram.nodes[name]
+                if len(parts) != len(factors) or any(diagram.node(part).kind is not Kind.UTILITY for part in parts):
+                    raise error(f"`{name}` is not a weighted sum of utilities, so it cannot be imported")
+                for part, factor in zip(parts, factors, strict=True):
+                    weights[part] = weights.get(part, 0) + factor * weights.get(name, 1)
+    for name, weight in weights.items():
+        if name in diagram.nodes and weight != 1:
+            node = diagram.nodes[name]
+            node.notes.append(f"Multiplied by its weight in the total, {weight:g}.")
+            for definition in node.definitions:
+                with diagram.attempt(name, node.place), np.errstate(all="ignore"):
+                    definition.body = np.asarray(weight * np.asarray(definition.body))
+                    if not np.isfinite(definition.body).all():
+                        raise error(f"the weighted utilities of `{name}` are not finite numbers")

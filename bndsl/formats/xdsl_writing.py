@@ -1,0 +1,84 @@
+"""Writes GeNIe's XDSL."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node, NoisyOr
+from bndsl.formats.markup import child, xml_text
+from bndsl.formats.naming import IDENTIFIER, PROPERTY, with_identifiers
+from bndsl.formats.numbers import linear_text, number_text, row_texts
+
+_TAGS = {Kind.DISCRETE: "cpt", Kind.CONTINUOUS: "equation", Kind.DECISION: "decision", Kind.UTILITY: "utility"}
+_DEFAULT_SLICES = 10  # GeNIe's
+
+
+def write(diagram: Diagram) -> str:
+    diagram = with_identifiers(diagram, IDENTIFIER, IDENTIFIER)
+    root = Element("smile", version="1.0", id="Network", numsamples="10000")
+    section, nodes = child(root, "nodes"), diagram.parents_first()
+    for node in nodes:
+        _add_node(section, diagram, node)
+    if any(node.dynamic for node in nodes):
+        section = child(root, "dynamic", numslices=str(diagram.horizon or _DEFAULT_SLICES))
+        for node in nodes:
+            for definition in node.definitions[1:]:
+                element = child(section, "cpt", id=node.name, order=str(definition.first_step - 1))
+                _add_definition(element, diagram, node, definition)
+    _add_drawing(child(child(root, "extensions"), "genie", version="1.0", app="bndsl", name="Network"), nodes)
+    return xml_text(root)
+
+
+def _add_node(section: Element, diagram: Diagram, node: Node) -> None:
+    tag = "noisymax" if isinstance(node.definitions[0].body, NoisyOr) else _TAGS[node.kind]
+    element = child(section, tag, id=node.name)
+    if node.dynamic:
+        element.set("dynamic", "plate")
+    for state in node.states:
+        child(element, "state", id=state)
+    _add_definition(element, diagram, node, node.definitions[0])
+    if node.alias:
+        child(element, "property", node.alias, id=PROPERTY)
+
+
+def _add_definition(element: Element, diagram: Diagram, node: Node, definition: Definition) -> None:
+    if parents := [ref.name for ref in definition.parents if ref.lag == definition.first_step - 1]:
+        child(element, "parents", " ".join(parents))
+    if isinstance(body := definition.body, np.ndarray):
+        child(element, "probabilities" if node.states else "utilities", " ".join(row_texts(body)))
+    elif isinstance(body, Linear):
+        discrete = [name for name in parents if diagram.nodes[name].states]
+        child(element, "definition", f"{node.name}={_equation(body, discrete, diagram.continuous(definition.parents))}")
+    elif isinstance(body, NoisyOr):
+        orders = [sorted(range(len(row)), key=lambda at: not row[at]) for row in body.chances]  # an idle state last
+        chances = [row[at] for row, order in zip(body.chances, orders, strict=True) for at in order] + [body.leak]
+        child(element, "strengths", " ".join(str(at) for order in orders for at in order))
+        child(element, "parameters", " ".join(f"{number_text(chance)} {number_text(1 - chance)}" for chance in chances))
+
+
+def _equation(body: Linear, discrete: Sequence[str], continuous: Sequence[str]) -> str:
+    if discrete:
+        options = (_equation(Linear(*case), discrete[1:], continuous) for case in zip(*body, strict=True))
+        return f"Choose({discrete[0]},{','.join(options)})"
+    noise = f"+Normal(0,{number_text(math.sqrt(body.variance))})" if body.variance else ""
+    return linear_text(body.coefficients.tolist(), continuous, "*").replace(" ", "") + noise
+
+
+def _add_drawing(genie: Element, nodes: Sequence[Node]) -> None:
+    """GeNIe needs a place for each node: put each in the row below its parents."""
+    rows: dict[str, int] = {}
+    widths: dict[int, int] = {}
+    for node in nodes:
+        row = rows[node.name] = max((rows[ref.name] + 1 for ref in node.definitions[0].parents), default=0)
+        widths[row] = widths.get(row, 0) + 1
+        left, top = 140 * widths[row] - 100, 100 * row + 40
+        drawn = child(genie, "node", id=node.name)
+        child(drawn, "name", node.name)
+        child(drawn, "interior", color="e5f6f7")
+        child(drawn, "outline", color="000080")
+        child(drawn, "font", color="000000", name="Arial", size="8")
+        child(drawn, "position", f"{left} {top} {left + 110} {top + 50}")

@@ -1,0 +1,87 @@
+"""XMLBIF 0.3, with decisions and utilities; and the older 0.2, to read."""
+
+from __future__ import annotations
+
+from xml.etree import ElementTree
+
+import numpy as np
+
+from bndsl.formats.diagram import Definition, Diagram, Holds, Kind, Node
+from bndsl.formats.markup import Element, child, parse_xml, xml_text
+from bndsl.formats.naming import PROPERTY, with_identifiers
+from bndsl.formats.numbers import define, read_table, row_texts
+from bndsl.formats.rows import Row, table_of_rows
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import error
+
+HOLDS = Holds("XMLBIF", (Kind.DISCRETE, Kind.DECISION, Kind.UTILITY))
+
+_TYPES = {Kind.DISCRETE: "nature", Kind.DECISION: "decision", Kind.UTILITY: "utility"}
+_KINDS = {word: kind for kind, word in _TYPES.items()} | dict.fromkeys(("discrete", "chance"), Kind.DISCRETE)
+_PLAIN_TEXT = r"[^\s\x00-\x1f\ufffe\uffff]+(?: [^\s\x00-\x1f\ufffe\uffff]+)*"
+
+
+def read(data: bytes, name: str) -> Diagram:
+    networks = parse_xml(data, name, "bif", HOLDS.title).all("network")
+    if len(networks) != 1:
+        raise error(f"this file has {len(networks)} networks, and a model is one", place=name)
+    network = networks[0]
+    diagram = Diagram(name, notes=network.texts("property"))
+    for element in network.all("variable"):
+        with diagram.attempt(element.content("name"), element.place):
+            diagram.add(_variable(element))
+    for element in network.all("definition") + network.all("probability"):
+        with diagram.attempt(element.content("for"), element.place):
+            node, parents = diagram.node(element.content("for")), tuple(map(Ref, element.texts("given")))
+            node.notes += element.texts("property")
+            table = None if node.kind is Kind.DECISION else _table(diagram, node, parents, element)
+            define(diagram, node, Definition(parents, table, element.place))
+    return diagram
+
+
+def write(diagram: Diagram) -> str:
+    diagram = with_identifiers(diagram, _PLAIN_TEXT, _PLAIN_TEXT)
+    root = ElementTree.Element("BIF", VERSION="0.3")
+    network = child(root, "NETWORK")
+    child(network, "NAME", "unknown")
+    for node in diagram.nodes.values():
+        variable = child(network, "VARIABLE", TYPE=_TYPES[node.kind])
+        child(variable, "NAME", node.name)
+        for state in node.states or ["0"]:  # pyAgrum wants a utility to have one
+            child(variable, "OUTCOME", state)
+        if node.alias:
+            child(variable, "PROPERTY", f"{PROPERTY} = {node.alias}")
+    for node in diagram.nodes.values():
+        definition = child(network, "DEFINITION")
+        child(definition, "FOR", node.name)
+        for ref in node.definitions[0].parents:
+            child(definition, "GIVEN", ref.name)
+        if isinstance(table := node.definitions[0].body, np.ndarray):
+            child(definition, "TABLE", "\n             ".join(row_texts(table)))
+    return xml_text(root)
+
+
+def _variable(element: Element) -> Node:
+    name, word = element.content("name"), element.get("type") or element.content("type") or "nature"
+    if not name:
+        raise error("this variable has no name")
+    if word.lower() not in _KINDS:
+        raise error(f"`{name}` is of the type `{word}`, which XMLBIF does not define")
+    states = tuple(element.texts("outcome") + element.texts("value"))
+    node = Node(name, _KINDS[word.lower()], states, element.place)
+    for text in element.texts("property"):
+        if text.startswith(PROPERTY):
+            node.alias = text.partition("=")[2].strip()
+        elif not text.startswith("position"):
+            node.notes.append(text)
+    return node
+
+
+def _table(diagram: Diagram, node: Node, parents: tuple[Ref, ...], element: Element) -> Floats:
+    """In 0.2, whose tag is PROBABILITY, the node's own states vary slowest, and rows may stand on their own."""
+    if not (element.all("entry") or element.all("default")):
+        return read_table(diagram, node, parents, element.content("table"), child_first=element.tag == "probability")
+    rows = [Row(None, text, element.place) for text in element.texts("default/table")]
+    rows += [Row(entry.texts("value"), entry.content("table"), entry.place) for entry in element.all("entry")]
+    return table_of_rows(diagram, node, parents, rows, element.texts("table"))
