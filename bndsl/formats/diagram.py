@@ -52,9 +52,8 @@ class Linear(NamedTuple):
 
 
 class NoisyOr(NamedTuple):
-    chances: list[list[float]]  # for each parent and each of its states, that this alone sets the node off
+    chances: list[list[float]]  # for each parent and each of its states, that this alone brings about the first state
     leak: float
-    active: int = 0  # the node's state that the causes bring about
 
 
 @dataclass
@@ -121,7 +120,9 @@ class Diagram:
             raise error(f"`{node.name}` lists {listing(ref.name for ref in twice)} twice among its parents")
         for parent in (self.node(ref.name) for ref in parents):
             if parent.kind is Kind.UTILITY or (parent.kind is Kind.CONTINUOUS and node.kind is not Kind.CONTINUOUS):
-                raise error(f"`{node.name}` depends on `{parent.name}`, but a table cannot depend on {parent.kind.value}")
+                raise error(
+                    f"`{node.name}` depends on `{parent.name}`, but a table cannot depend on {parent.kind.value}"
+                )
         return tuple(len(states) for ref in parents if (states := self.nodes[ref.name].states))
 
     def continuous(self, parents: Iterable[Ref]) -> list[str]:
@@ -149,7 +150,11 @@ class Diagram:
     def raise_faults(self) -> None:
         """Raise all that is wrong with a diagram that has been read."""
         bare = [node for node in self.nodes.values() if not node.definitions and node.name not in self.faulty]
-        faults = [Fault(f"`{n.name}` is declared, but has no table", place=n.place) for n in bare if n.kind is not Kind.DECISION]
+        faults = [
+            Fault(f"`{n.name}` is declared, but has no table", place=n.place)
+            for n in bare
+            if n.kind is not Kind.DECISION
+        ]
         faults += self.faults
         if len(faults) > _MOST_FAULTS:
             faults[_MOST_FAULTS:] = [Fault(f"there are {len(faults) - _MOST_FAULTS:,} more faults", place=self.name)]

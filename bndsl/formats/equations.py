@@ -16,7 +16,14 @@ from bndsl.formats.numbers import read_number
 from bndsl.formats.texts import parser
 from bndsl_grammar.diagnostics import error
 
-_COMPARISONS = {"=": operator.eq, "<>": operator.ne, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_COMPARISONS = {
+    "=": operator.eq,
+    "<>": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
 _FUNCTIONS = {"sqrt": math.sqrt, "exp": math.exp, "ln": math.log, "log10": math.log10, "abs": abs}
 
 
@@ -46,7 +53,11 @@ def parse_equation(name: str, text: str) -> Any:
 
 
 def linear_gaussian(
-    name: str, cases: Iterable[tuple[Any, Mapping[str, Form]]], shape: Sequence[int], continuous: Sequence[str], by_deviation: bool
+    name: str,
+    cases: Iterable[tuple[Any, Mapping[str, Form]]],
+    shape: Sequence[int],
+    continuous: Sequence[str],
+    by_deviation: bool,
 ) -> Linear:
     """`cases` has an equation and the discrete parents' values for each of their combinations."""
     parents = {parent: Form(weights={parent: 1.0}) for parent in continuous}
@@ -55,7 +66,9 @@ def linear_gaussian(
     except (ValueError, ArithmeticError, RecursionError) as cause:
         reason = cause if isinstance(cause, _NotLinear) else "it cannot be worked out"
         raise error(f"the equation of `{name}` is not a linear Gaussian: {reason}") from None
-    coefficients = np.array([[form.constant, *(form.weights.get(parent, 0) for parent in continuous)] for form in forms])
+    coefficients = np.array(
+        [[form.constant, *(form.weights.get(parent, 0) for parent in continuous)] for form in forms]
+    )
     variance = np.array([form.variance for form in forms])
     if not (np.isfinite(coefficients).all() and np.isfinite(variance).all()):
         raise error(f"the equation of `{name}` does not give finite numbers")
@@ -74,7 +87,9 @@ class _Evaluation:
         match tree.data:
             case "sum":
                 signs = ["+", *parts[1::2]]
-                return _total([self.form(p).scaled(-1 if s == "-" else 1) for s, p in zip(signs, parts[::2], strict=True)])
+                return _total(
+                    [self.form(p).scaled(-1 if s == "-" else 1) for s, p in zip(signs, parts[::2], strict=True)]
+                )
             case "product":
                 return self._product(parts)
             case "signed":
@@ -124,7 +139,9 @@ class _Evaluation:
                 return self.form(options[range(len(options)).index(self.number(index))])  # type: ignore[arg-type]
             case "switch", [subject, *options]:
                 pairs = zip(options[::2], options[1::2], strict=False)
-                chosen = [value for key, value in pairs if self._holds(subject, "=", key)] + options[len(options) // 2 * 2 :]
+                chosen = [value for key, value in pairs if self._holds(subject, "=", key)] + options[
+                    len(options) // 2 * 2 :
+                ]
                 if not chosen:
                     raise _NotLinear("a `Switch` leaves out a state")
                 return self.form(chosen[0])

@@ -36,7 +36,11 @@ def read(data: bytes, name: str) -> Diagram:
     except (LookupError, TypeError, ValueError, RecursionError):
         raise error("this is not pgmpy's Gaussian network, which has `nodes`, `arcs` and `cpds`", place=name) from None
     diagram, source = Diagram(name), Source(name, text)
-    starts = {found[1]: found.start() for found in re.finditer(r'("(?:[^"\\]|\\.)*+")(?:\s*+:\s*+\{)?', text) if found[0][-1] == "{"}
+    starts = {
+        found[1]: found.start()
+        for found in re.finditer(r'("(?:[^"\\]|\\.)*+")(?:\s*+:\s*+\{)?', text)
+        if found[0][-1] == "{"
+    }
     for node in names:
         with diagram.attempt(node, name):
             diagram.add(Node(node, Kind.CONTINUOUS, place=name))
@@ -72,7 +76,9 @@ def _distribution(name: str, cpd: Any) -> tuple[list[str], Linear]:
         variance = read_number(*_texts(cpd["variance"]))
     except (LookupError, TypeError):
         hint = "Networks with discrete variables are not read from JSON."
-        raise error(f"`{name}` needs `parents`, one `variance`, and one number for each of its `coefficients`", hint=hint) from None
+        raise error(
+            f"`{name}` needs `parents`, one `variance`, and one number for each of its `coefficients`", hint=hint
+        ) from None
     if variance < 0:
         raise error(f"the variance of `{name}` is negative")
     return parents, Linear(np.array(coefficients), np.array(variance))

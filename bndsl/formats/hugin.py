@@ -22,7 +22,9 @@ from bndsl_grammar.diagnostics import error, listing
 HOLDS = Holds("Hugin NET", tuple(Kind))
 
 _KINDS = {"node": Kind.DISCRETE, "continuous node": Kind.CONTINUOUS, "decision": Kind.DECISION, "utility": Kind.UTILITY}
-_NO_KEYWORD = r"(?!(?:net|node|class|instance|discrete|continuous|decision|utility|function|temporal|potential|normal|data)\Z)"
+_NO_KEYWORD = (
+    r"(?!(?:net|node|class|instance|discrete|continuous|decision|utility|function|temporal|potential|normal|data)\Z)"
+)
 _STRING = r'"((?:\\(?!"\Z)[\\"]|[^"])*+)"'
 _NORMAL = re.compile(r"normal\s*\([^()]*\)")
 
@@ -106,7 +108,9 @@ def _node(keyword: str, name: str, attributes: Mapping[str, str], place: str) ->
     return Node(name, kind, tuple(states), place, _notes(attributes), "".join(_words(attributes.get(PROPERTY, ""))))
 
 
-def _body(diagram: Diagram, node: Node, parents: Sequence[Ref], attributes: Mapping[str, str]) -> Floats | Linear | None:
+def _body(
+    diagram: Diagram, node: Node, parents: Sequence[Ref], attributes: Mapping[str, str]
+) -> Floats | Linear | None:
     shape, data = diagram.shape(node, parents), attributes.get("data")
     if learning := attributes.keys() & {"experience", "fading"}:
         node.notes.append(f"The file also has {listing(sorted(learning))} for learning; they do not change the model.")

@@ -11,6 +11,7 @@ import numpy as np
 from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node, NoisyOr, remembered
 from bndsl.formats.naming import unused, with_real_names
 from bndsl.formats.numbers import noisy_max_table, number_text
+from bndsl_compiler.check.states import TRUE_STATES
 from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
@@ -20,12 +21,14 @@ from bndsl_grammar.printer import WIDTH, print_comment, print_statement, state_n
 from bndsl_grammar.spans import Source
 from bndsl_grammar.syntax import Expression, Name, Statement
 
+HEADING = "Imported from"
+
 
 def model_text(diagram: Diagram) -> str:
     diagram.raise_faults()
     diagram = with_real_names(diagram)
     importer = _Importer(diagram)
-    paragraphs = [_comments([f"Imported from {Path(diagram.name).name}", *diagram.notes])]
+    paragraphs = [_comments([f"{HEADING} {Path(diagram.name).name}", *diagram.notes])]
     for at, node in enumerate(diagram.nodes.values()):
         report_progress("importing", at / len(diagram.nodes))
         statements = list(importer.statements(node))
@@ -57,7 +60,7 @@ class _Importer:
             return
         if isinstance(noisy := node.definitions[0].body, NoisyOr):
             # `NoisyOr` brings about the state named `yes` or the like, and else the second.
-            first, second = (state.lower() in ("1", "yes", "true") for state in node.states)
+            first, second = (state.lower() in TRUE_STATES for state in node.states)
             if second:
                 causes = [np.array([[chance, 1 - chance] for chance in row]) for row in (*noisy.chances, [noisy.leak])]
                 node.definitions[0].body = noisy_max_table(node.name, causes[:-1], causes[-1][0])
@@ -81,7 +84,9 @@ class _Importer:
                 yield syntax.Distribution(target, syntax.Call(Name("Cat"), (table,)))
         yield from values
 
-    def _table(self, stem: str, definition: Definition, following: Definition | None, values: list[Statement]) -> Expression:
+    def _table(
+        self, stem: str, definition: Definition, following: Definition | None, values: list[Statement]
+    ) -> Expression:
         """A new parameter with its indexes. Its value joins `values`."""
         assert isinstance(definition.body, np.ndarray)
         parameter = Name(unused(stem, self.taken))

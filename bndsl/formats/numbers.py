@@ -9,9 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from bndsl.formats.diagram import Definition, Diagram, Kind, Node, require_room
+from bndsl_compiler.check.ranges import probabilities
 from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.syntax import NumberList
 
 _NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?")
 
@@ -91,7 +93,9 @@ def require_chances(diagram: Diagram, node: Node, parents: Sequence[Ref], table:
     rows = table.reshape(-1, table.shape[-1])
     for at in unsound_rows(rows)[:1]:
         index = np.unravel_index(at, table.shape[:-1])
-        given = ", ".join(f"{ref.name} = {diagram.nodes[ref.name].states[i]}" for ref, i in zip(parents, index, strict=False))
+        given = ", ".join(
+            f"{ref.name} = {diagram.nodes[ref.name].states[i]}" for ref, i in zip(parents, index, strict=False)
+        )
         row = f"the probabilities of `{node.name}`" + f" for {given}" * bool(given)
         if (rows[at] < 0).any():
             raise error(f"{row} include {number_text(rows[at].min())}, which is negative")
@@ -102,12 +106,16 @@ def unsound_rows(rows: Floats) -> list[int]:
     """Those that are not probabilities, even allowing for the rounding of their digits."""
     clipped = rows.clip(0, 2)
     gaps = np.where((rows == clipped).all(axis=1), np.abs(clipped.sum(axis=1) - 1), np.inf)
-    return [at for at in np.flatnonzero(gaps > 1e-6).tolist() if not _is_rounded(rows[at], gaps[at])]
+    return [at for at in np.flatnonzero(gaps > 1e-6).tolist() if gaps[at] > 0.5 or not _is_rounded(rows[at])]
 
 
-def _is_rounded(row: Floats, gap: float) -> bool:
-    decimals = max(len(np.format_float_positional(number).partition(".")[2]) for number in row)
-    return bool(gap <= min(0.02, len(row) * 0.5 * 10.0**-decimals))
+def _is_rounded(row: Floats) -> bool:
+    """By the rule of a .bn file, in which the row will stand as it is."""
+    try:
+        probabilities(row, NumberList(tuple(map(number_text, row))), "a row")
+    except Error:
+        return False
+    return True
 
 
 def _numbers(definition: Definition) -> object:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import os
 import zlib
+from contextlib import suppress
 
 from bndsl.files import PathLike, require_regular_file
 from bndsl.formats.catalogue import foreign_format, is_packed
 from bndsl_compiler.ir.limits import MODEL_BYTES, format_bytes
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Source
+
+_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "gb18030", "cp932", "cp949")
 
 
 def read_model(path: PathLike) -> Source:
@@ -24,14 +26,15 @@ def read_model(path: PathLike) -> Source:
 
 
 def decoded(data: bytes, name: str) -> str:
-    """UTF-8, or UTF-16 as Windows saves it, with or without a byte-order mark."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as cause:
-        line = cause.object.count(b"\n", 0, cause.start) + 1
-        byte = cause.object[cause.start : cause.start + 1]
-        message = f"this is not UTF-8 text: it has the byte 0x{byte.hex()} ({byte.decode('cp1252', 'replace')!r})"
-        raise error(message, hint="If it is a model, save it again as UTF-8.", place=f"{name}:{line}") from None
+    if b"\0" not in data:
+        with suppress(UnicodeDecodeError):
+            return data.decode("utf-8-sig")  # nearly always so, and chardet takes longer to load than a small run
+    import chardet
+
+    with suppress(UnicodeDecodeError):
+        if encoding := chardet.detect(data, include_encodings=_ENCODINGS)["encoding"]:
+            return data.decode(encoding)
+    raise error("this file is not text", hint="If it is a model, save it again as UTF-8.", place=name)
 
 
 def _contents(path: PathLike) -> bytes:

@@ -20,7 +20,9 @@ class Row(NamedTuple):
     place: str
 
 
-def table_of_rows(diagram: Diagram, node: Node, parents: Sequence[Ref], rows: Iterable[Row], whole: Sequence[str]) -> Floats:
+def table_of_rows(
+    diagram: Diagram, node: Node, parents: Sequence[Ref], rows: Iterable[Row], whole: Sequence[str]
+) -> Floats:
     """`whole` holds the flat table, in which the node's own states vary slowest, if the file gives one as well."""
     shape = (*diagram.shape(node, parents), len(node.states))
     require_room(node.name, shape)

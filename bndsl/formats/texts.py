@@ -30,8 +30,12 @@ def parse_file(grammar: str, title: str, data: bytes, name: str) -> Any:
         token = getattr(failure, "token", None)
         if isinstance(token, Token) and token.type == "$END":
             end = len(source.text.rstrip())
-            raise error(f"this {title} file ends too early", Span(source, end, end), "It may have been cut short.") from None
+            raise error(
+                f"this {title} file ends too early", Span(source, end, end), "It may have been cut short."
+            ) from None
         start = failure.pos_in_stream or 0
         word = (source.text[start : start + 40].split() or [""])[0]
         hint = "Look here, and just before, for a missing semicolon, bracket or quote."
-        raise error(f"`{word}` cannot stand here in a {title} file", Span(source, start, start + len(word)), hint) from None
+        raise error(
+            f"`{word}` cannot stand here in a {title} file", Span(source, start, start + len(word)), hint
+        ) from None

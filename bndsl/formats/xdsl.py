@@ -23,7 +23,7 @@ HOLDS = Holds("XDSL", tuple(Kind), time=True)
 
 _KINDS = {
     **dict.fromkeys(("cpt", "deterministic", "noisymax"), Kind.DISCRETE),
-    **{"equation": Kind.CONTINUOUS, "decision": Kind.DECISION, "utility": Kind.UTILITY, "mau": Kind.UTILITY},
+    "equation": Kind.CONTINUOUS, "decision": Kind.DECISION, "utility": Kind.UTILITY, "mau": Kind.UTILITY,
 }
 
 

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node, NoisyOr
+from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node
 from bndsl.formats.markup import child, xml_text
 from bndsl.formats.naming import IDENTIFIER, PROPERTY, with_identifiers
 from bndsl.formats.numbers import linear_text, number_text, row_texts
@@ -34,8 +34,7 @@ def write(diagram: Diagram) -> str:
 
 
 def _add_node(section: Element, diagram: Diagram, node: Node) -> None:
-    tag = "noisymax" if isinstance(node.definitions[0].body, NoisyOr) else _TAGS[node.kind]
-    element = child(section, tag, id=node.name)
+    element = child(section, _TAGS[node.kind], id=node.name)
     if node.dynamic:
         element.set("dynamic", "plate")
     for state in node.states:
@@ -53,11 +52,6 @@ def _add_definition(element: Element, diagram: Diagram, node: Node, definition: 
     elif isinstance(body, Linear):
         discrete = [name for name in parents if diagram.nodes[name].states]
         child(element, "definition", f"{node.name}={_equation(body, discrete, diagram.continuous(definition.parents))}")
-    elif isinstance(body, NoisyOr):
-        orders = [sorted(range(len(row)), key=lambda at: not row[at]) for row in body.chances]  # an idle state last
-        chances = [row[at] for row, order in zip(body.chances, orders, strict=True) for at in order] + [body.leak]
-        child(element, "strengths", " ".join(str(at) for order in orders for at in order))
-        child(element, "parameters", " ".join(f"{number_text(chance)} {number_text(1 - chance)}" for chance in chances))
 
 
 def _equation(body: Linear, discrete: Sequence[str], continuous: Sequence[str]) -> str:

@@ -148,6 +148,9 @@ class TreeBuilder:
                 arguments.append(item)
         return syntax.Call(self.name(parts), tuple(arguments), tuple(keywords), span=cover(parts))
 
+    def lookup(self, parts: Parts) -> Expression:
+        return syntax.Index(parts[0], tuple(parts[2:-1:2]), span=cover(parts))
+
     def reference(self, parts: Parts) -> Expression:
         node: Expression = self.name(parts)
         for part in parts[1:]:

@@ -15,10 +15,11 @@ INDENT = "    "
 
 _OR, _AND, _NOT, _RELATION, _RANGE, _SUM, _PRODUCT, _SIGNED, _POWER, _ATOM = range(10)
 _BINDING: dict[object, int] = {
-    **{"or": _OR, "and": _AND, "not": _NOT, syntax.Relation: _RELATION, syntax.Range: _RANGE, syntax.Sum: _SUM},
-    **{syntax.Product: _PRODUCT, syntax.Negative: _SIGNED, syntax.Power: _POWER},
+    "or": _OR, "and": _AND, "not": _NOT, syntax.Relation: _RELATION, syntax.Range: _RANGE, syntax.Sum: _SUM,
+    syntax.Product: _PRODUCT, syntax.Negative: _SIGNED, syntax.Power: _POWER,
 }
 _SPELLINGS = {"*": "·", "/": "/", "+": " + ", "-": " - "}
+_Nested = syntax.List | syntax.NumberList | syntax.Map
 
 
 def print_name(name: str) -> str:
@@ -171,27 +172,25 @@ def _pieces(node: Expression) -> list[str]:
 def _followed(head: str, node: Expression, least: int, indent: str = "") -> str:
     """`head` and then the node, over several lines if it is too wide for one. The result starts with `indent`."""
     line = indent + head + _flat(node, least)
-    if len(line) < WIDTH:
-        return line
+    return line if len(line) < WIDTH else _wrapped(head, node, least, indent)
+
+
+def _wrapped(head: str, node: Expression, least: int, indent: str) -> str:
     inner = indent + INDENT
     match node:
         case syntax.Map(entries):
             keys = [f"{_flat(entry.key, _SUM)}: " for entry in entries]
             width = max(map(len, keys))
-            rows = [
-                _followed(key.ljust(width), entry.value, _SUM, inner) for key, entry in zip(keys, entries, strict=True)
-            ]
+            rows = _rows([key.ljust(width) for key in keys], [entry.value for entry in entries], inner)
             return _block(indent, head + "{", rows, "}")
-        case syntax.List(items) if any(
-            isinstance(item, syntax.List | syntax.NumberList | syntax.Map) for item in items
-        ):
-            return _block(indent, head + "[", [_followed("", item, _SUM, inner) for item in items], "]")
+        case syntax.List(items) if any(isinstance(item, _Nested) for item in items):
+            return _block(indent, head + "[", _rows([""] * len(items), items, inner), "]")
         case syntax.List() | syntax.NumberList() | syntax.Set():
             texts = node.texts if isinstance(node, syntax.NumberList) else [_flat(item, _SUM) for item in node.items]
             opening, closing = "{}" if isinstance(node, syntax.Set) else "[]"
             pieces = [f" {text}," for text in texts]
-            return _block(indent, head + opening, [_filled(pieces, inner)[:-1]], closing) if texts else line
-        case syntax.Call(function, (syntax.Map() | syntax.List() | syntax.NumberList() as only,), ()):
+            return _block(indent, head + opening, [_filled(pieces, inner)[:-1]] if texts else [], closing)
+        case syntax.Call(function, (only,), ()) if isinstance(only, _Nested):
             return _followed(f"{head}{_flat(function)}(", only, _OR, indent) + ")"
         case syntax.Call(function, arguments, keywords):
             rows = [_followed("", item, _OR, inner) for item in (*arguments, *keywords)]
@@ -200,7 +199,18 @@ def _followed(head: str, node: Expression, least: int, indent: str = "") -> str:
             return _filled(_pieces(node), indent)
         case syntax.Sum() | syntax.Logic():
             return f"{indent}{head}(\n{_filled(_pieces(node), inner)}\n{indent})"
-    return line
+    return indent + head + _flat(node, least)
+
+
+def _rows(heads: Sequence[str], values: Sequence[Expression], indent: str) -> list[str]:
+    """If one block of a table is too wide for a line, its neighbours are wrapped alike."""
+    rows = list(zip(heads, values, strict=True))
+    lines = []
+    for head, value in rows:
+        lines.append(indent + head + _flat(value, _SUM))
+        if len(lines[-1]) >= WIDTH:
+            return [(_wrapped if isinstance(v, syntax.Map) else _followed)(h, v, _SUM, indent) for h, v in rows]
+    return lines
 
 
 def _block(indent: str, opening: str, rows: list[str], closing: str) -> str:

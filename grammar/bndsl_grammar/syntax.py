@@ -109,7 +109,7 @@ class Call(Node):
 
 @dataclass(eq=False, repr=False)
 class Index(Node):
-    """`T[A, B]`, `X[t-1]`, `real[3]`"""
+    """`T[A, B]`, `X[t-1]`, `real[3]`, `[0, 3][Q]`"""
 
     base: Expression
     indexes: tuple[Expression, ...]

@@ -1,0 +1,192 @@
+"""Turns a checked model into a diagram, or lists all that a format cannot hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl.formats.diagram import Definition, Diagram, Holds, Kind, Linear, Node, remembered, require_room
+from bndsl.formats.naming import unused
+from bndsl_compiler.exact import families
+from bndsl_compiler.ir import parameters as ir_parameters
+from bndsl_compiler.ir.network import (
+    Gaussian,
+    Network,
+    Ref,
+    Role,
+    Utility,
+    Variable,
+    case_refs,
+    case_terms,
+    term_refs,
+)
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.unrolling import cases_at
+from bndsl_grammar.diagnostics import Error, Fault, listing
+
+
+class _Factor(NamedTuple):
+    parents: tuple[Ref, ...]
+    table: Floats  # (*parents, states)
+
+
+def diagram_of(network: Network, parameters: Parameters, holds: Holds) -> Diagram:
+    if faults := list(_obstacles(network, parameters, holds)):
+        raise Error(*faults)
+    diagram = Diagram(horizon=network.horizon)
+    shown = [variable for variable in network.variables.values() if not variable.auxiliary]
+    for at, variable in enumerate(shown):
+        report_progress("exporting", at / len(shown))
+        try:
+            diagram.nodes[variable.name] = _node(network, parameters, variable)
+        except Error as failure:
+            raise failure.at(variable.span) from None
+    taken = set(diagram.nodes)
+    for utility in network.utilities:
+        name = unused(utility.name, taken)
+        diagram.nodes[name] = Node(name, Kind.UTILITY, definitions=[_utility(network, parameters, utility)])
+    if faults := list(_forgetting(diagram, network, holds)):
+        raise Error(*faults)
+    return diagram
+
+
+def _kind(variable: Variable) -> Kind:
+    return Kind.DECISION if variable.role is Role.DECISION else Kind.DISCRETE if variable.discrete else Kind.CONTINUOUS
+
+
+def _obstacles(network: Network, parameters: Parameters, holds: Holds) -> Iterator[Fault]:
+    found: dict[str, list[Variable | Utility]] = {}
+    for variable in network.variables.values():
+        for obstacle in () if variable.auxiliary else _variable_obstacles(network, variable, holds):
+            found.setdefault(obstacle, []).append(variable)
+    for utility in network.utilities:
+        refs = [ref for term in utility.terms for ref in term_refs(term)]
+        if Kind.UTILITY not in holds.kinds:
+            found.setdefault(Kind.UTILITY.value, []).append(utility)
+        elif utility.dynamic or any(network.variables[ref.name].dynamic for ref in refs):
+            found.setdefault("utilities in time", []).append(utility)
+        elif any(not network.variables[ref.name].discrete for ref in refs):
+            found.setdefault("utilities of continuous variables", []).append(utility)
+    for obstacle, items in found.items():
+        yield Fault(
+            f"{holds.title} cannot hold {obstacle}: {listing((i.name for i in items), most=100)}", items[0].span
+        )
+    hint = "Give values, or learn them as you convert: `bndsl learn MODEL -o OUT`."
+    if unset := [name for name in network.parameters if np.isnan(parameters[name]).any()]:
+        message = f"{holds.title} cannot hold parameters with no value: {listing(unset, most=100)}"
+        yield Fault(message, network.parameters[unset[0]].span, hint)
+
+
+def _variable_obstacles(network: Network, variable: Variable, holds: Holds) -> Iterator[str]:
+    cases = network.nodes.get(variable.name, ())
+    if _kind(variable) not in holds.kinds:
+        yield _kind(variable).value
+        return
+    if variable.states == ():
+        yield "variables whose states must come from data"
+    if variable.role is Role.INPUT:
+        yield "inputs, which have no distribution"
+    if variable.components:
+        yield "vectors"
+    if variable.discrete and any(term.parent or term.factor is not None for case in cases for term in case_terms(case)):
+        yield "gates with continuous parents"
+    if variable.dynamic and not holds.time:
+        yield "variables in time"
+    elif variable.dynamic and _kind(variable) is not Kind.DISCRETE:
+        yield f"{_kind(variable).value} in time"
+    elif holds.time and any(ref.step and len(case.steps or ()) != 1 for case in cases for ref in case_refs(case)):
+        yield "variables that depend on a fixed step"
+
+
+def _forgetting(diagram: Diagram, network: Network, holds: Holds) -> Iterator[Fault]:
+    for name, seen in remembered(diagram).items():
+        if forgotten := [ref.name for ref in seen if ref not in diagram.nodes[name].definitions[0].parents]:
+            message = f"{holds.title} cannot hold a decision that forgets: `{name}` does not see {listing(forgotten)}"
+            hint = "There a decision knows the earlier ones and all that they saw. If that is meant, list these too."
+            yield Fault(message, network.nodes[name][0].span, hint)
+
+
+def _node(network: Network, parameters: Parameters, variable: Variable) -> Node:
+    name, kind = variable.name, _kind(variable)
+    if kind is Kind.DECISION:
+        definitions = [Definition(families.family_of(network, name).discrete, None)]
+    elif kind is Kind.CONTINUOUS:
+        definitions = [_gaussian(families.family_of(network, name), parameters)]
+    else:
+        spans = [case.steps for case in network.nodes[name] if case.steps is not None]
+        starts = sorted({1, *(steps.start for steps in spans), *(steps.stop for steps in spans)})
+        definitions = _by_order(network, name, {step: _factor(network, parameters, name, step) for step in starts})
+    return Node(name, kind, variable.states or (), dynamic=variable.dynamic, definitions=definitions)
+
+
+def _factor(network: Network, parameters: Parameters, name: str, step: int) -> _Factor:
+    """The node's table at a step, with the links of `NoisyOr` and `:=` summed out. Each link has one child."""
+    chain = [families.family_of(network, name, cases_at(network.nodes[name], step))]
+    for family in chain:
+        links = [ref.name for ref in family.discrete if network.variables[ref.name].auxiliary]
+        chain += [families.family_of(network, link, cases_at(network.nodes[link], step)) for link in links]
+
+    def lagged(ref: Ref) -> Ref:
+        return Ref(ref.name, step - ref.step) if ref.step else ref
+
+    real = {lagged(ref) for family in chain for ref in family.discrete if not network.variables[ref.name].auxiliary}
+    require_room(name, [network.variables[ref.name].size for ref in (*real, Ref(name))])
+    factors: dict[Ref, _Factor] = {}
+    for family in reversed(chain):
+        own = Ref(family.variable.name)
+        table = np.broadcast_to(
+            families.table(family, parameters, family.grid()), (*family.shape, 1, family.variable.size)
+        )
+        operands = [(table[..., 0, :], (*map(lagged, family.discrete), own))]
+        operands += [(factors[ref].table, (*factors[ref].parents, ref)) for ref in family.discrete if ref in factors]
+        refs = list(dict.fromkeys(ref for _, axes in reversed(operands) for ref in axes))
+        parents = tuple(ref for ref in refs if ref in real)
+        arguments: list = [part for array, axes in operands for part in (array, [refs.index(ref) for ref in axes])]
+        factors[own] = _Factor(parents, np.einsum(*arguments, [refs.index(ref) for ref in (*parents, own)]))
+    return factors[Ref(name)]
+
+
+def _by_order(network: Network, name: str, factors: dict[int, _Factor]) -> list[Definition]:
+    """Definitions as GeNIe has them: each has all the parents of the one before, and some from a step further back.
+
+    A table does not vary with a parent that is there only for that reason.
+    """
+    parents = dict.fromkeys(ref for factor in factors.values() for ref in factor.parents)
+    lags = {ref.lag for ref in parents}
+    parents |= dict.fromkeys(Ref(name, step - 1) for step in factors if step > 1 and step - 1 not in lags)
+    definitions = []
+    for order in sorted({0, *(ref.lag for ref in parents)}):
+        factor = factors[max(step for step in factors if step <= order + 1)]
+        refs = sorted((ref for ref in parents if ref.lag <= order), key=lambda ref: ref.lag)
+        require_room(name, shape := [network.variables[ref.name].size for ref in (*refs, Ref(name))])
+        grid = dict(zip(refs, np.indices(shape[:-1], sparse=True), strict=True))
+        table = np.broadcast_to(factor.table[tuple(grid[ref] for ref in factor.parents)], shape)
+        definitions.append(Definition(tuple(refs), table, first_step=order + 1))
+    return definitions
+
+
+def _gaussian(family: families.Family, parameters: Parameters) -> Definition:
+    require_room(family.variable.name, (*family.shape, len(family.continuous) + 2))
+    grid, batch = family.grid(), (*family.shape, 1)
+    offset, weights, _ = families.linear_gaussian(family, parameters, grid)
+    parts = np.broadcast_to(offset, (*batch, 1)), np.broadcast_to(weights[..., 0, :], (*batch, len(family.continuous)))
+    numbers, variance = families.case_numbers(family, grid), np.zeros(batch)
+    for number, case in enumerate(family.cases):  # squaring the root could change the last digit
+        assert isinstance(case.distribution, Gaussian)
+        noise = case.distribution.noise
+        values = parameters[noise.parameter][tuple(grid[ref] for ref in noise.indexes)]
+        is_deviation = family.network.parameters[noise.parameter].kind is ir_parameters.Kind.DEVIATION
+        variance = np.where(numbers == number, noise.scale * values ** (2 if is_deviation else 1), variance)
+    parents = (*family.discrete, *(Ref(ref.name) for ref in family.continuous))
+    return Definition(parents, Linear(np.concatenate(parts, axis=-1)[..., 0, :], variance[..., 0]))
+
+
+def _utility(network: Network, parameters: Parameters, utility: Utility) -> Definition:
+    parents = tuple(dict.fromkeys(ref for term in utility.terms for ref in term.indexes))
+    require_room(utility.name, shape := [network.variables[ref.name].size for ref in parents])
+    grid = dict(zip(parents, np.indices((*shape, 1), sparse=True), strict=False))
+    values, _ = families.linear_terms(network, utility.terms, 1, (), parameters, grid)
+    return Definition(parents, np.broadcast_to(values, (*shape, 1, 1))[..., 0, 0])

@@ -1,0 +1,58 @@
+"""Writes a model in the format that a path's extension names."""
+
+from __future__ import annotations
+
+import gzip
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from bndsl.files import PathLike, write_whole
+from bndsl.formats.catalogue import MODULES, extension, foreign_format, is_packed
+from bndsl.formats.diagram import Holds
+from bndsl.formats.exporting import diagram_of
+from bndsl.formats.importing import HEADING
+from bndsl_compiler.ir.parameters import Structure
+from bndsl_grammar.diagnostics import error, listing
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+
+def write_model(model: Model, path: PathLike) -> None:
+    """What would change the network is an error. What only surrounds it, such as steps, is named in a warning."""
+    module, left_out = foreign_format(path), []
+    if module:
+        text = module.write(diagram_of(model.program.network, model.program.parameters, module.HOLDS))
+        left_out = list(_left_out(model, module.HOLDS))
+    elif extension(path) == ".bn":
+        text = model.text
+    else:
+        raise error(f"`{path}` names no model format", hint=f"End its name with {listing(['.bn', *MODULES], 'or')}.")
+    data = text.encode(errors="replace")
+    with write_whole(path) as temporary:
+        temporary.write_bytes(gzip.compress(data, mtime=0) if is_packed(path) else data)
+    if left_out:
+        warnings.warn(f"`{path}` holds the network and its numbers, but not {'; '.join(left_out)}.", stacklevel=3)
+
+
+def _left_out(model: Model, holds: Holds) -> Iterator[str]:
+    network = model.program.network
+    variables = [variable for variable in network.variables.values() if not variable.auxiliary]
+    labels = ([variable.name for variable in variables], *(variable.states or () for variable in variables))
+    if not holds.names and any(label != str(at) for group in labels for at, label in enumerate(group)):
+        yield f"names: {holds.title} numbers the variables and their states from 0, in the order of the model"
+    if model.program.steps:
+        yield "the steps"
+    if any(not comment.text.startswith(f" {HEADING}") for comment in model.tree.comments):
+        yield "the comments"
+    if hidden := [variable.name for variable in variables if variable.hidden]:
+        yield f"that {listing(hidden)} had no column"
+    steered = [
+        name
+        for name, it in network.parameters.items()
+        if not it.literal
+        and (it.prior or it.regularizer or it.tied or it.structure != Structure.FULL or not it.free.all())
+    ]
+    if steered:
+        yield f"the priors and constraints on {listing(steered)}"
