@@ -50,7 +50,8 @@ def _second_terms(uses: Mapping[str, list[tuple[Sum, Term]]], parameters: Mappin
                 companions[frozenset(places)].append(name)
     masks = {}
     for names in companions.values():
-        names.sort(key=lambda name: _rank(parameters[name], *uses[name][0]))
+        # Terms with fewer indexes come first, and then as written.
+        names.sort(key=lambda name: 0 if parameters[name].tied else len(parameters[name].indexes))
         for place, name in enumerate(names[1:], 1):
             parameter = parameters[name]
             mask = np.zeros(parameter.shape, bool)
@@ -60,11 +61,6 @@ def _second_terms(uses: Mapping[str, list[tuple[Sum, Term]]], parameters: Mappin
                     mask[tuple(0 if unshared else slice(None) for unshared in alone)] = True
             masks[name] = mask
     return masks
-
-
-def _rank(parameter: Parameter, total: Sum, term: Term) -> tuple[int, int]:
-    """Terms with fewer indexes come first, and then as written."""
-    return 0 if parameter.tied else len(term.indexes), total.terms.index(term)
 
 
 def _indexes_alone(

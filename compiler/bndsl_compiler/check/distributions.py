@@ -63,9 +63,9 @@ class RightSide:
     def _gaussian(self, call: syntax.Call) -> Gaussian:
         mean, spread, deviation = gaussian_arguments(call)
         faults = Faults()
-        with faults.noted():
+        with faults.noted(call.span):
             terms = self.terms(mean)
-        with faults.noted():
+        with faults.noted(call.span):
             noise = self._noise(spread, deviation)
         faults.raise_any()
         return Gaussian(terms, noise)

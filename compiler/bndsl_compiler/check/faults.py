@@ -30,6 +30,8 @@ class Faults:
         except Error as problem:
             self.found += problem.at(span).faults
             self.failed = True
+        except RecursionError:
+            self.add("this line is nested too deeply", span, "Use fewer brackets inside one another.")
 
     def raise_any(self) -> None:
         if self.failed:

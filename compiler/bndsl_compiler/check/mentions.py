@@ -22,7 +22,7 @@ def mention(node: syntax.Node) -> Mention | None:
     """The parts of a name with its indexes and component; None for any other expression."""
     span, component = node.span, None
     if isinstance(node, syntax.Component):
-        node, component = node.base, node.label
+        component, node = node.label, node.base
     if isinstance(node, syntax.Name):
         return Mention(node.text, (), component, span)
     if isinstance(node, syntax.Index) and isinstance(node.base, syntax.Name):

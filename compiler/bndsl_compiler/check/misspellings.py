@@ -28,46 +28,44 @@ def check_spelling(
         )
     suspects.difference_update(unused_columns)
     for total in sums:
-        slopes = {term.coefficient for term in total.terms if not _is_intercept(term)}
-        intercepts = [term for term in total.terms if _is_intercept(term) and term.coefficient not in slopes - {None}]
+        intercepts = _intercepts(total.terms)
         bare = [term for term in intercepts if term.coefficient in suspects and not term.indexes]
-        if bare and (name := _check_intercepts(total.owner, intercepts, bare, parameters, scope, faults)):
-            suspects.remove(name)
+        fault = _near_a_variable(bare, total.owner, scope) or _second_intercept(bare, intercepts, total.owner, scope)
+        if fault:
+            term, message, hint = fault
+            faults.add(message, term.span, hint)
+            suspects.remove(str(term.coefficient))
 
 
-def _is_intercept(term: Term) -> bool:
-    return term.parent is None and term.factor is None
+def _intercepts(terms: tuple[Term, ...]) -> list[Term]:
+    """A plain number counts only where it opens the sum, and `w` in `w·(X - 3)` does not count."""
+    slopes = {term.coefficient for term in terms if term.parent or term.factor is not None}
+    return [
+        term
+        for place, term in enumerate(terms)
+        if not term.parent and term.factor is None
+        if (term.coefficient not in slopes if term.coefficient else place == 0)
+    ]
 
 
-def _check_intercepts(
-    owner: str,
-    intercepts: list[Term],
-    bare: list[Term],
-    parameters: Mapping[str, Parameter],
-    scope: Scope,
-    faults: Faults,
-) -> str | None:
-    """Report the likeliest slip among the intercepts with no index and no value, and return its name."""
+def _near_a_variable(bare: list[Term], owner: str, scope: Scope) -> tuple[Term, str, str] | None:
     for term in bare:
         name = str(term.coefficient)
         if meant := scope.speller.slip_for(name, but=owner):
             hint = f"{scope.ask_if_meant(meant)} If `{name}` is a parameter, rename it or give it a value."
-            faults.add(f"`{name}` is read as a parameter, but is spelt nearly like a variable", term.span, hint)
-            return name
-    named = list(
-        dict.fromkeys(t.coefficient for t in intercepts if t.coefficient and not parameters[t.coefficient].literal)
-    )
-    if len(intercepts) == 1 or (len(named) == 1 and all(term.coefficient in named for term in intercepts)):
+            return term, f"`{name}` is read as a parameter, but is spelt nearly like a variable", hint
+    return None
+
+
+def _second_intercept(
+    bare: list[Term], intercepts: list[Term], owner: str, scope: Scope
+) -> tuple[Term, str, str] | None:
+    seconds = [term for term in bare if term.coefficient != intercepts[0].coefficient]
+    if not seconds:
         return None
-    # Beside a plain number, or first among its fellows, an intercept is in doubt only if it resembles a variable.
-    seconds = [term for term in bare if term.coefficient != named[0]]
-    doubted = bare if seconds or len(named) == 1 else []
-    alike = ((term, scope.speller.nearest(str(term.coefficient), but=owner)) for term in reversed(doubted))
-    term, meant = next((pair for pair in alike if pair[1]), (seconds[0] if seconds else bare[0], None))
-    if not seconds and not meant:
-        return None
-    name = str(term.coefficient)
+    alike = ((term, scope.speller.nearest(str(term.coefficient), but=owner)) for term in seconds + bare)
+    term, meant = next((pair for pair in alike if pair[1]), (seconds[0], None))
+    name = term.coefficient
     hint = f"If `{name}` is a column of the data, add `input {name}`. If it is a parameter, give it a value."
     hint = f"{scope.ask_if_meant(meant)} {hint}" if meant else hint
-    faults.add(f"`{name}` is no variable, so it would be a second intercept of `{owner}`", term.span, hint)
-    return name
+    return term, f"`{name}` is no variable, so it would be a second intercept of `{owner}`", hint

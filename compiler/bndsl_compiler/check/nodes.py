@@ -64,7 +64,7 @@ class _NodeBuilder:
         heading, cases = None, []
         with self.faults.noted():
             heading = _heading(definition, line)
-        with self.faults.noted():
+        with self.faults.noted(definition.span):
             cases = self._cases(definition, line)
         if heading:
             self._lines.append((heading, cases))
@@ -157,7 +157,7 @@ def build_utilities(tree: syntax.File, shapes: Shapes, horizon: int | None, faul
     for statement in tree.statements:
         if isinstance(statement, syntax.Utility):
             utility = Utility("", (), span=statement.span)
-            with faults.noted():
+            with faults.noted(statement.span):
                 line = _utility_line(statement, shapes)
                 headings[line.name].append(Heading(line.steps, (), False, statement.span))
                 terms = RightSide(line, shapes).terms(statement.value)

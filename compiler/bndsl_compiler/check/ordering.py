@@ -23,10 +23,12 @@ def in_order(nodes: Nodes, variables: Mapping[str, Variable], faults: Faults) ->
             children[parent].append(name)
     ready = sorted(name for name, parents in waiting.items() if not parents)
     ordered: dict[str, tuple[Case, ...]] = {}
-    unplaced = (name for name in nodes for _ in iter(lambda name=name: name in ordered, True))  # type: ignore[misc]
+    unplaced = list(reversed(nodes))
     while len(ordered) < len(nodes):
         if not ready:
-            cycle = _cycle_above(next(unplaced), waiting)
+            while unplaced[-1] in ordered:
+                unplaced.pop()
+            cycle = _cycle_above(unplaced[-1], waiting)
             _report(cycle, waiting, variables, faults)
             ready = sorted(cycle)
         name = heapq.heappop(ready)

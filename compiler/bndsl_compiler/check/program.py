@@ -21,6 +21,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.steps import DataStep, Program, Step
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.loading import collector_paused
 from bndsl_grammar.spans import Span
 
 
@@ -32,6 +33,7 @@ class Schema:
     columns: tuple[str, ...] = ()  # those that the model does not use
 
 
+@collector_paused()
 def check(tree: syntax.File, schema: Schema | None = None) -> Program:
     """Raises one `Error` with every fault in the file, in the order of its lines."""
     schema = schema or Schema()

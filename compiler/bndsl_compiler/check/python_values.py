@@ -31,7 +31,7 @@ from bndsl_grammar.diagnostics import error, listing
 Values = Mapping[str, Any] | None
 
 _TAIL = re.compile(r"(.*[^<>\s])\s*([<>]=?)\s*([-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?)\s*")
-_STEP = re.compile(r"\[([1-9][0-9]{0,14})(?:\.\.([1-9][0-9]{0,14}))?\]")
+_STEP = re.compile(r"(.*)\[([1-9][0-9]{0,14})(?:\.\.([1-9][0-9]{0,14}))?\](.*)")
 _TRUTH_STATES = {True: ("true", "yes", "1"), False: ("false", "no", "0")}
 
 
@@ -64,7 +64,7 @@ def given_from_values(network: Network, evidence: Values, do: Values = None) -> 
 def state_from_value(variable: Variable, value: object) -> int:
     """The number of a state that is given as text, as an integer or as a truth value."""
     states = variable.states or ()
-    if isinstance(value, np.generic):
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool):
         lowered = [state.lower() for state in states]
@@ -96,9 +96,8 @@ def _place(network: Network, key: str) -> Place:
     if key in network.variables:
         return locate(network, key, None, None, None)
     steps = None
-    if found := [*_STEP.finditer(key)][-1:]:
-        steps = range(int(found[0][1]), int(found[0][2] or found[0][1]) + 1)
-        key = key[: found[0].start()] + key[found[0].end() :] if steps else key
+    if (found := _STEP.fullmatch(key)) and (steps := range(int(found[2]), int(found[3] or found[2]) + 1)):
+        key = found[1] + found[4]
     name = key.replace("`", "")
     if name not in network.variables:
         for point in re.finditer(r"\.", name):
@@ -117,7 +116,7 @@ def _given(network: Network, key: str, value: Any, intervention: bool) -> Given:
         return observation(place, numbers, intervention, f"do({text})" if intervention else text)
     if type(value) is str and value in states:
         state = states.index(value)
-    elif isinstance(value, Collection) and not isinstance(value, str | bytes) and getattr(value, "ndim", 1):
+    elif _is_collection(value):
         if intervention:
             raise error(f"`do` sets `{key}` to one state", None, f"Give one of {listing(states, 'or')}.")
         return _likelihood(place, key, value)
@@ -149,8 +148,8 @@ def _numbers(place: Place, key: str, value: Any) -> tuple[float, ...]:
     if not axes or (isinstance(value, Real) and place.variable.size == 1):
         return (_number(key, value),)
     items = _in_order(value, axes[0]) if isinstance(value, Mapping) else value
-    listed = isinstance(items, Collection) and not isinstance(items, str | bytes | set | frozenset)
-    if not listed or getattr(items, "ndim", 1) != 1 or len(items) != place.variable.size:
+    listed = _is_collection(items) and not isinstance(items, set | frozenset)
+    if not listed or len(items) != place.variable.size:
         hint = f"Pass a list with a number for each of {listing(axes[0].labels)}."
         raise error(f"`{key}` is a vector of {place.variable.size}, so it cannot be {value!r}", None, hint)
     return tuple(math.nan if item is None or _is_nan(item) else _number(key, item) for item in items)
@@ -158,9 +157,14 @@ def _numbers(place: Place, key: str, value: Any) -> tuple[float, ...]:
 
 def _in_order(value: Mapping[Any, Any], axis: Axis) -> list[Any]:
     named = {str(label): item for label, item in value.items()}
-    for label in sorted(named.keys() - set(axis.labels)):
-        raise unknown_label(label, axis, None, "component")
+    if strays := named.keys() - set(axis.labels):
+        raise unknown_label(min(strays), axis, None, "component")
     return [named.get(label) for label in axis.labels]
+
+
+def _is_collection(value: Any) -> bool:
+    is_array_of_no_axis = hasattr(value, "ndim") and value.ndim == 0
+    return isinstance(value, Collection) and not isinstance(value, str | bytes) and not is_array_of_no_axis
 
 
 def _is_nan(item: object) -> bool:
@@ -169,7 +173,8 @@ def _is_nan(item: object) -> bool:
 
 def _number(key: str, value: Any) -> float:
     try:
-        number = math.nan if isinstance(value, str | bytes | complex) or getattr(value, "ndim", 0) else float(value)
+        plain = isinstance(value, float) or not (isinstance(value, str | bytes | complex) or _is_collection(value))
+        number = float(value) if plain else math.nan
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):

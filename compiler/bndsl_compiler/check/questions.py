@@ -20,6 +20,7 @@ from bndsl_grammar.spans import Span
 _BYTES_FOR_AN_ITEM = 4096  # as much as its node will take once the network is unrolled
 
 _static_targets: WeakKeyDictionary[Network, list[tuple[Variable, Target]]] = WeakKeyDictionary()
+_spellers: WeakKeyDictionary[Network, Speller] = WeakKeyDictionary()
 
 
 class Place(NamedTuple):
@@ -66,8 +67,10 @@ def locate(network: Network, name: str, steps: range | None, component: str | No
         if name in network.parameters:
             hint = "A step asks about variables. `learn` reports the parameters."
             raise error(f"`{name}` is a parameter, not a variable", span, hint)
-        names = [name for name, variable in network.variables.items() if not variable.auxiliary]
-        hint = Speller(names).suggest(name, "Names are case-sensitive; one with spaces or signs goes in back quotes.")
+        if network not in _spellers:
+            _spellers[network] = Speller([v.name for v in network.variables.values() if not v.auxiliary])
+        hint = "Names are case-sensitive; one with spaces or signs goes in back quotes."
+        hint = _spellers[network].suggest(name, hint)
         raise error(f"`{name}` is not a variable of the model", span, hint)
     if steps and not variable.dynamic:
         raise error(f"`{name}` is defined without a time index, so it takes none", span, f"Write `{name}` alone.")
@@ -90,6 +93,8 @@ def observation(place: Place, value: int | tuple[float, ...], intervention: bool
     variable = place.variable
     if place.component is not None and not isinstance(value, int):
         value = tuple(value[0] if index == place.component else math.nan for index in range(variable.size))
+    elif not isinstance(value, int) and all(map(math.isnan, value)):
+        raise error(f"`{text}` gives no component of `{variable.name}`", place.span, "Leave it out.")
     intervention = intervention and variable.role is not Role.INPUT  # an input has no arrows to cut
     if intervention and not isinstance(value, int) and any(map(math.isnan, value)):
         hint = f"Give every component, as in `do({variable.name} = […])`."
@@ -163,12 +168,13 @@ def assemble(
         if not length and not wanted:
             hint = "Add a line such as `horizon 10`, or name the targets with their steps, as in `Z[5]`."
             raise error(f"`{kind}` does not say how many steps of the dynamic network it means", None, hint)
-        length = max(length, not any(place.variable.dynamic for place in places))
+        if not any(place.variable.dynamic for place in places):
+            length = max(length, 1)
     evidence = assemble_evidence(given, length)
     known = {item.name for item in evidence if isinstance(item, Observation) and _is_whole(item)}
     if not wanted:
         return Question(_all_unknown(network, kind, known, length), evidence, length)
-    targets = {}
+    targets: dict[Target, None] = {}
     for target in wanted:
         for name in target.place.names(length):
             _check_target(kind, target, name in known)

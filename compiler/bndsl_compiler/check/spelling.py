@@ -8,13 +8,13 @@ from functools import cached_property
 
 _SHORTEST_WITH_A_SLIP = 5
 _LONGEST_COMPARED = 80
-_FULL_SEARCHES = 20  # each reads every name, so a file with thousands of faults gets only the indexed look-up
+_COMPARISONS = 100_000  # a search reads every name; past this many, a file full of faults gets the indexed look-up only
 
 
 class Speller:
     def __init__(self, names: Collection[str]) -> None:
         self._names = names
-        self._searches_left = _FULL_SEARCHES
+        self._comparisons_left = _COMPARISONS
 
     def slip_for(self, word: str, but: str = "") -> str | None:
         """A name, other than `but`, that differs only in letter case or, from five letters on, by one letter."""
@@ -27,11 +27,11 @@ class Speller:
 
     def nearest(self, word: str, but: str = "") -> str | None:
         """The name that is most like the word, if any is much like it."""
-        if (name := self.slip_for(word, but)) or not self._searches_left:
+        if (name := self.slip_for(word, but)) or self._comparisons_left < len(self._names):
             return name
         from difflib import get_close_matches
 
-        self._searches_left -= 1
+        self._comparisons_left -= len(self._names)
         folded = {name[:_LONGEST_COMPARED].casefold(): name for name in self._names if name != but}
         return next(
             (folded[match] for match in get_close_matches(word[:_LONGEST_COMPARED].casefold(), folded, 1)), None

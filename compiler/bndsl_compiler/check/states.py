@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from functools import lru_cache
+
 from bndsl_compiler.check.constants import state_text
 from bndsl_compiler.check.faults import quoted
 from bndsl_compiler.check.spelling import Speller
@@ -11,7 +14,7 @@ from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error, listing
 from bndsl_grammar.spans import Span
 
-TRUE_STATES = ("1", "yes", "true")
+_TRUE_STATES = ("1", "yes", "true")
 
 
 def axes_of(variable: Variable) -> tuple[Axis, ...]:
@@ -22,32 +25,54 @@ def axes_of(variable: Variable) -> tuple[Axis, ...]:
 
 def true_state(variable: Variable) -> int | None:
     """The number of the state named 1, yes or true, if there is one."""
-    return next((i for i, state in enumerate(variable.states or ()) if state.lower() in TRUE_STATES), None)
+    return next((i for i, state in enumerate(variable.states or ()) if state.lower() in _TRUE_STATES), None)
+
+
+class _Labels:
+    """A key that tells tuples apart by identity, since hashing a long one would cost as much as searching it."""
+
+    def __init__(self, labels: tuple[str, ...]) -> None:
+        self.labels = labels
+
+    def __hash__(self) -> int:
+        return id(self.labels)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Labels) and other.labels is self.labels
+
+
+@lru_cache(maxsize=32)
+def _indexed(key: _Labels) -> tuple[dict[str, int], Speller]:
+    return {label: number for number, label in enumerate(key.labels)}, Speller(key.labels)
 
 
 def unknown_label(label: str, axis: Axis, span: Span | None, noun: str = "state") -> Error:
-    hint = Speller(axis.labels).suggest(label, f"Its {noun}s are {listing(axis.labels)}.")
+    _, speller = _indexed(_Labels(axis.labels))
+    hint = speller.suggest(label, f"Its {noun}s are {listing(axis.labels)}.")
     return error(f"`{label}` is not a {noun} of `{axis.variable}`", span, hint)
 
 
 def state_number(variable: Variable, state: str, span: Span | None) -> int:
     """While a variable waits for data to give it states, any state passes."""
-    states = variable.states or (state,)
-    try:
-        return states.index(state)
-    except ValueError:
-        raise unknown_label(state, Axis(variable.name, states), span) from None
+    if not variable.states:
+        return 0
+    numbers, _ = _indexed(_Labels(variable.states))
+    if state not in numbers:
+        raise unknown_label(state, Axis(variable.name, variable.states), span)
+    return numbers[state]
 
 
 def component_number(variable: Variable, label: str, span: Span | None) -> int:
+    """A component that has a name can also be called by its number."""
     name, labels = variable.name, variable.components
     if labels is None:
         hint = f"Write `{name}` alone" + ("." if variable.discrete else f", or declare `{name} : real[…]`.")
         raise error(f"`{name}` is not a vector, so it has no component `{label}`", span, hint)
-    if label in labels:
-        return labels.index(label)
-    if label in (numbers := [str(number + 1) for number in range(len(labels))]):
-        return numbers.index(label)
+    numbers, _ = _indexed(_Labels(labels))
+    if label in numbers:
+        return numbers[label]
+    if re.fullmatch("[1-9][0-9]{0,5}", label) and int(label) <= len(labels):
+        return int(label) - 1
     raise unknown_label(label, Axis(name, labels), span, "component")
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from bndsl_compiler.check.constants import state_text, whole_number
+from bndsl_compiler.check.constants import state_text
+from bndsl_compiler.check.domains import Domain, Domains, check_count, distinct_labels
 from bndsl_compiler.check.faults import Faults, gather, quoted
-from bndsl_compiler.check.mentions import Mention, is_word, mention, names_in
+from bndsl_compiler.check.mentions import Mention, mention, names_in
 from bndsl_compiler.check.spelling import Speller
 from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.network import Role, Variable
@@ -19,7 +19,6 @@ from bndsl_grammar.diagnostics import error, listing
 from bndsl_grammar.spans import Span
 
 Definition = syntax.Distribution | syntax.Logical | syntax.Decision
-Labels = tuple[str, ...] | None
 
 GAUSSIANS = ("N", "Normal")
 DISTRIBUTIONS = ("Cat", "Bernoulli", *GAUSSIANS, "NoisyOr")
@@ -54,8 +53,8 @@ class _Notes:
 
     span: Span
     modifier: str = ""
-    domain: tuple[Labels, Labels] | None = None  # states and components
-    domain_span: Span | None = None
+    domain: Domain | None = None
+    declaration: syntax.Statement | None = None
     dynamic: bool = False
     definitions: list[Definition] = field(default_factory=list)
 
@@ -63,18 +62,20 @@ class _Notes:
 def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]], faults: Faults) -> Scope:
     scope = Scope()
     notes: dict[str, _Notes] = {}
+    domains = Domains()
     for statement in tree.statements:
         if isinstance(statement, syntax.Declaration | Definition):
             before = len(faults.found)
             with faults.noted():
-                _note(statement, notes)
+                _note(statement, notes, domains)
             if len(faults.found) > before:
                 _doubt(statement, names_in(statement), scope)
         elif isinstance(statement, syntax.Broken):
             _doubt(statement, {name.text for name in statement.names}, scope)
     scope.doubtful -= {name for name, note in notes.items() if note.domain}
     _note_inputs_in_time(tree, notes)
-    values = {s.target.text: s.value for s in tree.statements if _is_named_value(s)}  # type: ignore[union-attr]
+    assignments = (statement for statement in tree.statements if isinstance(statement, syntax.Assignment))
+    values = {line.target.text: line.value for line in assignments if isinstance(line.target, syntax.Name)}
     for name, note in notes.items():
         if name not in scope.doubtful:
             with faults.noted():
@@ -90,10 +91,6 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
     return scope
 
 
-def _is_named_value(statement: syntax.Statement) -> bool:
-    return isinstance(statement, syntax.Assignment) and isinstance(statement.target, syntax.Name)
-
-
 def _doubt(statement: syntax.Statement, names: set[str], scope: Scope) -> None:
     """Record a line that could not be read. It may have declared or defined the names at its head."""
     scope.excused |= names
@@ -104,18 +101,22 @@ def _doubt(statement: syntax.Statement, names: set[str], scope: Scope) -> None:
         scope.doubtful |= (names & words or names) - {"t"}
 
 
-def _note(statement: syntax.Declaration | Definition, notes: dict[str, _Notes]) -> None:
+def _note(statement: syntax.Declaration | Definition, notes: dict[str, _Notes], domains: Domains) -> None:
     targets = statement.targets if isinstance(statement, syntax.Declaration) else (statement.target,)
     written = statement.domain if isinstance(statement, syntax.Declaration | syntax.Decision) else None
-    domain = written and _domain(written)
+    domain = written and domains.read(written)
     for target in gather(_target, targets):
         note = notes.setdefault(target.name, _Notes(target.span))
         note.dynamic |= bool(target.indexes)
-        if domain and note.domain_span and (domain != note.domain or isinstance(statement, syntax.Declaration)):
-            hint = f"It is declared on line {note.domain_span.line} too. Keep one declaration."
+        if (
+            domain
+            and (earlier := note.declaration)
+            and not _repeats_a_decision(earlier, statement, domain == note.domain)
+        ):
+            hint = f"It is declared on line {earlier.span.line} too. Keep one declaration."
             raise error(f"`{target.name}` is declared twice", target.span, hint)
         if domain:
-            note.domain, note.domain_span = domain, target.span
+            note.domain, note.declaration = domain, statement
         if not isinstance(statement, syntax.Declaration):
             note.definitions.append(statement)
         elif statement.modifier and note.modifier not in ("", statement.modifier):
@@ -123,6 +124,11 @@ def _note(statement: syntax.Declaration | Definition, notes: dict[str, _Notes]) 
             raise error(f"`{target.name}` is both `input` and `hidden`", target.span, hint)
         else:
             note.modifier = statement.modifier or note.modifier
+
+
+def _repeats_a_decision(one: syntax.Statement, other: syntax.Statement, same_states: bool) -> bool:
+    """Each of a decision's lines may list its options."""
+    return same_states and syntax.Decision in (type(one), type(other))
 
 
 def _target(node: syntax.Expression) -> Mention:
@@ -134,44 +140,6 @@ def _target(node: syntax.Expression) -> Mention:
         hint = f"Define `{target.name}` as a whole. If the point is part of the name, put the name in back quotes."
         raise error(f"{quoted(node.span)} is a component, which cannot have a line of its own", node.span, hint)
     return target
-
-
-def _domain(node: syntax.Expression) -> tuple[Labels, Labels]:
-    match node:
-        case syntax.Set(items) if items:
-            return _labels(items, limits.STATES, "states", node.span), None
-        case syntax.Range(first, last):
-            start = whole_number(first, "the first state", least=-(10**15))
-            end = whole_number(last, "the last state", least=start)
-            _check_count(end - start + 1, limits.STATES, "states", node.span)
-            return tuple(map(str, range(start, end + 1))), None
-        case syntax.Name("real"):
-            return None, None
-        case syntax.Index(base, (syntax.Number() as size,)) if is_word(base, "real"):
-            count = whole_number(size, "the number of components")
-            _check_count(count, limits.COMPONENTS, "components", node.span)
-            return None, tuple(map(str, range(1, count + 1)))
-        case syntax.Index(base, items) if is_word(base, "real"):
-            if all(isinstance(item, syntax.Number) for item in items):
-                raise error("a variable cannot be a matrix", node.span, "Give one size, as in `real[6]`.")
-            return None, _labels(items, limits.COMPONENTS, "components", node.span)
-    hint = "Write states, as in `{no, yes}` or `1..3`, or else `real`, `real[3]` or `real[length, width]`."
-    raise error(f"{quoted(node.span)} is not a type of variable", node.span, hint)
-
-
-def _labels(items: tuple[syntax.Expression, ...], limit: int, noun: str, span: Span) -> tuple[str, ...]:
-    _check_count(len(items), limit, noun, span)
-    labels: dict[str, None] = {}
-    for item in items:
-        if (label := state_text(item)) in labels:
-            raise error(f"`{label}` is listed twice", item.span, f"Give the {noun} different names.")
-        labels[label] = None
-    return tuple(labels)
-
-
-def _check_count(count: int, limit: int, noun: str, span: Span | None) -> None:
-    if count > limit:
-        raise error(f"this variable has {count:,} {noun}, and the limit is {limit:,}", span, f"Use fewer {noun}.")
 
 
 def _note_inputs_in_time(tree: syntax.File, notes: dict[str, _Notes]) -> None:
@@ -214,10 +182,12 @@ def _family(definition: Definition) -> str:
     raise error(f"{quoted(function.span)} is not a distribution", function.span, hint)
 
 
-def _implied_states(definitions: list[Definition], families: list[str]) -> Labels:
+def _implied_states(definitions: list[Definition], families: list[str]) -> tuple[str, ...] | None:
     for argument in _cat_arguments(definitions):
         if isinstance(argument, syntax.Map):
-            return _labels(tuple(entry.key for entry in argument.entries), limits.STATES, "states", argument.span)
+            return distinct_labels(
+                tuple(entry.key for entry in argument.entries), limits.STATES, "states", argument.span
+            )
     if not families or families[0] in GAUSSIANS:
         return None
     if ":=" in families:
@@ -253,16 +223,15 @@ def _with_found_states(variable: Variable, states: tuple[str, ...]) -> Variable:
     if variable.hidden and not states:
         hint = f"Declare them, as in `hidden {name} : 1..3`."
         raise error(f"`{name}` is hidden, so the data cannot supply its states", variable.span, hint)
-    _check_count(len(states), limits.STATES, "states", variable.span)
+    check_count(len(states), limits.STATES, "states", variable.span)
     return replace(variable, states=states)
 
 
 def _check_labels_distinct(variables: Mapping[str, Variable], faults: Faults) -> None:
     """A name in back quotes must not read as a component or a step of another variable."""
-    labels = Counter(label for variable in variables.values() for label in variable.labels)
     for name, variable in variables.items():
         step = re.fullmatch(r"(.*)\[[1-9][0-9]*\]", name)
-        if (labels[name] > 1 and not variable.components) or (
-            step and step[1] in variables and variables[step[1]].dynamic
-        ):
+        base, _, label = name.rpartition(".")
+        is_step = step and step[1] in variables and variables[step[1]].dynamic
+        if is_step or (base in variables and label in (variables[base].components or ())):
             faults.add(f"`{name}` is also the name of a part of another variable", variable.span, "Rename it.")
