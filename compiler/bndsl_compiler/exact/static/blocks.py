@@ -188,7 +188,7 @@ def _narrow_order(parents: Mapping[str, Sequence[str]]) -> list[str]:
             order[name] = None
             for child in children[name]:
                 waiting[child] -= 1
-            pending += sorted(children[name][::-1], key=lambda child: not children[child])  # leaves come first
+            pending += sorted(children[name], key=lambda child: bool(children[child]))[::-1]  # leaves come first
         elif name not in opened:
             opened.add(name)
             pending += reversed(parents[name])

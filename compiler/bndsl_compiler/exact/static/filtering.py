@@ -100,7 +100,7 @@ class _Stage:
         self.mean = np.zeros((combinations, 2 * width + size, count))
         self.passed = np.zeros((1, 1, width + size, 0))  # the directions of its noise that the next stage reads
         # What rounding is judged against: the size of the terms that made each row of the root, and each mean.
-        self.root_scale = np.zeros((*self.root.shape[:3], singular))
+        self.root_scale = np.zeros((*self.root.shape[:3], 1))
         self.mean_scale = np.zeros((*self.mean.shape[:2], count * singular))
         self.log_density: Floats = before.log_density if before else np.zeros((combinations, count))
         self.densities: Floats | None = (

@@ -32,7 +32,7 @@ class Mixture(NamedTuple):
 
 
 class Inference:
-    """An E step passes `penalty`, which gives what a block's log density loses, (c, rows). `placed` is as for `Reader`."""
+    """An E step passes `penalty`: what a block's log density loses, (c, rows). `placed` is as for `Reader`."""
 
     def __init__(
         self,
