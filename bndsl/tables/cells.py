@@ -6,9 +6,12 @@ A column is a NumPy array, a polars series or a pandas series. No library is imp
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import count
 from numbers import Real
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,13 +71,15 @@ def as_coded(column: Column, expected: Sequence[str] = ()) -> Coded:
         match library(column):
             case "polars":
                 return _code_polars(column, expected)
+            case "pandas" if column.dtype == object:
+                return _code_objects(column.tolist())
             case "pandas":
                 array = column.array
                 codes, values = (array.codes, array.categories) if column.dtype == "category" else array.factorize()
                 return Coded(codes, [*np.asarray(values, object if values.dtype.kind != "f" else None), None])
             case _:
                 return _code_array(column, expected)
-    return _code_objects([str(cell) for cell in column])
+    return _code_objects(list(map(cell_text, column)))
 
 
 def _code_polars(column: Column, expected: Sequence[str]) -> Coded:
@@ -86,15 +91,13 @@ def _code_polars(column: Column, expected: Sequence[str]) -> Coded:
         array = as_array(column)
         exact = array is not None and not (column.dtype.is_integer() and column.has_nulls())
         return _code_array(array, ()) if exact else _code_objects(column.to_list())
-    if column.dtype == pl.Categorical:
-        column = column.cast(pl.String)
-    if column.dtype == pl.String:
+    if column.dtype != pl.Enum:
         known = column.cast(pl.Enum(expected), strict=False) if expected else None
         complete = known is not None and known.null_count() == column.null_count()
-        column = known if complete else column.cast(pl.Enum(column.drop_nulls().unique(maintain_order=True)))
-    codes = column.to_physical().to_numpy()
-    codes = np.where(np.isnan(codes), -1, codes) if codes.dtype.kind == "f" else codes
-    return Coded(codes.astype(np.intp), [*column.dtype.categories.to_list(), None])
+        column = known if complete else column.cast(pl.Enum(column.unique(maintain_order=True).drop_nulls().cast(str)))
+    values, codes = column.dtype.categories.to_list(), column.to_physical()
+    codes = codes.fill_null(len(values)) if codes.has_nulls() else codes
+    return Coded(codes.to_numpy().astype(np.intp), [*values, None])
 
 
 def _code_array(array: Any, expected: Sequence[str]) -> Coded:
@@ -112,8 +115,10 @@ def _code_array(array: Any, expected: Sequence[str]) -> Coded:
 
 
 def _code_objects(cells: list[Any]) -> Coded:
-    numbers = {value: number for number, value in enumerate(dict.fromkeys(cells))}
-    return Coded(np.fromiter(map(numbers.__getitem__, cells), np.intp, len(cells)), [*numbers, None])
+    numbers: dict[Any, int] = defaultdict(count().__next__)
+    codes = itemgetter(*cells)(numbers) if len(cells) > 1 else [numbers[cell] for cell in cells]
+    array = np.frombuffer(bytes(codes), np.uint8) if len(numbers) <= 256 else np.array(codes)  # bytes are quicker
+    return Coded(array.astype(np.intp), [*numbers, None])
 
 
 def cell_text(value: object) -> str:
@@ -147,6 +152,6 @@ def empty_cells(column: Column) -> Mask:
         return column.is_null().to_numpy() | (column == "").fill_null(False).to_numpy()
     if (array := as_array(column)) is not None:
         empty = np.isnan(array) if array.dtype.kind in "fM" else np.zeros(array.shape, bool)
-        return empty.all(axis=1) if empty.ndim > 1 else empty
+        return np.asarray(empty.all(axis=1)) if empty.ndim > 1 else empty
     coded = as_coded(column)
     return np.array([not cell_text(value) for value in coded.values])[coded.codes]

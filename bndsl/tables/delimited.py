@@ -39,6 +39,8 @@ _SAMPLE = 2**24  # bytes that show the encoding
 _SEPARATORS = "\t;,| "
 _NO_SEPARATOR = "\x1f"  # for a file of one column, where a comma belongs to its cell
 
+Schema = dict[str, type[pl.DataType]]
+
 
 def read_delimited(
     stream: IO[bytes], origin: str, wanted: Wanted, budget: Budget, fraction: Callable[[], float]
@@ -70,22 +72,23 @@ class _Reader:
     padded: bool = False  # spaces follow the separators
     names: list[str] = field(default_factory=list)
     trailing: int = 0  # the empty cells past the header's width that every row has
-    floats: set[int] = field(default_factory=set)  # the columns that polars may parse as numbers at once
+    numeric: Schema = field(default_factory=dict)  # the columns that polars may parse as numbers at once
 
     def grids(self) -> Iterator[Grid]:
         block = self._skip_header(self._read(HEAD))
         started, spent = False, 0.0
         held: list[tuple[pl.DataFrame, Ints]] = []  # empty rows, which count only if a row with something follows
         while block or not started:
-            size = self._memory(block)
+            count = _count_lines(block)
+            size = self._memory(len(block), count)
             spent += size
             # A packed file is refused as soon as its start shows what the whole would take.
             to_come = spent * (1 / max(self.fraction(), 1e-9) - 1) if len(block) >= BLOCK else 0
             self.budget.spend(size, self.origin, to_come)
-            frame, lines = self._parse_lines(block) or self._parse_records(block)
+            frame, lines = self._parse_lines(block, count) or self._parse_records(block)
             frame = unescape_cells(frame) if "'" in block else frame
-            if not started:
-                self.floats = self._float_columns(frame)
+            if not started and len(block) > HEAD // 2:
+                self.numeric = self._numeric_columns(frame)
             filled = np.flatnonzero(~file_grid(frame, self.names, self.origin, lines, None).empty_rows())
             end = int(filled[-1]) + 1 if len(filled) else 0
             if end or not started:
@@ -105,22 +108,22 @@ class _Reader:
             raise error(f"a line is longer than the limit of {_LONGEST_LINE:,} characters", place=self.origin)
         return line
 
-    def _memory(self, block: str) -> float:
+    def _memory(self, size: int, lines: int) -> float:
         """Each cell becomes a number, which is copied once; one that is read as text is held as that too."""
-        width = len(self.names)
-        cells = width * (block.count("\n") or block.count("\r"))
-        return 16 * cells + (len(block) + 16 * cells) * (1 - len(self.floats) / width)
+        cells = len(self.names) * lines
+        return 16 * cells + (size + 16 * cells) * (1 - len(self.numeric) / len(self.names))
 
-    def _float_columns(self, frame: pl.DataFrame) -> set[int]:
+    def _numeric_columns(self, frame: pl.DataFrame) -> Schema:
+        """The columns that start as plain numbers. Only those that show a decimal point may go on to have one."""
         if self.wanted.absent_ok:  # `predict` writes each cell back as it was typed
-            return set()
-        return {
-            position
-            for position, name in enumerate(self.names)
+            return {}
+        kinds = {
+            cells.name: pl.Float64 if shown_mark(cells) == "." else pl.Int64
+            for cells, name in zip(frame, self.names, strict=True)
             if self.wanted.label_of(name) in self.wanted.continuous
-            and shown_mark(cells := frame.to_series(position)) == "."
-            and cells.cast(pl.Float64, strict=False).null_count() == cells.null_count()
         }
+        lost = (frame.cast(kinds, strict=False).null_count() - frame.null_count()).row(0, named=True)  # type: ignore[arg-type]
+        return {name: kind for name, kind in kinds.items() if not lost[name]}
 
     def _skip_header(self, head: str) -> str:
         """Finds the separator and the header, and returns the text below that."""
@@ -153,24 +156,23 @@ class _Reader:
             self.line += 1
         return "".join(lines[self.line :])
 
-    def _schema(self, floats: Iterable[int] = ()) -> dict[str, type[pl.DataType]]:
-        return {str(p): pl.String for p in range(len(self.names))} | {str(p): pl.Float64 for p in floats}
+    def _schema(self) -> Schema:
+        return {str(position): pl.String for position in range(len(self.names))}
 
-    def _parse_lines(self, block: str) -> tuple[pl.DataFrame, Ints] | None:
-        """The rows and their lines, or None unless every line is a row or blank."""
-        if self.padded or self.trailing or not block or ("\r" in block and block.count("\r") != block.count("\r\n")):
+    def _parse_lines(self, block: str, count: int) -> tuple[pl.DataFrame, Ints] | None:
+        """The rows and their lines, or None unless each of the `count` lines is a row or blank."""
+        if self.padded or self.trailing or not block:
             return None
         # The header gives polars the width, whatever the first row is like.
-        header = self.separator.join(self._schema()) + "\n"
-        data = (header + block).encode()
+        data = (self.separator.join(self._schema()) + "\n" + block).encode()
         try:
-            frame = pl.read_csv(data, separator=self.separator, schema=self._schema(self.floats))
+            frame = pl.read_csv(data, separator=self.separator, schema=self._schema() | self.numeric)
         except pl.exceptions.PolarsError:
-            if not self.floats:
+            if not self.numeric:
                 return None
-            self.floats = set()
-            return self._parse_lines(block)
-        if frame.height != block.count("\n") + (not block.endswith("\n")):
+            self.numeric = {}
+            return self._parse_lines(block, count)
+        if frame.height != count:
             return None
         keep = np.ones(frame.height, bool)
         if frame.width > 1 and all(column.has_nulls() for column in frame.get_columns()[1:]):
@@ -189,7 +191,7 @@ class _Reader:
         # The last record may run on past the block.
         source = _spaced(chain(texts, iter(self._read_line, "")), self.separator)
         reader = csv.reader(source, delimiter=self.separator, skipinitialspace=self.padded, strict=True)
-        width, rows, lines, faults = len(self.names), [], [], []
+        width, rows, lines, faults = len(self.names), [], [], list[Fault]()
         while reader.line_num < len(texts) and len(faults) < 5:
             line = self.line + reader.line_num + 1
             try:
@@ -227,6 +229,15 @@ class _Reader:
             hint = "If it is a note, delete it. If it is a row, end it with its separators."
             return Fault(f"the line {shown(cells[0])} has {counts}", hint=hint, place=place)
         return None
+
+
+def _count_lines(block: str) -> int:
+    """With any kind of line end. NumPy counts several times as fast as `str.count`."""
+    data = np.frombuffer(block.encode(), np.uint8)
+    ends = data == ord("\n")
+    if "\r" in block:
+        ends |= (data == ord("\r")) & ~np.append(ends[1:], False)
+    return int(np.count_nonzero(ends[:-1])) + bool(block)
 
 
 def _spaced(lines: Iterable[str], separator: str) -> Iterable[str]:

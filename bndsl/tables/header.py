@@ -54,7 +54,7 @@ class Wanted:
         self._label_of = {loose(name): label for label, names in self.spellings.items() for name in names}
         self._label_of = {loose(name): clause for clause, name in self.clauses.items()} | self._label_of
         self.continuous = {label for v in self.observed if not v.discrete for label in v.labels}
-        if unknown := [name for name in self.options.columns if name not in self.spellings | self.network.variables]:
+        if unknown := [name for name in self.options.columns if name not in {*self.spellings, *self.network.variables}]:
             raise error(f"`with` names {listing(unknown)}, which the model does not have")
 
     def _spellings(self, variable: Variable, label: str) -> list[str]:

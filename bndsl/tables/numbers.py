@@ -51,6 +51,7 @@ class Numbers:
     wanted: Wanted
     scan: Scan
     marks: dict[str, str | None] = field(default_factory=dict)
+    _matrix: tuple[Any, bool] = (None, False)  # the last one looked at, and whether it is finite
 
     def read(self, grid: Grid, position: int, faults: list[Fault]) -> tuple[Floats, bool]:
         """The column, with NaN for a missing cell, and whether it is known to have none."""
@@ -86,13 +87,20 @@ class Numbers:
         for marker in self._missing_numbers:
             if (marked := values == marker).any():
                 values = np.where(marked, np.nan, values)
-        flat = values.ravel("K") if values.ndim > 1 else values
-        with np.errstate(all="ignore"):
-            if math.isfinite(flat @ flat):  # the quickest pass that finds both NaN and infinity
-                return values, True
-        infinite = np.isinf(values)
+        if self._matrix_is_finite(values, grid) or _is_finite(values):
+            return values, True
+        infinite: Any = np.isinf(values)
         faults += grid.cell_faults(position, infinite.reshape(grid.count, -1).any(axis=1), "is not a finite number")
         return values, False
+
+    def _matrix_is_finite(self, values: Floats, grid: Grid) -> bool:
+        """For a column of a row-major matrix: one pass over that is far quicker than one for each column."""
+        matrix = values.base
+        if values.flags.forc or not isinstance(matrix, np.ndarray) or matrix.dtype != float or grid.origin:
+            return False
+        if self._matrix[0] is not matrix:
+            self._matrix = matrix, matrix.size <= 2 * grid.count * len(grid.names) and _is_finite(matrix)
+        return self._matrix[1]
 
     @cached_property
     def _missing_numbers(self) -> list[float]:
@@ -189,6 +197,13 @@ class Numbers:
                 other = label not in self.wanted.continuous
                 if not other or column[:1000].str.contains(r"^[-+−\d\s.,'’]*$|^NA$").all():
                     yield loose(name), column
+
+
+def _is_finite(values: Floats) -> bool:
+    """The quickest pass that finds both NaN and infinity. Huge numbers are a false alarm."""
+    flat = values.ravel("K") if values.ndim > 1 else values
+    with np.errstate(all="ignore"):
+        return math.isfinite(flat @ flat)
 
 
 def _is_empty(cell: object) -> bool:

@@ -37,8 +37,8 @@ def arrange(rows: Rows, blocks: list[Block], converter: Converter) -> Arrangemen
         return Arrangement(_spread_static(rows, converter), None)
     empty = np.concatenate([block.grid.empty_rows() for block in blocks])
     sequence, names = _sequence_numbers(blocks, empty) if "by" in clauses else (np.zeros(rows.count, np.intp), [])
-    index = np.flatnonzero(~empty if "time" in clauses else sequence >= 0)
-    steps = None
+    index: Any = np.flatnonzero(~empty if "time" in clauses else sequence >= 0)
+    steps: Ints | None = None
     if "time" in clauses and len(index):
         times = _read_times(blocks, index, converter)
         order = np.lexsort((times.order, sequence[index]))

@@ -130,16 +130,15 @@ def _dict_grid(source: Mapping[Any, Any]) -> Grid:
 
 
 def _dict_column(name: str, values: Any) -> Column:
-    if library(values) in ("pandas", "polars") and hasattr(values, "to_frame") and hasattr(values, "dtype"):
-        return values if hasattr(values, "iloc") or library(values) == "polars" else values.to_series()
+    if library(values) in ("pandas", "polars") and hasattr(values, "to_frame"):
+        return values.to_series() if hasattr(values, "to_series") else values  # a pandas index, or a series
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan) if values.dtype.kind in "iuf" else values.tolist()
+        values = np.ma.filled(values.astype(float), np.nan) if values.dtype.kind in "iuf" else values.tolist()
     if hasattr(values, "__array__") and (array := np.asarray(values)).ndim in (1, 2):
         return array[:, 0] if array.shape[1:] == (1,) else array
     if not isinstance(values, list | tuple | range):
         raise error(f"column {listing([name])} must be a list or an array, with one item for each row")
     # NumPy would make text of a list that mixes text and numbers.
-    kinds = set(map(type, values))
-    if kinds and all(issubclass(kind, float) for kind in kinds):
+    if values and all(isinstance(value, float) for value in values):
         return np.array(values)
     return np.fromiter(values, object, len(values))

@@ -6,6 +6,7 @@ import io
 import math
 import re
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time
 from itertools import chain
@@ -21,6 +22,7 @@ from bndsl_compiler.ir.limits import require_memory
 from bndsl_grammar.diagnostics import error, listing
 
 _CELL = re.compile(rb"""\sr\s*=\s*["']([A-Za-z]*)(\d+)["'][^>/]*>(?!</)""")
+_SHARED_TEXT = re.compile(rb"""t=["']s["'][^>]*>\s*<(?:\w+:)?v>(\d+)""")
 _ERROR_CELL = re.compile(rb'r="([A-Z]+)(\d+)"[^>]* t="e"[^>]*>(?:<f[^>]*/>|<f[^>]*>[^<]*</f>)?<v>(#[^<]*)<')
 _PLAIN_NUMBER = re.compile(r"(?=.{1,15}$)-?(0|[1-9][0-9]*)(\.0|\.[0-9]*[1-9])?")  # loses nothing as a number cell
 _SHEET_ROWS, _SHEET_COLUMNS = 2**20, 2**14
@@ -53,13 +55,29 @@ def _require_room(archive: zipfile.ZipFile, origin: str, budget: Budget) -> None
     if not any(name.lower() == "xl/workbook.xml" for name in archive.namelist()):
         raise error("the file is an archive, but not an `.xlsx` workbook", hint="Save it as one, or CSV.", place=origin)
     budget.spend(4 * sum(part.file_size for part in archive.infolist()), origin)
+    uses: Counter[bytes] = Counter()
+    lengths: list[int] = []
     for part in archive.infolist():
         xml = archive.read(part)  # this also finds a part that is larger than it claims
-        if b"sheetData" in xml and (cells := _CELL.findall(xml)):
-            height = max(int(row[:18]) for row in {row.lstrip(b"0") or b"0" for _, row in cells})
-            width = max(_column_number(letters[:8]) for letters in {letters for letters, _ in cells})
+        if part.filename.lower().endswith("sharedstrings.xml"):
+            lengths = list(map(len, re.split(rb"<(?:\w+:)?si[\s/>]", xml)[1:]))
+        elif b"sheetData" in xml:
+            height, width = _extent(xml)
             what = f"a sheet of `{origin}`, which spans {height:,} rows and {width:,} columns,"
             require_memory(_CELL_BYTES * height * width, what, hint="Delete the cells that lie far from the table.")
+            uses.update(_SHARED_TEXT.findall(xml))
+    # A text that the file holds once is copied for each cell that has it.
+    budget.spend(3 * sum(lengths[int(key)] * count for key, count in uses.items() if int(key) < len(lengths)), origin)
+
+
+def _extent(xml: bytes) -> tuple[int, int]:
+    """The last row and column that hold a value. Cells need not say where they are, and then follow one another."""
+    places = _CELL.findall(xml)
+    cells = [place for place in places if place[0]] or places
+    rows = re.split(rb"<(?:\w+:)?row[\s>]", xml)[1:]
+    heights = [int(row[:18]) for row in {row.lstrip(b"0") or b"0" for _, row in cells}] or [len(rows)]
+    widths = [_column_number(letters[:8]) for letters in {letters for letters, _ in cells}]
+    return max(heights), max([0, *widths, *(row.count(b"v>") // 2 + row.count(b"is>") // 2 for row in rows)])
 
 
 def _column_number(letters: bytes) -> int:

@@ -34,7 +34,7 @@ def with_columns(table: Table, added: Mapping[str, Any]) -> Any:
     A new column whose name is taken gets a number: `loglik_2`. Rows that were skipped get empty cells.
     """
     grid, count = table.grids[0], sum(grid.count for grid in table.grids)
-    source = _joined_files(table) if grid.origin else grid.frame
+    source: Any = _joined_files(table) if grid.origin else grid.frame
     names = _free_names(added, source.columns if grid.origin else grid.names)
     columns = {name: _in_source_order(values, table, count) for name, values in zip(names, added.values(), strict=True)}
     if isinstance(source, Mapping):

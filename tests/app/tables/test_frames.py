@@ -80,7 +80,7 @@ def test_states_from_the_data(column, states, numbers):
 
 @pytest.mark.parametrize("column", [["a", "A"], ["a", "a "], list(range(101)), [None]])
 def test_states_that_need_a_declaration(column):
-    with pytest.raises(Error, match="(?i)declare"):
+    with pytest.raises(Error, match=r"(?i)declare"):
         read({"kind": column}, static(Variable("kind", ())))
 
 
@@ -162,3 +162,18 @@ def test_absent_columns():
 def test_faults(source, network, options, message):
     with pytest.raises(Error, match=message):
         read(source, network, **options)
+
+
+def test_columns_of_one_matrix():
+    matrix = np.arange(6.0).reshape(3, 2)
+    assert read({"x": matrix[:, 0], "y": matrix[:, 1]}, static(X, Y)).missing == {}
+    matrix[1, 1] = np.nan
+    assert read({"x": matrix[:, 0], "y": matrix[:, 1]}, static(X, Y)).missing == {"y": 1}
+
+
+@pytest.mark.parametrize("count", [255, 256, 257])
+@pytest.mark.parametrize("make", [dict, pl.DataFrame])
+def test_more_states_than_a_byte_can_number(make, count):
+    states = tuple(f"s{number}" for number in range(count))
+    table = read(make({"kind": [*states, None]}), static(Variable("kind", states)), absent_ok=True)
+    assert cells(table) == {"kind": [*range(count), -1]}

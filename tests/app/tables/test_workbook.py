@@ -3,6 +3,7 @@ from datetime import date
 
 import openpyxl
 import pytest
+import xlsxwriter
 
 from bndsl_compiler.ir.limits import limit_memory
 from bndsl_compiler.ir.network import Variable
@@ -62,3 +63,10 @@ def test_a_part_too_large_is_refused(tmp_path):
         archive.writestr("xl/filler.xml", b" " * 2**22)
     with limit_memory(2**20), pytest.raises(Error, match="memory"):
         read(path, static(X))
+
+
+def test_a_long_text_in_many_cells_is_refused(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        book.add_worksheet().write_column(0, 0, ["x"] + ["a" * 30_000] * 1000)
+    with limit_memory(2**24), pytest.raises(Error, match="memory"):
+        read(tmp_path / "t.xlsx", static(X))
