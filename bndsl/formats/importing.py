@@ -11,8 +11,8 @@ import numpy as np
 from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node, NoisyOr, remembered
 from bndsl.formats.naming import unused, with_real_names
 from bndsl.formats.numbers import noisy_max_table, number_text
-from bndsl_compiler.check.states import TRUE_STATES
-from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.check.states import true_state
+from bndsl_compiler.ir.network import Ref, Variable
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_grammar import syntax
@@ -60,7 +60,7 @@ class _Importer:
             return
         if isinstance(noisy := node.definitions[0].body, NoisyOr):
             # `NoisyOr` brings about the state named `yes` or the like, and else the second.
-            first, second = (state.lower() in TRUE_STATES for state in node.states)
+            first, second = (true_state(Variable(node.name, (state,))) == 0 for state in node.states)
             if second:
                 causes = [np.array([[chance, 1 - chance] for chance in row]) for row in (*noisy.chances, [noisy.leak])]
                 node.definitions[0].body = noisy_max_table(node.name, causes[:-1], causes[-1][0])

@@ -128,7 +128,7 @@ def _equation(diagram: Diagram, node: Node, parents: Sequence[Ref], element: Ele
 
 
 def _read_time(diagram: Diagram, root: Element, elements: dict[str, Element]) -> None:
-    """A definition of order k holds from step k + 1. It lists the parents k steps back, which follow the nearer ones."""
+    """A definition of order k holds from step k + 1. It lists the parents k steps back, whose axes come last."""
     anchors = {Ref(name) for name, element in elements.items() if element.get("dynamic") == "anchor"}
     temporal: dict[str, list[tuple[int, Element]]] = {}
     for section in root.all("dynamic"):
