@@ -1,4 +1,4 @@
-"""Integrates the Gaussians out of a generated model, given its discrete states.
+"""The pieces that integrate the Gaussians out of a generated model, given its discrete states.
 
 With the states fixed, the continuous values are an affine function of one standard normal for each component.
 Autodiff finds that function, and conditioning is a projection. All is for one row: `jax.vmap` adds rows.
@@ -7,7 +7,7 @@ Autodiff finds that function, and conditioning is a projection. All is for one r
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -29,16 +29,13 @@ class Conditioned(NamedTuple):
     mean: Array  # (noise,)
     basis: Array  # (given, noise): orthonormal directions in which no spread is left, or zeros
 
+    @classmethod
+    def on_nothing(cls, given: int, noise: int) -> Conditioned:
+        return cls(jnp.zeros(()), jnp.zeros((), int), jnp.zeros((), int), jnp.zeros(noise), jnp.zeros((given, noise)))
+
     def project(self, noise: Array) -> Array:
         """Takes the given directions out of the last axis."""
         return noise - (noise @ self.basis.T) @ self.basis
-
-
-class Integral(NamedTuple):
-    log_evidence: Array  # of the discrete states and the given components together; -inf if impossible
-    densities: Array
-    means: dict[str, Array]  # given the evidence; each of shape (components,)
-    roots: dict[str, Array]  # (components, noise); the covariance of two variables is `roots[a] @ roots[b].T`
 
 
 class assign(Messenger):
@@ -87,58 +84,5 @@ def condition(means: Array, slopes: Array, own: Array, values: Array, given: Arr
             result.basis.at[index].set(direction),
         ), None
 
-    nothing = jnp.zeros((), int)
-    start = Conditioned(jnp.zeros(()), nothing, nothing, jnp.zeros(slopes.shape[1]), jnp.zeros_like(slopes))
+    start = Conditioned.on_nothing(*slopes.shape)
     return jax.lax.scan(take, start, (jnp.arange(len(means)), means, slopes, own, values, given, scales))[0]
-
-
-def integrate(
-    run: Callable[[], Any], states: Mapping[str, Array], values: Mapping[str, Array], given: Mapping[str, Array]
-) -> Integral:
-    """The likelihood of one row of a static model, and the moments of its continuous variables given that row.
-
-    `run()` calls the model with the row's inputs and every parameter. `states` has every discrete node.
-    `values` and `given` have every continuous node, each of shape (components,); a value that is not given may be NaN.
-    A gate's continuous parents must be given.
-    """
-    order: list[str] = []
-    log_chances = []
-
-    def as_given(name: str, distribution: Any) -> Array:
-        if name in states:
-            log_chances.append(jnp.log(distribution.probs[states[name]]))
-            return jnp.asarray(states[name])
-        order.append(name)
-        return jnp.where(given[name], values[name], 0).reshape(distribution.event_shape)
-
-    with assign(as_given):
-        run()
-    if not order:
-        return Integral(sum(log_chances, jnp.zeros(())), jnp.zeros((), int), {}, {})
-    places, size = {}, 0
-    for name in order:
-        places[name] = slice(size, size := size + len(values[name]))
-
-    def stacked(noise: Array) -> tuple[Array, Array]:
-        parts = []
-
-        def choose(name: str, distribution: Any) -> Array:
-            if name in states:
-                return jnp.asarray(states[name])
-            parts.append(from_noise(distribution, noise[places[name]]))
-            return parts[-1]
-
-        with assign(choose):
-            run()
-        return (jnp.hstack(parts),) * 2
-
-    slopes, means = jax.jacfwd(stacked, has_aux=True)(jnp.zeros(size))
-    seen, mask = (jnp.hstack([columns[name] for name in order]) for columns in (values, given))
-    noise = condition(means, slopes, jnp.diagonal(slopes), seen, mask)
-    mean, root = means + slopes @ noise.mean, noise.project(slopes)
-    return Integral(
-        jnp.where(noise.misses > 0, -jnp.inf, sum(log_chances, noise.log_density)),
-        noise.densities,
-        {name: mean[place] for name, place in places.items()},
-        {name: root[place] for name, place in places.items()},
-    )

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -36,6 +36,23 @@ def double_precision() -> Iterator[None]:
     """Within the block JAX computes in 64 bits, and NumPyro adds no checks of its own to the graph."""
     with jax.enable_x64(True), numpyro.validation_enabled(False):
         yield
+
+
+def compiler_options(optimisation: int) -> dict[str, Any]:
+    """XLA's settings for many small arrays: each of the two halves the time to compile or to run."""
+    wanted = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    known = {name: value for name, value in wanted.items() if _accepted(name, value)}
+    return known | {"xla_backend_optimization_level": optimisation}
+
+
+@cache
+def _accepted(option: str, value: Any) -> bool:
+    """XLA's options come and go between releases, and it refuses one that it does not know."""
+    try:
+        jax.jit(lambda x: x).lower(0).compile({option: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def enable_compilation_cache() -> None:

@@ -1,0 +1,1 @@
+"""Samplers for questions about a static network."""

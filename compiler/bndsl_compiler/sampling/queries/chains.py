@@ -1,0 +1,93 @@
+"""Runs `QueryKernel` in stretches of one length, so that warm-up, doubling and confirmation share one compilation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.sampling.loading import compiler_options, double_precision
+from bndsl_compiler.sampling.queries.draws import MOST_BYTES, Draws, joined, pooled, size_in_bytes
+from bndsl_compiler.sampling.queries.kernel import MOVES, ChainState, QueryKernel
+from bndsl_compiler.sampling.queries.problem import FREE, Layout, Problem, Setting
+from bndsl_compiler.sampling.queries.proposal import IMPOSSIBLE
+
+CHAINS, WARM_UP, DRAWS = 256, 150, 250
+FORWARD_RUNS = CHAINS * (WARM_UP + DRAWS) * (1 + MOVES)
+
+_STRETCH = 50
+_KEPT_IN_CONFIRMATION = 10
+_FEWEST_CHAINS = 16
+
+
+class Chains:
+    name, unit = "Metropolis", "chains"
+
+    def __init__(self, problem: Problem, rng: np.random.Generator, affordable: float) -> None:
+        """`affordable` is how many runs of the usual length there is time for."""
+        self.problem, self.rng, self.affordable = problem, rng, affordable
+        self.kernel = QueryKernel(problem.layout)
+        self.state = self._start(np.full((CHAINS, len(problem.layout.discrete)), FREE, np.int32), WARM_UP)
+
+    def runs(self, draws: int | None) -> Iterator[Draws]:
+        for done in range(0, WARM_UP, _STRETCH):
+            report_progress("warming up the sampler", done / WARM_UP)
+            self.state, _ = self._advance(self.state, self.problem.setting)
+        first_ranks, wanted = np.asarray(self.state.draw.rank), draws or DRAWS
+        parts: list[Draws] = []
+        while True:
+            while len(parts) * _STRETCH < wanted:
+                report_progress("sampling", len(parts) * _STRETCH / wanted)
+                self.state, part = self._advance(self.state, self.problem.setting)
+                parts.append(part)
+            # Ranks only fall. A chain that began above the best one had not yet reached the posterior's support.
+            best = np.asarray(self.state.draw.rank).min()
+            arrived = first_ranks == best
+            if best >= IMPOSSIBLE or arrived.sum() < _FEWEST_CHAINS:
+                return
+            run = {name: column[arrived, :wanted] for name, column in joined(parts, axis=1).items()}
+            yield run
+            wanted *= 2
+            if wanted > self.affordable * DRAWS or size_in_bytes(run) > MOST_BYTES:
+                return
+
+    def confirmation(self, starts: Ints) -> Draws:
+        parts = []
+        for first in range(0, len(starts), CHAINS):
+            report_progress("confirming a difference", first / len(starts))
+            state = self._start(starts[first : first + CHAINS], 0)._replace(tuning=self.state.tuning)
+            _, part = self._advance(state, self.problem.setting)
+            parts.append({name: column[:, -_KEPT_IN_CONFIRMATION:].copy() for name, column in part.items()})
+        return pooled(joined(parts, axis=0), CHAINS)
+
+    def prior_draws(self) -> Draws:
+        state = self._start(np.full(self.state.draw.states.shape, FREE, np.int32), 0)
+        return self._advance(state, self.problem.without_given_components())[1]
+
+    def _start(self, states: Ints, warm_up: int) -> ChainState:
+        key = self.rng.integers(2**32, size=2, dtype=np.uint32)
+        return self.kernel.init(key, warm_up, states, (self.problem.setting,), {})
+
+    def _advance(self, state: ChainState, setting: Setting) -> tuple[ChainState, Draws]:
+        with double_precision():
+            state, kept = jax.device_get(_compiled_stretch(self.problem.layout)(state, setting))
+        return state, self.problem.columns(*(array.swapaxes(0, 1) for array in kept))
+
+
+@lru_cache(maxsize=8)
+def _compiled_stretch(layout: Layout) -> Callable[..., Any]:
+    kernel = QueryKernel(layout)
+
+    def stretch(state: ChainState, setting: Setting) -> Any:
+        def keep(state: ChainState, _: None) -> Any:
+            state = kernel.sample(state, (setting,), {})
+            return state, (state.draw.states, state.draw.values)
+
+        return jax.lax.scan(keep, state, length=_STRETCH)
+
+    return jax.jit(stretch, compiler_options=compiler_options(1))

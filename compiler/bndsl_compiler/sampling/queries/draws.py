@@ -1,0 +1,44 @@
+"""What the query samplers give, and what they have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_compiler.ir.parameters import Ints
+
+# By variable: states of the shape (chains, draws), or values of the shape (chains, draws, components).
+Draws = Mapping[str, NDArray[Any]]
+
+CONFIRMING_CHAINS = 16_384
+MOST_BYTES = 256 * 2**20  # of draws, past which a run is not doubled
+
+
+class Sampler(Protocol):
+    name: str
+    unit: str  # what it calls its chains
+
+    def runs(self, draws: int | None) -> Iterator[Draws]:
+        """A run, then the same at twice the length while that is affordable. None if too few draws fit the evidence."""
+
+    def confirmation(self, starts: Ints) -> Draws:
+        """Short chains from these states, of shape (`CONFIRMING_CHAINS`, sites), pooled into independent groups."""
+
+    def prior_draws(self) -> Draws:
+        """A few draws that ignore the continuous evidence, to tell each variable's scale."""
+
+
+def joined(parts: Sequence[Draws], axis: int) -> Draws:
+    return {name: np.concatenate([part[name] for part in parts], axis) for name in parts[0]}
+
+
+def pooled(draws: Draws, groups: int) -> Draws:
+    """Neighbouring chains as one."""
+    return {name: column.reshape(groups, -1, *column.shape[2:]) for name, column in draws.items()}
+
+
+def size_in_bytes(draws: Draws) -> int:
+    return sum(column.nbytes for column in draws.values())

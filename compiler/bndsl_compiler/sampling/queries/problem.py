@@ -1,0 +1,196 @@
+"""A question, split into what shapes the compiled sampler (`Layout`) and what it takes as arguments (`Setting`)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_compiler.ir.network import Gate, Network, Role, case_parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+from bndsl_compiler.ir.questions import Likelihood, Observation, Question
+from bndsl_compiler.sampling.loading import model_function
+
+FREE = -1  # in place of a state that is left to chance
+
+# Up to this size all questions run the whole model, and so compile once. Past it, each runs only what it needs.
+_WHOLE_MODEL_NODES = 64
+_GIVEN_SLOTS = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Discrete nodes are numbered in the model's order, and so are the components of the continuous ones."""
+
+    model: Callable[..., Any]
+    discrete: tuple[tuple[str, int], ...]  # each name, with its number of states
+    continuous: tuple[tuple[str, int], ...]  # each name, with its number of components
+    gated: bool
+
+    @cached_property
+    def sites(self) -> dict[str, int]:
+        return {name: site for site, (name, _) in enumerate(self.discrete)}
+
+    @cached_property
+    def places(self) -> dict[str, slice]:
+        end = 0
+        return {name: slice(end, end := end + size) for name, size in self.continuous}
+
+    @cached_property
+    def most_states(self) -> int:
+        return max((size for _, size in self.discrete), default=1)
+
+    @cached_property
+    def components(self) -> int:
+        return sum(size for _, size in self.continuous)
+
+
+class Setting(NamedTuple):
+    """The numbers of a question."""
+
+    parameters: dict[str, Floats]
+    inputs: dict[str, NDArray[Any]]
+    states: Ints  # (sites,): the given state, or `FREE`
+    counted: Flags  # (sites,): False where `do` sets the node, or where it does not matter
+    likelihoods: Floats  # (sites, most states)
+    gates: Flags  # (sites,)
+    values: Floats  # (components,)
+    held: Flags  # (components,): given, or set by `do`
+    cut: Flags  # (components,): set by `do`
+    slots: Ints  # the given components in order, padded with `FREE`
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    layout: Layout
+    setting: Setting
+    names: tuple[str, ...]  # of the variables asked about
+    relevant: Network  # those, the evidence and their ancestors
+
+    @property
+    def conditions_components(self) -> bool:
+        return bool((self.setting.slots != FREE).any())
+
+    def without_given_components(self) -> Setting:
+        return self.setting._replace(held=self.setting.cut, slots=np.full_like(self.setting.slots, FREE))
+
+    def columns(self, states: Ints, values: Floats) -> dict[str, NDArray[Any]]:
+        """Each target's draws, from arrays with a last axis of sites or components. Continuous ones keep that axis."""
+        columns: dict[str, NDArray[Any]] = {}
+        for name in self.names:
+            if name in self.layout.sites:
+                columns[name] = states[..., self.layout.sites[name]].astype(
+                    np.min_scalar_type(-self.layout.most_states)
+                )
+            elif name in self.layout.places:
+                columns[name] = values[..., self.layout.places[name]].copy()
+            else:
+                given = self.setting.inputs[name]
+                given = given.reshape(-1) if given.dtype.kind == "f" else given
+                columns[name] = np.broadcast_to(given, states.shape[:-1] + given.shape)
+        return columns
+
+    def starts(self, columns: Mapping[str, Ints], count: int) -> Ints:
+        """States by site, of shape (count, sites), from columns by name."""
+        starts = np.empty((count, len(self.layout.discrete)), np.int32)
+        for name, site in self.layout.sites.items():
+            starts[:, site] = columns[name] if self.setting.counted[site] else FREE
+        return starts
+
+
+def pose(network: Network, parameters: Parameters, question: Question) -> Problem:
+    observations = {item.name: item for item in question.evidence if isinstance(item, Observation)}
+    cut = {name for name, item in observations.items() if item.intervention}
+    names = tuple(dict.fromkeys(target.name for target in question.targets))
+    relevant = _part(network, _ancestors(network, [*names, *(item.name for item in question.evidence)], cut), cut)
+    # Unset parameters and absent inputs lie outside what is relevant, and would poison the rest.
+    complete = all(name in network.nodes or name in observations for name in network.variables)
+    if len(network.nodes) > _WHOLE_MODEL_NODES or not complete or any(np.isnan(v).any() for v in parameters.values()):
+        network = relevant
+    nodes = [network.variables[name] for name in network.nodes]
+    gates = {name for name, cases in network.nodes.items() if any(isinstance(c.distribution, Gate) for c in cases)}
+    layout = Layout(
+        model_function(network, parameters),
+        tuple((variable.name, variable.size) for variable in nodes if variable.discrete),
+        tuple((variable.name, variable.size) for variable in nodes if not variable.discrete),
+        bool(gates),
+    )
+    counted = np.array([name in relevant.nodes for name in layout.sites], bool)
+    setting = Setting(
+        {name: np.asarray(parameters[name], float) for name, p in network.parameters.items() if not p.literal},
+        _inputs(network, question),
+        _states(layout, observations, counted),
+        counted,
+        _likelihoods(layout, question),
+        np.array([name in gates for name in layout.sites], bool),
+        *_components(layout, question),
+    )
+    return Problem(layout, setting, names, relevant)
+
+
+def _ancestors(network: Network, names: Iterable[str], cut: set[str]) -> set[str]:
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += () if name in cut else network.parents[name]
+    return found
+
+
+def _part(network: Network, kept: set[str], cut: set[str]) -> Network:
+    """The network of the kept variables, in which those that `do` sets are inputs."""
+    variables = {n: replace(v, role=Role.INPUT) if n in cut else v for n, v in network.variables.items() if n in kept}
+    nodes = {name: cases for name, cases in network.nodes.items() if name in kept and name not in cut}
+    used = {name for cases in nodes.values() for case in cases for name in case_parameters(case)}
+    return Network(variables, nodes, {name: p for name, p in network.parameters.items() if name in used})
+
+
+def _given_values(question: Question) -> dict[str, Floats]:
+    """A vector may be given one component at a time."""
+    values: dict[str, Floats] = {}
+    for item in question.evidence:
+        if isinstance(item, Observation) and isinstance(item.value, tuple):
+            values[item.name] = np.fmin(values.get(item.name, np.nan), item.value)
+    return values
+
+
+def _inputs(network: Network, question: Question) -> dict[str, NDArray[Any]]:
+    inputs = {item.name: np.asarray(item.value) for item in question.evidence if isinstance(item, Observation)}
+    for name, values in _given_values(question).items():
+        inputs[name] = values if network.variables[name].components else values.reshape(())
+    return {name: value for name, value in inputs.items() if name not in network.nodes}
+
+
+def _states(layout: Layout, observations: Mapping[str, Observation], counted: Flags) -> Ints:
+    states = np.where(counted, FREE, 0).astype(np.int32)
+    for name in observations.keys() & layout.sites.keys():
+        states[layout.sites[name]] = observations[name].value
+    return states
+
+
+def _likelihoods(layout: Layout, question: Question) -> Floats:
+    likelihoods = np.ones((len(layout.discrete), layout.most_states))
+    for item in question.evidence:
+        if isinstance(item, Likelihood) and item.name in layout.sites:
+            likelihoods[layout.sites[item.name], : len(item.weights)] *= np.divide(item.weights, max(item.weights) or 1)
+    return likelihoods
+
+
+def _components(layout: Layout, question: Question) -> tuple[Floats, Flags, Flags, Ints]:
+    values, cut = np.full(layout.components, np.nan), np.zeros(layout.components, bool)
+    for name, given in _given_values(question).items():
+        if name in layout.places:
+            values[layout.places[name]] = given
+    for item in question.evidence:
+        if isinstance(item, Observation) and item.name in layout.places:
+            cut[layout.places[item.name]] = item.intervention
+    held = ~np.isnan(values)
+    given = np.flatnonzero(held & ~cut)
+    # Slots come in steps, so that questions with a like amount of evidence have one shape.
+    slots = np.full(min(layout.components, _GIVEN_SLOTS * max(1, -(-len(given) // _GIVEN_SLOTS))), FREE)
+    slots[: len(given)] = given
+    return np.nan_to_num(values), held, cut, slots
