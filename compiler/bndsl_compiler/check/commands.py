@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from bndsl_compiler.check.constants import whole_number
 from bndsl_compiler.check.faults import Faults, quoted
@@ -12,8 +12,7 @@ from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error, listing
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(NamedTuple):
     command: syntax.Command
     arguments: tuple[syntax.Expression, ...]
     options: dict[str, syntax.Expression]
@@ -62,7 +61,7 @@ class Parts:
             hint = "Remove it. An option is written as `name = value`."
             raise error(f"`{self.command.keyword}` has no use for {quoted(span)}", span, hint)
 
-    def count(self, option: str, least: int = 1) -> int | None:
+    def integer(self, option: str, least: int = 1) -> int | None:
         return whole_number(self.options[option], f"`{option}`", least) if option in self.options else None
 
     def flag(self, option: str) -> bool:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from bndsl_compiler.ir.network import Condition, Ref, Variable
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Span
 
 
-@dataclass(frozen=True, eq=False)
-class Heading:
+class Heading(NamedTuple):
     """The left-hand side of a line."""
 
     steps: range | None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
 
 
-@dataclass(frozen=True)
-class RightSide:
+class RightSide(NamedTuple):
     line: Line
     shapes: Shapes
     own_axes: tuple[Axis, ...] = ()

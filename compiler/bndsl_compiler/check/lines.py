@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from bndsl_compiler.check.faults import follow_on, gather, quoted
 from bndsl_compiler.check.mentions import Mention, counts_from_t, lag_of, mention, numbered_steps, time_index
@@ -17,8 +17,7 @@ from bndsl_grammar.diagnostics import Error, error
 _LONGEST_SUM = 10_000
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     """A line that defines a variable or a utility."""
 
     scope: Scope

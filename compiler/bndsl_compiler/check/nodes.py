@@ -16,7 +16,7 @@ from bndsl_compiler.check.mentions import defined_steps, mention, names_in
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.states import axes_of
 from bndsl_compiler.check.variables import Definition
-from bndsl_compiler.ir.network import Case, Choice, Condition, Ref, Role, Term, Utility, Variable, term_refs
+from bndsl_compiler.ir.network import Case, Choice, Condition, Ref, Term, Utility, Variable, term_refs
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
@@ -101,9 +101,6 @@ class _NodeBuilder:
         variable = self.variable
         if isinstance(definition, syntax.Decision):
             return [Case(Choice(line.discrete_refs(definition.sees, "seen by a decision")))]
-        if variable.role is Role.DECISION:
-            hint = "`solve` chooses it. Remove this line, or the line that makes it a decision."
-            raise error(f"`{variable.name}` is a decision, so it cannot be defined twice", definition.target.span, hint)
         side = RightSide(line, self.shapes, axes_of(variable))
         lowering = Lowering(side, variable, definition.span, self._own_steps, self.auxiliaries)
         if isinstance(definition, syntax.Logical):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Container
-from dataclasses import replace
 
 import numpy as np
 
@@ -35,7 +34,7 @@ def check_prior(statement: syntax.Prior, parameter: Parameter, unordered: Contai
             variance = reader.read(spread) ** (2 if deviation else 1)
         if not np.isfinite(variance).all() or not variance.all():
             raise error(f"the variance of {what} is out of range", spread.span, "Write a less extreme number.")
-        return Prior(family, (replace(reader, rule=None).read(mean), np.asarray(variance)), statement.span)
+        return Prior(family, (reader._replace(rule=None).read(mean), np.asarray(variance)), statement.span)
     if call.keywords or len(call.arguments) != len(_FORMS[family]):
         message = f"`{family}` takes {counted(len(_FORMS[family]), 'argument')}, without names"
         raise error(message, call.span, f"Write {_form(family)}.")
@@ -43,13 +42,13 @@ def check_prior(statement: syntax.Prior, parameter: Parameter, unordered: Contai
         return Prior(family, (_read_for_every_index(reader, call.arguments[0]),), statement.span)
     if family != "InvWishart":
         return Prior(family, tuple(map(reader.read, call.arguments)), statement.span)
-    df = replace(reader, own_axes=()).read(call.arguments[0])
+    df = reader._replace(own_axes=()).read(call.arguments[0])
     if not parameter.own_axes:  # in one dimension it is an inverse gamma
         return Prior("InvGamma", (np.asarray(df / 2), np.asarray(reader.read(call.arguments[1]) / 2)), statement.span)
     if (df <= (least := parameter.shape[-1] - 1)).any():
         message = f"`df` must be above {least} for a covariance of {least + 1} components"
         raise error(message, call.arguments[0].span, f"Write {least + 3} for a weak prior.")
-    scale = _read_for_every_index(replace(reader, rule=_scale_matrix, entrywise=False), call.arguments[1])
+    scale = _read_for_every_index(reader._replace(rule=_scale_matrix, entrywise=False), call.arguments[1])
     return Prior(family, (df, scale), statement.span)
 
 
@@ -88,7 +87,7 @@ def _read_for_every_index(reader: Reader, node: syntax.Expression) -> Floats:
     if _depth(node) != len(reader.own_axes):
         return reader.read(node)
     shape = [len(axis.labels) for axis in reader.indexes + reader.own_axes]
-    return np.broadcast_to(replace(reader, indexes=()).read(node), shape).copy()
+    return np.broadcast_to(reader._replace(indexes=()).read(node), shape).copy()
 
 
 def _depth(node: syntax.Expression) -> int:

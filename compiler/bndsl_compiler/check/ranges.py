@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from decimal import Decimal
 
 import numpy as np
 
@@ -51,10 +50,9 @@ def _rounded(node: syntax.Expression, row: Floats, total: float) -> bool:
 
 def _half_unit(text: str) -> float:
     """How far rounding may have moved a number. A plain 0 is exact, and 0.5 is read as 0.50."""
-    if float(text) == 0:
-        decimals = len(text.partition(".")[2])
-        return 0.5 * 10.0**-decimals if decimals >= 2 else 0.0
-    return 0.5 * 10.0 ** min(int(Decimal(text).as_tuple().exponent), -2)
+    digits, _, power = text.lower().partition("e")
+    decimals = len(digits.partition(".")[2]) - float(power or 0)
+    return 0.0 if float(text) == 0 and decimals < 2 else 0.5 * 10.0 ** -max(decimals, 2)
 
 
 def chance(number: Floats, node: syntax.Expression, what: str) -> Floats:

@@ -62,7 +62,7 @@ def _random(command: syntax.Command, network: Network) -> steps.RandomStep:
 def _simulate(command: syntax.Command, network: Network) -> steps.SimulateStep:
     parts = Parts.of(command, options=("length",), evidence=True)
     noun = f"the number of {'sequences' if network.dynamic else 'rows'}"
-    count, length = whole_number(parts.exactly_one(noun), noun), parts.count("length") or network.horizon or 0
+    count, length = whole_number(parts.exactly_one(noun), noun), parts.integer("length") or network.horizon or 0
     if network.dynamic and not length:
         hint = f"Write `simulate {count}, length = 100`, or `simulate 1, length = {count}` for one sequence."
         raise error("`simulate` needs the length of the sequences of a dynamic network", None, hint)
@@ -78,8 +78,8 @@ def _learn(command: syntax.Command, network: Network) -> steps.LearnStep:
     tolerance = constant(parts.options["tolerance"]) if "tolerance" in parts.options else usual.tolerance
     if tolerance < 0:
         raise error("`tolerance` cannot be negative", parts.options["tolerance"].span, "Write 0 or more.")
-    iterations = parts.count("iterations") or usual.iterations
-    return steps.LearnStep(steps.LearnOptions(iterations, parts.count("restarts"), tolerance))
+    iterations = parts.integer("iterations") or usual.iterations
+    return steps.LearnStep(steps.LearnOptions(iterations, parts.integer("restarts"), tolerance))
 
 
 def _score(command: syntax.Command, network: Network) -> steps.ScoreStep:
@@ -89,7 +89,7 @@ def _score(command: syntax.Command, network: Network) -> steps.ScoreStep:
     if wanted and (place := wanted[0].place).variable.hidden:
         hint = "Name a variable that has a column in the data."
         raise error(f"`{place.variable.name}` is hidden, so its predictions cannot be scored", place.span, hint)
-    return steps.ScoreStep(parts.count("folds", least=2), *plain_targets(network, "score", wanted))
+    return steps.ScoreStep(parts.integer("folds", least=2), *plain_targets(network, "score", wanted))
 
 
 def _query(command: syntax.Command, network: Network) -> steps.QueryStep:
@@ -104,14 +104,14 @@ def _series(command: syntax.Command, network: Network) -> steps.SeriesStep:
     parts = Parts.of(command, ("horizon",), ("with",)) if kind == "forecast" else Parts.of(command)
     _require_time(network, kind)
     targets = plain_targets(network, kind, gather(lambda node: read_target(node, network), parts.arguments))
-    horizon = (parts.count("horizon") or network.horizon or 1) if kind == "forecast" else 0
+    horizon = (parts.integer("horizon") or network.horizon or 1) if kind == "forecast" else 0
     return steps.SeriesStep(cast(Any, kind), targets, horizon, _interval(parts))
 
 
 def _solve(command: syntax.Command, network: Network) -> steps.SolveStep:
     parts = Parts.of(command, options=("budget",))
     parts.at_most(0)
-    return steps.SolveStep(parts.count("budget"), decision_length(network, "solve"))
+    return steps.SolveStep(parts.integer("budget"), decision_length(network, "solve"))
 
 
 def decision_length(network: Network, keyword: str) -> int:

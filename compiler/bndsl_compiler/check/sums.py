@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from bndsl_compiler.check.constants import FUNCTIONS, calculate, constant, finite, only_argument, unknown_function
 from bndsl_compiler.check.faults import gather, quoted
@@ -17,8 +17,7 @@ from bndsl_grammar.spans import Span
 _MOST_SUMMANDS = 100_000
 
 
-@dataclass(frozen=True, slots=True)
-class Coefficient:
+class Coefficient(NamedTuple):
     """A parameter's name, or a list or map written in place, with its indexes."""
 
     value: str | syntax.Expression
@@ -28,8 +27,7 @@ class Coefficient:
     follows_parent: bool = False  # written `X·W`
 
 
-@dataclass(frozen=True, slots=True)
-class Summand:
+class Summand(NamedTuple):
     span: Span
     scale: float = 1.0
     coefficient: Coefficient | None = None
@@ -79,7 +77,7 @@ def squared(summand: Summand, span: Span) -> Summand:
     return Summand(
         span,
         finite(summand.scale * summand.scale, span),
-        coefficient and replace(coefficient, squared=True),
+        coefficient and coefficient._replace(squared=True),
         factors=() if factor is None else (Operation("^", (factor, 2.0)),),
     )
 
@@ -127,7 +125,7 @@ def _of_known(known: Known, span: Span) -> Summand:
 
 
 def _negated(summands: list[Summand]) -> list[Summand]:
-    return [replace(summand, scale=-summand.scale) for summand in summands]
+    return [summand._replace(scale=-summand.scale) for summand in summands]
 
 
 def _product(node: syntax.Product, line: Line) -> list[Summand]:
@@ -146,8 +144,8 @@ def _product(node: syntax.Product, line: Line) -> list[Summand]:
 
 def _divided(summand: Summand, divisor: Known, span: Span) -> Summand:
     if isinstance(divisor, float):
-        return replace(summand, span=span, scale=calculate("/", (summand.scale, divisor), span))
-    return replace(summand, span=span, factors=(*summand.factors, Operation("/", (1.0, divisor))))
+        return summand._replace(span=span, scale=calculate("/", (summand.scale, divisor), span))
+    return summand._replace(span=span, factors=(*summand.factors, Operation("/", (1.0, divisor))))
 
 
 def _times(left: Summand, right: Summand, span: Span, line: Line) -> Summand:
@@ -157,7 +155,7 @@ def _times(left: Summand, right: Summand, span: Span, line: Line) -> Summand:
         raise _not_linear(span)
     coefficient = left.coefficient or right.coefficient
     if left.parent and right.coefficient:
-        coefficient = replace(right.coefficient, follows_parent=True)
+        coefficient = right.coefficient._replace(follows_parent=True)
     scale = finite(left.scale * right.scale, span)
     return Summand(span, scale, coefficient, left.parent or right.parent, left.factors + right.factors)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,7 @@ Nested = syntax.List | syntax.NumberList | syntax.Map
 Rule = Callable[[Floats, syntax.Expression, str], Floats]
 
 
-@dataclass(frozen=True)
-class Reader:
+class Reader(NamedTuple):
     what: str  # how messages call the value
     indexes: tuple[Axis, ...] = ()
     own_axes: tuple[Axis, ...] = ()
