@@ -9,7 +9,6 @@ import numpy as np
 from scipy import special
 
 from bndsl_compiler.exact.learning.tables import from_table_rows
-from bndsl_compiler.exact.learning.variances import from_covariances
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure
 
 _TAILS = (0.025, 0.975)
@@ -66,7 +65,7 @@ class InverseWisharts:
     scale: Floats  # (cells, size, size)
 
     def marginals(self) -> Marginals:
-        power = 0.5 if self.parameter.kind is Kind.DEVIATION else 1.0
+        power = self._power
         a, b = self.dof / 2, self.scale.diagonal(axis1=1, axis2=2) / 2
         mean, square = (np.where(a > p, b**p * special.poch(a, -p), np.nan) for p in (power, 2 * power))
         found = [mean, mean / np.sqrt(a - 2) if power == 1 else np.sqrt(square - mean**2)]
@@ -101,7 +100,13 @@ class InverseWisharts:
 
     def values(self, roots: Floats) -> Floats:
         matrices = np.where(np.isnan(self.dof)[..., None], self.given, roots @ roots.mT)
-        return np.stack([from_covariances(self.parameter, matrix) for matrix in matrices])
+        if len(self.parameter.own_axes) < 2:
+            matrices = matrices.diagonal(axis1=-2, axis2=-1) ** self._power
+        return matrices.reshape(len(roots), *self.parameter.shape)
+
+    @property
+    def _power(self) -> float:
+        return 0.5 if self.parameter.kind is Kind.DEVIATION else 1.0
 
 
 def student_marginals(centre: Floats, scale: Floats, dof: Floats) -> Marginals:

@@ -1,0 +1,49 @@
+"""Summaries of a posterior, and the exact one's. Needs no JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.rows import Rows
+
+SUMMARY_KEYS = ("mean", "sd", "lower", "upper")
+
+
+class Summary(Protocol):
+    """Of one parameter, in its shape, with a 95% interval. NaN where there is no such number."""
+
+    @property
+    def mean(self) -> Floats: ...
+    @property
+    def sd(self) -> Floats: ...
+    @property
+    def lower(self) -> Floats: ...
+    @property
+    def upper(self) -> Floats: ...
+
+
+def exact_posterior_summary(network: Network, rows: Rows, fit: Fit) -> dict[str, Any] | None:
+    """As strict JSON; None where the posterior has no closed form."""
+    from bndsl_compiler.exact.learning.conjugate import conjugate_posterior
+
+    posterior = conjugate_posterior(network, rows, fit)
+    return summary_json(network, posterior.marginals()) if posterior else None
+
+
+def summary_json(network: Network, summaries: Mapping[str, Summary]) -> dict[str, Any]:
+    return {
+        name: {key: strict(getattr(summaries[name], key)) for key in SUMMARY_KEYS}
+        for name in network.parameters
+        if name in summaries
+    }
+
+
+def strict(numbers: Floats | float) -> Any:
+    """Nested lists, with null for what is not finite."""
+    return np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()

@@ -1,0 +1,77 @@
+"""A sampled posterior as numbers for the terminal and for JSON."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpyro.diagnostics import split_gelman_rubin
+
+from bndsl.steps.learning import entry_label
+from bndsl.verdict.learning_exact import SUMMARY_KEYS, Summary
+from bndsl.verdict.record import Estimate
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure
+
+_QUANTITIES = dict(zip(SUMMARY_KEYS, ("mean", "sd", "2.5%", "97.5%"), strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Sampled:
+    """A `Summary` from draws."""
+
+    mean: Floats
+    sd: Floats
+    lower: Floats
+    upper: Floats
+    rhat: Floats
+    errors: Mapping[str, Floats]  # the standard error of each of the first four
+
+
+@np.errstate(all="ignore")
+def summarise(draws: Floats, hidden: Flags | bool = False) -> Sampled:
+    """From (chains, draws, *shape). Entries that are `hidden`, or that never move, get NaN."""
+
+    def statistics(axis: int | tuple[int, ...]) -> list[Floats]:
+        return [draws.mean(axis=axis), draws.std(axis=axis), *np.quantile(draws, (0.025, 0.975), axis=axis)]
+
+    blank = np.where(hidden | (np.ptp(draws, axis=(0, 1)) == 0), np.nan, 0.0)
+    errors = (by_chain.std(axis=0, ddof=1) / math.sqrt(len(draws)) for by_chain in statistics(1))
+    rhat = split_gelman_rubin(draws) if draws.shape[1] >= 4 else blank + np.nan
+    mean, sd, lower, upper = (array + blank for array in statistics((0, 1)))
+    return Sampled(mean, sd, lower, upper, rhat + blank, dict(zip(SUMMARY_KEYS, errors, strict=True)))
+
+
+def distinct_entries(parameter: Parameter) -> Flags:
+    """Leaves out what only repeats another entry: tied cells, a covariance's lower half, a sphere's other axes."""
+    places = np.indices(parameter.shape)
+    own = places[len(parameter.indexes) :]
+    distinct = ~places[: len(parameter.indexes) * parameter.tied].any(axis=0)
+    if parameter.structure is Structure.SPHERICAL:
+        return np.asarray(distinct & ~own.any(axis=0))
+    if parameter.kind is Kind.VARIANCE and len(own) == 2:
+        return np.asarray(distinct & (own[0] <= own[1]))
+    return np.asarray(distinct)
+
+
+def estimates(
+    network: Network, sampled: Mapping[str, Sampled], exact: Mapping[str, Summary]
+) -> dict[tuple[str, str], Estimate]:
+    found = {}
+    for name, summary in sampled.items():
+        parameter = network.parameters[name]
+        for index in map(tuple, np.argwhere(distinct_entries(parameter) & np.isfinite(summary.mean))):
+            for key, quantity in _QUANTITIES.items():
+                found[entry_label(parameter, index), quantity] = Estimate(
+                    value=float(getattr(summary, key)[index]),
+                    se=float(summary.errors[key][index]),
+                    exact=_finite(getattr(exact[name], key)[index]) if name in exact else None,
+                    rhat=_finite(summary.rhat[index]),
+                )
+    return found
+
+
+def _finite(number: float) -> float | None:
+    return float(number) if math.isfinite(number) else None

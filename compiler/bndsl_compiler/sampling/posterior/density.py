@@ -1,0 +1,126 @@
+"""The objective of learning and the log posterior, as functions of one vector of unconstrained coordinates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
+from bndsl_compiler.sampling.posterior.charts import chart_of
+from bndsl_compiler.sampling.posterior.compiling import compiled
+from bndsl_compiler.sampling.posterior.likelihood import Summand, independent_groups
+from bndsl_compiler.sampling.posterior.priors import log_prior, penalties
+
+
+class Derivatives(NamedTuple):
+    value: float
+    gradient: Floats
+    bend: Floats  # minus the Hessian, times a direction
+
+
+class Density:
+    """Over the parameters that the summands read. The origin is `parameters`; only `moving` entries leave it."""
+
+    def __init__(
+        self,
+        network: Network,
+        parameters: Parameters,
+        summands: Sequence[Summand],
+        moving: Mapping[str, Flags],
+        weak_priors: Mapping[str, Prior],
+    ) -> None:
+        self.network, self.summands, self.weak_priors, self.moving = network, summands, weak_priors, moving
+        read = frozenset().union(*(summand.parameters for summand in summands))
+        self.origin = {name: np.asarray(parameters[name], float) for name in network.parameters if name in read}
+        self.charts = {
+            name: chart
+            for name, value in self.origin.items()
+            if moving[name].any()
+            and (chart := chart_of(network.parameters[name], *(self._one(name, a) for a in (value, moving[name])))).size
+        }
+        ends = np.cumsum([0, *(chart.size for chart in self.charts.values())])
+        self.places = {name: np.arange(*ends[k : k + 2]) for k, name in enumerate(self.charts)}
+        self.size = int(ends[-1])
+        self.data = jax.device_put([summand.data for summand in summands])
+        self.work = sum(summand.work for summand in summands)
+        self._derivatives = compiled(self._differentiate, self.work * self.size)
+        self._values = compiled(jax.vmap(lambda point: self._unpack(point)[0]), 0)
+
+    def log_density(self, point: Array, data: list[object], posterior: Array | float) -> Array:
+        """The objective where `posterior` is 0, and the log posterior of the coordinates where it is 1."""
+        moved, log_jacobian = self._unpack(point)
+        values = {name: jnp.asarray(value) for name, value in self.origin.items()} | moved
+        total, each_row = posterior * log_jacobian, {}
+        for name, value in moved.items():
+            parameter = self.network.parameters[name]
+            if prior := parameter.prior or self.weak_priors.get(name):
+                total += (1 if parameter.prior else posterior) * log_prior(parameter, prior, value, self.moving[name])
+            if parameter.regularizer:
+                loss, once = penalties(parameter, value)
+                each_row[name], total = (1 - posterior) * loss, total - (1 - posterior) * once
+        return total + sum(s.evaluate(values, each_row, own) for s, own in zip(self.summands, data, strict=True))
+
+    def derivatives(self, point: Floats, direction: Floats | None = None, *, posterior: bool) -> Derivatives:
+        direction = np.zeros(self.size) if direction is None else direction
+        value, gradient, bend = self._derivatives(point, direction, self.data, np.float64(posterior))
+        return Derivatives(float(value), np.asarray(gradient), np.asarray(bend))
+
+    def values(self, points: Floats) -> dict[str, Floats]:
+        """Of the parameters that move, for points of the shape (..., size)."""
+        flat = points.reshape(-1, self.size)
+        # Batches of one size, so that this compiles once.
+        batches = np.resize(flat, (-(-len(flat) // 512), 512, self.size))
+        found = [self._values(batch) for batch in batches]
+        return {
+            name: np.concatenate([batch[name] for batch in found])[: len(flat)].reshape(
+                points.shape[:-1] + self.origin[name].shape
+            )
+            for name in self.charts
+        }
+
+    def points(self, values: Parameters) -> Floats:
+        """The inverse of `values`, for one first axis of draws."""
+        return np.hstack([chart.point(self._one(name, values[name], 1)) for name, chart in self.charts.items()])
+
+    def blocks(self) -> list[Ints]:
+        """Sets of coordinates that no term of the density joins."""
+        groups = independent_groups(self.summands, self.charts)
+        read = [frozenset().union(*(summand.parameters for summand in group)) for group in groups]
+        blocks = [[place for name, place in self.places.items() if name in names] for names in read]
+        return [np.concatenate(block) for block in blocks if block]
+
+    @property
+    def logs(self) -> Flags:
+        return np.concatenate([chart.logs for chart in self.charts.values()])
+
+    @property
+    def inward(self) -> Floats:
+        return np.concatenate([chart.inward for chart in self.charts.values()])
+
+    @property
+    def chances(self) -> Flags:
+        """The coordinates of probabilities, whose prior is always proper."""
+        kinds = [self.network.parameters[name].kind in (Kind.PROBABILITIES, Kind.CHANCE) for name in self.charts]
+        return np.repeat(kinds, [chart.size for chart in self.charts.values()])
+
+    def _one(self, name: str, array: np.ndarray, leading: int = 0) -> np.ndarray:
+        """Of a tied parameter, its first index."""
+        parameter = self.network.parameters[name]
+        return np.asarray(array[(slice(None),) * leading + (0,) * len(parameter.indexes) * parameter.tied])
+
+    def _unpack(self, point: Array) -> tuple[dict[str, Array], Array]:
+        pieces = jnp.split(point, [place[0] for place in self.places.values()][1:])
+        found = {name: chart.value(piece) for (name, chart), piece in zip(self.charts.items(), pieces, strict=True)}
+        values = {name: jnp.broadcast_to(value, self.origin[name].shape) for name, (value, _) in found.items()}
+        return values, jnp.asarray(sum(log_jacobian for _, log_jacobian in found.values()))
+
+    def _differentiate(self, point: Array, direction: Array, data: list[object], posterior: Array) -> tuple[Array, ...]:
+        function = jax.value_and_grad(lambda point: self.log_density(point, data, posterior))
+        (value, gradient), (_, change) = jax.jvp(function, (point,), (direction,))
+        return value, gradient, -change

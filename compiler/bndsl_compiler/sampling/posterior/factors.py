@@ -1,0 +1,116 @@
+"""The log density of a few nodes in one row, read from the NumPyro model that is generated for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import reduce
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bndsl_compiler.ir.network import Case, Gaussian, Network, Role, case_parameters
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.sampling.gaussians import assign, condition, from_noise
+from bndsl_compiler.sampling.loading import model_function
+from bndsl_compiler.sampling.posterior.parts import Factor
+
+Arrays = Mapping[str, Array]
+
+IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
+POINT_MASS = 1e6  # the log density of a hit on a point mass, which outweighs any other; it is taken off again
+
+
+class Row(NamedTuple):
+    values: Arrays  # of the factor's nodes and parents
+    seen: Arrays  # the components of each Gaussian node, if any row has them
+    informed: Arrays  # for each penalised node, whether its penalty counts
+
+
+# From the parameters, the penalties and a row.
+LogFactor = Callable[[Arrays, Arrays, Row], Array]
+
+
+def log_factor(network: Network, parameters: Parameters, factor: Factor) -> LogFactor:
+    """Gaussian components that are not seen are integrated out."""
+    piece = _piece(network, factor)
+    model = model_function(piece, parameters)
+
+    def evaluate(values: Arrays, penalties: Arrays, row: Row) -> Array:
+        def run(choose: Callable[[str, Any], Array]) -> None:
+            inputs = {name: _as_input(piece, name, row.values[name]) for name in factor.parents}
+            with assign(choose):
+                model(inputs, {name: values[name] for name in piece.parameters})
+
+        if piece.variables[factor.nodes[0]].discrete:
+            return _log_chance(run, row)
+        penalised = (name for name in factor.nodes if name in row.informed)
+        lost = sum(row.informed[name] * _penalty(piece.nodes[name], penalties, row.values) for name in penalised)
+        return _log_density(piece, run, row) - lost
+
+    return evaluate
+
+
+def _piece(network: Network, factor: Factor) -> Network:
+    """The factor's nodes alone, with their parents as inputs."""
+    nodes = {name: network.nodes[name] for name in factor.nodes}
+    inputs = {name: replace(network.variables[name], role=Role.INPUT, hidden=False) for name in factor.parents}
+    used = (name for cases in nodes.values() for case in cases for name in case_parameters(case))
+    declared = {name: replace(network.parameters[name], prior=None) for name in used}
+    return Network(inputs | {name: network.variables[name] for name in nodes}, nodes, declared)
+
+
+def _as_input(network: Network, name: str, value: Array) -> Array:
+    return value if network.variables[name].components else value.reshape(())
+
+
+def _log_chance(run: Callable[..., None], row: Row) -> Array:
+    chances = []
+
+    def choose(name: str, distribution: Any) -> Array:
+        chances.append(jnp.where(np.arange(distribution.probs.shape[-1]) == row.values[name], distribution.probs, 0))
+        return row.values[name]
+
+    run(choose)
+    chance = chances[0].sum()
+    return jnp.where(chance == 0, IMPOSSIBLE, jnp.log(jnp.where(chance == 0, 1, chance)))
+
+
+def _log_density(piece: Network, run: Callable[..., None], row: Row) -> Array:
+    ends = dict(zip(piece.nodes, np.cumsum([piece.variables[name].size for name in piece.nodes]), strict=True))
+    places = {name: np.arange(end - piece.variables[name].size, end) for name, end in ends.items()}
+    observed = [name for name in piece.nodes if name in row.seen]
+    if not observed:
+        return jnp.zeros(())
+
+    def outcomes(noise: Array) -> tuple[Array, Array]:
+        found = {}
+
+        def choose(name: str, distribution: Any) -> Array:
+            found[name] = from_noise(distribution, noise[places[name][0] : ends[name]])
+            return found[name]
+
+        run(choose)
+        return (jnp.hstack([found[name] for name in observed]),) * 2
+
+    slopes, means = jax.jacfwd(outcomes, has_aux=True)(jnp.zeros(max(ends.values())))
+    own = jnp.stack([slopes[k, place] for k, place in enumerate(np.concatenate([places[n] for n in observed]))])
+    values, seen = (jnp.hstack([columns[name] for name in observed]) for columns in (row.values, row.seen))
+    given = condition(means, slopes, own, values, seen)
+    return jnp.where(given.misses > 0, IMPOSSIBLE, given.log_density + POINT_MASS * (seen.sum() - given.densities))
+
+
+def _penalty(cases: tuple[Case, ...], penalties: Arrays, states: Arrays) -> Array:
+    """That of the variance which the first case that holds uses."""
+    chosen = jnp.zeros(())
+    for case in reversed(cases):
+        assert isinstance(case.distribution, Gaussian)
+        noise = case.distribution.noise
+        table = penalties.get(noise.parameter)
+        penalty = 0.0 if table is None else table[tuple(states[ref.name] for ref in noise.indexes)]
+        holds = (jnp.isin(states[condition.ref.name], np.array(condition.states)) for condition in case.guard)
+        chosen = jnp.where(reduce(jnp.logical_and, holds, jnp.array(True)), penalty, chosen)
+    return chosen

@@ -1,0 +1,66 @@
+"""Log priors up to a constant, and the penalties of `regularize`."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Prior, Structure
+from bndsl_compiler.sampling.generator.helpers import cholesky
+
+
+def log_prior(parameter: Parameter, prior: Prior, value: Array, moving: Flags) -> Array:
+    """Of the entries that move, as a density of chances, coefficients or variances. A tied value counts once."""
+    first = (0,) * len(parameter.indexes) if parameter.tied else ()
+    value, moving = value[first], np.asarray(moving[first])
+    a, b = (np.asarray(prior.arguments[place][first]) for place in (0, -1))
+    if prior.family == "InvWishart":
+        return _inverse_wishart(value, a, b, moving.any(axis=(-2, -1)))
+    if prior.family == "InvGamma":
+        variance, a, b, moving = (_diagonal(parameter, array) for array in (value, a, b, moving))
+        variance = jnp.where(moving, variance**2 if parameter.kind is Kind.DEVIATION else variance, 1)
+        terms = -(a + 1) * jnp.log(variance) - np.where(moving, b, 0) / variance
+        return terms.sum() / (
+            terms.shape[-1] if parameter.structure is Structure.SPHERICAL and parameter.own_axes else 1
+        )
+    if prior.family == "N":
+        return -(moving * (value - a) ** 2 / np.where(moving, 2 * b, 1)).sum()
+    total = ((a - 1) * jnp.log(jnp.where(moving & (a != 1), value, 1))).sum()
+    if prior.family == "Beta":
+        total += ((b - 1) * jnp.log(jnp.where(moving & (b != 1), 1 - value, 1))).sum()
+    return total
+
+
+def penalties(parameter: Parameter, value: Array) -> tuple[Array, Array]:
+    """What each row loses, in the shape of the indexes, and what the objective loses once."""
+    assert parameter.regularizer
+    if len(parameter.own_axes) == 2:
+        log_determinant, trace = _spread(value, np.eye(value.shape[-1]))
+    else:
+        variance, own = (
+            value**2 if parameter.kind is Kind.DEVIATION else value,
+            tuple(range(-len(parameter.own_axes), 0)),
+        )
+        log_determinant, trace = jnp.log(variance).sum(axis=own), (1 / variance).sum(axis=own)
+    each_row = parameter.regularizer.weight * trace / 2
+    once = (log_determinant / 2 + each_row)[(0,) * len(parameter.indexes) if parameter.tied else ()].sum()
+    return each_row, once * parameter.regularizer.entropic
+
+
+def _diagonal(parameter: Parameter, array: Array | Floats | Flags) -> Array:
+    return array.diagonal(axis1=-2, axis2=-1) if len(parameter.own_axes) == 2 else array
+
+
+def _inverse_wishart(value: Array, df: Floats, scale: Floats, moving: Flags) -> Array:
+    size = value.shape[-1]
+    log_determinant, trace = _spread(jnp.where(moving[..., None, None], value, np.eye(size)), scale)
+    return -(moving * ((df + size + 1) * log_determinant + trace)).sum() / 2
+
+
+def _spread(cov: Array, scale: Floats) -> tuple[Array, Array]:
+    """log|cov| and tr(cov⁻¹·scale)."""
+    log_determinant = 2 * jnp.log(cholesky(cov).diagonal(axis1=-2, axis2=-1)).sum(axis=-1)
+    if not scale.any():
+        return log_determinant, jnp.zeros_like(log_determinant)
+    return log_determinant, (jnp.linalg.inv(cov) * scale).sum(axis=(-2, -1))

@@ -1,0 +1,80 @@
+"""The states of a hidden variable can swap names without changing the likelihood. This names them as the fit does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from scipy.optimize import linear_sum_assignment
+
+from bndsl_compiler.ir.network import Bernoulli, Network
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+
+
+def relabelled(
+    network: Network, fitted: Parameters, draws: Parameters, spreads: Parameters, loglik: Callable[[Parameters], float]
+) -> dict[str, Floats]:
+    """`draws` has one first axis. `spreads` are the entries' standard deviations within one labelling."""
+    draws = {name: values.copy() for name, values in draws.items()}
+    for variable in network.variables.values():
+        if not (variable.hidden and variable.discrete):
+            continue
+        distances = _distances(network, variable.name, fitted, draws, spreads)
+        if distances is None:
+            continue
+        swapped = np.flatnonzero((distances.argmin(axis=-1) != np.arange(variable.size)).any(axis=-1))
+        if len(swapped) and _exchangeable(network, variable.name, fitted, loglik):
+            for draw in swapped:
+                order = linear_sum_assignment(distances[draw])[1]
+                for name, values in draws.items():
+                    values[draw] = _permuted(network, name, values[draw], variable.name, order)
+    return draws
+
+
+def _axes(network: Network, name: str, variable: str) -> list[int]:
+    return [place for place, axis in enumerate(network.parameters[name].axes) if axis.variable == variable]
+
+
+def _distances(
+    network: Network, variable: str, fitted: Parameters, draws: Parameters, spreads: Parameters
+) -> Floats | None:
+    """(draws, the fit's states, the draw's states)."""
+    total = None
+    for name, values in draws.items():
+        if len(axes := _axes(network, name, variable)) == 1 and network.parameters[name].anchored is None:
+            size = network.variables[variable].size
+            centres, scales = (np.moveaxis(array[name], axes[0], 0).reshape(size, -1) for array in (fitted, spreads))
+            drawn = np.moveaxis(values, 1 + axes[0], 1).reshape(len(values), size, -1)
+            precision = np.divide(1, scale := scales.mean(axis=0) ** 2, out=np.zeros_like(scale), where=scale > 0)
+            distances = np.stack([(drawn - centre) ** 2 @ precision for centre in centres], axis=1)
+            total = distances if total is None else total + distances
+    return total
+
+
+def _exchangeable(network: Network, variable: str, fitted: Parameters, loglik: Callable[[Parameters], float]) -> bool:
+    """Tries a swap and a rotation, of which every other order is made. Known values and priors must not mind."""
+    states = np.arange(network.variables[variable].size)
+    for order in (np.roll(states, 1), np.concatenate([[1, 0], states[2:]])):
+        moved = {name: _permuted(network, name, value, variable, order) for name, value in fitted.items()}
+        for name, parameter in network.parameters.items():
+            arguments = parameter.prior.arguments if parameter.prior else ()
+            if not np.array_equal(moved[name][~parameter.free], fitted[name][~parameter.free], equal_nan=True) or any(
+                np.ptp(argument, axis=axis).any()
+                for argument in arguments
+                for axis in _axes(network, name, variable)
+                if axis < argument.ndim
+            ):
+                return False
+        if not np.isclose(loglik(moved), loglik(fitted), rtol=1e-9):
+            return False
+    return True
+
+
+def _permuted(network: Network, name: str, value: Floats, variable: str, order: Ints) -> Floats:
+    for axis in _axes(network, name, variable):
+        value = value.take(order, axis)
+        if network.parameters[name].anchored is not None and axis >= len(network.parameters[name].indexes):
+            value = value - value.take([0], axis)  # a gate's first state is held at 0
+    own = (case.distribution for case in network.nodes[variable])
+    flips = order[0] == 1 and any(isinstance(d, Bernoulli) and d.parameter == name for d in own)
+    return np.asarray(1 - value if flips else value)
