@@ -76,10 +76,11 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
     _note_inputs_in_time(tree, notes)
     assignments = (statement for statement in tree.statements if isinstance(statement, syntax.Assignment))
     values = {line.target.text: line.value for line in assignments if isinstance(line.target, syntax.Name)}
+    undeclared = Speller([name for name, note in notes.items() if note.definitions and not note.domain])
     for name, note in notes.items():
         if name not in scope.doubtful:
             with faults.noted():
-                variable = _variable(name, note, scope)
+                variable = _variable(name, note, scope, undeclared)
                 if variable.states == ():
                     scope.unordered.add(name)
                     variable = _with_found_states(variable, _keys_of_values(note, values) or data_states.get(name, ()))
@@ -152,13 +153,15 @@ def _note_inputs_in_time(tree: syntax.File, notes: dict[str, _Notes]) -> None:
                     inputs[node.base.text].dynamic = True
 
 
-def _variable(name: str, note: _Notes, scope: Scope) -> Variable:
+def _variable(name: str, note: _Notes, scope: Scope, undeclared: Speller) -> Variable:
     role = Role.INPUT if note.modifier == "input" else Role.CHANCE
     if role is Role.INPUT and note.definitions:
         hint = "An input is always given. Remove this line, or remove `input`."
         raise error(f"`{name}` is an input, so it cannot have a distribution", note.definitions[0].target.span, hint)
     if role is Role.CHANCE and not note.definitions and name not in scope.excused:
         hint = f"Add a line `{name} ~ …`, or write `input {name}` if it is always given."
+        if slip := undeclared.slip_for(name):
+            hint = f"Is `{slip}` a slip for it? {hint}"
         raise error(f"`{name}` is declared but has no distribution", note.span, hint)
     families = gather(_family, note.definitions)
     if "decision" in families:

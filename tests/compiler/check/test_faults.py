@@ -19,6 +19,7 @@ DECLARATIONS = [
     ("K : «1..1000000000»; K ~ Cat(p)", "1,000,000,000 states … 100,000"),
     ("X : «real[10001]»; X ~ N(0, 1)", "10,001 components … 10,000"),
     ("«A» : {x, y}; B ~ N(m[A], 1)", "no distribution … input A"),
+    ("«Alarm» : {on, off}; Alram ~ Bernoulli(p)", "`Alram` a slip"),
     ("input X; «X» ~ N(0, 1)", "is an input"),
     ("input X; hidden «X»", "both"),
     ("hidden «K»; K ~ Cat(p)", "hidden … states"),
