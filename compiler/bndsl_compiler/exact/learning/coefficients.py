@@ -45,7 +45,7 @@ Part = Regression | Softmax | NormalPrior
 @dataclass(frozen=True, slots=True, eq=False)
 class BestCoefficients:
     parameters: Parameters
-    solution: Solution  # of the last solve
+    solution: Solution  # of the first solve
     diverging: Flags  # the unknowns that would grow without end, since a gate's states are separated
 
 
@@ -64,31 +64,39 @@ class Coefficients:
         return self._plan
 
     def best(self, parts: Sequence[Part], parameters: Parameters, rough: bool) -> BestCoefficients:
+        """`rough` stops after one Newton step."""
         plan, gates = self.plan(parts), [part for part in parts if isinstance(part, Softmax)]
-        diverging, stalled = np.zeros(self._unknowns.count, dtype=bool), 0
+        diverging, stalled, solutions = np.zeros(self._unknowns.count, dtype=bool), 0, []
         rows = sum(gate.count.sum() for gate in gates)
         loss = sum(part.loss(parameters) for part in parts) if gates else 0.0
         for _ in range(1 if rough else _NEWTON_STEPS):
-            solution = plan.solve(*zip(*(part.equations(parameters) for part in parts), strict=True))
-            moved = self._moved(parameters, solution.values)
+            solutions.append(plan.solve(*zip(*(part.equations(parameters) for part in parts), strict=True)))
+            moved = self._moved(parameters, solutions[-1].values)
             moves = [np.abs(gate.standardised(moved) - gate.standardised(parameters)) for gate in gates]
             if max((move.max() for move in moves), default=0) < 1e-7:
-                return BestCoefficients(moved, solution, diverging)
-            for halvings in range(1, 60):
-                if (trial := sum(part.loss(moved) for part in parts)) <= loss + 1e-14 * abs(loss):
-                    break
-                moved = self._moved(parameters, solution.values / 2**halvings)
-            else:
+                parameters = moved
                 break
+            last_loss = loss
+            parameters, loss = self._descended(parts, parameters, solutions[-1].values, loss)
             # At a maximum the steps vanish with the gain. Separated states gain ever less from steps of one length.
-            stalled = stalled + 1 if loss - trial < 1e-10 * rows else 0
-            parameters, loss = moved, trial
+            stalled = stalled + 1 if last_loss - loss < 1e-10 * rows else 0
             if stalled == 3:
                 for gate, move in zip(gates, moves, strict=True):
                     slots = gate.design.slots[move.max(axis=2) > 0.05]
                     diverging[slots[slots >= 0]] = True
                 break
-        return BestCoefficients(parameters, solution, diverging)
+        flattened = solutions[-1].undetermined & ~solutions[0].undetermined  # as chances reached 0 or 1
+        return BestCoefficients(parameters, solutions[0], diverging | flattened)
+
+    def _descended(
+        self, parts: Sequence[Part], parameters: Parameters, step: Floats, loss: float
+    ) -> tuple[Parameters, float]:
+        """The step, halved until it does not raise the loss."""
+        for halvings in range(60):
+            moved = self._moved(parameters, step / 2**halvings)
+            if (trial := sum(part.loss(moved) for part in parts)) <= loss + 1e-14 * abs(loss):
+                return moved, trial
+        return parameters, loss
 
     def _moved(self, parameters: Parameters, step: Floats) -> Parameters:
         changes = self._unknowns.spread(step)

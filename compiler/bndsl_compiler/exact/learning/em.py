@@ -78,7 +78,9 @@ class Run:
     def _maximum(self, point: Point) -> Maximum:
         maximiser, distance = self._maximiser, math.inf
         problem = maximiser.problem(point.statistics)
-        maximum = maximiser.step(problem, point.parameters, expected=True, rough=not self._plain)
+        # The first step may move a gate's anchored row to 0, and only a full solve is sure to make up for that.
+        rough = bool(self.trace) and not self._plain
+        maximum = maximiser.step(problem, point.parameters, expected=True, rough=rough)
         if not self.trace:
             faults.check_determined(maximiser.network, problem, maximum)
         for _ in range(_MOST_ALTERNATIONS if self._plain and maximiser.alternates else 0):
@@ -113,7 +115,7 @@ class Run:
 
 
 def _valid(parameter: Parameter, value: Floats, safe: Floats) -> Floats:
-    """The value, drawn back towards a safe one where it is out of range or close to a boundary, which EM never leaves."""
+    """The value, drawn back towards a safe one where it is past or near a boundary, which EM never leaves."""
     if parameter.kind is Kind.COEFFICIENT:
         return value if parameter.anchored is None else np.where(parameter.anchored, safe, value)
     if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):

@@ -55,7 +55,7 @@ def identify_from(network: Network, parameters: Parameters, source: RowSource) -
     maximiser = Maximiser(network, parameters)
 
     def informed(statistics: Statistics) -> Maximum:
-        return maximiser.step(maximiser.problem(statistics), parameters)
+        return maximiser.step(maximiser.problem(statistics), parameters, rough=True)
 
     with np.errstate(all="ignore"):
         complete = source.complete(network)

@@ -6,7 +6,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.design import by_cell
 from bndsl_compiler.exact.learning.layout import Layout
-from bndsl_compiler.ir.network import Bernoulli, Table
+from bndsl_compiler.ir.network import Bernoulli
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter
 from bndsl_grammar.diagnostics import error
 
@@ -29,12 +29,6 @@ def free_states(parameter: Parameter) -> Flags:
 def counts_by_row(layout: Layout, counts: Floats) -> Floats:
     """A case's counts, in the shape of its parameter's `table_rows`."""
     distribution = layout.case.distribution
-    assert isinstance(distribution, Table | Bernoulli)
-    if len(distribution.indexes) >= len(layout.scope):  # one variable fills several indexes
-        axes = [*(layout.scope.index(ref) for ref in distribution.indexes), -1]
-        grid, spread = np.indices(layout.shape, sparse=True), np.zeros([layout.shape[axis] for axis in axes])
-        spread[tuple(grid[axis] for axis in axes)] = counts
-        counts = spread
     rows = counts.reshape(-1, layout.size)
     return rows[:, ::-1] if isinstance(distribution, Bernoulli) and distribution.success == 0 else rows
 
