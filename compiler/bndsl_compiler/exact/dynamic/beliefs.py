@@ -1,0 +1,77 @@
+"""What the engines are asked for, and the one form in which they all answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.slices import Some
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import error
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Belief:
+    """The posterior of some unknowns in some rows: `k` combinations of discrete slots, with a Gaussian for each.
+
+    A row may have several entries, all next to each other. For tables, an entry may be the sum of rows that are alike.
+    """
+
+    names: tuple[str, ...]  # the nodes that it answers for
+    at: Some  # the row of each entry
+    weights: Floats  # (k, entries): the chance, times the row's frequency
+    states: Mapping[Ref, Ints] = field(default_factory=dict)  # each (k, 1) or (1, entries)
+    slots: tuple[Ref, ...] = ()  # the continuous ones
+    mean: Floats = field(default_factory=lambda: np.zeros((1, 0, 1)))  # (k, slots, entries)
+    cov: Floats = field(default_factory=lambda: np.zeros((1, 0, 0, 1)))  # (k, slots, slots, entries or 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    names: frozenset[str] = frozenset()
+    families: bool = False  # each node with its parents, for learning; else the variable alone
+    smooth: bool = True  # given the whole sequence; else given the rows so far
+    mixtures: bool = False  # two moments will not do
+
+
+class Outcome(NamedTuple):
+    logliks: Floats  # of each row, given those before it, less any penalties
+    approximate: str = ""
+
+
+Penalties = Mapping[str, Floats]  # as from `row_penalties`
+Listener = Callable[[Belief], None]
+
+
+class Engine(Protocol):
+    """Planned for one part of a series and one request."""
+
+    def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome: ...
+
+
+def ignore(belief: Belief) -> None:
+    """The listener of a run that asks for no belief."""
+
+
+def frequencies(rows: Rows, at: Some) -> Floats | float:
+    return 1.0 if rows.weights is None else rows.weights[at]
+
+
+def require_possible(logliks: Floats, rows: Rows, first_row: int = 0) -> None:
+    if np.isfinite(logliks).all():
+        return
+    row = int(np.isfinite(logliks).argmin())
+    if np.isnan(logliks[row]):
+        message, hint = (
+            "the model's values grow too large to compute by this row",
+            "Look for a weight above 1 on a lag.",
+        )
+    else:
+        message = "this row is impossible under the model, given the rows before it"
+        hint = "Correct the data, or look for a probability or a variance of 0 that rules it out."
+    raise error(message, hint=hint, place=rows.place(first_row + row))

@@ -1,0 +1,253 @@
+"""Gaussian nodes of one step, as linear functions of the interface and of independent noises."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Penalties, Request
+from bndsl_compiler.exact.dynamic.conditioning import (
+    CERTAIN,
+    ROUNDING,
+    Linear,
+    Update,
+    certain_log_kernel,
+    log_kernel,
+    log_normaliser,
+    on_standard_normals,
+)
+from bndsl_compiler.exact.dynamic.logs import Logs
+from bndsl_compiler.exact.dynamic.parts import handed_on
+from bndsl_compiler.exact.dynamic.scans import product, times
+from bndsl_compiler.exact.dynamic.slices import Phase, Slices, Some, assembled, count_of, some
+from bndsl_compiler.exact.families import States, case_numbers, linear_gaussian
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.ir.network import Gaussian, Ref
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+
+
+class System(NamedTuple):
+    """slots = offset + loadings · (interface, noises). Rows of one *kind* share their loadings."""
+
+    offset: Floats  # (*batch, slots, rows or 1)
+    loadings: Floats  # (*batch, slots, slots, kinds)
+    noisy: Flags  # (*batch, slots, kinds): has noise of its own, whatever else is seen
+    kinds: Ints | None  # None where there is one kind, or one for each row
+    penalty: Floats  # (*batch, rows or 1)
+
+
+class Step(NamedTuple):
+    """A system, by the kinds that also have the same cells empty."""
+
+    loadings: Floats  # of every slot
+    rows: Floats  # of the observations and then of the next interface, as `conditioning.update` takes them
+    tolerances: Floats
+    kinds: Ints | None
+
+
+class Block:
+    """Its slots are the interface, and then every component of its nodes."""
+
+    def __init__(self, slices: Slices, names: Sequence[str], interface: tuple[Ref, ...] = ()) -> None:
+        self.slices, self.names, self.size = slices, tuple(names), len(interface)
+        own = (Ref(name, component=place) for name in names for place in range(slices.size(Ref(name))))
+        self.slots = (*interface, *own)
+        self.places = {slot: place for place, slot in enumerate(self.slots)}
+        self.handed_on = [self.places[slot] for slot in handed_on(interface)]
+        cells = {slot: self._seen(slot) for slot in self.slots[self.size :] if slot.name in slices.seen}
+        cells = {slot: seen for slot, seen in cells.items() if seen.any()}
+        self.observed = [self.places[slot] for slot in cells]
+        shape = len(cells), slices.rows.count
+        self.seen: Flags = np.array(list(cells.values()), dtype=bool).reshape(shape)
+        self.values: Floats = np.array([slices.rows.columns[s.name][s.component] for s in cells]).reshape(shape)
+        self.complete = bool(self.seen.all())
+        self.patterns, self.pattern_of = distinct_columns(self.seen)
+
+    def wanted(self, request: Request) -> list[int]:
+        """The places of the unknown slots that a request is about."""
+        names = request.names.intersection(self.names)
+        read = self.slices.slots_read(names) if request.families else ()
+        own = {slot for slot in self.slots[self.size :] if slot.name in names and slot.name in self.slices.unknown}
+        return [place for place, slot in enumerate(self.slots) if slot in own or slot in read]
+
+    def system(self, parameters: Parameters, penalties: Penalties, unknowns: States, at: Some) -> System:
+        groups = [
+            (places, self._system(phases, reader, parameters, penalties, unknowns, places))
+            for places, reader, phases in self.slices.split(self.names, at)
+        ]
+        if len(groups) == 1:
+            return groups[0][1]
+        count, kinds = count_of(at), None
+        offset = assembled([(places, group.offset) for places, group in groups], count)
+        penalty = assembled([(places, group.penalty) for places, group in groups], count)
+        if all(group.loadings.shape[-1] == 1 for _, group in groups):
+            kinds = np.empty(count, dtype=int)
+            for kind, (places, _) in enumerate(groups):
+                kinds[places] = kind
+            groups, count = [(slice(kind, kind + 1), group) for kind, (_, group) in enumerate(groups)], len(groups)
+        loadings = assembled([(places, group.loadings) for places, group in groups], count)
+        noisy = assembled([(places, group.noisy) for places, group in groups], count) > 0
+        return System(offset, loadings, noisy, kinds, penalty)
+
+    def step(self, system: System, at: Some) -> Step:
+        loadings, noisy, kinds = system.loadings, system.noisy, system.kinds
+        patterns = self.pattern_of[at]
+        if patterns.min() == patterns.max():
+            seen = self.patterns[:, patterns[:1]]
+        elif kinds is None and loadings.shape[-1] > 1:
+            seen = self.seen[:, at]
+        else:
+            pairs, kinds = relabelled(patterns if kinds is None else kinds * self.patterns.shape[1] + patterns)
+            own, patterns = np.divmod(pairs, self.patterns.shape[1])
+            loadings, noisy, seen = loadings[..., own], noisy[..., own], self.patterns[:, patterns]
+        rows = loadings.take(np.array(self.observed + self.handed_on, dtype=int), axis=-3)
+        rows[..., : len(seen), :, :] *= seen[:, None, :]
+        tolerances = np.full((*rows.shape[:-2], rows.shape[-1]), ROUNDING)
+        tolerances[..., : len(seen), :] = np.where(noisy[..., self.observed, :], 0.0, CERTAIN)
+        return Step(loadings, rows, tolerances, kinds)
+
+    def residuals(self, expected: Floats, at: Some) -> Floats:
+        """The observations less their `expected` values; zero for empty cells."""
+        residuals = self.values[:, at] - expected
+        return residuals if self.complete else residuals * self.seen[:, at]
+
+    def weigh(
+        self, system: System, step: Step, update: Update, mean: Floats, at: Some, kinds: Ints | None = None
+    ) -> tuple[Floats, Logs]:
+        """The innovations and the log density, given the interface's mean. `kinds` picks each row's `update`."""
+        expected = system.offset[..., self.observed, :]
+        if self.size:
+            design = some(step.rows[..., : len(self.observed), : self.size, :], step.kinds)
+            expected = expected + times(design, mean)
+        innovations = times(some(update.whitening(), kinds), self.residuals(expected, at))
+        deviations = update.deviations
+        if deviations.all() or not (certain := (some(deviations, kinds) == 0) & self.seen[:, at]).any():
+            logs = log_kernel(innovations)
+        else:
+            magnitudes = np.abs(self.values[:, at]) + np.abs(expected) + np.abs(system.offset[..., self.observed, :])
+            if self.size:  # a mean that should be 0 holds the rounding of earlier rows
+                magnitudes += times(np.abs(design), np.abs(mean)) + 1e-4 * self._largest
+            logs = certain_log_kernel(innovations, certain, times(np.abs(some(update.whitening(), kinds)), magnitudes))
+            innovations = innovations * ~certain
+        constant = some(log_normaliser(deviations), kinds) - system.penalty
+        return innovations, np.add(logs, constant, out=logs if logs.shape[:-1] == constant.shape[:-1] else None)
+
+    def explain(
+        self,
+        places: list[int],
+        system: System,
+        step: Step,
+        update: Update,
+        innovations: Floats,
+        mean: Floats,
+        root: Floats,
+        kinds: Ints | None = None,
+    ) -> Linear:
+        """Some slots, where the interface had this mean and root before the step. `kinds` is as for `weigh`."""
+        loadings, expected = step.loadings[..., places, :, :], system.offset[..., places, :]
+        if self.size:
+            loadings = some(loadings, step.kinds)
+            expected = expected + times(loadings[..., : self.size, :], mean)
+        found = update.explain(on_standard_normals(loadings, root), innovations, kinds)
+        return found._replace(mean=found.mean + expected)
+
+    @cached_property
+    def _largest(self) -> Floats:
+        return np.abs(self.values).max(axis=1, keepdims=True)
+
+    def _seen(self, slot: Ref) -> Flags:
+        seen = self.slices.seen[slot.name][slot.component]
+        return seen if self.slices.network.variables[slot.name].dynamic else seen & (self.slices.timeline.steps == 1)
+
+    def _system(
+        self,
+        phases: Sequence[Phase | None],
+        reader: Reader,
+        parameters: Parameters,
+        penalties: Penalties,
+        unknowns: States,
+        places: Some,
+    ) -> System:
+        nodes, penalty = [], np.zeros(1)
+        for name, phase in zip(self.names, phases, strict=True):
+            if phase:
+                states, needed = (
+                    self.slices.states(phase, reader, unknowns, places),
+                    self.slices.needed[name][reader.at],
+                )
+                node = self._node(phase, reader, parameters, states, needed)
+                nodes.append((self.places[Ref(name, component=0)], *node))
+                if penalties and name in self.slices.counted:
+                    penalty = penalty + _penalty(phase, penalties, states) * self.slices.counted[name][reader.at]
+        count = len(self.slots)
+        *batch, kinds = np.broadcast_shapes((1,), *(a.shape[:-3] + a.shape[-1:] for node in nodes for a in node[3:]))
+        loadings, noisy = np.zeros((*batch, count, count, kinds)), np.zeros((*batch, count, kinds), dtype=bool)
+        loadings[..., range(self.size), range(self.size), :] = 1.0
+        *batch, rows = np.broadcast_shapes(
+            (*batch, kinds), *(node[1].shape[:-2] + node[1].shape[-1:] for node in nodes)
+        )
+        offset = np.zeros((*batch, count, rows))
+        for first, known, parents, weights, root in nodes:
+            own = slice(first, first + root.shape[-2])
+            offset[..., own, :] = known
+            if parents:
+                loadings[..., own, :, :] = product(weights, loadings[..., parents, :, :])
+            if max(parents, default=-1) >= self.size:
+                offset[..., own, :] += times(weights, offset[..., parents, :])
+            loadings[..., own, own, :] = root
+            noisy[..., own, :] = root.any(axis=-3).all(axis=-2, keepdims=True)
+        return System(offset, loadings, noisy, None, penalty)
+
+    def _node(
+        self, phase: Phase, reader: Reader, parameters: Parameters, states: States, needed: Flags
+    ) -> tuple[Floats, list[int], Floats, Floats]:
+        """The known part of its mean, the places of its unknown parents, their weights, and the root of its noise."""
+        offset, weights, root = linear_gaussian(phase.family, parameters, states, reader, needed)
+        offset, weights, root = offset.swapaxes(-1, -2), np.moveaxis(weights, -3, -1), np.moveaxis(root, -3, -1)
+        refs = phase.family.continuous
+        if given := [column for column, ref in enumerate(refs) if ref not in phase.slots]:
+            offset = offset + times(weights[..., given, :], np.array([reader.cells(refs[column]) for column in given]))
+        unknown = [column for column, ref in enumerate(refs) if ref in phase.slots]
+        parents = [self.places[phase.slots[refs[column]]] for column in unknown]
+        return offset, parents, _once_if_constant(weights[..., unknown, :]), _once_if_constant(root)
+
+
+def relabelled(codes: Ints) -> tuple[Ints, Ints]:
+    """As `np.unique` with its inverse, but without sorting where the codes are small."""
+    if codes.max(initial=0) > 4 * len(codes):
+        return np.unique(codes, return_inverse=True)
+    used = np.bincount(codes) > 0
+    return np.flatnonzero(used), (np.cumsum(used) - 1)[codes]
+
+
+def distinct_columns(cells: np.ndarray) -> tuple[np.ndarray, Ints]:
+    """The distinct columns of flags or state numbers, and which of them each column is."""
+    labels = np.zeros(cells.shape[1], dtype=int)
+    for row in cells:
+        if (largest := int(row.max())) != row.min():
+            labels = relabelled(labels * (largest + 1) + row)[1]
+    return cells[:, examples(labels)], labels
+
+
+def examples(labels: Ints) -> Ints:
+    """A place that bears each label."""
+    places = np.zeros(labels.max() + 1, dtype=int)
+    places[labels] = np.arange(len(labels))
+    return places
+
+
+def _once_if_constant(values: Floats) -> Floats:
+    return values[..., :1] if values.shape[-1] > 1 and (values == values[..., :1]).all() else values
+
+
+def _penalty(phase: Phase, penalties: Penalties, states: States) -> Floats:
+    total, numbers = np.zeros(1), case_numbers(phase.family, states)
+    for number, case in enumerate(phase.family.cases):
+        assert isinstance(case.distribution, Gaussian)
+        noise = case.distribution.noise
+        if noise.parameter in penalties:
+            total = total + (numbers == number) * penalties[noise.parameter][tuple(states[r] for r in noise.indexes)]
+    return total

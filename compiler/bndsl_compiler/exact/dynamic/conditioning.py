@@ -1,0 +1,151 @@
+"""One step of a square-root filter, by orthogonalising. No covariance is inverted, so any may be singular.
+
+Every quantity of a step is a row of loadings on independent standard normals: first the `u` behind the interface,
+x = mean + root·u, and then the step's own noises. The step finds new standard normals: one for each observation, then
+the next `u`. Whatever is orthogonal to those is independent of all data, which is what makes smoothing simple.
+Leading axes are a batch, and so is the last.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.logs import Logs
+from bndsl_compiler.exact.dynamic.scans import product, sandwich, squared, times, transposed
+from bndsl_compiler.exact.dynamic.slices import some
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+
+ROUNDING = 2e-14  # a deviation below this share of the terms that it was summed from is zero
+CERTAIN = 1e-11  # the same for an observation without noise of its own, where rounding may have built up over steps
+_MATCH = 1e-9  # how closely a value must meet a certain prediction
+_CANCELLED = 0.02  # a row that keeps less than this share of its length is orthogonalised twice
+_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+
+
+class Linear(NamedTuple):
+    """Quantities of a step, given the rows so far: mean + loadings · the next `u` + what no data will tell."""
+
+    mean: Floats
+    loadings: Floats
+    noise: Floats  # a covariance
+
+    def moments(self, mean: Floats, cov: Floats) -> tuple[Floats, Floats]:
+        """From those of the next `u`."""
+        return self.mean + times(self.loadings, mean), sandwich(self.loadings, cov) + self.noise
+
+
+class Update(NamedTuple):
+    """rows = lower · basis, with `observed` observations first. A row that adds nothing has zeros in `basis`."""
+
+    lower: Floats
+    basis: Floats
+    observed: int
+
+    @property
+    def root(self) -> Floats:
+        return self.lower[..., self.observed :, self.observed :, :]
+
+    @property
+    def gain(self) -> Floats:
+        """What each innovation adds to the mean of the next interface."""
+        return self.lower[..., self.observed :, : self.observed, :]
+
+    @property
+    def deviations(self) -> Floats:
+        """Of each observation, given those before it."""
+        places = np.arange(self.observed)
+        return self.lower[..., places, places, :]
+
+    def whitening(self) -> Floats:
+        """Turns residuals into innovations. Where one is certain, it gives the miss, in the observation's units."""
+        return triangular_inverse(self.lower[..., : self.observed, : self.observed, :])
+
+    def explain(self, rows: Floats, innovations: Floats, kinds: Ints | None = None) -> Linear:
+        """Other rows, on the same standard normals. `kinds` picks the update that goes with each of the innovations."""
+        return self._explained(rows, product(rows, transposed(self.basis)), innovations, kinds)
+
+    def previous(self, innovations: Floats) -> Linear:
+        """The `u` from which the step began."""
+        size = self.root.shape[-2]
+        rows = np.eye(size, self.basis.shape[-2])[..., None]
+        return self._explained(rows, transposed(self.basis[..., :size, :]), innovations, None)
+
+    def _explained(self, rows: Floats, loadings: Floats, innovations: Floats, kinds: Ints | None) -> Linear:
+        on_innovations, on_interface = some(loadings[..., : self.observed, :], kinds), loadings[..., self.observed :, :]
+        noise = squared(rows - product(loadings, self.basis))
+        return Linear(times(on_innovations, innovations), some(on_interface.copy(), kinds), some(noise, kinds))
+
+
+def on_standard_normals(loadings: Floats, root: Floats) -> Floats:
+    """Rows whose first columns load on the interface, rewritten to load on its `u`."""
+    size = root.shape[-2]
+    if not size:
+        return loadings
+    moved = product(loadings[..., :size, :], root)
+    noises = np.broadcast_to(loadings[..., size:, :], (*moved.shape[:-2], loadings.shape[-2] - size, moved.shape[-1]))
+    return np.concatenate([moved, noises], axis=-2)
+
+
+def update(loadings: Floats, tolerances: Floats, root: Floats, observed: int) -> Update:
+    """Condition on the first rows, and find the root of the others. An empty cell is a row of zeros."""
+    size = root.shape[-2]
+    scales = times(np.abs(loadings[..., :size, :]), lengths(root)) + lengths(loadings[..., size:, :])
+    lower, basis = triangulated(on_standard_normals(loadings, root), scales, tolerances)
+    step = Update(lower, basis, observed)
+    step.root[np.abs(step.root) <= ROUNDING * scales[..., observed:, None, :]] = 0.0
+    return step
+
+
+def triangulated(rows: Floats, scales: Floats, tolerances: Floats | float) -> tuple[Floats, Floats]:
+    """Gram-Schmidt. A row adds nothing if what it keeps is within its tolerance, as a share of its scale."""
+    *batch, count, _, steps = rows.shape
+    lower, basis, floors = np.zeros((*batch, count, count, steps)), np.empty(rows.shape), scales * tolerances
+    for place in range(count):
+        row, earlier, floor = rows[..., place, :, :], basis[..., :place, :, :], floors[..., place, :]
+        for _ in range(2):
+            if place:
+                shares = times(earlier, row)
+                row = row - times(transposed(earlier), shares)
+                lower[..., place, :place, :] += shares
+            length = lengths(row)
+            kept = length > floor
+            if not (place and (kept & (length < _CANCELLED * scales[..., place, :])).any()):
+                break
+        lower[..., place, place, :] = length * kept
+        np.multiply(row, (kept / (length + ~kept))[..., None, :], out=basis[..., place, :, :])
+    return lower, basis
+
+
+def lengths(rows: Floats) -> Floats:
+    return np.sqrt(np.einsum("...jn,...jn->...n", rows, rows))
+
+
+def triangular_inverse(lower: Floats) -> Floats:
+    """With 1 in place of each zero on the diagonal."""
+    inverse = np.zeros(lower.shape)
+    for place in range(lower.shape[-2]):
+        row, pivot = inverse[..., place, : place + 1, :], lower[..., place, place, None, :]
+        if place:
+            row[..., :-1, :] = -times(transposed(inverse[..., :place, :place, :]), lower[..., place, :place, :])
+        row[..., -1, :] = 1.0
+        row /= pivot + (pivot == 0)
+    return inverse
+
+
+def log_normaliser(deviations: Floats) -> Floats:
+    return -(np.log(deviations + (deviations == 0)) + _LOG_ROOT_2PI * (deviations > 0)).sum(axis=-2)
+
+
+def log_kernel(innovations: Floats) -> Floats:
+    logs = np.einsum("...jn,...jn->...n", innovations, innovations)
+    logs *= -0.5
+    return logs
+
+
+def certain_log_kernel(innovations: Floats, certain: Flags, magnitudes: Floats) -> Logs:
+    """`log_kernel`, where some observations are predicted for certain, from terms of these magnitudes."""
+    missed = (certain & (np.abs(innovations) > _MATCH * magnitudes)).any(axis=-2)
+    return np.where(missed, -np.inf, log_kernel(innovations * ~certain)) + 1j * certain.sum(axis=-2)

@@ -1,0 +1,108 @@
+"""The most probable path of some discrete variables.
+
+Viterbi's algorithm maximises over the whole interface, so it is exact only where the interface holds no unknown but
+the targets. Otherwise the others must be summed out first, which in general takes time exponential in the length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Request
+from bndsl_compiler.exact.dynamic.chain import Chain
+from bndsl_compiler.exact.dynamic.inference import Inference
+from bndsl_compiler.exact.dynamic.marginals import row_marginals
+from bndsl_compiler.exact.dynamic.parts import Part, independent_parts
+from bndsl_compiler.exact.dynamic.slices import Slices
+from bndsl_compiler.exact.dynamic.switching import Switching
+from bndsl_compiler.exact.static.query import most_probable
+from bndsl_compiler.ir.limits import limit_memory, memory_limit
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Ints, Parameters
+from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Target
+from bndsl_compiler.ir.results import Path
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.unrolling import step_name, unroll
+from bndsl_grammar.diagnostics import Error, listing
+
+_UNROLLED_NODES = 10_000  # with the memory below, a few seconds of the static engine
+_UNROLLED_MEMORY = 2**27
+
+
+def decode_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> Path:
+    """The targets' most probable states together, with every other unknown summed out."""
+    names = list(dict.fromkeys(target.name for target in targets))
+    slices = Slices(network, rows, dict.fromkeys(names, np.ones(rows.count, dtype=bool)))
+    plain = Slices(network, rows, {})
+    logliks, approximate = Inference(plain, Request()).run(parameters)
+    states, methods = {name: rows.columns[name] for name in names if name not in slices.unknown}, [approximate]
+    for part in independent_parts(slices):
+        if own := [name for name in names if name in part.choices]:
+            found, method = _best_path(network, parameters, slices, part, own)
+            states |= {name: found[name] for name in own}
+            methods.append(method)
+    decoded = Slices(network, replace(rows, columns={**rows.columns, **states}), {})
+    joint, weights = Inference(decoded, Request()).run(parameters).logliks, rows.weights
+    weights = np.ones(rows.count) if weights is None else weights
+    log_prob = min(0.0, float((joint - logliks) @ weights))
+    return Path(states, float(logliks @ weights), log_prob, " and ".join(dict.fromkeys(filter(None, methods))))
+
+
+def _best_path(
+    network: Network, parameters: Parameters, slices: Slices, part: Part, names: list[str]
+) -> tuple[dict[str, Ints], str]:
+    rows = slices.timeline.rows
+    maximised = part.choices if part.continuous else [slot.name for slot in part.discrete]
+    others = [name for name in dict.fromkeys(slices.holders.get(name, name) for name in maximised) if name not in names]
+    if others and len(names) == 1 and not network.variables[names[0]].dynamic:
+        target, everywhere = Target(names[0], names[0]), np.ones(rows.count, dtype=bool)
+        found = row_marginals(network, parameters, replace(rows, weights=None), [target], True, everywhere)
+        chances = np.asarray(found.marginals[target.label])[:, slices.timeline.starts]
+        return {target.name: slices.timeline.repeated(chances.argmax(axis=0))}, found.approximate
+    if others and (exact := _by_unrolling(network, parameters, rows, names)):
+        return exact, ""
+    engine = Switching(slices, part, Request()) if part.continuous else Chain(slices, part, Request(), names)
+    with np.errstate(all="ignore"):
+        states, method = engine.decode(slices.with_constants(parameters))
+    if others:
+        method = f"{method or 'Viterbi'} over {listing(others)} as well"
+    return states, method
+
+
+def _by_unrolling(network: Network, parameters: Parameters, rows: Rows, names: list[str]) -> dict[str, Ints] | None:
+    """None unless the static engine can do it quickly."""
+    if rows.count * len(network.variables) > _UNROLLED_NODES:
+        return None
+    states = {name: np.zeros(rows.count, dtype=int) for name in names}
+    for start, stop in pairwise(rows.sequence_bounds.tolist()):
+        cells = {_unrolled(network, name, row - start): (name, row) for name in names for row in range(start, stop)}
+        question = Question(tuple(Target(cell, cell) for cell in cells), _evidence(network, rows, start, stop))
+        try:
+            with limit_memory(min(memory_limit(), _UNROLLED_MEMORY)):
+                best = most_probable(unroll(network, stop - start), parameters, question).states
+        except Error:  # too large: the data is already known to be possible
+            return None
+        for name in names:
+            states[name][start:stop] = [best[_unrolled(network, name, step)] for step in range(stop - start)]
+    return states
+
+
+def _evidence(network: Network, rows: Rows, start: int, stop: int) -> Evidence:
+    items: dict[tuple[str, bool], Observation | Likelihood] = {}
+    for row in reversed(range(start, stop)):
+        for name, column in rows.columns.items():
+            cell, value = _unrolled(network, name, row - start), column[..., row]
+            if value != MISSING_STATE if column.ndim == 1 else not np.isnan(value).all():
+                items[cell, True] = Observation(cell, int(value) if column.ndim == 1 else tuple(value.tolist()))
+        for name, weights in rows.likelihoods.items():
+            cell = _unrolled(network, name, row - start)
+            items[cell, False] = Likelihood(cell, tuple(weights[:, row].tolist()))
+    return tuple(items.values())
+
+
+def _unrolled(network: Network, name: str, earlier_steps: int) -> str:
+    return step_name(name, earlier_steps + 1) if network.variables[name].dynamic else name

@@ -1,0 +1,167 @@
+"""Draws each column of a series after those that it reads. Variables that read each other are drawn together.
+
+All the randomness is drawn first. A loop of discrete variables is then a map of states at each step, and a loop of
+Gaussians an affine map, and both are scanned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_compiler.exact.dynamic.blocks import Block
+from bndsl_compiler.exact.dynamic.parts import Part, handed_on, part_of, slot_states, state_number
+from bndsl_compiler.exact.dynamic.scans import affine_scan, pointer_scan, times
+from bndsl_compiler.exact.dynamic.slices import Slices, Some, assembled, count_of, pieces, some
+from bndsl_compiler.exact.families import States, linear_gaussian, table
+from bndsl_compiler.exact.static.relevance import ancestors
+from bndsl_compiler.ir.network import Network, Ref
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import error
+
+Columns = dict[str, NDArray[Any]]
+
+_PIECE_CELLS = 2**20
+_MOST_STATES = 64  # of an interface whose maps are tabulated
+_MANY = 256  # sequences, from which a loop over the steps costs little
+_LANE = 128
+_SWEEPS = 4
+
+
+def draw_columns(network: Network, parameters: Parameters, given: Rows, rng: np.random.Generator) -> Columns:
+    """`given` has a column for each variable that has no node."""
+    columns, noises = dict(given.columns), {}
+    for name in network.nodes:
+        variable = network.variables[name]
+        shape = given.count if variable.discrete else (variable.size, given.count)
+        columns[name] = np.zeros(shape, dtype=int if variable.discrete else float)
+        noises[name] = 1 - rng.random(shape) if variable.discrete else rng.standard_normal(shape)
+    drawing = _Drawing(Slices(network, Rows(given.count, columns, bounds=given.bounds), {}), parameters, noises)
+    with np.errstate(all="ignore"):
+        for number, names in enumerate(loops := list(_loops(network))):
+            report_progress("simulating", number / len(loops))
+            drawing.draw(names)
+    return columns
+
+
+def _loops(network: Network) -> Iterator[list[str]]:
+    """Groups of nodes that are each other's ancestors, each after those that it reads."""
+    groups: dict[frozenset[str], list[str]] = {}
+    for name in network.nodes:
+        groups.setdefault(frozenset(ancestors(network, [name], frozenset())), []).append(name)
+    return (groups[key] for key in sorted(groups, key=len))
+
+
+class _Drawing:
+    """Writes into the columns of `slices`, which takes them all for given."""
+
+    def __init__(self, slices: Slices, parameters: Parameters, noises: dict[str, Floats]) -> None:
+        self.slices, self.parameters, self.noises = slices, parameters, noises
+        self.columns, self.timeline, self.count = slices.rows.columns, slices.timeline, slices.rows.count
+
+    def draw(self, names: list[str]) -> None:
+        network, name, starts = self.slices.network, names[0], self.timeline.starts
+        if not network.variables[name].dynamic:
+            self._set(names, starts)
+            self.columns[name][...] = self.timeline.repeated(self.columns[name][..., starts])
+        elif len(names) == 1 and name not in network.parents[name]:
+            for at in pieces(0, self.count, 1 + _PIECE_CELLS // network.variables[name].size):
+                self._set(names, at)
+        elif len(starts) >= _MANY:
+            self._step_by_step(names)
+        else:
+            self._scan(names)
+        for name in names:
+            if not (finite := np.atleast_2d(np.isfinite(self.columns[name])).all(axis=0)).all():
+                message = f"`{name}` grows too large to compute by step {self.timeline.steps[finite.argmin()]:,}"
+                raise error(message, hint="Look for a weight above 1 on a lag, or lower the length.")
+
+    def _scan(self, names: list[str]) -> None:
+        network, kinds = self.slices.network, set(map(self.slices.is_discrete, names))
+        if len(kinds) == 1:
+            loop = Network(network.variables, {name: network.nodes[name] for name in names}, network.parameters)
+            others = {name: column for name, column in self.columns.items() if name not in names}
+            everywhere = dict.fromkeys(names, np.ones(self.count, dtype=bool))
+            slices = Slices(loop, Rows(self.count, others, bounds=self.slices.rows.bounds), everywhere)
+            part = part_of(slices, list(slices.phases))
+            if part.states <= _MOST_STATES:
+                (self._scan_states if part.choices else self._scan_gaussians)(slices, part)
+                return
+        length = _LANE
+        while _SWEEPS * length < self.timeline.longest:
+            if self._sweep(names, length):
+                return
+            length *= 16
+        self._step_by_step(names)
+
+    def _scan_states(self, slices: Slices, part: Part) -> None:
+        parameters, path = slices.with_constants(self.parameters), np.zeros(1, dtype=int)
+        for at in pieces(
+            0, self.count, 1 + _PIECE_CELLS // (part.states * max(map(slices.size, map(Ref, part.names))))
+        ):
+            states = slot_states(slices, part.discrete, np.arange(part.states)[:, None])
+            for name in part.names:
+                states[Ref(name)] = np.zeros(1, dtype=int)
+                drawn = self._drawn(slices, parameters, name, states, at).astype(int)
+                states[Ref(name)] = np.broadcast_to(drawn, (part.states, count_of(at)))
+            pointers = np.broadcast_to(
+                state_number(slices, handed_on(part.discrete), states), (part.states, count_of(at))
+            )
+            path = pointer_scan(pointers, path[-1])
+            for name in self.noises.keys() & part.names:
+                self.columns[name][at] = np.take_along_axis(states[Ref(name)], path[None, :-1], axis=0)[0]
+
+    def _scan_gaussians(self, slices: Slices, part: Part) -> None:
+        block, parameters = Block(slices, part.names, part.continuous), slices.with_constants(self.parameters)
+        size, states = block.size, np.zeros((block.size, 1))
+        for at in pieces(0, self.count, 1 + _PIECE_CELLS // len(block.slots) ** 2):
+            system = block.system(parameters, {}, {}, at)
+            loadings, silence = some(system.loadings, system.kinds), np.zeros(count_of(at))
+            own = block.slots[size:]
+            noises = [self.noises[s.name][s.component, at] if s.name in self.noises else silence for s in own]
+            values = system.offset + times(loadings[:, size:], np.array(noises))
+            states = affine_scan(loadings[block.handed_on, :size], values[block.handed_on], states[:, -1:])
+            values += times(loadings[:, :size], states[:, :-1])
+            for slot, row in zip(own, values[size:], strict=True):
+                if slot.name in self.noises:
+                    self.columns[slot.name][slot.component, at] = row
+
+    def _sweep(self, names: list[str], length: int) -> bool:
+        """Draw lanes of steps side by side, again and again. Once a sweep changes nothing, every row is right."""
+        for _ in range(_SWEEPS):
+            before = [self.columns[name].copy() for name in names]
+            for place in range(length):
+                self._set(names, np.arange(place, self.count, length))
+            pairs = zip(before, (self.columns[name] for name in names), strict=True)
+            if all((np.abs(old - new) <= 1e-13 * new.std(axis=-1, keepdims=True)).all() for old, new in pairs):
+                return True
+        return False
+
+    def _step_by_step(self, names: list[str]) -> None:
+        for step in range(self.timeline.longest):
+            report_progress("simulating", step / self.timeline.longest)
+            self._set(names, self.timeline.starts[self.timeline.lengths > step] + step)
+
+    def _set(self, names: list[str], at: Some) -> None:
+        for name in names:
+            self.columns[name][..., at] = self._drawn(self.slices, self.parameters, name, {}, at)
+
+    def _drawn(self, slices: Slices, parameters: Parameters, name: str, unknowns: States, at: Some) -> NDArray[Any]:
+        groups = []
+        for places, reader, (phase,) in slices.split([name], at):
+            assert phase
+            family, states = phase.family, slices.states(phase, reader, unknowns, places)
+            noise = self.noises[name][..., reader.at] if name in self.noises else np.ones(1)
+            if family.variable.discrete:
+                rising = np.moveaxis(table(family, parameters, states, reader).cumsum(axis=-1), -1, 0)
+                groups.append((places, (noise * rising[-1] > rising).sum(axis=0)))
+                continue
+            offset, weights, root = (np.moveaxis(a, 0, -1) for a in linear_gaussian(family, parameters, states, reader))
+            parents = np.array([reader.cells(ref) for ref in family.continuous]).reshape(-1, noise.shape[-1])
+            groups.append((places, offset + times(weights, parents) + times(root, noise)))
+        return assembled(groups, count_of(at))

@@ -1,0 +1,128 @@
+"""The E step of a dynamic network."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Belief, Request
+from bndsl_compiler.exact.dynamic.inference import Inference
+from bndsl_compiler.exact.dynamic.slices import Phase, Slices, Some, some
+from bndsl_compiler.exact.families import case_numbers
+from bndsl_compiler.exact.learning.layout import Layout
+from bndsl_compiler.exact.learning.statistics import Statistics, learned_layouts, row_penalties
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.faults import NotExact
+from bndsl_compiler.ir.network import Case, Gate, Gaussian, Network, Ref
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.rows import Rows
+
+
+class SeriesExpectation:
+    """Planned once, and then called with the parameters of each EM step."""
+
+    def __init__(self, network: Network, rows: Rows) -> None:
+        self.network, self.layouts = network, learned_layouts(network)
+        self.slices = slices = Slices(network, _without_weightless(rows), {})
+        names = frozenset(name for name, _ in self.layouts if name in slices.phases)
+        filled = {name for name in names if any(map(self._fills_in, network.nodes[name]))}
+        if not all(slices.needed[name].all() for name in filled):
+            everywhere = dict.fromkeys(filled, np.ones(slices.rows.count, dtype=bool))
+            with suppress(NotExact):  # filling in would call on a gate whose parents are empty; leaving out is as valid
+                self.slices = Slices(network, slices.timeline.rows, everywhere)
+                self.slices.counted = slices.needed
+        self._inference = Inference(self.slices, Request(names, families=True))
+
+    def __call__(self, parameters: Parameters) -> Statistics:
+        statistics, weights = Statistics(), self.slices.rows.weights
+        listener = partial(self._add, statistics)
+        logliks, statistics.approximate = self._inference.run(
+            parameters, listener, row_penalties(self.network, parameters)
+        )
+        statistics.objective = float(logliks.sum() if weights is None else logliks @ weights)
+        return statistics
+
+    def _fills_in(self, case: Case) -> bool:
+        """Whether the line counts in a row with nothing observed at or below it."""
+        if isinstance(case.distribution, Gaussian):
+            return not self.network.parameters[case.distribution.noise.parameter].regularizer
+        return not isinstance(case.distribution, Gate)
+
+    def _add(self, statistics: Statistics, belief: Belief) -> None:
+        for name in belief.names:
+            for places, reader, (phase,) in self.slices.split([name], belief.at):
+                if phase and any((name, number) in self.layouts for number in phase.numbers):
+                    self._add_phase(statistics, belief, places, reader, phase)
+
+    def _add_phase(self, statistics: Statistics, belief: Belief, places: Some, reader: Reader, phase: Phase) -> None:
+        name = phase.family.variable.name
+        states = self.slices.states(phase, reader, belief.states, places)
+        lines = case_numbers(phase.family, states)
+        for line, number in enumerate(phase.numbers):
+            if not (layout := self.layouts.get((name, number))):
+                continue
+            counted = (self.slices.needed if self._fills_in(layout.case) else self.slices.counted)[name][reader.at]
+            applies, weights = (lines == line) & counted, some(belief.weights, places)
+            if not applies.all():
+                weights = weights * applies
+            cells = np.zeros((len(weights), 1), dtype=int)
+            for ref, size in zip(layout.scope, layout.shape, strict=True):
+                cells = cells * size + states[ref]
+            if not isinstance(layout.case.distribution, Gaussian | Gate):
+                counts = np.bincount(np.broadcast_to(cells, weights.shape).ravel(), weights.ravel(), layout.cell_count)
+                statistics.add_counts((name, number), counts.reshape(layout.shape))
+                continue
+            factors = [np.broadcast_to(reader.known(f, None, False), weights.shape[1]) for f in layout.factors]
+            mean, cov = self._moments(layout, phase, belief, places, reader)
+            if isinstance(layout.case.distribution, Gate):
+                cells, weights = _by_own_state(cells, states[Ref(name)], layout.size, weights)
+            numbers = cells[:, 0] if cells.shape[1] == 1 else cells
+            if isinstance(layout.case.distribution, Gate):
+                statistics.add_gate((name, number), layout, weights, mean[0], cells=numbers, factors=factors)
+            else:
+                statistics.add_gaussian((name, number), layout, weights, mean, cov, cells=numbers, factors=factors)
+
+    def _moments(
+        self, layout: Layout, phase: Phase, belief: Belief, places: Some, reader: Reader
+    ) -> tuple[Floats, Floats | None]:
+        """Of `layout.continuous`. A gate's parents have no slots: they are given wherever it counts."""
+        assert reader.at is not None
+        own = phase.family.variable.name
+        slots = {
+            place: belief.slots.index(phase.slots.get(ref, ref))
+            for place, ref in enumerate(layout.continuous)
+            if ref in phase.slots or (ref.name == own and own in self.slices.unknown)
+        }
+        size, unknown, among = len(layout.continuous), list(slots), list(slots.values())
+        mean = np.empty((len(belief.mean) if slots else 1, size, len(reader.at)))
+        for place, ref in enumerate(layout.continuous):
+            mean[:, place] = some(belief.mean[:, slots[place]], places) if place in slots else reader.cells(ref)
+        if not slots:
+            return mean, None
+        found = some(belief.cov, places)[:, np.c_[among], among]
+        if len(slots) == size:
+            return mean, found
+        cov = np.zeros((len(found), size, size, found.shape[-1]))
+        cov[:, np.c_[unknown], unknown] = found
+        return mean, cov
+
+
+def _by_own_state(cells: Ints, own: Ints, size: int, weights: Floats) -> tuple[Ints, Floats]:
+    """A gate's distinct cells, and their weights with an axis for its own state."""
+    count = weights.shape[1]
+    _, first, groups = np.unique(cells[:, 0], return_index=True, return_inverse=True)
+    places = (groups[:, None] * size + own) * count + np.arange(count)
+    return cells[first], np.bincount(places.ravel(), weights.ravel(), len(first) * size * count).reshape(
+        -1, size, count
+    )
+
+
+def _without_weightless(rows: Rows) -> Rows:
+    """A sequence that occurred no times says nothing, even if it is impossible."""
+    if rows.weights is None or rows.weights.all() or not rows.weights.any():
+        return rows
+    bounds = rows.sequence_bounds
+    lengths = np.diff(bounds)[rows.weights[bounds[:-1]] > 0]
+    return rows.take(np.flatnonzero(rows.weights), np.append(0, lengths.cumsum()))

@@ -1,0 +1,37 @@
+"""Gives each independent part of a series to the engine for its interface."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Engine, Listener, Outcome, Penalties, Request, ignore
+from bndsl_compiler.exact.dynamic.chain import Chain
+from bndsl_compiler.exact.dynamic.kalman import Kalman
+from bndsl_compiler.exact.dynamic.parts import Part, independent_parts
+from bndsl_compiler.exact.dynamic.slices import Slices
+from bndsl_compiler.exact.dynamic.switching import Switching
+from bndsl_compiler.ir.parameters import Parameters
+
+
+class Inference:
+    """Planned once, and run for any parameters."""
+
+    def __init__(self, slices: Slices, request: Request) -> None:
+        self.slices = slices
+        self.engines = [_engine(slices, part, request) for part in independent_parts(slices)]
+
+    def run(self, parameters: Parameters, listener: Listener = ignore, penalties: Penalties | None = None) -> Outcome:
+        parameters = self.slices.with_constants(parameters)
+        logliks, approximate = np.zeros(self.slices.rows.count), ""
+        with np.errstate(all="ignore"):
+            for engine in self.engines:
+                outcome = engine.run(parameters, penalties or {}, listener)
+                logliks += outcome.logliks
+                approximate = approximate or outcome.approximate
+        return Outcome(logliks, approximate)
+
+
+def _engine(slices: Slices, part: Part, request: Request) -> Engine:
+    if not part.continuous:
+        return Chain(slices, part, request)
+    return Switching(slices, part, request) if part.choices else Kalman(slices, part, request)

@@ -1,0 +1,190 @@
+"""The histories of a switching linear model, each with its Gaussian, grown one step at a time.
+
+A series falls into *segments*: it is cut wherever the whole Gaussian interface is seen. All segments grow side by side,
+each from one *origin* for every state of the discrete interface. Histories merge where that loses nothing, and
+otherwise only under GPB2, which keeps one Gaussian for each state.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Penalties
+from bndsl_compiler.exact.dynamic.blocks import Block
+from bndsl_compiler.exact.dynamic.conditioning import Linear, triangular_inverse, update
+from bndsl_compiler.exact.dynamic.logs import Logs, chances, run_sum, runs_of
+from bndsl_compiler.exact.dynamic.parts import Part, handed_on, slot_states, state_number
+from bndsl_compiler.exact.dynamic.scans import product, squared, times
+from bndsl_compiler.exact.dynamic.slices import Slices, some
+from bndsl_compiler.exact.dynamic.sources import evidence_logs, node_logs
+from bndsl_compiler.exact.roots import covariance_root
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+
+
+class Nodes(NamedTuple):
+    """Histories up to some row, in the order of their origins."""
+
+    origin: Ints  # segment · states + the state in which it began
+    row: Ints  # the next
+    state: Ints
+    logs: Logs  # the chance of the history and its data, given the origin
+    mean: Floats
+    root: Floats
+
+
+class Grouping(NamedTuple):
+    order: Ints  # of the edges, by the node in which they end
+    starts: Ints  # in that order
+    runs: Ints
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Layer:
+    """One step of each segment that is still open. An *edge* is a node with one choice of the step's unknown states."""
+
+    parent_count: int
+    parent: Ints
+    origin: Ints
+    row: Ints
+    states: dict[Ref, Ints]
+    gain: Logs  # of this step alone
+    logs: Logs
+    child: Ints
+    share: Floats  # of its child's chance
+    grouping: Grouping
+    ended: Ints  # the children that end a segment, and where each belongs: (origin, state)
+    ends: tuple[Ints, Ints, Logs]
+    going_on: Ints  # the children that are the next layer's parents
+    wanted: Linear | None
+    previous: Linear | None
+    unblending: Linear | None  # each edge's `u` from its child's, where Gaussians were blended
+
+
+class Lattice:
+    def __init__(self, slices: Slices, part: Part, block: Block, wanted: list[int] | None) -> None:
+        """`wanted` is None where only the likelihood is."""
+        self.slices, self.part, self.block, self.wanted = slices, part, block, wanted
+        steps, count = slices.timeline.steps, slices.rows.count
+        known = np.ones(count, dtype=bool)
+        for slot in part.continuous:
+            seen = np.roll(slices.seen[slot.name][slot.component], slot.lag) if slot.name in slices.seen else False
+            known &= seen | (steps <= slot.lag)
+        self.starts, self.opening = np.flatnonzero(known), steps[known] == 1  # of the segments; and of sequences
+        self.last: Flags = np.append(known[1:], True)
+        observed = np.maximum.reduceat(np.arange(count) * block.seen.any(axis=0), self.starts)
+        self.steps_to_go: Ints = np.maximum(0, observed[np.cumsum(known) - 1] - np.arange(count))  # to an observation
+
+    def origins(self, segments: slice) -> Nodes:
+        """A sequence's first step reads no interface, so one origin serves it."""
+        states, size = self.part.states, self.block.size
+        origin = np.arange(segments.start * states, segments.stop * states)
+        origin = origin[~self.opening[origin // states] | (origin % states == 0)]
+        row, mean = self.starts[origin // states], np.zeros((size, len(origin)))
+        for place, slot in enumerate(self.part.continuous):
+            if slot.name in self.slices.seen:
+                mean[place] = self.slices.rows.columns[slot.name][slot.component, np.maximum(0, row - slot.lag)]
+        return Nodes(origin, row, origin % states, np.zeros(len(row)), mean, np.zeros((size, size, len(row))))
+
+    def choices(self, nodes: Nodes, parameters: Parameters) -> tuple[Ints, dict[Ref, Ints], Floats]:
+        """The edges that the discrete nodes allow: the parent of each, its states, and their log chance."""
+        slices = self.slices
+        parent, logs = np.arange(len(nodes.row)), np.zeros(len(nodes.row))
+        states = slot_states(slices, self.part.discrete, nodes.state)
+        for name in filter(slices.is_discrete, self.part.names):
+            rows, own = nodes.row[parent], Ref(name)
+            if not len(rows):
+                break
+            if name in slices.unknown:
+                every = np.arange(slices.size(own))[:, None]
+                options = node_logs(slices, name, parameters, states | {own: every}, rows)
+                options = np.where(
+                    slices.needed[name][rows], options + evidence_logs(slices, name, rows), np.log(every == 0)
+                )
+            else:
+                options = np.broadcast_to(node_logs(slices, name, parameters, states, rows), (1, len(rows)))
+            edge, state = np.nonzero(-np.inf < options.T)
+            parent, logs = parent[edge], logs[edge] + options[state, edge]
+            states = {slot: values[edge] for slot, values in states.items()}
+            if name in slices.unknown:
+                states[own] = state
+        return parent, states, logs
+
+    def grow(
+        self,
+        nodes: Nodes,
+        choices: tuple[Ints, dict[Ref, Ints], Floats],
+        parameters: Parameters,
+        penalties: Penalties,
+        blend: Flags,
+    ) -> tuple[Layer, Nodes]:
+        """One step further. In the rows marked `blend`, the Gaussians of one state become one."""
+        block, (parent, states, gain) = self.block, choices
+        origin, row, mean, root = (a.take(parent, axis=-1) for a in (nodes.origin, nodes.row, nodes.mean, nodes.root))
+        system = block.system(parameters, penalties, states, row)
+        step = block.step(system, row)
+        found = update(some(step.rows, step.kinds), some(step.tolerances, step.kinds), root, len(block.observed))
+        innovations, density = block.weigh(system, step, found, mean, row)
+        wanted = previous = None
+        if self.wanted is not None:
+            wanted = block.explain(self.wanted, system, step, found, innovations, mean, root)
+            previous = found.previous(innovations)
+        transition = some(step.rows[len(block.observed) :, : block.size], step.kinds)
+        mean = system.offset[block.handed_on] + times(transition, mean) + times(found.gain, innovations)
+        state = np.broadcast_to(state_number(self.slices, handed_on(self.part.discrete), states), len(row))
+        gain, loose = gain + density, blend[row] | self.last[row]
+        edges = Nodes(origin, row + 1, state, nodes.logs[parent] + gain, mean, found.root)
+        grouping, child, children = _merged(edges, loose)
+        share, ended, unblending = chances(edges.logs, children.logs[child]), self.last[children.row - 1], None
+        if (blended := loose & ~self.last[row] & (np.bincount(child)[child] > 1)).any():
+            children = _blended(children, edges, grouping, child, share, blended)
+            if self.wanted is not None:
+                unblending = _unblending(children, edges, child, blended, self.steps_to_go[row] > 0)
+        going_on, ended = np.flatnonzero(~ended & (children.logs.real != -np.inf)), np.flatnonzero(ended)
+        ends = children.origin[ended], children.state[ended], children.logs[ended]
+        edge_parts = parent, origin, row, states, gain, edges.logs, child, share, grouping
+        layer = Layer(len(nodes.row), *edge_parts, ended, ends, going_on, wanted, previous, unblending)
+        return layer, Nodes(*(array.take(going_on, axis=-1) for array in children))
+
+
+def pooled_moments(shares: Floats, mean: Floats, cov: Floats, starts: Ints, runs: Ints) -> tuple[Floats, Floats]:
+    """Of the mixture in each run of neighbours, whose shares add up to 1."""
+    first = mean[..., starts]
+    centre = first + np.add.reduceat(shares * (mean - first[..., runs]), starts, axis=-1)
+    spread = mean - centre[..., runs]
+    return centre, np.add.reduceat(shares * (cov + spread[:, None] * spread), starts, axis=-1)
+
+
+def _merged(edges: Nodes, loose: Flags) -> tuple[Grouping, Ints, Nodes]:
+    """Edges of one origin and state share a child if they are `loose`, or have the very same Gaussian."""
+    keys = [edges.state, edges.origin]
+    if not loose.all():
+        numbers = np.concatenate([edges.mean, edges.root.reshape(-1, len(loose))])
+        keys = [*np.where(loose, 0.0, numbers), *keys]
+    order = np.lexsort(keys)
+    starts, runs = runs_of(*(key[order] for key in keys))
+    child = np.empty_like(runs)
+    child[order] = runs
+    children = Nodes(*(array.take(order[starts], axis=-1) for array in edges))
+    return Grouping(order, starts, runs), child, children._replace(logs=run_sum(edges.logs[order], starts, runs))
+
+
+def _blended(children: Nodes, edges: Nodes, grouping: Grouping, child: Ints, share: Floats, blended: Flags) -> Nodes:
+    order, starts, runs = grouping
+    mean, cov = pooled_moments(share[order], edges.mean[:, order], squared(edges.root)[..., order], starts, runs)
+    changed = blended[order[starts]]
+    children.mean[:, changed] = mean[:, changed]
+    children.root[..., changed] = covariance_root(cov[..., changed].transpose(2, 0, 1)).transpose(1, 2, 0)
+    return children
+
+
+def _unblending(children: Nodes, edges: Nodes, child: Ints, blended: Flags, informed: Flags) -> Linear:
+    """Kim's smoother: given later data, an edge's interface is as its child's. Without such data it stays as it was."""
+    size = len(edges.mean)
+    inverse = triangular_inverse(edges.root) * (np.diagonal(edges.root).T > 0)[:, None] * (blended & informed)
+    identity = np.eye(size)[..., None]
+    loadings = product(inverse, children.root[..., child]) + identity * ~blended
+    return Linear(times(inverse, children.mean[:, child] - edges.mean), loadings, identity * (blended & ~informed))

@@ -1,0 +1,67 @@
+"""Arithmetic on log likelihoods, in which a point mass outweighs any density.
+
+Where a Gaussian without noise predicts an observation for certain, the log is complex, and its imaginary part counts
+such observations. Products are then still sums, and a sum keeps only the possible terms with the highest count.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_compiler.ir.parameters import Floats, Ints
+
+Logs = NDArray[Any]
+Axes = int | tuple[int, ...]
+Reduction = Callable[[Logs, Axes], Logs]
+
+
+def log_sum(logs: Logs, axis: Axes) -> Logs:
+    """Keeps the axes, with length 1."""
+    largest = log_max(logs, axis)
+    return largest + np.log(chances(logs, largest).sum(axis, keepdims=True))
+
+
+def log_max(logs: Logs, axis: Axes) -> Logs:
+    if not np.iscomplexobj(logs):
+        return logs.max(axis, keepdims=True)
+    counts = np.where(logs.real > -np.inf, logs.imag, logs.imag.min()).max(axis, keepdims=True)
+    return np.where(logs.imag == counts, logs.real, -np.inf).max(axis, keepdims=True) + 1j * counts
+
+
+def best(logs: Logs, axis: int) -> Ints:
+    return (logs == log_max(logs, axis) if np.iscomplexobj(logs) else logs).argmax(axis)
+
+
+def relative(logs: Logs, total: Logs) -> Logs:
+    """A quotient, in which what is impossible stays so."""
+    return logs - np.where(total.real > -np.inf, total, 0.0)
+
+
+def chances(logs: Logs, total: Logs | None = None) -> Floats:
+    if total is not None:
+        logs = relative(logs, total)
+    return np.where(logs.imag == 0, np.exp(logs.real), 0.0) if np.iscomplexobj(logs) else np.exp(logs)
+
+
+def run_max(logs: Logs, starts: Ints, runs: Ints) -> Logs:
+    """`log_max` over each run of neighbours; `runs` numbers the run of each entry."""
+    if not np.iscomplexobj(logs):
+        return np.maximum.reduceat(logs, starts)
+    counts = np.maximum.reduceat(np.where(logs.real > -np.inf, logs.imag, logs.imag.min()), starts)
+    return np.maximum.reduceat(np.where(logs.imag == counts[runs], logs.real, -np.inf), starts) + 1j * counts
+
+
+def run_sum(logs: Logs, starts: Ints, runs: Ints) -> Logs:
+    largest = run_max(logs, starts, runs)
+    return largest + np.log(np.add.reduceat(chances(logs, largest[runs]), starts))
+
+
+def runs_of(*keys: Ints) -> tuple[Ints, Ints]:
+    """Where each run of equal keys starts, and the run of each entry."""
+    first = np.ones(len(keys[0]), dtype=bool)
+    first[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])
+    return np.flatnonzero(first), np.cumsum(first) - 1

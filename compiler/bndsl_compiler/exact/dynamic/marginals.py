@@ -1,0 +1,119 @@
+"""The marginals of targets in every row, put together from the engines' beliefs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Belief, Request
+from bndsl_compiler.exact.dynamic.inference import Inference
+from bndsl_compiler.exact.dynamic.lattice import pooled_moments
+from bndsl_compiler.exact.dynamic.logs import runs_of
+from bndsl_compiler.exact.dynamic.scans import transposed
+from bndsl_compiler.exact.dynamic.slices import Slices, Some, some
+from bndsl_compiler.exact.static.equations import Gaussians
+from bndsl_compiler.exact.static.inference import Mixture
+from bndsl_compiler.exact.static.mixtures import tail_chances
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import Network, Ref
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import Moments, RowMarginals
+from bndsl_compiler.ir.rows import Rows
+
+
+def row_marginals(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], smooth: bool, asked: Flags
+) -> RowMarginals:
+    """The marginals hold only in the rows that are `asked` for."""
+    slices = Slices(network, rows, {target.name: asked for target in targets})
+    cells = sum(slices.size(Ref(t.name)) ** (1 if slices.is_discrete(t.name) else 2) + 1 for t in targets)
+    require_memory(8.0 * cells * rows.count, f"the answer for {rows.count:,} steps")
+    answers = [_Answer(slices, target) for target in targets]
+    names = frozenset(target.name for target in targets) & slices.unknown
+
+    def listener(belief: Belief) -> None:
+        for answer in answers:
+            if answer.target.name in belief.names:
+                answer.take(belief)
+
+    request = Request(names, smooth=smooth, mixtures=any(target.tail for target in targets))
+    outcome = Inference(slices, request).run(parameters, listener)
+    return RowMarginals({answer.target.label: answer.result() for answer in answers}, *outcome)
+
+
+class _Answer:
+    def __init__(self, slices: Slices, target: Target) -> None:
+        self.slices, self.target = slices, target
+        size, count = slices.size(Ref(target.name)), slices.rows.count
+        self.components = list(range(size)) if target.component is None else [target.component]
+        self.discrete = slices.is_discrete(target.name)
+        self.first = np.zeros((1 if target.tail else len(self.components), count))  # chances, or means
+        self.cov = np.zeros((len(self.first), len(self.first), 0 if self.discrete or target.tail else count))
+
+    def take(self, belief: Belief) -> None:
+        if self.discrete:
+            own = belief.states[Ref(self.target.name)]
+            chances = belief.weights  # a chain answers with the variable's own states, in order
+            if len(own) == 1:
+                chances = chances * (own == np.arange(len(self.first))[:, None])
+            self._add_up(belief.at, chances)
+            return
+        places = [belief.slots.index(Ref(self.target.name, component=place)) for place in self.components]
+        mean, cov = belief.mean[:, places], belief.cov[:, places][:, :, places]
+        if self.target.tail:
+            self._add_up(belief.at, self._tail(belief.weights, mean, cov))
+            return
+        at, (mean, cov) = belief.at, _pooled(belief.weights, mean, cov)
+        if not isinstance(at, slice):
+            starts, runs = runs_of(at)
+            at, (mean, cov) = at[starts], pooled_moments(belief.weights.sum(axis=0), mean, cov, starts, runs)
+        self.first[:, at], self.cov[..., at] = mean, (cov + transposed(cov)) / 2
+
+    def result(self) -> Floats | Moments:
+        """What a row gives of the target comes back exactly."""
+        name = self.target.name
+        if name in self.slices.seen:
+            seen, column = self.slices.seen[name], self.slices.rows.columns[name]
+            if self.discrete:
+                np.copyto(self.first, column == np.arange(len(self.first))[:, None], where=seen)
+            elif self.target.tail:
+                given = self._tail(np.ones((1, 1)), column[None, self.components], np.zeros((1, 1, 1, 1)))
+                np.copyto(self.first, given, where=seen[self.components])
+            else:
+                seen = seen[self.components]
+                np.copyto(self.first, column[self.components], where=seen)
+                self.cov[seen | seen[:, None]] = 0.0
+        if self.discrete or self.target.tail:
+            chances = np.minimum(self.first, 1.0, out=self.first)
+            return chances if self.discrete else chances[0]
+        return Moments(self.first, self.cov)
+
+    def _tail(self, weights: Floats, mean: Floats, cov: Floats) -> Floats:
+        assert self.target.tail
+        roots = np.sqrt(np.maximum(cov, 0.0)).transpose(0, 3, 1, 2)
+        return tail_chances(Mixture(weights, Gaussians(mean, roots), None), self.target.tail)[None]
+
+    def _add_up(self, at: Some, chances: Floats) -> None:
+        if not isinstance(at, slice):
+            starts = runs_of(at)[0]
+            at, chances = at[starts], np.add.reduceat(chances, starts, axis=-1)
+        self.first[:, at] = chances
+
+
+def _pooled(weights: Floats, mean: Floats, cov: Floats) -> tuple[Floats, Floats]:
+    """Over the first axis."""
+    if len(mean) == 1:
+        return mean[0], cov[0]
+    centre = np.einsum("kn,kin->in", weights, mean)
+    spread = mean - centre
+    return centre, np.einsum("kn,kijn->ijn", weights, cov) + np.einsum(
+        "kin,kjn->ijn", weights[:, None] * spread, spread
+    )
+
+
+def in_rows(marginal: Floats | Moments, rows: Some) -> Floats | Moments:
+    if isinstance(marginal, Moments):
+        return Moments(some(marginal.mean, rows), some(marginal.cov, rows))
+    return some(marginal, rows)

@@ -1,0 +1,82 @@
+"""The parts of a series that are independent given the data, and the interface of each."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.slices import Slices
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Ints
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    names: tuple[str, ...]  # of its nodes, parents first
+    choices: tuple[str, ...]  # its unknown discrete variables
+    discrete: tuple[Ref, ...]  # the interface: the slots that a step takes from the one before it
+    continuous: tuple[Ref, ...]
+    states: int  # of the discrete interface
+
+
+def independent_parts(slices: Slices) -> list[Part]:
+    """The nodes that touch no unknown make one part together."""
+    groups = linked(slices, list(slices.phases), slices.unknown)
+    given = [name for group in groups if slices.unknown.isdisjoint(group) for name in group]
+    groups = [group for group in groups if not slices.unknown.isdisjoint(group)]
+    return [part_of(slices, group) for group in (given, *groups) if group]
+
+
+def part_of(slices: Slices, names: Sequence[str]) -> Part:
+    read = slices.slots_read(names)
+    interface = tuple(dict.fromkeys(replace(slot, lag=lag) for slot in read for lag in range(1, slot.lag + 1)))
+    discrete = tuple(slot for slot in interface if slices.is_discrete(slot.name))
+    return Part(
+        names=tuple(names),
+        choices=tuple(name for name in names if name in slices.unknown and slices.is_discrete(name)),
+        discrete=discrete,
+        continuous=tuple(slot for slot in interface if slot not in discrete),
+        states=math.prod(map(slices.size, discrete)),
+    )
+
+
+def handed_on(interface: Iterable[Ref]) -> tuple[Ref, ...]:
+    """The next step's interface, as this step calls its slots."""
+    return tuple(replace(slot, lag=slot.lag - 1) for slot in interface)
+
+
+def slot_states(slices: Slices, slots: Sequence[Ref], numbers: Ints) -> dict[Ref, Ints]:
+    """The state of each discrete slot, from the number of their combination."""
+    states = {}
+    for slot in reversed(slots):
+        numbers, states[slot] = np.divmod(numbers, slices.size(slot))
+    return states
+
+
+def state_number(slices: Slices, slots: Sequence[Ref], states: Mapping[Ref, Ints]) -> Ints:
+    number = np.zeros(1, dtype=int)
+    for slot in slots:
+        number = number * slices.size(slot) + states[slot]
+    return number
+
+
+def linked(slices: Slices, names: Sequence[str], links: set[str]) -> list[list[str]]:
+    """Groups of nodes, in order, such that each is with the `links` that it reads."""
+    leaders = {name: name for name in names}
+
+    def leader(name: str) -> str:
+        while leaders[name] != name:
+            leaders[name] = name = leaders[leaders[name]]
+        return name
+
+    for name in names:
+        for slot in slices.slots_read([name]):
+            if slot.name in links:
+                leaders[leader(slot.name)] = leader(name)
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(leader(name), []).append(name)
+    return list(groups.values())

@@ -1,0 +1,108 @@
+"""The roots of a Kalman filter's covariances over many steps. They do not depend on the observed values.
+
+Lanes of steps advance side by side, each from a guess of its first root, and must then be seen to join up. The guesses
+come from *summaries*: any stretch of steps acts on the interface as one step with as many observations as it has slots.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.blocks import Step, relabelled
+from bndsl_compiler.exact.dynamic.conditioning import ROUNDING, Update, lengths, triangulated, update
+from bndsl_compiler.exact.dynamic.scans import Arrays, Lanes, product, transposed
+from bndsl_compiler.exact.dynamic.slices import some
+from bndsl_compiler.ir.parameters import Floats, Ints
+
+_JOINED = 1e-12  # as a share of each slot's deviation
+_STEADY = 1e-15
+_BLUR = 1e-8  # noise, as a share of the least in the model, that keeps summaries finite. It never reaches a result
+_WIDTH = 1500  # lanes; more would leave the cache
+_ROUNDS = 3
+
+
+def updates(step: Step, root: Floats, count: int) -> Update:
+    """Of `count` steps, from the `root` before them. Its last axis has length 1 if all are alike."""
+    observed = len(step.rows) - len(root)
+    if step.rows.shape[-1] == 1:
+        first = update(step.rows, step.tolerances, root, observed)
+        if count == 1 or _agree(first.root, root, _STEADY):
+            return first
+    kinds = np.arange(count) % step.rows.shape[-1] if step.kinds is None else step.kinds
+    length = 2 ** max(0, round(np.log2(count / _WIDTH)))
+    while not (found := _in_lanes(step, kinds, root, Lanes(count, length))):
+        length *= 8
+    return found
+
+
+def _in_lanes(step: Step, kinds: Ints, root: Floats, lanes: Lanes) -> Update | None:
+    observed, folded = len(step.rows) - len(root), lanes.folded(kinds)
+
+    def advance(roots: Floats, place: int) -> Arrays:
+        found = update(some(step.rows, folded[place]), some(step.tolerances, folded[place]), roots, observed)
+        return found.root, found.lower, found.basis
+
+    starts = _guessed_roots(step, kinds[: (lanes.width - 1) * lanes.length], root, lanes.length)
+    outputs = lanes.run(advance, starts, lambda one, other: _agree(one, other, _JOINED), _ROUNDS)
+    return Update(lanes.unfolded(outputs, 1), lanes.unfolded(outputs, 2), observed) if outputs else None
+
+
+def _agree(one: Floats, other: Floats, tolerance: float) -> bool:
+    return bool((np.abs(one - other) <= tolerance * lengths(other)[:, None]).all())
+
+
+def _guessed_roots(step: Step, kinds: Ints, root: Floats, length: int) -> Floats:
+    """The root after every `length` steps, a power of 2. Stretches that are alike are summarised once."""
+    if not len(kinds):
+        return root
+    size, levels = len(root), []
+    nothing = np.zeros((2 * size, 3 * size, 1))
+    nothing[range(size, 2 * size), range(size)] = 1.0
+    summaries, stretch = _composed(nothing, _blurred(step, size)), 1
+    while True:
+        if stretch >= length:
+            levels.append((summaries, kinds))
+        if len(kinds) == 1:
+            break
+        pairs, kinds = relabelled(kinds[:-1:2] * summaries.shape[-1] + kinds[1::2])
+        summaries = _composed(*(summaries.take(half, axis=-1) for half in np.divmod(pairs, summaries.shape[-1])))
+        stretch *= 2
+    roots = root
+    for summaries, kinds in reversed(levels):
+        coarse, roots = roots, np.empty((size, size, len(kinds) + 1))
+        roots[..., 0::2] = coarse
+        rows = summaries.take(kinds[0::2], axis=-1)
+        roots[..., 1::2] = update(rows, _tolerances(size, size), coarse[..., : rows.shape[-1]], size).root
+    return np.concatenate([root, np.nan_to_num(roots[..., 1:], posinf=0.0, neginf=0.0)], axis=-1)
+
+
+def _blurred(step: Step, size: int) -> Floats:
+    """The step's rows, with a little noise for each observation that has none of its own."""
+    observed = len(step.rows) - size
+    if not step.tolerances[:observed].any():
+        return step.rows
+    noises = lengths(step.rows[:, size:])
+    blur = _BLUR * noises[noises > 0].min(initial=1.0) * lengths(step.rows[:observed, :size])
+    columns = np.zeros((len(step.rows), observed, step.rows.shape[-1]))
+    columns[range(observed), range(observed)] = blur * (step.tolerances[:observed] > 0)
+    return np.concatenate([step.rows, columns], axis=1)
+
+
+def _composed(summary: Floats, rows: Floats) -> Floats:
+    """A summary and then a step, as one summary: [[design, I, 0], [transition, 0, root]]."""
+    size = len(summary) // 2
+    observed, count = len(rows) - size, rows.shape[-1]
+    found = update(rows, _tolerances(observed, size), summary[size:, 2 * size :], observed)
+    reach = product(rows[:, :size], summary[size:, :size])
+    design = product(found.whitening(), reach[:observed]) * (found.deviations > 0)[:, None]
+    designs = transposed(np.concatenate([np.broadcast_to(summary[:size, :size], (size, size, count)), design]))
+    composed = np.zeros((2 * size, 3 * size, count))
+    composed[:size, :size] = transposed(triangulated(designs, lengths(designs), ROUNDING)[0])
+    composed[range(size), range(size, 2 * size)] = 1.0
+    composed[size:, :size] = reach[observed:] - product(found.gain, design)
+    composed[size:, 2 * size :] = found.root
+    return composed
+
+
+def _tolerances(observed: int, size: int) -> Floats:
+    return np.repeat([0.0, ROUNDING], [observed, size])[:, None]

@@ -1,0 +1,57 @@
+"""What can be asked of a dynamic network, given its data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Request
+from bndsl_compiler.exact.dynamic.decoding import decode_series
+from bndsl_compiler.exact.dynamic.description import describe_method
+from bndsl_compiler.exact.dynamic.expectation import SeriesExpectation
+from bndsl_compiler.exact.dynamic.forecasting import extended
+from bndsl_compiler.exact.dynamic.inference import Inference
+from bndsl_compiler.exact.dynamic.marginals import in_rows, row_marginals
+from bndsl_compiler.exact.dynamic.slices import Slices
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import RowMarginals
+from bndsl_compiler.ir.rows import Rows
+
+__all__ = [
+    "SeriesExpectation",
+    "decode_series",
+    "describe_method",
+    "filter_series",
+    "forecast_series",
+    "series_logliks",
+    "smooth_series",
+]
+
+
+def series_logliks(network: Network, parameters: Parameters, rows: Rows) -> tuple[Floats, str]:
+    """Of each row, given those before it; and the name of the approximation, if there is one."""
+    return Inference(Slices(network, rows, {}), Request()).run(parameters)
+
+
+def filter_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
+    """Each row's marginals, given that row and those before it."""
+    return row_marginals(network, parameters, replace(rows, weights=None), targets, False, np.ones(rows.count, bool))
+
+
+def smooth_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
+    """Each row's marginals, given its whole sequence."""
+    return row_marginals(network, parameters, replace(rows, weights=None), targets, True, np.ones(rows.count, bool))
+
+
+def forecast_series(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], horizon: int
+) -> RowMarginals:
+    """The marginals of the steps ahead, sequence after sequence, and the `logliks` of the data's own rows."""
+    longer, ahead, origins = extended(network, rows, {target.name for target in targets}, horizon)
+    found = row_marginals(network, parameters, longer, targets, False, ahead)
+    marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
+    return RowMarginals(marginals, np.bincount(origins, found.logliks * ~ahead, rows.count), found.approximate)

@@ -1,0 +1,251 @@
+"""A dynamic network as the engines see it, given which cells of the data are empty.
+
+An unknown that a step reads is a *slot*: a variable, or a component of one, at a lag. To make that true of every
+unknown, a static variable is copied from step to step, and so is a variable at a fixed step such as `X[1]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bndsl_compiler.exact.dynamic.timeline import Timeline, lines_at
+from bndsl_compiler.exact.families import Family, States, family_of, term_columns
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.faults import NotExact
+from bndsl_compiler.ir.network import (
+    Case,
+    Choice,
+    Distribution,
+    Gaussian,
+    Network,
+    Noise,
+    Ref,
+    Role,
+    Table,
+    Term,
+    Variable,
+    case_refs,
+    case_terms,
+)
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.unrolling import step_name
+from bndsl_grammar.diagnostics import Fault, error
+
+Some = slice | Ints  # some rows, or some places in an array
+_EVERY = slice(None)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Phase:
+    """The lines of a node that hold together at some steps."""
+
+    family: Family
+    numbers: tuple[int, ...]  # of those lines, among the node's cases; none where it is only copied
+    slots: Mapping[Ref, Ref]  # for each of the family's references to an unknown
+
+
+class Slices:
+    """Reads no parameters, so it outlives an EM step."""
+
+    def __init__(self, network: Network, rows: Rows, wanted: Mapping[str, Flags]) -> None:
+        """`wanted` holds, for each target, the rows in which it is asked for."""
+        self.timeline = Timeline(network, rows)
+        self.seen = {name: _seen(column) for name, column in rows.columns.items() if name in network.variables}
+        self.needed = self.timeline.needed(self._sources(wanted))
+        self.counted = self.needed  # the rows in which a gate or a regularized node counts in learning
+        self.unknown = {name for name, needed in self.needed.items() if (needed & ~self.whole(name)).any()}
+        self.unknown |= set(rows.likelihoods)
+        self.rows = replace(rows, columns={name: _filled(rows.columns[name], seen) for name, seen in self.seen.items()})
+        self.constants: dict[str, Floats] = {}
+        self._variables, self._parameters = dict(network.variables), dict(network.parameters)
+        self.network = Network(self._variables, network.nodes, self._parameters)
+        self._require_inputs()
+        self.holders: dict[str, str] = {}  # each variable that keeps a fixed step, and whose
+        self._held: dict[str, set[int]] = {}
+        own = {name: self._node_phases(name) for name in network.nodes if self._counts(name)}
+        self.phases: dict[str, list[Phase | None]] = {}  # by node, parents first, and then by epoch
+        for name, phases in own.items():
+            self.phases[name] = phases
+            self.phases |= dict(self._holder(name, step) for step in sorted(self._held.get(name, ())))
+        self._require_gate_parents()
+
+    def whole(self, name: str) -> Flags:
+        """The rows in which all of a variable is seen."""
+        if name not in self.seen:
+            return np.zeros(self.timeline.rows.count, dtype=bool)
+        return self.seen[name] if self.seen[name].ndim == 1 else self.seen[name].all(axis=0)
+
+    def size(self, slot: Ref) -> int:
+        return self._variables[slot.name].size
+
+    def is_discrete(self, name: str) -> bool:
+        return self._variables[name].discrete
+
+    def slots_read(self, names: Iterable[str]) -> tuple[Ref, ...]:
+        phases = (phase for name in names for phase in self.phases[name] if phase)
+        return tuple(dict.fromkeys(slot for phase in phases for slot in phase.slots.values()))
+
+    def with_constants(self, parameters: Parameters) -> Parameters:
+        return {**parameters, **self.constants}
+
+    def split(self, names: Sequence[str], at: Some) -> Iterator[tuple[Some, Reader, list[Phase | None]]]:
+        """Groups of the rows `at` in which each node has one phase: their places in `at`, a reader, the phases."""
+        groups: dict[tuple[Phase | None, ...], list[int]] = {}
+        epochs = self.timeline.epochs[at]
+        for epoch in range(epochs.min(), epochs.max() + 1):
+            groups.setdefault(tuple(self.phases[name][epoch] for name in names), []).append(epoch)
+        rows = np.arange(at.start, at.stop) if isinstance(at, slice) else at
+        for phases, members in groups.items():
+            if len(groups) == 1:
+                yield _EVERY, Reader(self.rows, rows), list(phases)
+            elif len(places := np.flatnonzero(np.isin(epochs, members, kind="sort"))):
+                yield places, Reader(self.rows, rows[places]), list(phases)
+
+    def states(self, phase: Phase, reader: Reader, unknowns: States, places: Some = _EVERY) -> dict[Ref, Ints]:
+        """The states of a node's discrete parents, and its own: from the data, or those assumed for the slots."""
+        family, own = phase.family, Ref(phase.family.variable.name)
+        slots = {own: own, **phase.slots}
+        return {
+            ref: some(unknowns[slots[ref]], places) if ref.name in self.unknown else reader.cells(ref)
+            for ref in ((*family.discrete, own) if family.variable.discrete else family.discrete)
+        }
+
+    def _sources(self, wanted: Mapping[str, Flags]) -> dict[str, Flags]:
+        """The cells that are asked for, or that say something."""
+        sources = {name: seen if seen.ndim == 1 else seen.any(axis=0) for name, seen in self.seen.items()}
+        soft = {name: (weights != 1).any(axis=0) for name, weights in self.timeline.rows.likelihoods.items()}
+        for name, marked in (*wanted.items(), *soft.items()):
+            sources[name] = marked | sources.get(name, False)
+        return sources
+
+    def _counts(self, name: str) -> bool:
+        """A decision that the data gives, and that has no policy, is as good as an input."""
+        undecided = any(isinstance(case.distribution, Choice) for case in self.network.nodes[name])
+        return bool(self.needed[name].any()) and not (undecided and name not in self.unknown)
+
+    def _node_phases(self, name: str) -> list[Phase | None]:
+        cases, starts = self.network.nodes[name], self.timeline.epoch_starts
+        phases: list[Phase | None] = []
+        distinct: dict[Any, Phase] = {}
+        for epoch, (step, stop) in enumerate(zip(starts, [*starts[1:], self.timeline.longest + 1], strict=True)):
+            if not (lines := lines_at(self.network, name, step)):
+                carried = name in self.unknown and not self._variables[name].dynamic
+                phases.append(distinct.setdefault((), self._copy(name, Ref(name, 1))) if carried else None)
+                continue
+            family = family_of(self.network, name, lines)
+            refs = family.discrete if family.variable.discrete else (*family.discrete, *family.continuous)
+            slots = {ref: self._slot(ref, step, stop) for ref in refs if ref.name in self.unknown}
+            numbers = tuple(number for number, case in enumerate(cases) if any(case is line for line in lines))
+            read = {ref.name for case in lines for ref in case_refs(case)}
+            if read <= self.seen.keys() | {ref.name for ref in slots} or self._used(name, epoch):
+                phases.append(distinct.setdefault((numbers, *slots.values()), Phase(family, numbers, slots)))
+            else:
+                phases.append(None)  # nothing needs it in this epoch, and so nothing supplies its parents
+        return phases
+
+    def _used(self, name: str, epoch: int) -> bool:
+        return bool(self.needed[name][self.timeline.epochs == epoch].any())
+
+    def _slot(self, ref: Ref, step: int, stop: int) -> Ref:
+        """Where the steps from `step` up to `stop` find an unknown."""
+        if ref.step is None:
+            return ref
+        if ref.step > step:
+            message = f"step {step} reads `{step_name(ref.name, ref.step)}`, which comes later and is not given"
+            raise error(message, hint="Let each step depend only on those before it.")
+        reads = (read for cases in self.network.nodes.values() for case in cases for read in case_refs(case))
+        if stop == step + 1 and step - ref.step <= max(1, *(read.lag for read in reads if read.name == ref.name)):
+            return Ref(ref.name, step - ref.step, component=ref.component)
+        self._held.setdefault(ref.name, set()).add(ref.step)
+        return Ref(step_name(ref.name, ref.step), 1, component=ref.component)
+
+    def _holder(self, name: str, step: int) -> tuple[str, list[Phase | None]]:
+        """A variable that follows `name` up to a step, and keeps that value."""
+        holder = step_name(name, step)
+        self._variables[holder] = replace(self._variables[name], name=holder)
+        self.unknown.add(holder)
+        self.holders[holder] = name
+        self.needed[holder] = np.ones(self.rows.count, dtype=bool)
+        following, keeping = self._copy(holder, Ref(name)), self._copy(holder, Ref(holder, 1))
+        return holder, [following if start <= step else keeping for start in self.timeline.epoch_starts]
+
+    def _copy(self, name: str, source: Ref) -> Phase:
+        copy, literal, value = copying(self._variables[name], source)
+        self._parameters[literal.name], self.constants[literal.name] = literal, value
+        family = family_of(self.network, name, [Case(copy)])
+        return Phase(family, (), {ref: ref for ref in (*family.discrete, *family.continuous)})
+
+    def _require_inputs(self) -> None:
+        for name, variable in self._variables.items():
+            if variable.role is Role.INPUT and name in self.unknown:
+                row = int((self.needed[name] & ~self.whole(name)).argmax())
+                hint = f"Fill it in, or give `{name}` a distribution in place of `input`."
+                raise error(f"the input `{name}` has no value", variable.span, hint, self.rows.place(row))
+
+    def _require_gate_parents(self) -> None:
+        for name, phases in self.phases.items():
+            lines = ((epoch, case) for epoch, phase in enumerate(phases) if phase for case in phase.family.cases)
+            for epoch, case in lines if self.is_discrete(name) else ():
+                for ref in term_columns(self.network, case_terms(case)):
+                    if ref.name in self.unknown:
+                        self._require_given(name, ref, self.needed[name] & (self.timeline.epochs == epoch), case)
+
+    def _require_given(self, gate: str, parent: Ref, readers: Flags, case: Case) -> None:
+        empty = self.timeline.read_by(parent, readers)
+        if parent.name in self.seen:
+            empty = empty & ~self.seen[parent.name][parent.component]
+        if empty.any():
+            row = self.rows.place(int(empty.argmax()))
+            message = f"the gate `{gate}` has no exact answer where its parent `{parent.name}` is not given ({row})"
+            raise NotExact(Fault(message, case.span, "In a series, the continuous parents of a gate must be given."))
+
+
+def copying(variable: Variable, source: Ref) -> tuple[Distribution, Parameter, Floats]:
+    """The distribution by which a variable equals another, the literal that it reads, and the value of that."""
+    name, fixed = f"copy of {variable.name}\n", np.zeros((), dtype=bool)  # no user's name holds a line break
+    if variable.discrete:
+        return Table(name, (source,)), Parameter(name, Kind.PROBABILITIES, (), (), fixed), np.eye(variable.size)
+    return Gaussian((Term(parent=source),), Noise(name)), Parameter(name, Kind.VARIANCE, (), (), fixed), np.zeros(())
+
+
+def some(values: NDArray[Any], places: Some | None) -> NDArray[Any]:
+    """Some places on the last axis, unless that is broadcast."""
+    if places is None or values.shape[-1] == 1:
+        return values
+    return values[..., places] if isinstance(places, slice) else values.take(places, axis=-1)
+
+
+def assembled(parts: Sequence[tuple[Some, NDArray[Any]]], count: int) -> NDArray[Any]:
+    """The arrays of the groups from `Slices.split`, back in the order of the rows."""
+    if len(parts) == 1:
+        return parts[0][1]
+    whole = np.empty((*np.broadcast_shapes(*(values.shape[:-1] for _, values in parts)), count))
+    for places, values in parts:
+        whole[..., places] = values
+    return whole
+
+
+def count_of(at: Some) -> int:
+    return at.stop - at.start if isinstance(at, slice) else len(at)
+
+
+def _seen(column: NDArray[Any]) -> Flags:
+    return column != MISSING_STATE if column.ndim == 1 else ~np.isnan(column)
+
+
+def _filled(column: NDArray[Any], seen: Flags) -> NDArray[Any]:
+    """Zeros for the empty cells, so that what is masked later stays finite."""
+    return column if seen.all() else np.where(seen, column, 0)
+
+
+def pieces(start: int, stop: int, most: int) -> list[slice]:
+    """Of nearly equal size."""
+    edges = np.linspace(start, stop, 1 + -(-(stop - start) // most)).astype(int).tolist()
+    return [slice(*pair) for pair in pairwise(edges)]

@@ -1,0 +1,181 @@
+"""A part in which unknown states steer Gaussians that cross steps: exact while its histories are few, else GPB2."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import (
+    Belief,
+    Listener,
+    Outcome,
+    Penalties,
+    Request,
+    frequencies,
+    require_possible,
+)
+from bndsl_compiler.exact.dynamic.blocks import Block
+from bndsl_compiler.exact.dynamic.factors import Factor
+from bndsl_compiler.exact.dynamic.lattice import Lattice, Layer, pooled_moments
+from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, chances, log_max, log_sum, run_max, run_sum, runs_of
+from bndsl_compiler.exact.dynamic.markov import Stretch
+from bndsl_compiler.exact.dynamic.moves import whole_move
+from bndsl_compiler.exact.dynamic.parts import Part
+from bndsl_compiler.exact.dynamic.slices import Slices, pieces
+from bndsl_compiler.ir.limits import memory_limit, require_memory
+from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_grammar.diagnostics import listing
+
+GPB2 = "GPB2"
+_EXACT_CELLS = 2**24  # the numbers that exact histories may take, beyond a few times what GPB2 would
+_EXACT_TIMES = 4
+_BATCH_EDGES = 2**13
+
+Layers = list[Layer]  # of one batch of segments
+
+
+class Switching:
+    def __init__(self, slices: Slices, part: Part, request: Request) -> None:
+        self.slices, self.part, self.request = slices, part, request
+        self.block = Block(slices, [name for name in part.names if not slices.is_discrete(name)], part.continuous)
+        self.names = tuple(name for name in part.names if name in request.names)
+        wanted = self.block.wanted(request)
+        self.slots = tuple(self.block.slots[place] for place in wanted)
+        self.lattice = Lattice(slices, part, self.block, wanted if self.names else None)
+        count, variables = slices.rows.count, slices.network.variables
+        open_choices = (name for name in part.choices if variables[name].dynamic and not slices.whole(name).any())
+        self._width = part.states * math.prod(variables[name].size for name in open_choices)  # edges of a GPB2 step
+        cells = 12 + 2 * len(self.block.slots) ** 2
+        needed = 8.0 * (count * self._width * cells + 4 * len(self.lattice.starts) * part.states**2)
+        require_memory(needed, f"following {listing(part.choices)} through {count:,} steps")
+        self._budget = min(_EXACT_CELLS / cells + _EXACT_TIMES * count * self._width, memory_limit() / 32 / cells)
+        self.approximate = ""  # once set it stays, so that all steps of EM climb one objective
+
+    def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
+        batches, rows = self._grown(parameters, penalties), self.slices.rows
+        stretch = self._across_segments([layer.ends for layers in batches for layer in layers], log_sum)
+        before = stretch.messages()[:, :-1].T.copy()
+        before[self.lattice.opening] = 0.0
+        totals, beliefs = np.full(rows.count, -np.inf), []
+        for layer in (layer for layers in batches for layer in layers):
+            logs, (starts, runs) = before.flat[layer.origin] + layer.logs, runs_of(layer.row)
+            total = run_sum(logs, starts, runs)
+            totals[layer.row[starts]] = total.real
+            if layer.wanted and not self.request.smooth:
+                moments = layer.wanted.moments(*self._untold(1))
+                beliefs.append((layer, chances(logs, total[runs]), *moments))
+        logliks = np.diff(totals, prepend=0.0)
+        logliks[self.lattice.starts] = totals[self.lattice.starts]
+        require_possible(logliks, rows)
+        if beliefs:
+            listener(self._belief(beliefs))
+        elif self.names:
+            stretch.look_back(None, 1.0)
+            pairs = np.concatenate([posterior for _, _, posterior in stretch.pairs()], axis=-1)
+            pairs[:, 0, self.lattice.opening] = pairs[..., self.lattice.opening].sum(axis=1)
+            for layers in filter(None, batches):
+                listener(self._smoothed(layers, pairs))
+        return Outcome(logliks, self.approximate)
+
+    def decode(self, parameters: Parameters) -> tuple[dict[str, Ints], str]:
+        """The best path of all the unknown discrete variables, and the name of any approximation."""
+        batches, states = self._grown(parameters, {}), self.part.states
+        winners, ends = zip(*map(_best_edges, batches), strict=True)
+        path = self._across_segments([end for batch in ends for end in batch], log_max).path(None)
+        began = np.where(self.lattice.opening, 0, path[:-1])
+        found = {name: np.zeros(self.slices.rows.count, dtype=int) for name in self.part.choices}
+        for layers, best in zip(batches, winners, strict=True):
+            parents = np.zeros(0, dtype=int)
+            for layer, winner in zip(reversed(layers), reversed(best), strict=True):
+                segment, first = np.divmod(layer.ends[0], states)
+                ending = layer.ended[(first == began[segment]) & (layer.ends[1] == path[segment + 1])]
+                edges = winner[np.append(ending, layer.going_on[parents])]
+                for name, column in found.items():
+                    column[layer.row[edges]] = layer.states[Ref(name)][edges]
+                parents = layer.parent[edges]
+        return found, self.approximate
+
+    def _grown(self, parameters: Parameters, penalties: Penalties) -> list[Layers]:
+        if not self.approximate:
+            # With no observation to come, the two moments of a blend are those of the mixture at every later step.
+            blend = (self.lattice.steps_to_go == 0) & (not self.request.mixtures)
+            if batches := self._within(self._budget, blend, parameters, penalties):
+                return batches
+            self.approximate = GPB2
+        return self._within(math.inf, np.ones(self.slices.rows.count, dtype=bool), parameters, penalties)
+
+    def _within(self, budget: float, blend: np.ndarray, parameters: Parameters, penalties: Penalties) -> list[Layers]:
+        """Nothing, as soon as it is plain that there will be more edges than the budget."""
+        lattice, batches, done = self.lattice, [], 0
+        for segments in pieces(0, len(lattice.starts), 1 + _BATCH_EDGES // self._width):
+            nodes, layers = lattice.origins(segments), []
+            while len(nodes.row) and len((choices := lattice.choices(nodes, parameters))[0]):
+                report_progress("filtering", done / self.slices.rows.count)
+                budget -= len(choices[0])
+                if lattice.steps_to_go[nodes.row[choices[0]]].sum() > budget:
+                    return []
+                layer, nodes = lattice.grow(nodes, choices, parameters, penalties, blend)
+                layers.append(layer)
+                done += 1 + np.count_nonzero(np.diff(layer.row))
+            batches.append(layers)
+        return batches
+
+    def _across_segments(self, ends: Sequence[tuple[Ints, Ints, Logs]], reduce: Reduction) -> Stretch:
+        """Each segment is one step of a chain over the discrete interface."""
+        states, count = self.part.states, len(self.lattice.starts)
+        table = np.full((states, states, count), -np.inf, dtype=np.result_type(float, *{end[2].dtype for end in ends}))
+        for origin, state, logs in ends:
+            table[state, origin % states, origin // states] = logs
+        table[..., self.lattice.opening] = table[:, :1, self.lattice.opening]
+        transfers, start = Factor((), table, wanted=True, by_row=True), np.full((states, 1), -np.log(states))
+        return Stretch([whole_move(states)], [transfers], Factor((), np.zeros((states, 1))), count, start, reduce)
+
+    def _smoothed(self, layers: Layers, pairs: Floats) -> Belief:
+        beliefs, weights, (mean, cov) = [], np.zeros(0), self._untold(0)
+        for layer in reversed(layers):
+            assert layer.wanted and layer.previous
+            later = weights, mean, cov
+            weights, (mean, cov) = np.zeros(len(layer.grouping.starts)), self._untold(len(layer.grouping.starts))
+            for whole, part in zip((weights, mean, cov), later, strict=True):
+                whole[..., layer.going_on] = part
+            segment, first = np.divmod(layer.ends[0], self.part.states)
+            weights[layer.ended] = pairs[layer.ends[1], first, segment]
+            shares, moments = weights[layer.child] * layer.share, (mean[:, layer.child], cov[..., layer.child])
+            if layer.unblending:
+                moments = layer.unblending.moments(*moments)
+            beliefs.append((layer, shares, *layer.wanted.moments(*moments)))
+            (starts, runs), (mean, cov) = runs_of(layer.parent), self._untold(layer.parent_count)
+            weights, parents = np.bincount(layer.parent, shares, layer.parent_count), layer.parent[starts]
+            shares = shares / np.where(weights > 0, weights, 1.0)[layer.parent]
+            mean[:, parents], cov[..., parents] = pooled_moments(
+                shares, *layer.previous.moments(*moments), starts, runs
+            )
+        return self._belief(beliefs)
+
+    def _untold(self, count: int) -> tuple[Floats, Floats]:
+        """The moments of `u` where no later data tells of it."""
+        return np.zeros((self.block.size, count)), np.repeat(np.eye(self.block.size)[..., None], count, axis=-1)
+
+    def _belief(self, parts: Sequence[tuple[Layer, Floats, Floats, Floats]]) -> Belief:
+        layers, *arrays = zip(*parts, strict=True)
+        weights, mean, cov = (np.concatenate(array, axis=-1)[None] for array in arrays)
+        rows = np.concatenate([layer.row for layer in layers])
+        states = {slot: np.concatenate([layer.states[slot] for layer in layers])[None] for slot in layers[0].states}
+        return Belief(self.names, rows, weights * frequencies(self.slices.rows, rows), states, self.slots, mean, cov)
+
+
+def _best_edges(layers: Layers) -> tuple[list[Ints], list[tuple[Ints, Ints, Logs]]]:
+    """For each layer, the best edge into each child; and the ends of segments, as in `Layer`, by their best paths."""
+    winners, ends, scores = [], [], np.zeros(layers[0].parent_count)
+    for layer in layers:
+        order, starts, runs = layer.grouping
+        options = (scores[layer.parent] + layer.gain)[order]
+        best = run_max(options, starts, runs)
+        winners.append(order[np.maximum.reduceat(np.arange(len(order)) * (options == best[runs]), starts)])
+        ends.append((*layer.ends[:2], best[layer.ended]))
+        scores = best[layer.going_on]
+    return winners, ends

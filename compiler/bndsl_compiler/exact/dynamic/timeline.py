@@ -1,0 +1,103 @@
+"""Which lines of a network hold in each row of a series, and which of its cells an answer depends on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import count
+
+import numpy as np
+
+from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
+from bndsl_compiler.ir.parameters import Flags, Ints
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.unrolling import cases_at, step_name
+from bndsl_grammar.diagnostics import error
+
+_EXACT_ROUNDS = 16
+
+
+def epoch_starts(network: Network) -> list[int]:
+    """The steps at which anything changes. From one to the next is an *epoch*, in which all steps are alike."""
+    starts = {1, 2}
+    for cases in network.nodes.values():
+        for case in cases:
+            if case.steps is not None:
+                starts |= {case.steps.start, case.steps.stop}
+            starts |= {ref.step + later for ref in case_refs(case) if ref.step for later in (0, 1, 2)}
+    return sorted(starts)
+
+
+def lines_at(network: Network, name: str, step: int) -> tuple[Case, ...]:
+    """A static variable is drawn at the first step."""
+    return cases_at(network.nodes[name], step) if network.variables[name].dynamic or step == 1 else ()
+
+
+class Timeline:
+    """The place of each row in its sequence."""
+
+    def __init__(self, network: Network, rows: Rows) -> None:
+        if not rows.count:
+            raise error("the data has no rows", place=rows.origin)
+        self.network, self.rows = network, rows
+        self.starts, self.lengths = rows.sequence_bounds[:-1], np.diff(rows.sequence_bounds)
+        self.steps = np.arange(1, rows.count + 1) - self.repeated(self.starts)
+        self.longest = int(self.lengths.max())
+        self.epoch_starts = [step for step in epoch_starts(network) if step <= self.longest]
+        spans = np.diff([0, *self.epoch_starts[1:], self.longest + 1])
+        self.epochs: Ints = np.repeat(np.arange(len(spans), dtype=np.int32), spans)[self.steps]
+
+    def repeated(self, values: np.ndarray) -> np.ndarray:
+        """A value for each sequence, in each of its rows."""
+        return np.repeat(values, self.lengths, axis=-1)
+
+    def needed(self, wanted: Mapping[str, Flags]) -> dict[str, Flags]:
+        """For each variable, the rows in which it is `wanted`, or is an ancestor of a cell that is."""
+        nowhere = np.zeros(self.rows.count, dtype=bool)
+        needed = {name: wanted.get(name, nowhere) for name in self.network.variables}
+        for name, variable in self.network.variables.items():
+            if not variable.dynamic:
+                needed[name] = self.read_by(Ref(name), needed[name])
+        reads = self._reads()
+        for round_number in count():
+            grown = set()
+            for (child, ref), applies in reads.items():
+                if not needed[ref.name].all():
+                    read = self.read_by(ref, needed[child] & applies)
+                    if (read & ~needed[ref.name]).any():
+                        needed[ref.name] = needed[ref.name] | read
+                        grown.add(ref.name)
+            if not grown:
+                break
+            if round_number >= _EXACT_ROUNDS:  # a long gap in a chain, which each round would narrow by one step
+                needed |= {name: self.up_to_last(needed[name]) for name in grown}
+        return needed
+
+    def read_by(self, ref: Ref, readers: Flags) -> Flags:
+        """The rows whose cells the `readers` reach through a reference."""
+        read = np.zeros_like(readers)
+        if self.network.variables[ref.name].dynamic and ref.step is None:
+            read[: max(0, len(read) - ref.lag)] = readers[ref.lag :]
+            return read
+        sequences = np.logical_or.reduceat(readers, self.starts)
+        if ref.step is None:
+            return self.repeated(sequences)
+        if (short := sequences & (self.lengths < ref.step)).any():
+            message = f"the model reads `{step_name(ref.name, ref.step)}`, but this sequence ends before that step"
+            raise error(message, place=self.rows.place(int(self.starts[short.argmax()])))
+        read[self.starts[sequences] + ref.step - 1] = True
+        return read
+
+    def up_to_last(self, marked: Flags) -> Flags:
+        """The rows of each sequence, up to the last that is marked."""
+        return self.steps <= self.repeated(np.maximum.reduceat(self.steps * marked, self.starts))
+
+    def _reads(self) -> dict[tuple[str, Ref], Flags]:
+        """For each node and each of its references, the rows in which a line makes it. Children come first."""
+        epochs: dict[tuple[str, Ref], Flags] = {}
+        for name in reversed(list(self.network.nodes)):
+            for epoch, step in enumerate(self.epoch_starts):
+                for case in lines_at(self.network, name, step):
+                    for ref in case_refs(case):
+                        key = name, Ref(ref.name, ref.lag, ref.step)
+                        epochs.setdefault(key, np.zeros(len(self.epoch_starts), dtype=bool))[epoch] = True
+        return {key: holds[:1] if holds.all() else holds[self.epochs] for key, holds in epochs.items()}
