@@ -115,7 +115,7 @@ class _Reader:
 
     def _numeric_columns(self, frame: pl.DataFrame) -> Schema:
         """The columns that start as plain numbers. Only those that show a decimal point may go on to have one."""
-        if self.wanted.absent_ok:  # `predict` writes each cell back as it was typed
+        if self.wanted.keep_rows:  # each cell goes back as it was typed
             return {}
         kinds = {
             cells.name: pl.Float64 if shown_mark(cells) == "." else pl.Int64

@@ -43,13 +43,15 @@ class Wanted:
     absent_ok: bool = False
     inherited: bool = False
     ignore: Collection[str] = ()
+    keep_rows: bool = False
 
     def __post_init__(self) -> None:
         self.variables = [variable for variable in self.network.variables.values() if not variable.auxiliary]
         self.observed = [v for v in self.variables if not v.hidden and v.name not in self.ignore]
         self.spellings = {label: self._spellings(v, label) for v in self.variables for label in v.labels}
         # Order and grouping mean nothing to a static network.
-        clauses = ("by", "time", "weight") if self.network.dynamic else ("weight",)
+        clauses = ["by", "time"] if self.network.dynamic else []
+        clauses += [] if self.keep_rows else ["weight"]
         self.clauses = {clause: name for clause in clauses if (name := getattr(self.options, clause)) is not None}
         self._label_of = {loose(name): label for label, names in self.spellings.items() for name in names}
         self._label_of = {loose(name): clause for clause, name in self.clauses.items()} | self._label_of

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -36,12 +37,17 @@ def _tidy(text: Any) -> Any:
 
 def shown_mark(text: Any) -> str | None:
     """The decimal mark of the first cell that is a number with one mark and not with the other."""
-    for cells in (text[:64], text[64:]):
-        cells = _tidy(cells.filter(cells.str.contains("[.,．，]")))
-        point, comma = (cells.str.contains(_SPELLING[mark]).to_numpy() for mark in ".,")
-        if (point != comma).any():
-            return "." if point[np.argmax(point != comma)] else ","
-    return None
+    for cell in text[:16].to_list():  # which nearly always settles it
+        if cell and len(cell) < 40 and len(marks := [mark for mark in ".," if re.match(_SPELLING[mark], cell)]) == 1:
+            return marks[0]
+    if (cells := _with_marks(text)).is_empty():
+        return None
+    point, comma = (cells.str.contains(_SPELLING[mark]).to_numpy() for mark in ".,")
+    return None if (point == comma).all() else "." if point[np.argmax(point != comma)] else ","
+
+
+def _with_marks(text: Any) -> Any:
+    return _tidy(text.filter(text.str.contains("[.,．，]")))
 
 
 @dataclass
@@ -165,8 +171,7 @@ class Numbers:
             return self.marks[name]
         mark = shown_mark(text)
         if mark is None:
-            twofold = _tidy(text.filter(text.str.contains("[.,．，]")))
-            if not twofold.str.contains(_TWO_READINGS).any():
+            if not _with_marks(text).str.contains(_TWO_READINGS).any():
                 return "."  # either would do, so far
             own, commas = self._survey.get(name, (None, False))
             others = {mark for mark, _ in self._survey.values()} - {None}

@@ -58,14 +58,21 @@ def read_table(
     absent_ok: bool = False,
     inherited: bool = False,
     ignore: Collection[str] = (),
+    keep_rows: bool = False,
 ) -> Table:
     """Read a path, a glob, a frame or a dict of columns.
 
-    `absent_ok` reads for `predict`: a variable may have no column, and every row that can be answered is kept.
+    With `absent_ok`, a variable that has no column counts as empty.
+    `keep_rows` is for writing the table back: cells are held as typed, weights do not count, and rows that are empty
+    stay wherever they can be answered.
     `inherited` says that the options were written for another table, so those that do not fit this one are dropped.
     The variables in `ignore` are not read.
     """
-    wanted, grids = Wanted(network, options, absent_ok, inherited, ignore), list[Grid]()
+    return _read_whole(source, Wanted(network, options, absent_ok, inherited, ignore, keep_rows))
+
+
+def _read_whole(source: object, wanted: Wanted) -> Table:
+    grids: list[Grid] = []
     for grid in read_grids(source, wanted, whole=True):
         if not grids:
             wanted.layout(grid)  # the wrong file is refused before the rest of it is read
@@ -84,26 +91,27 @@ def read_batches(
     absent_ok: bool = False,
     inherited: bool = False,
     ignore: Collection[str] = (),
+    keep_rows: bool = False,
 ) -> Iterator[Table]:
     """As `read_table`, in batches of a few million cells. States that come from the data cost one more pass.
 
-    A series comes in one batch, as do a frame and a workbook. With `absent_ok` a batch may have no rows.
+    A series comes in one batch, as do a frame and a workbook. With `keep_rows` a batch may have no rows.
     """
+    wanted, count = Wanted(network, options, absent_ok, inherited, ignore, keep_rows), 0
     if network.dynamic:
-        yield read_table(source, network, options, absent_ok=absent_ok, inherited=inherited, ignore=ignore)
+        yield _read_whole(source, wanted)
         return
-    wanted, count = Wanted(network, options, absent_ok, inherited, ignore), 0
     converter = Converter(wanted, lambda: read_grids(source, wanted, whole=False))
     for grid in read_grids(source, wanted, whole=False):
         table = _assemble([converter.convert(grid)], converter)
         count += table.rows.count
-        if table.rows.count or absent_ok:
+        if table.rows.count or keep_rows:
             yield replace(table, whole=False)
     _require_rows(count, wanted, grid)
 
 
 def _require_rows(count: int, wanted: Wanted, grid: Grid) -> None:
-    if not count and not wanted.absent_ok:
+    if not count and not wanted.keep_rows:
         weighted = " with a weight above 0" if "weight" in wanted.clauses else ""
         raise error(f"the table has no rows{weighted}", place=grid.header_place)
 
@@ -114,7 +122,7 @@ def _assemble(blocks: list[Block], converter: Converter) -> Table:
     if wanted.network.dynamic:
         arranged = arrange(rows, blocks, converter)
         complete = complete if arranged.source_rows is None else set()
-    elif wanted.absent_ok and not any(variable.role is Role.INPUT for variable in wanted.observed):
+    elif wanted.keep_rows and not any(variable.role is Role.INPUT for variable in wanted.observed):
         arranged = Arrangement(rows, None)  # a row that says nothing still has an answer
     elif complete:
         arranged = Arrangement(rows, None)
@@ -190,8 +198,6 @@ def _weighted(arranged: Arrangement, wanted: Wanted) -> Arrangement:
     rows = arranged.rows
     if rows.weights is None:
         return arranged
-    if wanted.absent_ok:
-        return replace(arranged, rows=replace(rows, weights=None))
     message = f"column `{wanted.clauses['weight']}` gives the row no weight"
     empty = np.flatnonzero(np.isnan(rows.weights))[:3]
     raise_faults([Fault(message, hint="Write how often it was seen.", place=rows.place(row)) for row in empty])

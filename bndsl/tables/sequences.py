@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from bndsl.tables.cells import MISSING_MARKERS, Coded, Mask, as_array, as_coded, cell_text, without_point_zero
 from bndsl.tables.conversion import Block, Converter
 from bndsl.tables.grid import raise_faults, shown
+from bndsl.tables.states import spelling_key
 from bndsl.tables.times import Times, parse_dates, step_numbers
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Ints
@@ -73,7 +75,7 @@ def _texts(blocks: list[Block], clause: str) -> Coded:
     codes = []
     for block in blocks:
         coded = as_coded(block.grid.column(block.layout.clauses[clause]))
-        texts = (without_point_zero(cell_text(value).strip()) for value in coded.values)
+        texts = (without_point_zero(unicodedata.normalize("NFC", cell_text(value)).strip()) for value in coded.values)
         codes.append(np.array([numbers.setdefault(text, len(numbers)) for text in texts])[coded.codes])
     return Coded(np.concatenate(codes), list(numbers))
 
@@ -86,12 +88,26 @@ def _sequence_numbers(blocks: list[Block], empty: Mask) -> tuple[Ints, list[str]
         raise _complainer(blocks, "by", filled)(int(nameless.argmax()), "names no sequence", "Fill it in on every row.")
     used, firsts = np.unique(codes[filled], return_index=True)
     used = used[np.argsort(firsts)]
+    _refuse_misspelt(blocks, [texts[code] for code in used], filled[np.sort(firsts)])
     numbers = np.full(len(texts), -1)
     numbers[used] = np.arange(len(used))
     sequence, holes = numbers[codes], np.flatnonzero(empty)
     padded, after = np.r_[-1, sequence[filled], -1], np.searchsorted(filled, holes)
     sequence[holes] = np.where(padded[after] == padded[after + 1], padded[after], -1)
     return sequence, [texts[code] for code in used]
+
+
+def _refuse_misspelt(blocks: list[Block], names: list[str], first_rows: Ints) -> None:
+    """`north` and `North` would split one sequence in two. Codes such as `a` and `A`, or `x7q` and `X7q`, may differ."""
+    first: dict[str, str] = {}
+    for row, name in enumerate(names):
+        if (
+            len(name) > 2
+            and not re.search(r"\d", name)
+            and (other := first.setdefault(spelling_key(name), name)) != name
+        ):
+            problem, hint = f"looks like another spelling of {shown(other)}", "Spell them alike, or rename one."
+            raise _complainer(blocks, "by", first_rows)(row, problem, hint)
 
 
 def _read_times(blocks: list[Block], index: Ints, converter: Converter) -> Times:

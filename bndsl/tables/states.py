@@ -109,6 +109,11 @@ def find_states(wanted: Wanted, scan: Scan) -> dict[str, tuple[str, ...]]:
     return {name: _in_order([text.strip() for text in seen]) for name, seen in places.items()}
 
 
+def spelling_key(text: str) -> str:
+    """Equal for two texts that a person probably meant to be one."""
+    return loose(text).removesuffix(".")
+
+
 def _spelling_faults(name: str, places: dict[str, str]) -> list[Fault]:
     hint = f"Declare the states: `{name} : {{a, b, …}}`."
     if not places:
@@ -116,12 +121,12 @@ def _spelling_faults(name: str, places: dict[str, str]) -> list[Fault]:
     first: dict[str, str] = {}
     return [
         Fault(
-            f"column `{name}` holds {shown(text)} and {shown(other)}, which differ only in letter case or spaces",
+            f"column `{name}` holds {shown(text)} and {shown(other)}, which look like two spellings of one state",
             hint=f"Spell them alike, or declare the states: `{name} : {{a, b, …}}`.",
             place=place,
         )
         for text, place in places.items()
-        if (other := first.setdefault(loose(text), text)) != text
+        if (other := first.setdefault(spelling_key(text), text)) != text
     ]
 
 

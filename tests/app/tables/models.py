@@ -26,7 +26,7 @@ def saved(folder, content, name="t.csv"):
 
 
 def read(source, network, **options):
-    flags = {name: options.pop(name) for name in ("absent_ok", "inherited", "ignore") if name in options}
+    flags = {name: options.pop(name) for name in ("absent_ok", "inherited", "ignore", "keep_rows") if name in options}
     return read_table(source, network, TableOptions(**options), **flags)
 
 

@@ -78,7 +78,7 @@ def test_states_from_the_data(column, states, numbers):
     assert (table.states, cells(table)) == ({"kind": states}, {"kind": numbers})
 
 
-@pytest.mark.parametrize("column", [["a", "A"], ["a", "a "], list(range(101)), [None]])
+@pytest.mark.parametrize("column", [["a", "A"], ["a", "a "], ["a", "a."], list(range(101)), [None]])
 def test_states_that_need_a_declaration(column):
     with pytest.raises(Error, match=r"(?i)declare"):
         read({"kind": column}, static(Variable("kind", ())))
@@ -175,5 +175,13 @@ def test_columns_of_one_matrix():
 @pytest.mark.parametrize("make", [dict, pl.DataFrame])
 def test_more_states_than_a_byte_can_number(make, count):
     states = tuple(f"s{number}" for number in range(count))
-    table = read(make({"kind": [*states, None]}), static(Variable("kind", states)), absent_ok=True)
+    table = read(make({"kind": [*states, None]}), static(Variable("kind", states)), keep_rows=True)
     assert cells(table) == {"kind": [*range(count), -1]}
+
+
+def test_only_keep_rows_keeps_empty_rows_and_drops_weights():
+    source = {"x": [1, None, 3], "n": [2, None, 0]}
+    table = read(source, static(X), weight="n", absent_ok=True)
+    assert (cells(table), table.rows.weights.tolist()) == ({"x": [1]}, [2])
+    table = read(source, static(X), weight="n", keep_rows=True)
+    assert (cells(table), table.rows.weights) == ({"x": [1, None, 3]}, None)

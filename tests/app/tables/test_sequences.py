@@ -92,3 +92,10 @@ def test_inputs_may_run_past_the_observations_but_not_through_a_gap():
     assert cells(read(source, network)) == {"x": [1, 2], "y": [1, None]}
     with pytest.raises(Error, match="the step that `every` adds"):
         read(source, network, time="t", every="1")
+
+
+def test_spellings_of_a_sequences_name():
+    table = read({"id": ["é", "a", "A", " e\u0301"], "x": [1, 2, 3, 4]}, series(X), by="id")
+    assert table.sequences == ("é", "a", "A")
+    with pytest.raises(Error, match=r"row 3: .*`North`.*another spelling of `north`"):
+        read({"id": ["north", "north", "North"], "x": [1, 2, 3]}, series(X), by="id")

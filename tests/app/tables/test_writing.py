@@ -48,7 +48,7 @@ def test_text_is_never_a_formula(tmp_path, capsys):
 
 def test_a_file_comes_back_as_it_was_typed(tmp_path):
     path = saved(tmp_path, "id,t,x,loglik\n007,4,1.50,a\n,,,\n008,1,NA,b\n")
-    table = read(path, series(X), time="t", every="1", absent_ok=True)
+    table = read(path, series(X), time="t", every="1", keep_rows=True)
     write_table(with_columns(table, {"loglik": np.arange(4.0), "problem": [None, "", "", "bad"]}), path)
     assert path.read_text() == "id,t,x,loglik,loglik_2,problem\n007,4,1.50,a,3.0,bad\n,,,,,\n008,1,NA,b,0.0,\n"
 
@@ -66,7 +66,7 @@ def test_a_frame_comes_back_of_its_kind(make):
 def test_batches_make_one_file(tmp_path, extension, monkeypatch):
     monkeypatch.setattr(sources, "BATCH_CELLS", 3)
     pl.DataFrame({"x": np.arange(10.0)}).write_parquet(tmp_path / "in.parquet")
-    batches = read_batches(tmp_path / "in.parquet", static(X), absent_ok=True)
+    batches = read_batches(tmp_path / "in.parquet", static(X), keep_rows=True)
     write_batches((with_columns(b, {"y": 2 * b.rows.columns["x"][0]}) for b in batches), tmp_path / f"t.{extension}")
     assert cells(read(tmp_path / f"t.{extension}", static(Variable("y")))) == {"y": list(range(0, 20, 2))}
     assert len(list(tmp_path.iterdir())) == 2
