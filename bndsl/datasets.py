@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from bndsl_compiler.check.program import Schema, check
-
 from bndsl.display.numbers import counted
+from bndsl_compiler.check.program import Schema, check
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import DataStep, TableOptions
@@ -55,11 +54,11 @@ class DataSource:
             raise no_data()
         return replace(DataSource.of_step(model, step), options=replace(written, **given))
 
-    def read(self, model: Model, absent_ok: bool = False, ignore: Collection[str] = ()) -> tuple[Model, Data]:
+    def read(self, model: Model, absent_ok: bool = False, **reading: Any) -> tuple[Model, Data]:
         from bndsl.tables.reading import read_table
 
         table = read_table(
-            self.source, model.network, self.options, absent_ok=absent_ok, inherited=self.inherited, ignore=ignore
+            self.source, model.network, self.options, absent_ok=absent_ok, inherited=self.inherited, **reading
         )
         if table.states or not model.unset.keys().isdisjoint(table.unused_columns):
             model = with_schema(model, Schema(table.states, tuple(table.unused_columns)))

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from bndsl_compiler.check.steps import check_step
 
 from bndsl.datasets import Data
 from bndsl.display.blocks import Block, Text
 from bndsl.model import Model
+from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.steps import DataStep, LearnStep, QueryStep, RandomStep, SimulateStep, Step

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from bndsl_compiler.check.program import check
 from bndsl_compiler.check.python_values import question_from_values, targets_from_names
 
 from bndsl.datasets import DataSource
@@ -19,9 +18,10 @@ from bndsl.files import PathLike
 from bndsl.formats.reading import read_model
 from bndsl.marginals import plain
 from bndsl.steps import queries
-from bndsl_compiler.ir.network import Network, case_parameters
+from bndsl_compiler.check.program import check
+from bndsl_compiler.ir.network import Network, ancestors, case_parameters
 from bndsl_compiler.ir.parameters import Parameter, Parameters
-from bndsl_compiler.ir.steps import LearnOptions, Program, SeriesStep, SimulateStep
+from bndsl_compiler.ir.steps import LearnOptions, Program, SeriesStep, SimulateStep, SolveStep
 from bndsl_grammar.diagnostics import error, listing
 from bndsl_grammar.parser import parse
 from bndsl_grammar.spans import Source
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from bndsl.steps.learning import Fit
     from bndsl.steps.scoring import Score
     from bndsl.steps.series import Decoding, Series
+    from bndsl.steps.solving import Solution
     from bndsl_compiler.ir import results
     from bndsl_compiler.ir.rows import Rows
 
@@ -182,6 +183,13 @@ class Model:
         """The `horizon` steps after each sequence; by default, of every variable."""
         return self._follow("forecast", data, targets, table, whole("horizon", horizon))
 
+    def solve(self, *, budget: int | None = None, horizon: int | None = None) -> Solution:
+        """The best policy. `budget` counts the search's nodes; by default it has about a minute's work."""
+        from bndsl.steps.solving import solve
+
+        length = (self.network.horizon or 0) if horizon is None else whole("horizon", horizon)
+        return solve(self, SolveStep(None if budget is None else whole("budget", budget), length))
+
     def to_numpyro(self) -> Callable[..., Any]:
         """The model function of the module that `bndsl compile` prints."""
         from bndsl_compiler.sampling.loading import model_function
@@ -265,13 +273,3 @@ def _parameters_above(network: Network, names: Iterable[str], cut: Collection[st
         for case in network.nodes.get(name, ())
         for parameter in case_parameters(case)
     }
-
-
-def ancestors(network: Network, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
-    """The variables and all that they depend on, without looking above those in `cut`."""
-    found, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += () if name in cut else network.parents[name]
-    return found

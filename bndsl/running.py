@@ -28,6 +28,7 @@ from bndsl_compiler.ir.steps import (
     ScoreStep,
     SeriesStep,
     SimulateStep,
+    SolveStep,
     Step,
 )
 from bndsl_grammar.diagnostics import Error, error
@@ -180,6 +181,12 @@ class Runner:
                 from bndsl.steps.series import follow_series
 
                 return follow_series(self.model, self._required_data(), step)
+            case SolveStep():
+                from bndsl.steps.solving import solve
+
+                solution = solve(self.model, step)
+                self.model = solution.model
+                return solution
             case _:
                 raise error("this step is not available yet")
         return None

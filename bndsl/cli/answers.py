@@ -5,8 +5,6 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 
-from bndsl_compiler.check.steps import check_step
-
 from bndsl.cli.common import performed, preparation, print_json, start
 from bndsl.cli.status import ExitStatus
 from bndsl.display.blocks import Block, Text
@@ -16,6 +14,7 @@ from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
 from bndsl.running import Outcome, Run, Runner
 from bndsl.verdict.record import Sampling, Status
+from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.ir.steps import Step
 from bndsl_grammar.parser import parse_question
 from bndsl_grammar.spans import Source

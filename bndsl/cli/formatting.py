@@ -5,12 +5,11 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from bndsl_grammar.formatting import format_source
-
 from bndsl.cli.status import ExitStatus
 from bndsl.files import write_whole
 from bndsl.formats.reading import read_model
 from bndsl_grammar.diagnostics import Error, Fault, error
+from bndsl_grammar.formatting import format_source
 
 
 def format_files(arguments: Namespace) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -21,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     module, function = arguments.handler.split(":")
     try:
-        with limit_memory(getattr(arguments, "memory", None)):
+        with limit_memory(getattr(arguments, "memory", None)), warnings.catch_warnings():
+            warnings.showwarning = _show_note
             status = getattr(import_module(f"bndsl.cli.{module}"), function)(arguments)
         sys.stdout.flush()
         return status or ExitStatus.DONE
@@ -39,3 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return ExitStatus.CLOSED_PIPE
     return ExitStatus.FAULT
+
+
+def _show_note(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"note: {message}", file=sys.stderr)

@@ -6,7 +6,6 @@ import sys
 from argparse import Namespace
 
 import numpy as np
-from bndsl_compiler.check.steps import check_evidence
 
 from bndsl.cli.arguments import table_options
 from bndsl.cli.common import guard_output, performed, preparation, print_json, start
@@ -16,6 +15,7 @@ from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
 from bndsl.model import load
 from bndsl.running import Run, Runner
+from bndsl_compiler.check.steps import check_evidence
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateStep, SolveStep
 from bndsl_grammar.parser import parse_evidence
@@ -42,14 +42,18 @@ def learn(arguments: Namespace) -> None:
 
 def sample(arguments: Namespace) -> None:
     from bndsl.steps.simulation import draw_rows
-    from bndsl.tables.writing import rows_to_frame, write_table
+    from bndsl.tables.writing import rows_to_frame, table_format, write_table
 
     runner = start(arguments)
     network = runner.model.network
-    given = check_evidence(parse_evidence(Source("<given>", arguments.given)), network) if arguments.given else ()
+    table_format(arguments.output or "-.csv")
+    length = arguments.length or network.horizon or 0
+    given = (
+        check_evidence(parse_evidence(Source("<given>", arguments.given)), network, length) if arguments.given else ()
+    )
     has_inputs = any(variable.role is Role.INPUT for variable in network.variables.values())
     _prepare(runner, wants_data=has_inputs)
-    step = SimulateStep(arguments.n, given, arguments.length or 0)
+    step = SimulateStep(arguments.n, given, length)
     with showing_progress():
         rows = draw_rows(runner.model, step, np.random.default_rng(arguments.seed), runner.data and runner.data.rows)
     write_table(rows_to_frame(rows, network), arguments.output)
@@ -57,8 +61,9 @@ def sample(arguments: Namespace) -> None:
 
 def predict(arguments: Namespace) -> None:
     from bndsl.steps.prediction import predict as predict_rows
-    from bndsl.tables.writing import write_table
+    from bndsl.tables.writing import table_format, write_table
 
+    table_format(arguments.output or "-.csv")
     model = load(arguments.model)
     guard_output(arguments, model)
     runner = Runner(model, seed=arguments.seed)

@@ -9,6 +9,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Spark, Text
+from bndsl_grammar.diagnostics import cells
 
 _Piece = tuple[str, str]  # text, and its style as rich names it
 
@@ -90,8 +91,4 @@ def _piece(cell: Cell) -> _Piece:
 
 
 def _width(text: str) -> int:
-    if max(text, default="") < "\u0300" or "▁" <= text[0] <= "▏":
-        return len(text)
-    from rich.cells import cell_len
-
-    return cell_len(text)
+    return len(text) if text.isascii() else cells(text)

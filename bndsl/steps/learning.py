@@ -18,7 +18,7 @@ from bndsl.steps.result import Result, as_columns
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.ir import results
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Kind, Parameter, Parameters
+from bndsl_compiler.ir.parameters import Kind, Parameters, entry_label
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import listing
 
@@ -142,12 +142,6 @@ class Fit(Result):
                 rows.append((label, number(true, digits=4), number(learned, digits=4)))
         more = [f"`--json` has {counted(len(rows) - _MOST_ROWS, 'more row')}."] if len(rows) > _MOST_ROWS else []
         return [Grid("lrr", ("", "true", "learned"), rows[:_MOST_ROWS]), *notes(more)]
-
-
-def entry_label(parameter: Parameter, index: tuple[int, ...]) -> str:
-    """Such as `W[calm, 1, 2]`."""
-    labels = [axis.labels[i] for axis, i in zip(parameter.axes, index, strict=True)]
-    return f"{parameter.name}[{', '.join(labels)}]" if labels else parameter.name
 
 
 def _relabelled(network: Network, truth: Parameters, learned: Parameters) -> Parameters:

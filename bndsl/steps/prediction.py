@@ -12,11 +12,12 @@ from bndsl_compiler.check.python_values import targets_from_names
 from bndsl.datasets import DataSource
 from bndsl.marginals import user_marginal
 from bndsl.steps.series import marginal_columns
+from bndsl_compiler.exact.static.clashes import row_problem
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Flags, Parameters
-from bndsl_compiler.ir.questions import Observation, Question, Target
+from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_grammar.diagnostics import Error, error, listing
+from bndsl_grammar.diagnostics import error, listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model
@@ -40,7 +41,7 @@ def predict(model: Model, source: DataSource, names: Sequence[str] | None) -> Pr
         raise error(f"{listing(inputs)} cannot be predicted: an input has no distribution")
     # In a series a target's other rows are evidence, and its own cells stay.
     whole = [] if network.dynamic else [target.name for target in targets if target.component is None]
-    _, data = source.read(model, absent_ok=True, ignore=whole)
+    _, data = source.read(model, absent_ok=True, keep_rows=True, ignore=whole)
     assert data.table
     rows = data.rows if network.dynamic else _without(data.rows, targets)
     columns, notes = predicted_columns(network, parameters, rows, targets or _unknown(network, rows))
@@ -67,7 +68,7 @@ def predicted_columns(
     problems: list[str | None] = [None] * rows.count
     for count, row in enumerate(impossible.tolist()):
         diagnosed = count < _MOST_DIAGNOSED and not network.dynamic
-        problems[row] = (diagnosed and _clash(network, parameters, rows, row)) or "impossible under the model"
+        problems[row] = (diagnosed and row_problem(network, parameters, rows, row)) or "impossible under the model"
     columns |= {"loglik": np.where(np.isneginf(found.logliks), np.nan, found.logliks), "problem": problems}
     notes = []
     if impossible.size:
@@ -102,20 +103,3 @@ def _unknown(network: Network, rows: Rows) -> tuple[Target, ...]:
 
 def _empty(column: Any) -> Flags:
     return column == MISSING_STATE if column.ndim == 1 else np.isnan(column)
-
-
-def _clash(network: Network, parameters: Parameters, rows: Rows, row: int) -> str:
-    """Which cells of an impossible row cannot go together, in the words of a query."""
-    from bndsl_compiler.exact.static.query import marginals
-
-    evidence = []
-    for name, column in rows.columns.items():
-        if not _empty(column[..., row : row + 1]).all():
-            states, cell = network.variables[name].states, column[..., row].tolist()
-            shown = states[cell] if states else cell if len(cell) > 1 else cell[0]
-            evidence.append(Observation(name, cell if states else tuple(cell), text=f"{name} = {shown}"))
-    try:
-        marginals(network, parameters, Question((), tuple(evidence)))
-    except Error as cause:
-        return cause.faults[0].message
-    return ""

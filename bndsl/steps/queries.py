@@ -34,9 +34,13 @@ def prepared(model: Model, question: Question) -> tuple[Network, Parameters]:
     network, parameters = model.acting
     network = unroll(network, question.length) if network.dynamic else network
     if model.unset:
-        cut = {item.name for item in question.evidence if isinstance(item, Observation) and item.intervention}
-        model.require_values(network, [item.name for item in (*question.targets, *question.evidence)], cut)
+        names = [target.name for target in question.targets] + [item.name for item in question.evidence]
+        model.require_values(network, names, _intervened(question))
     return network, parameters
+
+
+def _intervened(question: Question) -> set[str]:
+    return {item.name for item in question.evidence if isinstance(item, Observation) and item.intervention}
 
 
 def answer(model: Model, kind: Kind, question: Question) -> Any:
@@ -71,7 +75,8 @@ class _Answer(Result):
         return comparison_blocks(verdict, chances)
 
     def _evidence_note(self) -> list[Block]:
-        return notes([f"log evidence {number(self.log_evidence, 1e-2)}"] if self.question.evidence else [])
+        seen = len(self.question.evidence) > len(_intervened(self.question))
+        return notes([f"log evidence {number(self.log_evidence, 1e-2)}"] if seen else [])
 
 
 @dataclass(eq=False, repr=False)

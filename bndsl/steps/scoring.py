@@ -83,9 +83,9 @@ class Score(Result):
             (),
             [(name, f"{value:.2f}" if abs(value) < 1e12 else number(value)) for name, value in figures.items()],
         )
-        summary = f"{self.data.summary}; {counted(self.free_parameters, 'identified parameter')}. Lower AIC and BIC are better."
+        summary = f"{self.data.summary}; {counted(self.free_parameters, 'identified parameter')}."
         approximate = [Text(f"Approximate: by {self.approximate}.", "inconclusive")] if self.approximate else []
-        return [grid, *approximate, *notes([summary, *self.data.notes])]
+        return [grid, *approximate, *notes([f"{summary} Lower AIC and BIC are better.", *self.data.notes])]
 
     def columns(self) -> Mapping[str, Any]:
         return {key: [value] for key, value in self.entry().items()}

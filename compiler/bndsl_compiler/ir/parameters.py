@@ -78,3 +78,9 @@ class Parameter:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis.labels) for axis in self.axes)
+
+
+def entry_label(parameter: Parameter, index: tuple[int, ...]) -> str:
+    """Such as `W[calm, 1, 2]`."""
+    labels = [axis.labels[i] for axis, i in zip(parameter.axes, index, strict=True)]
+    return f"{parameter.name}[{', '.join(labels)}]" if labels else parameter.name

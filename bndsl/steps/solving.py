@@ -1,0 +1,158 @@
+"""`solve`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bndsl.display.blocks import Block, Cell, Grid, Text, notes
+from bndsl.display.numbers import counted, number, probability
+from bndsl.steps.result import Result, as_columns
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.exact.decisions.solving import best_strategy
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.policies import with_policies
+from bndsl_compiler.ir.results import Rule, Strategy
+from bndsl_compiler.ir.steps import SolveStep
+from bndsl_compiler.ir.unrolling import unroll
+from bndsl_grammar.diagnostics import error, listing
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+_MOST_RULES = 32
+_MOST_SITUATIONS = 1_000_000  # in the nested lists of one policy
+_TIE = 1e-11
+
+
+def solve(model: Model, step: SolveStep) -> Solution:
+    if not model.network.utilities:
+        raise error("`solve` needs a utility", hint="Add a line such as `utility Profit = payoff[Drill, Oil]`.")
+    if model.network.dynamic and not step.length:
+        raise error("`solve` needs to know how many steps there are", hint="Add a line such as `horizon 4`.")
+    model.require_values()
+    network = unroll(model.network, step.length)
+    strategy = best_strategy(network, model.program.parameters, step.budget)
+    solved = replace(model, strategy=with_policies(model.network, step.length, strategy.rules))
+    return Solution(solved, network, step.length, strategy)
+
+
+@dataclass(eq=False, repr=False)
+class Solution(Result):
+    """`model` is the model whose decisions follow the policy."""
+
+    model: Model
+    network: Network  # unrolled
+    length: int
+    exact: Strategy
+    keyword = "solve"
+
+    @property
+    def expected_utility(self) -> float:
+        return self.exact.expected_utility
+
+    @property
+    def optimal(self) -> bool:
+        """True only when proved."""
+        return self.exact.optimal
+
+    @property
+    def bound(self) -> float:
+        """No strategy has a higher expected utility."""
+        return self.exact.bound
+
+    @property
+    def nodes(self) -> int:
+        """How many partial strategies the search visited."""
+        return self.exact.nodes
+
+    @cached_property
+    def policy(self) -> dict[str, Any]:
+        """Each decision's action, in lists nested over all that it sees; None past a million situations."""
+        return {name: self._nested_actions(name, rule) for name, rule in self._rules.items()}
+
+    def entry(self) -> dict[str, Any]:
+        entry = {key: getattr(self, key) for key in ("expected_utility", "optimal", "bound", "nodes", "policy")}
+        rules = {
+            name: {"heeds": rule.heeded, "chances": rule.chances, "utilities": rule.utilities}
+            for name, rule in self._rules.items()
+        }
+        return entry | {"options": rules}
+
+    def blocks(self) -> list[Block]:
+        value = f"Expected utility {number(self.expected_utility, digits=7)}"
+        if not self.optimal:
+            bound = f"none can exceed {number(self.bound, self.bound - self.expected_utility, 7)}"
+            headline = Text(f"{value}: the best strategy found, not proved optimal; {bound}.", "inconclusive")
+            more = f"The search stopped after {counted(self.nodes, 'node')}; `solve budget = …` lets it go on."
+            return [headline, *notes([more]), *self._policy_blocks()]
+        method = f"a search of {counted(self.nodes, 'node')}" if self.nodes else "backward induction"
+        return [Text(f"{value}, proved optimal by {method}."), *self._policy_blocks()]
+
+    def columns(self) -> Mapping[str, Any]:
+        rows = [
+            (name, situation, action, i == rule.actions[index], rule.chances[index], rule.utilities[index][i])
+            for name, rule in self._rules.items()
+            for index, situation in self._situations(rule)
+            for i, action in enumerate(self._states(name))
+        ]
+        return as_columns(("decision", "situation", "action", "chosen", "chance", "expected_utility"), rows)
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        from bndsl.verdict.decisions import verify_strategy
+
+        network, parameters = self.model.acting
+        return verify_strategy(unroll(network, self.length), parameters, self.exact, sampling)
+
+    @property
+    def _rules(self) -> dict[str, Rule]:
+        variables = self.network.variables
+        return {name: rule for name, rule in self.exact.rules.items() if variables[name].role is Role.DECISION}
+
+    def _states(self, name: str) -> tuple[str, ...]:
+        return self.network.variables[name].states or ()
+
+    def _nested_actions(self, name: str, rule: Rule) -> Any:
+        sizes = {seen: self.network.variables[seen].size for seen in self.network.parents[name]}
+        if math.prod(sizes.values()) > _MOST_SITUATIONS:
+            return None
+        actions = rule.actions.reshape([size if seen in rule.heeded else 1 for seen, size in sizes.items()])
+        states = np.array(self._states(name), dtype=object)
+        return np.broadcast_to(states[actions], tuple(sizes.values())).tolist()
+
+    def _situations(self, rule: Rule) -> Iterator[tuple[tuple[int, ...], str]]:
+        """Those that can arise."""
+        for index in map(tuple, np.argwhere(rule.chances > 0)):
+            yield index, " and ".join(f"{v} = {self._states(v)[i]}" for v, i in zip(rule.heeded, index, strict=True))
+
+    def _policy_blocks(self) -> list[Block]:
+        blocks: list[Block] = []
+        for name, rule in self._rules.items():
+            situations = list(islice(self._situations(rule), _MOST_RULES))
+            ignored = [seen for seen in self.network.parents[name] if seen not in rule.heeded]
+            header = ("", "choose", "chance", *(f"if {action}" for action in self._states(name)))
+            rows = [self._rule_row(name, rule, *situation) for situation in situations]
+            blocks += [Text(name + f"   ({listing(ignored)} cannot matter)" * bool(ignored), "code")]
+            blocks += [Grid("llr" + "r" * len(self._states(name)), header, rows)]
+            if more := np.count_nonzero(rule.chances) - len(rows):
+                blocks += notes([f"`--json` has {counted(more, 'more situation')}."])
+        return blocks + notes(["Each `if` column is the expected total utility of that option."] if blocks else [])
+
+    def _rule_row(self, name: str, rule: Rule, index: tuple[int, ...], situation: str) -> Sequence[Cell]:
+        states, chosen, utilities = self._states(name), rule.actions[index], rule.utilities[index]
+        gaps = np.abs(utilities - utilities[chosen])
+        tied = gaps <= _TIE * np.abs(utilities).max()
+        ties = [state for i, state in enumerate(states) if tied[i] and i != chosen]
+        choice = states[chosen] + (f" (tie with {', '.join(ties)})" if ties else "")
+        nearest = gaps[~tied].min(initial=np.inf)
+        figures = (
+            Text(number(u, nearest), "plain" if tie else "quiet") for u, tie in zip(utilities, tied, strict=True)
+        )
+        when = f"when {situation}" if situation else "always"
+        return when, Text(choice, "heading"), probability(float(rule.chances[index])), *figures

@@ -1,0 +1,1 @@
+"""The best strategy of a limited-memory influence diagram."""

@@ -1,0 +1,92 @@
+"""Branch and bound over the actions of single situations."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.decisions.diagram import Diagram
+from bndsl_compiler.exact.decisions.effort import Effort
+from bndsl_compiler.exact.decisions.relaxation import Relaxation
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+from bndsl_compiler.ir.progress import report_progress
+
+_MOST_CHILDREN = 256
+_CELLS_AT_ONCE = 2**22
+
+_Node = tuple[float, Flags]  # a bound, and the slots that are still allowed
+
+
+class Found(NamedTuple):
+    policies: dict[int, Floats] | None  # None where nothing beat the value to beat
+    gap: float  # how much better a strategy could still be; 0 when the search finished
+
+
+class Search:
+    """Each step bounds many single choices at once, and drops those that cannot win or splits on the most telling."""
+
+    def __init__(self, diagram: Diagram, relaxation: Relaxation, effort: Effort) -> None:
+        self._diagram, self._relaxation, self._effort = diagram, relaxation, effort
+        shapes = [diagram.policy_shape(v) for v in relaxation.decisions]
+        actions = np.concatenate([np.full(int(np.prod(shape[:-1])), shape[-1]) for shape in shapes])
+        self._situations = np.arange(len(actions)).repeat(actions)  # of each slot
+        self._calls = relaxation.calls + 30
+        self._batch = max(1, _CELLS_AT_ONCE // max(relaxation.widest, len(self._situations)))
+        self._turn = 0
+
+    def run(self, to_beat: float, tolerance: float, share: float) -> Found:
+        """Search until the fraction `share` of the budget is used."""
+        everything = np.ones(len(self._situations), dtype=bool)
+        stack, best = [(float(self._bounds(everything[:, None])[0]), everything)], None
+        while stack and (self._effort.used < share or stack[-1][0] <= to_beat + tolerance):
+            bound, allowed = stack.pop()
+            if bound <= to_beat + tolerance:
+                continue
+            report_progress("Searching for the best strategy", self._effort.used)
+            undecided = np.bincount(self._situations, allowed) > 1
+            if not undecided.any():
+                if (value := float(self._bounds(allowed[:, None])[0])) > to_beat + tolerance:
+                    to_beat, best = value, allowed
+            elif (slots := self._candidates(allowed, undecided)).size:
+                stack += self._expand(allowed, slots, to_beat + tolerance)
+            else:
+                stack.append((bound, allowed))
+                break
+        gap = max((bound for bound, _ in stack), default=to_beat) - to_beat
+        return Found(None if best is None else self._policies(best), gap if gap > tolerance else 0.0)
+
+    def _candidates(self, allowed: Flags, undecided: Flags) -> Ints:
+        """The allowed slots of some open situations, which take turns. There are none if the budget is too low."""
+        situations = np.roll(np.flatnonzero(undecided), -self._turn)
+        totals = np.cumsum(np.bincount(self._situations, allowed)[situations])
+        room = self._effort.affordable(max(min(_MOST_CHILDREN, self._batch), int(totals[0])))
+        chosen = situations[totals <= room]
+        self._turn += len(chosen)
+        return np.flatnonzero(allowed & np.isin(self._situations, chosen))
+
+    def _expand(self, allowed: Flags, slots: Ints, to_beat: float) -> list[_Node]:
+        """The nodes that replace this one, the most promising last."""
+        owners = self._situations[slots]
+        children = allowed[:, None] & (self._situations[:, None] != owners)
+        children[slots, np.arange(len(slots))] = True
+        bounds = self._bounds(children)
+        firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+        highest, lowest = np.maximum.reduceat(bounds, firsts), np.minimum.reduceat(bounds, firsts)
+        if (hopeless := bounds <= to_beat).any():
+            narrowed = allowed.copy()
+            narrowed[slots[hopeless]] = False
+            return [(highest.min(), narrowed)]
+        split = np.flatnonzero(owners == owners[firsts[np.argmin(highest + lowest / 6)]])
+        return [(min(bounds[i], highest.min()), children[:, i].copy()) for i in split[np.argsort(bounds[split])]]
+
+    def _bounds(self, allowed: Flags) -> Floats:
+        count = allowed.shape[1]
+        self._effort.spend(self._calls, count * (self._relaxation.cells + 4 * len(allowed)), nodes=count)
+        parts = (allowed[:, start : start + self._batch] for start in range(0, count, self._batch))
+        return np.concatenate([self._relaxation.bounds(part) for part in parts])
+
+    def _policies(self, allowed: Flags) -> dict[int, Floats]:
+        parts = np.split(allowed.astype(float), self._relaxation.starts[1:-1])
+        decisions = self._relaxation.decisions
+        return {v: part.reshape(self._diagram.policy_shape(v)) for v, part in zip(decisions, parts, strict=True)}

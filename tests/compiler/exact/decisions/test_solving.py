@@ -1,0 +1,169 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bndsl
+from tests.oracles import strategies
+
+MODELS = Path(__file__).parents[4] / "models"
+
+
+def pigs(months, extra=""):
+    text = (MODELS / "pigs.bn").read_text(encoding="utf-8")
+    return bndsl.loads(text.replace("Health[4]", f"Health[{months}]").replace("horizon 4", f"horizon {months}") + extra)
+
+
+def action_numbers(solution):
+    return {name: np.array(actions).astype(int) - 1 for name, actions in solution.policy.items()}
+
+
+def test_random_diagrams_equal_trying_every_strategy():
+    searched = 0
+    for seed in range(200):
+        diagram = strategies.random_diagram(seed)
+        solution = bndsl.loads(diagram.text).solve()
+        best = pytest.approx(strategies.best_expected_utility(diagram), abs=1e-10)
+        assert solution.optimal, seed
+        assert solution.expected_utility == best, seed
+        assert strategies.expected_utility(diagram, action_numbers(solution)) == best, seed
+        searched += solution.nodes > 0
+    assert searched > 40  # or the search would hardly be tested
+
+
+@pytest.mark.parametrize("budget", [1, 4, 12])
+def test_a_small_budget_brackets_the_optimum(budget):
+    for seed in range(40):
+        diagram = strategies.random_diagram(seed)
+        solution, best = bndsl.loads(diagram.text).solve(budget=budget), strategies.best_expected_utility(diagram)
+        assert solution.expected_utility - 1e-10 <= best <= solution.bound + 1e-10
+        assert solution.expected_utility == pytest.approx(
+            strategies.expected_utility(diagram, action_numbers(solution))
+        )
+        assert not solution.optimal or solution.expected_utility == pytest.approx(best)
+
+
+def pyagrum_diagram(gum, diagram):
+    peer = gum.InfluenceDiagram()
+    for name, size in diagram.sizes.items():
+        (peer.addChanceNode if name in diagram.tables else peer.addDecisionNode)(gum.RangeVariable(name, "", 1, size))
+        for parent in reversed(diagram.parents[name]):
+            peer.addArc(parent, name)
+        if name in diagram.tables:
+            peer.cpt(name).fillWith(diagram.tables[name].ravel().tolist())
+    for i, (variables, table) in enumerate(diagram.utilities):
+        peer.addUtilityNode(gum.LabelizedVariable(f"U{i}", "", 1))
+        for name in reversed(variables):
+            peer.addArc(name, f"U{i}")
+        peer.utility(f"U{i}").fillWith(table.ravel().astype(float).tolist())
+    return peer
+
+
+def test_random_diagrams_equal_pyagrum_where_it_can_solve_them():
+    gum = pytest.importorskip("pyagrum")
+    compared = 0
+    for seed in range(200):
+        # With forgetting, pyAgrum calls some diagrams solvable and then falls short of trying every strategy.
+        diagram = strategies.random_diagram(seed, remembering=True)
+        peer = pyagrum_diagram(gum, diagram)
+        inference = gum.ShaferShenoyLIMIDInference(peer)
+        if inference.isSolvable():
+            inference.makeInference()
+            assert bndsl.loads(diagram.text).solve().expected_utility == pytest.approx(inference.MEU()["mean"]), seed
+            compared += 1
+    assert compared > 50
+
+
+def test_perfect_recall_needs_no_search():
+    for seed in range(30):
+        diagram = strategies.random_diagram(seed, remembering=True)
+        solution = bndsl.loads(diagram.text).solve()
+        assert solution.nodes == 0
+        assert solution.expected_utility == pytest.approx(strategies.best_expected_utility(diagram))
+
+
+def test_pigs_give_the_published_strategy():
+    solution = pigs(4).solve()
+    assert round(solution.expected_utility) == 727
+    assert [solution.policy[f"Inject[{month}]"] for month in (1, 2, 3)] == [["no", "no"], ["no", "yes"], ["no", "yes"]]
+
+
+def test_twelve_months_are_proved_from_a_hundredth_of_the_strategies():
+    solution = pigs(12).solve()
+    assert solution.optimal
+    assert solution.expected_utility == pytest.approx(651.4311, abs=5e-5)
+    assert solution.nodes < 4**11 / 100
+
+
+def test_past_the_budget_the_best_found_is_not_called_optimal():
+    solution = pigs(12).solve(budget=3)
+    assert not solution.optimal
+    assert solution.nodes <= 3
+    assert solution.expected_utility <= 651.4312 < solution.bound
+    assert "not proved" in repr(solution)
+
+
+def test_continuous_variables_count_by_their_means():
+    model = bndsl.loads("""
+        decision D : {a, b}
+        Q : {lo, hi}
+        X : real[2]
+        Q ~ Cat(p[D])
+        X ~ N(m[Q], 1)
+        Y | D = a ~ N(1 + w[Q]·X, 4)
+        Y | D = b ~ N(X.2, 0)
+        utility U = k[Q]·Y - 2·X.1 + fee[D]
+        p = [[0.3, 0.7], [0.6, 0.4]]
+        m = [[1, 2], [3, 5]]
+        w = [[1, -1], [0.5, 2]]
+        k = [2, 3]
+        fee = [-20, 1]
+    """)
+    after_a = 0.3 * (2 * (1 + 1 - 2) - 2) + 0.7 * (3 * (1 + 1.5 + 10) - 6) - 20
+    after_b = 0.6 * (2 * 2 - 2) + 0.4 * (3 * 5 - 6) + 1
+    solution = model.solve()
+    assert solution.to_frame()["expected_utility"].to_list() == pytest.approx([after_a, after_b])
+    assert solution.policy == {"D": "b"}
+
+
+def test_a_rare_large_loss_does_not_hide_a_small_gain():
+    payoffs = [[6, 1, -20], [1, 5, -20], [-20, -20, 6.000001]]
+    model = bndsl.loads(f"""
+        decision A : 1..3
+        decision B : 1..3
+        Quake ~ Bernoulli(1e-15)
+        utility U = u[A, B] + ruin[Quake, A]
+        u = {payoffs}
+        ruin = [0, -1e15]
+    """)
+    assert model.solve().policy == {"A": "3", "B": "3"}
+
+
+def test_independent_groups_of_decisions_are_searched_apart():
+    lines = ["u = [[6, 1, -20], [1, 5, -20], [-20, -20, 7]]"]
+    for i in range(40):
+        lines += [f"decision A{i} : 1..3", f"decision B{i} : 1..3", f"utility U{i} = u[A{i}, B{i}]"]
+    solution = bndsl.loads("\n".join(lines)).solve()
+    assert (solution.optimal, solution.expected_utility) == (True, pytest.approx(280))
+
+
+def test_the_order_of_lines_does_not_matter():
+    lines = strategies.random_diagram(7).text.splitlines()
+    values = {round(bndsl.loads("\n".join(order)).solve().expected_utility, 10) for order in (lines, lines[::-1])}
+    assert len(values) == 1
+
+
+def test_a_policy_lists_what_it_sees_in_the_order_written():
+    model = bndsl.loads("""
+        A ~ Bernoulli(0.5)
+        B : 1..3
+        B ~ Cat([0.2, 0.3, 0.5])
+        Noise ~ Bernoulli(0.5)
+        decision D : {x, y} | B, Noise, A
+        utility U = u[A, B, D]
+        u = [[[1, 0], [0, 1], [1, 0]], [[0, 1], [0, 1], [1, 0]]]
+    """)
+    policy = model.solve().policy["D"]
+    for a, b, noise in itertools.product(range(2), range(3), range(2)):
+        assert policy[b][noise][a] == ["xyx", "yyx"][a][b]
