@@ -94,6 +94,9 @@ def unknown_function(call: syntax.Call) -> Error:
         "sum": "`sum` adds a range of steps in a mean, as in `sum(s[t-3..t-1])`.",
         "diag": "`diag([…])` is a whole square matrix.",
     }
+    if name in ("sigmoid", "logistic", "expit"):
+        hint = "For a logistic regression, write `Cat(softmax(b + V·X))`."
+        return error(f"`{name}` is not a function", call.function.span, hint)
     if name in places:
         return error(f"`{name}` cannot stand here", call.function.span, places[name])
     hint = f"The functions are {listing(FUNCTIONS)}. For a product, write `{name}·(…)`; for an index, `{name}[…]`."

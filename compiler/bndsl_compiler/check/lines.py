@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bndsl_compiler.check.faults import follow_on, gather, quoted
 from bndsl_compiler.check.mentions import Mention, counts_from_t, lag_of, mention, numbered_steps, time_index
-from bndsl_compiler.check.states import chosen_states, component_number
+from bndsl_compiler.check.states import chosen_states, component_number, timeless
 from bndsl_compiler.check.variables import Scope
 from bndsl_compiler.ir.network import Condition, Ref, Role, Variable
 from bndsl_grammar import syntax
@@ -103,14 +103,15 @@ class Line(NamedTuple):
         name = found.name
         self.scope.doubtful.add(name)
         hint = self.scope.suggest(name, f"Give `{name}` a distribution or, if it is given, add `input {name}{domain}`.")
+        if owner := self.scope.owners_of_states.get(name):
+            hint = f"`{name}` is a state of `{owner}`. Index by `{owner}`, or write a case: `| {owner} = {name}`."
         return error(f"no line declares or defines the variable `{name}`", found.span, hint)
 
     def _time(self, found: Mention, variable: Variable) -> syntax.Expression:
         name = found.name
         index = time_index(found) if found.indexes else None
         if not variable.dynamic:
-            hint = f"Write `{name}` alone, or define it for each step: `{name}[t] ~ …`."
-            raise error(f"`{name}` is defined without a time index, so it takes none", found.span, hint)
+            raise timeless(variable, found.span)
         if not self.dynamic and not self.utility:
             hint = f"To give `{self.name}` a value at each step, write `{self.name}[t]`."
             raise error(

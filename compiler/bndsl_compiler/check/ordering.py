@@ -23,7 +23,7 @@ def in_order(nodes: Nodes, variables: Mapping[str, Variable], faults: Faults) ->
             children[parent].append(name)
     ready = sorted(name for name, parents in waiting.items() if not parents)
     ordered: dict[str, tuple[Case, ...]] = {}
-    unplaced = list(reversed(nodes))
+    unplaced = list(nodes)[::-1]
     while len(ordered) < len(nodes):
         if not ready:
             while unplaced[-1] in ordered:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from bndsl_compiler.check.spelling import Speller
-from bndsl_compiler.check.states import component_number
+from bndsl_compiler.check.states import component_number, timeless
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Role, Variable
 from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Tail, Target
@@ -73,7 +73,7 @@ def locate(network: Network, name: str, steps: range | None, component: str | No
         hint = _spellers[network].suggest(name, hint)
         raise error(f"`{name}` is not a variable of the model", span, hint)
     if steps and not variable.dynamic:
-        raise error(f"`{name}` is defined without a time index, so it takes none", span, f"Write `{name}` alone.")
+        raise timeless(variable, span)
     return Place(variable, steps, None if component is None else component_number(variable, component, span), span)
 
 

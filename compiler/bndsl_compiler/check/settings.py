@@ -72,9 +72,9 @@ class Settings:
         if name not in self.parameters or self.parameters[name].literal:
             if name in self.scope.excused or name in self.scope.doubtful:
                 raise follow_on()
-            hint = self._speller.suggest(
-                name, "Use it in a distribution, or remove it. A variable is defined with `~`."
-            )
+            self.scope.excused.add(name)
+            hint = f"Use it, or remove it. If it is a variable, define it with `~`: `{name} ~ N(…, 0)` adds no noise."
+            hint = self._speller.suggest(name, hint)
             raise error(f"`{name}` has {what}, but no line uses it", node.span, hint)
         if not isinstance(node, syntax.Name):
             hint = f"Write `{name}` alone. A value for each state is a map: `{name} = {{a: 0, b: 1}}`."

@@ -76,6 +76,14 @@ def component_number(variable: Variable, label: str, span: Span | None) -> int:
     raise unknown_label(label, Axis(name, labels), span, "component")
 
 
+def timeless(variable: Variable, span: Span | None) -> Error:
+    """Brackets after a variable that has no time."""
+    name = variable.name
+    component = f" A component is written `{variable.labels[0]}`." if variable.components else ""
+    hint = f"Write `{name}` alone, or define it for each step: `{name}[t] ~ …`.{component}"
+    return error(f"`{name}` is defined without a time index, so it takes none", span, hint)
+
+
 def chosen_states(variable: Variable, relation: syntax.Relation) -> tuple[int, ...]:
     """The states for which `Q = a`, `Q != a` or `Q in {a, b}` holds."""
     match relation.operator, relation.right:

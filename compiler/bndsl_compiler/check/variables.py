@@ -38,6 +38,12 @@ class Scope:
     def speller(self) -> Speller:
         return Speller([name for name, variable in self.variables.items() if not variable.auxiliary])
 
+    @cached_property
+    def owners_of_states(self) -> dict[str, str]:
+        """For each state's name, a variable that has it."""
+        distinct = {id(variable.states): variable for variable in self.variables.values()}
+        return {state: variable.name for variable in distinct.values() for state in variable.states or ()}
+
     def suggest(self, word: str, otherwise: str) -> str:
         name = self.speller.nearest(word)
         return f"{self.ask_if_meant(name)} {otherwise}" if name else otherwise
