@@ -33,11 +33,11 @@ def verify_query(
         return Verdict(None, "there is nothing to sample", json={"mcmc": {}})
     rng = np.random.default_rng(sampling.seed)
     problem = pose(network, parameters, question)
-    sampler = choose_sampler(problem, rng)
+    if (sampler := choose_sampler(problem, rng)) is None:
+        return _unsampled(f"the {len(problem.relevant.nodes):,} nodes that matter would take too long to sample", exact)
     runs = sampler.runs(sampling.draws)
     if (first := next(runs, None)) is None:
-        reason = f"{sampler.name} found too few draws that fit the evidence"
-        return Verdict(Status.INCONCLUSIVE if exact else None, reason, json={"mcmc": None})
+        return _unsampled(f"{sampler.name} found too few draws that fit the evidence", exact)
     prior = sampler.prior_draws() if problem.conditions_components else first
     run = _Run(getattr(Targets(network, question.targets, first, prior), kind)(exact), first, runs)
     if exact is None:
@@ -81,6 +81,10 @@ class _Run:
                 notes.append(f"A rare component widens the tolerance on the variance of `{subject}` to {share:.0%}.")
         json = {"mcmc": self.report(self.draws, self.tallies)}
         return Verdict(status, reason, estimates, json, self.draws, tuple(notes))
+
+
+def _unsampled(reason: str, exact: Any) -> Verdict:
+    return Verdict(Status.INCONCLUSIVE if exact else None, reason, json={"mcmc": None})
 
 
 def _sampled_only(run: _Run, sampler: Sampler) -> Verdict:

@@ -51,10 +51,10 @@ class assign(Messenger):
 
 
 def from_noise(distribution: Any, noise: Array) -> Array:
-    """A Gaussian site's value, for standard normal noise of shape (components,)."""
+    """A Gaussian site's value, for standard normal noise of shape (..., components)."""
     if isinstance(distribution, dist.Normal):
-        return distribution.loc + distribution.scale * noise[0]
-    return distribution.loc + (distribution.scale_tril * noise).sum(-1)
+        return distribution.loc + distribution.scale * noise[..., 0]
+    return distribution.loc + (distribution.scale_tril * noise[..., None, :]).sum(-1)
 
 
 def condition(means: Array, slopes: Array, own: Array, values: Array, given: Array) -> Conditioned:

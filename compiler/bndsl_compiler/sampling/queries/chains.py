@@ -14,8 +14,7 @@ from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.sampling.loading import compiler_options, double_precision
 from bndsl_compiler.sampling.queries.draws import MOST_BYTES, Draws, joined, pooled, size_in_bytes
 from bndsl_compiler.sampling.queries.kernel import MOVES, ChainState, QueryKernel
-from bndsl_compiler.sampling.queries.problem import FREE, Layout, Problem, Setting
-from bndsl_compiler.sampling.queries.proposal import IMPOSSIBLE
+from bndsl_compiler.sampling.queries.problem import FREE, IMPOSSIBLE, Layout, Problem, Setting
 
 CHAINS, WARM_UP, DRAWS = 256, 150, 250
 FORWARD_RUNS = CHAINS * (WARM_UP + DRAWS) * (1 + MOVES)

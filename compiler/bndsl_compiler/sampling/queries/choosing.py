@@ -5,22 +5,33 @@ from __future__ import annotations
 import numpy as np
 
 from bndsl_compiler.sampling.queries import chains, weighting
-from bndsl_compiler.sampling.queries.draws import Sampler
+from bndsl_compiler.sampling.queries.draws import CONFIRMING_CHAINS, Sampler
 from bndsl_compiler.sampling.queries.problem import Problem
 
-COMPILED_NODES = 300
-_CHAIN_CELLS = 1e10
-_WEIGHTING_CELLS = 1e9
-_BATCH_CELLS = 2**24
+# Costs are rough, in CPU seconds.
+_COMPILING, _RUNNING = 15.0, 40.0  # the most to spend
+_COMPILE_SITE, _COMPILE_GAUSSIAN = 0.075, 0.2
+_CALL_SITE, _CALL_GAUSSIAN = 1e-3, 4e-3  # to run one node uncompiled
+_STATE, _NUMBER = 2.5e-8, 1e-9  # for each of those that a forward run handles
+
+_BATCH_NUMBERS = 2**25
 
 
-def choose_sampler(problem: Problem, rng: np.random.Generator) -> Sampler:
-    layout = problem.layout
-    slots = len(problem.setting.slots)
-    cells = 1 + len(layout.discrete) * layout.most_states + layout.components * (4 + slots * bool(layout.discrete))
-    work = cells * 4 + slots**2 * layout.components
-    affordable = _CHAIN_CELLS / (work * chains.FORWARD_RUNS)
-    if len(layout.discrete) + 3 * len(layout.continuous) <= COMPILED_NODES and affordable >= 1:
-        return chains.Chains(problem, rng, affordable)
-    batch = 2 ** int(np.log2(np.clip(_BATCH_CELLS / cells, 16, 8192)))
-    return weighting.Weighting(problem, rng, _WEIGHTING_CELLS / (cells * weighting.GROUPS * weighting.DRAWS), batch)
+def choose_sampler(problem: Problem, rng: np.random.Generator) -> Sampler | None:
+    """None where even one run would take too long."""
+    layout, slots = problem.layout, len(problem.setting.slots)
+    sites, gaussians = len(layout.discrete), len(layout.continuous)
+    # Without discrete sites, one integration serves every draw.
+    integration = layout.components * slots * (slots + 8) * bool(sites)
+    numbers = layout.components * (80 + 4 * slots) + integration
+
+    chain_run = chains.FORWARD_RUNS * (sites * (1 + layout.most_states) * _STATE + numbers * _NUMBER)
+    if sites * _COMPILE_SITE + gaussians * _COMPILE_GAUSSIAN <= _COMPILING and chain_run <= _RUNNING / 2:
+        return chains.Chains(problem, rng, _RUNNING / max(chain_run, 1e-3))
+
+    held = sites / 8 + layout.most_states + layout.components * (4 + 3 * slots * bool(sites))
+    batch = 2 ** int(np.log2(np.clip(_BATCH_NUMBERS / held, 1, CONFIRMING_CHAINS)))
+    states = sum(size for _, size in layout.discrete)
+    per_draw = (sites * _CALL_SITE + gaussians * _CALL_GAUSSIAN) / batch + states * _STATE + numbers * _NUMBER
+    affordable = _RUNNING / (per_draw * weighting.GROUPS * weighting.DRAWS)
+    return weighting.Weighting(problem, rng, affordable, batch) if affordable >= 1 else None

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from numpyro.infer.mcmc import MCMCKernel
 
-from bndsl_compiler.sampling.queries.problem import FREE, Layout, Setting
-from bndsl_compiler.sampling.queries.proposal import Draw, Tuning, first_tuning, propose
+from bndsl_compiler.sampling.queries.problem import FREE, GATE_FLOOR, Layout, Setting
+from bndsl_compiler.sampling.queries.proposal import Draw, Tuning, propose
 
 MOVES = 4  # for each kept draw
 
@@ -49,7 +49,8 @@ class QueryKernel(MCMCKernel):
         draw = Draw(np.zeros((chains, sites)), components, init_params, components, worst, weights, weights)
         free = sum(size for (_, size), state in zip(self.layout.discrete, setting.states, strict=True) if state == FREE)
         key = rng_key if rng_key.shape[:1] != (chains,) else rng_key[0]
-        return ChainState(draw, first_tuning(setting, _FLOORS / max(free, 1)), np.int64(num_warmup // 2), key)
+        tuning = Tuning(np.where(setting.gates, GATE_FLOOR, _FLOORS / max(free, 1)), setting.likelihoods)
+        return ChainState(draw, tuning, np.int64(num_warmup // 2), key)
 
     def sample(self, state: ChainState, model_args: Any, model_kwargs: Any) -> ChainState:
         state = jax.lax.fori_loop(0, 1 + MOVES, partial(self._move, *model_args), state)

@@ -16,10 +16,13 @@ from bndsl_compiler.ir.questions import Likelihood, Observation, Question
 from bndsl_compiler.sampling.loading import model_function
 
 FREE = -1  # in place of a state that is left to chance
+IMPOSSIBLE = 2**32  # a draw's rank counts its densities, and this for each item of evidence that it cannot give
+GATE_FLOOR = 0.03  # on the chance to propose a gate's state, since evidence may move its parents far
 
 # Up to this size all questions run the whole model, and so compile once. Past it, each runs only what it needs.
 _WHOLE_MODEL_NODES = 64
 _GIVEN_SLOTS = 8
+_SLOTS_ALWAYS = 24  # components, past which unused slots cost more time than compiling again
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class Layout:
     @cached_property
     def most_states(self) -> int:
         return max((size for _, size in self.discrete), default=1)
+
+    @cached_property
+    def state_type(self) -> np.dtype:
+        return np.min_scalar_type(-self.most_states)
 
     @cached_property
     def components(self) -> int:
@@ -83,9 +90,7 @@ class Problem:
         columns: dict[str, NDArray[Any]] = {}
         for name in self.names:
             if name in self.layout.sites:
-                columns[name] = states[..., self.layout.sites[name]].astype(
-                    np.min_scalar_type(-self.layout.most_states)
-                )
+                columns[name] = states[..., self.layout.sites[name]].astype(self.layout.state_type)
             elif name in self.layout.places:
                 columns[name] = values[..., self.layout.places[name]].copy()
             else:
@@ -191,6 +196,7 @@ def _components(layout: Layout, question: Question) -> tuple[Floats, Flags, Flag
     held = ~np.isnan(values)
     given = np.flatnonzero(held & ~cut)
     # Slots come in steps, so that questions with a like amount of evidence have one shape.
-    slots = np.full(min(layout.components, _GIVEN_SLOTS * max(1, -(-len(given) // _GIVEN_SLOTS))), FREE)
+    steps = max(-(-len(given) // _GIVEN_SLOTS), layout.components <= _SLOTS_ALWAYS)
+    slots = np.full(min(layout.components, _GIVEN_SLOTS * steps), FREE)
     slots[: len(given)] = given
     return np.nan_to_num(values), held, cut, slots

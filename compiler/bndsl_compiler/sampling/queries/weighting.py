@@ -1,9 +1,9 @@
-"""Likelihood weighting, for a model too large to compile: its traced operations run one by one, on many draws each."""
+"""Likelihood weighting, for a model too large to compile. Each operation runs by itself, on many draws."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache
+from collections.abc import Iterator
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +12,13 @@ from jax.extend.core import jaxpr_as_fun
 
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.sampling.gaussians import from_noise
 from bndsl_compiler.sampling.loading import double_precision
 from bndsl_compiler.sampling.queries.draws import MOST_BYTES, Draws, joined, pooled, size_in_bytes
-from bndsl_compiler.sampling.queries.problem import FREE, Layout, Problem, Setting
-from bndsl_compiler.sampling.queries.proposal import IMPOSSIBLE, first_tuning, propose
+from bndsl_compiler.sampling.queries.integrating import draw_gaussians, run_model
+from bndsl_compiler.sampling.queries.problem import FREE, GATE_FLOOR, IMPOSSIBLE, Layout, Problem, Setting
 
-GROUPS, DRAWS = 64, 512
+GROUPS, DRAWS = 64, 256
 
 
 class Weighted(NamedTuple):
@@ -32,6 +33,7 @@ class Weighting:
     name, unit = "likelihood weighting", "groups"
 
     def __init__(self, problem: Problem, rng: np.random.Generator, affordable: float, batch: int) -> None:
+        """`affordable` is how many runs of the usual length there is time for; `batch` draws are made at once."""
         self.problem, self.rng, self.affordable, self.batch = problem, rng, affordable, batch
 
     def runs(self, draws: int | None) -> Iterator[Draws]:
@@ -40,8 +42,7 @@ class Weighting:
             while len(parts) * self.batch < GROUPS * wanted:
                 report_progress("weighting draws", len(parts) * self.batch / (GROUPS * wanted))
                 parts.append(self._weighted(self.problem.setting))
-            run = self._resampled(_concatenated(parts), wanted)
-            if run is None:
+            if (run := self._resampled(parts, wanted)) is None:
                 return
             yield run
             wanted *= 2
@@ -57,9 +58,7 @@ class Weighting:
             new = self._weighted(self.problem.setting)
             lucky = -self.rng.exponential(size=self.batch) <= new.log_weights - old.log_weights
             moves = (new.ranks < old.ranks) | ((new.ranks == old.ranks) & lucky)
-            parts.append(
-                {name: np.where(moves, new.draws[name].T, kept.T).T[:, None] for name, kept in old.draws.items()}
-            )
+            parts.append({n: np.where(moves, new.draws[n].T, kept.T).T[:, None] for n, kept in old.draws.items()})
         return pooled(joined(parts, axis=0), 4 * GROUPS)
 
     def prior_draws(self) -> Draws:
@@ -68,17 +67,20 @@ class Weighting:
 
     def _weighted(self, setting: Setting, starts: Ints | None = None) -> Weighted:
         layout = self.problem.layout
-        uniforms = self.rng.random((self.batch, len(layout.discrete)))
-        noise = self.rng.standard_normal((self.batch, layout.components))
-        starts = np.full(uniforms.shape, FREE, np.int32) if starts is None else starts
+        batch = _Batch(layout, setting, self.batch, self.rng)
         with double_precision():
-            results = _forward_runs(layout)(setting, first_tuning(setting, 0.0), uniforms, noise, starts)
-            states, values, ranks, log_weights = jax.device_get(results)
-        return Weighted(self.problem.columns(states, values), ranks, log_weights)
+            if layout.discrete:
+                run_model(layout, setting, partial(batch.choose, starts))
+            if layout.continuous:
+                batch.draw_gaussians()
+            if layout.gated:
+                run_model(layout, setting, batch.weigh_gate)
+        return Weighted(self.problem.columns(batch.states.T, batch.values), batch.ranks, batch.log_weights)
 
-    def _resampled(self, weighted: Weighted, length: int) -> Draws | None:
+    def _resampled(self, parts: list[Weighted], length: int) -> Draws | None:
         """Systematic resampling, which keeps each draw once where the weights are equal."""
-        ranks, log_weights = (array[: GROUPS * length].reshape(GROUPS, length) for array in weighted[1:])
+        draws, *rest = zip(*parts, strict=True)
+        ranks, log_weights = (np.concatenate(arrays)[: GROUPS * length].reshape(GROUPS, length) for arrays in rest)
         best = ranks == ranks.min()
         groups = np.flatnonzero(best.any(axis=1))
         if ranks.min() >= IMPOSSIBLE or len(groups) < GROUPS // 4:
@@ -87,25 +89,73 @@ class Weighting:
         for group in groups:
             logs = np.where(best[group], log_weights[group], -np.inf)
             totals = np.cumsum(np.exp(logs - logs.max()))
-            picks.append(
-                group * length
-                + totals.searchsorted((np.arange(1, length + 1) - self.rng.random()) / length * totals[-1])
-            )
+            marks = (np.arange(1, length + 1) - self.rng.random()) / length
+            picks.append(group * length + totals.searchsorted(marks * totals[-1]))
         index = np.stack(picks)
-        return {name: column[index] for name, column in weighted.draws.items()}
+        return {name: column[index] for name, column in joined(draws, axis=0).items()}
 
 
-def _concatenated(parts: list[Weighted]) -> Weighted:
-    draws, ranks, log_weights = zip(*parts, strict=True)
-    return Weighted(joined(draws, axis=0), np.concatenate(ranks), np.concatenate(log_weights))
+class _Batch:
+    """Many forward runs at once. The model's expressions broadcast over them."""
+
+    def __init__(self, layout: Layout, setting: Setting, count: int, rng: np.random.Generator) -> None:
+        self.layout, self.setting, self.count, self.rng = layout, setting, count, rng
+        self.states = np.zeros((len(layout.discrete), count), layout.state_type)
+        self.values = self.noise = rng.standard_normal((count, layout.components))
+        self.ranks, self.log_weights = np.zeros(count, np.int64), np.zeros(count)
+
+    def choose(self, starts: Ints | None, name: str, distribution: Any) -> Any:
+        setting = self.setting
+        if (site := self.layout.sites.get(name)) is None:
+            place = self.layout.places[name]
+            rough = np.reshape(from_noise(distribution, self.noise[:, place]), (self.count, -1))
+            return np.where(setting.held[place], setting.values[place], rough).reshape(-1, *distribution.event_shape)
+        chances = self._chances(site, distribution)
+        if setting.states[site] == FREE:
+            proposed = chances + GATE_FLOOR if setting.gates[site] else chances
+            totals = np.cumsum(proposed, axis=0)
+            drawn = (totals[:-1] <= self.rng.random(self.count) * totals[-1]).sum(axis=0)
+            self.states[site] = drawn if starts is None else starts[:, site]
+            width = self._of_states(site, proposed)
+            self.log_weights -= np.log(np.divide(width, totals[-1], out=np.ones(self.count), where=width > 0))
+        else:
+            self.states[site] = setting.states[site]
+        if not setting.gates[site]:
+            self._weigh(site, chances)
+        return self.states[site].astype(np.int32)
+
+    def draw_gaussians(self) -> None:
+        arguments = (self.setting, self.states.T.astype(np.int32), self.noise)
+        traced = _gaussian_draws(self.layout).trace(*arguments).jaxpr
+        self.values, log_density, ranks = jax.device_get(
+            jaxpr_as_fun(traced)(*jax.device_put(jax.tree.leaves(arguments)))
+        )
+        self.log_weights += log_density
+        self.ranks += ranks
+
+    def weigh_gate(self, name: str, distribution: Any) -> Any:
+        if (site := self.layout.sites.get(name)) is None:
+            return self.values[:, self.layout.places[name]].reshape(-1, *distribution.event_shape)
+        if self.setting.gates[site]:
+            self._weigh(site, self._chances(site, distribution))
+        return self.states[site].astype(np.int32)
+
+    def _chances(self, site: int, distribution: Any) -> Floats:
+        """Times the likelihoods, of shape (states, draws) or (states, 1)."""
+        chances = np.ascontiguousarray(np.atleast_2d(distribution.probs).T)
+        return chances * self.setting.likelihoods[site, : len(chances), None]
+
+    def _of_states(self, site: int, table: Floats) -> Floats:
+        return table[self.states[site], np.arange(table.shape[1])]
+
+    def _weigh(self, site: int, chances: Floats) -> None:
+        if self.setting.counted[site]:
+            chance = self._of_states(site, chances)
+            self.ranks += IMPOSSIBLE * (chance == 0)
+            self.log_weights += np.log(np.where(chance > 0, chance, 1))
 
 
 @lru_cache(maxsize=2)
-def _forward_runs(layout: Layout) -> Callable[..., Any]:
-    def forward(*arguments: Any) -> Any:
-        draw, _ = propose(layout, *arguments)
-        return draw.states, draw.values, draw.rank, draw.log_joint - draw.log_proposal
-
-    # `trace` keeps its work for each shape, and nothing here compiles the whole.
-    batched = jax.jit(jax.vmap(forward, in_axes=(None, None, 0, 0, 0)))
-    return lambda *arguments: jaxpr_as_fun(batched.trace(*arguments).jaxpr)(*jax.tree.leaves(arguments))
+def _gaussian_draws(layout: Layout) -> Any:
+    """Only ever traced: `jit` is here to remember the trace for each shape."""
+    return jax.jit(jax.vmap(partial(draw_gaussians, layout), in_axes=(None, 0, 0)))
