@@ -60,10 +60,15 @@ class Grid:
 Scan = Callable[[], Iterator[Grid]]  # goes through a whole table from its start
 
 
+def polars_columns(frame: Any) -> Callable[[int], Column]:
+    """Without their names, since polars takes a name such as `^a$` for a pattern."""
+    return lambda position: frame.to_series(position).alias("")
+
+
 def file_grid(
     frame: Any, names: Sequence[str], origin: str, lines: Ints, header_line: int | None, notes: tuple[str, ...] = ()
 ) -> Grid:
-    return Grid(tuple(names), frame.to_series, frame.height, frame, origin, lines, header_line, notes)
+    return Grid(tuple(names), polars_columns(frame), frame.height, frame, origin, lines, header_line, notes)
 
 
 @dataclass

@@ -98,7 +98,7 @@ def _sequence_numbers(blocks: list[Block], empty: Mask) -> tuple[Ints, list[str]
 
 
 def _refuse_misspelt(blocks: list[Block], names: list[str], first_rows: Ints) -> None:
-    """`north` and `North` would split one sequence in two. Codes such as `a` and `A`, or `x7q` and `X7q`, may differ."""
+    """`north` and `North` would split one sequence in two. Codes, like `a` and `A` or `x7q` and `X7q`, may differ."""
     first: dict[str, str] = {}
     for row, name in enumerate(names):
         if (

@@ -14,7 +14,7 @@ import numpy as np
 
 from bndsl.files import matching_paths, require_regular_file
 from bndsl.tables.cells import Column, library
-from bndsl.tables.grid import Budget, Grid, file_grid
+from bndsl.tables.grid import Budget, Grid, file_grid, polars_columns
 from bndsl.tables.header import Wanted
 from bndsl_grammar.diagnostics import error, listing
 
@@ -106,7 +106,7 @@ def _frame_grid(source: Any) -> Grid:
         columns += [source.index.get_level_values(name).to_series() for name in levels]
         return Grid(tuple(map(str, names + levels)), columns.__getitem__, len(source), source)
     frame = source if library(source) == "polars" and hasattr(source, "to_series") else _as_polars(source)
-    return Grid(tuple(frame.columns), frame.to_series, frame.height, source)
+    return Grid(tuple(frame.columns), polars_columns(frame), frame.height, source)
 
 
 def _as_polars(source: Any) -> Any:

@@ -100,3 +100,11 @@ def test_a_damaged_file_gives_rows_or_an_error(extension, damage):
             assert fault.faults
         else:
             assert rows.columns["x"].shape == (1, rows.count)
+
+
+@pytest.mark.parametrize("extension", FORMATS)
+def test_a_name_is_never_a_pattern(tmp_path, extension):
+    table = read(saved(tmp_path, "^a$,*,x,,x2\n=1,2,3,4,5\n"), static(X), keep_rows=True)
+    write_table(with_columns(table, {"^b$": [6.0]}), tmp_path / f"out.{extension}")
+    network = static(Variable("^a$", ("=1",)), Variable("*"), Variable("^b$"))
+    assert cells(read(tmp_path / f"out.{extension}", network)) == {"^a$": [0], "*": [2], "^b$": [6]}
