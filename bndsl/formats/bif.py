@@ -44,7 +44,9 @@ def read(data: bytes, name: str) -> Diagram:
 
 
 def write(diagram: Diagram) -> str:
-    diagram = with_identifiers(diagram, _NO_KEYWORD + IDENTIFIER, _NO_KEYWORD + r"[A-Za-z0-9_]+")
+    diagram = with_identifiers(
+        diagram, _NO_KEYWORD + IDENTIFIER, _NO_KEYWORD + rf"(?:{IDENTIFIER}|[0-9]+(?:_[A-Za-z0-9_]+)?)"
+    )
     lines = ["network unknown {", "}"]
     for node in diagram.nodes.values():
         lines += [f"variable {node.name} {{", f"  type discrete [ {len(node.states)} ] {{ {', '.join(node.states)} }};"]

@@ -10,7 +10,11 @@ from bndsl.files import PathLike
 
 # Each module has `read(data: bytes, name: str) -> Diagram`, `write(diagram) -> str` and `HOLDS`.
 MODULES = {
-    ".bif": "bif", ".net": "hugin", ".xdsl": "xdsl", ".uai": "uai", ".json": "gaussian_json",
+    ".bif": "bif",
+    ".net": "hugin",
+    ".xdsl": "xdsl",
+    ".uai": "uai",
+    ".json": "gaussian_json",
     **dict.fromkeys((".xmlbif", ".bifxml", ".xml"), "xmlbif"),
 }
 

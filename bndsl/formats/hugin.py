@@ -25,6 +25,7 @@ _KINDS = {"node": Kind.DISCRETE, "continuous node": Kind.CONTINUOUS, "decision":
 _NO_KEYWORD = (
     r"(?!(?:net|node|class|instance|discrete|continuous|decision|utility|function|temporal|potential|normal|data)\Z)"
 )
+_PLAIN_STRING = r"[ !#-\[\]-~]+"  # ASCII, since tools differ in their encodings, with no quote or backslash
 _STRING = r'"((?:\\(?!"\Z)[\\"]|[^"])*+)"'
 _NORMAL = re.compile(r"normal\s*\([^()]*\)")
 
@@ -50,7 +51,7 @@ def read(data: bytes, name: str) -> Diagram:
 
 
 def write(diagram: Diagram) -> str:
-    diagram = with_identifiers(diagram, _NO_KEYWORD + IDENTIFIER, r'[^"\\\x00-\x1f]+')
+    diagram = with_identifiers(diagram, _NO_KEYWORD + IDENTIFIER, _PLAIN_STRING)
     keywords = {kind: keyword for keyword, kind in _KINDS.items()}
     lines = ["net", "{", "    node_size = (80 40);", "}"]
     for node in diagram.nodes.values():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from itertools import product
 
@@ -23,8 +24,12 @@ HOLDS = Holds("XDSL", tuple(Kind), time=True)
 
 _KINDS = {
     **dict.fromkeys(("cpt", "deterministic", "noisymax"), Kind.DISCRETE),
-    "equation": Kind.CONTINUOUS, "decision": Kind.DECISION, "utility": Kind.UTILITY, "mau": Kind.UTILITY,
+    "equation": Kind.CONTINUOUS,
+    "decision": Kind.DECISION,
+    "utility": Kind.UTILITY,
+    "mau": Kind.UTILITY,
 }
+_LAST_AGRUM_SEEN = [3, 3]
 
 
 def read(data: bytes, name: str) -> Diagram:
@@ -38,10 +43,11 @@ def read(data: bytes, name: str) -> Diagram:
     for drawn in root.all("extensions//node"):
         if drawn.get("id") in diagram.nodes:
             diagram.nodes[drawn.attrib["id"]].notes[:0] = _notes(drawn)
+    program = "".join(genie.get("app", "") for genie in root.all("extensions/genie"))
     for node in diagram.nodes.values():
         if (element := elements[node.name]).tag != "mau":
             with diagram.attempt(node.name, element.place):
-                _define(diagram, node, _parents(diagram, element), element)
+                _define(diagram, node, _slowest_first(_parents(diagram, element), program), element)
     _read_time(diagram, root, elements)
     _weigh_utilities(diagram, elements)
     return diagram
@@ -66,6 +72,16 @@ def _node(element: Element) -> Node:
 
 def _parents(diagram: Diagram, element: Element, lag: int = 0) -> tuple[Ref, ...]:
     return tuple(Ref(diagram.node(name).name, lag) for name in element.content("parents").split())
+
+
+def _slowest_first(parents: tuple[Ref, ...], program: str) -> tuple[Ref, ...]:
+    """In a table the last parent varies fastest, except that pyAgrum, which signs its files, has it the other way."""
+    if not program.startswith("aGrUM") or len(parents) < 2:
+        return parents
+    if [int(part) for part in re.findall(r"[0-9]{1,9}", program)][:2] > _LAST_AGRUM_SEEN:
+        hint = "Its earlier versions differ from GeNIe in this. Save the model from pyAgrum as BIFXML instead."
+        raise error(f"the order of the rows in a table that {program} wrote is not known", hint=hint)
+    return parents[::-1]
 
 
 def _define(diagram: Diagram, node: Node, parents: tuple[Ref, ...], element: Element, first_step: int = 1) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from bndsl_grammar.diagnostics import Error
+from bndsl_grammar.diagnostics import Error, cells
 from bndsl_grammar.keywords import mark_keywords, mark_opener
 from bndsl_grammar.parser import parse
 from bndsl_grammar.printer import INDENT
@@ -27,7 +27,8 @@ class _Word:
     bracket: _Word | None  # the innermost open one; for a closing bracket, the one that it closes
     starts_line: bool
     is_index: bool = False
-    keys: list[list[_Word]] = field(default_factory=list)  # of a map: each key, its colon and the word after
+    item_start: int = 0  # of a bracket: the number of the word that began its latest item
+    keys: list[range] = field(default_factory=list)  # of a map: the numbers of each key's words, up to the colon
     margins: tuple[int, int] = (0, 0)  # of a bracket, once placed: where lines start within it, and its closing line
 
 
@@ -59,13 +60,14 @@ def _words(tokens: list[Token], numbers: dict[int, int]) -> list[_Word]:
         word = _Word(token, int(bool(words) and _is_spaced(words, token, bracket)), bracket, id(token) in numbers)
         if token.kind in BRACKETS:
             word.is_index = token.kind == "[" and words[-1].token.kind in OPERAND_ENDS
+            word.item_start = len(words) + 1
             opened.append(word)
         elif token.kind in CLOSERS:
-            _align_values(opened.pop())
+            _align_values(words, opened.pop().keys)
+        elif token.kind == "," and bracket:
+            bracket.item_start = len(words) + 1
         elif token.kind == ":" and bracket:
-            bracket.keys.append([words[-1], word])
-        if words and words[-1].token.kind == ":" and bracket:
-            bracket.keys[-1].append(word)
+            bracket.keys.append(range(bracket.item_start, len(words)))
         words.append(word)
     return words
 
@@ -88,12 +90,17 @@ def _is_spaced(words: list[_Word], token: Token, bracket: _Word | None) -> bool:
     return "@" in (previous.text, token.text) or not pair & {"*", "/", "^"}
 
 
-def _align_values(brace: _Word) -> None:
+def _align_values(words: list[_Word], keys: list[range]) -> None:
     """In a map with one entry to a line, the values start in one column."""
-    if brace.keys and all(key.starts_line for key, _, _ in brace.keys[1:]):
-        width = max(len(key.token.text) for key, _, _ in brace.keys)
-        for key, _, value in brace.keys:
-            value.gap += width - len(key.token.text)
+    if keys and all(words[key.start].starts_line for key in keys[1:]):
+        widths = [_width(words[key.start : key.stop]) for key in keys]
+        widest = max(widths)
+        for key, width in zip(keys, widths, strict=True):
+            words[key.stop + 1].gap += widest - width
+
+
+def _width(words: list[_Word]) -> int:
+    return sum(word.gap + cells(word.token.text) for word in words) - words[0].gap
 
 
 def _align_signs(statements: list[list[_Word]], numbers: dict[int, int]) -> None:
@@ -107,7 +114,7 @@ def _align_signs(statements: list[list[_Word]], numbers: dict[int, int]) -> None
         if sign is None or kinds[0] == "COMMAND" or any(word.starts_line for word in words[1:]):
             continue
         at = words.index(outer[kinds.index(sign)])
-        width = sum(word.gap + len(word.token.text) for word in words[:at])
+        width = _width(words[:at])
         line = numbers[id(words[0].token)]
         kind = sign, kinds[0], words[0].token.text if sign == "~" and "|" in kinds else ""
         least, most = min(least, width), max(most, width)
@@ -134,7 +141,7 @@ def _place(words: list[_Word], numbers: dict[int, int], texts: list[str]) -> Non
             gap = margin = outer if word.token.kind in CLOSERS else inner
             column = 0
         pieces.append(" " * gap + word.token.text)
-        column += len(pieces[-1])
+        column += cells(pieces[-1])
         ends_line = after is None or after.starts_line
         if word.token.kind in BRACKETS:
             word.margins = (margin + len(INDENT), margin) if ends_line else (column, column - 1)
@@ -147,5 +154,5 @@ def _with_comments(texts: list[str], comments: list[str]) -> Iterator[str]:
     """Comments at the ends of neighbouring lines start in one column."""
     for trailing, group in groupby(zip(texts, comments, strict=True), lambda line: bool(line[0].strip() and line[1])):
         lines = list(group)
-        width = max(len(text) for text, _ in lines) + 2 if trailing else 0
-        yield from ((text.ljust(width) + comment).rstrip() for text, comment in lines)
+        width = max(cells(text) for text, _ in lines) + 2 if trailing else 0
+        yield from ((text + " " * (width - cells(text)) + comment).rstrip() for text, comment in lines)

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 
 from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import cells
 from bndsl_grammar.quoting import is_identifier, quote
 from bndsl_grammar.syntax import Expression
 
@@ -15,8 +16,15 @@ INDENT = "    "
 
 _OR, _AND, _NOT, _RELATION, _RANGE, _SUM, _PRODUCT, _SIGNED, _POWER, _ATOM = range(10)
 _BINDING: dict[object, int] = {
-    "or": _OR, "and": _AND, "not": _NOT, syntax.Relation: _RELATION, syntax.Range: _RANGE, syntax.Sum: _SUM,
-    syntax.Product: _PRODUCT, syntax.Negative: _SIGNED, syntax.Power: _POWER,
+    "or": _OR,
+    "and": _AND,
+    "not": _NOT,
+    syntax.Relation: _RELATION,
+    syntax.Range: _RANGE,
+    syntax.Sum: _SUM,
+    syntax.Product: _PRODUCT,
+    syntax.Negative: _SIGNED,
+    syntax.Power: _POWER,
 }
 _SPELLINGS = {"*": "·", "/": "/", "+": " + ", "-": " - "}
 _Nested = syntax.List | syntax.NumberList | syntax.Map
@@ -180,8 +188,8 @@ def _wrapped(head: str, node: Expression, least: int, indent: str) -> str:
     match node:
         case syntax.Map(entries):
             keys = [f"{_flat(entry.key, _SUM)}: " for entry in entries]
-            width = max(map(len, keys))
-            rows = _rows([key.ljust(width) for key in keys], [entry.value for entry in entries], inner)
+            width = max(map(cells, keys))
+            rows = _rows([key + " " * (width - cells(key)) for key in keys], [entry.value for entry in entries], inner)
             return _block(indent, head + "{", rows, "}")
         case syntax.List(items) if any(isinstance(item, _Nested) for item in items):
             return _block(indent, head + "[", _rows([""] * len(items), items, inner), "]")

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from bndsl_grammar.diagnostics import Fault
-from bndsl_grammar.keywords import INFIXES
 from bndsl_grammar.tokens import BRACKETS, CLOSERS, OPERAND_ENDS, Token
 
 NESTING_LIMIT = 100
+_OPERATOR_WORDS = {"in", "if", "and", "or", "not"}
 
 
 def group_lines(lines: Iterable[list[Token]]) -> Iterator[list[Token]]:
@@ -58,10 +58,14 @@ def _starts_anew(line: list[Token], statement: list[Token]) -> bool:
     """Whether the line is a statement of its own. It never is if it could go on with the open one."""
     if line[0].kind != "NAME":
         return False
-    if any(token.kind in ("~", ":=") for token in line):
-        return True
-    if statement[-1].kind not in OPERAND_ENDS or line[0].text in INFIXES:
+    depth = 0
+    for token in line:
+        depth += (token.kind in BRACKETS) - (token.kind in CLOSERS)
+        if depth < 0:
+            return False
+        if token.kind in ("~", ":="):
+            return True
+    if statement[-1].kind not in OPERAND_ENDS or {statement[-1].text, line[0].text} & _OPERATOR_WORDS:
         return False
     lacks_only_a_comma = line[-1].kind == "," or line[0].span.column > statement[0].span.column
-    closed = sum((token.kind in CLOSERS) - (token.kind in BRACKETS) for token in line)
-    return closed <= 0 and not lacks_only_a_comma
+    return not lacks_only_a_comma

@@ -18,7 +18,9 @@ _SIGN_KINDS = {
     **{sign: sign for sign in [*"()[]{},:|~=+-*/^?", ":=", ".."]},
     **dict.fromkeys(COMPARATORS, "COMPARATOR"),
     **dict.fromkeys("·⋅@\u0387", "*"),
-    "−": "-", "∼": "~", "∈": "in",
+    "−": "-",
+    "∼": "~",
+    "∈": "in",
 }
 _FOREIGN_SIGNS = "".join(sign for sign in _SIGN_KINDS if not sign.isascii())
 # Marks and vowel signs are not in `\w`, so take all that is not ASCII and ask `is_identifier` afterwards.

@@ -1,0 +1,80 @@
+import re
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bndsl_grammar import syntax
+from bndsl_grammar.parser import parse
+from bndsl_grammar.printer import print_file
+from bndsl_grammar.spans import Source
+from tests.grammar.trees import files
+
+
+@pytest.mark.parametrize(
+    ("text", "at", "words"),
+    [
+        ("X ~ N(0, 1", "(", "a `)` is missing"),
+        ("X ~ N(m[Q, 1)", "[", "a `]` is missing"),
+        ("X ~ N(0, 1))", ")", "closes no bracket"),
+        ('data "f.csv', '"', "never closed"),
+        ("data “f.csv”", "“", "LEFT DOUBLE QUOTATION MARK"),
+        ("data 'f.csv'", "'", "double quotes"),
+        ("X ~ N(–1, 1)", "–", "EN DASH"),
+        ("X ~ N(0, σ²)", "²", "`s^2`"),
+        ("X\u200b ~ N(0, 1)", "\u200b", "ZERO WIDTH SPACE"),
+        ("X ~ N(0, s**2)", "**", "Write `^`"),
+        ("query A | B == b", "==", "Write `=`"),
+        ("Y ~ N(2 X, 1)", "X", "`·` between factors"),
+        ("Y ~ N(0,, 1)", ",", "cannot follow"),
+        ("Y ~ N(0, 1) +", "+", "ends too early"),
+        ("v = 2^3^4", "^", "(a^b)^c"),
+        ("v = 0,5", ",", "point"),
+        ("v = [[1, 2] [3, 4]]", "[3, 4]", "commas between the rows"),
+        ("v = {a: 1\n     b: 2}", "b", "comma at the end of the line before"),
+        ("v = {a: 1, b}", "}", "{a: 0.3"),
+        ("Y ~ N(sd = 1, m)", "m", "needs a name too"),
+        ("A, B ~ N(0, 1)", "~", "a line of its own"),
+        ("A -> B", "A", "no arrows"),
+        ("qeury A", "qeury", "Did you mean `query`?"),
+        ("Learn", "Learn", "Did you mean `learn`?"),
+        ("A | B = b", "b", "no distribution"),
+        ("Down = A = a or B = b", "=", "`:=`"),
+        ("prior p", "p", "Dirichlet"),
+        ("// note", "/", "`#`"),
+        ("simulate 10_000", "_000", "no marks"),
+        ("v = " + "[" * 101 + "]" * 101, "[", "more than 100 deep"),
+        ("v = " + "(" * 100_000, "(", "more than 100 deep"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_fault_names_its_place_and_its_mend(text, at, words):
+    (fault,) = parse(Source("m.bn", text)).faults
+    assert fault.span.text == at
+    assert words in str(fault)
+
+
+def test_every_fault_is_reported_and_the_good_lines_survive():
+    text = "A ~ N(0, 1\nB ~ N(A, 1)\nC ~ N(0 1)\nv = [1, 2\nw = 3\nD ~ N(0, 1))\nquery B\n"
+    tree = parse(Source("m.bn", text))
+    assert [fault.span.line for fault in tree.faults] == [1, 3, 4, 6]
+    kinds = [type(statement).__name__ for statement in tree.statements]
+    assert kinds == ["Broken", "Distribution", "Broken", "Broken", "Assignment", "Broken", "Command"]
+    assert tree.statements[0].names == (syntax.Name("A"), syntax.Name("N"))
+
+
+def test_a_statement_too_deep_to_walk_is_refused():
+    (fault,) = parse(Source("m.bn", "v = " + "-f(1 + 2·2^" * 100 + "x" + ")" * 100)).faults
+    assert "nested too deeply" in fault.message
+
+
+@settings(max_examples=150)
+@given(files, st.randoms(use_true_random=True), st.text('()[]{}"`.,:|~=-·#\n\r 1xé“\\', max_size=3))
+def test_damage_gives_faults_in_plain_words(tree, rng, junk):
+    text = print_file(tree)
+    at = rng.randrange(len(text))
+    damaged = parse(Source("m.bn", text[:at] + junk + text[at + rng.randrange(4) :]))
+    assert len(damaged.faults) == sum(isinstance(statement, syntax.Broken) for statement in damaged.statements)
+    for fault in damaged.faults:
+        assert fault.hint
+        assert not re.search(r"NAME|NUMBER|LPAR|ANON|\$END", str(fault))
