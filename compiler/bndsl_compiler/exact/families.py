@@ -8,7 +8,7 @@ A result's batch axes have length 1 wherever it does not vary.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -222,4 +222,4 @@ def _indexed(values: Floats, indexes: Sequence[Ref], states: States) -> Floats:
 def _components(network: Network, ref: Ref) -> list[Ref]:
     if ref.component is not None:
         return [ref]
-    return [replace(ref, component=component) for component in range(network.variables[ref.name].size)]
+    return [Ref(ref.name, ref.lag, ref.step, component) for component in range(network.variables[ref.name].size)]

@@ -10,8 +10,7 @@ from bndsl_compiler.exact.static.faults import NotExact, TooLarge
 from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.knowledge import awaits_policy, evidence_row
 from bndsl_compiler.exact.static.plan import plan_inference
-from bndsl_compiler.exact.static.relevance import ancestors
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.network import Network, ancestors
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows

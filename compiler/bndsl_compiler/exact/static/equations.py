@@ -86,11 +86,13 @@ def block_system(block: Block, parameters: Parameters, reader: Reader) -> System
     values = np.concatenate(
         [_cells(member.family.variable.name, member.family.variable.size, rows) for member in block.members]
     )
-    empty = np.isnan(values)
-    np.copyto(values, 0.0, where=empty)
+    keys = [rows.columns[name] for name in block.fixed]
+    if (empty := np.isnan(values)).any():
+        np.copyto(values, 0.0, where=empty)
+        keys += list(empty[empty.any(axis=1) & ~empty.all(axis=1)])
     states = block_states(block, rows)
     needed = possible(states, rows) if block.has_factors else True
-    equations, keys = [], [*np.packbits(empty, axis=0), *(rows.columns[name] for name in block.fixed)]
+    equations = []
     for family, inner, parents, outer in block.members:
         offset, weights, root = linear_gaussian(family, parameters, states, reader, needed)
         if offset.ndim == 2:

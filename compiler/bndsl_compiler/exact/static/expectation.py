@@ -24,8 +24,8 @@ from bndsl_compiler.exact.static.factors import scope_states
 from bndsl_compiler.exact.static.inference import Inference, Mixture
 from bndsl_compiler.exact.static.knowledge import knowledge_of
 from bndsl_compiler.exact.static.plan import Want, plan_inference
-from bndsl_compiler.exact.static.relevance import ancestors, descendants, rows_that_show
-from bndsl_compiler.ir.network import Gate, Gaussian, Network
+from bndsl_compiler.exact.static.relevance import descendants, rows_that_show
+from bndsl_compiler.ir.network import Gate, Gaussian, Network, ancestors
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 

@@ -11,10 +11,10 @@ from bndsl_compiler.exact.static.blocks import Block, Blocks
 from bndsl_compiler.exact.static.factors import Factor, plan_factor
 from bndsl_compiler.exact.static.faults import TooLarge
 from bndsl_compiler.exact.static.knowledge import Column, Knowledge
-from bndsl_compiler.exact.static.relevance import ancestors, require_given
+from bndsl_compiler.exact.static.relevance import require_given
 from bndsl_compiler.exact.static.tree import BYTES_FOR_A_CELL, Scope, Tree, plan_tree
 from bndsl_compiler.ir.limits import memory_limit
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.network import Network, ancestors
 from bndsl_compiler.ir.questions import Target
 
 _CHUNK_CELLS = 2**21

@@ -113,10 +113,10 @@ def collect(
 def _collect_chances(tree: Tree, tables: Sequence[Floats]) -> Collected:
     potentials, sums = [], []
     with np.errstate(under="raise", over="raise", divide="ignore"):
-        for clique in tree.cliques:
+        for clique, room in zip(tree.cliques, _rooms(tree, tables), strict=True):
             parts = [placed(tables[slot.number], slot) for slot in clique.tables]
             parts += [sums[slot.number].reshape(slot.shape) for slot in clique.children]
-            potentials.append(combined(np.multiply, parts, clique.shape))
+            potentials.append(combined(np.multiply, parts, clique.shape, room))
             sums.append(np.add.reduce(_split(potentials[-1], clique)))
         total = sums[-1][0]
         if total.min() < LEAST_TOTAL and total[total < LEAST_TOTAL].any():
@@ -127,22 +127,31 @@ def _collect_chances(tree: Tree, tables: Sequence[Floats]) -> Collected:
 def _collect_logs(tree: Tree, tables: Sequence[LogTable], maximised: Collection[str]) -> Collected:
     potentials, sums = [], []
     messages: list[LogTable] = []
-    for clique in tree.cliques:
+    for clique, room in zip(tree.cliques, _rooms(tree, [table.values for table in tables]), strict=True):
         sources = [(tables[slot.number], slot) for slot in clique.tables]
         sources += [(messages[slot.number], slot) for slot in clique.children]
-        logs = _split(combined(np.add, [placed(table.values, slot) for table, slot in sources], clique.shape), clique)
+        parts = [placed(table.values, slot) for table, slot in sources]
+        logs = _split(combined(np.add, parts, clique.shape, room), clique)
         fewest = None
         if counts := [placed(table.densities, slot) for table, slot in sources if table.densities is not None]:
             densities = np.where(logs > -np.inf, _split(combined(np.add, counts, clique.shape), clique), np.inf)
             fewest = densities.min(axis=0)
             logs = np.where(densities == fewest, logs, -np.inf)
         peak = logs.max(axis=0)
-        scaled = logs - np.where(peak > -np.inf, peak, 0.0)
+        out = room.reshape(logs.shape) if room is not None and room.size == logs.size else None
+        scaled = np.subtract(logs, np.where(peak > -np.inf, peak, 0.0), out=out)
         np.exp(scaled, out=scaled)
         potentials.append(scaled.reshape(*clique.shape, -1))
         sums.append(scaled.max(axis=0) if clique.scope and clique.scope[0] in maximised else scaled.sum(axis=0))
         messages.append(LogTable(peak + np.log(sums[-1]), fewest))
     return Collected(tree, potentials, sums, messages[-1].values[0])
+
+
+def _rooms(tree: Tree, tables: Sequence[Floats]) -> Sequence[Floats | None]:
+    """Room for each clique, cut from one array: the allocator keeps that for the next chunk, unlike many small ones."""
+    if (rows := max([table.shape[-1] for table in tables], default=1)) == 1:
+        return [None] * len(tree.cliques)
+    return np.split(np.empty((tree.cells, rows)), np.cumsum([math.prod(clique.shape) for clique in tree.cliques[:-1]]))
 
 
 def _split(table: Floats, clique: Clique) -> Floats:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
 
 from bndsl_compiler.exact.static.clashes import impossible_evidence
+from bndsl_compiler.exact.static.flat import FlatTree
 from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row
 from bndsl_compiler.exact.static.mixtures import tail_chances, whole_mixture
@@ -18,21 +20,16 @@ from bndsl_compiler.ir.questions import Evidence, Question, Target
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
 from bndsl_compiler.ir.rows import Rows
 
+_FLAT_CELLS = 400  # for each clique; past this, calls cost less than index maps
+
 
 def marginals(network: Network, parameters: Parameters, question: Question) -> Marginals:
     row, knowledge = evidence_row(network, question.evidence)
     found: dict[str, Marginal] = {}
-    for targets, plan in _kept_plans(network, knowledge, question.targets, memory_limit()):
-        inference, collected = run_query(plan, parameters, row, question.evidence)
-        beliefs = collected.beliefs()
-        for number, target in enumerate(targets):
-            if plan.wants[number].discrete:
-                found[target.label] = inference.chances(number, beliefs)[:, 0]
-            elif target.tail:
-                found[target.label] = float(tail_chances(inference.mixture(number, beliefs), target.tail)[0])
-            else:
-                found[target.label] = whole_mixture(inference.mixture(number, beliefs))
-    return Marginals(found, _log_evidence(collected, knowledge))
+    for share in _kept_shares(network, knowledge, question.targets, memory_limit()):
+        answers, log_total = share.answer(parameters, row, question.evidence)
+        found.update(zip(share.labels, answers, strict=True))
+    return Marginals(found, _log_evidence(log_total, knowledge))
 
 
 def joint(network: Network, parameters: Parameters, question: Question) -> Joint:
@@ -43,7 +40,7 @@ def joint(network: Network, parameters: Parameters, question: Question) -> Joint
     beliefs = collected.beliefs()
     probs = inference.chances(0, beliefs)[..., 0] if want.discrete else None
     moments = whole_mixture(inference.mixture(1, beliefs)) if want.columns else None
-    return Joint(probs, moments, _log_evidence(collected, knowledge))
+    return Joint(probs, moments, _log_evidence(collected.log_total[0], knowledge))
 
 
 def most_probable(network: Network, parameters: Parameters, question: Question) -> Explanation:
@@ -56,7 +53,7 @@ def most_probable(network: Network, parameters: Parameters, question: Question) 
     best = peak.best()
     states = {name: best[name] if name in best else int(row.columns[name][0]) for name in names}
     chance = min(1.0, math.exp(peak.log_total[0] - collected.log_total[0]))
-    return Explanation(states, chance, _log_evidence(collected, knowledge))
+    return Explanation(states, chance, _log_evidence(collected.log_total[0], knowledge))
 
 
 def run_query(plan: Plan, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Inference, Collected]:
@@ -68,14 +65,45 @@ def run_query(plan: Plan, parameters: Parameters, row: Rows, evidence: Evidence)
     return inference, collected
 
 
+class _Share:
+    """Some targets and their plan, which is kept for when the same variables are given again."""
+
+    def __init__(self, targets: tuple[Target, ...], plan: Plan) -> None:
+        self.targets, self.plan, self.labels = targets, plan, [target.label for target in targets]
+        self._used = False
+
+    def answer(self, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Sequence[Marginal], float]:
+        if self._used and self._flat and (quick := self._flat.marginals(Inference(self.plan, parameters, row).tables)):
+            return quick
+        self._used = True
+        inference, collected = run_query(self.plan, parameters, row, evidence)
+        beliefs = collected.beliefs()
+        answers: list[Marginal] = []
+        for number, target in enumerate(self.targets):
+            if self.plan.wants[number].discrete:
+                answers.append(inference.chances(number, beliefs)[:, 0])
+            elif target.tail:
+                answers.append(float(tail_chances(inference.mixture(number, beliefs), target.tail)[0]))
+            else:
+                answers.append(whole_mixture(inference.mixture(number, beliefs)))
+        return answers, collected.log_total[0]
+
+    @cached_property
+    def _flat(self) -> FlatTree | None:
+        """For a small tree of plain tables, whose targets are distinct and unknown."""
+        plan, tree = self.plan, self.plan.tree
+        plain = not (plan.gates or plan.groups) and all(tree.wanted) and len(tree.wanted) == len(self.targets)
+        if not plain or tree.cells > _FLAT_CELLS * len(tree.cliques):
+            return None
+        return FlatTree(tree.scopes, {name: v.size for name, v in plan.network.variables.items()}, tree.wanted)
+
+
 @lru_cache(maxsize=16)
-def _kept_plans(
-    network: Network, knowledge: Knowledge, targets: tuple[Target, ...], memory: int
-) -> list[tuple[tuple[Target, ...], Plan]]:
-    """The same variables given again, under the same limit on `memory`, need no new plan."""
-    return plan_marginals(network, knowledge, targets)
+def _kept_shares(network: Network, knowledge: Knowledge, targets: tuple[Target, ...], memory: int) -> list[_Share]:
+    """The limit on `memory` is part of the key, since it shapes the plans."""
+    return [_Share(share, plan) for share, plan in plan_marginals(network, knowledge, targets)]
 
 
-def _log_evidence(collected: Collected, knowledge: Knowledge) -> float:
+def _log_evidence(log_total: float, knowledge: Knowledge) -> float:
     """With nothing observed it is 0, not the rounding of a sum of chances."""
-    return float(collected.log_total[0]) if knowledge.weighed or knowledge.seen - knowledge.cut else 0.0
+    return float(log_total) if knowledge.weighed or knowledge.seen - knowledge.cut else 0.0

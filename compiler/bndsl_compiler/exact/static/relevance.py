@@ -13,19 +13,6 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_grammar.diagnostics import error, listing
 
 
-def ancestors(network: Network, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
-    """The variables and all those above them, but not through the parents of those `cut`."""
-    found, parents = set(names), network.parents
-    pending = list(found)
-    while pending:
-        if (name := pending.pop()) not in cut:
-            for parent in parents[name]:
-                if parent not in found:
-                    found.add(parent)
-                    pending.append(parent)
-    return found
-
-
 def descendants(network: Network, name: str, cut: Collection[str] = ()) -> set[str]:
     """The variable and all those below it, but for those `cut`."""
     found = {name}

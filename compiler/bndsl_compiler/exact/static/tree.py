@@ -42,6 +42,7 @@ class Clique:
 @dataclass(frozen=True, eq=False)
 class Tree:
     cliques: list[Clique]  # children first; the last is the root, and has no variables
+    scopes: tuple[Scope, ...]  # of its tables
     wanted: tuple[Scope, ...]
     cells: int  # for one row
 
@@ -70,7 +71,7 @@ def plan_tree(
     if cells * BYTES_FOR_A_CELL > memory_limit():
         raise TooLarge(sorted(largest_clique(cliques).scope), cells, cells * BYTES_FOR_A_CELL)
     _connect(cliques, homes, scopes, wanted)
-    return Tree(cliques, tuple(wanted), cells)
+    return Tree(cliques, tuple(scopes), tuple(wanted), cells)
 
 
 def largest_clique(cliques: Sequence[Clique]) -> Clique:

@@ -14,7 +14,8 @@ import numpy as np
 from bndsl_compiler.exact.static.equations import Conditioned, Gaussians, System
 from bndsl_compiler.ir.parameters import Floats
 
-_CACHE = 2**15  # numbers at a time
+_CACHE = 2**14  # numbers at a time
+_NEAR = 1e3  # standard deviations
 _WELL_CONDITIONED = 1e-4  # the least share of an empty cell's column that the columns before it may leave
 
 
@@ -91,8 +92,30 @@ def _squares(system: System, whitener: Floats, values: Floats, offset: Floats) -
     count = values.shape[-1]
     squares = np.empty((system.combinations, count))
     step = count if whitener.shape[1] > 1 else max(256, _CACHE // (system.combinations * values.shape[1]))
+    stacked = _stacked(whitener, values, offset)
     for start in range(0, count, step):
         part = slice(start, start + step)
-        standard = system.apply(whitener, values[..., part] - (offset if offset.shape[-1] == 1 else offset[..., part]))
+        if stacked:
+            standard = (stacked[0] @ stacked[1][:, part]).reshape(-1, values.shape[1], min(step, count - start))
+        else:
+            standard = system.apply(
+                whitener, values[..., part] - (offset[..., part] if offset.shape[-1] > 1 else offset)
+            )
         squares[:, part] = np.einsum("cnr,cnr->cr", standard, standard)
     return squares
+
+
+def _stacked(whitener: Floats, values: Floats, offset: Floats) -> tuple[Floats, Floats] | None:
+    """For a mixture over shared values, two matrices whose one product standardises them for every component.
+
+    None unless the components lie near enough to a common centre that no digit cancels.
+    """
+    if len(values) > 1 or len(offset) == 1 or whitener.shape[1] > 1 or offset.shape[-1] > 1:
+        return None
+    centre = offset.mean(axis=0)
+    if (np.abs(whitener[:, 0]) @ np.abs(offset - centre)).max() > _NEAR:
+        return None
+    matrix = np.broadcast_to(whitener[:, 0], (len(offset), *whitener.shape[2:]))
+    centred = np.ones((len(centre) + 1, values.shape[-1]))
+    np.subtract(values[0], centre, out=centred[:-1])
+    return np.concatenate([matrix, matrix @ (centre - offset)], axis=-1).reshape(-1, len(centred)), centred

@@ -1,0 +1,230 @@
+"""Static networks: bndsl beside the fastest peer, through the public API, in CPU time on one thread.
+
+    python benchmarks/static.py NETWORKS [WORK…]
+
+NETWORKS is a folder with the bnlearn repository's BIF files. Answers are compared before times.
+"""
+
+import os
+
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = os.environ["POLARS_MAX_THREADS"] = "1"
+
+import gzip
+import resource
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyagrum as gum
+from numpy.testing import assert_allclose
+from sklearn.mixture import GaussianMixture
+
+import bndsl
+
+NETWORKS = ("alarm", "hepar2", "andes", "pigs", "water", "munin", "link")
+PEER_ENGINES = (gum.ShaferShenoyInference, gum.LazyPropagation)
+PEER_DIGITS = {"atol": 1e-5}  # pyAgrum reads a BIF file's numbers in single precision
+
+
+def seconds(work, repeats=5):
+    """The least time of several runs, each of which is told its number."""
+    times = []
+    for number in range(repeats):
+        start = time.process_time()
+        work(number)
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def report(work, ours, theirs, target):
+    print(f"{work:<44} {ours * 1e3:>10.3f} ms {theirs * 1e3:>10.3f} ms {theirs / ours:>8.2f}×   target {target}")
+    return theirs / ours
+
+
+def load_both(folder, name):
+    path = next(folder.glob(f"{name}.bif*"))
+    with tempfile.TemporaryDirectory() as scratch:
+        plain = Path(scratch, f"{name}.bif")
+        plain.write_bytes(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
+        return bndsl.load(path), gum.loadBN(str(plain))
+
+
+def unplanned(model):
+    """The same model as a new object, for which no plan can have been kept."""
+    return bndsl.loads(model.text)
+
+
+def a_fifth_given(model, count):
+    names = np.random.default_rng(0).choice(list(model.variables), len(model.variables) // 5, replace=False)
+    return model.sample(count).select(names.tolist()).cast(pl.String).to_dicts()
+
+
+def with_holes(frame):
+    rng = np.random.default_rng(0)
+    return frame.select(
+        pl.when(pl.Series(rng.random(len(frame)) >= 0.2)).then(name).alias(name) for name in frame.columns
+    )
+
+
+def peer_marginals(engine, evidence, names):
+    engine.setEvidence(evidence)
+    engine.makeInference()
+    return {name: engine.posterior(name) for name in names if name not in evidence}
+
+
+def compare_marginals(model, network, evidence):
+    ours = model.query(evidence=evidence)
+    for name, theirs in peer_marginals(gum.LazyPropagation(network), evidence, model.variables).items():
+        assert_allclose(list(ours[name].probs.values()), theirs.toarray(), **PEER_DIGITS)
+
+
+def all_marginals(folder):
+    def of_network(name):
+        model, network = load_both(folder, name)
+        (evidence,), names = a_fifth_given(model, 1), list(model.variables)
+        compare_marginals(model, network, evidence)
+        fresh = [unplanned(model) for _ in range(5)]
+        ours = seconds(lambda number: fresh[number].query(evidence=evidence))
+        theirs = min(
+            seconds(lambda _, make=make: peer_marginals(make(network), evidence, names)) for make in PEER_ENGINES
+        )
+        return report(f"all marginals, plan included: {name}", ours, theirs, "1×")
+
+    ratios = [of_network(name) for name in NETWORKS]
+    print(f"{'  their geometric mean':<72} {np.exp(np.log(ratios).mean()):>8.2f}×   target 1.5×")
+
+
+def repeated(folder):
+    def of_network(name):
+        model, network = load_both(folder, name)
+        cases, names = a_fifth_given(model, 100), list(model.variables)
+        for evidence in cases[:3]:
+            compare_marginals(model, network, evidence)
+        ours = seconds(lambda _: [model.query(evidence=evidence) for evidence in cases])
+        engines = [make(network) for make in PEER_ENGINES]
+        theirs = min(seconds(lambda _, e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
+        report(f"the same variables given again: {name}", ours / len(cases), theirs / len(cases), "10×")
+
+    of_network("alarm")
+    of_network("hepar2")
+
+
+def predict(folder, count=10_000, peer_count=300):
+    model, network = load_both(folder, "alarm")
+    frame, names = with_holes(model.sample(count)), list(model.variables)
+    cases = [{k: v for k, v in row.items() if v is not None} for row in frame[:peer_count].cast(pl.String).to_dicts()]
+    engines, found = [make(network) for make in PEER_ENGINES], model.predict(frame)
+    for row, case in enumerate(cases[:20]):
+        for name, theirs in peer_marginals(engines[0], case, names).items():
+            ours = [found[row, f"{name}={state}"] for state in model.variables[name]]
+            assert_allclose(ours, theirs.toarray(), **PEER_DIGITS)
+    theirs = min(seconds(lambda _, e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
+    report(
+        f"predict, {count:,} rows: alarm", seconds(lambda _: model.predict(frame)), theirs * count / peer_count, "75×"
+    )
+
+
+def step_seconds(learn, steps=5, repeats=3):
+    """The time of one more step, so that reading the table and starting are left out."""
+    return (seconds(lambda _: learn(1 + steps), repeats) - seconds(lambda _: learn(1), repeats)) / steps
+
+
+def table_em(folder, count=10_000, peer_count=300):
+    model, network = load_both(folder, "alarm")
+    frame = with_holes(model.sample(count))
+    some = frame[:peer_count].cast(pl.String).fill_null("?").to_pandas()
+
+    def peer(steps):
+        learner = gum.BNLearner(some, network, ["?"])
+        learner.useSmoothingPrior(1e-9)
+        learner.useEMWithDiffCriterion(1e-300, 0.0)
+        learner.EMsetMaxIter(steps)
+        return learner.learnParameters(network), learner.EMnbrIterations()
+
+    fitted, steps = peer(1)
+    ours = model.learn(frame[:peer_count], iterations=steps, tolerance=0).model.query()
+    for name, theirs in peer_marginals(gum.LazyPropagation(fitted), {}, model.variables).items():
+        assert_allclose(list(ours[name].probs.values()), theirs.toarray(), atol=1e-3)
+    theirs = step_seconds(peer, 2, 1) * count / peer_count
+    report(
+        f"one EM step, {count:,} rows: alarm",
+        step_seconds(lambda n: model.learn(frame, iterations=n, tolerance=0)),
+        theirs,
+        "500×",
+    )
+
+
+def mixture_em(_, size=8, count=200_000):
+    rng = np.random.default_rng(0)
+    centres = rng.normal(0, 2, (size, size))
+    points, start = centres[rng.integers(size, size=count)] + rng.normal(size=(count, size)), centres + 0.5
+    model = bndsl.loads(
+        f"hidden K : 1..{size}\nX : real[{size}]\nK ~ Cat(pi)\nX ~ N(mu[K], S[K])\n"
+        f"pi = {[1 / size] * size}\nmu = {start.tolist()}\nS = 1"
+    )
+    frame = pl.DataFrame(points, schema=[f"X.{component + 1}" for component in range(size)])
+    given = {"weights_init": [1 / size] * size, "means_init": start, "precisions_init": np.array([np.eye(size)] * size)}
+
+    def ours(steps):
+        return model.learn(frame, iterations=steps, tolerance=0)
+
+    def peer(steps):
+        with warnings.catch_warnings(action="ignore"):
+            return GaussianMixture(
+                size, max_iter=steps, tol=0, reg_covar=0, init_params="random_from_data", **given
+            ).fit(points)
+
+    assert_allclose(ours(2).model.parameters["S"], peer(2).covariances_, atol=1e-7)
+    report(f"one EM step, {size} Gaussians, {count:,} rows", step_seconds(ours), step_seconds(peer), "3×")
+
+
+def report_growth(work, small, large):
+    print(f"{work:<44} {small * 1e3:>10.3f} ms {large * 1e3:>10.3f} ms {large / small:>8.2f}×   target at most 12×")
+
+
+def chain(_):
+    def of_length(length):
+        lines = ["X0 ~ N(0, 1)", *(f"X{i} ~ N(X{i - 1}, 1)" for i in range(1, length))]
+        models = [bndsl.loads("\n".join(lines)) for _ in range(3)]
+        evidence = {f"X{i}": float(i) for i in range(0, length, 10)}
+        bridge = models[2].query(evidence=evidence)["X15"]
+        assert_allclose([bridge.mean, bridge.cov], [15, 2.5])
+        return seconds(lambda number: models[number].query(evidence=evidence), 2)
+
+    report_growth("a Gaussian chain of 1,000 and 10,000 nodes", of_length(1000), of_length(10_000))
+
+
+def holes(_, size=12):
+    lines = ["Q0 ~ Bernoulli(0.4)", "Q1 ~ Bernoulli(p[Q0])", "p = [0.3, 0.8]", "X0 ~ N(0, 1)"]
+    for i in range(1, size):
+        lines += [f"X{i} ~ N(m{i}[Q{i % 2}] + w{i}·X{i // 2}, v{i})", f"m{i} = [0, 2]", f"w{i} = 0.7", f"v{i} = 1"]
+    model = bndsl.loads("\n".join(lines))
+
+    def of_count(count):
+        frame = with_holes(model.sample(count))
+        return step_seconds(lambda steps: model.learn(frame, iterations=steps, tolerance=0), 2, 2)
+
+    report_growth("a mixed EM step, 10,000 and 100,000 rows", of_count(10_000), of_count(100_000))
+
+
+def memory(folder):
+    for name in ("munin", "link"):
+        model = bndsl.load(next(folder.glob(f"{name}.bif*")))
+        taken = seconds(lambda _, model=model: model.query(), 1)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(
+            f"{f'all marginals, no evidence: {name}':<44} {taken * 1e3:>10.3f} ms {peak:>9.2f} GiB {'':>9}   target 4 GiB"
+        )
+
+
+WORKS = {work.__name__: work for work in (memory, all_marginals, repeated, predict, table_em, mixture_em, chain, holes)}
+
+if __name__ == "__main__":
+    gum.setNumberOfThreads(1)
+    print(f"{'':<44} {'bndsl':>13} {'peer':>13}")
+    for chosen in sys.argv[2:] or WORKS:
+        WORKS[chosen](Path(sys.argv[1]))
