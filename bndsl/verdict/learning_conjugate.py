@@ -6,11 +6,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bndsl.steps.learning import entry_label
 from bndsl.verdict.learning_report import distinct_entries
 from bndsl.verdict.rule import MEAN_TOLERANCE, ChainMeans, Quantities, Ruling, judge, variance_tolerance
 from bndsl_compiler.exact.learning.conjugate import ConjugatePosterior
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.parameters import Floats, entry_label
 from bndsl_compiler.sampling.posterior.nuts import Chains
 
 _CONFIRMING_RUNS = 32
@@ -74,4 +73,4 @@ class Comparison:
         """Chains that start in the true posterior stay in it, however badly they mix."""
         chains = self.chains
         starts = (chains.density.points(self.exact.draw(chains.count, self.rng)) for _ in range(_CONFIRMING_RUNS))
-        return self._means(np.concatenate([chains.draw_from(points).points[:, 5:] for points in starts]))
+        return self._means(np.concatenate([chains.draw_from(points, 25).points[:, 5:] for points in starts]))

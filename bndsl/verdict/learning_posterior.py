@@ -10,14 +10,13 @@ from functools import cached_property
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
-from bndsl.steps.learning import entry_label
 from bndsl.verdict.learning_conjugate import Comparison
 from bndsl.verdict.learning_exact import summary_json
 from bndsl.verdict.learning_report import distinct_entries, estimates, summarise
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.learning.conjugate import ConjugatePosterior, conjugate_posterior
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats
+from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
 from bndsl_compiler.ir.priors import weak_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows

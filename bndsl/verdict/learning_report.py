@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
-from bndsl.steps.learning import entry_label
 from bndsl.verdict.learning_exact import SUMMARY_KEYS, Summary
 from bndsl.verdict.record import Estimate
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure, entry_label
 
 _QUANTITIES = dict(zip(SUMMARY_KEYS, ("mean", "sd", "2.5%", "97.5%"), strict=True))
 

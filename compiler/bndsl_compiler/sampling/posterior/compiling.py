@@ -7,12 +7,11 @@ from typing import Any
 
 import jax
 
+from bndsl_compiler.sampling.loading import compiler_options
+
 _WORTH_OPTIMISING = 2e7
 
 
 def compiled(function: Callable[..., Any], work: float) -> Callable[..., Any]:
     """`work` is about how many numbers all its calls will handle."""
-    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-    if work < _WORTH_OPTIMISING:
-        options["xla_backend_optimization_level"] = 0
-    return jax.jit(function, compiler_options=options)
+    return jax.jit(function, compiler_options=compiler_options(int(work > _WORTH_OPTIMISING)))

@@ -49,10 +49,11 @@ class Density:
         self.size = int(ends[-1])
         self.data = jax.device_put([summand.data for summand in summands])
         self.work = sum(summand.work for summand in summands)
+        self.log_density = jax.jit(self._log_density)  # so that all its callers share one trace
         self._derivatives = compiled(self._differentiate, self.work * self.size)
         self._values = compiled(jax.vmap(lambda point: self._unpack(point)[0]), 0)
 
-    def log_density(self, point: Array, data: list[object], posterior: Array | float) -> Array:
+    def _log_density(self, point: Array, data: list[object], posterior: Array) -> Array:
         """The objective where `posterior` is 0, and the log posterior of the coordinates where it is 1."""
         moved, log_jacobian = self._unpack(point)
         values = {name: jnp.asarray(value) for name, value in self.origin.items()} | moved

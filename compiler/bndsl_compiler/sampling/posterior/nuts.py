@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpyro.infer.hmc import hmc
-from numpyro.infer.util import ParamInfo
+from numpyro.infer.hmc_util import IntegratorState, build_tree, euclidean_kinetic_energy, velocity_verlet
 
 from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.ir.progress import report_progress
@@ -17,9 +17,9 @@ from bndsl_compiler.sampling.posterior.compiling import compiled
 from bndsl_compiler.sampling.posterior.curvature import Laplace
 from bndsl_compiler.sampling.posterior.density import Density
 
-WARMUP = 150
-_BATCH = 25  # draws in one compiled call, so that a run of any length compiles once
+WARMUP = 60
 _TREE_DEPTH = 6
+_ACCEPTANCE = 0.9
 
 
 class Draws(NamedTuple):
@@ -30,62 +30,74 @@ class Draws(NamedTuple):
     diverged: Flags
 
 
+class _State(NamedTuple):
+    white: Any
+    potential: Any
+    slope: Any
+
+
 class Chains:
-    """Vectorised chains, warmed up. They start from the normal approximation, and adapt only their step size."""
+    """Vectorised chains, warmed up from the normal approximation.
+
+    They learn one step size together, so that none waits for another's deeper trees, and no mass matrix. Only a
+    single transition is compiled, which takes about half the time that NumPyro's whole sampler does.
+    """
 
     def __init__(self, density: Density, approximation: Laplace, count: int, rng: np.random.Generator) -> None:
-        self.density, self.count = density, count
+        self.density, self.count, self._rng = density, count, rng
         self.mode, self.matrix = approximation.mode, approximation.matrix()
         self._arguments = jax.device_put((self.mode, self.matrix, density.data))
+        self._transition = compiled(jax.vmap(self._one_transition, (0, 0, 0, None, None)), math.inf)
+        self._state = self._located(0.5 * rng.normal(size=(count, len(self.matrix))))
+        self._step = len(self.matrix) ** -0.25
+        for done in range(WARMUP):
+            report_progress("warming up NUTS", done / WARMUP)
+            self._state, acceptance, _ = self._advanced(self._state)
+            self._step *= math.exp(3 * (np.mean(acceptance) - _ACCEPTANCE) / math.sqrt(done + 4))
 
-        def potential(mode: Array, matrix: Array, data: list[object]) -> Callable[[Array], Array]:
-            return lambda white: -density.log_density(mode + white @ matrix, data, 1.0)
-
-        initial, step = hmc(potential_fn_gen=potential, algo="NUTS")
-
-        def start(where: ParamInfo, seed: Array, arguments: tuple[Any, ...]) -> Any:
-            options = {"step_size": 0.5, "adapt_mass_matrix": False, "max_tree_depth": _TREE_DEPTH}
-            return initial(where, WARMUP, model_args=arguments, rng_key=jax.random.key(seed), **options)
-
-        def advance(state: Any, arguments: tuple[Any, ...]) -> Any:
-            def draw(state: Any, _: None) -> Any:
-                state = step(state, model_args=arguments)
-                return state, (state.z, -state.potential_energy, state.diverging)
-
-            return jax.lax.scan(draw, state, length=_BATCH)
-
-        self._advance = compiled(jax.vmap(advance, (0, None)), np.inf)
-        where = self._located(0.5 * rng.normal(size=(count, len(self.matrix))))
-        self.state = compiled(jax.vmap(start, (0, 0, None)), 0)(where, rng.integers(2**32, size=count), self._arguments)
-        self.draw(WARMUP, "warming up NUTS")
-
-    def draw(self, count: int, activity: str = "sampling the posterior") -> Draws:
+    def draw(self, count: int) -> Draws:
         """The next draws of each chain."""
-        batches = []
-        for done in range(0, count, _BATCH):
-            report_progress(activity, done / count)
-            self.state, batch = self._advance(self.state, self._arguments)
-            batches.append(jax.device_get(batch))
-        white, log_density, diverged = (
-            np.concatenate(arrays, axis=1)[:, :count] for arrays in zip(*batches, strict=True)
-        )
-        return Draws(self.mode + white @ self.matrix, log_density, diverged)
-
-    def draw_from(self, points: Floats) -> Draws:
-        """A short run from each of `count` points. The chains then go on from where they were."""
-        scale = np.linalg.norm(self.matrix, axis=0)
-        used = scale > 0
-        white = np.linalg.lstsq(
-            (self.matrix[:, used] / scale[used]).T, ((points - self.mode)[:, used] / scale[used]).T, 0
-        )
-        before, where = self.state, self._located(white[0].T)
-        self.state = before._replace(**jax.device_put(where._asdict()))
-        draws = self.draw(_BATCH, "confirming a difference")
-        self.state = before._replace(rng_key=self.state.rng_key)
+        self._state, draws = self._run(self._state, count)
         return draws
 
-    def _located(self, white: Floats) -> ParamInfo:
+    def draw_from(self, points: Floats, count: int) -> Draws:
+        """A run of other chains, as many, that start at these points."""
+        scale = np.linalg.norm(self.matrix, axis=0)
+        matrix, offsets = (array[:, scale > 0] / scale[scale > 0] for array in (self.matrix, points - self.mode))
+        return self._run(self._located(np.linalg.lstsq(matrix.T, offsets.T, rcond=0)[0].T), count)[1]
+
+    def _run(self, state: _State, count: int) -> tuple[_State, Draws]:
+        found = []
+        for done in range(count):
+            report_progress("sampling the posterior", done / count)
+            state, _, diverged = self._advanced(state)
+            found.append((state.white, state.potential, diverged))
+        white, potential, diverged = (np.stack(arrays, axis=1) for arrays in zip(*found, strict=True))
+        return state, Draws(self.mode + white @ self.matrix, -potential, diverged)
+
+    def _advanced(self, state: _State) -> tuple[_State, Floats, Flags]:
+        momenta, seeds = self._rng.normal(size=state.white.shape), self._rng.integers(2**63, size=self.count)
+        # Steps that vary can enter narrow regions, and do not fall into rhythm with the orbits.
+        step = np.float64(self._step * self._rng.uniform(0.6, 1.2))
+        return jax.device_get(self._transition(state, momenta, seeds, step, self._arguments))
+
+    def _one_transition(
+        self, state: _State, momentum: Array, seed: Array, step: Array, arguments: tuple[Any, ...]
+    ) -> tuple[_State, Array, Array]:
+        mode, matrix, data = arguments
+
+        def potential(white: Array) -> Array:
+            return -self.density.log_density(mode + white @ matrix, data, jnp.ones(()))
+
+        leapfrog = velocity_verlet(potential, euclidean_kinetic_energy)[1]
+        start = IntegratorState(state.white, momentum, state.potential, state.slope)
+        mass, key = jnp.ones_like(momentum), jax.random.key(seed)
+        tree = build_tree(leapfrog, euclidean_kinetic_energy, start, mass, step, key, max_tree_depth=_TREE_DEPTH)
+        moved = _State(tree.z_proposal, tree.z_proposal_pe, tree.z_proposal_grad)
+        return moved, tree.sum_accept_probs / tree.num_proposals, tree.diverging
+
+    def _located(self, white: Floats) -> _State:
         """With energies from the density's own compiled code, so that starting compiles no second copy of it."""
         found = [self.density.derivatives(point, posterior=True) for point in self.mode + white @ self.matrix]
         gradients = np.array([one.gradient for one in found])
-        return ParamInfo(white, -np.array([one.value for one in found]), -gradients @ self.matrix.T)
+        return _State(white, -np.array([one.value for one in found]), -gradients @ self.matrix.T)

@@ -59,8 +59,9 @@ def _inverse_wishart(value: Array, df: Floats, scale: Floats, moving: Flags) -> 
 
 
 def _spread(cov: Array, scale: Floats) -> tuple[Array, Array]:
-    """log|cov| and tr(cov⁻¹·scale)."""
-    log_determinant = 2 * jnp.log(cholesky(cov).diagonal(axis1=-2, axis2=-1)).sum(axis=-1)
+    """log|cov| and tr(cov⁻¹·scale). NaN for a singular one, which must not pass for an infinite density."""
+    pivots = cholesky(cov).diagonal(axis1=-2, axis2=-1)
+    log_determinant = 2 * jnp.log(jnp.where(pivots > 0, pivots, jnp.nan)).sum(axis=-1)
     if not scale.any():
         return log_determinant, jnp.zeros_like(log_determinant)
     return log_determinant, (jnp.linalg.inv(cov) * scale).sum(axis=(-2, -1))
