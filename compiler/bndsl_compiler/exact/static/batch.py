@@ -10,9 +10,9 @@ import numpy as np
 from bndsl_compiler.exact.static.chunks import map_chunks
 from bndsl_compiler.exact.static.expectation import Expectation
 from bndsl_compiler.exact.static.inference import Inference
-from bndsl_compiler.exact.static.knowledge import knowledge_of
 from bndsl_compiler.exact.static.mixtures import row_moments, tail_chances
-from bndsl_compiler.exact.static.plan import Plan, plan_inference, plan_marginals
+from bndsl_compiler.exact.static.partition import plan_parts
+from bndsl_compiler.exact.static.plan import Plan, plan_marginals
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Target
@@ -24,25 +24,22 @@ __all__ = ["Expectation", "row_logliks", "row_marginals"]
 
 def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> Floats:
     """The log likelihood of each row's cells, unweighted; -inf for a row that is impossible."""
-    if not rows.count:
-        return np.zeros(0)
-    plan = plan_inference(network, knowledge_of(network, rows), rows=rows.count)
-
-    def logliks(chunk: Rows) -> Floats:
-        return np.broadcast_to(Inference(plan, parameters, chunk).collect().log_total, chunk.count)
-
-    return np.concatenate(list(map_chunks(logliks, rows, plan.chunk_rows, "scoring")))
+    return row_marginals(network, parameters, rows, ()).logliks
 
 
 def row_marginals(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Each target's marginal, given each row's cells."""
     found = {target.label: _unfilled(network, target, rows.count) for target in targets}
     logliks = np.empty(rows.count)
-    plans = plan_marginals(network, knowledge_of(network, rows), tuple(targets), rows.count) if rows.count else []
-    for share, plan in plans:
+    for index, some, plan in plan_parts(
+        network, rows, lambda told, count: plan_marginals(network, told, tuple(targets), count)
+    ):
         start = 0
-        for chunk in map_chunks(partial(_marginals, plan, parameters, share), rows, plan.chunk_rows, "predicting"):
-            part = slice(start, start := start + len(chunk.logliks))
+        for chunk in map_chunks(
+            partial(_marginals, plan, parameters), some, plan.chunk_rows, "predicting" if targets else "scoring"
+        ):
+            run = slice(start, start := start + len(chunk.logliks))
+            part = run if some is rows else index[run]
             logliks[part] = chunk.logliks
             for label, marginal in chunk.marginals.items():
                 for whole, piece in zip(_arrays(found[label]), _arrays(marginal), strict=True):
@@ -53,12 +50,13 @@ def row_marginals(network: Network, parameters: Parameters, rows: Rows, targets:
     return RowMarginals(found, logliks)
 
 
-def _marginals(plan: Plan, parameters: Parameters, targets: Sequence[Target], rows: Rows) -> RowMarginals:
+@np.errstate(over="ignore", invalid="ignore")  # in a row so far out that its likelihood is 0
+def _marginals(plan: Plan, parameters: Parameters, rows: Rows) -> RowMarginals:
     inference = Inference(plan, parameters, rows)
     collected = inference.collect()
-    beliefs = collected.beliefs()
+    beliefs = collected.beliefs() if plan.targets else {}
     found: dict[str, Floats | Moments] = {}
-    for number, target in enumerate(targets):
+    for number, target in enumerate(plan.targets):
         if plan.wants[number].discrete:
             found[target.label] = inference.chances(number, beliefs)
         else:

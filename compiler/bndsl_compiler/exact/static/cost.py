@@ -47,7 +47,7 @@ def cost(network: Network) -> Cost:
     always: set[str | Column] = {*names, *((v.name, c) for v in given if not v.discrete for c in range(v.size))}
     targets = tuple(Target(name, name) for name in network.nodes if name not in names)
     try:
-        plans = [plan for _, plan in plan_marginals(network, Knowledge(names, frozenset(always), names), targets)]
+        plans = plan_marginals(network, Knowledge(names, frozenset(always), names), targets)
     except TooLarge as refusal:
         return Cost(refusal.cells, refusal.variables, refusal.size, fits=False)
     gates = [gate.source for plan in plans for gate in plan.gates if isinstance(gate.source, Family)]

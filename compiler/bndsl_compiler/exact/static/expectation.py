@@ -7,7 +7,7 @@ Gaussian drops out of that row; and any node is left out where that is so in eve
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -23,8 +23,10 @@ from bndsl_compiler.exact.static.equations import block_states
 from bndsl_compiler.exact.static.factors import scope_states
 from bndsl_compiler.exact.static.inference import Inference, Mixture
 from bndsl_compiler.exact.static.knowledge import knowledge_of
-from bndsl_compiler.exact.static.plan import Want, plan_inference
+from bndsl_compiler.exact.static.partition import plan_parts
+from bndsl_compiler.exact.static.plan import Plan, Want, plan_inference
 from bndsl_compiler.exact.static.relevance import descendants, rows_that_show
+from bndsl_compiler.exact.static.tree import Scope
 from bndsl_compiler.ir.network import Gate, Gaussian, Network, ancestors
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -61,9 +63,6 @@ class _Task(NamedTuple):
             np.ravel_multi_index([states[ref] for ref in scope], self.layout.shape) if scope else np.zeros(1, dtype=int)
         )
 
-    def applies(self, states: States) -> Flags:
-        return case_numbers(self.family, states) == self.key[1]
-
 
 class Expectation:
     """Planned once for a table, then called with the parameters of each EM step."""
@@ -74,60 +73,62 @@ class Expectation:
         knowledge = knowledge_of(network, rows)
         informed = ancestors(network, knowledge.seen, knowledge.cut)
         layouts = learned_layouts(network).items()
+        self._network = network
         self._tasks = [_Task(key, layout, family_of(network, key[0])) for key, layout in layouts if key[0] in informed]
-        self._rows = rows
         self._below = {task.key[0]: descendants(network, task.key[0]) for task in self._tasks if task.drops_out}
-        self._plan = plan = plan_inference(
-            network, knowledge, [task.want for task in self._tasks], rows=max(rows.count, 1)
-        )
-        # A table whose whole family is unknown needs its belief only summed over the rows.
-        by_row = {
-            s.scope
-            for t, w, s in zip(self._tasks, plan.wants, plan.sources, strict=True)
-            if not t.counted or w.discrete != s.scope
-        }
-        self._pooled = frozenset(plan.tree.wanted) - by_row
+        wants = [task.want for task in self._tasks]
+        parts = plan_parts(network, rows, lambda told, count: [plan_inference(network, told, wants, rows=count)])
+        self._parts = [(some, plan, self._pooled(plan)) for _, some, plan in parts]
 
     def __call__(self, parameters: Parameters) -> Statistics:
-        work = partial(self._of_chunk, parameters, row_penalties(self._plan.network, parameters))
-        return reduce(Statistics.merge, map_chunks(work, self._rows, self._plan.chunk_rows), Statistics())
+        penalties, total = row_penalties(self._network, parameters), Statistics()
+        for rows, plan, pooled in self._parts:
+            for found in map_chunks(
+                partial(self._of_chunk, plan, pooled, parameters, penalties), rows, plan.chunk_rows
+            ):
+                total.merge(found)
+        return total
 
-    def _of_chunk(self, parameters: Parameters, penalties: Mapping[str, Floats], rows: Rows) -> Statistics:
-        network = self._plan.network
+    def _pooled(self, plan: Plan) -> set[Scope]:
+        """The beliefs that are needed only summed over the rows: those of tables whose whole family is unknown."""
+        needs = zip(self._tasks, plan.wants, plan.sources, strict=True)
+        by_row = {source.scope for task, want, source in needs if not task.counted or want.discrete != source.scope}
+        return set(plan.tree.wanted) - by_row
+
+    def _of_chunk(
+        self, plan: Plan, pooled: set[Scope], parameters: Parameters, penalties: Mapping[str, Floats], rows: Rows
+    ) -> Statistics:
         counting = {name: rows_that_show(below, rows) for name, below in self._below.items()}
-        inference = Inference(self._plan, parameters, rows, penalty=partial(_penalty, penalties, counting, rows))
+        inference = Inference(plan, parameters, rows, penalty=partial(_penalty, penalties, counting, rows))
         collected = inference.collect()
         logliks = np.broadcast_to(collected.log_total, rows.count)
         if logliks.min() == -np.inf:
-            raise impossible_row(network, parameters, rows, int(logliks.argmin()))
+            raise impossible_row(plan.network, parameters, rows, int(logliks.argmin()))
         frequencies = np.ones(rows.count) if rows.weights is None else rows.weights
-        statistics = Statistics(float(frequencies @ logliks))
-        beliefs = collected.beliefs(frequencies, self._pooled)
-        for number, (task, want, source) in enumerate(
-            zip(self._tasks, self._plan.wants, self._plan.sources, strict=True)
-        ):
-            belief = beliefs[source.scope]
-            if (
-                source.scope in self._pooled
-                and len(task.family.cases) == 1
-                and len(task.layout.scope) == len(source.scope)
-            ):
+        statistics, beliefs = Statistics(float(frequencies @ logliks)), collected.beliefs(frequencies, pooled)
+        for number, (task, want, (scope, *_)) in enumerate(zip(self._tasks, plan.wants, plan.sources, strict=True)):
+            belief, name = beliefs[scope], task.key[0]
+            if scope in pooled and len(task.family.cases) == 1 and len(task.layout.scope) == len(scope):
                 statistics.add_counts(task.key, belief[..., 0])
                 continue
-            states = scope_states(want.discrete, source.scope, network, rows)
+            states = scope_states(want.discrete, scope, plan.network, rows)
             if len(task.family.cases) > 1:
-                belief = belief * task.applies(states)
-            if task.drops_out and not counting[task.key[0]].all():
-                belief = belief * counting[task.key[0]]
+                belief = belief * (case_numbers(task.family, states) == task.key[1])
+            if task.drops_out:
+                belief = belief * counting[name]
             if task.counted:
-                cells, weights = np.broadcast_arrays(task.cells(states), belief)
-                counts = np.bincount(cells.ravel(), weights.ravel(), task.layout.cell_count)
-                statistics.add_counts(task.key, counts.reshape(task.layout.shape))
+                _add_counts(statistics, task, belief, states)
             elif want.columns:
                 _add_gaussian(statistics, task, belief, states, inference.mixture(number, beliefs), rows)
             else:
-                _add_gate(statistics, task, belief, states, rows, task.key[0] not in source.scope)
+                _add_gate(statistics, task, belief, states, rows, given=name not in scope)
         return statistics
+
+
+def _add_counts(statistics: Statistics, task: _Task, belief: Floats, states: States) -> None:
+    cells, weights = np.broadcast_arrays(task.cells(states), belief)
+    counts = np.bincount(cells.ravel(), weights.ravel(), task.layout.cell_count)
+    statistics.add_counts(task.key, counts.reshape(task.layout.shape))
 
 
 def _add_gaussian(

@@ -14,10 +14,12 @@ import numpy as np
 
 from bndsl_compiler.exact.static.equations import Conditioned, Equation, Gaussians, System
 from bndsl_compiler.ir.parameters import Floats
+from bndsl_grammar.diagnostics import error
 
 _HALF_LOG_TAU = math.log(math.tau) / 2
 _CERTAIN = 1e-13  # a deviation below this share of those that it was computed from is rounding
 _EQUAL = 1e-12  # and so is a difference of means
+_LARGEST_DEVIATION = 1e152
 _MEMORY = 1e3  # how far a scale may exceed that of the parents, so that a long chain cannot inflate it
 
 
@@ -80,6 +82,9 @@ def _forward(system: System, groups: Sequence[Sequence[int]]) -> Iterator[_Stage
         for equation in equations:
             stage.add(equation, column)
             column += equation.size
+        if not np.abs(stage.root).max() < _LARGEST_DEVIATION:
+            hint = "Use larger units, or look for weights above 1 that multiply along a chain."
+            raise error("a variance grows too large for the computer's numbers", hint=hint)
         stage.groups = [number for ending in ends[start:end] for number in ending]
         start, needed = end, needed or bool(stage.groups)
         if needed or start == len(system.equations):

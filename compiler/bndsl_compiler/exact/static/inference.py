@@ -101,5 +101,7 @@ def _condition(system: System, groups: list[list[int]]) -> Conditioned:
     """By least squares where that is quicker and as exact; else by the filter."""
     small = len(system.values) <= max(_WHITENED_COMPONENTS, 2 * max(equation.size for equation in system.equations))
     suits = small and (system.given.all() or (len(system.patterns) > 1 and system.given.any()))
-    with np.errstate(over="ignore", under="ignore"):
-        return (whiten_system(system, groups) if suits else None) or filter_system(system, groups)
+    with np.errstate(all="ignore"):
+        found = (whiten_system(system, groups) if suits else None) or filter_system(system, groups)
+    np.fmax(found.log_density, -np.inf, out=found.log_density)  # a value so far out that it overflowed to NaN
+    return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from bndsl_compiler.exact.families import family_of
@@ -49,7 +49,13 @@ class Plan:
     groups: dict[Block, list[list[int]]]  # for every block, the components that are wanted together
     maximised: Scope
     tree: Tree
-    cells: int  # for one row
+    block_cells: dict[Block, int]  # for one row
+    targets: tuple[Target, ...] = ()  # in a plan of marginals, one for each want
+
+    @property
+    def cells(self) -> int:
+        """For one row."""
+        return self.tree.cells + sum(self.block_cells.values())
 
     @property
     def chunk_rows(self) -> int:
@@ -89,26 +95,28 @@ def plan_inference(
     sizes = {name: len(states) for name in relevant if (states := variables[name].states)}
     maximised = tuple(name for name in maximised if name not in always)
     tree = plan_tree(scopes, sizes, list(dict.fromkeys([source.scope for source in sources])), maximised, rows)
-    cells = tree.cells + _block_cells(groups, knowledge, rows, tree.cells)
+    cells = _block_cells(groups, knowledge, rows, tree.cells)
     return Plan(network, knowledge, wants, sources, factors, soft, gates, observed, groups, maximised, tree, cells)
 
 
-def plan_marginals(
-    network: Network, knowledge: Knowledge, targets: tuple[Target, ...], rows: int = 1
-) -> list[tuple[tuple[Target, ...], Plan]]:
+def plan_marginals(network: Network, knowledge: Knowledge, targets: tuple[Target, ...], rows: int = 1) -> list[Plan]:
     """One plan for all the targets; or, where that is too large, one for each share, which needs fewer nodes."""
+
+    def plan_for(share: tuple[Target, ...]) -> Plan:
+        wants = [want_of(network, [target]) for target in share]
+        return replace(plan_inference(network, knowledge, wants, rows=rows), targets=share)
+
     plans, pending = [], [targets]
     while pending:
         share = pending.pop()
         try:
-            plans.append((share, plan_inference(network, knowledge, [want_of(network, [t]) for t in share], rows=rows)))
+            plans.append(plan_for(share))
         except TooLarge:
             if len(share) < 2:
                 raise
-            if share is targets:  # so that a hopeless question is refused at once
-                names = {target.name: target for target in targets}
-                deepest = [names[name] for name in network.nodes if name in names][-1:]
-                plan_inference(network, knowledge, [want_of(network, deepest)], rows=rows)
+            if share is targets:  # try the deepest alone first, so that a hopeless question is refused at once
+                depths = {name: depth for depth, name in enumerate(network.nodes)}
+                plan_for((max(targets, key=lambda target: depths.get(target.name, -1)),))
             pending += [share[len(share) // 2 :], share[: len(share) // 2]]
     return plans
 
@@ -138,14 +146,16 @@ def _plan_continuous(
     return blocks.of_evidence, groups, sources
 
 
-def _block_cells(groups: dict[Block, list[list[int]]], knowledge: Knowledge, rows: int, tree_cells: int) -> int:
+def _block_cells(
+    groups: dict[Block, list[list[int]]], knowledge: Knowledge, rows: int, tree_cells: int
+) -> dict[Block, int]:
     """What the blocks add for each row. A covariance that all rows share counts only against the limit."""
-    whole, each_row = {}, 0
+    whole, each_row = {}, {}
     for block, wanted in groups.items():
         means = block.combinations * len(block.numbers)
         whole[block] = means * 2 * (block.width + max(map(len, wanted), default=0) + 2)
         holes = any(column[0] in knowledge.seen and column not in knowledge.always for column in block.numbers)
-        each_row += whole[block] if rows == 1 or holes or block.fixed or block.has_factors else means
+        each_row[block] = whole[block] if rows == 1 or holes or block.fixed or block.has_factors else means
     if (cells := tree_cells + sum(whole.values())) * BYTES_FOR_A_CELL > memory_limit():
         worst = max(whole, key=whole.__getitem__)
         raise TooLarge(worst.scope or [m.family.variable.name for m in worst.members], cells, cells * BYTES_FOR_A_CELL)

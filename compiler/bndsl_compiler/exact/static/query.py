@@ -66,10 +66,10 @@ def run_query(plan: Plan, parameters: Parameters, row: Rows, evidence: Evidence)
 
 
 class _Share:
-    """Some targets and their plan, which is kept for when the same variables are given again."""
+    """A plan for some of the targets, which is kept for when the same variables are given again."""
 
-    def __init__(self, targets: tuple[Target, ...], plan: Plan) -> None:
-        self.targets, self.plan, self.labels = targets, plan, [target.label for target in targets]
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.labels = plan, [target.label for target in plan.targets]
         self._used = False
 
     def answer(self, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Sequence[Marginal], float]:
@@ -79,7 +79,7 @@ class _Share:
         inference, collected = run_query(self.plan, parameters, row, evidence)
         beliefs = collected.beliefs()
         answers: list[Marginal] = []
-        for number, target in enumerate(self.targets):
+        for number, target in enumerate(self.plan.targets):
             if self.plan.wants[number].discrete:
                 answers.append(inference.chances(number, beliefs)[:, 0])
             elif target.tail:
@@ -92,7 +92,7 @@ class _Share:
     def _flat(self) -> FlatTree | None:
         """For a small tree of plain tables, whose targets are distinct and unknown."""
         plan, tree = self.plan, self.plan.tree
-        plain = not (plan.gates or plan.groups) and all(tree.wanted) and len(tree.wanted) == len(self.targets)
+        plain = not (plan.gates or plan.groups) and all(tree.wanted) and len(tree.wanted) == len(plan.targets)
         if not plain or tree.cells > _FLAT_CELLS * len(tree.cliques):
             return None
         return FlatTree(tree.scopes, {name: v.size for name, v in plan.network.variables.items()}, tree.wanted)
@@ -101,7 +101,7 @@ class _Share:
 @lru_cache(maxsize=16)
 def _kept_shares(network: Network, knowledge: Knowledge, targets: tuple[Target, ...], memory: int) -> list[_Share]:
     """The limit on `memory` is part of the key, since it shapes the plans."""
-    return [_Share(share, plan) for share, plan in plan_marginals(network, knowledge, targets)]
+    return [_Share(plan) for plan in plan_marginals(network, knowledge, targets)]
 
 
 def _log_evidence(log_total: float, knowledge: Knowledge) -> float:

@@ -1,4 +1,4 @@
-"""Models from text, and questions from plain values."""
+"""Models from text, questions from plain values, and random ones."""
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from bndsl_compiler.ir.questions import Likelihood, Observation, Question, Targe
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.parser import parse
 from bndsl_grammar.spans import Source
+from tests.oracles.random_networks import random_network, with_holes
 
 
 def compiled(text):
@@ -54,3 +55,15 @@ def rows_of(weights=None, **columns):
     arrays = {name: np.array(cells) for name, cells in columns.items()}
     arrays = {name: np.atleast_2d(cells) if cells.dtype == float else cells for name, cells in arrays.items()}
     return Rows(next(iter(arrays.values())).shape[-1], arrays, None if weights is None else np.array(weights, float))
+
+
+def scene(seed, zeros=0.0, discrete=4, continuous=4):
+    """A network, and possible evidence of every kind."""
+    rng = np.random.default_rng(seed)
+    truth = random_network(rng, discrete, continuous, zeros=zeros)
+    drawn = truth.sample(rng, 1)
+    do = {name: cells[..., 0] for name, cells in drawn.items() if rng.random() < 0.1}
+    given = row_of(with_holes(drawn, rng, 0.6), 0)
+    given = {name: value for name, value in given.items() if name not in do and rng.random() < 0.8}
+    soft = {name: rng.random(truth.nodes[name].size) for name in truth.discrete if rng.random() < 0.2}
+    return rng, truth, (given, soft, do)

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from bndsl_compiler.exact.learning.statistics import learned_layouts
-from bndsl_compiler.exact.static import plan
+from bndsl_compiler.exact.static import partition, plan
 from bndsl_compiler.exact.static.batch import Expectation, row_logliks, row_marginals
 from bndsl_compiler.exact.static.faults import NotExact
 from bndsl_compiler.ir.questions import Tail, Target
@@ -20,7 +20,7 @@ CLOSE = {"rtol": 1e-8, "atol": 1e-8}
 
 
 def table(seed, count=9, **options):
-    """Some columns whole, some with holes and some absent; but the last variables are always there."""
+    """Some columns whole, some with holes and some absent."""
     rng = np.random.default_rng(seed)
     truth = random_network(rng, 3, 3, **options)
     whole = truth.sample(rng, count)
@@ -30,14 +30,22 @@ def table(seed, count=9, **options):
     return truth, Rows(count, columns, rng.integers(1, 4, count).astype(float))
 
 
+@pytest.fixture(params=["whole", "in-chunks", "in-parts"])
+def splitting(request, monkeypatch):
+    if request.param == "in-chunks":
+        monkeypatch.setattr(plan, "_MOST_ROWS", 3)
+    if request.param == "in-parts":
+        for threshold in ("_CELLS_WORTH_A_NODE", "_LEAST_SHARE", "_LEAST_CELLS"):
+            monkeypatch.setattr(partition, threshold, 0)
+
+
 def normal(x, mean, variance):
     return -(np.log(2 * np.pi * variance) + (np.asarray(x) - mean) ** 2 / variance) / 2
 
 
 @pytest.mark.parametrize("zeros", [0, 0.3])
-@pytest.mark.parametrize("seed", range(25))
-def test_marginals_match_enumeration(seed, zeros, monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_ROWS", [1, 4, 100][seed % 3])
+@pytest.mark.parametrize("seed", range(8))
+def test_marginals_match_enumeration(seed, zeros, splitting):
     truth, rows = table(seed, zeros=zeros)
     network, parameters = compiled(truth.text())
     tail = Target("tail", truth.continuous[0], 0, Tail(">", 0.3))
@@ -68,9 +76,8 @@ def enumerated_moments(truth, rows, name, layout):
     return sums.reshape(-1, *sums.shape[-2:])
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_statistics_match_enumeration(seed, monkeypatch):
-    monkeypatch.setattr(plan, "_MOST_ROWS", [1, 3, 100][seed % 3])
+@pytest.mark.parametrize("seed", range(8))
+def test_statistics_match_enumeration(seed, splitting):
     truth, rows = table(seed, count=5, cases=0)
     network, parameters = compiled(truth.text())
     found = Expectation(network, rows)(parameters)
@@ -87,7 +94,7 @@ def test_statistics_match_enumeration(seed, monkeypatch):
             sums[scatter.cells, 1:, 1:] += scatter.root.swapaxes(1, 2) @ scatter.root
             assert_allclose(sums, expected, **CLOSE)
         else:
-            assert key[0] not in rows.columns or (row_logliks(network, parameters, rows) <= 0).all()
+            assert key[0] not in rows.columns
 
 
 def test_each_case_gets_only_its_own_share():
@@ -187,6 +194,26 @@ def test_uneven_noise_keeps_its_digits_in_a_batch():
     found = row_marginals(network, parameters, rows_of(Z=[1.0, 3.0]), targets(["X"]))
     assert_allclose(found.logliks, normal([1, 3], 0, 2), rtol=1e-12)
     assert_allclose(found.marginals["X"].mean, [[0.5, 1.5]], rtol=1e-12)
+
+
+def test_many_parents_that_are_each_seldom_empty():
+    count, rng = 30, np.random.default_rng(0)
+    text = "".join(f"Q{i} ~ Bernoulli(0.5)\na{i} = [0, 1]\n" for i in range(count))
+    network, parameters = compiled(text + f"Y ~ N({' + '.join(f'a{i}[Q{i}]' for i in range(count))}, 1)")
+    states, y = rng.integers(2, size=(count, 40)), rng.normal(15, 2, 40)
+    states[range(count), range(count)] = -1
+    rest, holed = states.clip(0).sum(axis=0), states.min(axis=0) < 0
+    expected = np.logaddexp(normal(y, rest, 1), np.where(holed, normal(y, rest + 1, 1), -np.inf)) - count * np.log(2)
+    assert_allclose(
+        row_logliks(network, parameters, rows_of(Y=y, **{f"Q{i}": states[i] for i in range(count)})), expected
+    )
+
+
+def test_a_row_too_far_out_spoils_no_other():
+    network, parameters = compiled("Q ~ Bernoulli(0.5)\nm = [0, 0]\nX ~ N(m[Q], 1)\nY ~ N(X, 1)")
+    found = row_marginals(network, parameters, rows_of(Y=[1e300, 2.0]), targets(["X"]))
+    assert_allclose(found.logliks, [-np.inf, normal(2, 0, 2)])
+    assert_allclose(found.marginals["X"].mean, [[np.nan, 1]])
 
 
 def test_no_rows():

@@ -7,24 +7,12 @@ from numpy.testing import assert_allclose
 from bndsl_compiler.exact.static import filtering
 from bndsl_compiler.exact.static.query import joint, marginals, most_probable
 from bndsl_compiler.ir.questions import Question, Tail, Target
-from tests.compiler.exact.static.helpers import compiled, evidence, question, row_of
+from tests.compiler.exact.static.helpers import compiled, evidence, question, scene
 from tests.oracles.enumeration import posterior
-from tests.oracles.random_networks import random_network, with_holes
+from tests.oracles.random_networks import random_network
 
 pytestmark = pytest.mark.filterwarnings("error")
 CLOSE = {"rtol": 1e-8, "atol": 1e-8}
-
-
-def scene(seed, zeros=0.0, discrete=4, continuous=4):
-    """A network, and possible evidence of every kind."""
-    rng = np.random.default_rng(seed)
-    truth = random_network(rng, discrete, continuous, zeros=zeros)
-    drawn = truth.sample(rng, 1)
-    do = {name: cells[..., 0] for name, cells in drawn.items() if rng.random() < 0.1}
-    given = row_of(with_holes(drawn, rng, 0.6), 0)
-    given = {name: value for name, value in given.items() if name not in do and rng.random() < 0.8}
-    soft = {name: rng.random(truth.nodes[name].size) for name in truth.discrete if rng.random() < 0.2}
-    return rng, truth, (given, soft, do)
 
 
 def assert_marginals(found, expected):
