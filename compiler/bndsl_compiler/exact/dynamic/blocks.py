@@ -12,6 +12,7 @@ from bndsl_compiler.exact.dynamic.beliefs import Penalties, Request
 from bndsl_compiler.exact.dynamic.conditioning import (
     CERTAIN,
     ROUNDING,
+    Gains,
     Linear,
     Update,
     certain_log_kernel,
@@ -20,8 +21,8 @@ from bndsl_compiler.exact.dynamic.conditioning import (
     on_standard_normals,
 )
 from bndsl_compiler.exact.dynamic.logs import Logs
+from bndsl_compiler.exact.dynamic.matrices import product, times
 from bndsl_compiler.exact.dynamic.parts import handed_on
-from bndsl_compiler.exact.dynamic.scans import product, times
 from bndsl_compiler.exact.dynamic.slices import Phase, Slices, Some, assembled, count_of, some
 from bndsl_compiler.exact.families import States, case_numbers, linear_gaussian
 from bndsl_compiler.exact.reading import Reader
@@ -109,50 +110,42 @@ class Block:
         tolerances[..., : len(seen), :] = np.where(noisy[..., self.observed, :], 0.0, CERTAIN)
         return Step(loadings, rows, tolerances, kinds)
 
+    def reach(self, system: System, places: list[int]) -> Floats:
+        """The loadings of some slots on the interface, in each row."""
+        return some(system.loadings[..., places, : self.size, :], system.kinds)
+
     def residuals(self, expected: Floats, at: Some) -> Floats:
         """The observations less their `expected` values; zero for empty cells."""
-        residuals = self.values[:, at] - expected
-        return residuals if self.complete else residuals * self.seen[:, at]
+        residuals = some(self.values, at) - expected
+        return residuals if self.complete else residuals * some(self.seen, at)
 
     def weigh(
-        self, system: System, step: Step, update: Update, mean: Floats, at: Some, kinds: Ints | None = None
+        self, system: System, gains: Gains, mean: Floats, at: Some, kinds: Ints | None = None
     ) -> tuple[Floats, Logs]:
-        """The innovations and the log density, given the interface's mean. `kinds` picks each row's `update`."""
-        expected = system.offset[..., self.observed, :]
+        """The innovations and the log density, given the interface's mean. `kinds` picks each row's `gains`."""
+        expected = offset = system.offset[..., self.observed, :]
         if self.size:
-            design = some(step.rows[..., : len(self.observed), : self.size, :], step.kinds)
-            expected = expected + times(design, mean)
-        innovations = times(some(update.whitening(), kinds), self.residuals(expected, at))
-        deviations = update.deviations
-        if deviations.all() or not (certain := (some(deviations, kinds) == 0) & self.seen[:, at]).any():
+            expected = offset + times(self.reach(system, self.observed), mean)
+        whitening, deviations = some(gains.whitening, kinds), gains.deviations
+        innovations = times(whitening, self.residuals(expected, at))
+        if deviations.all() or not (certain := (some(deviations, kinds) == 0) & some(self.seen, at)).any():
             logs = log_kernel(innovations)
         else:
-            magnitudes = np.abs(self.values[:, at]) + np.abs(expected) + np.abs(system.offset[..., self.observed, :])
+            magnitudes = np.abs(some(self.values, at)) + np.abs(offset)
             if self.size:  # a mean that should be 0 holds the rounding of earlier rows
-                magnitudes += times(np.abs(design), np.abs(mean)) + 1e-4 * self._largest
-            logs = certain_log_kernel(innovations, certain, times(np.abs(some(update.whitening(), kinds)), magnitudes))
+                magnitudes += times(np.abs(self.reach(system, self.observed)), np.abs(mean)) + 1e-4 * self._largest
+            logs = certain_log_kernel(innovations, certain, times(np.abs(whitening), magnitudes))
             innovations = innovations * ~certain
         constant = some(log_normaliser(deviations), kinds) - system.penalty
         return innovations, np.add(logs, constant, out=logs if logs.shape[:-1] == constant.shape[:-1] else None)
 
     def explain(
-        self,
-        places: list[int],
-        system: System,
-        step: Step,
-        update: Update,
-        innovations: Floats,
-        mean: Floats,
-        root: Floats,
-        kinds: Ints | None = None,
+        self, places: list[int], system: System, update: Update, innovations: Floats, mean: Floats, root: Floats
     ) -> Linear:
-        """Some slots, where the interface had this mean and root before the step. `kinds` is as for `weigh`."""
-        loadings, expected = step.loadings[..., places, :, :], system.offset[..., places, :]
-        if self.size:
-            loadings = some(loadings, step.kinds)
-            expected = expected + times(loadings[..., : self.size, :], mean)
-        found = update.explain(on_standard_normals(loadings, root), innovations, kinds)
-        return found._replace(mean=found.mean + expected)
+        """Some slots, where the interface had this mean and root before the step."""
+        loadings = some(system.loadings[places], system.kinds)
+        found = update.explain(on_standard_normals(loadings, root), innovations)
+        return found._replace(mean=found.mean + system.offset[places] + times(loadings[:, : self.size], mean))
 
     @cached_property
     def _largest(self) -> Floats:

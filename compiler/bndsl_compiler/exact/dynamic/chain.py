@@ -85,7 +85,7 @@ class Chain:
             report_progress("smoothing", 1 - piece.at.stop / rows.count)
             last = piece.stretch.look_back(last, frequencies(rows, piece.at), self.request.smooth)
             if piece.emission.wanted:
-                posterior = piece.stretch.posterior.reshape(*piece.emission.logs.shape[:-1], -1)
+                posterior = piece.stretch.posterior().reshape(*piece.emission.logs.shape[:-1], -1)
                 deliver(piece.emission, slice(0, count_of(piece.at)), posterior)
             for table, places, posterior in piece.stretch.pairs():
                 deliver(table, places, posterior)

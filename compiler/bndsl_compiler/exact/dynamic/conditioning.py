@@ -9,12 +9,22 @@ Leading axes are a batch, and so is the last.
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.logs import Logs
-from bndsl_compiler.exact.dynamic.scans import product, sandwich, squared, times, transposed
+from bndsl_compiler.exact.dynamic.matrices import (
+    lengths,
+    product,
+    sandwich,
+    squared,
+    times,
+    transposed,
+    triangular_inverse,
+)
 from bndsl_compiler.exact.dynamic.slices import some
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
@@ -34,19 +44,15 @@ class Linear(NamedTuple):
 
     def moments(self, mean: Floats, cov: Floats) -> tuple[Floats, Floats]:
         """From those of the next `u`."""
-        return self.mean + times(self.loadings, mean), sandwich(self.loadings, cov) + self.noise
+        cov = sandwich(self.loadings, cov)
+        cov += self.noise
+        return self.mean + times(self.loadings, mean), cov
 
 
-class Update(NamedTuple):
-    """rows = lower · basis, with `observed` observations first. A row that adds nothing has zeros in `basis`."""
-
-    lower: Floats
-    basis: Floats
+@dataclass(frozen=True, eq=False)
+class Gains:
+    lower: Floats  # the loadings on the new standard normals: of the observations, and then of the next interface
     observed: int
-
-    @property
-    def root(self) -> Floats:
-        return self.lower[..., self.observed :, self.observed :, :]
 
     @property
     def gain(self) -> Floats:
@@ -59,9 +65,26 @@ class Update(NamedTuple):
         places = np.arange(self.observed)
         return self.lower[..., places, places, :]
 
+    @cached_property
     def whitening(self) -> Floats:
         """Turns residuals into innovations. Where one is certain, it gives the miss, in the observation's units."""
         return triangular_inverse(self.lower[..., : self.observed, : self.observed, :])
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Gains):
+    basis: Floats  # rows = lower · basis, with zeros here for a row that adds nothing
+
+    @property
+    def root(self) -> Floats:
+        return self.lower[..., self.observed :, self.observed :, :]
+
+    def last_root(self) -> Floats:
+        return self.root[..., -1:].copy()
+
+    def interface(self, means: Floats, places: slice | list[int]) -> Linear:
+        """Some slots of the next interface, which has these means."""
+        return Linear(means[places], self.root[places].copy(), np.zeros((1, 1, 1)))
 
     def explain(self, rows: Floats, innovations: Floats, kinds: Ints | None = None) -> Linear:
         """Other rows, on the same standard normals. `kinds` picks the update that goes with each of the innovations."""
@@ -94,7 +117,7 @@ def update(loadings: Floats, tolerances: Floats, root: Floats, observed: int) ->
     size = root.shape[-2]
     scales = times(np.abs(loadings[..., :size, :]), lengths(root)) + lengths(loadings[..., size:, :])
     lower, basis = triangulated(on_standard_normals(loadings, root), scales, tolerances)
-    step = Update(lower, basis, observed)
+    step = Update(lower, observed, basis)
     step.root[np.abs(step.root) <= ROUNDING * scales[..., observed:, None, :]] = 0.0
     return step
 
@@ -117,22 +140,6 @@ def triangulated(rows: Floats, scales: Floats, tolerances: Floats | float) -> tu
         lower[..., place, place, :] = length * kept
         np.multiply(row, (kept / (length + ~kept))[..., None, :], out=basis[..., place, :, :])
     return lower, basis
-
-
-def lengths(rows: Floats) -> Floats:
-    return np.sqrt(np.einsum("...jn,...jn->...n", rows, rows))
-
-
-def triangular_inverse(lower: Floats) -> Floats:
-    """With 1 in place of each zero on the diagonal."""
-    inverse = np.zeros(lower.shape)
-    for place in range(lower.shape[-2]):
-        row, pivot = inverse[..., place, : place + 1, :], lower[..., place, place, None, :]
-        if place:
-            row[..., :-1, :] = -times(transposed(inverse[..., :place, :place, :]), lower[..., place, :place, :])
-        row[..., -1, :] = 1.0
-        row /= pivot + (pivot == 0)
-    return inverse
 
 
 def log_normaliser(deviations: Floats) -> Floats:

@@ -13,12 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bndsl_compiler.exact.dynamic.blocks import Block
+from bndsl_compiler.exact.dynamic.matrices import times
 from bndsl_compiler.exact.dynamic.parts import Part, handed_on, part_of, slot_states, state_number
-from bndsl_compiler.exact.dynamic.scans import affine_scan, pointer_scan, times
+from bndsl_compiler.exact.dynamic.scans import MEANS, followed, prefix_scan
 from bndsl_compiler.exact.dynamic.slices import Slices, Some, assembled, count_of, pieces, some
 from bndsl_compiler.exact.families import States, linear_gaussian, table
-from bndsl_compiler.exact.static.relevance import ancestors
-from bndsl_compiler.ir.network import Network, Ref
+from bndsl_compiler.ir.network import Network, Ref, ancestors
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows
@@ -53,7 +53,7 @@ def _loops(network: Network) -> Iterator[list[str]]:
     """Groups of nodes that are each other's ancestors, each after those that it reads."""
     groups: dict[frozenset[str], list[str]] = {}
     for name in network.nodes:
-        groups.setdefault(frozenset(ancestors(network, [name], frozenset())), []).append(name)
+        groups.setdefault(frozenset(ancestors(network, [name])), []).append(name)
     return (groups[key] for key in sorted(groups, key=len))
 
 
@@ -112,7 +112,7 @@ class _Drawing:
             pointers = np.broadcast_to(
                 state_number(slices, handed_on(part.discrete), states), (part.states, count_of(at))
             )
-            path = pointer_scan(pointers, path[-1])
+            path = followed(pointers, path[-1])
             for name in self.noises.keys() & part.names:
                 self.columns[name][at] = np.take_along_axis(states[Ref(name)], path[None, :-1], axis=0)[0]
 
@@ -125,7 +125,8 @@ class _Drawing:
             own = block.slots[size:]
             noises = [self.noises[s.name][s.component, at] if s.name in self.noises else silence for s in own]
             values = system.offset + times(loadings[:, size:], np.array(noises))
-            states = affine_scan(loadings[block.handed_on, :size], values[block.handed_on], states[:, -1:])
+            steps = loadings[block.handed_on, :size], values[block.handed_on]
+            states = prefix_scan(MEANS, steps, states[:, -1:], count_of(at))
             values += times(loadings[:, :size], states[:, :-1])
             for slot, row in zip(own, values[size:], strict=True):
                 if slot.name in self.noises:

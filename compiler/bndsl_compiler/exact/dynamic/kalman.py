@@ -1,8 +1,10 @@
-"""A part whose unknowns are all Gaussian: the Kalman filter and smoother, in square-root form."""
+"""A part whose unknowns are all Gaussian: the Kalman filter and smoother."""
 
 from __future__ import annotations
 
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,20 +17,34 @@ from bndsl_compiler.exact.dynamic.beliefs import (
     frequencies,
     require_possible,
 )
-from bndsl_compiler.exact.dynamic.blocks import Block, Step, System
-from bndsl_compiler.exact.dynamic.conditioning import Linear, Update
+from bndsl_compiler.exact.dynamic.blocks import Block, System
+from bndsl_compiler.exact.dynamic.conditioning import Gains, Linear, Update
 from bndsl_compiler.exact.dynamic.logs import runs_of
+from bndsl_compiler.exact.dynamic.matrices import close, product, times
 from bndsl_compiler.exact.dynamic.parts import Part
-from bndsl_compiler.exact.dynamic.riccati import updates
-from bndsl_compiler.exact.dynamic.scans import affine_scan, covariance_scan, product, sandwich, times
-from bndsl_compiler.exact.dynamic.slices import Slices, count_of, pieces, some
+from bndsl_compiler.exact.dynamic.plain import plain_updates
+from bndsl_compiler.exact.dynamic.riccati import STEADY, root_updates, steady_update
+from bndsl_compiler.exact.dynamic.scans import COVARIANCES, JOINED, MEANS, Lanes
+from bndsl_compiler.exact.dynamic.slices import Slices, Some, pieces, some
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 
-_PIECE_CELLS = 2**22
+_PIECE_CELLS = 2**24
+_MOST_PIECE = 2**17
+_WIDTH = 800  # lanes; more would leave the cache
 _SETTLING = 256, 4096  # steps after which a covariance is looked at, to see whether it has become steady
-_STEADY = 1e-15
+
+Moments = tuple[Floats, Floats]
+
+
+class _Filtered(NamedTuple):
+    """What the smoother needs of a piece. `previous` and `wanted` are folded."""
+
+    wanted: Linear
+    previous: Linear | None
+    entering: Linear | None = None  # where those two read something other than `u`: that, from the last `u`
+    leaving: Linear | None = None  # and the `u` before the first step, from it
 
 
 class Kalman:
@@ -40,80 +56,97 @@ class Kalman:
         self.pieces = self._pieces()
         if self.names:
             cells = (self.block.size + len(self.wanted) + 1) ** 2
-            require_memory(8 * cells * slices.rows.count, f"the Gaussians of {slices.rows.count:,} steps")
+            require_memory(8 * cells * slices.rows.count, f"smoothing the Gaussians of {slices.rows.count:,} steps")
 
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
-        block, rows = self.block, self.slices.rows
-        mean, root = np.zeros((block.size, 1)), np.zeros((block.size, block.size, 1))
-        logliks, kept = np.empty(rows.count), []
-        for at in self.pieces:
+        size, rows = self.block.size, self.slices.rows
+        mean, root = np.zeros((size, 1)), np.zeros((size, size, 1))
+        logliks, kept, untold = np.empty(rows.count), [], (mean, np.eye(size)[..., None])
+        for at, lanes in self.pieces:
             report_progress("filtering", at.start / rows.count)
-            system = block.system(parameters, penalties, {}, at)
-            step = block.step(system, at)
-            update = updates(step, root, count_of(at))
-            means = self._means(system, step, update, mean, at)
-            innovations, logs = block.weigh(system, step, update, means[:, :-1], at)
-            logliks[at] = logs.real
+            folded = at.start + lanes.steps if lanes.length > 1 else at
+            system = self.block.system(parameters, penalties, {}, folded)
+            logliks[at], mean, root, filtered = self._filtered(system, folded, lanes, mean, root)
             require_possible(logliks[at], rows, at.start)
-            if self.names:
-                wanted = self._wanted(system, step, update, means, root, innovations)
-                if self.request.smooth:
-                    kept.append((at, wanted, update.previous(innovations)))
-                else:
-                    listener(self._belief(at, wanted, np.zeros_like(mean), np.eye(block.size)[..., None]))
-            mean, root = means[:, -1:], update.root[..., -1:].copy()
-        mean, cov = np.zeros_like(mean), np.eye(block.size)[..., None]
+            if filtered and filtered.previous:
+                kept.append((at, lanes, filtered))
+            elif filtered:
+                listener(self._belief(at, lanes, filtered.wanted, _through(filtered.entering, untold)))
         while kept:
-            at, wanted, previous = kept.pop()
+            at, lanes, filtered = kept.pop()
             report_progress("smoothing", 1 - at.stop / rows.count)
-            means, covs = _smoothed(previous, mean, cov)
-            listener(self._belief(at, wanted, means[:, 1:], some(covs, slice(1, None))))
-            mean, cov = means[:, :1], covs[..., :1]
+            assert filtered.previous
+            first, moments = _smoothed(filtered.previous, lanes, *_through(filtered.entering, untold))
+            listener(self._belief(at, lanes, filtered.wanted, moments))
+            untold = _through(filtered.leaving, first)
         return Outcome(logliks)
 
-    def _pieces(self) -> list[slice]:
-        """Of bounded size. A long run of like steps is cut near its ends, so that its middle can prove steady."""
-        count, slots = self.slices.rows.count, len(self.block.slots)
+    def _pieces(self) -> list[tuple[slice, Lanes]]:
+        """Each fills its lanes. A long run of like steps is cut near its ends, so that its middle can prove steady."""
+        count = self.slices.rows.count
         starts, _ = runs_of(self.slices.timeline.epochs, self.block.pattern_of)
-        stops, cuts = np.append(starts[1:], count), {0, count}
+        ends, cuts = np.append(starts[1:], count), {count, _SETTLING[0] if count > 8 * _SETTLING[0] else count}
         for margin in _SETTLING:
-            long = stops - starts > 8 * margin
-            cuts |= {*(starts[long] + margin).tolist(), *(stops[long] - margin).tolist()}
-        most = max(16, _PIECE_CELLS // slots**2)
-        return [piece for start, stop in pairwise(sorted(cuts)) for piece in pieces(start, stop, most)]
+            long = ends - starts > 8 * margin
+            cuts |= {*np.maximum(starts[long] + margin - 1, margin).tolist(), *(ends[long] - margin).tolist()}
+        found, start, most = [], 0, min(_MOST_PIECE, max(16, _PIECE_CELLS // len(self.block.slots) ** 2))
+        stops = [piece.stop for pair in pairwise([0, *sorted(cuts)]) for piece in pieces(*pair, most)][::-1]
+        while start < count:
+            steps = (stops.pop() if stops else count) - start
+            length = 2 ** max(0, round(np.log2(steps / _WIDTH)))
+            found.append((slice(start, start + steps // length * length), Lanes(steps // length * length, length)))
+            start = found[-1][0].stop
+        return found
 
-    def _means(self, system: System, step: Step, update: Update, mean: Floats, at: slice) -> Floats:
-        """Of the interface: before the first step, and after each."""
-        block = self.block
-        design, transition = np.split(some(step.rows[:, : block.size], step.kinds), [len(block.observed)])
-        gain = product(update.gain, update.whitening())
-        offsets = times(gain, block.residuals(system.offset[block.observed], at)) + system.offset[block.handed_on]
-        return affine_scan(transition - product(gain, design), offsets, mean)
+    def _filtered(
+        self, system: System, at: Some, lanes: Lanes, mean: Floats, root: Floats
+    ) -> tuple[Floats, Floats, Floats, _Filtered | None]:
+        """The log likelihoods, the mean and the root after the last step, and what was asked for."""
+        block, step = self.block, self.block.step(system, at)
+        found = steady_update(step, root) or plain_updates(block, system, at, root, lanes)
+        found = found or root_updates(step, root, lanes)
+        closed_loop, before, after = self._means(system, found, at, lanes, mean)
+        innovations, logs = block.weigh(system, found, before, at)
+        carried = lanes.unfolded(logs.real), after[:, -1:].copy(), found.last_root()
+        if not self.names:
+            return *carried, None
+        within = [block.handed_on.index(place) for place in self.wanted if place in block.handed_on]
+        if len(within) == len(self.wanted):
+            wanted = found.interface(after, slice(None) if within == list(range(block.size)) else within)
+        elif isinstance(found, Update):
+            wanted = block.explain(self.wanted, system, found, innovations, before, lanes.before(found.root, root))
+        else:
+            wanted = found.explain(self.wanted, innovations, before)
+        if isinstance(found, Update):
+            return *carried, _Filtered(wanted, found.previous(innovations) if self.request.smooth else None)
+        previous = found.previous(innovations, closed_loop) if self.request.smooth else None
+        return *carried, _Filtered(wanted, previous, *found.conversions())
 
-    def _wanted(
-        self, system: System, step: Step, update: Update, means: Floats, root: Floats, innovations: Floats
-    ) -> Linear:
-        block = self.block
-        if set(self.wanted) <= set(block.handed_on):
-            places = [block.handed_on.index(place) for place in self.wanted]
-            return Linear(means[places, 1:], update.root[places], np.zeros((len(places), len(places), 1)))
-        roots = np.concatenate([root, update.root[..., :-1]], axis=-1)
-        return block.explain(self.wanted, system, step, update, innovations, means[:, :-1], roots)
+    def _means(self, system: System, gains: Gains, at: Some, lanes: Lanes, mean: Floats) -> tuple[Floats, ...]:
+        """What each step multiplies the interface's mean by, and that mean before and after it."""
+        block, gain = self.block, product(gains.gain, gains.whitening)
+        offsets = times(gain, block.residuals(system.offset[block.observed], at))
+        offsets += system.offset[block.handed_on]
+        closed_loop = product(gain, -block.reach(system, block.observed))
+        closed_loop += block.reach(system, block.handed_on)
+        return closed_loop, *lanes.scan(MEANS, (closed_loop, offsets), mean)
 
-    def _belief(self, at: slice, wanted: Linear, mean: Floats, cov: Floats) -> Belief:
-        """From the moments of the interface's u."""
-        weights = np.broadcast_to(frequencies(self.slices.rows, at), (1, count_of(at)))
+    def _belief(self, at: slice, lanes: Lanes, wanted: Linear, moments: Moments) -> Belief:
+        weights = np.broadcast_to(frequencies(self.slices.rows, at), (1, lanes.count))
         slots = tuple(self.block.slots[place] for place in self.wanted)
-        mean, cov = wanted.moments(mean, cov)
+        mean, cov = map(lanes.unfolded, wanted.moments(*moments))
         return Belief(self.names, at, weights, {}, slots, mean[None], cov[None])
 
 
-def _smoothed(previous: Linear, mean: Floats, cov: Floats) -> tuple[Floats, Floats]:
-    """The moments of u before the first step and after each, from those after the last."""
-    offsets, loadings, noise = (array[..., ::-1] for array in previous)
-    means = affine_scan(loadings, offsets, mean)[:, ::-1]
-    if loadings.shape[-1] == 1:
-        deviations = np.sqrt(np.diagonal(cov)).T
-        if (np.abs(sandwich(loadings, cov) + noise - cov) <= _STEADY * deviations * deviations[:, None]).all():
-            return means, cov
-    return means, covariance_scan(loadings, noise, cov, offsets.shape[-1])[..., ::-1]
+def _through(conversion: Linear | None, moments: Moments) -> Moments:
+    return conversion.moments(*moments) if conversion else moments
+
+
+def _smoothed(previous: Linear, lanes: Lanes, mean: Floats, cov: Floats) -> tuple[Moments, Moments]:
+    """The moments of `u` before the first step, and after each, from those after the last."""
+    earlier_means, means = lanes.scan(MEANS, (previous.loadings, previous.mean), mean, backwards=True)
+    earlier_covs = covs = cov
+    steps = previous.loadings, previous.noise
+    if previous.loadings.shape[-1] > 1 or not close(COVARIANCES.apply(steps, cov), cov, STEADY):
+        earlier_covs, covs = lanes.scan(COVARIANCES, steps, cov, True, partial(close, tolerance=JOINED))
+    return (earlier_means[:, :1].copy(), some(earlier_covs, slice(1)).copy()), (means, covs)

@@ -14,10 +14,10 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Penalties
 from bndsl_compiler.exact.dynamic.blocks import Block
-from bndsl_compiler.exact.dynamic.conditioning import Linear, triangular_inverse, update
+from bndsl_compiler.exact.dynamic.conditioning import Linear, update
 from bndsl_compiler.exact.dynamic.logs import Logs, chances, run_sum, runs_of
+from bndsl_compiler.exact.dynamic.matrices import product, squared, times, triangular_inverse
 from bndsl_compiler.exact.dynamic.parts import Part, handed_on, slot_states, state_number
-from bndsl_compiler.exact.dynamic.scans import product, squared, times
 from bndsl_compiler.exact.dynamic.slices import Slices, some
 from bndsl_compiler.exact.dynamic.sources import evidence_logs, node_logs
 from bndsl_compiler.exact.roots import covariance_root
@@ -127,12 +127,12 @@ class Lattice:
         system = block.system(parameters, penalties, states, row)
         step = block.step(system, row)
         found = update(some(step.rows, step.kinds), some(step.tolerances, step.kinds), root, len(block.observed))
-        innovations, density = block.weigh(system, step, found, mean, row)
+        innovations, density = block.weigh(system, found, mean, row)
         wanted = previous = None
         if self.wanted is not None:
-            wanted = block.explain(self.wanted, system, step, found, innovations, mean, root)
+            wanted = block.explain(self.wanted, system, found, innovations, mean, root)
             previous = found.previous(innovations)
-        transition = some(step.rows[len(block.observed) :, : block.size], step.kinds)
+        transition = block.reach(system, block.handed_on)
         mean = system.offset[block.handed_on] + times(transition, mean) + times(found.gain, innovations)
         state = np.broadcast_to(state_number(self.slices, handed_on(self.part.discrete), states), len(row))
         gain, loose = gain + density, blend[row] | self.last[row]

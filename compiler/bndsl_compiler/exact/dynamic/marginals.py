@@ -10,7 +10,7 @@ from bndsl_compiler.exact.dynamic.beliefs import Belief, Request
 from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.lattice import pooled_moments
 from bndsl_compiler.exact.dynamic.logs import runs_of
-from bndsl_compiler.exact.dynamic.scans import transposed
+from bndsl_compiler.exact.dynamic.matrices import transposed
 from bndsl_compiler.exact.dynamic.slices import Slices, Some, some
 from bndsl_compiler.exact.static.equations import Gaussians
 from bndsl_compiler.exact.static.inference import Mixture
@@ -61,7 +61,8 @@ class _Answer:
             self._add_up(belief.at, chances)
             return
         places = [belief.slots.index(Ref(self.target.name, component=place)) for place in self.components]
-        mean, cov = belief.mean[:, places], belief.cov[:, places][:, :, places]
+        own = slice(places[0], places[-1] + 1)  # a variable's components lie together
+        mean, cov = belief.mean[:, own], belief.cov[:, own, own]
         if self.target.tail:
             self._add_up(belief.at, self._tail(belief.weights, mean, cov))
             return
@@ -69,7 +70,9 @@ class _Answer:
         if not isinstance(at, slice):
             starts, runs = runs_of(at)
             at, (mean, cov) = at[starts], pooled_moments(belief.weights.sum(axis=0), mean, cov, starts, runs)
-        self.first[:, at], self.cov[..., at] = mean, (cov + transposed(cov)) / 2
+        cov = cov + transposed(cov)
+        cov /= 2
+        self.first[:, at], self.cov[..., at] = mean, cov
 
     def result(self) -> Floats | Moments:
         """What a row gives of the target comes back exactly."""

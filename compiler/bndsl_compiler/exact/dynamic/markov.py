@@ -1,4 +1,4 @@
-"""Forward-backward and Viterbi over a stretch of steps of the discrete interface."""
+"""Forward-backward and Viterbi over a stretch of steps of the discrete interface. Its arrays are folded in lanes."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.factors import Factor
 from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, best, log_sum, relative
-from bndsl_compiler.exact.dynamic.messages import Logarithms, Scaled, Scan, Transition, moved
+from bndsl_compiler.exact.dynamic.messages import Logarithms, Scaled, Transition, carry, lanes_for, moved
 from bndsl_compiler.exact.dynamic.moves import Move
-from bndsl_compiler.exact.dynamic.scans import Array, pointer_scan
-from bndsl_compiler.exact.dynamic.slices import Some, count_of, some
+from bndsl_compiler.exact.dynamic.scans import Array, Lanes, followed
+from bndsl_compiler.exact.dynamic.slices import count_of, pieces, some
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 _SAFE = 1e-290  # a chance this large has lost no digit to what underflowed beside it
-_CHUNK_CELLS = 2**18
+_MILD = 1e-100
+_CHUNK_CELLS = 2**20
 _COMMON = 64  # rows of one kind, from which their pairs are summed in one product
 
 
@@ -32,143 +33,169 @@ class Stretch:
         reduce: Reduction | None = None,
     ) -> None:
         """`start` has the shape (states, 1). With `reduce`, all is done in logs."""
-        self.moves, self.tables, self.count = moves, tables, count
-        transitions = [_transition(move, table, count) for move, table in zip(moves, tables, strict=True)]
+        self.moves, self.tables = moves, tables
+        self.lanes = lanes = lanes_for(count, len(start)) if moves else Lanes(count, 1)
+        transitions = [_transition(move, table, lanes) for move, table in zip(moves, tables, strict=True)]
         logs = emission.logs.reshape(len(start), -1)
-        real = not any(map(np.iscomplexobj, (start, logs, *(table.logs for table in tables))))
-        if not (reduce is None and real and self._run_scaled(transitions, logs, emission.kinds, start)):
-            self._run(Logarithms(reduce or log_sum), transitions, some(logs, emission.kinds), start)
-            self.logliks = self._totals.real
-        last = self.numbers.to_logs(self._predicted[:, -1:]) + some(
-            logs, [-1] if emission.kinds is None else emission.kinds[-1:]
-        )
+        kinds = lanes.steps % logs.shape[1] if emission.kinds is None else lanes.folded(emission.kinds)
+        start = start.astype(np.result_type(start, logs, *(table.logs for table in tables)))
+        self._mild = True  # no chance is so small that the backward pass needs care
+        if reduce or np.iscomplexobj(start) or not moves or not self._run_scaled(transitions, logs, kinds, start):
+            self._run(Logarithms(reduce or log_sum), transitions, logs.take(kinds, axis=1), start)
+            self.logliks = lanes.unfolded(self._totals.real)
+        last = self.numbers.to_logs(self._predicted[:, [lanes.last]]) + logs[:, [kinds[lanes.last]]]
         self.end: Logs = relative(last, self.numbers.reduce(last, 0))
 
     def messages(self) -> Array:
-        """Before the first step and after each, given the rows so far, as `numbers` holds them."""
-        return self._filtered
+        """Before each step, given the rows so far, as `numbers` holds them."""
+        return self.lanes.unfolded(self._before)
 
     def look_back(self, last: Floats | None, weights: Floats | float, smooth: bool = True) -> Floats | None:
         """Take in the posterior after the last step, if more steps follow; return that before the first."""
-        numbers, before = self.numbers, None
-        ahead = numbers.over(self._emissions, self._totals)
+        numbers, before, ahead = self.numbers, None, self._emissions
+        if not self._mild:  # what cannot happen must not crowd out what can
+            ahead = numbers.over(ahead, self._totals) * (self._predicted > 0)
         if smooth and self.moves:
-            if type(numbers) is Scaled and not self._predicted.all():
-                ahead = ahead * (self._predicted > 0)  # or what cannot happen might crowd out what can
-            first = ahead[:, -1:]
-            if last is not None:
-                first = numbers.over(numbers.from_logs(np.log(last)), self._predicted[:, -1:])
-            first = numbers.over(first, numbers.total(first))
-            emissions = np.concatenate([ahead[:, -2::-1], self._filtered[:, :1]], axis=1)
-            found = Scan(numbers, [each.backwards() for each in reversed(self._transitions)], emissions, first)
-            backwards = found.normalised()
-            before, ahead = numbers.chances(backwards[:, -1:]), np.concatenate([backwards[:, -2::-1], first], axis=1)
-        joint = numbers.times(self._predicted, ahead)
-        scale = numbers.over(numbers.from_logs(np.log(weights)), numbers.total(joint))
-        self.posterior = numbers.chances(numbers.times(joint, scale))  # after each step, times the weights
-        self._ahead = ahead, scale
+            ahead, before = self._run_back(ahead, last)
+        self._joint = numbers.times(self._predicted, ahead)
+        logs = np.log(self.lanes.folded(np.atleast_1d(weights)))
+        self._ahead, self._scale = ahead, numbers.over(numbers.from_logs(logs), numbers.total(self._joint))
+        self._scale[self.lanes.padding] = numbers.from_logs(np.array(-np.inf))
         return before
 
-    def pairs(self) -> Iterator[tuple[Factor, Some, Floats]]:
-        """After `look_back`: each table that is wanted, some rows, and the posterior of its scope there."""
-        if not any(table.wanted for table in self.tables):
-            return
+    def posterior(self) -> Floats:
+        """After `look_back`: of the state after each step, times the weights."""
+        return self.lanes.unfolded(self.numbers.chances(self.numbers.times(self._joint, self._scale)))
+
+    def pairs(self) -> Iterator[tuple[Factor, Ints, Floats]]:
+        """After `look_back`: each table that is wanted, some steps, and the posterior of its scope there."""
         numbers, transitions = self.numbers, self._transitions
-        for at in self._chunks():
-            kinds = [None if each.kinds is None else each.kinds[at] for each in transitions]
-            sources = [self._filtered[:, None, at]]
-            for transition, own in zip(transitions[:-1], kinds, strict=False):
-                sources.append(moved(numbers, transition, own, sources[-1]))
-            ahead = numbers.times(*(some(array, at) for array in self._ahead))[:, None]
-            for transition, table, own in reversed(list(zip(transitions, self.tables, kinds, strict=True))):
+        summed = type(numbers) is Scaled and all(table.summable for table in self.tables)
+        for at in self._chunks(summed) if any(table.wanted for table in self.tables) else ():
+            sources = [self._before[:, None, at]]
+            for transition in transitions[:-1]:
+                sources.append(moved(numbers, [transition], at, sources[-1]))
+            ahead = numbers.times(self._ahead[:, None, at], self._scale[at])
+            for transition, table in zip(reversed(transitions), reversed(self.tables), strict=True):
                 sides = transition.source.gathered(sources.pop()), transition.target.gathered(ahead)
-                if table.wanted:
-                    for places, chances in self._pairs(transition, table.summable, own, at, *sides):
-                        yield table, places, chances.reshape(*table.logs.shape[:-1], -1)
                 if sources:
-                    ahead = moved(numbers, transition.backwards(), own, ahead)
+                    ahead = moved(numbers, [transition.backwards()], at, ahead)
+                for places, chances in self._pairs(transition, table.summable, at, *sides) if table.wanted else ():
+                    yield table, self.lanes.steps[at.start + places], chances.reshape(*table.logs.shape[:-1], -1)
 
     def path(self, last: int | None) -> Ints:
         """After a run with `log_max`: the best state before the first step and after each."""
         states = len(self.end)
-        pointers = np.empty((states, self.count), dtype=np.min_scalar_type(states))
-        for at in self._chunks():
-            message = self._filtered[:, None, at]
+        pointers = np.empty((states, self.lanes.size), dtype=np.min_scalar_type(states))
+        for at in self._chunks(False):
+            message = self._before[:, None, at]
             origins = np.broadcast_to(np.arange(states)[:, None, None], message.shape)
-            for transition in self._transitions:
-                table = some(transition.table, None if transition.kinds is None else transition.kinds[at])
-                options = table[:, :, :, None] + transition.source.gathered(message)[:, None]
+            for each in self._transitions:
+                table = some(each.table, None if each.kinds is None else each.kinds[at])
+                options = table[:, :, :, None] + each.source.gathered(message)[:, None]
                 chosen = best(options, 2)
-                message = transition.target.scattered(np.take_along_axis(options, chosen[:, :, None], 2)[:, :, 0])
-                origins = transition.target.scattered(
-                    np.take_along_axis(transition.source.gathered(origins), chosen, 1)
-                )
+                message = each.target.scattered(np.take_along_axis(options, chosen[:, :, None], 2)[:, :, 0])
+                origins = each.target.scattered(np.take_along_axis(each.source.gathered(origins), chosen, 1))
             pointers[:, at] = origins[:, 0]
-        return pointer_scan(pointers[:, ::-1], int(best(self.end[:, 0], 0)) if last is None else last)[::-1].astype(int)
+        last = int(best(self.end[:, 0], 0)) if last is None else last
+        return followed(self.lanes.unfolded(pointers)[:, ::-1], last)[::-1].astype(int)
 
     def _run(self, numbers: Scaled, transitions: list[Transition], emissions: Array, start: Array) -> None:
-        self.numbers, self._transitions = numbers, transitions
-        self._emissions = emissions = np.broadcast_to(emissions, (len(start), self.count))
-        if transitions:
-            scan = Scan(numbers, transitions, emissions, start)
-            filtered, self._totals, self._predicted = scan.normalised(), scan.totals(), scan.predicted()
-        else:
-            filtered = self._predicted = np.broadcast_to(start, emissions.shape)
-            self._totals = emissions[0]
-        self._filtered = np.concatenate([start, filtered], axis=1)
-
-    def _run_scaled(self, transitions: list[Transition], logs: Floats, kinds: Ints | None, start: Floats) -> bool:
+        self.numbers, self._transitions, self._emissions = numbers, transitions, emissions
         if not transitions:
-            return False
-        emissions, shifts = _scaled(logs, kinds)
-        scaled = []
-        for transition in transitions:
-            table, shift = _scaled(transition.table, None)
-            scaled.append(transition.with_table(table))
-            shifts = shifts + some(shift, transition.kinds)
-        self._run(Scaled(), scaled, emissions, np.exp(start))
-        self.logliks = np.log(self._totals) + shifts
-        if self._predicted.min() * self._totals.min() >= _SAFE:
-            return True
-        if not self._totals.min() >= _SAFE:
-            return False
-        alive = (self._predicted > 0) & (some(logs, kinds) > -np.inf)
-        possible = np.concatenate([start > -np.inf, alive[:, :-1]], axis=1)[:, None].astype(float)
-        for transition in transitions:
-            possible = moved(
-                self.numbers, transition.with_table(1.0 * (transition.table > -np.inf)), transition.kinds, possible
-            )
-        return not ((possible[:, 0] > 0) & (self._predicted * np.append(1.0, self._totals[:-1]) < _SAFE)).any()
+            self._before = self._predicted = np.broadcast_to(start, emissions.shape)
+            self._totals = emissions[0]
+            return
+        self._before, self._predicted = np.empty(emissions.shape, start.dtype), np.empty(emissions.shape, start.dtype)
+        self._totals = np.empty(self.lanes.size, start.dtype)
 
-    def _chunks(self) -> Iterator[slice]:
-        widest = max((move.widest * move.source.swapped for move in self.moves), default=1)
-        size = max(_COMMON, _CHUNK_CELLS // widest) if type(self.numbers) is Scaled else 1 + _CHUNK_CELLS // widest
-        return (slice(start, min(start + size, self.count)) for start in range(0, self.count, size))
+        def step(message: Array, places: slice) -> tuple[Array, Array]:
+            predicted = moved(numbers, transitions, places, message)
+            joint = numbers.times(predicted, emissions[:, None, places])
+            totals = numbers.total(joint)
+            self._before[:, places], self._predicted[:, places] = message[:, 0], predicted[:, 0]
+            self._totals[places] = totals[0]
+            return numbers.over(joint, totals), totals
+
+        carry(numbers, self.lanes, step, start[:, None])
+
+    def _run_back(self, emissions: Array, last: Floats | None) -> tuple[Array, Floats]:
+        """What each step's own row and the later ones say of its state; and the posterior before the first step."""
+        numbers, lanes = self.numbers, self.lanes
+        transitions, ahead = [each.backwards() for each in reversed(self._transitions)], np.empty_like(self._before)
+        final = emissions[:, [lanes.last]]
+        if last is not None:
+            final = numbers.over(numbers.from_logs(np.log(last)), self._predicted[:, [lanes.last]])
+
+        def step(message: Array, places: slice) -> tuple[Array, Array]:
+            joint = numbers.times(message, emissions[:, None, places])
+            if places.stop == lanes.last + 1:  # the padding after it counts for nothing
+                joint[..., -1] = final
+            totals = numbers.total(joint)
+            joint = numbers.over(joint, totals)
+            ahead[:, places] = joint[:, 0]
+            if places.stop > lanes.last + 1:
+                totals[..., -1] = numbers.from_logs(np.zeros(()))
+            return moved(numbers, transitions, places, joint), totals
+
+        carry(numbers, lanes, step, numbers.from_logs(np.zeros((len(ahead), 1, 1), ahead.dtype)), backwards=True)
+        before = numbers.times(self._before[:, :1], moved(numbers, transitions, slice(1), ahead[:, None, :1])[:, 0])
+        return ahead, numbers.chances(numbers.over(before, numbers.total(before)))
+
+    def _run_scaled(self, transitions: list[Transition], logs: Floats, kinds: Ints, start: Floats) -> bool:
+        emissions, shifts = _scaled(logs)
+        scaled, shifts = [], shifts[kinds]
+        for transition in transitions:
+            table, shift = _scaled(transition.table)
+            scaled.append(transition.with_table(table))
+            shifts += some(shift, transition.kinds)
+        self._run(Scaled(), scaled, emissions.take(kinds, axis=1), np.exp(start))
+        lanes, predicted, totals = self.lanes, self._predicted, self._totals
+        predicted[:, lanes.padding] = totals[lanes.padding] = 1.0
+        self.logliks = lanes.unfolded(np.log(totals) + shifts)
+        if predicted.min() * totals.min() >= _MILD:
+            return True
+        alive = lanes.before((predicted > 0) & (logs > -np.inf).take(kinds, axis=1), start > -np.inf)
+        allowed = [each.with_table(1.0 * (each.table > -np.inf)) for each in transitions]
+        lost = moved(self.numbers, allowed, slice(None), 1.0 * alive[:, None])[:, 0] > 0
+        lost &= predicted * lanes.before(totals, np.ones(1)) < _SAFE
+        lost[:, lanes.padding] = False
+        self._mild = bool(lost.any()) or not totals.min() >= _SAFE  # logs need no care
+        return not self._mild
+
+    def _chunks(self, summed: bool) -> list[slice]:
+        widest = max((move.widest * (1 if summed else 4 * move.source.swapped) for move in self.moves), default=1)
+        return pieces(0, self.lanes.size, max(4 * _COMMON if summed else 1, _CHUNK_CELLS // widest))
 
     def _pairs(
-        self, transition: Transition, summable: bool, kinds: Ints | None, at: slice, source: Array, target: Array
-    ) -> Iterator[tuple[Some, Floats]]:
+        self, transition: Transition, summable: bool, at: slice, source: Array, target: Array
+    ) -> Iterator[tuple[Ints, Floats]]:
+        """Places within `at`, with their posteriors. It overwrites `target`."""
         table, pairs = transition.table, self.numbers.pairs
-        if not summable:
-            yield at, pairs(some(table, kinds), source, target, False)
-            return
-        kinds = np.zeros(count_of(at), dtype=int) if kinds is None else kinds
-        counts = np.bincount(kinds)
-        for kind in np.flatnonzero(counts >= _COMMON):
-            places = np.flatnonzero(kinds == kind)
-            chosen = None if len(places) == len(kinds) else places
-            yield at.start + places[:1], pairs(table[..., kind, None], some(source, chosen), some(target, chosen), True)
-        if len(rare := np.flatnonzero(counts[kinds] < _COMMON)):
-            yield at.start + rare, pairs(some(table, kinds[rare]), source[..., rare], target[..., rare], False)
+        kinds = np.zeros(count_of(at), dtype=int) if transition.kinds is None else transition.kinds[at]
+        apart = np.ones(self.lanes.size, dtype=bool)
+        apart[self.lanes.padding] = False
+        counts = np.bincount(kinds) * summable
+        if len(rare := np.flatnonzero(apart[at] & (counts[kinds] < _COMMON))):
+            yield rare, pairs(some(table, kinds[rare]), some(source, rare), some(target, rare), False)
+        for kind in sorted(np.flatnonzero(counts >= _COMMON), key=counts.__getitem__):
+            own = kinds == kind
+            if counts[kind] > len(kinds) / 2:
+                target[..., np.flatnonzero(~own)] = self.numbers.from_logs(np.array(-np.inf))
+            places = None if counts[kind] > len(kinds) / 2 else np.flatnonzero(own)
+            summed = pairs(table[..., kind, None], some(source, places), some(target, places), True)
+            yield own.argmax(keepdims=True), summed
 
 
-def _transition(move: Move, table: Factor, count: int) -> Transition:
-    kinds = np.arange(count) if table.kinds is None and table.logs.shape[-1] > 1 else table.kinds
+def _transition(move: Move, table: Factor, lanes: Lanes) -> Transition:
+    kinds = None
+    if table.logs.shape[-1] > 1:
+        kinds = lanes.steps if table.kinds is None else lanes.folded(table.kinds)
     return Transition(move.source, move.target, move.grouped(table.logs), kinds)
 
 
-def _scaled(logs: Floats, kinds: Ints | None) -> tuple[Floats, Floats]:
-    """The chances of each row over their largest, and the log of that."""
+def _scaled(logs: Floats) -> tuple[Floats, Floats]:
+    """The chances of each kind over their largest, and the log of that."""
     shifts = logs.reshape(-1, logs.shape[-1]).max(axis=0)
     values = relative(logs, shifts)
-    return some(np.exp(values, out=values), kinds), some(shifts, kinds)
+    return np.exp(values, out=values), shifts

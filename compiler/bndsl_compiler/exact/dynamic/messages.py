@@ -11,15 +11,13 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, chances, log_max, log_sum, relative
 from bndsl_compiler.exact.dynamic.moves import Side
-from bndsl_compiler.exact.dynamic.scans import Array, Arrays, Lanes, prefix_scan
+from bndsl_compiler.exact.dynamic.scans import FORGETFUL, JOINED, Array, Lanes, by_matrices, prefix_scan
 from bndsl_compiler.exact.dynamic.slices import some
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-_JOINED = 1e-12
+# Over the steps at some places of the lanes: the next messages (states, copies, places), and what they were divided by.
+Step = Callable[[Array, slice], tuple[Array, Array]]
 _TINY = 1e-308
-_ROUNDS = 3
-_LANE = 64  # steps, within which most chains forget where they began
-_CACHED = 2**15  # numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +27,10 @@ class Transition:
     source: Side
     target: Side
     table: Array  # (kept, new, dropped, kinds)
-    kinds: Ints | None  # of each step; None where there is one
+    kinds: Ints | None  # of each step, folded; None where there is one
 
     def backwards(self) -> Transition:
-        kinds = None if self.kinds is None else self.kinds[::-1]
-        return Transition(self.target, self.source, self.table.swapaxes(1, 2), kinds)
+        return Transition(self.target, self.source, self.table.swapaxes(1, 2), self.kinds)
 
     def with_table(self, table: Array) -> Transition:
         return replace(self, table=table)
@@ -71,13 +68,13 @@ class Scaled:
         return one * other
 
     def over(self, values: Array, totals: Array) -> Array:
-        return values / np.maximum(totals, _TINY)
+        return values * (1 / np.maximum(totals, _TINY))
 
     def total(self, values: Array) -> Array:
-        return values.sum(axis=0)
+        return np.add.reduce(values)
 
     def agree(self, one: Array, other: Array) -> bool:
-        return bool((np.abs(one - other) <= _JOINED * other + _TINY).all())
+        return bool((np.abs(one - other) <= JOINED * other + _TINY).all())
 
     def contract(self, transition: Transition, kinds: Ints | None, message: Array) -> Array:
         if transition.usual is None:
@@ -126,7 +123,7 @@ class Logarithms(Scaled):
         return self.reduce(values, 0)[0]
 
     def agree(self, one: Array, other: Array) -> bool:
-        close = np.abs(one - other) <= _JOINED * (1 + np.abs(other.real))
+        close = np.abs(one - other) <= JOINED * (1 + np.abs(other.real))
         return bool(np.where(other.real > -np.inf, close, one.real == -np.inf).all())
 
     def contract(self, transition: Transition, kinds: Ints | None, message: Array) -> Array:
@@ -137,70 +134,49 @@ class Logarithms(Scaled):
         return found.sum(axis=-1, keepdims=True) if summed else found
 
 
-def moved(numbers: Scaled, transition: Transition, kinds: Ints | None, message: Array) -> Array:
-    return transition.target.scattered(numbers.contract(transition, kinds, transition.source.gathered(message)))
+def moved(numbers: Scaled, transitions: Sequence[Transition], places: slice, message: Array) -> Array:
+    for each in transitions:
+        kinds = None if each.kinds is None else each.kinds[places]
+        message = each.target.scattered(numbers.contract(each, kinds, each.source.gathered(message)))
+    return message
 
 
-class Scan:
-    """At each step: make the moves, multiply by that step's `emissions`, and normalise."""
+def carry(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool = False) -> None:
+    """Take every step from the right message, given the `first`, of shape (states, 1, 1)."""
+    states, few = len(first), len(first) <= numbers.most_states
 
-    def __init__(self, numbers: Scaled, transitions: Sequence[Transition], emissions: Array, first: Array) -> None:
-        self.numbers, self.transitions, self.emissions, self.first = numbers, transitions, emissions, first[:, None]
-        states, count = emissions.shape
-        length, few = max(4, round(math.sqrt(count) / 2)), states <= numbers.most_states
-        outputs = None
-        if not few or (states > 2 and length >= _LANE):
-            outputs = self._by_forgetting(max(length, _LANE))
-        if not outputs and few:
-            outputs = self._by_transfer(max(length, count * states**2 // _CACHED))
-        while not outputs:
-            outputs = self._by_forgetting(self.lanes.length * 16)
-        self._outputs = outputs
+    def advance(message: Array, places: slice) -> Array:
+        return step(message, places)[0]
 
-    def normalised(self) -> Array:
-        return self.lanes.unfolded(self._outputs, 0)[:, 0]
+    if not few or (states > 2 and lanes.length >= FORGETFUL):
+        starts = numbers.from_logs(np.zeros((states, 1, lanes.width), first.dtype))
+        starts[..., -1 if backwards else 0] = first[..., 0]
+        if lanes.run(advance, starts, numbers.agree, 3 if few else 3 + min(12, 1000 // states), backwards):
+            return
+    if few:
+        lanes.run(advance, _transferred(numbers, lanes, step, first, backwards), lambda *_: True, 1, backwards)
+    else:
+        lanes.run_in_turn(advance, first, backwards)
 
-    def totals(self) -> Array:
-        return self.lanes.unfolded(self._outputs, 1)[0]
 
-    def predicted(self) -> Array:
-        """After the moves, and before the emissions."""
-        return self.lanes.unfolded(self._outputs, 2)[:, 0]
+def lanes_for(count: int, states: int) -> Lanes:
+    return Lanes(count, max(4 if states <= Logarithms.most_states else FORGETFUL, round(math.sqrt(count) / 2.5)))
 
-    def _advance(self, length: int) -> Callable[[Array, int], Arrays]:
-        numbers, lanes = self.numbers, Lanes(self.emissions.shape[1], length)
-        self.lanes, emissions = lanes, lanes.folded(self.emissions[:, None])
-        kinds = [None if each.kinds is None else lanes.folded(each.kinds) for each in self.transitions]
 
-        def advance(message: Array, place: int) -> Arrays:
-            for transition, folded in zip(self.transitions, kinds, strict=True):
-                message = moved(numbers, transition, None if folded is None else folded[place], message)
-            joint = numbers.times(message, emissions[place])
-            totals = numbers.total(joint)
-            return numbers.over(joint, totals), totals, message
+def _transferred(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool) -> Array:
+    """The message at the start of each lane: carry every state through it, which gives a matrix, and scan those."""
+    if lanes.width == 1:
+        return first
+    messages = np.repeat(numbers.from_logs(np.log(np.eye(len(first))))[..., None], lanes.width, axis=-1)
+    order, scales = slice(None, None, -1 if backwards else 1), np.zeros(1)
+    for places in lanes.ranks[order]:
+        messages, totals = step(messages, places)
+        scales = scales + numbers.to_logs(totals)
 
-        return advance
+    def apply(matrices: Logs, logs: Logs) -> Logs:
+        logs = numbers.reduce(matrices[:, :, None] + logs[None], 1)[:, 0]
+        return relative(logs, log_max(logs, (0, 1)))
 
-    def _by_forgetting(self, length: int) -> list[Arrays] | None:
-        advance = self._advance(length)
-        flat = self.numbers.from_logs(np.zeros((len(self.first), 1, self.lanes.width - 1)))
-        return self.lanes.run(advance, np.concatenate([self.first, flat], axis=-1), self.numbers.agree, _ROUNDS)
-
-    def _by_transfer(self, length: int) -> list[Arrays] | None:
-        """Carry every state through each lane, which gives a matrix for the lane, and scan those."""
-        numbers, advance, states = self.numbers, self._advance(length), len(self.first)
-        messages = np.repeat(numbers.from_logs(np.log(np.eye(states)))[..., None], self.lanes.width, axis=-1)
-        scales: Logs = np.zeros(1)
-        for place in range(self.lanes.length if self.lanes.width > 1 else 0):
-            messages, totals, _ = advance(messages, place)
-            scales = scales + numbers.to_logs(totals)
-
-        def apply(step: Arrays, logs: Logs) -> Logs:
-            logs = numbers.reduce(step[0][:, :, None] + logs[None], 1)[:, 0]
-            return relative(logs, log_max(logs, (0, 1)))
-
-        matrices, first = numbers.to_logs(messages) + scales, numbers.to_logs(self.first)
-        first = first.astype(np.result_type(first, matrices))
-        starts = prefix_scan((matrices[..., :-1],), first, self.lanes.width - 1, lambda a, b: (apply(b, a[0]),), apply)
-        starts = numbers.from_logs(relative(starts, numbers.reduce(starts, 0)))
-        return self.lanes.run(advance, starts, lambda *_: True, 1)
+    matrices = (numbers.to_logs(messages) + scales)[..., order]
+    starts = prefix_scan(by_matrices(apply), (matrices,), numbers.to_logs(first), lanes.width - 1)[..., order]
+    return numbers.from_logs(relative(starts, numbers.reduce(starts, 0)))

@@ -27,14 +27,16 @@ class Side:
     def gathered(self, message: Array) -> Array:
         """As (kept, swapped, the rest and the copies, rows)."""
         rank, rows = len(self.shape), message.shape[-1]
-        arranged = message.reshape(*self.shape, -1, rows).transpose(*self.order, rank, rank + 1)
-        return arranged.reshape(self.kept, self.swapped, -1, rows)
+        if rank > 1:
+            message = message.reshape(*self.shape, -1, rows).transpose(*self.order, rank, rank + 1)
+        return message.reshape(self.kept, self.swapped, -1, rows)
 
     def scattered(self, message: Array) -> Array:
         rank, rows = len(self.shape), message.shape[-1]
-        arranged = message.reshape(*(self.shape[axis] for axis in self.order), -1, rows)
-        arranged = arranged.transpose(*map(self.order.index, range(rank)), rank, rank + 1)
-        return arranged.reshape(math.prod(self.shape), -1, rows)
+        if rank > 1:
+            message = message.reshape(*(self.shape[axis] for axis in self.order), -1, rows)
+            message = message.transpose(*map(self.order.index, range(rank)), rank, rank + 1)
+        return message.reshape(math.prod(self.shape), -1, rows)
 
 
 @dataclass(frozen=True, slots=True)

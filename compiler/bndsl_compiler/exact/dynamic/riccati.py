@@ -1,50 +1,53 @@
 """The roots of a Kalman filter's covariances over many steps. They do not depend on the observed values.
 
-Lanes of steps advance side by side, each from a guess of its first root, and must then be seen to join up. The guesses
-come from *summaries*: any stretch of steps acts on the interface as one step with as many observations as it has slots.
+Lanes of steps advance side by side, each from a guess of its first root, and must then be seen to join up. Where they
+do not soon forget a guess, better ones come from *summaries*: any stretch of steps acts on the interface
+as one step, with as many observations as the interface has slots.
 """
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.blocks import Step, relabelled
-from bndsl_compiler.exact.dynamic.conditioning import ROUNDING, Update, lengths, triangulated, update
-from bndsl_compiler.exact.dynamic.scans import Arrays, Lanes, product, transposed
+from bndsl_compiler.exact.dynamic.conditioning import ROUNDING, Update, triangulated, update
+from bndsl_compiler.exact.dynamic.matrices import lengths, product, transposed
+from bndsl_compiler.exact.dynamic.scans import FORGETFUL, JOINED, Lanes
 from bndsl_compiler.exact.dynamic.slices import some
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-_JOINED = 1e-12  # as a share of each slot's deviation
-_STEADY = 1e-15
+STEADY = 1e-15  # as a share of each slot's deviation
 _BLUR = 1e-8  # noise, as a share of the least in the model, that keeps summaries finite. It never reaches a result
-_WIDTH = 1500  # lanes; more would leave the cache
-_ROUNDS = 3
+_MOST_ROUNDS = 64  # which still cost less than taking the steps one at a time
 
 
-def updates(step: Step, root: Floats, count: int) -> Update:
-    """Of `count` steps, from the `root` before them. Its last axis has length 1 if all are alike."""
-    observed = len(step.rows) - len(root)
-    if step.rows.shape[-1] == 1:
-        first = update(step.rows, step.tolerances, root, observed)
-        if count == 1 or _agree(first.root, root, _STEADY):
-            return first
-    kinds = np.arange(count) % step.rows.shape[-1] if step.kinds is None else step.kinds
-    length = 2 ** max(0, round(np.log2(count / _WIDTH)))
-    while not (found := _in_lanes(step, kinds, root, Lanes(count, length))):
-        length *= 8
-    return found
+def steady_update(step: Step, root: Floats) -> Update | None:
+    """The one update of steps that are all alike, if it leaves the root as it is."""
+    if step.rows.shape[-1] > 1:
+        return None
+    first = update(step.rows, step.tolerances, root, len(step.rows) - len(root))
+    return first if _agree(first.root, root, STEADY) else None
 
 
-def _in_lanes(step: Step, kinds: Ints, root: Floats, lanes: Lanes) -> Update | None:
-    observed, folded = len(step.rows) - len(root), lanes.folded(kinds)
+def root_updates(step: Step, root: Floats, lanes: Lanes) -> Update:
+    """Of folded steps, from the `root` before them."""
+    rows, columns, _ = step.rows.shape
+    kinds = np.arange(lanes.size) % step.rows.shape[-1] if step.kinds is None else step.kinds
+    whole = Update(np.empty((rows, rows, lanes.size)), rows - len(root), np.empty((rows, columns, lanes.size)))
 
-    def advance(roots: Floats, place: int) -> Arrays:
-        found = update(some(step.rows, folded[place]), some(step.tolerances, folded[place]), roots, observed)
-        return found.root, found.lower, found.basis
+    def advance(roots: Floats, places: slice) -> Floats:
+        found = update(some(step.rows, kinds[places]), some(step.tolerances, kinds[places]), roots, whole.observed)
+        whole.lower[..., places], whole.basis[..., places] = found.lower, found.basis
+        return found.root
 
-    starts = _guessed_roots(step, kinds[: (lanes.width - 1) * lanes.length], root, lanes.length)
-    outputs = lanes.run(advance, starts, lambda one, other: _agree(one, other, _JOINED), _ROUNDS)
-    return Update(lanes.unfolded(outputs, 1), lanes.unfolded(outputs, 2), observed) if outputs else None
+    agree, in_order = partial(_agree, tolerance=JOINED), lanes.unfolded(kinds)[: -lanes.length]
+    if lanes.length >= FORGETFUL and lanes.run(advance, np.repeat(root, lanes.width, axis=-1), agree, 2):
+        return whole
+    if not lanes.run(advance, _guessed_roots(step, in_order, root, lanes.length), agree, _MOST_ROUNDS):
+        lanes.run_in_turn(advance, root)
+    return whole
 
 
 def _agree(one: Floats, other: Floats, tolerance: float) -> bool:
@@ -94,7 +97,7 @@ def _composed(summary: Floats, rows: Floats) -> Floats:
     observed, count = len(rows) - size, rows.shape[-1]
     found = update(rows, _tolerances(observed, size), summary[size:, 2 * size :], observed)
     reach = product(rows[:, :size], summary[size:, :size])
-    design = product(found.whitening(), reach[:observed]) * (found.deviations > 0)[:, None]
+    design = product(found.whitening, reach[:observed]) * (found.deviations > 0)[:, None]
     designs = transposed(np.concatenate([np.broadcast_to(summary[:size, :size], (size, size, count)), design]))
     composed = np.zeros((2 * size, 3 * size, count))
     composed[:size, :size] = transposed(triangulated(designs, lengths(designs), ROUNDING)[0])

@@ -3,150 +3,162 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bndsl_compiler.exact.dynamic.matrices import product, sandwich, times
 from bndsl_compiler.exact.dynamic.slices import some
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.parameters import Ints
 
 Array = NDArray[Any]
 Arrays = tuple[Array, ...]
+Advance = Callable[[Array, slice], Array]  # from the states of some lanes, over the steps at these places
 _CHECK_EVERY = 8
+JOINED = 1e-12  # how closely one lane's end must meet the next one's start, relatively
+FORGETFUL = 64  # steps, within which most recurrences forget where they began
 
 
-def times(matrices: Floats, vectors: Floats) -> Floats:
-    """(..., i, j, steps) by (..., j, steps)."""
-    if matrices.shape[-2] == 1:
-        return matrices[..., 0, :] * vectors
-    if matrices.shape[-1] == 1:
-        return matrices[..., 0] @ vectors
-    return np.einsum("...ijn,...jn->...in", matrices, vectors)
+class Recurrence(NamedTuple):
+    apply: Callable[[Arrays, Array], Array]
+    compose: Callable[[Arrays, Arrays], Arrays]  # an earlier and a later step, as one
 
 
-def product(left: Floats, right: Floats) -> Floats:
-    """(..., i, j, steps) by (..., j, k, steps)."""
-    if left.shape[-1] == 1 and right.size:
-        flat = left[..., 0] @ right.reshape(*right.shape[:-2], -1)
-        return flat.reshape(*flat.shape[:-1], *right.shape[-2:])
-    return np.einsum("...ijn,...jkn->...ikn", left, right)
+def _linear(act: Callable[[Array, Array], Array]) -> Recurrence:
+    def apply(step: Arrays, states: Array) -> Array:
+        return act(step[0], states) + step[1]
+
+    return Recurrence(apply, lambda earlier, later: (product(later[0], earlier[0]), apply(later, earlier[1])))
 
 
-def transposed(matrices: Floats) -> Floats:
-    return matrices.swapaxes(-2, -3)
+def by_matrices(apply: Callable[[Array, Array], Array]) -> Recurrence:
+    """Each step is one array, which acts on another step just as it does on a state."""
+    return Recurrence(lambda step, states: apply(step[0], states), lambda one, other: (apply(other[0], one[0]),))
 
 
-def squared(roots: Floats) -> Floats:
-    return product(roots, transposed(roots))
+MEANS = _linear(times)  # x ← matrix·x + offset
+COVARIANCES = _linear(sandwich)  # P ← matrix·P·matrixᵀ + noise
+POINTERS = by_matrices(lambda pointers, states: np.take_along_axis(pointers, states, axis=0))
 
 
-def sandwich(outer: Floats, inner: Floats) -> Floats:
-    """outer · inner · outerᵀ, for a symmetric `inner`."""
-    return product(outer, transposed(product(outer, inner)))
-
-
-def prefix_scan(
-    steps: Arrays,
-    first: Array,
-    count: int,
-    compose: Callable[[Arrays, Arrays], Arrays],
-    apply: Callable[[Arrays, Array], Array],
-) -> Array:
+def prefix_scan(recurrence: Recurrence, steps: Arrays, first: Array, count: int) -> Array:
     """`first` and the state after each of `count` steps. Pairs of steps are composed, so the work is linear."""
     levels = []
     while count > 1:
         levels.append((steps, count))
-        pairs = slice(0, count - 1, 2), slice(1, count, 2)
-        earlier, later = (tuple(some(array, half) for array in steps) for half in pairs)
-        steps, count = compose(earlier, later), count // 2
-    states = np.concatenate([first, apply(steps, first)], axis=-1) if count else first
+        steps = recurrence.compose(_each(steps, slice(0, count - 1, 2)), _each(steps, slice(1, count, 2)))
+        count //= 2
+    states = np.concatenate([first, recurrence.apply(_each(steps, slice(1)), first)], axis=-1) if count else first
     for steps, count in reversed(levels):
         coarse, states = states, np.empty((*states.shape[:-1], count + 1), states.dtype)
         states[..., 0::2] = coarse
-        even = tuple(some(array, slice(0, count, 2)) for array in steps)
-        states[..., 1::2] = apply(even, coarse[..., : (count + 1) // 2])
+        states[..., 1::2] = recurrence.apply(_each(steps, slice(0, count, 2)), coarse[..., : (count + 1) // 2])
     return states
 
 
-def affine_scan(matrices: Floats, offsets: Floats, first: Floats) -> Floats:
-    """x ← matrix·x + offset."""
-
-    def apply(step: Arrays, states: Floats) -> Floats:
-        return times(step[0], states) + step[1]
-
-    def compose(earlier: Arrays, later: Arrays) -> Arrays:
-        return product(later[0], earlier[0]), apply(later, earlier[1])
-
-    return prefix_scan((matrices, offsets), first, offsets.shape[-1], compose, apply)
-
-
-def covariance_scan(matrices: Floats, noises: Floats, first: Floats, count: int) -> Floats:
-    """P ← matrix·P·matrixᵀ + noise."""
-
-    def apply(step: Arrays, states: Floats) -> Floats:
-        return sandwich(step[0], states) + step[1]
-
-    def compose(earlier: Arrays, later: Arrays) -> Arrays:
-        return product(later[0], earlier[0]), apply(later, earlier[1])
-
-    return prefix_scan((matrices, noises), first, count, compose, apply)
-
-
-def pointer_scan(pointers: Ints, first: int) -> Ints:
-    """state ← pointers[state]."""
-
-    def apply(step: Arrays, states: Ints) -> Ints:
-        return np.take_along_axis(step[0], states, axis=0)
-
-    start = np.full((1, 1), first, dtype=pointers.dtype)
-    return prefix_scan((pointers,), start, pointers.shape[-1], lambda a, b: (apply(b, a[0]),), apply)[0]
+def followed(pointers: Ints, first: int) -> Ints:
+    """The path from a state, where each step sends every state to another."""
+    return prefix_scan(POINTERS, (pointers,), np.full((1, 1), first, dtype=pointers.dtype), pointers.shape[-1])[0]
 
 
 class Lanes:
-    """Steps cut into stretches of one length, which advance side by side. The last repeats its final step."""
+    """Steps cut into stretches of one length, which advance side by side. The last lane repeats its final step.
+
+    A *folded* array has the first step of every lane, then the second step of every lane, and so on.
+    """
 
     def __init__(self, count: int, length: int) -> None:
         self.count, self.length = count, min(length, count)
         self.width = -(-count // self.length)
+        self.size = self.length * self.width
+        self.last = (count - 1) % self.length * self.width + self.width - 1  # the place of the last step
+        self.padding = slice(self.last + self.width, None, self.width)
+        self.ranks = [slice(start, start + self.width) for start in range(0, self.size, self.width)]
+
+    @cached_property
+    def steps(self) -> Ints:
+        """The step in each place."""
+        return np.minimum(np.arange(self.size).reshape(self.width, self.length).T.ravel(), self.count - 1)
 
     def folded(self, values: Array) -> Array:
-        """From (..., steps) to (place in the lane, ..., lanes)."""
-        if values.shape[-1] == 1:
-            return np.broadcast_to(values, (self.length, *values.shape))
-        folded = np.empty((self.length, *values.shape[:-1], self.width), values.dtype)
-        in_order, full = np.moveaxis(folded, 0, -1), (self.width - 1) * self.length
-        in_order[..., :-1, :] = values[..., :full].reshape(*values.shape[:-1], self.width - 1, self.length)
-        in_order[..., -1, :] = values[..., np.minimum(np.arange(full, full + self.length), self.count - 1)]
-        return folded
+        return some(values, self.steps)
 
-    def unfolded(self, outputs: list[Arrays], which: int) -> Array:
-        stacked = np.stack([output[which] for output in outputs], axis=-2)
-        return stacked.swapaxes(-1, -2).reshape(*stacked.shape[:-2], self.length * self.width)[..., : self.count]
+    def unfolded(self, values: Array) -> Array:
+        if values.shape[-1] == 1:
+            return values
+        in_order = values.reshape(*values.shape[:-1], self.length, self.width).swapaxes(-1, -2)
+        return in_order.reshape(values.shape)[..., : self.count]
+
+    def before(self, after: Array, first: Array) -> Array:
+        """The state before each step, from that after each."""
+        return np.concatenate([first, after[..., -self.width : -1], after[..., : -self.width]], axis=-1)
 
     def run(
         self,
-        advance: Callable[[Array, int], Arrays],
+        advance: Advance,
         starts: Array,
         agree: Callable[[Array, Array], bool],
         rounds: int,
-    ) -> list[Arrays] | None:
-        """The outputs of each place, the first being the state; None if the lanes do not join up within `rounds`.
+        backwards: bool = False,
+    ) -> bool:
+        """Whether the lanes joined up within `rounds`. All `starts` are guesses, but for that of the leading lane.
 
-        All `starts` but the first are guesses. Each round starts a lane where the one before it ended, so a wrong
-        guess costs only time, and little of it where the recurrence forgets its start.
+        Each round starts a lane where the one before it ended, so a wrong guess costs only time, and little of it
+        where the recurrence forgets its start.
         """
-        outputs: list[Arrays] = []
-        for round_number in range(rounds):
+        leading, trailing = (slice(1, None), slice(-1)) if backwards else (slice(-1), slice(1, None))
+        marks: dict[int, Array] = {}
+        for _ in range(rounds):
             state = starts
-            for place in range(self.length):
-                output = advance(state, place)
-                state = output[0]
-                rejoined = round_number and place % _CHECK_EVERY == 0 and agree(state, outputs[place][0])
-                outputs[place : place + 1] = [output]
-                if rejoined:
-                    return outputs
-            if self.width == 1 or agree(state[..., :-1], starts[..., 1:]):
-                return outputs
-            starts = np.concatenate([starts[..., :1], state[..., :-1]], axis=-1)
-        return None
+            for number, places in enumerate(reversed(self.ranks) if backwards else self.ranks, 1):
+                state = advance(state, places)
+                if number % _CHECK_EVERY == 0:
+                    if number in marks and agree(state, marks[number]):
+                        return True
+                    marks[number] = state
+            if agree(state[..., leading], starts[..., trailing]):
+                return True
+            starts = starts.astype(state.dtype)
+            starts[..., trailing] = state[..., leading]
+        return False
+
+    def run_in_turn(self, advance: Advance, state: Array, backwards: bool = False) -> None:
+        """One step at a time: the last resort."""
+        places = np.arange(self.size).reshape(self.length, self.width).T.ravel().tolist()
+        for place in reversed(places) if backwards else places:
+            state = advance(state, slice(place, place + 1))
+
+    def scan(
+        self,
+        recurrence: Recurrence,
+        steps: Arrays,
+        first: Array,
+        backwards: bool = False,
+        agree: Callable[[Array, Array], bool] | None = None,
+    ) -> tuple[Array, Array]:
+        """The states before and after each step, in time, of lanes without padding. With `agree`, it may forget."""
+        states = np.empty((*first.shape[:-1], self.size + self.width))
+        before, after = states[..., : self.size], states[..., self.width :]
+        ranks, order = (self.ranks[::-1], slice(None, None, -1)) if backwards else (self.ranks, slice(None))
+        source, target = (after, before) if backwards else (before, after)
+
+        def advance(state: Array, places: slice) -> Array:
+            if places is ranks[0]:
+                source[..., places] = state
+            target[..., places] = state = recurrence.apply(_each(steps, places), state)
+            return state
+
+        guesses = np.repeat(first, self.width, axis=-1)
+        if not (agree and self.length >= FORGETFUL and self.run(advance, guesses, agree, 2, backwards)):
+            whole = _each(steps, ranks[0])
+            for places in ranks[1:]:
+                whole = recurrence.compose(whole, _each(steps, places))
+            starts = prefix_scan(recurrence, _each(whole, order), first, self.width - 1)[..., order]
+            self.run(advance, starts, lambda *_: True, 1, backwards)
+        return before, after
+
+
+def _each(steps: Arrays, places: slice) -> Arrays:
+    return tuple(some(array, places) for array in steps)

@@ -157,13 +157,13 @@ class GaussianSource(_Source):
         system = block.system(parameters, penalties, grid(self.scope, self.sizes), at)
         step = block.step(system, at)
         found = update(step.rows, step.tolerances, root, len(block.observed))
-        innovations, logs = block.weigh(system, step, found, mean, at, step.kinds)
+        innovations, logs = block.weigh(system, found, mean, at, step.kinds)
         if not self.names:
             return Factor(self.scope, self._ranked(logs))
         moments: tuple[Floats, ...] = ()
         if self.wanted:
-            linear = block.explain(self.wanted, system, step, found, innovations, mean, root, step.kinds)
-            moments = self._flat(linear.mean, 2), self._flat(linear.noise, 3)
+            linear = found.explain(step.loadings[..., self.wanted, :, :], innovations, step.kinds)
+            moments = self._flat(linear.mean + system.offset[..., self.wanted, :], 2), self._flat(linear.noise, 3)
         slots = tuple(block.slots[place] for place in self.wanted)
 
         def answer(places: Some, posterior: Floats) -> None:

@@ -58,7 +58,7 @@ class Switching:
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
         batches, rows = self._grown(parameters, penalties), self.slices.rows
         stretch = self._across_segments([layer.ends for layers in batches for layer in layers], log_sum)
-        before = stretch.messages()[:, :-1].T.copy()
+        before = stretch.messages().T.copy()
         before[self.lattice.opening] = 0.0
         totals, beliefs = np.full(rows.count, -np.inf), []
         for layer in (layer for layers in batches for layer in layers):
@@ -75,7 +75,9 @@ class Switching:
             listener(self._belief(beliefs))
         elif self.names:
             stretch.look_back(None, 1.0)
-            pairs = np.concatenate([posterior for _, _, posterior in stretch.pairs()], axis=-1)
+            pairs = np.empty((self.part.states, self.part.states, len(self.lattice.starts)))
+            for _, segments, posterior in stretch.pairs():
+                pairs[..., segments] = posterior
             pairs[:, 0, self.lattice.opening] = pairs[..., self.lattice.opening].sum(axis=1)
             for layers in filter(None, batches):
                 listener(self._smoothed(layers, pairs))

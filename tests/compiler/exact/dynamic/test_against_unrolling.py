@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
+from bndsl_compiler.exact.dynamic import chain, kalman
 from bndsl_compiler.exact.dynamic.series import (
     decode_series,
     filter_series,
@@ -33,7 +34,7 @@ from tests.compiler.exact.dynamic.support import (
     targets,
     unrolled_marginals,
 )
-from tests.compiler.exact.dynamic.zoo import MODELS, random_text
+from tests.compiler.exact.dynamic.zoo import MODELS, SWITCHING, random_text
 
 HOLES = pytest.mark.parametrize("holes", [0.0, 0.3], ids=["complete", "holes"])
 NAMED = pytest.mark.parametrize("name", MODELS)
@@ -94,6 +95,15 @@ def weighted(network, parameters, holes, seed=0):
 def test_marginals(name, holes):
     network, parameters = model(MODELS[name])
     check_smoothing_and_filtering(network, parameters, drawn(network, parameters, [5, 1, 3], holes=holes))
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in SWITCHING])
+def test_a_series_cut_into_pieces_and_lanes(name, monkeypatch):
+    monkeypatch.setattr(chain, "_MOST_PIECE", 23)
+    monkeypatch.setattr(kalman, "_MOST_PIECE", 40)
+    monkeypatch.setattr(kalman, "_WIDTH", 2)
+    network, parameters = model(MODELS[name], seed=2)
+    check_smoothing_and_filtering(network, parameters, drawn(network, parameters, [70], holes=0.1))
 
 
 @NAMED

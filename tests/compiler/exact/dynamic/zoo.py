@@ -48,6 +48,7 @@ MODELS = {
     "sticky-price": "hidden Z : {held, moved}; Z[1] ~ Cat(pi); Z[t] ~ Cat(A[Z[t-1]]); Y[1] ~ N(0, 1);"
     "Y[t] | Z[t] = held ~ N(Y[t-1], 0); Y[t] | Z[t] = moved ~ N(Y[t-1], v)",
 }
+SWITCHING = "switching-level", "outliers"  # whose histories double at every step
 
 
 def random_text(rng: np.random.Generator) -> str:
