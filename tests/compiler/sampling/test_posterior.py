@@ -1,0 +1,151 @@
+import itertools
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import stats
+
+import bndsl
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.sampling.loading import double_precision
+from bndsl_compiler.sampling.posterior import likelihood, packing
+from bndsl_compiler.sampling.posterior.charts import chart_of
+from bndsl_compiler.sampling.posterior.relabelling import relabelled
+
+MIXED = """
+A : {a, b}
+B : {u, v, w}
+Y : real[2]
+A ~ Cat([0.3, 0.7])
+B ~ Cat(T[A])
+x ~ N(m[B], 2)
+Y ~ N(mu[A] + W·x, S[A])
+T = [[0.5, 0.5, 0], [0.1, 0.3, 0.6]]
+m = [-1, 0, 3]
+mu = [[0, 1], [2, -2]]
+W = [0.5, -1]
+S = [[[1, 0.3], [0.3, 2]], [[0.5, 0], [0, 0.1]]]
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_double_precision():
+    with double_precision():
+        yield
+
+
+def loglik(text, rows):
+    program = bndsl.loads(text).program
+    summands = likelihood.log_likelihood(program.network, program.parameters, rows)
+    return likelihood.loglik_function(summands)(program.parameters, None)
+
+
+def mixed_rows(seed, count, empty):
+    rng = np.random.default_rng(seed)
+    columns = {"A": np.ones(count, dtype=int), "B": rng.integers(3, size=count)}
+    columns["A"][(columns["B"] < 2) & (rng.random(count) < 0.5)] = 0
+    columns |= {"x": rng.normal(size=(1, count)), "Y": rng.normal(size=(2, count))}
+    for name in empty:
+        columns[name][rng.random(columns[name].shape) < 0.3] = -1 if name in "AB" else np.nan
+    return Rows(count, columns, weights=rng.integers(4, size=count).astype(float))
+
+
+def dense_loglik(rows):
+    """Of `MIXED`: every combination of states, and a joint Gaussian for each."""
+    values, total = bndsl.loads(MIXED).parameters, 0.0
+    for row in range(rows.count):
+        cells, chance = np.concatenate([rows.columns["x"][:, row], rows.columns["Y"][:, row]]), 0.0
+        seen = ~np.isnan(cells)
+        for a, b in itertools.product(range(2), range(3)):
+            if rows.columns["A"][row] in (a, -1) and rows.columns["B"][row] in (b, -1):
+                slope = np.array([1, *values["W"]])
+                mean, cov = slope * values["m"][b] + [0, *values["mu"][a]], 2 * np.outer(slope, slope)
+                cov[1:, 1:] += values["S"][a]
+                density = stats.multivariate_normal(mean[seen], cov[seen][:, seen]).pdf(cells[seen]) if any(seen) else 1
+                chance += [0.3, 0.7][a] * values["T"][a][b] * density
+        total += rows.weights[row] * np.log(chance)
+    return total
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 1000), st.sets(st.sampled_from("ABxY")))
+def test_likelihood_matches_a_dense_sum_over_every_row(seed, empty):
+    rows = mixed_rows(seed, 80, sorted(empty))
+    assert_allclose(loglik(MIXED, rows), dense_loglik(rows), rtol=1e-11)
+
+
+def test_rows_in_chunks_give_the_same_sum(monkeypatch):
+    for module in (likelihood, packing):
+        monkeypatch.setattr(module, "CHUNK_CELLS", 1000)
+    rows = mixed_rows(0, 200, "ABxY")
+    assert_allclose(loglik(MIXED, rows), dense_loglik(rows), rtol=1e-11)
+
+
+def test_an_impossible_row_counts_unless_its_weight_is_zero():
+    rows = Rows(2, {"A": np.array([0, 0]), "B": np.array([0, 2])})
+    assert loglik(MIXED, rows) == -np.inf
+    assert_allclose(loglik(MIXED, replace(rows, weights=np.array([1.0, 0]))), np.log(0.15))
+
+
+def test_a_point_mass_outweighs_a_density():
+    text = "hidden K : 1..2\nK ~ Cat([0.25, 0.75])\ny | K = 1 ~ N(0, 0)\ny | K = 2 ~ N(0, 1)"
+    expected = np.log(0.25) + np.log(0.75 * stats.norm.pdf(2))
+    assert_allclose(loglik(text, Rows(2, {"y": np.array([[0.0, 2.0]])})), expected, rtol=1e-9)
+
+
+def test_a_table_too_large_to_sum_is_refused():
+    names = [f"H{k}" for k in range(45)]
+    lines = [f"hidden {name} : 1..2\n{name} ~ Cat([0.5, 0.5])" for name in names]
+    text = "\n".join([*lines, "y ~ N(" + " + ".join(f"m[{name}]" for name in names) + ", 1)", "m = [0, 1]"])
+    with pytest.raises(likelihood.Unchecked, match="memory"):
+        loglik(text, Rows(1, {"y": np.zeros((1, 1))}))
+
+
+VECTOR = "Y : real[3]\nY ~ N(0, P)\n"
+COVARIANCE = np.array([[2, 0.5, 0.1], [0.5, 1, 0.2], [0.1, 0.2, 3]])
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "distinct"),
+    [
+        pytest.param(VECTOR, COVARIANCE, [0, 3, 4, 6, 7, 8], id="full"),
+        pytest.param(VECTOR + "diag P", np.diag([1.0, 2, 3]), [0, 4, 8], id="diag"),
+        pytest.param(VECTOR + "spherical P", 2 * np.eye(3), [0], id="spherical"),
+        pytest.param(
+            VECTOR + "P = [[?, ?, 0.1], [?, 1, 0.2], [0.1, 0.2, ?]]", COVARIANCE, [0, 3, 8], id="partly-known"
+        ),
+        pytest.param("A : 1..4\nA ~ Cat(P)\nP = [?, 0.4, ?, ?]", np.array([0.1, 0.4, 0.2, 0.3]), [0, 2], id="table"),
+        pytest.param("A ~ Bernoulli(P)", np.array(0.8), [0], id="chance"),
+    ],
+)
+def test_charts_invert_keep_known_entries_and_know_their_jacobian(text, value, distinct):
+    parameter = bndsl.loads(text).network.parameters["P"]
+    chart = chart_of(parameter, value, parameter.free)
+    assert chart.size == len(distinct)
+    function, gaps = jax.jit(chart.value), []
+    slopes = jax.jit(jax.jacfwd(lambda point: chart.value(point)[0].ravel()[np.array(distinct)]))
+    assert_allclose(function(np.zeros(chart.size))[0], value)
+    for point in np.random.default_rng(0).normal(0, 0.3, (3, chart.size)):
+        moved, log_jacobian = map(np.asarray, function(point))
+        assert_allclose(moved[~parameter.free], value[~parameter.free])
+        assert_allclose(chart.point(moved[None])[0], point)
+        gaps.append(np.linalg.slogdet(np.asarray(slopes(point)))[1] - log_jacobian)
+    assert np.ptp(gaps) < 1e-10
+
+
+@pytest.mark.parametrize(("extra", "undone"), [("", True), ("prior m ~ N([0, 5], 1)", False)])
+def test_swapped_labels_are_undone_only_where_states_are_exchangeable(extra, undone):
+    network = bndsl.loads(f"hidden K : 1..2\nK ~ Cat(p)\ny ~ N(m[K], v[K])\n{extra}").network
+    fit = {"p": np.array([0.3, 0.7]), "m": np.array([0.0, 5]), "v": np.array([1.0, 2])}
+    draws = {name: np.stack([value, value[::-1]]) for name, value in fit.items()}
+
+    def at_one(values):
+        return np.log(values["p"] @ stats.norm.pdf(1, values["m"], values["v"] ** 0.5))
+
+    found = relabelled(network, fit, draws, {name: np.ones(2) for name in fit}, at_one)
+    for name, value in fit.items():
+        assert_allclose(found[name], [value, value if undone else value[::-1]])
