@@ -7,12 +7,13 @@ from bndsl_grammar.diagnostics import Error
 
 if TYPE_CHECKING:
     from bndsl.model import Model, load, loads
-    from bndsl.running import Run, run
+    from bndsl.outcomes import Run
+    from bndsl.running import run
 
 __all__ = ["Error", "Model", "Run", "load", "loads", "run"]
 
 # Loaded on first use, so that `bndsl --help` and the formatter need no NumPy.
-_HOMES = {"Model": "model", "load": "model", "loads": "model", "Run": "running", "run": "running"}
+_HOMES = {"Model": "model", "load": "model", "loads": "model", "Run": "outcomes", "run": "running"}
 
 
 def __getattr__(name: str) -> Any:

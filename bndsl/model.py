@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from bndsl_compiler.check.python_values import question_from_values, targets_from_names
 
 from bndsl.datasets import DataSource
 from bndsl.files import PathLike
 from bndsl.formats.reading import read_model
 from bndsl.marginals import plain
 from bndsl.steps import queries
+from bndsl_compiler.check import python_values, questions, steps
 from bndsl_compiler.check.program import check
+from bndsl_compiler.check.python_values import targets_from_names
+from bndsl_compiler.check.questions import Wanted, assemble, assemble_evidence
 from bndsl_compiler.ir.network import Network, ancestors, case_parameters
 from bndsl_compiler.ir.parameters import Parameter, Parameters
 from bndsl_compiler.ir.steps import LearnOptions, Program, SeriesStep, SimulateStep, SolveStep
@@ -28,11 +30,13 @@ from bndsl_grammar.spans import Source
 from bndsl_grammar.syntax import File
 
 if TYPE_CHECKING:
+    from bndsl.steps.effects import Effect
     from bndsl.steps.learning import Fit
-    from bndsl.steps.scoring import Score
+    from bndsl.steps.ranking import Ranking
+    from bndsl.steps.sensitivity import Sensitivity
     from bndsl.steps.series import Decoding, Series
     from bndsl.steps.solving import Solution
-    from bndsl_compiler.ir import results
+    from bndsl.training import Training
     from bndsl_compiler.ir.rows import Rows
 
 Targets = str | Sequence[str] | None
@@ -67,7 +71,7 @@ class Model:
     folder: Path
     found_states: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # taken from data
     revalued: bool = False  # the values are no longer those of the text
-    training: tuple[Rows, results.Fit] | None = None
+    training: Training | None = None
     strategy: tuple[Network, Parameters] | None = None  # the network with a policy in place of each decision
 
     def __repr__(self) -> str:
@@ -122,23 +126,39 @@ class Model:
         options = LearnOptions(whole("iterations", iterations), restarts, tolerance)
         return learn(*DataSource.chosen(self, data, table).read(self), options, whole("seed", seed, least=0))
 
-    def score(self, data: Any = None, **table: Any) -> Score:
+    def score(
+        self, data: Any = None, target: str | None = None, *, folds: Any = None, seed: int = 0, **table: Any
+    ) -> Any:
+        """The log likelihood, AIC and BIC. With `folds`, their number or a label for each row, it cross-validates."""
         from bndsl.steps.scoring import score
+        from bndsl.steps.validation import validate
 
-        return score(*DataSource.chosen(self, data, table).read(self))
+        model, found = DataSource.chosen(self, data, table).read(self)
+        if folds is None and target is None:
+            return score(model, found)
+        wanted = None if target is None else targets_from_names(model.network, [target], "score")[0]
+        return validate(model, found, folds, wanted, whole("seed", seed, least=0))
 
     def predict(self, data: Any = None, targets: Targets = None, **table: Any) -> Any:
         """The table, with each row's posterior of the targets given its other cells; by default, of its empty ones."""
         from bndsl.steps.prediction import predict
 
-        prediction = predict(self, DataSource.chosen(self, data, table), _names(targets))
+        prediction = predict(self, DataSource.chosen(self, data, table), targets)
         for note in prediction.notes:
             warnings.warn(note, stacklevel=2)
         return prediction.frame
 
-    def query(self, targets: Targets = None, evidence: Given = None, do: Given = None) -> queries.Posterior:
+    def query(
+        self,
+        targets: Targets = None,
+        evidence: Given = None,
+        do: Given = None,
+        *,
+        interval: float | None = None,
+        seed: int = 0,
+    ) -> queries.Posterior:
         """The marginal of each target; by default, of every variable that is not given."""
-        return self._ask("query", targets, evidence, do)
+        return self._ask("query", targets, evidence, do, interval, seed)
 
     def joint(self, targets: Targets, evidence: Given = None, do: Given = None) -> queries.JointPosterior:
         return self._ask("joint", targets, evidence, do)
@@ -162,10 +182,11 @@ class Model:
         from bndsl.tables.writing import rows_to_frame
 
         self.require_values()
-        given = question_from_values(self.network, "query", None, evidence, do).evidence if evidence or do else ()
-        step = SimulateStep(whole("n", n), given, 0 if length is None else whole("length", length))
-        rows = None if inputs is None else DataSource.chosen(self, inputs, {}).read(self, absent_ok=True)[1].rows
-        return rows_to_frame(draw_rows(self, step, np.random.default_rng(whole("seed", seed, 0)), rows), self.network)
+        steps_each = (self.network.horizon or 0) if length is None else whole("length", length)
+        given = assemble_evidence(self._given(evidence, do), steps_each, every_step=True)
+        step, rng = SimulateStep(whole("n", n), given, steps_each), np.random.default_rng(whole("seed", seed, least=0))
+        rows = (self.training and self.training.rows) if inputs is None else self._inputs(inputs)
+        return rows_to_frame(draw_rows(self, step, rng, rows), self.network)
 
     def filter(self, data: Any = None, targets: Targets = None, **table: Any) -> Series:
         """Each step given the data up to it; by default, of the hidden variables."""
@@ -179,9 +200,53 @@ class Model:
         """The most probable path of discrete variables."""
         return self._follow("decode", data, targets, table)
 
-    def forecast(self, data: Any = None, targets: Targets = None, *, horizon: int = 1, **table: Any) -> Series:
+    def forecast(
+        self,
+        data: Any = None,
+        targets: Targets = None,
+        *,
+        horizon: int = 1,
+        interval: float | None = None,
+        seed: int = 0,
+        **table: Any,
+    ) -> Series:
         """The `horizon` steps after each sequence; by default, of every variable."""
-        return self._follow("forecast", data, targets, table, whole("horizon", horizon))
+        return self._follow("forecast", data, targets, table, whole("horizon", horizon), interval, seed)
+
+    def effect(
+        self,
+        cause: str,
+        on: Targets,
+        evidence: Given = None,
+        do: Given = None,
+        *,
+        data: Any = None,
+        interval: float | None = None,
+        seed: int = 0,
+    ) -> Effect:
+        """The change under `do`, averaged over the inputs of `data`; by default, of the data that it learned from."""
+        from bndsl.steps.effects import effect
+
+        step = steps.effect_step(self.network, self._wanted(cause)[0], self._wanted(on), self._given(evidence, do))
+        rows = (self.training and self.training.rows) if data is None else self._inputs(data)
+        return effect(self, replace(step, interval=interval), rows, seed)
+
+    def rank(
+        self, candidates: Targets = None, about: str = "utility", evidence: Given = None, do: Given = None
+    ) -> Ranking:
+        """What to observe next: by its information `about` a variable, or by what it adds to the expected utility."""
+        from bndsl.steps.ranking import rank
+
+        subject = None if about == "utility" and about not in self.network.variables else self._wanted(about)[0]
+        return rank(self, steps.rank_step(self.network, subject, self._wanted(candidates), self._given(evidence, do)))
+
+    def sensitivity(self, target: str, state: Any = None, evidence: Given = None, do: Given = None) -> Sensitivity:
+        """The derivatives of a state's chance, of a mean or of a tail's chance."""
+        from bndsl.steps.sensitivity import sensitivity
+
+        [wanted] = self._wanted(target)
+        number = None if state is None else python_values.state_from_value(wanted.place.variable, state)
+        return sensitivity(self, steps.sensitivity_step(self.network, wanted, number, self._given(evidence, do)))
 
     def solve(self, *, budget: int | None = None, horizon: int | None = None) -> Solution:
         """The best policy. `budget` counts the search's nodes; by default it has about a minute's work."""
@@ -235,10 +300,17 @@ class Model:
             hint = f"Give a value (`{lacking[0]} = …`), or put `learn` or `random` before this step."
             raise error(f"this step needs a value for {listing(lacking)}", hint=hint)
 
-    def _ask(self, kind: queries.Kind, targets: Targets, evidence: Given, do: Given) -> Any:
-        if self.unset:
-            self.require_states()
-        return queries.answer(self, kind, question_from_values(self.network, kind, _names(targets), evidence, do))
+    def _ask(
+        self,
+        kind: queries.Kind,
+        targets: Targets,
+        evidence: Given,
+        do: Given,
+        interval: float | None = None,
+        seed: int = 0,
+    ) -> Any:
+        question = assemble(self.network, kind, self._wanted(targets), self._given(evidence, do))
+        return queries.answer(self, kind, question, interval, seed)
 
     def _follow(
         self,
@@ -247,23 +319,31 @@ class Model:
         targets: Targets,
         table: Mapping[str, Any],
         horizon: int = 0,
+        interval: float | None = None,
+        seed: int = 0,
     ) -> Any:
         from bndsl.steps.series import follow_series
 
         model, found = DataSource.chosen(self, data, table).read(self)
-        return follow_series(
-            model, found, SeriesStep(kind, targets_from_names(model.network, _names(targets), kind), horizon)
-        )
+        step = SeriesStep(kind, targets_from_names(model.network, targets, kind), horizon, interval)
+        return follow_series(model, found, step, seed)
+
+    def _wanted(self, targets: Targets) -> list[Wanted]:
+        if self.unset:
+            self.require_states()
+        return python_values.wanted_from_names(self.network, targets)
+
+    def _given(self, evidence: Given, do: Given) -> list[questions.Given]:
+        return python_values.given_from_values(self.network, evidence, do)
+
+    def _inputs(self, data: Any) -> Rows:
+        return DataSource.chosen(self, data, {}).read(self, absent_ok=True)[1].rows
 
 
 def whole(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise error(f"`{name}` must be a whole number, {least} or more, not {value!r}")
     return int(value)
-
-
-def _names(targets: Targets) -> Sequence[str] | None:
-    return [targets] if isinstance(targets, str) else None if targets is None else list(targets)
 
 
 def _parameters_above(network: Network, names: Iterable[str], cut: Collection[str]) -> set[str]:

@@ -10,22 +10,23 @@ import numpy as np
 
 from bndsl.datasets import Data, DataSource, no_data
 from bndsl.defaults import natural_steps
-from bndsl.display.blocks import Block, Text
-from bndsl.display.terminal import plain_text
 from bndsl.files import PathLike
 from bndsl.model import Model, load, whole
+from bndsl.outcomes import Outcome, Run
 from bndsl.steps import queries
-from bndsl.steps.result import Result, strict_json
-from bndsl.verdict.record import Sampling, Status, Verdict, worst
+from bndsl.steps.result import Result
+from bndsl.verdict.record import Sampling
 from bndsl_compiler.exact.static.faults import NotExact
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.steps import (
     DataStep,
+    EffectStep,
     LearnStep,
     QueryStep,
     RandomStep,
+    RankStep,
     ScoreStep,
+    SensitivityStep,
     SeriesStep,
     SimulateStep,
     SolveStep,
@@ -35,74 +36,6 @@ from bndsl_grammar.diagnostics import Error, error
 
 Engine = Literal["both", "exact", "mcmc"]
 ENGINES = ("both", "exact", "mcmc")
-
-
-@dataclass(eq=False)
-class Outcome:
-    """One step's result and, once the sampler has run, its verdict."""
-
-    step: Step
-    result: Result
-    verdict: Verdict | None = None
-
-    @property
-    def title(self) -> str:
-        if self.step.span is None:
-            return self.result.keyword
-        text = " ".join(self.step.span.text.split())
-        return text if len(text) <= 200 else f"{text[:200]}…"
-
-    @property
-    def status(self) -> Status | None:
-        return self.verdict and self.verdict.status
-
-    def exact_blocks(self) -> list[Block]:
-        blocks = self.result.blocks()
-        return [Text(self.title, "heading"), *blocks] if blocks else []
-
-    def sampler_blocks(self) -> list[Block]:
-        return [Text(self.title, "heading"), *self.result.comparison(self.verdict)] if self.verdict else []
-
-    def verify(self, sampling: Sampling) -> None:
-        report_progress(f"Starting the sampler for `{self.title[:40]}`")
-        try:
-            self.verdict = self.result.run_sampler(sampling)
-        except Error as fault:
-            raise fault.at(self.step.span) from None
-
-    def to_dict(self) -> dict[str, Any]:
-        entry = {"step": self.result.keyword, "line": self.step.span and self.step.span.line}
-        entry |= {"verdict": self.status and self.status.value, **self.result.entry()}
-        if self.verdict:
-            entry |= {"reason": self.verdict.reason, **self.verdict.json}
-        elif "exact" in entry:
-            entry["mcmc"] = None
-        return strict_json(entry)
-
-
-@dataclass(eq=False, repr=False)
-class Run:
-    """What a file's steps gave. `model` is the model as the last step left it."""
-
-    model: Model
-    outcomes: list[Outcome]
-    preface: Sequence[Block] = ()
-
-    @property
-    def results(self) -> list[Any]:
-        return [outcome.result for outcome in self.outcomes]
-
-    @property
-    def verdict(self) -> Status | None:
-        return worst(outcome.status for outcome in self.outcomes)
-
-    def to_dict(self) -> dict[str, Any]:
-        verdict = self.verdict and self.verdict.value
-        return {"steps": [outcome.to_dict() for outcome in self.outcomes], "verdict": verdict}
-
-    def __repr__(self) -> str:
-        exact = [block for outcome in self.outcomes for block in outcome.exact_blocks()]
-        return plain_text([*self.preface, *exact, *(b for outcome in self.outcomes for b in outcome.sampler_blocks())])
 
 
 def run(
@@ -171,6 +104,11 @@ class Runner:
                 fit = learn(self._without_random_values(), self._required_data(), options, self.seed)
                 self.model, self._before_random = fit.model, None
                 return fit
+            case ScoreStep(folds, target) if folds or target:
+                from bndsl.steps.validation import validate
+
+                model = self._without_random_values() if folds else self.model
+                return validate(model, self._required_data(), folds, target, self.seed)
             case ScoreStep():
                 from bndsl.steps.scoring import score
 
@@ -180,22 +118,32 @@ class Runner:
             case SeriesStep():
                 from bndsl.steps.series import follow_series
 
-                return follow_series(self.model, self._required_data(), step)
+                return follow_series(self.model, self._required_data(), step, self.seed)
             case SolveStep():
                 from bndsl.steps.solving import solve
 
                 solution = solve(self.model, step)
                 self.model = solution.model
                 return solution
-            case _:
-                raise error("this step is not available yet")
+            case EffectStep():
+                from bndsl.steps.effects import effect
+
+                return effect(self.model, step, self.data and self.data.rows, self.seed)
+            case RankStep():
+                from bndsl.steps.ranking import rank
+
+                return rank(self.model, step)
+            case SensitivityStep():
+                from bndsl.steps.sensitivity import sensitivity
+
+                return sensitivity(self.model, step)
         return None
 
     def _query(self, step: QueryStep) -> Result:
         why = ""
         if self.engine != "mcmc":
             try:
-                return queries.answer(self.model, step.kind, step.question)
+                return queries.answer(self.model, step.kind, step.question, step.interval, self.seed)
             except NotExact as cause:
                 if self.engine == "exact":
                     why = f"No exact answer: {cause.faults[0].message}. `--engine both` samples it."

@@ -12,10 +12,11 @@ from bndsl.display.comparison import status_text
 from bndsl.display.numbers import counted
 from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
-from bndsl.running import Outcome, Run, Runner
+from bndsl.outcomes import Outcome, Run
+from bndsl.running import Runner
 from bndsl.verdict.record import Sampling, Status
 from bndsl_compiler.check.steps import check_step
-from bndsl_compiler.ir.steps import Step
+from bndsl_compiler.ir.steps import EffectStep, Step
 from bndsl_grammar.parser import parse_question
 from bndsl_grammar.spans import Source
 
@@ -29,7 +30,7 @@ def query(arguments: Namespace) -> int:
     statement = parse_question(Source("<query>", arguments.question))
     runner = start(arguments)
     step = check_step(statement, runner.model.network)
-    learned = list(performed(runner, preparation(runner)))
+    learned = list(performed(runner, preparation(runner, wants_data=isinstance(step, EffectStep))))
     return _answer(arguments, runner, [step], _unconverged_warning(learned), learned)
 
 

@@ -12,7 +12,8 @@ from bndsl.datasets import DataSource
 from bndsl.display.progress import showing_progress
 from bndsl.files import refuse_overwrite
 from bndsl.model import Model, load
-from bndsl.running import Outcome, Runner
+from bndsl.outcomes import Outcome
+from bndsl.running import Runner
 from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateStep, SolveStep, Step
 
 

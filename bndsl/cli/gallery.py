@@ -9,6 +9,8 @@ from pathlib import Path
 from bndsl.display.blocks import Grid, Text
 from bndsl.display.terminal import show
 from bndsl.files import write_whole
+from bndsl.model import load
+from bndsl_compiler.ir.steps import DataStep
 from bndsl_grammar.diagnostics import error, listing
 
 
@@ -29,7 +31,8 @@ def example(arguments: Namespace) -> None:
         near = get_close_matches(name.lower(), models, n=2)
         hint = f"Did you mean {listing(near, 'or')}? " if near else ""
         raise error(f"the gallery has no model `{name}`", hint=f"{hint}`bndsl example` lists them.")
-    files = {Path(path.name): path.read_bytes() for path in sorted(gallery_folder().glob(f"{name}.*"))}
+    tables = [step.path for step in load(models[name]).program.steps if isinstance(step, DataStep)]
+    files = {Path(file): (gallery_folder() / file).read_bytes() for file in (f"{name}.bn", *tables)}
     if changed := [str(path) for path, content in files.items() if path.exists() and not _holds(path, content)]:
         raise error(f"copying would replace {listing(changed)}", hint="Move yours away, or use another folder.")
     for path, content in files.items():
@@ -39,7 +42,7 @@ def example(arguments: Namespace) -> None:
 
 
 def gallery_folder() -> Path:
-    """Inside the package once installed, and beside it in a checkout. A model's data has the model's own stem."""
+    """Inside the package once installed, and beside it in a checkout."""
     package = Path(__file__).parents[1]
     return package / "models" if (package / "models").is_dir() else package.parent / "models"
 

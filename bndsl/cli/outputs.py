@@ -14,7 +14,8 @@ from bndsl.display.blocks import Text
 from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
 from bndsl.model import load
-from bndsl.running import Run, Runner
+from bndsl.outcomes import Run
+from bndsl.running import Runner
 from bndsl_compiler.check.steps import check_evidence
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateStep, SolveStep

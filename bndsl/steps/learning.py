@@ -8,14 +8,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from bndsl_compiler.exact.learning.learn import learn as learn_parameters
 
 from bndsl.datasets import Data
 from bndsl.display.blocks import Block, Grid, Text, notes
 from bndsl.display.equations import equation_blocks
 from bndsl.display.numbers import counted, number
 from bndsl.steps.result import Result, as_columns
+from bndsl.training import Training
 from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.exact.learning.learn import learn as learn_parameters
 from bndsl_compiler.ir import results
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Kind, Parameters, entry_label
@@ -31,8 +32,9 @@ _MOST_ROWS = 60
 def learn(model: Model, data: Data, options: LearnOptions, seed: int) -> Fit:
     rng = np.random.default_rng(seed)
     exact = learn_parameters(model.network, model.program.parameters, data.rows, options, rng)
-    fitted = replace(model.with_values(exact.parameters), training=(data.rows, exact))
-    return Fit(fitted, data, exact)
+    start = model.training.start if model.training else model.program.parameters
+    training = Training(model.network, data.rows, exact, start, options)
+    return Fit(replace(model.with_values(exact.parameters), training=training), data, exact)
 
 
 @dataclass(eq=False, repr=False)

@@ -7,15 +7,17 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from bndsl_compiler.check.python_values import targets_from_names
 
 from bndsl.datasets import DataSource
 from bndsl.marginals import user_marginal
 from bndsl.steps.series import marginal_columns
+from bndsl_compiler.check.python_values import targets_from_names
+from bndsl_compiler.exact.static.batch import row_marginals
 from bndsl_compiler.exact.static.clashes import row_problem
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Flags, Parameters
 from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_grammar.diagnostics import error, listing
 
@@ -31,7 +33,7 @@ class Prediction:
     notes: list[str]
 
 
-def predict(model: Model, source: DataSource, names: Sequence[str] | None) -> Prediction:
+def predict(model: Model, source: DataSource, names: str | Sequence[str] | None) -> Prediction:
     from bndsl.tables.writing import with_columns
 
     model.require_values()
@@ -39,28 +41,35 @@ def predict(model: Model, source: DataSource, names: Sequence[str] | None) -> Pr
     targets = targets_from_names(network, names, "predict") if names else ()
     if inputs := [target.name for target in targets if network.variables[target.name].role is Role.INPUT]:
         raise error(f"{listing(inputs)} cannot be predicted: an input has no distribution")
-    # In a series a target's other rows are evidence, and its own cells stay.
     whole = [] if network.dynamic else [target.name for target in targets if target.component is None]
     _, data = source.read(model, absent_ok=True, keep_rows=True, ignore=whole)
     assert data.table
-    rows = data.rows if network.dynamic else _without(data.rows, targets)
+    # In a series, a target with gaps is to be filled in, so its other rows are evidence.
+    hidden = [
+        t
+        for t in targets
+        if not (network.dynamic and t.name in data.rows.columns and _empty(data.rows.columns[t.name]).any())
+    ]
+    rows = without_targets(data.rows, hidden)
     columns, notes = predicted_columns(network, parameters, rows, targets or _unknown(network, rows))
     if absent := [name for name in data.table.absent if name not in {target.name for target in targets}]:
         notes.insert(0, f"The data has no column for {listing(absent)}, taken as empty.")
     return Prediction(with_columns(data.table, columns), [*data.table.notes, *notes])
 
 
-def predicted_columns(
-    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]
-) -> tuple[dict[str, Any], list[str]]:
+def row_posteriors(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
+    """Given each row's cells; in a series, given its whole sequence."""
     if network.dynamic:
         from bndsl_compiler.exact.dynamic.series import smooth_series
 
-        found = smooth_series(network, parameters, rows, targets)
-    else:
-        from bndsl_compiler.exact.static.batch import row_marginals
+        return smooth_series(network, parameters, rows, targets)
+    return row_marginals(network, parameters, rows, targets)
 
-        found = row_marginals(network, parameters, rows, targets)
+
+def predicted_columns(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]
+) -> tuple[dict[str, Any], list[str]]:
+    found = row_posteriors(network, parameters, rows, targets)
     columns: dict[str, Any] = marginal_columns(
         {t.label: user_marginal(network, t, found.marginals[t.label]) for t in targets}
     )
@@ -80,7 +89,7 @@ def predicted_columns(
     return columns, notes
 
 
-def _without(rows: Rows, targets: Sequence[Target]) -> Rows:
+def without_targets(rows: Rows, targets: Sequence[Target]) -> Rows:
     columns = dict(rows.columns)
     for target in targets:
         if target.component is None:

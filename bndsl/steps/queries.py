@@ -19,12 +19,13 @@ from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.static import query as engine
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.questions import Observation, Question
-from bndsl_compiler.ir.results import Explanation, Joint, Marginals
+from bndsl_compiler.ir.questions import Question, intervened
+from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
 from bndsl_compiler.ir.unrolling import unroll
 
 if TYPE_CHECKING:
     from bndsl.model import Model
+    from bndsl.steps.intervals import Interval
 
 Kind = Literal["query", "joint", "map"]
 
@@ -35,18 +36,22 @@ def prepared(model: Model, question: Question) -> tuple[Network, Parameters]:
     network = unroll(network, question.length) if network.dynamic else network
     if model.unset:
         names = [target.name for target in question.targets] + [item.name for item in question.evidence]
-        model.require_values(network, names, _intervened(question))
+        model.require_values(network, names, intervened(question))
     return network, parameters
 
 
-def _intervened(question: Question) -> set[str]:
-    return {item.name for item in question.evidence if isinstance(item, Observation) and item.intervention}
-
-
-def answer(model: Model, kind: Kind, question: Question) -> Any:
+def answer(model: Model, kind: Kind, question: Question, interval: float | None = None, seed: int = 0) -> Any:
     network, parameters = prepared(model, question)
     if kind == "query":
-        return Posterior(kind, network, parameters, question, engine.marginals(network, parameters, question))
+        posterior = Posterior(kind, network, parameters, question, engine.marginals(network, parameters, question))
+        if interval is not None:
+            from bndsl.steps.intervals import marginal_interval
+
+            def marginals(values: Parameters) -> Mapping[str, Marginal]:
+                return engine.marginals(network, values, question).marginals
+
+            posterior.interval = marginal_interval(model, network, question.targets, marginals, interval, seed)
+        return posterior
     if kind == "joint":
         return JointPosterior(kind, network, parameters, question, engine.joint(network, parameters, question))
     return MostProbable(kind, network, parameters, question, engine.most_probable(network, parameters, question))
@@ -75,7 +80,7 @@ class _Answer(Result):
         return comparison_blocks(verdict, chances)
 
     def _evidence_note(self) -> list[Block]:
-        seen = len(self.question.evidence) > len(_intervened(self.question))
+        seen = len(self.question.evidence) > len(intervened(self.question))
         return notes([f"log evidence {number(self.log_evidence, 1e-2)}"] if seen else [])
 
 
@@ -99,6 +104,7 @@ class Posterior(_Answer, Mapping[str, Any]):
     """The marginal of each target, by its name."""
 
     exact: Marginals
+    interval: Interval | None = None
 
     @cached_property
     def marginals(self) -> dict[str, Distribution]:
@@ -116,10 +122,12 @@ class Posterior(_Answer, Mapping[str, Any]):
 
     def entry(self) -> dict[str, Any]:
         exact = {label: marginal.to_dict() for label, marginal in self.marginals.items()}
-        return {"log_evidence": self.log_evidence, "exact": exact}
+        return {"log_evidence": self.log_evidence, "exact": exact, **(self.interval.entry() if self.interval else {})}
 
     def blocks(self) -> list[Block]:
-        return marginal_blocks(self.marginals) + self._evidence_note()
+        return (
+            marginal_blocks(self.marginals) + (self.interval.blocks() if self.interval else []) + self._evidence_note()
+        )
 
     def columns(self) -> Mapping[str, Any]:
         rows: list[tuple[Any, ...]] = []

@@ -16,7 +16,7 @@ from bndsl.display.numbers import counted, number
 from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import error
 
@@ -26,25 +26,24 @@ if TYPE_CHECKING:
 
 def score(model: Model, data: Data) -> Score:
     model.require_values()
-    return Score(model, data, *log_likelihood(model.network, model.program.parameters, data.rows))
+    rows = data.rows
+    logliks, approximate = each_loglik(model.network, model.program.parameters, rows)
+    if (impossible := np.flatnonzero(np.isneginf(logliks))).size:
+        others = f", and so for {counted(impossible.size - 1, 'other')}" if impossible.size > 1 else ""
+        hint = "`bndsl predict` gives the reason for each such row."
+        raise error(f"this row is impossible under the model{others}", hint=hint, place=rows.place(impossible[0]))
+    return Score(model, data, float(logliks.sum() if rows.weights is None else logliks @ rows.weights), approximate)
 
 
-def log_likelihood(network: Network, parameters: Parameters, rows: Rows) -> tuple[float, str]:
-    """With the name of the approximation, if it is one."""
+def each_loglik(network: Network, parameters: Parameters, rows: Rows) -> tuple[Floats, str]:
+    """Of each row, unweighted; and the name of the approximation, if it is one."""
     if network.dynamic:
         from bndsl_compiler.exact.dynamic.series import series_logliks
 
-        logliks, approximate = series_logliks(network, parameters, rows)
-    else:
-        from bndsl_compiler.exact.static.batch import row_logliks
+        return series_logliks(network, parameters, rows)
+    from bndsl_compiler.exact.static.batch import row_logliks
 
-        logliks, approximate = row_logliks(network, parameters, rows), ""
-    weights = np.ones(rows.count) if rows.weights is None else rows.weights
-    if (impossible := np.flatnonzero(np.isneginf(logliks) & (weights > 0))).size:
-        others = f", as are {counted(impossible.size - 1, 'other')}" if impossible.size > 1 else ""
-        hint = "`bndsl predict` gives the reason for each such row."
-        raise error(f"this row is impossible under the model{others}", hint=hint, place=rows.place(impossible[0]))
-    return float(logliks[weights > 0] @ weights[weights > 0]), approximate
+    return row_logliks(network, parameters, rows), ""
 
 
 @dataclass(eq=False, repr=False)

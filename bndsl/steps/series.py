@@ -17,18 +17,19 @@ from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.results import Path, RowMarginals
+from bndsl_compiler.ir.results import Marginal, Path, RowMarginals
 from bndsl_compiler.ir.steps import SeriesStep
 from bndsl_grammar.diagnostics import error
 
 if TYPE_CHECKING:
     from bndsl.model import Model
+    from bndsl.steps.intervals import Interval
 
 _SPARK_WIDTH = 48
 _MOST_ROWS = 12
 
 
-def follow_series(model: Model, data: Data, step: SeriesStep) -> Any:
+def follow_series(model: Model, data: Data, step: SeriesStep, seed: int = 0) -> Any:
     from bndsl_compiler.exact.dynamic import series as engine
 
     network, parameters = model.acting
@@ -41,7 +42,15 @@ def follow_series(model: Model, data: Data, step: SeriesStep) -> Any:
     if step.kind == "decode":
         return Decoding(network, parameters, data, step, engine.decode_series(*arguments))
     if step.kind == "forecast":
-        return Series(network, parameters, data, step, engine.forecast_series(*arguments, step.horizon))
+        forecast = Series(network, parameters, data, step, engine.forecast_series(*arguments, step.horizon))
+        if step.interval is not None:
+            from bndsl.steps.intervals import marginal_interval
+
+            def marginals(values: Parameters) -> Mapping[str, Marginal]:
+                return engine.forecast_series(network, values, data.rows, step.targets, step.horizon).marginals
+
+            forecast.interval = marginal_interval(model, network, step.targets, marginals, step.interval, seed)
+        return forecast
     scan = engine.filter_series if step.kind == "filter" else engine.smooth_series
     return Series(network, parameters, data, step, scan(*arguments))
 
@@ -87,6 +96,7 @@ class Series(_OverSteps):
     """Each target's marginal at every row, or at every step ahead."""
 
     exact: RowMarginals
+    interval: Interval | None = None
 
     @cached_property
     def marginals(self) -> dict[str, Distribution]:
@@ -95,23 +105,25 @@ class Series(_OverSteps):
     @property
     def loglik(self) -> float:
         logliks, weights = self.exact.logliks, self.data.rows.weights
-        return float(logliks.sum() if weights is None else logliks @ weights[: len(logliks)])
+        return float(logliks.sum() if weights is None else logliks @ weights)
 
     def __getitem__(self, label: str) -> Any:
         return self.marginals[label]
 
     def entry(self) -> dict[str, Any]:
-        return self._entry(self.loglik, {label: marginal.to_dict() for label, marginal in self.marginals.items()})
+        answers = {label: marginal.to_dict() for label, marginal in self.marginals.items()}
+        return self._entry(self.loglik, answers) | (self.interval.entry() if self.interval else {})
 
     def columns(self) -> dict[str, Floats]:
         return marginal_columns(self.marginals)
 
     def blocks(self) -> list[Block]:
         columns = self.columns()
+        closing = [*(self.interval.blocks() if self.interval else []), *self._summary(self.loglik)]
         if self.keyword == "forecast" and len(next(iter(columns.values()))) == self.step.horizon <= _MOST_ROWS:
             rows = [(str(i + 1), *(number(c[i]) for c in columns.values())) for i in range(self.step.horizon)]
-            return [Grid("r" * (1 + len(columns)), ("ahead", *columns), rows), *self._summary(self.loglik)]
-        return [*self._sparklines(), *self._summary(self.loglik)]
+            return [Grid("r" * (1 + len(columns)), ("ahead", *columns), rows), *closing]
+        return [*self._sparklines(), *closing]
 
     def _sparklines(self) -> list[Block]:
         chances: list[Sequence[Cell]] = []

@@ -40,7 +40,7 @@ class Diagram:
         return "\n".join(lines)
 
 
-def random_diagram(seed, remembering=False, most_strategies=5000):
+def random_diagram(seed, remembering=False, zeros=True, most_strategies=5000):
     """Some chances are 0, and utilities are small integers, so that impossible situations and ties occur."""
     rng = np.random.default_rng(seed)
     while True:
@@ -55,7 +55,7 @@ def random_diagram(seed, remembering=False, most_strategies=5000):
             diagram.sizes[name], diagram.parents[name] = int(rng.choice([2, 2, 3])), parents
             if not deciding:
                 table = rng.dirichlet(np.ones(diagram.sizes[name]), diagram.situations(name))
-                table = np.where(table < 0.12, 0, table)
+                table = np.where(table < 0.12 * zeros, 0, table)
                 diagram.tables[name] = table / table.sum(axis=-1, keepdims=True)
         for _ in range(rng.integers(1, 4)):
             variables = [str(name) for name in rng.permutation(list(diagram.sizes))[: rng.integers(2, 5)]]

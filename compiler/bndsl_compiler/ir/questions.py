@@ -51,3 +51,8 @@ class Question:
     targets: tuple[Target, ...]  # where the user named none, the checker has filled them in
     evidence: Evidence = ()
     length: int = 0  # how many steps of a dynamic network to unroll
+
+
+def intervened(question: Question) -> set[str]:
+    """The variables that `do` sets."""
+    return {item.name for item in question.evidence if isinstance(item, Observation) and item.intervention}

@@ -25,6 +25,7 @@ from bndsl_compiler.ir.network import (
     Variable,
     term_refs,
 )
+from bndsl_compiler.ir.rows import Rows
 
 _BYTES_FOR_A_NODE = 4096
 
@@ -65,6 +66,19 @@ def unroll(network: Network, length: int) -> Network:
     utilities += [replace(u, terms=last.terms(u.terms)) for u in network.utilities if not u.dynamic]
     reachable = (u for u in utilities if all(ref.name in variables for term in u.terms for ref in term_refs(term)))
     return Network(variables, nodes, network.parameters, tuple(reachable))
+
+
+def sequences_as_rows(network: Network, rows: Rows, length: int) -> Rows:
+    """Data for the unrolled network: a row for each sequence of at least `length` steps."""
+    bounds = rows.sequence_bounds
+    starts = bounds[:-1][bounds[1:] - bounds[:-1] >= length]
+    columns = {}
+    for name, cells in rows.columns.items() if len(starts) else ():
+        if network.variables[name].dynamic:
+            columns |= {step_name(name, step + 1): cells[..., starts + step] for step in range(length)}
+        else:
+            columns[name] = cells[..., starts]
+    return replace(rows.take(starts), columns=columns, likelihoods={})
 
 
 @dataclass(frozen=True)

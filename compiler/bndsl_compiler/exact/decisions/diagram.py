@@ -61,10 +61,11 @@ class Diagram:
         require_memory(8 * copies * cells(scope, self.sizes), what, hint="Let the decisions see less.")
 
 
-def diagram_of(network: Network, parameters: Parameters) -> Diagram:
+def diagram_of(network: Network, parameters: Parameters, also: Iterable[str] = ()) -> Diagram:
+    """Of the decisions, the utilities and the variables `also`, with their ancestors."""
     sees = {name: c[0].distribution.sees for name, c in network.nodes.items() if isinstance(c[0].distribution, Choice)}
     terms = [term for utility in network.utilities for term in utility.terms]
-    needed = ancestors(network, [*sees, *(ref.name for term in terms for ref in term_refs(term))])
+    needed = ancestors(network, [*sees, *also, *(ref.name for term in terms for ref in term_refs(term))])
     if inputs := sorted(name for name in needed if network.variables[name].role is Role.INPUT):
         hint = "Give each a distribution, such as `N(3, 0)` for a known value."
         raise error(f"`solve` depends on the input {listing(inputs)}, which nothing gives", hint=hint)

@@ -64,15 +64,15 @@ def test_random_diagrams_equal_pyagrum_where_it_can_solve_them():
     gum = pytest.importorskip("pyagrum")
     compared = 0
     for seed in range(200):
-        # With forgetting, pyAgrum calls some diagrams solvable and then falls short of trying every strategy.
-        diagram = strategies.random_diagram(seed, remembering=True)
+        # With forgetting, or with chances of 0, pyAgrum sometimes falls short of trying every strategy.
+        diagram = strategies.random_diagram(seed, remembering=True, zeros=False)
         peer = pyagrum_diagram(gum, diagram)
         inference = gum.ShaferShenoyLIMIDInference(peer)
         if inference.isSolvable():
             inference.makeInference()
             assert bndsl.loads(diagram.text).solve().expected_utility == pytest.approx(inference.MEU()["mean"]), seed
             compared += 1
-    assert compared > 50
+    assert compared == 200
 
 
 def test_perfect_recall_needs_no_search():

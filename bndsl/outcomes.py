@@ -1,0 +1,84 @@
+"""What the steps of a run gave, with their verdicts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bndsl.display.blocks import Block, Text
+from bndsl.display.terminal import plain_text
+from bndsl.model import Model
+from bndsl.steps.result import Result, strict_json
+from bndsl.verdict.record import Sampling, Status, Verdict, worst
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.steps import Step
+from bndsl_grammar.diagnostics import Error
+
+
+@dataclass(eq=False)
+class Outcome:
+    """One step's result and, once the sampler has run, its verdict."""
+
+    step: Step
+    result: Result
+    verdict: Verdict | None = None
+
+    @property
+    def title(self) -> str:
+        if self.step.span is None:
+            return self.result.keyword
+        text = " ".join(self.step.span.text.split())
+        return text if len(text) <= 200 else f"{text[:200]}…"
+
+    @property
+    def status(self) -> Status | None:
+        return self.verdict and self.verdict.status
+
+    def exact_blocks(self) -> list[Block]:
+        blocks = self.result.blocks()
+        return [Text(self.title, "heading"), *blocks] if blocks else []
+
+    def sampler_blocks(self) -> list[Block]:
+        return [Text(self.title, "heading"), *self.result.comparison(self.verdict)] if self.verdict else []
+
+    def verify(self, sampling: Sampling) -> None:
+        report_progress(f"Starting the sampler for `{self.title[:40]}`")
+        try:
+            self.verdict = self.result.run_sampler(sampling)
+        except Error as fault:
+            raise fault.at(self.step.span) from None
+
+    def to_dict(self) -> dict[str, Any]:
+        entry = {"step": self.result.keyword, "line": self.step.span and self.step.span.line}
+        entry |= {"verdict": self.status and self.status.value, **self.result.entry()}
+        if self.verdict:
+            entry |= {"reason": self.verdict.reason, **self.verdict.json}
+        elif "exact" in entry:
+            entry["mcmc"] = None
+        return strict_json(entry)
+
+
+@dataclass(eq=False, repr=False)
+class Run:
+    """What a file's steps gave. `model` is the model as the last step left it."""
+
+    model: Model
+    outcomes: list[Outcome]
+    preface: Sequence[Block] = ()
+
+    @property
+    def results(self) -> list[Any]:
+        return [outcome.result for outcome in self.outcomes]
+
+    @property
+    def verdict(self) -> Status | None:
+        return worst(outcome.status for outcome in self.outcomes)
+
+    def to_dict(self) -> dict[str, Any]:
+        verdict = self.verdict and self.verdict.value
+        return {"steps": [outcome.to_dict() for outcome in self.outcomes], "verdict": verdict}
+
+    def __repr__(self) -> str:
+        exact = [block for outcome in self.outcomes for block in outcome.exact_blocks()]
+        return plain_text([*self.preface, *exact, *(b for outcome in self.outcomes for b in outcome.sampler_blocks())])

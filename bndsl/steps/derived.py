@@ -1,0 +1,32 @@
+"""The verdict on a step that is worked out from queries: the sampler checks those queries."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bndsl.display.numbers import counted
+from bndsl.steps.result import Result
+from bndsl.verdict.record import Estimate, Sampling, Verdict, worst
+
+_MOST_CHECKED = 4
+
+
+def verify_parts(parts: Mapping[str, Result], sampling: Sampling) -> Verdict:
+    """`parts` holds the results on which the step rests, each by a few words that tell it from the others."""
+    verdicts = {label: part.run_sampler(sampling) for label, part in list(parts.items())[:_MOST_CHECKED]}
+    if not verdicts:
+        return Verdict(None, "there is nothing to sample")
+    status = worst(verdict.status for verdict in verdicts.values())
+    estimates: dict[tuple[str, str], Estimate] = {
+        (f"{subject} {label}".strip(), quantity): estimate
+        for label, verdict in verdicts.items()
+        for (subject, quantity), estimate in verdict.estimates.items()
+    }
+    which = (
+        f"{len(verdicts)} of the {len(parts)} results"
+        if len(parts) > len(verdicts)
+        else f"the {counted(len(parts), 'result')}"
+    )
+    detail = next(verdict.reason for verdict in verdicts.values() if verdict.status is status)
+    json = {"mcmc": {label: verdict.json.get("mcmc") for label, verdict in verdicts.items()}}
+    return Verdict(status, f"checked {which} on which this rests; {detail}", estimates, json)

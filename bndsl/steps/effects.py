@@ -1,0 +1,166 @@
+"""`effect`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bndsl.display.blocks import Block, Grid, Text, notes, without_repeats
+from bndsl.display.numbers import counted, number
+from bndsl.steps import queries
+from bndsl.steps.derived import verify_parts
+from bndsl.steps.intervals import doubt_blocks, figure_labels, spread, training_for_interval, user_figures
+from bndsl.steps.result import Result, as_columns
+from bndsl.training import Bounds, Figures
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.exact.analysis.effects import Contrast, hidden_confounders
+from bndsl_compiler.ir.network import Role
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Observation
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import EffectStep
+from bndsl_compiler.ir.unrolling import sequences_as_rows
+from bndsl_grammar.diagnostics import listing
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+
+def effect(model: Model, step: EffectStep, rows: Rows | None, seed: int) -> Effect:
+    setting = Observation(step.cause.name, 0, intervention=True)
+    network, values = queries.prepared(model, replace(step.question, evidence=(*step.question.evidence, setting)))
+    if rows is not None and model.network.dynamic:
+        rows = sequences_as_rows(model.network, rows, step.question.length)
+    contrast = Contrast(network, step.cause.name, step.question, rows).centred(values)
+
+    def changes(parameters: Parameters) -> Figures:
+        return {label: found[1:] - found[0] for label, found in contrast.levels({**values, **parameters}).items()}
+
+    result = Effect(model, contrast, contrast.levels(values))
+    if step.interval is not None:
+        result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
+    if model.training:
+        first = queries.answer(model, "query", contrast.questions()[0]).exact.marginals
+        scales = {label: spread(marginal) for label, marginal in first.items()}
+        if not network.variables[contrast.cause].discrete:  # a unit may be small: judge by the effect itself too
+            scales = {
+                label: np.minimum(scales[label], np.abs(change) + 0.01 * scales[label])
+                for label, change in changes(values).items()
+            }
+        result.doubt = model.training.doubt(changes, scales)
+        result.confounders = hidden_confounders(network, contrast.cause, [t.name for t in step.question.targets])
+    return result
+
+
+@dataclass(eq=False, repr=False)
+class Effect(Result, Mapping[str, Any]):
+    """By each state of the cause but the first, or by "+1": the change in a mean, or in each state's chance."""
+
+    model: Model
+    contrast: Contrast
+    levels: Figures
+    bounds: Bounds | None = None
+    doubt: str = ""
+    confounders: list[str] | None = None
+    keyword = "effect"
+
+    @property
+    def identified(self) -> bool | None:
+        """Whether the data settles this effect; None where nothing was learned."""
+        return None if self.confounders is None else not self.doubt
+
+    @property
+    def warning(self) -> str | None:
+        if self.confounders:
+            confounding = f"the hidden {listing(self.confounders)} may confound it"
+            return f"{confounding}; {self.doubt or 'only the assumed form of the distributions tells the two apart'}"
+        return self.doubt or None
+
+    @property
+    def lower(self) -> dict[str, Any] | None:
+        return self.bounds and self._nested(self.bounds.lower)
+
+    @property
+    def upper(self) -> dict[str, Any] | None:
+        return self.bounds and self._nested(self.bounds.upper)
+
+    def __getitem__(self, setting: str) -> Any:
+        return self._nested({label: found[1:] - found[0] for label, found in self.levels.items()})[setting]
+
+    def __iter__(self) -> Iterator[str]:
+        states = self.contrast.network.variables[self.contrast.cause].states
+        return iter(states[1:] if states else ["+1"])
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def entry(self) -> dict[str, Any]:
+        entry = {"exact": dict(self), "identified": self.identified, "warning": self.warning}
+        if self.bounds:
+            level, method = self.bounds.level, self.bounds.method
+            entry["interval"] = {"level": level, "lower": self.lower, "upper": self.upper, "method": method}
+        return entry
+
+    def blocks(self) -> list[Block]:
+        states, cause = self.contrast.network.variables[self.contrast.cause].states, self.contrast.cause
+        rows = []
+        for setting, subject, quantity, before, after, change, *ends in self._rows():
+            figures = [number(before, abs(change), 4), number(after, abs(change), 4)]
+            figures += ["+" * (x > 0) + number(x, digits=4) for x in (change, *ends)]
+            rows.append(
+                (f"{cause}: {states[0]} → {setting}" if states else f"{cause} + 1", subject, quantity, *figures)
+            )
+        interval = (f"{self.bounds.level * 100:g}% from", "to") if self.bounds else ()
+        grid = Grid("lllrrrrr", ("", "", "", "before", "after", "change", *interval), without_repeats(rows))
+        warning = (
+            doubt_blocks(self.warning or "")
+            if self.doubt
+            else [Text(f"Take care: {self.warning}.", "inconclusive")] * bool(self.warning)
+        )
+        return [grid, *warning, *notes(self._notes())]
+
+    def columns(self) -> Mapping[str, Any]:
+        header = (
+            "setting",
+            "outcome",
+            "quantity",
+            "before",
+            "after",
+            "change",
+            *("lower", "upper") * bool(self.bounds),
+        )
+        return as_columns(header, list(self._rows()))
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        questions = {f"| {question.evidence[-1].text}": question for question in self.contrast.questions()}
+        return verify_parts({label: queries.answer(self.model, "query", q) for label, q in questions.items()}, sampling)
+
+    def _nested(self, changes: Figures) -> dict[str, Any]:
+        network, targets = self.contrast.network, self.contrast.question.targets
+        by_outcome = {
+            setting: {t.label: user_figures(network, t, changes[t.label][i]) for t in targets}
+            for i, setting in enumerate(self)
+        }
+        return by_outcome if len(targets) > 1 else {key: found[targets[0].label] for key, found in by_outcome.items()}
+
+    def _rows(self) -> Iterator[tuple[Any, ...]]:
+        for i, setting in enumerate(self):
+            for target in self.contrast.question.targets:
+                before, after = self.levels[target.label][[0, i + 1]]
+                ends = [end[target.label][i] for end in (self.bounds.lower, self.bounds.upper)] if self.bounds else []
+                figures = np.reshape([before, after, after - before, *ends], (3 + len(ends), -1)).T.tolist()
+                for labels, row in zip(figure_labels(self.contrast.network, target), figures, strict=True):
+                    yield setting, *labels, *row
+
+    def _notes(self) -> list[str]:
+        contrast, sentences = self.contrast, []
+        variable = contrast.network.variables[contrast.cause]
+        if not variable.discrete and contrast.cause not in contrast.averaged:
+            mean = ", its mean" * (variable.role is not Role.INPUT and contrast.base != 0)
+            sentences.append(f"`{contrast.cause}` starts from {number(contrast.base)}{mean}.")
+        if contrast.averaged and contrast.data:
+            sentences.append(f"Averaged over {listing(contrast.averaged)} in {counted(contrast.data.count, 'row')}.")
+        return sentences + ([self.bounds.method] if self.bounds else [])

@@ -1,0 +1,121 @@
+"""`with interval`, on `query` and `forecast`: how sure the learned parameters leave each chance and each mean."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bndsl.display.blocks import Block, Cell, Grid, Text, notes, without_repeats
+from bndsl.display.numbers import number
+from bndsl.marginals import plain
+from bndsl.training import Bounds, Figures, Training
+from bndsl_compiler.exact.analysis.effects import expectation
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import Marginal, Moments
+from bndsl_grammar.diagnostics import error
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+_MOST_ROWS = 60
+
+
+def training_for_interval(model: Model, level: Any) -> Training:
+    if not isinstance(level, Real) or not 0 < float(level) < 1:
+        raise error(f"an interval cannot hold a share of {level!r}", hint="Give 0.95 for 95%.")
+    if model.training is None:
+        hint = "Put `learn` before this step. A fitted file keeps only the values, so learn from the data again."
+        raise error("an interval comes from the posterior of learned parameters, and none were learned", hint=hint)
+    return model.training
+
+
+def marginal_interval(
+    model: Model,
+    network: Network,
+    targets: Sequence[Target],
+    answer: Callable[[Parameters], Mapping[str, Marginal]],
+    level: float,
+    seed: int,
+) -> Interval:
+    training, values = training_for_interval(model, level), model.acting[1]
+
+    def figures(parameters: Parameters) -> Figures:
+        return {label: expectation(marginal) for label, marginal in answer({**values, **parameters}).items()}
+
+    found = answer(values)
+    doubt = training.doubt(figures, {label: spread(marginal) for label, marginal in found.items()})
+    return Interval(network, targets, figures(values), training.bounds(figures, level, seed), doubt)
+
+
+def spread(marginal: Marginal) -> Floats:
+    """The scale on which a difference in its expectation counts."""
+    return np.sqrt(np.einsum("ii...->i...", marginal.cov)) if isinstance(marginal, Moments) else np.ones(())
+
+
+def figure_labels(network: Network, target: Target) -> list[tuple[str, str]]:
+    """A subject and a quantity for each number of the target's expectation."""
+    variable = network.variables[target.name]
+    if variable.states:
+        return [(target.label, state) for state in variable.states]
+    if target.tail:
+        return [(target.label, "")]
+    return [(label, "mean") for label in (variable.labels if target.component is None else [target.label])]
+
+
+def user_figures(network: Network, target: Target, values: Floats) -> Any:
+    """By state for a discrete target, with a last axis of components for a vector, and otherwise plain."""
+    variable = network.variables[target.name]
+    if variable.states:
+        return {state: plain(value) for state, value in zip(variable.states, values, strict=True)}
+    if target.tail:
+        return plain(values)
+    return values.T if variable.components and target.component is None else plain(values[0])
+
+
+def doubt_blocks(doubt: str) -> list[Block]:
+    return [Text(f"Not identified: {doubt}.", "inconclusive")] if doubt else []
+
+
+@dataclass(frozen=True, eq=False)
+class Interval:
+    """`lower` and `upper` hold, by target, a mean, a tail's chance, or each state's chance."""
+
+    network: Network
+    targets: Sequence[Target]
+    estimates: Figures
+    bounds: Bounds
+    doubt: str
+
+    @property
+    def lower(self) -> dict[str, Any]:
+        return {t.label: user_figures(self.network, t, self.bounds.lower[t.label]) for t in self.targets}
+
+    @property
+    def upper(self) -> dict[str, Any]:
+        return {t.label: user_figures(self.network, t, self.bounds.upper[t.label]) for t in self.targets}
+
+    def entry(self) -> dict[str, Any]:
+        interval = {"level": self.bounds.level, "lower": self.lower, "upper": self.upper, "method": self.bounds.method}
+        return {"interval": interval, "identified": not self.doubt, "warning": self.doubt or None}
+
+    def blocks(self) -> list[Block]:
+        rows: list[Sequence[Cell]] = []
+        for target in self.targets:
+            labels = figure_labels(self.network, target)
+            parts = (self.estimates, self.bounds.lower, self.bounds.upper)
+            table = np.stack([part[target.label].reshape(len(labels), -1) for part in parts], axis=-1)
+            for (subject, quantity), steps in zip(labels, table, strict=True):
+                for ahead, (value, low, high) in enumerate(steps[:_MOST_ROWS], 1):
+                    figures = (number(x, high - low, 4) for x in (value, low, high))
+                    rows.append((subject, quantity, f"+{ahead}" * (len(steps) > 1), *figures))
+        grid = Grid(
+            "lllrrr", ("", "", "", "", f"{self.bounds.level * 100:g}% from", "to"), without_repeats(rows[:_MOST_ROWS])
+        )
+        more = ["`--json` has the other intervals."] * (len(rows) > _MOST_ROWS)
+        return [grid, *doubt_blocks(self.doubt), *notes([*more, self.bounds.method])]

@@ -1,0 +1,144 @@
+"""`rank`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from bndsl.display.blocks import Bar, Block, Grid, Text, notes
+from bndsl.display.numbers import number
+from bndsl.steps import queries
+from bndsl.steps.derived import verify_parts
+from bndsl.steps.result import Result
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.ir.network import Network, Role, ancestors
+from bndsl_compiler.ir.questions import Observation, Question, Target
+from bndsl_compiler.ir.steps import RankStep
+from bndsl_compiler.ir.unrolling import unroll
+from bndsl_grammar.diagnostics import error, listing
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+
+def rank(model: Model, step: RankStep) -> Ranking:
+    return (
+        _by_utility(model, step.question) if step.about is None else _by_information(model, step.about, step.question)
+    )
+
+
+@dataclass(eq=False, repr=False)
+class Ranking(Result, Mapping[str, float]):
+    """What observing each candidate is worth, best first: bits of information, or utility."""
+
+    worth: dict[str, float]
+    unit: str
+    check: Callable[[Sampling], Verdict]
+    integrated: Sequence[str] = ()  # the candidates whose information has no closed form
+    caveats: Sequence[str] = ()
+    keyword = "rank"
+
+    def __post_init__(self) -> None:
+        self.worth = dict(sorted(self.worth.items(), key=lambda item: -item[1]))
+
+    def __getitem__(self, name: str) -> float:
+        return self.worth[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.worth)
+
+    def __len__(self) -> int:
+        return len(self.worth)
+
+    def entry(self) -> dict[str, Any]:
+        infinite = [name for name, worth in self.worth.items() if worth == math.inf]
+        details = {"unit": self.unit, "numerical": self.integrated, "infinite": infinite, "notes": self.caveats}
+        return {"exact": self.worth, **details}
+
+    def blocks(self) -> list[Block]:
+        most = max(filter(math.isfinite, self.worth.values()), default=0) or 1
+        rows = [
+            (
+                name,
+                number(worth, digits=4),
+                Bar(min(worth / most, 1)),
+                Text("integrated numerically" * (name in self.integrated), "quiet"),
+            )
+            for name, worth in self.worth.items()
+        ]
+        return [Grid("lrll", ("", self.unit, "", ""), rows), *notes(self.caveats)]
+
+    def columns(self) -> Mapping[str, Any]:
+        return {"candidate": list(self.worth), self.unit: list(self.worth.values())}
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        return self.check(sampling)
+
+
+def _by_information(model: Model, about: Target, question: Question) -> Ranking:
+    from bndsl_compiler.exact.analysis.information import given_state, mutual_information
+
+    network, parameters = queries.prepared(model, replace(question, targets=(about, *question.targets)))
+    found = mutual_information(network, parameters, about, question)
+
+    def check(sampling: Sampling) -> Verdict:
+        if network.variables[about.name].discrete:
+            chances = queries.answer(model, "query", replace(question, targets=(about,)))[about.label].probs
+            asked = {
+                f"| {about.label} = {s}": given_state(question, about.name, i)
+                for i, s in enumerate(chances)
+                if chances[s]
+            }
+            return verify_parts({label: queries.answer(model, "query", q) for label, q in asked.items()}, sampling)
+        best_first = sorted(question.targets, key=lambda target: -found[target.label].bits)
+        pairs = {f"(with {t.label})": replace(question, targets=(about, t)) for t in best_first}
+        return verify_parts({label: queries.answer(model, "joint", q) for label, q in pairs.items()}, sampling)
+
+    integrated = [label for label, information in found.items() if information.integrated]
+    return Ranking({label: information.bits for label, information in found.items()}, "bits", check, integrated)
+
+
+def _by_utility(model: Model, question: Question) -> Ranking:
+    from bndsl_compiler.exact.decisions.worth import informed_strategy
+
+    model.require_values()
+    network, parameters = unroll(model.network, question.length), model.program.parameters
+    states = _known_states(network, question)
+    queries.answer(replace(model, strategy=None), "query", replace(question, targets=()))  # refuses impossible evidence
+    chance = [t.name for t in question.targets if network.variables[t.name].role is Role.CHANCE]
+    candidates = [name for name in chance if network.variables[name].discrete]
+    if not candidates:
+        raise error("a decision can see only discrete variables, and no candidate is one")
+    before = informed_strategy(network, parameters, (), states)
+    after = {name: informed_strategy(network, parameters, [name], states) for name in candidates}
+    caveats = [f"With none of them, the best expected utility is {number(before.utility, digits=7)}."]
+    if left_out := [name for name in chance if name not in after]:
+        caveats.append(f"A decision cannot see the continuous {listing(left_out)}.")
+    if not all(informed.strategy.optimal for informed in (before, *after.values())):
+        caveats.append("Not every strategy behind these figures was proved optimal.")
+
+    def check(sampling: Sampling) -> Verdict:
+        from bndsl.verdict.decisions import verify_strategy
+
+        name = max(after, key=lambda name: after[name].utility)
+        verdict = verify_strategy(after[name].network, after[name].parameters, after[name].strategy, sampling)
+        return replace(verdict, reason=f"with `{name}` seen, {verdict.reason}")
+
+    gains = {name: informed.utility - before.utility for name, informed in after.items()}
+    gains = {name: gain if gain > 1e-12 * abs(before.utility) else 0.0 for name, gain in gains.items()}
+    return Ranking(gains, "utility", check, caveats=caveats)
+
+
+def _known_states(network: Network, question: Question) -> dict[str, int]:
+    states = {}
+    for item in question.evidence:
+        if not isinstance(item, Observation) or item.intervention or not isinstance(item.value, int):
+            hint = "Every decision is taken to see the evidence, so write it as `Q = a`."
+            raise error(f"`rank for utility` cannot use `{item.text}`", item.span, hint)
+        if any(network.variables[name].role is Role.DECISION for name in ancestors(network, [item.name])):
+            hint = "Give only what is known before any decision is made."
+            raise error(f"`{item.text}` depends on a decision that is yet to be made", item.span, hint)
+        states[item.name] = item.value
+    return states

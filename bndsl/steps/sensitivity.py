@@ -1,0 +1,90 @@
+"""`sensitivity`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from bndsl.display.blocks import Bar, Block, Grid, Text, notes
+from bndsl.display.numbers import counted, number
+from bndsl.steps import queries
+from bndsl.steps.derived import verify_parts
+from bndsl.steps.result import Result
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.exact.analysis.derivatives import Slope, derivatives
+from bndsl_compiler.ir.parameters import Kind, entry_label
+from bndsl_compiler.ir.steps import SensitivityStep
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+_MOST_ROWS = 10
+
+
+def sensitivity(model: Model, step: SensitivityStep) -> Sensitivity:
+    value, slopes = derivatives(*queries.prepared(model, step.question), step.question, step.state)
+    # Rounding must not decide the order of the two entries of one row.
+    slopes.sort(key=lambda slope: (-float(f"{abs(slope.derivative):.6g}"), slope.derivative < 0))
+    return Sensitivity(model, step, value, {_label(slope): slope for slope in slopes})
+
+
+@dataclass(eq=False, repr=False)
+class Sensitivity(Result, Mapping[str, float]):
+    """The derivative of the answer, whose `value` it holds, in each entry; largest first."""
+
+    model: Model
+    step: SensitivityStep
+    value: float
+    slopes: dict[str, Slope]
+    keyword = "sensitivity"
+
+    def __getitem__(self, label: str) -> float:
+        return self.slopes[label].derivative
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.slopes)
+
+    def __len__(self) -> int:
+        return len(self.slopes)
+
+    def entry(self) -> dict[str, Any]:
+        return {"value": self.value, "exact": dict(self)}
+
+    def blocks(self) -> list[Block]:
+        distinct: dict[Any, str] = {}
+        for label, slope in self.slopes.items():
+            of_two = slope.parameter.kind is Kind.PROBABILITIES and slope.parameter.shape[-1] == 2
+            distinct.setdefault((slope.parameter.name, slope.index[:-1]) if of_two else label, label)
+        most = max((abs(slope) for slope in self.values()), default=0) or 1
+        rows = [
+            (
+                label,
+                number(self.slopes[label].value),
+                "+" * (self[label] > 0) + number(self[label], most, 4),
+                Bar(abs(self[label]) / most),
+            )
+            for label in list(distinct.values())[:_MOST_ROWS]
+        ]
+        more = [f"`--json` has all {counted(len(self), 'derivative')}."] if len(self) > len(rows) else []
+        return [
+            Text(f"The answer is {number(self.value)}."),
+            Grid("lrrl", ("", "value", "derivative", ""), rows),
+            *notes(more),
+        ]
+
+    def columns(self) -> Mapping[str, Any]:
+        values = [slope.value for slope in self.slopes.values()]
+        return {"parameter": list(self), "value": values, "derivative": list(self.values())}
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        return verify_parts({"": queries.answer(self.model, "query", self.step.question)}, sampling)
+
+
+def _label(slope: Slope) -> str:
+    """A number written in place has no name, so it goes by its node and its place: `Pump[failed] at 3:12`."""
+    parameter, label = slope.parameter, entry_label(slope.parameter, slope.index)
+    if not parameter.literal or parameter.span is None:
+        return label
+    node = parameter.name.rpartition("#")[0]
+    return f"{node}{label.removeprefix(parameter.name)} at {parameter.span.line}:{parameter.span.column}"

@@ -1,0 +1,174 @@
+"""`score` with folds or with a target: how well the model predicts rows, or one column, that it was not shown."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bndsl.datasets import Data
+from bndsl.display.blocks import Block, Grid, Text, notes
+from bndsl.display.numbers import counted, number
+from bndsl.steps.prediction import row_posteriors, without_targets
+from bndsl.steps.result import Result
+from bndsl.steps.scoring import Score, each_loglik
+from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.exact.learning.learn import learn
+from bndsl_compiler.exact.learning.source import stretches
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.progress import listening, report_progress
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import Moments
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_grammar.diagnostics import Error, error
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+_TITLES = {"loglik": "log likelihood", "accuracy": "accuracy", "log_loss": "log loss", "rmse": "RMSE"}
+
+
+def validate(model: Model, data: Data, folds: Any, target: Target | None, seed: int) -> Validation:
+    """`folds` is their number, or a label for each row; with None, the present values are scored on all the rows."""
+    network, rows = model.network, data.rows
+    bounds = rows.sequence_bounds if network.dynamic else np.arange(rows.count + 1)
+    assigned = None if folds is None else _assigned(folds, bounds, network.dynamic, seed)
+    sums, first = np.zeros(5), None
+    for parameters, held_out in _splits(model, rows, bounds, assigned, seed):
+        weights = np.ones(held_out.count) if held_out.weights is None else held_out.weights
+        logliks, approximate = each_loglik(network, parameters, held_out)
+        loglik = float(logliks @ weights)
+        errors = _errors(network, parameters, held_out, target) if target else np.zeros((3, held_out.count))
+        sums += [loglik, np.isneginf(logliks).sum(), *(errors @ weights)]
+        if first is None and math.isfinite(loglik):
+            first = Score(model.with_values(parameters), Data(held_out), loglik, approximate)
+    loglik, impossible, scored, hits, loss = sums.tolist()
+    figures = {"loglik": loglik}
+    if target and not scored:
+        raise error(f"no row has a value of `{target.label}` to score against")
+    if target and network.variables[target.name].discrete:
+        figures |= {"accuracy": hits / scored, "log_loss": loss / scored}
+    elif target:
+        figures["rmse"] = math.sqrt(loss / scored)
+    row_folds = None if assigned is None else assigned.repeat(np.diff(bounds))
+    return Validation(data, figures, row_folds, int(impossible), approximate, first)
+
+
+@dataclass(eq=False, repr=False)
+class Validation(Result):
+    """`loglik` is summed over the held-out rows. A target adds `accuracy` and `log_loss`, or `rmse`."""
+
+    data: Data
+    figures: dict[str, float]
+    row_folds: Ints | None  # the fold of each row, counted from 0
+    impossible: int
+    approximate: str
+    first: Score | None
+    keyword = "score"
+
+    loglik = property(lambda self: self.figures["loglik"])
+    accuracy = property(lambda self: self.figures.get("accuracy"))
+    log_loss = property(lambda self: self.figures.get("log_loss"))
+    rmse = property(lambda self: self.figures.get("rmse"))
+
+    @property
+    def folds(self) -> int | None:
+        return None if self.row_folds is None else int(self.row_folds.max()) + 1
+
+    def entry(self) -> dict[str, Any]:
+        whole = self.first if self.folds is None else None
+        criteria = {"aic": whole and whole.aic, "bic": whole and whole.bic}
+        counts = {"folds": self.folds, "rows": self.data.rows.count, "impossible_rows": self.impossible}
+        return {**self.figures, **criteria, **counts, "approximate": self.approximate or None}
+
+    def blocks(self) -> list[Block]:
+        blocks: list[Block] = [Grid("lr", (), [(_TITLES[key], number(x, 0.1)) for key, x in self.figures.items()])]
+        if self.impossible:
+            mend = "A prior such as `Dirichlet(2)` leaves a chance for what the other rows never show."
+            blocks.append(Text(f"{counted(self.impossible, 'row')} had a chance of 0. {mend}", "inconclusive"))
+        if self.approximate:
+            blocks.append(Text(f"Approximate: by {self.approximate}.", "inconclusive"))
+        how = (
+            f"each scored by a fit to the other {self.folds - 1} of {self.folds} folds"
+            if self.folds
+            else "none held out"
+        )
+        return blocks + notes([f"{self.data.summary}, {how}.", *self.data.notes])
+
+    def columns(self) -> Mapping[str, Any]:
+        return {key: [value] for key, value in self.figures.items()}
+
+    def run_sampler(self, sampling: Sampling) -> Verdict:
+        if self.first is None:
+            return Verdict(None, "not compared, since the log likelihood is not finite")
+        verdict = self.first.run_sampler(sampling)
+        return replace(verdict, reason=f"on one fold, {verdict.reason}") if self.folds else verdict
+
+
+def _assigned(folds: Any, bounds: Ints, dynamic: bool, seed: int) -> Ints:
+    """The fold of each sequence; in a static model, of each row."""
+    units, noun = len(bounds) - 1, "sequence" if dynamic else "row"
+    if isinstance(folds, Integral):
+        if not 2 <= int(folds) <= units:
+            hint = "A sequence stays whole, so split the rows with `by`, or use fewer folds." if dynamic else ""
+            raise error(f"{counted(units, noun)} cannot be split into {counted(int(folds), 'fold')}", hint=hint)
+        return np.random.default_rng(seed).permutation(units) % int(folds)
+    if np.shape(folds) != (bounds[-1],) or len(np.unique(folds)) < 2:
+        raise error(f"`folds` must be a whole number, or {counted(bounds[-1], 'label')} of at least two kinds")
+    numbers = np.unique(folds, return_inverse=True)[1]
+    if (numbers != numbers[bounds[:-1]].repeat(np.diff(bounds))).any():
+        raise error("all the rows of a sequence must be in one fold")
+    return numbers[bounds[:-1]]
+
+
+def _splits(
+    model: Model, rows: Rows, bounds: Ints, assigned: Ints | None, seed: int
+) -> Iterator[tuple[Parameters, Rows]]:
+    if assigned is None:
+        model.require_values()
+        yield model.program.parameters, rows
+        return
+    # Values that were learned have seen the held-out rows, so no fold may start from them.
+    start, options = (
+        (model.training.start, model.training.options) if model.training else (model.program.parameters, LearnOptions())
+    )
+
+    def part(chosen: Ints) -> Rows:
+        return stretches(rows, bounds[chosen], np.diff(bounds)[chosen]) if model.network.dynamic else rows.take(chosen)
+
+    count = int(assigned.max()) + 1
+    for fold in range(count):
+        report_progress(f"Fold {fold + 1} of {count}", fold / count)
+        try:
+            with listening(None):
+                fit = learn(
+                    model.network, start, part(np.flatnonzero(assigned != fold)), options, np.random.default_rng(seed)
+                )
+        except Error as cause:
+            raise Error(*(replace(f, message=f"without fold {fold + 1}, {f.message}") for f in cause.faults)) from None
+        yield fit.parameters, part(np.flatnonzero(assigned == fold))
+
+
+def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target) -> Floats:
+    """For each row: how many of the target's cells it has, whether the likeliest state is right, and the loss."""
+    truth = rows.columns[target.name]
+    predicted = row_posteriors(network, parameters, without_targets(rows, [target]), [target]).marginals[target.label]
+    if isinstance(predicted, Moments):
+        truth = truth if target.component is None else truth[[target.component]]
+        seen = ~np.isnan(truth)
+        squares = np.where(seen, np.nan_to_num((predicted.mean - truth) ** 2, nan=np.inf, posinf=np.inf), 0)
+        return np.array([seen.sum(axis=0), np.zeros(rows.count), squares.sum(axis=0)])
+    if target.tail:
+        raise error("`score` cannot take a tail as its target", hint=f"Name `{target.name}` itself.")
+    seen, chances = truth != MISSING_STATE, np.nan_to_num(predicted)
+    given = chances[truth, np.arange(rows.count)]
+    with np.errstate(divide="ignore"):
+        return np.array(
+            [seen, seen & (chances.argmax(axis=0) == truth) & (given > 0), np.where(seen, -np.log(given), 0)]
+        )

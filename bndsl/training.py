@@ -1,0 +1,81 @@
+"""What a fitted model remembers of its learning, for intervals and cross-validation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from bndsl.display.numbers import number
+from bndsl.verdict.record import Sampling
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import LearnOptions
+
+if TYPE_CHECKING:
+    from bndsl.verdict.learning import PosteriorDraws
+    from bndsl_compiler.exact.analysis.rivals import Rivals
+
+_DRAWS = 1000
+_EM_NOISE = 2e-3  # how far answers differ, in their own scale, only because EM stops short
+
+Figures = Mapping[str, Floats]
+Answering = Callable[[Parameters], Figures]
+
+
+class Bounds(NamedTuple):
+    level: float
+    lower: Figures
+    upper: Figures
+    method: str
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    network: Network
+    rows: Rows
+    fit: Fit
+    start: Parameters  # the values before any data was seen
+    options: LearnOptions
+    _draws: dict[int, PosteriorDraws] = field(default_factory=dict)
+
+    def bounds(self, answer: Answering, level: float, seed: int) -> Bounds:
+        """Equal-tailed credible intervals: the answer is worked out again for each draw of the parameters."""
+        from bndsl.verdict.learning import posterior_draws
+
+        if seed not in self._draws:
+            self._draws[seed] = posterior_draws(self.network, self.rows, self.fit, _DRAWS, Sampling(seed))
+        draws, answers = self._draws[seed], []
+        for done, parameters in enumerate(draws):
+            report_progress("Answering for each posterior draw", done / len(draws))
+            answers.append(answer(parameters))
+        tails = [(1 - level) / 2, (1 + level) / 2]
+        ends = {key: np.quantile([found[key] for found in answers], tails, axis=0) for key in answers[0]}
+        lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
+        return Bounds(level, lower, upper, draws.note)
+
+    def doubt(self, answer: Answering, scales: Figures) -> str:
+        """Why the data does not identify the answer; empty where it does."""
+        for rivals in self._rivals:
+            answers = [answer(parameters) for parameters in rivals.fits]
+            for key, scale in scales.items():
+                found = np.array([each[key] for each in answers])
+                low, high = found.min(axis=0), found.max(axis=0)
+                excess = high - low - (1e-9 if rivals.exact else _EM_NOISE) * scale - 1e-12 * np.abs(high)
+                if (excess > 0).any():
+                    one, other = low.flat[excess.argmax()], high.flat[excess.argmax()]
+                    figures = f"{number(one, other - one, 3)} and {number(other, other - one, 3)}"
+                    return f"{rivals.cause}, and values that fit equally well give {figures} for `{key}`"
+        return ""
+
+    @cached_property
+    def _rivals(self) -> list[Rivals]:
+        from bndsl_compiler.exact.analysis.rivals import rival_fits
+
+        return rival_fits(self.network, self.rows, self.fit)

@@ -1,0 +1,1 @@
+"""Answers that are worked out from several queries: effects, information, derivatives."""

@@ -1,0 +1,218 @@
+"""How fast an answer moves with each number of the model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.analysis.effects import expectation
+from bndsl_compiler.exact.families import case_numbers, family_of
+from bndsl_compiler.exact.static.query import joint, marginals
+from bndsl_compiler.ir.network import Bernoulli, Case, Gaussian, Network, Table, Term, ancestors, case_parameters
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.questions import Question, Target, intervened
+
+_SETTLED = 1e-6
+
+
+class Slope(NamedTuple):
+    parameter: Parameter
+    index: tuple[int, ...]
+    value: float
+    derivative: float
+
+
+def derivatives(
+    network: Network, parameters: Parameters, question: Question, state: int | None
+) -> tuple[float, list[Slope]]:
+    """The answer, and its slope in each entry that can reach it. The rest of a table's row scales to keep its sum.
+
+    A discrete answer's slopes in chances between 0 and 1 have a closed form. The others are differences.
+    """
+    network, parameters = _with_numbers_as_parameters(network, parameters)
+    cut = intervened(question)
+    reached = ancestors(network, [question.targets[0].name, *(item.name for item in question.evidence)], cut) - cut
+    users: dict[str, list[str]] = {}
+    for node in (name for name in network.nodes if name in reached):
+        for name in dict.fromkeys(name for case in network.nodes[node] for name in case_parameters(case)):
+            users.setdefault(name, []).append(node)
+    answer = _Answer(network, parameters, question, state)
+    slopes = []
+    for done, (name, nodes) in enumerate(users.items()):
+        report_progress("Differentiating", done / len(users))
+        parameter, values = network.parameters[name], parameters[name]
+        if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):
+            # A table written in place, of only zeros and ones, is logic rather than a belief.
+            found = {} if parameter.literal and np.isin(values, (0, 1)).all() else answer.in_chances(parameter, nodes)
+        else:
+            found = answer.in_numbers(parameter)
+        slopes += [Slope(parameter, index, float(values[index]), slope) for index, slope in found.items()]
+    return answer.value, slopes
+
+
+@dataclass
+class _Answer:
+    network: Network
+    parameters: Parameters
+    question: Question
+    state: int | None
+
+    def __post_init__(self) -> None:
+        self.value, self._log_evidence = self._at(self.parameters)
+
+    def in_chances(self, parameter: Parameter, nodes: list[str]) -> dict[tuple[int, ...], float]:
+        values, scalar = self.parameters[parameter.name], parameter.kind is Kind.CHANCE
+        rows = np.stack([1 - values, values], axis=-1) if scalar else values
+        moves = None if self.state is None else sum(self._covariances(parameter, node, rows.shape) for node in nodes)
+        found = {}
+        for index in _entries(parameter):
+            cell, entry = (index, 1) if scalar else (index[:-1], index[-1])
+            row, others = rows[cell], np.arange(rows.shape[-1]) != entry
+            rest = row[others].sum()
+            if moves is not None and row[entry] > 0 and rest > 0:
+                move = np.reshape(moves, (-1, len(row))).sum(axis=0) if parameter.tied else np.asarray(moves)[cell]
+                found[index] = float(move[entry] / row[entry] - move[others].sum() / rest)
+            elif others.any():
+                direction = np.zeros(rows.shape)
+                direction[() if parameter.tied else cell] = np.where(
+                    others, -row / rest if rest else -1 / others.sum(), 1
+                )
+                found[index] = self._one_sided(
+                    parameter.name, direction[..., 1] if scalar else direction, 1 if rest > 0.5 else -1
+                )
+        return found
+
+    def in_numbers(self, parameter: Parameter) -> dict[tuple[int, ...], float]:
+        values, found = self.parameters[parameter.name], {}
+        for index in _entries(parameter):
+            direction, size = _direction(parameter, values, index)
+            if size:
+                found[index] = _central(lambda step, d=direction: self._moved(parameter.name, step * d)[0], size)  # type: ignore[misc]
+        return found
+
+    def _covariances(self, parameter: Parameter, node: str, shape: tuple[int, ...]) -> Floats:
+        """For each entry, the covariance of the answer with the event that this node uses the entry."""
+        family = family_of(self.network, node)
+        names = [ref.name for ref in family.discrete] + [node]
+        target = self.question.targets[0].name
+        asked = list(dict.fromkeys([*names, target]))
+        chances = joint(
+            self.network, self.parameters, replace(self.question, targets=tuple(Target(n, n) for n in asked))
+        ).probs
+        assert chances is not None
+        hit = np.indices(chances.shape, sparse=True)[asked.index(target)] == self.state
+        moves = (
+            (chances * np.where(hit, 1 - self.value, -self.value))
+            .reshape(*family.shape, family.variable.size, -1)
+            .sum(-1)
+        )
+        states, total = family.grid(), np.zeros(shape)
+        for number, case in enumerate(family.cases):
+            table = case.distribution
+            if isinstance(table, Table | Bernoulli) and table.parameter == parameter.name:
+                own = moves[..., ::-1] if isinstance(table, Bernoulli) and not table.success else moves
+                places = (*(states[ref] for ref in table.indexes), np.indices(moves.shape)[-1])
+                np.add.at(total, places, own * (case_numbers(family, states) == number))
+        return total
+
+    def _one_sided(self, name: str, direction: Floats, sign: int) -> float:
+        """Weighed by the evidence's chance, the change is a polynomial in a chance: a line, unless it is shared."""
+
+        def change(step: float) -> float:
+            value, log_evidence = self._moved(name, step * direction)
+            return (value - self.value) * math.exp(min(log_evidence - self._log_evidence, 700))
+
+        step = sign * 1e-4
+        return (18 * change(step) - 9 * change(2 * step) + 2 * change(3 * step)) / (6 * step)
+
+    def _moved(self, name: str, shift: Floats) -> tuple[float, float]:
+        return self._at({**self.parameters, name: np.asarray(self.parameters[name] + shift)})
+
+    def _at(self, parameters: Parameters) -> tuple[float, float]:
+        found = marginals(self.network, parameters, self.question)
+        return float(expectation(*found.marginals.values()).reshape(-1)[self.state or 0]), found.log_evidence
+
+
+def _entries(parameter: Parameter) -> Iterator[tuple[int, ...]]:
+    """Those that can move apart from each other."""
+    cells = len(parameter.indexes)
+    for index in np.ndindex(parameter.shape):
+        own = index[cells:]
+        if parameter.tied and any(index[:cells]):
+            continue
+        if parameter.structure is Structure.SPHERICAL and any(own):
+            continue
+        if (
+            parameter.kind is Kind.VARIANCE
+            and own
+            and (own[0] > own[1] or (own[0] < own[1] and parameter.structure is not Structure.FULL))
+        ):
+            continue
+        yield index
+
+
+def _direction(parameter: Parameter, values: Floats, index: tuple[int, ...]) -> tuple[Floats, float]:
+    """What moves with the entry, and a step that keeps a covariance valid: 0 where none would."""
+    cell, own = index[: len(parameter.indexes)], index[len(parameter.indexes) :]
+    block, value = np.zeros(values.shape[len(cell) :]), values[cell]
+    block[own] = 1
+    size = abs(float(value[own]))
+    if parameter.kind is Kind.COEFFICIENT:
+        size = size or 1.0
+    elif block.ndim == 2:
+        block = np.eye(len(block)) if parameter.structure is Structure.SPHERICAL else np.maximum(block, block.T)
+        sds = np.sqrt(value.diagonal())
+        room = np.linalg.eigvalsh(value / sds / sds[:, None])[0] if sds.all() else 0
+        size = float(room * sds[own[0]] * sds[own[1]]) if room > 1e-9 else 0.0
+    elif parameter.structure is Structure.SPHERICAL:
+        block[...] = 1
+    direction = np.zeros(values.shape)
+    direction[() if parameter.tied else cell] = block
+    return direction, size
+
+
+def _central(function: Callable[[float], float], size: float) -> float:
+    """Central differences over shrinking steps, until two agree or rounding takes over; then extrapolated."""
+    best, best_gap, previous = 0.0, math.inf, math.nan
+    for step in size * 8.0 ** -np.arange(2, 14):
+        slope = (function(step) - function(-step)) / (2 * step)
+        gap = abs(slope - previous) / (abs(slope) or 1)
+        if gap < best_gap:
+            best, best_gap = slope + (slope - previous) / 63, gap
+        if best_gap <= _SETTLED or (best_gap < 0.01 and gap > best_gap):
+            break
+        previous = slope
+    return float(best)
+
+
+def _with_numbers_as_parameters(network: Network, parameters: Parameters) -> tuple[Network, Parameters]:
+    """A number in a scalar's mean is only a term's scale. As a literal parameter, it can be moved."""
+    declared, values = dict(network.parameters), dict(parameters)
+
+    def lifted(node: str, term: Term) -> Term:
+        parent = term.parent and network.variables[term.parent.name]
+        whole_vector = term.parent and parent and parent.components and term.parent.component is None
+        unwritten = abs(term.scale) == 1 and (term.parent or term.factor is not None)
+        if term.coefficient or whole_vector or unwritten or network.variables[node].components:
+            return term
+        name = f"{node}#number{len(declared)}"
+        declared[name] = Parameter(name, Kind.COEFFICIENT, (), (), np.zeros((), bool), literal=True, span=term.span)
+        values[name] = np.array(term.scale)
+        return replace(term, scale=1.0, coefficient=name)
+
+    def rewritten(node: str, case: Case) -> Case:
+        if not isinstance(case.distribution, Gaussian):
+            return case
+        return replace(
+            case, distribution=replace(case.distribution, mean=tuple(lifted(node, t) for t in case.distribution.mean))
+        )
+
+    nodes: Mapping[str, tuple[Case, ...]] = {
+        n: tuple(rewritten(n, c) for c in cases) for n, cases in network.nodes.items()
+    }
+    return replace(network, nodes=nodes, parameters=declared), values

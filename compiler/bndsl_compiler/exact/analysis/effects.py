@@ -1,0 +1,154 @@
+"""The change in some outcomes when a cause is set from outside."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from bndsl_compiler.exact.static.batch import row_marginals
+from bndsl_compiler.exact.static.clashes import impossible_row
+from bndsl_compiler.exact.static.knowledge import evidence_row
+from bndsl_compiler.exact.static.query import marginals
+from bndsl_compiler.ir.network import Network, Role, ancestors
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.questions import Observation, Question, Target, intervened
+from bndsl_compiler.ir.results import Marginal, Moments
+from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import Error
+
+
+def expectation(marginal: Marginal) -> Floats:
+    """A mean, the chance of each state, or the chance of a tail."""
+    return marginal.mean if isinstance(marginal, Moments) else np.asarray(marginal)
+
+
+@dataclass(frozen=True, eq=False)
+class Contrast:
+    """Each state of the cause against its first, or one unit of a continuous cause from `base`."""
+
+    network: Network
+    cause: str
+    question: Question
+    data: Rows | None  # supplies the inputs that the evidence does not
+    base: float = 0.0
+
+    @cached_property
+    def averaged(self) -> tuple[str, ...]:
+        """The inputs that take each row's value in turn; a continuous cause among them starts from that value."""
+        question, variables = self.question, self.network.variables
+        given = {item.name for item in question.evidence}
+        needed = ancestors(
+            self.network, {t.name for t in question.targets} | given, intervened(question) | {self.cause}
+        )
+        needed -= given | ({self.cause} if variables[self.cause].discrete else set())
+        columns = self.data.columns if self.data else ()
+        return tuple(name for name in columns if name in needed and variables[name].role is Role.INPUT)
+
+    @property
+    def settings(self) -> list[Observation]:
+        variable = self.network.variables[self.cause]
+        if variable.states:
+            return [Observation(self.cause, i, True, f"do({self.cause} = {s})") for i, s in enumerate(variable.states)]
+        return [Observation(self.cause, (x,), True, f"do({self.cause} = {x:g})") for x in (self.base, self.base + 1)]
+
+    def centred(self, parameters: Parameters) -> Contrast:
+        """With the unit taken from the cause's own mean, where it has one: a gate's slope depends on the place."""
+        variable = self.network.variables[self.cause]
+        if variable.discrete or variable.role is Role.INPUT:
+            return self
+        try:
+            question = Question((Target(self.cause, self.cause),), self.question.evidence)
+            return replace(
+                self, base=float(expectation(marginals(self.network, parameters, question).marginals[self.cause])[0])
+            )
+        except Error:
+            return self
+
+    def levels(self, parameters: Parameters) -> dict[str, Floats]:
+        """Each outcome's expectation, with a first axis for the settings."""
+        answers = [self._answer(parameters, setting) for setting in self.settings]
+        return {
+            target.label: np.array([answer[target.label] for answer in answers]) for target in self.question.targets
+        }
+
+    def questions(self) -> list[Question]:
+        """The query under each setting; where inputs are averaged, at those of the first row."""
+        first = []
+        for name in self.averaged:
+            assert self.data
+            cell = self.data.columns[name][..., 0].tolist()
+            first += [Observation(name, tuple(cell) if isinstance(cell, list) else cell)] * (name != self.cause)
+        return [replace(self.question, evidence=(*self.question.evidence, *first, s)) for s in self.settings]
+
+    def _answer(self, parameters: Parameters, setting: Observation) -> dict[str, Floats]:
+        evidence = (*self.question.evidence, setting)
+        if not self.averaged:
+            found = marginals(self.network, parameters, replace(self.question, evidence=evidence)).marginals
+            return {label: expectation(marginal) for label, marginal in found.items()}
+        row, inputs = evidence_row(self.network, evidence)[0], self._inputs
+        columns = {name: np.repeat(cells, inputs.count, axis=-1) for name, cells in row.columns.items()}
+        columns |= {
+            name: cells + columns[name] if name == self.cause else cells for name, cells in inputs.columns.items()
+        }
+        likelihoods = {name: np.repeat(cells, inputs.count, axis=-1) for name, cells in row.likelihoods.items()}
+        rows = replace(inputs, columns=columns, likelihoods=likelihoods)
+        by_row = row_marginals(self._cut, parameters, rows, self.question.targets)
+        if by_row.logliks.min() == -np.inf:
+            raise impossible_row(self._cut, parameters, rows, int(by_row.logliks.argmin()))
+        return {label: np.average(expectation(m), -1, rows.weights) for label, m in by_row.marginals.items()}
+
+    @cached_property
+    def _inputs(self) -> Rows:
+        """The data's distinct rows of inputs, weighted by how often each occurs."""
+        assert self.data
+        rows = replace(self.data, columns={name: self.data.columns[name] for name in self.averaged}, likelihoods={})
+        _, firsts, groups = np.unique(np.vstack(list(rows.columns.values())), True, True, axis=1)
+        return replace(rows.take(firsts), weights=np.bincount(groups.ravel(), rows.weights).astype(float))
+
+    @cached_property
+    def _cut(self) -> Network:
+        """The network in which all that `do` sets is an input."""
+        cut = intervened(self.question) | {self.cause}
+        variables = {
+            name: replace(v, role=Role.INPUT) if name in cut else v for name, v in self.network.variables.items()
+        }
+        nodes = {name: cases for name, cases in self.network.nodes.items() if name not in cut}
+        return replace(self.network, variables=variables, nodes=nodes)
+
+
+def hidden_confounders(network: Network, cause: str, outcomes: Sequence[str]) -> list[str]:
+    """Hidden variables that tie the cause to a child of it on the way to an outcome.
+
+    With none, the graph alone identifies the effect, whatever the distributions (Tian and Pearl, 2002).
+    """
+    relevant = ancestors(network, outcomes)
+    if cause not in relevant:
+        return []
+    hidden = {name for name in relevant if network.variables[name].hidden}
+    children: dict[str, list[str]] = {name: [] for name in relevant}
+    for name in relevant:
+        for parent in network.parents[name]:
+            children[parent].append(name)
+
+    def reach(start: str, step: dict[str, list[str]]) -> set[str]:
+        found, pending = set(), list(step[start])
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += step[name]
+        return found
+
+    through_hidden = {name: children[name] if name in hidden or name == cause else [] for name in relevant}
+    effects = reach(cause, through_hidden)
+    # Seen variables are tied when they share a hidden ancestor by way of hidden variables alone.
+    ties = {name: [p for p in network.parents[name] if p in hidden] for name in relevant}
+    ties |= {name: ties[name] + children[name] for name in hidden}
+    tied = reach(cause, ties)
+    return (
+        sorted(name for name in tied & hidden if not network.variables[name].auxiliary)
+        if tied & effects - hidden
+        else []
+    )

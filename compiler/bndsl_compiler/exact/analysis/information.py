@@ -1,0 +1,112 @@
+"""How much observing one variable would tell about another."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.analysis.entropy import Entropy, mixture_entropy
+from bndsl_compiler.exact.static.query import joint, marginals
+from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.questions import Observation, Question, Target
+from bndsl_compiler.ir.results import Components, Marginal, Moments
+from bndsl_grammar.diagnostics import error
+
+
+class Information(NamedTuple):
+    bits: float  # infinite where a continuous variable would be pinned down exactly
+    integrated: bool = False  # numerically, for want of a closed form
+
+
+def mutual_information(
+    network: Network, parameters: Parameters, about: Target, question: Question
+) -> dict[str, Information]:
+    """Between `about` and each of the question's targets, given its evidence."""
+    before = marginals(network, parameters, replace(question, targets=tuple({about, *question.targets}))).marginals
+    if network.variables[about.name].discrete:
+        return _from_states(network, parameters, about, question, before)
+    found = {}
+    for done, target in enumerate(question.targets):
+        report_progress("Ranking", done / len(question.targets))
+        if network.variables[target.name].discrete:
+            found[target.label] = _from_states(
+                network, parameters, target, replace(question, targets=(about,)), before
+            )[about.label]
+        else:
+            found[target.label] = _between_numbers(network, parameters, about, target, question, before)
+    return found
+
+
+def given_state(question: Question, name: str, state: int) -> Question:
+    others = (item for item in question.evidence if not (isinstance(item, Observation) and item.name == name))
+    return replace(question, evidence=(*others, Observation(name, state)))
+
+
+def _from_states(
+    network: Network, parameters: Parameters, discrete: Target, question: Question, before: Mapping[str, Marginal]
+) -> dict[str, Information]:
+    """One query for each state of the discrete variable serves all the targets."""
+    chances = np.asarray(before[discrete.label])
+    states = np.flatnonzero(chances).tolist()
+    if len(states) == 1:
+        return {target.label: Information(0.0) for target in question.targets}
+    after = [marginals(network, parameters, given_state(question, discrete.name, s)).marginals for s in states]
+    return {
+        t.label: _entropy_lost(t, before[t.label], [answer[t.label] for answer in after], chances[states])
+        for t in question.targets
+    }
+
+
+def _entropy_lost(target: Target, before: Marginal, after: Sequence[Marginal], chances: Floats) -> Information:
+    whole, *parts = (_entropy(target, marginal, before) for marginal in (before, *after))
+    nats = whole.nats - float(chances @ [part.nats for part in parts])
+    return Information(_bits(nats), any(entropy.integrated for entropy in (whole, *parts)))
+
+
+def _between_numbers(
+    network: Network,
+    parameters: Parameters,
+    about: Target,
+    target: Target,
+    question: Question,
+    before: Mapping[str, Marginal],
+) -> Information:
+    if target.tail or about.tail:
+        raise error("`rank` cannot relate a tail to a continuous variable", hint="Name the variable itself.")
+    both = joint(network, parameters, replace(question, targets=(about, target))).moments
+    assert both
+    whole = _entropy(target, both, both)
+    one, other = (_entropy(t, before[t.label], before[t.label]) for t in (about, target))
+    if whole.dimensions < one.dimensions + other.dimensions - 1e-12:
+        return Information(math.inf)
+    return Information(
+        _bits(one.nats + other.nats - whole.nats), whole.integrated or one.integrated or other.integrated
+    )
+
+
+def _entropy(target: Target, marginal: Marginal, reference: Marginal) -> Entropy:
+    """In the standard deviations of the `reference`."""
+    if isinstance(marginal, Moments) and isinstance(reference, Moments):
+        sds = np.sqrt(reference.cov.diagonal())
+        return mixture_entropy(_listed(target, marginal), np.where(sds > 0, sds, 1))
+    chances = np.array([marginal, 1 - marginal]) if isinstance(marginal, float) else np.asarray(marginal)
+    chances = chances[chances > 0]
+    return Entropy(-float(chances @ np.log(chances)), 0, False)
+
+
+def _listed(target: Target, moments: Moments) -> Components:
+    if moments.components is None:
+        message = f"`rank` cannot integrate over `{target.label}`, a mixture of over {MIXTURE_COMPONENTS:,} Gaussians"
+        raise error(message, hint="List the other candidates, or give some of its discrete ancestors.")
+    return moments.components
+
+
+def _bits(nats: float) -> float:
+    return 0.0 if nats < 1e-14 else nats / math.log(2)

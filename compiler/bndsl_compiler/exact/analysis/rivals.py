@@ -1,0 +1,68 @@
+"""Pairs of different values that fit the data equally well. An answer on which they differ is not identified."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.identification import identify
+from bndsl_compiler.exact.learning.learn import learn
+from bndsl_compiler.exact.learning.random_values import random_values
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Kind, Parameters
+from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_grammar.diagnostics import Error, listing
+
+_AS_GOOD = 1e-6  # in log likelihood for each row
+_TRIES = 4
+
+
+class Rivals(NamedTuple):
+    fits: list[Parameters]
+    exact: bool  # False where EM found them, so that they differ a little in everything
+    cause: str
+
+
+def rival_fits(network: Network, rows: Rows, fit: Fit) -> list[Rivals]:
+    """Priors are left out, as they would choose among values that the data cannot tell apart."""
+    found = identify(network, fit.parameters, rows)
+    network = replace(network, parameters={name: replace(p, prior=None) for name, p in network.parameters.items()})
+    rng, rivals = np.random.default_rng(0), []
+    for names, start, cause in (
+        (found.unseen, _shaken, "no row shows some combination of states in {}"),
+        (found.unidentified, _forgotten, "the data cannot settle {}"),
+    ):
+        fits: list[Fit] = []
+        for _ in range(_TRIES if names else 0):
+            with suppress(Error):  # a start that collapses is no rival
+                fits.append(
+                    learn(network, start(network, fit.parameters, names, rng), rows, LearnOptions(restarts=1), rng)
+                )
+        best = max([fit.loglik, *(other.loglik for other in fits)])
+        equals = [other for other in fits if other.loglik >= best - _AS_GOOD * rows.total_weight]
+        if len(equals) > 1:
+            exact = not any(other.trace for other in equals)
+            rivals.append(Rivals([other.parameters for other in equals], exact, cause.format(listing(names))))
+    return rivals
+
+
+def _shaken(network: Network, values: Parameters, names: tuple[str, ...], rng: np.random.Generator) -> Parameters:
+    """Learning mends what the rows show, and keeps the rest as it was given."""
+    drawn, shaken = random_values(network, values, names, rng), dict(values)
+    for name in names:
+        parameter, share = network.parameters[name], rng.uniform(0.1, 0.5)
+        if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):
+            moved = (1 - share) * values[name] + share * drawn[name]
+        else:
+            moved = values[name] * (1 + share) + (parameter.kind is Kind.COEFFICIENT) * share * (values[name] == 0)
+        shaken[name] = np.where(parameter.free, moved, values[name])
+    return shaken
+
+
+def _forgotten(network: Network, values: Parameters, names: tuple[str, ...], _: np.random.Generator) -> Parameters:
+    return {**values, **{name: np.where(network.parameters[name].free, np.nan, values[name]) for name in names}}
