@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,9 @@ from bndsl.formats.diagram import Linear
 from bndsl.formats.numbers import read_number
 from bndsl.formats.texts import parser
 from bndsl_grammar.diagnostics import error
+from bndsl_grammar.tokens import NESTING_LIMIT
 
-_COMPARISONS = {
+_COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
     "<>": operator.ne,
     "<": operator.lt,
@@ -24,7 +26,13 @@ _COMPARISONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-_FUNCTIONS = {"sqrt": math.sqrt, "exp": math.exp, "ln": math.log, "log10": math.log10, "abs": abs}
+_FUNCTIONS: dict[str, Callable[[float], float]] = {
+    "sqrt": math.sqrt,
+    "exp": math.exp,
+    "ln": math.log,
+    "log10": math.log10,
+    "abs": abs,
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,10 @@ class _NotLinear(ValueError):
 
 
 def parse_equation(name: str, text: str) -> Any:
+    if any(depth > NESTING_LIMIT for depth in accumulate((sign == "(") - (sign == ")") for sign in text)):
+        raise error(
+            f"in the equation of `{name}` brackets are nested more than {NESTING_LIMIT} deep, which is the limit"
+        )
     try:
         return parser("equations").parse(text)
     except UnexpectedInput:

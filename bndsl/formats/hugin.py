@@ -27,6 +27,7 @@ _NO_KEYWORD = (
 )
 _PLAIN_STRING = r"[ !#-\[\]-~]+"  # ASCII, since tools differ in their encodings, with no quote or backslash
 _STRING = r'"((?:\\(?!"\Z)[\\"]|[^"])*+)"'
+_READ_OR_DRAWING = re.compile(rf"label|states|subtype|{PROPERTY}|ID|position|node_size|HR\w*|UnBBayes_Color\w*")
 _NORMAL = re.compile(r"normal\s*\([^()]*\)")
 
 
@@ -41,7 +42,7 @@ def read(data: bytes, name: str) -> Diagram:
                 diagram.add(_node(" ".join(kind.split()), str(title), _attributes(part), place))
     for part in parts:
         if part.data == "potential":
-            heads, parents = (names.children if names else [] for names in part.children[:2])
+            heads, parents = part.children[0].children, getattr(part.children[1], "children", ())
             with diagram.attempt(str(*heads[:1]), place := f"{name}:{heads[0].line}" if heads else name):
                 if len(heads) != 1:
                     raise error(f"a potential must be of one node, and this is of {listing(heads) or 'none'}")
@@ -96,7 +97,8 @@ def _words(value: str) -> list[str]:
 
 
 def _notes(attributes: Mapping[str, str]) -> list[str]:
-    return [text.replace("\\n", "\n") for key in ("label", "HR_Desc") for text in _words(attributes.get(key, ""))]
+    notes = [text.replace("\\n", "\n") for key in ("label", "HR_Desc") for text in _words(attributes.get(key, ""))]
+    return notes + [f"{key} = {value}" for key, value in attributes.items() if not _READ_OR_DRAWING.fullmatch(key)]
 
 
 def _node(keyword: str, name: str, attributes: Mapping[str, str], place: str) -> Node:

@@ -127,7 +127,7 @@ class _Importer:
         discrete = [Name(ref.name) for ref in parents if self.states[ref.name]]
         for at, row in zip(np.ndindex(body.variance.shape), self.diagram.rows(parents), strict=True):
             guard = tuple(syntax.Relation(name, "=", state_node(s)) for name, s in zip(discrete, row, strict=True))
-            arguments = _mean(body.coefficients[at], continuous), _number(body.variance[at])
+            arguments = _mean(body.coefficients[at], continuous), _number(body.variance.item(at))
             yield syntax.Distribution(target, syntax.Call(Name("N"), arguments), guard)
 
 

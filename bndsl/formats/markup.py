@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 from xml.parsers import expat
 
 from bndsl_grammar.diagnostics import error
+from bndsl_grammar.tokens import NESTING_LIMIT
 
 
 class Element(ElementTree.Element):
@@ -26,17 +27,21 @@ class Element(ElementTree.Element):
 
 def parse_xml(data: bytes, name: str, root: str, title: str) -> Element:
     parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder(Element)
+    opened: list[Element] = []
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         element = builder.start(tag.lower(), {key.lower(): value for key, value in attributes.items()})
         assert isinstance(element, Element)
         element.place = f"{name}:{parser.CurrentLineNumber}"
+        opened.append(element)
+        if len(opened) > NESTING_LIMIT:
+            raise error(f"elements are nested more than {NESTING_LIMIT} deep, which is the limit", place=element.place)
 
     def refuse(entity: str, *_: object) -> None:
         message = f"this file has the XML entity `{entity}`, and entities are never expanded"
         raise error(message, hint="Write its text out in full.", place=f"{name}:{parser.CurrentLineNumber}")
 
-    parser.StartElementHandler, parser.EndElementHandler = start, lambda tag: builder.end(tag.lower())
+    parser.StartElementHandler, parser.EndElementHandler = start, lambda _: builder.end(opened.pop().tag)
     parser.CharacterDataHandler = builder.data
     parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse
     parser.specified_attributes = parser.buffer_text = True

@@ -16,7 +16,7 @@ from bndsl.formats.numbers import define, noisy_max_table, read_count, read_numb
 from bndsl.formats.xdsl_writing import write
 from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import error, listing
 
 __all__ = ["HOLDS", "read", "write"]
 
@@ -35,6 +35,8 @@ _LAST_AGRUM_SEEN = [3, 3]
 def read(data: bytes, name: str) -> Diagram:
     root = parse_xml(data, name, "smile", HOLDS.title)
     diagram = Diagram(name, notes=_notes(root, "extensions/genie/"))
+    if unread := [part.tag for part in root if part.tag not in ("nodes", "dynamic", "extensions")]:
+        diagram.notes.append(f"Left out, since they do not change the network: {listing(unread)}.")
     elements: dict[str, Element] = {}
     for element in root.all("nodes/*"):
         with diagram.attempt(element.get("id", ""), element.place):
@@ -47,7 +49,10 @@ def read(data: bytes, name: str) -> Diagram:
     for node in diagram.nodes.values():
         if (element := elements[node.name]).tag != "mau":
             with diagram.attempt(node.name, element.place):
-                _define(diagram, node, _slowest_first(_parents(diagram, element), program), element)
+                parents = _slowest_first(_parents(diagram, element), program)
+                if element.tag == "equation" and any(_has_numeric_states(elements[ref.name]) for ref in parents):
+                    raise error(f"the equation of `{node.name}` has a parent whose states stand for numbers")
+                _define(diagram, node, parents, element)
     _read_time(diagram, root, elements)
     _weigh_utilities(diagram, elements)
     return diagram
@@ -67,7 +72,13 @@ def _node(element: Element) -> Node:
         raise error(f"`{name}` is a `{element.tag}` node in the `{timing}` part of time, which cannot be imported")
     states = tuple(state.get("id", "") for state in element.all("state"))
     alias = element.content(f"property[@id='{PROPERTY}']")
-    return Node(name, _KINDS[element.tag], states, element.place, alias=alias, dynamic=timing == "plate")
+    notes = [f"{part.get('id')} = {part.text}" for part in element.all("property") if part.get("id") != PROPERTY]
+    notes += [f"{tag}: {text}" for tag in ("intervals", "pointvalues") for text in element.texts(tag)]
+    return Node(name, _KINDS[element.tag], states, element.place, notes, alias, dynamic=timing == "plate")
+
+
+def _has_numeric_states(element: Element) -> bool:
+    return bool(element.all("intervals") or element.all("pointvalues"))
 
 
 def _parents(diagram: Diagram, element: Element, lag: int = 0) -> tuple[Ref, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from bndsl_grammar.diagnostics import error
 from bndsl_grammar.quoting import name_text, unquote
 from bndsl_grammar.spans import Span
 from bndsl_grammar.syntax import Expression
-from bndsl_grammar.tokens import COMPARATORS, Token
+from bndsl_grammar.tokens import COMPARATORS, PLAIN_STATE, Token
 
 # What a rule matched, in order: tokens, nodes, tuples of nodes, and None for a part in `[ ]` that is absent.
 Parts = Sequence[Any]
@@ -114,6 +115,15 @@ class TreeBuilder:
     def numbers(self, parts: Parts) -> Expression:
         texts = parts[0].text[1:-1].replace("−", "-").replace(",", " ").split()
         return syntax.NumberList(tuple(texts), span=parts[0].span)
+
+    def states(self, parts: Parts) -> Expression:
+        source, start, end = parts[0].span
+        items = []
+        for found in re.compile(PLAIN_STATE).finditer(source.text, start, end):
+            word, span = found[0], Span(source, *found.span())
+            kind = syntax.String if word[0] == '"' else syntax.Number if word[0] in "-0123456789" else syntax.Name
+            items.append(kind(unquote(word) if kind is syntax.String else word, span=span))
+        return syntax.Set(tuple(items), span=parts[0].span)
 
     def string(self, parts: Parts) -> Expression:
         return syntax.String(unquote(parts[0].text), span=parts[0].span)

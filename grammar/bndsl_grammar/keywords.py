@@ -36,7 +36,7 @@ def mark_keywords(tokens: list[Token]) -> None:
 def _kind(word: str, previous: Token, ahead: list[Token]) -> str:
     kinds = [*(token.kind for token in ahead), "", ""]
     if word == "not":
-        is_tested = kinds[0] == "NAME" and ahead[0].text == "in" and kinds[1] in ("{", "NUMBER")
+        is_tested = kinds[0] == "NAME" and ahead[0].text == "in" and kinds[1] in ("{", "STATES", "NUMBER")
         return "not" if previous.kind in _BEFORE_A_TEST and kinds[0] in ("NAME", "(") and not is_tested else "NAME"
     if previous.kind in OPERAND_ENDS:
         return INFIXES[word]
@@ -52,7 +52,7 @@ def _is_a_case(tokens: list[Token]) -> bool:
     """`map | Q = a ~ N(0, 1)` is a case of the variable `map`; `map | Q ~ likelihood(…)` is a step."""
     return any(
         token.kind == "~"
-        and (before.kind in ("}", "NUMBER") or earlier.text in ("=", "!=") or before.text == "otherwise")
+        and (before.kind in ("}", "STATES", "NUMBER") or earlier.text in ("=", "!=") or before.text == "otherwise")
         for earlier, before, token, after in zip(tokens, tokens[1:], tokens[2:], tokens[3:], strict=False)
         if after.text != "likelihood"
     )

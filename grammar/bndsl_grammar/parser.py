@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -24,6 +24,7 @@ from bndsl_grammar.tokens import Token, token_lines
 _QUESTIONS = ("query", "joint", "map", "effect", "rank", "sensitivity")
 # Room for 100 brackets with a sum and a product in each, yet shallow enough to walk by recursion.
 _DEPTH_LIMIT = 310
+_MOST_FAULTS = 1000
 
 # Each step builds a node from earlier values, given by place: 0 is None, then come the tokens, then the steps' results.
 _Plan = list[tuple[Callable[[Parts], Any], list[int]]]
@@ -40,12 +41,17 @@ class _Terminal:
 @collector_paused()
 def parse(source: Source) -> File:
     """The tree of a file. A syntax fault is not raised: it is among the `faults`, and its statement is `Broken`."""
-    lines = list(token_lines(source))
-    remarks = [line.pop() for line in lines if line and line[-1].kind == "COMMENT"]
+    comments: list[Comment] = []
     statements: list[Statement] = []
     faults: list[Fault] = []
     plans: dict[tuple[str, ...], _Plan] = {}
-    for tokens in group_lines(filter(None, lines)):
+    for tokens in group_lines(_lines_of_code(source, comments)):
+        if len(faults) == _MOST_FAULTS:
+            hint = "Is it a model at all? Its name must end as its format requires, such as `.bif`."
+            faults.append(
+                Fault(f"after {_MOST_FAULTS} faults, the rest of the file was not read", tokens[0].span, hint)
+            )
+            break
         mark_opener(tokens)
         try:
             statements.append(_statement(tokens, plans))
@@ -53,8 +59,7 @@ def parse(source: Source) -> File:
             faults += failure.faults
             names = (Name(name_text(token.text), span=token.span) for token in tokens if token.kind == "NAME")
             statements.append(Broken(tuple(names), span=cover(tokens)))
-    comments = tuple(Comment(remark.text[1:].rstrip(), span=remark.span) for remark in remarks)
-    return File(tuple(statements), comments, tuple(faults), span=Span(source, 0, len(source.text)))
+    return File(tuple(statements), tuple(comments), tuple(faults), span=Span(source, 0, len(source.text)))
 
 
 def parse_question(source: Source) -> Command:
@@ -79,8 +84,17 @@ def parse_evidence(source: Source) -> tuple[Expression, ...]:
     return query.evidence
 
 
+def _lines_of_code(source: Source, comments: list[Comment]) -> Iterator[list[Token]]:
+    """The lines that are not empty once their comments are moved to `comments`."""
+    for line in token_lines(source):
+        if line and line[-1].kind == "COMMENT":
+            comments.append(Comment(line[-1].text[1:].rstrip(), span=line.pop().span))
+        if line:
+            yield line
+
+
 def _all_tokens(source: Source) -> list[Token]:
-    return [token for line in token_lines(source) for token in line if token.kind != "COMMENT"]
+    return [token for line in _lines_of_code(source, []) for token in line]
 
 
 def _statement(tokens: list[Token], plans: dict[tuple[str, ...], _Plan]) -> Any:

@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from bndsl_grammar.diagnostics import Fault
-from bndsl_grammar.tokens import BRACKETS, CLOSERS, OPERAND_ENDS, Token
+from bndsl_grammar.tokens import BRACKETS, CLOSERS, NESTING_LIMIT, OPERAND_ENDS, Token
 
-NESTING_LIMIT = 100
 _OPERATOR_WORDS = {"in", "if", "and", "or", "not"}
 
 
@@ -23,7 +22,8 @@ def group_lines(lines: Iterable[list[Token]]) -> Iterator[list[Token]]:
             yield statement
             statement, depth = [], 0
         statement += line
-        depth += sum([(token.kind in BRACKETS) - (token.kind in CLOSERS) for token in line])
+        opened = sum([(token.kind in BRACKETS) - (token.kind in CLOSERS) for token in line])
+        depth = depth + opened if opened <= NESTING_LIMIT else 0  # such a line was cut short, closers and all
     if statement:
         yield statement
 
@@ -31,7 +31,7 @@ def group_lines(lines: Iterable[list[Token]]) -> Iterator[list[Token]]:
 def bracket_fault(tokens: list[Token]) -> Fault | None:
     opened: list[Token] = []
     for token in tokens:
-        if token.kind in BRACKETS or token.kind == "NUMBERS":
+        if token.kind in BRACKETS or token.kind in ("NUMBERS", "STATES"):
             if len(opened) == NESTING_LIMIT:
                 message = f"brackets are nested more than {NESTING_LIMIT} deep, which is the limit"
                 return Fault(message, token.span, "Take out brackets, or split the statement.")

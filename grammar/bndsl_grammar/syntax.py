@@ -24,7 +24,8 @@ class Node:
     @property
     def parts(self) -> tuple[object, ...]:
         """The values of its fields, without the span."""
-        return tuple([getattr(self, name) for name in self.__match_args__])
+        names: tuple[str, ...] = self.__match_args__
+        return tuple([getattr(self, name) for name in names])
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and self.parts == other.parts

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from bndsl_grammar.quoting import is_identifier
 from bndsl_grammar.spans import Source, Span
 
+NESTING_LIMIT = 100
 BRACKETS = {"(": ")", "[": "]", "{": "}"}
 CLOSERS = frozenset(BRACKETS.values())
-OPERAND_ENDS = CLOSERS | {"NAME", "NUMBER", "NUMBERS", "STRING", "COMPONENT", "?"}
+OPERAND_ENDS = CLOSERS | {"NAME", "NUMBER", "NUMBERS", "STATES", "STRING", "COMPONENT", "?"}
 COMPARATORS = {"<": "<", ">": ">", "<=": "<=", ">=": ">=", "!=": "!=", "≤": "<=", "≥": ">=", "≠": "!="}
 
 _SIGN_KINDS = {
@@ -27,10 +28,13 @@ _FOREIGN_SIGNS = "".join(sign for sign in _SIGN_KINDS if not sign.isascii())
 _LETTER = rf"[^\s\ufeff\x00-/:-@\[-^`{{-\x7f{_FOREIGN_SIGNS}]"
 _BACK_QUOTED = r"`(?:[^`\r\n]++|``)*+`"
 _NUMBER = r"(?:[0-9]++(?:\.(?!\.)[0-9]*+)?|\.[0-9]++)(?:[eE][-+−]?[0-9]++)?"
-_NUMBERS = rf"| (?P<NUMBERS> \[ \s*+ -?{_NUMBER} (?: \s*+ , \s*+ -?{_NUMBER} )*+ \s*+ \] )"
+PLAIN_STATE = r"""(?:[A-Za-z_][A-Za-z0-9_]*+|-?[0-9]++|"[^"\r\n]*+")"""
+_LISTS = rf"""
+    | (?P<NUMBERS>   \[ \s*+ -?{_NUMBER} (?: \s*+ , \s*+ -?{_NUMBER} )*+ \s*+ \] )
+    | (?P<STATES>    \{{ \s*+ {PLAIN_STATE} (?: \s*+ , \s*+ {PLAIN_STATE} )++ \s*+ ,? \s*+ \}} )"""
 _TOKEN = rf"""(?:[^\S\r\n]|\ufeff)*+(?:
       (?P<NAME>      (?![0-9]){_LETTER}++ | {_BACK_QUOTED} )
-    {_NUMBERS}
+    {_LISTS}
     | (?P<COMPONENT> (?<=[^\s\x00-/:-@\[\\^{{-\x7f{_FOREIGN_SIGNS}]) \. (?: {_LETTER}++ | {_BACK_QUOTED} ) )
     | (?P<NUMBER>    {_NUMBER} )
     | (?P<STRING>    "(?:[^"\r\n]++|"")*+" )
@@ -38,6 +42,7 @@ _TOKEN = rf"""(?:[^\S\r\n]|\ufeff)*+(?:
     | (?P<END>       \r\n? | \n | \Z )
     | (?P<SIGN>      [:<>!=]= | \.\. | \*\* | ["`][^\r\n]*+ | . )
     )"""
+_LINE_END = re.compile(r"[\r\n]|\Z")
 
 
 @dataclass(slots=True)
@@ -48,17 +53,23 @@ class Token:
 
 
 def token_lines(source: Source, whole_lists: bool = True) -> Iterator[list[Token]]:
-    """The tokens of each line, its comment last. With `whole_lists`, a list of plain numbers is one token."""
+    """The tokens of each line, its comment last. With `whole_lists`, a list of plain numbers or states is one token."""
+    pattern = re.compile(_TOKEN if whole_lists else _TOKEN.replace(_LISTS, ""), re.VERBOSE)
+    matches = pattern.finditer(source.text)
     line: list[Token] = []
-    for match in re.finditer(_TOKEN if whole_lists else _TOKEN.replace(_NUMBERS, ""), source.text, re.VERBOSE):
+    depth = 0
+    while match := next(matches, None):
         group = kind = match.lastgroup or ""
         if kind == "END":
             yield line
-            line = []
+            line, depth = [], 0
             continue
         text = match[group]
         if kind == "SIGN":
             kind = _SIGN_KINDS.get(text, "STRAY")
+            depth += (kind in BRACKETS) - (kind in CLOSERS)
+            if depth > NESTING_LIMIT:  # the line will be refused, so spend no more time on it
+                matches = pattern.finditer(source.text, next(_LINE_END.finditer(source.text, match.end())).start())
         elif kind in ("NAME", "COMPONENT") and not (text.isascii() or _is_well_spelt(text)):
             kind = "STRAY"
         line.append(Token(kind, text, Span(source, *match.span(group))))

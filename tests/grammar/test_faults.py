@@ -63,6 +63,16 @@ def test_every_fault_is_reported_and_the_good_lines_survive():
     assert tree.statements[0].names == (syntax.Name("A"), syntax.Name("N"))
 
 
+def test_the_lines_after_too_many_brackets_are_read():
+    tree = parse(Source("m.bn", "v = " + "(" * 500 + "1" + ")" * 500 + "\nlearn"))
+    assert (len(tree.faults), tree.statements[1]) == (1, syntax.Command("learn"))
+
+
+def test_a_file_that_is_no_model_is_given_up():
+    faults = parse(Source("rows.csv", "1.5,2.5\n" * 5000)).faults
+    assert (len(faults), faults[-1].span.line) == (1001, 1001)
+
+
 def test_a_statement_too_deep_to_walk_is_refused():
     (fault,) = parse(Source("m.bn", "v = " + "-f(1 + 2·2^" * 100 + "x" + ")" * 100)).faults
     assert "nested too deeply" in fault.message

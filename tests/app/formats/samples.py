@@ -59,12 +59,22 @@ Y[1] ~ Bernoulli([0.3, 0.8][Z[1]])
 Y[t] ~ NoisyOr(0.5 if Z[t] = 1, 0.25 if Y[t-1] = 1, 0.1)
 horizon 5
 """
+KEYWORDS = """
+t : {only}
+t ~ Cat([1])
+Cat : {not, otherwise}
+Cat ~ Cat([[0.4, 0.6]][t])
+p_Cat ~ N([1, 2][Cat], 1)
+N ~ N(p_Cat, 1)
+real ~ N(N - p_Cat, 1)
+"""
 TABLE_FORMATS = ["bif", "xmlbif", "net", "xdsl"]
 # Each model, with the formats that hold it.
 HELD = {
     "discrete": (DISCRETE, [*TABLE_FORMATS, "bn"]),
     "awkward": (AWKWARD, TABLE_FORMATS),
     "gaussian": (GAUSSIAN, ["net", "xdsl", "json"]),
+    "keywords": (KEYWORDS, ["net", "xdsl"]),
     "mixed": (MIXED, ["net", "xdsl"]),
     "decisions": (DECISIONS, ["xmlbif", "net", "xdsl"]),
     "dynamic": (DYNAMIC, ["xdsl"]),

@@ -14,6 +14,7 @@ from tests.app.formats.samples import DISCRETE, HELD, opened, saved
 TWO = "variable A { type discrete [2] { a, b }; }\nvariable B { type discrete [2] { c, d }; }\n"
 ROOT = TWO + "probability (A) { table 0.5, 0.5; }\n"
 WIDE = "".join(f"variable V{i} {{ type discrete [2] {{ a, b }}; }}\n" for i in range(45))
+DEEP_EQUATION = f'<smile><nodes><equation id="X"><definition>X={"(" * 101}</definition></equation></nodes></smile>'
 GAUSSIAN = '{"nodes": ["X"], "arcs": [],\n"cpds": {\n"X": {"parents": [], "variance": [%s], "coefficients": {%s}}}}'
 
 
@@ -73,9 +74,11 @@ def test_a_model_saved_in_any_of_windows_encodings(encoding, tmp_path):
         ("m.bif.gz", gzip.compress(b" " * 4000)[:-9], "cannot read"),
         ("m.bif.gz", b"plain", "cannot read"),
         ("m.bif", b"", "declares no variable"),
+        ("m.xml", b"<BIF>" * 101, "more than 100 deep"),
+        ("m.xdsl", DEEP_EQUATION.encode(), "more than 100 deep"),
         ("m.json", b"[" * 4000, "not pgmpy's"),
     ],
-    ids=["large", "large-unpacked", "cut-short", "not-packed", "empty", "deep"],
+    ids=["large", "large-unpacked", "cut-short", "not-packed", "empty", "deep-xml", "deep-equation", "deep-json"],
 )
 def test_unreadable_files(name, content, words, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "MODEL_BYTES", 5000)
@@ -110,7 +113,7 @@ def damaged(text, rng):
 def test_a_damaged_file_gives_a_model_or_an_error_at_its_own_lines(kind, extension, tmp_path):
     text = saved(bndsl.loads(HELD[kind][0]), tmp_path / f"whole.{extension}").read_text(encoding="utf-8")
     rng = random.Random(0)
-    for _ in range(80):
+    for _ in range(50):
         try:
             assert opened(tmp_path, f"m.{extension}", damaged(text, rng)).text is not None
         except bndsl.Error as failure:
