@@ -38,6 +38,9 @@ class NormalPrior:
     def loss(self, parameters: Parameters) -> float:
         return float((self.equations(parameters)[1] ** 2).sum() / 2)
 
+    def slope(self, parameters: Parameters) -> tuple[Ints, Floats, Floats]:
+        return self._ids, self._weights * self.equations(parameters)[1], self._weights**2
+
 
 Part = Regression | Softmax | NormalPrior
 

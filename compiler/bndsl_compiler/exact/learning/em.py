@@ -1,33 +1,36 @@
-"""One run of EM, sped up by SQUAREM (Varadhan and Roland) in a way that never lowers the objective."""
+"""One run of EM. Quasi-Newton steps speed it up, and one is taken only if it raises the objective."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from bndsl_compiler.exact.learning import faults
-from bndsl_compiler.exact.learning.design import by_cell
-from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum, settled
+from bndsl_compiler.exact.learning.gradient import charts_of, gradient
+from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum, Problem, settled
+from bndsl_compiler.exact.learning.noiseless import noiseless_unknowns, parabola
 from bndsl_compiler.exact.learning.priors import log_prior
+from bndsl_compiler.exact.learning.quasi_newton import Bearings, QuasiNewton
 from bndsl_compiler.exact.learning.source import EStep
 from bndsl_compiler.exact.learning.statistics import Statistics
-from bndsl_compiler.exact.learning.tables import shared_out, table_rows
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_grammar.diagnostics import Error, error
 
-_LEAST_SHARE = 1e-2  # of a probability or a variance that one leap may leave
+_FIRST_PLAIN_STEPS = 3  # far from a maximum, they gain the most
 _MOST_ALTERNATIONS = 200
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(eq=False)
 class Point:
-    maximum: Maximum  # the parameters, as the M step left them
+    maximum: Maximum  # the parameters, and what the M step before them found
     statistics: Statistics  # expected under them
     objective: float
+    ahead: tuple[Problem, Maximum] | None = None  # the M step from here, once taken
 
     @property
     def parameters(self) -> Parameters:
@@ -39,48 +42,63 @@ class Run:
 
     def __init__(self, maximiser: Maximiser, expect: EStep, start: Parameters, rows: float, plain: bool) -> None:
         self._maximiser, self._expect, self._rows, self._plain = maximiser, expect, rows, plain
-        self.point = self.evaluate(Maximum(dict(start)))
+        self.point = self._evaluate(Maximum(dict(start)))
         self.trace: list[float] = []
-        self.gain = math.inf  # for each row, of the last two steps
-        self._longest_leap = 4.0
+        self.gains = [math.inf]  # of each step, for each row
+        self._charts, self._newton, self._leapt = charts_of(maximiser, start), QuasiNewton(), False
+        unknowns = maximiser.unknowns
+        self._noiseless = [
+            _Noiseless(name, ids == unknown)
+            for unknown in np.flatnonzero(noiseless_unknowns(maximiser.network, start, unknowns))
+            for name, ids in unknowns.ids.items()
+            if (ids == unknown).any()
+        ]
 
     def climb(self, steps: int, tolerance: float, report: Callable[[Run], None]) -> None:
         """Until the gain is below `tolerance`, or the run has taken `steps` in all."""
         while len(self.trace) < steps and not self.within(tolerance):
             report(self)
-            first = self.point
-            self.move_to(self._step(self._maximum(first)))
-            if len(self.trace) < steps and not self._plain:
-                ahead = self._maximum(self.point)
-                self.move_to(self._leap(first.parameters, ahead) or self._step(ahead))
-            self.gain = (self.point.objective - first.objective) / self._rows
+            leaping = not self._plain and len(self.trace) >= _FIRST_PLAIN_STEPS and max(self.gains[-2:]) >= tolerance
+            leap = self._leap() if leaping else None
+            point, self._leapt = leap or self._step(), leap is not None
+            self.gains.append((point.objective - self.point.objective) / self._rows)
+            # A plain step can lose only by rounding, or with an approximate E step; it is then not taken.
+            if self._plain or self.gains[-1] >= 0 or not self.trace:
+                self.trace.append(self.point.objective)
+                self.point = point
 
     def within(self, tolerance: float) -> bool:
-        return not self._plain and self.gain < tolerance
+        """One small gain proves little where EM crawls, so it takes three, the last of them a plain step's."""
+        return not self._plain and not self._leapt and max(self.gains[-3:]) < tolerance
 
-    def evaluate(self, maximum: Maximum) -> Point:
+    def _evaluate(self, maximum: Maximum) -> Point:
         statistics = self._expect(maximum.parameters)
         return Point(maximum, statistics, statistics.objective + log_prior(self._maximiser.network, maximum.parameters))
 
-    def move_to(self, point: Point) -> None:
-        """A step can lose only by rounding, or with an approximate E step; it is then not taken."""
-        if self._plain or point.objective >= self.point.objective or not self.trace:
-            self.trace.append(self.point.objective)
-            self.point = point
+    def _trial(self, maximum: Maximum, values: Parameters) -> Point | None:
+        with suppress(Error, np.linalg.LinAlgError):
+            point = self._evaluate(replace(maximum, parameters={**maximum.parameters, **values}))
+            return point if math.isfinite(point.objective) else None
+        return None
 
-    def _step(self, maximum: Maximum) -> Point:
-        point = self.evaluate(maximum)
+    def _step(self) -> Point:
+        point = self._evaluate(self._ahead(self.point)[1])
         if not math.isfinite(point.objective):
             hint = "A variance may have shrunk to nothing: `regularize` keeps it above 0."
             raise error("EM reached values under which the data has no finite likelihood", hint=hint)
+        for unknown in self._noiseless:
+            _, shift, shifted = self._probe(point, unknown)
+            trials = (shifted(shift / 2**halvings) for halvings in range(12 if shift else 0))
+            point = next((trial for trial in trials if trial and trial.objective > point.objective), point)
         return point
 
-    def _maximum(self, point: Point) -> Maximum:
+    def _ahead(self, point: Point) -> tuple[Problem, Maximum]:
+        if point.ahead:
+            return point.ahead
         maximiser, distance = self._maximiser, math.inf
         problem = maximiser.problem(point.statistics)
         # The first step may move a gate's anchored row to 0, and only a full solve is sure to make up for that.
-        rough = bool(self.trace) and not self._plain
-        maximum = maximiser.step(problem, point.parameters, expected=True, rough=rough)
+        maximum = maximiser.step(problem, point.parameters, expected=True, rough=bool(self.trace) and not self._plain)
         if not self.trace:
             faults.check_determined(maximiser.network, problem, maximum)
         for _ in range(_MOST_ALTERNATIONS if self._plain and maximiser.alternates else 0):
@@ -89,46 +107,66 @@ class Run:
                 break
         for name, cells in maximum.collapsed.items():
             raise faults.collapse(maximiser.network.parameters[name], int(cells.argmax()))
-        return maximum
+        point.ahead = problem, maximum
+        return point.ahead
 
-    def _leap(self, first: Parameters, third: Maximum) -> Point | None:
-        """Extrapolate three successive values, and take a plain step from there; None unless that gains."""
-        second, scales = self.point.parameters, third.precision
-        slopes = {name: second[name] - first[name] for name in scales}
-        bends = {name: third.parameters[name] - second[name] - slopes[name] for name in scales}
-        # Lengths in standard errors are free of units.
-        slope, bend = (sum(np.nansum((d[name] * scales[name]) ** 2) for name in scales) for d in (slopes, bends))
-        length = min(math.sqrt(slope / bend), self._longest_leap) if bend > 0 else 0
-        if length <= 1:
-            return None
-        leapt = dict(third.parameters)
-        for name in scales:
-            value = first[name] + 2 * length * slopes[name] + length**2 * bends[name]
-            leapt[name] = _valid(self._maximiser.network.parameters[name], np.asarray(value), leapt[name])
+    def _leap(self) -> Point | None:
+        """Along the quasi-Newton direction: shorter until it gains, or longer while the objective does not bend."""
+        here, maximum = self.point, self._ahead(self.point)[1]
+        best, length = None, 1.0
         with suppress(Error, np.linalg.LinAlgError):
-            point = self._step(self._maximum(self._step(Maximum(leapt))))
-            if point.objective >= self.point.objective:
-                self._longest_leap *= 4 if length == self._longest_leap else 1
-                return point
-        self._longest_leap = max(2.0, length / 3)
-        return None
+            bearings = self._bearings(here)
+            direction = self._newton.direction(bearings)
+            promised = direction @ bearings.slope
+            for _ in range(8 if promised > 0 else 0):
+                trial = self._trial(maximum, self._moved(here.parameters, length * direction))
+                share = (trial.objective - here.objective) / (length * promised) if trial else -math.inf
+                if trial and trial.objective > (best or here).objective:
+                    self._ahead(trial)  # which raises if the leap is into a collapse
+                    best = trial
+                if best and (best is not trial or length < 1 or share < 0.85):
+                    break
+                length *= 4 if best else max(0.1, 0.5 / (1 - share))
+        if not best:
+            self._newton.forget()
+        return best
+
+    def _bearings(self, point: Point) -> Bearings:
+        (problem, maximum), charts, values = self._ahead(point), self._charts, point.parameters
+        positions = {name: chart.position(values[name]) for name, chart in charts.items()}
+        steps = {name: chart.position(maximum.parameters[name]) - positions[name] for name, chart in charts.items()}
+        slopes = {name: slope for name, (slope, _) in gradient(self._maximiser, charts, problem, values).items()}
+        for unknown in self._noiseless:
+            slope, shift, _ = self._probe(point, unknown)
+            entries = charts[unknown.name].entries(unknown.entries)
+            slopes[unknown.name][entries], steps[unknown.name][entries] = slope / entries.sum(), shift
+        vectors = (np.concatenate([np.zeros(0), *map(np.ravel, part.values())]) for part in (positions, slopes, steps))
+        return Bearings(*map(np.nan_to_num, vectors))
+
+    def _moved(self, parameters: Parameters, move: Floats) -> Parameters:
+        values, start = {}, 0
+        for name, chart in self._charts.items():
+            own = move[start : (start := start + math.prod(chart.shape))]
+            values[name] = chart.moved(parameters[name], own.reshape(chart.shape))
+        return values
+
+    def _probe(self, point: Point, unknown: _Noiseless) -> tuple[float, float, Callable[[float], Point | None]]:
+        """The objective's slope in a noiseless coefficient, the shift to its top, and the point at any shift."""
+
+        @cache
+        def shifted(shift: float) -> Point | None:
+            value = np.asarray(point.parameters[unknown.name] + shift * unknown.entries)
+            return self._trial(point.maximum, {unknown.name: value})
+
+        def gain(shift: float) -> float:
+            return found.objective - point.objective if (found := shifted(shift)) else -math.inf
+
+        slope, shift, unknown.width = parabola(gain, unknown.width)
+        return slope, shift, shifted
 
 
-def _valid(parameter: Parameter, value: Floats, safe: Floats) -> Floats:
-    """The value, drawn back towards a safe one where it is past or near a boundary, which EM never leaves."""
-    if parameter.kind is Kind.COEFFICIENT:
-        return value if parameter.anchored is None else np.where(parameter.anchored, safe, value)
-    if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):
-        rows = np.maximum(table_rows(parameter, value), _LEAST_SHARE * table_rows(parameter, safe))
-        return shared_out(parameter, safe, rows)
-    if len(parameter.own_axes) < 2:
-        return np.asarray(np.maximum(value, _LEAST_SHARE * safe))
-    cells, safe_cells = by_cell(parameter, value), by_cell(parameter, safe)
-    units = np.sqrt(safe_cells.diagonal(axis1=1, axis2=2))
-    units = np.where(units > 0, units, np.inf)
-    for _ in range(8):
-        margin = np.nan_to_num((cells - _LEAST_SHARE * safe_cells) / units[:, :, None] / units[:, None, :])
-        if not (invalid := np.linalg.eigvalsh(margin)[:, :1, None] < -1e-15).any():
-            return cells.reshape(value.shape)
-        cells = np.where(invalid, (cells + safe_cells) / 2, cells)
-    return np.where(invalid, safe_cells, cells).reshape(value.shape)
+@dataclass(eq=False)
+class _Noiseless:
+    name: str
+    entries: Flags
+    width: float = 1e-3  # of its probes

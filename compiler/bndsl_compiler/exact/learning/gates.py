@@ -63,6 +63,15 @@ class Softmax:
         blocks = rows @ (self._basis[:, design.slot_columns] * design.slot_scales)
         return blocks, (gradient[:, None] @ vectors)[:, 0] * kept / roots
 
+    def slope(self, parameters: Parameters) -> tuple[Ints, Floats, Floats]:
+        """The unknowns, with the log likelihood's slope in each, and about its curvature."""
+        design = self.design
+        gradient = np.zeros((len(self.count), design.layout.size, design.width))
+        for places, columns, counts, logs in self._log_chances(parameters):
+            gradient[places] += (counts - counts.sum(axis=1, keepdims=True) * np.exp(logs)) @ columns.mT
+        basis = self._basis[:, design.slot_columns] * design.slot_scales
+        return design.slots, gradient @ basis, self.count[:, None, None] * (basis**2).sum(axis=0) / 4
+
     def _derivatives(self, parameters: Parameters) -> tuple[Floats, Floats]:
         cells, states, width = len(self.count), self.design.layout.size, self.design.width
         gradient, curvature = np.zeros((cells, states, width)), np.zeros((cells, states * width, states * width))

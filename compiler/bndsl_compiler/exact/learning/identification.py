@@ -13,14 +13,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bndsl_compiler.exact.learning.complete import observed_cells
-from bndsl_compiler.exact.learning.gradient import coordinates, gradient
+from bndsl_compiler.exact.learning.gradient import Chart, charts_of, gradient
 from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs, stretches
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
-from bndsl_compiler.exact.learning.variances import covariances, from_covariances
+from bndsl_compiler.exact.learning.variances import covariances, from_covariances, summed
 from bndsl_compiler.ir.network import Network, case_parameters
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
@@ -49,69 +49,80 @@ def identify_from(network: Network, parameters: Parameters, source: RowSource) -
         for name, p in network.parameters.items()
     }
     network = replace(network, parameters=plain)
-    places = {name: coordinates(p) for name, p in plain.items() if p.free.any()}
-    if not places:
-        return Identification(0, ())
     maximiser = Maximiser(network, parameters)
+    charts = charts_of(maximiser, parameters)
+    if not charts:
+        return Identification(0, ())
 
     def informed(statistics: Statistics) -> Maximum:
         return maximiser.step(maximiser.problem(statistics), parameters, rough=True)
 
+    def flagged(name: str, found: Mapping[str, Flags]) -> Flags:
+        return charts[name].entries(found[name]) if name in found else np.zeros((), dtype=bool)
+
     with np.errstate(all="ignore"):
         complete = source.complete(network)
-        whole = informed(complete or source.expectation(network)(parameters))
-        seen = {name: flags & ~whole.unseen.get(name, np.False_) for name, flags in places.items()}
-        unseen = tuple(name for name in places if name in whole.unseen)
+        statistics = complete or source.expectation(network)(parameters)
+        whole = informed(statistics)
+        seen = {name: chart.freedoms() & ~flagged(name, whole.unseen) for name, chart in charts.items()}
+        unseen = tuple(name for name in charts if name in whole.unseen)
         others = sum(int(seen[name].sum()) for name in seen if plain[name].kind is not Kind.COEFFICIENT)
         by_statistics = Identification(whole.rank + others, tuple(whole.undetermined), unseen)
         if complete:
             return by_statistics
         direct = informed(source.available(network))
-        doubtful = {name: flags & _in_doubt(direct, name) for name, flags in seen.items()}
-        doubtful = {name: np.asarray(flags) for name, flags in doubtful.items() if flags.any()}
+        doubtful = {}
+        for name, flags in seen.items():
+            open_ = flagged(name, direct.unseen) | flagged(name, direct.undetermined) | (name in direct.collapsed)
+            if (flags & open_).any():
+                doubtful[name] = flags & open_
         count = sum(int(flags.sum()) for flags in doubtful.values())
         if not 0 < count <= _MOST_TESTED:
             return replace(by_statistics, tested=not count)
-        rank, unidentified = _rank(network, parameters, source.sample(network), doubtful, count)
-    return Identification(sum(int(flags.sum()) for flags in seen.values()) - count + rank, unidentified, unseen)
+        nearby = _interior(maximiser, statistics, parameters)
+        lost, unidentified = _flat_directions(maximiser, charts, nearby, source.sample(network), doubtful)
+    return Identification(sum(int(flags.sum()) for flags in seen.values()) - lost, unidentified, unseen)
 
 
-def _in_doubt(direct: Maximum, name: str) -> Flags:
-    """Entries that the rows with a whole family observed do not settle."""
-    return direct.unseen.get(name, np.False_) | direct.undetermined.get(name, np.False_) | (name in direct.collapsed)
-
-
-def _rank(
-    network: Network, parameters: Parameters, rows: Rows, doubtful: Mapping[str, Flags], count: int
+def _flat_directions(
+    maximiser: Maximiser, charts: dict[str, Chart], parameters: Parameters, rows: Rows, doubtful: Mapping[str, Flags]
 ) -> tuple[int, tuple[str, ...]]:
-    rng = np.random.default_rng(0)
-    parameters = _interior(network, parameters, rng)
-    maximiser = Maximiser(network, parameters, weigh_all=True)
-    gradients, information, sets = [], np.zeros(count), count + 8 + count // 8
+    """How many directions among the doubtful entries leave the likelihood alone, and the parameters that they move."""
+    network, rng = maximiser.network, np.random.default_rng(0)
+    owners = np.repeat(list(doubtful), [flags.sum() for flags in doubtful.values()])
+    sets = 8 + len(owners) * 9 // 8
+    gradients, information = [], np.zeros(len(owners))
     for number, part in enumerate(_simulated_sets(network, parameters, rows, sets, rng)):
         report_progress("finding what the data identifies", number / sets)
-        slopes, precisions = gradient(maximiser, LocalRows(part).expectation(network)(parameters), parameters)
-        gradients.append(np.concatenate([slopes[name][flags] for name, flags in doubtful.items()]))
-        information += np.concatenate([precisions[name][flags] for name, flags in doubtful.items()]) ** 2
+        found = gradient(
+            maximiser, charts, maximiser.problem(LocalRows(part).expectation(network)(parameters)), parameters
+        )
+        gradients.append(np.concatenate([found[name][0][flags] for name, flags in doubtful.items()]))
+        information += np.concatenate([found[name][1][flags] for name, flags in doubtful.items()]) ** 2
     scaled = np.nan_to_num(np.array(gradients) / np.sqrt(np.where(information > 0, information, np.inf)))
     _, singular, directions = np.linalg.svd(scaled, full_matrices=False)
     flat = directions[singular < _NO_INFORMATION]
-    owners = np.repeat(list(doubtful), [flags.sum() for flags in doubtful.values()])
     involved = set(owners[np.linalg.norm(flat, axis=0) > 1e-4].tolist())
-    return count - len(flat), tuple(name for name in doubtful if name in involved)
+    return len(flat), tuple(name for name in doubtful if name in involved)
 
 
-def _interior(network: Network, parameters: Parameters, rng: np.random.Generator) -> Parameters:
+def _interior(maximiser: Maximiser, statistics: Statistics, parameters: Parameters) -> Parameters:
     """Values nearby, but off the boundary, where a gradient would vanish for no lack of information."""
-    values = dict(parameters)
-    for name, parameter in network.parameters.items():
-        if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE) and parameter.free.any():
+    values, rng = dict(parameters), np.random.default_rng(0)
+    residuals = maximiser.residuals(maximiser.problem(statistics), parameters)
+    for name, parameter in maximiser.learned.items():
+        if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):
             cells, states = free_states(parameter).shape
             noise = rng.uniform(0.05, 0.4, (1 if parameter.tied else cells, states)) / states
             values[name] = shared_out(parameter, values[name], table_rows(parameter, values[name]) + noise)
-        elif parameter.kind is not Kind.COEFFICIENT and parameter.free.any():
-            matrices = covariances(parameter, values[name])
-            widened = from_covariances(parameter, matrices * (1 + 0.05 * np.eye(matrices.shape[-1])))
+        elif parameter.kind is not Kind.COEFFICIENT:
+            matrices, sums = covariances(parameter, values[name]), summed(parameter, residuals[name])
+            added = 0.05 * matrices.diagonal(axis1=1, axis2=2) + 1e-3 * np.nan_to_num(
+                sums.spread / sums.counts[:, None]
+            )
+            if parameter.structure is Structure.SPHERICAL:
+                added = added.mean(axis=1, keepdims=True)
+            widened = from_covariances(parameter, matrices + added[..., None] * np.eye(matrices.shape[-1]))
             values[name] = np.where(parameter.free, widened, values[name])
     return values
 

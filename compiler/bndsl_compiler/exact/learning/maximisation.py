@@ -18,9 +18,9 @@ from bndsl_compiler.exact.learning.tables import (
     counts_by_row,
     free_states,
     from_table_rows,
-    pseudo_counts,
     shared_out,
     table_rows,
+    total_counts,
 )
 from bndsl_compiler.exact.learning.variances import (
     Residuals,
@@ -67,18 +67,18 @@ def settled(last_distance: float, distance: float) -> bool:
 class Maximiser:
     """Planned from the network and its fixed values."""
 
-    def __init__(self, network: Network, parameters: Parameters, *, weigh_all: bool = False) -> None:
+    def __init__(self, network: Network, parameters: Parameters) -> None:
         self.network, self.unknowns = network, Unknowns(network)
-        self._learned = {name: parameter for name, parameter in network.parameters.items() if parameter.free.any()}
+        self.learned = {name: parameter for name, parameter in network.parameters.items() if parameter.free.any()}
         cases = learned_layouts(network)
-        self._weighted = set(cases) if weigh_all else weighted_cases(network, parameters, cases)
+        self._weighted = weighted_cases(network, parameters, cases)
         noises = {k: d.noise.parameter for k in self._weighted if isinstance(d := cases[k].case.distribution, Gaussian)}
         self._coupled = {k for k, name in noises.items() if not is_diagonal(network.parameters[name], parameters[name])}
-        self.alternates = self._learned.keys() & noises.values()  # the variances that the coefficients depend on
+        self.alternates = self.learned.keys() & noises.values()  # the variances that the coefficients depend on
         self.has_gates = any(isinstance(layout.case.distribution, Gate) for layout in cases.values())
         ids = self.unknowns.ids
-        self._priors = [NormalPrior(p, ids[name]) for name, p in self._learned.items() if p.prior and name in ids]
-        self.coefficients = Coefficients(self.unknowns)
+        self.priors = [NormalPrior(p, ids[name]) for name, p in self.learned.items() if p.prior and name in ids]
+        self._solver = Coefficients(self.unknowns)
         self._designs: dict[Key, Design] = {}
 
     def problem(self, statistics: Statistics) -> Problem:
@@ -102,7 +102,7 @@ class Maximiser:
         maximum = Maximum(dict(parameters))
         self._coefficients(problem, maximum, rough)
         residuals = self.residuals(problem, maximum.parameters)
-        for name, parameter in self._learned.items():
+        for name, parameter in self.learned.items():
             if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):
                 _table(parameter, problem.counts.get(name), maximum)
             elif parameter.kind is not Kind.COEFFICIENT:
@@ -113,7 +113,7 @@ class Maximiser:
         """By the learned variance that they inform."""
         residuals = defaultdict(list)
         for part in problem.parts.values():
-            if isinstance(part, Regression) and part.noise.parameter in self._learned and part.noise.scale:
+            if isinstance(part, Regression) and part.noise.parameter in self.learned and part.noise.scale:
                 residuals[part.noise.parameter].append(part.residuals(parameters))
         return residuals
 
@@ -133,13 +133,13 @@ class Maximiser:
     def _coefficients(self, problem: Problem, maximum: Maximum, rough: bool) -> None:
         unknowns, given = self.unknowns, dict(maximum.parameters)
         parts: list[Part] = [part for part in problem.parts.values() if len(part.design.slot_columns)]
-        parts += self._priors
+        parts += self.priors
         used = np.zeros(unknowns.count, dtype=bool)
         for name in unknowns.ids:
-            maximum.parameters[name] = _start(self._learned[name], given[name])
+            maximum.parameters[name] = _start(self.learned[name], given[name])
         if parts and unknowns.count:
-            best = self.coefficients.best(parts, maximum.parameters, rough)
-            used, maximum.rank = self.coefficients.plan(parts).used, best.solution.rank
+            best = self._solver.best(parts, maximum.parameters, rough)
+            used, maximum.rank = self._solver.plan(parts).used, best.solution.rank
             maximum.parameters.update(best.parameters)
             maximum.precision.update(unknowns.spread(best.solution.norms))
             for found, flags in (
@@ -163,10 +163,7 @@ def _start(parameter: Parameter, value: Floats) -> Floats:
 
 def _table(parameter: Parameter, counts: Floats | None, maximum: Maximum) -> None:
     name, free = parameter.name, free_states(parameter)
-    counts = np.zeros(free.shape) if counts is None else counts
-    counts = counts.sum(axis=0, keepdims=True) * free if parameter.tied else counts * free
-    if parameter.prior:
-        counts = counts + pseudo_counts(parameter)
+    counts = total_counts(parameter, counts)
     value = maximum.parameters[name] = shared_out(parameter, maximum.parameters[name], counts)
     totals = counts.sum(axis=1, keepdims=True)
     precision = np.sqrt(totals / np.fmax(table_rows(parameter, value), 1e-12))

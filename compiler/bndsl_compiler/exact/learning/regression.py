@@ -57,6 +57,18 @@ class Regression:
         """Minus the log likelihood, but for what the coefficients cannot change."""
         return float((self.equations(parameters)[1] ** 2).sum() / 2)
 
+    def slope(self, parameters: Parameters) -> tuple[Ints, Floats, Floats]:
+        """The unknowns, with the log likelihood's slope and curvature in each. A component without noise has none."""
+        design, covariance = self.design, self._covariance(parameters)
+        if not len(design.slot_columns):
+            return design.slots, np.zeros(1), np.zeros(1)
+        units = np.sqrt(covariance.diagonal(axis1=1, axis2=2))
+        scale = np.where(units > 0, units, np.inf)[:, :, None] * np.where(units > 0, units, np.inf)[:, None, :]
+        precision = np.linalg.pinv(covariance / scale, hermitian=True) / scale
+        columns = self._regressors[:, :, design.slot_columns] * design.slot_scales
+        curvature = precision.diagonal(axis1=1, axis2=2)[..., None] * (columns**2).sum(axis=1, keepdims=True)
+        return design.slots, precision @ self._errors(design.matrix(parameters)).mT @ columns, curvature
+
     def residuals(self, parameters: Parameters) -> Residuals:
         matrix = self.design.matrix(parameters)
         errors, scale = self._errors(matrix), self.noise.scale

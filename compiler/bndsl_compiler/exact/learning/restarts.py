@@ -24,7 +24,7 @@ from bndsl_grammar.diagnostics import Error
 # Starts by default: hidden states make many maxima; other unknowns make few.
 _WITH_HIDDEN_STATES, _WITHOUT = 10, 3
 # (how many runs, their most steps, their tolerance), before the best one is finished.
-_HEATS = ((math.inf, 20, 1e-5), (3, 300, 1e-7))
+_HEATS = ((math.inf, 15, 1e-4), (3, 150, 1e-7))
 
 
 def best_of_restarts(
@@ -91,6 +91,6 @@ class _Race:
 
     def _report(self, run: Run) -> None:
         fraction = len(run.trace) / self.options.iterations
-        if 0 < self.options.tolerance < run.gain < 1:
-            fraction = max(fraction, math.log(run.gain) / math.log(self.options.tolerance))
+        if 0 < self.options.tolerance < run.gains[-1] < 1:
+            fraction = max(fraction, math.log(run.gains[-1]) / math.log(self.options.tolerance))
         report_progress(f"EM step {len(run.trace) + 1}, objective {run.point.objective:.8g}", fraction)

@@ -68,9 +68,9 @@ class LocalRows:
 
     def loglik(self, network: Network, parameters: Parameters) -> float:
         if network.dynamic:
-            from bndsl_compiler.exact.dynamic.series import filter_series
+            from bndsl_compiler.exact.dynamic.series import series_logliks
 
-            logliks = filter_series(network, parameters, self.rows, ()).logliks
+            logliks = series_logliks(network, parameters, self.rows)[0]
         else:
             from bndsl_compiler.exact.static.batch import row_logliks
 

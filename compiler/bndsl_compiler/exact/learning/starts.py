@@ -11,6 +11,7 @@ from bndsl_compiler.exact.learning.complete import available_statistics, observe
 from bndsl_compiler.exact.learning.design import index_shape
 from bndsl_compiler.exact.learning.guesses import guessed_rows
 from bndsl_compiler.exact.learning.maximisation import Maximiser
+from bndsl_compiler.exact.learning.noiseless import noiseless_unknowns
 from bndsl_compiler.exact.learning.source import LocalRows
 from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
 from bndsl_compiler.exact.learning.unseen import filled, unset
@@ -28,6 +29,8 @@ def never_observed(network: Network, rows: Rows) -> list[Variable]:
 
 class Starts:
     def __init__(self, network: Network, given: Parameters, rows: Rows) -> None:
+        if unset(network, given):
+            given = _with_exact_coefficients(network, given, rows)
         self._given, self._rows, self._unset = given, rows, unset(network, given)
         if self._unset:
             parameters = {
@@ -63,6 +66,17 @@ class Starts:
             if (parameter := network.parameters[name]).kind in (Kind.PROBABILITIES, Kind.CHANCE):
                 values[name] = _blurred(parameter, values[name], 0.5 * bool(attempt and states), rng)
         return values
+
+
+def _with_exact_coefficients(network: Network, given: Parameters, rows: Rows) -> Parameters:
+    """Where a node has no noise, rows that show its whole family allow one value only, which guesses would miss."""
+    maximiser = Maximiser(network, given)
+    noiseless = noiseless_unknowns(network, given, maximiser.unknowns)
+    if not noiseless.any():
+        return given
+    exact = maximiser.step(maximiser.problem(available_statistics(network, rows)), given).parameters
+    chosen = maximiser.unknowns.spread(noiseless)
+    return {**given, **{name: np.where(entries, exact[name], given[name]) for name, entries in chosen.items()}}
 
 
 def _blurred(parameter: Parameter, value: Floats, spread: float, rng: np.random.Generator) -> Floats:

@@ -48,6 +48,14 @@ def pseudo_counts(parameter: Parameter) -> Floats:
     return added
 
 
+def total_counts(parameter: Parameter, counts: Floats | None) -> Floats:
+    """Of the free entries, with the prior's. Tied rows each hold the sum of all."""
+    free = free_states(parameter)
+    counts = np.zeros(free.shape) if counts is None else counts
+    counts = counts.sum(axis=0, keepdims=True) * free if parameter.tied else counts * free
+    return counts + pseudo_counts(parameter) if parameter.prior else counts
+
+
 def shared_out(parameter: Parameter, value: Floats, counts: Floats) -> Floats:
     """Each row's free entries share what its fixed ones leave, as the counts do. A row with no count stays as it is."""
     free, rows = free_states(parameter), table_rows(parameter, value)

@@ -93,15 +93,22 @@ def pseudo_rows(parameter: Parameter) -> tuple[Floats, Floats]:
     return counts, squares
 
 
+def penalised(parameter: Parameter, residuals: Residuals) -> tuple[Floats, Floats]:
+    """Counts (cells, size) and squares, with all that the prior and `regularize` add."""
+    identity = np.eye(residuals.squares.shape[-1])
+    counts = np.repeat(residuals.counts[:, None], len(identity), axis=1)
+    if not (parameter.prior or parameter.regularizer):
+        return counts, residuals.squares
+    more_counts, more_squares = pseudo_rows(parameter)
+    weight = parameter.regularizer.weight if parameter.regularizer else 0.0
+    return counts + more_counts, residuals.squares + more_squares + weight * counts[..., None] * identity
+
+
 def best_variance(parameter: Parameter, value: Floats, residuals: Residuals, expected: bool) -> BestVariance:
     """`expected` residuals come from an E step, whose rounding is coarser than that of the rows themselves."""
     current, free = covariances(parameter, value), free_pattern(parameter)
     identity = np.eye(free.shape[-1])
-    counts, squares = np.repeat(residuals.counts[:, None], len(identity), axis=1), residuals.squares
-    if parameter.prior or parameter.regularizer:
-        more_counts, more_squares = pseudo_rows(parameter)
-        weight = parameter.regularizer.weight if parameter.regularizer else 0.0
-        counts, squares = counts + more_counts, squares + more_squares + weight * counts[..., None] * identity
+    counts, squares = penalised(parameter, residuals)
     seen = (residuals.counts > 0) | (parameter.prior is not None)
     divisor = np.where(seen[:, None], counts, 1.0)
     floor = (1e-26 * residuals.magnitude + 1e-14 * expected * residuals.spread) / divisor
@@ -117,7 +124,7 @@ def best_variance(parameter: Parameter, value: Floats, residuals: Residuals, exp
     collapsed = ~alive.all(axis=1)
     if len(identity) > 1 and parameter.structure is Structure.FULL:
         if not free.all():
-            for cell in np.flatnonzero(seen & ~collapsed & ~_in_whole_blocks(free, fixed)):
+            for cell in np.flatnonzero(seen & ~collapsed & ~in_whole_blocks(free, fixed)):
                 result[cell] = best_patterned(parameter, current[cell], free[cell], best[cell])
         collapsed |= _singular(result, floor, free.any(axis=2), 1e-11 if expected else 1e-14)
     result = np.where(seen[:, None, None], result, current)
@@ -125,7 +132,7 @@ def best_variance(parameter: Parameter, value: Floats, residuals: Residuals, exp
     return BestVariance(new, counts[:, 0] * seen, collapsed & seen)
 
 
-def _in_whole_blocks(free: Flags, values: Floats) -> Flags:
+def in_whole_blocks(free: Flags, values: Floats) -> Flags:
     """Whether the free entries fill blocks that zeros cut off from the rest. Each block is then its own problem."""
     links = free.astype(float)
     closed = ((links @ links > 0) == free).all(axis=(1, 2))
