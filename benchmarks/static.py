@@ -9,12 +9,14 @@ import os
 
 os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = os.environ["POLARS_MAX_THREADS"] = "1"
 
+import copy
 import gzip
 import resource
 import sys
 import tempfile
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -31,11 +33,11 @@ PEER_DIGITS = {"atol": 1e-5}  # pyAgrum reads a BIF file's numbers in single pre
 
 
 def seconds(work, repeats=5):
-    """The least time of several runs, each of which is told its number."""
+    """The least time of several runs."""
     times = []
-    for number in range(repeats):
+    for _ in range(repeats):
         start = time.process_time()
-        work(number)
+        work()
         times.append(time.process_time() - start)
     return min(times)
 
@@ -55,7 +57,11 @@ def load_both(folder, name):
 
 def unplanned(model):
     """The same model as a new object, for which no plan can have been kept."""
-    return bndsl.loads(model.text)
+    return replace(model, program=replace(model.program, network=copy.copy(model.network)))
+
+
+def chances(model, evidence):
+    return {name: marginal.probs for name, marginal in model.query(evidence=evidence).items()}
 
 
 def a_fifth_given(model, count):
@@ -77,9 +83,9 @@ def peer_marginals(engine, evidence, names):
 
 
 def compare_marginals(model, network, evidence):
-    ours = model.query(evidence=evidence)
+    ours = chances(model, evidence)
     for name, theirs in peer_marginals(gum.LazyPropagation(network), evidence, model.variables).items():
-        assert_allclose(list(ours[name].probs.values()), theirs.toarray(), **PEER_DIGITS)
+        assert_allclose(list(ours[name].values()), theirs.toarray(), **PEER_DIGITS)
 
 
 def all_marginals(folder):
@@ -87,11 +93,8 @@ def all_marginals(folder):
         model, network = load_both(folder, name)
         (evidence,), names = a_fifth_given(model, 1), list(model.variables)
         compare_marginals(model, network, evidence)
-        fresh = [unplanned(model) for _ in range(5)]
-        ours = seconds(lambda number: fresh[number].query(evidence=evidence))
-        theirs = min(
-            seconds(lambda _, make=make: peer_marginals(make(network), evidence, names)) for make in PEER_ENGINES
-        )
+        ours = seconds(lambda: chances(unplanned(model), evidence))
+        theirs = min(seconds(lambda make=make: peer_marginals(make(network), evidence, names)) for make in PEER_ENGINES)
         return report(f"all marginals, plan included: {name}", ours, theirs, "1×")
 
     ratios = [of_network(name) for name in NETWORKS]
@@ -104,9 +107,9 @@ def repeated(folder):
         cases, names = a_fifth_given(model, 100), list(model.variables)
         for evidence in cases[:3]:
             compare_marginals(model, network, evidence)
-        ours = seconds(lambda _: [model.query(evidence=evidence) for evidence in cases])
+        ours = seconds(lambda: [chances(model, evidence) for evidence in cases])
         engines = [make(network) for make in PEER_ENGINES]
-        theirs = min(seconds(lambda _, e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
+        theirs = min(seconds(lambda e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
         report(f"the same variables given again: {name}", ours / len(cases), theirs / len(cases), "10×")
 
     of_network("alarm")
@@ -122,18 +125,16 @@ def predict(folder, count=10_000, peer_count=300):
         for name, theirs in peer_marginals(engines[0], case, names).items():
             ours = [found[row, f"{name}={state}"] for state in model.variables[name]]
             assert_allclose(ours, theirs.toarray(), **PEER_DIGITS)
-    theirs = min(seconds(lambda _, e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
-    report(
-        f"predict, {count:,} rows: alarm", seconds(lambda _: model.predict(frame)), theirs * count / peer_count, "75×"
-    )
+    theirs = min(seconds(lambda e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
+    report(f"predict, {count:,} rows: alarm", seconds(lambda: model.predict(frame)), theirs * count / peer_count, "75×")
 
 
 def step_seconds(learn, steps=5, repeats=3):
     """The time of one more step, so that reading the table and starting are left out."""
-    return (seconds(lambda _: learn(1 + steps), repeats) - seconds(lambda _: learn(1), repeats)) / steps
+    return (seconds(lambda: learn(1 + steps), repeats) - seconds(lambda: learn(1), repeats)) / steps
 
 
-def table_em(folder, count=10_000, peer_count=300):
+def table_em(folder, count=10_000, peer_count=100):
     model, network = load_both(folder, "alarm")
     frame = with_holes(model.sample(count))
     some = frame[:peer_count].cast(pl.String).fill_null("?").to_pandas()
@@ -189,11 +190,11 @@ def report_growth(work, small, large):
 def chain(_):
     def of_length(length):
         lines = ["X0 ~ N(0, 1)", *(f"X{i} ~ N(X{i - 1}, 1)" for i in range(1, length))]
-        models = [bndsl.loads("\n".join(lines)) for _ in range(3)]
+        model = bndsl.loads("\n".join(lines))
         evidence = {f"X{i}": float(i) for i in range(0, length, 10)}
-        bridge = models[2].query(evidence=evidence)["X15"]
+        bridge = model.query(evidence=evidence)["X15"]
         assert_allclose([bridge.mean, bridge.cov], [15, 2.5])
-        return seconds(lambda number: models[number].query(evidence=evidence), 2)
+        return seconds(lambda: unplanned(model).query(evidence=evidence), 3)
 
     report_growth("a Gaussian chain of 1,000 and 10,000 nodes", of_length(1000), of_length(10_000))
 
@@ -214,11 +215,10 @@ def holes(_, size=12):
 def memory(folder):
     for name in ("munin", "link"):
         model = bndsl.load(next(folder.glob(f"{name}.bif*")))
-        taken = seconds(lambda _, model=model: model.query(), 1)
+        taken = seconds(lambda model=model: model.query(), 1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-        print(
-            f"{f'all marginals, no evidence: {name}':<44} {taken * 1e3:>10.3f} ms {peak:>9.2f} GiB {'':>9}   target 4 GiB"
-        )
+        work = f"all marginals, no evidence: {name}"
+        print(f"{work:<44} {taken * 1e3:>10.3f} ms {peak:>9.2f} GiB {'':>9}   target 4 GiB")
 
 
 WORKS = {work.__name__: work for work in (memory, all_marginals, repeated, predict, table_em, mixture_em, chain, holes)}

@@ -21,7 +21,7 @@ def covariance_root(covariance: Floats) -> Floats:
     with suppress(np.linalg.LinAlgError):
         root = np.linalg.cholesky(covariance)
         if not (np.diagonal(root, axis1=-2, axis2=-1) < _CLEAR_PIVOT * deviations).any():
-            return root
+            return root.astype(float, copy=False)
     units = np.where(deviations > 0, deviations, 1.0)
     correlations = np.nan_to_num(covariance / units[..., :, None] / units[..., None, :])
     variances, directions = np.linalg.eigh(correlations)

@@ -13,11 +13,10 @@ Rule = Callable[[int, int], int]
 
 _RULES: tuple[Rule, ...] = (
     lambda fill, bits: (fill << 20) + bits,
-    lambda fill, bits: fill and 30 * fill + bits,
-    lambda fill, bits: fill and (bits << 10) + fill,
     lambda fill, bits: fill and 100 * fill + bits,
+    lambda fill, bits: fill and (bits << 10) + fill,
 )
-_CELLS_WORTH_A_TRY = 2000  # another rule costs about as much time as this many cells for each variable
+_CELLS_WORTH_A_TRY = 10_000  # for each variable; below this, trying another rule takes longer than it can save
 
 
 class Elimination(NamedTuple):

@@ -128,7 +128,7 @@ class Expectation:
 def _add_counts(statistics: Statistics, task: _Task, belief: Floats, states: States) -> None:
     cells, weights = np.broadcast_arrays(task.cells(states), belief)
     counts = np.bincount(cells.ravel(), weights.ravel(), task.layout.cell_count)
-    statistics.add_counts(task.key, counts.reshape(task.layout.shape))
+    statistics.add_counts(task.key, counts.astype(float).reshape(task.layout.shape))
 
 
 def _add_gaussian(
@@ -146,7 +146,7 @@ def _add_gaussian(
         else:
             shares = np.array([np.bincount(patterns, row, covs.shape[1]) for row in weights])
             cov_sum = (shares[:, None] @ covs.reshape(*covs.shape[:2], -1)).reshape(-1, *covs.shape[2:])
-    factors = _factors(task.layout, rows, weights.any(axis=0)) if task.layout.factors else ()
+    factors = _factors(task.layout, rows, weights)
     statistics.add_gaussian(task.key, task.layout, weights, mean, cov, cells=cells, factors=factors, cov_sum=cov_sum)
 
 
@@ -159,7 +159,7 @@ def _add_gate(statistics: Statistics, task: _Task, belief: Floats, states: State
         cells = cells[..., 0, :]
     weights = belief.reshape(-1, task.layout.size, rows.count)
     values = np.array([Reader(rows).cells(ref) for ref in task.layout.continuous]).reshape(-1, rows.count)
-    factors = _factors(task.layout, rows, weights.any(axis=(0, 1)))
+    factors = _factors(task.layout, rows, weights)
     statistics.add_gate(task.key, task.layout, weights, values, cells=_flat(cells, belief[..., 0, :]), factors=factors)
 
 
@@ -169,10 +169,9 @@ def _flat(cells: Ints, belief: Floats) -> Ints:
     return flat[:, 0] if cells.shape[-1] == 1 else flat
 
 
-def _factors(layout: Layout, rows: Rows, needed: Flags) -> list[Floats]:
-    return [
-        np.broadcast_to(Reader(rows).known(known, layout.case.span, needed), rows.count) for known in layout.factors
-    ]
+def _factors(layout: Layout, rows: Rows, weights: Floats) -> list[Floats]:
+    values = (Reader(rows).known(known, layout.case.span, weights > 0) for known in layout.factors)
+    return [np.broadcast_to(value, rows.count) for value in values]
 
 
 def _penalty(penalties: Mapping[str, Floats], counting: Mapping[str, Flags], rows: Rows, block: Block) -> Floats:

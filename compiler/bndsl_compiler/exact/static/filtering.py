@@ -63,7 +63,8 @@ def stage_size(batch: int, carried: int) -> int:
 def _forward(system: System, groups: Sequence[Sequence[int]]) -> Iterator[_Stage]:
     """The stages in order. One that no group needs lets go of its numbers once the next has begun."""
     owners = [number for number, equation in enumerate(system.equations) for _ in range(equation.size)]
-    last_use, ends = list(owners), [[] for _ in system.equations]  # type: list[int], list[list[int]]
+    last_use = list(owners)
+    ends: list[list[int]] = [[] for _ in system.equations]
     for number, equation in enumerate(system.equations):
         for column in equation.parents:
             last_use[column] = number
@@ -74,7 +75,7 @@ def _forward(system: System, groups: Sequence[Sequence[int]]) -> Iterator[_Stage
     stage, start, column, needed = None, 0, 0, False
     singular = any(equation.singular for equation in system.equations)
     while start < len(system.equations):
-        carried = [c for c in stage.rows if last_use[c] >= start] if stage else []
+        carried: list[int] = [c for c in stage.rows if last_use[c] >= start] if stage else []
         length = stage_size(system.combinations * system.given.shape[1], len(carried))
         end = owners[min(column + length, len(owners)) - 1] + 1
         equations = system.equations[start:end]
@@ -195,4 +196,4 @@ def _norms(rows: Floats) -> Floats:
 
 def _compressed(root: Floats) -> Floats:
     """A square root of the same covariance, with no more columns than rows."""
-    return np.linalg.qr(root.swapaxes(-1, -2), mode="r").swapaxes(-1, -2)
+    return np.swapaxes(np.linalg.qr(root.swapaxes(-1, -2), mode="r"), -1, -2)

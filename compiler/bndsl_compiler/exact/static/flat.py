@@ -93,7 +93,7 @@ class FlatTree:
         for level in self._levels[-2::-1]:
             sources, results = level.from_parents
             cells[level.cells] *= (np.bincount(results, cells[sources]) / buffer[level.messages])[level.shared]
-        found = np.bincount(self._wanted.results, cells[self._wanted.cells])
+        found = np.bincount(self._wanted.results, cells[self._wanted.cells]).astype(float, copy=False)
         return [found[answer] for answer in self._answers], math.log(total)
 
 

@@ -41,7 +41,7 @@ def whole_mixture(mixture: Mixture) -> Moments:
     _, first, groups = np.unique(_signatures(means, covs), return_index=True, return_inverse=True)
     components = None
     if len(first) <= MIXTURE_COMPONENTS:
-        weights = np.bincount(groups, weights[kept])
+        weights = np.bincount(groups, weights[kept]).astype(float)
         order = np.lexsort((means[first, 0], -weights))
         components = Components(weights[order], means[first[order]], covs[first[order]])
     return Moments(moments.mean[..., 0], moments.cov[..., 0], components)

@@ -26,7 +26,7 @@ _LEAST_CELLS = 256
 
 
 class Part(NamedTuple):
-    index: Ints  # of its rows in the whole table
+    places: Ints  # of its rows in the whole table
     rows: Rows
     plan: Plan
 
@@ -38,7 +38,7 @@ def plan_parts(network: Network, rows: Rows, planner: Callable[[Knowledge, int],
         index, some = pending.pop()
         knowledge = knowledge_of(network, some)
         holed = {
-            name: np.count_nonzero(some.columns[name] != MISSING_STATE)
+            name: int(np.count_nonzero(some.columns[name] != MISSING_STATE))
             for name in sorted((knowledge.seen - knowledge.always) & some.columns.keys())
             if network.variables[name].discrete and some.columns[name].max() != MISSING_STATE
         }

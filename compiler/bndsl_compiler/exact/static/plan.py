@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from bndsl_compiler.ir.network import Network, ancestors
 from bndsl_compiler.ir.questions import Target
 
 _CHUNK_CELLS = 2**21
+_HEAVY_CELLS = 2**26  # from here, it pays to see whether the targets are cheaper apart
 _FEWEST_ROWS, _MOST_ROWS = 64, 2**15
 
 
@@ -100,24 +103,33 @@ def plan_inference(
 
 
 def plan_marginals(network: Network, knowledge: Knowledge, targets: tuple[Target, ...], rows: int = 1) -> list[Plan]:
-    """One plan for all the targets; or, where that is too large, one for each share, which needs fewer nodes."""
+    """One plan for all the targets; or, where that is much dearer, one for each share, which needs fewer nodes."""
 
     def plan_for(share: tuple[Target, ...]) -> Plan:
         wants = [want_of(network, [target]) for target in share]
         return replace(plan_inference(network, knowledge, wants, rows=rows), targets=share)
 
+    def cells_for(share: tuple[Target, ...]) -> float:
+        with suppress(TooLarge):
+            return plan_for(share).cells
+        return math.inf
+
     plans, pending = [], [targets]
     while pending:
         share = pending.pop()
+        halves = [share[len(share) // 2 :], share[: len(share) // 2]]
         try:
-            plans.append(plan_for(share))
+            plan = plan_for(share)
+            if len(share) < 2 or plan.cells < _HEAVY_CELLS or 2 * sum(map(cells_for, halves)) > plan.cells:
+                plans.append(plan)
+                continue
         except TooLarge:
             if len(share) < 2:
                 raise
             if share is targets:  # try the deepest alone first, so that a hopeless question is refused at once
                 depths = {name: depth for depth, name in enumerate(network.nodes)}
                 plan_for((max(targets, key=lambda target: depths.get(target.name, -1)),))
-            pending += [share[len(share) // 2 :], share[: len(share) // 2]]
+        pending += halves
     return plans
 
 
@@ -153,7 +165,8 @@ def _block_cells(
     whole, each_row = {}, {}
     for block, wanted in groups.items():
         means = block.combinations * len(block.numbers)
-        whole[block] = means * 2 * (block.width + max(map(len, wanted), default=0) + 2)
+        width = block.width + max(map(len, wanted), default=0)
+        whole[block] = means * (2 * width + 1) + block.combinations * sum(map(len, wanted)) * (width + 4)
         holes = any(column[0] in knowledge.seen and column not in knowledge.always for column in block.numbers)
         each_row[block] = whole[block] if rows == 1 or holes or block.fixed or block.has_factors else means
     if (cells := tree_cells + sum(whole.values())) * BYTES_FOR_A_CELL > memory_limit():

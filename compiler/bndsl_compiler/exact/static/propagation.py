@@ -49,7 +49,8 @@ class Collected:
             clique, sums = cliques[number], self.sums[number]
             ratio = shared.pop(number).reshape(len(sums), -1) / np.maximum(sums, SMALLEST)
             belief = self.potentials[number] * ratio.reshape(*clique.shape[clique.eliminated :], -1)
-            known, totals = [belief], []
+            known = [belief]
+            totals: list[Floats] = []
             for slot in clique.children:
                 shared[slot.number] = summed_to(known, slot.shape)
             for slot in clique.wanted:
@@ -111,7 +112,8 @@ def collect(
 
 
 def _collect_chances(tree: Tree, tables: Sequence[Floats]) -> Collected:
-    potentials, sums = [], []
+    potentials: list[Floats] = []
+    sums: list[Floats] = []
     with np.errstate(under="raise", over="raise", divide="ignore"):
         for clique, room in zip(tree.cliques, _rooms(tree, tables), strict=True):
             parts = [placed(tables[slot.number], slot) for slot in clique.tables]
