@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -44,20 +44,23 @@ def plan_factor(network: Network, name: str, knowledge: Knowledge) -> Factor:
     return Factor(axes, tuple([axis for axis in axes if axis not in knowledge.always]), source)
 
 
-def factor_table(factor: Factor, parameters: Parameters, reader: Reader, states: Mapping[str, int] | None) -> Floats:
-    """(*scope, rows): chances, or for a gate their logarithms. With only one row, pass its given `states`."""
-    if not isinstance(factor.source, str):
-        return _from_family(factor, factor.source, parameters, reader)
-    table = parameters[factor.source]
-    if len(factor.scope) == len(factor.axes):
-        return table[..., None]
-    if states is not None:
-        return table[(*[states.get(name, _ALL) for name in factor.axes], None)]
-    given = [name for name in factor.axes if name not in factor.scope]
-    table = table.transpose([factor.axes.index(name) for name in (*factor.scope, *given)])
-    free, fixed = table.shape[: len(factor.scope)], table.shape[len(factor.scope) :]
-    cells = np.ravel_multi_index([reader.rows.columns[name] for name in given], fixed)
-    return table.reshape(*free, -1).take(cells, axis=-1)
+def factor_tables(factors: Sequence[Factor], parameters: Parameters, reader: Reader) -> list[Floats]:
+    """Each of shape (*scope, rows): chances, or for a gate their logarithms."""
+    rows, tables = reader.rows, []
+    states = None
+    if rows.count == 1:  # then a plain slice will do
+        states = {name: cells.item() for name, cells in rows.columns.items() if cells.ndim == 1}
+    for factor in factors:
+        axes, scope, source = factor
+        if not isinstance(source, str):
+            tables.append(_from_family(factor, source, parameters, reader))
+        elif len(scope) == len(axes):
+            tables.append(parameters[source][..., None])
+        elif states:
+            tables.append(parameters[source][(*[_ALL if name in scope else states[name] for name in axes], None)])
+        else:
+            tables.append(_by_row(factor, parameters[source], rows))
+    return tables
 
 
 def evidence_table(name: str, size: int, rows: Rows, always: bool) -> Floats:
@@ -76,6 +79,14 @@ def scope_states(names: Scope, scope: Scope, network: Network, rows: Rows) -> di
     grid = np.indices((*[network.variables[name].size for name in scope], 1), sparse=True)
     leading = (None,) * len(scope)
     return {Ref(name): grid[scope.index(name)] if name in scope else rows.columns[name][leading] for name in names}
+
+
+def _by_row(factor: Factor, table: Floats, rows: Rows) -> Floats:
+    given = [name for name in factor.axes if name not in factor.scope]
+    table = table.transpose([factor.axes.index(name) for name in (*factor.scope, *given)])
+    free, fixed = table.shape[: len(factor.scope)], table.shape[len(factor.scope) :]
+    cells = np.ravel_multi_index([rows.columns[name] for name in given], fixed)
+    return table.reshape(*free, -1).take(cells, axis=-1)
 
 
 def _from_family(factor: Factor, family: Family, parameters: Parameters, reader: Reader) -> Floats:

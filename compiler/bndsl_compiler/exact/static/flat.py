@@ -1,6 +1,6 @@
 """A small junction tree, compiled for one row to index maps on a flat buffer.
 
-All cliques of one height are handled by the same few calls, which repays the compiling when a query is repeated.
+All cliques of one level are handled by the same few calls, which repays the compiling when a query is repeated.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 
 from bndsl_compiler.exact.static.propagation import LEAST_TOTAL, SMALLEST
 from bndsl_compiler.exact.static.tables import placed
-from bndsl_compiler.exact.static.tree import Clique, Scope, Slot, plan_tree
+from bndsl_compiler.exact.static.tree import Clique, Scope, plan_tree
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 _CELL_COST = 16  # cliques share their calls here, so a cell counts for more beside a clique
@@ -36,42 +36,47 @@ class _Level(NamedTuple):
     from_parents: _Sum  # the parents' beliefs, summed to the shape of those messages
 
 
+class _Route(NamedTuple):
+    """Where a clique sends its message, and the message's shape against the sender and against the receiver."""
+
+    parent: int
+    sent: Sequence[int]
+    received: Sequence[int]
+
+
 class FlatTree:
     """The arguments are those of `plan_tree`, but each wanted scope must be of one variable."""
 
     def __init__(self, scopes: Sequence[Scope], sizes: Mapping[str, int], wanted: Sequence[Scope]) -> None:
         tree = plan_tree(scopes, sizes, wanted, rows=_CELL_COST)
-        shapes = [[sizes[name] for name in scope] for scope in scopes]
-        cliques, levels = tree.cliques, _by_height(tree.cliques)
+        cliques, (levels, routes) = tree.cliques, _towards_centres(tree.cliques)
         order = [number for level in levels for number in level]
         cell_runs = dict(zip(order, _runs([math.prod(cliques[n].shape) for n in order]), strict=True))
-        shared_sizes = [math.prod(cliques[n].shape[cliques[n].eliminated :]) for n in order]
-        _, *runs = _runs([1, *map(math.prod, shapes), *shared_sizes])  # the buffer begins with a 1
-        table_runs, message_runs = runs[: len(shapes)], dict(zip(order, runs[len(shapes) :], strict=True))
-        parents = {slot.number: (number, slot) for number, clique in enumerate(cliques) for slot in clique.children}
+        shapes = [[sizes[name] for name in scope] for scope in scopes]
+        shared_sizes = [math.prod(routes[n].sent[:-1]) for n in order]
+        one, *runs = _runs([1, *map(math.prod, shapes), *shared_sizes])  # the buffer begins with a 1
+        message_runs = dict(zip(order, runs[len(shapes) :], strict=True))
+        operands = [[placed(runs[s.number].reshape(*shapes[s.number], 1), s) for s in c.tables] for c in cliques]
+        for number in order[:-1]:
+            operands[routes[number].parent].append(message_runs[number].reshape(routes[number].received))
 
-        def summing(number: int, slot: Slot, results: Ints) -> _Sum:
-            return _Sum(cell_runs[number], _spread(results.reshape(slot.shape), cliques[number]))
+        def summing(number: int, shape: Sequence[int], results: Ints) -> _Sum:
+            return _Sum(cell_runs[number], _spread(results.reshape(shape), cliques[number]))
 
-        def operands(number: int) -> Ints:
-            clique = cliques[number]
-            parts = [placed(table_runs[s.number].reshape(*shapes[s.number], 1), s) for s in clique.tables]
-            parts += [message_runs[slot.number].reshape(slot.shape) for slot in clique.children]
-            return np.stack([_spread(part, clique) for part in parts or [np.zeros(1, dtype=int)]], axis=1)
-
-        self._levels = []
-        for level in levels:
-            cells, messages = _span([cell_runs[n] for n in level]), _span([message_runs[n] for n in level])
-            own = {n: message_runs[n] - messages.start for n in level}
-            places = [operands(n) for n in level]
+        def level_of(numbers: list[int]) -> _Level:
+            cells, messages = _span([cell_runs[n] for n in numbers]), _span([message_runs[n] for n in numbers])
+            own = {n: message_runs[n] - messages.start for n in numbers}
+            places = [np.stack([_spread(part, cliques[n]) for part in operands[n] or [one]], 1) for n in numbers]
             counts = np.concatenate([np.full(*part.shape) for part in places])
-            shared = np.concatenate([np.resize(own[n], len(cell_runs[n])) for n in level])
-            from_parents = _joined([summing(*parents[n], own[n]) for n in level if n in parents])
+            shared = _joined([summing(n, routes[n].sent, own[n]) for n in numbers]).results
+            from_parents = _joined([summing(routes[n].parent, routes[n].received, own[n]) for n in numbers])
             flat = np.concatenate(places, axis=None)
-            self._levels.append(_Level(cells, flat, counts.cumsum() - counts, messages, shared, from_parents))
+            return _Level(cells, flat, counts.cumsum() - counts, messages, shared, from_parents)
+
+        self._levels = [level_of(level) for level in levels]
         homes = sorted((slot, number) for number, clique in enumerate(cliques) for slot in clique.wanted)
-        answers = _runs([cliques[number].shape[slot.axes[0]] for slot, number in homes])
-        self._wanted = _joined([summing(n, slot, run) for (slot, n), run in zip(homes, answers, strict=True)])
+        answers = _runs([sizes[name] for (name,) in wanted])
+        self._wanted = _joined([summing(n, slot.shape, run) for (slot, n), run in zip(homes, answers, strict=True)])
         self._answers = [_span([run]) for run in answers]
         self._cells, self._blank = tree.cells, np.ones(sum(shared_sizes))
 
@@ -81,29 +86,44 @@ class FlatTree:
         cells = np.empty(self._cells)
         try:
             with np.errstate(under="raise", over="raise"):
-                for level in self._levels:
-                    potential = np.multiply.reduceat(buffer[level.operands], level.starts, out=cells[level.cells])
-                    buffer[level.messages] = np.bincount(level.shared, potential)
+                for own, operands, starts, messages, shared, _ in self._levels:
+                    potential = np.multiply.reduceat(buffer[operands], starts, out=cells[own])
+                    buffer[messages] = np.bincount(shared, potential)
         except FloatingPointError:
             return None
         if not (total := cells[-1]) > LEAST_TOTAL:
             return None
         cells[-1] = 1.0
         np.maximum(buffer, SMALLEST, out=buffer)
-        for level in self._levels[-2::-1]:
-            sources, results = level.from_parents
-            cells[level.cells] *= (np.bincount(results, cells[sources]) / buffer[level.messages])[level.shared]
+        for own, _, _, messages, shared, (sources, results) in self._levels[-2::-1]:
+            potential = cells[own]
+            potential *= (np.bincount(results, cells[sources]) / buffer[messages])[shared]
         found = np.bincount(self._wanted.results, cells[self._wanted.cells]).astype(float, copy=False)
         return [found[answer] for answer in self._answers], math.log(total)
 
 
-def _by_height(cliques: Sequence[Clique]) -> list[list[int]]:
-    heights: list[int] = []
-    levels: dict[int, list[int]] = {}
-    for number, clique in enumerate(cliques):
-        heights.append(1 + max((heights[slot.number] for slot in clique.children), default=0))
-        levels.setdefault(heights[-1], []).append(number)
-    return list(levels.values())
+def _towards_centres(cliques: Sequence[Clique]) -> tuple[list[list[int]], dict[int, _Route]]:
+    """The fewest levels: leaves are peeled off until each connected part's centre is left, which sends to the root."""
+    root = len(cliques) - 1
+    links: list[dict[int, Sequence[int]]] = [{} for _ in range(root)]  # the shape of what each shares with a neighbour
+    for number, clique in enumerate(cliques[:root]):
+        for slot in clique.children:
+            child = cliques[slot.number]
+            links[number][slot.number] = slot.shape
+            links[slot.number][number] = [*[1] * child.eliminated, *child.shape[child.eliminated :], 1]
+    levels, routes = [], {root: _Route(root, [1], [1])}
+    leaves = [number for number in range(root) if len(links[number]) <= 1]
+    while leaves:
+        level, receivers = [], {}
+        for number in leaves:
+            if number not in receivers:  # of the last two cliques, one must wait for the other
+                parent, sent = links[number].popitem() if links[number] else (root, [1])
+                routes[number] = _Route(parent, sent, [1] if parent == root else links[parent].pop(number))
+                receivers[parent] = True
+                level.append(number)
+        levels.append(level)
+        leaves = [number for number in receivers if number != root and len(links[number]) <= 1]
+    return [*levels, [root]], routes
 
 
 def _runs(sizes: Sequence[int]) -> list[Ints]:
@@ -121,5 +141,4 @@ def _spread(numbers: Ints, clique: Clique) -> Ints:
 
 
 def _joined(sums: Sequence[_Sum]) -> _Sum:
-    none = np.zeros(0, dtype=int)
-    return _Sum(np.concatenate([none, *(s.cells for s in sums)]), np.concatenate([none, *(s.results for s in sums)]))
+    return _Sum(np.concatenate([one.cells for one in sums]), np.concatenate([one.results for one in sums]))

@@ -10,7 +10,7 @@ import numpy as np
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import Block
 from bndsl_compiler.exact.static.equations import Conditioned, Gaussians, System, block_system
-from bndsl_compiler.exact.static.factors import evidence_table, factor_table
+from bndsl_compiler.exact.static.factors import evidence_table, factor_tables
 from bndsl_compiler.exact.static.filtering import filter_system
 from bndsl_compiler.exact.static.gates import require_gate_parents
 from bndsl_compiler.exact.static.plan import Plan
@@ -43,16 +43,10 @@ class Inference:
         penalty: Callable[[Block], Floats] | None = None,
     ) -> None:
         self.plan, self.rows = plan, rows
-        reader, always = Reader(rows, placed=placed), plan.knowledge.always
+        reader = Reader(rows, placed=placed)
         require_gate_parents(plan, reader, answering=penalty is None)
-        states = (
-            {name: cells.item() for name, cells in rows.columns.items() if name in always} if rows.count == 1 else None
-        )
-        self.tables = [factor_table(factor, parameters, reader, states) for factor in plan.factors]
-        self.tables += [
-            evidence_table(name, plan.network.variables[name].size, rows, name in always) for name in plan.soft
-        ]
-        self.log_tables = [LogTable(factor_table(gate, parameters, reader, states)) for gate in plan.gates]
+        self.tables = plain_tables(plan, parameters, reader)
+        self.log_tables = [LogTable(table) for table in factor_tables(plan.gates, parameters, reader)]
         self._systems = {block: block_system(block, parameters, reader) for block in plan.groups}
         self._conditioned = {block: _condition(self._systems[block], groups) for block, groups in plan.groups.items()}
         for block in plan.observed:
@@ -95,6 +89,13 @@ class Inference:
             mean[:, given], mean[:, np.logical_not(given)], root[:, :, np.logical_not(given)] = cells, *found
             found = Gaussians(mean, root)
         return Mixture(weights, found, self._systems[block])
+
+
+def plain_tables(plan: Plan, parameters: Parameters, reader: Reader) -> list[Floats]:
+    """The tree's tables of chances: of the discrete nodes, then of the soft evidence."""
+    variables, always = plan.network.variables, plan.knowledge.always
+    soft = [evidence_table(name, variables[name].size, reader.rows, name in always) for name in plan.soft]
+    return factor_tables(plan.factors, parameters, reader) + soft
 
 
 def _condition(system: System, groups: list[list[int]]) -> Conditioned:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
+from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.clashes import impossible_evidence
 from bndsl_compiler.exact.static.flat import FlatTree
-from bndsl_compiler.exact.static.inference import Inference
+from bndsl_compiler.exact.static.inference import Inference, plain_tables
 from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row
 from bndsl_compiler.exact.static.mixtures import tail_chances, whole_mixture
 from bndsl_compiler.exact.static.plan import Plan, plan_inference, plan_marginals, want_of
@@ -73,7 +74,11 @@ class _Share:
         self._used = False
 
     def answer(self, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Sequence[Marginal], float]:
-        if self._used and self._flat and (quick := self._flat.marginals(Inference(self.plan, parameters, row).tables)):
+        if (
+            self._used
+            and self._flat
+            and (quick := self._flat.marginals(plain_tables(self.plan, parameters, Reader(row))))
+        ):
             return quick
         self._used = True
         inference, collected = run_query(self.plan, parameters, row, evidence)
@@ -93,7 +98,7 @@ class _Share:
         """For a small tree of plain tables, whose targets are distinct and unknown."""
         plan, tree = self.plan, self.plan.tree
         plain = not (plan.gates or plan.groups) and all(tree.wanted) and len(tree.wanted) == len(plan.targets)
-        if not plain or tree.cells > _FLAT_CELLS * len(tree.cliques):
+        if not plain or not tree.wanted or tree.cells > _FLAT_CELLS * len(tree.cliques):
             return None
         return FlatTree(tree.scopes, {name: v.size for name, v in plan.network.variables.items()}, tree.wanted)
 
