@@ -72,11 +72,11 @@ def hmm():
     model = bndsl.loads(HMM)
     data = series(model, STEPS)
 
-    def ours():
-        return model.learn(data, iterations=EM_STEPS, tolerance=0).model.parameters
+    def ours(steps=EM_STEPS):
+        return model.learn(data, iterations=steps, tolerance=0).model.parameters
 
-    def theirs():
-        peer = GaussianHMM(STATES, covars_prior=0, n_iter=EM_STEPS, tol=-1, init_params="", implementation="scaling")
+    def theirs(steps=EM_STEPS):
+        peer = GaussianHMM(STATES, covars_prior=0, n_iter=steps, tol=-1, init_params="", implementation="scaling")
         peer.startprob_, peer.transmat_ = np.full(STATES, 1 / STATES), TRANSITIONS
         peer.means_, peer.covars_ = MEANS[:, None], np.ones((STATES, 1))
         return peer.fit(data["Y"][:, None])
@@ -84,7 +84,8 @@ def hmm():
     found, expected = ours(), theirs()
     assert_allclose(found["A"], expected.transmat_, atol=1e-7)
     assert_allclose([found["mu"], found["v"]], [expected.means_.ravel(), expected.covars_.ravel()], atol=1e-7)
-    times = np.divide(seconds(ours, theirs, repeats=3), EM_STEPS)
+    many, one = np.reshape(seconds(ours, theirs, lambda: ours(1), lambda: theirs(1), repeats=3), (2, 2))
+    times = (many - one) / (EM_STEPS - 1)  # without what each does once
     report(f"HMM, {STATES} states, {STEPS:,} steps: one EM step", *times, "1.5×")
 
 

@@ -83,20 +83,23 @@ class Kalman:
 
     def _pieces(self) -> list[tuple[slice, Lanes]]:
         """Each fills its lanes. A long run of like steps is cut near its ends, so that its middle can prove steady."""
-        count = self.slices.rows.count
-        starts, _ = runs_of(self.slices.timeline.epochs, self.block.pattern_of)
-        ends, cuts = np.append(starts[1:], count), {count, _SETTLING[0] if count > 8 * _SETTLING[0] else count}
+        count, margin = self.slices.rows.count, _SETTLING[0]
+        starts, runs = runs_of(self.slices.timeline.epochs, self.block.pattern_of)
+        ends, cuts = np.append(starts[1:], count), {0, count, margin if count > 8 * margin else 0}
         for margin in _SETTLING:
             long = ends - starts > 8 * margin
             cuts |= {*np.maximum(starts[long] + margin - 1, margin).tolist(), *(ends[long] - margin).tolist()}
-        found, start, most = [], 0, min(_MOST_PIECE, max(16, _PIECE_CELLS // len(self.block.slots) ** 2))
-        stops = [piece.stop for pair in pairwise([0, *sorted(cuts)]) for piece in pieces(*pair, most)][::-1]
-        while start < count:
-            steps = (stops.pop() if stops else count) - start
-            length = 2 ** max(0, round(np.log2(steps / _WIDTH)))
-            found.append((slice(start, start + steps // length * length), Lanes(steps // length * length, length)))
-            start = found[-1][0].stop
-        return found
+        most = min(_MOST_PIECE, max(16, _PIECE_CELLS // len(self.block.slots) ** 2))
+        firsts = [piece.start for pair in pairwise(sorted(cuts)) for piece in pieces(*pair, most)]
+        found, stop = [], count
+        while stop:  # from the end, so that the steps left over fall to the first piece, which is short
+            first = firsts.pop() if firsts else 0
+            width = _WIDTH * (8 if runs[first] == runs[stop - 1] else 1)
+            length = 2 ** max(0, round(np.log2((stop - first) / width)))
+            lanes = Lanes((stop - first) // length * length, length)
+            found.append((slice(stop - lanes.count, stop), lanes))
+            stop -= lanes.count
+        return found[::-1]
 
     def _filtered(
         self, system: System, at: Some, lanes: Lanes, mean: Floats, root: Floats
@@ -129,7 +132,7 @@ class Kalman:
         offsets += system.offset[block.handed_on]
         closed_loop = product(gain, -block.reach(system, block.observed))
         closed_loop += block.reach(system, block.handed_on)
-        return closed_loop, *lanes.scan(MEANS, (closed_loop, offsets), mean)
+        return closed_loop, *_scan_means(lanes, closed_loop, offsets, mean, False)
 
     def _belief(self, at: slice, lanes: Lanes, wanted: Linear, moments: Moments) -> Belief:
         weights = np.broadcast_to(frequencies(self.slices.rows, at), (1, lanes.count))
@@ -142,9 +145,19 @@ def _through(conversion: Linear | None, moments: Moments) -> Moments:
     return conversion.moments(*moments) if conversion else moments
 
 
+def _scan_means(lanes: Lanes, matrices: Floats, offsets: Floats, first: Floats, backwards: bool) -> Moments:
+    """A filtered mean may be far larger than its deviation, so its lanes must meet to the last digit."""
+    tolerance = JOINED if backwards else STEADY
+
+    def agree(one: Floats, other: Floats) -> bool:
+        return bool((np.abs(one - other) <= tolerance * np.abs(other).mean(axis=-1, keepdims=True)).all())
+
+    return lanes.scan(MEANS, (matrices, offsets), first, backwards, agree if lanes.width > 1 else None)
+
+
 def _smoothed(previous: Linear, lanes: Lanes, mean: Floats, cov: Floats) -> tuple[Moments, Moments]:
     """The moments of `u` before the first step, and after each, from those after the last."""
-    earlier_means, means = lanes.scan(MEANS, (previous.loadings, previous.mean), mean, backwards=True)
+    earlier_means, means = _scan_means(lanes, previous.loadings, previous.mean, mean, True)
     earlier_covs = covs = cov
     steps = previous.loadings, previous.noise
     if previous.loadings.shape[-1] > 1 or not close(COVARIANCES.apply(steps, cov), cov, STEADY):

@@ -10,7 +10,6 @@ from bndsl_compiler.exact.dynamic.beliefs import Belief, Request
 from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.lattice import pooled_moments
 from bndsl_compiler.exact.dynamic.logs import runs_of
-from bndsl_compiler.exact.dynamic.matrices import transposed
 from bndsl_compiler.exact.dynamic.slices import Slices, Some, some
 from bndsl_compiler.exact.static.equations import Gaussians
 from bndsl_compiler.exact.static.inference import Mixture
@@ -70,9 +69,9 @@ class _Answer:
         if not isinstance(at, slice):
             starts, runs = runs_of(at)
             at, (mean, cov) = at[starts], pooled_moments(belief.weights.sum(axis=0), mean, cov, starts, runs)
-        cov = cov + transposed(cov)
-        cov /= 2
-        self.first[:, at], self.cov[..., at] = mean, cov
+        self.first[:, at] = mean
+        for row in range(len(mean)):  # mirrored, so that rounding leaves it symmetric
+            self.cov[row, : row + 1][:, at] = self.cov[: row + 1, row][:, at] = cov[row, : row + 1]
 
     def result(self) -> Floats | Moments:
         """What a row gives of the target comes back exactly."""

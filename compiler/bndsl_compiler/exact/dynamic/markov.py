@@ -37,7 +37,7 @@ class Stretch:
         self.lanes = lanes = lanes_for(count, len(start)) if moves else Lanes(count, 1)
         transitions = [_transition(move, table, lanes) for move, table in zip(moves, tables, strict=True)]
         logs = emission.logs.reshape(len(start), -1)
-        kinds = lanes.steps % logs.shape[1] if emission.kinds is None else lanes.folded(emission.kinds)
+        kinds = _kinds(emission, lanes) if logs.shape[1] > 1 else np.zeros(lanes.size, dtype=int)
         start = start.astype(np.result_type(start, logs, *(table.logs for table in tables)))
         self._mild = True  # no chance is so small that the backward pass needs care
         if reduce or np.iscomplexobj(start) or not moves or not self._run_scaled(transitions, logs, kinds, start):
@@ -57,25 +57,27 @@ class Stretch:
             ahead = numbers.over(ahead, self._totals) * (self._predicted > 0)
         if smooth and self.moves:
             ahead, before = self._run_back(ahead, last)
-        self._joint = numbers.times(self._predicted, ahead)
-        logs = np.log(self.lanes.folded(np.atleast_1d(weights)))
-        self._ahead, self._scale = ahead, numbers.over(numbers.from_logs(logs), numbers.total(self._joint))
-        self._scale[self.lanes.padding] = numbers.from_logs(np.array(-np.inf))
+        ahead = ahead.astype(self._predicted.dtype, copy=False)
+        scale = numbers.from_logs(np.log(self.lanes.folded(np.atleast_1d(weights))))
+        scale = numbers.over(scale, numbers.inner(self._predicted, ahead))
+        scale[self.lanes.padding] = numbers.from_logs(np.array(-np.inf))
+        self._ahead = numbers.times(ahead, scale, out=ahead)
         return before
 
     def posterior(self) -> Floats:
-        """After `look_back`: of the state after each step, times the weights."""
-        return self.lanes.unfolded(self.numbers.chances(self.numbers.times(self._joint, self._scale)))
+        """Once, after `look_back`: of the state after each step, times the weights."""
+        joint = self.numbers.times(self._predicted, self._ahead, out=self._predicted)
+        return self.lanes.unfolded(self.numbers.chances(joint))
 
     def pairs(self) -> Iterator[tuple[Factor, Ints, Floats]]:
-        """After `look_back`: each table that is wanted, some steps, and the posterior of its scope there."""
+        """Once, after `posterior`: each table that is wanted, some steps, and the posterior of its scope there."""
         numbers, transitions = self.numbers, self._transitions
         summed = type(numbers) is Scaled and all(table.summable for table in self.tables)
         for at in self._chunks(summed) if any(table.wanted for table in self.tables) else ():
             sources = [self._before[:, None, at]]
             for transition in transitions[:-1]:
                 sources.append(moved(numbers, [transition], at, sources[-1]))
-            ahead = numbers.times(self._ahead[:, None, at], self._scale[at])
+            ahead = self._ahead[:, None, at]
             for transition, table in zip(reversed(transitions), reversed(self.tables), strict=True):
                 sides = transition.source.gathered(sources.pop()), transition.target.gathered(ahead)
                 if sources:
@@ -103,8 +105,8 @@ class Stretch:
     def _run(self, numbers: Scaled, transitions: list[Transition], emissions: Array, start: Array) -> None:
         self.numbers, self._transitions, self._emissions = numbers, transitions, emissions
         if not transitions:
-            self._before = self._predicted = np.broadcast_to(start, emissions.shape)
-            self._totals = emissions[0]
+            self._before = self._predicted = np.zeros(emissions.shape, start.dtype)
+            self._totals = emissions[0].copy()
             return
         self._before, self._predicted = np.empty(emissions.shape, start.dtype), np.empty(emissions.shape, start.dtype)
         self._totals = np.empty(self.lanes.size, start.dtype)
@@ -143,13 +145,16 @@ class Stretch:
         return ahead, numbers.chances(numbers.over(before, numbers.total(before)))
 
     def _run_scaled(self, transitions: list[Transition], logs: Floats, kinds: Ints, start: Floats) -> bool:
-        emissions, shifts = _scaled(logs)
-        scaled, shifts = [], shifts[kinds]
+        if logs.shape[1] < len(kinds) / 2:
+            emissions, shifts = (array.take(kinds, axis=-1) for array in _scaled(logs.copy()))
+        else:
+            emissions, shifts = _scaled(logs.take(kinds, axis=1))
+        scaled = []
         for transition in transitions:
-            table, shift = _scaled(transition.table)
+            table, shift = _scaled(transition.table.copy())
             scaled.append(transition.with_table(table))
             shifts += some(shift, transition.kinds)
-        self._run(Scaled(), scaled, emissions.take(kinds, axis=1), np.exp(start))
+        self._run(Scaled(), scaled, emissions, np.exp(start))
         lanes, predicted, totals = self.lanes, self._predicted, self._totals
         predicted[:, lanes.padding] = totals[lanes.padding] = 1.0
         self.logliks = lanes.unfolded(np.log(totals) + shifts)
@@ -188,14 +193,16 @@ class Stretch:
 
 
 def _transition(move: Move, table: Factor, lanes: Lanes) -> Transition:
-    kinds = None
-    if table.logs.shape[-1] > 1:
-        kinds = lanes.steps if table.kinds is None else lanes.folded(table.kinds)
+    kinds = _kinds(table, lanes) if table.logs.shape[-1] > 1 else None
     return Transition(move.source, move.target, move.grouped(table.logs), kinds)
 
 
+def _kinds(factor: Factor, lanes: Lanes) -> Ints:
+    return lanes.steps if factor.kinds is None else lanes.folded(factor.kinds)
+
+
 def _scaled(logs: Floats) -> tuple[Floats, Floats]:
-    """The chances of each kind over their largest, and the log of that."""
+    """The chances of each kind over their largest, in place of the logs, and the log of that."""
     shifts = logs.reshape(-1, logs.shape[-1]).max(axis=0)
-    values = relative(logs, shifts)
-    return np.exp(values, out=values), shifts
+    logs -= np.where(shifts > -np.inf, shifts, 0.0)
+    return np.exp(logs, out=logs), shifts

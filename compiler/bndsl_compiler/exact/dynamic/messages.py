@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -64,14 +64,17 @@ class Scaled:
     def reduce(self, logs: Logs, axis: int) -> Logs:
         return log_sum(logs, axis)
 
-    def times(self, one: Array, other: Array) -> Array:
-        return one * other
+    def times(self, one: Array, other: Array, out: Array | None = None) -> Array:
+        return np.multiply(one, other, out=out)
 
     def over(self, values: Array, totals: Array) -> Array:
         return values * (1 / np.maximum(totals, _TINY))
 
     def total(self, values: Array) -> Array:
         return np.add.reduce(values)
+
+    def inner(self, one: Array, other: Array) -> Array:
+        return np.einsum("kn,kn->n", one, other)
 
     def agree(self, one: Array, other: Array) -> bool:
         return bool((np.abs(one - other) <= JOINED * other + _TINY).all())
@@ -113,14 +116,17 @@ class Logarithms(Scaled):
     def reduce(self, logs: Logs, axis: int) -> Logs:
         return self._reduce(logs, axis)
 
-    def times(self, one: Array, other: Array) -> Array:
-        return one + other
+    def times(self, one: Array, other: Array, out: Array | None = None) -> Array:
+        return np.add(one, other, out=out)
 
     def over(self, values: Array, totals: Array) -> Array:
         return relative(values, totals)
 
     def total(self, values: Array) -> Array:
         return self.reduce(values, 0)[0]
+
+    def inner(self, one: Array, other: Array) -> Array:
+        return self.total(one + other)
 
     def agree(self, one: Array, other: Array) -> bool:
         close = np.abs(one - other) <= JOINED * (1 + np.abs(other.real))
@@ -159,6 +165,7 @@ def carry(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bo
         lanes.run_in_turn(advance, first, backwards)
 
 
+@lru_cache(maxsize=8)
 def lanes_for(count: int, states: int) -> Lanes:
     return Lanes(count, max(4 if states <= Logarithms.most_states else FORGETFUL, round(math.sqrt(count) / 2.5)))
 
