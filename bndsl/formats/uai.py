@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -18,6 +19,8 @@ from bndsl_grammar.diagnostics import Error, error
 
 HOLDS = Holds("UAI", (Kind.DISCRETE,), names=False)
 
+_AGRUM_SCOPE = re.compile(rb"^[0-9]+(?: [0-9]+)+   # ", re.MULTILINE)
+
 
 def read(data: bytes, name: str) -> Diagram:
     kind, *lines = parse_file("uai", HOLDS.title, data, name).children
@@ -29,6 +32,11 @@ def read(data: bytes, name: str) -> Diagram:
         _read_model(diagram, words)
     except Error as failure:
         raise Error(*(replace(fault, place=f"{name}:{words.line}") for fault in failure.faults)) from None
+    parent_counts = [len(definition.parents) for node in diagram.nodes.values() for definition in node.definitions]
+    if max(parent_counts, default=0) > 1 and len(_AGRUM_SCOPE.findall(data)) == len(diagram.nodes):
+        message = "this file looks like pyAgrum's, whose rows are not in the order that UAI specifies"
+        hint = "Save the model as BIF instead. If another tool wrote it, take out the comments after its scopes."
+        raise error(message, hint=hint, place=name)
     return diagram
 
 

@@ -32,6 +32,12 @@ def test_we_read_what_pyagrum_writes(extension, tmp_path):
     assert_allclose(answers(bndsl.load(path)), expected, atol=1e-5)
 
 
+def test_pyagrums_uai_is_refused_rather_than_misread(tmp_path):
+    gum.saveBN(gum.fastBN("A->C<-B"), str(path := tmp_path / "m.uai"))
+    with pytest.raises(bndsl.Error, match="looks like pyAgrum's"):
+        bndsl.load(path)
+
+
 def test_pyagrum_solves_our_influence_diagram(tmp_path):
     diagram = gum.loadID(str(saved(bndsl.loads(DECISIONS), tmp_path / "m.bifxml")))
     inference = gum.ShaferShenoyLIMIDInference(diagram)
