@@ -6,14 +6,22 @@ from typing import TYPE_CHECKING, Any
 from bndsl_grammar.diagnostics import Error
 
 if TYPE_CHECKING:
+    from bndsl.discovery import discover
     from bndsl.model import Model, load, loads
     from bndsl.outcomes import Run
     from bndsl.running import run
 
-__all__ = ["Error", "Model", "Run", "load", "loads", "run"]
+__all__ = ["Error", "Model", "Run", "discover", "load", "loads", "run"]
 
 # Loaded on first use, so that `bndsl --help` and the formatter need no NumPy.
-_HOMES = {"Model": "model", "load": "model", "loads": "model", "Run": "outcomes", "run": "running"}
+_HOMES = {
+    "discover": "discovery",
+    "Model": "model",
+    "load": "model",
+    "loads": "model",
+    "Run": "outcomes",
+    "run": "running",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -25,6 +25,7 @@ from bndsl_compiler.ir.network import Network, ancestors, case_parameters
 from bndsl_compiler.ir.parameters import Parameter, Parameters
 from bndsl_compiler.ir.steps import LearnOptions, Program, SeriesStep, SimulateStep, SolveStep
 from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.loading import collector_paused
 from bndsl_grammar.parser import parse
 from bndsl_grammar.spans import Source
 from bndsl_grammar.syntax import File
@@ -310,7 +311,8 @@ class Model:
         seed: int = 0,
     ) -> Any:
         question = assemble(self.network, kind, self._wanted(targets), self._given(evidence, do))
-        return queries.answer(self, kind, question, interval, seed)
+        with collector_paused():
+            return queries.answer(self, kind, question, interval, seed)
 
     def _follow(
         self,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bndsl.display.blocks import Block, Text
+from bndsl.display.comparison import comparison_blocks
 from bndsl.display.terminal import plain_text
 from bndsl.model import Model
 from bndsl.steps.result import Result, strict_json
@@ -40,7 +41,7 @@ class Outcome:
         return [Text(self.title, "heading"), *blocks] if blocks else []
 
     def sampler_blocks(self) -> list[Block]:
-        return [Text(self.title, "heading"), *self.result.comparison(self.verdict)] if self.verdict else []
+        return [Text(self.title, "heading"), *comparison_blocks(self.verdict)] if self.verdict else []
 
     def verify(self, sampling: Sampling) -> None:
         report_progress(f"Starting the sampler for `{self.title[:40]}`")

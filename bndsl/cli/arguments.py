@@ -67,6 +67,18 @@ def build_parser() -> ArgumentParser:
     convert = command("convert", "outputs:convert", "convert between .bn and other tools' formats, by extension")
     convert.add_argument("output", metavar="OUT", help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json file")
 
+    discover = command("discover", "discovery:discover", "find a graph for a table, and write it as a model", False)
+    discover.add_argument("table", metavar="DATA", help=_TABLE)
+    discover.add_argument("-o", "--output", metavar="FILE", help="the .bn file to write")
+    discover.add_argument("--require", action="append", default=[], metavar="ARROW", help='such as "A -> B"')
+    discover.add_argument("--forbid", action="append", default=[], metavar="ARROW", help='such as "A -> B"')
+    discover.add_argument("--max-parents", type=_at_least(0), metavar="K", help="the most for any variable")
+    discover.add_argument("--bootstrap", type=_at_least(0), default=20, metavar="N", help="resamples (default: 20)")
+    discover.add_argument("--columns", dest="columns_used", nargs="+", metavar="NAME", help="use only these")
+    discover.add_argument("--discrete", nargs="+", default=[], metavar="NAME", help="columns that hold states")
+    discover.add_argument("--continuous", nargs="+", default=[], metavar="NAME", help="columns that hold amounts")
+    _add_work_options(discover)
+
     example = command("example", "gallery:example", "list the gallery, or copy one model and its data here", False)
     example.add_argument("name", metavar="NAME", nargs="?")
 

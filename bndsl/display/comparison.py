@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Text, notes, without_repeats
 from bndsl.display.numbers import counted, number, probability
 from bndsl.verdict.record import Estimate, Status, Verdict
 
 _MOST_ROWS = 40
 _MARKS = {Status.AGREE: "✓", Status.INCONCLUSIVE: "?", Status.DISAGREE: "✗"}
+# Any other quantity is a chance.
+_NUMBERS = ("mean", "sd", "variance", "covariance", "log ", "total", "2.5%", "97.5%")
 _INTERVAL = ("2.5%", "97.5%")
 
 _Entries = list[tuple[tuple[str, str], Estimate]]
 
 
-def comparison_blocks(verdict: Verdict, chances: Sequence[str] = ()) -> list[Block]:
-    """`chances` names the subjects whose quantities are probabilities."""
+def comparison_blocks(verdict: Verdict) -> list[Block]:
     blocks: list[Block] = []
     subjects = {subject for subject, _ in verdict.estimates}
     if subjects and all((subject, _INTERVAL[0]) in verdict.estimates for subject in subjects):
         blocks += _posterior_blocks(verdict)
     elif subjects:
-        blocks += _estimate_blocks(list(verdict.estimates.items()), set(chances))
+        blocks += _estimate_blocks(list(verdict.estimates.items()))
     return [*blocks, *notes(verdict.notes), status_text(verdict.status, verdict.reason)]
 
 
@@ -30,11 +29,12 @@ def status_text(status: Status | None, reason: str) -> Text:
     return Text(f"{_MARKS[status]} {status}: {reason}", status.value) if status else Text(reason, "quiet")
 
 
-def _estimate_blocks(entries: _Entries, chances: set[str]) -> list[Block]:
+def _estimate_blocks(entries: _Entries) -> list[Block]:
     compared = any(estimate.exact is not None for _, estimate in entries)
     shown = _furthest_apart(entries) if compared else entries
-    rows = [_estimate_row(key, estimate, key[0] in chances) for key, estimate in shown]
-    titles = ("", "", "exact", "MCMC", "± se", "R-hat", "")
+    rows = [_estimate_row(key, estimate) for key, estimate in shown]
+    sampled = any(estimate.se for _, estimate in entries)
+    titles = ("", "", "exact", "MCMC" if sampled else "NumPyro", "± se", "R-hat", "")
     header = [title if any(row[i] for row in rows) else "" for i, title in enumerate(titles)]
     grid = Grid("llrrrrl", header, without_repeats(rows))
     if len(shown) == len(entries):
@@ -52,7 +52,9 @@ def _furthest_apart(entries: _Entries) -> _Entries:
     return [entries[position] for position in sorted(sorted(range(len(entries)), key=distance)[-_MOST_ROWS:])]
 
 
-def _estimate_row(key: tuple[str, str], estimate: Estimate, is_chance: bool) -> list[Cell]:
+def _estimate_row(key: tuple[str, str], estimate: Estimate) -> list[Cell]:
+    is_chance = not key[1].startswith(_NUMBERS)
+
     def text(value: float | None) -> str:
         if value is None:
             return ""
@@ -60,7 +62,14 @@ def _estimate_row(key: tuple[str, str], estimate: Estimate, is_chance: bool) -> 
 
     rhat = "" if estimate.rhat is None else f"{estimate.rhat:.2f}"
     bar = Bar(min(max(estimate.value, 0), 1)) if is_chance else ""
-    return [*key, text(estimate.exact), text(estimate.value), number(estimate.se, digits=2), rhat, bar]
+    return [
+        *key,
+        text(estimate.exact),
+        text(estimate.value),
+        number(estimate.se, digits=2) * bool(estimate.se),
+        rhat,
+        bar,
+    ]
 
 
 def _posterior_blocks(verdict: Verdict) -> list[Block]:

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from bndsl.display.blocks import Bar, Block, Grid, Text, notes
-from bndsl.display.comparison import comparison_blocks
 from bndsl.display.distributions import chance_rows, marginal_blocks
 from bndsl.display.numbers import number, probability
 from bndsl.marginals import Categorical, Continuous, Distribution, TailChance, user_marginal
@@ -73,11 +72,6 @@ class _Answer(Result):
         from bndsl.verdict.queries import verify_query
 
         return verify_query(self.network, self.parameters, self.keyword, self.question, self.exact, sampling)
-
-    def comparison(self, verdict: Verdict) -> list[Block]:
-        continuous = ("mean", "variance", "covariance")
-        chances = [subject for subject, quantity in verdict.estimates if not quantity.startswith(continuous)]
-        return comparison_blocks(verdict, chances)
 
     def _evidence_note(self) -> list[Block]:
         seen = len(self.question.evidence) > len(intervened(self.question))

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bndsl.display.blocks import Block
-from bndsl.display.comparison import comparison_blocks
 from bndsl.display.terminal import plain_text
 from bndsl.verdict.record import Sampling, Verdict
 
@@ -36,10 +35,6 @@ class Result(ABC):
     @abstractmethod
     def run_sampler(self, sampling: Sampling) -> Verdict:
         """Have the NumPyro back end work the step out, and compare. Only this imports JAX."""
-
-    def comparison(self, verdict: Verdict) -> list[Block]:
-        """The two engines side by side."""
-        return comparison_blocks(verdict)
 
     def verify(self, seed: int = 0, draws: int | None = None) -> Verdict:
         """Check this result by MCMC. The verdict's `status` is `agree`, `disagree` or `inconclusive`."""

@@ -46,7 +46,7 @@ def verify_strategy(network: Network, parameters: Parameters, strategy: Strategy
     return Verdict(
         ruling.status,
         reason,
-        {("expected utility", ""): Estimate(mean, se, strategy.expected_utility, float(quantities.tolerance[0]))},
+        {("utility", "mean"): Estimate(mean, se, strategy.expected_utility, float(quantities.tolerance[0]))},
         {"mcmc": {"expected_utility": mean, "se": se, "draws": ruling.chains.draws}},
         {"utility": totals},
     )

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import bndsl
+
+
+def test_the_interval_of_a_chance_is_that_of_its_beta_posterior():
+    fitted = bndsl.loads("Y ~ Bernoulli(p)").learn({"Y": [1] * 12 + [0] * 28}).model
+    interval = fitted.query("Y", interval=0.9).interval
+    ends = interval.lower["Y"]["1"], interval.upper["Y"]["1"]
+    assert ends == pytest.approx(stats.beta(13, 29).interval(0.9), abs=0.015)
+
+
+def test_the_interval_of_a_slope_is_near_the_classical_one():
+    rng = np.random.default_rng(0)
+    x = rng.normal(50, 10, 200)
+    y = 3 + 0.5 * x + rng.normal(size=200)
+    fitted = bndsl.loads("input x\ny ~ N(a + b·x, v)").learn({"x": x, "y": y}).model
+    effect, line = fitted.effect("x", "y", interval=0.95), stats.linregress(x, y)
+    expected = stats.t(198, line.slope, line.stderr).interval(0.95)
+    assert (effect.lower["+1"], effect.upper["+1"]) == pytest.approx(expected, abs=0.3 * line.stderr)
+    assert effect.to_dict()["interval"]["level"] == 0.95
+
+
+def test_an_interval_needs_a_fit():
+    with pytest.raises(bndsl.Error, match="`learn`"):
+        bndsl.loads("Y ~ Bernoulli(0.5)").query("Y", interval=0.9)

@@ -1,0 +1,72 @@
+import math
+
+import numpy as np
+import pytest
+from sklearn.linear_model import LinearRegression
+from sklearn.metrics import accuracy_score, log_loss, root_mean_squared_error
+from sklearn.model_selection import PredefinedSplit, cross_val_predict
+from sklearn.naive_bayes import CategoricalNB, GaussianNB
+
+import bndsl
+
+RNG = np.random.default_rng(0)
+CLASSES = RNG.integers(3, size=200)
+FEATURES = RNG.normal(size=(200, 3)) * (1 + CLASSES[:, None]) + CLASSES[:, None]
+
+
+def held_out(estimator, features, target, found, method="predict"):
+    return cross_val_predict(estimator, features, target, cv=PredefinedSplit(found.row_folds), method=method)
+
+
+def test_gaussian_naive_bayes_equals_scikit_learn():
+    model = bndsl.loads("C ~ Cat(pi)\nX : real[3]\nX ~ N(m[C], S[C])\ndiag S")
+    found = model.score({"C": CLASSES, "X": FEATURES}, "C", folds=10)
+    chances = held_out(GaussianNB(var_smoothing=0), FEATURES, CLASSES, found, "predict_proba")
+    assert found.accuracy == pytest.approx(accuracy_score(CLASSES, chances.argmax(axis=1)))
+    assert found.log_loss == pytest.approx(log_loss(CLASSES, chances), rel=1e-10)
+    assert np.bincount(found.row_folds).tolist() == [20] * 10
+
+
+def test_discrete_naive_bayes_equals_scikit_learn():
+    signs = (FEATURES > 1).astype(int)
+    model = bndsl.loads("C ~ Cat(pi)\nA ~ Cat(a[C])\nB ~ Cat(b[C])\nprior a, b ~ Dirichlet(2)")
+    found = model.score({"C": CLASSES, "A": signs[:, 0], "B": signs[:, 1]}, "C", folds=np.arange(200) // 40)
+    chances = held_out(CategoricalNB(alpha=1), signs[:, :2], CLASSES, found, "predict_proba")
+    assert found.log_loss == pytest.approx(log_loss(CLASSES, chances), rel=1e-10)
+
+
+def test_linear_regression_equals_scikit_learn():
+    y = FEATURES @ [1, -2, 0.5] + CLASSES
+    found = bndsl.loads("input X : real[3]\ny ~ N(b + w·X, v)").score({"X": FEATURES, "y": y}, "y", folds=5)
+    assert found.rmse == pytest.approx(root_mean_squared_error(y, held_out(LinearRegression(), FEATURES, y, found)))
+
+
+def test_leaving_one_out_gives_the_formula():
+    y = FEATURES[:6, 0]
+    rests = [np.delete(y, i) for i in range(6)]
+    expected = sum(
+        -(math.log(2 * math.pi * rest.var()) + (one - rest.mean()) ** 2 / rest.var()) / 2
+        for one, rest in zip(y, rests, strict=True)
+    )
+    assert bndsl.loads("y ~ N(m, v)").score({"y": y}, folds=6).loglik == pytest.approx(expected)
+
+
+def test_an_earlier_fit_does_not_leak_into_the_folds():
+    model = bndsl.loads("input Q : {a, b}\nY ~ Bernoulli(p[Q])\nprior p ~ Beta(1, 1)")
+    data = {"Q": ["a", "a", "a", "b"], "Y": [0, 0, 0, 1]}
+    assert model.learn(data).model.score(data, folds=4).loglik == pytest.approx(math.log(0.5))
+
+
+def test_a_held_out_row_of_no_chance_is_reported():
+    found = bndsl.loads("Y ~ Bernoulli(p)").score({"Y": [0, 0, 0, 1]}, folds=4)
+    assert (found.loglik, found.to_dict()["loglik"], found.impossible) == (-math.inf, None, 1)
+    assert "Dirichlet" in repr(found)
+
+
+def test_sequences_stay_whole():
+    model = bndsl.loads("y[1] ~ N(0, 1)\ny[t] ~ N(w·y[t-1], v)")
+    data = {"y": FEATURES[:, 0], "id": np.arange(200) // 25}
+    folds = model.score(data, folds=4, by="id").row_folds.reshape(8, 25)
+    assert (folds == folds[:, :1]).all()
+    with pytest.raises(bndsl.Error, match="1 sequence cannot be split"):
+        model.score(data, folds=4)
