@@ -99,7 +99,7 @@ def judge(
         if close.all():
             count = "the quantity is" if len(close) == 1 else f"all {len(close):,} quantities are"
             return Ruling(Status.AGREE, f"{count} within tolerance", chains)
-    cause = "the chains mix too slowly" if flagged(quantities, chains).any() else "the draws are too few to tell"
+    cause = "the sampler mixes too slowly" if flagged(quantities, chains).any() else "the draws are too few to tell"
     return Ruling(Status.INCONCLUSIVE, f"{_worst(quantities, chains, ~close)}, and {cause}", chains)
 
 

@@ -57,15 +57,19 @@ def from_noise(distribution: Any, noise: Array) -> Array:
     return distribution.loc + (distribution.scale_tril * noise[..., None, :]).sum(-1)
 
 
-def condition(means: Array, slopes: Array, own: Array, values: Array, given: Array) -> Conditioned:
+def condition(
+    means: Array, slopes: Array, own: Array, values: Array, given: Array, count: Array | None = None
+) -> Conditioned:
     """Condition on `means + slopes @ noise == values`, in the rows that are `given`, taken in order.
 
     Rows are in the model's order. `own` is each one's slope on its own noise; unless that is 0, the row is a density.
+    A traced `count` stops after that many rows, which saves time but rules out reverse-mode gradients.
     """
     scales = jnp.sqrt(jax.lax.stop_gradient(slopes**2).sum(-1))
+    rows = [jnp.asarray(column) for column in (means, slopes, own, values, given, scales)]
 
-    def take(result: Conditioned, row: tuple[Array, ...]) -> tuple[Conditioned, None]:
-        index, mean, slope, own, value, given, scale = row
+    def take(index: Array, result: Conditioned) -> Conditioned:
+        mean, slope, own, value, given, scale = (column[index] for column in rows)
         shift = slope * result.mean
         miss = jnp.where(given, value, 0) - mean - shift.sum()
         # A second pass restores the digits that the first loses to cancellation.
@@ -82,7 +86,7 @@ def condition(means: Array, slopes: Array, own: Array, values: Array, given: Arr
             result.misses + missed,
             result.mean + score * direction,
             result.basis.at[index].set(direction),
-        ), None
+        )
 
     start = Conditioned.on_nothing(*slopes.shape)
-    return jax.lax.scan(take, start, (jnp.arange(len(means)), means, slopes, own, values, given, scales))[0]
+    return jax.lax.fori_loop(0, len(means) if count is None else count, take, start) if len(means) else start

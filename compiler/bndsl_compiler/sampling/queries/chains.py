@@ -1,4 +1,4 @@
-"""Runs `QueryKernel` in stretches of one length, so that warm-up, doubling and confirmation share one compilation."""
+"""Runs `QueryKernel` in stretches, so that warm-up, doubling and confirmation share one compilation."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bndsl_compiler.ir.parameters import Ints
@@ -56,37 +57,39 @@ class Chains:
                 return
 
     def confirmation(self, starts: Ints) -> Draws:
+        length = int(np.clip(self.affordable * FORWARD_RUNS / (len(starts) * (1 + MOVES)), 2, _STRETCH))
         parts = []
         for first in range(0, len(starts), CHAINS):
             report_progress("confirming a difference", first / len(starts))
             state = self._start(starts[first : first + CHAINS], 0)._replace(tuning=self.state.tuning)
-            _, part = self._advance(state, self.problem.setting)
+            _, part = self._advance(state, self.problem.setting, length)
             parts.append({name: column[:, -_KEPT_IN_CONFIRMATION:].copy() for name, column in part.items()})
         return pooled(joined(parts, axis=0), CHAINS)
 
     def prior_draws(self) -> Draws:
         state = self._start(np.full(self.state.draw.states.shape, FREE, np.int32), 0)
-        return self._advance(state, self.problem.without_given_components())[1]
+        return self._advance(state, self.problem.without_given_components(), 1)[1]
 
     def _start(self, states: Ints, warm_up: int) -> ChainState:
         key = self.rng.integers(2**32, size=2, dtype=np.uint32)
         return self.kernel.init(key, warm_up, states, (self.problem.setting,), {})
 
-    def _advance(self, state: ChainState, setting: Setting) -> tuple[ChainState, Draws]:
+    def _advance(self, state: ChainState, setting: Setting, length: int = _STRETCH) -> tuple[ChainState, Draws]:
         with double_precision():
-            state, kept = jax.device_get(_compiled_stretch(self.problem.layout)(state, setting))
-        return state, self.problem.columns(*(array.swapaxes(0, 1) for array in kept))
+            state, kept = jax.device_get(_compiled_stretch(self.problem.layout)(state, setting, length))
+        return state, self.problem.columns(*(array[:length].swapaxes(0, 1) for array in kept))
 
 
 @lru_cache(maxsize=8)
 def _compiled_stretch(layout: Layout) -> Callable[..., Any]:
     kernel = QueryKernel(layout)
 
-    def stretch(state: ChainState, setting: Setting) -> Any:
-        def keep(state: ChainState, _: None) -> Any:
-            state = kernel.sample(state, (setting,), {})
-            return state, (state.draw.states, state.draw.values)
+    def stretch(state: ChainState, setting: Setting, length: int) -> Any:
+        def keep(index: int, carry: Any) -> Any:
+            state, (states, values) = kernel.sample(carry[0], (setting,), {}), carry[1]
+            return state, (states.at[index].set(state.draw.states), values.at[index].set(state.draw.values))
 
-        return jax.lax.scan(keep, state, length=_STRETCH)
+        room = tuple(jnp.zeros((_STRETCH, *one.shape), one.dtype) for one in (state.draw.states, state.draw.values))
+        return jax.lax.fori_loop(0, length, keep, (state, room))
 
     return jax.jit(stretch, compiler_options=compiler_options(1))

@@ -9,7 +9,7 @@ from bndsl_compiler.sampling.queries.draws import CONFIRMING_CHAINS, Sampler
 from bndsl_compiler.sampling.queries.problem import Problem
 
 # Costs are rough, in CPU seconds.
-_COMPILING, _RUNNING = 15.0, 40.0  # the most to spend
+_COMPILING, _RUNNING = 15.0, 14.0  # the most to spend
 _COMPILE_SITE, _COMPILE_GAUSSIAN = 0.075, 0.2
 _CALL_SITE, _CALL_GAUSSIAN = 1e-3, 4e-3  # to run one node uncompiled
 _STATE, _NUMBER = 2.5e-8, 1e-9  # for each of those that a forward run handles
@@ -26,7 +26,7 @@ def choose_sampler(problem: Problem, rng: np.random.Generator) -> Sampler | None
     numbers = layout.components * (80 + 4 * slots) + integration
 
     chain_run = chains.FORWARD_RUNS * (sites * (1 + layout.most_states) * _STATE + numbers * _NUMBER)
-    if sites * _COMPILE_SITE + gaussians * _COMPILE_GAUSSIAN <= _COMPILING and chain_run <= _RUNNING / 2:
+    if sites * _COMPILE_SITE + gaussians * _COMPILE_GAUSSIAN <= _COMPILING and chain_run <= _RUNNING:
         return chains.Chains(problem, rng, _RUNNING / max(chain_run, 1e-3))
 
     held = sites / 8 + layout.most_states + layout.components * (4 + 3 * slots * bool(sites))
@@ -34,4 +34,4 @@ def choose_sampler(problem: Problem, rng: np.random.Generator) -> Sampler | None
     states = sum(size for _, size in layout.discrete)
     per_draw = (sites * _CALL_SITE + gaussians * _CALL_GAUSSIAN) / batch + states * _STATE + numbers * _NUMBER
     affordable = _RUNNING / (per_draw * weighting.GROUPS * weighting.DRAWS)
-    return weighting.Weighting(problem, rng, affordable, batch) if affordable >= 1 else None
+    return weighting.Weighting(problem, rng, affordable, batch) if affordable >= 0.5 else None

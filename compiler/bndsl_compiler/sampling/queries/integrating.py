@@ -45,9 +45,8 @@ def _integrate(layout: Layout, setting: Setting, states: Array) -> Conditioned:
     # A piece for each node, since the derivative of a slice is as long as the whole.
     zeros = {name: jnp.zeros(size) for name, size in layout.continuous}
     slopes, (means, deviations) = jax.jacrev(given_components, has_aux=True)(zeros)
-    return condition(
-        means, jnp.hstack([slopes[name] for name in zeros]), deviations, setting.values[slots], slots != FREE
-    )
+    stacked, given = jnp.hstack([slopes[name] for name in zeros]), slots != FREE
+    return condition(means, stacked, deviations, setting.values[slots], given, given.sum())
 
 
 def _components(

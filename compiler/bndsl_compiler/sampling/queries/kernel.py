@@ -17,9 +17,10 @@ from numpyro.infer.mcmc import MCMCKernel
 from bndsl_compiler.sampling.queries.problem import FREE, GATE_FLOOR, Layout, Setting
 from bndsl_compiler.sampling.queries.proposal import Draw, Tuning, propose
 
-MOVES = 4  # for each kept draw
+MOVES = 4  # for each kept draw; fewer where fewer sites are free
 
 _FLOORS = 0.05  # of all free states together: enough to find a rare one, and cheap where none matters
+_GATE_STEPS = 100  # a steep gate needs moves as small as this many more sites would
 _LEARNING_RATE = 0.3
 _UNSEEN_COUNT = 2.0
 
@@ -53,7 +54,9 @@ class QueryKernel(MCMCKernel):
         return ChainState(draw, tuning, np.int64(num_warmup // 2), key)
 
     def sample(self, state: ChainState, model_args: Any, model_kwargs: Any) -> ChainState:
-        state = jax.lax.fori_loop(0, 1 + MOVES, partial(self._move, *model_args), state)
+        (setting,) = model_args
+        moves = MOVES if self.layout.gated else jnp.minimum(MOVES, (setting.states == FREE).sum())
+        state = jax.lax.fori_loop(0, 1 + moves, partial(self._move, setting), state)
         return state._replace(adapting=state.adapting - 1)
 
     def _move(self, setting: Setting, number: Array, state: ChainState) -> ChainState:
@@ -65,7 +68,7 @@ class QueryKernel(MCMCKernel):
         luck, size, for_sites, for_components = jnp.split(fresh, [1, 2, 2 + sites], axis=1)
 
         # Half of the moves redraw everything; the others a share that is even on a log scale, down to one site.
-        free = (setting.states == FREE).sum() + (100 if self.layout.gated else 1)
+        free = (setting.states == FREE).sum() + (_GATE_STEPS if self.layout.gated else 1)
         share = jnp.where(keeps_states, 1, jnp.minimum(1, free ** (1 - 2 * size)))
         uniforms = jnp.where(for_sites < share, for_sites / share, current.uniforms)
         normals = np.sqrt(2) * jax.lax.erf_inv(2 * for_components - 1)

@@ -20,6 +20,8 @@ from bndsl_compiler.sampling.queries.problem import FREE, GATE_FLOOR, IMPOSSIBLE
 
 GROUPS, DRAWS = 64, 256
 
+_MOST_STEPS = 10
+
 
 class Weighted(NamedTuple):
     draws: Draws  # with one first axis
@@ -50,20 +52,26 @@ class Weighting:
                 return
 
     def confirmation(self, starts: Ints) -> Draws:
-        """One Metropolis step from each start, to a draw from the prior."""
+        """A few Metropolis steps from each start, each to a draw from the prior."""
         parts = []
         for first in range(0, len(starts), self.batch):
             report_progress("confirming a difference", first / len(starts))
-            old = self._weighted(self.problem.setting, starts[first : first + self.batch])
-            new = self._weighted(self.problem.setting)
-            lucky = -self.rng.exponential(size=self.batch) <= new.log_weights - old.log_weights
-            moves = (new.ranks < old.ranks) | ((new.ranks == old.ranks) & lucky)
-            parts.append({n: np.where(moves, new.draws[n].T, kept.T).T[:, None] for n, kept in old.draws.items()})
+            current, kept = self._weighted(self.problem.setting, starts[first : first + self.batch]), []
+            for _ in range(int(np.clip(self.affordable / 2, 1, _MOST_STEPS))):
+                current = self._step(current)
+                kept.append({name: column[:, None] for name, column in current.draws.items()})
+            parts.append(joined(kept, axis=1))
         return pooled(joined(parts, axis=0), 4 * GROUPS)
 
     def prior_draws(self) -> Draws:
         draws = self._weighted(self.problem.without_given_components()).draws
         return {name: column[None] for name, column in draws.items()}
+
+    def _step(self, old: Weighted) -> Weighted:
+        new = self._weighted(self.problem.setting)
+        lucky = -self.rng.exponential(size=self.batch) <= new.log_weights - old.log_weights
+        moves = (new.ranks < old.ranks) | ((new.ranks == old.ranks) & lucky)
+        return jax.tree.map(lambda proposed, held: np.where(moves, proposed.T, held.T).T, new, old)
 
     def _weighted(self, setting: Setting, starts: Ints | None = None) -> Weighted:
         layout = self.problem.layout
