@@ -1,0 +1,1 @@
+"""Passes over a series that read each step from the generated NumPyro model."""
