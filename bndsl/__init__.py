@@ -32,3 +32,10 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext bndsl` adds the `%%bn` cell magic."""
+    from bndsl.report.notebook import register_magic
+
+    register_magic(shell)

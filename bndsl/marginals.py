@@ -120,6 +120,12 @@ class Continuous:
             high = np.where((low <= atom) & (atom <= high), atom, high)
         return plain(high)
 
+    def plot(self, **options: Any) -> Any:
+        """A matplotlib figure of the density."""
+        from bndsl.report.figures import figure_of
+
+        return figure_of(self, **options)
+
     def to_dict(self) -> dict[str, Any]:
         entry = {"mean": self.mean, "cov": self.cov}
         if self.moments.mean.ndim == 1:

@@ -78,6 +78,11 @@ class Model:
     def __repr__(self) -> str:
         return f"<bndsl.Model of {listing(self.variables) or 'no variables'}>"
 
+    def _repr_html_(self) -> str:
+        from bndsl.report.notebook import html_of
+
+        return html_of(self)
+
     @property
     def network(self) -> Network:
         return self.program.network
@@ -103,10 +108,15 @@ class Model:
         return fitted_source(self.tree, self.program, self.program.parameters)
 
     def save(self, path: PathLike) -> None:
-        """Write a `.bn` file or, by the extension, another tool's format."""
-        from bndsl.formats.writing import write_model
+        """Write a `.bn` file or, by the extension, another tool's format or a picture of the graph (.svg, .dot)."""
+        if Path(path).suffix.lower() in (".svg", ".dot"):
+            from bndsl.report.graph import write_graph
 
-        write_model(self, path)
+            write_graph(self, path)
+        else:
+            from bndsl.formats.writing import write_model
+
+            write_model(self, path)
 
     def learn(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 from bndsl.display.blocks import Block, Text
 from bndsl.display.comparison import comparison_blocks
 from bndsl.display.terminal import plain_text
+from bndsl.files import PathLike
 from bndsl.model import Model
 from bndsl.steps.result import Result, strict_json
 from bndsl.verdict.record import Sampling, Status, Verdict, worst
@@ -79,6 +80,17 @@ class Run:
     def to_dict(self) -> dict[str, Any]:
         verdict = self.verdict and self.verdict.value
         return {"steps": [outcome.to_dict() for outcome in self.outcomes], "verdict": verdict}
+
+    def save_report(self, path: PathLike) -> None:
+        """Write the run as one HTML file, which needs no network."""
+        from bndsl.report.page import write_report
+
+        write_report(self, path)
+
+    def _repr_html_(self) -> str:
+        from bndsl.report.notebook import html_of
+
+        return html_of(self)
 
     def __repr__(self) -> str:
         exact = [block for outcome in self.outcomes for block in outcome.exact_blocks()]

@@ -22,6 +22,14 @@ from bndsl_grammar.spans import Source
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.watch:
+        from bndsl.cli.watching import watch
+
+        watch(arguments, _run_once)
+    return _run_once(arguments)
+
+
+def _run_once(arguments: Namespace) -> int:
     runner = start(arguments)
     return _answer(arguments, runner, runner.steps, runner.preface)
 
@@ -65,6 +73,10 @@ def _answer(
             emit(_summary(outcomes, result.verdict))
     if arguments.json:
         print_json(result.to_dict())
+    if arguments.output:
+        with showing_progress():
+            result.save_report(arguments.output)
+        emit([Text(f"Wrote {arguments.output}.", "quiet")])
     doubtful = result.verdict is Status.INCONCLUSIVE or _unconverged_warning([*earlier, *outcomes])
     failed = result.verdict is Status.DISAGREE or (arguments.strict and doubtful)
     return ExitStatus.DISAGREE if failed else ExitStatus.DONE

@@ -28,6 +28,7 @@ def build_parser() -> ArgumentParser:
         return sub
 
     run = command("run", "answers:run", "run a model's steps on both engines, and say whether they agree")
+    run.add_argument("--watch", action="store_true", help="run again whenever the model or its data is saved")
     _add_engine_options(run)
 
     query = command("query", "answers:query", "ask one question, after the model's own data and learn steps")
@@ -65,7 +66,7 @@ def build_parser() -> ArgumentParser:
     _add_work_options(compile_)
 
     convert = command("convert", "outputs:convert", "convert between .bn and other tools' formats, by extension")
-    convert.add_argument("output", metavar="OUT", help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json file")
+    convert.add_argument("output", metavar="OUT", help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json model, or a .svg or .dot picture")
 
     discover = command("discover", "discovery:discover", "find a graph for a table, and write it as a model", False)
     discover.add_argument("table", metavar="DATA", help=_TABLE)
@@ -82,9 +83,12 @@ def build_parser() -> ArgumentParser:
     example = command("example", "gallery:example", "list the gallery, or copy one model and its data here", False)
     example.add_argument("name", metavar="NAME", nargs="?")
 
-    fmt = command("fmt", "formatting:format_files", "lay out .bn files tidily, keeping their comments", False)
+    fmt = command("fmt", "editing:format_files", "lay out .bn files tidily, keeping their comments", False)
     fmt.add_argument("files", metavar="FILE", nargs="+")
     fmt.add_argument("--check", action="store_true", help="change nothing; exit with 1 if a file would change")
+
+    lsp = command("lsp", "editing:serve", "serve an editor, by the Language Server Protocol", False)
+    lsp.add_argument("--stdio", action="store_true", help="the only transport; some editors pass this")
     return parser
 
 
@@ -100,6 +104,7 @@ def _add_engine_options(parser: ArgumentParser) -> None:
     parser.add_argument("--engine", choices=("both", "exact", "mcmc"), default="both", help="(default: both)")
     parser.add_argument("--draws", type=_at_least(10), metavar="N", help="draws that each chain keeps")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--report", dest="output", metavar="FILE", help="also write the results as one HTML page")
     parser.add_argument("--strict", action="store_true", help="exit with 3 also if inconclusive or not converged")
     _add_work_options(parser)
 

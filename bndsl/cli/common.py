@@ -10,7 +10,7 @@ from typing import Any
 from bndsl.cli.arguments import table_options
 from bndsl.datasets import DataSource
 from bndsl.display.progress import showing_progress
-from bndsl.files import refuse_overwrite
+from bndsl.files import PathLike, refuse_overwrite
 from bndsl.model import Model, load
 from bndsl.outcomes import Outcome
 from bndsl.running import Runner
@@ -28,9 +28,15 @@ def start(arguments: Namespace) -> Runner:
 def guard_output(arguments: Namespace, model: Model) -> None:
     """Refuse, before any work is done, an output that would replace an input."""
     if output := getattr(arguments, "output", None):
-        tables = [DataSource.of_step(model, step).source for step in model.program.steps if isinstance(step, DataStep)]
-        named = [getattr(arguments, name, None) for name in ("model", "data", "table")]
-        refuse_overwrite(output, [*filter(None, named), *tables])
+        refuse_overwrite(output, input_files(arguments, model))
+
+
+def input_files(arguments: Namespace, model: Model | None) -> list[PathLike]:
+    """The paths and globs that a command reads; without a model, those of its arguments alone."""
+    named = [path for name in ("model", "data", "table") if (path := getattr(arguments, name, None))]
+    if model is None:
+        return named
+    return named + [DataSource.of_step(model, step).source for step in model.program.steps if isinstance(step, DataStep)]
 
 
 def preparation(runner: Runner, wants_data: bool = False) -> list[Step]:

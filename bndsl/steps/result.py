@@ -15,6 +15,7 @@ from bndsl.verdict.record import Sampling, Verdict
 
 if TYPE_CHECKING:
     import polars as pl
+    from matplotlib.figure import Figure
 
 
 class Result(ABC):
@@ -47,6 +48,23 @@ class Result(ABC):
         import polars as pl
 
         return pl.DataFrame(dict(self.columns()), strict=False)
+
+    def plot(self, **options: Any) -> Figure:
+        """A matplotlib figure of the result."""
+        from bndsl.report.figures import figure_of
+
+        return figure_of(self, **options)
+
+    def to_arviz(self, seed: int = 0, draws: int | None = None) -> Any:
+        """Run the sampler on this step, and give its chains to ArviZ."""
+        from bndsl.report.chains import to_arviz
+
+        return to_arviz(self.verify(seed, draws))
+
+    def _repr_html_(self) -> str:
+        from bndsl.report.notebook import html_of
+
+        return html_of(self)
 
     def __repr__(self) -> str:
         return plain_text(self.blocks())

@@ -1,4 +1,4 @@
-"""`bndsl fmt`."""
+"""`bndsl fmt` and `bndsl lsp`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,12 @@ from bndsl.files import write_whole
 from bndsl.formats.reading import read_model
 from bndsl_grammar.diagnostics import Error, Fault, error
 from bndsl_grammar.formatting import format_source
+
+
+def serve(arguments: Namespace) -> None:
+    from bndsl.editor.server import language_server
+
+    language_server().start_io()
 
 
 def format_files(arguments: Namespace) -> int:
