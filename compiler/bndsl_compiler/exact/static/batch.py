@@ -13,6 +13,7 @@ from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.mixtures import row_moments, tail_chances
 from bndsl_compiler.exact.static.partition import plan_parts
 from bndsl_compiler.exact.static.plan import Plan, plan_marginals
+from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Target
@@ -29,6 +30,8 @@ def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> Floats:
 
 def row_marginals(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Each target's marginal, given each row's cells."""
+    numbers = sum(array.size for target in targets for array in _arrays(_unfilled(network, target, 1)))
+    require_memory(8 * numbers * rows.count, f"an answer for each of {rows.count:,} rows", hint="Name fewer targets.")
     found = {target.label: _unfilled(network, target, rows.count) for target in targets}
     logliks = np.empty(rows.count)
     for index, some, plan in plan_parts(

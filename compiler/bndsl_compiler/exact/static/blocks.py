@@ -20,6 +20,8 @@ from bndsl_compiler.exact.static.tree import BYTES_FOR_A_CELL, Scope
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Gaussian, Ref, case_terms
 
+_SMALL = 128  # components
+
 
 class Member(NamedTuple):
     family: Family
@@ -39,6 +41,11 @@ class Block:
     @property
     def combinations(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def small(self) -> bool:
+        """Whether to hold all its components in one matrix costs little more than to take its nodes in turn."""
+        return len(self.numbers) <= max(_SMALL, 2 * max(member.family.variable.size for member in self.members))
 
     @cached_property
     def has_factors(self) -> bool:

@@ -19,9 +19,9 @@ from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import Block, column_of
 from bndsl_compiler.exact.static.chunks import map_chunks
 from bndsl_compiler.exact.static.clashes import impossible_row
-from bndsl_compiler.exact.static.equations import block_states
+from bndsl_compiler.exact.static.equations import Gaussians, System, block_states
 from bndsl_compiler.exact.static.factors import scope_states
-from bndsl_compiler.exact.static.inference import Inference, Mixture
+from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.knowledge import knowledge_of
 from bndsl_compiler.exact.static.partition import plan_parts
 from bndsl_compiler.exact.static.plan import Plan, Want, plan_inference
@@ -119,7 +119,7 @@ class Expectation:
             if task.counted:
                 _add_counts(statistics, task, belief, states)
             elif want.columns:
-                _add_gaussian(statistics, task, belief, states, inference.mixture(number, beliefs), rows)
+                _add_gaussian(statistics, task, belief, states, inference.gaussians(number), rows)
             else:
                 _add_gate(statistics, task, belief, states, rows, given=name not in scope)
         return statistics
@@ -132,19 +132,27 @@ def _add_counts(statistics: Statistics, task: _Task, belief: Floats, states: Sta
 
 
 def _add_gaussian(
-    statistics: Statistics, task: _Task, belief: Floats, states: States, mixture: Mixture, rows: Rows
+    statistics: Statistics,
+    task: _Task,
+    belief: Floats,
+    states: States,
+    found: tuple[Gaussians, System | None],
+    rows: Rows,
 ) -> None:
     weights, cells = belief.reshape(-1, rows.count), _flat(task.cells(states), belief)
-    mean, root = mixture.gaussians
-    repeats = len(weights) // len(mixture.weights)  # the block's scope may lack some of the family's variables
-    mean, root = (part if repeats == 1 or len(part) == 1 else part.repeat(repeats, axis=0) for part in (mean, root))
-    cov = cov_sum = None
-    if root.shape[-1] and mixture.system:
-        covs, patterns = root @ root.swapaxes(-1, -2), mixture.system.patterns
+    gaussians, system = found
+
+    def spread(part: Floats) -> Floats:
+        """From the block's combinations to the belief's, which may have further variables."""
+        return part if len(part) in (1, len(weights)) else part.repeat(len(weights) // len(part), axis=0)
+
+    mean, cov, cov_sum = spread(gaussians.mean), None, None
+    if system and gaussians.root.shape[-1]:
+        covs = spread(gaussians.cov)
         if task.layout.factors or cells.ndim == 2 or covs.shape[1] == 1:
-            cov = mixture.system.by_row(covs.transpose(0, 2, 3, 1))
+            cov = system.by_row(covs.transpose(0, 2, 3, 1))
         else:
-            shares = np.array([np.bincount(patterns, row, covs.shape[1]) for row in weights])
+            shares = np.array([np.bincount(system.patterns, row, covs.shape[1]) for row in weights])
             cov_sum = (shares[:, None] @ covs.reshape(*covs.shape[:2], -1)).reshape(-1, *covs.shape[2:])
     factors = _factors(task.layout, rows, weights)
     statistics.add_gaussian(task.key, task.layout, weights, mean, cov, cells=cells, factors=factors, cov_sum=cov_sum)

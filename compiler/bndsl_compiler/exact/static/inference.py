@@ -20,8 +20,6 @@ from bndsl_compiler.exact.static.whitening import whiten_system
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
 
-_WHITENED_COMPONENTS = 128  # past this, a block is sparse enough that the filter's linear cost wins
-
 
 class Mixture(NamedTuple):
     """The posterior of some continuous components."""
@@ -48,7 +46,9 @@ class Inference:
         self.tables = plain_tables(plan, parameters, reader)
         self.log_tables = [LogTable(table) for table in factor_tables(plan.gates, parameters, reader)]
         self._systems = {block: block_system(block, parameters, reader) for block in plan.groups}
-        self._conditioned = {block: _condition(self._systems[block], groups) for block, groups in plan.groups.items()}
+        self._conditioned = {
+            block: _condition(block, self._systems[block], groups) for block, groups in plan.groups.items()
+        }
         for block in plan.observed:
             values, densities, _ = self._conditioned[block]
             if penalty and (lost := penalty(block)).any():
@@ -74,21 +74,25 @@ class Inference:
         return np.einsum(*operands, [*[axes[name] for name in names], ...])  # type: ignore[call-overload]
 
     def mixture(self, number: int, beliefs: dict[Scope, Floats]) -> Mixture:
-        """The posterior of a want's continuous components, those that are given too."""
-        columns, (scope, block, group) = self.plan.wants[number].columns, self.plan.sources[number]
+        """The posterior of a want's continuous components."""
+        scope, block, _ = self.plan.sources[number]
         weights = beliefs[scope].reshape(block.combinations if block else 1, -1, beliefs[scope].shape[-1])
-        weights = weights[:, 0] if weights.shape[1] == 1 else weights.sum(axis=1)
+        return Mixture(weights[:, 0] if weights.shape[1] == 1 else weights.sum(axis=1), *self.gaussians(number))
+
+    def gaussians(self, number: int) -> tuple[Gaussians, System | None]:
+        """A want's continuous components, those that are given too, for each combination of its block's scope."""
+        columns, (_, block, group) = self.plan.wants[number].columns, self.plan.sources[number]
         given = [column in self.plan.knowledge.always for column in columns]
         cells = [self.rows.columns[name][c] for (name, c), known in zip(columns, given, strict=True) if known]
         if block is None:
-            return Mixture(weights, Gaussians(np.array(cells)[None], np.zeros((1, 1, len(cells), 0))), None)
+            return Gaussians(np.array(cells)[None], np.zeros((1, 1, len(cells), 0))), None
         found = self._conditioned[block].posteriors[group]
         if cells:
-            mean = np.empty((len(found.mean), len(columns), self.rows.count))
+            mean, unknown = np.empty((len(found.mean), len(columns), self.rows.count)), np.logical_not(given)
             root = np.zeros((*found.root.shape[:2], len(columns), found.root.shape[-1]))
-            mean[:, given], mean[:, np.logical_not(given)], root[:, :, np.logical_not(given)] = cells, *found
+            mean[:, given], mean[:, unknown], root[:, :, unknown] = cells, found.mean, found.root
             found = Gaussians(mean, root)
-        return Mixture(weights, found, self._systems[block])
+        return found, self._systems[block]
 
 
 def plain_tables(plan: Plan, parameters: Parameters, reader: Reader) -> list[Floats]:
@@ -98,10 +102,9 @@ def plain_tables(plan: Plan, parameters: Parameters, reader: Reader) -> list[Flo
     return factor_tables(plan.factors, parameters, reader) + soft
 
 
-def _condition(system: System, groups: list[list[int]]) -> Conditioned:
+def _condition(block: Block, system: System, groups: list[list[int]]) -> Conditioned:
     """By least squares where that is quicker and as exact; else by the filter."""
-    small = len(system.values) <= max(_WHITENED_COMPONENTS, 2 * max(equation.size for equation in system.equations))
-    suits = small and (system.given.all() or (len(system.patterns) > 1 and system.given.any()))
+    suits = block.small and (system.given.all() or (len(system.patterns) > 1 and system.given.any()))
     with np.errstate(all="ignore"):
         found = (whiten_system(system, groups) if suits else None) or filter_system(system, groups)
     np.fmax(found.log_density, -np.inf, out=found.log_density)  # a value so far out that it overflowed to NaN

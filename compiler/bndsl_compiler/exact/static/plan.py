@@ -45,10 +45,11 @@ class Plan:
     knowledge: Knowledge
     wants: Sequence[Want]
     sources: list[Source]
-    factors: list[Factor]  # the tree's tables are these, then the `soft` evidence; its log tables are the
-    soft: list[str]  # `gates`, then the blocks that are `observed`
+    # The tree's tables come from the next two, in order, and its log tables from the two after them.
+    factors: list[Factor]
+    soft: list[str]  # discrete variables with an empty cell in some rows, or with a likelihood
     gates: list[Factor]
-    observed: list[Block]
+    observed: list[Block]  # the blocks of the evidence
     groups: dict[Block, list[list[int]]]  # for every block, the components that are wanted together
     maximised: Scope
     tree: Tree
@@ -63,8 +64,10 @@ class Plan:
     @property
     def chunk_rows(self) -> int:
         """How many rows to take at a time: enough to spread the cost of each call, and few enough to stay cached."""
-        room = memory_limit() // (4 * BYTES_FOR_A_CELL * self.cells)
-        return max(1, min(room, _MOST_ROWS, max(_FEWEST_ROWS, _CHUNK_CELLS // self.cells)))
+        sources = [factor.source for factor in (*self.factors, *self.gates)]
+        cells = self.cells + sum(1 if isinstance(source, str) else source.variable.size for source in sources)
+        room = memory_limit() // (4 * BYTES_FOR_A_CELL * cells)
+        return max(1, min(room, _MOST_ROWS, max(_FEWEST_ROWS, _CHUNK_CELLS // cells)))
 
 
 def want_of(network: Network, targets: Iterable[Target]) -> Want:
@@ -168,7 +171,13 @@ def _block_cells(
         width = block.width + max(map(len, wanted), default=0)
         whole[block] = means * (2 * width + 1) + block.combinations * sum(map(len, wanted)) * (width + 4)
         holes = any(column[0] in knowledge.seen and column not in knowledge.always for column in block.numbers)
-        each_row[block] = whole[block] if rows == 1 or holes or block.fixed or block.has_factors else means
+        outer = sum(len(member.outer) for member in block.members)
+        if rows == 1:
+            each_row[block] = whole[block]
+        elif holes or block.fixed or block.has_factors:
+            each_row[block] = max(whole[block], means * (len(block.numbers) + outer) * block.small)
+        else:
+            each_row[block] = means + outer
     if (cells := tree_cells + sum(whole.values())) * BYTES_FOR_A_CELL > memory_limit():
         worst = max(whole, key=whole.__getitem__)
         raise TooLarge(worst.scope or [m.family.variable.name for m in worst.members], cells, cells * BYTES_FOR_A_CELL)

@@ -14,7 +14,7 @@ from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row
 from bndsl_compiler.exact.static.mixtures import tail_chances, whole_mixture
 from bndsl_compiler.exact.static.plan import Plan, plan_inference, plan_marginals, want_of
 from bndsl_compiler.exact.static.propagation import Collected
-from bndsl_compiler.ir.limits import memory_limit
+from bndsl_compiler.ir.limits import memory_limit, require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Evidence, Question, Target
@@ -36,6 +36,7 @@ def marginals(network: Network, parameters: Parameters, question: Question) -> M
 def joint(network: Network, parameters: Parameters, question: Question) -> Joint:
     row, knowledge = evidence_row(network, question.evidence)
     want = want_of(network, question.targets)
+    require_memory(8 * math.prod(network.variables[name].size for name in want.discrete), "this joint table")
     wants = [want._replace(columns=()), want._replace(discrete=())]
     inference, collected = run_query(plan_inference(network, knowledge, wants), parameters, row, question.evidence)
     beliefs = collected.beliefs()
@@ -74,11 +75,8 @@ class _Share:
         self._used = False
 
     def answer(self, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Sequence[Marginal], float]:
-        if (
-            self._used
-            and self._flat
-            and (quick := self._flat.marginals(plain_tables(self.plan, parameters, Reader(row))))
-        ):
+        flat = self._flat if self._used else None
+        if flat and (quick := flat.marginals(plain_tables(self.plan, parameters, Reader(row)))):
             return quick
         self._used = True
         inference, collected = run_query(self.plan, parameters, row, evidence)

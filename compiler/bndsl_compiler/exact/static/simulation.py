@@ -40,8 +40,10 @@ def simulate(
     evidence: Evidence = (),
     inputs: Rows | None = None,
 ) -> Rows:
-    """Every variable, hidden ones too. What the evidence does not give of inputs and decisions comes from `inputs`:
-    row for row where there are `count` of them, and otherwise from rows drawn at random.
+    """Every variable, hidden ones too.
+
+    Inputs and decisions that the evidence does not give come from `inputs`: row for row where there are `count` of
+    them, and otherwise from rows drawn at random.
     """
     width = sum(1 if variable.discrete else variable.size for variable in network.variables.values())
     require_memory(16.0 * count * width, f"simulating {count:,} rows")
@@ -139,7 +141,8 @@ def _forward(
         parents = np.array([reader.cells(ref) for ref in family.continuous]).reshape(-1, chunk.count)
         return offset.T + _times(weights, parents) + _times(root, rng.standard_normal((size, chunk.count)))
 
-    numbers = size if family.variable.discrete else size * (size + len(family.continuous))
+    each_row = size if network.parents[name] else 1  # with no parents, all rows share one table or root
+    numbers = each_row if family.variable.discrete else size * (each_row + len(family.continuous))
     empty = np.zeros(0, dtype=int) if family.variable.discrete else np.zeros((size, 0))
     return np.concatenate([empty, *map_chunks(draw, needed, max(1, _CHUNK_NUMBERS // numbers))], axis=-1)
 

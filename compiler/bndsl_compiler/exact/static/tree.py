@@ -17,6 +17,7 @@ from bndsl_compiler.ir.limits import memory_limit
 Scope = tuple[str, ...]
 
 BYTES_FOR_A_CELL = 16  # the cell itself, and its share of messages and temporaries
+_MOST_JOINED = 16  # variables of one state add no cells, but an array has only so many axes
 _CELLS_WORTH_A_CLIQUE = 256  # a clique's fixed cost in time, as a number of cells
 
 
@@ -95,7 +96,8 @@ def _cliques(
             theirs, their_shared = groups[feeder]
             joined = cells * math.prod([sizes[steps[t][0]] for t in theirs])
             within = len(their_shared) == len(own) + len(shared)
-            if (within or joined <= small) and (steps[feeder][0] in late) == (variable in late):
+            cheap = joined <= small and len(own) + len(theirs) < _MOST_JOINED
+            if (within or cheap) and (steps[feeder][0] in late) == (variable in late):
                 own, cells = groups.pop(feeder)[0] + own, joined
         groups[turn] = own, shared
         if shared:

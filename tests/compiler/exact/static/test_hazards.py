@@ -176,6 +176,11 @@ def test_a_long_chain_with_evidence():
     assert_allclose([found[f"X{i}"].cov[0, 0] for i in steps], steps % 10 * (10 - steps % 10) / 10)
 
 
+def test_a_long_chain_of_one_state():
+    text = "".join(f"A{i} : {{only}}\n" for i in range(80)) + "A0 ~ Cat([1])\np = [[1]]\n"
+    assert answer(text + lines("A{i} ~ Cat(p[A{before}])", range(1, 80)) + "query A79").marginals["A79"] == 1
+
+
 def test_a_joint_across_a_long_chain():
     found = answer("X0 ~ N(0, 1)\n" + lines("X{i} ~ N(X{before}, 1)", range(1, 100)) + "joint X99, X3, X50 | X0 = 0")
     assert_allclose(found.moments.cov, np.minimum.outer([99, 3, 50], [99, 3, 50]))
