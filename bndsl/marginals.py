@@ -26,7 +26,7 @@ def plain(values: Any) -> Any:
     return values if np.ndim(values) else float(values)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Categorical:
     probs: dict[str, Any]  # by state, in the order declared
 
@@ -161,14 +161,13 @@ Distribution = Categorical | Continuous | TailChance
 
 def user_marginal(network: Network, target: Target, marginal: Marginal) -> Distribution:
     variable = network.variables[target.name]
+    if variable.states and isinstance(marginal, np.ndarray):
+        return Categorical(dict(zip(variable.states, marginal.tolist() if marginal.ndim == 1 else marginal)))  # noqa: B905
     if isinstance(marginal, Moments):
         if target.component is not None or not variable.components:
             return Continuous(marginal, (target.label,), vector=False)
         return Continuous(marginal, variable.labels, vector=True)
-    if target.tail or isinstance(marginal, float):
-        return TailChance(plain(marginal))
-    probs = marginal.tolist() if marginal.ndim == 1 else marginal
-    return Categorical(dict(zip(variable.states or (), probs, strict=True)))
+    return TailChance(plain(marginal))
 
 
 def _standardised(parts: Components, points: Floats) -> tuple[Floats, Floats]:

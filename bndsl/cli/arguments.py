@@ -66,7 +66,11 @@ def build_parser() -> ArgumentParser:
     _add_work_options(compile_)
 
     convert = command("convert", "outputs:convert", "convert between .bn and other tools' formats, by extension")
-    convert.add_argument("output", metavar="OUT", help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json model, or a .svg or .dot picture")
+    convert.add_argument(
+        "output",
+        metavar="OUT",
+        help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json model, or a .svg or .dot picture",
+    )
 
     discover = command("discover", "discovery:discover", "find a graph for a table, and write it as a model", False)
     discover.add_argument("table", metavar="DATA", help=_TABLE)

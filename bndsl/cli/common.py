@@ -36,7 +36,9 @@ def input_files(arguments: Namespace, model: Model | None) -> list[PathLike]:
     named = [path for name in ("model", "data", "table") if (path := getattr(arguments, name, None))]
     if model is None:
         return named
-    return named + [DataSource.of_step(model, step).source for step in model.program.steps if isinstance(step, DataStep)]
+    return named + [
+        DataSource.of_step(model, step).source for step in model.program.steps if isinstance(step, DataStep)
+    ]
 
 
 def preparation(runner: Runner, wants_data: bool = False) -> list[Step]:

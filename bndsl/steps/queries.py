@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -113,6 +113,12 @@ class Posterior(_Answer, Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.marginals)
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.marginals.items()
+
+    def values(self) -> ValuesView[Any]:
+        return self.marginals.values()
 
     def entry(self) -> dict[str, Any]:
         exact = {label: marginal.to_dict() for label, marginal in self.marginals.items()}

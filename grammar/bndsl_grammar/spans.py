@@ -25,6 +25,9 @@ class Source:
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
 
+    def offset(self, line: int, column: int) -> int:
+        return self._line_starts[line - 1] + min(column - 1, len(self.line_text(line)))
+
     def line_text(self, line: int) -> str:
         starts = self._line_starts
         return self.text[starts[line - 1] : starts[line] if line < len(starts) else None].rstrip("\r\n")

@@ -33,15 +33,21 @@ class Schema:
     columns: tuple[str, ...] = ()  # those that the model does not use
 
 
-@collector_paused()
 def check(tree: syntax.File, schema: Schema | None = None) -> Program:
     """Raises one `Error` with every fault in the file, in the order of its lines."""
-    schema = schema or Schema()
+    program, faults = check_despite_faults(tree, schema or Schema())
+    faults.raise_any()
+    return program
+
+
+@collector_paused()
+def check_despite_faults(tree: syntax.File, schema: Schema) -> tuple[Program, Faults]:
+    """With faults, the program holds what could be read: enough for an editor, but not to run."""
     faults = Faults(tree.faults)
     scope = find_variables(tree, schema.states, faults)
     if not scope.variables and not faults.failed:
         faults.add("the model has no variables", tree.span, "Define one, as in `X ~ N(0, 1)`.")
-        faults.raise_any()
+        return Program(Network({}, {}, {}), {}, ()), faults
     shapes = Shapes(scope)
     horizon = _horizon(tree, scope, faults)
     nodes = in_order(build_nodes(shapes, faults), scope.variables, faults)
@@ -52,10 +58,10 @@ def check(tree: syntax.File, schema: Schema | None = None) -> Program:
     check_spelling(sums, shapes.parameters, settings.described, schema.columns, scope, faults)
     anchor(sums, shapes.parameters)
     steps = _steps(tree, network, scope, faults)
-    faults.raise_any()
     if any(variable.states == () for variable in scope.variables.values()):
         steps = [step for step in steps if isinstance(step, DataStep)]
-    return Program(network, {name: settings.values[name] for name in shapes.parameters}, tuple(steps))
+    values = {name: settings.values[name] for name in shapes.parameters if name in settings.values}
+    return Program(network, values, tuple(steps)), faults
 
 
 def _commands(tree: syntax.File, keywords: tuple[str, ...]) -> list[syntax.Command]:

@@ -1,0 +1,64 @@
+"""`bndsl discover`."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+
+from bndsl.cli.arguments import table_options
+from bndsl.cli.common import print_json
+from bndsl.datasets import given_options
+from bndsl.discovery import Discovered, discover_in
+from bndsl.display.blocks import Bar, Block, Cell, Grid, Text, notes
+from bndsl.display.numbers import counted
+from bndsl.display.progress import showing_progress
+from bndsl.display.terminal import show
+from bndsl.files import refuse_overwrite, require_writable
+from bndsl.formats.catalogue import extension
+from bndsl.tables.selection import select
+from bndsl_compiler.ir.steps import TableOptions
+from bndsl_grammar.diagnostics import error
+
+
+def discover(arguments: Namespace) -> None:
+    if output := arguments.output:
+        _check_output(output, arguments.table)
+    options = TableOptions(**given_options(table_options(arguments)))
+    with showing_progress():
+        chosen = select(arguments.table, options, arguments.columns_used, arguments.discrete, arguments.continuous)
+        model = discover_in(
+            chosen, arguments.require, arguments.forbid, arguments.max_parents, arguments.bootstrap, arguments.seed
+        )
+    if output:
+        model.save(output)
+    if getattr(arguments, "json", False):
+        arrows = [arrow._asdict() for arrow in model.arrows]
+        print_json({"variables": model.variables, "arrows": arrows, "bic": model.bic, "notes": model.draft.notes})
+        return
+    ending = f"Wrote {output}. Next: bndsl run {output}" if output else "To keep the model, give `-o FILE`."
+    show([*_blocks(model), Text(ending, "quiet")])
+
+
+def _check_output(output: str, table: str) -> None:
+    """Before the search, which may be long."""
+    refuse_overwrite(output, [table])
+    if extension(output) != ".bn":
+        hint = "End its name with `.bn`. After `bndsl learn -o`, `bndsl convert` writes other formats."
+        raise error(f"`{output}` cannot hold a model that is yet to be learned", hint=hint)
+    require_writable(output)
+
+
+def _blocks(model: Discovered) -> list[Block]:
+    arrows = model.arrows
+    rows: list[list[Cell]] = [
+        [
+            arrow.parent,
+            "->",
+            arrow.child,
+            *(("", "") if arrow.support is None else (f"{arrow.support:.0%}", Bar(arrow.support, 10))),
+            Text("" if arrow.directed else "direction unknown", "quiet"),
+        ]
+        for arrow in arrows
+    ]
+    header = ("parent", "", "child", "support" if arrows and arrows[0].support is not None else "", "", "")
+    heading = Text(f"{counted(len(arrows), 'arrow')} among {counted(len(model.variables), 'variable')}", "heading")
+    return [heading, *([Grid("lllrll", header, rows)] if rows else []), *notes(model.draft.notes)]
