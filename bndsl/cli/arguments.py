@@ -82,6 +82,7 @@ def build_parser() -> ArgumentParser:
     discover.add_argument("--columns", dest="columns_used", nargs="+", metavar="NAME", help="use only these")
     discover.add_argument("--discrete", nargs="+", default=[], metavar="NAME", help="columns that hold states")
     discover.add_argument("--continuous", nargs="+", default=[], metavar="NAME", help="columns that hold amounts")
+    discover.add_argument("--json", action="store_true", help="print the result as JSON")
     _add_work_options(discover)
 
     example = command("example", "gallery:example", "list the gallery, or copy one model and its data here", False)

@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from argparse import Namespace
+from pathlib import Path
 
 from bndsl.cli.arguments import table_options
 from bndsl.cli.common import print_json
-from bndsl.datasets import given_options
 from bndsl.discovery import Discovered, discover_in
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.display.numbers import counted
 from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
-from bndsl.files import refuse_overwrite, require_writable
+from bndsl.files import refuse_overwrite
 from bndsl.formats.catalogue import extension
 from bndsl.tables.selection import select
-from bndsl_compiler.ir.steps import TableOptions
 from bndsl_grammar.diagnostics import error
 
 
 def discover(arguments: Namespace) -> None:
     if output := arguments.output:
         _check_output(output, arguments.table)
-    options = TableOptions(**given_options(table_options(arguments)))
+    options = table_options(arguments)
     with showing_progress():
         chosen = select(arguments.table, options, arguments.columns_used, arguments.discrete, arguments.continuous)
         model = discover_in(
@@ -44,7 +43,8 @@ def _check_output(output: str, table: str) -> None:
     if extension(output) != ".bn":
         hint = "End its name with `.bn`. After `bndsl learn -o`, `bndsl convert` writes other formats."
         raise error(f"`{output}` cannot hold a model that is yet to be learned", hint=hint)
-    require_writable(output)
+    if not (folder := Path(output).parent).is_dir():
+        raise error(f"there is no folder `{folder}` for `{output}`", hint="Make the folder first.")
 
 
 def _blocks(model: Discovered) -> list[Block]:
