@@ -34,8 +34,8 @@ from bndsl_compiler.sampling.posterior.relabelling import relabelled
 from bndsl_grammar.diagnostics import listing
 
 MOST_DIFFERENTIATED = 40  # nodes; compiling takes time in proportion
-_MOST_SAMPLED = 12  # nodes
-_MOST_COORDINATES = 200
+_MOST_SAMPLED = 6  # nodes
+_MOST_ENTRIES = 100  # of the parameters that NUTS compares
 _NUTS_WORK = 3e7  # the draws of all chains, times the work of one evaluation
 _CHAINS, _DRAWS = 32, 500
 _FEWEST_CHAINS, _FEWEST_DRAWS = 4, 250
@@ -124,7 +124,7 @@ def posterior_verdict(study: Study, sampling: Sampling) -> Verdict:
         for name, flags in study.unidentified.items()
         for index in np.argwhere(flags & distinct_entries(network.parameters[name]))
     ]
-    notes = (f"No interval for {listing(labels)}, which the data does not determine.",) if labels else ()
+    notes = (f"No interval for {listing(labels, most=6)}, which the data does not determine.",) if labels else ()
     summaries = {"exact": exact and summary_json(network, exact.marginals()), "mcmc": None, **verdict.json}
     return replace(verdict, json={"posterior": summaries | {"unidentified": labels}}, notes=verdict.notes + notes)
 
@@ -139,7 +139,7 @@ def sample_posterior(study: Study, sampling: Sampling) -> Sample:
     normal = density.values(study.approximation.draw(_NORMAL_DRAWS, rng))
     budget = study.affordable_draws()
     count = min(_CHAINS // 2, int(budget // (WARMUP + _FEWEST_DRAWS)))
-    if count < _FEWEST_CHAINS or study.nodes > _MOST_SAMPLED:
+    if count < _FEWEST_CHAINS or study.nodes > 2 * _MOST_SAMPLED:
         note = "The intervals are from a normal approximation on all the rows, as NUTS would take too long."
         return Sample({name: v.reshape(4, -1, *v.shape[1:]) for name, v in normal.items()}, False, note)
     chains = Chains(density, study.approximation, count, rng)
@@ -171,7 +171,9 @@ def _described(study: Study, sampling: Sampling) -> Verdict:
 
 def _compared(whole: Study, exact: ConjugatePosterior, sampling: Sampling) -> Verdict:
     network, rng, notes = whole.network, np.random.default_rng(sampling.seed), []
-    study = whole.within(_MOST_SAMPLED, _MOST_COORDINATES, sampling.seed)
+    study = whole.within(_MOST_SAMPLED, _MOST_ENTRIES, sampling.seed)
+    if not study.summands:  # every independent group is large, so allow for one
+        study = whole.within(_MOST_SAMPLED, 4 * _MOST_ENTRIES, sampling.seed)
     if not study.summands or not study.density.size:
         raise Unchecked("it has too many parameters that depend on each other")
     if left_out := study.left_out() if study is not whole else []:
@@ -195,7 +197,7 @@ def _compared(whole: Study, exact: ConjugatePosterior, sampling: Sampling) -> Ve
     if subsampled:
         return Verdict(ruling.status, reason, notes=tuple(notes))
     draws, marginals = study.density.values(comparison.points), exact.marginals()
-    summaries = {name: summarise(drawn, study.unidentified[name]) for name, drawn in draws.items()}
+    summaries = {name: summarise(drawn, whole.unidentified.get(name, False)) for name, drawn in draws.items()}
     json = {"mcmc": summary_json(network, summaries)}
     return Verdict(ruling.status, reason, estimates(network, summaries, marginals), json, draws, tuple(notes))
 

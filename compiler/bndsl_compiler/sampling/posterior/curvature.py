@@ -12,8 +12,10 @@ from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.sampling.posterior.density import Density
 from bndsl_compiler.sampling.posterior.likelihood import Unchecked
 
-_HESSIAN_WORK = 4e8
+_HESSIAN_WORK = 2e8
+_GRADIENT_WORK = 5e7
 _LARGEST_BLOCK = 1000  # coordinates
+_SLOPES = 8  # the directions that stand in for a Hessian which would cost too much
 _FAINT = 0.05  # the curvature, in rows, below which a chance or a variance is unseen or at its boundary
 _WEAK = 1e-3  # an eigenvalue of the scaled Hessian, below which only a probe can tell curvature from a ridge
 _ROUNDED = 1e-12  # one below which rounding matters
@@ -32,7 +34,7 @@ class Block:
 class Peak:
     """Gains are in the objective. Each but `predicted` was found by a step, and so proves higher ground."""
 
-    whole: bool  # whether every direction was examined, rather than the gradient within each parameter
+    whole: bool  # whether every direction was examined, rather than only the gradient's
     predicted: float  # for a Newton step: half the square of the whitened gradient
     gain: float  # of that step
     saddle_gain: float  # along the direction that curves up most
@@ -64,17 +66,22 @@ class Laplace:
 
 def examine(density: Density, rows: float) -> Peak:
     """The objective at the origin, for data of this total weight."""
+    if density.work > _GRADIENT_WORK:
+        raise Unchecked("derivatives would take too long on this many rows")
     origin, logs = np.zeros(density.size), density.logs
-    height, gradient, _ = density.derivatives(origin, posterior=False)
-    most = min(_LARGEST_BLOCK, max(50, _HESSIAN_WORK / density.work))
+    height, gradient = density.at(origin, posterior=False)
+    most = min(_LARGEST_BLOCK, int(_HESSIAN_WORK / density.work))
     whole = all(len(places) <= most for places in density.blocks())
     blocks = [
-        Block(places, np.eye(len(places)) if len(places) <= most else _slopes(density, places, gradient))
+        Block(
+            places,
+            np.eye(len(places)) if len(places) <= most else _slopes(density, places, gradient, min(most, _SLOPES)),
+        )
         for places in density.blocks()
     ]
 
     def rise(step: Floats) -> float:
-        return float(np.nan_to_num(density.derivatives(step, posterior=False).value - height, nan=-np.inf))
+        return float(np.nan_to_num(density.at(step, posterior=False).value - height, nan=-np.inf))
 
     firm, flat, faint, scales = [], [], np.zeros(density.size, dtype=bool), np.ones(density.size)
     saddle_gain = least_em_gain = 0.0
@@ -99,7 +106,7 @@ def examine(density: Density, rows: float) -> Peak:
         firm.append(Block(block.places, steps[:, curved]))
         flat.append(Block(block.places, units[:, ~curved]))
     newton = _newton_step(firm, gradient) + gradient * (faint & logs)
-    gain = max(0.0, *(rise(length * newton) for length in _STEPS))
+    gain = next((found for length in _STEPS if (found := rise(length * newton)) > newton @ gradient * length / 10), 0.0)
     return Peak(whole, newton @ gradient / 2, gain, saddle_gain, least_em_gain, firm, flat, faint, scales)
 
 
@@ -120,14 +127,14 @@ def laplace(density: Density, peak: Peak) -> Laplace:
     blocks = [Block(b.places, np.hstack([b.directions, np.eye(len(b.places))[:, loose[b.places]]])) for b in peak.firm]
     cost = density.work * max(block.directions.shape[1] for block in blocks)
     for _ in range(int(np.clip(_HESSIAN_WORK / max(cost, 1), 1, 20))):
-        height, gradient, _ = density.derivatives(point, posterior=True)
+        height, gradient = density.at(point, posterior=True)
         whitened = []
         for block, hessian in zip(blocks, _hessians(density, point, blocks, posterior=True), strict=True):
             eigenvalues, vectors = np.linalg.eigh(hessian)
             whitened.append(Block(block.places, block.directions @ vectors / np.maximum(abs(eigenvalues), 0.01) ** 0.5))
         step = _newton_step(whitened, gradient)
         trials = (point + length * step for length in _STEPS)
-        point = next((trial for trial in trials if density.derivatives(trial, posterior=True).value > height), point)
+        point = next((trial for trial in trials if density.at(trial, posterior=True).value > height), point)
         if step @ gradient < 0.01:
             break
     return Laplace(point, whitened)
@@ -143,7 +150,7 @@ def _hessians(density: Density, point: Floats, blocks: Sequence[Block], *, poste
         direction = np.zeros(density.size)
         for block, _ in wide:
             direction[block.places] = block.directions[:, k]
-        found = density.derivatives(point, direction, posterior=posterior).bend
+        found = density.bend(point, direction, posterior=posterior)
         for block, bend in wide:
             bend[:, k] = found[block.places]
     if not all(np.isfinite(bend).all() for bend in bends):
@@ -163,9 +170,10 @@ def _refined(density: Density, block: Block, eigenvalues: Floats) -> Floats:
     return directions
 
 
-def _slopes(density: Density, places: Ints, gradient: Floats) -> Floats:
-    """The gradient within each parameter, for a block whose whole Hessian would cost too much."""
-    slopes = np.stack([gradient[places] * np.isin(places, own) for own in density.places.values()], axis=1)
+def _slopes(density: Density, places: Ints, gradient: Floats, count: int) -> Floats:
+    """The gradient within each of a few sets of parameters."""
+    owners = np.repeat(np.arange(len(density.places)), [len(own) for own in density.places.values()])[places]
+    slopes = gradient[places, None] * (owners[:, None] % count == np.arange(count))
     lengths = np.linalg.norm(slopes, axis=0)
     return slopes[:, lengths > 0] / lengths[lengths > 0]
 

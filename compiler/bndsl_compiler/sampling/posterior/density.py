@@ -17,11 +17,13 @@ from bndsl_compiler.sampling.posterior.compiling import compiled
 from bndsl_compiler.sampling.posterior.likelihood import Summand, independent_groups
 from bndsl_compiler.sampling.posterior.priors import log_prior, penalties
 
+_FEW = 30  # coordinates
+_DIFFERENCE = 1e-5
 
-class Derivatives(NamedTuple):
+
+class Height(NamedTuple):
     value: float
     gradient: Floats
-    bend: Floats  # minus the Hessian, times a direction
 
 
 class Density:
@@ -50,7 +52,9 @@ class Density:
         self.data = jax.device_put([summand.data for summand in summands])
         self.work = sum(summand.work for summand in summands)
         self.log_density = jax.jit(self._log_density)  # so that all its callers share one trace
-        self._derivatives = compiled(self._differentiate, self.work * self.size)
+        # Second derivatives triple the time to compile. Where no coordinate has units, a difference serves instead.
+        self._by_difference = self.size > _FEW and bool(self.logs.all())
+        self._derivatives = compiled(self._differentiate, self.work * min(self.size, _FEW))
         self._values = compiled(jax.vmap(lambda point: self._unpack(point)[0]), 0)
 
     def _log_density(self, point: Array, data: list[object], posterior: Array) -> Array:
@@ -67,10 +71,17 @@ class Density:
                 each_row[name], total = (1 - posterior) * loss, total - (1 - posterior) * once
         return total + sum(s.evaluate(values, each_row, own) for s, own in zip(self.summands, data, strict=True))
 
-    def derivatives(self, point: Floats, direction: Floats | None = None, *, posterior: bool) -> Derivatives:
-        direction = np.zeros(self.size) if direction is None else direction
-        value, gradient, bend = self._derivatives(point, direction, self.data, np.float64(posterior))
-        return Derivatives(float(value), np.asarray(gradient), np.asarray(bend))
+    def at(self, point: Floats, *, posterior: bool) -> Height:
+        value, gradient, _ = self._derivatives(point, np.zeros(self.size), self.data, np.float64(posterior))
+        return Height(float(value), np.asarray(gradient))
+
+    def bend(self, point: Floats, direction: Floats, *, posterior: bool) -> Floats:
+        """Minus the Hessian, times a direction."""
+        if not self._by_difference:
+            return np.asarray(self._derivatives(point, direction, self.data, np.float64(posterior))[2])
+        length = _DIFFERENCE / np.abs(direction).max()
+        ahead, behind = (self.at(point + step * direction, posterior=posterior) for step in (length, -length))
+        return (behind.gradient - ahead.gradient) / (2 * length)
 
     def values(self, points: Floats) -> dict[str, Floats]:
         """Of the parameters that move, for points of the shape (..., size)."""
@@ -123,5 +134,7 @@ class Density:
 
     def _differentiate(self, point: Array, direction: Array, data: list[object], posterior: Array) -> tuple[Array, ...]:
         function = jax.value_and_grad(lambda point: self.log_density(point, data, posterior))
+        if self._by_difference:
+            return *function(point), direction
         (value, gradient), (_, change) = jax.jvp(function, (point,), (direction,))
         return value, gradient, -change

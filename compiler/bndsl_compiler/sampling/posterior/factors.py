@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
 from bndsl_compiler.ir.network import Case, Gaussian, Network, Role, case_parameters
@@ -22,12 +23,14 @@ Arrays = Mapping[str, Array]
 
 IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
 POINT_MASS = 1e6  # the log density of a hit on a point mass, which outweighs any other; it is taken off again
+_ROUNDING = 1e-11
 
 
 class Row(NamedTuple):
     values: Arrays  # of the factor's nodes and parents
     seen: Arrays  # the components of each Gaussian node, if any row has them
     informed: Arrays  # for each penalised node, whether its penalty counts
+    magnitudes: Arrays  # the largest value of each variable among like rows, by which to judge rounding
 
 
 # From the parameters, the penalties and a row.
@@ -49,6 +52,8 @@ def log_factor(network: Network, parameters: Parameters, factor: Factor) -> LogF
             return _log_chance(run, row)
         penalised = (name for name in factor.nodes if name in row.informed)
         lost = sum(row.informed[name] * _penalty(piece.nodes[name], penalties, row.values) for name in penalised)
+        if len(factor.nodes) == 1 and not piece.variables[factor.nodes[0]].components:
+            return _log_normal(run, row) - lost
         return _log_density(piece, run, row) - lost
 
     return evaluate
@@ -77,6 +82,22 @@ def _log_chance(run: Callable[..., None], row: Row) -> Array:
     run(choose)
     chance = chances[0].sum()
     return jnp.where(chance == 0, IMPOSSIBLE, jnp.log(jnp.where(chance == 0, 1, chance)))
+
+
+def _log_normal(run: Callable[..., None], row: Row) -> Array:
+    """One scalar, the usual factor, has nothing to integrate and so compiles much faster."""
+    terms = []
+
+    def choose(name: str, distribution: Any) -> Array:
+        value, noisy = row.values[name][0], distribution.scale != 0
+        if name in row.seen:
+            density = dist.Normal(distribution.loc, jnp.where(noisy, distribution.scale, 1)).log_prob(value)
+            hit = abs(value - distribution.loc) <= _ROUNDING * row.magnitudes[name]
+            terms.append(row.seen[name][0] * jnp.where(noisy, density, jnp.where(hit, POINT_MASS, IMPOSSIBLE)))
+        return value
+
+    run(choose)
+    return sum(terms, jnp.zeros(()))
 
 
 def _log_density(piece: Network, run: Callable[..., None], row: Row) -> Array:

@@ -21,8 +21,8 @@ from bndsl_compiler.sampling.posterior.factors import IMPOSSIBLE, POINT_MASS, Ar
 from bndsl_compiler.sampling.posterior.packing import CHUNK_CELLS, Packed, pack, part_cost
 from bndsl_compiler.sampling.posterior.parts import Part, informed_rows, linked_groups, plan_parts
 
-_MOST_NODES = 500  # compiling takes time in proportion
-_MOST_WORK = 4e9
+_MOST_NODES = 250  # compiling takes time in proportion
+_MOST_WORK = 1e9
 _BYTES_PER_CELL = 100  # with what second derivatives keep
 
 _Table = tuple[tuple[str, ...], Array]  # a scope, and logarithms of shape (*scope, rows)
@@ -131,11 +131,12 @@ def _table(
     group: Packed,
 ) -> Array:
     """A factor for each combination of its scope's states, and each row of a group."""
+    magnitudes = {name: abs(group.values[name]).max() for name in group.seen}
 
     def of_states(*states: Array) -> Array:
         def of_row(cells: Arrays) -> Array:
             known = {**group.states, **cells, **dict(zip(scope, states, strict=True))}
-            return function(values, penalties, Row(known, group.seen, group.informed))
+            return function(values, penalties, Row(known, group.seen, group.informed, magnitudes))
 
         return jax.vmap(of_row)(group.values)
 

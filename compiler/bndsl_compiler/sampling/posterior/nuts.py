@@ -98,6 +98,6 @@ class Chains:
 
     def _located(self, white: Floats) -> _State:
         """With energies from the density's own compiled code, so that starting compiles no second copy of it."""
-        found = [self.density.derivatives(point, posterior=True) for point in self.mode + white @ self.matrix]
+        found = [self.density.at(point, posterior=True) for point in self.mode + white @ self.matrix]
         gradients = np.array([one.gradient for one in found])
         return _State(white, -np.array([one.value for one in found]), -gradients @ self.matrix.T)
