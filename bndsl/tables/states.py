@@ -89,16 +89,13 @@ class StateReader:
 def find_states(wanted: Wanted, scan: Scan) -> dict[str, tuple[str, ...]]:
     """The states of each variable that declares none, from the whole table."""
     places: dict[str, dict[str, str]] = {v.name: {} for v in wanted.observed if v.states == ()}  # spelling to place
-    marked = set(map(_key, wanted.options.missing))
     for grid in scan() if places else ():
         layout = wanted.layout(grid)
         for name in filter(layout.labels.__contains__, places):
             coded, seen = as_coded(grid.column(layout.labels[name])), places[name]
             for code in coded.present():
-                text = unicodedata.normalize("NFC", cell_text(coded.values[code]))
-                if text.strip() in _MISSING_TEXTS or _key(text) in marked:
+                if not (text := state_spelling(coded.values[code], wanted.options.missing)):
                     continue
-                text = text.replace(text.strip(), without_point_zero(text.strip()))
                 if text not in seen:
                     seen[text] = grid.place(int(np.argmax(coded.codes == code)))
                 if len(seen) > FOUND_STATES:
@@ -107,6 +104,14 @@ def find_states(wanted: Wanted, scan: Scan) -> dict[str, tuple[str, ...]]:
                     raise error(message, hint=hint, place=grid.header_place)
     raise_faults([fault for name, seen in places.items() for fault in _spelling_faults(name, seen)])
     return {name: _in_order([text.strip() for text in seen]) for name, seen in places.items()}
+
+
+def state_spelling(value: object, missing: Sequence[str]) -> str:
+    """The state that a cell would give where none are declared, outer spaces kept; empty for a missing cell."""
+    text = unicodedata.normalize("NFC", cell_text(value))
+    if text.strip() in _MISSING_TEXTS or (missing and _key(text) in map(_key, missing)):
+        return ""
+    return text.replace(text.strip(), without_point_zero(text.strip()))
 
 
 def spelling_key(text: str) -> str:

@@ -1,0 +1,163 @@
+"""`bndsl.discover`: from a table to a model with a graph."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bndsl.datasets import Data
+from bndsl.discovery_text import Arrow, Draft
+from bndsl.display.numbers import counted
+from bndsl.files import PathLike, refuse_overwrite
+from bndsl.model import Model, loads, whole
+from bndsl.tables.selection import Names, Selection, select
+from bndsl_compiler.exact.discovery.finding import Finder
+from bndsl_compiler.exact.discovery.graphs import Graph, compelled, parents_first
+from bndsl_compiler.exact.discovery.knowledge import Pair, rules_for
+from bndsl_compiler.exact.discovery.scores import collinear
+from bndsl_compiler.ir.steps import TableOptions
+from bndsl_grammar.diagnostics import error, listing
+
+Arrows = str | Iterable[str | Sequence[str]]
+
+_NO_FILE = "name-your-table.csv"  # a frame has no path, but its options need a `data` step to be inherited from
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Discovered(Model):
+    """A model whose graph was found from a table. Its values are yet to be learned."""
+
+    bic: float  # lower is better
+    draft: Draft
+    table_path: str | None  # None for a frame
+    table_options: TableOptions
+
+    @property
+    def arrows(self) -> list[Arrow]:
+        return list(self.draft.arrows)
+
+    def save(self, path: PathLike) -> None:
+        """The `data` step gets the table's path from the new file's folder."""
+        model: Model = self
+        if self.table_path is not None:
+            refuse_overwrite(path, [self.table_path])
+            if not self.revalued:
+                model = loads(self.draft.text(_seen_from(Path(path).parent, self.table_path), self.table_options))
+        Model.save(model, path)
+
+
+def discover(
+    frame: Any,
+    *,
+    require: Arrows = (),
+    forbid: Arrows = (),
+    max_parents: int | None = None,
+    bootstrap: int = 20,
+    seed: int = 0,
+    columns: Names | None = None,
+    discrete: Names = (),
+    continuous: Names = (),
+    **table: Any,
+) -> Discovered:
+    """Find a graph for a path, a frame or a dict of arrays, by BIC and tabu search.
+
+    An arrow is `"A -> B"` or `("A", "B")`. `columns` are the ones to use; a dict also names each one's variable.
+    Further keywords are parts of a `data` step: `missing`, `weight`, `sheet`.
+    """
+    renamed = dict(columns) if isinstance(columns, Mapping) else {}
+    chosen = select(frame, table | {"columns": renamed}, columns, discrete, continuous)
+    return discover_in(chosen, require, forbid, max_parents, bootstrap, seed)
+
+
+def discover_in(
+    chosen: Selection, require: Arrows, forbid: Arrows, max_parents: int | None, bootstrap: int, seed: int
+) -> Discovered:
+    max_parents = None if max_parents is None else whole("max_parents", max_parents, least=0)
+    bootstrap, rng = whole("bootstrap", bootstrap, least=0), np.random.default_rng(whole("seed", seed, least=0))
+    # The search goes by name, so that the order of the columns breaks no tie.
+    variables, rows = sorted(chosen.variables.values(), key=lambda variable: variable.name), chosen.table.rows
+    forbidden = [pair for pair in _pairs(forbid, chosen) if chosen.variables.keys() >= set(pair)]
+    required = [(chosen.used(parent), chosen.used(child)) for parent, child in _pairs(require, chosen)]
+    rules = rules_for(variables, required, forbidden, max_parents)
+
+    def draft_of(graph: Graph, support: Any = None) -> Draft:
+        order, directed = parents_first(graph), compelled(graph, rules)
+        arrows = [
+            Arrow(
+                variables[parent].name,
+                variables[child].name,
+                None if support is None else float(support[child, parent]),
+                bool(directed[child, parent]),
+            )
+            for child in order
+            for parent in sorted(graph[child])
+        ]
+        return Draft({variables[node].name: variables[node] for node in order}, arrows, chosen.columns)
+
+    finder = Finder(variables, rules, lambda graph: loads(draft_of(graph).text()).program)
+    found = finder.find(rows, rng)
+    joined, resamples = finder.support(rows, bootstrap, rng)
+    draft = draft_of(found.graph, joined / resamples if resamples else None)
+    data = Data(rows, chosen.table)
+    notes = [f"A graph found from {data.summary}, with a BIC of {found.bic:.2f}. Its arrows need not be causes."]
+    notes += [*_legend(draft.arrows, resamples, bootstrap), *chosen.notes, *data.notes, *found.notes]
+    if names := collinear(variables, rows):
+        notes.append(f"{listing(names)} are collinear, which no arrow here can say. Leave one of them out.")
+    return _model(replace(draft, notes=notes), found.bic, chosen)
+
+
+def _model(draft: Draft, bic: float, chosen: Selection) -> Discovered:
+    path = os.fspath(chosen.source) if isinstance(chosen.source, str | os.PathLike) else None
+    model = loads(draft.text(path or (None if chosen.options == TableOptions() else _NO_FILE), chosen.options))
+    return Discovered(
+        model.tree,
+        model.program,
+        Path.cwd(),
+        bic=bic,
+        draft=draft,
+        table_path=path and str(Path(path).absolute()),
+        table_options=chosen.options,
+    )
+
+
+def _legend(arrows: Sequence[Arrow], resamples: int, wanted: int) -> list[str]:
+    legend = []
+    if resamples and arrows:
+        legend.append(f"Support is the share of {counted(resamples, 'resample')} that join the two, either way.")
+    if resamples < wanted:
+        legend.append(f"{wanted - resamples} of {wanted} resamples had too few observed cells to learn from.")
+    if not all(arrow.directed for arrow in arrows):
+        legend.append("Where a direction is unknown, a graph with that arrow turned fits exactly as well.")
+    return legend
+
+
+def _pairs(arrows: Arrows, chosen: Selection) -> list[Pair]:
+    given = list([arrows] if isinstance(arrows, str) else arrows)
+    if len(given) == 2 and all(isinstance(name, str) and name in chosen.columns for name in given):
+        return [_pair(given, chosen)]
+    return [_pair(arrow, chosen) for arrow in given]
+
+
+def _pair(arrow: Any, chosen: Selection) -> Pair:
+    if isinstance(arrow, str):
+        parts = arrow.replace("→", "->").split("->")
+        readings = [["->".join(parts[:cut]), "->".join(parts[cut:])] for cut in range(1, len(parts))]
+    else:
+        is_pair = isinstance(arrow, Arrow) or (isinstance(arrow, Sequence) and len(arrow) == 2)
+        readings = [list(arrow[:2])] if is_pair else []
+    if not readings:
+        raise error(f"`{arrow}` is not an arrow", hint='Write it as "A -> B".')
+    # A column's own name may hold an arrow.
+    parent, child = next((names for names in readings if all(map(chosen.find, names))), readings[0])
+    return chosen.named(parent), chosen.named(child)
+
+
+def _seen_from(folder: Path, path: str) -> str:
+    """Links to folders are followed first, since `..` leads out of the real one."""
+    real = Path(path).parent.resolve() / Path(path).name
+    return Path(os.path.relpath(real, folder.resolve())).as_posix() if real.drive == folder.resolve().drive else path

@@ -1,0 +1,114 @@
+"""The best graph for some rows, by structural EM where they have empty cells; and its support in resamples."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bndsl_compiler.exact.discovery.completion import (
+    filled_from_posterior,
+    filled_independently,
+    observed_of,
+    with_copies,
+)
+from bndsl_compiler.exact.discovery.graphs import Graph, Rules, adjacency
+from bndsl_compiler.exact.discovery.scores import Scores
+from bndsl_compiler.exact.discovery.search import search
+from bndsl_compiler.exact.learning.learn import learn
+from bndsl_compiler.ir.network import Variable
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.progress import listening, report_progress
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import LearnOptions, Program
+from bndsl_grammar.diagnostics import Error, error, listing
+
+_MOST_ROUNDS = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    graph: Graph
+    bic: float
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Finder:
+    variables: Sequence[Variable]
+    rules: Rules
+    program_of: Callable[[Graph], Program]  # the graph as a model with nothing learned
+
+    def find(self, rows: Rows, rng: np.random.Generator, resampled: bool = False) -> Found:
+        observed = observed_of(self.variables, rows)
+        if observed.all():
+            scores = Scores(self.variables, rows)
+        else:
+            rows = with_copies(original := rows, ~observed.all(axis=0))
+            scores = Scores(self.variables, filled_independently(rows, rng), observed_of(self.variables, rows))
+        if not resampled:
+            self._check_required(scores)
+        if not observed.all():
+            return self._structural_em(original, rows, scores, rng, resampled)
+        graph = search(scores, self.rules, self.rules.required)
+        return Found(graph, scores.bic(graph))
+
+    def support(self, rows: Rows, resamples: int, rng: np.random.Generator) -> tuple[Floats, int]:
+        """For each pair of variables, in how many resamples an arrow joins them; and how many could be learned from."""
+        joined, done = np.zeros((len(self.variables),) * 2), 0
+        weights = np.ones(rows.count) if rows.weights is None else rows.weights
+        for number in range(resamples):
+            report_progress(f"resample {number + 1} of {resamples}", number / resamples)
+            drawn = rng.multinomial(min(round(rows.total_weight), 2**62), weights / weights.sum())
+            resample = replace(rows, weights=drawn.astype(float)).take(np.flatnonzero(drawn))
+            with listening(None), suppress(Error):  # it may have lost the few rows that showed some column
+                joined += adjacency(self.find(resample, rng, resampled=True).graph)
+                done += 1
+        return joined + joined.T, done
+
+    def _structural_em(self, rows: Rows, copies: Rows, scores: Scores, rng: np.random.Generator, rough: bool) -> Found:
+        """Search on filled rows, fit that graph to the real ones by EM, and fill them anew from the fit.
+
+        The draws only propose graphs: the one kept has the best BIC on the observed cells.
+        """
+        options = LearnOptions(restarts=1, tolerance=1e-4 if rough else 1e-8)
+        rules, best, notes = self.rules, Found(self.rules.required, math.inf), []
+        observed, start, tried, misses = observed_of(self.variables, copies), rules.required, set(), 0
+        while len(tried) < _MOST_ROUNDS and misses < (1 if rough else 2):
+            if (graph := search(scores, rules, start)) in tried:
+                break
+            program = self.program_of(graph)
+            try:
+                fit = learn(program.network, program.parameters, rows, options, rng)
+                filled = filled_from_posterior(program.network, fit.parameters, copies, rng)
+            except Error as fault:
+                fewer = max(map(len, graph)) - 1
+                if fewer < max(map(len, rules.required)):
+                    raise
+                rules, start = replace(rules, max_parents=fewer), rules.required
+                notes = [f"The search was held to {fewer} parents, since with more {fault.faults[0].message}."]
+                continue
+            tried.add(start := graph)
+            bic = 2 * (sum(map(scores.penalty, range(len(graph)), graph)) - fit.loglik)
+            if bic < best.bic - 0.01:
+                best = Found(graph, bic)
+            else:
+                misses += 1
+            scores = Scores(self.variables, filled, observed)
+        return replace(best, notes=tuple(notes))
+
+    def _check_required(self, scores: Scores) -> None:
+        for child, parents in enumerate(self.rules.required):
+            if scores.family(child, parents) > -math.inf and scores.shown(child, parents):
+                continue
+            name, given = self.variables[child].name, listing(self.variables[parent].name for parent in sorted(parents))
+            if not parents:
+                raise error(f"`{name}` hardly varies, so it has no variance to learn", hint="Leave the column out.")
+            hint = (
+                "Some combination of states has too few rows, or the parents are collinear, or they leave no variance.\n"
+                "Require fewer arrows into it."
+            )
+            raise error(f"`{name}` cannot be learned with {given} as its required parents", hint=hint)

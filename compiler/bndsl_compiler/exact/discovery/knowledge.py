@@ -1,0 +1,50 @@
+"""What the user knows of the arrows, as rules for the search."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from bndsl_compiler.exact.discovery.graphs import Graph, Rules, parents_first
+from bndsl_compiler.ir.network import Variable
+from bndsl_grammar.diagnostics import error, listing
+
+Pair = tuple[str, str]  # a parent and its child
+
+
+def rules_for(
+    variables: Sequence[Variable], require: Collection[Pair], forbid: Collection[Pair], max_parents: int | None
+) -> Rules:
+    numbers = {variable.name: number for number, variable in enumerate(variables)}
+    discrete = np.array([variable.discrete for variable in variables])
+    allowed = (discrete | ~discrete[:, None]) & ~np.eye(len(variables), dtype=bool)
+    for parent, child in forbid:
+        allowed[numbers[child], numbers[parent]] = False
+    for parent, child in require:
+        if (parent, child) in forbid:
+            raise error(f"`{parent} -> {child}` is both required and forbidden", hint="Keep one of the two.")
+        if discrete[numbers[child]] and not discrete[numbers[parent]]:
+            message = f"`{parent} -> {child}` cannot be required: `{parent}` is continuous and `{child}` is discrete"
+            hint = f"A discrete variable has only discrete parents here. Require `{child} -> {parent}`, or retype one."
+            raise error(message, hint=hint)
+    required = tuple(frozenset(numbers[parent] for parent, child in require if child == name) for name in numbers)
+    if cycle := _cycle(required):
+        path = " -> ".join(variables[node].name for node in cycle)
+        raise error(f"the required arrows form a cycle: `{path}`", hint="Drop one of them.")
+    for name, parents in zip(numbers, required, strict=True):
+        if max_parents is not None and len(parents) > max_parents:
+            names = listing(variables[parent].name for parent in sorted(parents))
+            message = f"`{name}` is required to have the parents {names}, but the most is {max_parents}"
+            raise error(message, hint="Allow more parents, or require fewer.")
+    return Rules(required, allowed, len(variables) if max_parents is None else max_parents)
+
+
+def _cycle(graph: Graph) -> list[int]:
+    """Along its arrows and back to its start; empty if there is none."""
+    if not (stuck := set(range(len(graph))).difference(parents_first(graph))):
+        return []
+    path = [min(stuck)]
+    while path[-1] not in path[:-1]:
+        path.append(min(graph[path[-1]] & stuck))
+    return path[path.index(path[-1]) :][::-1]
