@@ -15,7 +15,7 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import error
 
 if TYPE_CHECKING:
     from bndsl.verdict.learning_posterior import Study
@@ -86,26 +86,24 @@ def _verify_maximum(whole: Study, likelihood: Verdict, sampling: Sampling) -> Ve
     if not whole.fit.converged:
         raise Unchecked("learning stopped before it reached a maximum")
     study = whole.within(MOST_DIFFERENTIATED, math.inf, sampling.seed)
-    if not study.summands or not study.density.size:
-        raise Unchecked(
-            "the network is too large to differentiate"
-            if whole.left_out() != study.left_out()
-            else "no value was left to learn"
-        )
+    if whole.learned and not study.learned:
+        raise Unchecked("the network is too large to differentiate")
+    if not study.density.size:
+        raise Unchecked("no value is free to move")
     report_progress("checking the maximum")
     point = check_peak(study.peak, study.fit, study.rows.total_weight)
     json = {"point": {**likelihood.json["point"], **point.json}}
-    skipped = [name for name in study.left_out() if name not in set(whole.left_out())]
-    notes = (f"The maximum was checked in a seeded choice of the parameters, leaving out {listing(skipped, most=5)}.",)
     if point.status is not Status.AGREE:
         return replace(point, json=json)
-    posterior = posterior_verdict(study, sampling)
+    posterior, notes = posterior_verdict(study, sampling), []
+    if left_out := study.lacking(whole):
+        notes.append(f"The maximum was checked in a seeded choice of the parameters, leaving out {left_out}.")
     return replace(
         posterior,
         status=worst([point.status, posterior.status]),
         reason="; ".join(filter(None, [f"{likelihood.reason} and {point.reason}", posterior.reason])),
         json={**json, **posterior.json},
-        notes=notes * bool(skipped) + posterior.notes,
+        notes=(*notes, *posterior.notes),
     )
 
 

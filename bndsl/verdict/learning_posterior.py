@@ -28,6 +28,7 @@ from bndsl_compiler.sampling.posterior.likelihood import (
     independent_groups,
     log_likelihood,
     loglik_function,
+    parameters_of,
 )
 from bndsl_compiler.sampling.posterior.nuts import WARMUP, Chains
 from bndsl_compiler.sampling.posterior.relabelling import relabelled
@@ -42,6 +43,7 @@ _FEWEST_CHAINS, _FEWEST_DRAWS = 4, 250
 _SUBSAMPLE = 1000
 _NORMAL_DRAWS = 4000
 _MIXED = 1.05  # the R-hat of the log density
+_ADRIFT = 1.2  # the R-hat of an entry, after relabelling
 _DIVERGENT = 0.02  # the share of the draws
 
 
@@ -90,7 +92,7 @@ class Study:
         sizes = {name: int(p.free.sum()) for name, p in self.network.parameters.items() if p.free.any()}
         groups, kept = independent_groups(self.summands, sizes), set()
         for place in np.random.default_rng(seed).permutation(len(groups)):
-            read = frozenset().union(*(summand.parameters for summand in groups[place]))
+            read = parameters_of(groups[place])
             own_nodes, own_entries = sum(s.nodes for s in groups[place]), sum(sizes.get(name, 0) for name in read)
             if own_nodes <= nodes and 0 < own_entries <= entries:
                 kept.update(groups[place])
@@ -99,12 +101,16 @@ class Study:
             self if len(kept) == len(self.summands) else replace(self, summands=[s for s in self.summands if s in kept])
         )
 
-    def left_out(self) -> list[str]:
-        """The learned parameters that no summand here reads."""
-        read = frozenset().union(*(summand.parameters for summand in self.summands))
-        return [
-            name for name, parameter in self.network.parameters.items() if parameter.free.any() and name not in read
-        ]
+    @property
+    def learned(self) -> list[str]:
+        """The learned parameters that the summands read."""
+        read = parameters_of(self.summands)
+        return [name for name, parameter in self.network.parameters.items() if parameter.free.any() and name in read]
+
+    def lacking(self, whole: Study) -> str:
+        """For a sentence: what the whole study learns and this part of it does not."""
+        learned = set(self.learned)
+        return listing((name for name in whole.learned if name not in learned), most=5)
 
     def affordable_draws(self) -> float:
         """Of all chains together, warm-up included."""
@@ -131,6 +137,10 @@ def posterior_verdict(study: Study, sampling: Sampling) -> Verdict:
 
 def sample_posterior(study: Study, sampling: Sampling) -> Sample:
     """By NUTS where there is time for it. Directions that the data does not determine stay at the fit."""
+    if study.nodes > MOST_DIFFERENTIATED:
+        raise Unchecked(f"{study.nodes:,} nodes are too many to differentiate")
+    if not study.density.size:
+        raise Unchecked("the data determines none of the parameters")
     if not study.peak.whole:
         raise Unchecked(f"{study.density.size:,} parameters are too many for this data")
     if not study.approximation.size:
@@ -155,8 +165,11 @@ def sample_posterior(study: Study, sampling: Sampling) -> Sample:
         {name: drawn.std(axis=0) for name, drawn in normal.items()},
         lambda parameters: loglik(parameters, None),
     )
+    values = {name: drawn.reshape(*shape, *drawn.shape[1:]) for name, drawn in values.items()}
+    if adrift := [n for n, drawn in values.items() if (summarise(drawn, study.unidentified[n]).rhat > _ADRIFT).any()]:
+        raise Unchecked(f"the chains of NUTS drift apart in {listing(adrift)}, as when the data sets no bound on it")
     note = f"The intervals are from NUTS: {count} chains of {shape[1]:,} draws, R-hat of the log density {rhat:.2f}."
-    return Sample({name: v.reshape(*shape, *v.shape[1:]) for name, v in values.items()}, True, note)
+    return Sample(values, True, note)
 
 
 def _described(study: Study, sampling: Sampling) -> Verdict:
@@ -176,8 +189,8 @@ def _compared(whole: Study, exact: ConjugatePosterior, sampling: Sampling) -> Ve
         study = whole.within(_MOST_SAMPLED, 4 * _MOST_ENTRIES, sampling.seed)
     if not study.summands or not study.density.size:
         raise Unchecked("it has too many parameters that depend on each other")
-    if left_out := study.left_out() if study is not whole else []:
-        notes.append(f"NUTS sampled a seeded choice of the parameters, leaving out {listing(left_out, most=5)}.")
+    if left_out := study.lacking(whole):
+        notes.append(f"NUTS sampled a seeded choice of the parameters, leaving out {left_out}.")
     subsampled = study.affordable_draws() < _FEWEST_CHAINS * (WARMUP + _DRAWS) and study.rows.count > _SUBSAMPLE
     if subsampled:
         study, exact = _subsample(study, rng)

@@ -14,7 +14,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
 from bndsl_compiler.sampling.posterior.charts import chart_of
 from bndsl_compiler.sampling.posterior.compiling import compiled
-from bndsl_compiler.sampling.posterior.likelihood import Summand, independent_groups
+from bndsl_compiler.sampling.posterior.likelihood import Summand, independent_groups, parameters_of
 from bndsl_compiler.sampling.posterior.priors import log_prior, penalties
 
 _FEW = 30  # coordinates
@@ -38,7 +38,7 @@ class Density:
         weak_priors: Mapping[str, Prior],
     ) -> None:
         self.network, self.summands, self.weak_priors, self.moving = network, summands, weak_priors, moving
-        read = frozenset().union(*(summand.parameters for summand in summands))
+        read = parameters_of(summands)
         self.origin = {name: np.asarray(parameters[name], float) for name in network.parameters if name in read}
         self.charts = {
             name: chart
@@ -102,8 +102,7 @@ class Density:
 
     def blocks(self) -> list[Ints]:
         """Sets of coordinates that no term of the density joins."""
-        groups = independent_groups(self.summands, self.charts)
-        read = [frozenset().union(*(summand.parameters for summand in group)) for group in groups]
+        read = map(parameters_of, independent_groups(self.summands, self.charts))
         blocks = [[place for name, place in self.places.items() if name in names] for names in read]
         return [np.concatenate(block) for block in blocks if block]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -39,33 +39,33 @@ LogFactor = Callable[[Arrays, Arrays, Row], Array]
 
 def log_factor(network: Network, parameters: Parameters, factor: Factor) -> LogFactor:
     """Gaussian components that are not seen are integrated out."""
-    piece = _piece(network, factor)
-    model = model_function(piece, parameters)
+    alone = piece(network, factor.nodes, factor.parents)
+    model = model_function(alone, parameters)
 
     def evaluate(values: Arrays, penalties: Arrays, row: Row) -> Array:
         def run(choose: Callable[[str, Any], Array]) -> None:
-            inputs = {name: _as_input(piece, name, row.values[name]) for name in factor.parents}
+            inputs = {name: _as_input(alone, name, row.values[name]) for name in factor.parents}
             with assign(choose):
-                model(inputs, {name: values[name] for name in piece.parameters})
+                model(inputs, {name: values[name] for name in alone.parameters})
 
-        if piece.variables[factor.nodes[0]].discrete:
+        if alone.variables[factor.nodes[0]].discrete:
             return _log_chance(run, row)
         penalised = (name for name in factor.nodes if name in row.informed)
-        lost = sum(row.informed[name] * _penalty(piece.nodes[name], penalties, row.values) for name in penalised)
-        if len(factor.nodes) == 1 and not piece.variables[factor.nodes[0]].components:
+        lost = sum(row.informed[name] * _penalty(alone.nodes[name], penalties, row.values) for name in penalised)
+        if len(factor.nodes) == 1 and not alone.variables[factor.nodes[0]].components:
             return _log_normal(run, row) - lost
-        return _log_density(piece, run, row) - lost
+        return _log_density(alone, run, row) - lost
 
     return evaluate
 
 
-def _piece(network: Network, factor: Factor) -> Network:
-    """The factor's nodes alone, with their parents as inputs."""
-    nodes = {name: network.nodes[name] for name in factor.nodes}
-    inputs = {name: replace(network.variables[name], role=Role.INPUT, hidden=False) for name in factor.parents}
-    used = (name for cases in nodes.values() for case in cases for name in case_parameters(case))
+def piece(network: Network, nodes: Sequence[str], parents: Sequence[str]) -> Network:
+    """Some nodes alone, with their parents as inputs."""
+    lines = {name: network.nodes[name] for name in nodes}
+    inputs = {name: replace(network.variables[name], role=Role.INPUT, hidden=False) for name in parents}
+    used = (name for cases in lines.values() for case in cases for name in case_parameters(case))
     declared = {name: replace(network.parameters[name], prior=None) for name in used}
-    return Network(inputs | {name: network.variables[name] for name in nodes}, nodes, declared)
+    return Network(inputs | {name: network.variables[name] for name in nodes}, lines, declared)
 
 
 def _as_input(network: Network, name: str, value: Array) -> Array:
@@ -100,10 +100,10 @@ def _log_normal(run: Callable[..., None], row: Row) -> Array:
     return sum(terms, jnp.zeros(()))
 
 
-def _log_density(piece: Network, run: Callable[..., None], row: Row) -> Array:
-    ends = dict(zip(piece.nodes, np.cumsum([piece.variables[name].size for name in piece.nodes]), strict=True))
-    places = {name: np.arange(end - piece.variables[name].size, end) for name, end in ends.items()}
-    observed = [name for name in piece.nodes if name in row.seen]
+def _log_density(alone: Network, run: Callable[..., None], row: Row) -> Array:
+    ends = dict(zip(alone.nodes, np.cumsum([alone.variables[name].size for name in alone.nodes]), strict=True))
+    places = {name: np.arange(end - alone.variables[name].size, end) for name, end in ends.items()}
+    observed = [name for name in alone.nodes if name in row.seen]
     if not observed:
         return jnp.zeros(())
 

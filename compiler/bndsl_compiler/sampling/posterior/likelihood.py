@@ -48,7 +48,9 @@ class Summand:
 def log_likelihood(network: Network, parameters: Parameters, rows: Rows) -> list[Summand]:
     """Terms that add up to the weighted log likelihood of every row. `parameters` supplies the literals."""
     if network.dynamic:
-        raise Unchecked("NumPyro does not compute the likelihood of a series")
+        from bndsl_compiler.sampling.series.likelihood import series_summands
+
+        return series_summands(network, parameters, rows)
     if rows.weights is not None:
         rows = rows.take(np.flatnonzero(rows.weights))
     parts = plan_parts(network, rows)
@@ -70,6 +72,10 @@ def log_likelihood(network: Network, parameters: Parameters, rows: Rows) -> list
     return summands
 
 
+def parameters_of(summands: Sequence[Summand]) -> frozenset[str]:
+    return frozenset().union(*(summand.parameters for summand in summands))
+
+
 def independent_groups(summands: Sequence[Summand], learned: Collection[str]) -> list[list[Summand]]:
     """Groups that share no learned parameter."""
     return linked_groups({summand: summand.parameters.intersection(learned) for summand in summands})
@@ -77,7 +83,7 @@ def independent_groups(summands: Sequence[Summand], learned: Collection[str]) ->
 
 def loglik_function(summands: Sequence[Summand]) -> Callable[[Parameters, np.random.Generator | None], float]:
     """The plain log likelihood. Given a generator, it first nudges the data in its last digits, to show rounding."""
-    read = frozenset().union(*(summand.parameters for summand in summands))
+    read = parameters_of(summands)
     total = compiled(
         lambda values, data: sum(s.evaluate(values, {}, own) for s, own in zip(summands, data, strict=True)),
         sum(summand.work for summand in summands),
