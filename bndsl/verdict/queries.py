@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +10,22 @@ import numpy as np
 
 from bndsl.verdict.record import Estimate, Sampling, Status, Verdict
 from bndsl.verdict.rule import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Quantities, judge
-from bndsl.verdict.statistics import Key, Statistic, Tally
+from bndsl.verdict.statistics import Key, Spread, Statistic, Tally
 from bndsl.verdict.targets import Comparison, Targets
 from bndsl_compiler.exact.static.simulation import simulate
+from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Observation, Question
+from bndsl_compiler.sampling.queries.chains import CHAINS
 from bndsl_compiler.sampling.queries.choosing import choose_sampler
 from bndsl_compiler.sampling.queries.draws import CONFIRMING_CHAINS, Draws, Sampler
 from bndsl_compiler.sampling.queries.problem import Problem, pose
 from bndsl_grammar.diagnostics import Error
 
-# Without an exact answer, sample until three standard errors are within the tolerance of a mean, or half of it.
+# Without an exact answer, sample until three standard errors are half the tolerance of a mean.
 _WANTED_ESS = (6 / MEAN_TOLERANCE) ** 2
+_NOTABLE_TOLERANCE, _MOST_NOTED = 0.15, 4
 
 
 def verify_query(
@@ -35,6 +38,8 @@ def verify_query(
     problem = pose(network, parameters, question)
     if (sampler := choose_sampler(problem, rng)) is None:
         return _unsampled(f"the {len(problem.relevant.nodes):,} nodes that matter would take too long to sample", exact)
+    width = sum(len(network.variables[name].labels) for name in problem.names)
+    require_memory(16.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
     runs = sampler.runs(sampling.draws)
     if (first := next(runs, None)) is None:
         return _unsampled(f"{sampler.name} found too few draws that fit the evidence", exact)
@@ -74,13 +79,20 @@ class _Run:
 
     def verdict(self, status: Status | None, reason: str, claims: Quantities | None = None) -> Verdict:
         keys = [key for statistic in self.statistics for key in statistic.keys]
-        estimates, notes = _estimates(keys, self.tally, claims), []
-        for (subject, quantity), estimate in estimates.items():
-            if quantity == "variance" and estimate.exact and estimate.tolerance > 0.15 * estimate.exact:
-                share = estimate.tolerance / estimate.exact
-                notes.append(f"A rare component widens the tolerance on the variance of `{subject}` to {share:.0%}.")
-        json = {"mcmc": self.report(self.draws, self.tallies)}
-        return Verdict(status, reason, estimates, json, self.draws, tuple(notes))
+        estimates, json = _estimates(keys, self.tally, claims), {"mcmc": self.report(self.draws, self.tallies)}
+        spreads = [statistic for statistic in self.statistics if isinstance(statistic, Spread)]
+        variances = {label: estimates[label, "variance"] for spread in spreads for label in spread.labels}
+        return Verdict(status, reason, estimates, json, self.draws, _widened_tolerances(variances))
+
+
+def _widened_tolerances(variances: Mapping[str, Estimate]) -> tuple[str, ...]:
+    shares = {label: (v.tolerance or 0) / v.exact for label, v in variances.items() if v.exact}
+    wide = sorted((label for label in shares if shares[label] > _NOTABLE_TOLERANCE), key=lambda label: -shares[label])
+    if not wide:
+        return ()
+    listed = ", ".join(f"{shares[label]:.0%} for `{label}`" for label in wide[:_MOST_NOTED])
+    more = f", and {len(wide) - _MOST_NOTED:,} more" if len(wide) > _MOST_NOTED else ""
+    return (f"Rare components widen the tolerance on variances: {listed}{more}.",)
 
 
 def _unsampled(reason: str, exact: Any) -> Verdict:

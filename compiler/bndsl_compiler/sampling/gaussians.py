@@ -50,7 +50,7 @@ class assign(Messenger):
             msg["value"], msg["stop"] = self.choose(msg["name"], msg["fn"]), True
 
 
-def from_noise(distribution: Any, noise: Array) -> Array:
+def from_noise(distribution: Any, noise: Any) -> Array:
     """A Gaussian site's value, for standard normal noise of shape (..., components)."""
     if isinstance(distribution, dist.Normal):
         return distribution.loc + distribution.scale * noise[..., 0]

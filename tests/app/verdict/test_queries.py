@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import bndsl
-from bndsl.steps.queries import answer
+from bndsl.steps.queries import answer, prepared
 from bndsl.verdict.queries import verify_query
 from bndsl.verdict.record import Sampling, Status
 from bndsl_compiler.ir.results import Moments
@@ -51,7 +51,7 @@ def verdict_on(text, step, alter=lambda exact: exact, sampling=Sampling()):  # n
     model = bndsl.loads(f"{text}\n{step}")
     last = model.program.steps[-1]
     exact = alter and alter(answer(model, last.kind, last.question).exact)
-    verdict = verify_query(*model.acting, last.kind, last.question, exact, sampling)
+    verdict = verify_query(*prepared(model, last.question), last.kind, last.question, exact, sampling)
     json.dumps(verdict.json, allow_nan=False)
     return verdict
 
@@ -87,6 +87,12 @@ def test_right_answers_agree(step, sampler):
         pytest.param("A ~ N(0, 1e12)\nB ~ N(A, 1e-6)", "query A | B = 5", id="vague-and-sharp"),
         pytest.param("F ~ Bernoulli(1e-7)\nR ~ N(m[F], 1)\nm = [0, 5.65]", "query F | R = 5.65", id="needle"),
         pytest.param("input u\nA ~ N(0, 1)\nB ~ N(w·A + log(u), v)", "query A | do(A = 2)", id="nothing-to-draw"),
+        pytest.param(
+            "input u\nG ~ Bernoulli(0)\nA ~ N(0, 1)\nB | G = 0 ~ N(A, 1)\nB | otherwise ~ N(log(u)·A, 1)",
+            "query A | u = 0, G = 0, B = 1",
+            id="log-of-zero-in-another-case",
+        ),
+        pytest.param("X[1] ~ N(0, 1)\nX[t] ~ N(X[t-1] + t, 1)", "query X[2] | X[3] = 1", id="named-steps"),
     ],
 )
 def test_hazards_agree(text, step):

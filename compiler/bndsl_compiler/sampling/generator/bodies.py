@@ -16,11 +16,19 @@ def model_body(network: Network, parameters: Parameters, identifiers: Identifier
     inputs = [variable for variable in network.variables.values() if variable.role is Role.INPUT]
     lines = [f'{identifiers.of(v.name)} = given[{string(v.name)}]["obs"]' for v in inputs if not v.dynamic]
     static = [sites.node(name) for name in network.nodes if not network.variables[name].dynamic]
-    if not network.dynamic:
-        return lines + _in_plate(
-            network, static + [_utility_site(u.name, sites.total(u.terms)) for u in network.utilities]
-        )
-    return [*lines, *_in_plate(network, static), "", *_Scan(sites).lines()]
+    if network.dynamic:
+        lines += _in_plate(network, static)
+        return [*lines, *([""] if lines else []), *_Scan(sites).lines()]
+    utilities = [_utility_site(utility.name, sites.total(utility.terms)) for utility in network.utilities]
+    return lines + _in_plate(network, static + utilities)
+
+
+def carried(network: Network) -> tuple[dict[str, int], list[tuple[str, int]]]:
+    """The scan's carry, in order: each lagged variable with its longest lag, then the steps named by number."""
+    refs = [ref for cases in network.nodes.values() for case in cases for ref in case_refs(case)]
+    refs += _utility_refs(utility for utility in network.utilities if utility.dynamic)
+    lags = {ref.name: ref.lag for ref in sorted(refs, key=lambda ref: ref.lag) if ref.lag}
+    return lags, sorted({(ref.name, ref.step) for ref in refs if ref.step and ref.name in network.nodes})
 
 
 def _in_plate(network: Network, lines: list[str]) -> list[str]:
@@ -48,10 +56,7 @@ class _Scan:
         self.in_step = replace(static, whole=self._in_step)
         self.afterwards = replace(static, whole=self._afterwards)
         self.variables = {name: variable for name, variable in self.network.variables.items() if variable.dynamic}
-        refs = [ref for cases in self.network.nodes.values() for case in cases for ref in case_refs(case)]
-        refs += _utility_refs(utility for utility in self.network.utilities if utility.dynamic)
-        self.lags = {ref.name: ref.lag for ref in sorted(refs, key=lambda ref: ref.lag) if ref.lag}
-        self.numbered = sorted({(ref.name, ref.step) for ref in refs if ref.step and ref.name in self.network.nodes})
+        self.lags, self.numbered = carried(self.network)
 
     def lines(self) -> list[str]:
         start = [self._zeros(self.variables[name], f"{lag}, ") for name, lag in self.lags.items()]

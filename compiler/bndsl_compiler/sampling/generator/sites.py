@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bndsl_compiler.ir.network import (
     Bernoulli,
@@ -36,24 +36,16 @@ class SiteWriter:
     parameters: Parameters
     identifiers: Identifiers
     whole: Callable[[Ref], str]  # the expression for a variable, at the reference's lag or step
+    applies: tuple[str, Sequence[str]] | None = None  # among several cases: this one's condition, and those before it
 
     def node(self, name: str) -> str:
         variable = self.network.variables[name]
         cases = sorted(self.network.nodes[name], key=lambda case: case.steps is None)
-        distributions = [self._distribution(case.distribution, variable) for case in cases]
-        if len(cases) > 1:
-            conditions = [*map(self._condition, cases[:-1]), "True"]
-            distributions = [
-                call("first_case", *(call("", *pair) for pair in zip(conditions, distributions, strict=True)))
-            ]
-        head = f"{self.identifiers.of(name)} = numpyro.sample"
-        site = call(head, string(name), distributions[0], f"**given[{string(name)}]")
-        undecided = any(isinstance(case.distribution, Choice) for case in cases)
-        return (
-            f"# A decision with no policy: each option is as likely, unless `data` chooses.\n{site}"
-            if undecided
-            else site
-        )
+        one = self._first_case(cases, variable) if cases[1:] else self._distribution(cases[0].distribution, variable)
+        site = call(f"{self.identifiers.of(name)} = numpyro.sample", string(name), one, f"**given[{string(name)}]")
+        if any(isinstance(case.distribution, Choice) for case in cases):
+            return f"# A decision with no policy: each option is as likely, unless `data` chooses.\n{site}"
+        return site
 
     def total(self, terms: Sequence[Term], own: Shape = ()) -> str:
         """A mean, logits or a utility, whose own axes have the shape `own`."""
@@ -63,6 +55,14 @@ class SiteWriter:
         if len(parts) > _LONGEST_WRITTEN_SUM:
             return bracketed("sum([", parts, "])")
         return parts[0] + "".join(f" - {part[1:]}" if part.startswith("-") else f" + {part}" for part in parts[1:])
+
+    def _first_case(self, cases: Sequence[Case], variable: Variable) -> str:
+        conditions, pairs = [self._condition(case) for case in cases], []
+        for number, case in enumerate(cases):
+            writer = replace(self, applies=(conditions[number], conditions[:number]))
+            condition = conditions[number] if number + 1 < len(cases) else "True"
+            pairs.append(call("", condition, writer._distribution(case.distribution, variable)))
+        return call("first_case", *pairs)
 
     def _condition(self, case: Case) -> str:
         parts = [] if case.steps is None else [at_steps(case.steps)]
@@ -100,13 +100,13 @@ class SiteWriter:
         if noise.scale != 1:
             root += f" * jnp.sqrt({numbers(noise.scale)})"
         if noise.factor is not None:
-            root += f" * jnp.sqrt({self._known(noise.factor)})" + ("[..., None, None]" if own else "")
+            root += f" * jnp.sqrt({self._factor(noise.factor)})" + ("[..., None, None]" if own else "")
         return root
 
     def _term(self, term: Term, own: Shape) -> str:
         factors = [] if abs(term.scale) == 1 else [numbers(abs(term.scale))]
         if term.factor is not None:
-            factors.append(f"jnp.expand_dims({self._known(term.factor)}, -1)" if own else self._known(term.factor))
+            factors.append(f"jnp.expand_dims({self._factor(term.factor)}, -1)" if own else self._factor(term.factor))
         factors += self._product(term, own)
         return ("-" if term.scale < 0 else "") + (" * ".join(factors) or "1.0")
 
@@ -132,6 +132,13 @@ class SiteWriter:
             text = self.identifiers.of(name) + ("" if shape == parameter.shape else f".reshape({shape})")
         text = f"{function}({text})" if function else text
         return f"{text}[{', '.join(map(self.whole, indexes))}]" if indexes else text
+
+    def _factor(self, factor: Known) -> str:
+        """Where its case does not apply, `log(0)` would still turn derivatives into NaN."""
+        if self.applies is None:
+            return self._known(factor)
+        own, earlier = self.applies
+        return call("jnp.where", " & ".join([own, *(f"~({other})" for other in earlier)]), self._known(factor), "1.0")
 
     def _known(self, known: Known) -> str:
         match known:

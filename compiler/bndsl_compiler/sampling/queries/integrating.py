@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
+from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.sampling.gaussians import Conditioned, assign, condition, from_noise
 from bndsl_compiler.sampling.queries.problem import FREE, IMPOSSIBLE, Layout, Setting
 
@@ -46,11 +48,11 @@ def _integrate(layout: Layout, setting: Setting, states: Array) -> Conditioned:
     zeros = {name: jnp.zeros(size) for name, size in layout.continuous}
     slopes, (means, deviations) = jax.jacrev(given_components, has_aux=True)(zeros)
     stacked, given = jnp.hstack([slopes[name] for name in zeros]), slots != FREE
-    return condition(means, stacked, deviations, setting.values[slots], given, given.sum())
+    return condition(means, stacked, deviations, jnp.asarray(setting.values)[slots], given, given.sum())
 
 
 def _components(
-    layout: Layout, setting: Setting, states: Array, noise: Mapping[str, Array], held: Array
+    layout: Layout, setting: Setting, states: Array, noise: Mapping[str, Array], held: Flags
 ) -> tuple[Array, Array]:
     """Every component's value, and its own standard deviation."""
     values, deviations = [], []
@@ -69,6 +71,8 @@ def _components(
     return jnp.hstack(values), jnp.hstack(deviations)
 
 
-def _piece(array: Array, place: slice) -> Array:
+def _piece(array: ArrayLike, place: slice) -> Array:
     """Run uncompiled, a dynamic slice is one kernel for all places, where a static one is a kernel for each."""
-    return jax.lax.dynamic_slice_in_dim(array, place.start, place.stop - place.start, allow_negative_indices=False)
+    return jax.lax.dynamic_slice_in_dim(
+        jnp.asarray(array), place.start, place.stop - place.start, allow_negative_indices=False
+    )

@@ -47,11 +47,11 @@ class QueryKernel(MCMCKernel):
         chains, sites = init_params.shape
         components, weights = np.zeros((chains, self.layout.components)), np.zeros(chains)
         worst = np.full(chains, np.iinfo(np.int64).max)  # so that the first move is accepted
-        draw = Draw(np.zeros((chains, sites)), components, init_params, components, worst, weights, weights)
+        arrays = [np.zeros((chains, sites)), components, init_params, components, worst, weights, weights]
         free = sum(size for (_, size), state in zip(self.layout.discrete, setting.states, strict=True) if state == FREE)
         key = rng_key if rng_key.shape[:1] != (chains,) else rng_key[0]
         tuning = Tuning(np.where(setting.gates, GATE_FLOOR, _FLOORS / max(free, 1)), setting.likelihoods)
-        return ChainState(draw, tuning, np.int64(num_warmup // 2), key)
+        return ChainState(Draw._make(arrays), tuning, np.int64(num_warmup // 2), key)
 
     def sample(self, state: ChainState, model_args: Any, model_kwargs: Any) -> ChainState:
         (setting,) = model_args

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.ir.network import Gate, Network, Role, case_parameters
+from bndsl_compiler.ir.network import Gate, Gaussian, Network, Role, case_parameters, case_terms
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Likelihood, Observation, Question
 from bndsl_compiler.sampling.loading import model_function
@@ -112,9 +112,7 @@ def pose(network: Network, parameters: Parameters, question: Question) -> Proble
     cut = {name for name, item in observations.items() if item.intervention}
     names = tuple(dict.fromkeys(target.name for target in question.targets))
     relevant = _part(network, _ancestors(network, [*names, *(item.name for item in question.evidence)], cut), cut)
-    # Unset parameters and absent inputs lie outside what is relevant, and would poison the rest.
-    complete = all(name in network.nodes or name in observations for name in network.variables)
-    if len(network.nodes) > _WHOLE_MODEL_NODES or not complete or any(np.isnan(v).any() for v in parameters.values()):
+    if len(network.nodes) > _WHOLE_MODEL_NODES or not _runs_whole(network, parameters, question):
         network = relevant
     nodes = [network.variables[name] for name in network.nodes]
     gates = {name for name, cases in network.nodes.items() if any(isinstance(c.distribution, Gate) for c in cases)}
@@ -135,6 +133,17 @@ def pose(network: Network, parameters: Parameters, question: Question) -> Proble
         *_components(layout, question),
     )
     return Problem(layout, setting, names, relevant)
+
+
+def _runs_whole(network: Network, parameters: Parameters, question: Question) -> bool:
+    """An unset parameter, an absent input or `log(0)` may lie outside what is relevant, and would poison the rest."""
+    inputs = _inputs(network, question)
+    if any(np.isnan(value).any() for value in (*parameters.values(), *inputs.values())):
+        return False
+    cases = [case for cases in network.nodes.values() for case in cases]
+    factors = [term.factor for case in cases for term in case_terms(case)]
+    factors += [case.distribution.noise.factor for case in cases if isinstance(case.distribution, Gaussian)]
+    return len(inputs) + len(network.nodes) == len(network.variables) and all(factor is None for factor in factors)
 
 
 def _ancestors(network: Network, names: Iterable[str], cut: set[str]) -> set[str]:
@@ -187,9 +196,9 @@ def _likelihoods(layout: Layout, question: Question) -> Floats:
 
 def _components(layout: Layout, question: Question) -> tuple[Floats, Flags, Flags, Ints]:
     values, cut = np.full(layout.components, np.nan), np.zeros(layout.components, bool)
-    for name, given in _given_values(question).items():
+    for name, own in _given_values(question).items():
         if name in layout.places:
-            values[layout.places[name]] = given
+            values[layout.places[name]] = own
     for item in question.evidence:
         if isinstance(item, Observation) and item.name in layout.places:
             cut[layout.places[item.name]] = item.intervention

@@ -82,7 +82,7 @@ def _pick(chances: Array, floor: Array, tilt: Array, uniform: Array, start: Arra
         state = (totals[:-1] <= uniform * totals[-1]).sum(dtype=start.dtype)
     else:
         *sums, total = accumulate(weights[state] for state in range(len(chances)))
-        state = sum((below <= uniform * total).astype(start.dtype) for below in sums)
+        state = sum(((below <= uniform * total).astype(start.dtype) for below in sums), jnp.zeros_like(start))
     return jnp.where(start == FREE, state, start)
 
 
