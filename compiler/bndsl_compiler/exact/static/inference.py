@@ -107,5 +107,6 @@ def _condition(block: Block, system: System, groups: list[list[int]]) -> Conditi
     suits = block.small and (system.given.all() or (len(system.patterns) > 1 and system.given.any()))
     with np.errstate(all="ignore"):
         found = (whiten_system(system, groups) if suits else None) or filter_system(system, groups)
-    np.fmax(found.log_density, -np.inf, out=found.log_density)  # a value so far out that it overflowed to NaN
+    if np.isnan(found.log_density.max()):  # a value so far out that it overflowed
+        np.fmax(found.log_density, -np.inf, out=found.log_density)
     return found

@@ -101,7 +101,7 @@ def _squares(system: System, whitener: Floats, values: Floats, offset: Floats) -
             standard = system.apply(
                 whitener, values[..., part] - (offset[..., part] if offset.shape[-1] > 1 else offset)
             )
-        squares[:, part] = np.einsum("cnr,cnr->cr", standard, standard)
+        np.einsum("cnr,cnr->cr", standard, standard, out=squares[:, part])
     return squares
 
 
@@ -116,6 +116,7 @@ def _stacked(whitener: Floats, values: Floats, offset: Floats) -> tuple[Floats, 
     if (np.abs(whitener[:, 0]) @ np.abs(offset - centre)).max() > _NEAR:
         return None
     matrix = np.broadcast_to(whitener[:, 0], (len(offset), *whitener.shape[2:]))
-    centred = np.ones((len(centre) + 1, values.shape[-1]))
+    centred = np.empty((len(centre) + 1, values.shape[-1]))
+    centred[-1] = 1.0
     np.subtract(values[0], centre, out=centred[:-1])
     return np.concatenate([matrix, matrix @ (centre - offset)], axis=-1).reshape(-1, len(centred)), centred
