@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from bndsl_compiler.exact.learning.shared_gram import add_plain_cases
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.network import Case, Gate, Gaussian, Network, Ref, case_refs
-from bndsl_compiler.ir.parameters import Flags, Ints
+from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.unrolling import cases_at
 
@@ -49,20 +49,22 @@ class _Collector:
         done = add_plain_cases(self._statistics, first_cases, self._rows)
         for name in nodes:
             if (name, 0) not in done:
-                for cases, at in self._stretches(name):
-                    if not self._add_node(name, cases, at):
+                for cases, reader in self._stretches(name):
+                    if not self._add_node(name, cases, reader):
                         return None
         return self._statistics
 
-    def _stretches(self, name: str) -> Iterator[tuple[Sequence[Case], Ints | None]]:
-        """The lines of a node, each set with the rows at which it holds, a chunk at a time; None for every row."""
+    @cached_property
+    def _chunks(self) -> list[Rows]:
+        return [self._rows.take(slice(start, start + _CHUNK)) for start in range(0, self._rows.count, _CHUNK)]
+
+    def _stretches(self, name: str) -> Iterator[tuple[Sequence[Case], Reader]]:
+        """The lines of a node, each set with the rows at which it holds, a chunk at a time."""
         cases, rows = self._network.nodes[name], self._rows
         if not self._network.dynamic:
-            if rows.count <= _CHUNK:
-                yield cases, None
-                return
-            stretches = [(cases, np.arange(rows.count))]
-        elif not self._network.variables[name].dynamic:
+            yield from ((cases, Reader(chunk)) for chunk in self._chunks)
+            return
+        if not self._network.variables[name].dynamic:
             stretches = [(cases, rows.sequence_bounds[:-1][np.diff(rows.sequence_bounds) > 0])]
         else:
             bounds = rows.sequence_bounds
@@ -73,10 +75,9 @@ class _Collector:
                 for first, stop in zip(edges, [*edges[1:], rows.count + 1], strict=True)
             ]
         for holding, at in stretches:
-            yield from ((holding, at[start : start + _CHUNK]) for start in range(0, len(at), _CHUNK))
+            yield from ((holding, Reader(rows, at[start : start + _CHUNK])) for start in range(0, len(at), _CHUNK))
 
-    def _add_node(self, name: str, cases: Sequence[Case], at: Ints | None) -> bool:
-        reader = Reader(self._rows, at)
+    def _add_node(self, name: str, cases: Sequence[Case], reader: Reader) -> bool:
         if self._has_gaps(name):
             seen = observed_cells(reader.cells(Ref(name)))
             reader = _narrowed(reader, seen if seen.ndim == 1 else seen.any(axis=0))
@@ -111,7 +112,7 @@ class _Collector:
         return reader
 
     def _add_case(self, key: Key, reader: Reader) -> None:
-        layout, rows, statistics = self._layouts[key], self._rows, self._statistics
+        layout, rows, statistics = self._layouts[key], reader.rows, self._statistics
         distribution, span = layout.case.distribution, layout.case.span
         count = rows.count if reader.at is None else len(reader.at)
         frequencies = rows.weights if rows.weights is None or reader.at is None else rows.weights[reader.at]

@@ -23,6 +23,7 @@ from bndsl_grammar.diagnostics import Error, error
 
 _FIRST_PLAIN_STEPS = 3  # far from a maximum, they gain the most
 _MOST_ALTERNATIONS = 200
+_ROUNDING = 1e-14  # of the objective: a smaller gain could not be seen
 
 
 @dataclass(eq=False)
@@ -87,8 +88,8 @@ class Run:
             hint = "A variance may have shrunk to nothing: `regularize` keeps it above 0."
             raise error("EM reached values under which the data has no finite likelihood", hint=hint)
         for unknown in self._noiseless:
-            _, shift, shifted = self._probe(point, unknown)
-            trials = (shifted(shift / 2**halvings) for halvings in range(12 if shift else 0))
+            slope, shift, shifted = self._probe(point, unknown)
+            trials = (shifted(shift / 2**halvings) for halvings in range(12 if slope * shift > 1e-8 else 0))
             point = next((trial for trial in trials if trial and trial.objective > point.objective), point)
         return point
 
@@ -118,7 +119,9 @@ class Run:
             bearings = self._bearings(here)
             direction = self._newton.direction(bearings)
             promised = direction @ bearings.slope
-            for _ in range(8 if promised > 0 else 0):
+            for _ in range(8):
+                if not length * promised > _ROUNDING * abs(here.objective):
+                    break
                 trial = self._trial(maximum, self._moved(here.parameters, length * direction))
                 share = (trial.objective - here.objective) / (length * promised) if trial else -math.inf
                 if trial and trial.objective > (best or here).objective:

@@ -27,6 +27,8 @@ def guessed_rows(
     guesser = _Guesser(network, given, rows, {variable.name for variable in hidden}, rng)
     for variable in reversed(hidden):
         column = guesser.states(variable, attempt) if variable.discrete else guesser.values(variable, attempt)
+        if variable.discrete and variable.name in rows.columns:
+            column = _agreeing(column, rows.columns[variable.name], variable.size, rng)
         guesser.columns[variable.name] = column
     return replace(rows, columns=guesser.columns, likelihoods={})
 
@@ -175,6 +177,17 @@ class _Guesser:
             else:
                 values[holes] = values[self._rng.choice(donors, len(holes))]
         return column
+
+
+def _agreeing(clusters: Ints, labels: Ints, size: int, rng: np.random.Generator) -> Ints:
+    """The labels that are shown; elsewhere the clusters, each named for the label that it best matches."""
+    shown, names = observed_cells(labels), np.full(size, -1)
+    pairs, counts = np.unique(np.stack([clusters[shown], labels[shown]], axis=1), axis=0, return_counts=True)
+    for cluster, label in pairs[np.argsort(-counts, kind="stable")]:
+        if names[cluster] < 0 and label not in names:
+            names[cluster] = label
+    names[names < 0] = rng.permutation(np.setdiff1d(np.arange(size), names))
+    return np.where(shown, labels, names[clusters])
 
 
 def _deviations(columns: Floats) -> Floats:

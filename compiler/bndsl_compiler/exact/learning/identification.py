@@ -19,12 +19,13 @@ from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
 from bndsl_compiler.exact.learning.variances import covariances, from_covariances, summed
-from bndsl_compiler.ir.network import Network, case_parameters
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
 _MOST_TESTED = 1500  # parameters; each costs a small E step
+_MOST_WORK = 20_000  # parameters times nodes
 _NO_INFORMATION = 1e-8  # a gradient this small, in standard errors of complete rows, is rounding
 
 
@@ -43,11 +44,7 @@ def identify(network: Network, parameters: Parameters, rows: Rows) -> Identifica
 def identify_from(network: Network, parameters: Parameters, source: RowSource) -> Identification:
     """Priors identify nothing here: the question is what the data says."""
     network = decisions_as_inputs(network)
-    used = {name for cases in network.nodes.values() for case in cases for name in case_parameters(case)}
-    plain = {
-        name: replace(p, prior=None, regularizer=None, free=np.asarray(p.free & (name in used)))
-        for name, p in network.parameters.items()
-    }
+    plain = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
     network = replace(network, parameters=plain)
     maximiser = Maximiser(network, parameters)
     charts = charts_of(maximiser, parameters)
@@ -77,7 +74,7 @@ def identify_from(network: Network, parameters: Parameters, source: RowSource) -
             if (flags & open_).any():
                 doubtful[name] = flags & open_
         count = sum(int(flags.sum()) for flags in doubtful.values())
-        if not 0 < count <= _MOST_TESTED:
+        if not 0 < count <= min(_MOST_TESTED, _MOST_WORK // len(network.nodes)):
             return replace(by_statistics, tested=not count)
         nearby = _interior(maximiser, statistics, parameters)
         lost, unidentified = _flat_directions(maximiser, charts, nearby, source.sample(network), doubtful)

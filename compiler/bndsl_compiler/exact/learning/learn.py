@@ -13,7 +13,7 @@ from bndsl_compiler.exact.learning.notes import fit_notes
 from bndsl_compiler.exact.learning.priors import log_prior
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs
 from bndsl_compiler.exact.learning.statistics import Statistics, row_penalties
-from bndsl_compiler.exact.learning.unseen import blank, filled, unset
+from bndsl_compiler.exact.learning.unseen import blank, filled, given_where_unseen, unset
 from bndsl_compiler.exact.learning.variances import summed
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
@@ -45,11 +45,7 @@ def learn_from(
             from bndsl_compiler.exact.learning.restarts import best_of_restarts
 
             statistics, maximum, fit = best_of_restarts(maximiser, parameters, source, options, rng)
-        values = dict(fit.parameters)
-        values.update(
-            (name, np.where(unseen, parameters[name], values[name])) for name, unseen in maximum.unseen.items()
-        )
-        maximum.parameters = values = filled(network, values, statistics, source)
+        values = filled(network, given_where_unseen(network, parameters, maximum), statistics, source)
         if missing := unset(network, values):
             raise faults.no_rows(network, missing)
         loglik = fit.loglik if math.isfinite(fit.loglik) else source.loglik(network, values)

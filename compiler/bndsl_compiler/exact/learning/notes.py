@@ -53,8 +53,6 @@ def _of_unseen(network: Network, given: Parameters, maximum: Maximum) -> Iterato
     for name, unseen in maximum.unseen.items():
         parameter, lacking = network.parameters[name], np.isnan(given[name])
         fate = "uniform" if parameter.kind in _TABLES else "fitted to all rows"
-        if np.isnan(maximum.parameters[name]).any():
-            fate = "left without a value"
         fates[fate] += _cells(parameter, unseen & lacking)
         fates["left as given"] += _cells(parameter, unseen & ~lacking)
     for fate, names in fates.items():

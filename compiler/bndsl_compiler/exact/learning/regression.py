@@ -12,7 +12,9 @@ from bndsl_compiler.exact.learning.scatter import Scatter
 from bndsl_compiler.exact.learning.variances import Residuals, covariances
 from bndsl_compiler.ir.network import Gaussian, Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_grammar.diagnostics import error
 
+_LARGEST = 1e120
 _NO_NOISE = 1e-16  # stands for a variance of 0 among weights, so that its equations hold to the last digit
 
 
@@ -32,6 +34,10 @@ class Regression:
         root[:, 0, 0] = np.sqrt(scatter.weight)
         root[:, 0, 1:] = root[:, 0, :1] * scatter.mean
         root[:, 1:, 1:] = scatter.root
+        sizes = np.abs(root[:, :, 1:]).max(axis=(0, 1)) / root[:, 0, 0].max()
+        if not ((sizes < _LARGEST) & ((sizes > 1 / _LARGEST) | (sizes == 0))).all():
+            hint = f"Change the units, so that each column's values are between {1 / _LARGEST:g} and {_LARGEST:g}."
+            raise error("the values on this line are too large or too small to square", design.layout.case.span, hint)
         self._regressors, self._child = root[:, :, : design.width], root[:, :, design.width :]
 
     def block_ids(self) -> tuple[Ints, int]:

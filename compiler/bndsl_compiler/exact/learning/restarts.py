@@ -11,10 +11,10 @@ import numpy as np
 from bndsl_compiler.exact.learning.em import Run
 from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum
 from bndsl_compiler.exact.learning.source import RowSource
-from bndsl_compiler.exact.learning.starts import Starts, never_observed
+from bndsl_compiler.exact.learning.starts import Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.exact.learning.symmetry import check_symmetry
-from bndsl_compiler.exact.learning.unseen import unset
+from bndsl_compiler.exact.learning.unseen import blank, unset
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
@@ -33,10 +33,10 @@ def best_of_restarts(
     """The fit's `loglik` is NaN where the E step's objective is not plain."""
     network, expect = maximiser.network, source.expectation(maximiser.network)
     sample, plain = source.sample(network), options.tolerance == 0
-    hidden = never_observed(network, sample)
+    hidden, guessed = never_observed(network, sample), seldom_observed(network, sample)
     count = 1
     if unset(network, given):
-        count = options.restarts or (_WITH_HIDDEN_STATES if any(v.discrete for v in hidden) else _WITHOUT)
+        count = options.restarts or (_WITH_HIDDEN_STATES if any(v.discrete for v in guessed) else _WITHOUT)
     starts, race = Starts(network, given, sample), _Race(options)
     for attempt in range(count):
         report_progress("finding starts for EM", attempt / count)
@@ -53,6 +53,9 @@ def best_of_restarts(
     point, notes = best.point, []
     if race.failures:
         notes.append(f"{len(race.failures)} of {count} starts were discarded: {race.failures[0].faults[0].message}.")
+    if maximiser.has_gates:  # only a fresh start shows whether Newton's method would go on for ever
+        afresh = maximiser.step(maximiser.problem(point.statistics), blank(network, given), expected=True)
+        point.maximum.diverging = afresh.diverging
     regularized = any(parameter.regularizer for parameter in network.parameters.values())
     fit = Fit(
         point.parameters,

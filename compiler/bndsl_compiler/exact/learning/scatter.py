@@ -31,6 +31,10 @@ def scatter_of(cells: Ints, count: Floats, weights: Floats, values: Floats, cov_
         cells, count, weight, weights = cells[seen], count[seen], weight[seen], weights[seen]
         values = values if len(values) == 1 else values[seen]
         cov_sum = None if cov_sum is None else cov_sum[seen]
+    if len(values) == 1 and len(cells) > 3 and values.shape[1] < 4 * len(cells) and weights.shape[1] > 500:
+        mean, root, accurate = _about_one_centre(weights, weight, values[0], cov_sum)
+        if accurate.all():
+            return Scatter(cells, count, weight, mean, root)
     sums = weights @ values[0].T if len(values) == 1 else (values @ weights[:, :, None])[..., 0]
     mean = sums / weight[:, None]
     gram = np.zeros((*mean.shape, mean.shape[1])) if cov_sum is None else cov_sum.copy()
@@ -48,13 +52,45 @@ def scatter_of(cells: Ints, count: Floats, weights: Floats, values: Floats, cov_
     return Scatter(cells, count, weight, mean, root)
 
 
-def root_of_gram(gram: Floats, squared_means: Floats) -> tuple[Floats, Flags]:
-    """Cholesky roots, and which of them keep their digits. The others must be found from the rows themselves."""
+def _about_one_centre(
+    weights: Floats, weight: Floats, values: Floats, cov_sum: Floats | None
+) -> tuple[Floats, Floats, Flags]:
+    """For cells that share their rows, as in a mixture: each product of two columns is formed once for them all.
+
+    That is accurate unless a cell lies some hundred of its own deviations from the centre.
+    """
+    size, step = len(values) + 1, max(256, 2 * _BLOCK // (len(values) + 1) ** 2)
+    first, second = np.triu_indices(size)
+    centre, sums = values[:, :: len(values[0]) // 64].mean(axis=1), np.zeros((len(weights), len(first)))
+    buffer = np.ones((len(first), step))  # [1, columns] and then their products, row by row of the upper triangle
+    for start in range(0, weights.shape[1], step):
+        products = buffer[:, : weights.shape[1] - start]
+        np.subtract(values[:, start : start + step], centre[:, None], out=products[1:size])
+        place = size
+        for column in range(1, size):
+            np.multiply(products[column], products[column:size], out=products[place : (place := place + size - column)])
+        sums += weights[:, start : start + step] @ products.T
+    moments = np.empty((len(weights), size, size))
+    moments[:, first, second] = moments[:, second, first] = sums
+    offset, raw = moments[:, 0, 1:] / weight[:, None], moments[:, 1:, 1:] + (0 if cov_sum is None else cov_sum)
+    gram = raw - weight[:, None, None] * offset[:, :, None] * offset[:, None, :]
+    root, accurate = root_of_gram(gram, weight[:, None] * (centre + offset) ** 2, raw)
+    return centre + offset, root, accurate
+
+
+def root_of_gram(gram: Floats, squared_means: Floats, uncentred: Floats | None = None) -> tuple[Floats, Flags]:
+    """Cholesky roots, and which of them keep their digits. The others must be found from the rows themselves.
+
+    `uncentred` is what the Gram matrix was got from by subtraction, if it was.
+    """
     try:
         root = np.linalg.cholesky(gram).swapaxes(1, 2)
     except np.linalg.LinAlgError:
         return np.zeros_like(gram), np.zeros(len(gram), dtype=bool)
-    floor = _WELL_CONDITIONED * gram.diagonal(axis1=1, axis2=2) + 1e-16 * squared_means
+    floor = (
+        _WELL_CONDITIONED * (gram if uncentred is None else uncentred).diagonal(axis1=1, axis2=2)
+        + 1e-16 * squared_means
+    )
     return root, (root.diagonal(axis1=1, axis2=2) ** 2 > floor).all(axis=1)
 
 

@@ -15,7 +15,7 @@ from bndsl_compiler.ir.rows import Rows
 
 _MOST_COLUMNS = 64  # in one matrix, so that the cost stays linear in the nodes
 _FEWEST_ROWS = 1000  # below which nothing is gained
-_BLOCK = 2048
+_BLOCK = 16_392  # not a power of 2, at which the columns would compete for the same lines of the cache
 
 
 def add_plain_cases(statistics: Statistics, cases: Mapping[Key, Layout], rows: Rows) -> set[Key]:
@@ -31,11 +31,10 @@ def add_plain_cases(statistics: Statistics, cases: Mapping[Key, Layout], rows: R
             own = [places[ref] for ref in cases[key].continuous]
             raw = moments[np.ix_(own, own)]
             gram, mean = raw - total * np.outer(offset[own], offset[own]), (shift + offset)[None, own]
-            if (gram.diagonal() > raw.diagonal() / 4).all():  # false for NaN too
-                root, accurate = root_of_gram(gram[None], total * mean**2)
-                if accurate.all():
-                    statistics.add_scatter(key, Scatter(np.zeros(1, dtype=np.int64), total, total, mean, root))
-                    done.add(key)
+            root, accurate = root_of_gram(gram[None], total * mean**2, raw[None])
+            if accurate.all():  # which the NaN of an empty cell is not
+                statistics.add_scatter(key, Scatter(np.zeros(1, dtype=np.int64), total, total, mean, root))
+                done.add(key)
     return done
 
 
@@ -64,7 +63,7 @@ def _shifted_moments(columns: Sequence[Floats], weights: Floats | None) -> tuple
     """A rough centre, and the sums of products of [columns - centre, 1]."""
     count = len(columns[0])
     shift = np.array([column[:: max(1, count // 256)].mean() for column in columns])
-    moments, buffer = np.zeros((len(columns) + 1,) * 2), np.ones((len(columns) + 1, _BLOCK))
+    moments, buffer = np.zeros((len(columns) + 1,) * 2), np.ones((len(columns) + 1, min(count, _BLOCK)))
     for start in range(0, count, _BLOCK):
         block = buffer[:, : count - start]
         for column, centre, out in zip(columns, shift, block, strict=False):

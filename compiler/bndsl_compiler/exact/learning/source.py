@@ -10,7 +10,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.complete import available_statistics, complete_statistics
 from bndsl_compiler.exact.learning.statistics import Statistics
-from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.network import Network, Role, case_parameters
 from bndsl_compiler.ir.parameters import Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import error
@@ -101,10 +101,12 @@ def stretches(rows: Rows, starts: Ints, lengths: Ints) -> Rows:
 
 
 def decisions_as_inputs(network: Network) -> Network:
-    """The data says what was decided, and nothing is learned of why."""
+    """The data says what was decided, and nothing of why: what only a policy or a utility uses is held as it is."""
     decisions = {name for name, variable in network.variables.items() if variable.role is Role.DECISION}
-    if not decisions:
+    if not (decisions or network.utilities):
         return network
     variables = {name: replace(v, role=Role.INPUT) if name in decisions else v for name, v in network.variables.items()}
     nodes = {name: cases for name, cases in network.nodes.items() if name not in decisions}
-    return replace(network, variables=variables, nodes=nodes)
+    used = {name for cases in nodes.values() for case in cases for name in case_parameters(case)}
+    held = {name: replace(p, free=np.zeros_like(p.free)) for name, p in network.parameters.items() if name not in used}
+    return Network(variables, nodes, {**network.parameters, **held}, horizon=network.horizon)

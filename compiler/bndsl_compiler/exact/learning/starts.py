@@ -16,15 +16,25 @@ from bndsl_compiler.exact.learning.source import LocalRows
 from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
 from bndsl_compiler.exact.learning.unseen import filled, unset
 from bndsl_compiler.ir.network import Network, Variable
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
-from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
 _DOUBT = 0.02  # the weight of a copy of the rows whose guessed states are shuffled
 
 
 def never_observed(network: Network, rows: Rows) -> list[Variable]:
-    names = (name for name in network.nodes if name not in rows.columns or not observed_cells(rows.columns[name]).any())
-    return [network.variables[name] for name in names]
+    return [network.variables[name] for name in network.nodes if not _share_shown(rows, name)]
+
+
+def seldom_observed(network: Network, rows: Rows) -> list[Variable]:
+    """The variables that a start guesses from their children: the hidden ones, and labels that most rows lack."""
+    parents = {parent for parents in network.parents.values() for parent in parents}
+    variables = (network.variables[name] for name in network.nodes)
+    return [v for v in variables if _share_shown(rows, v.name) <= 0.3 * (v.discrete and v.name in parents)]
+
+
+def _share_shown(rows: Rows, name: str) -> float:
+    return float(observed_cells(rows.columns[name]).mean()) if name in rows.columns else 0.0
 
 
 class Starts:
@@ -38,7 +48,7 @@ class Starts:
             }
             self._network = replace(network, parameters=parameters)
             self._maximiser = Maximiser(self._network, given)
-            self._hidden = never_observed(network, rows)
+            self._hidden, self._informed_rows = seldom_observed(network, rows), _informed_rows(network, rows)
 
     def draw(self, attempt: int, rng: np.random.Generator) -> Parameters:
         """Each attempt guesses in another way."""
@@ -46,12 +56,12 @@ class Starts:
             return self._given
         network = self._network
         rows = guessed_rows(network, self._given, self._rows, self._hidden, attempt, rng)
-        statistics = available_statistics(network, rows)
+        statistics = available_statistics(network, self._informed(rows))
         # Doubt keeps a small cluster from starting collapsed, and a gate from starting separated.
         if states := {v.name: rng.integers(v.size, size=rows.count) for v in self._hidden if v.discrete}:
             weights = _DOUBT * (np.ones(rows.count) if rows.weights is None else rows.weights)
             doubted = replace(rows, columns={**rows.columns, **states}, weights=weights)
-            statistics.merge(available_statistics(network, doubted))
+            statistics.merge(available_statistics(network, self._informed(doubted)))
         maximum = self._maximiser.step(self._maximiser.problem(statistics), self._given, expected=True)
         values = maximum.parameters
         for name, cells in maximum.collapsed.items():
@@ -64,8 +74,27 @@ class Starts:
             raise faults.collapse(flat[0]) if flat else faults.no_rows(network, missing)
         for name in self._unset:
             if (parameter := network.parameters[name]).kind in (Kind.PROBABILITIES, Kind.CHANCE):
-                values[name] = _blurred(parameter, values[name], 0.5 * bool(attempt and states), rng)
+                blurred = _blurred(parameter, values[name], 0.5 * bool(attempt and states), rng)
+                values[name] = np.where(maximum.unseen.get(name, False), values[name], blurred)
         return values
+
+    def _informed(self, rows: Rows) -> Rows:
+        """Without the guesses that nothing observed bears on: EM would keep what they suggest for ever."""
+        columns = dict(rows.columns)
+        for name, informed in self._informed_rows.items():
+            columns[name] = np.where(informed, columns[name], MISSING_STATE if columns[name].ndim == 1 else np.nan)
+        return replace(rows, columns=columns)
+
+
+def _informed_rows(network: Network, rows: Rows) -> dict[str, Flags]:
+    """For each node, the rows that show it or something below it. In a series, any row may inform a parent."""
+    informed = {name: np.full(rows.count, name in rows.likelihoods) for name in network.nodes}
+    for name in reversed(list(network.nodes)):
+        if name in rows.columns:
+            informed[name] |= np.atleast_2d(observed_cells(rows.columns[name])).any(axis=0)
+        for parent in informed.keys() & network.parents[name]:
+            informed[parent] |= informed[name] | network.dynamic
+    return informed
 
 
 def _with_exact_coefficients(network: Network, given: Parameters, rows: Rows) -> Parameters:

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.maximisation import Maximiser
+from bndsl_compiler.exact.learning.design import learned_entries
+from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum
 from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
@@ -24,6 +25,17 @@ def unset(network: Network, parameters: Parameters) -> list[str]:
     """The parameters of nodes that lack a value somewhere. A utility's are none of learning's business."""
     used = (name for cases in network.nodes.values() for case in cases for name in case_parameters(case))
     return [name for name in dict.fromkeys(used) if np.isnan(parameters[name]).any()]
+
+
+def given_where_unseen(network: Network, given: Parameters, maximum: Maximum) -> dict[str, Floats]:
+    """The learned values, less what EM merely started from. An unseen cell gets back its anchored entries too."""
+    values = dict(maximum.parameters)
+    for name, unseen in maximum.unseen.items():
+        parameter = network.parameters[name]
+        whole_cell = unseen.any(axis=tuple(range(len(parameter.indexes), unseen.ndim)), keepdims=True)
+        anchored = whole_cell & ~learned_entries(parameter) & ~np.isnan(given[name])
+        values[name] = np.where(unseen | anchored, given[name], values[name])
+    return values
 
 
 def filled(network: Network, parameters: Parameters, statistics: Statistics, source: RowSource) -> dict[str, Floats]:

@@ -1,9 +1,14 @@
 """Learning from a model's text and plain arrays."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from bndsl_compiler.check.program import check
+from bndsl_compiler.exact.dynamic.simulation import simulate_series
 from bndsl_compiler.exact.learning.learn import learn
+from bndsl_compiler.exact.learning.random_values import random_values
+from bndsl_compiler.exact.static.simulation import simulate
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.parser import parse
@@ -25,6 +30,19 @@ def rows_of(columns, weights=None, bounds=None):
 def fitted(text, columns, weights=None, bounds=None, seed=0, **options):
     program, rows = program_of(text), rows_of(columns, weights, bounds)
     return learn(program.network, program.parameters, rows, LearnOptions(**options), np.random.default_rng(seed))
+
+
+def simulated(text, sequences=1, seed=0):
+    """The network, random values, and 400 rows of what is not hidden."""
+    program, rng = program_of(text), np.random.default_rng(seed)
+    network = program.network
+    values = random_values(network, program.parameters, (), rng)
+    if network.dynamic:
+        rows = simulate_series(network, values, sequences, 400 // sequences, rng)
+    else:
+        rows = simulate(network, values, 400, rng)
+    shown = [name for name, variable in network.variables.items() if not (variable.hidden or variable.auxiliary)]
+    return network, values, replace(rows, columns={name: rows.columns[name] for name in shown})
 
 
 def mixed_columns(count=120):

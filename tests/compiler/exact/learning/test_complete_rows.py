@@ -194,3 +194,23 @@ def test_no_step_crosses_two_sequences():
     assert_allclose([fit.parameters[name] for name in "ms"], least_squares(y[steps < 2]))
     assert_allclose(fit.parameters["p"], [0.75, 0.25])
     assert fit.iterations == 0
+
+
+def test_payoffs_are_left_as_they_are():
+    text = (
+        "decision R : 1..2; C : 1..3; C ~ Cat(T[R]); utility U = pay[C] + fee[R] + tip; pay = [1, 2, 3]; fee = [4, 5]"
+    )
+    fit = fitted(f"{text}; tip = 1", COLUMNS)
+    assert_array_equal(fit.parameters["fee"], [4, 5])
+    assert not fit.notes
+
+
+def test_an_unseen_cell_of_a_gate_keeps_its_whole_row():
+    fit = fitted("input R : 1..3; C : 1..3; C ~ Cat(softmax(b[R])); b = [[0, 0, 0], [0, 0, 0], [3, 2, 1]]", COLUMNS)
+    assert_array_equal(fit.parameters["b"][2], [3, 2, 1])
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1e200])
+def test_numbers_that_cannot_be_squared_are_refused(unit):
+    with pytest.raises(Error, match="Change the units"):
+        fitted("y ~ N(m, v)", {"y": y * unit})

@@ -168,6 +168,7 @@ def test_a_start_that_collapses_is_discarded():
         (f"{SCALARS}; pi = [0.3, 0.7]; mu = 0; v = 1", "mu"),
         ("hidden K : 1..2; K ~ Cat(pi); x ~ N(mu[K], v); mu = 0", "mu"),
         ("hidden K : 1..3; K ~ Cat(pi); x ~ N(mu[K], 1); mu = [1, 5, 1]", "mu"),
+        ("hidden K : 1..2; K ~ Cat(p); x | K = 1 ~ N(a, v); x | otherwise ~ N(b, v); a = 0; b = 0", "a"),
         (f"{FACTORS}; diag S; W = 0", "W"),
         (f"{FACTORS}; diag S; m = 0; S = 1; W = {[[1, 1]] * 6}", "W"),
     ],
@@ -180,6 +181,20 @@ def test_a_symmetric_start_is_refused(text, name):
 def test_a_start_that_something_else_tells_apart_is_not_symmetric():
     best = fitted(SCALARS, {"x": blobs()[0]}).loglik
     assert fitted(f"{SCALARS}; mu = 0", {"x": blobs()[0]}).loglik == pytest.approx(best)
+
+
+def test_a_few_labels_name_the_clusters():
+    points = blobs()
+    labels = np.full(300, -1)
+    labels[[points[0].argmax(), points[1].argmax()]] = [0, 2]
+    fit = fitted(MIXTURE.replace("hidden ", ""), {"X": points, "K": labels})
+    assert_allclose(fit.parameters["mu"], [[4, 1], [0, 0], [1, 5]], atol=0.4)
+
+
+def test_a_hidden_gate_that_separates_its_states_says_so():
+    x, noise = np.random.default_rng(0).normal(size=(2, 100))
+    text = "input x; hidden K : 1..2; K ~ Cat(softmax(b + V·x)); y ~ N(a[K], v); a = [0, 3]; v = 1; b = 0; V = 0"
+    assert "separated" in fitted(text, {"x": x, "y": 3 * (x > 0) + 0.2 * noise}).notes[-1]
 
 
 def test_collinear_parents_are_refused_in_em_too():
@@ -199,3 +214,13 @@ def test_a_state_that_no_row_can_have_keeps_its_value():
     fit = fitted(text, {"Q": np.arange(300) % 2, "u": np.where(u > 4, np.nan, u), "y": y})
     assert fit.parameters["a"][2] == 7
     assert "`a[3]`" in fit.notes[0]
+
+
+def test_a_state_whose_rows_are_all_empty_below_it_is_uniform_or_fitted_to_all_rows():
+    u, y = blobs()
+    states = np.arange(300) % 3
+    columns = {"Q": states, "u": np.where(u > 4, np.nan, u), "z": u + y**2, "y": np.where(states == 2, np.nan, y)}
+    columns["B"] = np.where(states == 2, -1, y > 1)
+    text = "input Q : 1..3; u ~ N(m, s); z ~ N(w·u, r); y ~ N(a[Q], v[Q]); B ~ Bernoulli(p[Q])"
+    values = fitted(text, columns).parameters
+    assert_allclose([values[name][2] for name in "avp"], [y[states < 2].mean(), y[states < 2].var(), 0.5], rtol=1e-6)
