@@ -191,7 +191,7 @@ class Block:
             if max(parents, default=-1) >= self.size:
                 offset[..., own, :] += times(weights, offset[..., parents, :])
             loadings[..., own, own, :] = root
-            noisy[..., own, :] = root.any(axis=-3).all(axis=-2, keepdims=True)
+            noisy[..., own, :] = np.all(root.any(axis=-3), axis=-2, keepdims=True)
         return System(offset, loadings, noisy, None, penalty)
 
     def _node(

@@ -9,6 +9,7 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Belief, Request
 from bndsl_compiler.exact.dynamic.inference import Inference
+from bndsl_compiler.exact.dynamic.logs import sums_by
 from bndsl_compiler.exact.dynamic.slices import Phase, Slices, Some, some
 from bndsl_compiler.exact.families import case_numbers
 from bndsl_compiler.exact.learning.layout import Layout
@@ -71,7 +72,7 @@ class SeriesExpectation:
             for ref, size in zip(layout.scope, layout.shape, strict=True):
                 cells = cells * size + states[ref]
             if not isinstance(layout.case.distribution, Gaussian | Gate):
-                counts = np.bincount(np.broadcast_to(cells, weights.shape).ravel(), weights.ravel(), layout.cell_count)
+                counts = sums_by(np.broadcast_to(cells, weights.shape).ravel(), weights.ravel(), layout.cell_count)
                 statistics.add_counts((name, number), counts.reshape(layout.shape))
                 continue
             factors = [np.broadcast_to(reader.known(f, None, False), weights.shape[1]) for f in layout.factors]
@@ -114,9 +115,7 @@ def _by_own_state(cells: Ints, own: Ints, size: int, weights: Floats) -> tuple[I
     count = weights.shape[1]
     _, first, groups = np.unique(cells[:, 0], return_index=True, return_inverse=True)
     places = (groups[:, None] * size + own) * count + np.arange(count)
-    return cells[first], np.bincount(places.ravel(), weights.ravel(), len(first) * size * count).reshape(
-        -1, size, count
-    )
+    return cells[first], sums_by(places.ravel(), weights.ravel(), len(first) * size * count).reshape(-1, size, count)
 
 
 def _without_weightless(rows: Rows) -> Rows:

@@ -149,7 +149,7 @@ def _summed_by_kind(factor: Factor, places: Some, posterior: Floats) -> tuple[In
         return places, posterior
     flat = posterior.reshape(-1, count)
     if len(flat) < count:
-        sums = np.array([np.bincount(labels, row) for row in flat])
+        sums: Floats = np.array([np.bincount(labels, row) for row in flat])
     else:
         sums = flat @ np.eye(len(distinct))[labels]
     return places[examples(labels)], sums.reshape(*posterior.shape[:-1], -1)

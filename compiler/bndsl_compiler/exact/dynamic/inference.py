@@ -12,6 +12,8 @@ from bndsl_compiler.exact.dynamic.slices import Slices
 from bndsl_compiler.exact.dynamic.switching import Switching
 from bndsl_compiler.ir.parameters import Parameters
 
+_BUFFER = 256  # NumPy copies the rows of a strided array that are shorter than this, which for a lane's only costs
+
 
 class Inference:
     """Planned once, and run for any parameters."""
@@ -24,6 +26,7 @@ class Inference:
         parameters = self.slices.with_constants(parameters)
         logliks, approximate = np.zeros(self.slices.rows.count), ""
         with np.errstate(all="ignore"):
+            np.setbufsize(_BUFFER)  # until the block ends
             for engine in self.engines:
                 outcome = engine.run(parameters, penalties or {}, listener)
                 logliks += outcome.logliks

@@ -33,7 +33,8 @@ from bndsl_compiler.ir.progress import report_progress
 _PIECE_CELLS = 2**24
 _MOST_PIECE = 2**17
 _WIDTH = 800  # lanes; more would leave the cache
-_SETTLING = 256, 4096  # steps after which a covariance is looked at, to see whether it has become steady
+_OPENING = 256  # steps, which in a long series keep the first lines and a vague start apart from the rest
+_SETTLING = 2**10, 2**15  # steps after which a covariance is looked at, to see whether it has become steady
 
 Moments = tuple[Floats, Floats]
 
@@ -83,12 +84,14 @@ class Kalman:
 
     def _pieces(self) -> list[tuple[slice, Lanes]]:
         """Each fills its lanes. A long run of like steps is cut near its ends, so that its middle can prove steady."""
-        count, margin = self.slices.rows.count, _SETTLING[0]
+        count = self.slices.rows.count
         starts, runs = runs_of(self.slices.timeline.epochs, self.block.pattern_of)
-        ends, cuts = np.append(starts[1:], count), {0, count, margin if count > 8 * margin else 0}
+        ends, cuts = np.append(starts[1:], count), {0, count}
         for margin in _SETTLING:
-            long = ends - starts > 8 * margin
-            cuts |= {*np.maximum(starts[long] + margin - 1, margin).tolist(), *(ends[long] - margin).tolist()}
+            long = ends - starts > 4 * margin
+            cuts |= {*(starts[long] + margin).tolist(), *(ends[long] - margin).tolist()}
+        if min(cuts - {0}) > 32 * _OPENING:
+            cuts.add(_OPENING)
         most = min(_MOST_PIECE, max(16, _PIECE_CELLS // len(self.block.slots) ** 2))
         firsts = [piece.start for pair in pairwise(sorted(cuts)) for piece in pieces(*pair, most)]
         found, stop = [], count
@@ -132,7 +135,7 @@ class Kalman:
         offsets += system.offset[block.handed_on]
         closed_loop = product(gain, -block.reach(system, block.observed))
         closed_loop += block.reach(system, block.handed_on)
-        return closed_loop, *_scan_means(lanes, closed_loop, offsets, mean, False)
+        return closed_loop, *lanes.scan(MEANS, (closed_loop, offsets), mean)
 
     def _belief(self, at: slice, lanes: Lanes, wanted: Linear, moments: Moments) -> Belief:
         weights = np.broadcast_to(frequencies(self.slices.rows, at), (1, lanes.count))
@@ -145,19 +148,14 @@ def _through(conversion: Linear | None, moments: Moments) -> Moments:
     return conversion.moments(*moments) if conversion else moments
 
 
-def _scan_means(lanes: Lanes, matrices: Floats, offsets: Floats, first: Floats, backwards: bool) -> Moments:
-    """A filtered mean may be far larger than its deviation, so its lanes must meet to the last digit."""
-    tolerance = JOINED if backwards else STEADY
-
-    def agree(one: Floats, other: Floats) -> bool:
-        return bool((np.abs(one - other) <= tolerance * np.abs(other).mean(axis=-1, keepdims=True)).all())
-
-    return lanes.scan(MEANS, (matrices, offsets), first, backwards, agree if lanes.width > 1 else None)
+def _agree(one: Floats, other: Floats) -> bool:
+    """For the means of `u`, which stay small. Filtered means may be far larger than their deviations."""
+    return bool((np.abs(one - other) <= JOINED * np.abs(other).sum(axis=-1, keepdims=True) / other.shape[-1]).all())
 
 
 def _smoothed(previous: Linear, lanes: Lanes, mean: Floats, cov: Floats) -> tuple[Moments, Moments]:
     """The moments of `u` before the first step, and after each, from those after the last."""
-    earlier_means, means = _scan_means(lanes, previous.loadings, previous.mean, mean, True)
+    earlier_means, means = lanes.scan(MEANS, (previous.loadings, previous.mean), mean, True, _agree)
     earlier_covs = covs = cov
     steps = previous.loadings, previous.noise
     if previous.loadings.shape[-1] > 1 or not close(COVARIANCES.apply(steps, cov), cov, STEADY):

@@ -35,6 +35,12 @@ class Nodes(NamedTuple):
     mean: Floats
     root: Floats
 
+    def take(self, places: Ints) -> Nodes:
+        return Nodes._make(array.take(places, axis=-1) for array in self)
+
+
+Choices = tuple[Ints, dict[Ref, Ints], Floats]  # for each edge: its parent, its states and their log chance
+
 
 class Grouping(NamedTuple):
     order: Ints  # of the edges, by the node in which they end
@@ -89,8 +95,8 @@ class Lattice:
                 mean[place] = self.slices.rows.columns[slot.name][slot.component, np.maximum(0, row - slot.lag)]
         return Nodes(origin, row, origin % states, np.zeros(len(row)), mean, np.zeros((size, size, len(row))))
 
-    def choices(self, nodes: Nodes, parameters: Parameters) -> tuple[Ints, dict[Ref, Ints], Floats]:
-        """The edges that the discrete nodes allow: the parent of each, its states, and their log chance."""
+    def choices(self, nodes: Nodes, parameters: Parameters) -> Choices:
+        """The edges that the discrete nodes allow."""
         slices = self.slices
         parent, logs = np.arange(len(nodes.row)), np.zeros(len(nodes.row))
         states = slot_states(slices, self.part.discrete, nodes.state)
@@ -114,16 +120,11 @@ class Lattice:
         return parent, states, logs
 
     def grow(
-        self,
-        nodes: Nodes,
-        choices: tuple[Ints, dict[Ref, Ints], Floats],
-        parameters: Parameters,
-        penalties: Penalties,
-        blend: Flags,
+        self, nodes: Nodes, choices: Choices, parameters: Parameters, penalties: Penalties, blend: Flags
     ) -> tuple[Layer, Nodes]:
         """One step further. In the rows marked `blend`, the Gaussians of one state become one."""
         block, (parent, states, gain) = self.block, choices
-        origin, row, mean, root = (a.take(parent, axis=-1) for a in (nodes.origin, nodes.row, nodes.mean, nodes.root))
+        origin, row, _, logs, mean, root = nodes.take(parent)
         system = block.system(parameters, penalties, states, row)
         step = block.step(system, row)
         found = update(some(step.rows, step.kinds), some(step.tolerances, step.kinds), root, len(block.observed))
@@ -136,18 +137,18 @@ class Lattice:
         mean = system.offset[block.handed_on] + times(transition, mean) + times(found.gain, innovations)
         state = np.broadcast_to(state_number(self.slices, handed_on(self.part.discrete), states), len(row))
         gain, loose = gain + density, blend[row] | self.last[row]
-        edges = Nodes(origin, row + 1, state, nodes.logs[parent] + gain, mean, found.root)
+        edges = Nodes(origin, row + 1, state, logs + gain, mean, found.root)
         grouping, child, children = _merged(edges, loose)
-        share, ended, unblending = chances(edges.logs, children.logs[child]), self.last[children.row - 1], None
+        share, last, unblending = chances(edges.logs, children.logs[child]), self.last[children.row - 1], None
         if (blended := loose & ~self.last[row] & (np.bincount(child)[child] > 1)).any():
             children = _blended(children, edges, grouping, child, share, blended)
             if self.wanted is not None:
                 unblending = _unblending(children, edges, child, blended, self.steps_to_go[row] > 0)
-        going_on, ended = np.flatnonzero(~ended & (children.logs.real != -np.inf)), np.flatnonzero(ended)
+        going_on, ended = np.flatnonzero(~last & (children.logs.real != -np.inf)), np.flatnonzero(last)
         ends = children.origin[ended], children.state[ended], children.logs[ended]
         edge_parts = parent, origin, row, states, gain, edges.logs, child, share, grouping
         layer = Layer(len(nodes.row), *edge_parts, ended, ends, going_on, wanted, previous, unblending)
-        return layer, Nodes(*(array.take(going_on, axis=-1) for array in children))
+        return layer, children.take(going_on)
 
 
 def pooled_moments(shares: Floats, mean: Floats, cov: Floats, starts: Ints, runs: Ints) -> tuple[Floats, Floats]:
@@ -168,7 +169,7 @@ def _merged(edges: Nodes, loose: Flags) -> tuple[Grouping, Ints, Nodes]:
     starts, runs = runs_of(*(key[order] for key in keys))
     child = np.empty_like(runs)
     child[order] = runs
-    children = Nodes(*(array.take(order[starts], axis=-1) for array in edges))
+    children = edges.take(order[starts])
     return Grouping(order, starts, runs), child, children._replace(logs=run_sum(edges.logs[order], starts, runs))
 
 

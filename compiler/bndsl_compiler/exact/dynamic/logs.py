@@ -60,6 +60,11 @@ def run_sum(logs: Logs, starts: Ints, runs: Ints) -> Logs:
     return largest + np.log(np.add.reduceat(chances(logs, largest[runs]), starts))
 
 
+def sums_by(labels: Ints, weights: Floats, count: int = 0) -> Floats:
+    """The sum of the weights that bear each label."""
+    return np.asarray(np.bincount(labels, weights, count), dtype=float)
+
+
 def runs_of(*keys: Ints) -> tuple[Ints, Ints]:
     """Where each run of equal keys starts, and the run of each entry."""
     first = np.ones(len(keys[0]), dtype=bool)

@@ -53,10 +53,10 @@ class _Answer:
 
     def take(self, belief: Belief) -> None:
         if self.discrete:
-            own = belief.states[Ref(self.target.name)]
+            states = belief.states[Ref(self.target.name)]
             chances = belief.weights  # a chain answers with the variable's own states, in order
-            if len(own) == 1:
-                chances = chances * (own == np.arange(len(self.first))[:, None])
+            if len(states) == 1:
+                chances = chances * (states == np.arange(len(self.first))[:, None])
             self._add_up(belief.at, chances)
             return
         places = [belief.slots.index(Ref(self.target.name, component=place)) for place in self.components]

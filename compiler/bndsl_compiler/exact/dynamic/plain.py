@@ -41,7 +41,7 @@ class PlainUpdate(Gains):
     lanes: Lanes
 
     def last_root(self) -> Floats:
-        return np.linalg.cholesky(self.covs[..., -1])[..., None]
+        return np.asarray(np.linalg.cholesky(self.covs[..., -1]))[..., None]
 
     def interface(self, means: Floats, places: slice | list[int]) -> Linear:
         return Linear(means[places], self.covs[places], self.covs[places][:, places])

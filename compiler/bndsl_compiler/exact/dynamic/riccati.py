@@ -42,16 +42,30 @@ def root_updates(step: Step, root: Floats, lanes: Lanes) -> Update:
         whole.lower[..., places], whole.basis[..., places] = found.lower, found.basis
         return found.root
 
-    agree, in_order = partial(_agree, tolerance=JOINED), lanes.unfolded(kinds)[: -lanes.length]
-    if lanes.length >= FORGETFUL and lanes.run(advance, np.repeat(root, lanes.width, axis=-1), agree, 2):
+    scales = _usual_scales(step.rows[whole.observed :].take(kinds[-1 :: -1 - lanes.size // 31], axis=-1))
+    agree = partial(_agree, tolerance=JOINED, floors=4 * ROUNDING * scales[:, None, None])
+    vague = np.repeat(root + np.diag(scales)[..., None], lanes.width, axis=-1)
+    vague[..., :1] = root
+    if lanes.length >= FORGETFUL and lanes.run(advance, vague, agree, 2):
         return whole
-    if not lanes.run(advance, _guessed_roots(step, in_order, root, lanes.length), agree, _MOST_ROUNDS):
+    guesses = _guessed_roots(step, lanes.unfolded(kinds)[: -lanes.length], root, lanes.length)
+    rounds = max(4, 2 * _MOST_ROUNDS // max(2, lanes.length))
+    if not (lanes.run(advance, guesses, agree, rounds) or lanes.run(advance, vague, agree, _MOST_ROUNDS)):
         lanes.run_in_turn(advance, root)
     return whole
 
 
-def _agree(one: Floats, other: Floats, tolerance: float) -> bool:
-    return bool((np.abs(one - other) <= tolerance * lengths(other)[:, None]).all())
+def _agree(one: Floats, other: Floats, tolerance: float, floors: Floats | float = 0.0) -> bool:
+    return bool((np.abs(one - other) <= tolerance * lengths(other)[:, None] + floors).all())
+
+
+def _usual_scales(rows: Floats) -> Floats:
+    """The deviation that noise gives each slot before it is seen. What is left afterwards is rounded on that scale."""
+    usual, size = np.median(np.abs(rows), axis=-1), len(rows)
+    scales = usual[:, size:].max(axis=1)
+    for _ in range(size):
+        scales = np.where(scales > 0, scales, (usual[:, :size] * scales).max(axis=1))
+    return scales
 
 
 def _guessed_roots(step: Step, kinds: Ints, root: Floats, length: int) -> Floats:

@@ -13,6 +13,7 @@ from bndsl_compiler.exact.dynamic.description import describe_method
 from bndsl_compiler.exact.dynamic.expectation import SeriesExpectation
 from bndsl_compiler.exact.dynamic.forecasting import extended
 from bndsl_compiler.exact.dynamic.inference import Inference
+from bndsl_compiler.exact.dynamic.logs import sums_by
 from bndsl_compiler.exact.dynamic.marginals import in_rows, row_marginals
 from bndsl_compiler.exact.dynamic.slices import Slices
 from bndsl_compiler.ir.network import Network
@@ -54,4 +55,4 @@ def forecast_series(
     longer, ahead, origins = extended(network, rows, {target.name for target in targets}, horizon)
     found = row_marginals(network, parameters, longer, targets, False, ahead)
     marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
-    return RowMarginals(marginals, np.bincount(origins, found.logliks * ~ahead, rows.count), found.approximate)
+    return RowMarginals(marginals, sums_by(origins, found.logliks * ~ahead, rows.count), found.approximate)

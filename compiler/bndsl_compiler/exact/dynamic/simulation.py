@@ -104,7 +104,7 @@ def _draw_first_steps(
     rng: np.random.Generator,
 ) -> None:
     """No later step is an ancestor of the evidence, so those follow from these by the model alone."""
-    views = {}  # for each variable of the unrolled network, its cells in every sequence
+    views: dict[str, tuple[str, np.ndarray]] = {}  # by unrolled name: the variable, and its cells in every sequence
     for name, variable in network.variables.items():
         column = given[name].reshape(*given[name].shape[:-1], count, -1)
         if variable.dynamic:
@@ -130,7 +130,7 @@ def _with_given_cells(network: Network, parameters: Parameters, given: Columns) 
             flag, value = f"{name} is given\n", f"given {name}\n"
             variables[flag] = Variable(flag, ("no", "yes"), role=Role.INPUT, dynamic=True)
             variables[value] = replace(variables[name], name=value, role=Role.INPUT)
-            columns |= {flag: 1 - empty, value: np.where(empty, 0, column)}
+            columns |= {flag: np.where(empty, 0, 1), value: np.where(empty, 0, column)}
             copy, literal, constant = copying(variables[name], Ref(value))
             declared[literal.name], values[literal.name] = literal, constant
             steps = dict.fromkeys(case.steps for case in nodes[name])

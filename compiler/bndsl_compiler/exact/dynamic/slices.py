@@ -80,7 +80,7 @@ class Slices:
         """The rows in which all of a variable is seen."""
         if name not in self.seen:
             return np.zeros(self.timeline.rows.count, dtype=bool)
-        return self.seen[name] if self.seen[name].ndim == 1 else self.seen[name].all(axis=0)
+        return np.logical_and.reduce(np.atleast_2d(self.seen[name]))
 
     def size(self, slot: Ref) -> int:
         return self._variables[slot.name].size
@@ -119,7 +119,7 @@ class Slices:
 
     def _sources(self, wanted: Mapping[str, Flags]) -> dict[str, Flags]:
         """The cells that are asked for, or that say something."""
-        sources = {name: seen if seen.ndim == 1 else seen.any(axis=0) for name, seen in self.seen.items()}
+        sources = {name: np.logical_or.reduce(np.atleast_2d(seen)) for name, seen in self.seen.items()}
         soft = {name: (weights != 1).any(axis=0) for name, weights in self.timeline.rows.likelihoods.items()}
         for name, marked in (*wanted.items(), *soft.items()):
             sources[name] = marked | sources.get(name, False)

@@ -19,14 +19,24 @@ from bndsl_compiler.exact.dynamic.beliefs import (
 from bndsl_compiler.exact.dynamic.blocks import Block
 from bndsl_compiler.exact.dynamic.factors import Factor
 from bndsl_compiler.exact.dynamic.lattice import Lattice, Layer, pooled_moments
-from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, chances, log_max, log_sum, run_max, run_sum, runs_of
+from bndsl_compiler.exact.dynamic.logs import (
+    Logs,
+    Reduction,
+    chances,
+    log_max,
+    log_sum,
+    run_max,
+    run_sum,
+    runs_of,
+    sums_by,
+)
 from bndsl_compiler.exact.dynamic.markov import Stretch
 from bndsl_compiler.exact.dynamic.moves import whole_move
 from bndsl_compiler.exact.dynamic.parts import Part
 from bndsl_compiler.exact.dynamic.slices import Slices, pieces
 from bndsl_compiler.ir.limits import memory_limit, require_memory
 from bndsl_compiler.ir.network import Ref
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_grammar.diagnostics import listing
 
@@ -110,7 +120,7 @@ class Switching:
             self.approximate = GPB2
         return self._within(math.inf, np.ones(self.slices.rows.count, dtype=bool), parameters, penalties)
 
-    def _within(self, budget: float, blend: np.ndarray, parameters: Parameters, penalties: Penalties) -> list[Layers]:
+    def _within(self, budget: float, blend: Flags, parameters: Parameters, penalties: Penalties) -> list[Layers]:
         """Nothing, as soon as it is plain that there will be more edges than the budget."""
         lattice, batches, done = self.lattice, [], 0
         for segments in pieces(0, len(lattice.starts), 1 + _BATCH_EDGES // self._width):
@@ -122,7 +132,7 @@ class Switching:
                     return []
                 layer, nodes = lattice.grow(nodes, choices, parameters, penalties, blend)
                 layers.append(layer)
-                done += 1 + np.count_nonzero(np.diff(layer.row))
+                done += len(runs_of(layer.row)[0])
             batches.append(layers)
         return batches
 
@@ -151,7 +161,7 @@ class Switching:
                 moments = layer.unblending.moments(*moments)
             beliefs.append((layer, shares, *layer.wanted.moments(*moments)))
             (starts, runs), (mean, cov) = runs_of(layer.parent), self._untold(layer.parent_count)
-            weights, parents = np.bincount(layer.parent, shares, layer.parent_count), layer.parent[starts]
+            weights, parents = sums_by(layer.parent, shares, layer.parent_count), layer.parent[starts]
             shares = shares / np.where(weights > 0, weights, 1.0)[layer.parent]
             mean[:, parents], cov[..., parents] = pooled_moments(
                 shares, *layer.previous.moments(*moments), starts, runs

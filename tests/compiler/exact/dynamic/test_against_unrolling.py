@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
@@ -23,6 +23,7 @@ from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_compiler.ir.unrolling import unroll
+from bndsl_grammar.diagnostics import Error
 from tests.compiler.exact.dynamic.support import (
     assert_same_marginal,
     cell,
@@ -152,3 +153,15 @@ def test_random_networks(seed, holes):
     check_smoothing_and_filtering(network, parameters, rows)
     if names := [name for name, variable in network.variables.items() if variable.discrete]:
         check_decoding(network, parameters, rows, names)
+
+
+@settings(max_examples=10)
+@given(st.integers(0, 10**6))
+def test_learning_in_random_networks(seed):
+    """With nothing hidden: the unrolled network would leave out a hidden variable's last steps, where EM fills in."""
+    network, parameters = model(random_text(np.random.default_rng(seed)).replace("hidden ", ""), seed)
+    try:
+        check_learning(network, parameters, weighted(network, parameters, 0.3, seed))
+    except Error as fault:
+        assume("collapsed" not in str(fault))  # a combination of states with too few rows
+        raise
