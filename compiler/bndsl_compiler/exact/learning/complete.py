@@ -80,7 +80,7 @@ class _Collector:
     def _add_node(self, name: str, cases: Sequence[Case], reader: Reader) -> bool:
         if self._has_gaps(name):
             seen = observed_cells(reader.cells(Ref(name)))
-            reader = _narrowed(reader, seen if seen.ndim == 1 else seen.any(axis=0))
+            reader = _narrowed(reader, np.asarray(np.atleast_2d(seen).any(axis=0)))
         guards = list(dict.fromkeys(condition.ref for case in cases for condition in case.guard))
         if (shown := self._showing(reader, [Ref(name), *guards])) is None:
             return False
@@ -119,7 +119,8 @@ class _Collector:
         states = zip(map(reader.cells, layout.scope), layout.shape, strict=True)
         cells = reduce(lambda cells, axis: cells * axis[1] + axis[0], states, np.zeros(count, dtype=np.int64))
         if not isinstance(distribution, Gaussian | Gate):
-            statistics.add_counts(key, np.bincount(cells, frequencies, layout.cell_count).reshape(layout.shape))
+            totals = np.bincount(cells, frequencies, layout.cell_count).astype(float)
+            statistics.add_counts(key, totals.reshape(layout.shape))
             return
         weights = np.ones(count) if frequencies is None else frequencies
         values = np.array([reader.cells(ref) for ref in layout.continuous]).reshape(-1, count)

@@ -118,7 +118,7 @@ class Run:
         with suppress(Error, np.linalg.LinAlgError):
             bearings = self._bearings(here)
             direction = self._newton.direction(bearings)
-            promised = direction @ bearings.slope
+            promised = float(direction @ bearings.slope)
             for _ in range(8):
                 if not length * promised > _ROUNDING * abs(here.objective):
                     break

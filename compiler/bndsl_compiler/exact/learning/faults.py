@@ -29,12 +29,11 @@ def check_determined(network: Network, problem: Problem, maximum: Maximum) -> No
     if not maximum.undetermined or _lacks_anchor(network, problem, maximum):
         return
     for (node, _), part in problem.parts.items():
-        flagged = [
-            (term, maximum.undetermined[name].reshape(-1, part.design.layout.size, len(columns))[places].any(axis=1))
-            for term, columns, places in part.design.learned_terms()
-            if (name := str(term.coefficient)) in maximum.undetermined
-        ]
-        if (cells := np.flatnonzero(sum(flags.any(axis=1) for _, flags in flagged))).size:
+        flagged, size = [], part.design.layout.size
+        for term, columns, places in part.design.learned_terms():
+            if (entries := maximum.undetermined.get(str(term.coefficient))) is not None:
+                flagged.append((term, np.asarray(entries.reshape(-1, size, len(columns))[places].any(axis=1))))
+        if (cells := np.flatnonzero(sum(flags.sum(axis=1) for _, flags in flagged))).size:
             culprits = [words for term, flags in flagged for words in _culprits(network, term, flags[cells[0]])]
             raise _collinear(network, node, part, int(cells[0]) if len(cells) < len(part.count) else None, culprits)
 
@@ -87,7 +86,7 @@ def _users(network: Network, names: Sequence[str]) -> list[str]:
 def _lacks_anchor(network: Network, problem: Problem, maximum: Maximum) -> bool:
     """Whether all that is open is how to split a sum of intercepts, since no row shows the state held at 0."""
     unshown = {
-        name: by_cell(parameter, parameter.anchored).reshape(int(np.prod(index_shape(parameter))), -1).all(axis=1)
+        name: np.array([cell.all() for cell in by_cell(parameter, parameter.anchored)])
         for name in maximum.undetermined
         if (parameter := network.parameters[name]).anchored is not None
     }

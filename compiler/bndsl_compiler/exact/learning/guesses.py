@@ -26,7 +26,9 @@ def guessed_rows(
     """The rows with every cell filled, hidden variables too. Children are guessed before their parents."""
     guesser = _Guesser(network, given, rows, {variable.name for variable in hidden}, rng)
     for variable in reversed(hidden):
-        column = guesser.states(variable, attempt) if variable.discrete else guesser.values(variable, attempt)
+        column: np.ndarray = (
+            guesser.states(variable, attempt) if variable.discrete else guesser.values(variable, attempt)
+        )
         if variable.discrete and variable.name in rows.columns:
             column = _agreeing(column, rows.columns[variable.name], variable.size, rng)
         guesser.columns[variable.name] = column

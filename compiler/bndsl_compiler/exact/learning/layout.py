@@ -71,8 +71,8 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
     def columns_of(parent: Ref | None, factor: Known | None) -> tuple[int, ...] | None:
         if parent is None and factor is None:
             return None
-        places = [continuous.setdefault(ref, len(continuous)) for ref in _components(network, parent)] or [None]
-        return tuple(columns.setdefault((place, factor_place(factor)), len(columns)) for place in places)
+        places: list[int | None] = [continuous.setdefault(ref, len(continuous)) for ref in _components(network, parent)]
+        return tuple(columns.setdefault((place, factor_place(factor)), len(columns)) for place in places or [None])
 
     term_columns = tuple(columns_of(term.parent, term.factor) for term in terms)
     noise_factor = None

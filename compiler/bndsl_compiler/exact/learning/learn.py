@@ -60,7 +60,8 @@ def _from_complete_rows(
     maximum = maximiser.step(problem, blank(network, given))
     faults.check_determined(network, problem, maximum)
     _check_bounded(maximiser, problem, maximum)
-    trace, converged, distance = [], not (maximiser.alternates or maximiser.has_gates), math.inf
+    trace: list[float] = []
+    converged, distance = not (maximiser.alternates or maximiser.has_gates), math.inf
     while not converged and len(trace) < options.iterations:
         trace.append(_objective(maximiser, problem, maximum.parameters) - statistics.log_factors / 2)
         before, maximum = maximum, maximiser.step(problem, maximum.parameters)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.scatter import triangle_of
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
@@ -118,7 +119,7 @@ def _ranks(labels: Ints) -> Ints:
 
 def _solve_dense(systems: Floats) -> tuple[Floats, Flags, int]:
     """Each system's last column is its target."""
-    reduced = np.linalg.qr(systems, mode="r")
+    reduced = triangle_of(systems)
     triangle, target = reduced[:, :-1, :-1], reduced[:, :-1, -1:]
     undetermined = np.zeros(target.shape[:2], dtype=bool)
     rank = undetermined.size

@@ -169,7 +169,7 @@ def _table(parameter: Parameter, counts: Floats | None, maximum: Maximum) -> Non
     precision = np.sqrt(totals / np.fmax(table_rows(parameter, value), 1e-12))
     maximum.precision[name] = from_table_rows(parameter, precision)
     if not totals.all() and (unseen := free & (totals == 0)).any():
-        maximum.unseen[name] = from_table_rows(parameter, unseen)  # type: ignore[arg-type, assignment]
+        maximum.unseen[name] = np.asarray(from_table_rows(parameter, 1.0 * unseen) > 0)
 
 
 def _variance(parameter: Parameter, residuals: Residuals, maximum: Maximum, expected: bool) -> None:

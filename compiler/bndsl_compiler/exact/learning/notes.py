@@ -24,7 +24,7 @@ def fit_notes(network: Network, given: Parameters, maximum: Maximum) -> tuple[st
 
 def _of_structure(network: Network) -> Iterator[str]:
     users: dict[str, dict[str, None]] = defaultdict(dict)
-    gates = set()
+    gates: set[str | None] = set()
     for node, cases in network.nodes.items():
         for case in cases:
             for name in case_parameters(case):
@@ -49,7 +49,7 @@ def _of_structure(network: Network) -> Iterator[str]:
 
 
 def _of_unseen(network: Network, given: Parameters, maximum: Maximum) -> Iterator[str]:
-    fates = defaultdict(list)
+    fates: dict[str, list[str]] = defaultdict(list)
     for name, unseen in maximum.unseen.items():
         parameter, lacking = network.parameters[name], np.isnan(given[name])
         fate = "uniform" if parameter.kind in _TABLES else "fitted to all rows"

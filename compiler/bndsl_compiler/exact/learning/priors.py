@@ -46,7 +46,7 @@ def _dirichlet(parameter: Parameter, value: Floats) -> Floats:
 
 def _variance(parameter: Parameter, value: Floats) -> Floats:
     counts, squares = pseudo_rows(parameter)
-    learned = free_pattern(parameter).any(axis=2)
+    learned = np.asarray(free_pattern(parameter).any(axis=2))
     size = learned.shape[1]
     matrices = np.where(learned[:, :, None] & learned[:, None, :], covariances(parameter, value), np.eye(size))
     try:

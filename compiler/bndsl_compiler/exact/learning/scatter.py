@@ -47,7 +47,7 @@ def scatter_of(cells: Ints, count: Floats, weights: Floats, values: Floats, cov_
         mean[poor] += ((part - mean[poor, :, None]) @ weights[poor, :, None])[..., 0] / weight[poor, None]
         exact = np.zeros_like(gram[poor]) if cov_sum is None else _singular_root(cov_sum[poor])
         for block in _centred_blocks(weights[poor], part, mean[poor]):
-            exact = np.linalg.qr(np.concatenate([exact, block.swapaxes(1, 2)], axis=1), mode="r")
+            exact = triangle_of(exact, block.mT)
         root[poor] = exact
     return Scatter(cells, count, weight, mean, root)
 
@@ -91,7 +91,12 @@ def root_of_gram(gram: Floats, squared_means: Floats, uncentred: Floats | None =
         _WELL_CONDITIONED * (gram if uncentred is None else uncentred).diagonal(axis1=1, axis2=2)
         + 1e-16 * squared_means
     )
-    return root, (root.diagonal(axis1=1, axis2=2) ** 2 > floor).all(axis=1)
+    return np.asarray(root, dtype=float), np.asarray((root.diagonal(axis1=1, axis2=2) ** 2 > floor).all(axis=1))
+
+
+def triangle_of(*stacks: Floats) -> Floats:
+    """The R of a QR decomposition of these rows together, for each matrix of a batch."""
+    return np.asarray(np.linalg.qr(np.concatenate(stacks, axis=1), mode="r"))
 
 
 def merged(parts: Sequence[Scatter]) -> Scatter:
@@ -108,7 +113,7 @@ def pooled(scatter: Scatter, labels: Ints) -> Scatter:
     """One cell for each label, from the cells that bear it."""
     cells, groups = np.unique(labels, return_inverse=True)
     columns = scatter.mean.shape[1]
-    weight = np.bincount(groups, scatter.weight, len(cells))
+    count, weight = (np.bincount(groups, sums).astype(float) for sums in (scatter.count, scatter.weight))
     mean, root = np.empty((len(cells), columns)), np.empty((len(cells), columns, columns))
     for chosen, members, real in padded_groups(groups):
         weights = (scatter.weight[members] * real)[..., None]
@@ -117,8 +122,8 @@ def pooled(scatter: Scatter, labels: Ints) -> Scatter:
         shift = (weights * offsets).sum(axis=1, keepdims=True) / weight[chosen, None, None]
         within = (scatter.root[members] * real[..., None, None]).reshape(len(chosen), -1, columns)
         mean[chosen] = (first + shift)[:, 0]
-        root[chosen] = np.linalg.qr(np.concatenate([within, np.sqrt(weights) * (offsets - shift)], axis=1), mode="r")
-    return Scatter(cells, np.bincount(groups, scatter.count, len(cells)), weight, mean, root)
+        root[chosen] = triangle_of(within, np.sqrt(weights) * (offsets - shift))
+    return Scatter(cells, count, weight, mean, root)
 
 
 def padded_groups(labels: Ints) -> Iterator[tuple[Ints, Ints, Flags]]:

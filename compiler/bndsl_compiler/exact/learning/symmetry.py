@@ -32,6 +32,9 @@ def check_symmetry(
             [piece for cases in children[variable.name] for piece in find(cases, variable, number)]
             for number in range(variable.size)
         ]
+        if variable.discrete:  # what every state uses whole cannot tell them apart
+            common = set.intersection(*({piece for piece in own if piece[1] is None} for own in pieces))
+            pieces = [[piece for piece in own if piece not in common] for own in pieces]
         for first, second in _alike(given, pieces, variable):
             both = pieces[first] + ([] if second is None else pieces[second])
             names = [name for name in dict.fromkeys(name for name, _ in both) if _can_differ(network, name, variable)]
@@ -47,7 +50,9 @@ def _of_state(cases: Sequence[Case], variable: Variable, state: int) -> Iterator
         if case.steps not in settled and all(state in condition.states for condition in own):
             for name, indexes in _indexed(case):
                 axes = [axis for axis, ref in enumerate(indexes) if ref.name == variable.name]
-                yield from ((name, axis) for axis in axes or [None] * guarded)
+                yield from ((name, axis) for axis in axes)
+                if guarded and not axes:
+                    yield name, None
             if len(own) == len(case.guard):
                 settled.add(case.steps)
 

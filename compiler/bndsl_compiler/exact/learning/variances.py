@@ -29,7 +29,7 @@ class BestVariance(NamedTuple):
     collapsed: Flags  # (cells,): singular, as far as rounding can tell
 
 
-def covariances(parameter: Parameter, value: Floats) -> Floats:
+def covariances(parameter: Parameter, value: Floats | Flags) -> Floats:
     """Any kind of variance as matrices, (cells, size, size)."""
     cells = by_cell(parameter, value)
     if cells.ndim == 3:
@@ -126,7 +126,7 @@ def best_variance(parameter: Parameter, value: Floats, residuals: Residuals, exp
         if not free.all():
             for cell in np.flatnonzero(seen & ~collapsed & ~in_whole_blocks(free, fixed)):
                 result[cell] = best_patterned(parameter, current[cell], free[cell], best[cell])
-        collapsed |= _singular(result, floor, free.any(axis=2), 1e-11 if expected else 1e-14)
+        collapsed |= _singular(result, floor, free, 1e-11 if expected else 1e-14)
     result = np.where(seen[:, None, None], result, current)
     new = np.where(parameter.free, from_covariances(parameter, result), value)
     return BestVariance(new, counts[:, 0] * seen, collapsed & seen)
@@ -139,9 +139,9 @@ def in_whole_blocks(free: Flags, values: Floats) -> Flags:
     return closed & ~(free.any(axis=2, keepdims=True) & ~free & (values != 0)).any(axis=(1, 2))
 
 
-def _singular(matrices: Floats, floor: Floats, learned: Flags, tolerance: float) -> Flags:
+def _singular(matrices: Floats, floor: Floats, free: Flags, tolerance: float) -> Flags:
     variances, identity = matrices.diagonal(axis1=1, axis2=2), np.eye(matrices.shape[-1])
-    learned = learned & (variances > 0)
+    learned = np.where(variances > 0, free.any(axis=2), False)
     units = np.sqrt(np.where(learned, variances, 1.0))
     correlations = (matrices - floor[..., None] * identity) / units[:, :, None] / units[:, None, :]
     correlations = np.where(learned[:, :, None] & learned[:, None, :], correlations, identity)
