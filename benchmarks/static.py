@@ -194,7 +194,8 @@ def chain(_):
         evidence = {f"X{i}": float(i) for i in range(0, length, 10)}
         bridge = model.query(evidence=evidence)["X15"]
         assert_allclose([bridge.mean, bridge.cov], [15, 2.5])
-        return seconds(lambda: unplanned(model).query(evidence=evidence), 3)
+        runs = 10_000 // length  # equal work, since the least of several short times is flattered on a busy machine
+        return seconds(lambda: [unplanned(model).query(evidence=evidence) for _ in range(runs)], 2) / runs
 
     report_growth("a Gaussian chain of 1,000 and 10,000 nodes", of_length(1000), of_length(10_000))
 
