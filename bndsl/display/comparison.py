@@ -75,7 +75,8 @@ def _estimate_row(key: tuple[str, str], estimate: Estimate) -> list[Cell]:
 def _posterior_blocks(verdict: Verdict) -> list[Block]:
     subjects = list(dict.fromkeys(subject for subject, _ in verdict.estimates))
     rows = [_posterior_row(verdict, subject) for subject in subjects[:_MOST_ROWS]]
-    titles = ("posterior of", "exact mean", "MCMC mean", "exact sd", "MCMC sd", "2.5%", "97.5%", "R-hat")
+    by = "approximate" if "approximate" in verdict.json.get("posterior", ()) else "MCMC"
+    titles = ("posterior of", "exact mean", f"{by} mean", "exact sd", f"{by} sd", "2.5%", "97.5%", "R-hat")
     header = [title if any(row[i] for row in rows) else "" for i, title in enumerate(titles)]
     more = len(subjects) - len(rows)
     return [Grid("lrrrrrrr", header, rows), *notes([f"`--json` has {counted(more, 'more row')}."] if more else [])]

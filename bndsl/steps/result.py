@@ -59,7 +59,7 @@ class Result(ABC):
         """Run the sampler on this step, and give its chains to ArviZ."""
         from bndsl.report.chains import to_arviz
 
-        return to_arviz(self.verify(seed, draws))
+        return to_arviz(self, Sampling(seed, draws))
 
     def _repr_html_(self) -> str:
         from bndsl.report.notebook import html_of
