@@ -7,8 +7,8 @@ import bndsl
 
 def fitted(text, columns, **options):
     """(network, rows, fit)."""
-    model = bndsl.loads(text).learn(columns, **options).model
-    return model.network, *model.training
+    fit = bndsl.loads(text).learn(columns, **options)
+    return fit.model.network, fit.data.rows, fit.exact
 
 
 def regression_table(count=60, seed=0):

@@ -140,11 +140,11 @@ def sample_posterior(study: Study, sampling: Sampling) -> Sample:
     if study.nodes > MOST_DIFFERENTIATED:
         raise Unchecked(f"{study.nodes:,} nodes are too many to differentiate")
     if not study.density.size:
-        raise Unchecked("the data determines none of the parameters")
+        raise Unchecked("each parameter is either certain or not determined")
     if not study.peak.whole:
         raise Unchecked(f"{study.density.size:,} parameters are too many for this data")
     if not study.approximation.size:
-        raise Unchecked("the data determines none of the parameters")
+        raise Unchecked("each parameter is either certain or not determined")
     density, rng = study.density, np.random.default_rng(sampling.seed)
     normal = density.values(study.approximation.draw(_NORMAL_DRAWS, rng))
     budget = study.affordable_draws()

@@ -130,6 +130,14 @@ GROUPS = "Q : {a, b}\nY : real[2]\nQ ~ Cat(p)\nY ~ N(mu[Q], S[Q])\n"
         pytest.param(LINE, TABLE | {"y": 3 * TABLE["x"]}, id="no-noise"),
         pytest.param("input x\ny ~ N(w·x, q·x^2)", TABLE, id="variance-by-row"),
         pytest.param(EXPERTS + "tied S\nregularize S, weight = 0.5, entropic = true", TABLE, id="entropic-tied"),
+        pytest.param(
+            "input Q : {a, b, c}\ny ~ N(m[Q], v[Q])\nregularize v, weight = 0.5, entropic = true",
+            TABLE,
+            id="entropic-unseen",
+        ),
+        pytest.param(
+            "R : {u, v, w}\nR ~ Cat(p)\ndecision Q : {a, b} | R\ny ~ N(m[Q], v)\nutility U = y", TABLE, id="decision"
+        ),
         pytest.param(GROUPS + "regularize S, weight = 0.5", HOLES, id="regularized-with-holes"),
         pytest.param(
             GROUPS + "prior p ~ Dirichlet(3)\nprior mu ~ N(0, 4)\nprior S ~ InvWishart(4, 2)", HOLES, id="priors"
@@ -144,6 +152,12 @@ def test_right_fits_agree(text, table):
     verdict = verdict_of(text, table)
     assert verdict.status is Status.AGREE
     assert "gradient" in verdict.json["point"]
+
+
+def test_coefficients_without_noise_are_certain_and_not_unidentified():
+    verdict = verdict_of(LINE, {"x": np.arange(9) / 10, "y": np.arange(-4, 5) * 0.7})
+    assert verdict.status is Status.AGREE
+    assert verdict.json["posterior"]["unidentified"] == []
 
 
 def test_a_mixture_gets_intervals_from_nuts():
@@ -190,8 +204,8 @@ def test_conjugate_draws_need_no_jax():
     script = f"""
 import sys, bndsl
 from {learning.__name__} import Sampling, posterior_draws
-model = bndsl.loads("y ~ N(m, v)").learn({{"y": [1.0, 2, 4, 5, 3]}}).model
-draws = posterior_draws(model.network, *model.training, 2000, Sampling())
+fit = bndsl.loads("y ~ N(m, v)").learn({{"y": [1.0, 2, 4, 5, 3]}})
+draws = posterior_draws(fit.model.network, fit.data.rows, fit.exact, 2000, Sampling())
 print(sum(draw["m"] for draw in draws) / len(draws), "jax" in sys.modules)
 """
     mean, imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()

@@ -105,6 +105,8 @@ def examine(density: Density, rows: float) -> Peak:
             saddle_gain = max(saddle_gain, *(rise(sign * length * step) for sign in (1, -1) for length in _STEPS))
         firm.append(Block(block.places, steps[:, curved]))
         flat.append(Block(block.places, units[:, ~curved]))
+    for place in np.flatnonzero(faint & ~logs):  # a coefficient with no noise has no curvature, yet is certain
+        faint[place] = rise(1.0 * (np.arange(density.size) == place)) > -1
     newton = _newton_step(firm, gradient) + gradient * (faint & logs)
     gain = next((found for length in _STEPS if (found := rise(length * newton)) > newton @ gradient * length / 10), 0.0)
     return Peak(whole, newton @ gradient / 2, gain, saddle_gain, least_em_gain, firm, flat, faint, scales)

@@ -14,6 +14,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
 from bndsl_compiler.sampling.posterior.charts import chart_of
 from bndsl_compiler.sampling.posterior.compiling import compiled
+from bndsl_compiler.sampling.posterior.factors import Arrays
 from bndsl_compiler.sampling.posterior.likelihood import Summand, independent_groups, parameters_of
 from bndsl_compiler.sampling.posterior.priors import log_prior, penalties
 
@@ -51,6 +52,7 @@ class Density:
         self.size = int(ends[-1])
         self.data = jax.device_put([summand.data for summand in summands])
         self.work = sum(summand.work for summand in summands)
+        self._entropic = {name: self._entropic_shares(name) for name in self.charts}
         self.log_density = jax.jit(self._log_density)  # so that all its callers share one trace
         # Second derivatives triple the time to compile. Where no coordinate has units, a difference serves instead.
         self._by_difference = self.size > _FEW and bool(self.logs.all())
@@ -68,8 +70,9 @@ class Density:
                 total += (1 if parameter.prior else posterior) * log_prior(parameter, prior, value, self.moving[name])
             if parameter.regularizer:
                 loss, once = penalties(parameter, value)
-                each_row[name], total = (1 - posterior) * loss, total - (1 - posterior) * once
-        return total + sum(s.evaluate(values, each_row, own) for s, own in zip(self.summands, data, strict=True))
+                each_row[name] = (1 - posterior) * loss
+                total -= (1 - posterior) * (once * self._entropic[name]).sum()
+        return total + self._loglik(values, each_row, data)
 
     def at(self, point: Floats, *, posterior: bool) -> Height:
         value, gradient, _ = self._derivatives(point, np.zeros(self.size), self.data, np.float64(posterior))
@@ -119,6 +122,20 @@ class Density:
         """The coordinates of probabilities, whose prior is always proper."""
         kinds = [self.network.parameters[name].kind in (Kind.PROBABILITIES, Kind.CHANCE) for name in self.charts]
         return np.repeat(kinds, [chart.size for chart in self.charts.values()])
+
+    def _entropic_shares(self, name: str) -> Floats | float:
+        """How often the entropic term counts at each index. Learning leaves alone one that no row uses."""
+        parameter = self.network.parameters[name]
+        if not (parameter.regularizer and parameter.regularizer.entropic):
+            return 0.0
+        none = np.zeros(parameter.shape[: len(parameter.indexes)])
+        if parameter.tied or parameter.prior or none.size == 1:
+            return 1 / none.size if parameter.tied else 1.0
+        uses = jax.grad(lambda penalty, values, data: self._loglik(values, {name: penalty}, data))
+        return np.asarray(compiled(uses, self.work)(none, self.origin, self.data) != 0, float)
+
+    def _loglik(self, values: Arrays, penalties: Arrays, data: list[object]) -> Array:
+        return jnp.asarray(sum(s.evaluate(values, penalties, own) for s, own in zip(self.summands, data, strict=True)))
 
     def _one(self, name: str, array: np.ndarray, leading: int = 0) -> np.ndarray:
         """Of a tied parameter, its first index."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bndsl_compiler.ir.network import Network, case_parameters
+from bndsl_compiler.ir.network import Choice, Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
@@ -40,8 +40,9 @@ class Part:
 
 
 def plan_parts(network: Network, rows: Rows) -> list[Part]:
-    """A node with nothing observed at or below it adds nothing, and is in no part."""
+    """A node with nothing observed at or below it adds nothing, and nor does a decision with no policy."""
     informed = [name for name, flags in informed_rows(network, rows).items() if flags.any()]
+    informed = [name for name in informed if not isinstance(network.nodes[name][0].distribution, Choice)]
     lacking = {name for name in informed if not seen_cells(network, rows, name).all()}
     discrete = {name for name, variable in network.variables.items() if variable.discrete}
 

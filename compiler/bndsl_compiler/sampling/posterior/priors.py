@@ -33,7 +33,7 @@ def log_prior(parameter: Parameter, prior: Prior, value: Array, moving: Flags) -
 
 
 def penalties(parameter: Parameter, value: Array) -> tuple[Array, Array]:
-    """What each row loses, in the shape of the indexes, and what the objective loses once."""
+    """In the shape of the indexes: what each row loses, and what `entropic` takes once."""
     assert parameter.regularizer
     if len(parameter.own_axes) == 2:
         log_determinant, trace = _spread(value, np.eye(value.shape[-1]))
@@ -44,8 +44,7 @@ def penalties(parameter: Parameter, value: Array) -> tuple[Array, Array]:
         )
         log_determinant, trace = jnp.log(variance).sum(axis=own), (1 / variance).sum(axis=own)
     each_row = parameter.regularizer.weight * trace / 2
-    once = (log_determinant / 2 + each_row)[(0,) * len(parameter.indexes) if parameter.tied else ()].sum()
-    return each_row, once * parameter.regularizer.entropic
+    return each_row, log_determinant / 2 + each_row
 
 
 def _diagonal(parameter: Parameter, array: Array | Floats | Flags) -> Array:
