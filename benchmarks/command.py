@@ -3,6 +3,7 @@
 python benchmarks/command.py [REPEATS]
 
 Times are the least CPU seconds of the child process. Cold is with an empty compilation cache.
+The first run may also compile Python's bytecode, so repeat it on a new installation.
 """
 
 import os
@@ -17,7 +18,7 @@ TARGETS = {"cold": 1.0, "cached": 0.6}
 
 def cpu_seconds(arguments: list[str | Path], cache: str) -> float:
     before = os.times()
-    environment = os.environ | {"XDG_CACHE_HOME": cache}
+    environment = os.environ | {"XDG_CACHE_HOME": cache, "PYTHONDONTWRITEBYTECODE": ""}
     subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL, env=environment)
     after = os.times()
     return after.children_user + after.children_system - before.children_user - before.children_system
