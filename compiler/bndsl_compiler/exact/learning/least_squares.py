@@ -132,7 +132,7 @@ def _solve_dense(systems: Floats) -> tuple[Floats, Flags, int]:
         deficient = null.any(axis=1)
         triangle[suspect[deficient]], target[suspect[deficient]] = np.eye(null.shape[1]), shortest[deficient]
         rank -= int(null.sum())
-    return np.linalg.solve(triangle, target)[..., 0], undetermined, rank
+    return np.asarray(np.linalg.solve(triangle, target)[..., 0], dtype=float), undetermined, rank
 
 
 def _solve_sparse(matrix: Any, target: Floats) -> tuple[Floats, Flags, int]:
