@@ -74,6 +74,14 @@ class Block:
         own = {slot for slot in self.slots[self.size :] if slot.name in names and slot.name in self.slices.unknown}
         return [place for place, slot in enumerate(self.slots) if slot in own or slot in read]
 
+    def interface_seen(self) -> Flags:
+        """The rows for which the data gives every slot of the interface."""
+        slices, known = self.slices, np.ones(self.slices.rows.count, dtype=bool)
+        for slot in self.slots[: self.size]:
+            seen = np.roll(slices.seen[slot.name][slot.component], slot.lag) if slot.name in slices.seen else False
+            known &= seen | (slices.timeline.steps <= slot.lag)
+        return known
+
     def system(self, parameters: Parameters, penalties: Penalties, unknowns: States, at: Some) -> System:
         groups = [
             (places, self._system(phases, reader, parameters, penalties, unknowns, places))
@@ -127,7 +135,11 @@ class Block:
         if self.size:
             expected = offset + times(self.reach(system, self.observed), mean)
         whitening, deviations = some(gains.whitening, kinds), gains.deviations
-        innovations = times(whitening, self.residuals(expected, at))
+        innovations = self.residuals(expected, at)
+        if whitening.shape[:-2] == innovations.shape[:-1] and len(self.observed) == 1:
+            innovations *= whitening[..., 0, :]
+        else:
+            innovations = times(whitening, innovations)
         if deviations.all() or not (certain := (some(deviations, kinds) == 0) & some(self.seen, at)).any():
             logs = log_kernel(innovations)
         else:

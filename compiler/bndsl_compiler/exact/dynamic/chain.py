@@ -26,6 +26,7 @@ from bndsl_compiler.exact.dynamic.factors import (
     deliver,
     eliminated,
     elimination_order,
+    levelled,
     multiplied,
 )
 from bndsl_compiler.exact.dynamic.logs import Reduction, log_max, log_sum
@@ -36,7 +37,7 @@ from bndsl_compiler.exact.dynamic.slices import Slices, count_of, pieces
 from bndsl_compiler.exact.dynamic.sources import EvidenceSource, GaussianSource, NodeSource, Source
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Ref
-from bndsl_compiler.ir.parameters import Ints, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_grammar.diagnostics import listing
 
@@ -48,6 +49,7 @@ _MOST_PIECE = 2**17
 @dataclass(frozen=True, slots=True)
 class _Piece:
     at: slice
+    logliks: Floats
     stretch: Stretch
     emission: Factor
     maximised: list[Factor]  # buckets
@@ -76,7 +78,7 @@ class Chain:
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
         rows, logliks, kept = self.slices.rows, np.empty(self.slices.rows.count), []
         for piece in self._forward(parameters, penalties, listener, None):
-            logliks[piece.at] = piece.stretch.logliks
+            logliks[piece.at] = piece.logliks
             if piece.emission.wanted or any(table.wanted for table in piece.stretch.tables):
                 kept.append(piece)
         last = None
@@ -112,7 +114,8 @@ class Chain:
         start = np.full((cells(self.before, sizes), 1), -np.log(cells(self.before, sizes)))  # no first step reads it
         for at in self.pieces:
             report_progress("filtering", at.start / rows.count)
-            factors, maximised = [source.factor(parameters, penalties, at, listener) for source in self.sources], []
+            found = [levelled(source.factor(parameters, penalties, at, listener)) for source in self.sources]
+            factors, maximised = [factor for factor, _ in found], []
             for scope in self.buckets:
                 bucket = multiplied([factor for factor in factors if scope[0] in factor.scope], scope, sizes)
                 factors = [factor for factor in factors if scope[0] not in factor.scope]
@@ -124,7 +127,7 @@ class Chain:
             stretch = Stretch(self.moves, tables, emission, count_of(at), start, reduce)
             require_possible(stretch.logliks, rows, at.start)
             start = stretch.end
-            yield _Piece(at, stretch, emission, maximised)
+            yield _Piece(at, stretch.logliks + sum(level for _, level in found), stretch, emission, maximised)
 
     def _pieces(self, part: Part) -> list[slice]:
         count = self.slices.rows.count

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 
 Scope = tuple[Ref, ...]
 Sizes = Mapping[Ref, int]
+_FAR = -1e3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -73,6 +74,13 @@ def multiplied(factors: Sequence[Factor], scope: Scope, sizes: Sizes) -> Factor:
     wanted = [factor for factor in factors if factor.wanted]
     by_row = any(factor.by_row for factor in wanted)
     return Factor(scope, logs, kinds, tuple(wanted), wanted=bool(wanted), by_row=by_row)
+
+
+def levelled(factor: Factor) -> tuple[Factor, Floats]:
+    """With the largest log of each row taken out if it is far, since it would swallow those of other factors."""
+    tops = factor.logs.real.reshape(-1, factor.logs.shape[-1]).max(axis=0)
+    tops = np.where((tops < _FAR) & (tops > -np.inf), tops, 0.0) if tops.min() < _FAR else np.zeros(1)
+    return replace(factor, logs=factor.logs - tops) if tops.any() else factor, some(tops, factor.kinds)
 
 
 def eliminated(bucket: Factor, reduce: Reduction) -> Factor:

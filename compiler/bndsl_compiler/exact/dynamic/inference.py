@@ -12,6 +12,7 @@ from bndsl_compiler.exact.dynamic.slices import Slices
 from bndsl_compiler.exact.dynamic.switching import Switching
 from bndsl_compiler.ir.parameters import Parameters
 
+_REUSED_BYTES = 31 * 2**20
 _BUFFER = 256  # NumPy copies the rows of a strided array that are shorter than this, which for a lane's only costs
 
 
@@ -20,6 +21,8 @@ class Inference:
 
     def __init__(self, slices: Slices, request: Request) -> None:
         self.slices = slices
+        # Once glibc has freed a block this large it keeps smaller ones for reuse, and need not map their pages again.
+        np.empty(_REUSED_BYTES, dtype=np.uint8)
         self.engines = [_engine(slices, part, request) for part in independent_parts(slices)]
 
     def run(self, parameters: Parameters, listener: Listener = ignore, penalties: Penalties | None = None) -> Outcome:

@@ -31,8 +31,9 @@ from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 
 _PIECE_CELLS = 2**24
+_PIECE_WORK = 2**21  # multiplications, which take as long as setting up a piece
 _MOST_PIECE = 2**17
-_WIDTH = 800  # lanes; more would leave the cache
+_WIDTH = 1400  # lanes; more would leave the cache
 _OPENING = 256  # steps, which in a long series keep the first lines and a vague start apart from the rest
 _SETTLING = 2**10, 2**15  # steps after which a covariance is looked at, to see whether it has become steady
 
@@ -83,12 +84,17 @@ class Kalman:
         return Outcome(logliks)
 
     def _pieces(self) -> list[tuple[slice, Lanes]]:
-        """Each fills its lanes. A long run of like steps is cut near its ends, so that its middle can prove steady."""
-        count = self.slices.rows.count
-        starts, runs = runs_of(self.slices.timeline.epochs, self.block.pattern_of)
-        ends, cuts = np.append(starts[1:], count), {0, count}
+        """Each fills its lanes. A long run of like steps is cut near its ends, so that its middle can prove steady.
+
+        One in which the whole interface is seen is steady from the start.
+        """
+        count, known = self.slices.rows.count, self.block.interface_seen()
+        starts, runs = runs_of(self.slices.timeline.epochs, self.block.pattern_of, known)
+        ends = np.append(starts[1:], count)
+        certain = known[starts] & ((ends - starts) * (len(self.block.slots) ** 3 + 500) > _PIECE_WORK)
+        cuts = {0, count, *starts[certain].tolist(), *ends[certain].tolist()}
         for margin in _SETTLING:
-            long = ends - starts > 4 * margin
+            long = ~certain & (ends - starts > 4 * margin)
             cuts |= {*(starts[long] + margin).tolist(), *(ends[long] - margin).tolist()}
         if min(cuts - {0}) > 32 * _OPENING:
             cuts.add(_OPENING)
@@ -97,7 +103,7 @@ class Kalman:
         found, stop = [], count
         while stop:  # from the end, so that the steps left over fall to the first piece, which is short
             first = firsts.pop() if firsts else 0
-            width = _WIDTH * (8 if runs[first] == runs[stop - 1] else 1)
+            width = _WIDTH * (4 if runs[first] == runs[stop - 1] else 1)
             length = 2 ** max(0, round(np.log2((stop - first) / width)))
             lanes = Lanes((stop - first) // length * length, length)
             found.append((slice(stop - lanes.count, stop), lanes))

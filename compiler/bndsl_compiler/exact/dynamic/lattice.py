@@ -57,6 +57,7 @@ class Layer:
     origin: Ints
     row: Ints
     states: dict[Ref, Ints]
+    level: Floats  # taken out of the logs: the same for all edges of a row
     gain: Logs  # of this step alone
     logs: Logs
     child: Ints
@@ -74,11 +75,7 @@ class Lattice:
     def __init__(self, slices: Slices, part: Part, block: Block, wanted: list[int] | None) -> None:
         """`wanted` is None where only the likelihood is."""
         self.slices, self.part, self.block, self.wanted = slices, part, block, wanted
-        steps, count = slices.timeline.steps, slices.rows.count
-        known = np.ones(count, dtype=bool)
-        for slot in part.continuous:
-            seen = np.roll(slices.seen[slot.name][slot.component], slot.lag) if slot.name in slices.seen else False
-            known &= seen | (steps <= slot.lag)
+        steps, count, known = slices.timeline.steps, slices.rows.count, block.interface_seen()
         self.starts, self.opening = np.flatnonzero(known), steps[known] == 1  # of the segments; and of sequences
         self.last: Flags = np.append(known[1:], True)
         observed = np.maximum.reduceat(np.arange(count) * block.seen.any(axis=0), self.starts)
@@ -136,8 +133,10 @@ class Lattice:
         transition = block.reach(system, block.handed_on)
         mean = system.offset[block.handed_on] + times(transition, mean) + times(found.gain, innovations)
         state = np.broadcast_to(state_number(self.slices, handed_on(self.part.discrete), states), len(row))
-        gain, loose = gain + density, blend[row] | self.last[row]
-        edges = Nodes(origin, row + 1, state, logs + gain, mean, found.root)
+        density, level = _levelled(density, row)
+        logs, drop = _levelled(logs + density, row)
+        logs, gain, loose = logs + gain, gain + density - drop, blend[row] | self.last[row]
+        edges = Nodes(origin, row + 1, state, logs, mean, found.root)
         grouping, child, children = _merged(edges, loose)
         share, last, unblending = chances(edges.logs, children.logs[child]), self.last[children.row - 1], None
         if (blended := loose & ~self.last[row] & (np.bincount(child)[child] > 1)).any():
@@ -146,7 +145,7 @@ class Lattice:
                 unblending = _unblending(children, edges, child, blended, self.steps_to_go[row] > 0)
         going_on, ended = np.flatnonzero(~last & (children.logs.real != -np.inf)), np.flatnonzero(last)
         ends = children.origin[ended], children.state[ended], children.logs[ended]
-        edge_parts = parent, origin, row, states, gain, edges.logs, child, share, grouping
+        edge_parts = parent, origin, row, states, level + drop, gain, logs, child, share, grouping
         layer = Layer(len(nodes.row), *edge_parts, ended, ends, going_on, wanted, previous, unblending)
         return layer, children.take(going_on)
 
@@ -157,6 +156,13 @@ def pooled_moments(shares: Floats, mean: Floats, cov: Floats, starts: Ints, runs
     centre = first + np.add.reduceat(shares * (mean - first[..., runs]), starts, axis=-1)
     spread = mean - centre[..., runs]
     return centre, np.add.reduceat(shares * (cov + spread[:, None] * spread), starts, axis=-1)
+
+
+def _levelled(logs: Logs, rows: Ints) -> tuple[Logs, Floats]:
+    """Less the largest of each row, which after a far observation would swallow the chances of the states."""
+    starts, runs = runs_of(rows)
+    level = np.nan_to_num(np.maximum.reduceat(logs.real, starts), neginf=0.0)[runs]
+    return logs - level, level
 
 
 def _merged(edges: Nodes, loose: Flags) -> tuple[Grouping, Ints, Nodes]:

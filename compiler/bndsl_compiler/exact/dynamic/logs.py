@@ -65,7 +65,7 @@ def sums_by(labels: Ints, weights: Floats, count: int = 0) -> Floats:
     return np.asarray(np.bincount(labels, weights, count), dtype=float)
 
 
-def runs_of(*keys: Ints) -> tuple[Ints, Ints]:
+def runs_of(*keys: NDArray[Any]) -> tuple[Ints, Ints]:
     """Where each run of equal keys starts, and the run of each entry."""
     first = np.ones(len(keys[0]), dtype=bool)
     first[1:] = np.logical_or.reduce([key[1:] != key[:-1] for key in keys])

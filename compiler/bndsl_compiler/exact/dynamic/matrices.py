@@ -8,6 +8,7 @@ from bndsl_compiler.exact.dynamic.slices import some
 from bndsl_compiler.ir.parameters import Floats
 
 _CACHED_STEPS = 2048
+_LARGE = 16**3  # multiplications, from which a call of BLAS for each step pays
 
 
 def times(matrices: Floats, vectors: Floats) -> Floats:
@@ -26,6 +27,9 @@ def product(left: Floats, right: Floats) -> Floats:
         return flat.reshape(*flat.shape[:-1], *right.shape[-2:])
     if right.shape[-1] == 1 and left.size:
         return right[..., None, :, :, 0].swapaxes(-1, -2) @ left
+    if left.shape[-3] * left.shape[-2] * right.shape[-2] >= _LARGE:
+        left, right = (np.ascontiguousarray(np.moveaxis(side, -1, -3)) for side in (left, right))
+        return np.moveaxis(left @ right, -3, -1)
     if (steps := max(left.shape[-1], right.shape[-1])) <= 2 * _CACHED_STEPS:
         return np.einsum("...ijn,...jkn->...ikn", left, right)
     found = np.empty((*np.broadcast_shapes(left.shape[:-3], right.shape[:-3]), left.shape[-3], right.shape[-2], steps))

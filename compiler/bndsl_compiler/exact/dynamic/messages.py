@@ -167,7 +167,7 @@ def carry(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bo
 
 @lru_cache(maxsize=8)
 def lanes_for(count: int, states: int) -> Lanes:
-    return Lanes(count, max(4 if states <= Logarithms.most_states else FORGETFUL, round(math.sqrt(count) / 2.5)))
+    return Lanes(count, max(4 if states <= Logarithms.most_states else FORGETFUL, round(math.sqrt(count) / 4)))
 
 
 def _transferred(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool) -> Array:

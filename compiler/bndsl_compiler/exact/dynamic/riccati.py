@@ -20,6 +20,7 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 
 STEADY = 1e-15  # as a share of each slot's deviation
 _BLUR = 1e-8  # noise, as a share of the least in the model, that keeps summaries finite. It never reaches a result
+_LARGE = 48  # rows, from which one step is work enough for a call
 _MOST_ROUNDS = 64  # which still cost less than taking the steps one at a time
 
 
@@ -42,6 +43,9 @@ def root_updates(step: Step, root: Floats, lanes: Lanes) -> Update:
         whole.lower[..., places], whole.basis[..., places] = found.lower, found.basis
         return found.root
 
+    if rows >= _LARGE:
+        lanes.run_in_turn(advance, root)
+        return whole
     scales = _usual_scales(step.rows[whole.observed :].take(kinds[-1 :: -1 - lanes.size // 31], axis=-1))
     agree = partial(_agree, tolerance=JOINED, floors=4 * ROUNDING * scales[:, None, None])
     vague = np.repeat(root + np.diag(scales)[..., None], lanes.width, axis=-1)

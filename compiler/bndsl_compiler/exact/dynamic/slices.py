@@ -157,9 +157,6 @@ class Slices:
         """Where the steps from `step` up to `stop` find an unknown."""
         if ref.step is None:
             return ref
-        if ref.step > step:
-            message = f"step {step} reads `{step_name(ref.name, ref.step)}`, which comes later and is not given"
-            raise error(message, hint="Let each step depend only on those before it.")
         reads = (read for cases in self.network.nodes.values() for case in cases for read in case_refs(case))
         if stop == step + 1 and step - ref.step <= max(1, *(read.lag for read in reads if read.name == ref.name)):
             return Ref(ref.name, step - ref.step, component=ref.component)

@@ -70,11 +70,11 @@ class Switching:
         stretch = self._across_segments([layer.ends for layers in batches for layer in layers], log_sum)
         before = stretch.messages().T.copy()
         before[self.lattice.opening] = 0.0
-        totals, beliefs = np.full(rows.count, -np.inf), []
+        totals, levels, beliefs = np.full(rows.count, -np.inf), np.zeros(rows.count), []
         for layer in (layer for layers in batches for layer in layers):
             logs, (starts, runs) = before.flat[layer.origin] + layer.logs, runs_of(layer.row)
             total = run_sum(logs, starts, runs)
-            totals[layer.row[starts]] = total.real
+            totals[layer.row[starts]], levels[layer.row[starts]] = total.real, layer.level[starts]
             if layer.wanted and not self.request.smooth:
                 moments = layer.wanted.moments(*self._untold(1))
                 beliefs.append((layer, chances(logs, total[runs]), *moments))
@@ -91,7 +91,7 @@ class Switching:
             pairs[:, 0, self.lattice.opening] = pairs[..., self.lattice.opening].sum(axis=1)
             for layers in filter(None, batches):
                 listener(self._smoothed(layers, pairs))
-        return Outcome(logliks, self.approximate)
+        return Outcome(logliks + levels, self.approximate)
 
     def decode(self, parameters: Parameters) -> tuple[dict[str, Ints], str]:
         """The best path of all the unknown discrete variables, and the name of any approximation."""

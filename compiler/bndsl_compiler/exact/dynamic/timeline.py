@@ -10,7 +10,7 @@ import numpy as np
 from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
 from bndsl_compiler.ir.parameters import Flags, Ints
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.unrolling import cases_at, step_name
+from bndsl_compiler.ir.unrolling import cases_at
 from bndsl_grammar.diagnostics import error
 
 _EXACT_ROUNDS = 16
@@ -81,9 +81,6 @@ class Timeline:
         sequences = np.logical_or.reduceat(readers, self.starts)
         if ref.step is None:
             return self.repeated(sequences)
-        if (short := sequences & (self.lengths < ref.step)).any():
-            message = f"the model reads `{step_name(ref.name, ref.step)}`, but this sequence ends before that step"
-            raise error(message, place=self.rows.place(int(self.starts[short.argmax()])))
         read[self.starts[sequences] + ref.step - 1] = True
         return read
 

@@ -102,3 +102,25 @@ def test_a_sequence_of_weight_zero_may_be_impossible():
 )
 def test_description(text, words):
     assert words in describe_method(model(text)[0])
+
+
+def test_a_far_observation_leaves_other_evidence_its_digits():
+    text = MODELS["hmm-of-symbols"] + "; Y[t] ~ N(mu[Z[t]], 1); mu = 0"
+    network, parameters = model(text)
+    rows = drawn(network, parameters, [5])
+    far = smooth_series(
+        network, parameters, replace(rows, columns={**rows.columns, "Y": np.full((1, 5), 1e9)}), targets("Z")
+    )
+    assert_allclose(far.marginals["Z"], smooth_series(network, parameters, rows, targets("Z")).marginals["Z"])
+    assert_allclose(far.logliks, -5e17)
+
+
+def test_chances_add_up_after_a_far_observation_in_a_switching_model():
+    found = smooth_series(*model(MODELS["switching-level"]), table(Y=[0, 1e9, 0]), targets("Z"))
+    assert_allclose(found.marginals["Z"].sum(axis=0), 1)
+
+
+def test_a_long_lag():
+    rows = table(Y=np.arange(500.0))
+    found = forecast_series(*model("Y[1..100] ~ N(0, 1); Y[t] ~ N(0.5·Y[t-100], 1)"), rows, targets("Y"), 3)
+    assert_allclose([found.marginals["Y"].mean[0], found.marginals["Y"].cov[0, 0]], [[200, 200.5, 201], [1, 1, 1]])
