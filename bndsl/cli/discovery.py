@@ -29,7 +29,7 @@ def discover(arguments: Namespace) -> None:
         )
     if output:
         model.save(output)
-    if getattr(arguments, "json", False):
+    if arguments.json:
         arrows = [arrow._asdict() for arrow in model.arrows]
         print_json({"variables": model.variables, "arrows": arrows, "bic": model.bic, "notes": model.draft.notes})
         return

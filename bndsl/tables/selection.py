@@ -67,7 +67,7 @@ def select(
 ) -> Selection:
     """`reading` holds the parts of a `data` step."""
     options = _options(**reading)
-    survey = Survey(source, options)
+    survey = Survey(source, replace(options, columns={}))
     if not survey.rows:
         raise error("the table has no rows", place=survey.place)
     renamed = {tidy_name(name): Header(survey.names).named(column) for name, column in options.columns.items()}

@@ -16,7 +16,8 @@ from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.ir.rows import Rows
 
 _COPIED_ROWS = 20_000  # few incomplete rows get more draws each
-_MOST_COPIES = 20
+_MOST_COPIES = 20  # for each unit of weight
+_MOST_ROWS = 500_000  # short of this no copy weighs more than 1, which would make chance look like dependence
 
 
 def observed_of(variables: Sequence[Variable], rows: Rows) -> Flags:
@@ -29,7 +30,8 @@ def with_copies(rows: Rows, incomplete: Flags) -> Rows:
     weights = np.ones(rows.count) if rows.weights is None else rows.weights
     heavy = weights[incomplete]
     copies = np.ones(rows.count, int)
-    copies[incomplete] = np.ceil(heavy * min(_COPIED_ROWS / heavy.sum(), _MOST_COPIES))
+    count = np.clip(heavy.sum(), min(_COPIED_ROWS, _MOST_COPIES * heavy.sum()), _MOST_ROWS)
+    copies[incomplete] = np.ceil(heavy * (count / heavy.sum()))
     return replace(rows, weights=weights / copies).take(np.repeat(np.arange(rows.count), copies))
 
 
@@ -37,8 +39,8 @@ def filled_independently(rows: Rows, rng: np.random.Generator) -> Rows:
     """From the other cells of the same column, as under a graph with no arrows."""
     assert rows.weights is not None
     columns = {name: column.copy() for name, column in rows.columns.items()}
-    for cells in (columns[name].reshape(-1) for name in sorted(columns)):
-        seen = observed_cells(cells if cells.dtype.kind == "i" else cells[None]).ravel()
+    for name in sorted(columns):
+        cells, seen = columns[name].reshape(-1), observed_cells(columns[name]).ravel()
         chances = rows.weights[seen] / rows.weights[seen].sum()
         cells[~seen] = rng.choice(cells[seen], np.count_nonzero(~seen), p=chances) if seen.any() else 0
     return replace(rows, columns=columns)

@@ -108,7 +108,7 @@ class Finder:
             if not parents:
                 raise error(f"`{name}` hardly varies, so it has no variance to learn", hint="Leave the column out.")
             hint = (
-                "Some combination of states has too few rows, or the parents are collinear, or they leave no variance.\n"
+                "A combination of states has too few rows, or the parents are collinear or leave no variance.\n"
                 "Require fewer arrows into it."
             )
             raise error(f"`{name}` cannot be learned with {given} as its required parents", hint=hint)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from bndsl_compiler.exact.discovery.graphs import Graph, Rules, parents_first
+from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Variable
 from bndsl_grammar.diagnostics import error, listing
 
@@ -16,6 +17,7 @@ Pair = tuple[str, str]  # a parent and its child
 def rules_for(
     variables: Sequence[Variable], require: Collection[Pair], forbid: Collection[Pair], max_parents: int | None
 ) -> Rules:
+    require_memory(64.0 * len(variables) ** 2, f"a search among {len(variables):,} columns", hint="Choose fewer.")
     numbers = {variable.name: number for number, variable in enumerate(variables)}
     discrete = np.array([variable.discrete for variable in variables])
     allowed = (discrete | ~discrete[:, None]) & ~np.eye(len(variables), dtype=bool)

@@ -8,6 +8,7 @@ import numpy as np
 
 from bndsl_compiler.exact.discovery.graphs import Graph, Parents, Rules, adjacency, distant_ancestors
 from bndsl_compiler.exact.discovery.scores import Scores
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
 
 _TENURE = 5  # steps for which a pair of variables that was changed is left alone
@@ -69,7 +70,7 @@ class _Walk:
     def explore(self, patience: int) -> tuple[Graph, float]:
         """Take the best move, even downhill while patience lasts. Gives the best graph on the way, and its score."""
         best, top, idle = tuple(self._graph), sum(self._own), 0
-        while self._move(-math.inf if idle < patience else top - sum(self._own) + _TIE):
+        while self._move(_TIE) or (idle < patience and self._move(-math.inf)):
             if patience:
                 report_progress("searching for a graph")
             idle += 1
@@ -79,22 +80,28 @@ class _Walk:
 
     def _move(self, least: float) -> bool:
         """The best move that is not tabu, if it gains more than `least`."""
-        arrows, gains, far = self._arrows, self._gains, distant_ancestors(tuple(self._graph))
-        toggles = np.where(far.T | arrows.T, -np.inf, gains)
-        turns = np.where(arrows & ~far, gains + gains.T, -np.inf)
-        moves = np.stack([toggles, turns])
-        moves[:, self._tabu_until > self._step] = -np.inf
-        while (most := moves.max()) > least:
-            turn, child, parent = map(int, np.unravel_index(np.argmax(moves >= most - _TIE), moves.shape))
-            families = {child: self._graph[child] ^ {parent}} | (
-                {parent: self._graph[parent] | {child}} if turn else {}
-            )
-            if self._change(families):
+        turns, children, parents, gains = self._moves(least)
+        while (most := gains.max(initial=-np.inf)) > least:
+            choice = np.argmax(gains >= most - _TIE)
+            child, parent = int(children[choice]), int(parents[choice])
+            turned = {parent: self._graph[parent] | {child}} if turns[choice] else {}
+            if self._change({child: self._graph[child] ^ {parent}} | turned):
                 self._step += 1
                 self._tabu_until[child, parent] = self._tabu_until[parent, child] = self._step + _TENURE
                 return True
-            moves[turn, child, parent] = -np.inf
+            gains[choice] = -np.inf
         return False
+
+    def _moves(self, least: float) -> tuple[Flags, Ints, Ints, Floats]:
+        """Whether each turns its arrow, that arrow's child and parent, and its gain: -inf if it is tabu or cyclic."""
+        arrows, gains, far = self._arrows, self._gains, distant_ancestors(tuple(self._graph))
+        toggled, turned = np.flatnonzero(gains > least - _TIE), np.flatnonzero(arrows)
+        children, parents = np.divmod(np.concatenate([toggled, turned]), len(arrows))
+        turns = np.arange(len(children)) >= len(toggled)
+        barred = np.where(turns, far[children, parents], far[parents, children] | arrows[parents, children])
+        barred |= self._tabu_until[children, parents] > self._step
+        total = gains[children, parents] + np.where(turns, gains[parents, children], 0)
+        return turns, children, parents, np.where(barred, -np.inf, total)
 
     def _change(self, families: dict[int, Parents]) -> bool:
         scores = self._scores
