@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
 
@@ -42,6 +42,18 @@ def summary_json(network: Network, summaries: Mapping[str, Summary]) -> dict[str
         for name in network.parameters
         if name in summaries
     }
+
+
+def distinct_entries(parameter: Parameter) -> Flags:
+    """Leaves out what only repeats another entry: tied cells, a covariance's lower half, a sphere's other axes."""
+    places = np.indices(parameter.shape)
+    own = places[len(parameter.indexes) :]
+    distinct = ~places[: len(parameter.indexes) * parameter.tied].any(axis=0)
+    if parameter.structure is Structure.SPHERICAL:
+        return np.asarray(distinct & ~own.any(axis=0))
+    if parameter.kind is Kind.VARIANCE and len(own) == 2:
+        return np.asarray(distinct & (own[0] <= own[1]))
+    return np.asarray(distinct)
 
 
 def strict(numbers: Floats | float) -> Any:

@@ -11,8 +11,8 @@ import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
 from bndsl.verdict.learning_conjugate import Comparison
-from bndsl.verdict.learning_exact import summary_json
-from bndsl.verdict.learning_report import distinct_entries, estimates, summarise
+from bndsl.verdict.learning_exact import distinct_entries, summary_json
+from bndsl.verdict.learning_report import estimates, summarise
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.learning.conjugate import ConjugatePosterior, conjugate_posterior
 from bndsl_compiler.ir.network import Network

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
-from bndsl.verdict.learning_exact import SUMMARY_KEYS, Summary
+from bndsl.verdict.learning_exact import SUMMARY_KEYS, Summary, distinct_entries
 from bndsl.verdict.record import Estimate
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure, entry_label
+from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
 
 _QUANTITIES = dict(zip(SUMMARY_KEYS, ("mean", "sd", "2.5%", "97.5%"), strict=True))
 
@@ -41,18 +41,6 @@ def summarise(draws: Floats, hidden: Flags | bool = False) -> Sampled:
     rhat = split_gelman_rubin(draws) if draws.shape[1] >= 4 else blank + np.nan
     mean, sd, lower, upper = (array + blank for array in statistics((0, 1)))
     return Sampled(mean, sd, lower, upper, rhat + blank, dict(zip(SUMMARY_KEYS, errors, strict=True)))
-
-
-def distinct_entries(parameter: Parameter) -> Flags:
-    """Leaves out what only repeats another entry: tied cells, a covariance's lower half, a sphere's other axes."""
-    places = np.indices(parameter.shape)
-    own = places[len(parameter.indexes) :]
-    distinct = ~places[: len(parameter.indexes) * parameter.tied].any(axis=0)
-    if parameter.structure is Structure.SPHERICAL:
-        return np.asarray(distinct & ~own.any(axis=0))
-    if parameter.kind is Kind.VARIANCE and len(own) == 2:
-        return np.asarray(distinct & (own[0] <= own[1]))
-    return np.asarray(distinct)
 
 
 def estimates(
