@@ -1,0 +1,1 @@
+"""Pictures and pages: the graph, the HTML report, figures and notebooks."""

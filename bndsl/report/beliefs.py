@@ -1,0 +1,136 @@
+"""The graph as a page shows it: each node with its marginal, a caption and a key."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+
+import numpy as np
+
+from bndsl.display.numbers import array_text
+from bndsl.marginals import Distribution, user_marginal
+from bndsl.model import Model
+from bndsl.report.cards import Content
+from bndsl.report.diagram import Diagram, Node, Shape, diagram_of
+from bndsl.report.graph import Drawing, svg_of
+from bndsl.report.layout import PAGE_WIDTH, can_lay_out
+from bndsl.report.markup import prose
+from bndsl.steps.queries import Posterior
+from bndsl_compiler.exact.static.cost import cost
+from bndsl_compiler.exact.static.query import marginals
+from bndsl_compiler.ir.network import Choice, Network, case_parameters
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Evidence, Observation, Question, Target, intervened
+from bndsl_compiler.ir.unrolling import step_name, unroll
+from bndsl_grammar.diagnostics import Error
+
+_MOST_NODES = 120  # past this many, a page could not show them at a size that can be read
+_NEIGHBOURHOOD = 40
+_PHONE_WIDTH = 380
+_MOST_CELLS = 3e7
+
+_cost = lru_cache(maxsize=2)(cost)  # each question of a run would plan the network again
+
+
+def model_graph(model: Model, focus: Collection[str] = ()) -> str:
+    """Before any evidence. Of a large network, the part around `focus`."""
+    diagram, extent = _drawable(diagram_of(model.network), focus)
+    acting, parameters = model.acting
+    first = unroll(acting, 1)
+    names = {n.name: n.name if n.name in first.variables else step_name(n.name, 1) for n in diagram.nodes}
+    found = _marginals(first, parameters, (), names.values())
+    contents = {node.name: found.get(names[node.name], node.domain) for node in diagram.nodes}
+    when = "at the first step, before any data" if acting.dynamic else "with no evidence"
+    when += ", at the learned values" * bool(model.training) + ", under the policy" * bool(model.strategy)
+    caption = f"Each variable's marginal {when}." if found else ""
+    if found and any(node.domain and names[node.name] not in found for node in diagram.nodes):
+        caption += " One that has no exact marginal by itself shows the values that it can take."
+    return _figure(diagram, svg_of(diagram, contents), f"{caption} {extent}")
+
+
+def evidence_graph(posterior: Posterior) -> str:
+    """Given the question's evidence. It is empty where there would be no marginal to show."""
+    network, question = posterior.network, posterior.question
+    evidence, cut = question.evidence, intervened(question)
+    focus = [item.name for item in (*evidence, *question.targets[: _NEIGHBOURHOOD // 2])]
+    whole = diagram_of(network)
+    whole = Diagram(whole.nodes, [arrow for arrow in whole.arrows if whole.nodes[arrow.head].name not in cut])
+    diagram, extent = _drawable(whole, focus)
+    names = [node.name for node in diagram.nodes]
+    found = {name: posterior[name] for name in names if name in posterior}
+    found |= _marginals(network, posterior.parameters, evidence, [name for name in names if name not in found])
+    if not found:
+        return ""
+    contents: dict[str, Content] = {node.name: found.get(node.name, node.domain) for node in diagram.nodes}
+    for item in _settled(evidence):
+        states = network.variables[item.name].states
+        value = states[item.value] if states and isinstance(item.value, int) else array_text(np.squeeze(item.value))
+        contents[item.name] = f"{'set to' if item.intervention else '='} {value}"
+    caption = "Each variable's marginal given the evidence." + " `do` has cut the arrows into what it sets." * bool(cut)
+    given = {item.name for item in evidence}
+    return _figure(diagram, svg_of(diagram, contents, given), f"{caption} {extent}", has_evidence=bool(given))
+
+
+def _drawable(diagram: Diagram, focus: Collection[str]) -> tuple[Diagram, str]:
+    """The diagram or a part of it, with a sentence if it is a part."""
+    if len(diagram.nodes) <= _MOST_NODES and len(diagram.arrows) <= 3 * _MOST_NODES and can_lay_out(diagram):
+        return diagram, ""
+    part = diagram.around(focus, _NEIGHBOURHOOD)
+    which = "those nearest to what was asked" if focus else "those nearest to the first"
+    size = f"{len(part.nodes)} of the {len(diagram.nodes):,} nodes"
+    return part, f"These are {size}, {which}. `bndsl convert` to `.svg` or `.dot` gives the whole graph."
+
+
+def _marginals(
+    network: Network, parameters: Parameters, evidence: Evidence, names: Collection[str]
+) -> dict[str, Distribution]:
+    """Of those names that have an exact marginal at a modest cost."""
+    if any(variable.states == () for variable in network.variables.values()):
+        return {}
+    with suppress(Error):
+        price = _cost(network)
+        if price.fits and price.cells <= _MOST_CELLS:
+            given = {item.name for item in _settled(evidence)}
+            known = _answerable(network, parameters, given, price.sampled) - given
+            targets = tuple(Target(name, name) for name in names if name in known)
+            found = marginals(network, parameters, Question(targets, evidence)).marginals
+            return {target.name: user_marginal(network, target, found[target.name]) for target in targets}
+    return {}
+
+
+def _answerable(network: Network, parameters: Parameters, given: set[str], gates: Collection[str]) -> set[str]:
+    """What depends on no unknown input, open decision, parameter without a value or gate that must be sampled."""
+    known = set(given)
+    for name, cases in network.nodes.items():
+        parents = network.parents[name]
+        undecided = any(isinstance(case.distribution, Choice) for case in cases)
+        unset = any(np.isnan(parameters[p]).any() for case in cases for p in case_parameters(case))
+        sampled = name in gates and not all(p in given or network.variables[p].discrete for p in parents)
+        if known.issuperset(parents) and not (undecided or unset or sampled):
+            known.add(name)
+    return known
+
+
+def _settled(evidence: Evidence) -> Sequence[Observation]:
+    """The observations of whole variables."""
+    return [item for item in evidence if isinstance(item, Observation) and not np.isnan(item.value).any()]
+
+
+def _figure(diagram: Diagram, svg: Drawing, caption: str, has_evidence: bool = False) -> str:
+    key = [_key(shape.name.lower(), shape) for shape in Shape if any(node.shape is shape for node in diagram.nodes)]
+    key += [_key("hidden", Shape.DISCRETE)] * any(node.hidden for node in diagram.nodes)
+    key += [_key("given", Shape.DISCRETE)] * has_evidence
+    if any(arrow.informs for arrow in diagram.arrows):
+        caption += " A dashed arrow shows what a decision sees."
+    shrinks = "always" if svg.width > PAGE_WIDTH else "on-phone" if svg.width > _PHONE_WIDTH else ""
+    zoom = f'<label class="zoom {shrinks}"><input type="checkbox"> Actual size</label>' * bool(shrinks)
+    legend = f'<span class="key">{"".join(key)}</span>' * (len(key) > 1)
+    return (
+        f'<figure class="graph"><div>{svg.text}</div><figcaption>{legend}{prose(caption)} {zoom}</figcaption></figure>'
+    )
+
+
+@cache
+def _key(word: str, shape: Shape) -> str:
+    return svg_of(Diagram([Node(word, word, shape, hidden=word == "hidden")]), given=["given"]).text

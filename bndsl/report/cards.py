@@ -1,0 +1,138 @@
+"""What stands inside a node: its name and, where there is one, its marginal. Drawn in SVG around the origin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from bndsl.display.numbers import number
+from bndsl.marginals import Categorical, Continuous, Distribution
+from bndsl.report.diagram import Node, Shape
+from bndsl.report.markup import escaped, shortened
+from bndsl.report.outlines import outline_of
+from bndsl.report.palette import ACCENT, QUIET, WASH
+from bndsl_grammar.diagnostics import cells
+
+_MOST_STATES = 6
+_MOST_COMPONENTS = 4
+_TITLE_SIZE, _TEXT_SIZE = 12, 10.5
+_TITLE_HEIGHT, _LINE_HEIGHT, _CURVE_HEIGHT = 18, 14, 28
+_BAR_WIDTH, _FIGURE_WIDTH, _CURVE_WIDTH, _GAP = 32, 42, 96, 5
+
+# A marginal, or words that stand in its place.
+Content = Distribution | str | None
+
+
+class Card(NamedTuple):
+    width: float
+    height: float
+    svg: str
+
+
+class _Line(NamedTuple):
+    width: float
+    height: float
+    svg: str  # centred on x = 0, with its top at y = 0
+
+
+def card_of(node: Node, content: Content) -> Card:
+    title = shortened(node.label, 32)
+    lines = [_Line(1.1 * text_width(title, _TITLE_SIZE), _TITLE_HEIGHT, _title(title)), *_lines(content)]
+    height = sum(line.height for line in lines)
+    outer_height = height + {Shape.CONTINUOUS: 14 + height / 6, Shape.UTILITY: 8 + height}.get(node.shape, 12)
+    top, width, parts = -height / 2, 0.0, []
+    for line in lines:
+        reach = (max(-top, top + line.height) - 3) / (outer_height / 2)
+        width = max(width, line.width / _width_share(node.shape, reach))
+        parts.append(f'<g transform="translate(0 {top:g})">{line.svg}</g>')
+        top += line.height
+    return Card(max(width + 16, 48), outer_height, "".join(parts))
+
+
+def text_width(text: str, size: float) -> float:
+    """A little more than common sans-serif fonts need, since the reader's is not known."""
+    ems = (
+        0.4 if c in " !'(),.:;I[]fijlrt|" else 1.0 if c in "%@MWmw…" or cells(c) > 1 else 0.74 if c.isupper() else 0.64
+        for c in text
+    )
+    return size * sum(ems)
+
+
+def _width_share(shape: Shape, reach: float) -> float:
+    """How much of the shape's width is inside it, at this share of the way from its centre to its top."""
+    if shape is Shape.CONTINUOUS:
+        return math.sqrt(1 - reach**2)
+    return {Shape.UTILITY: 1 - reach, Shape.INPUT: 0.66}.get(shape, 1)
+
+
+def _title(text: str) -> str:
+    return f'<text y="13" font-size="{_TITLE_SIZE}" font-weight="600">{escaped(text)}</text>'
+
+
+def _lines(content: Content) -> list[_Line]:
+    match content:
+        case Categorical(probs):
+            return _bars(probs)
+        case Continuous(labels=[_]):
+            [scalar] = content.components().values()
+            return [*_curve(scalar), _words(_moments_text(scalar))]
+        case Continuous():
+            parts = list(content.components().items())
+            lines = [f"{shortened(label, 14)}: {_moments_text(part)}" for label, part in parts[:_MOST_COMPONENTS]]
+            return [_words(line) for line in lines + [f"… {len(parts):,} in all"] * (len(parts) > len(lines))]
+        case str() if content:
+            return [_words(shortened(content, 28))]
+    return []
+
+
+def _words(text: str) -> _Line:
+    return _Line(text_width(text, _TEXT_SIZE), _LINE_HEIGHT, f'<text y="10.5">{escaped(text)}</text>')
+
+
+def _moments_text(marginal: Continuous) -> str:
+    mean, sd = marginal.mean, marginal.sd
+    return f"{number(mean, sd, 3)} ± {number(sd, digits=3)}" if sd else number(mean)
+
+
+def _bars(probs: Mapping[str, float]) -> list[_Line]:
+    rows = [(shortened(state, 18), p) for state, p in probs.items()]
+    if len(rows) > _MOST_STATES:
+        order = sorted(range(len(rows)), key=lambda i: -rows[i][1])
+        likeliest, rest = sorted(order[: _MOST_STATES - 1]), order[_MOST_STATES - 1 :]
+        rows = [*(rows[i] for i in likeliest), (f"({len(rest):,} others)", sum(rows[i][1] for i in rest))]
+    names = max(text_width(state, _TEXT_SIZE) for state, _ in rows)
+    width = names + _GAP + _BAR_WIDTH + _GAP + _FIGURE_WIDTH
+    start = names + _GAP - width / 2
+
+    def line(state: str, p: float) -> str:
+        return (
+            f'<text x="{start - _GAP:.1f}" y="10.5" text-anchor="end">{escaped(state)}</text>'
+            f'<rect x="{start:.1f}" y="3" width="{_BAR_WIDTH}" height="8" fill="{WASH}"/>'
+            f'<rect x="{start:.1f}" y="3" width="{_BAR_WIDTH * p:.1f}" height="8" fill="{ACCENT}"/>'
+            f'<text x="{width / 2:.1f}" y="10.5" text-anchor="end" fill="{QUIET}">{escaped(_percentage(p))}</text>'
+        )
+
+    return [_Line(width, _LINE_HEIGHT, line(state, p)) for state, p in rows]
+
+
+def _percentage(p: float) -> str:
+    """Only a certainty shows as 0 or 100."""
+    if p == 0 or p >= 1 - 1e-15:
+        return f"{p:.0%}"
+    return "<0.1%" if p < 0.0005 else ">99.9%" if p >= 0.9995 else f"{p:.1%}"
+
+
+def _curve(marginal: Continuous) -> list[_Line]:
+    if not marginal.sd or (outline := outline_of(marginal, points=48)) is None:
+        return []
+    low, high, floor = outline.x[0], outline.x[-1], _CURVE_HEIGHT - 2
+
+    def across(x: float) -> str:
+        return f"{((x - low) / (high - low) - 0.5) * _CURVE_WIDTH:.1f}"
+
+    heights = (floor - 2) * outline.density / (outline.density.max() or 1)
+    points = " ".join(f"{across(x)} {floor - height:.1f}" for x, height in zip(outline.x, heights, strict=True))
+    stems = "".join(f"M{across(x)} {floor}v{-(floor - 2) * weight:.1f}" for x, weight in outline.atoms.items())
+    path = f"M{across(low)} {floor} {points} {across(high)} {floor}z{stems}"
+    return [_Line(_CURVE_WIDTH, _CURVE_HEIGHT, f'<path d="{path}" fill="{WASH}" stroke="{ACCENT}"/>')]

@@ -1,0 +1,122 @@
+"""A network's graph as SVG or as DOT."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bndsl.files import PathLike, write_whole
+from bndsl.report.cards import Content, card_of, text_width
+from bndsl.report.diagram import Arrow, Diagram, Node, Shape, diagram_of
+from bndsl.report.layout import can_lay_out, lay_out
+from bndsl.report.markup import escaped, showable
+from bndsl.report.palette import GIVEN, INK, QUIET
+from bndsl_grammar.diagnostics import error
+
+if TYPE_CHECKING:
+    from bndsl.model import Model
+
+_MARGIN = 4
+_TEXT_SIZE = 10.5
+_FONTS = "system-ui, Helvetica, Arial, sans-serif"
+
+
+class Drawing(NamedTuple):
+    text: str
+    width: int
+
+
+def write_graph(model: Model, path: PathLike) -> None:
+    """By the extension, `.dot` or `.svg`."""
+    diagram = diagram_of(model.network)
+    if Path(path).suffix.lower() == ".dot":
+        text = dot_of(diagram)
+    elif can_lay_out(diagram):
+        text = svg_of(diagram).text + "\n"
+    else:
+        size = f"{len(diagram.nodes):,} nodes and {len(diagram.arrows):,} arrows"
+        raise error(f"a graph of {size} is too large to draw", hint="Write a `.dot` file, and lay it out with `sfdp`.")
+    with write_whole(path) as temporary:
+        temporary.write_bytes(text.encode())
+
+
+def dot_of(diagram: Diagram) -> str:
+    lines = ['node [fontname="Helvetica"]', 'edge [fontname="Helvetica", fontsize=11]']
+    for i, node in enumerate(diagram.nodes):
+        dashed = f', style="{"rounded," * (node.shape is Shape.DISCRETE)}dashed"' * node.hidden
+        lines.append(f"n{i} [label={_quoted(node.label)}, {node.shape.value}{dashed}]")
+    for arrow in diagram.arrows:
+        attributes = [f"label={_quoted(arrow.label)}"] * bool(arrow.label) + ["style=dashed"] * arrow.informs
+        lines.append(f"n{arrow.tail} -> n{arrow.head}" + f" [{', '.join(attributes)}]" * bool(attributes))
+    return "digraph {\n" + "".join(f"  {line};\n" for line in lines) + "}\n"
+
+
+def svg_of(diagram: Diagram, contents: Mapping[str, Content] | None = None, given: Collection[str] = ()) -> Drawing:
+    """`contents` stand under the nodes' names, and the nodes that are `given` are shaded."""
+    cards = [card_of(node, (contents or {}).get(node.name)) for node in diagram.nodes]
+    label_widths = [text_width(arrow.label, _TEXT_SIZE) for arrow in diagram.arrows]
+    layout = lay_out(diagram, [(card.width, card.height) for card in cards], label_widths)
+    parts = [_arrow(arrow, placed) for arrow, placed in zip(diagram.arrows, layout.arrows, strict=True)]
+    for node, card, placed in zip(diagram.nodes, cards, layout.nodes, strict=True):
+        inside = f'<g transform="translate({_point(placed["pos"].split(","))})">{card.svg}</g>'
+        border = _border(node, placed, node.name in given)
+        parts.append(
+            f'<g class="node"><title>{escaped(f"{node.label} {node.domain}".strip())}</title>{border}{inside}</g>'
+        )
+    width, height, top = round(layout.width) + 2 * _MARGIN, round(layout.height) + 2 * _MARGIN, -round(layout.height)
+    text = "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            f'viewBox="{-_MARGIN} {top - _MARGIN} {width} {height}" font-family="{_FONTS}" font-size="{_TEXT_SIZE}" '
+            f'text-anchor="middle" fill="{INK}">',
+            f'<rect x="{-_MARGIN}" y="{top - _MARGIN}" width="{width}" height="{height}" rx="6" fill="#fff"/>',
+            *parts,
+            "</svg>",
+        ]
+    )
+    return Drawing(text, width)
+
+
+def _quoted(label: str) -> str:
+    """Graphviz reads backslash escapes and HTML entities in a label."""
+    return '"' + showable(label).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") + '"'
+
+
+def _border(node: Node, placed: Mapping[str, Any], given: bool) -> str:
+    fill, thickness = (GIVEN, 2.2) if given else ("#fff", 1.1)
+    dashes = ' stroke-dasharray="5 3"' * node.hidden
+    # The outermost line comes last, and its fill must not cover the others.
+    outlines = "".join(reversed(_shapes(placed["_draw_"])))
+    return f'<g fill="{fill}" stroke="{INK}" stroke-width="{thickness}"{dashes}>{outlines}</g>'
+
+
+def _arrow(arrow: Arrow, placed: Mapping[str, Any]) -> str:
+    dashes = ' stroke-dasharray="4 3"' * arrow.informs
+    line = f'<g fill="none"{dashes}>{"".join(_shapes(placed.get("_draw_", ())))}</g>'
+    svg = f'<g class="arrow" stroke="{QUIET}" fill="{QUIET}">{line}{"".join(_shapes(placed.get("_hdraw_", ())))}</g>'
+    if arrow.label:
+        place = f'transform="translate({_point(placed["lp"].split(","))})"'
+        svg += f'<text {place} y="3.5" font-style="italic">{escaped(arrow.label)}</text>'
+    return svg
+
+
+def _shapes(operations: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Graphviz's drawing operations, without those that set a colour or a style."""
+    shapes = []
+    for operation in operations:
+        points = [_point(point) for point in operation.get("points", ())]
+        match operation["op"].lower():
+            case "e":
+                x, y, across, down = operation["rect"]
+                shapes.append(f'<ellipse cx="{x:g}" cy="{-y:g}" rx="{across:g}" ry="{down:g}"/>')
+            case "p":
+                shapes.append(f'<path d="M{" ".join(points)}z"/>')
+            case "b":
+                shapes.append(f'<path d="M{points[0]}C{" ".join(points[1:])}"/>')
+    return shapes
+
+
+def _point(point: Sequence[Any]) -> str:
+    """Graphviz's y runs upwards, and SVG's downwards."""
+    return f"{float(point[0]):.1f} {-float(point[1]):.1f}"

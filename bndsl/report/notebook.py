@@ -1,0 +1,66 @@
+"""How models, results and runs show in a notebook, and the `%%bn` cell magic."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from bndsl.model import Model, loads
+from bndsl.outcomes import Run
+from bndsl.report import sections
+from bndsl.report.beliefs import model_graph
+from bndsl.report.markup import blocks_html, folded
+from bndsl.running import ENGINES, run
+from bndsl.steps.result import Result
+from bndsl_grammar.diagnostics import Error
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+# Or a notebook would typeset a name such as `$x$`.
+_NO_MATHEMATICS = "mathjax_ignore tex2jax_ignore"
+
+
+def html_of(thing: Model | Run | Result) -> str:
+    match thing:
+        case Model():
+            content = model_graph(thing) + folded("Variables and parameters", sections.overview_html(thing))
+        case Run():
+            parts = [model_graph(thing.model), blocks_html(thing.preface), *sections.step_sections(thing)]
+            content = "".join(parts) + (sections.verdict_html(thing) if thing.verdict else "")
+        case _:
+            content, _ = sections.result_html(thing)
+    return f'<style>{sections.style_sheet()}</style><div class="bndsl cell {_NO_MATHEMATICS}">{content}</div>'
+
+
+def register_magic(shell: InteractiveShell) -> None:
+    from IPython.core.error import UsageError
+    from IPython.core.magic import no_var_expand
+    from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+
+    @no_var_expand
+    @magic_arguments()
+    @argument("name", nargs="?", help="a variable for the model, as its last step leaves it")
+    @argument("--engine", choices=ENGINES, default="both")
+    @argument(
+        "--data", metavar="VARIABLE", help="holds a frame, a dict of arrays or a path; replaces the first data set"
+    )
+    @argument("--seed", type=int, default=0)
+    @argument("--draws", type=int, help="for each chain")
+    def bn(line: str, cell: str) -> Run:
+        """Run the cell as a `.bn` file."""
+        options = parse_argstring(bn, line)
+        if options.name and not options.name.isidentifier():
+            raise UsageError(f"`{options.name}` cannot be the name of a Python variable")
+        if options.data and options.data not in shell.user_ns:
+            raise UsageError(f"`--data` takes the name of a variable, and there is no `{options.data}`")
+        data: Any = shell.user_ns.get(options.data)
+        try:
+            # The first line is the magic's own, and faults count lines as the editor does.
+            result = run(loads("\n" + cell), data=data, engine=options.engine, seed=options.seed, draws=options.draws)
+        except Error as fault:
+            raise UsageError(f"\n{fault}") from None  # stops "Run all", and shows no traceback
+        if options.name:
+            shell.user_ns[options.name] = result.model
+        return result
+
+    shell.register_magic_function(bn, "cell")

@@ -1,0 +1,54 @@
+"""The points at which to draw a mixture's density, so that no narrow component is missed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl.marginals import Continuous
+from bndsl_compiler.ir.parameters import Floats
+
+_SHOWN_WEIGHT = 0.999
+_REACH = 3.6  # in standard deviations
+_MOST_DETAILED = 24
+
+
+class Outline(NamedTuple):
+    x: Floats
+    density: Floats  # of the components that have one
+    atoms: dict[float, float]  # the chance of each point mass
+
+
+def outline_of(marginal: Continuous, points: int) -> Outline | None:
+    """Of a scalar; None where only its moments are known."""
+    if marginal.moments.components is None:
+        return None
+    weights, means, sds = _gaussians(marginal)
+    x, smooth = grid_for(marginal, points, np.linspace(-4, 4, 17)), sds > 0
+    with np.errstate(over="ignore"):
+        heights = np.exp(-(((x[:, None] - means[smooth]) / sds[smooth]) ** 2) / 2)
+    atoms: dict[float, float] = defaultdict(float)
+    for mean, weight in zip(means[~smooth], weights[~smooth], strict=True):
+        if x[0] <= mean <= x[-1]:
+            atoms[float(mean)] += float(weight)
+    return Outline(x, heights @ (weights[smooth] / sds[smooth]) / np.sqrt(2 * np.pi), atoms)
+
+
+def grid_for(marginal: Continuous, points: int, offsets: Floats) -> Floats:
+    """Even steps over nearly all the mass, and more at `offsets` standard deviations around each narrow component."""
+    weights, means, sds = _gaussians(marginal)
+    count = int(np.searchsorted(np.cumsum(weights), _SHOWN_WEIGHT)) + 1
+    means, sds = means[:count], sds[:count]
+    low, high = (means - _REACH * sds).min(), (means + _REACH * sds).max()
+    margin = 0.03 * (high - low) or max(abs(low) * 1e-3, 1)
+    even, step = np.linspace(low - margin, high + margin, points, retstep=True)
+    narrow = np.flatnonzero((sds > 0) & (sds < step))[:_MOST_DETAILED]
+    return np.union1d(even, means[narrow, None] + sds[narrow, None] * offsets)
+
+
+def _gaussians(marginal: Continuous) -> tuple[Floats, Floats, Floats]:
+    parts = marginal.moments.components
+    assert parts
+    return parts.weights, parts.means[:, 0], np.sqrt(parts.covs[:, 0, 0])

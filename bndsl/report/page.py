@@ -1,0 +1,98 @@
+"""A run as one HTML file, which holds no script and loads nothing."""
+
+from __future__ import annotations
+
+from pathlib import PurePath
+
+from bndsl.display.numbers import counted
+from bndsl.files import PathLike, write_whole
+from bndsl.model import Model
+from bndsl.outcomes import Run
+from bndsl.report.beliefs import model_graph
+from bndsl.report.markup import blocks_html, escaped, folded, note
+from bndsl.report.sections import badge, overview_html, step_sections, style_sheet, verdict_html
+from bndsl_compiler.ir.steps import QueryStep
+from bndsl_grammar.spans import Source
+
+_MOST_LINES, _MOST_UNFOLDED_LINES = 2000, 120
+_LONGEST_LINE = 600
+_MOST_IN_FOCUS = 20
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+
+
+def write_report(run: Run, path: PathLike) -> None:
+    with write_whole(path) as temporary:
+        temporary.write_bytes(report_html(run).encode())
+
+
+def report_html(run: Run) -> str:
+    source = run.model.tree.span.source
+    title = escaped("A model" if source.name == "<model>" else PurePath(source.name).name)
+    return f"""<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>{style_sheet()}</style>
+</head>
+<body class="bndsl page">
+<header><h1>{title}</h1>{_introduction(source)}</header>
+<main>
+{verdict_html(run)}
+{model_graph(run.model, _focus(run))}
+{_contents(run)}
+{blocks_html(run.preface)}
+{"".join(step_sections(run))}
+<section id="model"><h2>The model</h2>{_model_html(run.model, source)}</section>
+</main>
+<footer>Made by bndsl.</footer>
+</body>
+</html>
+"""
+
+
+def _introduction(source: Source) -> str:
+    """The comment that opens the file."""
+    words: list[str] = []
+    for line in source.text.lstrip().split("\n", 12)[:12]:
+        if not line.startswith("#"):
+            break
+        words += line.lstrip("#").split()
+    return note(" ".join(words)[: 2 * _LONGEST_LINE]) if words else ""
+
+
+def _focus(run: Run) -> list[str]:
+    """What the questions name, unless they name nearly everything."""
+    questions = [outcome.step.question for outcome in run.outcomes if isinstance(outcome.step, QueryStep)]
+    return [t.name for question in questions if len(question.targets) <= _MOST_IN_FOCUS for t in question.targets]
+
+
+def _contents(run: Run) -> str:
+    if len(run.outcomes) < 3:
+        return ""
+    items = (
+        f'<li><a href="#step-{number}"><code>{escaped(outcome.title)}</code></a> {badge(outcome.status)}</li>'
+        for number, outcome in enumerate(run.outcomes, 1)
+    )
+    return f'<nav aria-label="Steps"><ol>{"".join(items)}</ol></nav>'
+
+
+def _model_html(model: Model, source: Source) -> str:
+    is_short = source.text.count("\n") <= _MOST_UNFOLDED_LINES
+    overview = folded("Variables and parameters", overview_html(model), is_short)
+    return folded("Its text", _listing(source), is_short) + overview
+
+
+def _listing(source: Source) -> str:
+    lines = source.text.rstrip().split("\n")
+    shown = [line.rstrip().expandtabs(4) for line in lines[:_MOST_LINES]]
+    items = (
+        f'<li class="{"quiet" if line.lstrip().startswith("#") else "plain"}">'
+        f"{escaped(line[:_LONGEST_LINE])}{'…' * (len(line) > _LONGEST_LINE)}</li>"
+        for line in shown
+    )
+    rest = note(f"The file has {counted(len(lines) - len(shown), 'more line')}.") if len(lines) > len(shown) else ""
+    return f'<ol class="listing">{"".join(items)}</ol>{rest}'

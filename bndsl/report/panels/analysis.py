@@ -1,0 +1,74 @@
+"""Effects, rankings, sensitivities and policies."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import groupby, islice
+from typing import TYPE_CHECKING, Any
+
+from bndsl.display.numbers import number
+from bndsl.report.palette import ACCENT, INK, QUIET, RULE
+from bndsl.report.panels.panel import Panel, first_of, height_for, label_rows
+from bndsl.steps.effects import Effect
+from bndsl.steps.result import Result
+from bndsl.steps.solving import Solution
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MOST_ROWS = 20
+
+_Row = Mapping[str, Any]
+
+
+def bar_panel(title: str, values: Mapping[str, float]) -> Panel:
+    """The first few, which are the largest."""
+    shown = dict(islice(values.items(), _MOST_ROWS))
+    draw = partial(_bars, list(shown), list(shown.values()), [True] * len(shown))
+    return Panel(title, draw, height_for(len(shown)), repeats_table=True, remark=first_of(len(shown), len(values)))
+
+
+def policy_panels(solution: Solution) -> Iterator[Panel]:
+    for (decision, situation), group in groupby(_rows(solution), lambda row: (row["decision"], row["situation"])):
+        rows = list(islice(group, _MOST_ROWS))
+        labels = ["✓ " * bool(row["chosen"]) + row["action"] for row in rows]
+        draw = partial(_bars, labels, [row["expected_utility"] for row in rows], [row["chosen"] for row in rows])
+        yield Panel(decision, draw, height_for(len(rows)), repeats_table=True, remark=situation)
+
+
+def effect_panels(effect: Effect) -> Iterator[Panel]:
+    rows, cause = list(_rows(effect)), effect.contrast.cause
+    for outcome in dict.fromkeys(row["outcome"] for row in rows):
+        own = [row for row in rows if row["outcome"] == outcome][:_MOST_ROWS]
+        draw = partial(_changes, own, effect.bounds and effect.bounds.level)
+        remark = f"the effect of {cause}" + " (not identified)" * bool(effect.doubt)
+        yield Panel(outcome, draw, height_for(len(own)) + 0.2, remark=remark)
+
+
+def _rows(result: Result) -> Iterator[_Row]:
+    columns = result.columns()
+    return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+
+
+def _bars(labels: Sequence[str], values: Sequence[float], stressed: Sequence[bool], axes: Axes) -> None:
+    longest = max((abs(value) for value in values if math.isfinite(value)), default=0) or 1
+    lengths = [value if math.isfinite(value) else 1.1 * longest for value in values]
+    bars = axes.barh(range(len(values)), lengths, height=0.62, color=[ACCENT if s else RULE for s in stressed])
+    axes.bar_label(bars, [number(value, digits=4) for value in values], padding=3, fontsize=8)
+    axes.axvline(0, color=QUIET, linewidth=0.8)
+    axes.margins(x=0.35)
+    label_rows(axes, labels)
+
+
+def _changes(rows: Sequence[_Row], level: float | None, axes: Axes) -> None:
+    places = range(len(rows))
+    axes.axvline(0, color=QUIET, linewidth=0.8, linestyle="--")
+    axes.plot([row["change"] for row in rows], places, "o", color=INK, markersize=4, zorder=3)
+    if level:
+        lower, upper = ([row[end] for row in rows] for end in ("lower", "upper"))
+        axes.hlines(places, lower, upper, color=ACCENT, linewidth=3, alpha=0.7, label=f"{level * 100:g}% interval")
+    label_rows(axes, [f"{row['setting']}: {row['quantity'] or 'chance'}" for row in rows])
+    axes.set_xlabel("change")
+    axes.margins(x=0.1)

@@ -1,0 +1,46 @@
+"""A picture that is yet to be drawn. Planning one imports no matplotlib, which is slow to load."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from bndsl.report.markup import shortened
+from bndsl.report.palette import INK
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+@dataclass(frozen=True, slots=True)
+class Panel:
+    """One pair of axes. What `draw` labels goes into a legend."""
+
+    name: str  # by which `.plot()` chooses it
+    draw: Callable[[Axes], None]
+    height: float = 1.7  # inches
+    wide: bool = False
+    repeats_table: bool = False  # a page, which has the table, leaves it out
+    remark: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}: {self.remark}" if self.remark else self.name
+
+
+def label_rows(axes: Axes, labels: Sequence[str]) -> None:
+    """Row i lies at y = i, with the first on top."""
+    axes.set_yticks(range(len(labels)), [shortened(label, 24) for label in labels])
+    axes.set_ylim(len(labels) - 0.45, -0.55)
+    axes.tick_params(axis="y", length=0, labelcolor=INK)
+    axes.spines["left"].set_visible(False)
+
+
+def height_for(rows: int) -> float:
+    return 0.65 + 0.22 * rows
+
+
+def first_of(shown: int, count: int) -> str:
+    """A remark for a panel that leaves rows out."""
+    return f"the first {shown} of {count:,}" if count > shown else ""

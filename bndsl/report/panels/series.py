@@ -1,0 +1,182 @@
+"""Series: a band for each number, and a lane for each state. A long series is drawn in a fixed number of bins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bndsl.marginals import Categorical, Continuous, Distribution
+from bndsl.report.palette import ACCENT, INK, QUIET, RULE, WASH
+from bndsl.report.panels.panel import Panel, label_rows
+from bndsl.steps.series import Decoding, Series
+from bndsl_compiler.ir.network import Network, Ref, Role, Term, case_terms
+from bndsl_compiler.ir.parameters import Floats, Ints
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BINS = 400
+_MOST_LANES = 10
+_MOST_DIVIDERS = 40
+_MOST_HISTORY = 60
+
+
+@dataclass(frozen=True, eq=False)
+class _Steps:
+    """The horizontal axis."""
+
+    count: int
+    label: str = "step"
+    bounds: Ints | None = None  # of the sequences
+
+    @property
+    def edges(self) -> Ints:
+        return np.linspace(0, self.count, min(self.count, _BINS) + 1).astype(int)
+
+    @property
+    def centres(self) -> Floats:
+        return (self.edges[:-1] + self.edges[1:] + 1) / 2
+
+    def binned(self, values: Any, reduction: np.ufunc) -> Floats:
+        return reduction.reduceat(values, self.edges[:-1], dtype=float)
+
+    def averaged(self, values: Any) -> Floats:
+        return self.binned(values, np.add) / np.diff(self.edges)
+
+    def mark(self, axes: Axes) -> None:
+        dividers = () if self.bounds is None else self.bounds[1:-1]
+        for start in dividers if len(dividers) <= _MOST_DIVIDERS else ():
+            axes.axvline(start + 0.5, color=QUIET, linewidth=0.6, linestyle=":")
+        each = f", about {self.count / _BINS:,.0f} to a mark" * (self.count >= 2 * _BINS)
+        axes.set_xlabel(self.label + f" of {len(dividers) + 1:,} sequences in turn" * bool(len(dividers)) + each)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+        axes.margins(x=0.01)
+
+
+def series_panels(series: Series) -> Iterator[Panel]:
+    rows, ahead = series.data.rows, series.keyword == "forecast"
+    for label, marginal in series.marginals.items():
+        count, bounds = _length(marginal), rows.bounds
+        if ahead:
+            each = series.step.horizon or 1
+            bounds = np.arange(0, count + 1, each) if count == each * (len(rows.sequence_bounds) - 1) else None
+        steps = _Steps(count, "steps ahead" if ahead else "step", bounds)
+        if isinstance(marginal, Continuous):
+            for i, (name, part) in enumerate(marginal.components().items()):
+                ends = series.interval.bounds if series.interval else None
+                interval = (ends.level, ends.lower[label][i], ends.upper[label][i]) if ends else None
+                data = _history(series, name) if ahead else _measurements(series, name)
+                yield Panel(name, partial(_band, steps, part, data, ahead, interval), 2.3, wide=True)
+        else:
+            yield from row_panels(label, marginal, steps)
+
+
+def row_panels(label: str, marginal: Distribution, steps: _Steps | None = None) -> Iterator[Panel]:
+    """One marginal over rows."""
+    steps = steps or _Steps(_length(marginal))
+    if isinstance(marginal, Continuous):
+        for name, part in marginal.components().items():
+            yield Panel(name, partial(_band, steps, part, None, False, None), 2.3, wide=True)
+    elif isinstance(marginal, Categorical):
+        yield _lanes(label, "the chance of each state", marginal.probs, steps)
+    else:
+        yield _lanes(label, "its chance", {"": marginal.prob}, steps)
+
+
+def path_panels(decoding: Decoding) -> Iterator[Panel]:
+    steps = _Steps(decoding.data.rows.count, bounds=decoding.data.rows.bounds)
+    for label in decoding:
+        states, path = decoding.network.variables[label].states or (), decoding.exact.states[label]
+        commonest = np.argsort(-np.bincount(path, minlength=len(states)), kind="stable")[:_MOST_LANES]
+        remark = "the most probable path" + _some_of(len(states))
+        yield _lanes(label, remark, {states[i]: path == i for i in sorted(commonest)}, steps)
+
+
+def _length(marginal: Distribution) -> int:
+    if isinstance(marginal, Categorical):
+        return len(next(iter(marginal.probs.values())))
+    return len(marginal.mean if isinstance(marginal, Continuous) else marginal.prob)
+
+
+def _some_of(states: int) -> str:
+    return f" (the commonest {_MOST_LANES} of {states:,} states)" * (states > _MOST_LANES)
+
+
+def _lanes(name: str, remark: str, chances: Mapping[str, Any], steps: _Steps) -> Panel:
+    commonest = set(sorted(chances, key=lambda state: -chances[state].mean())[:_MOST_LANES])
+    shown = [state for state in chances if state in commonest]
+
+    def draw(axes: Axes) -> None:
+        for lane, state in enumerate(shown):
+            floor, edges = lane + 0.4, steps.edges + 0.5
+            axes.stairs([floor - 0.8], edges[[0, -1]], baseline=floor, fill=True, color=WASH, alpha=0.6, linewidth=0)
+            tops = floor - 0.8 * steps.averaged(chances[state])
+            axes.stairs(tops, edges, baseline=floor, fill=True, color=ACCENT, linewidth=0)
+        label_rows(axes, shown)
+        steps.mark(axes)
+
+    return Panel(name, draw, 0.6 + 0.42 * len(shown), wide=True, remark=remark + _some_of(len(chances)))
+
+
+def _band(
+    steps: _Steps,
+    marginal: Continuous,
+    data: Floats | None,
+    ahead: bool,
+    interval: tuple[float, Floats, Floats] | None,
+    axes: Axes,
+) -> None:
+    """In a bin of several steps, the band covers all of theirs."""
+    mean, sd, x = marginal.mean, marginal.sd, steps.centres
+    low, high = steps.binned(mean - 2 * sd, np.fmin), steps.binned(mean + 2 * sd, np.fmax)
+    axes.plot(x, steps.averaged(mean), color=ACCENT, marker="o" * (len(x) <= 24), markersize=3, lw=1.3, label="mean")
+    if len(x) > 1:
+        axes.fill_between(x, low, high, facecolor=WASH, edgecolor=RULE, linewidth=0.4, label="± 2 sd")
+    else:
+        axes.vlines(x, low, high, color=WASH, linewidth=8, zorder=1, label="± 2 sd")
+    if interval:
+        level, *ends = interval
+        for end, label in zip(ends, (f"{level * 100:g}% for the mean", None), strict=True):
+            axes.plot(x, steps.averaged(end), "--", color=ACCENT, marker="_" * (len(x) == 1), lw=0.9, label=label)
+    if data is not None and np.isfinite(data).any() and len(data) <= 2 * _BINS:
+        places = np.arange(1, len(data) + 1) - len(data) * ahead
+        axes.plot(places, data, ".", color=INK, markersize=3 if len(data) <= 200 else 1.5, zorder=1.5, label="data")
+    steps.mark(axes)
+
+
+def _history(series: Series, label: str) -> Floats | None:
+    """The last values before a forecast, where the data is one sequence that ends where the forecast starts."""
+    has_inputs = any(variable.role is Role.INPUT for variable in series.network.variables.values())
+    if has_inputs or len(series.data.rows.sequence_bounds) > 2:
+        return None
+    column = _columns(series).get(label)
+    return None if column is None else column[-max(_MOST_HISTORY // 2, min(3 * series.step.horizon, _MOST_HISTORY)) :]
+
+
+def _measurements(series: Series, label: str) -> Floats | None:
+    """The data of this scalar or component, or of a variable that is it plus noise."""
+    columns = _columns(series)
+    return next((columns[name] for name in (label, *_noisy_copies(series.network, label)) if name in columns), None)
+
+
+def _noisy_copies(network: Network, label: str) -> Iterator[str]:
+    for name, cases in network.nodes.items():
+        for parent in network.parents[name]:
+            labels, own = network.variables[parent].labels, network.variables[name].labels
+            is_copy = all(case_terms(case) == (Term(parent=Ref(parent)),) for case in cases)
+            if is_copy and label in labels and len(own) == len(labels):
+                yield own[labels.index(label)]
+
+
+def _columns(series: Series) -> dict[str, Floats]:
+    variables = series.network.variables
+    return {
+        label: values
+        for name, column in series.data.rows.columns.items()
+        if not variables[name].discrete and not variables[name].hidden
+        for label, values in zip(variables[name].labels, column, strict=True)
+    }
