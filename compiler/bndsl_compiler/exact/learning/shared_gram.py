@@ -10,7 +10,7 @@ from bndsl_compiler.exact.learning.layout import Key, Layout
 from bndsl_compiler.exact.learning.scatter import Scatter, root_of_gram
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.ir.network import Gaussian, Ref
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.ir.rows import Rows
 
 _MOST_COLUMNS = 64  # in one matrix, so that the cost stays linear in the nodes
@@ -24,11 +24,15 @@ def add_plain_cases(statistics: Statistics, cases: Mapping[Key, Layout], rows: R
     if rows.count < _FEWEST_ROWS:
         return done
     for group, places in _groups({key: layout for key, layout in cases.items() if _is_plain(layout, rows)}):
-        shift, moments = _shifted_moments([rows.columns[ref.name][ref.component] for ref in places], rows.weights)
+        families = {key: [places[ref] for ref in cases[key].continuous] for key in group}
+        wanted = np.zeros((len(places) + 1,) * 2, dtype=bool)
+        for own in families.values():
+            wanted[np.ix_([*own, -1], [*own, -1])] = True
+        columns = [rows.columns[ref.name][ref.component] for ref in places]
+        shift, moments = _shifted_moments(columns, rows.weights, wanted)
         total = moments[-1, -1:]
         offset = moments[-1, :-1] / total
-        for key in group:
-            own = [places[ref] for ref in cases[key].continuous]
+        for key, own in families.items():
             raw = moments[np.ix_(own, own)]
             gram, mean = raw - total * np.outer(offset[own], offset[own]), (shift + offset)[None, own]
             root, accurate = root_of_gram(gram[None], total * mean**2, raw[None])
@@ -59,16 +63,23 @@ def _groups(cases: Mapping[Key, Layout]) -> Iterator[tuple[list[Key], dict[Ref, 
         yield group, places
 
 
-def _shifted_moments(columns: Sequence[Floats], weights: Floats | None) -> tuple[Floats, Floats]:
-    """A rough centre, and the sums of products of [columns - centre, 1]."""
+def _shifted_moments(columns: Sequence[Floats], weights: Floats | None, wanted: Flags) -> tuple[Floats, Floats]:
+    """A rough centre, and the sums of products of [columns - centre, 1]: at least the `wanted` ones."""
     count = len(columns[0])
     shift = np.array([column[:: max(1, count // 256)].mean() for column in columns])
     moments, buffer = np.zeros((len(columns) + 1,) * 2), np.ones((len(columns) + 1, min(count, _BLOCK)))
+    first, second = np.nonzero(np.triu(wanted))
     for start in range(0, count, _BLOCK):
         block = buffer[:, : count - start]
         for column, centre, out in zip(columns, shift, block, strict=False):
             np.subtract(column[start : start + _BLOCK], centre, out=out)
         if weights is not None:
             block = block * np.sqrt(weights[start : start + _BLOCK])
-        moments += block @ block.T
+        if len(first) < wanted.size / 6:  # few enough to be quicker one at a time
+            moments[first, second] += [
+                block[i] @ block[j] for i, j in zip(first.tolist(), second.tolist(), strict=True)
+            ]
+        else:
+            moments += block @ block.T
+    moments[second, first] = moments[first, second]
     return shift, moments
