@@ -80,7 +80,8 @@ class _Check:
             return self._compared(window, parts, answered, exact)
         shown = answered[window.places]
         own = at_rows(self._recomputed(window), shown)
-        verdict = self._compared(window, self._plan(window.rows), shown, replace(own, approximate=exact.approximate))
+        own = replace(own, approximate=exact.approximate or own.approximate)
+        verdict = self._compared(window, self._plan(window.rows), shown, own)
         if verdict.status is not Status.AGREE:
             return verdict
         return self._tied(verdict, window, shown, own, at_rows(exact, (answered.cumsum() - 1)[window.places[shown]]))

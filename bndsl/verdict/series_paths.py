@@ -50,8 +50,8 @@ def verify_path(
     if not window.cut:
         claim = replace(claim, states=states)
     check = _Check(network, parameters, window, parts, targets, claim, rng)
-    if exact.approximate:
-        return check.beside(exact.approximate)
+    if method := exact.approximate or claim.approximate:
+        return check.beside(method)
     verdict = check.verdict()
     if not window.cut or verdict.status is not Status.AGREE:
         return verdict

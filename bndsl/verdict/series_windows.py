@@ -13,7 +13,7 @@ from bndsl.verdict.learning_point import check_loglik
 from bndsl.verdict.record import Verdict
 from bndsl_compiler.ir.parameters import Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.series.parts import Part, step_numbers
+from bndsl_compiler.sampling.series.parts import Part
 from bndsl_compiler.sampling.series.passes import Pass
 
 MOST_WORK = 2e8  # of one step's check: work is counted, not timed, so that one seed gives one output
@@ -47,8 +47,8 @@ class Window:
     def position(self, row: int) -> tuple[int, str]:
         """A row's step in its own sequence, and words for that sequence where there are several."""
         place, bounds = self.places[row], self.source.sequence_bounds
-        sequence = f" of sequence {np.searchsorted(bounds, place, 'right'):,}" if len(bounds) > 2 else ""
-        return int(step_numbers(self.source)[place]), sequence
+        sequence = np.searchsorted(bounds, place, "right")
+        return int(place - bounds[sequence - 1]) + 1, f" of sequence {sequence:,}" if len(bounds) > 2 else ""
 
 
 def choose_window(rows: Rows, most: int, *, at_end: bool = False) -> Window:

@@ -147,7 +147,7 @@ class Stepper:
             return known[Slot(ref.name, ref.lag, ref.step or 0)]
 
         chosen = jnp.zeros(())
-        for case in reversed(sorted(self.part.network.nodes[name], key=lambda case: case.steps is None)):
+        for case in sorted(self.part.network.nodes[name], key=lambda case: case.steps is None)[::-1]:
             assert isinstance(case.distribution, Gaussian)
             noise = case.distribution.noise
             table = penalties.get(noise.parameter)

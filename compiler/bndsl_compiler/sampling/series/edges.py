@@ -54,11 +54,11 @@ def follow(part: Part, step: Conditional, cells: Array, seen: Array, mean: Array
     observed, handed_on, wanted = map(in_noise, (step.observed, step.handed_on, step.wanted))
     owners = np.repeat(part.gaussians, part.sizes(map(Slot, part.gaussians)))
     own_noise = np.eye(count + len(owners))[count + np.flatnonzero(np.isin(owners, part.observed))]
-    given = _conditioned(observed, (observed.slopes * own_noise).sum(-1), cells, seen)
+    given = condition(*observed, (observed.slopes * own_noise).sum(-1), cells, seen)
     left = _projected(handed_on.slopes, given)
     spreads = [jax.lax.stop_gradient(slopes**2).sum(-1) for slopes in (left, handed_on.slopes)]
     uncertain, zeros = spreads[0] > _ROUNDING**2 * spreads[1], jnp.zeros(count)
-    ahead = _conditioned(Affine(zeros, left), zeros, zeros, uncertain)
+    ahead = condition(zeros, left, zeros, zeros, uncertain)
     slopes = jnp.vstack([wanted.slopes, jnp.eye(count, count + len(owners))])
     within = _projected(slopes, given)
     rest = _projected(within, ahead)
@@ -79,12 +79,6 @@ def follow(part: Part, step: Conditional, cells: Array, seen: Array, mean: Array
 def product(left: Array, right: Array) -> Array:
     """`left @ right`, in a form that XLA fuses: many small matrices take far longer as calls of their own."""
     return (left[..., :, :, None] * right[..., None, :, :]).sum(-2)
-
-
-def _conditioned(affine: Affine, own: Array, values: Array, given: Array) -> Conditioned:
-    if not len(values):
-        return Conditioned.on_nothing(*affine.slopes.shape)
-    return condition(*affine, own, values, given)
 
 
 def _projected(slopes: Array, given: Conditioned) -> Array:

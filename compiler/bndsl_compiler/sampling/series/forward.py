@@ -86,10 +86,15 @@ def forward(
     grouping = Grouping(part, maximised)
 
     def edges_from(belief: Belief, row: Row, steps: Conditional) -> Edge:
-        along = partial(follow, part)
-        for axes in ((0, None, None, None, None), (None, None, None, 0, 0), (0, None, None, 0, 0)):
-            along = jax.vmap(along, axes)  # type: ignore[assignment]
-        return along(steps, *stepper.evidence(row), belief.mean, belief.root)
+        cells, seen = stepper.evidence(row)
+        states, choices = steps.log_chance.shape
+
+        def along(step: Conditional, mean: Array, root: Array) -> Edge:
+            return follow(part, step, cells, seen, mean, root)
+
+        of_history = _mapped(along, choices, (0, None, None))
+        of_state = _mapped(of_history, part.histories, (None, 0, 0))
+        return _mapped(of_state, states, (0, 0, 0))(steps, belief.mean, belief.root)
 
     def prepare(row: Row) -> Conditional | Edge:
         """All that needs no belief, so that the loop over the steps has little left to do."""
@@ -166,6 +171,17 @@ def _kept_apart(part: Part, weights: Weights, uniform: Array | None) -> tuple[We
     logs = _picked(weights.logs - jnp.log(jnp.where(chances > 0, chances, 1)), picks)
     kept = Weights(jnp.where(ranks <= counts[:, -1:], logs, IMPOSSIBLE), _picked(weights.densities, picks))
     return kept, picks, jnp.maximum(counts - 1, 0), (jnp.diff(counts, prepend=0) > 0).astype(float)
+
+
+def _mapped(function: Callable[..., Edge], count: int, axes: tuple[int | None, ...]) -> Callable[..., Edge]:
+    """`jax.vmap`; but over one item it only moves axes, which is far quicker to trace."""
+
+    def of_one(*arguments: Any) -> Edge:
+        pairs = zip(arguments, axes, strict=True)
+        own = (whole if axis is None else jax.tree.map(lambda array: array[0], whole) for whole, axis in pairs)
+        return jax.tree.map(lambda array: array[None], function(*own))
+
+    return of_one if count == 1 else jax.vmap(function, axes)
 
 
 def _picked(array: Array, picks: Array) -> Array:
