@@ -1,0 +1,88 @@
+"""The NumPyro side's likelihood of series, against the static engine on the unrolled network."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from numpyro.infer import Predictive
+
+from bndsl.verdict.learning import verify_fit, verify_score
+from bndsl.verdict.record import Sampling, Status
+from bndsl_compiler.sampling.loading import double_precision, load_module
+from bndsl_compiler.sampling.posterior.likelihood import log_likelihood
+from bndsl_compiler.sampling.series import packing
+from bndsl_compiler.sampling.series.parts import plan_parts
+from bndsl_compiler.sampling.series.weights import Weights, survival_chances
+from bndsl_compiler.sampling.source import numpyro_source
+from tests.compiler.exact.dynamic.support import drawn, model, sequences, table, unrolled_marginals
+from tests.compiler.exact.dynamic.zoo import MODELS
+from tests.fitting import fitted
+
+
+def unrolled_loglik(network, parameters, rows):
+    return sum(
+        rows.weights[start] * unrolled_marginals(network, parameters, rows, [], start, steps, steps).log_evidence
+        for start, steps in sequences(rows)
+    )
+
+
+@pytest.mark.parametrize(("name", "moved"), [("input-output", "V"), ("seasons", "q"), ("switching-level", "a")])
+def test_value_and_slope_match_the_unrolled_network(monkeypatch, name, moved):
+    monkeypatch.setattr(packing, "CHUNK_CELLS", 1500)  # several chunks, the last of them not full
+    network, parameters = model(MODELS[name])
+    rows = replace(drawn(network, parameters, [4, 2, 5], holes=0.2), weights=np.repeat([2.0, 0.0, 0.5], [4, 2, 5]))
+    direction = np.random.default_rng(0).normal(size=parameters[moved].shape)
+
+    def along(step):
+        return parameters | {moved: parameters[moved] + step * direction}
+
+    with double_precision():
+        summands = log_likelihood(network, parameters, rows)
+        function = jax.value_and_grad(lambda step: sum(s.evaluate(along(step), {}, s.data) for s in summands))
+        value, slope = map(float, jax.jit(function)(0.0))
+    below, here, above = (unrolled_loglik(network, along(step), rows) for step in (-1e-6, 0, 1e-6))
+    assert value == pytest.approx(here, rel=1e-10)
+    assert slope == pytest.approx((above - below) / 2e-6, rel=1e-5)
+
+
+def test_histories_grow_only_within_a_gap():
+    network, _ = model(MODELS["switching-autoregression"])
+    cells = np.ones(50)
+    assert plan_parts(network, table(Y=cells))[0].histories == 1
+    cells[[5, 20, 21, 22, 40, 41]] = np.nan
+    assert plan_parts(network, table(Y=cells))[0].histories == 2**3
+
+
+def test_every_possible_history_may_survive_and_the_heavy_ones_must():
+    logs = np.array([0.0, -1, -5, -6, -7, -2000, -1e30])
+    with double_precision():
+        chances = np.asarray(survival_chances(Weights(logs, np.zeros(7, int)), 3))
+    assert chances.sum() == pytest.approx(3)
+    assert chances[:2].tolist() == [1, 1]
+    assert chances[5] > 0 == chances[6]
+    assert chances[2] / chances[3] == pytest.approx(np.e)
+
+
+def test_a_long_switching_series_is_left_unchecked_with_a_reason():
+    network, parameters = model(MODELS["switching-level"])
+    verdict = verify_score(network, parameters, drawn(network, parameters, [100]), 0.0)
+    assert verdict.status is None
+    assert "histories are too many" in verdict.reason
+
+
+def test_a_regularized_fit_with_gaps_is_a_maximum():
+    rng = np.random.default_rng(0)
+    cells = np.repeat([0.0, 4, 0, 4], 15) + rng.normal(size=60)
+    cells[[3, 20, 21, 59]] = np.nan
+    text = "hidden Z : 1..2\nZ[1] ~ Cat([0.5, 0.5])\nZ[t] ~ Cat(A[Z[t-1]])\nY[t] ~ N(mu[Z[t]], v[Z[t]])\n"
+    verdict = verify_fit(*fitted(text + "regularize v, weight = 0.5\nmu = [0, 3]", {"Y": cells}), Sampling(draws=20))
+    assert verdict.status is Status.AGREE, verdict.reason
+    assert verdict.json["point"]["gradient"] < 0.01
+
+
+def test_the_printed_module_draws_series_by_itself():
+    network, parameters = model(MODELS["level"], m=2, p=1, c=0, a=1, q=0.5, r=1)
+    draws = Predictive(load_module(numpyro_source(network, parameters)).model, num_samples=4000)(jax.random.key(0))
+    assert np.asarray(draws["Y"]).mean(axis=0) == pytest.approx(np.full(10, 2), abs=0.15)
+    assert np.asarray(draws["Y"]).var(axis=0) == pytest.approx(2 + 0.5 * np.arange(10), rel=0.1)
