@@ -6,7 +6,7 @@ What is unknown within one step is summed out first. The factors left over make 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -127,6 +127,7 @@ class Chain:
             stretch = Stretch(self.moves, tables, emission, count_of(at), start, reduce)
             require_possible(stretch.logliks, rows, at.start)
             start = stretch.end
+            emission = replace(emission, logs=np.broadcast_to(0.0, emission.logs.shape))  # only its shape is read again
             yield _Piece(at, stretch.logliks + sum(level for _, level in found), stretch, emission, maximised)
 
     def _pieces(self, part: Part) -> list[slice]:

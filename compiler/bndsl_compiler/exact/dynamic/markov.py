@@ -34,6 +34,7 @@ class Stretch:
     ) -> None:
         """`start` has the shape (states, 1). With `reduce`, all is done in logs."""
         self.moves, self.tables = moves, tables
+        self._keeps_messages = bool(reduce) or any(table.wanted for table in tables)
         self.lanes = lanes = lanes_for(count, len(start)) if moves else Lanes(count, 1)
         transitions = [_transition(move, table, lanes) for move, table in zip(moves, tables, strict=True)]
         logs = emission.logs.reshape(len(start), -1)
@@ -47,7 +48,7 @@ class Stretch:
         self.end: Logs = relative(last, self.numbers.reduce(last, 0))
 
     def messages(self) -> Array:
-        """Before each step, given the rows so far, as `numbers` holds them."""
+        """After a run with `reduce`: the logs before each step, given the rows so far."""
         return self.lanes.unfolded(self._before)
 
     def look_back(self, last: Floats | None, weights: Floats | float, smooth: bool = True) -> Floats | None:
@@ -103,20 +104,22 @@ class Stretch:
         return followed(self.lanes.unfolded(pointers)[:, ::-1], last)[::-1].astype(int)
 
     def _run(self, numbers: Scaled, transitions: list[Transition], emissions: Array, start: Array) -> None:
-        self.numbers, self._transitions, self._emissions = numbers, transitions, emissions
+        self.numbers, self._transitions, self._emissions, self._start = numbers, transitions, emissions, start
         if not transitions:
             self._before = self._predicted = np.zeros(emissions.shape, start.dtype)
             self._totals = emissions[0].copy()
             return
-        self._before, self._predicted = np.empty(emissions.shape, start.dtype), np.empty(emissions.shape, start.dtype)
+        self._predicted = np.empty(emissions.shape, start.dtype)
+        self._before = np.empty_like(self._predicted) if self._keeps_messages else start
         self._totals = np.empty(self.lanes.size, start.dtype)
 
         def step(message: Array, places: slice) -> tuple[Array, Array]:
             predicted = moved(numbers, transitions, places, message)
             joint = numbers.times(predicted, emissions[:, None, places])
             totals = numbers.total(joint)
-            self._before[:, places], self._predicted[:, places] = message[:, 0], predicted[:, 0]
-            self._totals[places] = totals[0]
+            self._predicted[:, places], self._totals[places] = predicted[:, 0], totals[0]
+            if self._keeps_messages:
+                self._before[:, places] = message[:, 0]
             return numbers.over(joint, totals), totals
 
         carry(numbers, self.lanes, step, start[:, None])
@@ -124,7 +127,7 @@ class Stretch:
     def _run_back(self, emissions: Array, last: Floats | None) -> tuple[Array, Floats]:
         """What each step's own row and the later ones say of its state; and the posterior before the first step."""
         numbers, lanes = self.numbers, self.lanes
-        transitions, ahead = [each.backwards() for each in reversed(self._transitions)], np.empty_like(self._before)
+        transitions, ahead = [each.backwards() for each in reversed(self._transitions)], np.empty_like(self._predicted)
         final = emissions[:, [lanes.last]]
         if last is not None:
             final = numbers.over(numbers.from_logs(np.log(last)), self._predicted[:, [lanes.last]])
@@ -141,7 +144,7 @@ class Stretch:
             return moved(numbers, transitions, places, joint), totals
 
         carry(numbers, lanes, step, numbers.from_logs(np.zeros((len(ahead), 1, 1), ahead.dtype)), backwards=True)
-        before = numbers.times(self._before[:, :1], moved(numbers, transitions, slice(1), ahead[:, None, :1])[:, 0])
+        before = numbers.times(self._start, moved(numbers, transitions, slice(1), ahead[:, None, :1])[:, 0])
         return ahead, numbers.chances(numbers.over(before, numbers.total(before)))
 
     def _run_scaled(self, transitions: list[Transition], logs: Floats, kinds: Ints, start: Floats) -> bool:
