@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -38,9 +39,11 @@ def to_arviz(result: Result, sampling: Sampling) -> Any:
         dimensions = _dimensions(axes)
         posterior[name], dims[name] = values, list(dimensions)
         coords |= dimensions
-    if arviz.__version__.startswith("0."):
-        return arviz.from_dict(posterior=posterior, dims=dims, coords=coords)
-    return arviz.from_dict({"posterior": posterior}, dims=dims, coords=coords)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*[Cc]hain")  # ArviZ takes many short chains for swapped axes
+        if arviz.__version__.startswith("0."):
+            return arviz.from_dict(posterior=posterior, dims=dims, coords=coords)
+        return arviz.from_dict({"posterior": posterior}, dims=dims, coords=coords)
 
 
 def _arviz() -> ModuleType:

@@ -68,7 +68,7 @@ def _room_for_label(width: float) -> str:
 
 def _run_dot(direction: str, statements: Sequence[str]) -> Layout:
     effort = "mclimit=4" if len(statements) < 300 else "mclimit=0.5; nslimit=2; nslimit1=4"
-    header = f"rankdir={direction}; nodesep=0.22; ranksep=0.42; {effort}"
+    header = f"rankdir={direction}; nodesep=0.22; ranksep=0.46; {effort}"
     defaults = 'node [fixedsize=true, label=""]; edge [arrowsize=0.7]'
     graph = pygraphviz.AGraph(string=f"digraph {{ {header}; {defaults}; {'; '.join(statements)} }}")
     drawn = json.loads(graph.draw(format="json", prog="dot"))

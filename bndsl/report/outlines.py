@@ -13,6 +13,7 @@ from bndsl_compiler.ir.parameters import Floats
 _SHOWN_WEIGHT = 0.999
 _REACH = 3.6  # in standard deviations
 _MOST_DETAILED = 24
+_AROUND_A_SPIKE = np.r_[-9, np.linspace(-4, 4, 17), 9]  # the ends bring the curve down to the floor
 
 
 class Outline(NamedTuple):
@@ -26,7 +27,7 @@ def outline_of(marginal: Continuous, points: int) -> Outline | None:
     if marginal.moments.components is None:
         return None
     weights, means, sds = _gaussians(marginal)
-    x, smooth = grid_for(marginal, points, np.linspace(-4, 4, 17)), sds > 0
+    x, smooth = grid_for(marginal, points, _AROUND_A_SPIKE), sds > 0
     with np.errstate(over="ignore"):
         heights = np.exp(-(((x[:, None] - means[smooth]) / sds[smooth]) ** 2) / 2)
     atoms: dict[float, float] = defaultdict(float)
@@ -45,7 +46,7 @@ def grid_for(marginal: Continuous, points: int, offsets: Floats) -> Floats:
     margin = 0.03 * (high - low) or max(abs(low) * 1e-3, 1)
     even, step = np.linspace(low - margin, high + margin, points, retstep=True)
     narrow = np.flatnonzero((sds > 0) & (sds < step))[:_MOST_DETAILED]
-    return np.union1d(even, means[narrow, None] + sds[narrow, None] * offsets)
+    return np.union1d(even, np.clip(means[narrow, None] + sds[narrow, None] * offsets, even[0], even[-1]))
 
 
 def _gaussians(marginal: Continuous) -> tuple[Floats, Floats, Floats]:

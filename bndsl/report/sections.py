@@ -26,7 +26,7 @@ _MOST_PANELS, _MOST_PANELS_OF_A_STEP = 96, 24
 _MOST_GRAPHS = 6
 
 _MEANINGS = {
-    Status.AGREE: "The exact engine and NumPyro, which share no arithmetic, give the same answers within tolerance.",
+    Status.AGREE: "The exact engine and NumPyro give the same answers, within tolerance.",
     Status.INCONCLUSIVE: "In some step the sampler could neither confirm the exact answer nor contradict it.",
     Status.DISAGREE: "In some step the engines differ by more than chance explains, so one of them is wrong.",
 }
@@ -59,7 +59,7 @@ def verdict_html(run: Run) -> str:
         return f'<div class="verdict"><strong>Not compared</strong>{note(advice)}</div>'
     statuses = [outcome.status for outcome in run.outcomes]
     tally = ", ".join(f"{statuses.count(s)} {s or 'not compared'}" for s in (*Status, None) if s in statuses)
-    detail = note(f"{_MEANINGS[run.verdict]} Of {counted(len(statuses), 'step')}: {tally}.")
+    detail = note(_MEANINGS[run.verdict] + f" Of the steps: {tally}." * (len(set(statuses)) > 1))
     return f'<div class="verdict {run.verdict}"><strong>{badge(run.verdict)}</strong>{detail}</div>'
 
 
