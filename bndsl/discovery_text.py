@@ -100,6 +100,9 @@ def _remark(arrow: Arrow) -> str:
 def _data_step(path: str, options: TableOptions) -> syntax.Command:
     renamed = [syntax.Relation(Name(name), "=", syntax.String(column)) for name, column in options.columns.items()]
     texts = {"missing": options.missing, "weight": [options.weight], "sheet": [options.sheet]}
-    items = {word: [syntax.String(text) for text in given if text is not None] for word, given in texts.items()}
-    clauses = (syntax.Clause(word, tuple(given)) for word, given in [*items.items(), ("with", renamed)] if given)
-    return syntax.Command("data", (syntax.String(path),), clauses=tuple(clauses))
+    clauses = [
+        syntax.Clause(word, tuple(syntax.String(text) for text in given if text is not None))
+        for word, given in texts.items()
+    ]
+    clauses.append(syntax.Clause("with", tuple(renamed)))
+    return syntax.Command("data", (syntax.String(path),), clauses=tuple(clause for clause in clauses if clause.items))

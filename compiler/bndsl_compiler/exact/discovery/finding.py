@@ -47,7 +47,7 @@ class Finder:
         if observed.all():
             scores = Scores(self.variables, rows)
         else:
-            rows = with_copies(original := rows, ~observed.all(axis=0))
+            rows = with_copies(original := rows, np.asarray(~observed.all(axis=0)))
             scores = Scores(self.variables, filled_independently(rows, rng), observed_of(self.variables, rows))
         if not resampled:
             self._check_required(scores)
@@ -76,7 +76,7 @@ class Finder:
         """
         options = LearnOptions(restarts=1, tolerance=1e-4 if rough else 1e-8)
         rules, best, notes = self.rules, Found(self.rules.required, math.inf), []
-        observed, start, tried, misses = observed_of(self.variables, copies), rules.required, set(), 0
+        observed, start, tried, misses = observed_of(self.variables, copies), rules.required, set[Graph](), 0
         while len(tried) < _MOST_ROUNDS and misses < (1 if rough else 2):
             if (graph := search(scores, rules, start)) in tried:
                 break

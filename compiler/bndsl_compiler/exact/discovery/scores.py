@@ -92,7 +92,7 @@ class Scores:
         if not whole.any():
             return False
         cells = self._counts.cells(indexes)[0]
-        values = self._values[np.ix_(whole, [*slopes, self._places[child]])]
+        values = self._values[:, [*slopes, self._places[child]]][whole]
         moments = moments_of(values, cells[whole], None if self._weights is None else self._weights[whole])
         every_cell = len(moments.weights) == np.count_nonzero(np.bincount(cells[self._observed[child]]))
         return every_cell and regression_logliks(moments, len(slopes), range(len(slopes)))[0] > -math.inf
