@@ -114,7 +114,9 @@ def test_a_fit_stopped_early_is_judged_on_its_likelihood_alone():
 
 
 def test_a_loose_tolerance_is_no_disagreement():
-    verdict = verdict_of(MIXTURE + "m = [1, 2]\nv = 4\np = [0.5, 0.5]", mixture_table(), tolerance=0.01)
+    start = "m = [1, 2]\nv = 4\np = [0.5, 0.5]"
+    network, rows, fit = fitted(MIXTURE + start, mixture_table(), iterations=3, tolerance=0)
+    verdict = verify_fit(network, rows, replace(fit, converged=True), Sampling())
     assert verdict.status is Status.INCONCLUSIVE
 
 
