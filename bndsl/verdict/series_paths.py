@@ -126,7 +126,7 @@ class _Check:
             status, reason = self._against_best(held, slack) if provable else self._bounded(passing, free, held)
         if (
             status is not Status.DISAGREE
-            and not abs(joint - loglik - self.claim.log_prob) <= slack * rows.weights.max()
+            and not abs(joint - loglik - self.claim.log_prob) <= slack * self.weights.max()
         ):
             both = f"{joint - loglik:.8g} in NumPyro and {self.claim.log_prob:.8g} in the exact engine"
             status = Status.DISAGREE if likelihood.status is Status.AGREE else status

@@ -46,7 +46,7 @@ def _informed_rows(network: Network, rows: Rows) -> dict[str, Flags]:
     """For each node with a regularized variance, the rows in which something at or below it is observed."""
     regularized = {name for name, parameter in network.parameters.items() if parameter.regularizer}
     penalised = [n for n, cases in network.nodes.items() if any(regularized & {*case_parameters(c)} for c in cases)]
-    informed = {name: seen_cells(network, rows, name).any(axis=0) for name in network.variables}
+    informed = {name: seen_cells(network, rows, name).max(axis=0) for name in network.variables}
     if not all(informed[name].all() for name in penalised):
         steps = step_numbers(rows).tolist()
         for row in np.arange(rows.count)[::-1].tolist():

@@ -64,7 +64,8 @@ def _summaries(
     stepper: Stepper, targets: Sequence[Target], turn: Turn, chances: Array, mean: Array, cov: Array
 ) -> Summaries:
     """`chances`, `mean` and `cov` are those of each edge."""
-    part, found = stepper.part, {}
+    part = stepper.part
+    found: Summaries = {}
     numbers = [name for name in stepper.wanted if name in part.gaussians]
     owners = np.repeat(numbers, part.sizes(map(Slot, numbers)))
     chances, mean, cov = (jax.lax.collapse(array, 0, 2) for array in (chances, mean, cov))

@@ -166,4 +166,4 @@ def _histories(part: Part, rows: Rows) -> int:
 
 def _lacking(part: Part, rows: Rows, slot: Slot, steps: Ints) -> Flags:
     places, reached = slot_rows(slot, steps)
-    return reached & ~seen_cells(part.network, rows, slot.name).all(axis=0)[places]
+    return reached & ~seen_cells(part.network, rows, slot.name)[:, places].all(axis=0)
