@@ -76,7 +76,7 @@ def _drawable(diagram: Diagram, focus: Collection[str]) -> tuple[Diagram, str]:
     """The diagram or a part of it, with a sentence if it is a part."""
     if len(diagram.nodes) <= _MOST_NODES and len(diagram.arrows) <= 3 * _MOST_NODES and can_lay_out(diagram):
         return diagram, ""
-    part = diagram.around(focus, _NEIGHBOURHOOD)
+    part = next(filter(can_lay_out, (diagram.around(focus, most) for most in range(_NEIGHBOURHOOD, 0, -3))))
     which = "those nearest to what was asked" if focus else "those nearest to the first"
     size = f"{len(part.nodes)} of the {len(diagram.nodes):,} nodes"
     return part, f"These are {size}, {which}. `bndsl convert` to `.svg` or `.dot` gives the whole graph."

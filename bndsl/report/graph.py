@@ -94,7 +94,8 @@ def _border(node: Node, placed: Mapping[str, Any], given: bool) -> str:
 def _arrow(arrow: Arrow, placed: Mapping[str, Any]) -> str:
     dashes = ' stroke-dasharray="4 3"' * arrow.informs
     line = f'<g fill="none"{dashes}>{"".join(_shapes(placed.get("_draw_", ())))}</g>'
-    svg = f'<g class="arrow" stroke="{QUIET}" fill="{QUIET}">{line}{"".join(_shapes(placed.get("_hdraw_", ())))}</g>'
+    tip = "".join(_shapes(placed.get("_hdraw_") or placed.get("_tdraw_", ())))
+    svg = f'<g class="arrow" stroke="{QUIET}" fill="{QUIET}">{line}{tip}</g>'
     if arrow.label:
         place = f'transform="translate({_point(placed["lp"].split(","))})"'
         svg += f'<text {place} y="3.5" font-style="italic">{escaped(arrow.label)}</text>'

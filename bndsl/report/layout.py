@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import json
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stderr
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import pygraphviz
 
-from bndsl.report.diagram import Diagram
+from bndsl.report.diagram import Arrow, Diagram
 
-_MOST_NODES = 1500
+_MOST_NODES, _MOST_ARROWS = 1500, 2000
 _MOST_BENDS = 8000  # `dot` puts a point wherever an arrow passes a row, and its time grows steeply with these
+_MOST_TANGLE = 32_000  # bends times arrows to a node, which is how they come to cross
 PAGE_WIDTH = 860
 _POINTS_IN_AN_INCH = 72
 
@@ -31,17 +33,15 @@ class Layout(NamedTuple):
 
 def can_lay_out(diagram: Diagram) -> bool:
     """Whether it takes a few seconds at most."""
-    if len(diagram.nodes) > _MOST_NODES:
+    if len(diagram.nodes) > _MOST_NODES or len(diagram.arrows) > _MOST_ARROWS:
         return False
-    parents = defaultdict(list)
-    for arrow in diagram.arrows:
-        if not arrow.label:
-            parents[arrow.head].append(arrow.tail)
-    rows: dict[int, int] = defaultdict(int)
-    for node in TopologicalSorter(parents).static_order():
-        rows[node] = max((rows[parent] + 1 for parent in parents[node]), default=0)
-    bends = sum(abs(rows[arrow.head] - rows[arrow.tail]) or 1 for arrow in diagram.arrows)
-    return bends * (2 if any(arrow.label for arrow in diagram.arrows) else 1) <= _MOST_BENDS
+    order, rows = _order(diagram), [0] * len(diagram.nodes)
+    ends = [_upper_first(arrow, order) for arrow in diagram.arrows]
+    for upper, lower in sorted(ends, key=lambda pair: order[pair[0]]):
+        rows[lower] = max(rows[lower], rows[upper] + (upper != lower))
+    bends = sum(rows[lower] - rows[upper] or 1 for upper, lower in ends)
+    bends *= 2 if any(arrow.label for arrow in diagram.arrows) else 1  # labels have rows of their own
+    return bends <= _MOST_BENDS and bends * len(ends) <= _MOST_TANGLE * len(rows)
 
 
 def lay_out(diagram: Diagram, sizes: Sequence[Size], label_widths: Sequence[float]) -> Layout:
@@ -50,10 +50,11 @@ def lay_out(diagram: Diagram, sizes: Sequence[Size], label_widths: Sequence[floa
         f"{i} [{node.shape.value}, width={width / _POINTS_IN_AN_INCH:.3f}, height={height / _POINTS_IN_AN_INCH:.3f}]"
         for i, (node, (width, height)) in enumerate(zip(diagram.nodes, sizes, strict=True))
     ]
-    statements += [
-        f"{arrow.tail} -> {arrow.head} [id={i}{_room_for_label(width) if arrow.label else ', weight=4'}]"
-        for i, (arrow, width) in enumerate(zip(diagram.arrows, label_widths, strict=True))
-    ]
+    order = _order(diagram)
+    for i, (arrow, width) in enumerate(zip(diagram.arrows, label_widths, strict=True)):
+        upper, lower = _upper_first(arrow, order)
+        style = f"label=<{_empty_table(width)}>" if arrow.label else "weight=4"
+        statements.append(f"{upper} -> {lower} [id={i}, dir={'forward' if upper == arrow.tail else 'back'}, {style}]")
     downwards = _run_dot("TB", statements)
     if downwards.width <= max(PAGE_WIDTH, downwards.height):
         return downwards
@@ -61,17 +62,33 @@ def lay_out(diagram: Diagram, sizes: Sequence[Size], label_widths: Sequence[floa
     return sideways if sideways.width < 0.8 * downwards.width else downwards
 
 
-def _room_for_label(width: float) -> str:
-    table = f'<table fixedsize="true" width="{width + 8:.0f}" height="16" border="0" cellpadding="0" cellspacing="0">'
-    return f", label=<{table}<tr><td></td></tr></table>>"
+def _order(diagram: Diagram) -> dict[int, int]:
+    """Each node's place in an order that puts parents within a step first."""
+    parents: dict[int, list[int]] = {node: [] for node in range(len(diagram.nodes))}
+    for arrow in diagram.arrows:
+        if not arrow.label:
+            parents[arrow.head].append(arrow.tail)
+    return {node: place for place, node in enumerate(TopologicalSorter(parents).static_order())}
+
+
+def _upper_first(arrow: Arrow, order: Mapping[int, int]) -> tuple[int, int]:
+    """Arrows between steps may form cycles. Those that point up are laid out reversed, so that the rows are known."""
+    return (arrow.tail, arrow.head) if order[arrow.tail] <= order[arrow.head] else (arrow.head, arrow.tail)
+
+
+def _empty_table(width: float) -> str:
+    """Keeps room for a label."""
+    size = f'fixedsize="true" width="{width + 8:.0f}" height="16"'
+    return f'<table {size} border="0" cellpadding="0" cellspacing="0"><tr><td></td></tr></table>'
 
 
 def _run_dot(direction: str, statements: Sequence[str]) -> Layout:
-    effort = "mclimit=4" if len(statements) < 300 else "mclimit=0.5; nslimit=2; nslimit1=4"
+    effort = "mclimit=4; nslimit=40" if len(statements) < 150 else "mclimit=0.5; nslimit=2; nslimit1=4"
     header = f"rankdir={direction}; nodesep=0.22; ranksep=0.46; {effort}"
     defaults = 'node [fixedsize=true, label=""]; edge [arrowsize=0.7]'
     graph = pygraphviz.AGraph(string=f"digraph {{ {header}; {defaults}; {'; '.join(statements)} }}")
-    drawn = json.loads(graph.draw(format="json", prog="dot"))
+    with redirect_stderr(io.StringIO()):  # pygraphviz prints a warning past 1,000 nodes
+        drawn = json.loads(graph.draw(format="json", prog="dot"))
     _, _, width, height = map(float, drawn["bb"].split(","))
     arrows = sorted(drawn.get("edges", ()), key=lambda arrow: int(arrow["id"]))
     return Layout(width, height, drawn.get("objects", ()), arrows)
