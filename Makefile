@@ -3,7 +3,7 @@ PYTHON ?= python3
 MODEL ?= models/penguins.bn
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint bench
 
 run: .venv/run
 	$(BIN)/bndsl run $(MODEL)
@@ -16,6 +16,12 @@ lint: .venv/lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/test
+	$(BIN)/python benchmarks/static.py
+	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/dynamic.py
+	$(BIN)/python benchmarks/startup.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

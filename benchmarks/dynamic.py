@@ -5,12 +5,10 @@
 Answers are compared before times.
 """
 
-import os
+from timing import report, run_chosen, seconds
 
-os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = os.environ["POLARS_MAX_THREADS"] = "1"
+# isort: split
 
-import sys
-import time
 import tracemalloc
 
 import numpy as np
@@ -44,21 +42,6 @@ A = {MOTION.tolist()}
 C = {SENSOR.tolist()}
 R = {SENSOR_NOISE.tolist()}
 """
-
-
-def seconds(*works, repeats=5):
-    """The least time of each over several rounds, so that all meet the same noise."""
-    least = [np.inf] * len(works)
-    for _ in range(repeats):
-        for place, work in enumerate(works):
-            start = time.process_time()
-            work()
-            least[place] = min(least[place], time.process_time() - start)
-    return least
-
-
-def report(work, ours, theirs, target):
-    print(f"{work:<52} {ours * 1e3:>7.1f} ms {theirs * 1e3:>7.1f} ms {theirs / ours:>6.2f}×   target {target}")
 
 
 def series(model, steps, empty=0.0):
@@ -145,6 +128,4 @@ def peak_memory(work):
 
 
 if __name__ == "__main__":
-    works = {work.__name__: work for work in (hmm, kalman, scaling)}
-    for name in sys.argv[1:] or works:
-        works[name]()
+    run_chosen(hmm, kalman, scaling)

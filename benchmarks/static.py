@@ -1,20 +1,18 @@
 """Static networks: bndsl beside the fastest peer, through the public API, in CPU time on one thread.
 
-    python benchmarks/static.py NETWORKS [WORK…]
+    python benchmarks/static.py [WORK…]
 
-NETWORKS is a folder with the bnlearn repository's BIF files. Answers are compared before times.
+Answers are compared before times.
 """
 
-import os
+from timing import NETWORKS, report, run_chosen, seconds
 
-os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = os.environ["POLARS_MAX_THREADS"] = "1"
+# isort: split
 
 import copy
 import gzip
 import resource
-import sys
 import tempfile
-import time
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -27,28 +25,13 @@ from sklearn.mixture import GaussianMixture
 
 import bndsl
 
-NETWORKS = ("alarm", "hepar2", "andes", "pigs", "water", "munin", "link")
+NAMES = ("alarm", "hepar2", "andes", "pigs", "water", "munin", "link")
 PEER_ENGINES = (gum.ShaferShenoyInference, gum.LazyPropagation)
 PEER_DIGITS = {"atol": 1e-5}  # pyAgrum reads a BIF file's numbers in single precision
 
 
-def seconds(work, repeats=5):
-    """The least time of several runs."""
-    times = []
-    for _ in range(repeats):
-        start = time.process_time()
-        work()
-        times.append(time.process_time() - start)
-    return min(times)
-
-
-def report(work, ours, theirs, target):
-    print(f"{work:<44} {ours * 1e3:>10.3f} ms {theirs * 1e3:>10.3f} ms {theirs / ours:>8.2f}×   target {target}")
-    return theirs / ours
-
-
-def load_both(folder, name):
-    path = next(folder.glob(f"{name}.bif*"))
+def load_both(name):
+    path = next(NETWORKS.glob(f"{name}.bif*"))
     with tempfile.TemporaryDirectory() as scratch:
         plain = Path(scratch, f"{name}.bif")
         plain.write_bytes(gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes())
@@ -88,36 +71,36 @@ def compare_marginals(model, network, evidence):
         assert_allclose(list(ours[name].values()), theirs.toarray(), **PEER_DIGITS)
 
 
-def all_marginals(folder):
+def all_marginals():
     def of_network(name):
-        model, network = load_both(folder, name)
+        model, network = load_both(name)
         (evidence,), names = a_fifth_given(model, 1), list(model.variables)
         compare_marginals(model, network, evidence)
-        ours = seconds(lambda: chances(unplanned(model), evidence))
-        theirs = min(seconds(lambda make=make: peer_marginals(make(network), evidence, names)) for make in PEER_ENGINES)
-        return report(f"all marginals, plan included: {name}", ours, theirs, "1×")
+        peers = [lambda make=make: peer_marginals(make(network), evidence, names) for make in PEER_ENGINES]
+        ours, *theirs = seconds(lambda: chances(unplanned(model), evidence), *peers)
+        return report(f"all marginals, plan included: {name}", ours, min(theirs), "1×")
 
-    ratios = [of_network(name) for name in NETWORKS]
-    print(f"{'  their geometric mean':<72} {np.exp(np.log(ratios).mean()):>8.2f}×   target 1.5×")
+    ratios = [of_network(name) for name in NAMES]
+    print(f"{'  their geometric mean':<78} {np.exp(np.log(ratios).mean()):>8.2f}×   target 1.5×")
 
 
-def repeated(folder):
+def repeated():
     def of_network(name):
-        model, network = load_both(folder, name)
+        model, network = load_both(name)
         cases, names = a_fifth_given(model, 100), list(model.variables)
         for evidence in cases[:3]:
             compare_marginals(model, network, evidence)
-        ours = seconds(lambda: [chances(model, evidence) for evidence in cases])
         engines = [make(network) for make in PEER_ENGINES]
-        theirs = min(seconds(lambda e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
-        report(f"the same variables given again: {name}", ours / len(cases), theirs / len(cases), "10×")
+        peers = [lambda e=e: [peer_marginals(e, case, names) for case in cases] for e in engines]
+        ours, *theirs = seconds(lambda: [chances(model, evidence) for evidence in cases], *peers)
+        report(f"the same variables given again: {name}", ours / len(cases), min(theirs) / len(cases), "10×")
 
     of_network("alarm")
     of_network("hepar2")
 
 
-def predict(folder, count=10_000, peer_count=300):
-    model, network = load_both(folder, "alarm")
+def predict(count=10_000, peer_count=300):
+    model, network = load_both("alarm")
     frame, names = with_holes(model.sample(count)), list(model.variables)
     cases = [{k: v for k, v in row.items() if v is not None} for row in frame[:peer_count].cast(pl.String).to_dicts()]
     engines, found = [make(network) for make in PEER_ENGINES], model.predict(frame)
@@ -125,17 +108,19 @@ def predict(folder, count=10_000, peer_count=300):
         for name, theirs in peer_marginals(engines[0], case, names).items():
             ours = [found[row, f"{name}={state}"] for state in model.variables[name]]
             assert_allclose(ours, theirs.toarray(), **PEER_DIGITS)
-    theirs = min(seconds(lambda e=e: [peer_marginals(e, case, names) for case in cases], 2) for e in engines)
-    report(f"predict, {count:,} rows: alarm", seconds(lambda: model.predict(frame)), theirs * count / peer_count, "75×")
+    peers = [lambda e=e: [peer_marginals(e, case, names) for case in cases] for e in engines]
+    ours, *theirs = seconds(lambda: model.predict(frame), *peers)
+    report(f"predict, {count:,} rows: alarm", ours, min(theirs) * count / peer_count, "75×")
 
 
 def step_seconds(learn, steps=5, repeats=3):
     """The time of one more step, so that reading the table and starting are left out."""
-    return (seconds(lambda: learn(1 + steps), repeats) - seconds(lambda: learn(1), repeats)) / steps
+    many, one = seconds(lambda: learn(1 + steps), lambda: learn(1), repeats=repeats)
+    return (many - one) / steps
 
 
-def table_em(folder, count=10_000, peer_count=100):
-    model, network = load_both(folder, "alarm")
+def table_em(count=10_000, peer_count=100):
+    model, network = load_both("alarm")
     frame = with_holes(model.sample(count))
     some = frame[:peer_count].cast(pl.String).fill_null("?").to_pandas()
 
@@ -159,7 +144,7 @@ def table_em(folder, count=10_000, peer_count=100):
     )
 
 
-def mixture_em(_, size=8, count=200_000):
+def mixture_em(size=8, count=200_000):
     rng = np.random.default_rng(0)
     centres = rng.normal(0, 2, (size, size))
     points, start = centres[rng.integers(size, size=count)] + rng.normal(size=(count, size)), centres + 0.5
@@ -184,10 +169,10 @@ def mixture_em(_, size=8, count=200_000):
 
 
 def report_growth(work, small, large):
-    print(f"{work:<44} {small * 1e3:>10.3f} ms {large * 1e3:>10.3f} ms {large / small:>8.2f}×   target at most 12×")
+    print(f"{work:<50} {small * 1e3:>10.3f} ms {large * 1e3:>10.3f} ms {large / small:>8.2f}×   target at most 12×")
 
 
-def chain(_):
+def chain():
     def of_length(length):
         lines = ["X0 ~ N(0, 1)", *(f"X{i} ~ N(X{i - 1}, 1)" for i in range(1, length))]
         model = bndsl.loads("\n".join(lines))
@@ -195,12 +180,12 @@ def chain(_):
         bridge = model.query(evidence=evidence)["X15"]
         assert_allclose([bridge.mean, bridge.cov], [15, 2.5])
         runs = 10_000 // length  # equal work, since the least of several short times is flattered on a busy machine
-        return seconds(lambda: [unplanned(model).query(evidence=evidence) for _ in range(runs)], 2) / runs
+        return seconds(lambda: [unplanned(model).query(evidence=evidence) for _ in range(runs)], repeats=3)[0] / runs
 
     report_growth("a Gaussian chain of 1,000 and 10,000 nodes", of_length(1000), of_length(10_000))
 
 
-def holes(_, size=12):
+def holes(size=12):
     lines = ["Q0 ~ Bernoulli(0.4)", "Q1 ~ Bernoulli(p[Q0])", "p = [0.3, 0.8]", "X0 ~ N(0, 1)"]
     for i in range(1, size):
         lines += [f"X{i} ~ N(m{i}[Q{i % 2}] + w{i}·X{i // 2}, v{i})", f"m{i} = [0, 2]", f"w{i} = 0.7", f"v{i} = 1"]
@@ -213,19 +198,15 @@ def holes(_, size=12):
     report_growth("a mixed EM step, 10,000 and 100,000 rows", of_count(10_000), of_count(100_000))
 
 
-def memory(folder):
+def memory():
     for name in ("munin", "link"):
-        model = bndsl.load(next(folder.glob(f"{name}.bif*")))
-        taken = seconds(lambda model=model: model.query(), 1)
+        model = bndsl.load(next(NETWORKS.glob(f"{name}.bif*")))
+        [taken] = seconds(model.query, repeats=1)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
         work = f"all marginals, no evidence: {name}"
-        print(f"{work:<44} {taken * 1e3:>10.3f} ms {peak:>9.2f} GiB {'':>9}   target 4 GiB")
+        print(f"{work:<50} {taken * 1e3:>10.3f} ms {peak:>9.2f} GiB {'':>9}   target 4 GiB")
 
-
-WORKS = {work.__name__: work for work in (memory, all_marginals, repeated, predict, table_em, mixture_em, chain, holes)}
 
 if __name__ == "__main__":
     gum.setNumberOfThreads(1)
-    print(f"{'':<44} {'bndsl':>13} {'peer':>13}")
-    for chosen in sys.argv[2:] or WORKS:
-        WORKS[chosen](Path(sys.argv[1]))
+    run_chosen(memory, all_marginals, repeated, predict, table_em, mixture_em, chain, holes)

@@ -1,0 +1,35 @@
+"""What the benchmarks share. Import it first: it pins every library to one thread."""
+
+import os
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = os.environ["POLARS_MAX_THREADS"] = "1"
+
+# The networks of the bnlearn repository, as pgmpy ships them.
+NETWORKS = Path(find_spec("pgmpy").origin).parent / "utils" / "example_models"
+
+
+def seconds(*works, repeats=5):
+    """The least CPU time of each over several rounds, so that all meet the same noise."""
+    least = [float("inf")] * len(works)
+    for _ in range(repeats):
+        for place, work in enumerate(works):
+            start = time.process_time()
+            work()
+            least[place] = min(least[place], time.process_time() - start)
+    return least
+
+
+def report(work, ours, theirs, target):
+    print(f"{work:<50} {ours * 1e3:>10.3f} ms {theirs * 1e3:>10.3f} ms {theirs / ours:>8.2f}×   target {target}")
+    return theirs / ours
+
+
+def run_chosen(*works):
+    """Those named on the command line, or else all."""
+    for work in works:
+        if work.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            work()
