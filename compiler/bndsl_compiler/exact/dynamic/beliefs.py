@@ -51,6 +51,8 @@ Listener = Callable[[Belief], None]
 class Engine(Protocol):
     """Planned for one part of a series and one request."""
 
+    size: float  # the bytes that a run takes; infinite if runs must not overlap
+
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome: ...
 
 

@@ -137,7 +137,7 @@ class Chain:
         row_cells = max(*tables[: len(self.buckets)], *(source.row_cells for source in self.sources), widest)
         size = min(_MOST_PIECE, max(_PIECE_CELLS // row_cells, min(_LEAST_PIECE, 16 * _PIECE_CELLS // row_cells), 1))
         kept = count if self.request.names or self.decoded else min(count, size)
-        needed = 8.0 * (4 * max(tables) + kept * (5 * part.states + row_cells) + 4 * min(count, size) * row_cells)
+        self.size = 8.0 * (4 * max(tables) + kept * (5 * part.states + row_cells) + 4 * min(count, size) * row_cells)
         hint = "Fewer hidden variables in a step, fewer states or shorter lags would take less."
-        require_memory(needed, f"following {listing(part.choices or part.names)} through {count:,} steps", hint=hint)
+        require_memory(self.size, f"following {listing(part.choices or part.names)} through {count:,} steps", hint=hint)
         return pieces(0, count, size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from bndsl_compiler.exact.families import case_numbers
 from bndsl_compiler.exact.learning.layout import Layout
 from bndsl_compiler.exact.learning.statistics import Statistics, learned_layouts, row_penalties
 from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.sequences import sequence_groups
 from bndsl_compiler.exact.static.faults import NotExact
+from bndsl_compiler.exact.threads import map_threads
 from bndsl_compiler.ir.network import Case, Gate, Gaussian, Network, Ref
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -25,8 +27,17 @@ class SeriesExpectation:
     """Planned once, and then called with the parameters of each EM step."""
 
     def __init__(self, network: Network, rows: Rows) -> None:
+        self._groups = [_GroupExpectation(network, group) for group in sequence_groups(_without_weightless(rows))]
+        self.size = max(group.size for group in self._groups)
+
+    def __call__(self, parameters: Parameters) -> Statistics:
+        return reduce(Statistics.merge, map_threads(lambda group: group(parameters), self._groups, self.size))
+
+
+class _GroupExpectation:
+    def __init__(self, network: Network, rows: Rows) -> None:
         self.network, self.layouts = network, learned_layouts(network)
-        self.slices = slices = Slices(network, _without_weightless(rows), {})
+        self.slices = slices = Slices(network, rows, {})
         names = frozenset(name for name, _ in self.layouts if name in slices.phases)
         filled = {name for name in names if any(map(self._fills_in, network.nodes[name]))}
         if not all(slices.needed[name].all() for name in filled):
@@ -35,6 +46,7 @@ class SeriesExpectation:
                 self.slices = Slices(network, slices.timeline.rows, everywhere)
                 self.slices.counted = slices.needed
         self._inference = Inference(self.slices, Request(names, families=True))
+        self.size = self._inference.size
 
     def __call__(self, parameters: Parameters) -> Statistics:
         statistics, weights = Statistics(), self.slices.rows.weights

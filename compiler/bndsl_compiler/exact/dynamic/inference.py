@@ -24,6 +24,7 @@ class Inference:
         # Once glibc has freed a block this large it keeps smaller ones for reuse, and need not map their pages again.
         np.empty(_REUSED_BYTES, dtype=np.uint8)
         self.engines = [_engine(slices, part, request) for part in independent_parts(slices)]
+        self.size = sum(engine.size for engine in self.engines)
 
     def run(self, parameters: Parameters, listener: Listener = ignore, penalties: Penalties | None = None) -> Outcome:
         parameters = self.slices.with_constants(parameters)

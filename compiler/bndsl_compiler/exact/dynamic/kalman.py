@@ -56,9 +56,9 @@ class Kalman:
         self.names = tuple(name for name in part.names if name in request.names)
         self.wanted = self.block.wanted(request)
         self.pieces = self._pieces()
+        self.size = 8.0 * (self.block.size + len(self.wanted) + 1) ** 2 * slices.rows.count
         if self.names:
-            cells = (self.block.size + len(self.wanted) + 1) ** 2
-            require_memory(8 * cells * slices.rows.count, f"smoothing the Gaussians of {slices.rows.count:,} steps")
+            require_memory(self.size, f"smoothing the Gaussians of {slices.rows.count:,} steps")
 
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
         size, rows = self.block.size, self.slices.rows

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -11,9 +12,11 @@ from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.lattice import pooled_moments
 from bndsl_compiler.exact.dynamic.logs import runs_of
 from bndsl_compiler.exact.dynamic.slices import Slices, Some, some
+from bndsl_compiler.exact.sequences import joined_marginals, sequence_groups
 from bndsl_compiler.exact.static.equations import Gaussians
 from bndsl_compiler.exact.static.inference import Mixture
 from bndsl_compiler.exact.static.mixtures import tail_chances
+from bndsl_compiler.exact.threads import map_threads
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
@@ -26,19 +29,26 @@ def row_marginals(
     network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], smooth: bool, asked: Flags
 ) -> RowMarginals:
     """The marginals hold only in the rows that are `asked` for."""
-    slices = Slices(network, rows, {target.name: asked for target in targets})
-    cells = sum(slices.size(Ref(t.name)) ** (1 if slices.is_discrete(t.name) else 2) + 1 for t in targets)
+    groups = sequence_groups(rows)
+    shares = np.split(asked, np.cumsum([group.count for group in groups[:-1]], dtype=int))
+    slices = [Slices(network, g, {t.name: share for t in targets}) for g, share in zip(groups, shares, strict=True)]
+    cells = sum(slices[0].size(Ref(t.name)) ** (1 if slices[0].is_discrete(t.name) else 2) + 1 for t in targets)
     require_memory(8.0 * cells * rows.count, f"the answer for {rows.count:,} steps")
-    answers = [_Answer(slices, target) for target in targets]
-    names = frozenset(target.name for target in targets) & slices.unknown
+    names, mixtures = frozenset(target.name for target in targets), any(target.tail for target in targets)
+    plans = [Inference(own, Request(names & own.unknown, smooth=smooth, mixtures=mixtures)) for own in slices]
+    found = map_threads(partial(_marginals, parameters, targets), plans, max(plan.size for plan in plans))
+    return joined_marginals(list(found))
+
+
+def _marginals(parameters: Parameters, targets: Sequence[Target], inference: Inference) -> RowMarginals:
+    answers = [_Answer(inference.slices, target) for target in targets]
 
     def listener(belief: Belief) -> None:
         for answer in answers:
             if answer.target.name in belief.names:
                 answer.take(belief)
 
-    request = Request(names, smooth=smooth, mixtures=any(target.tail for target in targets))
-    outcome = Inference(slices, request).run(parameters, listener)
+    outcome = inference.run(parameters, listener)
     return RowMarginals({answer.target.label: answer.result() for answer in answers}, *outcome)
 
 

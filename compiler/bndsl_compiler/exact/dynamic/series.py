@@ -7,15 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bndsl_compiler.exact.dynamic.beliefs import Request
 from bndsl_compiler.exact.dynamic.decoding import decode_series
 from bndsl_compiler.exact.dynamic.description import describe_method
 from bndsl_compiler.exact.dynamic.expectation import SeriesExpectation
 from bndsl_compiler.exact.dynamic.forecasting import extended
-from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.logs import sums_by
 from bndsl_compiler.exact.dynamic.marginals import in_rows, row_marginals
-from bndsl_compiler.exact.dynamic.slices import Slices
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Target
@@ -35,7 +32,8 @@ __all__ = [
 
 def series_logliks(network: Network, parameters: Parameters, rows: Rows) -> tuple[Floats, str]:
     """Of each row, given those before it; and the name of the approximation, if there is one."""
-    return Inference(Slices(network, rows, {}), Request()).run(parameters)
+    found = row_marginals(network, parameters, rows, (), False, np.zeros(rows.count, bool))
+    return found.logliks, found.approximate
 
 
 def filter_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:

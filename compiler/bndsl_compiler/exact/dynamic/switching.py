@@ -64,6 +64,7 @@ class Switching:
         require_memory(needed, f"following {listing(part.choices)} through {count:,} steps")
         self._budget = min(_EXACT_CELLS / cells + _EXACT_TIMES * count * self._width, memory_limit() / 32 / cells)
         self.approximate = ""  # once set it stays, so that all steps of EM climb one objective
+        self.size = math.inf  # so runs that overlapped would race to set it
 
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
         batches, rows = self._grown(parameters, penalties), self.slices.rows

@@ -11,7 +11,7 @@ from bndsl_compiler.exact.learning import faults
 from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum, Problem, settled
 from bndsl_compiler.exact.learning.notes import fit_notes
 from bndsl_compiler.exact.learning.priors import log_prior
-from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs
+from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs, source_of
 from bndsl_compiler.exact.learning.statistics import Statistics, row_penalties
 from bndsl_compiler.exact.learning.unseen import blank, filled, given_where_unseen, unset
 from bndsl_compiler.exact.learning.variances import summed
@@ -24,15 +24,11 @@ from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import error
 
 
-def learn(network: Network, parameters: Parameters, rows: Rows, options: LearnOptions, rng: np.random.Generator) -> Fit:
-    """For a static or a dynamic network. `parameters` are the values given, NaN elsewhere."""
-    return learn_from(network, parameters, LocalRows(rows), options, rng)
-
-
-def learn_from(
-    network: Network, parameters: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
+def learn(
+    network: Network, parameters: Parameters, rows: Rows | RowSource, options: LearnOptions, rng: np.random.Generator
 ) -> Fit:
-    network = decisions_as_inputs(network)
+    """For a static or a dynamic network. `parameters` are the values given, NaN elsewhere."""
+    declared, network, source = network, decisions_as_inputs(network), source_of(rows)
     if not source.total_weight > 0:
         raise error("the data has no rows to learn from", hint="Check the file, and its weights if it has any.")
     maximiser = Maximiser(network, parameters)
@@ -42,9 +38,9 @@ def learn_from(
         if (statistics := source.complete(network)) is not None:
             maximum, fit = _from_complete_rows(maximiser, parameters, statistics, options)
         else:
-            from bndsl_compiler.exact.learning.restarts import best_of_restarts
+            from bndsl_compiler.exact.learning.incomplete import from_incomplete_rows
 
-            statistics, maximum, fit = best_of_restarts(maximiser, parameters, source, options, rng)
+            statistics, maximum, fit = from_incomplete_rows(declared, parameters, source, options, rng)
         values = filled(network, given_where_unseen(network, parameters, maximum), statistics, source)
         if missing := unset(network, values):
             raise faults.no_rows(network, missing)

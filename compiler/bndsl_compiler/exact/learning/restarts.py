@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from bndsl_compiler.exact.learning.starts import Starts, never_observed, seldom_
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.exact.learning.symmetry import check_symmetry
 from bndsl_compiler.exact.learning.unseen import blank, unset
+from bndsl_compiler.exact.threads import MANY_ROWS, map_threads
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
@@ -37,11 +39,15 @@ def best_of_restarts(
     count = 1
     if unset(network, given):
         count = options.restarts or (_WITH_HIDDEN_STATES if any(v.discrete for v in guessed) else _WITHOUT)
-    starts, race = Starts(network, given, sample), _Race(options)
+    starts, race = (
+        Starts(network, given, sample),
+        _Race(options, expect.size if sample.count >= MANY_ROWS else math.inf),
+    )
     for attempt in range(count):
         report_progress("finding starts for EM", attempt / count)
         start = starts.draw(attempt, rng)
-        run = Run(maximiser, expect, start, source.total_weight, plain)
+        own = Maximiser(network, given) if race.size < math.inf else maximiser  # it keeps plans as it goes
+        run = Run(own, expect, start, source.total_weight, plain)
         if not math.isfinite(run.point.statistics.objective):
             source.loglik(network, start)  # names the impossible row
         race.runs.append(run)
@@ -73,6 +79,7 @@ def best_of_restarts(
 @dataclass(eq=False)
 class _Race:
     options: LearnOptions
+    size: float  # the bytes that a run takes as it climbs; infinite to climb one at a time
     runs: list[Run] = field(default_factory=list)  # the best first, after each heat
     failures: list[Error] = field(default_factory=list)
 
@@ -81,16 +88,24 @@ class _Race:
         through: list[Run] = []
         tolerance = max(tolerance, self.options.tolerance)
         while self.runs and len(through) < count:
-            run = self.runs.pop(0)
-            try:
-                run.climb(min(steps, self.options.iterations), tolerance, self._report)
-                through.append(run)
-            except Error as failure:
-                self.failures.append(failure)
+            entered = int(min(count - len(through), len(self.runs)))
+            entrants, self.runs = self.runs[:entered], self.runs[entered:]
+            for outcome in map_threads(partial(self._climb, steps, tolerance), entrants, self.size):
+                if isinstance(outcome, Error):
+                    self.failures.append(outcome)
+                else:
+                    through.append(outcome)
         if not through:
             raise self.failures[0]
         self.runs = sorted(through, key=lambda run: -run.point.objective) + self.runs
         return self.runs
+
+    def _climb(self, steps: int, tolerance: float, run: Run) -> Run | Error:
+        try:
+            run.climb(min(steps, self.options.iterations), tolerance, self._report)
+        except Error as failure:
+            return failure
+        return run
 
     def _report(self, run: Run) -> None:
         fraction = len(run.trace) / self.options.iterations

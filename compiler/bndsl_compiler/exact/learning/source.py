@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -15,9 +14,13 @@ from bndsl_compiler.ir.parameters import Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import error
 
-EStep = Callable[[Parameters], Statistics]
-
 _SAMPLE_ROWS = 30_000
+
+
+class EStep(Protocol):
+    size: float  # the bytes that a call takes; infinite if calls must not overlap
+
+    def __call__(self, parameters: Parameters) -> Statistics: ...
 
 
 class RowSource(Protocol):
@@ -25,6 +28,9 @@ class RowSource(Protocol):
 
     @property
     def total_weight(self) -> float: ...
+
+    def gathered(self, purpose: str) -> Rows:
+        """All the rows in memory, or an error if they do not fit."""
 
     def complete(self, network: Network) -> Statistics | None:
         """As `complete_statistics`."""
@@ -46,10 +52,14 @@ class LocalRows:
     """Rows in memory."""
 
     rows: Rows
+    seen: frozenset[str] = frozenset()  # where they are part of a table, the variables that the whole of it shows
 
     @property
     def total_weight(self) -> float:
         return self.rows.total_weight
+
+    def gathered(self, purpose: str) -> Rows:
+        return self.rows
 
     def complete(self, network: Network) -> Statistics | None:
         return complete_statistics(network, self.rows)
@@ -64,7 +74,7 @@ class LocalRows:
             return SeriesExpectation(network, self.rows)
         from bndsl_compiler.exact.static.batch import Expectation
 
-        return Expectation(network, self.rows)
+        return Expectation(network, self.rows, self.seen)
 
     def loglik(self, network: Network, parameters: Parameters) -> float:
         if network.dynamic:
@@ -85,13 +95,21 @@ class LocalRows:
         rows = self.rows
         if rows.count <= _SAMPLE_ROWS:
             return rows
-        order = np.random.default_rng(0).permutation
         if not network.dynamic:
-            return rows.take(np.sort(order(rows.count)[:_SAMPLE_ROWS]))
-        chosen = order(len(rows.sequence_bounds) - 1)
+            return rows.take(sample_places(rows.count))
+        chosen = np.random.default_rng(0).permutation(len(rows.sequence_bounds) - 1)
         lengths = np.minimum(np.diff(rows.sequence_bounds)[chosen], max(1000, _SAMPLE_ROWS // len(chosen)))
         kept = lengths.cumsum() <= _SAMPLE_ROWS
         return stretches(rows, rows.sequence_bounds[chosen[kept]], lengths[kept])
+
+
+def source_of(rows: Rows | RowSource) -> RowSource:
+    return LocalRows(rows) if isinstance(rows, Rows) else rows
+
+
+def sample_places(count: int) -> Ints:
+    """The rows of a static sample, in order."""
+    return np.sort(np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS), replace=False))
 
 
 def stretches(rows: Rows, starts: Ints, lengths: Ints) -> Rows:

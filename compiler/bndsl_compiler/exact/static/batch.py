@@ -37,10 +37,9 @@ def row_marginals(network: Network, parameters: Parameters, rows: Rows, targets:
     for index, some, plan in plan_parts(
         network, rows, lambda told, count: plan_marginals(network, told, tuple(targets), count)
     ):
-        start = 0
-        for chunk in map_chunks(
-            partial(_marginals, plan, parameters), some, plan.chunk_rows, "predicting" if targets else "scoring"
-        ):
+        start, activity = 0, "predicting" if targets else "scoring"
+        work = partial(_marginals, plan, parameters)
+        for chunk in map_chunks(work, some, plan.chunk_rows, activity, plan.chunk_size):
             run = slice(start, start := start + len(chunk.logliks))
             part = run if some is rows else index[run]
             logliks[part] = chunk.logliks

@@ -5,17 +5,28 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from bndsl_compiler.exact.threads import map_threads
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows
 
 Result = TypeVar("Result")
 
 
-def map_chunks(work: Callable[[Rows], Result], rows: Rows, most: int, activity: str = "") -> Iterator[Result]:
-    """The results for chunks of at `most` so many rows, in their order. `work` must change nothing that it shares."""
+def map_chunks(
+    work: Callable[[Rows], Result], rows: Rows, most: int, activity: str = "", size: int | None = None
+) -> Iterator[Result]:
+    """The results for chunks of at `most` so many rows, in their order.
+
+    Given the `size` of one chunk's work in bytes, several run at once; `work` must then change nothing that it shares.
+    """
     chunks = -(-rows.count // most)
-    for number in range(chunks):
-        if activity and number:
-            report_progress(activity, number / chunks)
+
+    def on_chunk(number: int) -> Result:
         part = slice(rows.count * number // chunks, rows.count * (number + 1) // chunks)
-        yield work(rows if chunks == 1 else rows.take(part))
+        return work(rows if chunks == 1 else rows.take(part))
+
+    results = map(on_chunk, range(chunks)) if size is None else map_threads(on_chunk, range(chunks), size)
+    for done, result in enumerate(results, 1):
+        if activity and done < chunks:
+            report_progress(activity, done / chunks)
+        yield result

@@ -65,13 +65,16 @@ class _Task(NamedTuple):
 
 
 class Expectation:
-    """Planned once for a table, then called with the parameters of each EM step."""
+    """Planned once for a table, then called with the parameters of each EM step.
 
-    def __init__(self, network: Network, rows: Rows) -> None:
+    Where the rows are part of a table, `seen` names the variables that the whole of it shows.
+    """
+
+    def __init__(self, network: Network, rows: Rows, seen: frozenset[str] = frozenset()) -> None:
         if rows.weights is not None and not rows.weights.all():
             rows = rows.take(np.flatnonzero(rows.weights))
         knowledge = knowledge_of(network, rows)
-        informed = ancestors(network, knowledge.seen, knowledge.cut)
+        informed = ancestors(network, knowledge.seen | seen, knowledge.cut)
         layouts = learned_layouts(network).items()
         self._network = network
         self._tasks = [_Task(key, layout, family_of(network, key[0])) for key, layout in layouts if key[0] in informed]
@@ -79,13 +82,13 @@ class Expectation:
         wants = [task.want for task in self._tasks]
         parts = plan_parts(network, rows, lambda told, count: [plan_inference(network, told, wants, rows=count)])
         self._parts = [(some, plan, self._pooled(plan)) for _, some, plan in parts]
+        self.size: float = max((plan.chunk_size for _, plan, _ in self._parts), default=0)
 
     def __call__(self, parameters: Parameters) -> Statistics:
         penalties, total = row_penalties(self._network, parameters), Statistics()
         for rows, plan, pooled in self._parts:
-            for found in map_chunks(
-                partial(self._of_chunk, plan, pooled, parameters, penalties), rows, plan.chunk_rows
-            ):
+            work = partial(self._of_chunk, plan, pooled, parameters, penalties)
+            for found in map_chunks(work, rows, plan.chunk_rows, size=plan.chunk_size):
                 total.merge(found)
         return total
 

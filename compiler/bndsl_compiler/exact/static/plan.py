@@ -64,10 +64,19 @@ class Plan:
     @property
     def chunk_rows(self) -> int:
         """How many rows to take at a time: enough to spread the cost of each call, and few enough to stay cached."""
-        sources = [factor.source for factor in (*self.factors, *self.gates)]
-        cells = self.cells + sum(1 if isinstance(source, str) else source.variable.size for source in sources)
+        cells = self._working_cells
         room = memory_limit() // (4 * BYTES_FOR_A_CELL * cells)
         return max(1, min(room, _MOST_ROWS, max(_FEWEST_ROWS, _CHUNK_CELLS // cells)))
+
+    @property
+    def chunk_size(self) -> int:
+        """About how many bytes the work on one chunk takes."""
+        return self.chunk_rows * self._working_cells * BYTES_FOR_A_CELL
+
+    @property
+    def _working_cells(self) -> int:
+        sources = [factor.source for factor in (*self.factors, *self.gates)]
+        return self.cells + sum(1 if isinstance(source, str) else source.variable.size for source in sources)
 
 
 def want_of(network: Network, targets: Iterable[Target]) -> Want:

@@ -51,5 +51,4 @@ def require_given(network: Network, relevant: set[str], knowledge: Knowledge) ->
         hint = f"Give a value, as in `| {missing[0]} = …`, or give `{missing[0]}` a distribution in place of `input`."
         raise error(f"this step depends on {inputs} not given", hint=hint)
     if open_choices := sorted(name for name in relevant - knowledge.cut if awaits_policy(network, name)):
-        hint = f"Put `solve` before this step, or set the decision with `do({open_choices[0]} = …)`."
-        raise error(f"this step depends on the decision `{open_choices[0]}`, which has no policy yet", hint=hint)
+        raise no_policy(open_choices[0])
