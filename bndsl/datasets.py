@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from bndsl.display.numbers import counted
 from bndsl_compiler.check.program import Schema, check
+from bndsl_compiler.ir.limits import limit_memory, memory_limit
+from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import DataStep, TableOptions
@@ -16,9 +20,13 @@ from bndsl_grammar.diagnostics import error, listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model
+    from bndsl.scale.cluster import Cluster
+    from bndsl.scale.frames import Partitions
+    from bndsl.scale.split import SplitRows
     from bndsl.tables.reading import Table
 
 _TABLE_OPTIONS = tuple(option.name for option in fields(TableOptions))
+SMALL_TABLE = 2**26  # bytes of memory; a table that needs more is read in batches
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +36,16 @@ class DataSource:
     source: Any  # a path, a frame or a dict of arrays
     options: TableOptions
     inherited: bool = False  # the options were written for another table
+    cluster: Cluster | None = None  # where the work on its rows is done
 
     @staticmethod
-    def of_step(model: Model, step: DataStep) -> DataSource:
+    def of_step(model: Model, step: DataStep, cluster: Cluster | None = None) -> DataSource:
         # Joining would turn a URL into a local path, and hide why it is refused.
-        return DataSource(step.path if "://" in step.path else model.folder / step.path, step.options)
+        path = step.path if "://" in step.path else model.folder / step.path
+        return DataSource(path, step.options, cluster=cluster)
 
     @staticmethod
-    def chosen(model: Model, source: Any, options: Mapping[str, Any]) -> DataSource:
+    def chosen(model: Model, source: Any, options: Mapping[str, Any], cluster: Cluster | None = None) -> DataSource:
         """The caller's table, or else the file's first, read as the file's first `data` step says but for `options`."""
         if unknown := [name for name in options if name not in _TABLE_OPTIONS]:
             hint = f"The options for reading a table are {listing(_TABLE_OPTIONS)}."
@@ -49,36 +59,109 @@ class DataSource:
         if "every" in given:
             given["every"] = str(given["every"])
         if source is not None:
-            return DataSource(source, replace(written, **given), inherited=step is not None and not given)
+            return DataSource(source, replace(written, **given), step is not None and not given, cluster)
         if step is None:
             raise no_data()
-        return replace(DataSource.of_step(model, step), options=replace(written, **given))
+        return replace(DataSource.of_step(model, step, cluster), options=replace(written, **given))
 
-    def read(self, model: Model, absent_ok: bool = False, **reading: Any) -> tuple[Model, Data]:
-        from bndsl.tables.reading import read_table
+    def read(self, model: Model, absent_ok: bool = False) -> tuple[Model, Data]:
+        held: Rows | SplitRows
+        if partitions := self.partitions(model, absent_ok=absent_ok):
+            held, table = partitions.rows()
+        elif small := self.small_table(model, absent_ok=absent_ok):
+            held, table = small.rows, small
+        else:
+            from bndsl.scale.spilling import spilled
 
-        table = read_table(
-            self.source, model.network, self.options, absent_ok=absent_ok, inherited=self.inherited, **reading
-        )
+            held, table = spilled(self.batches(model, absent_ok=absent_ok), model.network)
         if table.states or not model.unset.keys().isdisjoint(table.unused_columns):
             model = with_schema(model, Schema(table.states, tuple(table.unused_columns)))
-        return model, Data(table.rows, table)
+        return model, Data(held, table).on(self.cluster, model.network)
+
+    def table(self, model: Model, **reading: Any) -> Table:
+        """All of it, in memory."""
+        from bndsl.tables.reading import read_table
+
+        return read_table(self.source, model.network, self.options, inherited=self.inherited, **reading)
+
+    def small_table(self, model: Model, **reading: Any) -> Table | None:
+        """None where it is better read in batches. A series cannot be, since its rows may need sorting."""
+        from bndsl.tables.grid import LargeTable
+
+        if model.network.dynamic or not isinstance(self.source, str | os.PathLike):
+            return self.table(model, **reading)
+        with suppress(LargeTable), limit_memory(min(SMALL_TABLE, memory_limit())):
+            return self.table(model, **reading)
+        return None
+
+    def batches(self, model: Model, **reading: Any) -> Iterator[Table]:
+        from bndsl.tables.reading import read_batches
+
+        return read_batches(self.source, model.network, self.options, inherited=self.inherited, **reading)
+
+    def partitions(self, model: Model, **reading: Any) -> Partitions | None:
+        """Of a Dask frame, for a static model."""
+        if model.network.dynamic or not (hasattr(type(self.source), "to_delayed") and self.source.ndim == 2):
+            return None
+        from bndsl.scale.frames import Partitions, default_cluster
+        from bndsl.tables.header import Wanted
+
+        wanted = Wanted(model.network, self.options, inherited=self.inherited, **reading)
+        return Partitions(self.source, wanted, self.cluster or default_cluster())
+
+
+def cluster_of(scheduler: Any) -> Cluster | None:
+    if scheduler is None:
+        return None
+    from bndsl.scale.cluster import connect
+
+    return connect(scheduler)
 
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    rows: Rows
+    source: Rows | SplitRows  # learning and scoring take either
     table: Table | None = None  # None where the rows were simulated
     truth: Parameters | None = None  # what they were simulated from
 
+    def on(self, cluster: Cluster | None, network: Network) -> Data:
+        return replace(self, source=cluster.share(self.source, network.dynamic)) if cluster else self
+
+    @property
+    def count(self) -> int:
+        return self.source.count
+
+    @cached_property
+    def rows(self) -> Rows:
+        """For what cannot work on a part at a time."""
+        return self.gathered("this step")
+
+    def gathered(self, purpose: str) -> Rows:
+        """All the rows in memory, or an error if they do not fit."""
+        return self.source if isinstance(self.source, Rows) else self.source.gathered(purpose)
+
+    def inputs(self, network: Network) -> Rows | None:
+        """Rows that hold at least the inputs and the decisions."""
+        if isinstance(self.source, Rows):
+            return self.source
+        names = {name for name, variable in network.variables.items() if variable.role is not Role.CHANCE}
+        return self.source.gathered("their inputs", names) if names else None
+
+    def for_sampler(self, network: Network) -> Rows:
+        """All the rows, or a sample where they are too many for the sampler, which holds several copies."""
+        source = self.source
+        if isinstance(source, Rows) or source.original or source.size() <= min(4 * SMALL_TABLE, memory_limit() // 8):
+            return self.gathered("the sampler")
+        return source.sample(network)
+
     @cached_property
     def summary(self) -> str:
-        rows = self.rows
-        text = counted(rows.count, "row")
-        if rows.bounds is not None and len(rows.bounds) > 2:
-            text += f" in {counted(len(rows.bounds) - 1, 'sequence')}"
-        if rows.weights is not None:
-            text += f", of weight {rows.total_weight:,.10g} in all"
+        source, text = self.source, counted(self.count, "row")
+        rows = source if isinstance(source, Rows) else source.original
+        if rows and len(rows.sequence_bounds) > 2:
+            text += f" in {counted(len(rows.sequence_bounds) - 1, 'sequence')}"
+        if source.weights is not None if isinstance(source, Rows) else source.weighted:
+            text += f", of weight {source.total_weight:,.10g} in all"
         return text
 
     @property

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from numbers import Integral
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from bndsl.datasets import DataSource
-from bndsl.files import PathLike
+from bndsl.datasets import DataSource, cluster_of
+from bndsl.files import PathLike, refuse_overwrite
 from bndsl.formats.reading import read_model
 from bndsl.marginals import plain
+from bndsl.resources import whole
 from bndsl.steps import queries
 from bndsl_compiler.check import python_values, questions, steps
 from bndsl_compiler.check.program import check
@@ -65,6 +66,7 @@ class Model:
 
     `data` is a path, a pandas or polars frame, or a dict of arrays; None means the table of the file's `data` step.
     Further keywords are that step's parts: `columns` (its `with`), `by`, `missing`, `weight`, `time`, `every`, `sheet`.
+    A large file is streamed. A Dask frame or a `scheduler`, an address or a client, sends the work to a Dask cluster.
     """
 
     tree: File
@@ -126,6 +128,7 @@ class Model:
         restarts: int | None = None,
         tolerance: float = LearnOptions().tolerance,
         seed: int = 0,
+        scheduler: Any = None,
         **table: Any,
     ) -> Fit:
         """Maximum likelihood, or the mode where there are priors: in closed form if there is one, else by EM."""
@@ -135,26 +138,50 @@ class Model:
             raise error(f"`tolerance` must be 0 or more, not {tolerance!r}")
         restarts = None if restarts is None else whole("restarts", restarts)
         options = LearnOptions(whole("iterations", iterations), restarts, tolerance)
-        return learn(*DataSource.chosen(self, data, table).read(self), options, whole("seed", seed, least=0))
+        seed = whole("seed", seed, least=0)
+        return learn(*DataSource.chosen(self, data, table, cluster_of(scheduler)).read(self), options, seed)
 
     def score(
-        self, data: Any = None, target: str | None = None, *, folds: Any = None, seed: int = 0, **table: Any
+        self,
+        data: Any = None,
+        target: str | None = None,
+        *,
+        folds: Any = None,
+        seed: int = 0,
+        scheduler: Any = None,
+        **table: Any,
     ) -> Any:
         """The log likelihood, AIC and BIC. With `folds`, their number or a label for each row, it cross-validates."""
         from bndsl.steps.scoring import score
         from bndsl.steps.validation import validate
 
-        model, found = DataSource.chosen(self, data, table).read(self)
+        model, found = DataSource.chosen(self, data, table, cluster_of(scheduler)).read(self)
         if folds is None and target is None:
             return score(model, found)
         wanted = None if target is None else targets_from_names(model.network, [target], "score")[0]
         return validate(model, found, folds, wanted, whole("seed", seed, least=0))
 
-    def predict(self, data: Any = None, targets: Targets = None, **table: Any) -> Any:
-        """The table, with each row's posterior of the targets given its other cells; by default, of its empty ones."""
-        from bndsl.steps.prediction import predict
+    def predict(
+        self,
+        data: Any = None,
+        targets: Targets = None,
+        *,
+        output: PathLike | None = None,
+        scheduler: Any = None,
+        **table: Any,
+    ) -> Any:
+        """The table, with each row's posterior of the targets given its other cells; by default, of its empty ones.
 
-        prediction = predict(self, DataSource.chosen(self, data, table), targets)
+        With `output` it goes to that file instead, a batch at a time.
+        """
+        from bndsl.steps.prediction import predict
+        from bndsl.tables.writing import table_format, write_batches
+
+        source = DataSource.chosen(self, data, table, cluster_of(scheduler))
+        if output is not None:
+            table_format(output)
+            refuse_overwrite(output, [source.source] if isinstance(source.source, str | os.PathLike) else [])
+        prediction = predict(self, source, targets, None if output is None else partial(write_batches, path=output))
         for note in prediction.notes:
             warnings.warn(note, stacklevel=2)
         return prediction.frame
@@ -196,8 +223,7 @@ class Model:
         steps_each = (self.network.horizon or 0) if length is None else whole("length", length)
         given = assemble_evidence(self._given(evidence, do), steps_each, every_step=True)
         step, rng = SimulateStep(whole("n", n), given, steps_each), np.random.default_rng(whole("seed", seed, least=0))
-        rows = (self.training and self.training.rows) if inputs is None else self._inputs(inputs)
-        return rows_to_frame(draw_rows(self, step, rng, rows), self.network)
+        return rows_to_frame(draw_rows(self, step, rng, self._inputs(inputs)), self.network)
 
     def filter(self, data: Any = None, targets: Targets = None, **table: Any) -> Series:
         """Each step given the data up to it; by default, of the hidden variables."""
@@ -239,8 +265,7 @@ class Model:
         from bndsl.steps.effects import effect
 
         step = steps.effect_step(self.network, self._wanted(cause)[0], self._wanted(on), self._given(evidence, do))
-        rows = (self.training and self.training.rows) if data is None else self._inputs(data)
-        return effect(self, replace(step, interval=interval), rows, seed)
+        return effect(self, replace(step, interval=interval), self._inputs(data), seed)
 
     def rank(
         self, candidates: Targets = None, about: str = "utility", evidence: Given = None, do: Given = None
@@ -348,14 +373,11 @@ class Model:
     def _given(self, evidence: Given, do: Given) -> list[questions.Given]:
         return python_values.given_from_values(self.network, evidence, do)
 
-    def _inputs(self, data: Any) -> Rows:
-        return DataSource.chosen(self, data, {}).read(self, absent_ok=True)[1].rows
-
-
-def whole(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise error(f"`{name}` must be a whole number, {least} or more, not {value!r}")
-    return int(value)
+    def _inputs(self, data: Any) -> Rows | None:
+        """Of this table, or else of the one that the model learned from."""
+        if data is None:
+            return self.training.data.inputs(self.network) if self.training else None
+        return DataSource.chosen(self, data, {}).read(self, absent_ok=True)[1].inputs(self.network)
 
 
 def _parameters_above(network: Network, names: Iterable[str], cut: Collection[str]) -> set[str]:

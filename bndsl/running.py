@@ -8,16 +8,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bndsl.datasets import Data, DataSource, no_data
+from bndsl.datasets import Data, DataSource, cluster_of, no_data
 from bndsl.defaults import natural_steps
 from bndsl.files import PathLike
-from bndsl.model import Model, load, whole
+from bndsl.model import Model, load
 from bndsl.outcomes import Outcome, Run
+from bndsl.resources import on_device, unless_cpu, whole
 from bndsl.steps import queries
 from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling
 from bndsl_compiler.exact.static.faults import NotExact
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import (
     DataStep,
     EffectStep,
@@ -45,16 +47,20 @@ def run(
     engine: Engine = "both",
     seed: int = 0,
     draws: int | None = None,
+    device: str = "cpu",
+    scheduler: Any = None,
     **table: Any,
 ) -> Run:
     """Run a file's steps, as `bndsl run` does. `data` replaces its first data set."""
     if engine not in ENGINES:
         raise error(f"`engine` must be both, exact or mcmc, not {engine!r}")
     sampling = Sampling(whole("seed", seed, least=0), None if draws is None else whole("draws", draws, least=10))
-    runner = Runner(model if isinstance(model, Model) else load(model), data, table, engine, seed)
-    outcomes = list(runner.perform(runner.steps))
+    with unless_cpu(device):
+        runner = Runner(model if isinstance(model, Model) else load(model), data, table, engine, seed, scheduler)
+        outcomes = list(runner.perform(runner.steps))
     for outcome in outcomes if engine != "exact" else ():
-        outcome.verify(sampling)
+        with on_device(device):
+            outcome.verify(sampling)
     return Run(runner.model, outcomes, runner.preface)
 
 
@@ -67,14 +73,16 @@ class Runner:
     table_options: Mapping[str, Any] = field(default_factory=dict)
     engine: Engine = "exact"
     seed: int = 0
+    scheduler: Any = None
 
     def __post_init__(self) -> None:
+        self.cluster = cluster_of(self.scheduler)
         self.data: Data | None = None
         self._first_table: Data | None = None
         self._before_random: Parameters | None = None
         self._draws = 0
         if self.model.program.undeclared and (self.replacement is not None or self.model.program.steps):
-            self._first_table = self._read(DataSource.chosen(self.model, self.replacement, self.table_options), True)
+            self._first_table = self._read(self._first_source(), True)
         self.model.require_states()
         self._first_step = self._first_data_set()
         self.written = tuple(self.model.program.steps)
@@ -82,6 +90,10 @@ class Runner:
             self._first_step = DataStep("")
             self.written = (self._first_step, *self.written)
         self.steps, self.preface, self.data = natural_steps(self.model, self.written, self.seed)
+
+    @property
+    def inputs(self) -> Rows | None:
+        return self.data.inputs(self.model.network) if self.data else None
 
     def perform(self, steps: Sequence[Step]) -> Iterator[Outcome]:
         for position, step in enumerate(steps):
@@ -128,7 +140,7 @@ class Runner:
             case EffectStep():
                 from bndsl.steps.effects import effect
 
-                return effect(self.model, step, self.data and self.data.rows, self.seed)
+                return effect(self.model, step, self.inputs, self.seed)
             case RankStep():
                 from bndsl.steps.ranking import rank
 
@@ -156,15 +168,18 @@ class Runner:
         kinds = (DataStep,) if self.replacement is None else (DataStep, SimulateStep)
         return next((step for step in self.model.program.steps if isinstance(step, kinds)), None)
 
+    def _first_source(self) -> DataSource:
+        return DataSource.chosen(self.model, self.replacement, self.table_options, self.cluster)
+
     def _data_set(self, step: DataStep | SimulateStep, later: Sequence[Step]) -> Data:
         if step is self._first_step:
-            source = DataSource.chosen(self.model, self.replacement, self.table_options)
+            source = self._first_source()
         elif isinstance(step, DataStep):
-            source = DataSource.of_step(self.model, step)
+            source = DataSource.of_step(self.model, step, self.cluster)
         else:
             from bndsl.steps.simulation import simulated_data
 
-            return simulated_data(self.model, step, self._rng(), self.data and self.data.rows)
+            return simulated_data(self.model, step, self._rng(), self.inputs).on(self.cluster, self.model.network)
         absent_ok = not _reads_every_column(later)
         kept = self._first_table if step is self._first_step else None
         if kept and kept.table and (absent_ok or not kept.table.absent):

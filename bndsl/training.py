@@ -15,10 +15,10 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
-from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
 
 if TYPE_CHECKING:
+    from bndsl.datasets import Data
     from bndsl.verdict.learning import PosteriorDraws
     from bndsl_compiler.exact.analysis.rivals import Rivals
 
@@ -39,7 +39,7 @@ class Bounds(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Training:
     network: Network
-    rows: Rows
+    data: Data
     fit: Fit
     start: Parameters  # the values before any data was seen
     options: LearnOptions
@@ -50,7 +50,7 @@ class Training:
         from bndsl.verdict.learning import posterior_draws
 
         if seed not in self._draws:
-            self._draws[seed] = posterior_draws(self.network, self.rows, self.fit, _DRAWS, Sampling(seed))
+            self._draws[seed] = posterior_draws(self.network, self.data.source, self.fit, _DRAWS, Sampling(seed))
         draws, answers = self._draws[seed], []
         for done, parameters in enumerate(draws):
             report_progress("Answering for each posterior draw", done / len(draws))
@@ -78,4 +78,4 @@ class Training:
     def _rivals(self) -> list[Rivals]:
         from bndsl_compiler.exact.analysis.rivals import rival_fits
 
-        return rival_fits(self.network, self.rows, self.fit)
+        return rival_fits(self.network, self.data.source, self.fit)

@@ -43,6 +43,7 @@ def build_parser() -> ArgumentParser:
     learn.add_argument("data", metavar="DATA", nargs="?", help=f"{_TABLE} (default: the model's own data)")
     learn.add_argument("-o", "--output", metavar="FILE", help="where to write the fitted model")
     learn.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_scheduler(learn)
     _add_work_options(learn)
 
     sample = command("sample", "outputs:sample", "draw rows or sequences from a model")
@@ -59,6 +60,7 @@ def build_parser() -> ArgumentParser:
         "--target", action="append", metavar="NAME", help="may be repeated (default: empty cells and hidden variables)"
     )
     predict.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
+    _add_scheduler(predict)
     _add_work_options(predict)
 
     compile_ = command("compile", "inspection:compile_model", "print the NumPyro model as a Python module")
@@ -111,12 +113,19 @@ def _add_engine_options(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--report", dest="output", metavar="FILE", help="also write the results as one HTML page")
     parser.add_argument("--strict", action="store_true", help="exit with 3 also if inconclusive or not converged")
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu", help="where the sampler runs (default: cpu)")
+    _add_scheduler(parser)
     _add_work_options(parser)
+
+
+def _add_scheduler(parser: ArgumentParser) -> None:
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="learn, score and predict on this Dask cluster")
 
 
 def _add_work_options(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=_at_least(0), default=0, metavar="N", help="one seed, one output (default: 0)")
     parser.add_argument("--memory", type=_size, metavar="SIZE", help="the most for a plan or a table, such as 8GiB")
+    parser.add_argument("--threads", type=_at_least(1), metavar="N", help="the most to use (default: all cores)")
     table = parser.add_argument_group("reading the table, as in a `data` step")
     table.add_argument(
         "--with", dest="columns", action="append", type=_pair, metavar="NAME=COLUMN", help="a variable's column"

@@ -20,9 +20,9 @@ from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateSte
 def start(arguments: Namespace) -> Runner:
     model = load(arguments.model)
     guard_output(arguments, model)
-    return Runner(
-        model, arguments.data, table_options(arguments), getattr(arguments, "engine", "exact"), arguments.seed
-    )
+    engine, scheduler = vars(arguments).get("engine", "exact"), vars(arguments).get("scheduler")
+    with showing_progress():  # a table that supplies states is read here
+        return Runner(model, arguments.data, table_options(arguments), engine, arguments.seed, scheduler)
 
 
 def guard_output(arguments: Namespace, model: Model) -> None:

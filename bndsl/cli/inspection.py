@@ -23,7 +23,7 @@ def check(arguments: Namespace) -> None:
         try:
             model, _ = DataSource.chosen(model, arguments.data, table_options(arguments)).read(model, absent_ok=True)
         except Error as fault:
-            raise fault.at(None if arguments.data else step and step.span) from None
+            raise fault.at(step.span if step and not arguments.data else None) from None
     _require_values_of_queries(model)
     blocks = overview_blocks(model.network, model.program.parameters)
     show([*blocks, *cost_blocks(model.network), Text(f"✓ {arguments.model} has no faults.", "agree")])

@@ -11,7 +11,7 @@ from importlib import import_module
 
 from bndsl.cli.arguments import build_parser
 from bndsl.cli.status import ExitStatus
-from bndsl_compiler.ir.limits import limit_memory
+from bndsl.resources import limits, unless_cpu
 from bndsl_grammar.diagnostics import Error
 
 
@@ -22,7 +22,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     module, function = arguments.handler.split(":")
     try:
-        with limit_memory(getattr(arguments, "memory", None)), warnings.catch_warnings():
+        with (
+            limits(threads=getattr(arguments, "threads", None), memory=getattr(arguments, "memory", None)),
+            unless_cpu(getattr(arguments, "device", "cpu")),
+            warnings.catch_warnings(),
+        ):
             warnings.showwarning = _show_note
             status = getattr(import_module(f"bndsl.cli.{module}"), function)(arguments)
         sys.stdout.flush()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
+from functools import partial
 
 import numpy as np
 
@@ -56,28 +57,27 @@ def sample(arguments: Namespace) -> None:
     _prepare(runner, wants_data=has_inputs)
     step = SimulateStep(arguments.n, given, length)
     with showing_progress():
-        rows = draw_rows(runner.model, step, np.random.default_rng(arguments.seed), runner.data and runner.data.rows)
+        rows = draw_rows(runner.model, step, np.random.default_rng(arguments.seed), runner.inputs)
     write_table(rows_to_frame(rows, network), arguments.output)
 
 
 def predict(arguments: Namespace) -> None:
     from bndsl.steps.prediction import predict as predict_rows
-    from bndsl.tables.writing import table_format, write_table
+    from bndsl.tables.writing import table_format, write_batches
 
     table_format(arguments.output or "-.csv")
     model = load(arguments.model)
     guard_output(arguments, model)
-    runner = Runner(model, seed=arguments.seed)
+    runner = Runner(model, seed=arguments.seed, scheduler=arguments.scheduler)
     _prepare(runner)
-    source = DataSource.chosen(runner.model, arguments.table, table_options(arguments))
+    source = DataSource.chosen(runner.model, arguments.table, table_options(arguments), runner.cluster)
     names = [
         name.strip()
         for text in arguments.target or ()
         for name in ([text] if text in runner.model.variables else text.split(","))
     ]
     with showing_progress():
-        prediction = predict_rows(runner.model, source, names or None)
-    write_table(prediction.frame, arguments.output)
+        prediction = predict_rows(runner.model, source, names or None, partial(write_batches, path=arguments.output))
     for note in prediction.notes:
         print(note, file=sys.stderr)
 

@@ -14,9 +14,11 @@ from bndsl.display.blocks import Block, Grid, Text, notes
 from bndsl.display.equations import equation_blocks
 from bndsl.display.numbers import counted, number
 from bndsl.steps.result import Result, as_columns
+from bndsl.steps.scoring import UNTESTED, identification, verify_on_sample
 from bndsl.training import Training
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.learning.learn import learn as learn_parameters
+from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir import results
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Kind, Parameters, entry_label
@@ -25,15 +27,17 @@ from bndsl_grammar.diagnostics import listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model
+    from bndsl_compiler.exact.learning.identification import Identification
 
 _MOST_ROWS = 60
 
 
 def learn(model: Model, data: Data, options: LearnOptions, seed: int) -> Fit:
     rng = np.random.default_rng(seed)
-    exact = learn_parameters(model.network, model.program.parameters, data.rows, options, rng)
+    with steady_sums(data.count):
+        exact = learn_parameters(model.network, model.program.parameters, data.source, options, rng)
     start = model.training.start if model.training else model.program.parameters
-    training = Training(model.network, data.rows, exact, start, options)
+    training = Training(model.network, data, exact, start, options)
     return Fit(replace(model.with_values(exact.parameters), training=training), data, exact)
 
 
@@ -56,7 +60,7 @@ class Fit(Result):
 
     @property
     def rows(self) -> int:
-        return self.data.rows.count
+        return self.data.count
 
     @property
     def iterations(self) -> int:
@@ -70,12 +74,14 @@ class Fit(Result):
     def trace(self) -> list[float]:
         return list(self.exact.trace)
 
-    @cached_property
+    @property
     def unidentified(self) -> tuple[str, ...]:
         """The parameters whose values the data cannot settle."""
-        from bndsl_compiler.exact.learning.identification import identify
+        return self._identification.unidentified
 
-        return tuple(identify(self.model.network, self.exact.parameters, self.data.rows).unidentified)
+    @cached_property
+    def _identification(self) -> Identification:
+        return identification(self.model, self.data)
 
     @cached_property
     def truth(self) -> Parameters | None:
@@ -85,12 +91,14 @@ class Fit(Result):
     def entry(self) -> dict[str, Any]:
         from bndsl.verdict.learning_exact import exact_posterior_summary
 
-        posterior = exact_posterior_summary(self.model.network, self.data.rows, self.exact)
+        with steady_sums(self.rows):
+            posterior = exact_posterior_summary(self.model.network, self.data.source, self.exact)
         entry = {
             key: getattr(self, key) for key in ("rows", "iterations", "converged", "loglik", "trace", "parameters")
         }
         entry |= {"posterior": {"exact": posterior, "mcmc": None}, "unidentified": self.unidentified}
         entry |= {
+            "identification_tested": self._identification.tested,
             "missing": self.data.missing,
             "notes": self.exact.notes,
             "approximate": self.exact.approximate or None,
@@ -111,7 +119,8 @@ class Fit(Result):
         if self.unidentified:
             others = "other values fit it just as well"
             blocks.append(Text(f"The data cannot identify {listing(self.unidentified)}: {others}.", "inconclusive"))
-        return blocks + notes(self.exact.notes)
+        untested = [] if self._identification.tested else [f"{UNTESTED}."]
+        return blocks + notes([*self.exact.notes, *untested])
 
     def columns(self) -> Mapping[str, Any]:
         rows = [(label, float(self.exact.parameters[name][index])) for name, index, label in self._entries()]
@@ -120,7 +129,10 @@ class Fit(Result):
     def run_sampler(self, sampling: Sampling) -> Verdict:
         from bndsl.verdict.learning import verify_fit
 
-        return verify_fit(self.model.network, self.data.rows, self.exact, sampling)
+        rows = self.data.for_sampler(self.model.network)
+        if rows.count < self.rows:
+            return verify_on_sample(self.model, rows, self.rows)
+        return verify_fit(self.model.network, rows, self.exact, sampling)
 
     def _method(self) -> str:
         if not self.iterations:

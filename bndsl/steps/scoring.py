@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from bndsl.display.blocks import Block, Grid, Text, notes
 from bndsl.display.numbers import counted, number
 from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -22,17 +23,52 @@ from bndsl_grammar.diagnostics import error
 
 if TYPE_CHECKING:
     from bndsl.model import Model
+    from bndsl_compiler.exact.learning.identification import Identification
+
+UNTESTED = "Too many parameters depend on unknown values to test which of them the data identifies"
+
+
+class _Sum(NamedTuple):
+    """Over some of the rows."""
+
+    loglik: float
+    approximate: str
+    impossible: int
+    place: str  # of the first impossible row
 
 
 def score(model: Model, data: Data) -> Score:
     model.require_values()
-    rows = data.rows
-    logliks, approximate = each_loglik(model.network, model.program.parameters, rows)
-    if (impossible := np.flatnonzero(np.isneginf(logliks))).size:
-        others = f", and so for {counted(impossible.size - 1, 'other')}" if impossible.size > 1 else ""
+    work, source = partial(_sum, model.network, model.program.parameters), data.source
+    sums = [work(source)] if isinstance(source, Rows) else list(source.map(work))
+    if impossible := sum(part.impossible for part in sums):
+        others = f", and so for {counted(impossible - 1, 'other')}" if impossible > 1 else ""
         hint = "`bndsl predict` gives the reason for each such row."
-        raise error(f"this row is impossible under the model{others}", hint=hint, place=rows.place(impossible[0]))
-    return Score(model, data, float(logliks.sum() if rows.weights is None else logliks @ rows.weights), approximate)
+        place = next(part.place for part in sums if part.impossible)
+        raise error(f"this row is impossible under the model{others}", hint=hint, place=place)
+    return Score(model, data, sum(part.loglik for part in sums), max(part.approximate for part in sums))
+
+
+def identification(model: Model, data: Data) -> Identification:
+    from bndsl_compiler.exact.learning.identification import identify
+
+    with steady_sums(data.count):
+        return identify(model.network, model.program.parameters, data.source)
+
+
+def verify_on_sample(model: Model, sample: Rows, count: int) -> Verdict:
+    """For a table of `count` rows, which is too large for the sampler."""
+    verdict = score(model, Data(sample)).run_sampler(Sampling())
+    scope = f"only the log likelihood of {sample.count:,} rows drawn from the {count:,} was compared"
+    return Verdict(verdict.status, f"the table is too large for the sampler, so {scope}: {verdict.reason}")
+
+
+def _sum(network: Network, parameters: Parameters, rows: Rows) -> _Sum:
+    with steady_sums(rows.count):
+        logliks, approximate = each_loglik(network, parameters, rows)
+        if (impossible := np.flatnonzero(np.isneginf(logliks))).size:
+            return _Sum(-math.inf, approximate, impossible.size, rows.place(impossible[0]))
+        return _Sum(float(logliks.sum() if rows.weights is None else logliks @ rows.weights), approximate, 0, "")
 
 
 def each_loglik(network: Network, parameters: Parameters, rows: Rows) -> tuple[Floats, str]:
@@ -56,12 +92,14 @@ class Score(Result):
     approximate: str
     keyword = "score"
 
-    @cached_property
+    @property
     def free_parameters(self) -> int:
         """How many free numbers the data can identify."""
-        from bndsl_compiler.exact.learning.identification import identify
+        return self._identification.count
 
-        return identify(self.model.network, self.model.program.parameters, self.data.rows).count
+    @cached_property
+    def _identification(self) -> Identification:
+        return identification(self.model, self.data)
 
     @property
     def aic(self) -> float:
@@ -69,11 +107,12 @@ class Score(Result):
 
     @property
     def bic(self) -> float:
-        return math.log(self.data.rows.total_weight) * self.free_parameters - 2 * self.loglik
+        return math.log(self.data.source.total_weight) * self.free_parameters - 2 * self.loglik
 
     def entry(self) -> dict[str, Any]:
         entry = {key: getattr(self, key) for key in ("loglik", "aic", "bic", "free_parameters")}
-        return entry | {"rows": self.data.rows.count, "approximate": self.approximate or None}
+        entry["identification_tested"] = self._identification.tested
+        return entry | {"rows": self.data.count, "approximate": self.approximate or None}
 
     def blocks(self) -> list[Block]:
         figures = {"log likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
@@ -82,7 +121,9 @@ class Score(Result):
             (),
             [(name, f"{value:.2f}" if abs(value) < 1e12 else number(value)) for name, value in figures.items()],
         )
-        summary = f"{self.data.summary}; {counted(self.free_parameters, 'identified parameter')}."
+        tested = self._identification.tested
+        kind, doubt = ("identified", "") if tested else ("free", f" {UNTESTED}, so all of them were counted.")
+        summary = f"{self.data.summary}; {counted(self.free_parameters, f'{kind} parameter')}.{doubt}"
         approximate = [Text(f"Approximate: by {self.approximate}.", "inconclusive")] if self.approximate else []
         return [grid, *approximate, *notes([f"{summary} Lower AIC and BIC are better.", *self.data.notes])]
 
@@ -94,4 +135,7 @@ class Score(Result):
 
         if self.approximate:
             return Verdict(None, f"Not compared, since {self.approximate} is an approximation.")
-        return verify_score(self.model.network, self.model.program.parameters, self.data.rows, self.loglik)
+        rows = self.data.for_sampler(self.model.network)
+        if rows.count < self.data.count:
+            return verify_on_sample(self.model, rows, self.data.count)
+        return verify_score(self.model.network, self.model.program.parameters, rows, self.loglik)

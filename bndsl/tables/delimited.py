@@ -23,6 +23,7 @@ from bndsl.tables.formulas import unescape_cells, unescape_text
 from bndsl.tables.grid import Budget, Grid, file_grid, raise_faults, shown
 from bndsl.tables.header import HEADER_ROWS, Wanted
 from bndsl.tables.numbers import shown_mark
+from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_grammar.diagnostics import Fault, error
@@ -76,14 +77,14 @@ class _Reader:
 
     def grids(self) -> Iterator[Grid]:
         block = self._skip_header(self._read(HEAD))
-        started, spent = False, 0.0
+        started, spent, most = False, 0.0, min(BLOCK, max(HEAD, memory_limit() // 64))
         held: list[tuple[pl.DataFrame, Ints]] = []  # empty rows, which count only if a row with something follows
         while block or not started:
             count = _count_lines(block)
             size = self._memory(len(block), count)
             spent += size
             # A packed file is refused as soon as its start shows what the whole would take.
-            to_come = spent * (1 / max(self.fraction(), 1e-9) - 1) if len(block) >= BLOCK else 0
+            to_come = spent * (1 / max(self.fraction(), 1e-9) - 1) if len(block) >= most else 0
             self.budget.spend(size, self.origin, to_come)
             frame, lines = self._parse_lines(block, count) or self._parse_records(block)
             frame = unescape_cells(frame) if "'" in block else frame
@@ -98,7 +99,7 @@ class _Reader:
             if end < frame.height:
                 held.append((frame[end:], lines[end:]))
             report_progress(f"reading {self.origin}", self.fraction())
-            block = self._read(BLOCK)
+            block = self._read(most)
 
     def _read(self, size: int) -> str:
         return self.text.read(size) + self._read_line()

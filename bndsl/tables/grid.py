@@ -71,6 +71,10 @@ def file_grid(
     return Grid(tuple(names), polars_columns(frame), frame.height, frame, origin, lines, header_line, notes)
 
 
+class LargeTable(Error):
+    """A table would take more memory than the limit."""
+
+
 @dataclass
 class Budget:
     """The memory that a table takes as it is read. A table that is read in batches holds only one at a time."""
@@ -80,7 +84,10 @@ class Budget:
 
     def spend(self, size: float, origin: str, still_to_come: float = 0) -> None:
         self.spent = size + (self.spent if self.whole else 0)
-        require_memory(self.spent + (still_to_come if self.whole else 0), f"the table `{origin}`")
+        try:
+            require_memory(self.spent + (still_to_come if self.whole else 0), f"the table `{origin}`")
+        except Error as refusal:
+            raise LargeTable(*refusal.faults) from None
 
 
 def raise_faults(faults: Sequence[Fault]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from bndsl.tables.cells import Mask
 from bndsl.tables.conversion import Block, Converter
 from bndsl.tables.grid import Grid, raise_faults
 from bndsl.tables.header import Wanted
+from bndsl.tables.joining import join_rows
 from bndsl.tables.sequences import Arrangement, arrange
 from bndsl.tables.sources import read_grids
 from bndsl_compiler.ir.network import Network, Role
@@ -36,18 +36,6 @@ class Table:
     grids: tuple[Grid, ...]  # the table as it came
     source_rows: Ints | None  # for each of `rows`, its row in the grids, or -1 if it has none; None if they are alike
     whole: bool = True  # rather than a batch
-
-
-@dataclass(frozen=True, eq=False)
-class _RowsOfFiles(Rows):
-    """Its lines count on from one file to the next."""
-
-    files: tuple[tuple[str, int], ...] = ()  # each with the number of lines before it
-
-    def place(self, row: int) -> str:
-        assert self.lines is not None
-        name, before = next(file for file in reversed(self.files) if file[1] < self.lines[row])
-        return f"{name}:{self.lines[row] - before}"
 
 
 def read_table(
@@ -79,7 +67,7 @@ def _read_whole(source: object, wanted: Wanted) -> Table:
         grids.append(grid)
     converter = Converter(wanted, grids.__iter__)
     table = _assemble([converter.convert(grid) for grid in grids], converter)
-    _require_rows(table.rows.count, wanted, grids[0])
+    require_rows(table.rows.count, wanted, grids[0].header_place)
     return table
 
 
@@ -103,21 +91,25 @@ def read_batches(
         return
     converter = Converter(wanted, lambda: read_grids(source, wanted, whole=False))
     for grid in read_grids(source, wanted, whole=False):
-        table = _assemble([converter.convert(grid)], converter)
+        table = convert_batch(grid, converter)
         count += table.rows.count
         if table.rows.count or keep_rows:
-            yield replace(table, whole=False)
-    _require_rows(count, wanted, grid)
+            yield table
+    require_rows(count, wanted, grid.header_place)
 
 
-def _require_rows(count: int, wanted: Wanted, grid: Grid) -> None:
+def convert_batch(grid: Grid, converter: Converter) -> Table:
+    return replace(_assemble([converter.convert(grid)], converter), whole=False)
+
+
+def require_rows(count: int, wanted: Wanted, place: str) -> None:
     if not count and not wanted.keep_rows:
         weighted = " with a weight above 0" if "weight" in wanted.clauses else ""
-        raise error(f"the table has no rows{weighted}", place=grid.header_place)
+        raise error(f"the table has no rows{weighted}", place=place)
 
 
 def _assemble(blocks: list[Block], converter: Converter) -> Table:
-    wanted, rows = converter.wanted, _join(blocks)
+    wanted, rows = converter.wanted, join_rows([_rows(block) for block in blocks])
     complete = set.intersection(*(block.complete for block in blocks))
     if wanted.network.dynamic:
         arranged = arrange(rows, blocks, converter)
@@ -143,27 +135,8 @@ def _assemble(blocks: list[Block], converter: Converter) -> Table:
     )
 
 
-def _join(blocks: list[Block]) -> Rows:
-    first = blocks[0]
-    if len(blocks) == 1:
-        return Rows(first.grid.count, first.columns, first.weights, origin=first.grid.origin, lines=first.grid.lines)
-    columns = {}
-    for name, like in {name: column for block in blocks for name, column in block.columns.items()}.items():
-        empty = np.nan if like.ndim > 1 else MISSING_STATE
-        parts = [
-            b.columns[name] if name in b.columns else np.full((*like.shape[:-1], b.grid.count), empty) for b in blocks
-        ]
-        columns[name] = np.concatenate(parts, axis=-1)
-    weights = None
-    if any(block.weights is not None for block in blocks):
-        weights = np.concatenate([np.ones(b.grid.count) if b.weights is None else b.weights for b in blocks])
-    grids: list[Any] = [block.grid for block in blocks]
-    last_lines = {grid.origin: int(grid.lines[-1]) for grid in grids if grid.count}
-    before = dict(zip(last_lines, accumulate(last_lines.values(), initial=0), strict=False))
-    lines = np.concatenate([grid.lines + before.get(grid.origin, 0) for grid in grids])
-    return _RowsOfFiles(
-        len(lines), columns, weights, origin=first.grid.origin, lines=lines, files=tuple(before.items())
-    )
+def _rows(block: Block) -> Rows:
+    return Rows(block.grid.count, block.columns, block.weights, origin=block.grid.origin, lines=block.grid.lines)
 
 
 def _holes(column: Any) -> Mask:

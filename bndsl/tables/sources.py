@@ -16,6 +16,7 @@ from bndsl.files import matching_paths, require_regular_file
 from bndsl.tables.cells import Column, library
 from bndsl.tables.grid import Budget, Grid, file_grid, polars_columns
 from bndsl.tables.header import Wanted
+from bndsl_compiler.ir.limits import memory_limit
 from bndsl_grammar.diagnostics import error, listing
 
 BATCH_CELLS = 2**21
@@ -25,7 +26,7 @@ _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 def read_grids(source: object, wanted: Wanted, *, whole: bool) -> Iterator[Grid]:
     """At least one grid. With `whole`, the caller keeps them all, so their sum must fit in memory."""
     if not isinstance(source, str | os.PathLike):
-        yield _frame_grid(source)
+        yield frame_grid(source)
         return
     budget = Budget(whole)
     for path in matching_paths(source):
@@ -89,14 +90,16 @@ def _parquet_grids(unpacked: bytes | None, path: str, budget: Budget) -> Iterato
         budget.spend(count * sum(16 if kind.is_numeric() else 24 for kind in schema.values()), path)
         frames: Any = [scan.collect()]
     else:
-        frames = scan.collect_batches(chunk_size=max(BATCH_CELLS // len(schema), 1))
+        frames = scan.collect_batches(chunk_size=max(min(BATCH_CELLS, memory_limit() // 64) // len(schema), 1))
     start = 1
     for frame in frames:
         yield file_grid(frame, frame.columns, path, start + np.arange(frame.height), None)
         start += frame.height
 
 
-def _frame_grid(source: Any) -> Grid:
+def frame_grid(source: Any) -> Grid:
+    if library(source) == "dask" and hasattr(source, "compute"):
+        source = source.compute()
     if isinstance(source, Mapping):
         return _dict_grid(source)
     if library(source) == "pandas" and source.ndim == 2:
@@ -105,11 +108,11 @@ def _frame_grid(source: Any) -> Grid:
         levels = [name for name in source.index.names if name is not None and name not in names]
         columns += [source.index.get_level_values(name).to_series() for name in levels]
         return Grid(tuple(map(str, names + levels)), columns.__getitem__, len(source), source)
-    frame = source if library(source) == "polars" and hasattr(source, "to_series") else _as_polars(source)
+    frame = source if library(source) == "polars" and hasattr(source, "to_series") else as_polars(source)
     return Grid(tuple(frame.columns), polars_columns(frame), frame.height, source)
 
 
-def _as_polars(source: Any) -> Any:
+def as_polars(source: Any) -> Any:
     import narwhals
 
     frame = narwhals.from_native(source, pass_through=True)

@@ -1,0 +1,1 @@
+"""Rows that are not in memory: on disk, or on other machines."""

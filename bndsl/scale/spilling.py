@@ -1,0 +1,121 @@
+"""A table too large for memory, read once and kept on disk as numbers, so that no EM step parses it again."""
+
+from __future__ import annotations
+
+import pickle
+import tempfile
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bndsl.scale.split import Extent, Result, SplitRows
+from bndsl.tables.joining import join_rows
+from bndsl.tables.reading import Table
+from bndsl_compiler.ir.limits import memory_limit
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import error
+
+_PART_BYTES = 2**23
+
+
+def part_rows(rows: Rows) -> int:
+    """How many such rows make a part. It does not depend on the files, so neither does the rounding of a result."""
+    width = 1 + sum(1 if column.ndim == 1 else len(column) for column in rows.columns.values())
+    return max(min(_PART_BYTES, memory_limit() // 16) // (8 * width), 1)
+
+
+def spilled(batches: Iterable[Table], network: Network) -> tuple[SplitRows, Table]:
+    """The rows, and the rest of what reading found."""
+    spill, findings, extents = Spill(), Findings(), []
+    for part in _recut(map(findings.take, batches)):
+        spill.append(part)
+        extents.append(Extent.of(part))
+    return SplitRows(spill, extents), findings.table(network)
+
+
+class Spill:
+    """Parts in a private temporary file. It has no name, so it goes with this object, or however the process ends."""
+
+    def __init__(self) -> None:
+        with _disk_faults():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._turn = threading.Lock()
+        self._starts: list[int] = []
+
+    def append(self, rows: Rows) -> None:
+        with _disk_faults():
+            self._starts.append(self._file.tell())
+            pickle.dump(rows, self._file, protocol=5)
+            self._file.flush()
+
+    def load(self, number: int) -> Rows:
+        with self._turn:
+            self._file.seek(self._starts[number])
+            return pickle.load(self._file)
+
+    def map(self, works: Iterable[Callable[[Rows], Result]]) -> Iterator[Result]:
+        return (work(self.load(number)) for number, work in enumerate(works))
+
+
+@dataclass
+class Findings:
+    """What reading says of a table besides its rows, gathered over its batches."""
+
+    _tables: list[Table] = field(default_factory=list)
+
+    def take(self, table: Table) -> Rows:
+        self._tables.append(without_rows(table))
+        return table.rows
+
+    def table(self, network: Network) -> Table:
+        tables, missing = self._tables, Counter[str]()
+        for table in tables:
+            missing.update(table.missing)
+        absent = _union(table.absent for table in tables)
+        labels = (label for variable in network.variables.values() for label in variable.labels)
+        return replace(
+            tables[0],
+            unused_columns=_union(table.unused_columns for table in tables),
+            missing={label: missing[label] for label in labels if label in missing and label not in absent},
+            absent=absent,
+            notes=_union(table.notes for table in tables),
+        )
+
+
+def without_rows(table: Table) -> Table:
+    return replace(table, rows=Rows(0, {}), grids=(), source_rows=None)
+
+
+def _union(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item for group in groups for item in group))
+
+
+def _recut(batches: Iterable[Rows]) -> Iterator[Rows]:
+    held: list[Rows] = []
+    count = size = 0
+    for rows in batches:
+        size, start = size or part_rows(rows), 0
+        while count + rows.count - start >= size:
+            yield join_rows([*held, rows.take(slice(start, start := start + size - count))])
+            held, count = [], 0
+        if start < rows.count:
+            held.append(rows.take(np.arange(start, rows.count)))  # a copy, which lets the batch go
+            count += rows.count - start
+    if held:
+        yield join_rows(held)
+
+
+@contextmanager
+def _disk_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as cause:
+        hint = "It takes 8 bytes for each cell that the model uses. Set `TMPDIR` to a folder with more room."
+        raise error(f"cannot keep the table in a temporary file: {cause.strerror}", hint=hint) from None

@@ -1,0 +1,47 @@
+"""Rows put end to end, each still knowing its file and line."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+
+
+@dataclass(frozen=True, eq=False)
+class _JoinedRows(Rows):
+    """Its lines count on from one piece to the next."""
+
+    pieces: tuple[tuple[str, int], ...] = ()  # each one's file, and what was added to its lines
+
+    def place(self, row: int) -> str:
+        assert self.lines is not None
+        name, added = next(piece for piece in reversed(self.pieces) if piece[1] < self.lines[row])
+        return f"{name}:{self.lines[row] - added}"
+
+
+def join_rows(parts: Sequence[Rows]) -> Rows:
+    """Of rows read from files, which have no sequences yet. A column that some part lacks is empty there."""
+    if len(parts) == 1:
+        return parts[0]
+    columns = {}
+    for name, like in {name: column for part in parts for name, column in part.columns.items()}.items():
+        empty = np.nan if like.ndim > 1 else MISSING_STATE
+        cells = [p.columns[name] if name in p.columns else np.full((*like.shape[:-1], p.count), empty) for p in parts]
+        columns[name] = np.concatenate(cells, axis=-1)
+    weights = None
+    if any(part.weights is not None for part in parts):
+        weights = np.concatenate([np.ones(part.count) if part.weights is None else part.weights for part in parts])
+    lines, pieces, before = [], [], 0
+    for part in parts:
+        assert part.lines is not None
+        last = int(part.lines.max(initial=0))
+        own = part.pieces if isinstance(part, _JoinedRows) else ((part.origin, 0),)
+        first = max((added for _, added in own if part.count and added < part.lines.min()), default=0)
+        pieces += [(name, before + added - first) for name, added in own if first <= added < last]
+        lines.append(part.lines + (before - first))
+        before += last - first
+    joined = np.concatenate(lines)
+    return _JoinedRows(len(joined), columns, weights, origin=parts[0].origin, lines=joined, pieces=tuple(pieces))
