@@ -79,7 +79,10 @@ def _lines(content: Content) -> list[_Line]:
             return [*_curve(scalar), _words(_moments_text(scalar))]
         case Continuous():
             parts = list(content.components().items())
-            lines = [f"{shortened(label, 14)}: {_moments_text(part)}" for label, part in parts[:_MOST_COMPONENTS]]
+            lines = [
+                f"{shortened(label.rpartition('.')[2], 14)}: {_moments_text(part)}"
+                for label, part in parts[:_MOST_COMPONENTS]
+            ]
             return [_words(line) for line in lines + [f"… {len(parts):,} in all"] * (len(parts) > len(lines))]
         case str() if content:
             return [_words(shortened(content, 28))]

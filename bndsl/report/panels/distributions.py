@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -73,17 +73,7 @@ def chance_panel(title: str, probs: Mapping[str, float]) -> Panel:
 def _density(marginal: Continuous | None, draws: Floats | None, axes: Axes) -> None:
     outline = marginal and outline_of(marginal, points=240)
     if draws is not None:
-        values = draws.ravel()
-        if marginal and outline:
-            edges = grid_for(marginal, _BINS, np.array([-3.5, -1.5, -0.5, 0.5, 1.5, 3.5]))
-            values = _off_atoms(values, list(outline.atoms), 1e-9 * (edges[-1] - edges[0]))
-        else:
-            low, high = np.quantile(values, [0.0005, 0.9995])
-            edges = np.unique(np.linspace(low, high, _BINS))
-        if len(edges) > 1:
-            heights = np.histogram(values, edges)[0] / draws.size / np.diff(edges)
-            style: dict[str, Any] = {"facecolor": SAMPLED_WASH, "edgecolor": SAMPLED, "linewidth": 0.6}
-            axes.stairs(heights, edges, fill=True, label="MCMC", **style)
+        _histogram(draws.ravel(), marginal if outline else None, list(outline.atoms) if outline else [], axes)
     if outline:
         axes.plot(outline.x, outline.density, color=ACCENT, linewidth=1.6, label=None if draws is None else "exact")
         if draws is None:
@@ -95,6 +85,19 @@ def _density(marginal: Continuous | None, draws: Floats | None, axes: Axes) -> N
     axes.set_ylim(bottom=0)
     axes.set_yticks([])
     axes.spines["left"].set_visible(False)
+
+
+def _histogram(draws: Floats, mixture: Continuous | None, atoms: list[float], axes: Axes) -> None:
+    """A narrow component has narrow bins, or its bar would fall far short of its curve."""
+    if mixture:
+        edges = grid_for(mixture, _BINS, np.array([-3.5, -1.5, -0.5, 0.5, 1.5, 3.5]))
+    else:
+        low, high = np.quantile(draws, [0.0005, 0.9995])
+        edges = np.unique(np.linspace(low, high, _BINS))
+    if len(edges) > 1:
+        counts, _ = np.histogram(_off_atoms(draws, atoms, 1e-9 * np.ptp(edges)), edges)
+        heights = counts / len(draws) / np.diff(edges)
+        axes.stairs(heights, edges, fill=True, facecolor=SAMPLED_WASH, edgecolor=SAMPLED, linewidth=0.6, label="MCMC")
 
 
 def _off_atoms(values: Floats, atoms: list[float], rounding: float) -> Floats:

@@ -82,6 +82,8 @@ def _intervals(entries: Sequence[_Entry], sampler: str, axes: Axes) -> None:
         )
     if np.isfinite(true).any():
         axes.plot(true, rows, "D", color=INK, markerfacecolor="none", markersize=6, markeredgewidth=0.7, label="true")
+    if not np.isfinite([exact, sampled]).any():  # with no interval for a scale, any gap would look large
+        axes.update_datalim([(0, 0)])
     label_rows(axes, labels)
     axes.grid(axis="y", linewidth=0.4, alpha=0.5)
     axes.margins(x=0.08)

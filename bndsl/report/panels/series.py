@@ -47,12 +47,16 @@ class _Steps:
     def averaged(self, values: Any) -> Floats:
         return self.binned(values, np.add) / np.diff(self.edges)
 
+    def broken(self, marks: Floats) -> Floats:
+        """With a gap between sequences, so that no line joins them; unless a mark may hold several."""
+        return marks if self.bounds is None or self.count > _BINS else np.insert(marks, self.bounds[1:-1], np.nan)
+
     def mark(self, axes: Axes) -> None:
         dividers = () if self.bounds is None else self.bounds[1:-1]
         for start in dividers if len(dividers) <= _MOST_DIVIDERS else ():
             axes.axvline(start + 0.5, color=QUIET, linewidth=0.6, linestyle=":")
-        each = f", about {self.count / _BINS:,.0f} to a mark" * (self.count >= 2 * _BINS)
-        axes.set_xlabel(self.label + f" of {len(dividers) + 1:,} sequences in turn" * bool(len(dividers)) + each)
+        each = f"\n(about {self.count / _BINS:,.0f} steps to a mark)" * (self.count >= 2 * _BINS)
+        axes.set_xlabel(self.label + f", {len(dividers) + 1:,} sequences in turn" * bool(len(dividers)) + each)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.margins(x=0.01)
 
@@ -131,17 +135,20 @@ def _band(
     axes: Axes,
 ) -> None:
     """In a bin of several steps, the band covers all of theirs."""
-    mean, sd, x = marginal.mean, marginal.sd, steps.centres
-    low, high = steps.binned(mean - 2 * sd, np.fmin), steps.binned(mean + 2 * sd, np.fmax)
-    axes.plot(x, steps.averaged(mean), color=ACCENT, marker="o" * (len(x) <= 24), markersize=3, lw=1.3, label="mean")
-    if len(x) > 1:
-        axes.fill_between(x, low, high, facecolor=WASH, edgecolor=RULE, linewidth=0.4, label="± 2 sd")
+    mean, sd, x = marginal.mean, marginal.sd, steps.broken(steps.centres)
+    low, high = steps.broken(steps.binned(mean - 2 * sd, np.fmin)), steps.broken(steps.binned(mean + 2 * sd, np.fmax))
+    are_points = steps.count == 1 or (steps.count <= _BINS and len(x) == 2 * steps.count - 1)
+    marker = "o" if are_points or steps.count <= 24 else ""
+    axes.plot(x, steps.broken(steps.averaged(mean)), color=ACCENT, marker=marker, markersize=3, lw=1.3, label="mean")
+    if are_points:
+        axes.vlines(x, low, high, color=RULE, linewidth=3, zorder=1, label="± 2 sd")
     else:
-        axes.vlines(x, low, high, color=WASH, linewidth=8, zorder=1, label="± 2 sd")
+        axes.fill_between(x, low, high, facecolor=WASH, edgecolor=RULE, linewidth=0.4, label="± 2 sd")
     if interval:
         level, *ends = interval
         for end, label in zip(ends, (f"{level * 100:g}% for the mean", None), strict=True):
-            axes.plot(x, steps.averaged(end), "--", color=ACCENT, marker="_" * (len(x) == 1), lw=0.9, label=label)
+            y = steps.broken(steps.averaged(end))
+            axes.plot(x, y, "--", color=ACCENT, marker="_" * are_points, lw=0.9, label=label)
     if data is not None and np.isfinite(data).any() and len(data) <= 2 * _BINS:
         places = np.arange(1, len(data) + 1) - len(data) * ahead
         axes.plot(places, data, ".", color=INK, markersize=3 if len(data) <= 200 else 1.5, zorder=1.5, label="data")

@@ -68,6 +68,11 @@ def test_a_forecast_follows_its_data():
     assert drawn["mean"].get_xdata().tolist() == [1, 2]
 
 
+def test_no_line_joins_two_sequences():
+    series = bndsl.loads(WALK).smooth({"Y": [1.0, 2.0, 3.0, 4.0], "who": list("aabb")}, by="who")
+    assert_allclose(labelled(series.plot().axes[0])["mean"].get_xdata(), [1, 2, np.nan, 3, 4])
+
+
 @pytest.mark.parametrize("name", ["asia", "oil", "hmm", "fault_diagnosis", "kidney_stones"])
 def test_every_result_has_a_figure(name):
     for result in gallery_run(name).results:
