@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.steps import DataStep, LearnStep, QueryStep, RandomStep, SimulateStep, Step
 from bndsl_compiler.ir.unrolling import unroll
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import error
+from bndsl_grammar.spans import Span
 from bndsl_grammar.syntax import Command
 
 _TRIAL_ROWS = 2000
@@ -40,19 +42,28 @@ def natural_steps(model: Model, written: Sequence[Step], seed: int) -> Agenda:
         return Agenda([*written, LearnStep(), *_summing_up(network, has_data=True)])
     if model.unset:
         return _recovery_trial(network, seed)
-    if steps := _summing_up(network, has_data=False):
-        return Agenda(steps)
-    inputs = [name for name, variable in network.variables.items() if variable.role is Role.INPUT]
-    hint = f"Add a step that gives them, such as `query | {inputs[0]} = …`."
-    raise error(f"every variable depends on the inputs {listing(inputs)}", network.variables[inputs[0]].span, hint)
+    # Where all depends on inputs, the plain query fails once it is run, and names them.
+    return Agenda(
+        _summing_up(network, has_data=False) or [replace(_plain_step("query", network), span=_first_input(network))]
+    )
+
+
+def _plain_step(keyword: str, network: Network) -> Step:
+    horizon = network.horizon or (_DEFAULT_HORIZON if keyword == "query" and network.dynamic else None)
+    return replace(check_step(Command(keyword), replace(network, horizon=horizon)), span=None)
+
+
+def _first_input(network: Network) -> Span | None:
+    return next((variable.span for variable in network.variables.values() if variable.role is Role.INPUT), None)
 
 
 def _summing_up(network: Network, has_data: bool) -> list[Step]:
     variables = network.variables.values()
-    if any(variable.role is Role.DECISION for variable in variables):
-        return [check_step(Command("solve"), network)]
+    solvable = network.utilities and (network.horizon or not network.dynamic)
+    if solvable and any(variable.role is Role.DECISION for variable in variables):
+        return [_plain_step("solve", network)]
     if network.dynamic and has_data and not network.horizon:
-        return [check_step(Command("smooth"), network)] if any(v.hidden and not v.auxiliary for v in variables) else []
+        return [_plain_step("smooth", network)] if any(v.hidden and not v.auxiliary for v in variables) else []
     length = (network.horizon or _DEFAULT_HORIZON) if network.dynamic else 0
     static = unroll(network, length)
     free_of_inputs: set[str] = set()

@@ -33,8 +33,8 @@ def show(blocks: Iterable[Block]) -> None:
     from rich.console import Console
     from rich.text import Text as RichText
 
-    width = min(shutil.get_terminal_size().columns, _PAGE_WIDTH)
-    lines = (RichText.assemble(*line) for line in _lines(blocks, width))
+    width = shutil.get_terminal_size().columns
+    lines = (RichText.assemble(*line) for line in _lines(blocks, width, narrow=True))
     Console(highlight=False).print(RichText("\n").join(lines), end="\n\n", soft_wrap=True)
 
 
@@ -42,17 +42,21 @@ def plain_text(blocks: Iterable[Block]) -> str:
     return "\n".join("".join(text for text, _ in line).rstrip() for line in _lines(blocks, _PAGE_WIDTH))
 
 
-def _lines(blocks: Iterable[Block], width: int) -> Iterator[list[_Piece]]:
+def _lines(blocks: Iterable[Block], width: int, narrow: bool = False) -> Iterator[list[_Piece]]:
     previous: Block | None = None
     for block in blocks:
         if _needs_gap(previous, block):
             yield []
         if isinstance(block, Grid):
-            yield from _grid_lines(block)
+            yield from _grid_lines(block, width if narrow else None)
         else:
             text, style = _piece(block)
             indent = "" if block.style == "heading" else "  "
-            lines = [text] if block.style in ("heading", "code") else textwrap.wrap(text, max(width - 2, 20))
+            lines = (
+                [text]
+                if block.style in ("heading", "code")
+                else textwrap.wrap(text, max(min(width, _PAGE_WIDTH) - 2, 20))
+            )
             yield from ([(indent + line, style)] for line in lines)
         previous = block
 
@@ -65,10 +69,15 @@ def _needs_gap(previous: Block | None, block: Block) -> bool:
     return previous is not None
 
 
-def _grid_lines(grid: Grid) -> Iterator[list[_Piece]]:
+def _grid_lines(grid: Grid, room: int | None) -> Iterator[list[_Piece]]:
     header = [[_piece(Text(title, "quiet")) for title in grid.header]] if grid.header else []
     rows = header + [[_piece(cell) for cell in row] for row in grid.rows]
     widths = [max((_width(row[i][0]) for row in rows if i < len(row)), default=0) for i in range(len(grid.align))]
+    for i in reversed(range(len(widths))) if room else ():
+        # Pictures give way before a line would wrap.
+        too_wide = 2 + sum(width + 2 for width in widths if width) > (room or 0)
+        if too_wide and any(isinstance(row[i], Bar | Spark) for row in grid.rows if i < len(row)):
+            widths[i] = 0
     for row in rows:
         line = [("  ", "")]
         for (text, style), align, width in zip(row, grid.align, widths, strict=False):

@@ -20,6 +20,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Question, intervened
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
+from bndsl_compiler.ir.steps import DataStep
 from bndsl_compiler.ir.unrolling import unroll
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ def answer(model: Model, kind: Kind, question: Question, interval: float | None 
     network, parameters = prepared(model, question)
     if kind == "query":
         posterior = Posterior(kind, network, parameters, question, engine.marginals(network, parameters, question))
+        posterior.ignores_data = model.network.dynamic and any(isinstance(s, DataStep) for s in model.program.steps)
         if interval is not None:
             from bndsl.steps.intervals import marginal_interval
 
@@ -99,6 +101,7 @@ class Posterior(_Answer, Mapping[str, Any]):
 
     exact: Marginals
     interval: Interval | None = None
+    ignores_data = False  # a named step might be taken for a row of the file's table
 
     @cached_property
     def marginals(self) -> dict[str, Distribution]:
@@ -106,6 +109,8 @@ class Posterior(_Answer, Mapping[str, Any]):
         return {t.label: user_marginal(self.network, t, found[t.label]) for t in self.question.targets}
 
     def __getitem__(self, label: str) -> Any:
+        if label not in self.marginals:  # a tail is keyed "Y > 3", however it was spaced
+            label = next((key for key in self.marginals if key.replace(" ", "") == str(label).replace(" ", "")), label)
         return self.marginals[label]
 
     def __iter__(self) -> Iterator[str]:
@@ -125,9 +130,9 @@ class Posterior(_Answer, Mapping[str, Any]):
         return {"log_evidence": self.log_evidence, "exact": exact, **(self.interval.entry() if self.interval else {})}
 
     def blocks(self) -> list[Block]:
-        return (
-            marginal_blocks(self.marginals) + (self.interval.blocks() if self.interval else []) + self._evidence_note()
-        )
+        unseen = "A query sees only its own evidence. For the steps of the data, use `smooth`."
+        closing = self._evidence_note() + notes([unseen] * self.ignores_data)
+        return marginal_blocks(self.marginals) + (self.interval.blocks() if self.interval else []) + closing
 
     def columns(self) -> Mapping[str, Any]:
         rows: list[tuple[Any, ...]] = []

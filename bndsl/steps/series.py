@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from bndsl.steps.intervals import Interval
 
 _SPARK_WIDTH = 48
-_MOST_ROWS = 12
+_MOST_ROWS = 24
 
 
 def follow_series(model: Model, data: Data, step: SeriesStep, seed: int = 0) -> Any:
@@ -82,10 +82,27 @@ class _OverSteps(Result, Mapping[str, Any]):
 
         return verify_series(self.network, self.parameters, self.data.rows, self.step, self.exact, sampling)
 
+    @cached_property
+    def index(self) -> dict[str, Any]:
+        """What each row of the result is: its sequence, its step, and its row of the table, counted from 0."""
+        bounds, table, ahead = self.data.rows.sequence_bounds, self.data.table, self.keyword == "forecast"
+        lengths = np.full(len(bounds) - 1, self.step.horizon) if ahead else np.diff(bounds)
+        index: dict[str, Any] = {}
+        if len(lengths) > 1:
+            names = table.sequences if table and table.sequences else range(1, len(lengths) + 1)
+            index["sequence"] = np.repeat(np.array(names, dtype=object), lengths).tolist()
+        index["ahead" if ahead else "step"] = (
+            1 + np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        )
+        if table and table.source_rows is not None and not ahead:
+            index["table_row"] = [None if row < 0 else row for row in table.source_rows.tolist()]
+        return index
+
     def _entry(self, loglik: float, answers: Mapping[str, Any]) -> dict[str, Any]:
+        entry = {"loglik": loglik, **({"index": self.index} if len(self.index) > 1 else {})}
         if self.approximate:
-            return {"loglik": loglik, "exact": None, "approximate": answers, "method": self.approximate}
-        return {"loglik": loglik, "exact": answers}
+            return {**entry, "exact": None, "approximate": answers, "method": self.approximate}
+        return {**entry, "exact": answers}
 
     def _summary(self, loglik: float) -> list[Block]:
         label = [Text(f"Approximate: by {self.approximate}.", "inconclusive")] if self.approximate else []
@@ -114,15 +131,15 @@ class Series(_OverSteps):
         answers = {label: marginal.to_dict() for label, marginal in self.marginals.items()}
         return self._entry(self.loglik, answers) | (self.interval.entry() if self.interval else {})
 
-    def columns(self) -> dict[str, Floats]:
-        return marginal_columns(self.marginals)
+    def columns(self) -> Mapping[str, Any]:
+        return self.index | marginal_columns(self.marginals)
 
     def blocks(self) -> list[Block]:
-        columns = self.columns()
         closing = [*(self.interval.blocks() if self.interval else []), *self._summary(self.loglik)]
-        if self.keyword == "forecast" and len(next(iter(columns.values()))) == self.step.horizon <= _MOST_ROWS:
-            rows = [(str(i + 1), *(number(c[i]) for c in columns.values())) for i in range(self.step.horizon)]
-            return [Grid("r" * (1 + len(columns)), ("ahead", *columns), rows), *closing]
+        if self.keyword == "forecast" and len(self.index["ahead"]) <= _MOST_ROWS:
+            columns = [map(str, cells) for cells in self.index.values()]
+            columns += [map(number, cells) for cells in marginal_columns(self.marginals).values()]
+            return [Grid("r" * len(columns), list(self.columns()), list(zip(*columns, strict=True))), *closing]
         return [*self._sparklines(), *closing]
 
     def _sparklines(self) -> list[Block]:
@@ -161,7 +178,7 @@ class Decoding(_OverSteps):
         return self._entry(self.loglik, dict(self)) | {"log_prob": self.exact.log_prob}
 
     def columns(self) -> Mapping[str, Any]:
-        return dict(self)
+        return self.index | dict(self)
 
     def blocks(self) -> list[Block]:
         rows: list[Sequence[Cell]] = []

@@ -13,9 +13,10 @@ import numpy as np
 
 from bndsl.display.blocks import Block, Cell, Grid, Text, notes
 from bndsl.display.numbers import counted, number, probability
+from bndsl.steps.intervals import doubt_blocks
 from bndsl.steps.result import Result, as_columns
 from bndsl.verdict.record import Sampling, Verdict
-from bndsl_compiler.exact.decisions.solving import best_strategy
+from bndsl_compiler.exact.decisions.solving import best_strategy, option_utilities
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.policies import with_policies
 from bndsl_compiler.ir.results import Rule, Strategy
@@ -40,7 +41,11 @@ def solve(model: Model, step: SolveStep) -> Solution:
     network = unroll(model.network, step.length)
     strategy = best_strategy(network, model.program.parameters, step.budget)
     solved = replace(model, strategy=with_policies(model.network, step.length, strategy.rules))
-    return Solution(solved, network, step.length, strategy)
+    doubt = ""
+    if model.training:
+        scales = dict.fromkeys(strategy.rules, np.sqrt(strategy.variance))
+        doubt = model.training.doubt(lambda values: option_utilities(network, values, strategy.rules), scales)
+    return Solution(solved, network, step.length, strategy, doubt)
 
 
 @dataclass(eq=False, repr=False)
@@ -51,6 +56,7 @@ class Solution(Result):
     network: Network  # unrolled
     length: int
     exact: Strategy
+    warning: str  # where the data does not settle what some option is worth
     keyword = "solve"
 
     @property
@@ -83,7 +89,7 @@ class Solution(Result):
             name: {"heeds": rule.heeded, "chances": rule.chances, "utilities": rule.utilities}
             for name, rule in self._rules.items()
         }
-        return entry | {"options": rules}
+        return entry | {"options": rules, "warning": self.warning or None}
 
     def blocks(self) -> list[Block]:
         value = f"Expected utility {number(self.expected_utility, digits=7)}"
@@ -132,7 +138,7 @@ class Solution(Result):
             yield index, " and ".join(f"{v} = {self._states(v)[i]}" for v, i in zip(rule.heeded, index, strict=True))
 
     def _policy_blocks(self) -> list[Block]:
-        blocks: list[Block] = []
+        blocks = doubt_blocks(self.warning)
         for name, rule in self._rules.items():
             situations = list(islice(self._situations(rule), _MOST_RULES))
             ignored = [seen for seen in self.network.parents[name] if seen not in rule.heeded]
@@ -142,7 +148,7 @@ class Solution(Result):
             blocks += [Grid("llr" + "r" * len(self._states(name)), header, rows)]
             if more := np.count_nonzero(rule.chances) - len(rows):
                 blocks += notes([f"`--json` has {counted(more, 'more situation')}."])
-        return blocks + notes(["Each `if` column is the expected total utility of that option."] if blocks else [])
+        return blocks + notes(["Each `if` column is the expected total utility of that option."] if self._rules else [])
 
     def _rule_row(self, name: str, rule: Rule, index: tuple[int, ...], situation: str) -> Sequence[Cell]:
         states, chosen, utilities = self._states(name), rule.actions[index], rule.utilities[index]

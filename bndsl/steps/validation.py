@@ -57,7 +57,7 @@ def validate(model: Model, data: Data, folds: Any, target: Target | None, seed: 
     elif target:
         figures["rmse"] = math.sqrt(loss / scored)
     row_folds = None if assigned is None else assigned.repeat(np.diff(bounds))
-    return Validation(data, figures, row_folds, int(impossible), approximate, first)
+    return Validation(data, figures, row_folds, int(impossible), approximate, first, network.dynamic)
 
 
 @dataclass(eq=False, repr=False)
@@ -70,6 +70,7 @@ class Validation(Result):
     impossible: int
     approximate: str
     first: Score | None
+    dynamic: bool
     keyword = "score"
 
     loglik = property(lambda self: self.figures["loglik"])
@@ -99,7 +100,9 @@ class Validation(Result):
             if self.folds
             else "none held out"
         )
-        return blocks + notes([f"{self.data.summary}, {how}.", *self.data.notes])
+        whole_column = "The target was predicted from the other columns alone, with none of its own earlier steps."
+        series = [whole_column] * (len(self.figures) > 1 and self.dynamic)
+        return blocks + notes([f"{self.data.summary}, {how}.", *series, *self.data.notes])
 
     def columns(self) -> Mapping[str, Any]:
         return {key: [value] for key, value in self.figures.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -26,7 +27,8 @@ class Fault:
         lines = [f"{place}: error: {self.message}" if place else f"error: {self.message}"]
         if span:
             lines += _excerpt(span)
-        return "\n".join(lines + [f"  {line}" for line in self.hint.splitlines()])
+        sentences = re.split(r"(?<=[.?]) (?=[A-Z`])|\n", self.hint) if len(self.hint) > 76 else self.hint.splitlines()
+        return "\n".join(lines + [f"  {sentence}" for sentence in sentences])
 
 
 class Error(Exception):

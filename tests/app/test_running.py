@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import bndsl
@@ -117,3 +118,29 @@ def test_json_is_strict_even_for_infinite_information():
 def test_a_wrong_call_is_an_error_that_says_why(call, message):
     with pytest.raises(bndsl.Error, match=message):
         call(bndsl.loads("y ~ N(m, v)"))
+
+
+def test_a_logical_variable_whose_first_state_sounds_true_is_refused():
+    with pytest.raises(bndsl.Error, match=r"\{F, T\}"):
+        bndsl.loads("A ~ Bernoulli(0.3)\nC : {T, F}\nC := A = 1")
+
+
+@pytest.mark.parametrize(
+    ("sensors", "evidence"),
+    [
+        pytest.param("Y ~ N([0, 0][A], 1)", {"Y": 1e9}, id="says-nothing"),
+        pytest.param("Y ~ N([0, 1][A], 1e-18)", {"Y": 0.5}, id="halfway"),
+        pytest.param("Y ~ N([0, 1][A], 1e-18)\nZ ~ N([1, 0][A], 1e-18)", {"Y": 0, "Z": 0}, id="conflict"),
+    ],
+)
+def test_a_huge_log_density_does_not_round_the_prior_away(sensors, evidence):
+    found = bndsl.loads(f"A ~ Bernoulli(0.3)\n{sensors}").query("A", evidence)
+    assert found["A"].probs["1"] == pytest.approx(0.3, rel=1e-12)
+    assert found.log_evidence < -1e17
+
+
+def test_a_vector_with_labels_is_matched_by_them():
+    model = bndsl.loads("X : real[h, w]\nX ~ N(m, S)\nY ~ N(X.h, 1)\nm = 0\nS = 1")
+    assert model.query("Y", {"X": pd.Series({"w": 70, "h": 2})})["Y"].mean == 2
+    table = pd.DataFrame({"w": [60.0, 70, 86], "h": [1.0, 3, 2]})
+    assert model.learn({"X": table, "Y": [1, 2, 3]}).parameters["m"] == pytest.approx([2, 72])

@@ -28,7 +28,11 @@ class Parts(NamedTuple):
         for item in command.arguments:
             if isinstance(item, syntax.Relation) and item.operator == "=" and keyword != "sensitivity":
                 with faults.noted():
-                    hint = "Evidence goes after a bar: `| A = a`." if evidence else ""
+                    hint = (
+                        "Name the variable alone to get each state's chance. Evidence goes after a bar: `| A = a`."
+                        if evidence
+                        else ""
+                    )
                     add_option(chosen, item, keyword, options, hint)
             else:
                 arguments.append(item)

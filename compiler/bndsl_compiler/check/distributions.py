@@ -124,7 +124,7 @@ class RightSide(NamedTuple):
 def gaussian_arguments(call: syntax.Call) -> tuple[syntax.Expression, syntax.Expression, bool]:
     """The mean, the spread, and whether the spread is a standard deviation."""
     family = call.function.text
-    hint = f"Write `{family}(mean, sd = s)` for a standard deviation, or `{family}(mean, var = v)` for a variance."
+    hint = f"Write `{family}(0, sd = 2)` for a standard deviation, or `{family}(0, var = 4)` for a variance."
     match call.arguments, call.keywords:
         case (mean, variance), () if family == "N":
             return mean, variance, False

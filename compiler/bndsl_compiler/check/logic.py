@@ -21,6 +21,7 @@ from bndsl_grammar.spans import Span
 
 _LARGEST_TRUTH_TABLE = 256  # rows; a longer formula is taken two operands at a time
 _MOST_IN_A_TRUTH_TABLE = 8
+_SOUNDS_TRUE = {"t", "y", "on", "present", "positive"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Lowering:
 
     def logical(self, node: syntax.Expression) -> list[Case]:
         success = success_state(self.variable, ":=", self.span)
+        first, second = self.variable.states or ()
+        if success == 1 and first.lower() in _SOUNDS_TRUE:
+            hint = f"Declare the states as `{{{second}, {first}}}`, or as `{{no, yes}}`."
+            message = f"`:=` takes the second state for true, so `{first}` would mean that the condition fails"
+            raise error(message, self.span, hint)
         return [Case(self._truth_table(self._formula(node), self.variable, success))]
 
     def noisy_or(self, call: syntax.Call) -> list[Case]:

@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -48,7 +48,8 @@ def targets_from_names(network: Network, names: Iterable[str] | None, kind: str 
 
 
 def wanted_from_names(network: Network, names: Iterable[str] | None) -> list[Wanted]:
-    return [_wanted(network, name) for name in ([names] if isinstance(names, str) else () if names is None else names)]
+    several = isinstance(names, Iterable) and not isinstance(names, str)
+    return [_wanted(network, name) for name in cast(Any, names if several else () if names is None else [names])]
 
 
 def given_from_values(network: Network, evidence: Values, do: Values = None) -> list[Given]:
@@ -64,6 +65,8 @@ def given_from_values(network: Network, evidence: Values, do: Values = None) -> 
 def state_from_value(variable: Variable, value: object) -> int:
     """The number of a state that is given as text, as an integer or as a truth value."""
     states = variable.states or ()
+    if (value is None or _is_nan(value)) and str(value) not in states:
+        raise error(f"`{variable.name}` needs a state, not {value!r}", None, "To say that it is unknown, leave it out.")
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, bool):
@@ -147,7 +150,11 @@ def _numbers(place: Place, key: str, value: Any) -> tuple[float, ...]:
     axes = axes_of(place.variable) if place.component is None else ()
     if not axes or (isinstance(value, Real) and place.variable.size == 1):
         return (_number(key, value),)
-    items = _in_order(value, axes[0]) if isinstance(value, Mapping) else value
+    # A pandas Series is no Mapping, but its labels count too.
+    labelled = isinstance(value, Mapping) or (
+        hasattr(value, "keys") and any(isinstance(label, str) for label in value.index)
+    )
+    items = _in_order(value, axes[0]) if labelled else value
     listed = _is_collection(items) and not isinstance(items, set | frozenset)
     if not listed or len(items) != place.variable.size:
         hint = f"Pass a list with a number for each of {listing(axes[0].labels)}."
@@ -156,7 +163,7 @@ def _numbers(place: Place, key: str, value: Any) -> tuple[float, ...]:
 
 
 def _in_order(value: Mapping[Any, Any], axis: Axis) -> list[Any]:
-    named = {str(label): item for label, item in value.items()}
+    named = {str(label).removeprefix(f"{axis.variable}."): item for label, item in value.items()}
     if strays := named.keys() - set(axis.labels):
         raise unknown_label(min(strays), axis, None, "component")
     return [named.get(label) for label in axis.labels]

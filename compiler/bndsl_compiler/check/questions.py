@@ -66,7 +66,11 @@ def locate(network: Network, name: str, steps: range | None, component: str | No
     if variable is None or variable.auxiliary:
         if name in network.parameters:
             hint = "A step asks about variables. `learn` reports the parameters."
+            hint += f" If it is meant to be given, add `input {name}`."
             raise error(f"`{name}` is a parameter, not a variable", span, hint)
+        if any(utility.name == name for utility in network.utilities):
+            hint = "`solve` gives the expected utility of every option. Or ask about the variables that it reads."
+            raise error(f"`{name}` is a utility, not a variable", span, hint)
         if network not in _spellers:
             _spellers[network] = Speller([v.name for v in network.variables.values() if not v.auxiliary])
         hint = "Names are case-sensitive; one with spaces or signs goes in back quotes."
@@ -218,8 +222,11 @@ def plain_targets(network: Network, kind: str, wanted: Sequence[Wanted]) -> tupl
     """The targets of a step that reads data, which are variables at every row. A series step has defaults."""
     for target in wanted:
         _check_target(kind, target, given=False)
+        name = target.place.variable.name
+        if kind == "score" and target.place.variable.hidden:
+            hint = "Name a variable that has a column in the data."
+            raise error(f"`{name}` is hidden, so its predictions cannot be scored", target.place.span, hint)
         if target.place.steps:
-            name = target.place.variable.name
             raise error(f"`{kind}` answers for every step", target.place.span, f"Write `{name}` with no time index.")
     if wanted or kind not in ("filter", "smooth", "decode", "forecast"):
         return tuple(dict.fromkeys(target.target(target.place.variable.name) for target in wanted))

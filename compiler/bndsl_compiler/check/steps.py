@@ -86,9 +86,6 @@ def _score(command: syntax.Command, network: Network) -> steps.ScoreStep:
     parts = Parts.of(command, options=("folds",))
     parts.at_most(1)
     wanted = [read_target(node, network) for node in parts.arguments]
-    if wanted and (place := wanted[0].place).variable.hidden:
-        hint = "Name a variable that has a column in the data."
-        raise error(f"`{place.variable.name}` is hidden, so its predictions cannot be scored", place.span, hint)
     return steps.ScoreStep(parts.integer("folds", least=2), *plain_targets(network, "score", wanted))
 
 

@@ -191,6 +191,8 @@ def _family(definition: Definition) -> str:
         return value.function.text
     hint = f"The distributions are {listing(f'{name}(…)' for name in DISTRIBUTIONS)}."
     hint = Speller(DISTRIBUTIONS).suggest(function.span.text, hint) if function is not value else hint
+    if function.span.text in ("Dirichlet", "Beta", "InvGamma", "InvWishart"):
+        hint = f"It can be the prior of a parameter: `prior {definition.span.text.splitlines()[0]}`."
     raise error(f"{quoted(function.span)} is not a distribution", function.span, hint)
 
 

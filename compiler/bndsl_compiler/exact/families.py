@@ -31,7 +31,7 @@ from bndsl_compiler.ir.network import (
     case_terms,
 )
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import Error, error
 
 States = Mapping[Ref, Ints]
 
@@ -187,9 +187,14 @@ def _case_table(family: Family, case: Case, parameters: Parameters, states: Stat
             chance = _indexed(parameters[parameter], indexes, states)
             return np.stack([1 - chance, chance] if success else [chance, 1 - chance], axis=-1)
     assert isinstance(case.distribution, Choice)
-    name = family.variable.name
-    hint = f"Put `solve` before this step, or set the decision with `do({name} = …)`."
-    raise error(f"this step depends on the decision `{name}`, which has no policy yet", hint=hint)
+    raise no_policy(family.variable.name)
+
+
+def no_policy(decision: str) -> Error:
+    hint = (
+        f"Put `solve` before this step, or write `do({decision} = …)`. In a series, the policy ends at the `horizon`."
+    )
+    return error(f"this step depends on the decision `{decision}`, which has no policy yet", hint=hint)
 
 
 def _by_case(

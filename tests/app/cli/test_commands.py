@@ -166,3 +166,15 @@ def test_the_exact_engine_imports_nothing_heavy():
     heavy = {"jax", "numpyro", "scipy", "polars", "pandas", "rich", "matplotlib", "pygls", "dask"}
     assert not modules_after(running("asia.bn")) & heavy
     assert not modules_after(running("penguins.bn")) & {"jax", "numpyro"}
+
+
+def test_a_fitted_regression_is_asked_sampled_and_compiled(command):
+    Path("m.bn").write_text("input x\ny ~ N(a + b·x, v)")
+    Path("rows.csv").write_text("x,y\n1,1\n2,3\n3,2\n")
+    command("learn", "m.bn", "rows.csv", "-o", "fitted.bn")
+    found = json.loads(command("query", "fitted.bn", "y | x = 2", "--engine", "exact", "--json"))
+    assert found["steps"][0]["exact"]["y"]["mean"] == pytest.approx(2)
+    assert "y.mean" in command("predict", "fitted.bn", "rows.csv", "--target", "y")
+    assert command("sample", "fitted.bn", "--given", "x = 2").startswith("x,y")
+    assert "def model" in command("compile", "fitted.bn")
+    assert "the input `x`" in command("run", "fitted.bn", status=1)

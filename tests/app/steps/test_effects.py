@@ -88,3 +88,16 @@ def test_a_combination_that_no_row_shows_is_flagged_only_where_it_counts(outcome
     fitted = model.learn(data).model
     assert "no row shows" in fitted.effect("X", "Y").warning
     assert fitted.effect("X", "Y", {"S": 0}).identified
+
+
+def test_an_effect_through_arithmetic_is_taken_only_at_the_rows_of_the_data():
+    x = np.array([1.0, 2, 3, 4])
+    fit = bndsl.loads("input x\ny ~ N(a + b·log(x), v)").learn({"x": x, "y": [1, 2.5, 3, 3.9]})
+    assert fit.model.effect("x", "y")["+1"] == pytest.approx(fit.parameters["b"] * np.log(1 + 1 / x).mean())
+
+
+def test_a_policy_that_rests_on_an_option_that_no_row_tried_is_flagged():
+    model = bndsl.loads("S ~ Bernoulli(p)\ndecision D : {none, drug} | S\nY ~ N(mu[S, D], v)\nutility U = Y")
+    data = {"S": [0, 0, 0, 0, 1, 1], "D": ["none"] * 2 + ["drug"] * 4, "Y": [10, 11, 12, 13, 6, 7]}
+    assert "no row shows" in repr(model.learn(data).model.solve())
+    assert not model.learn(data | {"D": ["none", "drug"] * 3}).model.solve().warning

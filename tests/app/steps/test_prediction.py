@@ -51,4 +51,10 @@ def test_in_a_series_gaps_are_filled_from_both_sides_and_a_full_column_is_predic
     model = bndsl.loads("x[1] ~ N(0, 1)\nx[t] ~ N(x[t-1], 1)\ny[t] ~ N(x[t], 0)")
     nothing = [np.nan] * 3
     assert_allclose(model.predict({"x": [0, np.nan, 4], "y": nothing}, "x")["x.mean"], [0, 2, 4])
-    assert_allclose(model.predict({"x": [9, 9, 9], "y": [1, 2, 3]}, "x")["x.mean"], [1, 2, 3])
+    with pytest.warns(UserWarning, match="other columns alone"):
+        assert_allclose(model.predict({"x": [9, 9, 9], "y": [1, 2, 3]}, "x")["x.mean"], [1, 2, 3])
+
+
+def test_a_table_with_none_of_the_columns_is_refused():
+    with pytest.raises(bndsl.Error, match="--with Flag=COLUMN"):
+        MODEL.predict({"Q": ["a"], "reading": [1.0]}, "Q")

@@ -76,12 +76,15 @@ class Contrast:
 
     def questions(self) -> list[Question]:
         """The query under each setting; where inputs are averaged, at those of the first row."""
-        first = []
+        first, settings = [], self.settings
         for name in self.averaged:
             assert self.data
             cell = self.data.columns[name][..., 0].tolist()
-            first += [Observation(name, tuple(cell) if isinstance(cell, list) else cell)] * (name != self.cause)
-        return [replace(self.question, evidence=(*self.question.evidence, *first, s)) for s in self.settings]
+            if name == self.cause:
+                settings = replace(self, base=cell[0]).settings
+            else:
+                first.append(Observation(name, tuple(cell) if isinstance(cell, list) else cell))
+        return [replace(self.question, evidence=(*self.question.evidence, *first, s)) for s in settings]
 
     def _answer(self, parameters: Parameters, setting: Observation) -> dict[str, Floats]:
         evidence = (*self.question.evidence, setting)

@@ -10,7 +10,7 @@ import numpy as np
 from bndsl_compiler.exact.decisions.diagram import Diagram, diagram_of
 from bndsl_compiler.exact.decisions.effort import Effort
 from bndsl_compiler.exact.decisions.evaluation import Evaluation
-from bndsl_compiler.exact.decisions.factors import Factor
+from bndsl_compiler.exact.decisions.factors import Factor, sorted_factor
 from bndsl_compiler.exact.decisions.relaxation import Relaxation
 from bndsl_compiler.exact.decisions.relevance import Relevance
 from bndsl_compiler.exact.decisions.search import Search
@@ -44,6 +44,19 @@ def best_strategy(network: Network, parameters: Parameters, budget: int | None =
         found, part_gap = _search(part, {v: policies[v] for v in part.decisions}, effort, share)
         policies, gap = policies | found, gap + part_gap
     return _strategy(network, diagram, policies, gap, effort)
+
+
+def option_utilities(network: Network, parameters: Parameters, rules: Mapping[str, Rule]) -> dict[str, Floats]:
+    """What each option of these rules would be worth under other values. A situation that cannot arise has 0."""
+    diagram = diagram_of(network, parameters)
+    numbers = {name: number for number, name in enumerate(diagram.names)}
+    chosen = {
+        numbers[name]: sorted_factor([numbers[v] for v in rule.heeded], np.eye(rule.utilities.shape[-1])[rule.actions])
+        for name, rule in rules.items()
+    }
+    diagram = replace(diagram, decisions={v: policy.scope for v, policy in chosen.items()})
+    evaluation = Evaluation(diagram, {v: policy.values for v, policy in chosen.items()}, Effort(None))
+    return {diagram.names[v]: np.nan_to_num(evaluation.options(v)[1]) for v in sorted(chosen)}
 
 
 def _search(diagram: Diagram, start: _Policies, effort: Effort, share: float) -> tuple[_Policies, float]:

@@ -51,9 +51,10 @@ def cost(network: Network) -> Cost:
     except TooLarge as refusal:
         return Cost(refusal.cells, refusal.variables, refusal.size, fits=False)
     gates = [gate.source for plan in plans for gate in plan.gates if isinstance(gate.source, Family)]
+    largest = largest_clique([clique for plan in plans for clique in plan.tree.cliques])
     return Cost(
         cells=sum(plan.cells for plan in plans),
-        largest=tuple(sorted(largest_clique([clique for plan in plans for clique in plan.tree.cliques]).scope)),
+        largest=tuple(sorted(name for name in largest.scope if not network.variables[name].auxiliary)),
         memory=max(plan.cells for plan in plans) * BYTES_FOR_A_CELL,
         components=max((block.combinations for plan in plans for block in plan.groups), default=1),
         sampled=tuple(

@@ -31,5 +31,5 @@ def require_gate_parents(plan: Plan, reader: Reader, answering: bool) -> None:
                 parent = network.variables[ref.name].labels[ref.component or 0]
                 message = f"there is no exact answer, since `{name}` is a softmax of `{parent}`, which is not given"
                 place = rows.place(int(wrong.argmax())) if reader.placed else ""
-                hint = f"Give `{parent}`, or leave the question to the sampler."
+                hint = "Fill in the cell, or remove the row." if place else f"Give `{parent}`, or use the sampler."
                 raise NotExact(Fault(message, hint=hint, place=place))

@@ -19,6 +19,7 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 
 SMALLEST = 5e-324  # stands in for a divisor of 0, whose dividend is 0 too
 LEAST_TOTAL = 1e-250  # above this, dividing by a message cannot overflow
+_FAR = -1e5  # a log density that would cost a chance added to it five of its digits
 
 
 class LogTable(NamedTuple):
@@ -108,7 +109,10 @@ def collect(
         with suppress(FloatingPointError):
             return _collect_chances(tree, tables)
     with np.errstate(divide="ignore", under="ignore"):
-        return _collect_logs(tree, [*(LogTable(np.log(table)) for table in tables), *log_tables], maximised)
+        logs = [*(LogTable(np.log(table)) for table in tables), *log_tables]
+        collected = _collect_logs(tree, logs, maximised)
+        far = np.isfinite(collected.log_total) & (collected.log_total < _FAR)
+        return _collect_logs(tree, logs, maximised, far=True) if far.any() else collected
 
 
 def _collect_chances(tree: Tree, tables: Sequence[Floats]) -> Collected:
@@ -126,13 +130,16 @@ def _collect_chances(tree: Tree, tables: Sequence[Floats]) -> Collected:
         return Collected(tree, potentials, sums, np.log(total))
 
 
-def _collect_logs(tree: Tree, tables: Sequence[LogTable], maximised: Collection[str]) -> Collected:
-    potentials, sums = [], []
+def _collect_logs(tree: Tree, tables: Sequence[LogTable], maximised: Collection[str], far: bool = False) -> Collected:
+    potentials, sums, shifts = [], [], np.zeros(1)
     messages: list[LogTable] = []
     for clique, room in zip(tree.cliques, _rooms(tree, [table.values for table in tables]), strict=True):
         sources = [(tables[slot.number], slot) for slot in clique.tables]
         sources += [(messages[slot.number], slot) for slot in clique.children]
         parts = [placed(table.values, slot) for table, slot in sources]
+        if far and parts:
+            total, shift = _levelled_sum(parts)
+            parts, shifts = [total], shifts + shift
         logs = _split(combined(np.add, parts, clique.shape, room), clique)
         fewest = None
         if counts := [placed(table.densities, slot) for table, slot in sources if table.densities is not None]:
@@ -146,7 +153,17 @@ def _collect_logs(tree: Tree, tables: Sequence[LogTable], maximised: Collection[
         potentials.append(scaled.reshape(*clique.shape, -1))
         sums.append(scaled.max(axis=0) if clique.scope and clique.scope[0] in maximised else scaled.sum(axis=0))
         messages.append(LogTable(peak + np.log(sums[-1]), fewest))
-    return Collected(tree, potentials, sums, messages[-1].values[0])
+    return Collected(tree, potentials, sums, messages[-1].values[0] + shifts)
+
+
+def _levelled_sum(parts: Sequence[Floats]) -> tuple[Floats, Floats]:
+    """The largest first, with each row's peak taken out as it goes, so that they do not round the small ones away."""
+    total, shift = np.zeros(1), np.zeros(1)
+    for part in sorted(parts, key=lambda part: -np.abs(part[part > -np.inf]).max(initial=0)):
+        total = total + part
+        peak = np.nan_to_num(total.reshape(-1, total.shape[-1]).max(axis=0), neginf=0)
+        total, shift = total - peak, shift + peak
+    return total, shift
 
 
 def _rooms(tree: Tree, tables: Sequence[Floats]) -> Sequence[Floats | None]:

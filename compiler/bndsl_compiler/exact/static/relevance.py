@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from bndsl_compiler.exact.families import no_policy
 from bndsl_compiler.exact.static.knowledge import Knowledge, awaits_policy
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags
