@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +13,6 @@ from bndsl.display.numbers import number
 from bndsl.verdict.record import Sampling
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.steps import LearnOptions
 
@@ -26,7 +25,7 @@ _DRAWS = 1000
 _EM_NOISE = 2e-3  # how far answers differ, in their own scale, only because EM stops short
 
 Figures = Mapping[str, Floats]
-Answering = Callable[[Parameters], Figures]
+Answering = Callable[[Sequence[Parameters]], Figures]  # with a first axis for the sets of parameters
 
 
 class Bounds(NamedTuple):
@@ -51,22 +50,17 @@ class Training:
 
         if seed not in self._draws:
             self._draws[seed] = posterior_draws(self.network, self.data.source, self.fit, _DRAWS, Sampling(seed))
-        draws, answers = self._draws[seed], []
-        for done, parameters in enumerate(draws):
-            report_progress("Answering for each posterior draw", done / len(draws))
-            answers.append(answer(parameters))
-        tails = [(1 - level) / 2, (1 + level) / 2]
-        ends = {key: np.quantile([found[key] for found in answers], tails, axis=0) for key in answers[0]}
+        draws, tails = self._draws[seed], [(1 - level) / 2, (1 + level) / 2]
+        ends = {key: np.quantile(found, tails, axis=0) for key, found in answer(draws).items()}
         lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
         return Bounds(level, lower, upper, draws.note)
 
     def doubt(self, answer: Answering, scales: Figures) -> str:
         """Why the data does not identify the answer; empty where it does."""
         for rivals in self._rivals:
-            answers = [answer(parameters) for parameters in rivals.fits]
+            answers = answer(rivals.fits)
             for key, scale in scales.items():
-                found = np.array([each[key] for each in answers])
-                low, high = found.min(axis=0), found.max(axis=0)
+                low, high = answers[key].min(axis=0), answers[key].max(axis=0)
                 excess = high - low - (1e-9 if rivals.exact else _EM_NOISE) * scale - 1e-12 * np.abs(high)
                 if (excess > 0).any():
                     one, other = low.flat[excess.argmax()], high.flat[excess.argmax()]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -36,19 +36,21 @@ def effect(model: Model, step: EffectStep, rows: Rows | None, seed: int) -> Effe
         rows = sequences_as_rows(model.network, rows, step.question.length)
     contrast = Contrast(network, step.cause.name, step.question, rows).centred(values)
 
-    def changes(parameters: Parameters) -> Figures:
-        return {label: found[1:] - found[0] for label, found in contrast.levels({**values, **parameters}).items()}
+    def changes(sets: Sequence[Parameters]) -> Figures:
+        levels = contrast.levels([{**values, **parameters} for parameters in sets])
+        return {label: found[:, 1:] - found[:, :1] for label, found in levels.items()}
 
-    result = Effect(model, contrast, contrast.levels(values))
+    # A plain query comes first, as it can best say what is wrong with the evidence.
+    first, *_ = (queries.answer(model, "query", question).exact.marginals for question in contrast.questions())
+    result = Effect(model, contrast, {label: found[0] for label, found in contrast.levels([values]).items()})
     if step.interval is not None:
         result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
     if model.training:
-        first = queries.answer(model, "query", contrast.questions()[0]).exact.marginals
         scales = {label: spread(marginal) for label, marginal in first.items()}
         if not network.variables[contrast.cause].discrete:  # a unit may be small: judge by the effect itself too
             scales = {
-                label: np.minimum(scales[label], np.abs(change) + 0.01 * scales[label])
-                for label, change in changes(values).items()
+                label: np.minimum(scales[label], np.abs(change[0]) + 0.01 * scales[label])
+                for label, change in changes([values]).items()
             }
         result.doubt = model.training.doubt(changes, scales)
         result.confounders = hidden_confounders(network, contrast.cause, [t.name for t in step.question.targets])

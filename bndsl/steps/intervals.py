@@ -12,10 +12,11 @@ import numpy as np
 from bndsl.display.blocks import Block, Cell, Grid, Text, notes, without_repeats
 from bndsl.display.numbers import number
 from bndsl.marginals import plain
-from bndsl.training import Bounds, Figures, Training
-from bndsl_compiler.exact.analysis.effects import expectation
+from bndsl.training import Answering, Bounds, Figures, Training
+from bndsl_compiler.exact.analysis.repeats import expectation
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Marginal, Moments
 from bndsl_grammar.diagnostics import error
@@ -39,18 +40,33 @@ def marginal_interval(
     model: Model,
     network: Network,
     targets: Sequence[Target],
-    answer: Callable[[Parameters], Mapping[str, Marginal]],
+    found: Mapping[str, Marginal],
+    answer: Answering,
     level: float,
     seed: int,
 ) -> Interval:
     training, values = training_for_interval(model, level), model.acting[1]
 
-    def figures(parameters: Parameters) -> Figures:
-        return {label: expectation(marginal) for label, marginal in answer({**values, **parameters}).items()}
+    def figures(sets: Sequence[Parameters]) -> Figures:
+        return answer([{**values, **parameters} for parameters in sets])
 
-    found = answer(values)
     doubt = training.doubt(figures, {label: spread(marginal) for label, marginal in found.items()})
-    return Interval(network, targets, figures(values), training.bounds(figures, level, seed), doubt)
+    estimates = {label: expectation(marginal) for label, marginal in found.items()}
+    return Interval(network, targets, estimates, training.bounds(figures, level, seed), doubt)
+
+
+def one_by_one(answer: Callable[[Parameters], Figures]) -> Answering:
+    """For an answer that cannot be worked out for many sets of parameters at once."""
+
+    def stacked(sets: Sequence[Parameters]) -> Figures:
+        answers = []
+        for done, parameters in enumerate(sets):
+            report_progress("Answering for each set of values", done / len(sets))
+            with listening(None):
+                answers.append(answer(parameters))
+        return {key: np.array([found[key] for found in answers]) for key in answers[0]}
+
+    return stacked
 
 
 def spread(marginal: Marginal) -> Floats:

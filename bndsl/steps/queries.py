@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -19,7 +19,7 @@ from bndsl_compiler.exact.static import query as engine
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Question, intervened
-from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
+from bndsl_compiler.ir.results import Explanation, Joint, Marginals
 from bndsl_compiler.ir.steps import DataStep
 from bndsl_compiler.ir.unrolling import unroll
 
@@ -47,11 +47,10 @@ def answer(model: Model, kind: Kind, question: Question, interval: float | None 
         posterior.ignores_data = model.network.dynamic and any(isinstance(s, DataStep) for s in model.program.steps)
         if interval is not None:
             from bndsl.steps.intervals import marginal_interval
+            from bndsl_compiler.exact.analysis.repeats import expectations
 
-            def marginals(values: Parameters) -> Mapping[str, Marginal]:
-                return engine.marginals(network, values, question).marginals
-
-            posterior.interval = marginal_interval(model, network, question.targets, marginals, interval, seed)
+            found, again = posterior.exact.marginals, partial(expectations, network, question=question)
+            posterior.interval = marginal_interval(model, network, question.targets, found, again, interval, seed)
         return posterior
     if kind == "joint":
         return JointPosterior(kind, network, parameters, question, engine.joint(network, parameters, question))

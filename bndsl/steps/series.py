@@ -17,7 +17,7 @@ from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.results import Marginal, Path, RowMarginals
+from bndsl_compiler.ir.results import Path, RowMarginals
 from bndsl_compiler.ir.steps import SeriesStep
 from bndsl_grammar.diagnostics import error
 
@@ -44,12 +44,15 @@ def follow_series(model: Model, data: Data, step: SeriesStep, seed: int = 0) -> 
     if step.kind == "forecast":
         forecast = Series(network, parameters, data, step, engine.forecast_series(*arguments, step.horizon))
         if step.interval is not None:
-            from bndsl.steps.intervals import marginal_interval
+            from bndsl.steps.intervals import marginal_interval, one_by_one
+            from bndsl_compiler.exact.analysis.repeats import expectation
 
-            def marginals(values: Parameters) -> Mapping[str, Marginal]:
-                return engine.forecast_series(network, values, data.rows, step.targets, step.horizon).marginals
+            def means(values: Parameters) -> Mapping[str, Floats]:
+                again = engine.forecast_series(network, values, data.rows, step.targets, step.horizon)
+                return {label: expectation(marginal) for label, marginal in again.marginals.items()}
 
-            forecast.interval = marginal_interval(model, network, step.targets, marginals, step.interval, seed)
+            found, again = forecast.exact.marginals, one_by_one(means)
+            forecast.interval = marginal_interval(model, network, step.targets, found, again, step.interval, seed)
         return forecast
     scan = engine.filter_series if step.kind == "filter" else engine.smooth_series
     return Series(network, parameters, data, step, scan(*arguments))

@@ -13,7 +13,7 @@ import numpy as np
 
 from bndsl.display.blocks import Block, Cell, Grid, Text, notes
 from bndsl.display.numbers import counted, number, probability
-from bndsl.steps.intervals import doubt_blocks
+from bndsl.steps.intervals import doubt_blocks, one_by_one
 from bndsl.steps.result import Result, as_columns
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.decisions.solving import best_strategy, option_utilities
@@ -44,7 +44,9 @@ def solve(model: Model, step: SolveStep) -> Solution:
     doubt = ""
     if model.training:
         scales = dict.fromkeys(strategy.rules, np.sqrt(strategy.variance))
-        doubt = model.training.doubt(lambda values: option_utilities(network, values, strategy.rules), scales)
+        doubt = model.training.doubt(
+            one_by_one(lambda values: option_utilities(network, values, strategy.rules)), scales
+        )
     return Solution(solved, network, step.length, strategy, doubt)
 
 

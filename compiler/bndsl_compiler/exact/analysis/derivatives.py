@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.exact.analysis.effects import expectation
+from bndsl_compiler.exact.analysis.repeats import expectation
 from bndsl_compiler.exact.families import case_numbers, family_of
 from bndsl_compiler.exact.static.query import joint, marginals
 from bndsl_compiler.ir.network import Bernoulli, Case, Gaussian, Network, Table, Term, ancestors, case_parameters

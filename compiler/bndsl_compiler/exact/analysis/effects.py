@@ -8,21 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
-from bndsl_compiler.exact.static.batch import row_marginals
-from bndsl_compiler.exact.static.clashes import impossible_row
-from bndsl_compiler.exact.static.knowledge import evidence_row
+from bndsl_compiler.exact.analysis.repeats import expectation, expectations
 from bndsl_compiler.exact.static.query import marginals
 from bndsl_compiler.ir.network import Network, Role, ancestors
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Observation, Question, Target, intervened
-from bndsl_compiler.ir.results import Marginal, Moments
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
-
-
-def expectation(marginal: Marginal) -> Floats:
-    """A mean, the chance of each state, or the chance of a tail."""
-    return marginal.mean if isinstance(marginal, Moments) else np.asarray(marginal)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,12 +59,10 @@ class Contrast:
         except Error:
             return self
 
-    def levels(self, parameters: Parameters) -> dict[str, Floats]:
-        """Each outcome's expectation, with a first axis for the settings."""
-        answers = [self._answer(parameters, setting) for setting in self.settings]
-        return {
-            target.label: np.array([answer[target.label] for answer in answers]) for target in self.question.targets
-        }
+    def levels(self, sets: Sequence[Parameters]) -> dict[str, Floats]:
+        """Each outcome's expectation, with first axes for the sets of parameters and for the settings."""
+        answers = [self._answer(sets, setting) for setting in self.settings]
+        return {label: np.stack([answer[label] for answer in answers], axis=1) for label in answers[0]}
 
     def questions(self) -> list[Question]:
         """The query under each setting; where inputs are averaged, at those of the first row."""
@@ -86,22 +76,12 @@ class Contrast:
                 first.append(Observation(name, tuple(cell) if isinstance(cell, list) else cell))
         return [replace(self.question, evidence=(*self.question.evidence, *first, s)) for s in settings]
 
-    def _answer(self, parameters: Parameters, setting: Observation) -> dict[str, Floats]:
-        evidence = (*self.question.evidence, setting)
-        if not self.averaged:
-            found = marginals(self.network, parameters, replace(self.question, evidence=evidence)).marginals
-            return {label: expectation(marginal) for label, marginal in found.items()}
-        row, inputs = evidence_row(self.network, evidence)[0], self._inputs
-        columns = {name: np.repeat(cells, inputs.count, axis=-1) for name, cells in row.columns.items()}
-        columns |= {
-            name: cells + columns[name] if name == self.cause else cells for name, cells in inputs.columns.items()
-        }
-        likelihoods = {name: np.repeat(cells, inputs.count, axis=-1) for name, cells in row.likelihoods.items()}
-        rows = replace(inputs, columns=columns, likelihoods=likelihoods)
-        by_row = row_marginals(self._cut, parameters, rows, self.question.targets)
-        if by_row.logliks.min() == -np.inf:
-            raise impossible_row(self._cut, parameters, rows, int(by_row.logliks.argmin()))
-        return {label: np.average(expectation(m), -1, rows.weights) for label, m in by_row.marginals.items()}
+    def _answer(self, sets: Sequence[Parameters], setting: Observation) -> dict[str, Floats]:
+        inputs = self._inputs if self.averaged else None
+        if inputs and self.cause in inputs.columns:
+            inputs = replace(inputs, columns={**inputs.columns, self.cause: inputs.columns[self.cause] + setting.value})
+        question = replace(self.question, evidence=(*self.question.evidence, setting))
+        return expectations(self.network, sets, question, inputs)
 
     @cached_property
     def _inputs(self) -> Rows:
@@ -110,16 +90,6 @@ class Contrast:
         rows = replace(self.data, columns={name: self.data.columns[name] for name in self.averaged}, likelihoods={})
         _, firsts, groups = np.unique(np.vstack(list(rows.columns.values())), True, True, axis=1)
         return replace(rows.take(firsts), weights=np.bincount(groups.ravel(), rows.weights).astype(float))
-
-    @cached_property
-    def _cut(self) -> Network:
-        """The network in which all that `do` sets is an input."""
-        cut = intervened(self.question) | {self.cause}
-        variables = {
-            name: replace(v, role=Role.INPUT) if name in cut else v for name, v in self.network.variables.items()
-        }
-        nodes = {name: cases for name, cases in self.network.nodes.items() if name not in cut}
-        return replace(self.network, variables=variables, nodes=nodes)
 
 
 def hidden_confounders(network: Network, cause: str, outcomes: Sequence[str]) -> list[str]:

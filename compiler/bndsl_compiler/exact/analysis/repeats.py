@@ -1,0 +1,84 @@
+"""One question answered many times in one batch: for many sets of parameters, and for many rows of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.exact.static.batch import row_marginals
+from bndsl_compiler.exact.static.clashes import impossible_row
+from bndsl_compiler.exact.static.knowledge import evidence_row
+from bndsl_compiler.ir.network import Bernoulli, Case, Gate, Gaussian, Network, Noise, Ref, Role, Table, Term, Variable
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import listening, report_progress
+from bndsl_compiler.ir.questions import Question, intervened
+from bndsl_compiler.ir.results import Marginal, Moments
+from bndsl_compiler.ir.rows import Rows
+
+_SET = Ref("#set")
+_ROWS_AT_ONCE = 2**17
+_NUMBERS_AT_ONCE = 2**22
+
+
+def expectation(marginal: Marginal) -> Floats:
+    """A mean, the chance of each state, or the chance of a tail."""
+    return marginal.mean if isinstance(marginal, Moments) else np.asarray(marginal)
+
+
+def expectations(
+    network: Network, sets: Sequence[Parameters], question: Question, inputs: Rows | None = None
+) -> dict[str, Floats]:
+    """Each target's expectation, with a first axis for the sets. It is averaged over the rows of `inputs`.
+
+    Which set a row uses is one more discrete input, by which every parameter that varies is indexed.
+    """
+    row, inputs = evidence_row(network, question.evidence)[0], inputs or Rows(1, {})
+    varying = {name for name, value in sets[0].items() if any(other[name] is not value for other in sets[1:])}
+    numbers = sum(sets[0][name].size for name in varying)
+    size = max(1, min(len(sets), _ROWS_AT_ONCE // inputs.count, _NUMBERS_AT_ONCE // max(numbers, 1)))
+    indexed = _indexed_by_set(network, varying, size, intervened(question))
+    found = []
+    for start in range(0, len(sets), size):
+        report_progress("Answering for each posterior draw", start / len(sets))
+        chosen = [sets[min(start + i, len(sets) - 1)] for i in range(size)]
+        parameters = {**sets[0], **{name: np.stack([one[name] for one in chosen]) for name in varying}}
+        rows = inputs.take(np.tile(np.arange(inputs.count), size))
+        columns = {name: np.repeat(cells, rows.count, axis=-1) for name, cells in row.columns.items()}
+        columns |= {**rows.columns, _SET.name: np.arange(size).repeat(inputs.count)}
+        likelihoods = {name: np.repeat(cells, rows.count, axis=-1) for name, cells in row.likelihoods.items()}
+        rows = replace(rows, columns=columns, likelihoods=likelihoods)
+        with listening(None):
+            by_row = row_marginals(indexed, parameters, rows, question.targets)
+        if by_row.logliks.min() == -np.inf:
+            raise impossible_row(indexed, parameters, rows, int(by_row.logliks.argmin()))
+        found.append({label: _averaged(expectation(m), size, inputs.weights) for label, m in by_row.marginals.items()})
+    return {label: np.concatenate([part[label] for part in found])[: len(sets)] for label in found[0]}
+
+
+def _averaged(values: Floats, size: int, weights: Floats | None) -> Floats:
+    return np.moveaxis(np.average(values.reshape(*values.shape[:-1], size, -1), -1, weights), -1, 0)
+
+
+def _indexed_by_set(network: Network, varying: Collection[str], size: int, cut: Collection[str]) -> Network:
+    """All that `do` sets becomes an input too."""
+
+    def term(term: Term) -> Term:
+        return replace(term, indexes=(_SET, *term.indexes)) if term.coefficient in varying else term
+
+    def case(case: Case) -> Case:
+        match found := case.distribution:
+            case Table(parameter, indexes) | Bernoulli(parameter, indexes) if parameter in varying:
+                return replace(case, distribution=replace(found, indexes=(_SET, *indexes)))
+            case Gaussian(mean, Noise(parameter, indexes) as noise):
+                noise = replace(noise, indexes=(_SET, *indexes)) if parameter in varying else noise
+                return replace(case, distribution=Gaussian(tuple(map(term, mean)), noise))
+            case Gate(logits):
+                return replace(case, distribution=Gate(tuple(map(term, logits))))
+        return case
+
+    variables = {name: replace(v, role=Role.INPUT) if name in cut else v for name, v in network.variables.items()}
+    variables[_SET.name] = Variable(_SET.name, tuple(map(str, range(size))), role=Role.INPUT, auxiliary=True)
+    nodes = {name: tuple(map(case, cases)) for name, cases in network.nodes.items() if name not in cut}
+    return replace(network, variables=variables, nodes=nodes)
