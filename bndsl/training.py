@@ -18,7 +18,7 @@ from bndsl_compiler.ir.steps import LearnOptions
 
 if TYPE_CHECKING:
     from bndsl.datasets import Data
-    from bndsl.verdict.learning import PosteriorDraws
+    from bndsl.verdict.learning.draws import PosteriorDraws
     from bndsl_compiler.exact.analysis.rivals import Rivals
 
 _DRAWS = 1000
@@ -46,7 +46,7 @@ class Training:
 
     def bounds(self, answer: Answering, level: float, seed: int) -> Bounds:
         """Equal-tailed credible intervals: the answer is worked out again for each draw of the parameters."""
-        from bndsl.verdict.learning import posterior_draws
+        from bndsl.verdict.learning.draws import posterior_draws
 
         if seed not in self._draws:
             self._draws[seed] = posterior_draws(self.network, self.data.source, self.fit, _DRAWS, Sampling(seed))

@@ -88,9 +88,9 @@ def _discard(blocks: Sequence[Block]) -> None:
 
 
 def _start_sampler() -> None:
-    from bndsl_compiler.sampling.loading import enable_compilation_cache
+    from bndsl_compiler.sampling.compiling import configure_process
 
-    enable_compilation_cache()
+    configure_process()
 
 
 def _summary(outcomes: Sequence[Outcome], verdict: Status) -> list[Block]:

@@ -89,7 +89,7 @@ class Fit(Result):
         return self.data.truth and _relabelled(self.model.network, self.data.truth, self.exact.parameters)
 
     def entry(self) -> dict[str, Any]:
-        from bndsl.verdict.learning_exact import exact_posterior_summary
+        from bndsl.verdict.learning.summaries import exact_posterior_summary
 
         with steady_sums(self.rows):
             posterior = exact_posterior_summary(self.model.network, self.data.source, self.exact)
@@ -127,7 +127,7 @@ class Fit(Result):
         return as_columns(("parameter", "value"), rows)
 
     def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verdict.learning import verify_fit
+        from bndsl.verdict.learning.verify import verify_fit
 
         rows = self.data.for_sampler(self.model.network)
         if rows.count < self.rows:

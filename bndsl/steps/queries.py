@@ -70,7 +70,7 @@ class _Answer(Result):
         return self.exact.log_evidence
 
     def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verdict.queries import verify_query
+        from bndsl.verdict.queries.verify import verify_query
 
         return verify_query(self.network, self.parameters, self.keyword, self.question, self.exact, sampling)
 

@@ -131,7 +131,7 @@ class Score(Result):
         return {key: [value] for key, value in self.entry().items()}
 
     def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verdict.learning import verify_score
+        from bndsl.verdict.learning.verify import verify_score
 
         if self.approximate:
             return Verdict(None, f"Not compared, since {self.approximate} is an approximation.")

@@ -81,7 +81,7 @@ class _OverSteps(Result, Mapping[str, Any]):
         return self.exact.approximate
 
     def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verdict.series import verify_series
+        from bndsl.verdict.series.verify import verify_series
 
         return verify_series(self.network, self.parameters, self.data.rows, self.step, self.exact, sampling)
 

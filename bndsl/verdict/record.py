@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 
 class Status(StrEnum):
@@ -45,6 +46,11 @@ class Verdict:
     json: Mapping[str, Any] = field(default_factory=dict)  # the keys that the sampler adds to the step's entry
     draws: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # by name, of shape (chains, draws, ...)
     notes: tuple[str, ...] = ()
+
+
+def finite_or_none(numbers: ArrayLike) -> Any:
+    """A number or nested lists, with None for what JSON cannot hold."""
+    return np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()
 
 
 def worst(statuses: Iterable[Status | None]) -> Status | None:

@@ -1,8 +1,8 @@
 import pytest
 
 from bndsl_grammar import syntax as s
+from bndsl_grammar.cache import private_cache_folder
 from bndsl_grammar.diagnostics import Error
-from bndsl_grammar.loading import _private_cache_folder
 from bndsl_grammar.parser import parse, parse_evidence, parse_question
 from bndsl_grammar.spans import Source
 from tests.grammar.trees import KEYWORDS
@@ -170,7 +170,7 @@ def test_evidence():
 
 def test_parser_tables_are_not_read_from_a_folder_that_others_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    folder = _private_cache_folder()
+    folder = private_cache_folder("parsers")
     assert folder.is_relative_to(tmp_path)
     folder.chmod(0o777)
-    assert _private_cache_folder() is None
+    assert private_cache_folder("parsers") is None

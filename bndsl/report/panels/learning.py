@@ -11,7 +11,7 @@ import numpy as np
 from bndsl.report.palette import ACCENT, INK, SAMPLED
 from bndsl.report.panels.panel import Panel, first_of, height_for, label_rows
 from bndsl.steps.learning import Fit
-from bndsl.verdict.learning_exact import Summary, distinct_entries
+from bndsl.verdict.learning.summaries import Summary, distinct_entries
 from bndsl.verdict.record import Verdict
 from bndsl_compiler.exact.learning.conjugate import conjugate_posterior
 from bndsl_compiler.ir.parameters import Flags, Parameter, Structure, entry_label
@@ -35,7 +35,7 @@ class _Entry(NamedTuple):
 def fit_panels(fit: Fit, verdict: Verdict | None) -> Iterator[Panel]:
     if len(fit.trace) > 1:
         yield Panel("EM", partial(_curve, fit.trace), remark="the objective before each iteration")
-    posterior = conjugate_posterior(fit.model.network, fit.data.rows, fit.exact)
+    posterior = conjugate_posterior(fit.model.network, fit.data.source, fit.exact)
     exact = posterior.marginals() if posterior else {}
     sampler = "MCMC" if verdict and verdict.draws else "approximate"
     for name, parameter in fit.model.network.parameters.items():

@@ -11,7 +11,8 @@ from numpyro import handlers
 
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.sampling.loading import double_precision, model_function
+from bndsl_compiler.sampling.compiling import double_precision
+from bndsl_compiler.sampling.loading import model_function
 
 
 def total_utilities(network: Network, parameters: Parameters, runs: int, seed: int) -> Iterator[Floats]:

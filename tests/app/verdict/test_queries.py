@@ -11,7 +11,7 @@ from scipy import special, stats
 
 import bndsl
 from bndsl.steps.queries import answer, prepared
-from bndsl.verdict.queries import verify_query
+from bndsl.verdict.queries.verify import verify_query
 from bndsl.verdict.record import Sampling, Status
 from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.sampling.queries import choosing

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import bndsl
-from bndsl.verdict import series, series_paths
 from bndsl.verdict.record import Sampling, Status
+from bndsl.verdict.series import paths, verify
 from bndsl_compiler.exact.dynamic import series as engine
 from bndsl_compiler.ir.questions import Tail, Target
 from bndsl_compiler.ir.results import Moments
@@ -32,7 +32,7 @@ class Study:
         return getattr(engine, f"{kind}_series")(self.network, self.parameters, self.rows, self.step.targets, *ahead)
 
     def verdict(self, answer=None):
-        return series.verify_series(
+        return verify.verify_series(
             self.network, self.parameters, self.rows, self.step, answer or self.exact, Sampling()
         )
 
@@ -133,7 +133,7 @@ def test_a_path_with_a_wrong_probability_disagrees():
 
 
 def test_a_window_is_labelled_and_tied_to_the_whole_answer(monkeypatch):
-    monkeypatch.setattr(series, "MOST_WORK", 2e4)
+    monkeypatch.setattr(verify, "MOST_WORK", 2e4)
     study = Study("level", "filter", ["X"], lengths=[300])
     verdict = study.verdict()
     assert verdict.status is Status.AGREE
@@ -143,15 +143,15 @@ def test_a_window_is_labelled_and_tied_to_the_whole_answer(monkeypatch):
 
 @pytest.mark.parametrize(("kind", "name", "names"), [("forecast", "level", ["Y"]), ("decode", "hmm-of-symbols", ["Z"])])
 def test_a_series_that_forgets_is_confirmed_from_a_window(monkeypatch, kind, name, names):
-    monkeypatch.setattr(series, "MOST_WORK", 2e4)
-    monkeypatch.setattr(series_paths, "MOST_WORK", 4e4)
+    monkeypatch.setattr(verify, "MOST_WORK", 2e4)
+    monkeypatch.setattr(paths, "MOST_WORK", 4e4)
     verdict = Study(name, kind, names, lengths=[300]).verdict()
     assert verdict.status is Status.AGREE
     assert "taken alone" in verdict.reason
 
 
 def test_a_series_that_never_forgets_is_not_blamed_for_its_window(monkeypatch):
-    monkeypatch.setattr(series, "MOST_WORK", 2e4)
+    monkeypatch.setattr(verify, "MOST_WORK", 2e4)
     assert Study("level", "smooth", ["X"], lengths=[300], a=1, q=0).verdict().status is Status.INCONCLUSIVE
 
 

@@ -3,7 +3,7 @@ import numpy as np
 from numpyro.infer import MCMC
 
 import bndsl
-from bndsl_compiler.sampling.loading import double_precision
+from bndsl_compiler.sampling.compiling import double_precision
 from bndsl_compiler.sampling.queries.kernel import QueryKernel
 from bndsl_compiler.sampling.queries.problem import FREE, pose
 

@@ -11,7 +11,7 @@ from scipy import stats
 
 import bndsl
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.loading import double_precision
+from bndsl_compiler.sampling.compiling import double_precision
 from bndsl_compiler.sampling.posterior import likelihood, packing
 from bndsl_compiler.sampling.posterior.charts import chart_of
 from bndsl_compiler.sampling.posterior.relabelling import relabelled

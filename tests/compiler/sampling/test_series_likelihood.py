@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from numpyro.infer import Predictive
 
-from bndsl.verdict.learning import verify_fit, verify_score
+from bndsl.verdict.learning.verify import verify_fit, verify_score
 from bndsl.verdict.record import Sampling, Status
-from bndsl_compiler.sampling.loading import double_precision, load_module
+from bndsl_compiler.sampling.compiling import double_precision
+from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.posterior.likelihood import log_likelihood
 from bndsl_compiler.sampling.series import packing
 from bndsl_compiler.sampling.series.parts import plan_parts

@@ -15,9 +15,10 @@ from numpyro.infer.util import log_density
 from scipy import special, stats
 
 import bndsl
+from bndsl_compiler.sampling.compiling import compiler_options, double_precision
 from bndsl_compiler.sampling.generator.helpers import cholesky
 from bndsl_compiler.sampling.generator.text import Identifiers, string
-from bndsl_compiler.sampling.loading import compiler_options, double_precision, load_module
+from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.source import numpyro_source
 from tests.oracles.random_networks import Discrete, random_network
 

@@ -12,8 +12,8 @@ from jax import Array
 
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
+from bndsl_compiler.sampling.compiling import compiled
 from bndsl_compiler.sampling.posterior.charts import chart_of
-from bndsl_compiler.sampling.posterior.compiling import compiled
 from bndsl_compiler.sampling.posterior.factors import Arrays
 from bndsl_compiler.sampling.posterior.likelihood import Summand, independent_groups, parameters_of
 from bndsl_compiler.sampling.posterior.priors import log_prior, penalties

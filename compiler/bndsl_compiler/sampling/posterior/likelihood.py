@@ -16,7 +16,7 @@ from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_compiler.sampling.posterior.compiling import compiled
+from bndsl_compiler.sampling.compiling import compiled
 from bndsl_compiler.sampling.posterior.factors import IMPOSSIBLE, POINT_MASS, Arrays, Row, log_factor
 from bndsl_compiler.sampling.posterior.packing import CHUNK_CELLS, Packed, pack, part_cost
 from bndsl_compiler.sampling.posterior.parts import Part, informed_rows, linked_groups, plan_parts

@@ -13,7 +13,7 @@ from numpyro.infer.hmc_util import IntegratorState, build_tree, euclidean_kineti
 
 from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.sampling.posterior.compiling import compiled
+from bndsl_compiler.sampling.compiling import compiled
 from bndsl_compiler.sampling.posterior.curvature import Laplace
 from bndsl_compiler.sampling.posterior.density import Density
 

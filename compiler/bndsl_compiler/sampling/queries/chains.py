@@ -12,7 +12,7 @@ import numpy as np
 
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.sampling.loading import compiler_options, double_precision
+from bndsl_compiler.sampling.compiling import compiler_options, double_precision
 from bndsl_compiler.sampling.queries.draws import MOST_BYTES, Draws, joined, pooled, size_in_bytes
 from bndsl_compiler.sampling.queries.kernel import MOVES, ChainState, QueryKernel
 from bndsl_compiler.sampling.queries.problem import FREE, IMPOSSIBLE, Layout, Problem, Setting

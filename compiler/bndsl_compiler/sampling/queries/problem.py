@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.ir.network import Gate, Gaussian, Network, Role, case_parameters, case_terms
+from bndsl_compiler.ir.network import Gate, Gaussian, Network, Role, ancestors, case_parameters, case_terms
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
-from bndsl_compiler.ir.questions import Likelihood, Observation, Question
+from bndsl_compiler.ir.questions import Likelihood, Observation, Question, intervened
 from bndsl_compiler.sampling.loading import model_function
 
 FREE = -1  # in place of a state that is left to chance
@@ -109,9 +109,9 @@ class Problem:
 
 def pose(network: Network, parameters: Parameters, question: Question) -> Problem:
     observations = {item.name: item for item in question.evidence if isinstance(item, Observation)}
-    cut = {name for name, item in observations.items() if item.intervention}
+    cut = intervened(question)
     names = tuple(dict.fromkeys(target.name for target in question.targets))
-    relevant = _part(network, _ancestors(network, [*names, *(item.name for item in question.evidence)], cut), cut)
+    relevant = _part(network, ancestors(network, [*names, *(item.name for item in question.evidence)], cut), cut)
     if len(network.nodes) > _WHOLE_MODEL_NODES or not _runs_whole(network, parameters, question):
         network = relevant
     nodes = [network.variables[name] for name in network.nodes]
@@ -144,15 +144,6 @@ def _runs_whole(network: Network, parameters: Parameters, question: Question) ->
     factors = [term.factor for case in cases for term in case_terms(case)]
     factors += [case.distribution.noise.factor for case in cases if isinstance(case.distribution, Gaussian)]
     return len(inputs) + len(network.nodes) == len(network.variables) and all(factor is None for factor in factors)
-
-
-def _ancestors(network: Network, names: Iterable[str], cut: set[str]) -> set[str]:
-    found, waiting = set(), list(names)
-    while waiting:
-        if (name := waiting.pop()) not in found:
-            found.add(name)
-            waiting += () if name in cut else network.parents[name]
-    return found
 
 
 def _part(network: Network, kept: set[str], cut: set[str]) -> Network:

@@ -12,8 +12,8 @@ from jax.extend.core import jaxpr_as_fun
 
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.sampling.compiling import double_precision
 from bndsl_compiler.sampling.gaussians import from_noise
-from bndsl_compiler.sampling.loading import double_precision
 from bndsl_compiler.sampling.queries.draws import MOST_BYTES, Draws, joined, pooled, size_in_bytes
 from bndsl_compiler.sampling.queries.integrating import draw_gaussians, run_model
 from bndsl_compiler.sampling.queries.problem import FREE, GATE_FLOOR, IMPOSSIBLE, Layout, Problem, Setting

@@ -14,8 +14,8 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.loading import double_precision, model_function
-from bndsl_compiler.sampling.posterior.compiling import compiled
+from bndsl_compiler.sampling.compiling import compiled, double_precision
+from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.posterior.factors import IMPOSSIBLE, Arrays
 from bndsl_compiler.sampling.series.conditionals import Stepper
 from bndsl_compiler.sampling.series.forward import forward

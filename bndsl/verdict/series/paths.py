@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from bndsl.verdict.record import Estimate, Status, Verdict
-from bndsl.verdict.series_claims import pooled_runs
-from bndsl.verdict.series_windows import (
+from bndsl.verdict.series.claims import pooled_runs
+from bndsl.verdict.series.windows import (
     LOGLIK,
     MOST_WORK,
     PARTICLE_EDGES,

@@ -7,6 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from bndsl.verdict.record import finite_or_none
+from bndsl_compiler.exact.learning.conjugate import conjugate_posterior
+from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure
 from bndsl_compiler.ir.results import Fit
@@ -28,17 +31,15 @@ class Summary(Protocol):
     def upper(self) -> Floats: ...
 
 
-def exact_posterior_summary(network: Network, rows: Rows, fit: Fit) -> dict[str, Any] | None:
+def exact_posterior_summary(network: Network, rows: Rows | RowSource, fit: Fit) -> dict[str, Any] | None:
     """As strict JSON; None where the posterior has no closed form."""
-    from bndsl_compiler.exact.learning.conjugate import conjugate_posterior
-
     posterior = conjugate_posterior(network, rows, fit)
     return summary_json(network, posterior.marginals()) if posterior else None
 
 
 def summary_json(network: Network, summaries: Mapping[str, Summary]) -> dict[str, Any]:
     return {
-        name: {key: strict(getattr(summaries[name], key)) for key in SUMMARY_KEYS}
+        name: {key: finite_or_none(getattr(summaries[name], key)) for key in SUMMARY_KEYS}
         for name in network.parameters
         if name in summaries
     }
@@ -54,8 +55,3 @@ def distinct_entries(parameter: Parameter) -> Flags:
     if parameter.kind is Kind.VARIANCE and len(own) == 2:
         return np.asarray(distinct & (own[0] <= own[1]))
     return np.asarray(distinct)
-
-
-def strict(numbers: Floats | float) -> Any:
-    """Nested lists, with null for what is not finite."""
-    return np.where(np.isfinite(numbers), numbers, np.array(None)).tolist()

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from bndsl.verdict.record import Estimate, Sampling, Status, Verdict
+from bndsl.verdict.queries.statistics import Key, Spread, Statistic, Tally
+from bndsl.verdict.queries.targets import Comparison, Targets
+from bndsl.verdict.record import Estimate, Sampling, Status, Verdict, finite_or_none
 from bndsl.verdict.rule import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Quantities, judge
-from bndsl.verdict.statistics import Key, Spread, Statistic, Tally
-from bndsl.verdict.targets import Comparison, Targets
 from bndsl_compiler.exact.static.simulation import simulate
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Observation, Question
 from bndsl_compiler.sampling.queries.chains import CHAINS
 from bndsl_compiler.sampling.queries.choosing import choose_sampler
@@ -140,8 +140,4 @@ def _estimates(keys: Sequence[Key], tally: Tally, claims: Quantities | None) -> 
         (claims.exact, claims.sigma, claims.tolerance) if claims else (unknown, tally.sigma, unknown)
     )
     columns = (tally.chains.value, tally.chains.standard_error(sigma), exact, tolerance, tally.rhat, tally.ess)
-    return {key: Estimate(*row) for key, *row in zip(keys, *map(_listed, columns), strict=True)}
-
-
-def _listed(values: Floats) -> list[Any]:
-    return np.where(np.isnan(values), None, values).tolist()  # type: ignore[call-overload]
+    return {key: Estimate(*row) for key, *row in zip(keys, *map(finite_or_none, columns), strict=True)}

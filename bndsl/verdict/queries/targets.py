@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bndsl.verdict.statistics import Chances, Spread, Statistic, Tally
+from bndsl.verdict.queries.statistics import Chances, Spread, Statistic, Tally
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints

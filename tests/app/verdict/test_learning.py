@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from bndsl.verdict import learning, learning_posterior
-from bndsl.verdict.learning import posterior_draws, verify_fit, verify_score
+from bndsl.verdict.learning import posterior, study, verify
+from bndsl.verdict.learning.draws import posterior_draws
+from bndsl.verdict.learning.verify import verify_fit, verify_score
 from bndsl.verdict.record import Sampling, Status, Verdict
 from bndsl_compiler.exact.learning.conjugate import conjugate_posterior
 from bndsl_compiler.exact.static.batch import row_logliks
@@ -23,12 +24,12 @@ MIXTURE = "hidden K : 1..2\nK ~ Cat(p)\ny ~ N(m[K], v[K])\n"
 
 @pytest.fixture
 def point_only(monkeypatch):
-    monkeypatch.setattr(learning_posterior, "posterior_verdict", lambda *_: Verdict(None, ""))
+    monkeypatch.setattr(verify, "posterior_verdict", lambda *_: Verdict(None, ""))
 
 
 @pytest.fixture
 def no_nuts(monkeypatch):
-    monkeypatch.setattr(learning_posterior, "_NUTS_WORK", 0)
+    monkeypatch.setattr(study, "_NUTS_WORK", 0)
 
 
 def verdict_of(text, table, **options):
@@ -46,10 +47,10 @@ def test_exact_posterior_agrees_with_nuts():
     verdict = verdict_of(text, TABLE)
     assert verdict.status is Status.AGREE
     assert "against NUTS" in verdict.reason
-    posterior = json.loads(json.dumps(verdict.json, allow_nan=False))["posterior"]
-    assert_allclose(posterior["mcmc"]["W"]["lower"][:2], posterior["exact"]["W"]["lower"][:2], atol=0.03)
-    assert posterior["mcmc"]["W"]["lower"][2] == posterior["exact"]["W"]["lower"][2] == [None, None]
-    assert "mu[c, 1]" in posterior["unidentified"]
+    shown = json.loads(json.dumps(verdict.json, allow_nan=False))["posterior"]
+    assert_allclose(shown["mcmc"]["W"]["lower"][:2], shown["exact"]["W"]["lower"][:2], atol=0.03)
+    assert shown["mcmc"]["W"]["lower"][2] == shown["exact"]["W"]["lower"][2] == [None, None]
+    assert "mu[c, 1]" in shown["unidentified"]
     assert ("mu[c, 1]", "mean") not in verdict.estimates
     assert verdict.estimates["p[a]", "mean"].exact == pytest.approx(31 / 63)
     assert verdict.draws["S"].shape[2:] == (3, 2, 2)
@@ -60,15 +61,15 @@ def test_a_wrong_exact_posterior_disagrees(monkeypatch):
         right = conjugate_posterior(*arguments)
         return replace(right, centre={**right.centre, "w": right.centre["w"] + 0.2 * right.marginals()["w"].sd})
 
-    monkeypatch.setattr(learning_posterior, "conjugate_posterior", shifted)
+    monkeypatch.setattr(posterior, "conjugate_posterior", shifted)
     verdict = verdict_of("input x\ny ~ N(w·x, v)", TABLE)
     assert verdict.status is Status.DISAGREE
     assert "`w`" in verdict.reason
 
 
 def test_many_rows_are_compared_on_a_subsample_whose_intervals_are_not_shown(monkeypatch):
-    monkeypatch.setattr(learning_posterior, "_NUTS_WORK", 1e7)
-    monkeypatch.setattr(learning_posterior, "_SUBSAMPLE", 50)
+    monkeypatch.setattr(study, "_NUTS_WORK", 1e7)
+    monkeypatch.setattr(posterior, "_SUBSAMPLE", 50)
     verdict = verdict_of("input x\ny ~ N(a + c·x^2, v)", regression_table(3000))
     assert verdict.status is Status.AGREE
     assert "subsample" in verdict.notes[0]
@@ -188,7 +189,7 @@ def test_unidentified_parameters_get_no_interval():
 
 @pytest.mark.usefixtures("point_only")
 def test_a_large_network_says_what_was_left_out(monkeypatch):
-    monkeypatch.setattr(learning_posterior, "MOST_DIFFERENTIATED", 1)
+    monkeypatch.setattr(verify, "MOST_DIFFERENTIATED", 1)
     verdict = verdict_of("x ~ N(m, u)\ny ~ N(b + w·x, v)", TABLE)
     assert verdict.status is Status.AGREE
     assert "leaving out" in verdict.notes[0]
@@ -205,7 +206,7 @@ def test_draws_without_a_closed_form_say_how_they_were_made():
 def test_conjugate_draws_need_no_jax():
     script = f"""
 import sys, bndsl
-from {learning.__name__} import Sampling, posterior_draws
+from {posterior_draws.__module__} import Sampling, posterior_draws
 fit = bndsl.loads("y ~ N(m, v)").learn({{"y": [1.0, 2, 4, 5, 3]}})
 draws = posterior_draws(fit.model.network, fit.data.rows, fit.exact, 2000, Sampling())
 print(sum(draw["m"] for draw in draws) / len(draws), "jax" in sys.modules)

@@ -1,55 +1,24 @@
-"""The check of the point: NumPyro's log likelihood equals ours, and it finds no higher ground nearby."""
+"""The check of a fit's maximum: NumPyro finds no higher ground nearby."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
-import numpy as np
-
-from bndsl.verdict.learning_exact import strict
-from bndsl.verdict.record import Status, Verdict
+from bndsl.verdict.record import Status, Verdict, finite_or_none
 from bndsl.verdict.rule import MEAN_TOLERANCE
-from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_compiler.sampling.posterior.curvature import Peak
 
-_LOGLIK_TOLERANCE = 1e-9  # of the log likelihood's size, or of the number of rows
-_MOST_ROUNDING = 1e-3  # for each row
 _GRADIENT_TOLERANCE = 1e-4  # in standard errors
 _NEAR = MEAN_TOLERANCE**2 / 2  # the gain of a step of that many standard errors
 _SLOW_EM = 1e3  # how many of its last steps EM may have had left to climb
 
 
-def check_loglik(
-    function: Callable[[Parameters, np.random.Generator | None], float], values: Parameters, exact: float, rows: float
-) -> Verdict:
-    found = function(values, None)
-    json = {"point": {"loglik": strict(found)}}
-    if math.isnan(found):
-        return Verdict(Status.INCONCLUSIVE, "NumPyro's log likelihood is not a number", json=json)
-    rounding = 0.0
-    if math.isfinite(found) and math.isfinite(exact):
-        rng, tolerance = np.random.default_rng(0), _LOGLIK_TOLERANCE * max(abs(found), rows)
-        equal = abs(found - exact) <= tolerance
-        if not equal:  # values far from 0, for their spread, leave both engines fewer digits
-            rounding = 10 * max(abs(function(values, rng) - found) for _ in range(4))
-            equal = abs(found - exact) <= tolerance + rounding
-    else:
-        equal = found == exact
-    both = f"{found:.12g} in NumPyro and {exact:.12g} in the exact engine"
-    if not equal:
-        return Verdict(Status.DISAGREE, f"the log likelihood is {both}", json=json)
-    if rounding > _MOST_ROUNDING * rows:
-        return Verdict(Status.INCONCLUSIVE, f"the log likelihood is {both}, and rounding could explain that", json=json)
-    return Verdict(Status.AGREE, "NumPyro finds the same log likelihood", json=json)
-
-
 def check_peak(peak: Peak, fit: Fit, rows: float) -> Verdict:
     """Nothing disagrees unless a step has really reached a higher objective."""
     gradient = math.sqrt(2 * peak.predicted)
-    json = {"gradient": strict(gradient), "gain": strict(peak.gain), "saddle": peak.saddle_gain > _NEAR}
+    json = {"gradient": finite_or_none(gradient), "gain": finite_or_none(peak.gain), "saddle": peak.saddle_gain > _NEAR}
     gain, newton = min(peak.gain, peak.predicted), f"a Newton step raises the objective by {peak.gain:.2g}"
     if not fit.iterations:
         if gain > _GRADIENT_TOLERANCE**2 / 2:

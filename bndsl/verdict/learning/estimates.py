@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
-from bndsl.verdict.learning_exact import SUMMARY_KEYS, Summary, distinct_entries
-from bndsl.verdict.record import Estimate
+from bndsl.verdict.learning.summaries import SUMMARY_KEYS, Summary, distinct_entries
+from bndsl.verdict.record import Estimate, finite_or_none
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
 
@@ -54,11 +54,7 @@ def estimates(
                 found[entry_label(parameter, index), quantity] = Estimate(
                     value=float(getattr(summary, key)[index]),
                     se=float(summary.errors[key][index]),
-                    exact=_finite(getattr(exact[name], key)[index]) if name in exact else None,
-                    rhat=_finite(summary.rhat[index]),
+                    exact=finite_or_none(getattr(exact[name], key)[index]) if name in exact else None,
+                    rhat=finite_or_none(summary.rhat[index]),
                 )
     return found
-
-
-def _finite(number: float) -> float | None:
-    return float(number) if math.isfinite(number) else None

@@ -11,9 +11,9 @@ import numpy as np
 from bndsl.marginals import user_marginal
 from bndsl.verdict.record import Estimate, Sampling, Status, Verdict
 from bndsl.verdict.rule import ChainMeans, Quantities, flagged, judge
-from bndsl.verdict.series_claims import Claims, at_rows, pooled_runs
-from bndsl.verdict.series_paths import verify_path
-from bndsl.verdict.series_windows import (
+from bndsl.verdict.series.claims import Claims, at_rows, pooled_runs
+from bndsl.verdict.series.paths import verify_path
+from bndsl.verdict.series.windows import (
     LOGLIK,
     MOST_WORK,
     PARTICLE_EDGES,

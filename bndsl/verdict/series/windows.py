@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from bndsl.display.numbers import counted
-from bndsl.verdict.learning_point import check_loglik
+from bndsl.verdict.loglik import check_loglik
 from bndsl.verdict.record import Verdict
-from bndsl_compiler.ir.parameters import Ints, Parameters
+from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.series.parts import Part
 from bndsl_compiler.sampling.series.passes import Pass
@@ -71,11 +71,9 @@ def describe_pass(parts: Sequence[Part], window: Window, runs: int, *, smooth: b
 
 
 def compare_loglik(passing: Pass, rows: Rows, found: float, exact: float) -> Verdict:
-    def loglik(_: Parameters, rng: np.random.Generator | None) -> float:
-        if rng is None:
-            return found
+    def nudged_loglik(rng: np.random.Generator) -> float:
         numbers = {name: cells for name, cells in rows.columns.items() if cells.ndim > 1}
         nudged = {name: cells * (1 + 1e-15 * rng.normal(size=cells.shape)) for name, cells in numbers.items()}
         return float(passing.run(replace(rows, columns={**rows.columns, **nudged}), rng).logliks.sum())
 
-    return check_loglik(loglik, {}, exact, rows.total_weight)
+    return check_loglik(found, exact, rows.total_weight, nudged_loglik)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bndsl.verdict.learning_exact import distinct_entries
+from bndsl.verdict.learning.summaries import distinct_entries
 from bndsl.verdict.rule import MEAN_TOLERANCE, ChainMeans, Quantities, Ruling, judge, variance_tolerance
 from bndsl_compiler.exact.learning.conjugate import ConjugatePosterior
 from bndsl_compiler.ir.parameters import Floats, entry_label

@@ -11,7 +11,7 @@ import numpy as np
 
 from bndsl.verdict.record import Estimate
 from bndsl.verdict.rule import MEAN_TOLERANCE, PROBABILITY_TOLERANCE, Quantities, variance_tolerance
-from bndsl.verdict.series_windows import Window
+from bndsl.verdict.series.windows import Window
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.questions import Target

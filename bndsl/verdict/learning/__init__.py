@@ -1,0 +1,1 @@
+"""The verdict on `learn` and `score`. It starts in `verify.py`."""

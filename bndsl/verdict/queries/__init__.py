@@ -1,0 +1,1 @@
+"""The verdict on `query`, `joint` and `map`. It starts in `verify.py`."""

@@ -1,0 +1,1 @@
+"""The verdict on `filter`, `smooth`, `forecast` and `decode`. It starts in `verify.py`."""

@@ -1,0 +1,60 @@
+"""How JAX compiles and computes for us. Only `configure_process` changes anything outside our own calls."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import jax
+import numpyro
+
+from bndsl_grammar.cache import private_cache_folder
+
+_WORTH_OPTIMISING = 2e7
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """Within the block JAX computes in 64 bits, and NumPyro adds no checks of its own to the graph."""
+    with jax.enable_x64(True), numpyro.validation_enabled(False):
+        yield
+
+
+def compiled(function: Callable[..., Any], work: float) -> Callable[..., Any]:
+    """`jax.jit`, optimised only if that pays. `work` is about how many numbers all its calls will handle."""
+    return jax.jit(function, compiler_options=compiler_options(int(work > _WORTH_OPTIMISING)))
+
+
+def compiler_options(optimisation: int) -> dict[str, Any]:
+    """XLA's settings for many small arrays: turning off either option halves the time to compile or to run."""
+    wanted = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    known = {name: value for name, value in wanted.items() if _accepted(name, value)}
+    return known | {"xla_backend_optimization_level": optimisation}
+
+
+@cache
+def _accepted(option: str, value: Any) -> bool:
+    """XLA's options come and go between releases, and it refuses one that it does not know."""
+    try:
+        jax.jit(lambda x: x).lower(0).compile({option: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def configure_process() -> None:
+    """Keep compiled code between runs, and JAX's own logs off the terminal, unless the user's environment says how.
+
+    These settings are global, so only the command line may choose them.
+    """
+    if not os.environ.get("JAX_LOGGING_LEVEL"):
+        jax.config.update("jax_logging_level", "CRITICAL")  # XLA logs a slow compilation as an error
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR") and (folder := private_cache_folder("jax")):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A full disk, or an entry that Ctrl-C cut short, costs only time.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
