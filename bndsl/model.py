@@ -47,12 +47,20 @@ Given = Mapping[str, Any] | None
 
 def load(path: PathLike) -> Model:
     """Open a `.bn` file, or a model in another tool's format. Its steps are not run."""
-    return _checked(read_model(path), Path(path).parent)
+    return _checked(read_model(_path(path)), Path(path).parent)
 
 
 def loads(text: str) -> Model:
     """A model from its text. Paths in it are relative to the working directory."""
+    if not isinstance(text, str):
+        raise error(f"`loads` needs a model's text, not a `{type(text).__name__}`", hint="`load` opens a file.")
     return _checked(Source("<model>", text), Path())
+
+
+def _path(path: PathLike) -> PathLike:
+    if not isinstance(path, str | os.PathLike):
+        raise error(f"a path is needed here, not {path!r}")
+    return path
 
 
 def _checked(source: Source, folder: Path) -> Model:
@@ -111,7 +119,7 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write a `.bn` file or, by the extension, another tool's format or a picture of the graph (.svg, .dot)."""
-        if Path(path).suffix.lower() in (".svg", ".dot"):
+        if Path(_path(path)).suffix.lower() in (".svg", ".dot"):
             from bndsl.report.graph import write_graph
 
             write_graph(self, path)

@@ -157,10 +157,8 @@ class Runner:
             try:
                 return queries.answer(self.model, step.kind, step.question, step.interval, self.seed)
             except NotExact as cause:
-                if self.engine == "exact":
-                    why = f"No exact answer: {cause.faults[0].message}. `--engine both` samples it."
-                else:
-                    why = f"No exact answer, so only sampled: {cause.faults[0].message}."
+                why = f"Left to the sampler: {cause.faults[0].message}."
+                why += " `--engine both` runs it." * (self.engine == "exact")
         return queries.Sampled(step.kind, *queries.prepared(self.model, step.question), step.question, None, why)
 
     def _first_data_set(self) -> Step | None:

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from bndsl.scale.spilling import Spill, part_rows
+from bndsl.scale.spilling import part_rows
 from bndsl.scale.split import Extent, Result, SplitRows
+from bndsl.scale.store import Store
 from bndsl_compiler.exact.sequences import joined_marginals, sequence_groups
 from bndsl_compiler.exact.threads import limit_threads, steady_sums
 from bndsl_compiler.ir.results import RowMarginals
@@ -54,6 +55,7 @@ class Remote:
     """A part on some worker. `send` puts it there, the first time and again if it is lost."""
 
     send: Callable[[], Any]
+    load: Callable[[], Any]  # makes it here instead
     _future: Any = None
 
     def future(self) -> Any:
@@ -68,10 +70,10 @@ class Cluster:
 
     def computed(self, task: Any) -> Remote:
         """A part that Dask makes from a delayed task."""
-        return Remote(partial(self.client.compute, task))
+        return Remote(partial(self.client.compute, task), task.compute)
 
     def sent(self, load: Callable[[], Rows]) -> Remote:
-        return Remote(lambda: self.client.scatter([load()], hash=False, timeout=WORKER_SECONDS)[0])
+        return Remote(lambda: self.client.scatter([load()], hash=False, timeout=WORKER_SECONDS)[0], load)
 
     def share(self, rows: Rows | SplitRows, dynamic: bool) -> SplitRows:
         """The same rows, on the workers."""
@@ -79,7 +81,7 @@ class Cluster:
             pieces = _cut(rows, dynamic)
             remotes = [self.sent(partial(pieces.__getitem__, number)) for number in range(len(pieces))]
             return SplitRows(RemoteParts(self, remotes), list(map(Extent.of, pieces)), rows)
-        if not isinstance(rows.parts, Spill):
+        if not isinstance(rows.parts, Store):
             return rows
         remotes = [self.sent(partial(rows.parts.load, number)) for number in range(len(rows.extents))]
         return SplitRows(RemoteParts(self, remotes), rows.extents)
@@ -159,7 +161,10 @@ class RemoteParts:
     remotes: Sequence[Remote]
 
     def map(self, works: Iterable[Callable[[Rows], Result]]) -> Iterator[Result]:
-        return self.cluster.map(zip(works, self.remotes, strict=True), ahead=len(self.remotes))
+        tasks = zip(works, self.remotes, strict=True)
+        if self.cluster.client.status == "closed":  # a fit may outlive its cluster, and still be asked about its data
+            return (work(part.load()) for work, part in tasks)
+        return self.cluster.map(tasks, ahead=len(self.remotes))
 
 
 def _on_worker(work: Callable[[Any], Result], part: Any) -> Result | Error:

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import pickle
-import tempfile
-import threading
-import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bndsl.scale.split import Extent, Result, SplitRows
+from bndsl.scale.split import Extent, SplitRows
+from bndsl.scale.store import Store
 from bndsl.tables.joining import join_rows
 from bndsl.tables.reading import Table
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.rows import Rows
-from bndsl_grammar.diagnostics import error
 
 _PART_BYTES = 2**23
 
@@ -32,36 +27,11 @@ def part_rows(rows: Rows) -> int:
 
 def spilled(batches: Iterable[Table], network: Network) -> tuple[SplitRows, Table]:
     """The rows, and the rest of what reading found."""
-    spill, findings, extents = Spill(), Findings(), []
+    store, findings, extents = Store(), Findings(), []
     for part in _recut(map(findings.take, batches)):
-        spill.append(part)
+        store.append(part)
         extents.append(Extent.of(part))
-    return SplitRows(spill, extents), findings.table(network)
-
-
-class Spill:
-    """Parts in a private temporary file. It has no name, so it goes with this object, or however the process ends."""
-
-    def __init__(self) -> None:
-        with _disk_faults():
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._turn = threading.Lock()
-        self._starts: list[int] = []
-
-    def append(self, rows: Rows) -> None:
-        with _disk_faults():
-            self._starts.append(self._file.tell())
-            pickle.dump(rows, self._file, protocol=5)
-            self._file.flush()
-
-    def load(self, number: int) -> Rows:
-        with self._turn:
-            self._file.seek(self._starts[number])
-            return pickle.load(self._file)
-
-    def map(self, works: Iterable[Callable[[Rows], Result]]) -> Iterator[Result]:
-        return (work(self.load(number)) for number, work in enumerate(works))
+    return SplitRows(store, extents), findings.table(network)
 
 
 @dataclass
@@ -82,6 +52,7 @@ class Findings:
         labels = (label for variable in network.variables.values() for label in variable.labels)
         return replace(
             tables[0],
+            rows=join_rows([table.rows for table in tables]),
             unused_columns=_union(table.unused_columns for table in tables),
             missing={label: missing[label] for label in labels if label in missing and label not in absent},
             absent=absent,
@@ -90,7 +61,7 @@ class Findings:
 
 
 def without_rows(table: Table) -> Table:
-    return replace(table, rows=Rows(0, {}), grids=(), source_rows=None)
+    return replace(table, rows=table.rows.take(np.arange(0)), grids=(), source_rows=None)
 
 
 def _union(groups: Iterable[tuple[str, ...]]) -> tuple[str, ...]:
@@ -110,12 +81,3 @@ def _recut(batches: Iterable[Rows]) -> Iterator[Rows]:
             count += rows.count - start
     if held:
         yield join_rows(held)
-
-
-@contextmanager
-def _disk_faults() -> Iterator[None]:
-    try:
-        yield
-    except OSError as cause:
-        hint = "It takes 8 bytes for each cell that the model uses. Set `TMPDIR` to a folder with more room."
-        raise error(f"cannot keep the table in a temporary file: {cause.strerror}", hint=hint) from None

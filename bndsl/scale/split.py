@@ -10,18 +10,20 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from bndsl.scale.store import Store
 from bndsl.tables.joining import join_rows
 from bndsl_compiler.exact.learning.complete import observed_cells
+from bndsl_compiler.exact.learning.gates import joined
 from bndsl_compiler.exact.learning.source import EStep, LocalRows, sample_places
-from bndsl_compiler.exact.learning.statistics import Statistics
-from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.exact.learning.statistics import GateRows, Statistics
+from bndsl_compiler.ir.limits import memory_limit, require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
 
 Result = TypeVar("Result")
 
-_GATE_COPIES = 4  # of a gate's rows, in a Newton step
+_GATE_BYTES = 2**23
 
 
 class Parts(Protocol):
@@ -143,12 +145,16 @@ def _expect(network: Network, seen: frozenset[str], parameters: Parameters, rows
 
 
 def _merged(parts: Iterable[Statistics | None]) -> Statistics | None:
-    total, held = Statistics(), 0
+    """A gate has no statistics smaller than its rows, so all but the first few of those wait on disk."""
+    total, room, store = Statistics(), min(_GATE_BYTES, memory_limit() // 16), None
     for part in parts:
         if part is None:
             return None
-        for rows in (rows for gate in part.gates.values() for rows in gate):
-            held += rows.cells.nbytes + rows.columns.nbytes + rows.counts.nbytes
-        require_memory(_GATE_COPIES * held, "learning a `softmax`, which keeps its inputs from every row,")
+        for key, pieces in part.gates.items():
+            rows = joined([piece for piece in pieces if isinstance(piece, GateRows)])
+            room -= rows.cells.nbytes + rows.columns.nbytes + rows.counts.nbytes
+            if room < 0 and len(rows.cells):
+                store = store or Store()
+                part.gates[key] = [store.append(rows)]
         total.merge(part)
     return total

@@ -100,7 +100,16 @@ class Predictor:
         self.withheld = [target for target in self.asked if not (self.network.dynamic and target.name in gaps)]
         self.table_notes = list(table.notes)
         if absent := [name for name in table.absent if name not in {target.name for target in self.asked}]:
+            if not table.rows.columns and table.unused_columns:
+                hint = f"If a column has another name, say so: `--with {absent[0]}=COLUMN`, or `columns=` in Python."
+                raise error(
+                    f"the data has no column for {listing(absent, 'or')}, so nothing is known of any row", hint=hint
+                )
             self.table_notes.append(f"The data has no column for {listing(absent)}, taken as empty.")
+        if self.network.dynamic and (whole := [t.label for t in self.withheld if t.name in table.rows.columns]):
+            self.table_notes.append(
+                f"{listing(whole)} had no gaps to fill, and was predicted from the other columns alone."
+            )
 
     def posteriors(self) -> Callable[[Rows], RowMarginals]:
         """The heavy part, which may be done elsewhere."""

@@ -17,16 +17,18 @@ from bndsl.tables.cells import Column, library
 from bndsl.tables.grid import Budget, Grid, file_grid, polars_columns
 from bndsl.tables.header import Wanted
 from bndsl_compiler.ir.limits import memory_limit
+from bndsl_compiler.ir.network import Network
 from bndsl_grammar.diagnostics import error, listing
 
 BATCH_CELLS = 2**21
+_BATCH_ROWS = 2**17
 _WORKBOOK_STARTS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def read_grids(source: object, wanted: Wanted, *, whole: bool) -> Iterator[Grid]:
     """At least one grid. With `whole`, the caller keeps them all, so their sum must fit in memory."""
     if not isinstance(source, str | os.PathLike):
-        yield frame_grid(source)
+        yield frame_grid(_components_in_order(source, wanted.network))
         return
     budget = Budget(whole)
     for path in matching_paths(source):
@@ -90,11 +92,18 @@ def _parquet_grids(unpacked: bytes | None, path: str, budget: Budget) -> Iterato
         budget.spend(count * sum(16 if kind.is_numeric() else 24 for kind in schema.values()), path)
         frames: Any = [scan.collect()]
     else:
-        frames = scan.collect_batches(chunk_size=max(min(BATCH_CELLS, memory_limit() // 64) // len(schema), 1))
+        frames = _batches(scan, count, min(BATCH_CELLS, memory_limit() // 64) // len(schema))
     start = 1
     for frame in frames:
         yield file_grid(frame, frame.columns, path, start + np.arange(frame.height), None)
         start += frame.height
+
+
+def _batches(scan: Any, count: int, most: int) -> Iterator[Any]:
+    """polars' own batches read ahead by a row group for each core. A slice does not, but it reads its groups anew."""
+    rows = min(max(most, 1), _BATCH_ROWS)
+    for start in range(0, count, 4 * rows):
+        yield from scan.slice(start, 4 * rows).collect().iter_slices(rows)
 
 
 def frame_grid(source: Any) -> Grid:
@@ -120,6 +129,22 @@ def as_polars(source: Any) -> Any:
         hint = "Give a path, a pandas or polars frame, or a dict of columns."
         raise error(f"a `{type(source).__name__}` is not a table", hint=hint)
     return (frame.collect() if isinstance(frame, narwhals.LazyFrame) else frame).to_polars()
+
+
+def _components_in_order(source: Any, network: Network) -> Any:
+    """A dict may hold a vector as a frame. Where its columns bear the components' names, the names count."""
+    if not isinstance(source, Mapping):
+        return source
+    ordered = dict(source)
+    for name, values in source.items():
+        if name in network.variables and hasattr(values, "columns"):
+            components = network.variables[name].components or ()
+            named = {c.removeprefix(f"{name}."): c for c in values.columns if isinstance(c, str)}
+            if components and named.keys() == set(components):
+                ordered[name] = values[[named[component] for component in components]]
+            elif named.keys() & set(components):
+                raise error(f"`{name}` has the components {listing(components)}, but its frame has {listing(named)}")
+    return ordered
 
 
 def _dict_grid(source: Mapping[Any, Any]) -> Grid:

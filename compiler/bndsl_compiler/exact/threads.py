@@ -7,9 +7,10 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar, copy_context
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from bndsl_compiler.ir.limits import memory_limit
@@ -29,6 +30,7 @@ def thread_limit() -> int:
     if chosen := _chosen_threads.get():
         return chosen
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = int(min(cores, _core_quota()))
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(asked) or cores, cores) if asked.isdecimal() else cores
 
@@ -56,6 +58,15 @@ def map_threads(work: Callable[[Item], Result], items: Sequence[Item], size: flo
 def steady_sums(rows: int = MANY_ROWS) -> AbstractContextManager[None]:
     """For work on so many rows. BLAS would split their sums among its own threads, and round by how many it has."""
     return _ONE_BLAS_THREAD if rows >= MANY_ROWS else nullcontext()
+
+
+@cache
+def _core_quota() -> float:
+    """A container may see more cores than its control group lets it keep busy."""
+    with suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return math.ceil(quota / period)
+    return math.inf
 
 
 class _Abandoned(BaseException):

@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bndsl_compiler.exact.learning.coefficients import NormalPrior, weighted_cases
-from bndsl_compiler.exact.learning.complete import complete_statistics
 from bndsl_compiler.exact.learning.conjugate_laws import Dirichlets, InverseWisharts, Marginals, student_marginals
 from bndsl_compiler.exact.learning.design import Design, Unknowns
 from bndsl_compiler.exact.learning.least_squares import LeastSquares
 from bndsl_compiler.exact.learning.maximisation import Maximiser
 from bndsl_compiler.exact.learning.regression import Regression
+from bndsl_compiler.exact.learning.source import RowSource, source_of
 from bndsl_compiler.exact.learning.statistics import Statistics, learned_layouts
 from bndsl_compiler.exact.learning.tables import free_states, pseudo_counts, table_rows
 from bndsl_compiler.exact.learning.variances import covariances, free_pattern, is_diagonal, pseudo_rows, summed
@@ -88,9 +88,9 @@ class ConjugatePosterior:
         return draws | {name: self.centre[name] + steps[:, ids] for name, ids in self.unknowns.ids.items()}
 
 
-def conjugate_posterior(network: Network, rows: Rows, fit: Fit) -> ConjugatePosterior | None:
+def conjugate_posterior(network: Network, rows: Rows | RowSource, fit: Fit) -> ConjugatePosterior | None:
     """Under the model's priors and `weak_priors`. `regularize` is no prior, and plays no part."""
-    if (statistics := complete_statistics(network, rows)) is None:
+    if (statistics := source_of(rows).complete(network)) is None:
         return None
     try:
         return _posterior(network, statistics, fit)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -18,26 +19,40 @@ def joined(parts: Sequence[GateRows]) -> GateRows:
     return GateRows(*(np.concatenate([getattr(part, name) for part in parts], axis=-1) for name in GateRows.__slots__))
 
 
+class GateData:
+    """A gate's rows in pieces: those in memory as one, and others that are fetched for each pass over them."""
+
+    def __init__(self, parts: Sequence[GateRows | Callable[[], GateRows]]) -> None:
+        held = [part for part in parts if isinstance(part, GateRows) and len(part.cells)]
+        self.held = [joined(held)] if held else []
+        self.stored = [part for part in parts if not isinstance(part, GateRows)]
+        numbers, totals, sizes, means, variances = [], [], [], [], []
+        for rows in chain(self.held, (fetch() for fetch in self.stored)):
+            if not sizes:
+                self.origin = rows.columns[:, 0].copy()
+            offsets = rows.columns - self.origin[:, None]
+            numbers.append(np.flatnonzero(np.bincount(rows.cells)))
+            totals.append(np.bincount(rows.cells, rows.counts.sum(axis=0))[numbers[-1]])
+            sizes.append(len(rows.cells))
+            means.append(offsets.mean(axis=1))
+            variances.append(offsets.var(axis=1))
+        self.cells = np.unique(np.concatenate([np.zeros(0, dtype=int), *numbers]))
+        if sizes:
+            self.count = np.bincount(np.concatenate(numbers), np.concatenate(totals))[self.cells]
+            shares = np.array(sizes) / sum(sizes)
+            self.shift = shares @ np.array(means)  # from the origin to the mean
+            self.spread = np.sqrt(shares @ (np.array(variances) + (np.array(means) - self.shift) ** 2))
+
+
 class Softmax:
     """Works in standardised columns, so that neither units nor a large mean costs digits."""
 
-    def __init__(self, design: Design, rows: GateRows) -> None:
-        self.design = design
-        self.count = np.bincount(np.searchsorted(design.cells, rows.cells), rows.counts.sum(axis=0))
-        offsets = rows.columns - rows.columns[:, :1]
-        shift, spread = offsets.mean(axis=1), offsets.std(axis=1)
-        standard = np.ones((design.width, len(rows.cells)))
-        standard[1:] = (offsets - shift[:, None]) / np.where(spread > 0, spread, 1)[:, None]
-        self._basis = np.diag(np.append(1.0, spread))  # [1, columns] = standard columns · basis
-        self._basis[0, 1:] = rows.columns[:, 0] + shift
-        self._groups = [
-            (
-                np.searchsorted(design.cells, cells),
-                np.take(standard, members, axis=1).swapaxes(0, 1),
-                (np.take(rows.counts, members, axis=1) * real).swapaxes(0, 1),
-            )
-            for cells, members, real in padded_groups(rows.cells)
-        ]
+    def __init__(self, design: Design, data: GateData) -> None:
+        self.design, self.count, self._data = design, data.count, data
+        self._basis = np.diag(np.append(1.0, data.spread))  # [1, columns] = standard columns · basis
+        self._basis[0, 1:] = data.origin + data.shift
+        self._held = [group for rows in data.held for group in self._groups(rows)]
+        data.held = []  # the groups take their place
 
     def block_ids(self) -> tuple[Ints, int]:
         slots = self.design.slots
@@ -88,9 +103,19 @@ class Softmax:
             curvature[places] += part
         return gradient.reshape(cells, -1), curvature
 
+    def _groups(self, rows: GateRows) -> Iterator[tuple[Ints, Floats, Floats]]:
+        """Some cells' places, with their standardised columns and their counts."""
+        data, standard = self._data, np.ones((self.design.width, len(rows.cells)))
+        centred = rows.columns - data.origin[:, None] - data.shift[:, None]
+        standard[1:] = centred / np.where(data.spread > 0, data.spread, 1)[:, None]
+        for cells, members, real in padded_groups(rows.cells):
+            columns, counts = np.take(standard, members, axis=1), np.take(rows.counts, members, axis=1) * real
+            yield np.searchsorted(self.design.cells, cells), columns.swapaxes(0, 1), counts.swapaxes(0, 1)
+
     def _log_chances(self, parameters: Parameters) -> Iterator[tuple[Ints, Floats, Floats, Floats]]:
         weights = self.standardised(parameters)
-        for places, columns, counts in self._groups:
+        stored = (group for fetch in self._data.stored for group in self._groups(fetch()))
+        for places, columns, counts in chain(self._held, stored):
             for start in range(0, columns.shape[-1], _BLOCK):
                 block = columns[..., start : start + _BLOCK]
                 logits = weights[places] @ block

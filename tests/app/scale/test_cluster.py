@@ -1,0 +1,153 @@
+"""On Dask, the results are the local ones."""
+
+import json
+import os
+import socket
+import sys
+
+import pandas as pd
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import bndsl
+from bndsl import datasets
+from bndsl.cli.main import main
+from bndsl.scale import cluster as clusters
+from bndsl.scale import spilling
+from bndsl_compiler.ir.progress import listening
+from tests.app.scale.cases import BODY, CHAIN, HIDDEN, TRUTH, assert_same, sequences, table
+
+dd = pytest.importorskip("dask.dataframe")
+distributed = pytest.importorskip("distributed")
+
+SHORT = {"iterations": 5, "restarts": 1}
+ROWS = 3000
+
+
+@pytest.fixture(scope="module")
+def client():
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **options) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+        for own in clusters._clients.values():
+            own.close()
+
+
+@pytest.fixture
+def large(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(datasets, "SMALL_TABLE", 1)
+    monkeypatch.setattr(spilling, "_PART_BYTES", 2**15)
+
+
+def partitioned(frame):
+    """Its first partition is empty."""
+    whole = frame.to_pandas()
+    return dd.concat([dd.from_pandas(whole[:0], 1), dd.from_pandas(whole, 3)])
+
+
+def as_kind(frame, kind):
+    if kind == "file":
+        frame.write_csv("rows.csv")
+    return {"file": "rows.csv", "frame": frame, "dask": partitioned(frame)}[kind]
+
+
+@pytest.mark.parametrize("kind", ["file", "frame", "dask"])
+@pytest.mark.parametrize(("text", "holes"), [(BODY, 0), (HIDDEN, 0.1)], ids=["closed-form", "em"])
+def test_learn_and_score(client, large, kind, text, holes):
+    frame, model = table(holes, ROWS).sort("K", descending=True), bndsl.loads(text)
+    data, expected = as_kind(frame, kind), model.learn(frame, weight="n", **SHORT)
+    found = model.learn(data, weight="n", scheduler=client, **SHORT)
+    assert isinstance(found.data.source.parts, clusters.RemoteParts)
+    assert_same(found.to_dict(), expected.to_dict())
+    assert found.data.summary == expected.data.summary
+    assert_same(found.model.score(data, scheduler=client).loglik, expected.model.score(frame).loglik)
+
+
+@pytest.mark.parametrize("kind", ["file", "dask"])
+def test_a_worker_is_killed_in_the_middle(client, large, kind):
+    frame, model, killed = table(0.1, ROWS), bndsl.loads(HIDDEN), []
+    client.wait_for_workers(2)
+
+    def kill(activity, _):
+        if activity.startswith("EM step 3") and not killed:
+            busiest, held = max(client.has_what().items(), key=lambda item: len(item[1]))
+            killed.append(len(held))
+            os.kill(client.run(os.getpid, workers=[busiest])[busiest], 9)
+
+    with listening(kill):
+        found = model.learn(as_kind(frame, kind), scheduler=client, **SHORT)
+    assert killed[0] > 0
+    expected = model.learn(frame, **SHORT)
+    assert_same([found.trace, found.to_dict()["parameters"]], [expected.trace, expected.to_dict()["parameters"]])
+
+
+@pytest.mark.parametrize("kind", ["frame", "dask"])
+def test_sequences_are_shared_out_whole(client, kind):
+    frame, model = sequences(), bndsl.loads(CHAIN)
+    found = model.learn(as_kind(frame, kind), by="sequence", scheduler=client, **SHORT)
+    assert len(found.data.source.extents) > 1
+    assert_same(found.trace, model.learn(frame, by="sequence", **SHORT).trace)
+    assert_frame_equal(*(found.model.predict(frame, by="sequence", scheduler=s) for s in (client, None)))
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_a_dask_frame_gives_a_dask_frame(client, on_cluster, tmp_path):
+    frame = table(rows=ROWS).with_columns(pl.when(pl.int_range(ROWS) < ROWS - 5).then("Y"))
+    model = bndsl.loads(TRUTH)
+    found = model.predict(partitioned(frame), scheduler=client if on_cluster else None)
+    assert isinstance(found, dd.DataFrame)
+    expected = model.predict(frame.to_pandas())
+    pd.testing.assert_frame_equal(
+        found.compute().drop(columns="problem"), expected.drop(columns="problem"), check_dtype=False
+    )
+    model.predict(partitioned(frame), output=tmp_path / "out.parquet", scheduler=client if on_cluster else None)
+    assert_frame_equal(pl.read_parquet(tmp_path / "out.parquet"), model.predict(frame))
+
+
+def test_a_dask_frame_uses_the_default_client_or_none(client):
+    frame, model = table(rows=ROWS), bndsl.loads(BODY)
+    expected = model.learn(frame).to_dict()
+    assert_same(model.learn(partitioned(frame)).to_dict(), expected)
+    with distributed.Client(client.scheduler.address):
+        fit = model.learn(partitioned(frame))
+        assert isinstance(fit.data.source.parts, clusters.RemoteParts)
+    assert_same(fit.to_dict(), expected)  # though its client has closed
+
+
+def test_partitions_share_one_decimal_mark_and_faults_name_theirs(client):
+    model = bndsl.loads("X ~ N(m, v)")
+    frame = dd.from_pandas(pd.DataFrame({"X": ["1.234", "2.000", "0,5", "1,5"]}), 2)
+    assert model.learn(frame, scheduler=client).parameters == model.learn(frame.compute()).parameters
+    with pytest.raises(bndsl.Error, match="partition 1:2: error: column `X` holds `x`"):
+        model.learn(dd.from_pandas(pd.DataFrame({"X": ["1", "2", "3", "x"]}), 2), scheduler=client)
+    with pytest.raises(bndsl.Error, match="no rows"):
+        model.learn(dd.from_pandas(pd.DataFrame({"X": [1.0]})[:0], 1), scheduler=client)
+
+
+def test_the_commands_take_an_address(client, large, tmp_path, capsys):
+    (tmp_path / "m.bn").write_text(BODY)
+    frame, there = table(0.1, ROWS), ["--scheduler", client.scheduler.address]
+    table(rows=ROWS).write_csv("full.csv")
+    assert main(["learn", "m.bn", "full.csv", "-o", "fit.bn", "--json", *there]) == 0
+    assert_same(json.loads(capsys.readouterr().out)["steps"][0]["loglik"], bndsl.load("m.bn").learn("full.csv").loglik)
+    assert main(["predict", "fit.bn", as_kind(frame, "file"), "-o", "out.parquet", *there]) == 0
+    assert_frame_equal(pl.read_parquet("out.parquet"), bndsl.load("fit.bn").predict("rows.csv"))
+
+
+def test_an_unreachable_scheduler(monkeypatch):
+    monkeypatch.setattr(clusters, "CONNECT_SECONDS", 0.2)
+    with socket.socket() as closed:  # bound, so that it is ours, but not listening
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(bndsl.Error, match="cannot reach a Dask scheduler at"):
+            bndsl.loads(BODY).learn(table(rows=10), scheduler=f"tcp://127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_missing_extra(monkeypatch, client):
+    with monkeypatch.context() as patch, pytest.raises(bndsl.Error, match=r"bndsl\[dask\]"):
+        patch.setitem(sys.modules, "distributed", None)
+        bndsl.loads(BODY).learn(table(rows=10), scheduler=client.scheduler.address)
