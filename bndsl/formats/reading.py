@@ -7,16 +7,19 @@ import zlib
 from contextlib import suppress
 
 from bndsl.files import PathLike, require_regular_file
-from bndsl.formats.catalogue import foreign_format, is_packed
+from bndsl.formats.catalogue import extension, foreign_format, is_packed
+from bndsl.tables.encoding import encoding_of
 from bndsl_compiler.ir.limits import MODEL_BYTES, format_bytes
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Source
 
-_ENCODINGS = ("utf-16", "utf-16-le", "utf-16-be", "cp1252", "cp1251", "gb18030", "cp932", "cp949")
+_TABLES = (".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet")
 
 
 def read_model(path: PathLike) -> Source:
     """A file with an extension that no other tool claims is taken for a .bn file."""
+    if extension(path) in _TABLES:
+        raise error(f"`{path}` is a table, where a model is wanted: name the model first, and then its table")
     name, data = os.fspath(path), _contents(path)
     if (module := foreign_format(path)) is None:
         return Source(name, decoded(data, name))
@@ -29,10 +32,8 @@ def decoded(data: bytes, name: str) -> str:
     if b"\0" not in data:
         with suppress(UnicodeDecodeError):
             return data.decode("utf-8-sig")  # nearly always so, and chardet takes longer to load than a small run
-    import chardet
-
     with suppress(UnicodeDecodeError):
-        if encoding := chardet.detect(data, include_encodings=_ENCODINGS)["encoding"]:
+        if encoding := encoding_of(data):
             return data.decode(encoding)
     raise error("this file is not text", hint="If it is a model, save it again as UTF-8.", place=name)
 

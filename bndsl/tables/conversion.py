@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl.tables.cells import cell_at
-from bndsl.tables.grid import Grid, Scan, raise_faults, shown
-from bndsl.tables.header import Layout, Wanted
+from bndsl.tables.grid import Grid, Scan, raise_faults
+from bndsl.tables.header import Layout, Wanted, loose
 from bndsl.tables.numbers import Numbers
 from bndsl.tables.states import StateReader, find_states
+from bndsl.tables.summaries import Summaries
 from bndsl_compiler.ir.network import Variable
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_grammar.diagnostics import Fault, error
-
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totaal|totale|итого|合计|合計|합계):?", re.IGNORECASE)
+from bndsl_grammar.diagnostics import Fault
 
 
 @dataclass
@@ -42,13 +39,14 @@ class Converter:
             if v.discrete
         }
         self._last: Block | None = None
-        self._sums: dict[str, float] = {}  # of each column of numbers, over the file so far
+        self._declared = {loose(state) for variable in wanted.observed for state in variable.states or ()}
+        self._summaries = Summaries(self._declared)
 
     def convert(self, grid: Grid) -> Block:
         if self._last and self._last.grid.origin == grid.origin:
             block = Block(grid, self._last.layout)
         else:
-            block, self._sums = Block(grid, self.wanted.layout(grid)), {}
+            block, self._summaries = Block(grid, self.wanted.layout(grid)), Summaries(self._declared)
         faults: list[Fault] = []
         for variable in self.wanted.observed:
             self._read_variable(variable, block, faults)
@@ -57,7 +55,8 @@ class Converter:
             faults += grid.cell_faults(position, block.weights < 0, "is negative", "A weight is a frequency.")
         raise_faults(faults)
         if grid.origin and grid.count:
-            self._refuse_totals(block)
+            numbers = {name: column[0] for name, column in block.columns.items() if column.ndim > 1}
+            self._summaries.refuse(grid, numbers | ({} if block.weights is None else {"": block.weights}))
         self._last = block
         return block
 
@@ -82,19 +81,3 @@ class Converter:
         block.columns[name] = column
         if complete:
             block.complete.add(name)
-
-    def _refuse_totals(self, block: Block) -> None:
-        """A last row that is called a total, and holds the sum of a column, is not an observation."""
-        grid = block.grid
-        numbers = {name: column[0] for name, column in block.columns.items() if column.ndim > 1}
-        numbers |= {} if block.weights is None else {"": block.weights}
-        with np.errstate(all="ignore"):
-            for name, values in numbers.items():
-                total = values.sum() if name in block.complete else np.nansum(values)
-                self._sums[name] = self._sums.get(name, 0) + total
-            cells = [cell_at(grid.column(position), grid.count - 1).strip() for position in range(len(grid.names))]
-            label = next(filter(_TOTAL.fullmatch, cells), None)
-            last = {name: values[-1] for name, values in numbers.items() if values[-1]}
-            if label and any(abs(self._sums[name] / value - 2) < 0.01 for name, value in last.items()):
-                message = f"the row {shown(label)} holds the totals of the rows above it"
-                raise error(message, hint="Delete it: it is not an observation.", place=grid.place(grid.count - 1))

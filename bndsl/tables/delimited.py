@@ -11,14 +11,14 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import IO
 
-import chardet
 import numpy as np
 import polars as pl
 
+from bndsl.tables.encoding import encoding_of
 from bndsl.tables.formulas import unescape_cells, unescape_text
 from bndsl.tables.grid import Budget, Grid, file_grid, raise_faults, shown
 from bndsl.tables.header import HEADER_ROWS, Wanted
@@ -28,13 +28,9 @@ from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_grammar.diagnostics import Fault, error
 
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
-    *("cp1252", "cp1251", "gb18030", "cp932", "cp949"),
-)
 _SAVE_AS_UTF8 = "Save the table as `CSV UTF-8`, Excel or Parquet."
 HEAD = 2**18  # characters in the first block, which holds the header
-BLOCK = 2**23
+BLOCK = 2**21
 _LONGEST_LINE = 2**25
 _SAMPLE = 2**24  # bytes that show the encoding
 _SEPARATORS = "\t;,| "
@@ -47,14 +43,17 @@ def read_delimited(
     stream: IO[bytes], origin: str, wanted: Wanted, budget: Budget, fraction: Callable[[], float]
 ) -> Iterator[Grid]:
     """`fraction` says how much of the file on disk has been consumed."""
-    encoding = chardet.detect(stream.read(_SAMPLE), max_bytes=_SAMPLE, include_encodings=_ENCODINGS)["encoding"]
+    encoding = encoding_of(stream.read(_SAMPLE), wanted.words)
     if encoding is None:
-        raise error("the file is not a table: it holds bytes that are not text", hint=_SAVE_AS_UTF8, place=origin)
+        message = "the file is not a table: it holds bytes that are not text in the encodings tried"
+        raise error(message, hint=_SAVE_AS_UTF8, place=origin)
+    guess = f"read {origin} as {encoding} text; if its letters look wrong, save it as `CSV UTF-8`"
+    notes = () if encoding.lower().startswith(("ascii", "utf")) else (guess,)
     stream.seek(0)
     with io.TextIOWrapper(stream, "utf-8" if encoding == "ascii" else encoding, newline="") as text:
         reader = _Reader(text, origin, wanted, budget, fraction)
         try:
-            yield from reader.grids()
+            yield from (replace(grid, notes=notes) for grid in reader.grids())
         except UnicodeError:
             message = f"the file starts as {encoding} text, but after line {reader.line} it is not"
             raise error(message, hint=_SAVE_AS_UTF8, place=origin) from None

@@ -8,9 +8,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from functools import cached_property
 
 from bndsl.tables.grid import Grid, raise_faults, shown
-from bndsl_compiler.ir.network import Network, Role, Variable
+from bndsl.tables.options import checked_options
+from bndsl_compiler.ir.network import Network, Role, Variable, ancestors, case_parameters
 from bndsl_compiler.ir.steps import TableOptions
 from bndsl_grammar.diagnostics import Fault, error, listing
 
@@ -46,6 +48,7 @@ class Wanted:
     keep_rows: bool = False
 
     def __post_init__(self) -> None:
+        self.options = checked_options(self.options)
         self.variables = [variable for variable in self.network.variables.values() if not variable.auxiliary]
         self.observed = [v for v in self.variables if not v.hidden and v.name not in self.ignore]
         self.spellings = {label: self._spellings(v, label) for v in self.variables for label in v.labels}
@@ -70,6 +73,24 @@ class Wanted:
         else:
             return own
         return given + own if self.inherited else given
+
+    @property
+    def words(self) -> str:
+        """The names and the states that the table is expected to spell."""
+        names = [self.spellings[label][0] for variable in self.observed for label in variable.labels]
+        return "".join([*names, *self.clauses.values(), *(state for v in self.observed for state in v.states or ())])
+
+    @cached_property
+    def idle_decisions(self) -> set[str]:
+        """Those that need no column, since no other column depends on them."""
+        network = self.network
+        if not (decisions := {v.name for v in self.variables if v.role is Role.DECISION}):
+            return decisions
+        seen = ancestors(network, (v.name for v in self.observed if v.role is Role.CHANCE), cut=decisions) - decisions
+        if network.dynamic:  # a series may be filtered under a policy, so only what can be learned counts
+            free = {key for key, parameter in network.parameters.items() if parameter.free.any()}
+            seen = {n for n in seen if any(free.intersection(case_parameters(c)) for c in network.nodes.get(n, ()))}
+        return decisions - ancestors(network, seen, cut=decisions)
 
     def label_of(self, cell: str) -> str | None:
         return self._label_of.get(loose(cell))
@@ -167,7 +188,7 @@ class _Matcher:
         return found[0] if found else None
 
     def _lack(self, variable: Variable, label: str) -> None:
-        if variable.role is Role.DECISION or len(self.faults) > 20:
+        if variable.name in self.wanted.idle_decisions or len(self.faults) > 20:
             return
         name = self.wanted.spellings[label][0]
         near = next((self.names[p] for p in self.layout.unused if _nearly(name, self.names[p])), None)
@@ -178,7 +199,7 @@ class _Matcher:
             hint = f'Did you mean its column {shown(near)}? Rename that, or add `with {label} = "{near}"` to `data`.'
         else:
             hint = f'{self._its_columns()}\nTo name the column, add `with {label} = "…"` to `data`.'
-        if variable.role is not Role.INPUT and not self.wanted.absent_ok:
+        if variable.role is Role.CHANCE and not self.wanted.absent_ok:
             hint += f" If it was never observed, declare it `hidden {variable.name}`."
         self._fault(f"the table has no column `{name}`" + (f" for `{label}`" if name != label else ""), hint)
 

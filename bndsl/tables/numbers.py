@@ -28,6 +28,9 @@ def _spelling(mark: str, thousands: str) -> str:
 _OTHER = {".": ",", ",": "."}
 _SPELLING = {mark: _spelling(mark, other) for mark, other in _OTHER.items()}
 _TWO_READINGS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_WITH_A_SIGN = (
+    r"^[-+(]?(?:[A-Z]{0,2}\p{Sc}|[A-Z]{3} ) ?-?[\d.,' ]*\d[^\d]*$|^[-+]?[\d.,' ]*\d ?[%‰°\p{Sc}\p{L}][^\d]*[23]?$"
+)
 _MARK_NAMES = {".": "points", ",": "commas"}
 
 
@@ -162,7 +165,14 @@ class Numbers:
             hint = "The file does not show which mark is decimal. Save its numbers with no thousands marks, and points."
             report(np.arange(len(cells)) == twofold.argmax(), f"could be {readings}", hint)
         report(mixed, f"is not a number where others have decimal {_MARK_NAMES[mark]}", "Use one decimal mark.")
-        report(bad & ~mixed, "is not a number", 'If it stands for no value, name it with `missing "…"` in `data`.')
+        dressed = bad & ~mixed & cells.str.contains(_WITH_A_SIGN).to_numpy()
+        hint = "Write the number alone, with no unit or sign such as `%` or `$`. In Excel, format the cells as General."
+        report(dressed, "is not a plain number", hint)
+        report(
+            bad & ~mixed & ~dressed,
+            "is not a number",
+            'If it stands for no value, name it with `missing "…"` in `data`.',
+        )
         return values
 
     def _mark(self, text: Any, name: str) -> str | None:

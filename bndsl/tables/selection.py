@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from bndsl.tables.header import loose
+from bndsl.tables.options import checked_options
 from bndsl.tables.reading import Table, read_table
 from bndsl.tables.survey import CODES, Survey, Typed, tidy_name
 from bndsl_compiler.ir.network import Network, Variable
@@ -97,7 +98,7 @@ def _options(
         hint = "A graph is found for independent rows, read with `missing`, `weight` and `sheet` alone."
         raise error(f"finding a graph takes no option {listing(unknown, 'or')}", hint=hint)
     marks = missing if isinstance(missing, list | tuple | set) else [] if missing is None else [missing]
-    return TableOptions(columns or {}, missing=tuple(map(str, marks)), weight=weight, sheet=sheet)
+    return checked_options(TableOptions(columns or {}, missing=tuple(map(str, marks)), weight=weight, sheet=sheet))
 
 
 def _stated_types(discrete: Sequence[str], continuous: Sequence[str]) -> dict[str, Typed]:

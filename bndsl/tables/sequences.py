@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ import numpy as np
 from bndsl.tables.cells import MISSING_MARKERS, Coded, Mask, as_array, as_coded, cell_text, without_point_zero
 from bndsl.tables.conversion import Block, Converter
 from bndsl.tables.grid import raise_faults, shown
+from bndsl.tables.periods import as_meant
 from bndsl.tables.states import spelling_key
-from bndsl.tables.times import Times, parse_dates, step_numbers
+from bndsl.tables.times import Times, interval, parse_dates, step_numbers
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
@@ -42,7 +44,10 @@ def arrange(rows: Rows, blocks: list[Block], converter: Converter) -> Arrangemen
     index: Any = np.flatnonzero(~empty if "time" in clauses else sequence >= 0)
     steps: Ints | None = None
     if "time" in clauses and len(index):
-        times = _read_times(blocks, index, converter)
+        index = index[np.argsort(sequence[index], kind="stable")]
+        times, unit = _read_times(blocks, index, converter), interval(every)[0] if every is not None else ""
+        spell = partial(_spelt_times, blocks, index)
+        times = as_meant(times, unit, spell, sequence[index], _complainer(blocks, "time", index))
         order = np.lexsort((times.order, sequence[index]))
         index, times = index[order], times.take(order)
         steps = _steps(times, every, sequence[index], _complainer(blocks, "time", index), rows.take(index).place)
@@ -52,6 +57,9 @@ def arrange(rows: Rows, blocks: list[Block], converter: Converter) -> Arrangemen
     rows = rows.take(index, bounds)
     if steps is not None:
         rows, index = _with_gaps(rows, index, steps)
+        if added := rows.count - len(steps):
+            note = f"`every {every}` added {added:,} empty {'step' if added == 1 else 'steps'} for absent times"
+            blocks[0].layout.notes.append(note)
     rows = _spread_static(rows, converter)
     return Arrangement(rows if names else replace(rows, bounds=None), index, tuple(names))
 
@@ -108,6 +116,11 @@ def _refuse_misspelt(blocks: list[Block], names: list[str], first_rows: Ints) ->
         ):
             problem, hint = f"looks like another spelling of {shown(other)}", "Spell them alike, or rename one."
             raise _complainer(blocks, "by", first_rows)(row, problem, hint)
+
+
+def _spelt_times(blocks: list[Block], index: Ints) -> list[str]:
+    codes, texts = _texts(blocks, "time")
+    return [texts[code] for code in codes[index].tolist()]
 
 
 def _read_times(blocks: list[Block], index: Ints, converter: Converter) -> Times:

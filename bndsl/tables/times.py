@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from calendar import isleap
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ _CLOCK = re.compile(
     r"(?:^|[t\s,]+)(\d\d?):(\d\d)(?::(\d\d)(?:[.,](\d+))?)?\s*(?:([ap])\.?m\.?)?\s*(z|utc|gmt)?(?:([+-])(\d\d):?(\d\d)?)?$"
 )
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,?\s+")
-_ISO_HINT = "Write dates as 2024-01-31, or 2024-01-31 14:30."
+ISO_HINT = "Write dates as 2024-01-31, or 2024-01-31 14:30."
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
 
 
@@ -64,11 +65,11 @@ def _parse_spelt(texts: list[str], complain: Complaint) -> list[datetime]:
         row = next(row for row, day in enumerate(days) if closest[day] is None)
         alone = not any(reading[days[row]] for reading in readings.values())
         problem = "is neither a date nor a number" if alone else "has its day and month in another order than the rest"
-        raise complain(row, problem, _ISO_HINT)
+        raise complain(row, problem, ISO_HINT)
     for other in fitting[1:]:
         if (day := next((day for day in distinct if other[day] != fitting[0][day]), None)) is not None:
             problem = f"is ambiguous: the date could be {fitting[0][day]} or {other[day]}"
-            raise complain(days.index(day), problem, f"No row shows whether the day or the month is first. {_ISO_HINT}")
+            raise complain(days.index(day), problem, f"No row shows whether the day or the month is first. {ISO_HINT}")
     dates: Any = fitting[0]
     return [datetime.combine(dates[day], clock) for day, clock in zip(days, clocks, strict=True)]
 
@@ -100,6 +101,8 @@ def _parse_day(text: str, order: str) -> date | None:
         match years, rest:
             case [year], [period] if word in ("", "m", "q"):
                 return date(year, 3 * period - 2 if word == "q" else period, 1)
+            case [year], [day] if word == "d":
+                return date(year, 1, 1) + timedelta(day - 1) if 0 < day <= 365 + isleap(year) else None
             case [year], [week] if word == "w":
                 return date.fromisocalendar(year, week, 1)
             case [year], [] | [_] if months:
@@ -128,9 +131,7 @@ def _full_year(year: int) -> int:
 
 def step_numbers(times: Times, every: str, first: Ints, complain: Complaint) -> Ints:
     """How many steps each row lies after its sequence's first row, whose index `first` gives."""
-    unit, size = _interval(every)
-    if times.local is None and unit:
-        times = _packed_dates(times, unit, complain)
+    unit, size = interval(every)
     if times.local is None:
         place: Any = times.order
     elif not unit:
@@ -141,7 +142,7 @@ def step_numbers(times: Times, every: str, first: Ints, complain: Complaint) -> 
         place = times.local.astype("M8[M]").astype(np.int64) // _MONTHS[unit]
     elif unit == "weekday":
         days = times.local.astype("M8[D]")
-        _refuse(~np.is_busday(days), complain, "is on a weekend", "Use `every day`.")
+        refuse(~np.is_busday(days), complain, "is on a weekend", "Use `every day`.")
         place = np.busday_count(days[first], days)
     else:
         place, size = times.local.astype("M8[D]").astype(np.int64), size * (7 if unit == "week" else 1)
@@ -149,32 +150,24 @@ def step_numbers(times: Times, every: str, first: Ints, complain: Complaint) -> 
         steps = (place - place[first]) / size
         whole = np.round(steps)
         off = ~(np.abs(steps - whole) < 1e-3)
-    _refuse(off, complain, f"is not a whole number of steps (`every {every}`) after its sequence's start", "")
-    _refuse(whole > 1e15, complain, f"is over 1e15 steps (`every {every}`) after its sequence's start", "")
+    refuse(off, complain, f"is not a whole number of steps (`every {every}`) after its sequence's start", "")
+    refuse(whole > 1e15, complain, f"is over 1e15 steps (`every {every}`) after its sequence's start", "")
     if times.local is None and unit and whole.any() and not (np.diff(whole) == 1).any():
-        hint = f"Write the times as dates, or give their spacing as a number, such as `every 7`. {_ISO_HINT}"
+        hint = f"Write the times as dates, or give their spacing as a number, such as `every 7`. {ISO_HINT}"
         raise complain(0, f"is a number that does not count {unit}s: no two rows are one apart", hint)
     return whole.astype(np.intp)
 
 
-def _interval(every: str) -> tuple[str, float]:
+def interval(every: str) -> tuple[str, float]:
     """The unit, if there is one, and how many of it."""
     number, unit = re.findall(r"^(.*?)\s*([a-z]*?)s?$", every.strip().lower(), re.DOTALL)[0]
     with suppress(ValueError):
         if (number or unit) and unit in (*_UNITS, "") and 0 < (size := float(number or 1)) < np.inf:
             return unit, size
-    raise error(f"`every` does not know {shown(every)}", hint=f"Use a positive number, or {listing(_UNITS, 'or')}.")
+    hint = f'Use a positive number, a unit, or both, as in `"15 minutes"`. The units are {listing(_UNITS, most=9)}.'
+    raise error(f"`every` does not know {shown(every)}", hint=hint)
 
 
-def _packed_dates(times: Times, unit: str, complain: Complaint) -> Times:
-    """Numbers such as 20240131 and 202401 are dates. Any others count the unit, as 1871 counts years."""
-    numbers = times.order
-    for scale, units in ((1, _UNITS), (100, _MONTHS)):
-        if unit in units and ((numbers % 1 == 0) & (numbers >= 1e7 / scale) & (numbers < 3e7 / scale)).all():
-            return parse_dates([str(int(number) * scale + (scale > 1)) for number in numbers], complain)
-    return times
-
-
-def _refuse(bad: Mask, complain: Complaint, problem: str, hint: str) -> None:
+def refuse(bad: Mask, complain: Complaint, problem: str, hint: str) -> None:
     if bad.any():
         raise complain(int(bad.argmax()), problem, hint)

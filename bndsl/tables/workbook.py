@@ -84,16 +84,17 @@ def _column_number(letters: bytes) -> int:
     return sum((letter - ord("@")) * 26**power for power, letter in enumerate(reversed(letters.upper())))
 
 
-def _load(book: fastexcel.ExcelReader, index: int, kind: Any, skip: int, count: int | None = None) -> pl.DataFrame:
+def _load(book: fastexcel.ExcelReader, index: int, kind: Any, skip: int) -> pl.DataFrame:
+    return _cells(book.load_sheet(index, header_row=None, skip_rows=0, dtypes=kind))[skip:]
+
+
+def _cells(sheet: fastexcel.ExcelSheet) -> pl.DataFrame:
     """Columns are named by their position in the sheet."""
-    sheet = book.load_sheet(index, header_row=None, skip_rows=0, n_rows=count, dtypes=kind)
-    return sheet.to_polars().rename({column.name: str(column.absolute_index) for column in sheet.selected_columns})[
-        skip:
-    ]
+    return sheet.to_polars().rename({column.name: str(column.absolute_index) for column in sheet.selected_columns})
 
 
 def _choose_sheet(book: fastexcel.ExcelReader, origin: str, wanted: Wanted) -> tuple[int, int, Any, tuple[str, ...]]:
-    """The sheet, its header's row, the names there, and notes. Unless one is named, the first that names the most."""
+    """The sheet, its header's row, the names there, and notes. Unless one is named, a visible one comes first."""
     titles, title = book.sheet_names, wanted.options.sheet
     indexes = [index for index, name in enumerate(titles) if title is not None and loose(name) == loose(title)]
     if title is not None and not indexes and not wanted.inherited:
@@ -101,19 +102,20 @@ def _choose_sheet(book: fastexcel.ExcelReader, origin: str, wanted: Wanted) -> t
     found = []
     for index in indexes or range(len(titles)):
         try:
-            head = _load(book, index, "string", 0, HEADER_ROWS).fill_null("")
+            sheet = book.load_sheet(index, header_row=None, skip_rows=0, n_rows=HEADER_ROWS, dtypes="string")
         except fastexcel.CalamineError:  # a chart has a tab, and no cells
             continue
-        if head.height:
+        if (head := _cells(sheet).fill_null("")).height:
             score, row = wanted.best_row(head.rows())
-            found.append((score, index, row, head.row(row, named=True)))
+            visible = bool(indexes) or sheet.visible == "visible"
+            found.append(((score > 0, visible, score), index, row, head.row(row, named=True)))
     if not found:
         raise error("the sheet is empty", hint="A table needs a row of column names.", place=origin)
-    best = [sheet for sheet in found if sheet[0] == max(score for score, *_ in found)]
-    _, index, row, names = best[0]
-    others = listing(titles[other] for _, other, *_ in best[1:])
-    note = f'read sheet `{titles[index]}` of {origin}, and not {others}; `sheet "…"` chooses'
-    return index, row, names, (note,) if others else ()
+    best = [sheet for sheet in found if sheet[0] == max(rank for rank, *_ in found)]
+    (_, visible, _), index, row, names = best[0]
+    others = f", and not {listing(titles[other] for _, other, *_ in best[1:])}" if best[1:] else ""
+    note = f'read {"" if visible else "the hidden "}sheet `{titles[index]}` of {origin}{others}; `sheet "…"` chooses'
+    return index, row, names, (note,) if others or not visible else ()
 
 
 def _sheet_part(archive: zipfile.ZipFile, index: int) -> bytes:

@@ -106,6 +106,8 @@ def _gap_hint(tokens: list[Token], at: int) -> str:
         return "Write the number with no marks between its digits."
     if token.text == "not":
         return "Write `not` before the whole condition: `not Q = a`."
+    if tokens[0].text == "data" and previous.kind == "NUMBER" and tokens[at - 2].text == "every":
+        return f'A count and its unit go between double quotes: `every "{previous.text} {token.text}"`.'
     if tokens[0].text == "data":
         return 'A path or a column goes between double quotes: `data "rows.csv" with x = "Column" by "id"`.'
     return f"Put a comma between items, or `·` between factors.\n{_QUOTING}"

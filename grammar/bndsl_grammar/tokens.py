@@ -32,13 +32,14 @@ PLAIN_STATE = r"""(?:[A-Za-z_][A-Za-z0-9_]*+|-?[0-9]++|"[^"\r\n]*+")"""
 _LISTS = rf"""
     | (?P<NUMBERS>   \[ \s*+ -?{_NUMBER} (?: \s*+ , \s*+ -?{_NUMBER} )*+ \s*+ \] )
     | (?P<STATES>    \{{ \s*+ {PLAIN_STATE} (?: \s*+ , \s*+ {PLAIN_STATE} )++ \s*+ ,? \s*+ \}} )"""
-_TOKEN = rf"""(?:[^\S\r\n]|\ufeff)*+(?:
+# Some editors show U+2028 and U+2029 as line ends and some do not, so they are strays, even in a comment.
+_TOKEN = rf"""(?:[^\S\r\n\u2028\u2029]|\ufeff)*+(?:
       (?P<NAME>      (?![0-9]){_LETTER}++ | {_BACK_QUOTED} )
     {_LISTS}
     | (?P<COMPONENT> (?<=[^\s\x00-/:-@\[\\^{{-\x7f{_FOREIGN_SIGNS}]) \. (?: {_LETTER}++ | {_BACK_QUOTED} ) )
     | (?P<NUMBER>    {_NUMBER} )
     | (?P<STRING>    "(?:[^"\r\n]++|"")*+" )
-    | (?P<COMMENT>   \#[^\r\n]*+ )
+    | (?P<COMMENT>   \#[^\r\n\u2028\u2029]*+ )
     | (?P<END>       \r\n? | \n | \Z )
     | (?P<SIGN>      [:<>!=]= | \.\. | \*\* | ["`][^\r\n]*+ | . )
     )"""

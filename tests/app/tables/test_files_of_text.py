@@ -58,12 +58,28 @@ def test_every_saving_reads_as_the_clean_file(tmp_path, saving, blocks):
     assert table.missing == {"x": 1}
 
 
+@pytest.mark.parametrize("count", [2, 6, 250])
+@pytest.mark.parametrize("states", ["café thé", "mañana niño", "°C °F", "£5 €5", "µg µl", "Müller Weiß", "à é"])
+def test_western_text_is_never_taken_for_another_script(tmp_path, states, count):
+    text = "kind,x\r\n" + "".join(f"{state},{n / 7:.3f}\r\n" for n, state in enumerate(states.split() * count))
+    table = read(saved(tmp_path, text.encode("cp1252")), static(Variable("kind", ()), X))
+    assert table.states == {"kind": tuple(states.split())}
+    assert "as Windows-1252 text" in table.notes[0]
+
+
 @pytest.mark.parametrize(
-    ("state", "encoding"), [("Müller", "cp1252"), ("Москва", "cp1251"), ("北京市", "gbk"), ("とうきょう", "cp932")]
+    ("state", "encoding"), [("Москва", "cp1251"), ("北京市", "gbk"), ("東京", "cp932"), ("서울", "cp949")]
 )
-def test_excels_encodings(tmp_path, state, encoding):
+def test_the_code_page_of_the_models_script(tmp_path, state, encoding):
     path = saved(tmp_path, f"kind,x\n{state},1\nb,2\n".encode(encoding))
-    assert read(path, static(Variable("kind", ()), X)).states == {"kind": tuple(sorted(["b", state]))}
+    assert cells(read(path, static(Variable("kind", ("b", state)), X)))["kind"] == [1, 0]
+
+
+@pytest.mark.parametrize("cell", ["10%", "$10", "-$1.50", "10 €", "USD 10", "2.5 kg", "3 m2"])
+def test_a_unit_is_not_a_missing_value(tmp_path, cell):
+    with pytest.raises(Error, match="Write the number alone") as failure:
+        read(saved(tmp_path, f"kind,x\na,1\nb,{cell}\n"), static(KIND, X))
+    assert "`missing" not in str(failure.value)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 from dataclasses import replace
-from datetime import date
+from datetime import date, time
 
 import pandas as pd
 import polars as pl
@@ -28,6 +28,14 @@ def test_by_groups_in_order_of_first_appearance(tmp_path):
         (["1874", "1871", "1872"], "year"),
         ([20240302, 20240228, 20240229], "day"),
         ([202402, 202311, 202312], "month"),
+        ([202502, 202451, 202452], "week"),
+        ([202102, 202052, 202053], "week"),
+        ([20242, 20233, 20234], "quarter"),
+        ([2024.2, 2023.3, 2023.4], "quarter"),
+        ([2020.12, 2020.09, 2020.1], "month"),
+        ([2025002, 2024365, 2024366], "day"),
+        ([2024020101, 2024013122, 2024013123], "hour"),
+        ([202401311015, 202401310930, 202401310945], "15 minutes"),
         (["2024-03-02", "2024-02-28", "2024-02-29"], "day"),
         (["02/03/2024", "28/02/2024", "29/02/2024"], "day"),
         (["3/2/24", "2/28/24", "2/29/24"], "days"),
@@ -80,6 +88,53 @@ def test_each_sequence_has_its_own_start():
 def test_faults_of_time(times, every, message):
     with pytest.raises(Error, match=message):
         read({"t": times, "x": [1, 2]}, series(X), time="t", every=every)
+
+
+@pytest.mark.parametrize(
+    ("times", "every", "message"),
+    [
+        (["22:00", "23:00", "00:00", "01:00"], None, "row 3: .*another day"),
+        (["01:00", "00:00", "23:00", "22:00"], "hour", "row 3: .*another day"),
+        ([time(23), time(0)], None, "row 2: .*another day"),
+        ([22, 23, 0, 1], "hour", "row 3: .*another day"),
+        ([51, 52, 1, 2], "week", "row 3: .*another year"),
+        ([2411, 2412, 2501], "month", "row 3: .*not a count of months"),
+        ([958, 959, 1000], "minute", "row 3: .*not a count of minutes"),
+        ([202411, 202412, 20251], None, "row 3: .*lacks its 0"),
+        ([202452, 202453], "week", "row 2: "),
+        (["2020.8", "2020.9", "2020.10", "2020.11"], None, "row 3: .*`2020.10`.*as a decimal"),
+        ([2020.8, 2020.9, 2020.1], None, "row 3: .*lost a final 0"),
+        ([2020.1, 2020.11, 2020.12], "month", "row 1: .*lost a final 0"),
+    ],
+)
+def test_times_with_two_orders_are_refused(times, every, message):
+    with pytest.raises(Error, match=message):
+        read({"t": times, "x": range(len(times))}, series(X), time="t", every=every)
+
+
+@pytest.mark.parametrize(
+    ("times", "every"),
+    [
+        (["00:00", "08:00", "21:00"], None),
+        ([2020.25, 2020.5, 2020.75], "0.25"),
+        ([2020.1, 2020.15, 2020.2], None),
+        (["2020.8", "2020.9", "2020.10", "2020.11"], "month"),
+        ([202411, 202412, 20251], "month"),
+        (list(range(1, 130)), "week"),
+        (list(range(24)), "hour"),
+        ([1700000000, 1700000001, 1700000002], "second"),
+    ],
+)
+def test_plain_times_are_read_up_or_down(times, every):
+    values = list(range(len(times)))
+    for way in (1, -1):
+        table = read({"t": times[::way], "x": values[::way]}, series(X), time="t", every=every)
+        assert (cells(table), table.notes) == ({"x": values}, ())
+
+
+def test_a_note_counts_the_added_steps():
+    table = read({"t": [202451, 202452, 202503], "x": [1, 2, 3]}, series(X), time="t", every="week")
+    assert table.notes == ("`every week` added 2 empty steps for absent times",)
 
 
 def test_a_static_variable_has_one_value():

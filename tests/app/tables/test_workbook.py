@@ -44,6 +44,22 @@ def test_sheets(tmp_path):
         read(path, static(X), sheet="2024")
 
 
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_visible_sheet_comes_before_a_hidden_one(tmp_path, state):
+    path = workbook(tmp_path, old=[["x", "y"], [1, 5]], new=[["x"], [2]])
+    book = openpyxl.load_workbook(path)
+    book["old"].sheet_state = state
+    book.save(path)
+    assert cells(read(path, static(X))) == {"x": [2]}
+    assert cells(read(path, static(X), sheet="old")) == {"x": [1]}
+    assert "the hidden sheet `old`" in read(path, static(Y)).notes[0]
+
+
+def test_a_sheets_number_is_its_name(tmp_path):
+    path = workbook(tmp_path, **{"2023": [["x"], [1]], "2024": [["x"], [2]]})
+    assert cells(read(path, static(X), sheet=2024)) == {"x": [2]}
+
+
 def test_a_failed_formula_is_not_an_empty_cell(tmp_path):
     with pytest.raises(Error, match=r"t.xlsx:3: .*`x` holds `#DIV/0!`"):
         read(workbook(tmp_path, data=[["kind", "x"], ["a", 1], ["b", "#DIV/0!"]]), static(KIND, X))

@@ -1,0 +1,39 @@
+"""The options for reading a table, which a caller in Python may give as any object."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from bndsl_compiler.ir.steps import TableOptions
+from bndsl_grammar.diagnostics import error
+
+_HINTS = {
+    "by": 'Give one column that tells the sequences apart, as in `by="id"`. Join several columns into one first.',
+    "weight": 'Put the weights in a column of the table, and name it, as in `weight="n"`.',
+    "time": 'Put the times in one column of the table, and name it, as in `time="date"`.',
+    "sheet": 'Name one, as in `sheet="2024"`.',
+    "columns": 'Write `columns={"x": "Column"}`. Columns that the model does not name are ignored.',
+}
+
+
+def checked_options(options: TableOptions) -> TableOptions:
+    """With every name as text."""
+    if not isinstance(options.columns, Mapping):
+        raise error("`columns` takes a dict from each variable to the name of its column", hint=_HINTS["columns"])
+    columns = {str(label): _name("columns", column) for label, column in options.columns.items()}
+    given = {option: getattr(options, option) for option in ("by", "weight", "time", "sheet")}
+    names: dict[str, Any] = {option: _name(option, value) for option, value in given.items() if value is not None}
+    return replace(options, columns=columns, **names)
+
+
+def _name(option: str, value: object) -> str:
+    if isinstance(value, list | tuple) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, str | Integral) and not isinstance(value, bool):
+        return str(value)
+    named = "sheet" if option == "sheet" else "column"
+    message = f"`{option}` takes the name of one {named}, and was given a value of type `{type(value).__name__}`"
+    raise error(message, hint=_HINTS[option])
