@@ -111,7 +111,9 @@ def _add_engine_options(parser: ArgumentParser) -> None:
     parser.add_argument("--engine", choices=("both", "exact", "mcmc"), default="both", help="(default: both)")
     parser.add_argument("--draws", type=_at_least(10), metavar="N", help="draws that each chain keeps")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    parser.add_argument("--report", dest="output", metavar="FILE", help="also write the results as one HTML page")
+    parser.add_argument(
+        "--report", dest="output", type=_page, metavar="FILE", help="also write the results as one HTML page"
+    )
     parser.add_argument("--strict", action="store_true", help="exit with 3 also if inconclusive or not converged")
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu", help="where the sampler runs (default: cpu)")
     _add_scheduler(parser)
@@ -155,6 +157,12 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return whole_number
+
+
+def _page(text: str) -> str:
+    if not text.lower().endswith((".html", ".htm")):
+        raise ArgumentTypeError(f"a report is a web page, so its name must end in .html, unlike {text!r}")
+    return text
 
 
 def _pair(text: str) -> tuple[str, str]:

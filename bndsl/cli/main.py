@@ -29,7 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         ):
             warnings.showwarning = _show_note
             status = getattr(import_module(f"bndsl.cli.{module}"), function)(arguments)
-        sys.stdout.flush()
+        if not sys.stdout.closed:  # the language server closes it
+            sys.stdout.flush()
         return status or ExitStatus.DONE
     except Error as fault:
         print(fault, file=sys.stderr)

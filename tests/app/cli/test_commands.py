@@ -178,3 +178,12 @@ def test_a_fitted_regression_is_asked_sampled_and_compiled(command):
     assert command("sample", "fitted.bn", "--given", "x = 2").startswith("x,y")
     assert "def model" in command("compile", "fitted.bn")
     assert "the input `x`" in command("run", "fitted.bn", status=1)
+
+
+def test_the_language_server_exits_cleanly():
+    calls = [("initialize", {"capabilities": {}}), ("shutdown", None)]
+    messages = [{"id": i, "method": method, "params": params} for i, (method, params) in enumerate(calls)]
+    bodies = [json.dumps({"jsonrpc": "2.0", **message}) for message in [*messages, {"method": "exit"}]]
+    stream = "".join(f"Content-Length: {len(body)}\r\n\r\n{body}" for body in bodies)
+    done = subprocess.run([sys.executable, "-m", "bndsl", "lsp"], input=stream.encode(), capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
