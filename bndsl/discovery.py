@@ -14,7 +14,8 @@ from bndsl.datasets import Data
 from bndsl.discovery_text import Arrow, Draft
 from bndsl.display.numbers import counted
 from bndsl.files import PathLike, refuse_overwrite
-from bndsl.model import Model, loads, whole
+from bndsl.model import Model, loads
+from bndsl.resources import whole
 from bndsl.tables.selection import Names, Selection, select
 from bndsl_compiler.exact.discovery.finding import Finder
 from bndsl_compiler.exact.discovery.graphs import Graph, compelled, parents_first

@@ -108,7 +108,7 @@ class Continuous:
         """The least value whose `cdf` reaches `q`."""
         parts, levels = self._scalar_parts("quantile"), np.asarray(q, dtype=float)
         if not np.all((levels > 0) & (levels < 1)):
-            raise error(f"a quantile's level must lie between 0 and 1, and {q} does not")
+            raise error(f"a quantile's level must lie between 0 and 1, and {levels.tolist()} does not")
         z = np.vectorize(NormalDist().inv_cdf, otypes=[float])(levels)
         each = parts.means[:, 0] + z[..., None] * np.sqrt(parts.covs[:, 0, 0])
         low, high = each.min(axis=-1), each.max(axis=-1)  # the mixture's quantile lies among its components'
@@ -127,9 +127,9 @@ class Continuous:
         return figure_of(self, **options)
 
     def to_dict(self) -> dict[str, Any]:
-        entry = {"mean": self.mean, "cov": self.cov}
+        entry: dict[str, Any] = {"mean": self.mean, "cov": self.cov}
         if self.moments.mean.ndim == 1:
-            entry["mixture"] = self.mixture and [gaussian._asdict() for gaussian in self.mixture]
+            entry["mixture"] = [gaussian._asdict() for gaussian in self.mixture] if self.mixture else None
         return entry
 
     def _for_users(self, values: Floats, own_axes: int) -> Any:
@@ -162,7 +162,8 @@ Distribution = Categorical | Continuous | TailChance
 def user_marginal(network: Network, target: Target, marginal: Marginal) -> Distribution:
     variable = network.variables[target.name]
     if variable.states and isinstance(marginal, np.ndarray):
-        return Categorical(dict(zip(variable.states, marginal.tolist() if marginal.ndim == 1 else marginal)))  # noqa: B905
+        chances = marginal.tolist() if marginal.ndim == 1 else marginal
+        return Categorical(dict(zip(variable.states, chances, strict=True)))
     if isinstance(marginal, Moments):
         if target.component is not None or not variable.components:
             return Continuous(marginal, (target.label,), vector=False)

@@ -62,14 +62,8 @@ def _estimate_row(key: tuple[str, str], estimate: Estimate) -> list[Cell]:
 
     rhat = "" if estimate.rhat is None else f"{estimate.rhat:.2f}"
     bar = Bar(min(max(estimate.value, 0), 1)) if is_chance else ""
-    return [
-        *key,
-        text(estimate.exact),
-        text(estimate.value),
-        number(estimate.se, digits=2) * bool(estimate.se),
-        rhat,
-        bar,
-    ]
+    se = number(estimate.se, digits=2) if estimate.se else ""
+    return [*key, text(estimate.exact), text(estimate.value), se, rhat, bar]
 
 
 def _posterior_blocks(verdict: Verdict) -> list[Block]:
@@ -84,7 +78,9 @@ def _posterior_blocks(verdict: Verdict) -> list[Block]:
 
 def _posterior_row(verdict: Verdict, subject: str) -> list[str]:
     mean, sd, lower, upper = (verdict.estimates.get((subject, quantity)) for quantity in ("mean", "sd", *_INTERVAL))
-    places = [mean and mean.exact, mean and mean.value, sd and sd.exact, sd and sd.value]
-    places += [lower and lower.value, upper and upper.value]
+    places: list[float | None] = []
+    for estimate in (mean, sd):
+        places += [estimate.exact, estimate.value] if estimate else [None, None]
+    places += [end.value if end else None for end in (lower, upper)]
     cells = ["" if value is None else number(value, sd.value if sd else 0, digits=4) for value in places]
     return [subject, *cells, f"{mean.rhat:.2f}" if mean and mean.rhat is not None else ""]

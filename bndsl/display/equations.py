@@ -28,6 +28,7 @@ from bndsl_compiler.ir.network import (
     case_parameters,
     case_refs,
     case_terms,
+    ref_label,
 )
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameters
 
@@ -50,13 +51,6 @@ def equation_blocks(network: Network, parameters: Parameters) -> list[Block]:
                 shown |= named
     others = [name for name, parameter in network.parameters.items() if not parameter.literal and name not in shown]
     return blocks + [Text(f"{name} = {array_text(parameters[name])}", "code") for name in others]
-
-
-def ref_text(network: Network, ref: Ref) -> str:
-    variable, text = network.variables[ref.name], ref.name
-    if variable.dynamic:
-        text += f"[{ref.step}]" if ref.step else f"[t-{ref.lag}]" if ref.lag else "[t]"
-    return f"{text}.{variable.components[ref.component]}" if variable.components and ref.component is not None else text
 
 
 @dataclass(frozen=True)
@@ -95,7 +89,7 @@ class _Writer:
         header = [
             "",
             *(title for state in own[:_MOST_STATES] for title in (state, "")),
-            "…" * (len(own) > _MOST_STATES),
+            "…" if len(own) > _MOST_STATES else "",
         ]
         return Grid("l" + "rl" * min(len(own), _MOST_STATES) + "l", header, rows)
 
@@ -123,8 +117,8 @@ class _Writer:
             factors = [self._known(part) for part in (term.factor, term.parent) if part is not None]
             if not factors or term.coefficient or abs(term.scale) != 1:
                 factors.insert(0, array_text(-value if negative else value))
-            sign = ("- " if negative else "+ ") if position else "-" * bool(negative)
-            yield sign + "·".join(factors)
+            minus, plus = ("- ", "+ ") if position else ("-", "")
+            yield (minus if negative else plus) + "·".join(factors)
 
     def _noise(self, noise: Noise, states: _States) -> str:
         value = self._at(noise.parameter, noise.indexes, states)
@@ -140,7 +134,7 @@ class _Writer:
     def _known(self, known: Known) -> str:
         match known:
             case Ref():
-                return ref_text(self.network, known)
+                return ref_label(self.network.variables[known.name], known)
             case StepNumber():
                 return "t"
             case Operation(operator, (operand,)):
@@ -155,8 +149,9 @@ class _Writer:
         return np.asarray(self.parameters[name][tuple(states[ref] for ref in indexes)])
 
     def _condition(self, states: _States) -> Text:
+        variables = self.network.variables
         labels = (
-            f"{ref_text(self.network, ref)} = {(self.network.variables[ref.name].states or ())[state]}"
+            f"{ref_label(variables[ref.name], ref)} = {(variables[ref.name].states or ())[state]}"
             for ref, state in states.items()
         )
         return Text(", ".join(labels), "quiet")

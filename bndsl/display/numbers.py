@@ -7,6 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from bndsl_compiler.check.faults import counted
+
+__all__ = ["array_text", "counted", "number", "probability", "signed"]
+
 
 def number(value: float, spread: float = 0.0, digits: int = 5) -> str:
     """Some `digits` digits, and more where fewer would hide a difference of the size of `spread`."""
@@ -20,6 +24,11 @@ def number(value: float, spread: float = 0.0, digits: int = 5) -> str:
     if magnitude < 10:
         digits = max(digits, magnitude + 1)
     return f"{value:.{digits}g}"
+
+
+def signed(value: float, spread: float = 0.0, digits: int = 5) -> str:
+    text = number(value, spread, digits)
+    return f"+{text}" if value > 0 else text
 
 
 def probability(value: float) -> str:
@@ -37,7 +46,3 @@ def array_text(values: Any, most: int = 12) -> str:
         return number(float(values))
     more = ", …" if len(values) > most else ""
     return f"[{', '.join(array_text(value, most) for value in values[:most])}{more}]"
-
-
-def counted(count: float, noun: str, plural: str = "") -> str:
-    return f"{count:,.10g} {noun if count == 1 else plural or noun + 's'}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from bndsl.display.blocks import Block, Grid, Text
-from bndsl_compiler.ir.network import Network, Role, Variable
+from bndsl_compiler.ir.network import Network, Ref, Role, Variable, ref_label
 from bndsl_compiler.ir.parameters import Floats, Parameter, Parameters, Structure
 
 _MOST_LISTED = 8
@@ -13,7 +13,7 @@ _MOST_LISTED = 8
 
 def overview_blocks(network: Network, parameters: Parameters) -> list[Block]:
     variables = [
-        (name + "[t]" * variable.dynamic, domain_text(variable), _role(variable), _listed(shown_parents(network, name)))
+        (ref_label(variable, Ref(name)), domain_text(variable), _role(variable), _listed(shown_parents(network, name)))
         for name, variable in network.variables.items()
         if not variable.auxiliary
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import shutil
 import sys
@@ -93,7 +94,7 @@ def _piece(cell: Cell) -> _Piece:
             whole, eighths = divmod(round(fraction * width * 8), 8)
             return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip(), "cyan"
         case Spark(heights):
-            return "".join("▁▂▃▄▅▆▇█"[round(height * 7)] if height == height else " " for height in heights), "cyan"
+            return "".join(" " if math.isnan(height) else "▁▂▃▄▅▆▇█"[round(height * 7)] for height in heights), "cyan"
         case Text(text, style):
             return _CONTROL.sub("�", text), _STYLES[style]
     return _CONTROL.sub("�", cell), ""

@@ -79,11 +79,15 @@ class Outline:
 
     def _described(self, name: str) -> str:
         if variable := self._variables.get(name):
-            traits = ["hidden"] * variable.hidden + [variable.role.value] * (variable.role is not Role.CHANCE)
-            traits += ["at each step"] * variable.dynamic
+            traits = {
+                "hidden": variable.hidden,
+                variable.role.value: variable.role is not Role.CHANCE,
+                "at each step": variable.dynamic,
+            }
+            text = ", ".join([domain_text(variable), *(trait for trait, holds in traits.items() if holds)])
             known = all(parent in self._network.variables for parent in self._network.parents[name])
             parents = shown_parents(self._network, name) if known else []
-            return ", ".join([domain_text(variable), *traits]) + f"; given {', '.join(parents)}" * bool(parents)
+            return f"{text}; given {', '.join(parents)}" if parents else text
         parameter = self._parameters[name]
         standing = f", {standing_text(parameter, self._values[name])}" if name in self._values else ""
         return f"{parameter.kind.value}, {shape_text(parameter)}{standing}"

@@ -42,6 +42,7 @@ class Holds(NamedTuple):
     kinds: tuple[Kind, ...]
     time: bool = False
     names: bool = True
+    noisy_or: bool = False
 
 
 class Linear(NamedTuple):

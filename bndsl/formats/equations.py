@@ -148,12 +148,13 @@ class _Evaluation:
             case "if", [test, then, otherwise]:
                 return self.form(then if self.number(test) else otherwise)
             case "choose", [index, *options]:
-                return self.form(options[range(len(options)).index(self.number(index))])  # type: ignore[arg-type]
+                if (place := self.number(index)) not in range(len(options)):
+                    raise _NotLinear("a `Choose` leaves out a state")
+                return self.form(options[int(place)])
             case "switch", [subject, *options]:
                 pairs = zip(options[::2], options[1::2], strict=False)
-                chosen = [value for key, value in pairs if self._holds(subject, "=", key)] + options[
-                    len(options) // 2 * 2 :
-                ]
+                default = options[-1:] if len(options) % 2 else []
+                chosen = [value for key, value in pairs if self._holds(subject, "=", key)] + default
                 if not chosen:
                     raise _NotLinear("a `Switch` leaves out a state")
                 return self.form(chosen[0])

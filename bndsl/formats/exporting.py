@@ -1,31 +1,22 @@
-"""Turns a checked model into a diagram, or lists all that a format cannot hold."""
+"""Turns a checked model into a diagram."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from bndsl.formats.diagram import Definition, Diagram, Holds, Kind, Linear, Node, remembered, require_room
+from bndsl.formats.diagram import Definition, Diagram, Holds, Kind, Linear, Node, require_room
 from bndsl.formats.naming import unused
+from bndsl.formats.noisy_or import long_noisy_or, reverse_states
+from bndsl.formats.obstacles import forgetting, kind_of, obstacles
 from bndsl_compiler.exact import families
 from bndsl_compiler.ir import parameters as ir_parameters
-from bndsl_compiler.ir.network import (
-    Gaussian,
-    Network,
-    Ref,
-    Role,
-    Utility,
-    Variable,
-    case_refs,
-    case_terms,
-    term_refs,
-)
+from bndsl_compiler.ir.network import Gaussian, Network, Ref, Utility, Variable
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.unrolling import cases_at
-from bndsl_grammar.diagnostics import Error, Fault, listing
+from bndsl_grammar.diagnostics import Error
 
 
 class _Factor(NamedTuple):
@@ -34,12 +25,20 @@ class _Factor(NamedTuple):
 
 
 def diagram_of(network: Network, parameters: Parameters, holds: Holds) -> Diagram:
-    if faults := list(_obstacles(network, parameters, holds)):
+    if faults := list(obstacles(network, parameters, holds)):
         raise Error(*faults)
     diagram = Diagram(horizon=network.horizon)
     shown = [variable for variable in network.variables.values() if not variable.auxiliary]
+    caused_second = set()
     for at, variable in enumerate(shown):
         report_progress("exporting", at / len(shown))
+        if holds.noisy_or and (noisy := long_noisy_or(network, parameters, variable)):
+            definition, caused = noisy
+            name, states = variable.name, variable.states or ()
+            diagram.nodes[name] = Node(name, Kind.DISCRETE, states, definitions=[definition])
+            if caused == 1:
+                caused_second.add(name)
+            continue
         try:
             diagram.nodes[variable.name] = _node(network, parameters, variable)
         except Error as failure:
@@ -48,69 +47,14 @@ def diagram_of(network: Network, parameters: Parameters, holds: Holds) -> Diagra
     for utility in network.utilities:
         name = unused(utility.name, taken)
         diagram.nodes[name] = Node(name, Kind.UTILITY, definitions=[_utility(network, parameters, utility)])
-    if faults := list(_forgetting(diagram, network, holds)):
+    if faults := list(forgetting(diagram, network, holds)):
         raise Error(*faults)
+    reverse_states(diagram, caused_second)
     return diagram
 
 
-def _kind(variable: Variable) -> Kind:
-    return Kind.DECISION if variable.role is Role.DECISION else Kind.DISCRETE if variable.discrete else Kind.CONTINUOUS
-
-
-def _obstacles(network: Network, parameters: Parameters, holds: Holds) -> Iterator[Fault]:
-    found: dict[str, list[Variable | Utility]] = {}
-    for variable in network.variables.values():
-        for obstacle in () if variable.auxiliary else _variable_obstacles(network, variable, holds):
-            found.setdefault(obstacle, []).append(variable)
-    for utility in network.utilities:
-        refs = [ref for term in utility.terms for ref in term_refs(term)]
-        if Kind.UTILITY not in holds.kinds:
-            found.setdefault(Kind.UTILITY.value, []).append(utility)
-        elif utility.dynamic or any(network.variables[ref.name].dynamic for ref in refs):
-            found.setdefault("utilities in time", []).append(utility)
-        elif any(not network.variables[ref.name].discrete for ref in refs):
-            found.setdefault("utilities of continuous variables", []).append(utility)
-    for obstacle, items in found.items():
-        yield Fault(
-            f"{holds.title} cannot hold {obstacle}: {listing((i.name for i in items), most=100)}", items[0].span
-        )
-    hint = "Give values, or learn them as you convert: `bndsl learn MODEL -o OUT`."
-    if unset := [name for name in network.parameters if np.isnan(parameters[name]).any()]:
-        message = f"{holds.title} cannot hold parameters with no value: {listing(unset, most=100)}"
-        yield Fault(message, network.parameters[unset[0]].span, hint)
-
-
-def _variable_obstacles(network: Network, variable: Variable, holds: Holds) -> Iterator[str]:
-    cases = network.nodes.get(variable.name, ())
-    if _kind(variable) not in holds.kinds:
-        yield _kind(variable).value
-        return
-    if variable.states == ():
-        yield "variables whose states must come from data"
-    if variable.role is Role.INPUT:
-        yield "inputs, which have no distribution"
-    if variable.components:
-        yield "vectors"
-    if variable.discrete and any(term.parent or term.factor is not None for case in cases for term in case_terms(case)):
-        yield "gates with continuous parents"
-    if variable.dynamic and not holds.time:
-        yield "variables in time"
-    elif variable.dynamic and _kind(variable) is not Kind.DISCRETE:
-        yield f"{_kind(variable).value} in time"
-    elif holds.time and any(ref.step and len(case.steps or ()) != 1 for case in cases for ref in case_refs(case)):
-        yield "variables that depend on a fixed step"
-
-
-def _forgetting(diagram: Diagram, network: Network, holds: Holds) -> Iterator[Fault]:
-    for name, seen in remembered(diagram).items():
-        if forgotten := [ref.name for ref in seen if ref not in diagram.nodes[name].definitions[0].parents]:
-            message = f"{holds.title} cannot hold a decision that forgets: `{name}` does not see {listing(forgotten)}"
-            hint = "There a decision knows the earlier ones and all that they saw. If that is meant, list these too."
-            yield Fault(message, network.nodes[name][0].span, hint)
-
-
 def _node(network: Network, parameters: Parameters, variable: Variable) -> Node:
-    name, kind = variable.name, _kind(variable)
+    name, kind = variable.name, kind_of(variable)
     if kind is Kind.DECISION:
         definitions = [Definition(families.family_of(network, name).discrete, None)]
     elif kind is Kind.CONTINUOUS:

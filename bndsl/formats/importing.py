@@ -79,7 +79,7 @@ class _Importer:
             elif node.kind is Kind.UTILITY:
                 yield syntax.Utility(name, self._table(f"u_{node.name}", definition, following, values))
             else:
-                stem = f"p_{node.name}" + f"_{definition.first_step}" * bool(following)
+                stem = f"p_{node.name}_{definition.first_step}" if following else f"p_{node.name}"
                 table = self._table(stem, definition, following, values)
                 yield syntax.Distribution(target, syntax.Call(Name("Cat"), (table,)))
         yield from values
@@ -120,7 +120,9 @@ class _Importer:
                 syntax.Conditional(_number(chances[at]), syntax.Relation(parent, "=", self.states[ref.name][at]))
                 for at in effective
             ]
-        return syntax.Call(Name("NoisyOr"), (*causes, *[_number(body.leak)] * bool(body.leak)))
+        if body.leak:
+            causes.append(_number(body.leak))
+        return syntax.Call(Name("NoisyOr"), tuple(causes))
 
     def _gaussians(self, target: Expression, parents: Sequence[Ref], body: Linear) -> Iterator[Statement]:
         continuous = self.diagram.continuous(parents)

@@ -61,7 +61,7 @@ def shaped(name: str, numbers: Sequence[float], shape: Sequence[int]) -> Floats:
 
 def read_table(diagram: Diagram, node: Node, parents: Sequence[Ref], text: str, child_first: bool = False) -> Floats:
     """A flat table whose last parent varies fastest. The node's own states vary faster still, or else slowest."""
-    shape, own = diagram.shape(node, parents), (len(node.states),) * bool(node.states)
+    shape, own = diagram.shape(node, parents), (len(node.states),) if node.states else ()
     if child_first and own:
         return np.moveaxis(shaped(node.name, read_numbers(text), own + shape), 0, -1)
     return shaped(node.name, read_numbers(text), shape + own)
@@ -96,7 +96,7 @@ def require_chances(diagram: Diagram, node: Node, parents: Sequence[Ref], table:
         given = ", ".join(
             f"{ref.name} = {diagram.nodes[ref.name].states[i]}" for ref, i in zip(parents, index, strict=False)
         )
-        row = f"the probabilities of `{node.name}`" + f" for {given}" * bool(given)
+        row = f"the probabilities of `{node.name}`" + (f" for {given}" if given else "")
         if (rows[at] < 0).any():
             raise error(f"{row} include {number_text(rows[at].min())}, which is negative")
         raise error(f"{row} sum to {sum(rows[at].tolist()):.7g}, not 1")

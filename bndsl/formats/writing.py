@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from bndsl.files import PathLike, write_whole
 from bndsl.formats.catalogue import MODULES, extension, foreign_format, is_packed
-from bndsl.formats.diagram import Holds
+from bndsl.formats.diagram import Diagram, Holds
 from bndsl.formats.exporting import diagram_of
 from bndsl.formats.importing import HEADING
 from bndsl_compiler.ir.parameters import Structure
@@ -23,8 +23,8 @@ def write_model(model: Model, path: PathLike) -> None:
     """What would change the network is an error. What only surrounds it, such as steps, is named in a warning."""
     module, left_out = foreign_format(path), []
     if module:
-        text = module.write(diagram_of(model.program.network, model.program.parameters, module.HOLDS))
-        left_out = list(_left_out(model, module.HOLDS))
+        diagram = diagram_of(model.program.network, model.program.parameters, module.HOLDS)
+        text, left_out = module.write(diagram), list(_left_out(model, diagram, module.HOLDS))
     elif extension(path) == ".bn":
         text = model.text
     else:
@@ -36,12 +36,14 @@ def write_model(model: Model, path: PathLike) -> None:
         warnings.warn(f"`{path}` holds the network and its numbers, but not {'; '.join(left_out)}.", stacklevel=3)
 
 
-def _left_out(model: Model, holds: Holds) -> Iterator[str]:
+def _left_out(model: Model, diagram: Diagram, holds: Holds) -> Iterator[str]:
     network = model.program.network
     variables = [variable for variable in network.variables.values() if not variable.auxiliary]
     labels = ([variable.name for variable in variables], *(variable.states or () for variable in variables))
     if not holds.names and any(label != str(at) for group in labels for at, label in enumerate(group)):
         yield f"names: {holds.title} numbers the variables and their states from 0, in the order of the model"
+    if turned := [v.name for v in variables if v.states and v.states != diagram.nodes[v.name].states]:
+        yield f"the order of the states of {listing(turned)}: a noisy-MAX node lists the caused state first"
     if model.program.steps:
         yield "the steps"
     if any(not comment.text.startswith(f" {HEADING}") for comment in model.tree.comments):

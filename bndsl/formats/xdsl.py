@@ -20,7 +20,7 @@ from bndsl_grammar.diagnostics import error, listing
 
 __all__ = ["HOLDS", "read", "write"]
 
-HOLDS = Holds("XDSL", tuple(Kind), time=True)
+HOLDS = Holds("XDSL", tuple(Kind), time=True, noisy_or=True)
 
 _KINDS = {
     **dict.fromkeys(("cpt", "deterministic", "noisymax"), Kind.DISCRETE),

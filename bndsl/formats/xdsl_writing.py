@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node
+from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node, NoisyOr
 from bndsl.formats.markup import child, xml_text
 from bndsl.formats.naming import IDENTIFIER, PROPERTY, with_identifiers
 from bndsl.formats.numbers import linear_text, number_text, row_texts
@@ -34,7 +34,8 @@ def write(diagram: Diagram) -> str:
 
 
 def _add_node(section: Element, diagram: Diagram, node: Node) -> None:
-    element = child(section, _TAGS[node.kind], id=node.name)
+    tag = "noisymax" if isinstance(node.definitions[0].body, NoisyOr) else _TAGS[node.kind]
+    element = child(section, tag, id=node.name)
     if node.dynamic:
         element.set("dynamic", "plate")
     for state in node.states:
@@ -49,9 +50,19 @@ def _add_definition(element: Element, diagram: Diagram, node: Node, definition: 
         child(element, "parents", " ".join(parents))
     if isinstance(body := definition.body, np.ndarray):
         child(element, "probabilities" if node.states else "utilities", " ".join(row_texts(body)))
+    elif isinstance(body, NoisyOr):
+        _add_causes(element, body)
     elif isinstance(body, Linear):
         discrete = [name for name in parents if diagram.nodes[name].states]
         child(element, "definition", f"{node.name}={_equation(body, discrete, diagram.continuous(definition.parents))}")
+
+
+def _add_causes(element: Element, body: NoisyOr) -> None:
+    """Each parent lists its states from the strongest down to one that causes nothing. The leak comes last."""
+    orders = [sorted(range(len(row)), key=row.__getitem__, reverse=True) for row in body.chances]
+    chances = [row[state] for row, order in zip(body.chances, orders, strict=True) for state in order] + [body.leak]
+    child(element, "strengths", " ".join(str(state) for order in orders for state in order))
+    child(element, "parameters", " ".join(row_texts(np.array([[chance, 1 - chance] for chance in chances]))))
 
 
 def _equation(body: Linear, discrete: Sequence[str], continuous: Sequence[str]) -> str:

@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bndsl.display.blocks import Block, Grid, Text, notes, without_repeats
-from bndsl.display.numbers import counted, number
+from bndsl.display.numbers import counted, number, signed
 from bndsl.steps import queries
 from bndsl.steps.derived import verify_parts
 from bndsl.steps.intervals import doubt_blocks, figure_labels, spread, training_for_interval, user_figures
 from bndsl.steps.result import Result, as_columns
 from bndsl.training import Bounds, Figures
 from bndsl.verdict.record import Sampling, Verdict
-from bndsl_compiler.exact.analysis.effects import Contrast, hidden_confounders
+from bndsl_compiler.exact.analysis.confounding import hidden_confounders
+from bndsl_compiler.exact.analysis.effects import Contrast
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Observation
@@ -40,13 +41,13 @@ def effect(model: Model, step: EffectStep, rows: Rows | None, seed: int) -> Effe
         levels = contrast.levels([{**values, **parameters} for parameters in sets])
         return {label: found[:, 1:] - found[:, :1] for label, found in levels.items()}
 
-    # A plain query comes first, as it can best say what is wrong with the evidence.
-    first, *_ = (queries.answer(model, "query", question).exact.marginals for question in contrast.questions())
+    # Plain queries come first, as they can best say what is wrong with the evidence.
+    plain = [queries.answer(model, "query", question) for question in contrast.questions()]
     result = Effect(model, contrast, {label: found[0] for label, found in contrast.levels([values]).items()})
     if step.interval is not None:
         result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
     if model.training:
-        scales = {label: spread(marginal) for label, marginal in first.items()}
+        scales = {label: spread(marginal) for label, marginal in plain[0].exact.marginals.items()}
         if not network.variables[contrast.cause].discrete:  # a unit may be small: judge by the effect itself too
             scales = {
                 label: np.minimum(scales[label], np.abs(change[0]) + 0.01 * scales[label])
@@ -111,30 +112,16 @@ class Effect(Result, Mapping[str, Any]):
         rows = []
         for setting, subject, quantity, before, after, change, *ends in self._rows():
             figures = [number(before, abs(change), 4), number(after, abs(change), 4)]
-            figures += ["+" * (x > 0) + number(x, digits=4) for x in (change, *ends)]
-            rows.append(
-                (f"{cause}: {states[0]} → {setting}" if states else f"{cause} + 1", subject, quantity, *figures)
-            )
+            figures += [signed(x, digits=4) for x in (change, *ends)]
+            move = f"{cause}: {states[0]} → {setting}" if states else f"{cause} + 1"
+            rows.append((move, subject, quantity, *figures))
         interval = (f"{self.bounds.level * 100:g}% from", "to") if self.bounds else ()
         grid = Grid("lllrrrrr", ("", "", "", "before", "after", "change", *interval), without_repeats(rows))
-        warning = (
-            doubt_blocks(self.warning or "")
-            if self.doubt
-            else [Text(f"Take care: {self.warning}.", "inconclusive")] * bool(self.warning)
-        )
-        return [grid, *warning, *notes(self._notes())]
+        return [grid, *self._warning_blocks(), *notes(self._notes())]
 
     def columns(self) -> Mapping[str, Any]:
-        header = (
-            "setting",
-            "outcome",
-            "quantity",
-            "before",
-            "after",
-            "change",
-            *("lower", "upper") * bool(self.bounds),
-        )
-        return as_columns(header, list(self._rows()))
+        header = ("setting", "outcome", "quantity", "before", "after", "change")
+        return as_columns((*header, "lower", "upper") if self.bounds else header, list(self._rows()))
 
     def run_sampler(self, sampling: Sampling) -> Verdict:
         questions = {f"| {question.evidence[-1].text}": question for question in self.contrast.questions()}
@@ -157,11 +144,16 @@ class Effect(Result, Mapping[str, Any]):
                 for labels, row in zip(figure_labels(self.contrast.network, target), figures, strict=True):
                     yield setting, *labels, *row
 
+    def _warning_blocks(self) -> list[Block]:
+        if not self.warning:
+            return []
+        return doubt_blocks(self.warning) if self.doubt else [Text(f"Take care: {self.warning}.", "inconclusive")]
+
     def _notes(self) -> list[str]:
         contrast, sentences = self.contrast, []
         variable = contrast.network.variables[contrast.cause]
         if not variable.discrete and contrast.cause not in contrast.averaged:
-            mean = ", its mean" * (variable.role is not Role.INPUT and contrast.base != 0)
+            mean = ", its mean" if variable.role is not Role.INPUT and contrast.base != 0 else ""
             sentences.append(f"`{contrast.cause}` starts from {number(contrast.base)}{mean}.")
         if contrast.averaged and contrast.data:
             sentences.append(f"Averaged over {listing(contrast.averaged)} in {counted(contrast.data.count, 'row')}.")

@@ -130,7 +130,7 @@ class Posterior(_Answer, Mapping[str, Any]):
 
     def blocks(self) -> list[Block]:
         unseen = "A query sees only its own evidence. For the steps of the data, use `smooth`."
-        closing = self._evidence_note() + notes([unseen] * self.ignores_data)
+        closing = self._evidence_note() + notes([unseen] if self.ignores_data else [])
         return marginal_blocks(self.marginals) + (self.interval.blocks() if self.interval else []) + closing
 
     def columns(self) -> Mapping[str, Any]:
@@ -166,15 +166,15 @@ class JointPosterior(_Answer):
         for target in self.question.targets:
             if not (variable := self.network.variables[target.name]).discrete:
                 labels += variable.labels if target.component is None else [target.label]
-        return self.exact.moments and Continuous(self.exact.moments, tuple(labels), vector=True)
+        return Continuous(self.exact.moments, tuple(labels), vector=True) if self.exact.moments else None
 
     @property
     def mean(self) -> Floats | None:
-        return self.continuous and self.continuous.mean
+        return self.continuous.mean if self.continuous else None
 
     @property
     def cov(self) -> Floats | None:
-        return self.continuous and self.continuous.cov
+        return self.continuous.cov if self.continuous else None
 
     def entry(self) -> dict[str, Any]:
         exact: dict[str, Any] = {"states": self.states, "probs": self.probs} if self.states else {}

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 
 
 def rank(model: Model, step: RankStep) -> Ranking:
-    return (
-        _by_utility(model, step.question) if step.about is None else _by_information(model, step.about, step.question)
-    )
+    if step.about is None:
+        return _by_utility(model, step.question)
+    return _by_information(model, step.about, step.question)
 
 
 @dataclass(eq=False, repr=False)
@@ -59,13 +59,9 @@ class Ranking(Result, Mapping[str, float]):
 
     def blocks(self) -> list[Block]:
         most = max(filter(math.isfinite, self.worth.values()), default=0) or 1
+        remarks = dict.fromkeys(self.integrated, "integrated numerically")
         rows = [
-            (
-                name,
-                number(worth, digits=4),
-                Bar(min(worth / most, 1)),
-                Text("integrated numerically" * (name in self.integrated), "quiet"),
-            )
+            (name, number(worth, digits=4), Bar(min(worth / most, 1)), Text(remarks.get(name, ""), "quiet"))
             for name, worth in self.worth.items()
         ]
         return [Grid("lrll", ("", self.unit, "", ""), rows), *notes(self.caveats)]

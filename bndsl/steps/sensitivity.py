@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bndsl.display.blocks import Bar, Block, Grid, Text, notes
-from bndsl.display.numbers import counted, number
+from bndsl.display.numbers import counted, number, signed
 from bndsl.steps import queries
 from bndsl.steps.derived import verify_parts
 from bndsl.steps.result import Result
@@ -26,7 +27,13 @@ def sensitivity(model: Model, step: SensitivityStep) -> Sensitivity:
     value, slopes = derivatives(*queries.prepared(model, step.question), step.question, step.state)
     # Rounding must not decide the order of the two entries of one row.
     slopes.sort(key=lambda slope: (-float(f"{abs(slope.derivative):.6g}"), slope.derivative < 0))
-    return Sensitivity(model, step, value, {_label(slope): slope for slope in slopes})
+    labels = list(map(_label, slopes))
+    uses = Counter(labels)  # `2·(X + 3)` has a weight of 2 and an intercept of 6 at one place
+    labelled = {
+        label if uses[label] == 1 else f"{label} ({number(slope.value, digits=15)})": slope
+        for label, slope in zip(labels, slopes, strict=True)
+    }
+    return Sensitivity(model, step, value, labelled)
 
 
 @dataclass(eq=False, repr=False)
@@ -52,18 +59,13 @@ class Sensitivity(Result, Mapping[str, float]):
         return {"value": self.value, "exact": dict(self)}
 
     def blocks(self) -> list[Block]:
-        distinct: dict[Any, str] = {}
+        distinct: dict[Any, str] = {}  # the two entries of a row of two say the same, so only the first is shown
         for label, slope in self.slopes.items():
             of_two = slope.parameter.kind is Kind.PROBABILITIES and slope.parameter.shape[-1] == 2
             distinct.setdefault((slope.parameter.name, slope.index[:-1]) if of_two else label, label)
         most = max((abs(slope) for slope in self.values()), default=0) or 1
         rows = [
-            (
-                label,
-                number(self.slopes[label].value),
-                "+" * (self[label] > 0) + number(self[label], most, 4),
-                Bar(abs(self[label]) / most),
-            )
+            (label, number(self.slopes[label].value), signed(self[label], most, 4), Bar(abs(self[label]) / most))
             for label in list(distinct.values())[:_MOST_ROWS]
         ]
         more = [f"`--json` has all {counted(len(self), 'derivative')}."] if len(self) > len(rows) else []

@@ -189,7 +189,7 @@ class Decoding(_OverSteps):
             for i, state in enumerate(self.network.variables[label].states or ()):
                 visits = self.exact.states[label] == i
                 rows.append((label, state, _spark(visits, 0, 1), f"{visits.sum():,}", Bar(visits.mean(), 10)))
-        changes = sum(np.count_nonzero(np.diff(path)) for path in self.exact.states.values())
+        changes = sum(int(np.count_nonzero(np.diff(path))) for path in self.exact.states.values())
         path = f"{counted(changes, 'change')} of state; the path's log probability is {number(self.exact.log_prob)}."
         grid = Grid("lllrl", ("", "", "path", "steps", ""), without_repeats(rows))
         return [grid, *notes([path]), *self._summary(self.loglik)]
@@ -197,7 +197,7 @@ class Decoding(_OverSteps):
 
 def marginal_columns(marginals: Mapping[str, Distribution]) -> dict[str, Floats]:
     """Marginals over rows as columns: `Q=a` for a state's chance, `X.mean` and `X.sd` for a number."""
-    columns = {}
+    columns: dict[str, Floats] = {}
     for label, marginal in marginals.items():
         match marginal:
             case Categorical(probs):

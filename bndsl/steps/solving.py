@@ -16,13 +16,14 @@ from bndsl.display.numbers import counted, number, probability
 from bndsl.steps.intervals import doubt_blocks, one_by_one
 from bndsl.steps.result import Result, as_columns
 from bndsl.verdict.record import Sampling, Verdict
+from bndsl_compiler.check.utilities import decision_length
 from bndsl_compiler.exact.decisions.solving import best_strategy, option_utilities
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.policies import with_policies
 from bndsl_compiler.ir.results import Rule, Strategy
 from bndsl_compiler.ir.steps import SolveStep
 from bndsl_compiler.ir.unrolling import unroll
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model
@@ -33,21 +34,18 @@ _TIE = 1e-11
 
 
 def solve(model: Model, step: SolveStep) -> Solution:
-    if not model.network.utilities:
-        raise error("`solve` needs a utility", hint="Add a line such as `utility Profit = payoff[Drill, Oil]`.")
-    if model.network.dynamic and not step.length:
-        raise error("`solve` needs to know how many steps there are", hint="Add a line such as `horizon 4`.")
+    length = decision_length(model.network, "solve", step.length)
     model.require_values()
-    network = unroll(model.network, step.length)
+    network = unroll(model.network, length)
     strategy = best_strategy(network, model.program.parameters, step.budget)
-    solved = replace(model, strategy=with_policies(model.network, step.length, strategy.rules))
+    solved = replace(model, strategy=with_policies(model.network, length, strategy.rules))
     doubt = ""
     if model.training:
-        scales = dict.fromkeys(strategy.rules, np.sqrt(strategy.variance))
+        scales = dict.fromkeys(strategy.rules, np.array(math.sqrt(strategy.variance)))
         doubt = model.training.doubt(
             one_by_one(lambda values: option_utilities(network, values, strategy.rules)), scales
         )
-    return Solution(solved, network, step.length, strategy, doubt)
+    return Solution(solved, network, length, strategy, doubt)
 
 
 @dataclass(eq=False, repr=False)
@@ -146,9 +144,9 @@ class Solution(Result):
             ignored = [seen for seen in self.network.parents[name] if seen not in rule.heeded]
             header = ("", "choose", "chance", *(f"if {action}" for action in self._states(name)))
             rows = [self._rule_row(name, rule, *situation) for situation in situations]
-            blocks += [Text(name + f"   ({listing(ignored)} cannot matter)" * bool(ignored), "code")]
+            blocks += [Text(f"{name}   ({listing(ignored)} cannot matter)" if ignored else name, "code")]
             blocks += [Grid("llr" + "r" * len(self._states(name)), header, rows)]
-            if more := np.count_nonzero(rule.chances) - len(rows):
+            if more := int(np.count_nonzero(rule.chances)) - len(rows):
                 blocks += notes([f"`--json` has {counted(more, 'more situation')}."])
         return blocks + notes(["Each `if` column is the expected total utility of that option."] if self._rules else [])
 

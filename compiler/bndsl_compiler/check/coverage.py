@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from bndsl_compiler.ir.network import Condition, Ref, Variable
+from bndsl_compiler.ir.network import Condition, Ref, Variable, ref_label
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Span
 
@@ -80,11 +80,11 @@ def _split(
 
 
 def _describe(combination: _Combination, variables: Mapping[str, Variable]) -> str:
-    def written(ref: Ref) -> str:
-        time = ref.step or (f"t-{ref.lag}" if ref.lag else "t")
-        return f"{ref.name}[{time}]" if variables[ref.name].dynamic else ref.name
+    def equation(ref: Ref, state: int) -> str:
+        variable = variables[ref.name]
+        return f"{ref_label(variable, ref)} = {(variable.states or ())[state]}"
 
-    return ", ".join(f"{written(ref)} = {(variables[ref.name].states or ())[state]}" for ref, state in combination)
+    return ", ".join(equation(ref, state) for ref, state in combination)
 
 
 def _twice(name: str, one: Heading, other: Heading, case: str) -> Error:

@@ -64,5 +64,5 @@ def quoted(span: Span) -> str:
     return f"`{text[:39]}…`" if len(text) > 40 else f"`{text}`" if text else "this"
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {plural or noun + 's'}"
+def counted(count: float, noun: str, plural: str = "") -> str:
+    return f"{count:,.10g} {noun if count == 1 else plural or noun + 's'}"

@@ -1,25 +1,22 @@
-"""The second pass: the lines of each variable become its cases, and utility lines become utilities."""
+"""The second pass: the lines of each variable become its cases."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
 from bndsl_compiler.check.distributions import RightSide
-from bndsl_compiler.check.faults import Faults, gather, quoted
+from bndsl_compiler.check.faults import Faults, gather
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.logic import Lowering
 from bndsl_compiler.check.mentions import defined_steps, mention, names_in
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.states import axes_of
 from bndsl_compiler.check.variables import Definition
-from bndsl_compiler.ir.network import Case, Choice, Condition, Ref, Term, Utility, Variable, term_refs
+from bndsl_compiler.ir.network import Case, Choice, Condition, Ref, Variable
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
-from bndsl_grammar.spans import Span
 
 
 def build_nodes(shapes: Shapes, faults: Faults) -> dict[str, tuple[Case, ...]]:
@@ -52,7 +49,7 @@ class _NodeBuilder:
                 self._steps[id(definition)] = self._defined_steps(definition)
         self._all_readable &= len(self._steps) == len(self._definitions)
         self._own_steps = list(dict.fromkeys(steps for steps in self._steps.values() if steps))
-        self._first_other_step = _first_step_outside(self._own_steps)
+        self._first_other_step = first_step_outside(self._own_steps)
 
     def add(self, definition: Definition) -> bool:
         """Check one line, and say whether all of it could be read."""
@@ -110,7 +107,7 @@ class _NodeBuilder:
         return lowering.noisy_or(call) if call.function.text == "NoisyOr" else [Case(side.distribution(call, variable))]
 
 
-def _first_step_outside(ranges: Iterable[range]) -> int:
+def first_step_outside(ranges: Iterable[range]) -> int:
     first = 1
     for steps in sorted(ranges, key=lambda steps: steps.start):
         if steps.start <= first:
@@ -145,49 +142,3 @@ def _conjunction(conditions: Sequence[Condition]) -> tuple[Condition, ...] | Non
             return None
         allowed[condition.ref] = both
     return tuple(Condition(ref, states) for ref, states in allowed.items())
-
-
-def build_utilities(tree: syntax.File, shapes: Shapes, horizon: int | None, faults: Faults) -> tuple[Utility, ...]:
-    """A utility with a fault is kept without its terms."""
-    utilities: list[Utility] = []
-    headings = defaultdict(list)
-    for statement in tree.statements:
-        if isinstance(statement, syntax.Utility):
-            utility = Utility("", (), span=statement.span)
-            with faults.noted(statement.span):
-                line = _utility_line(statement, shapes)
-                headings[line.name].append(Heading(line.steps, (), False, statement.span))
-                terms = RightSide(line, shapes).terms(statement.value)
-                utility = replace(utility, name=line.name, terms=terms, dynamic=line.dynamic, steps=line.steps)
-                _check_within_horizon(terms, line, horizon, statement.target.span)
-            if not utility.terms:
-                shapes.scope.excused |= names_in(statement)
-            utilities.append(utility)
-    for name, lines in headings.items():
-        for _, group in by_step(lines):
-            with faults.noted():
-                check_coverage(name, group, {}, complete=False)
-    return tuple(utilities)
-
-
-def _utility_line(statement: syntax.Utility, shapes: Shapes) -> Line:
-    target, scope = mention(statement.target), shapes.scope
-    if target is None or target.component is not None:
-        span = statement.target.span
-        raise error(f"{quoted(span)} is not a name for a utility", span, "Write it as in `utility Profit = …`.")
-    if target.name in scope.variables:
-        raise error(f"`{target.name}` is a variable already", target.span, "Give the utility a name of its own.")
-    if target.indexes and not scope.doubtful and not any(variable.dynamic for variable in scope.variables.values()):
-        hint = f"Write `utility {target.name}`; its indexes go on the right, as in `payoff[A, B]`."
-        raise error(f"`{target.name}` has an index, but no variable changes with time", target.span, hint)
-    steps = defined_steps(target)
-    return Line(scope, target.name, bool(target.indexes), steps, steps.start if steps else math.inf, utility=True)
-
-
-def _check_within_horizon(terms: tuple[Term, ...], line: Line, horizon: int | None, span: Span) -> None:
-    """A utility that lay wholly past the horizon would count for nothing, without a word."""
-    steps = [ref.step or ref.lag + 1 for term in terms for ref in term_refs(term)]
-    needed = max([line.steps.start if line.steps else 1, *steps])
-    if horizon and needed > horizon:
-        hint = f"Write `horizon {needed}`, or use an earlier step."
-        raise error(f"the utility `{line.name}` needs step {needed}, but the horizon is {horizon}", span, hint)

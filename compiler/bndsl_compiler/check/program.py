@@ -10,12 +10,13 @@ from bndsl_compiler.check.commands import Parts
 from bndsl_compiler.check.constants import whole_number
 from bndsl_compiler.check.faults import Faults
 from bndsl_compiler.check.misspellings import check_spelling
-from bndsl_compiler.check.nodes import build_nodes, build_utilities
+from bndsl_compiler.check.nodes import build_nodes
 from bndsl_compiler.check.ordering import in_order
 from bndsl_compiler.check.settings import Settings
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.check.terms import sums_of
+from bndsl_compiler.check.utilities import build_utilities
 from bndsl_compiler.check.variables import Scope, find_variables
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.steps import DataStep, Program, Step

@@ -15,7 +15,6 @@ from bndsl_compiler.check.questions import (
     Given,
     Place,
     Wanted,
-    assemble,
     likelihood,
     locate,
     observation,
@@ -25,7 +24,7 @@ from bndsl_compiler.check.questions import (
 from bndsl_compiler.check.states import axes_of, state_number, unknown_label
 from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.parameters import Axis
-from bndsl_compiler.ir.questions import Question, Target
+from bndsl_compiler.ir.questions import Target
 from bndsl_grammar.diagnostics import error, listing
 
 Values = Mapping[str, Any] | None
@@ -33,13 +32,6 @@ Values = Mapping[str, Any] | None
 _TAIL = re.compile(r"(.*[^<>\s])\s*([<>]=?)\s*([-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?)\s*")
 _STEP = re.compile(r"(.*)\[([1-9][0-9]{0,14})(?:\.\.([1-9][0-9]{0,14}))?\](.*)")
 _TRUTH_STATES = {True: ("true", "yes", "1"), False: ("false", "no", "0")}
-
-
-def question_from_values(
-    network: Network, kind: str, targets: Iterable[str] | None, evidence: Values = None, do: Values = None
-) -> Question:
-    """`kind` is "query", "joint" or "map". With no targets, they are all that is not given."""
-    return assemble(network, kind, wanted_from_names(network, targets), given_from_values(network, evidence, do))
 
 
 def targets_from_names(network: Network, names: Iterable[str] | None, kind: str = "predict") -> tuple[Target, ...]:

@@ -232,7 +232,8 @@ def plain_targets(network: Network, kind: str, wanted: Sequence[Wanted]) -> tupl
         return tuple(dict.fromkeys(target.target(target.place.variable.name) for target in wanted))
     variables = [v for v in network.variables.values() if not v.auxiliary and v.role is not Role.INPUT]
     variables = [v for v in variables if (v.discrete or kind != "decode") and (v.dynamic or kind != "forecast")]
-    chosen = [variable for variable in variables if variable.hidden != (kind == "forecast")] or variables
+    wants_hidden = kind != "forecast"
+    chosen = [variable for variable in variables if variable.hidden == wants_hidden] or variables
     if not chosen:
         hint = "`decode` finds the states of discrete variables; `smooth` takes any variable."
         raise error(f"the model has no variable for `{kind}`", None, hint)

@@ -101,7 +101,7 @@ def _has_blanks(line: syntax.Assignment) -> bool:
 
 def _replacement(span: Span, text: str, comments: Sequence[syntax.Comment]) -> _Edit:
     """Comments inside the old value move above the new one."""
-    first, last = (bisect_left(comments, end, key=lambda comment: comment.span.start) for end in span[1:])
+    first, last = (bisect_left(comments, end, key=lambda comment: comment.span.start) for end in (span.start, span.end))
     return _Edit(span.start, span.end, "".join(f"#{comment.text}\n" for comment in comments[first:last]) + text)
 
 

@@ -42,11 +42,7 @@ class Shapes:
         """Record a use in the line of `owner`, and return the parameter's name."""
         name, span, indexes = coefficient.value, coefficient.span, self.index_axes(coefficient.indexes)
         if not isinstance(name, str):
-            what = (
-                f"`{owner}`"
-                if kind is Kind.PROBABILITIES
-                else f"{KIND_NAMES[kind].replace('a', 'the', 1)} for `{owner}`"
-            )
+            what = f"`{owner}`" if kind is Kind.PROBABILITIES else f"the {kind.value} for `{owner}`"
             self.reserve(what, indexes + own_axes, span)
             value = Reader(what, indexes, own_axes, RULES[kind], self.scope.unordered).read(name)
             return self.literal(value, kind, indexes, own_axes, owner, span)
@@ -122,7 +118,6 @@ def reordered(axis: Axis, other: Axis) -> bool:
 
 
 def _extent(indexes: tuple[Axis, ...], own_axes: tuple[Axis, ...]) -> str:
-    named = (
-        f"the index{'es' * (len(indexes) > 1)} {listing(axis.variable for axis in indexes)}" if indexes else "no index"
-    )
+    noun = "indexes" if len(indexes) > 1 else "index"
+    named = f"the {noun} {listing(axis.variable for axis in indexes)}" if indexes else "no index"
     return f"{named} and {'×'.join(str(len(axis.labels)) for axis in own_axes)} entries" if own_axes else named

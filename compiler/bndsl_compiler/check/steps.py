@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, cast
@@ -15,6 +16,7 @@ from bndsl_compiler.check.mentions import is_word
 from bndsl_compiler.check.questions import Given, Wanted, assemble, assemble_evidence, last_step, plain_targets
 from bndsl_compiler.check.spelling import Speller
 from bndsl_compiler.check.states import chosen_states
+from bndsl_compiler.check.utilities import decision_length
 from bndsl_compiler.ir import steps
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.questions import Evidence, Observation, Target
@@ -44,16 +46,14 @@ def check_evidence(items: Iterable[syntax.Expression], network: Network, length:
 
 
 def _random(command: syntax.Command, network: Network) -> steps.RandomStep:
-    named = [name for name, parameter in network.parameters.items() if not parameter.literal]
+    named = {name for name, parameter in network.parameters.items() if not parameter.literal}
 
     def parameter(node: syntax.Expression) -> str:
-        if (
-            isinstance(node, syntax.Name)
-            and node.text in network.parameters
-            and not network.parameters[node.text].literal
-        ):
+        if isinstance(node, syntax.Name) and node.text in named:
             return node.text
-        hint = Speller(named).suggest(node.span.text, "`random` gives values to parameters; `simulate` draws data.")
+        hint = Speller(sorted(named)).suggest(
+            node.span.text, "`random` gives values to parameters; `simulate` draws data."
+        )
         raise error(f"{quoted(node.span)} is not a parameter of the model", node.span, hint)
 
     return steps.RandomStep(tuple(dict.fromkeys(gather(parameter, Parts.of(command).arguments))))
@@ -111,18 +111,6 @@ def _solve(command: syntax.Command, network: Network) -> steps.SolveStep:
     return steps.SolveStep(parts.integer("budget"), decision_length(network, "solve"))
 
 
-def decision_length(network: Network, keyword: str) -> int:
-    """How many steps of a decision model count; 0 for a static one."""
-    if not network.utilities:
-        hint = "Add a line such as `utility Profit = payoff[Drill, Oil]`."
-        raise error(f"`{keyword}` needs a utility to maximise", None, hint)
-    if network.dynamic and not network.horizon:
-        raise error(
-            f"`{keyword}` needs the number of steps of a dynamic network", None, "Add a line such as `horizon 4`."
-        )
-    return network.horizon or 0
-
-
 def _effect(command: syntax.Command, network: Network) -> steps.EffectStep:
     parts = Parts.of(command, clauses=("on", "with"), evidence=True)
     if "on" not in parts.clauses:
@@ -159,16 +147,32 @@ def rank_step(network: Network, about: Wanted | None, candidates: list[Wanted], 
     if about is None:
         return steps.RankStep(None, assemble(network, "rank", candidates, given, decision_length(network, "rank")))
     target = _single(about, "rank")
-    observed = assemble(network, "rank", [about], given).evidence
-    if any(isinstance(item, Observation) and item.name == target.name for item in observed):
+    evidence = assemble(network, "rank", [about], given).evidence
+    if _is_observed(target, evidence):
         hint = "Remove it from the evidence."
-        raise error(f"`{target.name}` is given, so nothing is left to learn about it", about.place.span, hint)
+        raise error(f"`{target.label}` is given, so nothing is left to learn about it", about.place.span, hint)
     question = assemble(network, "rank", candidates, given, last_step([about.place]))
     if not candidates:
-        question = replace(question, targets=tuple(other for other in question.targets if other.name != target.name))
+        others = [other for other in question.targets if other.name != target.name]
+        if target.component is not None:
+            places = (about.place._replace(component=i) for i in range(about.place.variable.size))
+            components = (Wanted(place).target(target.name) for place in places)
+            others += [other for other in components if other != target and not _is_observed(other, evidence)]
+        question = replace(question, targets=tuple(others))
     if not question.targets:
         raise error("`rank` has no variable left to observe", None, "Give less evidence.")
     return steps.RankStep(target, question)
+
+
+def _is_observed(target: Target, evidence: Evidence) -> bool:
+    """Whether the evidence gives all of it."""
+    for item in evidence:
+        if isinstance(item, Observation) and item.name == target.name:
+            if isinstance(item.value, int):
+                return True
+            numbers = item.value if target.component is None else [item.value[target.component]]
+            return not any(map(math.isnan, numbers))
+    return False
 
 
 def _sensitivity(command: syntax.Command, network: Network) -> steps.SensitivityStep:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bndsl_compiler.check.constants import FUNCTIONS, calculate, constant, finite, only_argument, unknown_function
 from bndsl_compiler.check.faults import gather, quoted
 from bndsl_compiler.check.lines import Line
-from bndsl_compiler.check.mentions import Mention, counts_from_t, mention
+from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, mention
 from bndsl_compiler.ir.network import Known, Operation, Ref, Role, StepNumber
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
@@ -64,7 +64,7 @@ def expand(node: syntax.Expression, line: Line) -> list[Summand]:
     found = mention(node)
     if found and line.names_variable(found):
         return [_of_variable(line.ref(found), node.span, line)]
-    if found and found[:3] == ("t", (), None) and line.dynamic:
+    if line.dynamic and is_word(node, "t"):
         return [Summand(node.span, factors=(StepNumber(),))]
     return [Summand(node.span, coefficient=_parameter(found, line) if found else _literal(node, line))]
 

@@ -175,7 +175,7 @@ def _variable(name: str, note: _Notes, scope: Scope, undeclared: Speller) -> Var
         if other := next((line for line in note.definitions if not isinstance(line, syntax.Decision)), None):
             hint = "`solve` chooses it. Remove this line, or the line that makes it a decision."
             raise error(f"`{name}` is a decision, so it cannot have a distribution", other.target.span, hint)
-        if not note.domain or not note.domain[0]:
+        if not note.domain or not note.domain.states:
             hint = f"List them, as in `decision {name} : {{yes, no}}`."
             raise error(f"the decision `{name}` needs a set of options", note.span, hint)
     states, components = note.domain or (_implied_states(note.definitions, families), None)

@@ -6,9 +6,12 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from typing import TypeVar
 
 from bndsl_compiler.ir.parameters import Parameter
 from bndsl_grammar.spans import Span
+
+Node = TypeVar("Node")
 
 
 class Role(Enum):
@@ -188,14 +191,30 @@ class Network:
         }
 
 
+def reachable(starts: Iterable[Node], arrows: Mapping[Node, Iterable[Node]], cut: Collection[Node] = ()) -> set[Node]:
+    """The starts and all to which arrows lead from them, without going on from those in `cut`."""
+    found, pending = set(), list(starts)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            if node not in cut:
+                pending += arrows[node]
+    return found
+
+
 def ancestors(network: Network, names: Iterable[str], cut: Collection[str] = ()) -> set[str]:
     """The variables and all that they depend on, without looking above those in `cut`."""
-    found, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            pending += () if name in cut else network.parents[name]
-    return found
+    return reachable(names, network.parents, cut)
+
+
+def ref_label(variable: Variable, ref: Ref) -> str:
+    """As a line would write it, such as `X[t-1].2`."""
+    label = ref.name
+    if variable.dynamic:
+        label += f"[{ref.step}]" if ref.step else f"[t-{ref.lag}]" if ref.lag else "[t]"
+    if variable.components and ref.component is not None:
+        label += f".{variable.components[ref.component]}"
+    return label
 
 
 def known_refs(known: Known | None) -> Iterator[Ref]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
+
+from numpy.typing import NDArray
 
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import (
@@ -64,16 +67,18 @@ def unroll(network: Network, length: int) -> Network:
                 utilities.append(Utility(step_name(utility.name, step), at.terms(utility.terms), span=utility.span))
     last = _AtStep(dynamic, length)
     utilities += [replace(u, terms=last.terms(u.terms)) for u in network.utilities if not u.dynamic]
-    reachable = (u for u in utilities if all(ref.name in variables for term in u.terms for ref in term_refs(term)))
-    return Network(variables, nodes, network.parameters, tuple(reachable))
+    in_range = (u for u in utilities if all(ref.name in variables for term in u.terms for ref in term_refs(term)))
+    return Network(variables, nodes, network.parameters, tuple(in_range))
 
 
 def sequences_as_rows(network: Network, rows: Rows, length: int) -> Rows:
     """Data for the unrolled network: a row for each sequence of at least `length` steps."""
     bounds = rows.sequence_bounds
     starts = bounds[:-1][bounds[1:] - bounds[:-1] >= length]
-    columns = {}
-    for name, cells in rows.columns.items() if len(starts) else ():
+    if not len(starts):
+        return Rows(0, {})
+    columns: dict[str, NDArray[Any]] = {}
+    for name, cells in rows.columns.items():
         if network.variables[name].dynamic:
             columns |= {step_name(name, step + 1): cells[..., starts + step] for step in range(length)}
         else:

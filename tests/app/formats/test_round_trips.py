@@ -47,6 +47,36 @@ def test_uai_follows_its_specification_and_says_that_names_are_lost(tmp_path):
     assert_allclose(answers(bndsl.load(tmp_path / "m.uai")), answers(bndsl.loads(DISCRETE)))
 
 
+def many_causes(states, extra=""):
+    """An alarm with forty causes, and a child of each kind."""
+    causes = ", ".join(f"{(i + 1) / 100} if C{i}" for i in range(40))
+    return "".join(f"C{i} ~ Bernoulli(0.1)\n" for i in range(40)) + (
+        f"K : 1..3\nK ~ Cat([0.2, 0.3, 0.5])\nA : {states}\n"
+        f"A ~ NoisyOr(1 if K = 3, 0.05, {causes}, 0.25 if K in {{1, 3}}{extra})\n"
+        f"B ~ NoisyOr(0.7 if A, {causes})\n"
+        "T ~ Bernoulli([[0.1, 0.2], [0.3, 0.4], [0.5, 0.9]][K, A])\nY ~ N([1, 5][A], [1, 2][A])"
+    )
+
+
+@pytest.mark.parametrize("states", ["{no, yes}", "{yes, no}"])
+def test_a_long_noisy_or_is_a_noisy_max_node(states, tmp_path):
+    model, path = bndsl.loads(many_causes(states)), tmp_path / "m.xdsl"
+    with pytest.warns(UserWarning, match="the order of the states of .*`B`"):
+        model.save(path)
+    assert path.read_text().count("<noisymax") == 2
+    back, evidence = bndsl.load(path), {"Y": 2.5, "T": 1}
+    for name, marginal in model.query(["A", "K", "C7"], evidence).items():
+        assert back.query(name, evidence)[name].probs == pytest.approx(marginal.probs, rel=1e-12)
+    given = {f"C{i}": i % 2 for i in range(2, 40)}
+    assert back.query("B", given)["B"].probs == pytest.approx(model.query("B", given)["B"].probs, rel=1e-12)
+
+
+@pytest.mark.parametrize("cause", ["0.5 if C1 and C2", "1 if C1 or C2", "[0.1, 0.2][C1] if C2", "0.5 if not C1"])
+def test_a_cause_that_a_noisy_max_node_cannot_hold_needs_the_table(cause, tmp_path):
+    with pytest.raises(bndsl.Error, match="the table of `A` needs"):
+        bndsl.loads(many_causes("{no, yes}", f", {cause}")).save(tmp_path / "m.xdsl")
+
+
 def test_a_node_renamed_in_the_other_tool_keeps_its_new_name(tmp_path):
     path = saved(bndsl.loads("`a b` ~ Bernoulli(0.5)"), tmp_path / "m.net")
     path.write_text(path.read_text().replace("a_b", "other"))

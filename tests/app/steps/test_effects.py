@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import stats
 
 import bndsl
 from tests.oracles.enumeration import posterior
@@ -101,3 +102,15 @@ def test_a_policy_that_rests_on_an_option_that_no_row_tried_is_flagged():
     data = {"S": [0, 0, 0, 0, 1, 1], "D": ["none"] * 2 + ["drug"] * 4, "Y": [10, 11, 12, 13, 6, 7]}
     assert "no row shows" in repr(model.learn(data).model.solve())
     assert not model.learn(data | {"D": ["none", "drug"] * 3}).model.solve().warning
+
+
+def test_the_unit_starts_from_the_causes_mean_over_the_datas_inputs():
+    model = bndsl.loads("input z\nX ~ N(z, 1)\nY ~ N(X, 1)")
+    effect = model.effect("X", "Y > 100", data={"z": [98.0, 101.0, 101.0]})
+    assert effect["+1"] == pytest.approx(stats.norm.cdf(1) - 0.5)
+
+
+@pytest.mark.parametrize("data", [None, {"z": [1.0, 2.0]}])
+def test_a_cause_with_no_values_starts_from_zero(data):
+    effect = bndsl.loads("input z\nX ~ N(w·z, v)\nY ~ N(X, 1)").effect("X", "Y > 0", data=data)
+    assert effect["+1"] == pytest.approx(stats.norm.cdf(1) - 0.5)

@@ -95,3 +95,16 @@ def test_the_value_of_information_given_evidence():
     assert model.rank("Oil", evidence={"Seismic": 1})["Oil"] == pytest.approx((0.09 * 50 + 0.02 * 200) / 0.41)
     with pytest.raises(bndsl.Error, match="depends on a decision"):
         model.rank("Oil", evidence={"Gusher": 1})
+
+
+def test_a_component_is_ranked_against_the_others():
+    model = bndsl.loads("X : real[3]\nX ~ N(0, [[1, 0.5, 0], [0.5, 1, 0], [0, 0, 1]])")
+    assert dict(model.rank(None, "X.1", {"X.3": 1})) == pytest.approx({"X.2": -math.log2(0.75) / 2})
+    with pytest.raises(bndsl.Error, match="is given"):
+        model.rank(None, "X.3", {"X.3": 1})
+
+
+def test_soft_evidence_weighs_the_joint_table():
+    model = bndsl.loads("A ~ Bernoulli(0.3)\nB ~ Bernoulli([0.1, 0.8][A])")
+    table = np.array([[0.7 * 0.9, 0.7 * 0.1], [0.3 * 0.2, 0.3 * 0.8]]) * [0.2, 0.8]
+    assert model.rank(None, "A", {"B": {0: 0.2, 1: 0.8}})["B"] == pytest.approx(bits(table / table.sum()))

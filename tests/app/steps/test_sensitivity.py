@@ -65,3 +65,28 @@ def test_derivatives_in_a_gaussian_equal_the_formula(unit):
 def test_numbers_written_in_place_are_named_by_their_node_and_place():
     found = bndsl.loads("X ~ N(5, 1)\nY ~ N(2·X, 1)").sensitivity("Y")
     assert list(found.items())[:2] == [("Y at 2:7", pytest.approx(5)), ("X at 1:7", pytest.approx(2))]
+
+
+PARENTS = "A ~ N(3, 1)\nB ~ N(5, 1)\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "target", "expected"),
+    [
+        pytest.param(PARENTS + "Y ~ N(0.5·(A + B), 1)", "Y", {"Y at 3:7": 8}, id="over-a-sum"),
+        pytest.param(PARENTS + "Y ~ N(0.5·(A - B), 1)", "Y", {"Y at 3:7": -2}, id="over-a-difference"),
+        pytest.param(PARENTS + "Y ~ N(2·(A + 3), 1)", "Y", {"Y at 3:7 (2)": 3, "Y at 3:7 (6)": 1}, id="two-products"),
+        pytest.param(
+            PARENTS + "Q ~ Bernoulli(0.25)\nY ~ N([1, 2][Q]·(A + B), 1)",
+            "Y",
+            {"Y[1] at 4:7": 2},
+            id="a-list-over-a-sum",
+        ),
+        pytest.param(  # the mean is c + w·c + w²·2
+            "Y[1] ~ N(2, 1)\nY[t] ~ N(1 + 0.5·Y[t-1], 1)", "Y[3]", {"Y at 2:10": 1.5, "Y at 2:14": 3}, id="every-step"
+        ),
+    ],
+)
+def test_a_number_written_once_moves_everywhere_at_once(text, target, expected):
+    found = bndsl.loads(text).sensitivity(target)
+    assert {label: found[label] for label in expected} == pytest.approx(expected)

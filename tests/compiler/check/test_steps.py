@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from bndsl_compiler.check.python_values import question_from_values, targets_from_names
+from bndsl_compiler.check.python_values import given_from_values, targets_from_names, wanted_from_names
+from bndsl_compiler.check.questions import assemble
 from bndsl_compiler.ir import steps
 from bndsl_compiler.ir.questions import Likelihood, Observation, Question, Tail, Target
 from bndsl_grammar.diagnostics import Error
@@ -12,6 +13,10 @@ from tests.compiler.check.reading import COIN, DIE, PAIR, WALK, checked
 STATIC = COIN + DIE + PAIR + "input u; Y ~ N(w·u, 1); B ~ Bernoulli(0.5); `a.b` ~ N(0, 1); "
 SERIES = WALK + "hidden S : 1..2; S[t] ~ Cat(p); input U; Y : real[e, n]; Y[t] ~ N(b[S[t]]·U[t], 1); c ~ N(0, 1); "
 CHOICE = COIN + DIE + "decision D : {go, stay}; utility U = u[D, Q]; "
+
+
+def python_question(network, targets, evidence, do):
+    return assemble(network, "query", wanted_from_names(network, targets), given_from_values(network, evidence, do))
 
 
 def named(*names):
@@ -106,7 +111,7 @@ def test_components_make_one_observation():
 )
 def test_python_values_mean_the_same_as_text(model, written, targets, evidence, do):
     program = checked(f"{model}query {written}")
-    assert question_from_values(program.network, "query", targets, evidence, do) == program.steps[0].question
+    assert python_question(program.network, targets, evidence, do) == program.steps[0].question
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,7 @@ def test_python_values_mean_the_same_as_text(model, written, targets, evidence, 
 )
 def test_bad_python_values(targets, evidence, do, words):
     with pytest.raises(Error, match=words):
-        question_from_values(checked(STATIC).network, "query", targets, evidence, do)
+        python_question(checked(STATIC).network, targets, evidence, do)
 
 
 def test_targets_for_rows():

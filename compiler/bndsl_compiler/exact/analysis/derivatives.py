@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from bndsl_compiler.exact.analysis.repeats import expectation
+from bndsl_compiler.exact.analysis.written_numbers import with_numbers_as_parameters
 from bndsl_compiler.exact.families import case_numbers, family_of
 from bndsl_compiler.exact.static.query import joint, marginals
-from bndsl_compiler.ir.network import Bernoulli, Case, Gaussian, Network, Table, Term, ancestors, case_parameters
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
+from bndsl_compiler.ir.network import Bernoulli, Network, Table, ancestors, case_parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.questions import Question, Target, intervened
 
 _SETTLED = 1e-6
 
 
-class Slope(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Slope:
     parameter: Parameter
     index: tuple[int, ...]
     value: float
@@ -34,7 +36,7 @@ def derivatives(
 
     A discrete answer's slopes in chances between 0 and 1 have a closed form. The others are differences.
     """
-    network, parameters = _with_numbers_as_parameters(network, parameters)
+    network, parameters = with_numbers_as_parameters(network, parameters)
     cut = intervened(question)
     reached = ancestors(network, [question.targets[0].name, *(item.name for item in question.evidence)], cut) - cut
     users: dict[str, list[str]] = {}
@@ -79,12 +81,10 @@ class _Answer:
                 found[index] = float(move[entry] / row[entry] - move[others].sum() / rest)
             elif others.any():
                 direction = np.zeros(rows.shape)
-                direction[() if parameter.tied else cell] = np.where(
-                    others, -row / rest if rest else -1 / others.sum(), 1
-                )
-                found[index] = self._one_sided(
-                    parameter.name, direction[..., 1] if scalar else direction, 1 if rest > 0.5 else -1
-                )
+                shares = row / rest if rest else 1 / others.sum()  # in which the others give way
+                direction[() if parameter.tied else cell] = np.where(others, -shares, 1)
+                inward = 1 if rest > 0.5 else -1
+                found[index] = self._one_sided(parameter.name, direction[..., 1] if scalar else direction, inward)
         return found
 
     def in_numbers(self, parameter: Parameter) -> dict[tuple[int, ...], float]:
@@ -92,7 +92,7 @@ class _Answer:
         for index in _entries(parameter):
             direction, size = _direction(parameter, values, index)
             if size:
-                found[index] = _central(lambda step, d=direction: self._moved(parameter.name, step * d)[0], size)  # type: ignore[misc]
+                found[index] = _central(partial(self._along, parameter.name, direction), size)
         return found
 
     def _covariances(self, parameter: Parameter, node: str, shape: tuple[int, ...]) -> Floats:
@@ -101,16 +101,12 @@ class _Answer:
         names = [ref.name for ref in family.discrete] + [node]
         target = self.question.targets[0].name
         asked = list(dict.fromkeys([*names, target]))
-        chances = joint(
-            self.network, self.parameters, replace(self.question, targets=tuple(Target(n, n) for n in asked))
-        ).probs
+        question = replace(self.question, targets=tuple(Target(name, name) for name in asked))
+        chances = joint(self.network, self.parameters, question).probs
         assert chances is not None
-        hit = np.indices(chances.shape, sparse=True)[asked.index(target)] == self.state
-        moves = (
-            (chances * np.where(hit, 1 - self.value, -self.value))
-            .reshape(*family.shape, family.variable.size, -1)
-            .sum(-1)
-        )
+        target_states: Ints = np.indices(chances.shape, sparse=True)[asked.index(target)]
+        deviations = np.where(target_states == self.state, 1 - self.value, -self.value)
+        moves = (chances * deviations).reshape(*family.shape, family.variable.size, -1).sum(axis=-1)
         states, total = family.grid(), np.zeros(shape)
         for number, case in enumerate(family.cases):
             table = case.distribution
@@ -127,8 +123,11 @@ class _Answer:
             value, log_evidence = self._moved(name, step * direction)
             return (value - self.value) * math.exp(min(log_evidence - self._log_evidence, 700))
 
-        step = sign * 1e-4
+        step = sign * 1e-4  # the weights below are exact for a cubic
         return (18 * change(step) - 9 * change(2 * step) + 2 * change(3 * step)) / (6 * step)
+
+    def _along(self, name: str, direction: Floats, step: float) -> float:
+        return self._moved(name, step * direction)[0]
 
     def _moved(self, name: str, shift: Floats) -> tuple[float, float]:
         return self._at({**self.parameters, name: np.asarray(self.parameters[name] + shift)})
@@ -147,19 +146,18 @@ def _entries(parameter: Parameter) -> Iterator[tuple[int, ...]]:
             continue
         if parameter.structure is Structure.SPHERICAL and any(own):
             continue
-        if (
-            parameter.kind is Kind.VARIANCE
-            and own
-            and (own[0] > own[1] or (own[0] < own[1] and parameter.structure is not Structure.FULL))
-        ):
-            continue
+        if parameter.kind is Kind.VARIANCE and own:
+            row, column = own
+            if row > column or (row < column and parameter.structure is not Structure.FULL):
+                continue
         yield index
 
 
 def _direction(parameter: Parameter, values: Floats, index: tuple[int, ...]) -> tuple[Floats, float]:
     """What moves with the entry, and a step that keeps a covariance valid: 0 where none would."""
     cell, own = index[: len(parameter.indexes)], index[len(parameter.indexes) :]
-    block, value = np.zeros(values.shape[len(cell) :]), values[cell]
+    value = values[cell]
+    block: Floats = np.zeros(value.shape)
     block[own] = 1
     size = abs(float(value[own]))
     if parameter.kind is Kind.COEFFICIENT:
@@ -188,31 +186,3 @@ def _central(function: Callable[[float], float], size: float) -> float:
             break
         previous = slope
     return float(best)
-
-
-def _with_numbers_as_parameters(network: Network, parameters: Parameters) -> tuple[Network, Parameters]:
-    """A number in a scalar's mean is only a term's scale. As a literal parameter, it can be moved."""
-    declared, values = dict(network.parameters), dict(parameters)
-
-    def lifted(node: str, term: Term) -> Term:
-        parent = term.parent and network.variables[term.parent.name]
-        whole_vector = term.parent and parent and parent.components and term.parent.component is None
-        unwritten = abs(term.scale) == 1 and (term.parent or term.factor is not None)
-        if term.coefficient or whole_vector or unwritten or network.variables[node].components:
-            return term
-        name = f"{node}#number{len(declared)}"
-        declared[name] = Parameter(name, Kind.COEFFICIENT, (), (), np.zeros((), bool), literal=True, span=term.span)
-        values[name] = np.array(term.scale)
-        return replace(term, scale=1.0, coefficient=name)
-
-    def rewritten(node: str, case: Case) -> Case:
-        if not isinstance(case.distribution, Gaussian):
-            return case
-        return replace(
-            case, distribution=replace(case.distribution, mean=tuple(lifted(node, t) for t in case.distribution.mean))
-        )
-
-    nodes: Mapping[str, tuple[Case, ...]] = {
-        n: tuple(rewritten(n, c) for c in cases) for n, cases in network.nodes.items()
-    }
-    return replace(network, nodes=nodes, parameters=declared), values

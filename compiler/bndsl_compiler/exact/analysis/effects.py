@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -30,14 +30,10 @@ class Contrast:
     @cached_property
     def averaged(self) -> tuple[str, ...]:
         """The inputs that take each row's value in turn; a continuous cause among them starts from that value."""
-        question, variables = self.question, self.network.variables
-        given = {item.name for item in question.evidence}
-        needed = ancestors(
-            self.network, {t.name for t in question.targets} | given, intervened(question) | {self.cause}
-        )
-        needed -= given | ({self.cause} if variables[self.cause].discrete else set())
-        columns = self.data.columns if self.data else ()
-        return tuple(name for name in columns if name in needed and variables[name].role is Role.INPUT)
+        question = self.question
+        needed = self._inputs_above([target.name for target in question.targets], intervened(question) | {self.cause})
+        discrete = self.network.variables[self.cause].discrete
+        return tuple(name for name in needed if not (discrete and name == self.cause))
 
     @property
     def settings(self) -> list[Observation]:
@@ -51,13 +47,15 @@ class Contrast:
         variable = self.network.variables[self.cause]
         if variable.discrete or variable.role is Role.INPUT:
             return self
+        question = replace(self.question, targets=(Target(self.cause, self.cause),))
         try:
-            question = Question((Target(self.cause, self.cause),), self.question.evidence)
-            return replace(
-                self, base=float(expectation(marginals(self.network, parameters, question).marginals[self.cause])[0])
-            )
-        except Error:
+            if names := self._inputs_above([self.cause], intervened(question)):
+                mean = expectations(self.network, [parameters], question, self._distinct_rows(names))[self.cause]
+            else:
+                mean = expectation(marginals(self.network, parameters, question).marginals[self.cause])
+        except Error:  # the mean needs an input, a policy or a value that the effect itself does not
             return self
+        return replace(self, base=mean.item()) if np.isfinite(mean).all() else self
 
     def levels(self, sets: Sequence[Parameters]) -> dict[str, Floats]:
         """Each outcome's expectation, with first axes for the sets of parameters and for the settings."""
@@ -85,43 +83,19 @@ class Contrast:
 
     @cached_property
     def _inputs(self) -> Rows:
-        """The data's distinct rows of inputs, weighted by how often each occurs."""
+        return self._distinct_rows(self.averaged)
+
+    def _inputs_above(self, names: Sequence[str], cut: Collection[str]) -> list[str]:
+        """The inputs that these variables or the evidence need, and that only the data gives."""
+        given = {item.name for item in self.question.evidence}
+        needed = ancestors(self.network, {*names, *given}, cut) - given
+        columns = self.data.columns if self.data else ()
+        return [name for name in columns if name in needed and self.network.variables[name].role is Role.INPUT]
+
+    def _distinct_rows(self, names: Sequence[str]) -> Rows:
+        """Of these columns of the data, weighted by how often each occurs."""
         assert self.data
-        rows = replace(self.data, columns={name: self.data.columns[name] for name in self.averaged}, likelihoods={})
-        _, firsts, groups = np.unique(np.vstack(list(rows.columns.values())), True, True, axis=1)
+        rows = replace(self.data, columns={name: self.data.columns[name] for name in names}, likelihoods={})
+        cells = np.vstack(list(rows.columns.values()))
+        _, firsts, groups = np.unique(cells, return_index=True, return_inverse=True, axis=1)
         return replace(rows.take(firsts), weights=np.bincount(groups.ravel(), rows.weights).astype(float))
-
-
-def hidden_confounders(network: Network, cause: str, outcomes: Sequence[str]) -> list[str]:
-    """Hidden variables that tie the cause to a child of it on the way to an outcome.
-
-    With none, the graph alone identifies the effect, whatever the distributions (Tian and Pearl, 2002).
-    """
-    relevant = ancestors(network, outcomes)
-    if cause not in relevant:
-        return []
-    hidden = {name for name in relevant if network.variables[name].hidden}
-    children: dict[str, list[str]] = {name: [] for name in relevant}
-    for name in relevant:
-        for parent in network.parents[name]:
-            children[parent].append(name)
-
-    def reach(start: str, step: dict[str, list[str]]) -> set[str]:
-        found, pending = set(), list(step[start])
-        while pending:
-            if (name := pending.pop()) not in found:
-                found.add(name)
-                pending += step[name]
-        return found
-
-    through_hidden = {name: children[name] if name in hidden or name == cause else [] for name in relevant}
-    effects = reach(cause, through_hidden)
-    # Seen variables are tied when they share a hidden ancestor by way of hidden variables alone.
-    ties = {name: [p for p in network.parents[name] if p in hidden] for name in relevant}
-    ties |= {name: ties[name] + children[name] for name in hidden}
-    tied = reach(cause, ties)
-    return (
-        sorted(name for name in tied & hidden if not network.variables[name].auxiliary)
-        if tied & effects - hidden
-        else []
-    )

@@ -77,7 +77,7 @@ def _density_entropy(parts: Components) -> float:
         return np.concatenate(logs)
 
     if size == 1:
-        return _by_quadrature(log_density, parts.means[:, 0], roots[:, 0, 0])
+        return _by_quadrature(log_density, parts.means[:, 0], np.sqrt(parts.covs[:, 0, 0]))
     from scipy.special import ndtri
     from scipy.stats import qmc
 

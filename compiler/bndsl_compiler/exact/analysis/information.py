@@ -29,16 +29,16 @@ def mutual_information(
     network: Network, parameters: Parameters, about: Target, question: Question
 ) -> dict[str, Information]:
     """Between `about` and each of the question's targets, given its evidence."""
-    before = marginals(network, parameters, replace(question, targets=tuple({about, *question.targets}))).marginals
+    everything = replace(question, targets=tuple(dict.fromkeys([about, *question.targets])))
+    before = marginals(network, parameters, everything).marginals
     if network.variables[about.name].discrete:
         return _from_states(network, parameters, about, question, before)
     found = {}
     for done, target in enumerate(question.targets):
         report_progress("Ranking", done / len(question.targets))
         if network.variables[target.name].discrete:
-            found[target.label] = _from_states(
-                network, parameters, target, replace(question, targets=(about,)), before
-            )[about.label]
+            turned = replace(question, targets=(about,))  # information is symmetric
+            found[target.label] = _from_states(network, parameters, target, turned, before)[about.label]
         else:
             found[target.label] = _between_numbers(network, parameters, about, target, question, before)
     return found
@@ -78,8 +78,6 @@ def _between_numbers(
     question: Question,
     before: Mapping[str, Marginal],
 ) -> Information:
-    if target.tail or about.tail:
-        raise error("`rank` cannot relate a tail to a continuous variable", hint="Name the variable itself.")
     both = joint(network, parameters, replace(question, targets=(about, target))).moments
     assert both
     whole = _entropy(target, both, both)
@@ -96,7 +94,7 @@ def _entropy(target: Target, marginal: Marginal, reference: Marginal) -> Entropy
     if isinstance(marginal, Moments) and isinstance(reference, Moments):
         sds = np.sqrt(reference.cov.diagonal())
         return mixture_entropy(_listed(target, marginal), np.where(sds > 0, sds, 1))
-    chances = np.array([marginal, 1 - marginal]) if isinstance(marginal, float) else np.asarray(marginal)
+    chances = np.asarray(marginal)
     chances = chances[chances > 0]
     return Entropy(-float(chances @ np.log(chances)), 0, False)
 

@@ -37,12 +37,13 @@ def rival_fits(network: Network, rows: Rows, fit: Fit) -> list[Rivals]:
         (found.unseen, _shaken, "no row shows some combination of states in {}"),
         (found.unidentified, _forgotten, "the data cannot settle {}"),
     ):
+        if not names:
+            continue
         fits: list[Fit] = []
-        for _ in range(_TRIES if names else 0):
+        for _ in range(_TRIES):
             with suppress(Error):  # a start that collapses is no rival
-                fits.append(
-                    learn(network, start(network, fit.parameters, names, rng), rows, LearnOptions(restarts=1), rng)
-                )
+                values = start(network, fit.parameters, names, rng)
+                fits.append(learn(network, values, rows, LearnOptions(restarts=1), rng))
         best = max([fit.loglik, *(other.loglik for other in fits)])
         equals = [other for other in fits if other.loglik >= best - _AS_GOOD * rows.total_weight]
         if len(equals) > 1:
@@ -58,8 +59,10 @@ def _shaken(network: Network, values: Parameters, names: tuple[str, ...], rng: n
         parameter, share = network.parameters[name], rng.uniform(0.1, 0.5)
         if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):
             moved = (1 - share) * values[name] + share * drawn[name]
+        elif parameter.kind is Kind.COEFFICIENT:
+            moved = np.where(values[name] == 0, share, values[name] * (1 + share))
         else:
-            moved = values[name] * (1 + share) + (parameter.kind is Kind.COEFFICIENT) * share * (values[name] == 0)
+            moved = values[name] * (1 + share)
         shaken[name] = np.where(parameter.free, moved, values[name])
     return shaken
 

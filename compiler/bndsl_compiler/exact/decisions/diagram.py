@@ -12,7 +12,7 @@ import numpy as np
 from bndsl_compiler.exact.decisions.factors import Factor, Scope, cells, sorted_factor, union
 from bndsl_compiler.exact.families import Family, family_of, linear_gaussian, linear_terms, table, term_columns
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Choice, Network, Ref, Role, Term, ancestors, term_refs
+from bndsl_compiler.ir.network import Choice, Network, Ref, Role, Term, ancestors, reachable, term_refs
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_grammar.diagnostics import error, listing
 
@@ -33,12 +33,7 @@ class Diagram:
 
     def above(self, variables: Iterable[int]) -> set[int]:
         """The variables and their ancestors."""
-        found, pending = set(), list(variables)
-        while pending:
-            if (variable := pending.pop()) not in found:
-                found.add(variable)
-                pending += self.parents[variable]
-        return found
+        return reachable(variables, self.parents)
 
     def pruned(self, utilities: Sequence[Factor], decisions: Iterable[int] = ()) -> Diagram:
         """Only what these utilities and decisions depend on."""

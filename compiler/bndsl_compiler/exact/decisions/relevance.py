@@ -98,6 +98,7 @@ class Relevance:
             self._effort.spend(1, 0)
             if ball is _Ball.FROM_DECISION and node not in self._useful:
                 ball = _Ball.FROM_PARENT
+            # It bounces off a given node when it comes from above, and passes up through any other.
             goes_up = (ball is _Ball.FROM_PARENT) == (node in given)
             yield node, goes_up
             if goes_up:

@@ -53,7 +53,7 @@ class Search:
             else:
                 stack.append((bound, allowed))
                 break
-        gap = max((bound for bound, _ in stack), default=to_beat) - to_beat
+        gap = float(max((bound for bound, _ in stack), default=to_beat)) - to_beat
         return Found(None if best is None else self._policies(best), gap if gap > tolerance else 0.0)
 
     def _candidates(self, allowed: Flags, undecided: Flags) -> Ints:
@@ -77,7 +77,9 @@ class Search:
             narrowed = allowed.copy()
             narrowed[slots[hopeless]] = False
             return [(highest.min(), narrowed)]
-        split = np.flatnonzero(owners == owners[firsts[np.argmin(highest + lowest / 6)]])
+        # Split the situation whose choices lower the bound most, chiefly that of the best among them.
+        telling = np.argmin(highest + lowest / 6)
+        split = np.flatnonzero(owners == owners[firsts[telling]])
         return [(min(bounds[i], highest.min()), children[:, i].copy()) for i in split[np.argsort(bounds[split])]]
 
     def _bounds(self, allowed: Flags) -> Floats:

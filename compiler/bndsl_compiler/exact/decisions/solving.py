@@ -22,7 +22,7 @@ from bndsl_grammar.diagnostics import Error
 
 _ROUNDING = 1e-13  # of an expected utility, against the expected size of its terms
 _RESTARTS = 3
-_WINDOW = 128
+_WINDOW = 128  # cells: see `Relaxation`
 
 _Policies = dict[int, Floats]
 
@@ -99,7 +99,9 @@ def _sweep(evaluation: Evaluation, decisions: Iterable[int]) -> bool:
         current, utilities = evaluation.policies[decision], np.nan_to_num(evaluation.options(decision)[1])
         best = utilities.max(axis=-1, keepdims=True)
         among_best = utilities >= best - _ROUNDING * np.abs(best)
-        policy = np.eye(current.shape[-1])[(among_best * (1 + (current == 1))).argmax(axis=-1)]
+        staying = among_best & (current == 1)
+        actions = np.where(staying.any(axis=-1), staying.argmax(axis=-1), among_best.argmax(axis=-1))
+        policy = np.eye(current.shape[-1])[actions]
         changed |= not np.array_equal(policy, current)
         evaluation.adopt(decision, policy)
     return changed

@@ -72,4 +72,4 @@ class Counts:
 
 
 def _x_log_x(counts: Floats | Ints) -> Floats:
-    return counts * np.log(counts + (counts == 0))
+    return counts * np.log(counts + (counts == 0))  # 0·log 0 counts as 0·log 1

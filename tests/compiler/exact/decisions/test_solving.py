@@ -60,19 +60,20 @@ def pyagrum_diagram(gum, diagram):
     return peer
 
 
-def test_random_diagrams_equal_pyagrum_where_it_can_solve_them():
+def test_random_diagrams_equal_pyagrum_unless_it_misses_the_best():
     gum = pytest.importorskip("pyagrum")
-    compared = 0
+    agreed = 0
     for seed in range(200):
-        # With forgetting, or with chances of 0, pyAgrum sometimes falls short of trying every strategy.
         diagram = strategies.random_diagram(seed, remembering=True, zeros=False)
         peer = pyagrum_diagram(gum, diagram)
         inference = gum.ShaferShenoyLIMIDInference(peer)
-        if inference.isSolvable():
-            inference.makeInference()
-            assert bndsl.loads(diagram.text).solve().expected_utility == pytest.approx(inference.MEU()["mean"]), seed
-            compared += 1
-    assert compared == 200
+        inference.makeInference()
+        ours, theirs = bndsl.loads(diagram.text).solve().expected_utility, inference.MEU()["mean"]
+        if ours == pytest.approx(theirs):
+            agreed += 1
+        else:  # trying every strategy decides
+            assert theirs < ours == pytest.approx(strategies.best_expected_utility(diagram)), seed
+    assert agreed > 180
 
 
 def test_perfect_recall_needs_no_search():
@@ -98,7 +99,7 @@ def test_twelve_months_are_proved_from_a_hundredth_of_the_strategies():
 
 def test_past_the_budget_the_best_found_is_not_called_optimal():
     solution = pigs(12).solve(budget=3)
-    assert not solution.optimal
+    assert solution.optimal is False
     assert solution.nodes <= 3
     assert solution.expected_utility <= 651.4312 < solution.bound
     assert "not proved" in repr(solution)
@@ -167,3 +168,49 @@ def test_a_policy_lists_what_it_sees_in_the_order_written():
     policy = model.solve().policy["D"]
     for a, b, noise in itertools.product(range(2), range(3), range(2)):
         assert policy[b][noise][a] == ["xyx", "yyx"][a][b]
+
+
+COINS = "A ~ Bernoulli(0.3)\nB ~ Bernoulli(0.6)\n"
+CHAIN = "H[1] ~ Bernoulli(0.5)\nH[t] ~ Bernoulli([0.2, 0.9][H[t-1]])\nhorizon 3\n"
+PLAN = "decision D[t] : {a, b}\nhorizon 3\n"
+MATCH = "[[1, 0], [0, 1]]"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        pytest.param(
+            COINS + f"L := A or B\ndecision D : 1..2 | L\nutility U = {MATCH}[B, D]", 0.6 + 0.7 * 0.4, id="sees-logic"
+        ),
+        pytest.param(
+            COINS + "O : {o}\nO ~ Cat([1])\ndecision E : {e} | A\ndecision D : 1..2 | O, E, A\n"
+            f"utility U = {MATCH}[A, D] + [2][E] + [4][O]",
+            7,
+            id="one-state",
+        ),
+        pytest.param(PLAN + "X[t] ~ N(t, t)\nutility U[t] = t·[1, 2][D[t]] + t^2·X[t]", 12 + 36, id="step-number"),
+        pytest.param(
+            CHAIN + f"decision D[1] : 1..2\ndecision D[t] | H[t-1], D[t-1]\nutility U[t] = {MATCH}[H[t], D[t]]",
+            0.5 + (0.5 * 0.8 + 0.5 * 0.9) + (0.45 * 0.8 + 0.55 * 0.9),
+            id="own-first-line",
+        ),
+        pytest.param(PLAN + f"utility U[t] = {MATCH}[D[t-1], D[t]]", 2, id="counts-from-step-2"),
+        pytest.param(
+            PLAN + f"utility U[1] = [5, 0][D[1]]\nutility U[t] = [5, 0][D[t]] + {MATCH}[D[t-1], D[t]]",
+            17,
+            id="own-first-utility",
+        ),
+    ],
+)
+def test_expected_utilities_worked_by_hand(text, expected):
+    assert bndsl.loads(text).solve().expected_utility == pytest.approx(expected)
+
+
+def test_a_lag_cannot_silently_take_the_other_terms_of_the_first_step():
+    with pytest.raises(bndsl.Error, match=r"(?s)at step 1, some terms of `U`.*utility U\[1\]"):
+        bndsl.loads(PLAN + f"utility U[t] = [5, 0][D[t]] + {MATCH}[D[t-1], D[t]]")
+
+
+def test_a_shorter_horizon_cannot_silently_drop_a_utility():
+    with pytest.raises(bndsl.Error, match="needs step 4, but the horizon is 2"):
+        pigs(4).solve(horizon=2)

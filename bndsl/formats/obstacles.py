@@ -1,0 +1,71 @@
+"""All that a model has and a format cannot hold."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from bndsl.formats.diagram import Diagram, Holds, Kind, remembered
+from bndsl_compiler.ir.network import Network, Role, Utility, Variable, case_refs, case_terms, term_refs
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_grammar.diagnostics import Fault, listing
+
+
+def kind_of(variable: Variable) -> Kind:
+    if variable.role is Role.DECISION:
+        return Kind.DECISION
+    return Kind.DISCRETE if variable.discrete else Kind.CONTINUOUS
+
+
+def obstacles(network: Network, parameters: Parameters, holds: Holds) -> Iterator[Fault]:
+    found: dict[str, list[Variable | Utility]] = {}
+    for variable in network.variables.values():
+        for obstacle in () if variable.auxiliary else _variable_obstacles(network, variable, holds):
+            found.setdefault(obstacle, []).append(variable)
+    for utility in network.utilities:
+        refs = [ref for term in utility.terms for ref in term_refs(term)]
+        if Kind.UTILITY not in holds.kinds:
+            found.setdefault(Kind.UTILITY.value, []).append(utility)
+        elif utility.dynamic or any(network.variables[ref.name].dynamic for ref in refs):
+            found.setdefault("utilities in time", []).append(utility)
+        elif any(not network.variables[ref.name].discrete for ref in refs):
+            found.setdefault("utilities of continuous variables", []).append(utility)
+    for obstacle, items in found.items():
+        yield Fault(
+            f"{holds.title} cannot hold {obstacle}: {listing((i.name for i in items), most=100)}", items[0].span
+        )
+    hint = "Give values, or learn them as you convert: `bndsl learn MODEL -o OUT`."
+    if unset := [name for name in network.parameters if np.isnan(parameters[name]).any()]:
+        message = f"{holds.title} cannot hold parameters with no value: {listing(unset, most=100)}"
+        yield Fault(message, network.parameters[unset[0]].span, hint)
+
+
+def _variable_obstacles(network: Network, variable: Variable, holds: Holds) -> Iterator[str]:
+    cases = network.nodes.get(variable.name, ())
+    if kind_of(variable) not in holds.kinds:
+        yield kind_of(variable).value
+        return
+    if variable.states == ():
+        yield "variables whose states must come from data"
+    if variable.role is Role.INPUT:
+        yield "inputs, which have no distribution"
+    if variable.components:
+        yield "vectors"
+    if variable.discrete and any(term.parent or term.factor is not None for case in cases for term in case_terms(case)):
+        yield "gates with continuous parents"
+    if variable.dynamic and not holds.time:
+        yield "variables in time"
+    elif variable.dynamic and kind_of(variable) is not Kind.DISCRETE:
+        yield f"{kind_of(variable).value} in time"
+    elif holds.time and any(ref.step and len(case.steps or ()) != 1 for case in cases for ref in case_refs(case)):
+        yield "variables that depend on a fixed step"
+
+
+def forgetting(diagram: Diagram, network: Network, holds: Holds) -> Iterator[Fault]:
+    """Other tools take a decision to remember, so one that does not would change its meaning."""
+    for name, seen in remembered(diagram).items():
+        if forgotten := [ref.name for ref in seen if ref not in diagram.nodes[name].definitions[0].parents]:
+            message = f"{holds.title} cannot hold a decision that forgets: `{name}` does not see {listing(forgotten)}"
+            hint = "There a decision knows the earlier ones and all that they saw. If that is meant, list these too."
+            yield Fault(message, network.nodes[name][0].span, hint)

@@ -1,0 +1,95 @@
+"""Utility lines, and the steps at which each counts."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
+from bndsl_compiler.check.distributions import RightSide
+from bndsl_compiler.check.faults import Faults, quoted
+from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.mentions import defined_steps, mention, names_in
+from bndsl_compiler.check.nodes import first_step_outside
+from bndsl_compiler.check.shapes import Shapes
+from bndsl_compiler.ir.network import Network, Utility, term_refs
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import error
+
+
+def build_utilities(tree: syntax.File, shapes: Shapes, horizon: int | None, faults: Faults) -> tuple[Utility, ...]:
+    """A utility with a fault is kept without its terms."""
+    utilities: list[Utility] = []
+    headings = defaultdict(list)
+    for statement in tree.statements:
+        if isinstance(statement, syntax.Utility):
+            utility = Utility("", (), span=statement.span)
+            with faults.noted(statement.span):
+                line = _utility_line(statement, shapes)
+                headings[line.name].append(Heading(line.steps, (), False, statement.span))
+                terms = RightSide(line, shapes).terms(statement.value)
+                utility = Utility(line.name, terms, line.dynamic, line.steps, statement.span)
+                with faults.noted(statement.target.span):
+                    _check_within_horizon(utility, horizon)
+            if not utility.terms:
+                shapes.scope.excused |= names_in(statement)
+            utilities.append(utility)
+    for name, lines in headings.items():
+        for _, group in by_step(lines):
+            with faults.noted():
+                check_coverage(name, group, {}, complete=False)
+    for utility in utilities:
+        if utility.dynamic and not utility.steps:
+            with faults.noted(utility.span):
+                _check_first_steps(utility, [heading.steps for heading in headings[utility.name] if heading.steps])
+    return tuple(utilities)
+
+
+def decision_length(network: Network, keyword: str, chosen: int = 0) -> int:
+    """How many steps of a decision model count: those `chosen`, or else the horizon. A static one has 0."""
+    if not network.utilities:
+        hint = "Add a line such as `utility Profit = payoff[Drill, Oil]`."
+        raise error(f"`{keyword}` needs a utility to maximise", hint=hint)
+    if not network.dynamic:
+        return 0
+    if not (length := chosen or network.horizon):
+        hint = "Add a line such as `horizon 4`."
+        raise error(f"`{keyword}` needs the number of steps of a dynamic network", hint=hint)
+    if length != network.horizon:
+        for utility in network.utilities:
+            _check_within_horizon(utility, length)
+    return length
+
+
+def _utility_line(statement: syntax.Utility, shapes: Shapes) -> Line:
+    target, scope = mention(statement.target), shapes.scope
+    if target is None or target.component is not None:
+        span = statement.target.span
+        raise error(f"{quoted(span)} is not a name for a utility", span, "Write it as in `utility Profit = …`.")
+    if target.name in scope.variables:
+        raise error(f"`{target.name}` is a variable already", target.span, "Give the utility a name of its own.")
+    if target.indexes and not scope.doubtful and not any(variable.dynamic for variable in scope.variables.values()):
+        hint = f"Write `utility {target.name}`; its indexes go on the right, as in `payoff[A, B]`."
+        raise error(f"`{target.name}` has an index, but no variable changes with time", target.span, hint)
+    steps = defined_steps(target)
+    return Line(scope, target.name, bool(target.indexes), steps, steps.start if steps else math.inf, utility=True)
+
+
+def _check_within_horizon(utility: Utility, horizon: int | None) -> None:
+    """A utility that lay wholly past the horizon would count for nothing, without a word."""
+    steps = [ref.step or ref.lag + 1 for term in utility.terms for ref in term_refs(term)]
+    needed = max([utility.steps.start if utility.steps else 1, *steps])
+    if horizon and needed > horizon:
+        hint = f"Write `horizon {needed}`, or use an earlier step."
+        raise error(f"the utility `{utility.name}` needs step {needed}, but the horizon is {horizon}", hint=hint)
+
+
+def _check_first_steps(utility: Utility, own_steps: Sequence[range]) -> None:
+    """A `[t]` line does not count while it reaches back before step 1, which must not lose terms that do exist."""
+    lags = [max((ref.lag for ref in term_refs(term)), default=0) for term in utility.terms]
+    step = first_step_outside([range(1, min(lags) + 1), *own_steps])
+    if step <= max(lags):
+        steps = f"{step}..{max(lags)}" if step < max(lags) else f"{step}"
+        hint = f"Give `utility {utility.name}[{steps}]` a line of its own, or make those terms a utility of their own."
+        raise error(f"at step {step}, some terms of `{utility.name}` reach back before step 1", hint=hint)

@@ -1,0 +1,56 @@
+"""A network in which each number written in a sum is one parameter, however many terms and steps it serves."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.ir.network import Case, Gate, Gaussian, Network, Term
+from bndsl_compiler.ir.parameters import Kind, Parameter, Parameters
+from bndsl_grammar.spans import Span
+
+_STEP = re.compile(r"\[[0-9]+\]\Z")
+
+
+def with_numbers_as_parameters(network: Network, parameters: Parameters) -> tuple[Network, Parameters]:
+    """The checker folds a plain number into its term's scale, and copies a list for each term that it multiplies."""
+    declared, values = dict(network.parameters), dict(parameters)
+    numbers: dict[tuple[Span | None, float], str] = {}
+    lists: dict[tuple[Span | None, tuple[int, ...]], str] = {}
+
+    def shared(node: str, term: Term) -> Term:
+        if term.coefficient:
+            written = network.parameters[term.coefficient]
+            if not written.literal:
+                return term
+            return replace(term, coefficient=lists.setdefault((written.span, written.shape), written.name))
+        if not _has_a_plain_number(network, node, term):
+            return term
+        name = numbers.setdefault((term.span, abs(term.scale)), f"{_STEP.sub('', node)}#number{len(declared)}")
+        if name not in declared:
+            declared[name] = Parameter(name, Kind.COEFFICIENT, (), (), np.zeros((), bool), literal=True, span=term.span)
+            values[name] = np.array(term.scale)
+        return replace(term, scale=1.0 if term.scale == values[name] else -1.0, coefficient=name)
+
+    def rewritten(node: str, case: Case) -> Case:
+        match case.distribution:
+            case Gaussian(mean, noise):
+                return replace(case, distribution=Gaussian(tuple(shared(node, term) for term in mean), noise))
+            case Gate(logits):
+                return replace(case, distribution=Gate(tuple(shared(node, term) for term in logits)))
+        return case
+
+    nodes = {node: tuple(rewritten(node, case) for case in cases) for node, cases in network.nodes.items()}
+    return replace(network, nodes=nodes, parameters=declared), values
+
+
+def _has_a_plain_number(network: Network, node: str, term: Term) -> bool:
+    """Whether a scalar parameter could take the place of the term's scale. In `X` alone, no number is written."""
+    variable, parent = network.variables[node], term.parent
+    if variable.discrete or variable.components:
+        return False
+    if parent and parent.component is None and network.variables[parent.name].components:
+        return False
+    return abs(term.scale) != 1 or (parent is None and term.factor is None)
