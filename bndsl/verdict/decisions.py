@@ -24,8 +24,8 @@ _MOST_NODES = 600  # compiling more takes minutes
 
 def verify_strategy(network: Network, parameters: Parameters, strategy: Strategy, sampling: Sampling) -> Verdict:
     if len(network.nodes) > _MOST_NODES:
-        return Verdict(None, f"Not compared: NumPyro would take too long to compile {len(network.nodes):,} nodes.")
-    report_progress("Simulating the policy")
+        return Verdict(None, f"not checked: NumPyro would take too long to compile {len(network.nodes):,} nodes")
+    report_progress("simulating the policy")
     batches = total_utilities(network, parameters, sampling.draws or _RUNS, sampling.seed)
 
     def more(count: int = _BATCHES) -> Floats:
@@ -40,9 +40,9 @@ def verify_strategy(network: Network, parameters: Parameters, strategy: Strategy
     totals = more()
     exact, sigma = np.array([strategy.expected_utility]), np.array([math.sqrt(max(strategy.variance, totals.var()))])
     quantities = Quantities(["the expected utility"], exact, sigma, _TOLERANCE * sigma, 1e-12 * np.abs(totals).max())
-    ruling = judge(quantities, runs(totals), confirm=lambda: ChainMeans.of(more()[..., None]))
+    ruling = judge(quantities, runs(totals), lambda: ChainMeans.of(more()[..., None]), "in fresh runs")
     mean, se = float(ruling.chains.value[0]), float(ruling.chains.standard_error(sigma)[0])
-    reason = f"NumPyro ran the policy {ruling.chains.draws:,} times; {ruling.reason.partition(', in chains')[0]}."
+    reason = f"NumPyro ran the policy {ruling.chains.draws:,} times; {ruling.reason}"
     return Verdict(
         ruling.status,
         reason,

@@ -36,10 +36,14 @@ class Quantities:
     sigma: Floats  # the standard deviation of one draw
     tolerance: Floats
     rounding: Floats | float = 0.0  # what rounding may add to a draw, beyond 1e-12 of the exact value
+    at_most: Flags | bool = False  # where `exact` is only an upper bound
 
     @property
     def slack(self) -> Floats:
         return _SLACK * np.abs(self.exact) + self.rounding
+
+    def distance(self, values: Floats) -> Floats:
+        return np.where(self.at_most, np.maximum(values - self.exact, 0), np.abs(values - self.exact))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,27 +79,25 @@ def flagged(quantities: Quantities, chains: ChainMeans) -> Flags:
     """Which differences neither chance nor rounding explains."""
     t = -stdtrit(len(chains.means) - 1, _FALSE_ALARMS / (2 * max(1, len(quantities.exact))))
     allowed = np.maximum(t * chains.standard_error(quantities.sigma), _LEAST_FLAGGED * quantities.sigma)
-    return np.abs(chains.value - quantities.exact) > allowed + quantities.slack
-
-
-def within_tolerance(quantities: Quantities, chains: ChainMeans) -> Flags:
-    return _margin(quantities, chains) <= quantities.tolerance + quantities.slack
+    return quantities.distance(chains.value) > allowed + quantities.slack
 
 
 def judge(
-    quantities: Quantities, runs: Iterable[ChainMeans], confirm: Callable[[], ChainMeans | None] | None = None
+    quantities: Quantities,
+    runs: Iterable[ChainMeans],
+    confirm: Callable[[], ChainMeans | None] | None = None,
+    confirmed: str = "in chains started from the exact engine's draws",
 ) -> Ruling:
     """`runs` yields one run and then the same at twice the length, and is read only as far as needed.
 
-    `confirm` runs short chains from the exact engine's own draws. Without its word, nothing disagrees.
+    `confirm` makes a second run that bad mixing cannot bias, which `confirmed` names. Without it, nothing disagrees.
     """
     for chains in islice(runs, 1 + DOUBLINGS):
         if confirm and flagged(quantities, chains).any():
             second, confirm = confirm(), None
             if second and (flags := flagged(quantities, second)).any():
-                difference = _worst(quantities, second, flags)
-                return Ruling(Status.DISAGREE, f"{difference}, in chains started from the exact engine's draws", chains)
-        close = within_tolerance(quantities, chains)
+                return Ruling(Status.DISAGREE, f"{_worst(quantities, second, flags)}, {confirmed}", chains)
+        close = _within_tolerance(quantities, chains)
         if close.all():
             count = "the quantity is" if len(close) == 1 else f"all {len(close):,} quantities are"
             return Ruling(Status.AGREE, f"{count} within tolerance", chains)
@@ -103,8 +105,14 @@ def judge(
     return Ruling(Status.INCONCLUSIVE, f"{_worst(quantities, chains, ~close)}, and {cause}", chains)
 
 
+def _within_tolerance(quantities: Quantities, chains: ChainMeans) -> Flags:
+    """An infinite claim would have an infinite tolerance."""
+    margin = _margin(quantities, chains)
+    return np.isfinite(margin) & (margin <= quantities.tolerance + quantities.slack)
+
+
 def _margin(quantities: Quantities, chains: ChainMeans) -> Floats:
-    return np.abs(chains.value - quantities.exact) + 3 * chains.standard_error(quantities.sigma)
+    return quantities.distance(chains.value) + 3 * chains.standard_error(quantities.sigma)
 
 
 def _worst(quantities: Quantities, chains: ChainMeans, among: Flags) -> str:
@@ -112,4 +120,5 @@ def _worst(quantities: Quantities, chains: ChainMeans, among: Flags) -> str:
         excess = _margin(quantities, chains) / (quantities.tolerance + quantities.slack)
     at = int(np.argmax(np.where(among, excess, -1)))
     value, se = chains.value[at], chains.standard_error(quantities.sigma)[at]
-    return f"{quantities.names[at]} is {value:.6g} ± {se:.2g} sampled and {quantities.exact[at]:.6g} exact"
+    bound = "at most " if np.broadcast_to(quantities.at_most, among.shape)[at] else ""
+    return f"{quantities.names[at]} is {value:.6g} ± {se:.2g} sampled and {bound}{quantities.exact[at]:.6g} exact"

@@ -54,7 +54,6 @@ def panels_of(thing: Result | Continuous, verdict: Verdict | None = None) -> Ite
 
 def _joint_panels(joint: JointPosterior, draws: Mapping[str, Any]) -> Iterable[Panel]:
     if joint.states:
-        rows = zip(*joint.columns().values(), strict=True)
-        yield chance_panel(", ".join(joint.states), {", ".join(states): p for *states, p in rows})
+        yield chance_panel(", ".join(joint.states), joint.chances)
     if joint.continuous:
         yield from marginal_panels({"": joint.continuous}, draws)

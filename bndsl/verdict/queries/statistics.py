@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bndsl.verdict.rule import MEAN_TOLERANCE, PROBABILITY_TOLERANCE, ChainMeans, Quantities, variance_tolerance
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.results import Components, Moments
 from bndsl_compiler.sampling.queries.draws import Draws
 
@@ -51,6 +51,8 @@ class Chances:
     keys: Sequence[Key]
     events: Callable[[Draws], Ints]  # the number of each draw's event; `len(keys)` for none of them
     exact: Floats | None
+    tolerance: float = PROBABILITY_TOLERANCE
+    at_most: Flags | bool = False  # where `exact` is only an upper bound
 
     def tally(self, draws: Draws) -> Tally:
         events, width = self.events(draws), len(self.keys) + 1
@@ -66,7 +68,7 @@ class Chances:
             for subject, what in self.keys
         ]
         sigma = np.sqrt(np.maximum(self.exact * (1 - self.exact), 0))
-        return Quantities(names, self.exact, sigma, np.full(len(names), PROBABILITY_TOLERANCE), 1e-12)
+        return Quantities(names, self.exact, sigma, np.full(len(names), self.tolerance), 1e-12, self.at_most)
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,11 +110,12 @@ class Spread:
         # Where the mixture is too large to list, the draws have to tell the fourth moments.
         sigma = _product_sigmas(mixture, self.centre, i, j) if mixture else first.sigma[len(sd) :]
         blur = self.rounding + 1e-12 * np.abs(self.centre)
+        names = [f"the mean of `{label}`" for label in self.labels] + [
+            f"the variance of `{a}`" if a == b else f"the covariance of `{a}` and `{b}`"
+            for a, b in np.array(self.labels)[np.c_[i, j]]
+        ]
         return Quantities(
-            [
-                f"the {what.split()[0]} of `{subject}`" + (f" and `{what[16:]}`" if " " in what else "")
-                for subject, what in self.keys
-            ],
+            names,
             np.r_[self.exact.mean, cov[i, j]],
             np.r_[sd, sigma],
             np.r_[MEAN_TOLERANCE * sd, variance_tolerance(sd[i] * sd[j], sigma)],

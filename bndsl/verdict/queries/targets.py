@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bndsl.verdict.queries.statistics import Chances, Spread, Statistic, Tally
+from bndsl.verdict.rule import PROBABILITY_TOLERANCE
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints
@@ -71,12 +72,11 @@ class Targets:
         seen, counts = np.unique(
             self._combinations(self.first).reshape(-1, len(self.targets)), axis=0, return_counts=True
         )
-        candidates, claims = [seen[counts.argmax()]], None
+        candidates = [seen[counts.argmax()]]
         if exact:
             claimed = np.array([exact.states[target.name] for target in self.targets])
             rival_wins = counts.max() / counts.sum() > exact.prob and (candidates[0] != claimed).any()
             candidates = [claimed, *candidates] if rival_wins else [claimed]
-            claims = np.full(len(candidates), exact.prob)
 
         def events(draws: Draws) -> Ints:
             combinations = self._combinations(draws)
@@ -94,7 +94,11 @@ class Targets:
             } | _mixing_json(tallies)
 
         keys = [self._key(self.targets, candidate) for candidate in candidates]
-        return Comparison([Chances(keys, events, claims)], report)
+        if not exact:
+            return Comparison([Chances(keys, events, None)], report)
+        # Under a tolerance as large as the claimed chance, even impossible states would agree.
+        tolerance, rivals = min(PROBABILITY_TOLERANCE, exact.prob / 2), np.arange(len(keys)) > 0
+        return Comparison([Chances(keys, events, np.full(len(keys), exact.prob), tolerance, rivals)], report)
 
     def _marginal(self, target: Target, exact: Any) -> Statistic:
         if target.tail:

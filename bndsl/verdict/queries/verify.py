@@ -28,6 +28,7 @@ _WANTED_ESS = (6 / MEAN_TOLERANCE) ** 2
 _NOTABLE_TOLERANCE, _MOST_NOTED = 0.15, 4
 
 
+@np.errstate(all="ignore")
 def verify_query(
     network: Network, parameters: Parameters, kind: str, question: Question, exact: Any, sampling: Sampling
 ) -> Verdict:
@@ -130,14 +131,16 @@ def _stacked(tallies: Sequence[Tally]) -> Tally:
 
 def _all_claims(statistics: Sequence[Statistic], tallies: Sequence[Tally]) -> Quantities:
     parts = [statistic.claims(tally) for statistic, tally in zip(statistics, tallies, strict=True)]
-    columns = zip(*(np.broadcast_arrays(p.exact, p.sigma, p.tolerance, p.rounding) for p in parts), strict=True)
+    columns = zip(
+        *(np.broadcast_arrays(p.exact, p.sigma, p.tolerance, p.rounding, p.at_most) for p in parts), strict=True
+    )
     return Quantities([name for part in parts for name in part.names], *map(np.concatenate, columns))
 
 
 def _estimates(keys: Sequence[Key], tally: Tally, claims: Quantities | None) -> dict[Key, Estimate]:
-    unknown = np.full(len(keys), np.nan)
-    exact, sigma, tolerance = (
-        (claims.exact, claims.sigma, claims.tolerance) if claims else (unknown, tally.sigma, unknown)
-    )
+    exact = tolerance = np.full(len(keys), np.nan)
+    sigma = tally.sigma
+    if claims:
+        exact, sigma, tolerance = np.where(claims.at_most, np.nan, claims.exact), claims.sigma, claims.tolerance
     columns = (tally.chains.value, tally.chains.standard_error(sigma), exact, tolerance, tally.rhat, tally.ess)
     return {key: Estimate(*row) for key, *row in zip(keys, *map(finite_or_none, columns), strict=True)}

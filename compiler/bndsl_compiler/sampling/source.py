@@ -18,10 +18,16 @@ from bndsl_compiler.sampling.generator.text import Identifiers, indented, mappin
 _HEAD = '''"""A NumPyro model, written by bndsl.
 
     numpyro.enable_x64()
-    numpyro.infer.Predictive(model, num_samples=1000)(jax.random.key(0))     # draws
-    numpyro.infer.MCMC(numpyro.infer.NUTS(model), ...).run(key, data=columns)   # the parameters that have no value
+    draws = numpyro.infer.Predictive(model, num_samples=1000)(jax.random.key(0), data=inputs)
 
-A discrete variable's value is the number of its state in STATES, counted from 0.
+To infer the parameters that have no value in PARAMETERS:
+
+    kernel = numpyro.infer.NUTS(model)
+    kernel = numpyro.infer.DiscreteHMCGibbs(kernel)  # only if a discrete variable is hidden or has empty cells
+    mcmc = numpyro.infer.MCMC(kernel, num_warmup=500, num_samples=500)
+    mcmc.run(jax.random.key(0), data=columns)
+
+`inputs` and `columns` map names to arrays. A discrete value is the number of its state in STATES, counted from 0.
 """
 
 from collections import defaultdict

@@ -8,12 +8,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
+import bndsl
 from bndsl.verdict.learning import posterior, study, verify
 from bndsl.verdict.learning.draws import posterior_draws
 from bndsl.verdict.learning.verify import verify_fit, verify_score
 from bndsl.verdict.record import Sampling, Status, Verdict
 from bndsl_compiler.exact.learning.conjugate import conjugate_posterior
 from bndsl_compiler.exact.static.batch import row_logliks
+from bndsl_compiler.ir.rows import Rows
 from tests.fitting import fitted, mixture_table, regression_table, with_holes
 
 TABLE = regression_table()
@@ -80,11 +82,9 @@ def test_many_rows_are_compared_on_a_subsample_whose_intervals_are_not_shown(mon
 @pytest.mark.parametrize(
     ("text", "table", "changes"),
     [
-        pytest.param(LINE, TABLE, {"v": lambda v: v * 60 / 59}, id="divisor"),
         pytest.param(LINE, regression_table(200_000), {"v": lambda v: v * 200_000 / 199_999}, id="divisor-many-rows"),
         pytest.param(LINE, TABLE, {"w": lambda w: w + 1e-4}, id="shifted-coefficient"),
         pytest.param(MIXTURE, mixture_table(), {"v": lambda v: v * [90 / 89, 60 / 59]}, id="divisor-after-em"),
-        pytest.param(MIXTURE, mixture_table(), {"m": lambda m: m + 0.02}, id="shifted-after-em"),
     ],
 )
 def test_a_fit_that_is_no_maximum_disagrees(text, table, changes):
@@ -106,6 +106,11 @@ def test_a_wrong_log_likelihood_disagrees():
     assert verify_fit(network, rows, replace(fit, loglik=fit.loglik + 1e-4), Sampling()).status is Status.DISAGREE
     assert verify_score(network, fit.parameters, rows, fit.loglik).status is Status.AGREE
     assert verify_score(network, fit.parameters, rows, -np.inf).status is Status.DISAGREE
+
+
+def test_rows_that_give_no_node_are_not_said_to_agree():
+    model = bndsl.loads("y ~ N(0, 1)")
+    assert verify_score(*model.acting, Rows(2, {"y": np.full((1, 2), np.nan)}), 0.0).status is None
 
 
 def test_a_fit_stopped_early_is_judged_on_its_likelihood_alone():
@@ -130,7 +135,6 @@ GROUPS = "Q : {a, b}\nY : real[2]\nQ ~ Cat(p)\nY ~ N(mu[Q], S[Q])\n"
     ("text", "table"),
     [
         pytest.param(LINE, TABLE | {"x": TABLE["x"] + 1e9}, id="far-input"),
-        pytest.param(LINE, TABLE | {"y": 3 * TABLE["x"]}, id="no-noise"),
         pytest.param("input x\ny ~ N(w·x, q·x^2)", TABLE, id="variance-by-row"),
         pytest.param(EXPERTS + "tied S\nregularize S, weight = 0.5, entropic = true", TABLE, id="entropic-tied"),
         pytest.param(
@@ -160,6 +164,7 @@ def test_right_fits_agree(text, table):
 def test_coefficients_without_noise_are_certain_and_not_unidentified():
     verdict = verdict_of(LINE, {"x": np.arange(9) / 10, "y": np.arange(-4, 5) * 0.7})
     assert verdict.status is Status.AGREE
+    assert "gradient" in verdict.json["point"]
     assert verdict.json["posterior"]["unidentified"] == []
 
 

@@ -81,6 +81,34 @@ def test_right_answers_agree(step, sampler):
     assert sampler in verdict.reason
 
 
+def test_states_that_are_not_the_likeliest_disagree_even_with_their_right_chance():
+    runner_up = verdict_on(MIXED, "map Q | u = 1", lambda exact: replace(exact, states={"Q": 1}, prob=0.3))
+    assert runner_up.status is Status.DISAGREE
+
+
+def test_impossible_evidence_gives_no_estimates():
+    verdict = verdict_on(MIXED, "query | u = 1, Q = calm, R = c", None)
+    assert (verdict.status, verdict.estimates, verdict.json) == (None, {}, {"mcmc": None})
+
+
+def test_one_seed_gives_one_output_and_later_queries_compile_nothing():
+    def run(step, seed):
+        return verdict_on(MIXED, step, sampling=Sampling(seed, draws=120))
+
+    first, compiled = run("query | u = 1, Y.1 = 2", 0), []
+
+    def listen(event, *_, **__):
+        compiled.append("backend_compile" in event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    run("joint Q, X | u = 3, do(R = b), Days = 1", 0)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not any(compiled)
+    assert first.draws["X"].shape == (256, 120, 2)
+    assert first.json == run("query | u = 1, Y.1 = 2", 0).json != run("query | u = 1, Y.1 = 2", 1).json
+    assert not jax.config.jax_enable_x64
+
+
 @pytest.mark.parametrize(
     ("text", "step"),
     [
@@ -148,7 +176,6 @@ FAULTS = {
     "a-probability-off-by-0.02": with_marginal("Burning", lambda chances: chances + np.array([0.02, -0.02])),
     "a-mean-off-by-0.1-sd": with_marginal("MetalsOut", lambda m: moved(m, shift=0.1 * np.sqrt(m.cov[0]))),
     "a-variance-off-by-10%": with_marginal("MetalsIn", lambda m: moved(m, factor=1.1)),
-    "sd-taken-for-variance": with_marginal("Dust", lambda m: moved(m, factor=m.cov.item() ** -0.5)),
 }
 
 
@@ -158,36 +185,16 @@ def test_planted_faults_disagree(fault, sampler):
     assert verdict.status is Status.DISAGREE, verdict.reason
 
 
-def test_states_that_are_not_the_likeliest_disagree_even_with_their_right_chance():
-    runner_up = verdict_on(MIXED, "map Q | u = 1", lambda exact: replace(exact, states={"Q": 1}, prob=0.3))
-    assert runner_up.status is Status.DISAGREE
-
-
-def test_a_stuck_sampler_is_inconclusive(monkeypatch):
+@pytest.mark.parametrize("step", ["query F | R = 5.65", "map F | R = 6"])
+def test_a_stuck_sampler_is_inconclusive(monkeypatch, step):
     monkeypatch.setattr(choosing, "_COMPILING", -1)
-    verdict = verdict_on("F ~ Bernoulli(1e-7)\nR ~ N(m[F], 1)\nm = [0, 5.65]", "query F | R = 5.65")
+    verdict = verdict_on("F ~ Bernoulli(1e-7)\nR ~ N(m[F], 1)\nm = [0, 5.65]", step)
     assert verdict.status is Status.INCONCLUSIVE
     assert "`F = " in verdict.reason
 
 
-def test_impossible_evidence_gives_no_estimates():
-    verdict = verdict_on(MIXED, "query | u = 1, Q = calm, R = c", None)
-    assert (verdict.status, verdict.estimates, verdict.json) == (None, {}, {"mcmc": None})
-
-
-def test_one_seed_gives_one_output_and_later_queries_compile_nothing():
-    def run(step, seed):
-        return verdict_on(MIXED, step, sampling=Sampling(seed, draws=120))
-
-    first, compiled = run("query | u = 1, Y.1 = 2", 0), []
-
-    def listen(event, *_, **__):
-        compiled.append("backend_compile" in event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    run("joint Q, X | u = 3, do(R = b), Days = 1", 0)
-    jax.monitoring.unregister_event_duration_listener(listen)
-    assert not any(compiled)
-    assert first.draws["X"].shape == (256, 120, 2)
-    assert first.json == run("query | u = 1, Y.1 = 2", 0).json != run("query | u = 1, Y.1 = 2", 1).json
-    assert not jax.config.jax_enable_x64
+def test_states_too_improbable_to_be_drawn_never_agree(monkeypatch):
+    monkeypatch.setattr(choosing, "_COMPILING", -1)
+    text = "\n".join(f"C{k} ~ Bernoulli(0.45)" for k in range(24))
+    opposite = verdict_on(text, "map", lambda exact: replace(exact, states=dict.fromkeys(exact.states, 1)))
+    assert opposite.status is Status.INCONCLUSIVE

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -36,6 +38,16 @@ def test_chains_that_all_miss_a_rare_state_raise_no_flag():
 def test_zero_variance_allows_only_rounding(seen, status):
     certain, run = Quantities(["X"], np.full(1, 0.3), np.zeros(1), np.zeros(1)), ChainMeans(np.full((8, 1), seen), 80)
     assert judge(certain, [run], lambda: run).status is status
+
+
+@pytest.mark.parametrize("claim", [np.inf, np.nan])
+def test_a_claim_that_is_no_number_never_agrees(claim):
+    assert judge(replace(STANDARD, exact=np.full(1, claim)), [chains(0)]).status is not Status.AGREE
+
+
+@pytest.mark.parametrize(("mean", "status"), [(-1, Status.AGREE), (1, Status.DISAGREE)])
+def test_an_upper_bound_fails_only_from_above(mean, status):
+    assert judge(replace(STANDARD, at_most=True), [chains(mean)], lambda: chains(mean)).status is status
 
 
 def test_right_answers_are_not_flagged():

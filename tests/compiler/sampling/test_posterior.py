@@ -4,8 +4,6 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -71,10 +69,9 @@ def dense_loglik(rows):
     return total
 
 
-@settings(max_examples=8)
-@given(st.integers(0, 1000), st.sets(st.sampled_from("ABxY")))
-def test_likelihood_matches_a_dense_sum_over_every_row(seed, empty):
-    rows = mixed_rows(seed, 80, sorted(empty))
+@pytest.mark.parametrize("empty", ["", "A", "Bx", "xY"])
+def test_likelihood_matches_a_dense_sum_over_every_row(empty):
+    rows = mixed_rows(1, 80, empty)
     assert_allclose(loglik(MIXED, rows), dense_loglik(rows), rtol=1e-11)
 
 

@@ -228,6 +228,17 @@ def test_the_module_imports_nothing_of_ours():
     assert {name.split(".")[0] for name in imported} - sys.stdlib_module_names == {"jax", "numpy", "numpyro"}
 
 
+def test_the_header_runs_with_an_input_a_hidden_state_and_an_empty_cell():
+    module = load_module(source_of("input x\nQ ~ Bernoulli(0.5)\ny ~ N(m[Q] + w·x, 0.01)\nm = [0, 50]"))
+    x = np.linspace(-1, 1, 10)
+    y = np.where(np.arange(10) == 3, np.nan, 50 * (np.arange(10) % 2) + 2 * x)
+    script = "\n".join(line.strip() for line in module.__doc__.splitlines() if line.startswith("    "))
+    scope = vars(module) | {"inputs": {"x": x}, "columns": {"x": x, "y": y}}
+    exec(script.replace("numpyro.enable_x64()", "").replace("=500", "=60"), scope)
+    assert scope["draws"]["y"].shape == (1000, 10)
+    assert np.mean(scope["mcmc"].get_samples()["w"]) == pytest.approx(2, abs=0.1)
+
+
 def test_a_long_sum_compiles():
     names = [f"x{i}" for i in range(1200)]
     text = "\n".join([f"input {name}" for name in names] + [f"Y ~ N({' + '.join(names)}, 0)"])
