@@ -74,7 +74,7 @@ class Coefficients:
         loss = sum(part.loss(parameters) for part in parts) if gates else 0.0
         for _ in range(1 if rough else _NEWTON_STEPS):
             solutions.append(plan.solve(*zip(*(part.equations(parameters) for part in parts), strict=True)))
-            moved = self._moved(parameters, solutions[-1].values)
+            moved = self._unknowns.moved(parameters, solutions[-1].values)
             moves = [np.abs(gate.standardised(moved) - gate.standardised(parameters)) for gate in gates]
             if max((move.max() for move in moves), default=0) < 1e-7:
                 parameters = moved
@@ -96,14 +96,10 @@ class Coefficients:
     ) -> tuple[Parameters, float]:
         """The step, halved until it does not raise the loss."""
         for halvings in range(60):
-            moved = self._moved(parameters, step / 2**halvings)
+            moved = self._unknowns.moved(parameters, step / 2**halvings)
             if (trial := sum(part.loss(moved) for part in parts)) <= loss + 1e-14 * abs(loss):
                 return moved, trial
         return parameters, loss
-
-    def _moved(self, parameters: Parameters, step: Floats) -> Parameters:
-        changes = self._unknowns.spread(step)
-        return {**parameters, **{name: np.asarray(parameters[name] + change) for name, change in changes.items()}}
 
 
 def weighted_cases(network: Network, parameters: Parameters, cases: Mapping[Key, Layout]) -> set[Key]:

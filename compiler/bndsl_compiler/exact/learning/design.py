@@ -47,6 +47,10 @@ class Unknowns:
         padded = np.append(vector, np.zeros(1, dtype=vector.dtype))
         return {name: np.asarray(padded[ids]) for name, ids in self.ids.items()}
 
+    def moved(self, parameters: Parameters, step: Floats) -> Parameters:
+        changes = self.spread(step)
+        return {**parameters, **{name: np.asarray(parameters[name] + change) for name, change in changes.items()}}
+
 
 class Design:
     """One case at some of its cells. Its mean is `matrix`·[1, regressors]; a *slot* is one learned weight in a row."""

@@ -13,12 +13,13 @@ import numpy as np
 from bndsl_compiler.exact.learning import faults
 from bndsl_compiler.exact.learning.gradient import charts_of, gradient
 from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum, Problem, settled
-from bndsl_compiler.exact.learning.noiseless import noiseless_unknowns, parabola
+from bndsl_compiler.exact.learning.noiseless import Noiseless
 from bndsl_compiler.exact.learning.priors import log_prior
 from bndsl_compiler.exact.learning.quasi_newton import Bearings, QuasiNewton
+from bndsl_compiler.exact.learning.sinking import Soundings
 from bndsl_compiler.exact.learning.source import EStep
 from bndsl_compiler.exact.learning.statistics import Statistics
-from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_grammar.diagnostics import Error, error
 
 _FIRST_PLAIN_STEPS = 3  # far from a maximum, they gain the most
@@ -47,19 +48,15 @@ class Run:
         self.trace: list[float] = []
         self.gains = [math.inf]  # of each step, for each row
         self._charts, self._newton, self._leapt = charts_of(maximiser, start), QuasiNewton(), False
-        unknowns = maximiser.unknowns
-        self._noiseless = [
-            _Noiseless(name, ids == unknown)
-            for unknown in np.flatnonzero(noiseless_unknowns(maximiser.network, start, unknowns))
-            for name, ids in unknowns.ids.items()
-            if (ids == unknown).any()
-        ]
+        self._noiseless, self._soundings = Noiseless(maximiser, start), Soundings()
 
     def climb(self, steps: int, tolerance: float, report: Callable[[Run], None]) -> None:
         """Until the gain is below `tolerance`, or the run has taken `steps` in all."""
         while len(self.trace) < steps and not self.within(tolerance):
             report(self)
             leaping = not self._plain and len(self.trace) >= _FIRST_PLAIN_STEPS and max(self.gains[-2:]) >= tolerance
+            if leaping:
+                self._check_afloat()
             leap = self._leap() if leaping else None
             point, self._leapt = leap or self._step(), leap is not None
             self.gains.append((point.objective - self.point.objective) / self._rows)
@@ -71,6 +68,10 @@ class Run:
     def within(self, tolerance: float) -> bool:
         """One small gain proves little where EM crawls, so it takes three, the last of them a plain step's."""
         return not self._plain and not self._leapt and max(self.gains[-3:]) < tolerance
+
+    def _check_afloat(self) -> None:
+        for name, cell in self._soundings.sunk(self._ahead(self.point)[1].pulls):
+            raise faults.collapse(self._maximiser.network.parameters[name], cell)
 
     def _evaluate(self, maximum: Maximum) -> Point:
         statistics = self._expect(maximum.parameters)
@@ -87,11 +88,27 @@ class Run:
         if not math.isfinite(point.objective):
             hint = "A variance may have shrunk to nothing: `regularize` keeps it above 0."
             raise error("EM reached values under which the data has no finite likelihood", hint=hint)
-        for unknown in self._noiseless:
-            slope, shift, shifted = self._probe(point, unknown)
-            trials = (shifted(shift / 2**halvings) for halvings in range(12 if slope * shift > 1e-8 else 0))
-            point = next((trial for trial in trials if trial and trial.objective > point.objective), point)
+        return self._noiseless_step(point) if self._noiseless.groups else point
+
+    def _noiseless_step(self, point: Point) -> Point:
+        noiseless, problem = self._noiseless, self._maximiser.problem(point.statistics)
+        slopes = noiseless.slopes(self._expect, problem, point.parameters)
+        step = noiseless.step(problem, point.parameters, slopes)
+        for name, group in list(noiseless.groups.items()):
+            point = self._searched(point, name, step * group.unknowns, slopes[0])
+        self._newton = QuasiNewton()  # the steps that it remembers have changed their scale
         return point
+
+    def _searched(self, point: Point, group: str, step: Floats, slope: Floats) -> Point:
+        @cache
+        def along(length: float) -> Point | None:
+            return self._trial(point.maximum, self._maximiser.unknowns.moved(point.parameters, length * step))
+
+        def gain(length: float) -> float:
+            return found.objective - point.objective if (found := along(length)) else -math.inf
+
+        length = self._noiseless.search(group, float(step @ slope), gain)
+        return (along(length) if length else None) or point
 
     def _ahead(self, point: Point) -> tuple[Problem, Maximum]:
         if point.ahead:
@@ -137,12 +154,10 @@ class Run:
     def _bearings(self, point: Point) -> Bearings:
         (problem, maximum), charts, values = self._ahead(point), self._charts, point.parameters
         positions = {name: chart.position(values[name]) for name, chart in charts.items()}
-        steps = {name: chart.position(maximum.parameters[name]) - positions[name] for name, chart in charts.items()}
-        slopes = {name: slope for name, (slope, _) in gradient(self._maximiser, charts, problem, values).items()}
-        for unknown in self._noiseless:
-            slope, shift, _ = self._probe(point, unknown)
-            entries = charts[unknown.name].entries(unknown.entries)
-            slopes[unknown.name][entries], steps[unknown.name][entries] = slope / entries.sum(), shift
+        coefficients = self._noiseless.slopes(self._expect, problem, values)
+        ahead = self._maximiser.unknowns.moved(maximum.parameters, self._noiseless.step(problem, values, coefficients))
+        steps = {name: chart.position(ahead[name]) - positions[name] for name, chart in charts.items()}
+        slopes = {name: s for name, (s, _) in gradient(self._maximiser, charts, problem, values, coefficients).items()}
         vectors = (np.concatenate([np.zeros(0), *map(np.ravel, part.values())]) for part in (positions, slopes, steps))
         return Bearings(*map(np.nan_to_num, vectors))
 
@@ -152,24 +167,3 @@ class Run:
             own = move[start : (start := start + math.prod(chart.shape))]
             values[name] = chart.moved(parameters[name], own.reshape(chart.shape))
         return values
-
-    def _probe(self, point: Point, unknown: _Noiseless) -> tuple[float, float, Callable[[float], Point | None]]:
-        """The objective's slope in a noiseless coefficient, the shift to its top, and the point at any shift."""
-
-        @cache
-        def shifted(shift: float) -> Point | None:
-            value = np.asarray(point.parameters[unknown.name] + shift * unknown.entries)
-            return self._trial(point.maximum, {unknown.name: value})
-
-        def gain(shift: float) -> float:
-            return found.objective - point.objective if (found := shifted(shift)) else -math.inf
-
-        slope, shift, unknown.width = parabola(gain, unknown.width)
-        return slope, shift, shifted
-
-
-@dataclass(eq=False)
-class _Noiseless:
-    name: str
-    entries: Flags
-    width: float = 1e-3  # of its probes

@@ -13,7 +13,13 @@ from bndsl_compiler.exact.learning.regression import Regression
 from bndsl_compiler.exact.learning.variances import free_pattern
 from bndsl_compiler.ir.network import Network, Ref, Term, case_parameters, known_refs
 from bndsl_compiler.ir.parameters import Parameter
-from bndsl_grammar.diagnostics import Error, error, listing
+from bndsl_grammar.diagnostics import Error, Fault, error, listing
+
+_ONCE_HINT = "Write a number in its place, such as 1e6 for a vague start, or give more sequences with `by`."
+
+
+class Collapse(Error):
+    """A variance shrinks to nothing, and the likelihood grows without end."""
 
 
 def cell_name(parameter: Parameter, cell: int) -> str:
@@ -52,7 +58,9 @@ def check_enough_rows(network: Network, problem: Problem, maximum: Maximum) -> N
         if (short := collapsed & (counts > 0) & (counts < needed)).any():
             cell = int(short.argmax())
             message = f"`{cell_name(parameter, cell)}` cannot be learned from {_rows(counts[cell])}"
-            raise error(f"{message}: it takes at least {needed[cell]:g}", parameter.span, _variance_hint(parameter))
+            cases = (c for cases in network.nodes.values() for c in cases if name in case_parameters(c))
+            hint = _ONCE_HINT if all(case.steps for case in cases) else _variance_hint(parameter)
+            raise error(f"{message}: it takes at least {needed[cell]:g}", parameter.span, hint)
 
 
 def collapse(parameter: Parameter, cell: int = 0) -> Error:
@@ -60,7 +68,21 @@ def collapse(parameter: Parameter, cell: int = 0) -> Error:
         f"`{cell_name(parameter, cell)}` collapsed: it shrinks onto a few values, so the likelihood has no maximum"
     )
     hint = f"{_variance_hint(parameter)}\nA constant column, repeated rows or too many hidden states can cause this."
-    return error(message, parameter.span, hint)
+    return Collapse(Fault(message, parameter.span, hint))
+
+
+def one_sequence(network: Network, names: Sequence[str], follower: Collapse | None = None) -> Error:
+    """Why the likelihood has no maximum; `follower` is the variance that collapsed once these were 0."""
+    message = f"one sequence cannot tell {listing(names)}, the variance of something that it draws only once"
+    if follower is None:
+        return error(f"{message}, so the likelihood has no maximum", network.parameters[names[0]].span, _ONCE_HINT)
+    hint = f"That is 0 at best, and then {follower.faults[0].message}.\n{follower.faults[0].hint.splitlines()[0]}"
+    return error(message, network.parameters[names[0]].span, f"{hint}\nOr give more sequences, with `by`.")
+
+
+def undecided(name: str, place: str) -> Error:
+    hint = "Learning needs to know what was decided. Fill it in, or take the row out."
+    return error(f"the decision `{name}` is empty in {'this' if place else 'some'} row", None, hint, place)
 
 
 def separation(network: Network, names: Sequence[str]) -> Error:

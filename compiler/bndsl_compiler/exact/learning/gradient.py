@@ -130,17 +130,24 @@ def charts_of(maximiser: Maximiser, parameters: Parameters) -> dict[str, Chart]:
     return {name: _CHARTS.get(p.kind, VarianceChart)(p, parameters[name]) for name, p in maximiser.learned.items()}
 
 
-def gradient(
-    maximiser: Maximiser, charts: dict[str, Chart], problem: Problem, parameters: Parameters
-) -> dict[str, tuple[Floats, Floats]]:
-    """For each position: the slope, and about how large chance alone would make it if the rows were complete."""
-    unknowns = maximiser.unknowns
-    totals = np.zeros((2, unknowns.count + 1))
+def coefficient_slopes(maximiser: Maximiser, problem: Problem, parameters: Parameters) -> Floats:
+    """(2, unknowns): the slope, and the information if the rows were complete."""
+    totals = np.zeros((2, maximiser.unknowns.count + 1))
     for part in [*problem.parts.values(), *maximiser.priors]:
         ids, slope, information = part.slope(parameters)
         np.add.at(totals[0], ids, slope)
         np.add.at(totals[1], ids, np.broadcast_to(information, ids.shape))
-    slopes, sizes = unknowns.spread(totals[0, :-1]), unknowns.spread(np.sqrt(totals[1, :-1]))
+    return totals[:, :-1]
+
+
+def gradient(
+    maximiser: Maximiser, charts: dict[str, Chart], problem: Problem, parameters: Parameters, coefficients: Floats
+) -> dict[str, tuple[Floats, Floats]]:
+    """For each position: the slope, and about how large chance alone would make it if the rows were complete.
+
+    `coefficients` are as from `coefficient_slopes`.
+    """
+    slopes, sizes = maximiser.unknowns.spread(coefficients[0]), maximiser.unknowns.spread(np.sqrt(coefficients[1]))
     residuals, found = maximiser.residuals(problem, parameters), {}
     for name, chart in charts.items():
         if isinstance(chart, TableChart):

@@ -14,11 +14,15 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.complete import observed_cells
 from bndsl_compiler.exact.learning.gradient import Chart, charts_of, gradient
+from bndsl_compiler.exact.learning.incomplete import check_decided
+from bndsl_compiler.exact.learning.informed import informed_statistics
 from bndsl_compiler.exact.learning.maximisation import Maximiser, Maximum
-from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs, stretches
+from bndsl_compiler.exact.learning.noiseless import Noiseless
+from bndsl_compiler.exact.learning.regression import Regression
+from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs, source_of, stretches
 from bndsl_compiler.exact.learning.statistics import Statistics
 from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
-from bndsl_compiler.exact.learning.variances import covariances, from_covariances, summed
+from bndsl_compiler.exact.learning.variances import covariances, widened
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
@@ -27,6 +31,7 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 _MOST_TESTED = 1500  # parameters; each costs a small E step
 _MOST_WORK = 20_000  # parameters times nodes
 _NO_INFORMATION = 1e-8  # a gradient this small, in standard errors of complete rows, is rounding
+_NO_NOISELESS_INFORMATION = 1e-5  # the slopes of a node without noise have fewer digits
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,13 +42,9 @@ class Identification:
     tested: bool = True  # False where too many parameters hang on unknowns to test them: each was then counted
 
 
-def identify(network: Network, parameters: Parameters, rows: Rows) -> Identification:
-    return identify_from(network, parameters, LocalRows(rows))
-
-
-def identify_from(network: Network, parameters: Parameters, source: RowSource) -> Identification:
+def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -> Identification:
     """Priors identify nothing here: the question is what the data says."""
-    network = decisions_as_inputs(network)
+    declared, network, source = network, decisions_as_inputs(network), source_of(rows)
     plain = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
     network = replace(network, parameters=plain)
     maximiser = Maximiser(network, parameters)
@@ -54,12 +55,18 @@ def identify_from(network: Network, parameters: Parameters, source: RowSource) -
     def informed(statistics: Statistics) -> Maximum:
         return maximiser.step(maximiser.problem(statistics), parameters, rough=True)
 
+    def expected() -> Statistics:
+        check_decided(declared, network, source)
+        found = source.expectation(network)(parameters)
+        sample = source.sample(network)
+        return found if sample.total_weight < source.total_weight else informed_statistics(network, found, sample)
+
     def flagged(name: str, found: Mapping[str, Flags]) -> Flags:
         return charts[name].entries(found[name]) if name in found else np.zeros((), dtype=bool)
 
     with np.errstate(all="ignore"):
         complete = source.complete(network)
-        statistics = complete or source.expectation(network)(parameters)
+        statistics = complete or expected()
         whole = informed(statistics)
         seen = {name: chart.freedoms() & ~flagged(name, whole.unseen) for name, chart in charts.items()}
         unseen = tuple(name for name in charts if name in whole.unseen)
@@ -87,18 +94,18 @@ def _flat_directions(
     """How many directions among the doubtful entries leave the likelihood alone, and the parameters that they move."""
     network, rng = maximiser.network, np.random.default_rng(0)
     owners = np.repeat(list(doubtful), [flags.sum() for flags in doubtful.values()])
-    sets = 8 + len(owners) * 9 // 8
+    sets, noiseless = 8 + len(owners) * 9 // 8, Noiseless(maximiser, parameters)
     gradients, information = [], np.zeros(len(owners))
     for number, part in enumerate(_simulated_sets(network, parameters, rows, sets, rng)):
         report_progress("finding what the data identifies", number / sets)
-        found = gradient(
-            maximiser, charts, maximiser.problem(LocalRows(part).expectation(network)(parameters)), parameters
-        )
+        expect = LocalRows(part).expectation(network)
+        problem = maximiser.problem(expect(parameters))
+        found = gradient(maximiser, charts, problem, parameters, noiseless.slopes(expect, problem, parameters))
         gradients.append(np.concatenate([found[name][0][flags] for name, flags in doubtful.items()]))
         information += np.concatenate([found[name][1][flags] for name, flags in doubtful.items()]) ** 2
     scaled = np.nan_to_num(np.array(gradients) / np.sqrt(np.where(information > 0, information, np.inf)))
     _, singular, directions = np.linalg.svd(scaled, full_matrices=False)
-    flat = directions[singular < _NO_INFORMATION]
+    flat = directions[singular < (_NO_NOISELESS_INFORMATION if noiseless.groups else _NO_INFORMATION)]
     involved = set(owners[np.linalg.norm(flat, axis=0) > 1e-4].tolist())
     return len(flat), tuple(name for name in doubtful if name in involved)
 
@@ -106,21 +113,19 @@ def _flat_directions(
 def _interior(maximiser: Maximiser, statistics: Statistics, parameters: Parameters) -> Parameters:
     """Values nearby, but off the boundary, where a gradient would vanish for no lack of information."""
     values, rng = dict(parameters), np.random.default_rng(0)
-    residuals = maximiser.residuals(maximiser.problem(statistics), parameters)
+    problem = maximiser.problem(statistics)
+    nodes = {part.noise.parameter: key[0] for key, part in problem.parts.items() if isinstance(part, Regression)}
     for name, parameter in maximiser.learned.items():
         if parameter.kind in (Kind.PROBABILITIES, Kind.CHANCE):
             cells, states = free_states(parameter).shape
             noise = rng.uniform(0.05, 0.4, (1 if parameter.tied else cells, states)) / states
             values[name] = shared_out(parameter, values[name], table_rows(parameter, values[name]) + noise)
-        elif parameter.kind is not Kind.COEFFICIENT:
-            matrices, sums = covariances(parameter, values[name]), summed(parameter, residuals[name])
-            added = 0.05 * matrices.diagonal(axis1=1, axis2=2) + 1e-3 * np.nan_to_num(
-                sums.spread / sums.counts[:, None]
-            )
-            if parameter.structure is Structure.SPHERICAL:
+        elif name in nodes:
+            variances = covariances(parameter, values[name]).diagonal(axis1=1, axis2=2)
+            added = 0.05 * variances + 1e-3 * problem.spread(nodes[name], parameters)
+            if parameter.structure is Structure.SPHERICAL or not parameter.own_axes:
                 added = added.mean(axis=1, keepdims=True)
-            widened = from_covariances(parameter, matrices + added[..., None] * np.eye(matrices.shape[-1]))
-            values[name] = np.where(parameter.free, widened, values[name])
+            values[name] = np.where(parameter.free, widened(parameter, values[name], added), values[name])
     return values
 
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.coefficients import Coefficients, NormalPrior, Part, weighted_cases
 from bndsl_compiler.exact.learning.design import Design, Unknowns, index_shape
-from bndsl_compiler.exact.learning.gates import Softmax, joined
+from bndsl_compiler.exact.learning.gates import GateData, Softmax
 from bndsl_compiler.exact.learning.layout import Key, layouts
 from bndsl_compiler.exact.learning.regression import Regression
+from bndsl_compiler.exact.learning.sinking import Pull
 from bndsl_compiler.exact.learning.statistics import Statistics, learned_layouts
 from bndsl_compiler.exact.learning.tables import (
     counts_by_row,
@@ -40,6 +41,17 @@ class Problem:
     counts: Mapping[str, Floats]  # by parameter, as `table_rows`
     parts: Mapping[Key, Regression | Softmax]
 
+    def spread(self, node: str, parameters: Parameters) -> Floats:
+        """A variance for each component of a Gaussian node, in its units: that of its values, if they vary."""
+        spread, magnitude, count = np.zeros(1), np.zeros(1), 0.0
+        for (name, _), part in self.parts.items():
+            if name == node and isinstance(part, Regression) and part.noise.scale:
+                sums = part.residuals(parameters)
+                spread, magnitude = spread + sums.spread.sum(axis=0), magnitude + sums.magnitude.sum(axis=0)
+                count += sums.counts.sum()
+        squares = np.where(spread > 1e-20 * magnitude, spread, magnitude)
+        return np.where(squares > 0, squares / (count or 1), 1.0)
+
 
 @dataclass(eq=False)
 class Maximum:
@@ -51,6 +63,7 @@ class Maximum:
     undetermined: dict[str, Flags] = field(default_factory=dict)  # coefficients of collinear columns
     diverging: dict[str, Flags] = field(default_factory=dict)  # coefficients of a gate with separated states
     collapsed: dict[str, Flags] = field(default_factory=dict)  # singular variances, by their cells
+    pulls: dict[str, Pull] = field(default_factory=dict)  # on variances, after an E step
     rank: int = 0  # of the coefficients
 
     def distance(self, parameters: Parameters) -> float:
@@ -93,8 +106,8 @@ class Maximiser:
             elif scatter := statistics.scatter(key):
                 design = self._design(key, scatter.cells)
                 parts[key] = Regression(network, design, scatter, key in self._weighted, key in self._coupled)
-            elif key in statistics.gates and len((gate_rows := joined(statistics.gates[key])).cells):
-                parts[key] = Softmax(self._design(key, np.flatnonzero(np.bincount(gate_rows.cells))), gate_rows)
+            elif key in statistics.gates and len((gate := GateData(statistics.gates[key])).cells):
+                parts[key] = Softmax(self._design(key, gate.cells), gate)
         return Problem(counts, parts)
 
     def step(self, problem: Problem, parameters: Parameters, *, expected: bool = False, rough: bool = False) -> Maximum:
@@ -186,3 +199,5 @@ def _variance(parameter: Parameter, residuals: Residuals, maximum: Maximum, expe
         maximum.unseen[name] = np.asarray(unseen)
     if best.collapsed.any():
         maximum.collapsed[name] = best.collapsed
+    if best.pull:
+        maximum.pulls[name] = best.pull

@@ -22,6 +22,17 @@ def fit_notes(network: Network, given: Parameters, maximum: Maximum) -> tuple[st
     return (*_of_structure(network), *_of_unseen(network, given, maximum), *_of_boundaries(network, maximum))
 
 
+def lone_variance(name: str) -> str:
+    return f"The maximum has `{name}` at 0: one sequence cannot tell the variance of something that it draws only once."
+
+
+def endless_scale(node: str, noise: str) -> str:
+    return (
+        f"Only its first step sets the scale of `{node}`, and the likelihood rises ever less as that scale grows; "
+        f"these values are at the limit. To choose a scale, write a number in place of `{noise}`."
+    )
+
+
 def _of_structure(network: Network) -> Iterator[str]:
     users: dict[str, dict[str, None]] = defaultdict(dict)
     gates: set[str | None] = set()
@@ -69,7 +80,7 @@ def _of_boundaries(network: Network, maximum: Maximum) -> Iterator[str]:
         )
     if names := list(maximum.diverging):
         yield f"A gate's states are separated, so {listing(names)} would grow without end. A `prior` prevents that."
-    if names := list(maximum.undetermined):
+    if names := [name for name in maximum.undetermined if name not in maximum.diverging]:
         yield f"Other values of {listing(names)} fit the rows as well as these."
 
 

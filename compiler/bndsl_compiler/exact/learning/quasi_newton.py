@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bndsl_compiler.ir.parameters import Floats
 
-_MEMORY = 20
+_MEMORY = 50
 
 
 class Bearings(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -10,13 +11,15 @@ from bndsl_compiler.exact.learning import faults
 from bndsl_compiler.exact.learning.complete import available_statistics, observed_cells
 from bndsl_compiler.exact.learning.design import index_shape
 from bndsl_compiler.exact.learning.guesses import guessed_rows
+from bndsl_compiler.exact.learning.informed import informed_rows
 from bndsl_compiler.exact.learning.maximisation import Maximiser
-from bndsl_compiler.exact.learning.noiseless import noiseless_unknowns
+from bndsl_compiler.exact.learning.noiseless import Noiseless
 from bndsl_compiler.exact.learning.source import LocalRows
 from bndsl_compiler.exact.learning.tables import free_states, shared_out, table_rows
 from bndsl_compiler.exact.learning.unseen import filled, unset
-from bndsl_compiler.ir.network import Network, Variable
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters
+from bndsl_compiler.exact.learning.variances import widened
+from bndsl_compiler.ir.network import Gaussian, Network, Variable
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
 _DOUBT = 0.02  # the weight of a copy of the rows whose guessed states are shuffled
@@ -48,7 +51,7 @@ class Starts:
             }
             self._network = replace(network, parameters=parameters)
             self._maximiser = Maximiser(self._network, given)
-            self._hidden, self._informed_rows = seldom_observed(network, rows), _informed_rows(network, rows)
+            self._hidden, self._informed_rows = seldom_observed(network, rows), informed_rows(network, rows)
 
     def draw(self, attempt: int, rng: np.random.Generator) -> Parameters:
         """Each attempt guesses in another way."""
@@ -69,6 +72,7 @@ class Starts:
             collapsed = cells.reshape(index_shape(parameter) + (1,) * len(parameter.own_axes))
             values[name] = np.where(collapsed & parameter.free, np.nan, values[name])
         values = filled(network, values, statistics, LocalRows(rows))
+        values |= self._spreads_of_guesses(values, rows, maximum.collapsed)
         if missing := unset(network, values):
             flat = [network.parameters[name] for name in missing if name in maximum.collapsed]
             raise faults.collapse(flat[0]) if flat else faults.no_rows(network, missing)
@@ -78,6 +82,20 @@ class Starts:
                 values[name] = np.where(maximum.unseen.get(name, False), values[name], blurred)
         return values
 
+    def _spreads_of_guesses(self, values: Parameters, rows: Rows, collapsed: Collection[str]) -> dict[str, Floats]:
+        """Variances for hidden lines with too few draws to fit one, such as a first step's. EM can still go on."""
+        found = {}
+        for variable in self._hidden:
+            for case in self._network.nodes[variable.name]:
+                if isinstance(line := case.distribution, Gaussian) and (name := line.noise.parameter) in collapsed:
+                    parameter, spread = self._network.parameters[name], rows.columns[variable.name].var(axis=1)
+                    if not parameter.own_axes or parameter.structure is Structure.SPHERICAL:
+                        spread = spread.mean(keepdims=True)
+                    if spread.all():
+                        wide = widened(parameter, np.zeros(parameter.shape), spread[None])
+                        found[name] = np.where(np.isnan(values[name]), wide, values[name])
+        return found
+
     def _informed(self, rows: Rows) -> Rows:
         """Without the guesses that nothing observed bears on: EM would keep what they suggest for ever."""
         columns = dict(rows.columns)
@@ -86,21 +104,10 @@ class Starts:
         return replace(rows, columns=columns)
 
 
-def _informed_rows(network: Network, rows: Rows) -> dict[str, Flags]:
-    """For each node, the rows that show it or something below it. In a series, any row may inform a parent."""
-    informed = {name: np.full(rows.count, name in rows.likelihoods) for name in network.nodes}
-    for name in reversed(list(network.nodes)):
-        if name in rows.columns:
-            informed[name] |= np.atleast_2d(observed_cells(rows.columns[name])).any(axis=0)
-        for parent in informed.keys() & network.parents[name]:
-            informed[parent] |= informed[name] | network.dynamic
-    return informed
-
-
 def _with_exact_coefficients(network: Network, given: Parameters, rows: Rows) -> Parameters:
     """Where a node has no noise, rows that show its whole family allow one value only, which guesses would miss."""
     maximiser = Maximiser(network, given)
-    noiseless = noiseless_unknowns(network, given, maximiser.unknowns)
+    noiseless = Noiseless(maximiser, given).unknowns
     if not noiseless.any():
         return given
     exact = maximiser.step(maximiser.problem(available_statistics(network, rows)), given).parameters

@@ -15,7 +15,7 @@ a row only if it is a gate, or if its variance is regularized; its penalty is th
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -45,7 +45,7 @@ class Statistics:
     approximate: str = ""  # the method's name, where the E step is not exact
     counts: dict[Key, Floats] = field(default_factory=dict)  # of tables, in the layout's shape
     scatters: dict[Key, list[Scatter]] = field(default_factory=dict)
-    gates: dict[Key, list[GateRows]] = field(default_factory=dict)
+    gates: dict[Key, list[GateRows | Callable[[], GateRows]]] = field(default_factory=dict)  # or what fetches them
 
     def add_counts(self, key: Key, counts: Floats) -> None:
         """A table's or a Bernoulli's weights, already summed over the rows, in the layout's shape."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.design import by_cell, index_shape
 from bndsl_compiler.exact.learning.patterned import best_patterned
+from bndsl_compiler.exact.learning.sinking import Pull, pull_on
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Structure
 
 
@@ -27,6 +28,7 @@ class BestVariance(NamedTuple):
     value: Floats
     counts: Floats  # (cells,): the rows behind each, a prior's included; 0 leaves the cell as it was
     collapsed: Flags  # (cells,): singular, as far as rounding can tell
+    pull: Pull | None  # of an E step's residuals
 
 
 def covariances(parameter: Parameter, value: Floats | Flags) -> Floats:
@@ -43,6 +45,12 @@ def from_covariances(parameter: Parameter, matrices: Floats) -> Floats:
         return matrices.reshape(parameter.shape)
     diagonal = matrices.diagonal(axis1=1, axis2=2).reshape(parameter.shape)
     return np.asarray(np.sqrt(diagonal) if parameter.kind is Kind.DEVIATION else diagonal.copy())
+
+
+def widened(parameter: Parameter, value: Floats, added: Floats) -> Floats:
+    """With more variance in each component; `added` is (cells, size)."""
+    matrices = covariances(parameter, value)
+    return from_covariances(parameter, matrices + added[..., None] * np.eye(matrices.shape[-1]))
 
 
 def free_pattern(parameter: Parameter) -> Flags:
@@ -129,7 +137,8 @@ def best_variance(parameter: Parameter, value: Floats, residuals: Residuals, exp
         collapsed |= _singular(result, floor, free, 1e-11 if expected else 1e-14)
     result = np.where(seen[:, None, None], result, current)
     new = np.where(parameter.free, from_covariances(parameter, result), value)
-    return BestVariance(new, counts[:, 0] * seen, collapsed & seen)
+    pull = pull_on(current, result, residuals.spread / divisor, learned, counts[:, 0]) if expected else None
+    return BestVariance(new, counts[:, 0] * seen, collapsed & seen, pull)
 
 
 def in_whole_blocks(free: Flags, values: Floats) -> Flags:

@@ -222,5 +222,43 @@ def test_a_state_whose_rows_are_all_empty_below_it_is_uniform_or_fitted_to_all_r
     columns = {"Q": states, "u": np.where(u > 4, np.nan, u), "z": u + y**2, "y": np.where(states == 2, np.nan, y)}
     columns["B"] = np.where(states == 2, -1, y > 1)
     text = "input Q : 1..3; u ~ N(m, s); z ~ N(w·u, r); y ~ N(a[Q], v[Q]); B ~ Bernoulli(p[Q])"
-    values = fitted(text, columns).parameters
-    assert_allclose([values[name][2] for name in "avp"], [y[states < 2].mean(), y[states < 2].var(), 0.5], rtol=1e-6)
+    fit = fitted(text, columns)
+    ours = [fit.parameters[name][2] for name in "avp"]
+    assert_allclose(ours, [y[states < 2].mean(), y[states < 2].var(), 0.5], rtol=1e-6)
+    assert fit.notes == (
+        "No row informs `a[3]` and `v[3]`, so they are fitted to all rows.",
+        "No row informs `p[3]`, so it is uniform.",
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param("input Q : 1..3; u ~ N(m, s); y ~ N(a[Q] + w·u, v); a = [0, 0, 7]", id="shared-slope"),
+        pytest.param("input Q : 1..3; u ~ N(m, s); y | Q = 3 ~ N(a, v); y | otherwise ~ N(w·u, v); a = 7", id="case"),
+        pytest.param("input Q : 1..3; u[t] ~ N(m, s); y[t] ~ N(a[Q[t]] + w·u[t], v); a = [0, 0, 7]", id="series"),
+    ],
+)
+def test_a_state_seen_only_above_empty_cells_keeps_its_value_and_is_listed(text):
+    (u, y), states = blobs(), np.arange(300) % 3
+    fit = fitted(text, {"Q": states, "u": np.where(u > 4, np.nan, u), "y": np.where(states == 2, np.nan, y)})
+    assert fit.parameters["a"].ravel()[-1] == 7
+    assert "left as given" in fit.notes[0]
+
+
+@pytest.mark.parametrize("count", [300, 90_000])
+def test_a_state_that_an_empty_cell_may_be_is_informed(count):
+    """Even by one row, which the sample of a large table is likely to lack."""
+    states, shown = np.arange(count) % 3, np.arange(count) // 3 % 2
+    shown[states == 2], states[1] = -1, -1
+    text = "Q : 1..3; Q ~ Cat(q); B ~ Bernoulli(p[Q]); q = [0.3, 0.3, 0.4]; p = 0.5"
+    fit = fitted(text, {"Q": states, "B": shown}, iterations=2)
+    assert fit.parameters["p"][2] < 0.5
+    assert not fit.notes
+
+
+@pytest.mark.parametrize("step", ["", "[t]"])
+def test_an_empty_decision_is_called_a_decision(step):
+    text = f"decision D{step} : 1..2; y{step} ~ N(m[D{step}], v); utility U{step} = y{step}"
+    with pytest.raises(Error, match=r"row 3.*the decision `D` is empty"):
+        fitted(text, {"D": [0, 1, -1, 0, 1], "y": np.arange(5.0)})

@@ -7,7 +7,7 @@ from scipy.linalg import toeplitz
 from scipy.optimize import minimize
 from scipy.stats import multivariate_normal
 
-from bndsl_compiler.exact.learning.gradient import charts_of, gradient
+from bndsl_compiler.exact.learning.gradient import charts_of, coefficient_slopes, gradient
 from bndsl_compiler.exact.learning.learn import learn
 from bndsl_compiler.exact.learning.maximisation import Maximiser
 from bndsl_compiler.exact.learning.priors import log_prior
@@ -68,7 +68,8 @@ def test_the_gradient_equals_finite_differences():
     network, values, rows = simulated(text)
     maximiser, expect = Maximiser(network, values), Expectation(network, rows)
     charts = charts_of(maximiser, values)
-    found = gradient(maximiser, charts, maximiser.problem(expect(values)), values)
+    problem = maximiser.problem(expect(values))
+    found = gradient(maximiser, charts, problem, values, coefficient_slopes(maximiser, problem, values))
     for name, chart in charts.items():
         move = 1e-6 * found[name][0] / np.abs(found[name][0]).max()
         ends = [{**values, name: chart.moved(values[name], sign * move)} for sign in (1, -1)]
