@@ -10,10 +10,10 @@ from bndsl.datasets import DataSource
 from bndsl.display.blocks import Text
 from bndsl.display.overview import cost_blocks, overview_blocks
 from bndsl.display.terminal import show
-from bndsl.model import Model, load
-from bndsl.steps.queries import prepared
-from bndsl_compiler.ir.steps import DataStep, LearnStep, QueryStep, RandomStep
-from bndsl_grammar.diagnostics import Error, Fault
+from bndsl.model import load
+from bndsl.steps.queries import require_values_of_queries
+from bndsl_compiler.ir.steps import DataStep
+from bndsl_grammar.diagnostics import Error
 
 
 def check(arguments: Namespace) -> None:
@@ -24,7 +24,7 @@ def check(arguments: Namespace) -> None:
             model, _ = DataSource.chosen(model, arguments.data, table_options(arguments)).read(model, absent_ok=True)
         except Error as fault:
             raise fault.at(step.span if step and not arguments.data else None) from None
-    _require_values_of_queries(model)
+    require_values_of_queries(model)
     blocks = overview_blocks(model.network, model.program.parameters)
     show([*blocks, *cost_blocks(model.network), Text(f"✓ {arguments.model} has no faults.", "agree")])
 
@@ -33,18 +33,3 @@ def compile_model(arguments: Namespace) -> None:
     from bndsl_compiler.sampling.source import numpyro_source
 
     print(numpyro_source(*start(arguments).model.acting), end="")
-
-
-def _require_values_of_queries(model: Model) -> None:
-    """Those that come before any step that gives values."""
-    faults: list[Fault] = []
-    for step in model.program.steps:
-        if isinstance(step, LearnStep | RandomStep):
-            break
-        if isinstance(step, QueryStep):
-            try:
-                prepared(model, step.question)
-            except Error as fault:
-                faults += fault.at(step.span).faults
-    if faults:
-        raise Error(*faults)

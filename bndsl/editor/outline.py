@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from bndsl.display.overview import domain_text, shape_text, shown_parents, standing_text
+from bndsl.model import Model
+from bndsl.steps.queries import require_values_of_queries
 from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.program import Schema, check_despite_faults
 from bndsl_compiler.ir.network import Role, Variable
@@ -17,7 +20,7 @@ from bndsl_grammar.parser import parse
 from bndsl_grammar.printer import print_name, print_state
 from bndsl_grammar.quoting import name_text
 from bndsl_grammar.spans import Source, Span
-from bndsl_grammar.tokens import Token, token_lines
+from bndsl_grammar.tokens import BRACKETS, CLOSERS, Token, token_lines
 
 _FUNCTIONS = ("N", "Normal", "Cat", "Bernoulli", "NoisyOr", "softmax", "diag", "sum", "do", "likelihood", "real")
 _PRIORS = ("Dirichlet", "Beta", "N", "InvGamma", "InvWishart")
@@ -40,6 +43,8 @@ class Outline:
         self.faults: tuple[Fault, ...] = ()
         try:
             faults.raise_any()
+            if (model := Model(self._tree, program, Path())).unset:
+                require_values_of_queries(model)
         except Error as problem:
             self.faults = problem.faults
 
@@ -56,12 +61,10 @@ class Outline:
         return spans or ([first_use] if first_use else [])
 
     def suggestions(self, offset: int) -> list[Suggestion]:
-        line, column = self.source.position(offset)
-        typed = self.source.line_text(line)[: column - 1]
-        tokens = _tokens(typed)
+        tokens = self._statement_before(offset)
         if tokens and tokens[-1].kind == "COMMENT":
             return []
-        if tokens and tokens[-1].span.end == len(typed):
+        if tokens and tokens[-1].span.end == offset:
             if tokens[-1].text.startswith(".") and (variable := self._variable_before(tokens[:-1])):
                 return [
                     Suggestion(label if label.isdigit() else print_name(label), "component")
@@ -76,6 +79,31 @@ class Outline:
         if not tokens:
             return names + [Suggestion(word, "keyword") for word in OPENERS]
         return names + [Suggestion(word, "function") for word in (_PRIORS if tokens[0].text == "prior" else _FUNCTIONS)]
+
+    def open_quote(self, offset: int) -> Span | None:
+        """The quoted text that is being typed, with its closing mark if the editor has added one."""
+        tokens = self._statement_before(offset)
+        if not tokens or tokens[-1].kind != "STRAY" or (mark := tokens[-1].text[0]) not in '"`':
+            return None
+        return Span(
+            self.source, tokens[-1].span.start, offset + 1 if self.source.text.startswith(mark, offset) else offset
+        )
+
+    def _statement_before(self, offset: int) -> list[Token]:
+        """Its tokens up to the offset. It may not parse yet, so a line that ends unfinished is taken to go on."""
+        line, _ = self.source.position(offset)
+        tokens = self._line_tokens(line, offset)
+        for above in range(line - 1, 0, -1):
+            earlier = [token for token in self._line_tokens(above) if token.kind != "COMMENT"]
+            if earlier and earlier[-1].kind not in (",", ":", *BRACKETS):
+                break
+            tokens[:0] = earlier
+        return tokens
+
+    def _line_tokens(self, line: int, end: int | None = None) -> list[Token]:
+        start, text = self.source.offset(line, 1), self.source.line_text(line)
+        tokens = next(token_lines(Source("", text if end is None else text[: end - start]), whole_lists=False))
+        return [Token(t.kind, t.text, Span(self.source, start + t.span.start, start + t.span.end)) for t in tokens]
 
     def _described(self, name: str) -> str:
         if variable := self._variables.get(name):
@@ -93,11 +121,12 @@ class Outline:
         return f"{parameter.kind.value}, {shape_text(parameter)}{standing}"
 
     def _name_at(self, offset: int) -> str | None:
-        line, column = self.source.position(offset)
-        for token in _tokens(self.source.line_text(line)):
-            if token.kind == "NAME" and token.span.start < column <= token.span.end + 1:
-                name = name_text(token.text)
-                return name if name in self._variables or name in self._parameters else None
+        """The variable or parameter there. A state may be spelt like one."""
+        for token in self._line_tokens(self.source.position(offset)[0]):
+            if token.kind == "NAME" and token.span.start <= offset <= token.span.end:
+                name, before = name_text(token.text), self._statement_before(token.span.start)
+                is_state = _starts_an_item_in_braces(before) or self._compared_states(before)
+                return name if (name in self._variables or name in self._parameters) and not is_state else None
         return None
 
     def _targets(self) -> Iterator[syntax.Expression]:
@@ -107,17 +136,20 @@ class Outline:
             elif isinstance(statement, syntax.Distribution | syntax.Assignment | syntax.Logical | syntax.Decision):
                 yield statement.target
 
-    def _states_wanted(self, tokens: list[Token], offset: int) -> list[str]:
-        """After `Q =` or within `Q in {…`, those of `Q`; at a key of a parameter's value, those of its axes."""
-        kinds = [token.kind for token in tokens]
-        if kinds[-1:] in (["{"], [","]) and (brace := _open_brace(kinds)) is not None:
-            if brace and tokens[brace - 1].text in ("in", "∈"):
-                tokens = tokens[:brace]
-            elif parameter := self._parameter_being_set(offset):
-                return list(dict.fromkeys(label for axis in parameter.axes for label in axis.labels))
+    def _states_wanted(self, tokens: list[Token], offset: int) -> Sequence[str]:
+        """After `Q =` or within `Q in {…`, those of `Q`; at a key of a parameter's value, those of that level."""
+        if not _starts_an_item_in_braces(tokens):
+            return self._compared_states(tokens)
+        brackets = _open_brackets(tokens)
+        if parameter := self._parameter_being_set(tokens, offset):
+            return parameter.axes[len(brackets) - 1].labels if len(brackets) <= len(parameter.axes) else ()
+        return self._compared_states(tokens[: brackets[-1]])
+
+    def _compared_states(self, tokens: list[Token]) -> Sequence[str]:
+        """The states of `Q`, where the tokens end with `Q =` or the like."""
         compares = tokens and tokens[-1].text in ("=", "!=", "≠", "in", "∈")
         variable = self._variable_before(tokens[:-1]) if compares else None
-        return list(variable.states or ()) if variable else []
+        return (variable.states or ()) if variable else ()
 
     def _variable_before(self, tokens: list[Token]) -> Variable | None:
         """The variable that these tokens end with, its time index aside."""
@@ -126,25 +158,27 @@ class Outline:
             end = max((i for i, token in enumerate(tokens) if token.kind == "["), default=0) - 1
         return self._variables.get(name_text(tokens[end].text)) if end >= 0 and tokens[end].kind == "NAME" else None
 
-    def _parameter_being_set(self, offset: int) -> Parameter | None:
-        """While its line is unfinished the checker passes over its uses, so the text is read without that line."""
-        begun = [statement.span for statement in self._tree.statements if statement.span.start <= offset]
-        tokens = _tokens(begun[-1].text) if begun else []
+    def _parameter_being_set(self, tokens: list[Token], offset: int) -> Parameter | None:
+        """While its value is unfinished the checker passes over its uses, so the text is read without that value."""
         if [token.kind for token in tokens[:2]] != ["NAME", "="]:
             return None
-        rest = Outline(self.source.text[: begun[-1].start] + self.source.text[begun[-1].end :])
+        end = max([offset, *(line.span.end for line in self._tree.statements if line.span.start <= offset)])
+        rest = Outline(self.source.text[: tokens[0].span.start] + self.source.text[end:])
         return rest._parameters.get(name_text(tokens[0].text))
 
 
-def _tokens(line: str) -> list[Token]:
-    return next(token_lines(Source("", line), whole_lists=False))
+def _open_brackets(tokens: list[Token]) -> list[int]:
+    """Their places, from the outermost in."""
+    places = []
+    for place, token in enumerate(tokens):
+        if token.kind in BRACKETS:
+            places.append(place)
+        elif token.kind in CLOSERS and places:
+            places.pop()
+    return places
 
 
-def _open_brace(kinds: list[str]) -> int | None:
-    """The place of the innermost bracket that is still open, if it is a brace."""
-    depth = 0
-    for place in reversed(range(len(kinds))):
-        depth += (kinds[place] in (")", "]", "}")) - (kinds[place] in ("(", "[", "{"))
-        if depth < 0:
-            return place if kinds[place] == "{" else None
-    return None
+def _starts_an_item_in_braces(tokens: list[Token]) -> bool:
+    """Whether what follows these tokens is a member of a set or a key of a map."""
+    brackets = _open_brackets(tokens)
+    return bool(brackets) and tokens[brackets[-1]].kind == "{" and tokens[-1].kind in ("{", ",")

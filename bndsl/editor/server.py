@@ -83,10 +83,14 @@ def language_server() -> LanguageServer:
     @server.feature(types.TEXT_DOCUMENT_COMPLETION, types.CompletionOptions(trigger_characters=[".", "{"]))
     def complete(params: types.CompletionParams) -> list[types.CompletionItem]:
         found, offset = located(params.text_document.uri, params.position)
-        return [
-            types.CompletionItem(s.text, kind=_KINDS[s.kind], detail=s.detail or None)
-            for s in found.suggestions(offset)
-        ]
+        suggestions = found.suggestions(offset)
+        items = [types.CompletionItem(s.text, kind=_KINDS[s.kind], detail=s.detail or None) for s in suggestions]
+        if quote := found.open_quote(offset):  # an editor would replace only the word after the mark
+            mark = quote.text[0]
+            for item in items:
+                item.text_edit = types.TextEdit(extent(quote), item.label)
+                item.filter_text = mark + item.label.removeprefix(mark)
+        return items
 
     @server.feature(types.TEXT_DOCUMENT_FORMATTING)
     def reformat(params: types.DocumentFormattingParams) -> list[types.TextEdit]:

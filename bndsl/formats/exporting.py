@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl.formats.diagram import Definition, Diagram, Holds, Kind, Linear, Node, require_room
-from bndsl.formats.naming import unused
 from bndsl.formats.noisy_or import long_noisy_or, reverse_states
 from bndsl.formats.obstacles import forgetting, kind_of, obstacles
+from bndsl.names import unused
 from bndsl_compiler.exact import families
 from bndsl_compiler.ir import parameters as ir_parameters
 from bndsl_compiler.ir.network import Gaussian, Network, Ref, Utility, Variable

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from bndsl.formats.diagram import Definition, Diagram, Kind, Linear, Node, NoisyOr, remembered
-from bndsl.formats.naming import unused, with_real_names
+from bndsl.formats.naming import with_real_names
 from bndsl.formats.numbers import noisy_max_table, number_text
+from bndsl.names import unused
 from bndsl_compiler.check.states import true_state
 from bndsl_compiler.ir.network import Ref, Variable
 from bndsl_compiler.ir.parameters import Floats

@@ -8,11 +8,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from itertools import chain, count
 from unicodedata import normalize
 from urllib.parse import quote, unquote
 
 from bndsl.formats.diagram import Definition, Diagram, repeated
+from bndsl.names import unused
 from bndsl_grammar.diagnostics import error, listing
 
 PROPERTY = "bndsl_names"
@@ -44,15 +44,6 @@ def with_real_names(diagram: Diagram) -> Diagram:
     if twice := repeated(name for name, *_ in labels.values()):
         raise error(f"two variables have the name {listing(twice)}", place=diagram.name)
     return _relabelled(diagram, labels)
-
-
-def unused(name: str, taken: set[str]) -> str:
-    """The name, numbered if it is taken. It is then taken too."""
-    # After a few tries, skip ahead: thousands of names in another script can share one stem.
-    numbers = chain(range(2, 10), count(len(taken)))
-    chosen = next(new for new in chain([name], (f"{name}_{number}" for number in numbers)) if new not in taken)
-    taken.add(chosen)
-    return chosen
 
 
 def _fitting(labels: Collection[str], pattern: str) -> Iterable[str]:

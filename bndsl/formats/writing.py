@@ -28,7 +28,8 @@ def write_model(model: Model, path: PathLike) -> None:
     elif extension(path) == ".bn":
         text = model.text
     else:
-        raise error(f"`{path}` names no model format", hint=f"End its name with {listing(['.bn', *MODULES], 'or')}.")
+        hint = f"End its name with {listing(['.bn', *MODULES], 'or')}; or, for the graph, with `.svg` or `.dot`."
+        raise error(f"`{path}` names no model format", hint=hint)
     data = text.encode(errors="replace")
     with write_whole(path) as temporary:
         temporary.write_bytes(gzip.compress(data, mtime=0) if is_packed(path) else data)

@@ -130,7 +130,7 @@ class Interval:
                 for ahead, (value, low, high) in enumerate(steps[:_MOST_ROWS], 1):
                     figures = (number(x, high - low, 4) for x in (value, low, high))
                     rows.append((subject, quantity, f"+{ahead}" if len(steps) > 1 else "", *figures))
-        header = ("", "", "", "", f"{self.bounds.level * 100:g}% from", "to")
+        header = ("", "", "", "estimate", f"{self.bounds.level * 100:g}% from", "to")
         grid = Grid("lllrrr", header, without_repeats(rows[:_MOST_ROWS]))
         more = ["`--json` has the other intervals."] if len(rows) > _MOST_ROWS else []
         return [grid, *doubt_blocks(self.doubt), *notes([*more, self.bounds.method])]

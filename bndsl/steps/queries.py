@@ -20,8 +20,9 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Question, intervened
 from bndsl_compiler.ir.results import Explanation, Joint, Marginals
-from bndsl_compiler.ir.steps import DataStep
+from bndsl_compiler.ir.steps import DataStep, LearnStep, QueryStep, RandomStep
 from bndsl_compiler.ir.unrolling import unroll
+from bndsl_grammar.diagnostics import Error, Fault
 
 if TYPE_CHECKING:
     from bndsl.model import Model
@@ -38,6 +39,21 @@ def prepared(model: Model, question: Question) -> tuple[Network, Parameters]:
         names = [target.name for target in question.targets] + [item.name for item in question.evidence]
         model.require_values(network, names, intervened(question))
     return network, parameters
+
+
+def require_values_of_queries(model: Model) -> None:
+    """For the file's queries that come before any step that gives values."""
+    faults: list[Fault] = []
+    for step in model.program.steps:
+        if isinstance(step, LearnStep | RandomStep):
+            break
+        if isinstance(step, QueryStep):
+            try:
+                prepared(model, step.question)
+            except Error as fault:
+                faults += fault.at(step.span).faults
+    if faults:
+        raise Error(*faults)
 
 
 def answer(model: Model, kind: Kind, question: Question, interval: float | None = None, seed: int = 0) -> Any:
@@ -160,6 +176,11 @@ class JointPosterior(_Answer):
     def probs(self) -> Floats | None:
         return self.exact.probs
 
+    @property
+    def chances(self) -> dict[str, float]:
+        """`probs` by labels such as "yes, no"."""
+        return {", ".join(states): p for *states, p in self._combinations()}
+
     @cached_property
     def continuous(self) -> Continuous | None:
         labels: list[str] = []
@@ -185,8 +206,7 @@ class JointPosterior(_Answer):
     def blocks(self) -> list[Block]:
         blocks: list[Block] = []
         if self.states:
-            chances = {", ".join(states): p for *states, p in self._combinations()}
-            blocks.append(Grid("lrl", (", ".join(self.states), "", ""), chance_rows(chances)))
+            blocks.append(Grid("lrl", (", ".join(self.states), "", ""), chance_rows(self.chances)))
         if self.continuous:
             labels, mean, cov = self.continuous.labels, self.continuous.mean, self.continuous.cov
             sds = np.sqrt(np.diag(cov))
@@ -197,12 +217,16 @@ class JointPosterior(_Answer):
         return blocks + self._evidence_note()
 
     def columns(self) -> Mapping[str, Any]:
-        if self.states or self.continuous is None:
-            return as_columns((*self.states, "prob"), self._combinations())
-        covariances = {
-            f"cov {label}": row for label, row in zip(self.continuous.labels, self.continuous.cov, strict=True)
-        }
-        return {"target": self.continuous.labels, "mean": self.mean, **covariances}
+        """A row for each combination of states, then one for each continuous component."""
+        header = (*self.states, "prob") if self.states else ()
+        rows = self._combinations() if self.states else []
+        if self.continuous:
+            labels, blanks = self.continuous.labels, (None,) * len(header)
+            header += ("target", "mean", *(f"cov {label}" for label in labels))
+            rows = [(*row, *(None,) * (len(header) - len(row))) for row in rows]
+            moments = zip(labels, self.continuous.mean.tolist(), self.continuous.cov.tolist(), strict=True)
+            rows += [(*blanks, label, mean, *covariances) for label, mean, covariances in moments]
+        return as_columns(header, rows)
 
     def _combinations(self) -> list[tuple[Any, ...]]:
         axes = list(self.states.values())

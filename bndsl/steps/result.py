@@ -11,6 +11,7 @@ import numpy as np
 
 from bndsl.display.blocks import Block
 from bndsl.display.terminal import plain_text
+from bndsl.names import unused
 from bndsl.verdict.record import Sampling, Verdict
 
 if TYPE_CHECKING:
@@ -83,4 +84,6 @@ def strict_json(value: Any) -> Any:
 
 
 def as_columns(header: tuple[str, ...], rows: list[tuple[Any, ...]]) -> dict[str, list[Any]]:
-    return {title: [row[i] for row in rows] for i, title in enumerate(header)}
+    """A title that repeats gets a number."""
+    taken: set[str] = set()
+    return {unused(title, taken): [row[i] for row in rows] for i, title in enumerate(header)}

@@ -13,10 +13,11 @@ from bndsl.datasets import Data
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Spark, Text, notes, without_repeats
 from bndsl.display.numbers import counted, number, probability
 from bndsl.marginals import Categorical, Continuous, Distribution, TailChance, user_marginal
+from bndsl.names import unused
 from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.results import Path, RowMarginals
 from bndsl_compiler.ir.steps import SeriesStep
 from bndsl_grammar.diagnostics import error
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from bndsl.steps.intervals import Interval
 
 _SPARK_WIDTH = 48
+_LEAST_VISIBLE = 1 / 7  # a terminal draws eight heights
 _MOST_ROWS = 24
 
 
@@ -101,6 +103,11 @@ class _OverSteps(Result, Mapping[str, Any]):
             index["table_row"] = [None if row < 0 else row for row in table.source_rows.tolist()]
         return index
 
+    def _with_index(self, answers: Mapping[str, Any]) -> dict[str, Any]:
+        """The index gives way to a variable of the same name, as `step_2`."""
+        taken = set(answers)
+        return {**{unused(title, taken): cells for title, cells in self.index.items()}, **answers}
+
     def _entry(self, loglik: float, answers: Mapping[str, Any]) -> dict[str, Any]:
         entry = {"loglik": loglik, **({"index": self.index} if len(self.index) > 1 else {})}
         if self.approximate:
@@ -135,7 +142,7 @@ class Series(_OverSteps):
         return self._entry(self.loglik, answers) | (self.interval.entry() if self.interval else {})
 
     def columns(self) -> Mapping[str, Any]:
-        return self.index | marginal_columns(self.marginals)
+        return self._with_index(marginal_columns(self.marginals))
 
     def blocks(self) -> list[Block]:
         closing = [*(self.interval.blocks() if self.interval else []), *self._summary(self.loglik)]
@@ -160,7 +167,7 @@ class Series(_OverSteps):
                     chances.append((label, state, _spark(p, 0, 1), probability(p.mean()), probability(p[-1])))
         grids = [
             Grid("lllrr", ("", "", "chance", "average", "last"), without_repeats(chances)),
-            Grid("llrrrr", ("", "mean", "lowest", "highest", "last", "its sd"), levels),
+            Grid("llrrrr", ("", "mean", "lowest mean", "highest mean", "last mean", "its sd"), levels),
         ]
         return [grid for grid in grids if grid.rows]
 
@@ -181,15 +188,16 @@ class Decoding(_OverSteps):
         return self._entry(self.loglik, dict(self)) | {"log_prob": self.exact.log_prob}
 
     def columns(self) -> Mapping[str, Any]:
-        return self.index | dict(self)
+        return self._with_index(dict(self))
 
     def blocks(self) -> list[Block]:
         rows: list[Sequence[Cell]] = []
         for label in self:
             for i, state in enumerate(self.network.variables[label].states or ()):
                 visits = self.exact.states[label] == i
-                rows.append((label, state, _spark(visits, 0, 1), f"{visits.sum():,}", Bar(visits.mean(), 10)))
-        changes = sum(int(np.count_nonzero(np.diff(path))) for path in self.exact.states.values())
+                rows.append((label, state, _visits_spark(visits), f"{visits.sum():,}", Bar(visits.mean(), 10)))
+        seams = self.data.rows.sequence_bounds[1:-1] - 1  # from one sequence to the next
+        changes = sum(int(np.count_nonzero(np.delete(np.diff(path), seams))) for path in self.exact.states.values())
         path = f"{counted(changes, 'change')} of state; the path's log probability is {number(self.exact.log_prob)}."
         grid = Grid("lllrl", ("", "", "path", "steps", ""), without_repeats(rows))
         return [grid, *notes([path]), *self._summary(self.loglik)]
@@ -214,3 +222,8 @@ def _spark(values: Any, low: float, high: float) -> Spark:
     """Each mark is the average of its share of the rows."""
     means = np.array([part.mean() for part in np.array_split(values, min(len(values), _SPARK_WIDTH))])
     return Spark(np.clip((means - low) / (high - low or 1), 0, 1).tolist())
+
+
+def _visits_spark(visits: Flags) -> Spark:
+    """However rare a state is, each visit shows."""
+    return Spark([max(height, _LEAST_VISIBLE) if height else 0.0 for height in _spark(visits, 0, 1).heights])

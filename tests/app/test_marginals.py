@@ -34,3 +34,10 @@ def test_a_vector_has_a_joint_density_and_scalar_components():
     assert found.components()["X.b"].quantile(0.975) == pytest.approx(stats.norm.ppf(0.975, 2, 3**0.5))
     with pytest.raises(bndsl.Error, match="components"):
         found.cdf(0)
+
+
+def test_a_mixed_joints_frame_has_every_target_whatever_its_name():
+    frame = bndsl.loads("prob ~ Bernoulli(0.25)\nX ~ N([0, 4][prob], 1)").joint(["prob", "X"]).to_frame()
+    assert frame["prob"].to_list() == ["0", "1", None]
+    assert frame["prob_2"].to_list()[:2] == pytest.approx([0.75, 0.25])
+    assert frame["target", "mean", "cov X"].row(2) == ("X", pytest.approx(1), pytest.approx(4))

@@ -39,6 +39,37 @@ def test_completion_follows_the_place(line, expected):
     assert suggested(line) == expected
 
 
+TABLE = "Q : {a, b}\nR : {u, v}\nQ ~ Cat([0.5, 0.5])\nR ~ Cat(T[Q])\nY ~ N(a, 1)\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "rest", "expected"),
+    [
+        ("T = {", "", ["a", "b"]),
+        ("T = {a: {", "}}", ["u", "v"]),
+        ("T = [{u: 1, ", "", ["u", "v"]),
+        ("T = {a: {u: 1, v: 0},  # first\n  ", "", ["a", "b"]),
+        ("T = {a: {u: 1, v: 0},\n  b: {", "\nquery R", ["u", "v"]),
+        ("T = {\n  ", "\n  b: [1, 0],\n}", ["a", "b"]),
+    ],
+)
+def test_the_keys_of_a_value_are_the_states_of_their_level(typed, rest, expected):
+    assert [found.text for found in Outline(TABLE + typed + rest).suggestions(len(TABLE + typed))] == expected
+
+
+@pytest.mark.parametrize(("before", "after"), [("query R | Q = ", ""), ("query R | Q in {b, ", "}"), ("T = {", ": 1}")])
+def test_a_state_is_not_taken_for_the_parameter_of_its_name(before, after):
+    outline, offset = Outline(f"{TABLE}{before}a{after}"), len(TABLE + before)
+    assert (outline.hover(offset), outline.definitions(offset)) == (None, [])
+    assert outline.hover(TABLE.index("a, 1")).startswith("a : coefficient")
+
+
+def test_a_query_that_lacks_a_value_is_a_fault_unless_learning_comes_first():
+    [fault] = Outline("x ~ N(m, 1)\nquery x").faults
+    assert ("needs a value for `m`" in fault.message, fault.span.line) == (True, 2)
+    assert not Outline("x ~ N(m, 1)\nlearn\nquery x").faults
+
+
 def test_names_are_completed_as_they_must_be_written():
     assert {"`wind speed`", "Z", "mu", "Cat"} <= set(suggested("Y[t] ~ N("))
     assert "smooth" in suggested("smo")

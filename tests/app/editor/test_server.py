@@ -47,6 +47,10 @@ async def test_an_editing_session(client):
     items = await client.text_document_completion_async(types.CompletionParams(DOCUMENT, types.Position(6, 19)))
     assert [item.label for item in items] == ["calm", '"very rough"']
 
+    await faults_of(client, MODEL + 'query X | Q = "ve"')
+    _, item = await client.text_document_completion_async(types.CompletionParams(DOCUMENT, types.Position(5, 17)))
+    assert item.text_edit == types.TextEdit(types.Range(types.Position(5, 14), types.Position(5, 18)), '"very rough"')
+
     options = types.FormattingOptions(4, True)
     await faults_of(client, "X~N(0,1)\r\n")
     [edit] = await client.text_document_formatting_async(types.DocumentFormattingParams(DOCUMENT, options))

@@ -101,7 +101,7 @@ def test_what_surrounds_the_network_is_named_in_a_warning(tmp_path):
         ("input U\nX : real[2]\nX ~ N(m + w·U, 1)", "net", ["inputs", "vectors: `X`", "no value: `m` and `w`"]),
         ("X ~ N(0, 1)\nQ : 1..2\nQ ~ Cat(softmax([0, 1]·X))", "xdsl", ["gates with continuous parents: `Q`"]),
         ("X ~ N(0, 1)\ndecision D : 1..2\nutility U = [1, 2][D]·X", "net", ["utilities of continuous variables: `U`"]),
-        (DISCRETE, "docx", ["names no model format", ".xdsl"]),
+        (DISCRETE, "docx", ["names no model format", ".xdsl", ".svg", ".dot"]),
         (
             "".join(f"C{i} ~ Bernoulli(0.1)\n" for i in range(40))
             + f"A ~ NoisyOr({', '.join(f'0.5 if C{i} = 1' for i in range(40))})",

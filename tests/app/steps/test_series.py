@@ -30,3 +30,21 @@ def test_a_forecast_is_listed_by_sequence():
 def test_a_hidden_variable_cannot_be_scored():
     with pytest.raises(bndsl.Error, match="hidden"):
         MODEL.score(DATA, "x")
+
+
+SEEN_CHAIN = "hidden step : 0..1\nstep[t] ~ Bernoulli(0.5)\ny[t] ~ N([0, 10][step[t]], 1)"
+
+
+def test_a_path_does_not_change_state_between_sequences():
+    path = bndsl.loads(SEEN_CHAIN).decode({"id": [1, 1, 2, 2, 2], "y": [0.0, 0, 10, 10, 0]}, by="id")
+    assert "1 change of state" in repr(path)
+
+
+def test_a_variable_keeps_its_column_beside_the_index():
+    frame = bndsl.loads(SEEN_CHAIN).decode({"y": [10.0, 0]}).to_frame()
+    assert frame["step_2", "step"].rows() == [(1, "1"), (2, "0")]
+
+
+def test_one_visit_in_thousands_shows():
+    path = bndsl.loads(SEEN_CHAIN).decode({"y": [10.0] + [0.0] * 4999})
+    assert "▂▁▁" in repr(path)
