@@ -234,9 +234,14 @@ def test_the_header_runs_with_an_input_a_hidden_state_and_an_empty_cell():
     y = np.where(np.arange(10) == 3, np.nan, 50 * (np.arange(10) % 2) + 2 * x)
     script = "\n".join(line.strip() for line in module.__doc__.splitlines() if line.startswith("    "))
     scope = vars(module) | {"inputs": {"x": x}, "columns": {"x": x, "y": y}}
-    exec(script.replace("numpyro.enable_x64()", "").replace("=500", "=60"), scope)
-    assert scope["draws"]["y"].shape == (1000, 10)
-    assert np.mean(scope["mcmc"].get_samples()["w"]) == pytest.approx(2, abs=0.1)
+
+    def run():
+        exec(script.replace("numpyro.enable_x64()", "").replace("samples=500", "samples=50, progress_bar=False"), scope)
+        return scope["draws"]["y"], scope["mcmc"].get_samples()["w"]
+
+    draws, slopes = jax.device_get(quickly(run)())
+    assert draws.shape == (1000, 10)
+    assert slopes.mean() == pytest.approx(2, abs=0.1)
 
 
 def test_a_long_sum_compiles():

@@ -43,7 +43,7 @@ def chart_of(parameter: Parameter, value: Floats, moving: Flags) -> Chart:
     if parameter.kind is Kind.COEFFICIENT:
         return _Entries(value, _numbered(moving), np.zeros_like(moving))
     if is_full_covariance(parameter):
-        return _Covariances(value, moving.all(axis=(-2, -1)))
+        return _Covariances(value, np.asarray(moving.all(axis=(-2, -1))))
     return _variances(parameter, value, moving)
 
 
@@ -86,9 +86,9 @@ class _Entries(Chart):
     def value(self, point: Array) -> tuple[Array, Array]:
         step = _spread(point, self.numbers)
         if not self.positive.any():
-            return self.origin + step, jnp.zeros(())
+            return step + self.origin, jnp.zeros(())
         growth = jnp.exp(self.power * step * self.positive)
-        return self.origin * growth + step * ~self.positive, (point * self.logs).sum()
+        return growth * self.origin + step * ~self.positive, (point * self.logs).sum()
 
     def point(self, values: Floats) -> Floats:
         values, origin = values.reshape(len(values), -1)[:, self.places], self.origin.ravel()[self.places]

@@ -109,7 +109,7 @@ def examine(density: Density, rows: float) -> Peak:
         faint[place] = rise(1.0 * (np.arange(density.size) == place)) > -1
     newton = _newton_step(firm, gradient) + gradient * (faint & logs)
     gain = next((found for length in _STEPS if (found := rise(length * newton)) > newton @ gradient * length / 10), 0.0)
-    return Peak(whole, newton @ gradient / 2, gain, saddle_gain, least_em_gain, firm, flat, faint, scales)
+    return Peak(whole, float(newton @ gradient) / 2, gain, saddle_gain, least_em_gain, firm, flat, faint, scales)
 
 
 def undetermined(density: Density, peak: Peak) -> dict[str, Flags]:

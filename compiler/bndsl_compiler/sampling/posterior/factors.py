@@ -19,7 +19,7 @@ from bndsl_compiler.sampling.gaussians import assign, condition, from_noise
 from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.posterior.parts import Factor
 
-Arrays = Mapping[str, Array]
+Arrays = Mapping[str, Any]  # of NumPy's or JAX's
 
 IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
 POINT_MASS = 1e6  # the log density of a hit on a point mass, which outweighs any other; it is taken off again

@@ -141,7 +141,7 @@ def _table(
 
     def of_states(*states: Array) -> Array:
         def of_row(cells: Arrays) -> Array:
-            known = {**group.states, **cells, **dict(zip(scope, states, strict=True))}
+            known: Arrays = {**group.states, **cells, **dict(zip(scope, states, strict=True))}
             return function(values, penalties, Row(known, group.seen, group.informed, magnitudes))
 
         return jax.vmap(of_row)(group.values)

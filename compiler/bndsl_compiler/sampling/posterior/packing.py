@@ -64,7 +64,7 @@ def pack(network: Network, rows: Rows, part: Part, informed: dict[str, Flags]) -
 
     keys = [*states.values(), *(row for flags in seen.values() for row in flags), *informed.values()]
     labels = _labels(keys, rows.count)
-    weights = np.ones(rows.count) if rows.weights is None else rows.weights
+    weights: NDArray[Any] = np.ones(rows.count) if rows.weights is None else rows.weights
     if _is_quadratic(network, part):
         origins, table, weights = _sigma_points(labels, table, weights)
     elif all(variables[name].discrete for name in names):
@@ -130,7 +130,8 @@ def _sigma_points(labels: Ints, table: Floats, weights: Floats) -> tuple[Ints, F
         if len(members) > 2 * size:
             total = shares.sum()
             mean = points[:, :1] + (points - points[:, :1]) @ shares[:, None] / total
-            spread = np.linalg.qr(((points - mean) * np.sqrt(shares * size / total)).T, mode="r").T
+            scaled = (points - mean) * np.sqrt(shares * size / total)
+            spread = np.transpose(np.linalg.qr(scaled.T, mode="r"))
             points, shares = np.hstack([mean + spread, mean - spread]), np.full(2 * size, total / (2 * size))
         found.append((members[: len(shares)], points, shares))
     origins, table, weights = (np.concatenate(arrays, axis=-1) for arrays in zip(*found, strict=True))

@@ -67,7 +67,7 @@ def seen_cells(network: Network, rows: Rows, name: str) -> Flags:
 
 def informed_rows(network: Network, rows: Rows) -> dict[str, Flags]:
     """For each node, the rows in which something at or below it is observed."""
-    informed = {name: seen_cells(network, rows, name).any(axis=0) for name in network.nodes}
+    informed = {name: seen_cells(network, rows, name).max(axis=0) for name in network.nodes}
     for name in reversed(list(network.nodes)):
         for parent in informed.keys() & network.parents[name]:
             informed[parent] |= informed[name]

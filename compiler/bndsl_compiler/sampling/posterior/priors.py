@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +18,7 @@ def log_prior(parameter: Parameter, prior: Prior, value: Array, moving: Flags) -
     value, moving = value[first], np.asarray(moving[first])
     a, b = (np.asarray(prior.arguments[place][first]) for place in (0, -1))
     if prior.family == "InvWishart":
-        return _inverse_wishart(value, a, b, moving.any(axis=(-2, -1)))
+        return _inverse_wishart(value, a, b, np.asarray(moving.any(axis=(-2, -1))))
     if prior.family == "InvGamma":
         variance, a, b, moving = (_diagonal(parameter, array) for array in (value, a, b, moving))
         variance = jnp.where(moving, variance**2 if parameter.kind is Kind.DEVIATION else variance, 1)
@@ -47,7 +49,7 @@ def penalties(parameter: Parameter, value: Array) -> tuple[Array, Array]:
     return each_row, log_determinant / 2 + each_row
 
 
-def _diagonal(parameter: Parameter, array: Array | Floats | Flags) -> Array:
+def _diagonal(parameter: Parameter, array: Any) -> Any:
     return array.diagonal(axis1=-2, axis2=-1) if len(parameter.own_axes) == 2 else array
 
 
