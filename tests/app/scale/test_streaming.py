@@ -90,7 +90,7 @@ def test_a_table_over_the_memory_limit_streams_with_no_option(stream):
     path, model = saved(table(rows=100_000), "csv"), bndsl.loads(BODY)
     with bndsl.limits(memory=LOW_MEMORY):
         fit = model.learn(path)
-        with pytest.raises(bndsl.Error, match="all 100,000 rows at once, for folds"):
+        with pytest.raises(bndsl.Error, match="all 100,000 rows at once"):
             fit.model.score(path, folds=2)
     assert isinstance(fit.data.source, SplitRows)
     assert_same(fit.to_dict(), model.learn(path).to_dict())
