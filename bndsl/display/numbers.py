@@ -22,7 +22,7 @@ def number(value: float, spread: float = 0.0, digits: int = 5) -> str:
             return "0"  # all that is left of a sum that cancels
         digits = min(max(digits, magnitude - math.floor(math.log10(spread)) + 2), 16)
     if magnitude < 10:
-        digits = max(digits, magnitude + 1)
+        digits = max(digits, len(f"{abs(value):.0f}"))  # 999.7 rounds to four
     return f"{value:.{digits}g}"
 
 

@@ -18,6 +18,7 @@ from matplotlib.font_manager import fontManager
 from bndsl.report.markup import escaped, shortened, showable
 from bndsl.report.palette import INK, QUIET, RULE
 from bndsl.report.panels.panel import Panel
+from bndsl_grammar.diagnostics import error, listing
 
 _NARROW, _WIDE = 3.7, 8.6  # inches: a phone's width, and a page's
 _STYLE: dict[Any, Any] = {
@@ -56,7 +57,11 @@ def figure_of_panels(panels: Sequence[Panel], **options: Any) -> Figure:
     heights = [max(panel.height for panel in row) + 0.4 for row in rows]
     width = _WIDE if any(panel.wide for panel in panels) else max(_NARROW * columns, 5)
     with _own_style():
-        figure = NotebookFigure(**{"figsize": (width, sum(heights)), "layout": "constrained", **options})
+        try:
+            figure = NotebookFigure(**{"figsize": (width, sum(heights)), "layout": "constrained", **options})
+        except (AttributeError, TypeError, ValueError) as fault:
+            hint = "Besides `only`, `verdict` and `ax`, it takes the options of matplotlib's `Figure`, such as `dpi`."
+            raise error(f"`plot` cannot use {listing(options)}: {fault}", hint=hint) from None
         grid = figure.add_gridspec(len(rows), columns, height_ratios=heights)
         for i, panel in enumerate(panels):
             draw_titled(panel, figure.add_subplot(grid[divmod(i, columns)]))

@@ -134,8 +134,9 @@ def _curve(marginal: Continuous) -> list[_Line]:
     def across(x: float) -> str:
         return f"{((x - low) / (high - low) - 0.5) * _CURVE_WIDTH:.1f}"
 
-    heights = (floor - 2) * outline.density / (outline.density.max() or 1)
+    peak, atoms = outline.heights()
+    heights = (floor - 2) * peak * outline.density / (outline.density.max() or 1)
     points = " ".join(f"{across(x)} {floor - height:.1f}" for x, height in zip(outline.x, heights, strict=True))
-    stems = "".join(f"M{across(x)} {floor}v{-(floor - 2) * weight:.1f}" for x, weight in outline.atoms.items())
+    stems = "".join(f"M{across(x)} {floor}v{-(floor - 2) * height:.1f}" for x, height in atoms.items())
     path = f"M{across(low)} {floor} {points} {across(high)} {floor}z{stems}"
     return [_Line(_CURVE_WIDTH, _CURVE_HEIGHT, f'<path d="{path}" fill="{WASH}" stroke="{ACCENT}"/>')]

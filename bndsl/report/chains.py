@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bndsl.names import unused
 from bndsl.steps.learning import Fit
 from bndsl.steps.queries import JointPosterior, MostProbable, Posterior, Sampled
 from bndsl.steps.result import Result
@@ -39,6 +40,11 @@ def to_arviz(result: Result, sampling: Sampling) -> Any:
         dimensions = _dimensions(axes)
         posterior[name], dims[name] = values, list(dimensions)
         coords |= dimensions
+    # ArviZ drops a variable that has the name of a dimension.
+    taken = {"chain", "draw", *coords, *posterior}
+    for name in sorted(posterior.keys() & {"chain", "draw", *coords}):
+        other = unused(name, taken)
+        posterior[other], dims[other] = posterior.pop(name), dims.pop(name)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*[Cc]hain")  # ArviZ takes many short chains for swapped axes
         if arviz.__version__.startswith("0."):

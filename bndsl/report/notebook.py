@@ -46,9 +46,13 @@ def register_magic(shell: InteractiveShell) -> None:
     )
     @argument("--seed", type=int, default=0)
     @argument("--draws", type=int, help="for each chain")
-    def bn(line: str, cell: str) -> Run:
+    @argument("-h", "--help", action="store_true", help="show this, and run nothing")
+    def bn(line: str, cell: str) -> Run | None:
         """Run the cell as a `.bn` file."""
         options = parse_argstring(bn, line)
+        if options.help:
+            print(bn.__doc__)
+            return None
         if options.name and not options.name.isidentifier():
             raise UsageError(f"`{options.name}` cannot be the name of a Python variable")
         if options.data and options.data not in shell.user_ns:

@@ -20,6 +20,12 @@ class Outline(NamedTuple):
     x: Floats
     density: Floats  # of the components that have one
     atoms: dict[float, float]  # the chance of each point mass
+    smooth_weight: float  # of the components that have a density
+
+    def heights(self) -> tuple[float, dict[float, float]]:
+        """Of the curve's peak and of each point mass, in proportion to their weights. The tallest has 1."""
+        tallest = max([self.smooth_weight, *self.atoms.values()]) or 1
+        return self.smooth_weight / tallest, {x: weight / tallest for x, weight in self.atoms.items()}
 
 
 def outline_of(marginal: Continuous, points: int) -> Outline | None:
@@ -34,7 +40,7 @@ def outline_of(marginal: Continuous, points: int) -> Outline | None:
     for mean, weight in zip(means[~smooth], weights[~smooth], strict=True):
         if x[0] <= mean <= x[-1]:
             atoms[float(mean)] += float(weight)
-    return Outline(x, heights @ (weights[smooth] / sds[smooth]) / np.sqrt(2 * np.pi), atoms)
+    return Outline(x, heights @ (weights[smooth] / sds[smooth]) / np.sqrt(2 * np.pi), atoms, weights[smooth].sum())
 
 
 def grid_for(marginal: Continuous, points: int, offsets: Floats) -> Floats:

@@ -12,7 +12,7 @@ from bndsl.display.blocks import Bar
 from bndsl.display.distributions import chance_rows
 from bndsl.display.numbers import probability
 from bndsl.marginals import Categorical, Continuous, Distribution, TailChance
-from bndsl.report.outlines import grid_for, outline_of
+from bndsl.report.outlines import Outline, grid_for, outline_of
 from bndsl.report.palette import ACCENT, INK, SAMPLED, SAMPLED_WASH, WASH
 from bndsl.report.panels.panel import Panel, height_for, label_rows
 from bndsl.verdict.record import Verdict
@@ -78,7 +78,7 @@ def _density(marginal: Continuous | None, draws: Floats | None, axes: Axes) -> N
         axes.plot(outline.x, outline.density, color=ACCENT, linewidth=1.6, label=None if draws is None else "exact")
         if draws is None:
             axes.fill_between(outline.x, outline.density, color=WASH, linewidth=0)
-        _point_masses(outline.atoms, outline.density.max() or 1, axes)
+        _point_masses(outline, axes)
     elif marginal:
         height = axes.get_ylim()[1] / 2
         axes.errorbar(marginal.mean, height, xerr=marginal.sd, fmt="o", color=ACCENT, label="exact mean ± sd")
@@ -106,12 +106,13 @@ def _off_atoms(values: Floats, atoms: list[float], rounding: float) -> Floats:
     return values[np.searchsorted(places, values - rounding) == np.searchsorted(places, values + rounding, "right")]
 
 
-def _point_masses(atoms: Mapping[float, float], peak: float, axes: Axes) -> None:
-    if not atoms:
+def _point_masses(outline: Outline, axes: Axes) -> None:
+    if not (atoms := outline.atoms):
         return
-    heights = peak * np.array(list(atoms.values())) / max(atoms.values())
+    curve, stems = outline.heights()
+    heights = np.array(list(stems.values())) * (outline.density.max() / curve if outline.density.any() else 1)
     axes.vlines(list(atoms), 0, heights, color=INK, linewidth=1.2)
     axes.plot(list(atoms), heights, "o", color=INK, markersize=4, label="point mass")
-    axes.set_ylim(top=max(axes.get_ylim()[1], 1.2 * peak))
+    axes.set_ylim(top=max(axes.get_ylim()[1], 1.2 * heights.max()))
     for (x, chance), height in zip(atoms.items(), heights, strict=True) if len(atoms) <= _MOST_LABELLED_ATOMS else ():
         axes.annotate(probability(chance), (x, height), (0, 4), textcoords="offset points", ha="center", fontsize=8)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bndsl.marginals import Categorical, Continuous, Distribution
+from bndsl.report.markup import shortened
 from bndsl.report.palette import ACCENT, INK, QUIET, RULE, WASH
 from bndsl.report.panels.panel import Panel, label_rows
 from bndsl.steps.series import Decoding, Series
@@ -23,6 +24,7 @@ _BINS = 400
 _MOST_LANES = 10
 _MOST_DIVIDERS = 40
 _MOST_HISTORY = 60
+_AXIS_LETTERS = 44  # that fit along it on a phone
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,15 @@ class _Steps:
     count: int
     label: str = "step"
     bounds: Ints | None = None  # of the sequences
+    names: Sequence[Any] = ()  # of the sequences, where there are several
+
+    @classmethod
+    def of(cls, result: Series | Decoding) -> _Steps:
+        ahead = result.keyword == "forecast"
+        numbers = result.index["ahead" if ahead else "step"]
+        starts = np.flatnonzero(numbers == 1)
+        names = [result.index["sequence"][start] for start in starts] if len(starts) > 1 else []
+        return cls(len(numbers), "steps ahead" if ahead else "step", np.r_[starts, len(numbers)], names)
 
     @property
     def edges(self) -> Ints:
@@ -59,16 +70,26 @@ class _Steps:
         axes.set_xlabel(self.label + f", {len(dividers) + 1:,} sequences in turn" * bool(len(dividers)) + each)
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         axes.margins(x=0.01)
+        if self.bounds is not None and 0 < len(dividers) <= _MOST_DIVIDERS:
+            self._name_sequences(self.bounds, axes)
+
+    def _name_sequences(self, bounds: Ints, axes: Axes) -> None:
+        """Steps are counted within each sequence. A name stands under its sequence, where it has room."""
+
+        def step(place: float, _: int) -> str:
+            return f"{place - bounds[bounds < place][-1]:.0f}" if 0 < place <= self.count else ""
+
+        axes.xaxis.set_major_formatter(step)
+        widths = zip(self.names, (_AXIS_LETTERS * np.diff(bounds) // self.count).tolist(), strict=True)
+        names = [shortened(str(name), width) if width >= min(3, len(str(name))) else "" for name, width in widths]
+        axes.xaxis.remove_overlapping_locs = False
+        axes.set_xticks((bounds[:-1] + bounds[1:] + 1) / 2, names, minor=True)
+        axes.tick_params(axis="x", which="minor", length=0, pad=19, labelcolor=INK)
 
 
 def series_panels(series: Series) -> Iterator[Panel]:
-    rows, ahead = series.data.rows, series.keyword == "forecast"
+    steps, ahead = _Steps.of(series), series.keyword == "forecast"
     for label, marginal in series.marginals.items():
-        count, bounds = _length(marginal), rows.bounds
-        if ahead:
-            each = series.step.horizon or 1
-            bounds = np.arange(0, count + 1, each) if count == each * (len(rows.sequence_bounds) - 1) else None
-        steps = _Steps(count, "steps ahead" if ahead else "step", bounds)
         if isinstance(marginal, Continuous):
             for i, (name, part) in enumerate(marginal.components().items()):
                 ends = series.interval.bounds if series.interval else None
@@ -92,7 +113,7 @@ def row_panels(label: str, marginal: Distribution, steps: _Steps | None = None) 
 
 
 def path_panels(decoding: Decoding) -> Iterator[Panel]:
-    steps = _Steps(decoding.data.rows.count, bounds=decoding.data.rows.bounds)
+    steps = _Steps.of(decoding)
     for label in decoding:
         states, path = decoding.network.variables[label].states or (), decoding.exact.states[label]
         commonest = np.argsort(-np.bincount(path, minlength=len(states)), kind="stable")[:_MOST_LANES]
@@ -118,6 +139,9 @@ def _lanes(name: str, remark: str, chances: Mapping[str, Any], steps: _Steps) ->
         for lane, state in enumerate(shown):
             floor, edges = lane + 0.4, steps.edges + 0.5
             axes.stairs([floor - 0.8], edges[[0, -1]], baseline=floor, fill=True, color=WASH, alpha=0.6, linewidth=0)
+            if steps.count > _BINS:  # or a short visit would vanish in the average
+                highest = floor - 0.8 * steps.binned(chances[state], np.maximum)
+                axes.stairs(highest, edges, baseline=floor, fill=True, color=ACCENT, alpha=0.35, linewidth=0)
             tops = floor - 0.8 * steps.averaged(chances[state])
             axes.stairs(tops, edges, baseline=floor, fill=True, color=ACCENT, linewidth=0)
         label_rows(axes, shown)

@@ -5,6 +5,7 @@ import pytest
 
 import bndsl
 from bndsl.steps.learning import Fit
+from bndsl.steps.queries import Posterior
 from bndsl.verdict.record import Verdict
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:arviz")
@@ -31,6 +32,14 @@ def test_a_fit_has_a_dimension_for_each_axis(monkeypatch):
     }
     found = model.learn(rows).to_arviz().posterior["S"].sel(Q_dim="b", X_dim="east", X_dim_2="north")
     assert (found.values == draws[:, :, 1, 0, 1]).all()
+
+
+def test_a_variable_with_the_name_of_a_dimension_is_kept(monkeypatch):
+    pytest.importorskip("arviz")
+    draws = {"draw": np.ones((2, 5, 1)), "chain": np.zeros((2, 5, 1))}
+    monkeypatch.setattr(Posterior, "run_sampler", lambda *_: Verdict(None, "", draws=draws))
+    posterior = bndsl.loads("draw ~ N(1, 1)\nchain ~ N(0, 1)").query().to_arviz().posterior
+    assert {name: float(values.mean()) for name, values in posterior.data_vars.items()} == {"draw_2": 1, "chain_2": 0}
 
 
 def test_without_arviz_the_error_says_how_to_get_it(monkeypatch):

@@ -73,6 +73,31 @@ def test_no_line_joins_two_sequences():
     assert_allclose(labelled(series.plot().axes[0])["mean"].get_xdata(), [1, 2, np.nan, 3, 4])
 
 
+def test_sequences_are_named_and_count_their_own_steps():
+    data = {"Y": [1.0, 2.0, 3.0, 4.0], "who": ["ann", "ann", "bo", "bo"]}
+    axes = bndsl.loads(WALK).forecast(data, "Y", horizon=5, by="who").plot().axes[0]
+    assert [axes.xaxis.get_major_formatter()(place, 0) for place in (0, 1, 5, 6, 10)] == ["", "1", "5", "1", "5"]
+    assert [label.get_text() for label in axes.get_xticklabels(minor=True)] == ["ann", "bo"]
+
+
+def test_a_short_visit_shows_in_the_lane_of_a_long_series():
+    model = bndsl.loads("hidden Z : {a, b}\nZ[t] ~ Cat([0.5, 0.5])\nY[t] ~ N([0, 50][Z[t]], 1)")
+    axes = model.decode({"Y": 50.0 * (np.arange(20_000) == 777)}, "Z").plot().axes[0]
+    tops = [patch.get_data().values for patch in axes.patches[-2:]]
+    assert np.ptp(tops) == pytest.approx(0.8)
+
+
+def test_a_point_mass_and_a_curve_are_as_tall_as_they_weigh():
+    drawn = mixture([0, 100])["X"].plot().axes[0]
+    curve, stem = (line.get_ydata().max() for line in drawn.lines)
+    assert curve / stem == pytest.approx(0.3 / 0.7)
+
+
+def test_an_unknown_option_is_an_error_of_ours():
+    with pytest.raises(bndsl.Error, match="cannot use `color`"):
+        mixture([1, 1]).plot(color="red")
+
+
 @pytest.mark.parametrize("name", ["asia", "oil", "hmm", "fault_diagnosis", "kidney_stones"])
 def test_every_result_has_a_figure(name):
     for result in gallery_run(name).results:

@@ -15,6 +15,7 @@ CELLS = {
     "plot with pyplot": "fitted.query().plot()",
     "odd names": "%%bn --engine exact" + ODD_NAMES.replace("simulate 200\nlearn\n", ""),
     "fault": "%%bn\nX ~ N(0, 1)\nY ~ Nromal(X, 1)",
+    "help": "%%bn --help\nX ~ N(0, 1)",
     "no data": "%%bn --data absent\nX ~ N(0, 1)",
 }
 
@@ -52,6 +53,10 @@ def test_odd_names_stay_text(outputs):
     page = page_of(outputs["odd names"])
     assert list(page.nodes()) == NAMES
     assert not {"script", "b"} & {tag for tag, _ in page.tags}
+
+
+def test_help_lists_the_arguments(outputs):
+    assert "--data VARIABLE" in outputs["help"][0].text
 
 
 @pytest.mark.parametrize(("cell", "words"), [("fault", "3 | Y ~ Nromal(X, 1)"), ("no data", "there is no `absent`")])

@@ -103,3 +103,7 @@ assert not {{"matplotlib.pyplot", "jax"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert "exact 95%" in (tmp_path / "penguins.html").read_text(encoding="utf-8")
+
+
+def test_a_mean_that_rounds_up_keeps_its_plain_form():
+    assert Page(report_html(run_of("X ~ N(999.7, 400)\nquery"))).nodes() == {"X": ["999.7 ± 20"]}
