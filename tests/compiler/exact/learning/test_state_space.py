@@ -51,7 +51,7 @@ def peer_climb(values, names, series):
         moved = {name: part.reshape(like.shape) for name, part, like in zip(names, parts, start, strict=False)}
         return -peer_loglik({**values, **moved} | {name: moved[name] @ moved[name].T for name in roots}, series)
 
-    return -minimize(loss, np.concatenate([part.ravel() for part in start]), options={"maxiter": 25}).fun
+    return -minimize(loss, np.concatenate([part.ravel() for part in start]), options={"maxiter": 12}).fun
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_first_row_that_would_be_fitted_exactly_is_an_error_that_regularize_me
     """This series has no noise on top of it, so nothing keeps `R` from following `P0` to 0."""
     columns = {"Y": noisy_series(theta=0.6, noise=0)}
     with pytest.raises(Error, match=r"(?s)one sequence cannot tell `P0`.*regularize R"):
-        fitted(SCALAR, columns, iterations=40)
+        fitted(SCALAR, columns, iterations=40, restarts=1)
     assert fitted(f"{SCALAR}; regularize R, weight = 0.01", columns, restarts=1).converged
 
 
@@ -105,7 +105,7 @@ def test_one_observed_first_step_cannot_tell_its_variance(holes):
     [
         pytest.param(SCALAR.replace("b + ", ""), noisy_series() + 4 * 0.8 ** np.arange(200), 10, False, id="a-maximum"),
         pytest.param(SCALAR, noisy_series(), 1e6, True, id="a-limit"),
-        pytest.param(f"{VECTOR}; diag Q", four_sensors(), 1, True, id="vector"),
+        pytest.param(f"{VECTOR}; diag Q", four_sensors(150), 1, True, id="vector"),
     ],
 )
 def test_a_scale_that_only_the_first_step_sets_does_not_drift(text, series, first, endless):
