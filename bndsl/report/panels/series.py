@@ -76,7 +76,7 @@ class _Steps:
     def _name_sequences(self, bounds: Ints, axes: Axes) -> None:
         """Steps are counted within each sequence. A name stands under its sequence, where it has room."""
 
-        def step(place: float, _: int) -> str:
+        def step(place: float, _: float) -> str:
             return f"{place - bounds[bounds < place][-1]:.0f}" if 0 < place <= self.count else ""
 
         axes.xaxis.set_major_formatter(step)
