@@ -22,6 +22,7 @@ bench: .venv/test
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/dynamic.py
 	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/scale.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -9,13 +9,15 @@ if TYPE_CHECKING:
     from bndsl.discovery import discover
     from bndsl.model import Model, load, loads
     from bndsl.outcomes import Run
+    from bndsl.resources import limits
     from bndsl.running import run
 
-__all__ = ["Error", "Model", "Run", "discover", "load", "loads", "run"]
+__all__ = ["Error", "Model", "Run", "discover", "limits", "load", "loads", "run"]
 
 # Loaded on first use, so that `bndsl --help` and the formatter need no NumPy.
 _HOMES = {
     "discover": "discovery",
+    "limits": "resources",
     "Model": "model",
     "load": "model",
     "loads": "model",

@@ -36,7 +36,7 @@ _TITLES = {"loglik": "log likelihood", "accuracy": "accuracy", "log_loss": "log 
 
 def validate(model: Model, data: Data, folds: Any, target: Target | None, seed: int) -> Validation:
     """`folds` is their number, or a label for each row; with None, the present values are scored on all the rows."""
-    network, rows = model.network, data.rows
+    network, rows = model.network, data.gathered("folds or a target")
     bounds = rows.sequence_bounds if network.dynamic else np.arange(rows.count + 1)
     assigned = None if folds is None else _assigned(folds, bounds, network.dynamic, seed)
     sums, first = np.zeros(5), None
@@ -85,7 +85,7 @@ class Validation(Result):
     def entry(self) -> dict[str, Any]:
         whole = self.first if self.folds is None else None
         criteria = {"aic": whole and whole.aic, "bic": whole and whole.bic}
-        counts = {"folds": self.folds, "rows": self.data.rows.count, "impossible_rows": self.impossible}
+        counts = {"folds": self.folds, "rows": self.data.count, "impossible_rows": self.impossible}
         return {**self.figures, **criteria, **counts, "approximate": self.approximate or None}
 
     def blocks(self) -> list[Block]:

@@ -11,6 +11,7 @@ import numpy as np
 from bndsl_compiler.exact.learning.identification import identify
 from bndsl_compiler.exact.learning.learn import learn
 from bndsl_compiler.exact.learning.random_values import random_values
+from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Kind, Parameters
 from bndsl_compiler.ir.results import Fit
@@ -28,7 +29,7 @@ class Rivals(NamedTuple):
     cause: str
 
 
-def rival_fits(network: Network, rows: Rows, fit: Fit) -> list[Rivals]:
+def rival_fits(network: Network, rows: Rows | RowSource, fit: Fit) -> list[Rivals]:
     """Priors are left out, as they would choose among values that the data cannot tell apart."""
     found = identify(network, fit.parameters, rows)
     network = replace(network, parameters={name: replace(p, prior=None) for name, p in network.parameters.items()})
