@@ -21,6 +21,7 @@ from bndsl_compiler.exact.dynamic.matrices import (
     product,
     sandwich,
     squared,
+    squares,
     times,
     transposed,
     triangular_inverse,
@@ -30,9 +31,13 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
 ROUNDING = 2e-14  # a deviation below this share of the terms that it was summed from is zero
 CERTAIN = 1e-11  # the same for an observation without noise of its own, where rounding may have built up over steps
+MOST_CANCELLED = 1e3  # a variance over what a subtraction leaves of it, beyond which only roots keep the digits
 _MATCH = 1e-9  # how closely a value must meet a certain prediction
 _CANCELLED = 0.02  # a row that keeps less than this share of its length is orthogonalised twice
 _LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+
+
+Moments = tuple[Floats, Floats]
 
 
 class Linear(NamedTuple):
@@ -42,11 +47,9 @@ class Linear(NamedTuple):
     loadings: Floats
     noise: Floats  # a covariance
 
-    def moments(self, mean: Floats, cov: Floats) -> tuple[Floats, Floats]:
+    def moments(self, mean: Floats, cov: Floats) -> Moments:
         """From those of the next `u`."""
-        cov = sandwich(self.loadings, cov)
-        cov += self.noise
-        return self.mean + times(self.loadings, mean), cov
+        return self.mean + times(self.loadings, mean), sandwich(self.loadings, cov, self.noise)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +61,11 @@ class Gains:
     def gain(self) -> Floats:
         """What each innovation adds to the mean of the next interface."""
         return self.lower[..., self.observed :, : self.observed, :]
+
+    @cached_property
+    def correction(self) -> Floats:
+        """What each residual adds to it."""
+        return product(self.gain, self.whitening)
 
     @property
     def deviations(self) -> Floats:
@@ -126,19 +134,23 @@ def triangulated(rows: Floats, scales: Floats, tolerances: Floats | float) -> tu
     """Gram-Schmidt. A row adds nothing if what it keeps is within its tolerance, as a share of its scale."""
     *batch, count, _, steps = rows.shape
     lower, basis, floors = np.zeros((*batch, count, count, steps)), np.empty(rows.shape), scales * tolerances
+    ample = np.maximum(floors, _CANCELLED * scales)
     for place in range(count):
-        row, earlier, floor = rows[..., place, :, :], basis[..., :place, :, :], floors[..., place, :]
+        row, earlier = rows[..., place, :, :], basis[..., :place, :, :]
         for _ in range(2):
             if place:
                 shares = times(earlier, row)
                 row = row - times(transposed(earlier), shares)
                 lower[..., place, :place, :] += shares
-            length = lengths(row)
-            kept = length > floor
-            if not (place and (kept & (length < _CANCELLED * scales[..., place, :])).any()):
+            divisor = length = lengths(row)
+            if (sound := length > ample[..., place, :]).all():
                 break
-        lower[..., place, place, :] = length * kept
-        np.multiply(row, (kept / (length + ~kept))[..., None, :], out=basis[..., place, :, :])
+            kept = length > floors[..., place, :]
+            length, divisor = length * kept, np.where(kept, length, np.inf)
+            if not (place and (kept & ~sound).any()):
+                break
+        lower[..., place, place, :] = length
+        np.multiply(row, np.reciprocal(divisor)[..., None, :], out=basis[..., place, :, :])
     return lower, basis
 
 
@@ -147,7 +159,7 @@ def log_normaliser(deviations: Floats) -> Floats:
 
 
 def log_kernel(innovations: Floats) -> Floats:
-    logs = np.einsum("...jn,...jn->...n", innovations, innovations)
+    logs = squares(innovations)
     logs *= -0.5
     return logs
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -18,14 +17,14 @@ from bndsl_compiler.exact.dynamic.beliefs import (
     require_possible,
 )
 from bndsl_compiler.exact.dynamic.blocks import Block, System
-from bndsl_compiler.exact.dynamic.conditioning import Gains, Linear, Update
+from bndsl_compiler.exact.dynamic.conditioning import Linear, Moments, Update
 from bndsl_compiler.exact.dynamic.logs import runs_of
 from bndsl_compiler.exact.dynamic.matrices import close, product, times
 from bndsl_compiler.exact.dynamic.parts import Part
-from bndsl_compiler.exact.dynamic.plain import plain_updates
+from bndsl_compiler.exact.dynamic.plain import Hindsight, PlainUpdate, plain_updates
 from bndsl_compiler.exact.dynamic.riccati import STEADY, root_updates, steady_update
-from bndsl_compiler.exact.dynamic.scans import COVARIANCES, JOINED, MEANS, Lanes
-from bndsl_compiler.exact.dynamic.slices import Slices, Some, pieces, some
+from bndsl_compiler.exact.dynamic.scans import COVARIANCES, MEANS, Lanes, centred_agree, covariances_agree
+from bndsl_compiler.exact.dynamic.slices import Slices, Some, pieces
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
@@ -33,18 +32,17 @@ from bndsl_compiler.ir.progress import report_progress
 _PIECE_CELLS = 2**24
 _PIECE_WORK = 2**21  # multiplications, which take as long as setting up a piece
 _MOST_PIECE = 2**17
-_WIDTH = 1400  # lanes; more would leave the cache
+_WIDTH = 700  # lanes; more would leave the cache
+_LENGTH = 128  # steps, which the lanes of a full piece must have to forget a guess
 _OPENING = 256  # steps, which in a long series keep the first lines and a vague start apart from the rest
 _SETTLING = 2**10, 2**15  # steps after which a covariance is looked at, to see whether it has become steady
-
-Moments = tuple[Floats, Floats]
 
 
 class _Filtered(NamedTuple):
     """What the smoother needs of a piece. `previous` and `wanted` are folded."""
 
     wanted: Linear
-    previous: Linear | None
+    previous: Linear | Hindsight | None
     entering: Linear | None = None  # where those two read something other than `u`: that, from the last `u`
     leaving: Linear | None = None  # and the `u` before the first step, from it
 
@@ -103,7 +101,7 @@ class Kalman:
         found, stop = [], count
         while stop:  # from the end, so that the steps left over fall to the first piece, which is short
             first = firsts.pop() if firsts else 0
-            width = _WIDTH * (4 if runs[first] == runs[stop - 1] else 1)
+            width = 4 * _WIDTH if runs[first] == runs[stop - 1] else min(_WIDTH, max(16, most // _LENGTH))
             length = 2 ** max(0, round(np.log2((stop - first) / width)))
             lanes = Lanes((stop - first) // length * length, length)
             found.append((slice(stop - lanes.count, stop), lanes))
@@ -117,7 +115,7 @@ class Kalman:
         block, step = self.block, self.block.step(system, at)
         found = steady_update(step, root) or plain_updates(block, system, at, root, lanes)
         found = found or root_updates(step, root, lanes)
-        closed_loop, before, after = self._means(system, found, at, lanes, mean)
+        before, after = self._means(system, found, at, lanes, mean)
         innovations, logs = block.weigh(system, found, before, at)
         carried = lanes.unfolded(logs.real), after[:, -1:].copy(), found.last_root()
         if not self.names:
@@ -131,17 +129,19 @@ class Kalman:
             wanted = found.explain(self.wanted, innovations, before)
         if isinstance(found, Update):
             return *carried, _Filtered(wanted, found.previous(innovations) if self.request.smooth else None)
-        previous = found.previous(innovations, closed_loop) if self.request.smooth else None
+        previous = found.hindsight(innovations) if self.request.smooth else None
         return *carried, _Filtered(wanted, previous, *found.conversions())
 
-    def _means(self, system: System, gains: Gains, at: Some, lanes: Lanes, mean: Floats) -> tuple[Floats, ...]:
-        """What each step multiplies the interface's mean by, and that mean before and after it."""
-        block, gain = self.block, product(gains.gain, gains.whitening)
+    def _means(self, system: System, gains: Update | PlainUpdate, at: Some, lanes: Lanes, mean: Floats) -> Moments:
+        """Of the interface, before and after each step."""
+        block, gain = self.block, gains.correction
         offsets = times(gain, block.residuals(system.offset[block.observed], at))
         offsets += system.offset[block.handed_on]
         closed_loop = product(gain, -block.reach(system, block.observed))
         closed_loop += block.reach(system, block.handed_on)
-        return closed_loop, *lanes.scan(MEANS, (closed_loop, offsets), mean)
+        return lanes.scan(
+            MEANS, (closed_loop, offsets), mean, False, None if isinstance(gains, Update) else gains.agree
+        )
 
     def _belief(self, at: slice, lanes: Lanes, wanted: Linear, moments: Moments) -> Belief:
         weights = np.broadcast_to(frequencies(self.slices.rows, at), (1, lanes.count))
@@ -154,16 +154,19 @@ def _through(conversion: Linear | None, moments: Moments) -> Moments:
     return conversion.moments(*moments) if conversion else moments
 
 
-def _agree(one: Floats, other: Floats) -> bool:
-    """For the means of `u`, which stay small. Filtered means may be far larger than their deviations."""
-    return bool((np.abs(one - other) <= JOINED * np.abs(other).sum(axis=-1, keepdims=True) / other.shape[-1]).all())
-
-
-def _smoothed(previous: Linear, lanes: Lanes, mean: Floats, cov: Floats) -> tuple[Moments, Moments]:
+def _smoothed(previous: Linear | Hindsight, lanes: Lanes, mean: Floats, cov: Floats) -> tuple[Moments, Moments]:
     """The moments of `u` before the first step, and after each, from those after the last."""
-    earlier_means, means = lanes.scan(MEANS, (previous.loadings, previous.mean), mean, True, _agree)
-    earlier_covs = covs = cov
+    if isinstance(previous, Linear):
+        means, covs = _scanned(previous, lanes, mean, cov)
+    else:
+        means, covs = previous.guess(lanes, mean, cov) or _scanned(previous.multiplied(), lanes, mean, cov)
+    return (means[0][:, :1].copy(), covs[0][..., :1].copy()), (means[1], covs[1])
+
+
+def _scanned(previous: Linear, lanes: Lanes, mean: Floats, cov: Floats) -> tuple[Moments, Moments]:
+    """The means before and after each step, and the covariances."""
+    means = lanes.scan(MEANS, (previous.loadings, previous.mean), mean, True, centred_agree)
     steps = previous.loadings, previous.noise
-    if previous.loadings.shape[-1] > 1 or not close(COVARIANCES.apply(steps, cov), cov, STEADY):
-        earlier_covs, covs = lanes.scan(COVARIANCES, steps, cov, True, partial(close, tolerance=JOINED))
-    return (earlier_means[:, :1].copy(), some(earlier_covs, slice(1)).copy()), (means, covs)
+    if previous.loadings.shape[-1] == 1 and close(COVARIANCES.apply(steps, cov), cov, STEADY):
+        return means, (cov, cov)
+    return means, lanes.scan(COVARIANCES, steps, cov, True, covariances_agree)

@@ -36,9 +36,9 @@ def best(logs: Logs, axis: int) -> Ints:
     return (logs == log_max(logs, axis) if np.iscomplexobj(logs) else logs).argmax(axis)
 
 
-def relative(logs: Logs, total: Logs) -> Logs:
+def relative(logs: Logs, total: Logs, out: Logs | None = None) -> Logs:
     """A quotient, in which what is impossible stays so."""
-    return logs - np.where(total.real > -np.inf, total, 0.0)
+    return np.subtract(logs, np.where(total.real > -np.inf, total, 0.0), out=out)
 
 
 def chances(logs: Logs, total: Logs | None = None) -> Floats:

@@ -15,7 +15,6 @@ from bndsl_compiler.exact.dynamic.slices import count_of, pieces, some
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 _SAFE = 1e-290  # a chance this large has lost no digit to what underflowed beside it
-_MILD = 1e-100
 _CHUNK_CELLS = 2**20
 _COMMON = 64  # rows of one kind, from which their pairs are summed in one product
 
@@ -40,7 +39,6 @@ class Stretch:
         logs = emission.logs.reshape(len(start), -1)
         kinds = _kinds(emission, lanes) if logs.shape[1] > 1 else np.zeros(lanes.size, dtype=int)
         start = start.astype(np.result_type(start, logs, *(table.logs for table in tables)))
-        self._mild = True  # no chance is so small that the backward pass needs care
         if reduce or np.iscomplexobj(start) or not moves or not self._run_scaled(transitions, logs, kinds, start):
             self._run(Logarithms(reduce or log_sum), transitions, logs.take(kinds, axis=1), start)
             self.logliks = lanes.unfolded(self._totals.real)
@@ -53,9 +51,10 @@ class Stretch:
 
     def look_back(self, last: Floats | None, weights: Floats | float, smooth: bool = True) -> Floats | None:
         """Take in the posterior after the last step, if more steps follow; return that before the first."""
-        numbers, before, ahead = self.numbers, None, self._emissions
-        if not self._mild:  # what cannot happen must not crowd out what can
-            ahead = numbers.over(ahead, self._totals) * (self._predicted > 0)
+        numbers, before = self.numbers, None
+        ahead = numbers.ratios(self._emissions, self._totals, self._predicted)
+        ahead[:, self.lanes.padding] = numbers.from_logs(np.array(-np.inf))
+        del self._emissions
         if smooth and self.moves:
             ahead, before = self._run_back(ahead, last)
         ahead = ahead.astype(self._predicted.dtype, copy=False)
@@ -120,27 +119,31 @@ class Stretch:
             self._predicted[:, places], self._totals[places] = predicted[:, 0], totals[0]
             if self._keeps_messages:
                 self._before[:, places] = message[:, 0]
-            return numbers.over(joint, totals), totals
+            return numbers.over(joint, totals, joint), totals
 
         carry(numbers, self.lanes, step, start[:, None])
 
-    def _run_back(self, emissions: Array, last: Floats | None) -> tuple[Array, Floats]:
-        """What each step's own row and the later ones say of its state; and the posterior before the first step."""
+    def _run_back(self, ratios: Array, last: Floats | None) -> tuple[Array, Floats]:
+        """Each step's posterior over its prediction, from those ratios in the filter; and the posterior before all.
+
+        A ratio has the mean 1 under the prediction, and a step keeps that so. Only a lane's start needs scaling.
+        """
         numbers, lanes = self.numbers, self.lanes
         transitions, ahead = [each.backwards() for each in reversed(self._transitions)], np.empty_like(self._predicted)
-        final = emissions[:, [lanes.last]]
+        final, one = ratios[:, [lanes.last]], numbers.from_logs(np.zeros(()))
         if last is not None:
             final = numbers.over(numbers.from_logs(np.log(last)), self._predicted[:, [lanes.last]])
 
         def step(message: Array, places: slice) -> tuple[Array, Array]:
-            joint = numbers.times(message, emissions[:, None, places])
+            out = ahead[:, None, places] if message.shape[1] == 1 else None
+            joint, totals = numbers.times(message, ratios[:, None, places], out), one
             if places.stop == lanes.last + 1:  # the padding after it counts for nothing
                 joint[..., -1] = final
-            totals = numbers.total(joint)
-            joint = numbers.over(joint, totals)
-            ahead[:, places] = joint[:, 0]
-            if places.stop > lanes.last + 1:
-                totals[..., -1] = numbers.from_logs(np.zeros(()))
+            if places.stop > lanes.size - lanes.width:
+                totals = numbers.total(numbers.times(joint, self._predicted[:, None, places]))
+                if places.stop > lanes.last + 1:  # that lane starts later, from `final`
+                    totals[..., -1] = one
+                numbers.over(joint, totals, joint)
             return moved(numbers, transitions, places, joint), totals
 
         carry(numbers, lanes, step, numbers.from_logs(np.zeros((len(ahead), 1, 1), ahead.dtype)), backwards=True)
@@ -148,7 +151,9 @@ class Stretch:
         return ahead, numbers.chances(numbers.over(before, numbers.total(before)))
 
     def _run_scaled(self, transitions: list[Transition], logs: Floats, kinds: Ints, start: Floats) -> bool:
-        if logs.shape[1] < len(kinds) / 2:
+        if kinds is self.lanes.steps:
+            emissions, shifts = _scaled(self.lanes.folded(logs))
+        elif logs.shape[1] < len(kinds) / 2:
             emissions, shifts = (array.take(kinds, axis=-1) for array in _scaled(logs.copy()))
         else:
             emissions, shifts = _scaled(logs.take(kinds, axis=1))
@@ -161,15 +166,18 @@ class Stretch:
         lanes, predicted, totals = self.lanes, self._predicted, self._totals
         predicted[:, lanes.padding] = totals[lanes.padding] = 1.0
         self.logliks = lanes.unfolded(np.log(totals) + shifts)
-        if predicted.min() * totals.min() >= _MILD:
+        if not totals.min() >= _SAFE:
+            return False
+        least = _SAFE / lanes.before(totals, np.ones(1))
+        least[lanes.padding] = 0.0
+        if not len(doubtful := np.flatnonzero(predicted.min(axis=0) < least)):
             return True
-        alive = lanes.before((predicted > 0) & (logs > -np.inf).take(kinds, axis=1), start > -np.inf)
+        earlier = lanes.before(np.arange(lanes.size), np.array([-1]))[doubtful]
+        alive = (some(predicted, earlier) > 0) & (some(logs, kinds[earlier]) > -np.inf)
+        alive[:, earlier < 0] = start > -np.inf
         allowed = [each.with_table(1.0 * (each.table > -np.inf)) for each in transitions]
-        lost = moved(self.numbers, allowed, slice(None), 1.0 * alive[:, None])[:, 0] > 0
-        lost &= predicted * lanes.before(totals, np.ones(1)) < _SAFE
-        lost[:, lanes.padding] = False
-        self._mild = bool(lost.any()) or not totals.min() >= _SAFE  # logs need no care
-        return not self._mild
+        possible = moved(self.numbers, allowed, doubtful, 1.0 * alive[:, None])[:, 0] > 0
+        return not (possible & (some(predicted, doubtful) < least[doubtful])).any()
 
     def _chunks(self, summed: bool) -> list[slice]:
         widest = max((move.widest * (1 if summed else 4 * move.source.swapped) for move in self.moves), default=1)

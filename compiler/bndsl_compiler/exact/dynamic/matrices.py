@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
-from bndsl_compiler.exact.dynamic.slices import some
+from bndsl_compiler.exact.dynamic.slices import pieces, some
 from bndsl_compiler.ir.parameters import Floats
 
 _CACHED_STEPS = 2048
+_TINY = 64  # cells of a matrix, up to which one product with its Kronecker square beats two with itself
 _LARGE = 16**3  # multiplications, from which a call of BLAS for each step pays
 
 
@@ -33,8 +36,7 @@ def product(left: Floats, right: Floats) -> Floats:
     if (steps := max(left.shape[-1], right.shape[-1])) <= 2 * _CACHED_STEPS:
         return np.einsum("...ijn,...jkn->...ikn", left, right)
     found = np.empty((*np.broadcast_shapes(left.shape[:-3], right.shape[:-3]), left.shape[-3], right.shape[-2], steps))
-    for start in range(0, steps, _CACHED_STEPS):
-        at = slice(start, start + _CACHED_STEPS)
+    for at in pieces(0, steps, _CACHED_STEPS):
         np.einsum("...ijn,...jkn->...ikn", some(left, at), some(right, at), out=found[..., at])
     return found
 
@@ -47,12 +49,39 @@ def squared(roots: Floats) -> Floats:
     return product(roots, transposed(roots))
 
 
-def sandwich(outer: Floats, inner: Floats) -> Floats:
-    return product(product(outer, inner), transposed(outer))
+def sandwich(outer: Floats, inner: Floats, added: Floats) -> Floats:
+    """outer · inner · outerᵀ + added."""
+    if (steps := max(outer.shape[-1], inner.shape[-1])) <= 2 * _CACHED_STEPS:
+        found = product(product(outer, inner), transposed(outer))
+        found += added
+        return found
+    found = np.empty((*outer.shape[:-2], outer.shape[-3], steps))
+    for at in pieces(0, steps, _CACHED_STEPS):
+        found[..., at] = sandwich(some(outer, at), some(inner, at), some(added, at))
+    return found
+
+
+def congruence(outer: Floats) -> Callable[[Floats], Floats]:
+    """inner ↦ outer · inner · outerᵀ, without the skew of rounding, which an unstable transition would let grow."""
+    rows, columns, _ = outer.shape
+    if outer.size > _TINY:
+
+        def in_two_products(inner: Floats) -> Floats:
+            half = product(product(outer / 2, inner), transposed(outer))
+            return half + transposed(half)
+
+        return in_two_products
+    weights = np.einsum("ik,jl->ijkl", outer[..., 0], outer[..., 0] / 2)
+    weights = (weights + weights.swapaxes(0, 1)).reshape(rows**2, columns**2)
+    return lambda inner: (weights @ inner.reshape(columns**2, -1)).reshape(rows, rows, -1)
+
+
+def squares(rows: Floats) -> Floats:
+    return np.square(rows[..., 0, :]) if rows.shape[-2] == 1 else np.einsum("...jn,...jn->...n", rows, rows)
 
 
 def lengths(rows: Floats) -> Floats:
-    return np.sqrt(np.einsum("...jn,...jn->...n", rows, rows))
+    return np.sqrt(squares(rows))
 
 
 def close(one: Floats, other: Floats, tolerance: float) -> bool:

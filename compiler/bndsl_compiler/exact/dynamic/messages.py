@@ -12,12 +12,13 @@ import numpy as np
 from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, chances, log_max, log_sum, relative
 from bndsl_compiler.exact.dynamic.moves import Side
 from bndsl_compiler.exact.dynamic.scans import FORGETFUL, JOINED, Array, Lanes, by_matrices, prefix_scan
-from bndsl_compiler.exact.dynamic.slices import some
+from bndsl_compiler.exact.dynamic.slices import Some, some
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 # Over the steps at some places of the lanes: the next messages (states, copies, places), and what they were divided by.
 Step = Callable[[Array, slice], tuple[Array, Array]]
 _TINY = 1e-308
+_CHEAP_CELLS = 2**19
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +68,15 @@ class Scaled:
     def times(self, one: Array, other: Array, out: Array | None = None) -> Array:
         return np.multiply(one, other, out=out)
 
-    def over(self, values: Array, totals: Array) -> Array:
-        return values * (1 / np.maximum(totals, _TINY))
+    def over(self, values: Array, totals: Array, out: Array | None = None) -> Array:
+        return np.divide(values, np.maximum(totals, _TINY), out=out)
+
+    def ratios(self, emissions: Array, totals: Array, predicted: Array) -> Array:
+        """Each step's filtered chances over its predicted ones, in place of the emissions."""
+        ratios = self.over(emissions, totals, emissions)
+        if not predicted.min() > 0:  # what cannot happen must not crowd out what can
+            ratios *= predicted > 0
+        return ratios
 
     def total(self, values: Array) -> Array:
         return np.add.reduce(values)
@@ -119,8 +127,11 @@ class Logarithms(Scaled):
     def times(self, one: Array, other: Array, out: Array | None = None) -> Array:
         return np.add(one, other, out=out)
 
-    def over(self, values: Array, totals: Array) -> Array:
-        return relative(values, totals)
+    def over(self, values: Array, totals: Array, out: Array | None = None) -> Array:
+        return relative(values, totals, out)
+
+    def ratios(self, emissions: Array, totals: Array, predicted: Array) -> Array:
+        return emissions + self.over(np.where(predicted.real > -np.inf, 0.0, -np.inf), totals)
 
     def total(self, values: Array) -> Array:
         return self.reduce(values, 0)[0]
@@ -140,7 +151,7 @@ class Logarithms(Scaled):
         return found.sum(axis=-1, keepdims=True) if summed else found
 
 
-def moved(numbers: Scaled, transitions: Sequence[Transition], places: slice, message: Array) -> Array:
+def moved(numbers: Scaled, transitions: Sequence[Transition], places: Some, message: Array) -> Array:
     for each in transitions:
         kinds = None if each.kinds is None else each.kinds[places]
         message = each.target.scattered(numbers.contract(each, kinds, each.source.gathered(message)))
@@ -167,7 +178,9 @@ def carry(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bo
 
 @lru_cache(maxsize=8)
 def lanes_for(count: int, states: int) -> Lanes:
-    return Lanes(count, max(4 if states <= Logarithms.most_states else FORGETFUL, round(math.sqrt(count) / 4)))
+    """Long enough to forget a guess, unless it costs little to carry every state through them."""
+    cheap = states <= Logarithms.most_states and count * states**2 < _CHEAP_CELLS
+    return Lanes(count, max(4 if cheap else FORGETFUL, round(math.sqrt(count) / 3)))
 
 
 def _transferred(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool) -> Array:

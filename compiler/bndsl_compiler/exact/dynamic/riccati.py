@@ -7,12 +7,13 @@ as one step, with as many observations as the interface has slots.
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.blocks import Step, relabelled
-from bndsl_compiler.exact.dynamic.conditioning import ROUNDING, Update, triangulated, update
+from bndsl_compiler.exact.dynamic.conditioning import MOST_CANCELLED, ROUNDING, Update, triangulated, update
 from bndsl_compiler.exact.dynamic.matrices import lengths, product, transposed
 from bndsl_compiler.exact.dynamic.scans import FORGETFUL, JOINED, Lanes
 from bndsl_compiler.exact.dynamic.slices import some
@@ -20,6 +21,8 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 
 STEADY = 1e-15  # as a share of each slot's deviation
 _BLUR = 1e-8  # noise, as a share of the least in the model, that keeps summaries finite. It never reaches a result
+_FORGOTTEN = 1e-15  # a weight on its start, below which a stretch ends alike wherever it began
+_FEW = 128  # steps, which cost less in turn than by summaries
 _LARGE = 48  # rows, from which one step is work enough for a call
 _MOST_ROUNDS = 64  # which still cost less than taking the steps one at a time
 
@@ -52,7 +55,9 @@ def root_updates(step: Step, root: Floats, lanes: Lanes) -> Update:
     vague[..., :1] = root
     if lanes.length >= FORGETFUL and lanes.run(advance, vague, agree, 2):
         return whole
-    guesses = _guessed_roots(step, lanes.unfolded(kinds)[: -lanes.length], root, lanes.length)
+    in_order = lanes.unfolded(kinds)[: -lanes.length]
+    settling = _settling_roots(step, in_order, root)
+    guesses = _guessed_roots(step, in_order, root, lanes.length) if settling is None else settling[..., :: lanes.length]
     rounds = max(4, 2 * _MOST_ROUNDS // max(2, lanes.length))
     if not (lanes.run(advance, guesses, agree, rounds) or lanes.run(advance, vague, agree, _MOST_ROUNDS)):
         lanes.run_in_turn(advance, root)
@@ -72,6 +77,29 @@ def _usual_scales(rows: Floats) -> Floats:
     return scales
 
 
+def _settling_roots(step: Step, kinds: Ints, root: Floats) -> Floats | None:
+    """`root` and the root after each step, found in turn. None unless they soon end or stay, and little cancels."""
+    size, count, roots = len(root), len(kinds), [root]
+    if not count or (kinds[_FEW - 1 : -1] != kinds[_FEW:]).any():
+        return None
+    few, last_change = kinds[:_FEW], np.flatnonzero(kinds != kinds[-1]).max(initial=0)
+    rows = {kind: np.hsplit(step.rows[..., kind], [size]) for kind in set(few.tolist())}
+    noises = {kind: own @ own.T + np.diag(~step.rows[..., kind].any(axis=1)) for kind, (_, own) in rows.items()}
+    with suppress(np.linalg.LinAlgError):
+        for number, kind in enumerate(few.tolist(), 1):
+            moved = rows[kind][0] @ roots[-1][..., 0]
+            lower = np.linalg.cholesky(joint := moved @ moved.T + noises[kind])
+            if not (lower.diagonal() ** 2 * MOST_CANCELLED >= joint.diagonal()).all():
+                break
+            roots.append(lower[-size:, -size:, None])
+            look = number > last_change + 1 and number % 16 == 0
+            if number == count or (look and _agree(roots[-1], roots[-2], STEADY)):
+                return np.concatenate(roots, axis=-1).take(np.arange(count + 1), axis=-1, mode="clip")
+            if look and count > _FEW and not _agree(roots[-1], roots[-2], STEADY ** (number / _FEW)):
+                break  # at this pace they will not settle in time
+    return None
+
+
 def _guessed_roots(step: Step, kinds: Ints, root: Floats, length: int) -> Floats:
     """The root after every `length` steps, a power of 2. Stretches that are alike are summarised once."""
     if not len(kinds):
@@ -80,21 +108,22 @@ def _guessed_roots(step: Step, kinds: Ints, root: Floats, length: int) -> Floats
     nothing = np.zeros((2 * size, 3 * size, 1))
     nothing[range(size, 2 * size), range(size)] = 1.0
     summaries, stretch = _composed(nothing, _blurred(step, size)), 1
-    while True:
+    while stretch < length or (len(kinds) > 1 and np.abs(summaries[size:, :size]).max() > _FORGOTTEN):
         if stretch >= length:
             levels.append((summaries, kinds))
-        if len(kinds) == 1:
-            break
         pairs, kinds = relabelled(kinds[:-1:2] * summaries.shape[-1] + kinds[1::2])
         summaries = _composed(*(summaries.take(half, axis=-1) for half in np.divmod(pairs, summaries.shape[-1])))
         stretch *= 2
-    roots = root
+    roots = np.concatenate([root, _after(summaries, root).take(kinds, axis=-1)], axis=-1)
     for summaries, kinds in reversed(levels):
         coarse, roots = roots, np.empty((size, size, len(kinds) + 1))
         roots[..., 0::2] = coarse
-        rows = summaries.take(kinds[0::2], axis=-1)
-        roots[..., 1::2] = update(rows, _tolerances(size, size), coarse[..., : rows.shape[-1]], size).root
+        roots[..., 1::2] = _after(summaries.take(kinds[0::2], axis=-1), coarse[..., : (len(kinds) + 1) // 2])
     return np.concatenate([root, np.nan_to_num(roots[..., 1:], posinf=0.0, neginf=0.0)], axis=-1)
+
+
+def _after(summaries: Floats, roots: Floats) -> Floats:
+    return update(summaries, _tolerances(len(roots), len(roots)), roots, len(roots)).root
 
 
 def _blurred(step: Step, size: int) -> Floats:

@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.exact.dynamic.matrices import product, sandwich, times
-from bndsl_compiler.exact.dynamic.slices import some
+from bndsl_compiler.exact.dynamic.matrices import close, product, sandwich, times
 from bndsl_compiler.ir.parameters import Ints
 
 Array = NDArray[Any]
 Arrays = tuple[Array, ...]
 Advance = Callable[[Array, slice], Array]  # from the states of some lanes, over the steps at these places
+Apply = Callable[[Arrays, Array], Array]
+Agree = Callable[[Array, Array], bool]
 _CHECK_EVERY = 8
 JOINED = 1e-12  # how closely one lane's end must meet the next one's start, relatively
 FORGETFUL = 64  # steps, within which most recurrences forget where they began
 
 
 class Recurrence(NamedTuple):
-    apply: Callable[[Arrays, Array], Array]
+    apply: Apply
     compose: Callable[[Arrays, Arrays], Arrays]  # an earlier and a later step, as one
 
 
-def _linear(act: Callable[[Array, Array], Array]) -> Recurrence:
+def _linear(act: Callable[[Array, Array, Array], Array]) -> Recurrence:
     def apply(step: Arrays, states: Array) -> Array:
-        return act(step[0], states) + step[1]
+        return act(step[0], states, step[1])
 
     return Recurrence(apply, lambda earlier, later: (product(later[0], earlier[0]), apply(later, earlier[1])))
 
@@ -38,9 +39,18 @@ def by_matrices(apply: Callable[[Array, Array], Array]) -> Recurrence:
     return Recurrence(lambda step, states: apply(step[0], states), lambda one, other: (apply(other[0], one[0]),))
 
 
-MEANS = _linear(times)  # x ← matrix·x + offset
-COVARIANCES = _linear(sandwich)  # P ← matrix·P·matrixᵀ + noise
+MEANS = _linear(lambda matrix, mean, offset: times(matrix, mean) + offset)
+COVARIANCES = _linear(sandwich)
 POINTERS = by_matrices(lambda pointers, states: np.take_along_axis(pointers, states, axis=0))
+
+
+def covariances_agree(one: Array, other: Array) -> bool:
+    return close(one, other, JOINED)
+
+
+def centred_agree(one: Array, other: Array) -> bool:
+    """For means that stay within a few deviations of zero."""
+    return bool((np.abs(one - other) <= JOINED * np.abs(other).sum(axis=-1, keepdims=True) / other.shape[-1]).all())
 
 
 def prefix_scan(recurrence: Recurrence, steps: Arrays, first: Array, count: int) -> Array:
@@ -80,10 +90,18 @@ class Lanes:
     @cached_property
     def steps(self) -> Ints:
         """The step in each place."""
-        return np.minimum(np.arange(self.size).reshape(self.width, self.length).T.ravel(), self.count - 1)
+        steps = (np.arange(self.length)[:, None] + np.arange(0, self.size, self.length)).ravel()
+        steps[self.padding] = self.count - 1
+        return steps
 
     def folded(self, values: Array) -> Array:
-        return some(values, self.steps)
+        if values.shape[-1] == 1:
+            return values
+        batch, full = values.shape[:-1], self.size - self.length
+        found = np.empty((*batch, self.length, self.width), values.dtype)
+        found[..., :-1] = values[..., :full].reshape(*batch, self.width - 1, self.length).swapaxes(-1, -2)
+        found[..., -1] = values[..., np.minimum(np.arange(full, self.size), self.count - 1)]
+        return found.reshape(*batch, self.size)
 
     def unfolded(self, values: Array) -> Array:
         if values.shape[-1] == 1:
@@ -95,14 +113,7 @@ class Lanes:
         """The state before each step, from that after each."""
         return np.concatenate([first, after[..., -self.width : -1], after[..., : -self.width]], axis=-1)
 
-    def run(
-        self,
-        advance: Advance,
-        starts: Array,
-        agree: Callable[[Array, Array], bool],
-        rounds: int,
-        backwards: bool = False,
-    ) -> bool:
+    def run(self, advance: Advance, starts: Array, agree: Agree, rounds: int, backwards: bool = False) -> bool:
         """Whether the lanes joined up within `rounds`. All `starts` are guesses, but for that of the leading lane.
 
         Each round starts a lane where the one before it ended, so a wrong guess costs only time, and little of it
@@ -131,34 +142,40 @@ class Lanes:
             state = advance(state, slice(place, place + 1))
 
     def scan(
-        self,
-        recurrence: Recurrence,
-        steps: Arrays,
-        first: Array,
-        backwards: bool = False,
-        agree: Callable[[Array, Array], bool] | None = None,
+        self, recurrence: Recurrence, steps: Arrays, first: Array, backwards: bool = False, agree: Agree | None = None
     ) -> tuple[Array, Array]:
         """The states before and after each step, in time, of lanes without padding. With `agree`, it may forget."""
-        states = np.empty((*first.shape[:-1], self.size + self.width))
+        if agree and (found := self.guess(recurrence.apply, steps, first, backwards, agree)):
+            return found
+        order = slice(None, None, -1 if backwards else 1)
+        whole = reduce(recurrence.compose, (_each(steps, places) for places in self.ranks[order]))
+        starts = prefix_scan(recurrence, _each(whole, order), first, self.width - 1)[..., order]
+        return self._states(recurrence.apply, steps, starts, backwards, lambda *_: True)[1]
+
+    def guess(
+        self, apply: Apply, steps: Arrays, first: Array, backwards: bool, agree: Agree
+    ) -> tuple[Array, Array] | None:
+        """As `scan`, at less cost, if the recurrence soon forgets where it began."""
+        if self.length < FORGETFUL:
+            return None
+        joined, states = self._states(apply, steps, np.repeat(first, self.width, axis=-1), backwards, agree)
+        return states if joined else None
+
+    def _states(
+        self, apply: Apply, steps: Arrays, starts: Array, backwards: bool, agree: Agree
+    ) -> tuple[bool, tuple[Array, Array]]:
+        states = np.empty((*starts.shape[:-1], self.size + self.width))
         before, after = states[..., : self.size], states[..., self.width :]
-        ranks, order = (self.ranks[::-1], slice(None, None, -1)) if backwards else (self.ranks, slice(None))
-        source, target = (after, before) if backwards else (before, after)
+        source, target, first = (after, before, self.ranks[-1]) if backwards else (before, after, self.ranks[0])
 
         def advance(state: Array, places: slice) -> Array:
-            if places is ranks[0]:
+            if places is first:
                 source[..., places] = state
-            target[..., places] = state = recurrence.apply(_each(steps, places), state)
+            target[..., places] = state = apply(_each(steps, places), state)
             return state
 
-        guesses = np.repeat(first, self.width, axis=-1)
-        if not (agree and self.length >= FORGETFUL and self.run(advance, guesses, agree, 2, backwards)):
-            whole = _each(steps, ranks[0])
-            for places in ranks[1:]:
-                whole = recurrence.compose(whole, _each(steps, places))
-            starts = prefix_scan(recurrence, _each(whole, order), first, self.width - 1)[..., order]
-            self.run(advance, starts, lambda *_: True, 1, backwards)
-        return before, after
+        return self.run(advance, starts, agree, 3, backwards), (before, after)
 
 
 def _each(steps: Arrays, places: slice) -> Arrays:
-    return tuple(some(array, places) for array in steps)
+    return tuple([array[..., places] if array.shape[-1] > 1 else array for array in steps])

@@ -46,6 +46,7 @@ CASES = {
     "far-apart": (sticky(3, 0.9), 100.0, None, [3001]),
     "many-states": (sticky(40, 0.5), 1.0, None, [1001]),
     "many-states-one-way": (one_way(40, 0.2), 1.0, np.eye(40)[0], [301]),
+    "vague-and-many-states": (sticky(12, 0.0), 0.01, None, [1031]),
     "many-sequences": (sticky(3, 0.8), 2.0, None, np.random.default_rng(0).integers(1, 12, 700)),
 }
 

@@ -37,12 +37,12 @@ HAZARDS = {
 
 
 def peer(parameters, rows):
-    found = KalmanSmoother(2, 3, tolerance=0)
+    found = KalmanSmoother(*parameters["C"].shape, tolerance=0)
     found.bind(np.ascontiguousarray(rows.columns["Y"].T))
     names = "design", "obs_intercept", "obs_cov", "transition", "state_intercept", "state_cov"
     for name, key in zip(names, "CbRAcQ", strict=True):
         found[name] = parameters[key]
-    found["selection"] = np.eye(3)
+    found["selection"] = np.eye(len(parameters["m"]))
     found.initialize_known(parameters["m"], parameters["P"])
     return found.smooth()
 
@@ -61,6 +61,23 @@ def test_matches_statsmodels(name, holes, monkeypatch):
     assert_allclose(smoothed.marginals["X"].mean, expected.smoothed_state, atol=1e-7)
     assert_allclose(smoothed.marginals["X"].cov, expected.smoothed_state_cov, atol=1e-7)
     assert np.linalg.eigvalsh(smoothed.marginals["X"].cov.T).min() >= -1e-15
+
+
+@pytest.mark.parametrize("width", [pytest.param(20, id="lanes-that-forget"), pytest.param(150, id="short-lanes")])
+@pytest.mark.parametrize(("size", "cells"), [(2, 3), (5, 2), (9, 4)])
+def test_an_unstable_system_of_any_size_keeps_its_digits(size, cells, width, monkeypatch):
+    monkeypatch.setattr(kalman, "_WIDTH", width)
+    rng = np.random.default_rng(size)
+    text = TEXT.replace("real[2]", f"real[{cells}]").replace("X : real[3]", f"X : real[{size}]")
+    turn = np.linalg.qr(rng.normal(size=(size, size)))[0]
+    values = {"m": np.ones(size), "c": np.ones(size), "b": np.ones(cells), "C": rng.normal(size=(cells, size))}
+    values |= {"P": np.eye(size), "Q": np.eye(size), "R": np.eye(cells) + 0.5}
+    network, parameters = model(text, A=1.1 * turn, **values)
+    rows = drawn(*model(text, A=0.5 * turn, **values), [2500], holes=0.1)
+    found, expected = smooth_series(network, parameters, rows, targets("X")), peer(parameters, rows)
+    assert_allclose(found.logliks, expected.llf_obs, atol=1e-9)
+    assert_allclose(found.marginals["X"].mean, expected.smoothed_state, atol=1e-9)
+    assert_allclose(found.marginals["X"].cov, expected.smoothed_state_cov, atol=1e-9)
 
 
 def test_learning_is_the_same_on_covariances_and_on_roots(monkeypatch):
