@@ -9,14 +9,13 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from bndsl.display.numbers import counted
 from bndsl_compiler.check.program import Schema, check
 from bndsl_compiler.ir.limits import limit_memory, memory_limit
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import DataStep, TableOptions
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import counted, error, listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model

@@ -12,7 +12,6 @@ import numpy as np
 
 from bndsl.datasets import Data
 from bndsl.discovery_text import Arrow, Draft
-from bndsl.display.numbers import counted
 from bndsl.files import PathLike, refuse_overwrite
 from bndsl.model import Model, loads
 from bndsl.resources import whole
@@ -22,7 +21,7 @@ from bndsl_compiler.exact.discovery.graphs import Graph, compelled, parents_firs
 from bndsl_compiler.exact.discovery.knowledge import Pair, rules_for
 from bndsl_compiler.exact.discovery.scores import collinear
 from bndsl_compiler.ir.steps import TableOptions
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import counted, error, listing
 
 Arrows = str | Iterable[str | Sequence[str]]
 

@@ -9,7 +9,6 @@ from bndsl.cli.common import performed, preparation, print_json, start
 from bndsl.cli.status import ExitStatus
 from bndsl.display.blocks import Block, Text
 from bndsl.display.comparison import status_text
-from bndsl.display.numbers import counted
 from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
 from bndsl.outcomes import Outcome, Run
@@ -18,6 +17,7 @@ from bndsl.running import Runner
 from bndsl.verdict.record import Sampling, Status
 from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.ir.steps import EffectStep, Step
+from bndsl_grammar.diagnostics import counted
 from bndsl_grammar.parser import parse_question
 from bndsl_grammar.spans import Source
 

@@ -9,13 +9,12 @@ from bndsl.cli.arguments import table_options
 from bndsl.cli.common import print_json
 from bndsl.discovery import Discovered, discover_in
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Text, notes
-from bndsl.display.numbers import counted
 from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
 from bndsl.files import refuse_overwrite
 from bndsl.formats.catalogue import extension
 from bndsl.tables.selection import select
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import counted, error
 
 
 def discover(arguments: Namespace) -> None:

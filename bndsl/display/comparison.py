@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Text, notes, without_repeats
-from bndsl.display.numbers import counted, number, probability
+from bndsl.display.numbers import number, probability
 from bndsl.verdict.record import Estimate, Status, Verdict
+from bndsl_grammar.diagnostics import counted
 
 _MOST_ROWS = 40
 _MARKS = {Status.AGREE: "✓", Status.INCONCLUSIVE: "?", Status.DISAGREE: "✗"}

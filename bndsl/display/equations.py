@@ -11,7 +11,7 @@ import numpy as np
 
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.display.distributions import chance_rows
-from bndsl.display.numbers import array_text, counted, number, probability
+from bndsl.display.numbers import array_text, number, probability
 from bndsl_compiler.ir.network import (
     Bernoulli,
     Case,
@@ -31,6 +31,7 @@ from bndsl_compiler.ir.network import (
     ref_label,
 )
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameters
+from bndsl_grammar.diagnostics import counted
 
 _MOST_LINES = 24
 _MOST_STATES = 10

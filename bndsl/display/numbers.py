@@ -7,10 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bndsl_compiler.check.faults import counted
-
-__all__ = ["array_text", "counted", "number", "probability", "signed"]
-
 
 def number(value: float, spread: float = 0.0, digits: int = 5) -> str:
     """Some `digits` digits, and more where fewer would hide a difference of the size of `spread`."""

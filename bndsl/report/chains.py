@@ -56,7 +56,7 @@ def _arviz() -> ModuleType:
     try:
         import arviz
     except ModuleNotFoundError:
-        raise error("`to_arviz` needs ArviZ", hint='Install it: `pip install "bndsl[arviz]"`.') from None
+        raise error("`to_arviz` needs ArviZ", hint="Install it: `pip install arviz`.") from None
     return arviz
 
 

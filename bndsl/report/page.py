@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import PurePath
 
-from bndsl.display.numbers import counted
 from bndsl.files import PathLike, write_whole
 from bndsl.model import Model
 from bndsl.outcomes import Run
@@ -12,6 +11,7 @@ from bndsl.report.beliefs import model_graph
 from bndsl.report.markup import blocks_html, escaped, folded, note
 from bndsl.report.sections import badge, overview_html, step_sections, style_sheet, verdict_html
 from bndsl_compiler.ir.steps import QueryStep
+from bndsl_grammar.diagnostics import counted
 from bndsl_grammar.spans import Source
 
 _MOST_LINES, _MOST_UNFOLDED_LINES = 2000, 120

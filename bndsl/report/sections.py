@@ -7,7 +7,6 @@ from importlib.resources import files
 
 from bndsl.display.blocks import Grid, Spark
 from bndsl.display.comparison import comparison_blocks, status_text
-from bndsl.display.numbers import counted
 from bndsl.display.overview import overview_blocks
 from bndsl.model import Model
 from bndsl.outcomes import Outcome, Run
@@ -20,6 +19,7 @@ from bndsl.steps.result import Result
 from bndsl.verdict.record import Status, Verdict
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.questions import Evidence
+from bndsl_grammar.diagnostics import counted
 
 # Drawing takes about a tenth of a second for each, and the tables hold the rest.
 _MOST_PANELS, _MOST_PANELS_OF_A_STEP = 96, 24

@@ -34,7 +34,10 @@ def connect(scheduler: Any) -> Cluster:
     try:
         from distributed import Client
     except ImportError:
-        raise error("a scheduler needs Dask, which is not installed", hint='pip install "bndsl[dask]"') from None
+        raise error(
+            "a scheduler needs Dask, which is not installed",
+            hint='Install it: `pip install "dask[dataframe,distributed]"`.',
+        ) from None
     if isinstance(scheduler, Client):
         return Cluster(scheduler)
     address = getattr(scheduler, "scheduler_address", scheduler)

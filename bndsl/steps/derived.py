@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from bndsl.display.numbers import counted
 from bndsl.steps.result import Result
 from bndsl.verdict.record import Estimate, Sampling, Verdict, worst
+from bndsl_grammar.diagnostics import counted
 
 _MOST_CHECKED = 4
 

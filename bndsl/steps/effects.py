@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bndsl.display.blocks import Block, Grid, Text, notes, without_repeats
-from bndsl.display.numbers import counted, number, signed
+from bndsl.display.numbers import number, signed
 from bndsl.steps import queries
 from bndsl.steps.derived import verify_parts
 from bndsl.steps.intervals import doubt_blocks, figure_labels, spread, training_for_interval, user_figures
@@ -24,7 +24,7 @@ from bndsl_compiler.ir.questions import Observation
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import EffectStep
 from bndsl_compiler.ir.unrolling import sequences_as_rows
-from bndsl_grammar.diagnostics import listing
+from bndsl_grammar.diagnostics import counted, listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model

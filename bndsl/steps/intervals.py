@@ -81,7 +81,7 @@ def figure_labels(network: Network, target: Target) -> list[tuple[str, str]]:
         return [(target.label, state) for state in variable.states]
     if target.tail:
         return [(target.label, "")]
-    return [(label, "mean") for label in (variable.labels if target.component is None else [target.label])]
+    return [(label, "mean") for label in target.labels(variable)]
 
 
 def user_figures(network: Network, target: Target, values: Floats) -> Any:

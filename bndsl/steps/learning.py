@@ -12,7 +12,7 @@ import numpy as np
 from bndsl.datasets import Data
 from bndsl.display.blocks import Block, Grid, Text, notes
 from bndsl.display.equations import equation_blocks
-from bndsl.display.numbers import counted, number
+from bndsl.display.numbers import number
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.scoring import UNTESTED, identification, verify_on_sample
 from bndsl.training import Training
@@ -23,7 +23,7 @@ from bndsl_compiler.ir import results
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Kind, Parameters, entry_label
 from bndsl_compiler.ir.steps import LearnOptions
-from bndsl_grammar.diagnostics import listing
+from bndsl_grammar.diagnostics import counted, listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model

@@ -186,7 +186,7 @@ class JointPosterior(_Answer):
         labels: list[str] = []
         for target in self.question.targets:
             if not (variable := self.network.variables[target.name]).discrete:
-                labels += variable.labels if target.component is None else [target.label]
+                labels += target.labels(variable)
         return Continuous(self.exact.moments, tuple(labels), vector=True) if self.exact.moments else None
 
     @property

@@ -12,14 +12,14 @@ import numpy as np
 
 from bndsl.datasets import Data
 from bndsl.display.blocks import Block, Grid, Text, notes
-from bndsl.display.numbers import counted, number
+from bndsl.display.numbers import number
 from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import counted, error
 
 if TYPE_CHECKING:
     from bndsl.model import Model

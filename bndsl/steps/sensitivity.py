@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bndsl.display.blocks import Bar, Block, Grid, Text, notes
-from bndsl.display.numbers import counted, number, signed
+from bndsl.display.numbers import number, signed
 from bndsl.steps import queries
 from bndsl.steps.derived import verify_parts
 from bndsl.steps.result import Result
@@ -16,6 +16,7 @@ from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.analysis.derivatives import Slope, derivatives
 from bndsl_compiler.ir.parameters import Kind, entry_label
 from bndsl_compiler.ir.steps import SensitivityStep
+from bndsl_grammar.diagnostics import counted
 
 if TYPE_CHECKING:
     from bndsl.model import Model

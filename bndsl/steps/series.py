@@ -11,7 +11,7 @@ import numpy as np
 
 from bndsl.datasets import Data
 from bndsl.display.blocks import Bar, Block, Cell, Grid, Spark, Text, notes, without_repeats
-from bndsl.display.numbers import counted, number, probability
+from bndsl.display.numbers import number, probability
 from bndsl.marginals import Categorical, Continuous, Distribution, TailChance, user_marginal
 from bndsl.names import unused
 from bndsl.steps.result import Result
@@ -20,7 +20,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.results import Path, RowMarginals
 from bndsl_compiler.ir.steps import SeriesStep
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import counted, error
 
 if TYPE_CHECKING:
     from bndsl.model import Model

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bndsl.display.blocks import Block, Cell, Grid, Text, notes
-from bndsl.display.numbers import counted, number, probability
+from bndsl.display.numbers import number, probability
 from bndsl.steps.intervals import doubt_blocks, one_by_one
 from bndsl.steps.result import Result, as_columns
 from bndsl.verdict.record import Sampling, Verdict
@@ -23,7 +23,7 @@ from bndsl_compiler.ir.policies import with_policies
 from bndsl_compiler.ir.results import Rule, Strategy
 from bndsl_compiler.ir.steps import SolveStep
 from bndsl_compiler.ir.unrolling import unroll
-from bndsl_grammar.diagnostics import listing
+from bndsl_grammar.diagnostics import counted, listing
 
 if TYPE_CHECKING:
     from bndsl.model import Model

@@ -12,7 +12,7 @@ import numpy as np
 
 from bndsl.datasets import Data
 from bndsl.display.blocks import Block, Grid, Text, notes
-from bndsl.display.numbers import counted, number
+from bndsl.display.numbers import number
 from bndsl.steps.prediction import row_posteriors, without_targets
 from bndsl.steps.result import Result
 from bndsl.steps.scoring import Score, each_loglik
@@ -26,7 +26,7 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.steps import LearnOptions
-from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.diagnostics import Error, counted, error
 
 if TYPE_CHECKING:
     from bndsl.model import Model

@@ -15,6 +15,7 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 
 from bndsl.files import PathLike, write_whole
+from bndsl.names import unused
 from bndsl.tables.cells import library
 from bndsl.tables.header import loose
 from bndsl.tables.reading import Table
@@ -53,14 +54,8 @@ def with_columns(table: Table, added: Mapping[str, Any]) -> Any:
 
 
 def _free_names(wanted: Iterable[str], taken: Collection[str] = ()) -> list[str]:
-    names, used = [], set(taken)
-    for name in wanted:
-        free, number = name, 1
-        while free in used:
-            free = f"{name}_{(number := number + 1)}"
-        names.append(free)
-        used.add(free)
-    return names
+    used = set(taken)
+    return [unused(name, used) for name in wanted]
 
 
 def _in_source_order(values: Any, table: Table, count: int) -> Any:

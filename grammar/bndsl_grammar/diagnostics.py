@@ -59,6 +59,10 @@ def listing(names: Iterable[str], last: str = "and", most: int = 12) -> str:
     return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def counted(count: float, noun: str, plural: str = "") -> str:
+    return f"{count:,.10g} {noun if count == 1 else plural or noun + 's'}"
+
+
 def _excerpt(span: Span) -> list[str]:
     text, start = span.source.line_text(span.line).replace("\t", " "), span.column - 1
     if start > _EXCERPT_WIDTH - 20:

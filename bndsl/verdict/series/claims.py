@@ -141,7 +141,7 @@ def _lines(network: Network, target: Target, marginal: Floats | Moments) -> Iter
             sigma = np.sqrt(np.maximum(chances * (1 - chances), 0))
             yield _Line(name, target.label, state, sigma, PROBABILITY_TOLERANCE, _ROUNDING)
         return
-    labels = variable.labels if target.component is None else (target.label,)
+    labels = target.labels(variable)
     sds = np.sqrt(np.abs(marginal.cov.diagonal().T))
     roundings = _ROUNDING * (np.abs(marginal.mean) + sds).max(axis=1)
     for label, sd, rounding in zip(labels, sds, roundings, strict=True):

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from bndsl.display.numbers import counted
 from bndsl.verdict.loglik import check_loglik
 from bndsl.verdict.record import Verdict
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.series.parts import Part
 from bndsl_compiler.sampling.series.passes import Pass
+from bndsl_grammar.diagnostics import counted
 
 MOST_WORK = 2e8  # of one step's check: work is counted, not timed, so that one seed gives one output
 PARTICLE_EDGES = 1024  # the histories that a run weighs at each step

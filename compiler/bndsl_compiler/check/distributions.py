@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.check.constants import only_argument
-from bndsl_compiler.check.faults import Faults, counted, gather, quoted
+from bndsl_compiler.check.faults import Faults, gather, quoted
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.shapes import Shapes, reordered
 from bndsl_compiler.check.states import axes_of, true_state
@@ -16,7 +16,7 @@ from bndsl_compiler.check.variables import GAUSSIANS
 from bndsl_compiler.ir.network import Bernoulli, Gate, Gaussian, Noise, Ref, Table, Term, Variable
 from bndsl_compiler.ir.parameters import Axis, Kind
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import counted, error
 from bndsl_grammar.spans import Span
 
 

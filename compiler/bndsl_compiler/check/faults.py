@@ -62,7 +62,3 @@ def quoted(span: Span) -> str:
     """The text at a span, short enough for a sentence."""
     text = " ".join(span.text[:200].split())
     return f"`{text[:39]}…`" if len(text) > 40 else f"`{text}`" if text else "this"
-
-
-def counted(count: float, noun: str, plural: str = "") -> str:
-    return f"{count:,.10g} {noun if count == 1 else plural or noun + 's'}"

@@ -7,13 +7,13 @@ from collections.abc import Container
 import numpy as np
 
 from bndsl_compiler.check.distributions import gaussian_arguments
-from bndsl_compiler.check.faults import counted, quoted
+from bndsl_compiler.check.faults import quoted
 from bndsl_compiler.check.ranges import covariance, positive
 from bndsl_compiler.check.shapes import KIND_NAMES
 from bndsl_compiler.check.values import Reader
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Prior, Structure
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import counted, error
 
 _FORMS = {
     "Dirichlet": ("alpha",),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from bndsl_compiler.ir.network import Variable
 from bndsl_grammar.spans import Span
 
 
@@ -19,6 +20,10 @@ class Target:
     name: str
     component: int | None = None
     tail: Tail | None = None
+
+    def labels(self, variable: Variable) -> tuple[str, ...]:
+        """Of the components that it covers."""
+        return variable.labels if self.component is None else (self.label,)
 
 
 @dataclass(frozen=True, slots=True)

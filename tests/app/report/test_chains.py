@@ -44,5 +44,5 @@ def test_a_variable_with_the_name_of_a_dimension_is_kept(monkeypatch):
 
 def test_without_arviz_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "arviz", None)
-    with pytest.raises(bndsl.Error, match=r"bndsl\[arviz\]"):
+    with pytest.raises(bndsl.Error, match="pip install arviz"):
         bndsl.loads(MODEL).query().to_arviz()

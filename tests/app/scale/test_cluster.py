@@ -148,6 +148,6 @@ def test_an_unreachable_scheduler(monkeypatch):
 
 
 def test_a_missing_extra(monkeypatch, client):
-    with monkeypatch.context() as patch, pytest.raises(bndsl.Error, match=r"bndsl\[dask\]"):
+    with monkeypatch.context() as patch, pytest.raises(bndsl.Error, match="pip install"):
         patch.setitem(sys.modules, "distributed", None)
         bndsl.loads(BODY).learn(table(rows=10), scheduler=client.scheduler.address)
