@@ -8,13 +8,12 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.factors import Factor
 from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, best, log_sum, relative
-from bndsl_compiler.exact.dynamic.messages import Logarithms, Scaled, Transition, carry, lanes_for, moved
+from bndsl_compiler.exact.dynamic.messages import SAFE, Logarithms, Scaled, Transition, carry, lanes_for, moved
 from bndsl_compiler.exact.dynamic.moves import Move
 from bndsl_compiler.exact.dynamic.scans import Array, Lanes, followed
 from bndsl_compiler.exact.dynamic.slices import count_of, pieces, some
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-_SAFE = 1e-290  # a chance this large has lost no digit to what underflowed beside it
 _CHUNK_CELLS = 2**20
 _COMMON = 64  # rows of one kind, from which their pairs are summed in one product
 
@@ -166,9 +165,9 @@ class Stretch:
         lanes, predicted, totals = self.lanes, self._predicted, self._totals
         predicted[:, lanes.padding] = totals[lanes.padding] = 1.0
         self.logliks = lanes.unfolded(np.log(totals) + shifts)
-        if not totals.min() >= _SAFE:
+        if not totals.min() >= SAFE:
             return False
-        least = _SAFE / lanes.before(totals, np.ones(1))
+        least = SAFE / lanes.before(totals, np.ones(1))
         least[lanes.padding] = 0.0
         if not len(doubtful := np.flatnonzero(predicted.min(axis=0) < least)):
             return True

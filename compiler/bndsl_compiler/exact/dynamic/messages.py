@@ -17,7 +17,10 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 
 # Over the steps at some places of the lanes: the next messages (states, copies, places), and what they were divided by.
 Step = Callable[[Array, slice], tuple[Array, Array]]
+SAFE = 1e-290  # a chance this large has lost no digit to what underflowed beside it
 _TINY = 1e-308
+_LEAP = 50.0  # the log of a posterior over its prediction, up to which a row may leave the logs
+_FEW_TERMS = 4  # in a sum of logs, which then costs no more than leaving them
 _CHEAP_CELLS = 2**19
 
 
@@ -35,6 +38,12 @@ class Transition:
 
     def with_table(self, table: Array) -> Transition:
         return replace(self, table=table)
+
+    @cached_property
+    def scaled(self) -> tuple[Transition, float]:
+        """From logs: with the chances over their largest, and the log of that."""
+        top = np.nan_to_num(self.table.max(), neginf=0.0)
+        return self.with_table(np.exp(self.table - top)), top
 
     @cached_property
     def usual(self) -> tuple[int, Array] | None:
@@ -144,11 +153,31 @@ class Logarithms(Scaled):
         return bool(np.where(other.real > -np.inf, close, one.real == -np.inf).all())
 
     def contract(self, transition: Transition, kinds: Ints | None, message: Array) -> Array:
+        """Long sums are taken as chances, and only those that may have underflowed are redone."""
+        if self._may_leave(transition.table, message):
+            (scaled, shift), top = transition.scaled, log_max(message, 1)
+            sums = super().contract(scaled, kinds, chances(message, top))
+            kept, new, rest, row = lost = np.nonzero(sums < SAFE)
+            if len(row) < sums.size / 2:
+                found = np.log(sums) + (top + shift)
+                table = transition.table[kept, new, :, 0 if kinds is None else kinds[row]]
+                found[lost] = log_sum(table + message[kept, :, rest, row], 1)[:, 0]
+                return found
         return self.reduce(some(transition.table, kinds)[:, :, :, None] + message[:, None], 2)[:, :, 0]
 
     def pairs(self, table: Array, source: Array, target: Array, summed: bool) -> Floats:
+        mild: Floats | float = 0.0
+        if summed and self._may_leave(table, source) and table.max() < _LEAP:
+            top = log_max(source, (0, 1, 2))
+            leaps = (log_max(target, (0, 1, 2)) + top).ravel() > _LEAP
+            sides = chances(source, top), np.exp(np.where(leaps, -np.inf, target + top))
+            mild, source, target = super().pairs(np.exp(table), *sides, True), source[..., leaps], target[..., leaps]
         found = chances(table[:, :, :, None] + source[:, None] + target[:, :, None]).sum(axis=3)
-        return found.sum(axis=-1, keepdims=True) if summed else found
+        return mild + found.sum(axis=-1, keepdims=True) if summed else found
+
+    def _may_leave(self, table: Array, message: Array) -> bool:
+        real = not (np.iscomplexobj(table) or np.iscomplexobj(message))
+        return real and self._reduce is log_sum and message.shape[1] > _FEW_TERMS
 
 
 def moved(numbers: Scaled, transitions: Sequence[Transition], places: Some, message: Array) -> Array:
@@ -180,7 +209,7 @@ def carry(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bo
 def lanes_for(count: int, states: int) -> Lanes:
     """Long enough to forget a guess, unless it costs little to carry every state through them."""
     cheap = states <= Logarithms.most_states and count * states**2 < _CHEAP_CELLS
-    return Lanes(count, max(4 if cheap else FORGETFUL, round(math.sqrt(count) / 3)))
+    return Lanes(count, max(4 if cheap else FORGETFUL, round(math.sqrt(count) * min(states, 12) / 24)))
 
 
 def _transferred(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool) -> Array:

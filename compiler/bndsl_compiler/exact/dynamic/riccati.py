@@ -88,7 +88,7 @@ def _settling_roots(step: Step, kinds: Ints, root: Floats) -> Floats | None:
     with suppress(np.linalg.LinAlgError):
         for number, kind in enumerate(few.tolist(), 1):
             moved = rows[kind][0] @ roots[-1][..., 0]
-            lower = np.linalg.cholesky(joint := moved @ moved.T + noises[kind])
+            lower = np.asarray(np.linalg.cholesky(joint := moved @ moved.T + noises[kind]), dtype=float)
             if not (lower.diagonal() ** 2 * MOST_CANCELLED >= joint.diagonal()).all():
                 break
             roots.append(lower[-size:, -size:, None])

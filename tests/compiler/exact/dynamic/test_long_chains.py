@@ -83,6 +83,21 @@ def test_a_state_that_underflows_comes_back(piece, monkeypatch):
     assert_allclose(chances[1], 1 / (1 + np.exp(-2)), rtol=1e-9)
 
 
+@pytest.mark.parametrize("lengths", [[3001], [700, 1, 1300]], ids=["one-sequence", "three"])
+def test_many_states_with_jumps_that_the_table_forbids(lengths):
+    """Only a state whose chance has underflowed can explain such a jump, so all is done in logs."""
+    allowed = sticky(12, 0.5) * (np.random.default_rng(1).random((12, 12)) < 0.7) + 0.1 * np.eye(12)
+    network, parameters = hmm(allowed / allowed.sum(axis=1, keepdims=True), 60.0)
+    rows = drawn(*hmm(sticky(12, 0.9), 60.0), lengths)
+    expected, cells = peer(*(parameters[key] for key in ("pi", "A", "mu", "v"))), rows.columns["Y"].T
+    loglik, posterior = expected.score_samples(cells, lengths)
+    smoothed = smooth_series(network, parameters, rows, targets("Z"))
+    assert smoothed.logliks.sum() == pytest.approx(loglik, rel=1e-11)
+    assert_allclose(smoothed.marginals["Z"].T, posterior, atol=1e-8)
+    fit = learn(network, parameters, rows, LearnOptions(1, tolerance=0), np.random.default_rng(0)).parameters
+    assert_allclose(fit["A"], expected.fit(cells, lengths).transmat_, atol=1e-8)
+
+
 def test_a_far_observation_is_not_impossible():
     network, parameters = model(HMM.format(2), pi=[1, 0], A=np.eye(2), mu=[0, 1e4], v=[1, 1])
     found = filter_series(network, parameters, table(Y=[0.0, 1e4, 0.0]), targets("Z"))
