@@ -35,7 +35,7 @@ class Outcome:
 
     @property
     def status(self) -> Status | None:
-        return self.verdict and self.verdict.status
+        return self.verdict.status if self.verdict else None
 
     def exact_blocks(self) -> list[Block]:
         blocks = self.result.blocks()

@@ -56,7 +56,7 @@ class ConjugatePosterior:
 
     @np.errstate(all="ignore")
     def marginals(self) -> dict[str, Marginals]:
-        found = {name: law.marginals() for name, law in (*self.tables.items(), *self.variances.items())}
+        found = {name: law.marginals() for laws in (self.tables, self.variances) for name, law in laws.items()}
         scales = np.full(self.unknowns.count + 1, np.nan)
         for members, root in self.systems:
             scales[members] = np.linalg.norm(root, axis=1)
@@ -161,7 +161,7 @@ def _solved(
     for system in pieces.values():
         members = np.unique(np.concatenate([slots for slots, _ in system]))
         stacked = np.vstack([matrix @ (slots[:, None] == members) for slots, matrix in system])
-        triangle = np.linalg.qr(stacked, mode="r")
+        triangle = np.asarray(np.linalg.qr(stacked, mode="r"))
         # With a positive diagonal, the components of a vector get roots that differ only in scale.
         systems.append((members, np.linalg.inv(triangle * np.sign(triangle.diagonal())[:, None])))
     return solution.values, systems
@@ -201,7 +201,7 @@ def _dirichlets(parameter: Parameter, value: Floats, counts: Floats | None) -> D
     free = free_states(parameter)
     counts = np.zeros(free.shape) if counts is None else counts
     counts = (counts.sum(axis=0) if parameter.tied else counts) * free
-    seen = counts.any(axis=1, keepdims=True) | (parameter.prior is not None)
+    seen = np.asarray(counts.any(axis=1, keepdims=True)) | (parameter.prior is not None)
     return Dirichlets(parameter, table_rows(parameter, value), free, counts + pseudo_counts(parameter) + free, seen)
 
 

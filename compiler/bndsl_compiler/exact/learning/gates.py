@@ -26,7 +26,8 @@ class GateData:
         held = [part for part in parts if isinstance(part, GateRows) and len(part.cells)]
         self.held = [joined(held)] if held else []
         self.stored = [part for part in parts if not isinstance(part, GateRows)]
-        numbers, totals, sizes, means, variances = [], [], [], [], []
+        numbers, totals, means, variances = [], [], [], []
+        sizes: list[int] = []
         for rows in chain(self.held, (fetch() for fetch in self.stored)):
             if not sizes:
                 self.origin = rows.columns[:, 0].copy()
