@@ -8,6 +8,7 @@ from scipy.signal import lfilter
 from statsmodels.tsa.statespace.kalman_filter import KalmanFilter
 from statsmodels.tsa.statespace.sarimax import SARIMAX
 
+import bndsl
 from bndsl_compiler.exact.learning.identification import identify
 from bndsl_grammar.diagnostics import Error
 from tests.compiler.exact.learning.fitting import fitted, program_of, rows_of
@@ -151,3 +152,18 @@ def test_rows_that_fix_one_noiseless_coefficient_leave_another_to_move():
     fit = fitted(f"{ARMA}; x[t] ~ N(m, s); z[t] ~ N(w·x[t], 0)", columns, restarts=1)
     assert fit.parameters["w"] == pytest.approx(2.5)
     assert fit.parameters["theta"] == pytest.approx(fitted(ARMA, {"y": y}, restarts=1).parameters["theta"], rel=1e-3)
+
+
+def test_a_matrix_under_singular_noise_reaches_the_direct_maximum():
+    text = (
+        "hidden X : real[2]\nY : real[2]\nX[1] ~ N(0, 1)\nX[t] ~ N(A·X[t-1], [[1, 2], [2, 4]])\nY[t] ~ N(X[t], 0.5)\n"
+    )
+
+    def with_matrix(entries):
+        return bndsl.loads(f"{text}A = {np.reshape(entries, (2, 2)).tolist()}")
+
+    true = [0.2, 0.6, -0.3, 0.3]
+    data = with_matrix(true).sample(20, length=8)
+    direct = minimize(lambda entries: -with_matrix(entries).score(data, by="sequence").loglik, true)
+    learned = bndsl.loads(text).learn(data, by="sequence").parameters["A"]
+    np.testing.assert_allclose(learned.ravel(), direct.x, atol=1e-5)
