@@ -5,11 +5,14 @@
 `memory` writes about 1 GB of temporary files. `threads` measures wall time, so it needs two idle cores.
 """
 
+import math
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -83,15 +86,15 @@ def workloads():
 
 def threads():
     for name, model, frame, reading in workloads():
-        seconds, traces = {1: [], 2: []}, set()
-        for count in (1, 2) * 3:
+        least, traces = defaultdict(lambda: math.inf), set()
+        for count, steps in list(product((1, 2), (1, 7))) * 3:
             with bndsl.limits(threads=count):
                 start = time.perf_counter()
-                traces.add(tuple(model.learn(frame, iterations=10, tolerance=0, **reading).trace))
-                seconds[count].append(time.perf_counter() - start)
-        assert len(traces) == 1, "the number of threads changed the result"
-        one, two = min(seconds[1]), min(seconds[2])
-        print(f"10 steps of EM, {name:<48} one thread {one:.2f} s; two {two:.2f} s; {one / two:.2f}×")
+                traces.add(tuple(model.learn(frame, iterations=steps, tolerance=0, **reading).trace))
+                least[count, steps] = min(least[count, steps], time.perf_counter() - start)
+        assert len(traces) == 2, "the number of threads changed the result"
+        one, two = ((least[count, 7] - least[count, 1]) / 6 for count in (1, 2))  # without what is done once
+        print(f"one EM step, {name:<48} one thread {one * 1e3:.0f} ms; two {two * 1e3:.0f} ms; {one / two:.2f}×")
     print(f"target: 1.6×; the machine's load is {os.getloadavg()[0]:.1f}")
 
 

@@ -318,11 +318,10 @@ class Model:
     def unset(self) -> Mapping[str, Parameter]:
         """The parameters that lack a value, wholly or in part."""
         values = self.program.parameters
-        return {
-            name: p
-            for name, p in self.network.parameters.items()
-            if not values[name].size or np.isnan(values[name]).any()
-        }
+        if not self.program.undeclared and not np.isnan(np.concatenate([(), *values.values()], axis=None)).any():
+            return {}
+        declared = self.network.parameters
+        return {name: declared[name] for name in declared if not values[name].size or np.isnan(values[name]).any()}
 
     def with_values(self, parameters: Parameters) -> Model:
         return replace(self, program=replace(self.program, parameters=parameters), revalued=True, training=None)

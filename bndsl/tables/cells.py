@@ -89,7 +89,9 @@ def _code_polars(column: Column, expected: Sequence[str]) -> Coded:
         return _code_objects(column.to_list())
     if column.dtype not in (pl.String, pl.Categorical, pl.Enum):
         array = as_array(column)
-        exact = array is not None and not (column.dtype.is_integer() and column.has_nulls())
+        # Integers with nulls come as floats, which hold them only up to 2^53.
+        floated = column.dtype.is_integer() and column.has_nulls()
+        exact = array is not None and not (floated and (np.abs(array) >= 2**53).any())
         return _code_array(array, ()) if exact else _code_objects(column.to_list())
     if column.dtype != pl.Enum:
         known = column.cast(pl.Enum(expected), strict=False) if expected else None

@@ -55,11 +55,11 @@ def _with_marks(text: Any) -> Any:
 
 @dataclass
 class Numbers:
-    """Reads one table's numbers. Each column's decimal mark is settled once, for all its blocks and files."""
+    """Reads one table's numbers. Each column's decimal mark is settled once in each file, for all its blocks."""
 
     wanted: Wanted
     scan: Scan
-    marks: dict[str, str | None] = field(default_factory=dict)
+    marks: dict[tuple[str, str], str | None] = field(default_factory=dict)
     _matrix: tuple[Any, bool] = (None, False)  # the last one looked at, and whether it is finite
 
     def read(self, grid: Grid, position: int, faults: list[Fault]) -> tuple[Floats, bool]:
@@ -135,7 +135,7 @@ class Numbers:
         return np.where(np.isnan(parsed), values[coded.codes], parsed)
 
     def _parse(self, text: Any, grid: Grid, position: int, faults: list[Fault]) -> Floats:
-        mark = self._mark(text, loose(grid.names[position]))
+        mark = self._mark(text, grid.origin, loose(grid.names[position]))
         values: NDArray[Any] = np.full(len(text), np.nan)
         left = text.is_not_null().to_numpy()
         if mark == ".":
@@ -175,31 +175,35 @@ class Numbers:
         )
         return values
 
-    def _mark(self, text: Any, name: str) -> str | None:
-        """None where the column has cells with two readings, and nothing in the table chooses between them."""
-        if name in self.marks:
-            return self.marks[name]
+    def _mark(self, text: Any, file: str, name: str) -> str | None:
+        """None where the column has cells with two readings, and nothing in its file chooses between them."""
+        if (file, name) in self.marks:
+            return self.marks[file, name]
         mark = shown_mark(text)
         if mark is None:
             if not _with_marks(text).str.contains(_TWO_READINGS).any():
                 return "."  # either would do, so far
-            own, commas = self._survey.get(name, (None, False))
-            others = {mark for mark, _ in self._survey.values()} - {None}
-            mark = own or (others.pop() if len(others) == 1 else None if others or commas else ".")
-        self.marks[name] = mark
+            columns = self._survey.get(file, {})
+            own, commas = columns.get(name, (None, False))
+            others = {mark for mark, _ in columns.values()} - {None}
+            # Another file of a glob may have been saved another way, so its commas only cast doubt.
+            doubt = commas or any(mark == "," for found in self._survey.values() for mark, _ in found.values())
+            mark = own or (others.pop() if len(others) == 1 else None if others or doubt else ".")
+        self.marks[file, name] = mark
         return mark
 
     @cached_property
-    def _survey(self) -> dict[str, tuple[str | None, bool]]:
-        """For each column of numbers, the mark that it shows and whether it has commas."""
-        found: dict[str, tuple[str | None, bool]] = {}
-        for name, text in self._text_columns():
+    def _survey(self) -> dict[str, dict[str, tuple[str | None, bool]]]:
+        """For each file's columns of numbers, the mark that each shows and whether it has commas."""
+        files: dict[str, dict[str, tuple[str | None, bool]]] = {}
+        for file, name, text in self._text_columns():
+            found = files.setdefault(file, {})
             mark, commas = found.get(name, (None, False))
             if mark is None:
                 found[name] = shown_mark(text), commas or bool(text.str.contains(r"\d,\d").any())
-        return found
+        return files
 
-    def _text_columns(self) -> Iterator[tuple[str, Any]]:
+    def _text_columns(self) -> Iterator[tuple[str, str, Any]]:
         import polars as pl
 
         for grid in self.scan():
@@ -211,7 +215,7 @@ class Numbers:
                 # Another column counts only if it holds nothing but numbers, and not a list such as `1,2` among words.
                 other = label not in self.wanted.continuous
                 if not other or column[:1000].str.contains(r"^[-+−\d\s.,'’]*$|^NA$").all():
-                    yield loose(name), column
+                    yield grid.origin, loose(name), column
 
 
 def _is_finite(values: Floats) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bndsl_compiler.ir.network import Variable
 from bndsl_grammar.spans import Span
@@ -14,8 +15,9 @@ class Tail:
     threshold: float
 
 
-@dataclass(frozen=True, slots=True)
-class Target:
+class Target(NamedTuple):
+    """A tuple, since plans are looked up by their targets, and tuples hash quickly."""
+
     label: str  # its key in results: "Y", "X.2", "Y > 3"
     name: str
     component: int | None = None

@@ -181,3 +181,12 @@ def test_a_packed_file_is_refused_from_its_start(tmp_path):
     path = saved(tmp_path, gzip.compress(b"x,y\n") + gzip.compress(b"1,2\n" * 2**22) * 1000)
     with limit_memory(2**31), pytest.raises(Error, match="GiB of memory"):
         read(path, static(X, Y))
+
+
+def test_each_file_of_a_glob_has_its_own_decimal_mark(tmp_path):
+    saved(tmp_path, "id;x\n3;1,5\n", "part-2.csv")
+    saved(tmp_path, "id,x\n1,1.250\n2,2.5\n", "part-1.csv")
+    assert cells(read(tmp_path / "part-*.csv", static(X))) == {"x": [1.25, 2.5, 1.5]}
+    saved(tmp_path, "id,x\n1,1.250\n", "part-1.csv")
+    with pytest.raises(Error, match=r"part-1.csv:2.*1250 or 1\.250"):
+        read(tmp_path / "part-*.csv", static(X))

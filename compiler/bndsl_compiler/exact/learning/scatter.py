@@ -9,7 +9,7 @@ import numpy as np
 
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
-_BLOCK = 2**16  # numbers at a time, which stay in the cache
+_BLOCK = 2**18  # numbers at a time: few enough to stay in the cache, and enough that threads seldom wait for Python
 _WELL_CONDITIONED = 1e-4  # the least share of a column's scatter that the columns before it may leave unexplained
 
 

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import numpy as np
+
 from bndsl_compiler.exact.threads import map_threads
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows
 
 Result = TypeVar("Result")
+
+_BUFFER = 256  # NumPy copies broadcast operands whose rows are shorter than its buffer, which here only costs
 
 
 def map_chunks(
@@ -23,7 +27,9 @@ def map_chunks(
 
     def on_chunk(number: int) -> Result:
         part = slice(rows.count * number // chunks, rows.count * (number + 1) // chunks)
-        return work(rows if chunks == 1 else rows.take(part))
+        with np.errstate():
+            np.setbufsize(_BUFFER)  # until the block ends
+            return work(rows if chunks == 1 else rows.take(part))
 
     results = map(on_chunk, range(chunks)) if size is None else map_threads(on_chunk, range(chunks), size)
     for done, result in enumerate(results, 1):

@@ -129,7 +129,10 @@ class Expectation:
 
 
 def _add_counts(statistics: Statistics, task: _Task, belief: Floats, states: States) -> None:
-    cells, weights = np.broadcast_arrays(task.cells(states), belief)
+    cells = task.cells(states)
+    if cells.shape[-1] == 1:  # the same in every row
+        belief = belief.sum(axis=-1, keepdims=True)
+    cells, weights = np.broadcast_arrays(cells, belief)
     counts = np.bincount(cells.ravel(), weights.ravel(), task.layout.cell_count)
     statistics.add_counts(task.key, counts.astype(float).reshape(task.layout.shape))
 
