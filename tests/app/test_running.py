@@ -3,8 +3,11 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import bndsl
+from tests.oracles.random_networks import random_network
 
 
 def run(text, **options):
@@ -144,3 +147,16 @@ def test_a_vector_with_labels_is_matched_by_them():
     assert model.query("Y", {"X": pd.Series({"w": 70, "h": 2})})["Y"].mean == 2
     table = pd.DataFrame({"w": [60.0, 70, 86], "h": [1.0, 3, 2]})
     assert model.learn({"X": table, "Y": [1, 2, 3]}).parameters["m"] == pytest.approx([2, 72])
+
+
+@given(st.integers(0, 10_000))
+def test_a_repeated_query_answers_as_a_first_one_does(seed):
+    rng = np.random.default_rng(seed)
+    text = random_network(rng, 6, 0).text()
+    model = bndsl.loads(text)
+    for states in rng.choice(["s0", "s1"], (4, 3)).tolist():
+        told = {"Q0": states[0], "Q3": states[1]}, {"Q4": states[2]}
+        again, first = model.query(None, *told), bndsl.loads(text).query(None, *told)
+        assert again.log_evidence == pytest.approx(first.log_evidence)
+        for name, marginal in first.items():
+            assert again[name].probs == pytest.approx(marginal.probs)

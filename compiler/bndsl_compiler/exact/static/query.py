@@ -14,9 +14,10 @@ from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row
 from bndsl_compiler.exact.static.mixtures import tail_chances, whole_mixture
 from bndsl_compiler.exact.static.plan import Plan, plan_inference, plan_marginals, want_of
 from bndsl_compiler.exact.static.propagation import Collected
+from bndsl_compiler.exact.static.slicing import Slicer
 from bndsl_compiler.ir.limits import memory_limit, require_memory
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Evidence, Question, Target
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
 from bndsl_compiler.ir.rows import Rows
@@ -72,13 +73,15 @@ class _Share:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.labels = plan, [target.label for target in plan.targets]
-        self._used = False
+        self._last: Parameters | None = None
+        self._slicer: Slicer | None = None  # of the last parameters, once they have come twice
 
     def answer(self, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Sequence[Marginal], float]:
-        flat = self._flat if self._used else None
-        if flat and (quick := flat.marginals(plain_tables(self.plan, parameters, Reader(row)))):
-            return quick
-        self._used = True
+        last, self._last = self._last, parameters
+        if last is not None and self._flat:
+            tables = self._sliced(parameters, row) if parameters is last else None
+            if quick := self._flat.marginals(tables or plain_tables(self.plan, parameters, Reader(row))):
+                return quick
         inference, collected = run_query(self.plan, parameters, row, evidence)
         beliefs = collected.beliefs()
         answers: list[Marginal] = []
@@ -90,6 +93,14 @@ class _Share:
             else:
                 answers.append(whole_mixture(inference.mixture(number, beliefs)))
         return answers, collected.log_total[0]
+
+    def _sliced(self, parameters: Parameters, row: Rows) -> list[Floats] | None:
+        slicer = self._slicer
+        if slicer is None or slicer.parameters is not parameters:
+            if not Slicer.suits(self.plan):
+                return None
+            slicer = self._slicer = Slicer(self.plan, parameters)
+        return [slicer.cells(row)]
 
     @cached_property
     def _flat(self) -> FlatTree | None:

@@ -1,0 +1,45 @@
+"""A plan's tables, sliced at one row's states by a single look-up, for a query that is repeated."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from bndsl_compiler.exact.reading import NO_INPUTS
+from bndsl_compiler.exact.static.factors import factor_tables
+from bndsl_compiler.exact.static.plan import Plan
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.rows import Rows
+
+_MOST_CELLS = 2**18
+
+
+class Slicer:
+    def __init__(self, plan: Plan, parameters: Parameters) -> None:
+        self.parameters = parameters
+        whole = factor_tables([factor._replace(scope=factor.axes) for factor in plan.factors], parameters, NO_INPUTS)
+        given = (name for factor in plan.factors for name in factor.axes if name not in factor.scope)
+        self._given = {name: place for place, name in enumerate(dict.fromkeys(given))}
+        self._values = np.concatenate(whole, axis=None)
+        self._strides = np.zeros((len(whole), len(self._given)), dtype=int)
+        firsts, start = [], 0
+        for strides, (axes, scope, _), table in zip(self._strides, plan.factors, whole, strict=True):
+            places = np.arange(start, start := start + table.size).reshape(table.shape)
+            firsts.append(places[tuple(slice(None) if name in scope else 0 for name in axes)].ravel())
+            for axis, name in enumerate(axes):
+                if name not in scope:
+                    strides[self._given[name]] = math.prod(table.shape[axis + 1 :])
+        self._firsts = np.concatenate(firsts)  # where each cell lies if every given state is the first
+        self._owners = np.arange(len(whole)).repeat([len(first) for first in firsts])
+
+    @staticmethod
+    def suits(plan: Plan) -> bool:
+        variables = plan.network.variables
+        cells = sum(math.prod(variables[name].size for name in factor.axes) for factor in plan.factors)
+        return not plan.soft and 0 < cells <= _MOST_CELLS
+
+    def cells(self, row: Rows) -> Floats:
+        """Of all the tables, one after another."""
+        states = np.array([row.columns[name].item() for name in self._given], dtype=int)
+        return self._values[self._firsts + (self._strides @ states)[self._owners]]
