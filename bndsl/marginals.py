@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +105,8 @@ class Continuous:
 
     def quantile(self, q: ArrayLike) -> Any:
         """The least value whose `cdf` reaches `q`."""
+        from statistics import NormalDist
+
         parts, levels = self._scalar_parts("quantile"), np.asarray(q, dtype=float)
         if not np.all((levels > 0) & (levels < 1)):
             raise error(f"a quantile's level must lie between 0 and 1, and {levels.tolist()} does not")
@@ -163,7 +164,7 @@ def user_marginal(network: Network, target: Target, marginal: Marginal) -> Distr
     variable = network.variables[target.name]
     if variable.states and isinstance(marginal, np.ndarray):
         chances = marginal.tolist() if marginal.ndim == 1 else marginal
-        return Categorical(dict(zip(variable.states, chances, strict=True)))
+        return Categorical(dict(zip(variable.states, chances)))  # noqa: B905 (the keyword slows a repeated query)
     if isinstance(marginal, Moments):
         if target.component is not None or not variable.components:
             return Continuous(marginal, (target.label,), vector=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -61,4 +60,6 @@ def performed(runner: Runner, steps: Iterable[Step]) -> Iterator[Outcome]:
 
 
 def print_json(document: dict[str, Any]) -> None:
+    import json
+
     print(json.dumps(document, ensure_ascii=False, allow_nan=False))

@@ -5,22 +5,25 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
 
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.clashes import impossible_evidence
-from bndsl_compiler.exact.static.flat import FlatTree
 from bndsl_compiler.exact.static.inference import Inference, plain_tables
 from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row
 from bndsl_compiler.exact.static.mixtures import tail_chances, whole_mixture
 from bndsl_compiler.exact.static.plan import Plan, plan_inference, plan_marginals, want_of
 from bndsl_compiler.exact.static.propagation import Collected
-from bndsl_compiler.exact.static.slicing import Slicer
 from bndsl_compiler.ir.limits import memory_limit, require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Evidence, Question, Target
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
 from bndsl_compiler.ir.rows import Rows
+
+if TYPE_CHECKING:
+    from bndsl_compiler.exact.static.flat import FlatTree
+    from bndsl_compiler.exact.static.slicing import Slicer
 
 _FLAT_CELLS = 400  # for each clique; past this, calls cost less than index maps
 
@@ -97,6 +100,8 @@ class _Share:
     def _sliced(self, parameters: Parameters, row: Rows) -> list[Floats] | None:
         slicer = self._slicer
         if slicer is None or slicer.parameters is not parameters:
+            from bndsl_compiler.exact.static.slicing import Slicer
+
             if not Slicer.suits(self.plan):
                 return None
             slicer = self._slicer = Slicer(self.plan, parameters)
@@ -105,6 +110,8 @@ class _Share:
     @cached_property
     def _flat(self) -> FlatTree | None:
         """For a small tree of plain tables, whose targets are distinct and unknown."""
+        from bndsl_compiler.exact.static.flat import FlatTree
+
         plan, tree = self.plan, self.plan.tree
         plain = not (plan.gates or plan.groups) and all(tree.wanted) and len(tree.wanted) == len(plan.targets)
         if not plain or not tree.wanted or tree.cells > _FLAT_CELLS * len(tree.cliques):
