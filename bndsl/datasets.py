@@ -161,7 +161,7 @@ class Data:
             text += f" in {counted(len(rows.sequence_bounds) - 1, 'sequence')}"
         if source.weights is not None if isinstance(source, Rows) else source.weighted:
             text += f", of weight {source.total_weight:,.10g} in all"
-        return text if rows else f"{text}, read in parts"
+        return text
 
     @property
     def missing(self) -> dict[str, int]:

@@ -135,7 +135,7 @@ class Numbers:
         return np.where(np.isnan(parsed), values[coded.codes], parsed)
 
     def _parse(self, text: Any, grid: Grid, position: int, faults: list[Fault]) -> Floats:
-        mark = self._mark(text, grid.origin, loose(grid.names[position]))
+        mark = self._mark(text, _file_of(grid), loose(grid.names[position]))
         values: NDArray[Any] = np.full(len(text), np.nan)
         left = text.is_not_null().to_numpy()
         if mark == ".":
@@ -215,7 +215,12 @@ class Numbers:
                 # Another column counts only if it holds nothing but numbers, and not a list such as `1,2` among words.
                 other = label not in self.wanted.continuous
                 if not other or column[:1000].str.contains(r"^[-+−\d\s.,'’]*$|^NA$").all():
-                    yield grid.origin, loose(name), column
+                    yield _file_of(grid), loose(name), column
+
+
+def _file_of(grid: Grid) -> str:
+    """The partitions of a frame have no header lines, and count as one file."""
+    return grid.origin if grid.header_line else ""
 
 
 def _is_finite(values: Floats) -> bool:

@@ -92,6 +92,11 @@ def _joined_files(table: Table) -> pl.DataFrame:
         names, keys = _free_names(grid.names), _free_names(map(loose, grid.names))
         names = _free_names(spellings.setdefault(key, name) for key, name in zip(keys, names, strict=True))
         frames.append(grid.frame.rename(dict(zip(grid.frame.columns, names, strict=True))))
+    # Beside another file's floats, a long integer such as an identifier would be rounded.
+    floats = {column.name for frame in frames for column in frame if column.dtype.is_float()}
+    integers = (column for frame in frames for column in frame if column.name in floats and column.dtype.is_integer())
+    as_text = {column.name for column in integers if (column.cast(pl.Float64).abs() >= 2**53).any()}
+    frames = [frame.cast(dict.fromkeys(as_text.intersection(frame.columns), pl.String)) for frame in frames]
     frame = pl.concat(frames, how="diagonal_relaxed")
     # Every batch must have the same types, whatever its cells.
     return pl.DataFrame(map(_typed, frame)) if table.whole and table.grids[0].header_line else frame

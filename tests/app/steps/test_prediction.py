@@ -58,3 +58,12 @@ def test_in_a_series_gaps_are_filled_from_both_sides_and_a_full_column_is_predic
 def test_a_table_with_none_of_the_columns_is_refused():
     with pytest.raises(bndsl.Error, match="--with Flag=COLUMN"):
         MODEL.predict({"Q": ["a"], "reading": [1.0]}, "Q")
+
+
+@pytest.mark.parametrize("small", [pl.Int8, pl.UInt8, pl.Int64])
+def test_a_long_identifier_beside_another_files_floats_keeps_its_digits(tmp_path, small):
+    for part, (key, kind) in enumerate([(2**53 + 1, pl.Int64), (3.0, pl.Float64), (7, small)]):
+        pl.DataFrame({"id": pl.Series([key], dtype=kind), "X": [1.0], "Flag": [0]}).write_parquet(
+            tmp_path / f"{part}.parquet"
+        )
+    assert MODEL.predict(tmp_path / "*.parquet", "Q")["id"].to_list() == [str(2**53 + 1), "3.0", "7"]
