@@ -73,7 +73,7 @@ def family_of(network: Network, name: str, cases: Sequence[Case] | None = None) 
 
 def term_columns(network: Network, terms: Iterable[Term]) -> tuple[Ref, ...]:
     """The components that the terms multiply, each once."""
-    return tuple(dict.fromkeys(ref for term in terms if term.parent for ref in _components(network, term.parent)))
+    return tuple(dict.fromkeys(ref for term in terms if term.parent for ref in component_refs(network, term.parent)))
 
 
 def case_numbers(family: Family, states: States) -> Ints:
@@ -149,7 +149,7 @@ def linear_terms(
     offset, weights = np.zeros((1, size)), np.zeros((1, size, len(columns)))
     places = {ref: place for place, ref in enumerate(columns)}
     for term in terms:
-        own = [places[ref] for ref in _components(network, term.parent)] if term.parent else []
+        own = [places[ref] for ref in component_refs(network, term.parent)] if term.parent else []
         width = len(own) or 1
         if term.coefficient is None:
             coefficient = (np.eye(size) if width == size and own else np.ones((size, width)))[None]
@@ -224,7 +224,7 @@ def _indexed(values: Floats, indexes: Sequence[Ref], states: States) -> Floats:
     return values[tuple(states[ref] for ref in indexes)] if indexes else values[None]
 
 
-def _components(network: Network, ref: Ref) -> list[Ref]:
+def component_refs(network: Network, ref: Ref) -> list[Ref]:
     if ref.component is not None:
         return [ref]
     return [Ref(ref.name, ref.lag, ref.step, component) for component in range(network.variables[ref.name].size)]

@@ -10,10 +10,10 @@ from bndsl_compiler.exact.dynamic.kalman import Kalman
 from bndsl_compiler.exact.dynamic.parts import Part, independent_parts
 from bndsl_compiler.exact.dynamic.slices import Slices
 from bndsl_compiler.exact.dynamic.switching import Switching
+from bndsl_compiler.exact.static.chunks import short_buffers
 from bndsl_compiler.ir.parameters import Parameters
 
 _REUSED_BYTES = 31 * 2**20
-_BUFFER = 256  # NumPy copies the rows of a strided array that are shorter than this, which for a lane's only costs
 
 
 class Inference:
@@ -29,8 +29,7 @@ class Inference:
     def run(self, parameters: Parameters, listener: Listener = ignore, penalties: Penalties | None = None) -> Outcome:
         parameters = self.slices.with_constants(parameters)
         logliks, approximate = np.zeros(self.slices.rows.count), ""
-        with np.errstate(all="ignore"):
-            np.setbufsize(_BUFFER)  # until the block ends
+        with np.errstate(all="ignore"), short_buffers():
             for engine in self.engines:
                 outcome = engine.run(parameters, penalties or {}, listener)
                 logliks += outcome.logliks

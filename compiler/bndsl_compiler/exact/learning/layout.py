@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
+from bndsl_compiler.exact.families import component_refs
 from bndsl_compiler.ir.network import (
     Bernoulli,
     Case,
@@ -71,7 +72,8 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
     def columns_of(parent: Ref | None, factor: Known | None) -> tuple[int, ...] | None:
         if parent is None and factor is None:
             return None
-        places: list[int | None] = [continuous.setdefault(ref, len(continuous)) for ref in _components(network, parent)]
+        refs = component_refs(network, parent) if parent else []
+        places: list[int | None] = [continuous.setdefault(ref, len(continuous)) for ref in refs]
         return tuple(columns.setdefault((place, factor_place(factor)), len(columns)) for place in places or [None])
 
     term_columns = tuple(columns_of(term.parent, term.factor) for term in terms)
@@ -94,11 +96,3 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
         term_columns=term_columns,
         noise_factor=noise_factor,
     )
-
-
-def _components(network: Network, ref: Ref | None) -> list[Ref]:
-    if ref is None:
-        return []
-    if ref.component is not None:
-        return [ref]
-    return [Ref(ref.name, ref.lag, ref.step, component) for component in range(network.variables[ref.name].size)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -13,7 +14,15 @@ from bndsl_compiler.ir.rows import Rows
 
 Result = TypeVar("Result")
 
-_BUFFER = 256  # NumPy copies broadcast operands whose rows are shorter than its buffer, which here only costs
+_BUFFER = 256
+
+
+@contextmanager
+def short_buffers() -> Iterator[None]:
+    """NumPy copies strided operands whose rows are shorter than its buffer, which for chunks and lanes only costs."""
+    with np.errstate():  # which restores the size as well
+        np.setbufsize(_BUFFER)
+        yield
 
 
 def map_chunks(
@@ -27,8 +36,7 @@ def map_chunks(
 
     def on_chunk(number: int) -> Result:
         part = slice(rows.count * number // chunks, rows.count * (number + 1) // chunks)
-        with np.errstate():
-            np.setbufsize(_BUFFER)  # until the block ends
+        with short_buffers():
             return work(rows if chunks == 1 else rows.take(part))
 
     results = map(on_chunk, range(chunks)) if size is None else map_threads(on_chunk, range(chunks), size)
