@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import Components, Marginal, Moments
+from bndsl_compiler.ir.results import Chances, Components, Marginal, Moments
 from bndsl_grammar.diagnostics import error
 
 _erfc = np.vectorize(math.erfc, otypes=[float])
@@ -160,11 +161,20 @@ class Continuous:
 Distribution = Categorical | Continuous | TailChance
 
 
+def user_marginals(
+    network: Network, targets: Iterable[Target], found: Mapping[str, Marginal]
+) -> dict[str, Distribution]:
+    if isinstance(found, Chances):
+        chances = iter(found.joined.tolist())  # each `zip` takes as many as it has states
+        return {label: Categorical(dict(zip(states, chances))) for label, states in found.states.items()}  # noqa: B905
+    return {target.label: user_marginal(network, target, found[target.label]) for target in targets}
+
+
 def user_marginal(network: Network, target: Target, marginal: Marginal) -> Distribution:
     variable = network.variables[target.name]
     if variable.states and isinstance(marginal, np.ndarray):
         chances = marginal.tolist() if marginal.ndim == 1 else marginal
-        return Categorical(dict(zip(variable.states, chances)))  # noqa: B905 (the keyword slows a repeated query)
+        return Categorical(dict(zip(variable.states, chances)))  # noqa: B905 (the keyword is slow)
     if isinstance(marginal, Moments):
         if target.component is not None or not variable.components:
             return Continuous(marginal, (target.label,), vector=False)

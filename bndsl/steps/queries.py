@@ -12,7 +12,7 @@ import numpy as np
 from bndsl.display.blocks import Bar, Block, Grid, Text, notes
 from bndsl.display.distributions import chance_rows, marginal_blocks
 from bndsl.display.numbers import number, probability
-from bndsl.marginals import Categorical, Continuous, Distribution, TailChance, user_marginal
+from bndsl.marginals import Categorical, Continuous, Distribution, TailChance, user_marginals
 from bndsl.steps.result import Result, as_columns
 from bndsl.verdict.record import Sampling, Verdict
 from bndsl_compiler.exact.static import query as engine
@@ -120,8 +120,7 @@ class Posterior(_Answer, Mapping[str, Any]):
 
     @cached_property
     def marginals(self) -> dict[str, Distribution]:
-        found = self.exact.marginals
-        return {t.label: user_marginal(self.network, t, found[t.label]) for t in self.question.targets}
+        return user_marginals(self.network, self.question.targets, self.exact.marginals)
 
     def __getitem__(self, label: str) -> Any:
         if label not in self.marginals:  # a tail is keyed "Y > 3", however it was spaced

@@ -40,8 +40,10 @@ def targets_from_names(network: Network, names: Iterable[str] | None, kind: str 
 
 
 def wanted_from_names(network: Network, names: Iterable[str] | None) -> list[Wanted]:
+    if names is None:
+        return []
     several = isinstance(names, Iterable) and not isinstance(names, str)
-    return [_wanted(network, name) for name in cast(Any, names if several else () if names is None else [names])]
+    return [_wanted(network, name) for name in cast(Any, names if several else [names])]
 
 
 def given_from_values(network: Network, evidence: Values, do: Values = None) -> list[Given]:

@@ -206,9 +206,10 @@ def _all_unknown(network: Network, kind: str, known: set[str], length: int) -> t
     candidates = _static_targets.get(network)
     if candidates is None:
         shown = [v for v in network.variables.values() if not v.auxiliary and v.role is not Role.INPUT]
-        candidates = [(v, Target(name, name)) for v in shown for name in Place(v).names(length)]
-        if not network.dynamic:
-            _static_targets[network] = candidates
+        if network.dynamic:
+            candidates = [(v, Target(name, name)) for v in shown for name in Place(v).names(length)]
+        else:
+            candidates = _static_targets[network] = [(v, Target(v.name, v.name)) for v in shown]
     if kind in ("map", "rank"):
         candidates = [(v, t) for v, t in candidates if (v.discrete if kind == "map" else v.role is Role.CHANCE)]
     targets = tuple([target for _, target in candidates if target.name not in known])

@@ -190,6 +190,11 @@ class Network:
             for name in self.variables
         }
 
+    @cached_property
+    def open_decisions(self) -> frozenset[str]:
+        """Those that have no policy yet."""
+        return frozenset([name for name, cases in self.nodes.items() if isinstance(cases[0].distribution, Choice)])
+
 
 def reachable(starts: Iterable[Node], arrows: Mapping[Node, Iterable[Node]], cut: Collection[Node] = ()) -> set[Node]:
     """The starts and all to which arrows lead from them, without going on from those in `cut`."""

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 
@@ -28,6 +30,27 @@ class Moments:
 
 # The chance of each state, of shape (states,); a continuous marginal; or the chance of a tail.
 Marginal = Floats | Moments | float
+
+
+class Chances(Mapping[str, Floats]):
+    """Discrete marginals by label, held end to end, so that all of them can be read at once."""
+
+    def __init__(self, states: Mapping[str, tuple[str, ...]], joined: Floats) -> None:
+        self.states, self.joined = states, joined
+
+    def __getitem__(self, label: str) -> Floats:
+        return self._apart[label]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.states)
+
+    def __len__(self) -> int:
+        return len(self.states)
+
+    @cached_property
+    def _apart(self) -> dict[str, Floats]:
+        bounds = pairwise(accumulate(map(len, self.states.values()), initial=0))
+        return {label: self.joined[start:end] for label, (start, end) in zip(self.states, bounds, strict=True)}
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -51,7 +51,7 @@ def cost(network: Network) -> Cost:
     except TooLarge as refusal:
         return Cost(refusal.cells, refusal.variables, refusal.size, fits=False)
     gates = [gate.source for plan in plans for gate in plan.gates if isinstance(gate.source, Family)]
-    largest = largest_clique([clique for plan in plans for clique in plan.tree.cliques])
+    largest = largest_clique([outline for plan in plans for outline in plan.tree.outlines])
     return Cost(
         cells=sum(plan.cells for plan in plans),
         largest=tuple(sorted(name for name in largest.scope if not network.variables[name].auxiliary)),

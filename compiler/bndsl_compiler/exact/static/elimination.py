@@ -54,21 +54,21 @@ def _greedy(
 ) -> Elimination:
     """Each variable's missing links and bits are kept up to date as links come and go, so a hub costs no more."""
     own_bits = [round(100 * math.log2(size)) for size in sizes]
-    bits = [own_bits[v] + sum([own_bits[u] for u in near]) for v, near in enumerate(neighbours)]
-    fills = [(len(near) * (len(near) - 1) - sum([len(near & neighbours[u]) for u in near])) // 2 for near in neighbours]
+    bits = [sum(map(own_bits.__getitem__, near), own_bits[v]) for v, near in enumerate(neighbours)]
+    fills = [_missing_links(near, neighbours) if len(near) > 1 else 0 for near in neighbours]
     delays = [(v in last) << 80 for v in range(len(sizes))]
     ranks = [delay + rule(fill, size) for delay, fill, size in zip(delays, fills, bits, strict=True)]
     queue = [(rank, v) for v, rank in enumerate(ranks)]
     heapify(queue)
     steps: list[tuple[int, set[int]]] = []
-    total = 0
+    total, size_of = 0, sizes.__getitem__
     while len(steps) < len(sizes):
         rank, variable = heappop(queue)
         if rank != ranks[variable]:
             continue
         changed = near = neighbours[variable]
         steps.append((variable, near))
-        cells = sizes[variable] * math.prod([sizes[u] for u in near])
+        cells = math.prod(map(size_of, near), start=sizes[variable])
         total += cells
         if cells > most_cells:
             return Elimination(steps, total, complete=False)
@@ -85,6 +85,13 @@ def _greedy(
                 ranks[u] = rank
                 heappush(queue, (rank, u))
     return Elimination(steps, total, complete=True)
+
+
+def _missing_links(group: set[int], neighbours: list[set[int]]) -> int:
+    ends = len(group) * (len(group) - 1)
+    for u in group:
+        ends -= len(group & neighbours[u])
+    return ends // 2
 
 
 def _link_all(

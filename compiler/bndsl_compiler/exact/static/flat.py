@@ -14,10 +14,12 @@ import numpy as np
 
 from bndsl_compiler.exact.static.propagation import LEAST_TOTAL, SMALLEST
 from bndsl_compiler.exact.static.tables import placed
-from bndsl_compiler.exact.static.tree import Clique, Scope, plan_tree
+from bndsl_compiler.exact.static.tree import Clique, Scope, Tree, plan_tree
+from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 _CELL_COST = 16  # cliques share their calls here, so a cell counts for more beside a clique
+_BYTES_FOR_AN_OPERAND = 32  # its index, the copies made while compiling, and its value
 
 
 class _Sum(NamedTuple):
@@ -54,7 +56,7 @@ class FlatTree:
         cell_runs = dict(zip(order, _runs([math.prod(cliques[n].shape) for n in order]), strict=True))
         shapes = [[sizes[name] for name in scope] for scope in scopes]
         shared_sizes = [math.prod(routes[n].sent[:-1]) for n in order]
-        one, *runs = _runs([1, *map(math.prod, shapes), *shared_sizes])  # the buffer begins with a 1
+        *runs, one = _runs([*map(math.prod, shapes), *shared_sizes, 1])  # the buffer: tables, messages, and a 1
         message_runs = dict(zip(order, runs[len(shapes) :], strict=True))
         operands = [[placed(runs[s.number].reshape(*shapes[s.number], 1), s) for s in c.tables] for c in cliques]
         for number in order[:-1]:
@@ -62,6 +64,9 @@ class FlatTree:
 
         def summing(number: int, shape: Sequence[int], results: Ints) -> _Sum:
             return _Sum(cell_runs[number], _spread(results.reshape(shape), cliques[number]))
+
+        def marginal(number: int, name: str, results: Ints) -> _Sum:
+            return summing(number, [-1 if other == name else 1 for other in cliques[number].scope] + [1], results)
 
         def level_of(numbers: list[int]) -> _Level:
             cells, messages = _span([cell_runs[n] for n in numbers]), _span([message_runs[n] for n in numbers])
@@ -74,15 +79,23 @@ class FlatTree:
             return _Level(cells, flat, counts.cumsum() - counts, messages, shared, from_parents)
 
         self._levels = [level_of(level) for level in levels]
-        homes = sorted((slot, number) for number, clique in enumerate(cliques) for slot in clique.wanted)
+        largest_first = sorted(order, key=lambda number: -len(cell_runs[number]))
+        smallest = {name: number for number in largest_first for name in cliques[number].scope}  # that holds each
         answers = _runs([sizes[name] for (name,) in wanted])
-        self._wanted = _joined([summing(n, slot.shape, run) for (slot, n), run in zip(homes, answers, strict=True)])
-        self._answers = [_span([run]) for run in answers]
-        self._cells, self._blank = tree.cells, np.ones(sum(shared_sizes))
+        self._wanted = _joined([marginal(smallest[n], n, run) for (n,), run in zip(wanted, answers, strict=True)])
+        self._sent = np.concatenate([level.shared + level.messages.start for level in self._levels])  # from each cell
+        self._cells, self._blank = tree.cells, np.ones(sum(shared_sizes) + 1)
 
-    def marginals(self, tables: Sequence[Floats]) -> tuple[list[Floats], float] | None:
-        """Each wanted marginal, and the log of the total; None where that is 0 or needs logarithms."""
-        buffer = np.concatenate([self._blank[:1], *tables, self._blank], axis=None)
+    @staticmethod
+    def fits(tree: Tree) -> bool:
+        """Each cell has an index for every table and message of its clique, which at a hub are many."""
+        messages = [scope[eliminated:] for scope, _, eliminated in tree.outlines]
+        operands = sum(math.prod(tree.outlines[tree.home(scope)].shape) for scope in (*tree.scopes, *messages))
+        return operands * _BYTES_FOR_AN_OPERAND <= memory_limit()
+
+    def marginals(self, tables: Sequence[Floats]) -> tuple[Floats, float] | None:
+        """The wanted chances end to end, and the log of the total; None where that is 0 or needs logarithms."""
+        buffer = np.concatenate([*tables, self._blank], axis=None)
         cells = np.empty(self._cells)
         try:
             with np.errstate(under="raise", over="raise"):
@@ -93,13 +106,11 @@ class FlatTree:
             return None
         if not (total := cells[-1]) > LEAST_TOTAL:
             return None
-        cells[-1] = 1.0
-        np.maximum(buffer, SMALLEST, out=buffer)
-        for own, _, _, messages, shared, (sources, results) in self._levels[-2::-1]:
+        cells /= np.maximum(buffer, SMALLEST)[self._sent]  # each clique given its parent; for a centre, its belief
+        for own, _, _, _, shared, (sources, results) in self._levels[-3::-1]:
             potential = cells[own]
-            potential *= (np.bincount(results, cells[sources]) / buffer[messages])[shared]
-        found = np.bincount(self._wanted.results, cells[self._wanted.cells]).astype(float, copy=False)
-        return [found[answer] for answer in self._answers], math.log(total)
+            potential *= np.bincount(results, cells[sources])[shared]
+        return np.bincount(self._wanted.results, cells[self._wanted.cells]), math.log(total)
 
 
 def _towards_centres(cliques: Sequence[Clique]) -> tuple[list[list[int]], dict[int, _Route]]:

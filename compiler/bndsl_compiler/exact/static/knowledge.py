@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.ir.network import Choice, Network
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Evidence, Likelihood
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
@@ -42,28 +42,40 @@ def knowledge_of(network: Network, rows: Rows) -> Knowledge:
 
 
 def evidence_row(network: Network, evidence: Evidence) -> tuple[Rows, Knowledge]:
+    return row_of(evidence), evidence_knowledge(network, evidence)
+
+
+def row_of(evidence: Evidence) -> Rows:
     columns: dict[str, np.ndarray] = {}
     likelihoods: dict[str, Floats] = {}
-    always: list[str | Column] = []
-    cut = []
     for item in evidence:
         name = item.name
         if isinstance(item, Likelihood):
             likelihoods[name] = likelihoods.get(name, 1.0) * np.array(item.weights, dtype=float)[:, None]
-            continue
-        if isinstance(item.value, tuple):
+        elif isinstance(item.value, tuple):
             columns[name] = np.fmax(columns.get(name, np.nan), np.array(item.value, dtype=float)[:, None])
-            always += [(name, component) for component, value in enumerate(item.value) if value == value]
         else:
             columns[name] = np.array((item.value,))
+    return Rows(1, columns, likelihoods=likelihoods)
+
+
+def evidence_knowledge(network: Network, evidence: Evidence) -> Knowledge:
+    always: list[str | Column] = []
+    seen, cut, weighed = [], [], []
+    for item in evidence:
+        seen.append(name := item.name)
+        if isinstance(item, Likelihood):
+            weighed.append(name)
+            continue
+        if isinstance(item.value, tuple):
+            always += [(name, component) for component, value in enumerate(item.value) if value == value]
+        else:
             always.append(name)
-        if item.intervention or awaits_policy(network, name):
+        if item.intervention or name in network.open_decisions:
             cut.append(name)
-    weighed = frozenset(likelihoods)
-    knowledge = Knowledge(weighed.union(columns), frozenset(always), frozenset(cut), weighed)
-    return Rows(1, columns, likelihoods=likelihoods), knowledge
+    return Knowledge(frozenset(seen), frozenset(always), frozenset(cut), frozenset(weighed))
 
 
 def awaits_policy(network: Network, name: str) -> bool:
     """Whether it is a decision with no policy, so that to give it is to set it."""
-    return name in network.nodes and isinstance(network.nodes[name][0].distribution, Choice)
+    return name in network.open_decisions

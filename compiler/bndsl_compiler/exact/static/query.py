@@ -3,37 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from functools import lru_cache
 
-from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.clashes import impossible_evidence
-from bndsl_compiler.exact.static.inference import Inference, plain_tables
-from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row
+from bndsl_compiler.exact.static.inference import Inference
+from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_knowledge, evidence_row, row_of
 from bndsl_compiler.exact.static.mixtures import tail_chances, whole_mixture
 from bndsl_compiler.exact.static.plan import Plan, plan_inference, plan_marginals, want_of
 from bndsl_compiler.exact.static.propagation import Collected
+from bndsl_compiler.exact.static.shortcuts import Shortcut
 from bndsl_compiler.ir.limits import memory_limit, require_memory
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Evidence, Question, Target
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
 from bndsl_compiler.ir.rows import Rows
 
-if TYPE_CHECKING:
-    from bndsl_compiler.exact.static.flat import FlatTree
-    from bndsl_compiler.exact.static.slicing import Slicer
-
-_FLAT_CELLS = 400  # for each clique; past this, calls cost less than index maps
-
 
 def marginals(network: Network, parameters: Parameters, question: Question) -> Marginals:
-    row, knowledge = evidence_row(network, question.evidence)
-    found: dict[str, Marginal] = {}
-    for share in _kept_shares(network, knowledge, question.targets, memory_limit()):
-        answers, log_total = share.answer(parameters, row, question.evidence)
-        found.update(zip(share.labels, answers, strict=True))
+    knowledge, shares = evidence_knowledge(network, question.evidence), []
+    for plan, shortcut in _kept_plans(network, knowledge, question.targets, memory_limit()):
+        quick = shortcut and shortcut.marginals(parameters, question.evidence)
+        share, log_total = quick or _inferred_marginals(plan, parameters, question.evidence)
+        shares.append(share)
+    found = share if len(shares) == 1 else {label: one for share in shares for label, one in share.items()}
     return Marginals(found, _log_evidence(log_total, knowledge))
 
 
@@ -71,58 +65,28 @@ def run_query(plan: Plan, parameters: Parameters, row: Rows, evidence: Evidence)
     return inference, collected
 
 
-class _Share:
-    """A plan for some of the targets, which is kept for when the same variables are given again."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.labels = plan, [target.label for target in plan.targets]
-        self._last: Parameters | None = None
-        self._slicer: Slicer | None = None  # of the last parameters, once they have come twice
-
-    def answer(self, parameters: Parameters, row: Rows, evidence: Evidence) -> tuple[Sequence[Marginal], float]:
-        last, self._last = self._last, parameters
-        if last is not None and self._flat:
-            tables = self._sliced(parameters, row) if parameters is last else None
-            if quick := self._flat.marginals(tables or plain_tables(self.plan, parameters, Reader(row))):
-                return quick
-        inference, collected = run_query(self.plan, parameters, row, evidence)
-        beliefs = collected.beliefs()
-        answers: list[Marginal] = []
-        for number, target in enumerate(self.plan.targets):
-            if self.plan.wants[number].discrete:
-                answers.append(inference.chances(number, beliefs)[:, 0])
-            elif target.tail:
-                answers.append(float(tail_chances(inference.mixture(number, beliefs), target.tail)[0]))
-            else:
-                answers.append(whole_mixture(inference.mixture(number, beliefs)))
-        return answers, collected.log_total[0]
-
-    def _sliced(self, parameters: Parameters, row: Rows) -> list[Floats] | None:
-        slicer = self._slicer
-        if slicer is None or slicer.parameters is not parameters:
-            from bndsl_compiler.exact.static.slicing import Slicer
-
-            if not Slicer.suits(self.plan):
-                return None
-            slicer = self._slicer = Slicer(self.plan, parameters)
-        return [slicer.cells(row)]
-
-    @cached_property
-    def _flat(self) -> FlatTree | None:
-        """For a small tree of plain tables, whose targets are distinct and unknown."""
-        from bndsl_compiler.exact.static.flat import FlatTree
-
-        plan, tree = self.plan, self.plan.tree
-        plain = not (plan.gates or plan.groups) and all(tree.wanted) and len(tree.wanted) == len(plan.targets)
-        if not plain or not tree.wanted or tree.cells > _FLAT_CELLS * len(tree.cliques):
-            return None
-        return FlatTree(tree.scopes, {name: v.size for name, v in plan.network.variables.items()}, tree.wanted)
+def _inferred_marginals(plan: Plan, parameters: Parameters, evidence: Evidence) -> tuple[Mapping[str, Marginal], float]:
+    """With the log of the total."""
+    inference, collected = run_query(plan, parameters, row_of(evidence), evidence)
+    beliefs = collected.beliefs()
+    found: dict[str, Marginal] = {}
+    for number, target in enumerate(plan.targets):
+        if plan.wants[number].discrete:
+            found[target.label] = inference.chances(number, beliefs)[:, 0]
+        elif target.tail:
+            found[target.label] = float(tail_chances(inference.mixture(number, beliefs), target.tail)[0])
+        else:
+            found[target.label] = whole_mixture(inference.mixture(number, beliefs))
+    return found, collected.log_total[0]
 
 
 @lru_cache(maxsize=16)
-def _kept_shares(network: Network, knowledge: Knowledge, targets: tuple[Target, ...], memory: int) -> list[_Share]:
-    """The limit on `memory` is part of the key, since it shapes the plans."""
-    return [_Share(plan) for plan in plan_marginals(network, knowledge, targets)]
+def _kept_plans(
+    network: Network, knowledge: Knowledge, targets: tuple[Target, ...], memory: int
+) -> list[tuple[Plan, Shortcut | None]]:
+    """For when the same variables are given again. The limit on `memory` is part of the key, since it shapes them."""
+    plans = plan_marginals(network, knowledge, targets)
+    return [(plan, Shortcut(plan) if Shortcut.suits(plan) else None) for plan in plans]
 
 
 def _log_evidence(log_total: float, knowledge: Knowledge) -> float:

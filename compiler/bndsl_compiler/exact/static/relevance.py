@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import numpy as np
 
 from bndsl_compiler.exact.families import no_policy
-from bndsl_compiler.exact.static.knowledge import Knowledge, awaits_policy
+from bndsl_compiler.exact.static.knowledge import Knowledge
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
@@ -32,9 +32,9 @@ def rows_that_show(names: set[str], rows: Rows) -> Flags:
     return shown
 
 
-def _missing_inputs(network: Network, names: Iterable[str], knowledge: Knowledge) -> list[str]:
+def _missing_inputs(network: Network, names: set[str], knowledge: Knowledge) -> list[str]:
     """Those of the variables that are inputs, and are not given in full."""
-    inputs = [network.variables[name] for name in names if name not in network.nodes]
+    inputs = [network.variables[name] for name in names.difference(network.nodes)]
     return sorted(
         v.name
         for v in inputs
@@ -51,5 +51,5 @@ def require_given(network: Network, relevant: set[str], knowledge: Knowledge) ->
         )
         hint = f"Give a value, as in `| {missing[0]} = …`, or give `{missing[0]}` a distribution in place of `input`."
         raise error(f"this step depends on {inputs} not given", hint=hint)
-    if open_choices := sorted(name for name in relevant - knowledge.cut if awaits_policy(network, name)):
+    if open_choices := sorted((network.open_decisions & relevant) - knowledge.cut):
         raise no_policy(open_choices[0])

@@ -1,4 +1,4 @@
-"""A plan's tables, sliced at one row's states by a single look-up, for a query that is repeated."""
+"""A plan's tables, sliced at the given states by a single look-up, for a query that is repeated."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from bndsl_compiler.exact.reading import NO_INPUTS
 from bndsl_compiler.exact.static.factors import factor_tables
 from bndsl_compiler.exact.static.plan import Plan
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.questions import Evidence, Observation
 
 _MOST_CELLS = 2**18
 
@@ -31,7 +31,7 @@ class Slicer:
                 if name not in scope:
                     strides[self._given[name]] = math.prod(table.shape[axis + 1 :])
         self._firsts = np.concatenate(firsts)  # where each cell lies if every given state is the first
-        self._owners = np.arange(len(whole)).repeat([len(first) for first in firsts])
+        self._counts = np.array([len(first) for first in firsts])
 
     @staticmethod
     def suits(plan: Plan) -> bool:
@@ -39,7 +39,8 @@ class Slicer:
         cells = sum(math.prod(variables[name].size for name in factor.axes) for factor in plan.factors)
         return not plan.soft and 0 < cells <= _MOST_CELLS
 
-    def cells(self, row: Rows) -> Floats:
+    def cells(self, evidence: Evidence) -> Floats:
         """Of all the tables, one after another."""
-        states = np.array([row.columns[name].item() for name in self._given], dtype=int)
-        return self._values[self._firsts + (self._strides @ states)[self._owners]]
+        values = {item.name: item.value for item in evidence if isinstance(item, Observation)}
+        states = np.array([values[name] for name in self._given], dtype=int)
+        return self._values[self._firsts + self._strides.dot(states).repeat(self._counts)]

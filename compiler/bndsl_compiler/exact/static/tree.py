@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from bndsl_compiler.exact.static.elimination import eliminate
@@ -30,22 +31,50 @@ class Slot(NamedTuple):
     order: list[int] | None = None  # the transposition that puts its axes in the clique's order, if it needs one
 
 
-@dataclass(slots=True, eq=False)
-class Clique:
+class Outline(NamedTuple):
+    """A clique, before anything is placed in it."""
+
     scope: Scope
     shape: tuple[int, ...]
     eliminated: int  # this many leading variables go no further; the rest are shared with the parent
-    tables: list[Slot] = field(default_factory=list)
-    children: list[Slot] = field(default_factory=list)
-    wanted: list[Slot] = field(default_factory=list)
+
+
+class Clique:
+    __slots__ = ("children", "eliminated", "scope", "shape", "tables", "wanted")
+
+    def __init__(self, outline: Outline) -> None:
+        self.scope, self.shape, self.eliminated = outline
+        self.tables: list[Slot] = []
+        self.children: list[Slot] = []
+        self.wanted: list[Slot] = []
 
 
 @dataclass(frozen=True, eq=False)
 class Tree:
-    cliques: list[Clique]  # children first; the last is the root, and has no variables
+    outlines: list[Outline]  # children first; the last is the root, and has no variables
+    homes: Mapping[str, int]  # which of them eliminates each variable
     scopes: tuple[Scope, ...]  # of its tables
     wanted: tuple[Scope, ...]
     cells: int  # for one row
+
+    def home(self, scope: Scope) -> int:
+        """The first clique that eliminates one of the variables, and so holds them all."""
+        return min(map(self.homes.__getitem__, scope)) if scope else len(self.outlines) - 1
+
+    @cached_property
+    def cliques(self) -> list[Clique]:
+        """With each table, message and wanted scope placed in its home."""
+        cliques = [Clique(outline) for outline in self.outlines]
+        for number, scope in enumerate(self.scopes):
+            clique = cliques[self.home(scope)]
+            clique.tables.append(_slot(number, scope, clique))
+        for number, child in enumerate(cliques[:-1]):
+            clique = cliques[self.home(scope := child.scope[child.eliminated :])]
+            clique.children.append(_slot(number, scope, clique))
+        for number, scope in enumerate(self.wanted):
+            clique = cliques[self.home(scope)]
+            clique.wanted.append(_slot(number, scope, clique))
+        return cliques
 
 
 def plan_tree(
@@ -67,67 +96,53 @@ def plan_tree(
     steps, cells, complete = eliminate(links, counts, late, memory_limit() // BYTES_FOR_A_CELL, rows)
     if not complete:
         raise TooLarge(sorted(names[v] for v in (steps[-1][0], *steps[-1][1])), cells, cells * BYTES_FOR_A_CELL)
-    cliques, homes = _cliques(steps, names, counts, late, _CELLS_WORTH_A_CLIQUE // rows)
-    cells = sum([math.prod(clique.shape) for clique in cliques])
+    outlines, homes = _outlines(steps, names, counts, late, _CELLS_WORTH_A_CLIQUE // rows)
+    cells = sum([math.prod(outline.shape) for outline in outlines])
     if cells * BYTES_FOR_A_CELL > memory_limit():
-        raise TooLarge(sorted(largest_clique(cliques).scope), cells, cells * BYTES_FOR_A_CELL)
-    _connect(cliques, homes, scopes, wanted)
-    return Tree(cliques, tuple(scopes), tuple(wanted), cells)
+        raise TooLarge(sorted(largest_clique(outlines).scope), cells, cells * BYTES_FOR_A_CELL)
+    return Tree(outlines, homes, tuple(scopes), tuple(wanted), cells)
 
 
-def largest_clique(cliques: Sequence[Clique]) -> Clique:
-    return max(cliques, key=lambda clique: math.prod(clique.shape))
+def largest_clique(outlines: Sequence[Outline]) -> Outline:
+    return max(outlines, key=lambda outline: math.prod(outline.shape))
 
 
-def _cliques(
+def _outlines(
     steps: list[tuple[int, set[int]]], names: list[str], sizes: list[int], late: set[int], small: int
-) -> tuple[list[Clique], dict[str, int]]:
+) -> tuple[list[Outline], dict[str, int]]:
     """The cliques, and which one eliminates each variable.
 
     A step joins the clique of the next step that it feeds where that adds no cell, or leaves the clique `small`.
     """
     turns = {variable: turn for turn, (variable, _) in enumerate(steps)}
+    turn_of, size_of = turns.__getitem__, sizes.__getitem__
     feeders: list[list[int]] = [[] for _ in steps]
-    groups: dict[int, tuple[list[int], list[int]]] = {}  # by the last turn: the turns eliminated, and those shared
+    groups: dict[int, tuple[list[int], int]] = {}  # by the last turn: the variables eliminated, and their cells
     for turn, (variable, near) in enumerate(steps):
-        shared = sorted([turns[u] for u in near])
-        own, cells = [turn], sizes[variable] * math.prod([sizes[u] for u in near])
+        own, own_cells = [variable], sizes[variable]
+        shared_cells = math.prod(map(size_of, near))
         for feeder in feeders[turn]:
-            theirs, their_shared = groups[feeder]
-            joined = cells * math.prod([sizes[steps[t][0]] for t in theirs])
-            within = len(their_shared) == len(own) + len(shared)
-            cheap = joined <= small and len(own) + len(theirs) < _MOST_JOINED
-            if (within or cheap) and (steps[feeder][0] in late) == (variable in late):
-                own, cells = groups.pop(feeder)[0] + own, joined
-        groups[turn] = own, shared
-        if shared:
-            feeders[shared[0]].append(turn)
-    cliques, homes = [], {}
-    for number, (own, shared) in enumerate(groups.values()):
-        members = [steps[turn][0] for turn in own + shared]
-        cliques.append(Clique(tuple([names[v] for v in members]), tuple([sizes[v] for v in members]), len(own)))
-        homes.update(dict.fromkeys(cliques[-1].scope[: len(own)], number))
-    return [*cliques, Clique((), (), 0)], homes
+            (theirs, their_cells), (their_last, their_near) = groups[feeder], steps[feeder]
+            within = len(their_near) == len(own) + len(near)
+            cheap = their_cells * own_cells * shared_cells <= small and len(own) + len(theirs) < _MOST_JOINED
+            if (within or cheap) and (their_last in late) == (variable in late):
+                own, own_cells = groups.pop(feeder)[0] + own, their_cells * own_cells
+        groups[turn] = own, own_cells
+        if near:
+            feeders[min(map(turn_of, near))].append(turn)
+    outlines, homes = [], {}
+    for number, (turn, (own, _)) in enumerate(groups.items()):
+        members = own + sorted(steps[turn][1], key=turn_of)
+        outlines.append(Outline(tuple([names[v] for v in members]), tuple(map(size_of, members)), len(own)))
+        for variable in own:
+            homes[names[variable]] = number
+    return [*outlines, Outline((), (), 0)], homes
 
 
-def _connect(cliques: list[Clique], homes: dict[str, int], scopes: Sequence[Scope], wanted: Sequence[Scope]) -> None:
-    """Put each table, message and wanted scope in the first clique that eliminates one of its variables."""
-
-    def place(number: int, scope: Scope) -> tuple[Clique, Slot]:
-        clique = cliques[min([homes[name] for name in scope]) if scope else -1]
-        axes = [clique.scope.index(name) for name in scope]
-        shape = [1] * len(clique.scope) + [-1]
-        for axis in axes:
-            shape[axis] = clique.shape[axis]
-        rising = sorted(axes)
-        return clique, Slot(number, rising, shape, None if rising == axes else [*map(axes.index, rising), len(axes)])
-
-    for number, scope in enumerate(scopes):
-        clique, slot = place(number, scope)
-        clique.tables.append(slot)
-    for number, child in enumerate(cliques[:-1]):
-        clique, slot = place(number, child.scope[child.eliminated :])
-        clique.children.append(slot)
-    for number, scope in enumerate(wanted):
-        clique, slot = place(number, scope)
-        clique.wanted.append(slot)
+def _slot(number: int, scope: Scope, clique: Clique) -> Slot:
+    axes = [*map(clique.scope.index, scope)]
+    shape = [1] * len(clique.scope) + [-1]
+    for axis in axes:
+        shape[axis] = clique.shape[axis]
+    rising = sorted(axes)
+    return Slot(number, rising, shape, None if rising == axes else [*map(axes.index, rising), len(axes)])

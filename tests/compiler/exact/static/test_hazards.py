@@ -124,11 +124,12 @@ def test_chances(text, expected):
     assert_allclose(answer(text).marginals["Q"], expected, rtol=1e-10)
 
 
-def test_a_repeated_query_that_underflows():
+@pytest.mark.parametrize("first", [[], [(0, [0.5, 0.5])] * 2], ids=["at-once", "when-repeated"])
+def test_a_query_that_underflows(first):
     network, parameters = compiled(
         "Q ~ Bernoulli(0.5)\np = [1e-200, 3e-200]\n" + lines("S{i} ~ Bernoulli(p[Q])", range(2))
     )
-    for state, expected in [(0, [0.5, 0.5]), (0, [0.5, 0.5]), (1, [0.1, 0.9])]:
+    for state, expected in [*first, (1, [0.1, 0.9])]:
         found = marginals(network, parameters, question(["Q"], {"S0": state, "S1": state}))
         assert_allclose(found.marginals["Q"], expected)
     assert found.log_evidence == pytest.approx(math.log(5) - 400 * math.log(10))

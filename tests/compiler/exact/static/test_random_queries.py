@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from bndsl_compiler.exact.static import filtering
+from bndsl_compiler.exact.static.flat import FlatTree
 from bndsl_compiler.exact.static.query import joint, marginals, most_probable
 from bndsl_compiler.ir.questions import Question, Tail, Target
 from tests.compiler.exact.static.helpers import compiled, evidence, question, scene
@@ -51,6 +52,25 @@ def test_the_same_variables_given_again(seed):
         given = {name: drawn[name][row] for name in truth.discrete[seed % 3 :: 3]}
         told = given, {truth.discrete[0]: rng.random(truth.nodes[truth.discrete[0]].size)} if seed % 2 else {}
         assert_marginals(marginals(network, parameters, question(truth.nodes, *told)), posterior(truth, *told))
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("flat", [True, False], ids=["flat", "no-room-for-index-maps"])
+def test_the_same_unknowns_asked_again(seed, flat, monkeypatch):
+    monkeypatch.setattr(FlatTree, "fits", lambda tree: flat)
+    rng = np.random.default_rng(seed)
+    truth = random_network(rng, 7, 0, most_parents=3, zeros=0.2)
+    network, parameters = compiled(truth.text())
+    drawn, seen = truth.sample(rng, 5), truth.discrete[seed % 3 :: 3]
+    unknown = [name for name in reversed(truth.discrete) if name not in seen]
+    for row, values in enumerate([parameters] * 3 + [dict(parameters)] * 2):
+        told = {name: drawn[name][row] for name in seen}, {unknown[0]: rng.random(truth.nodes[unknown[0]].size)}
+        told = told if seed % 2 else told[:1]
+        found, expected = marginals(network, values, question(unknown, *told)), posterior(truth, *told)
+        assert list(found.marginals) == unknown
+        assert_allclose(found.log_evidence, expected.log_evidence, **CLOSE)
+        for name in unknown:
+            assert_allclose(found.marginals[name], expected.probs(name), **CLOSE)
 
 
 @pytest.mark.parametrize("seed", range(25))

@@ -1,0 +1,62 @@
+"""Quick ways to one row's marginals on a small tree of plain tables. More is prepared as a query is repeated."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.direct import direct_marginals
+from bndsl_compiler.exact.static.flat import FlatTree
+from bndsl_compiler.exact.static.inference import plain_tables
+from bndsl_compiler.exact.static.knowledge import row_of
+from bndsl_compiler.exact.static.plan import Plan
+from bndsl_compiler.exact.static.slicing import Slicer
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Evidence
+from bndsl_compiler.ir.results import Chances
+
+_SMALL_CELLS = 1000  # for each clique; past this, the arithmetic costs more than the calls that a shortcut saves
+
+
+class Shortcut:
+    def __init__(self, plan: Plan) -> None:
+        variables = plan.network.variables
+        self._plan = plan
+        self._states = {target.label: variables[target.name].states or () for target in plan.targets}
+        self._last: Parameters | None = None
+        self._slicer: Slicer | None = None  # of the last parameters to come twice
+
+    @staticmethod
+    def suits(plan: Plan) -> bool:
+        """Its targets must also be distinct and unknown."""
+        tree = plan.tree
+        plain = not (plan.gates or plan.groups) and all(tree.wanted) and 0 < len(tree.wanted) == len(plan.targets)
+        return plain and tree.cells <= _SMALL_CELLS * len(tree.outlines)
+
+    def marginals(self, parameters: Parameters, evidence: Evidence) -> tuple[Chances, float] | None:
+        """With the log of the total; None where the evidence is impossible, or needs the care of a full inference."""
+        last, self._last = self._last, parameters
+        flat = None if last is None else self._flat
+        if flat and last is parameters and self._sliceable:
+            found = flat.marginals([self._slicer_of(parameters).cells(evidence)])
+        else:
+            tables = plain_tables(self._plan, parameters, Reader(row_of(evidence)))
+            found = flat.marginals(tables) if flat else direct_marginals(self._plan.tree, tables)
+        return found and (Chances(self._states, found[0]), found[1])
+
+    def _slicer_of(self, parameters: Parameters) -> Slicer:
+        slicer = self._slicer
+        if slicer is None or slicer.parameters is not parameters:
+            slicer = self._slicer = Slicer(self._plan, parameters)
+        return slicer
+
+    @cached_property
+    def _sliceable(self) -> bool:
+        return Slicer.suits(self._plan)
+
+    @cached_property
+    def _flat(self) -> FlatTree | None:
+        tree, variables = self._plan.tree, self._plan.network.variables
+        if not FlatTree.fits(tree):
+            return None
+        return FlatTree(tree.scopes, {name: variables[name].size for name in tree.homes}, tree.wanted)
