@@ -36,8 +36,14 @@ class Reader:
     """Reads references at some of the rows. A lag must not reach back past the start of a sequence."""
 
     rows: Rows
-    at: Ints | None = None  # None for every row
+    at: Ints | slice | None = None  # None for every row
     placed: bool = True  # False where the one row is a query's evidence, which has no place in a file
+
+    @property
+    def count(self) -> int:
+        if isinstance(self.at, slice):
+            return self.at.stop - self.at.start
+        return self.rows.count if self.at is None else len(self.at)
 
     def cells(self, ref: Ref) -> NDArray[Any]:
         """States or one component, of shape (rows,); or a whole continuous variable, (components, rows)."""
@@ -46,7 +52,9 @@ class Reader:
             column = column[ref.component]
         if ref.step is not None:
             return column[..., self._starts() + ref.step - 1]
-        return column if self.at is None and not ref.lag else column[..., self._indexes() - ref.lag]
+        if isinstance(self.at, slice) and self.at.start >= ref.lag:
+            return column[..., self.at.start - ref.lag : self.at.stop - ref.lag]
+        return column if self.at is None and not ref.lag else column[..., self.indexes() - ref.lag]
 
     def known(self, known: Known, span: Span | None = None, needed: Flags | bool = True) -> Floats:
         """Its value in each row, or one value for all. It must be finite wherever it is `needed` (rows last)."""
@@ -70,7 +78,7 @@ class Reader:
         position = int(wrong.reshape(-1, wrong.shape[-1]).any(axis=0).argmax())
         inputs = {ref.name: self.cells(ref).reshape(-1)[position] for ref in known_refs(known)}
         where = " and ".join(f"`{name}` is {value:g}" for name, value in inputs.items())
-        place = self.rows.place(int(self._indexes()[position])) if self.placed else ""
+        place = self.rows.place(int(self.indexes()[position])) if self.placed else ""
         if place and span:
             problem = f"{problem.replace('this', 'the', 1)} in `{span.text}`"
         hint = "Correct the input, or write an expression that holds for all its values."
@@ -81,18 +89,20 @@ class Reader:
             case Ref():
                 return self.cells(known).reshape(-1)
             case StepNumber():
-                return self._indexes() - self._starts() + 1.0
+                return self.indexes() - self._starts() + 1.0
             case Operation(operator, operands):
                 return _OPERATORS[operator](*map(self._evaluate, operands))
         return np.array([known], dtype=float)
 
-    def _indexes(self) -> Ints:
+    def indexes(self) -> Ints:
+        if isinstance(self.at, slice):
+            return np.arange(self.at.start, self.at.stop)
         return np.arange(self.rows.count) if self.at is None else self.at
 
     def _starts(self) -> Ints:
         """The first row of each row's sequence."""
         bounds = self.rows.sequence_bounds
-        return bounds[np.searchsorted(bounds, self._indexes(), side="right") - 1]
+        return bounds[np.searchsorted(bounds, self.indexes(), side="right") - 1]
 
 
 NO_INPUTS = Reader(Rows(1, {}), placed=False)

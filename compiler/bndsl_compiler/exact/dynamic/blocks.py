@@ -128,9 +128,12 @@ class Block:
         return residuals if self.complete else residuals * some(self.seen, at)
 
     def weigh(
-        self, system: System, gains: Gains, mean: Floats, at: Some, kinds: Ints | None = None
+        self, system: System, gains: Gains, mean: Floats, at: Some, kinds: Ints | None = None, keep: bool = True
     ) -> tuple[Floats, Logs]:
-        """The innovations and the log density, given the interface's mean. `kinds` picks each row's `gains`."""
+        """The innovations and the log density, given the interface's mean. `kinds` picks each row's `gains`.
+
+        Without `keep`, only the density holds.
+        """
         expected = offset = system.offset[..., self.observed, :]
         if self.size:
             expected = offset + times(self.reach(system, self.observed), mean)
@@ -141,7 +144,7 @@ class Block:
         else:
             innovations = times(whitening, innovations)
         if deviations.all() or not (certain := (some(deviations, kinds) == 0) & some(self.seen, at)).any():
-            logs = log_kernel(innovations)
+            logs = log_kernel(innovations, not keep)
         else:
             magnitudes = np.abs(some(self.values, at)) + np.abs(offset)
             if self.size:  # a mean that should be 0 holds the rounding of earlier rows

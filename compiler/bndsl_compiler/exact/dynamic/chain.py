@@ -85,7 +85,9 @@ class Chain:
         while kept:
             piece = kept.pop()
             report_progress("smoothing", 1 - piece.at.stop / rows.count)
-            last = piece.stretch.look_back(last, frequencies(rows, piece.at), self.request.smooth)
+            weights = np.atleast_1d(frequencies(rows, piece.at))
+            plain_sums = self.request.families and rows.weights is None
+            last = piece.stretch.look_back(last, None if plain_sums else weights, self.request.smooth)
             if piece.emission.wanted:
                 posterior = piece.stretch.posterior().reshape(*piece.emission.logs.shape[:-1], -1)
                 deliver(piece.emission, slice(0, count_of(piece.at)), posterior)
@@ -140,4 +142,4 @@ class Chain:
         self.size = 8.0 * (4 * max(tables) + kept * (5 * part.states + row_cells) + 4 * min(count, size) * row_cells)
         hint = "Fewer hidden variables in a step, fewer states or shorter lags would take less."
         require_memory(self.size, f"following {listing(part.choices or part.names)} through {count:,} steps", hint=hint)
-        return pieces(0, count, size)
+        return pieces(0, count, size + size // 4)  # so that a few steps more make no second piece

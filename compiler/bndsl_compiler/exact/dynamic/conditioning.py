@@ -158,8 +158,9 @@ def log_normaliser(deviations: Floats) -> Floats:
     return -(np.log(deviations + (deviations == 0)) + _LOG_ROOT_2PI * (deviations > 0)).sum(axis=-2)
 
 
-def log_kernel(innovations: Floats) -> Floats:
-    logs = squares(innovations)
+def log_kernel(innovations: Floats, overwrite: bool = False) -> Floats:
+    alone = overwrite and innovations.shape[-2] == 1
+    logs = np.square(innovations, out=innovations)[..., 0, :] if alone else squares(innovations)
     logs *= -0.5
     return logs
 

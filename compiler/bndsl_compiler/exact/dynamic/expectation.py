@@ -101,7 +101,6 @@ class _GroupExpectation:
         self, layout: Layout, phase: Phase, belief: Belief, places: Some, reader: Reader
     ) -> tuple[Floats, Floats | None]:
         """Of `layout.continuous`. A gate's parents have no slots: they are given wherever it counts."""
-        assert reader.at is not None
         own = phase.family.variable.name
         slots = {
             place: belief.slots.index(phase.slots.get(ref, ref))
@@ -109,7 +108,7 @@ class _GroupExpectation:
             if ref in phase.slots or (ref.name == own and own in self.slices.unknown)
         }
         size, unknown, among = len(layout.continuous), list(slots), list(slots.values())
-        mean = np.empty((len(belief.mean) if slots else 1, size, len(reader.at)))
+        mean = np.empty((len(belief.mean) if slots else 1, size, reader.count))
         for place, ref in enumerate(layout.continuous):
             mean[:, place] = some(belief.mean[:, slots[place]], places) if place in slots else reader.cells(ref)
         if not slots:

@@ -4,63 +4,30 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, chances, log_max, log_sum, relative
-from bndsl_compiler.exact.dynamic.moves import Side
-from bndsl_compiler.exact.dynamic.scans import FORGETFUL, JOINED, Array, Lanes, by_matrices, prefix_scan
-from bndsl_compiler.exact.dynamic.slices import Some, some
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.exact.dynamic.scans import CHECK_EVERY, FORGETFUL, JOINED, Array, Lanes, by_matrices, prefix_scan
+from bndsl_compiler.exact.dynamic.slices import Some
+from bndsl_compiler.exact.dynamic.transitions import Transition
+from bndsl_compiler.ir.parameters import Floats
 
 # Over the steps at some places of the lanes: the next messages (states, copies, places), and what they were divided by.
-Step = Callable[[Array, slice], tuple[Array, Array]]
+Step = Callable[[Array, slice], tuple[Array, Array | None]]
 SAFE = 1e-290  # a chance this large has lost no digit to what underflowed beside it
 _TINY = 1e-308
 _LEAP = 50.0  # the log of a posterior over its prediction, up to which a row may leave the logs
 _FEW_TERMS = 4  # in a sum of logs, which then costs no more than leaving them
-_CHEAP_CELLS = 2**19
-
-
-@dataclass(frozen=True, eq=False)
-class Transition:
-    """A move with its numbers."""
-
-    source: Side
-    target: Side
-    table: Array  # (kept, new, dropped, kinds)
-    kinds: Ints | None  # of each step, folded; None where there is one
-
-    def backwards(self) -> Transition:
-        return Transition(self.target, self.source, self.table.swapaxes(1, 2), self.kinds)
-
-    def with_table(self, table: Array) -> Transition:
-        return replace(self, table=table)
-
-    @cached_property
-    def scaled(self) -> tuple[Transition, float]:
-        """From logs: with the chances over their largest, and the log of that."""
-        top = np.nan_to_num(self.table.max(), neginf=0.0)
-        return self.with_table(np.exp(self.table - top)), top
-
-    @cached_property
-    def usual(self) -> tuple[int, Array] | None:
-        """The kind that most steps have, if there is one, and its table."""
-        kind = 0
-        if self.kinds is not None:
-            counts = np.bincount(self.kinds)
-            kind = int(counts.argmax())
-            if counts[kind] < len(self.kinds) / 2:
-                return None
-        return kind, np.ascontiguousarray(self.table[..., kind])
 
 
 class Scaled:
     """Fast, but small chances may underflow: see `Stretch`."""
 
     most_states = 32  # for which it pays to carry every start through a lane
+    period = CHECK_EVERY  # steps, after which a message is scaled to a sum of 1
+    linear = True
 
     def from_logs(self, logs: Logs) -> Array:
         return np.exp(logs)
@@ -80,12 +47,9 @@ class Scaled:
     def over(self, values: Array, totals: Array, out: Array | None = None) -> Array:
         return np.divide(values, np.maximum(totals, _TINY), out=out)
 
-    def ratios(self, emissions: Array, totals: Array, predicted: Array) -> Array:
-        """Each step's filtered chances over its predicted ones, in place of the emissions."""
-        ratios = self.over(emissions, totals, emissions)
-        if not predicted.min() > 0:  # what cannot happen must not crowd out what can
-            ratios *= predicted > 0
-        return ratios
+    def possible(self, values: Array, predicted: Array) -> Array:
+        """In place, with nothing where nothing is predicted: what cannot happen must not crowd out what can."""
+        return np.multiply(values, predicted > 0, out=values)
 
     def total(self, values: Array) -> Array:
         return np.add.reduce(values)
@@ -96,15 +60,23 @@ class Scaled:
     def agree(self, one: Array, other: Array) -> bool:
         return bool((np.abs(one - other) <= JOINED * other + _TINY).all())
 
-    def contract(self, transition: Transition, kinds: Ints | None, message: Array) -> Array:
-        if transition.usual is None:
-            return np.einsum("koin,kirn->korn", some(transition.table, kinds), message)
-        usual, table = transition.usual
+    def move(self, transition: Transition, places: Some, message: Array, out: Array | None = None) -> Array:
+        if out is None or transition.matrix is None or not self.linear:
+            found = transition.target.scattered(self.contract(transition, places, transition.source.gathered(message)))
+            return found if out is None else np.positive(found, out=out)
+        np.matmul(transition.matrix, message[:, 0], out=out[:, 0])
+        if others := transition.kinds.others_among(places):
+            among, kinds = others
+            out[:, 0, among] = np.einsum("oin,in->on", transition.table[0].take(kinds, -1), message[:, 0, among])
+        return out
+
+    def contract(self, transition: Transition, places: Some, message: Array) -> Array:
+        if (table := transition.usual) is None:
+            return np.einsum("koin,kirn->korn", transition.tables(places), message)
         moved = (table @ message.reshape(*message.shape[:2], -1)).reshape(*table.shape[:2], *message.shape[2:])
-        if kinds is not None and len(others := (kinds != usual).nonzero()[0]):
-            moved[..., others] = np.einsum(
-                "koin,kirn->korn", transition.table[..., kinds[others]], message[..., others]
-            )
+        if others := transition.kinds.others_among(places):
+            among, kinds = others
+            moved[..., among] = np.einsum("koin,kirn->korn", transition.table.take(kinds, -1), message.take(among, -1))
         return moved
 
     def pairs(self, table: Array, source: Array, target: Array, summed: bool) -> Floats:
@@ -116,7 +88,7 @@ class Scaled:
 
 
 class Logarithms(Scaled):
-    most_states = 10
+    most_states, period, linear = 10, 1, False
 
     def __init__(self, reduce: Reduction) -> None:
         self._reduce = reduce
@@ -139,8 +111,8 @@ class Logarithms(Scaled):
     def over(self, values: Array, totals: Array, out: Array | None = None) -> Array:
         return relative(values, totals, out)
 
-    def ratios(self, emissions: Array, totals: Array, predicted: Array) -> Array:
-        return emissions + self.over(np.where(predicted.real > -np.inf, 0.0, -np.inf), totals)
+    def possible(self, values: Array, predicted: Array) -> Array:
+        return np.add(values, np.where(predicted.real > -np.inf, 0.0, -np.inf), out=values)
 
     def total(self, values: Array) -> Array:
         return self.reduce(values, 0)[0]
@@ -152,18 +124,18 @@ class Logarithms(Scaled):
         close = np.abs(one - other) <= JOINED * (1 + np.abs(other.real))
         return bool(np.where(other.real > -np.inf, close, one.real == -np.inf).all())
 
-    def contract(self, transition: Transition, kinds: Ints | None, message: Array) -> Array:
+    def contract(self, transition: Transition, places: Some, message: Array) -> Array:
         """Long sums are taken as chances, and only those that may have underflowed are redone."""
         if self._may_leave(transition.table, message):
             (scaled, shift), top = transition.scaled, log_max(message, 1)
-            sums = super().contract(scaled, kinds, chances(message, top))
+            sums = super().contract(scaled, places, chances(message, top))
             kept, new, rest, row = lost = np.nonzero(sums < SAFE)
             if len(row) < sums.size / 2:
-                found = np.log(sums) + (top + shift)
+                found, kinds = np.log(sums) + (top + shift), transition.kinds.at(places)
                 table = transition.table[kept, new, :, 0 if kinds is None else kinds[row]]
                 found[lost] = log_sum(table + message[kept, :, rest, row], 1)[:, 0]
                 return found
-        return self.reduce(some(transition.table, kinds)[:, :, :, None] + message[:, None], 2)[:, :, 0]
+        return self.reduce(transition.tables(places)[:, :, :, None] + message[:, None], 2)[:, :, 0]
 
     def pairs(self, table: Array, source: Array, target: Array, summed: bool) -> Floats:
         mild: Floats | float = 0.0
@@ -180,36 +152,49 @@ class Logarithms(Scaled):
         return real and self._reduce is log_sum and message.shape[1] > _FEW_TERMS
 
 
-def moved(numbers: Scaled, transitions: Sequence[Transition], places: Some, message: Array) -> Array:
-    for each in transitions:
-        kinds = None if each.kinds is None else each.kinds[places]
-        message = each.target.scattered(numbers.contract(each, kinds, each.source.gathered(message)))
-    return message
+def moved(
+    numbers: Scaled, transitions: Sequence[Transition], places: Some, message: Array, out: Array | None = None
+) -> Array:
+    """`out` serves only a message with no copies."""
+    for each in transitions[:-1]:
+        message = numbers.move(each, places, message)
+    return numbers.move(transitions[-1], places, message, out)
 
 
-def carry(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool = False) -> None:
-    """Take every step from the right message, given the `first`, of shape (states, 1, 1)."""
+def carry(
+    numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool = False, forgetful: bool = True
+) -> bool:
+    """Take every step from the right message, given the `first`, of shape (states, 1, 1).
+
+    Unless the chain is known not to be `forgetful`, each lane starts from a guess. The result is whether that served.
+    """
     states, few = len(first), len(first) <= numbers.most_states
 
     def advance(message: Array, places: slice) -> Array:
         return step(message, places)[0]
 
-    if not few or (states > 2 and lanes.length >= FORGETFUL):
-        starts = numbers.from_logs(np.zeros((states, 1, lanes.width), first.dtype))
+    if not few or (forgetful and (numbers.linear or lanes.length >= FORGETFUL)):
+        starts = numbers.from_logs(np.full((states, 1, lanes.width), -math.log(states), first.dtype))
         starts[..., -1 if backwards else 0] = first[..., 0]
-        if lanes.run(advance, starts, numbers.agree, 3 if few else 3 + min(12, 1000 // states), backwards):
-            return
+        # So many steps cost about as much as the other way.
+        patience = (
+            2 * FORGETFUL + lanes.length * states // 4
+            if few
+            else min(12, 1000 // states) * max(FORGETFUL, lanes.length)
+        )
+        if lanes.run(advance, starts, numbers.agree, 2 + max(1, patience // lanes.length), backwards):
+            return True
     if few:
         lanes.run(advance, _transferred(numbers, lanes, step, first, backwards), lambda *_: True, 1, backwards)
     else:
         lanes.run_in_turn(advance, first, backwards)
+    return False
 
 
 @lru_cache(maxsize=8)
 def lanes_for(count: int, states: int) -> Lanes:
-    """Long enough to forget a guess, unless it costs little to carry every state through them."""
-    cheap = states <= Logarithms.most_states and count * states**2 < _CHEAP_CELLS
-    return Lanes(count, max(4 if cheap else FORGETFUL, round(math.sqrt(count) * min(states, 12) / 24)))
+    """Long lanes take many calls, and short ones repeat more of their steps. An odd factor spares the cache."""
+    return Lanes(count, CHECK_EVERY * (round(math.sqrt(count * states) / 65) | 1))
 
 
 def _transferred(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwards: bool) -> Array:
@@ -220,7 +205,8 @@ def _transferred(numbers: Scaled, lanes: Lanes, step: Step, first: Array, backwa
     order, scales = slice(None, None, -1 if backwards else 1), np.zeros(1)
     for places in lanes.ranks[order]:
         messages, totals = step(messages, places)
-        scales = scales + numbers.to_logs(totals)
+        if totals is not None:
+            scales = scales + numbers.to_logs(totals)
 
     def apply(matrices: Logs, logs: Logs) -> Logs:
         logs = numbers.reduce(matrices[:, :, None] + logs[None], 1)[:, 0]

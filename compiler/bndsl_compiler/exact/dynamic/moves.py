@@ -24,6 +24,11 @@ class Side:
     kept: int
     swapped: int
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the table swaps every slot, in the message's own order."""
+        return self.swapped == math.prod(self.shape) and self.order == tuple(range(len(self.order)))
+
     def gathered(self, message: Array) -> Array:
         """As (kept, swapped, the rest and the copies, rows)."""
         rank, rows = len(self.shape), message.shape[-1]

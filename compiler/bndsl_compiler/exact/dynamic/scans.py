@@ -17,7 +17,7 @@ Arrays = tuple[Array, ...]
 Advance = Callable[[Array, slice], Array]  # from the states of some lanes, over the steps at these places
 Apply = Callable[[Arrays, Array], Array]
 Agree = Callable[[Array, Array], bool]
-_CHECK_EVERY = 8
+CHECK_EVERY = 8  # steps, after which lanes are compared with their last round
 JOINED = 1e-12  # how closely one lane's end must meet the next one's start, relatively
 FORGETFUL = 64  # steps, within which most recurrences forget where they began
 
@@ -94,6 +94,17 @@ class Lanes:
         steps[self.padding] = self.count - 1
         return steps
 
+    def step_at(self, places: Ints) -> Ints:
+        """Past the last step for padding."""
+        return places % self.width * self.length + places // self.width
+
+    def by_rank(self, values: Array) -> Array:
+        """A view of a folded array, with an axis for the ranks and one for the lanes."""
+        return values.reshape(*values.shape[:-1], self.length, self.width)
+
+    def places(self, steps: Ints) -> Ints:
+        return steps % self.length * self.width + steps // self.length
+
     def folded(self, values: Array) -> Array:
         if values.shape[-1] == 1:
             return values
@@ -106,8 +117,7 @@ class Lanes:
     def unfolded(self, values: Array) -> Array:
         if values.shape[-1] == 1:
             return values
-        in_order = values.reshape(*values.shape[:-1], self.length, self.width).swapaxes(-1, -2)
-        return in_order.reshape(values.shape)[..., : self.count]
+        return self.by_rank(values).swapaxes(-1, -2).reshape(values.shape)[..., : self.count]
 
     def before(self, after: Array, first: Array) -> Array:
         """The state before each step, from that after each."""
@@ -125,10 +135,10 @@ class Lanes:
             state = starts
             for number, places in enumerate(reversed(self.ranks) if backwards else self.ranks, 1):
                 state = advance(state, places)
-                if number % _CHECK_EVERY == 0:
+                if number % CHECK_EVERY == 0:
                     if number in marks and agree(state, marks[number]):
                         return True
-                    marks[number] = state
+                    marks[number] = state.copy()
             if agree(state[..., leading], starts[..., trailing]):
                 return True
             starts = starts.astype(state.dtype)

@@ -98,14 +98,18 @@ class Slices:
     def split(self, names: Sequence[str], at: Some) -> Iterator[tuple[Some, Reader, list[Phase | None]]]:
         """Groups of the rows `at` in which each node has one phase: their places in `at`, a reader, the phases."""
         groups: dict[tuple[Phase | None, ...], list[int]] = {}
-        epochs = self.timeline.epochs[at]
-        for epoch in range(epochs.min(), epochs.max() + 1):
+        for epoch in range(len(self.timeline.epoch_starts)):
             groups.setdefault(tuple(self.phases[name][epoch] for name in names), []).append(epoch)
+        if len(groups) > 1:
+            epochs = self.timeline.epochs[at]
+            first, last = epochs.min(), epochs.max()
+            groups = {key: own for key, own in groups.items() if any(first <= epoch <= last for epoch in own)}
+        if len(groups) == 1:
+            yield _EVERY, Reader(self.rows, at), list(*groups)
+            return
         rows = np.arange(at.start, at.stop) if isinstance(at, slice) else at
         for phases, members in groups.items():
-            if len(groups) == 1:
-                yield _EVERY, Reader(self.rows, rows), list(phases)
-            elif len(places := np.flatnonzero(np.isin(epochs, members, kind="sort"))):
+            if len(places := np.flatnonzero(np.isin(epochs, members, kind="sort"))):
                 yield places, Reader(self.rows, rows[places]), list(phases)
 
     def states(self, phase: Phase, reader: Reader, unknowns: States, places: Some = _EVERY) -> dict[Ref, Ints]:

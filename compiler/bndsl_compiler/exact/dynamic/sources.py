@@ -157,7 +157,7 @@ class GaussianSource(_Source):
         system = block.system(parameters, penalties, grid(self.scope, self.sizes), at)
         step = block.step(system, at)
         found = update(step.rows, step.tolerances, root, len(block.observed))
-        innovations, logs = block.weigh(system, found, mean, at, step.kinds)
+        innovations, logs = block.weigh(system, found, mean, at, step.kinds, keep=bool(self.wanted))
         if not self.names:
             return Factor(self.scope, self._ranked(logs))
         moments: tuple[Floats, ...] = ()

@@ -85,7 +85,7 @@ class Switching:
         if beliefs:
             listener(self._belief(beliefs))
         elif self.names:
-            stretch.look_back(None, 1.0)
+            stretch.look_back(None, None)
             pairs = np.empty((self.part.states, self.part.states, len(self.lattice.starts)))
             for _, segments, posterior in stretch.pairs():
                 pairs[..., segments] = posterior

@@ -84,7 +84,7 @@ class _Collector:
         guards = list(dict.fromkeys(condition.ref for case in cases for condition in case.guard))
         if (shown := self._showing(reader, [Ref(name), *guards])) is None:
             return False
-        if not cases or (shown.at is not None and not len(shown.at)):
+        if not cases or not shown.count:
             return True
         numbers = case_numbers(family_of(self._network, name, cases), {ref: shown.cells(ref) for ref in guards})
         for number, case in enumerate(self._network.nodes[name]):
@@ -92,14 +92,14 @@ class _Collector:
             if (applies := numbers == place).any():
                 if (whole := self._showing(_narrowed(shown, applies), list(case_refs(case)))) is None:
                     return False
-                if whole.at is None or len(whole.at):
+                if whole.count:
                     self._add_case((name, number), whole)
         return True
 
     def _showing(self, reader: Reader, refs: Sequence[Ref]) -> Reader | None:
         """The rows that show all of these; None if some do not, and the whole likelihood is wanted."""
         for ref in dict.fromkeys(refs):
-            if reader.at is not None and not len(reader.at):
+            if not reader.count:
                 break
             if ref.name not in self._rows.columns:
                 return None if self._whole else Reader(self._rows, np.arange(0))
@@ -114,7 +114,7 @@ class _Collector:
     def _add_case(self, key: Key, reader: Reader) -> None:
         layout, rows, statistics = self._layouts[key], reader.rows, self._statistics
         distribution, span = layout.case.distribution, layout.case.span
-        count = rows.count if reader.at is None else len(reader.at)
+        count = reader.count
         frequencies = rows.weights if rows.weights is None or reader.at is None else rows.weights[reader.at]
         states = zip(map(reader.cells, layout.scope), layout.shape, strict=True)
         cells = reduce(lambda cells, axis: cells * axis[1] + axis[0], states, np.zeros(count, dtype=np.int64))
@@ -139,4 +139,4 @@ class _Collector:
 def _narrowed(reader: Reader, kept: Flags) -> Reader:
     if kept.all():
         return reader
-    return Reader(reader.rows, np.flatnonzero(kept) if reader.at is None else reader.at[kept])
+    return Reader(reader.rows, reader.indexes()[kept])

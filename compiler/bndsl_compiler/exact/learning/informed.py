@@ -61,9 +61,8 @@ def _reader(network: Network, layout: Layout, node: str, rows: Rows, useful: Fla
 
 def _possible_cells(layout: Layout, node: str, reader: Reader) -> Flags:
     """An empty cell may be any state, and so may the node itself, since a table's row is informed as a whole."""
-    assert reader.at is not None
     possible = np.zeros(layout.shape, dtype=bool)
-    states = np.full((len(layout.scope), len(reader.at)), MISSING_STATE)
+    states = np.full((len(layout.scope), reader.count), MISSING_STATE)
     for axis, ref in enumerate(layout.scope):
         if ref != Ref(node):
             states[axis] = _states(reader, ref)
@@ -75,5 +74,4 @@ def _possible_cells(layout: Layout, node: str, reader: Reader) -> Flags:
 
 
 def _states(reader: Reader, ref: Ref) -> Ints:
-    assert reader.at is not None
-    return reader.cells(ref) if ref.name in reader.rows.columns else np.full(len(reader.at), MISSING_STATE)
+    return reader.cells(ref) if ref.name in reader.rows.columns else np.full(reader.count, MISSING_STATE)

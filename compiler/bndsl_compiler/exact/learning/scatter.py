@@ -24,14 +24,18 @@ class Scatter:
     root: Floats  # (k, columns, columns): rootᵀ·root is the weighted sum of squares about the mean
 
 
-def scatter_of(cells: Ints, count: Floats, weights: Floats, values: Floats, cov_sum: Floats | None) -> Scatter:
-    """From `weights` (k, rows), `values` (k or 1, columns, rows) and summed covariances (k, columns, columns)."""
+def scatter_of(cells: Ints, count: Floats | None, weights: Floats, values: Floats, cov_sum: Floats | None) -> Scatter:
+    """From `weights` (k, rows), `values` (k or 1, columns, rows) and summed covariances (k, columns, columns).
+
+    With no `count`, the weights are frequencies.
+    """
     weight = weights.sum(axis=1)
+    count = weight if count is None else count
     if not (seen := weight > 0).all():
         cells, count, weight, weights = cells[seen], count[seen], weight[seen], weights[seen]
         values = values if len(values) == 1 else values[seen]
         cov_sum = None if cov_sum is None else cov_sum[seen]
-    if len(values) == 1 and len(cells) > 3 and values.shape[1] < 4 * len(cells) and weights.shape[1] > 500:
+    if len(values) == 1 and values.shape[1] < 4 * len(cells) - 4 and weights.shape[1] > 500:
         mean, root, accurate = _about_one_centre(weights, weight, values[0], cov_sum)
         if accurate.all():
             return Scatter(cells, count, weight, mean, root)
@@ -62,7 +66,8 @@ def _about_one_centre(
     size, step = len(values) + 1, max(256, 2 * _BLOCK // (len(values) + 1) ** 2)
     first, second = np.triu_indices(size)
     centre, sums = values[:, :: len(values[0]) // 64].mean(axis=1), np.zeros((len(weights), len(first)))
-    buffer = np.ones((len(first), step))  # [1, columns] and then their products, row by row of the upper triangle
+    buffer = np.empty((len(first), min(step, weights.shape[1])))
+    buffer[0] = 1.0  # then the columns, and their products, row by row of the upper triangle
     for start in range(0, weights.shape[1], step):
         products = buffer[:, : weights.shape[1] - start]
         np.subtract(values[:, start : start + step], centre[:, None], out=products[1:size])

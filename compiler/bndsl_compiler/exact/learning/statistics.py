@@ -77,7 +77,8 @@ class Statistics:
             return
         if cov is not None:
             cov_sum = _weighted_sum(cov, weights)
-        self.add_scatter(key, scatter_of(cells, frequencies.sum(axis=1), weights, mean, cov_sum))
+        count = None if frequencies is weights else frequencies.sum(axis=1)
+        self.add_scatter(key, scatter_of(cells, count, weights, mean, cov_sum))
 
     def add_gate(
         self,

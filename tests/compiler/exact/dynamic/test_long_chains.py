@@ -6,6 +6,7 @@ from hmmlearn.hmm import GaussianHMM
 from numpy.testing import assert_allclose
 
 from bndsl_compiler.exact.dynamic import chain
+from bndsl_compiler.exact.dynamic.expectation import SeriesExpectation
 from bndsl_compiler.exact.dynamic.series import decode_series, filter_series, series_logliks, smooth_series
 from bndsl_compiler.exact.learning.learn import learn
 from bndsl_compiler.ir.limits import limit_memory
@@ -96,6 +97,28 @@ def test_many_states_with_jumps_that_the_table_forbids(lengths):
     assert_allclose(smoothed.marginals["Z"].T, posterior, atol=1e-8)
     fit = learn(network, parameters, rows, LearnOptions(1, tolerance=0), np.random.default_rng(0)).parameters
     assert_allclose(fit["A"], expected.fit(cells, lengths).transmat_, atol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_chances_at_the_edge_of_underflow(seed, monkeypatch):
+    """Tiny and zero entries, as EM leaves them, with data from another chain, so that such entries are called on."""
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(chain, "_MOST_PIECE", int(rng.choice([150, 5000])))
+    states, lengths = int(rng.integers(2, 7)), rng.integers(2, 900, rng.integers(1, 6))
+    sizes = rng.choice([1, 1e-40, 1e-200, 1e-300, 0], (states + 1, states), p=rng.dirichlet([4, 1, 1, 1, 1]))
+    tables = rng.random(sizes.shape) * sizes + np.eye(states + 1, states) + np.eye(states + 1, states, -states)
+    tables /= tables.sum(axis=1, keepdims=True)
+    gap = float(rng.choice([0.5, 3, 12, 40]))
+    network, parameters = hmm(tables[:-1], gap, tables[-1])
+    rows = drawn(*hmm(sticky(states, rng.choice([0.5, 0.99])), gap), lengths)
+    expected, cells = peer(*(parameters[key] for key in ("pi", "A", "mu", "v"))), rows.columns["Y"].T
+    loglik, posterior = expected.score_samples(cells, lengths)
+    smoothed = smooth_series(network, parameters, rows, targets("Z"))
+    assert smoothed.logliks.sum() == pytest.approx(loglik, rel=1e-11)
+    assert_allclose(smoothed.marginals["Z"].T, posterior, atol=1e-7)
+    counts = SeriesExpectation(network, rows)(parameters).counts
+    assert_allclose(counts["Z", 0], posterior[np.cumsum(lengths) - lengths].sum(axis=0), atol=1e-7)
+    assert_allclose(counts["Z", 0] + counts["Z", 1].sum(axis=0), posterior.sum(axis=0), atol=1e-5)
 
 
 def test_a_far_observation_is_not_impossible():
