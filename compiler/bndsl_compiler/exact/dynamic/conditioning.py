@@ -70,8 +70,7 @@ class Gains:
     @property
     def deviations(self) -> Floats:
         """Of each observation, given those before it."""
-        places = np.arange(self.observed)
-        return self.lower[..., places, places, :]
+        return np.diagonal(self.lower, axis1=-3, axis2=-2).swapaxes(-1, -2)[..., : self.observed, :]
 
     @cached_property
     def whitening(self) -> Floats:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from bndsl_compiler.exact.dynamic.beliefs import (
     require_possible,
 )
 from bndsl_compiler.exact.dynamic.blocks import Block, System
-from bndsl_compiler.exact.dynamic.conditioning import Linear, Moments, Update
+from bndsl_compiler.exact.dynamic.conditioning import Gains, Linear, Moments, Update
 from bndsl_compiler.exact.dynamic.logs import runs_of
 from bndsl_compiler.exact.dynamic.matrices import close, product, times
 from bndsl_compiler.exact.dynamic.parts import Part
@@ -34,17 +34,28 @@ _PIECE_WORK = 2**21  # multiplications, which take as long as setting up a piece
 _MOST_PIECE = 2**17
 _WIDTH = 700  # lanes; more would leave the cache
 _LENGTH = 128  # steps, which the lanes of a full piece must have to forget a guess
-_OPENING = 256  # steps, which in a long series keep the first lines and a vague start apart from the rest
+_OPENING = (
+    32  # steps with an observation, which in a long series keep the first lines and a vague start apart from the rest
+)
 _SETTLING = 2**10, 2**15  # steps after which a covariance is looked at, to see whether it has become steady
 
 
-class _Filtered(NamedTuple):
+@dataclass(eq=False)
+class _Filtered:
     """What the smoother needs of a piece. `previous` and `wanted` are folded."""
 
     wanted: Linear
     previous: Linear | Hindsight | None
     entering: Linear | None = None  # where those two read something other than `u`: that, from the last `u`
     leaving: Linear | None = None  # and the `u` before the first step, from it
+
+    def looked_back(self, lanes: Lanes, last: Moments) -> tuple[Moments, Moments]:
+        """Once. From the moments of the last `u`: those of the first, and those wanted after each step."""
+        first, moments = last, _through(self.entering, last)
+        if self.previous:
+            first, moments = _smoothed(self.previous, lanes, *moments)
+            first, self.previous = _through(self.leaving, first), None  # whose memory the answer can take
+        return first, self.wanted.moments(*moments)
 
 
 class Kalman:
@@ -61,24 +72,19 @@ class Kalman:
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
         size, rows = self.block.size, self.slices.rows
         mean, root = np.zeros((size, 1)), np.zeros((size, size, 1))
-        logliks, kept, untold = np.empty(rows.count), [], (mean, np.eye(size)[..., None])
+        logliks, kept, untold = np.empty(rows.count), list[_Filtered](), (mean, np.eye(size)[..., None])
         for at, lanes in self.pieces:
             report_progress("filtering", at.start / rows.count)
             folded = at.start + lanes.steps if lanes.length > 1 else at
             system = self.block.system(parameters, penalties, {}, folded)
-            logliks[at], mean, root, filtered = self._filtered(system, folded, lanes, mean, root)
+            logliks[at], mean, root = self._filter(system, folded, lanes, mean, root, kept)
             require_possible(logliks[at], rows, at.start)
-            if filtered and filtered.previous:
-                kept.append((at, lanes, filtered))
-            elif filtered:
-                listener(self._belief(at, lanes, filtered.wanted, _through(filtered.entering, untold)))
-        while kept:
-            at, lanes, filtered = kept.pop()
+            if kept and not self.request.smooth:
+                listener(self._belief(at, lanes, kept.pop().looked_back(lanes, untold)[1]))
+        for at, lanes in reversed(self.pieces) if kept else ():
             report_progress("smoothing", 1 - at.stop / rows.count)
-            assert filtered.previous
-            first, moments = _smoothed(filtered.previous, lanes, *_through(filtered.entering, untold))
-            listener(self._belief(at, lanes, filtered.wanted, moments))
-            untold = _through(filtered.leaving, first)
+            untold, moments = kept.pop().looked_back(lanes, untold)
+            listener(self._belief(at, lanes, moments))
         return Outcome(logliks)
 
     def _pieces(self) -> list[tuple[slice, Lanes]]:
@@ -94,8 +100,9 @@ class Kalman:
         for margin in _SETTLING:
             long = ~certain & (ends - starts > 4 * margin)
             cuts |= {*(starts[long] + margin).tolist(), *(ends[long] - margin).tolist()}
-        if min(cuts - {0}) > 32 * _OPENING:
-            cuts.add(_OPENING)
+        informed = np.flatnonzero(self.block.seen[:, :_MOST_PIECE].any(axis=0))[: _OPENING + self.block.size]
+        if len(informed) and min(cuts - {0}) > 32 * max(informed[-1], 256):
+            cuts.add(int(informed[-1]) + 1)
         most = min(_MOST_PIECE, max(16, _PIECE_CELLS // len(self.block.slots) ** 2))
         firsts = [piece.start for pair in pairwise(sorted(cuts)) for piece in pieces(*pair, most)]
         found, stop = [], count
@@ -108,18 +115,22 @@ class Kalman:
             stop -= lanes.count
         return found[::-1]
 
-    def _filtered(
-        self, system: System, at: Some, lanes: Lanes, mean: Floats, root: Floats
-    ) -> tuple[Floats, Floats, Floats, _Filtered | None]:
-        """The log likelihoods, the mean and the root after the last step, and what was asked for."""
+    def _filter(
+        self, system: System, at: Some, lanes: Lanes, mean: Floats, root: Floats, kept: list[_Filtered]
+    ) -> tuple[Floats, Floats, Floats]:
+        """The log likelihoods, and the mean and the root after the last step. What was asked for joins `kept`."""
         block, step = self.block, self.block.step(system, at)
         found = steady_update(step, root) or plain_updates(block, system, at, root, lanes)
         found = found or root_updates(step, root, lanes)
-        before, after = self._means(system, found, at, lanes, mean)
-        innovations, logs = block.weigh(system, found, before, at)
+        if isinstance(found, PlainUpdate) and (guessed := found.means(mean, at)):
+            before, after, innovations = guessed
+            logs = found.logliks(innovations)
+        else:
+            before, after = self._means(system, found, at, lanes, mean)
+            innovations, logs = block.weigh(system, found, before, at)
         carried = lanes.unfolded(logs.real), after[:, -1:].copy(), found.last_root()
         if not self.names:
-            return *carried, None
+            return carried
         within = [block.handed_on.index(place) for place in self.wanted if place in block.handed_on]
         if len(within) == len(self.wanted):
             wanted = found.interface(after, slice(None) if within == list(range(block.size)) else within)
@@ -128,25 +139,25 @@ class Kalman:
         else:
             wanted = found.explain(self.wanted, innovations, before)
         if isinstance(found, Update):
-            return *carried, _Filtered(wanted, found.previous(innovations) if self.request.smooth else None)
-        previous = found.hindsight(innovations) if self.request.smooth else None
-        return *carried, _Filtered(wanted, previous, *found.conversions())
+            kept.append(_Filtered(wanted, found.previous(innovations) if self.request.smooth else None))
+        else:
+            previous = found.hindsight(innovations) if self.request.smooth else None
+            kept.append(_Filtered(wanted, previous, *found.conversions()))
+        return carried
 
-    def _means(self, system: System, gains: Update | PlainUpdate, at: Some, lanes: Lanes, mean: Floats) -> Moments:
+    def _means(self, system: System, gains: Gains, at: Some, lanes: Lanes, mean: Floats) -> Moments:
         """Of the interface, before and after each step."""
         block, gain = self.block, gains.correction
         offsets = times(gain, block.residuals(system.offset[block.observed], at))
         offsets += system.offset[block.handed_on]
         closed_loop = product(gain, -block.reach(system, block.observed))
         closed_loop += block.reach(system, block.handed_on)
-        return lanes.scan(
-            MEANS, (closed_loop, offsets), mean, False, None if isinstance(gains, Update) else gains.agree
-        )
+        return lanes.scan(MEANS, (closed_loop, offsets), mean)
 
-    def _belief(self, at: slice, lanes: Lanes, wanted: Linear, moments: Moments) -> Belief:
+    def _belief(self, at: slice, lanes: Lanes, moments: Moments) -> Belief:
         weights = np.broadcast_to(frequencies(self.slices.rows, at), (1, lanes.count))
         slots = tuple(self.block.slots[place] for place in self.wanted)
-        mean, cov = map(lanes.unfolded, wanted.moments(*moments))
+        mean, cov = map(lanes.unfolded, moments)
         return Belief(self.names, at, weights, {}, slots, mean[None], cov[None])
 
 

@@ -10,7 +10,7 @@ from bndsl_compiler.exact.dynamic.slices import pieces, some
 from bndsl_compiler.ir.parameters import Floats
 
 _CACHED_STEPS = 2048
-_TINY = 64  # cells of a matrix, up to which one product with its Kronecker square beats two with itself
+_TINY = 100  # cells of a matrix, up to which one product on the upper triangles beats two on the whole
 _LARGE = 16**3  # multiplications, from which a call of BLAS for each step pays
 
 
@@ -50,30 +50,43 @@ def squared(roots: Floats) -> Floats:
 
 
 def sandwich(outer: Floats, inner: Floats, added: Floats) -> Floats:
-    """outer · inner · outerᵀ + added."""
+    """outer · inner · outerᵀ + added, of which the last two are symmetric."""
     if (steps := max(outer.shape[-1], inner.shape[-1])) <= 2 * _CACHED_STEPS:
         found = product(product(outer, inner), transposed(outer))
         found += added
         return found
     found = np.empty((*outer.shape[:-2], outer.shape[-3], steps))
     for at in pieces(0, steps, _CACHED_STEPS):
-        found[..., at] = sandwich(some(outer, at), some(inner, at), some(added, at))
+        own = some(outer, at)
+        half, extra = product(own, some(inner, at)), np.broadcast_to(some(added, at), found[..., at].shape)
+        for row in range(outer.shape[-3]):  # only up to the diagonal
+            cells = times(own[..., : row + 1, :, :], half[..., row, :, :])
+            np.add(cells, extra[..., row, : row + 1, :], out=found[..., row, : row + 1, at])
+            found[..., :row, row, at] = found[..., row, :row, at]
     return found
 
 
-def congruence(outer: Floats) -> Callable[[Floats], Floats]:
-    """inner ↦ outer · inner · outerᵀ, without the skew of rounding, which an unstable transition would let grow."""
+def congruence(outer: Floats, added: Floats | None = None) -> Callable[[Floats], Floats]:
+    """As `sandwich`, without the skew of rounding, which an unstable transition would let grow."""
     rows, columns, _ = outer.shape
     if outer.size > _TINY:
 
         def in_two_products(inner: Floats) -> Floats:
             half = product(product(outer / 2, inner), transposed(outer))
-            return half + transposed(half)
+            whole = half + transposed(half)
+            return whole if added is None else np.add(whole, added, out=whole)
 
         return in_two_products
-    weights = np.einsum("ik,jl->ijkl", outer[..., 0], outer[..., 0] / 2)
-    weights = (weights + weights.swapaxes(0, 1)).reshape(rows**2, columns**2)
-    return lambda inner: (weights @ inner.reshape(columns**2, -1)).reshape(rows, rows, -1)
+    (i, j), (k, m), flat = np.triu_indices(rows), np.triu_indices(columns), outer[..., 0]
+    weights = flat[np.ix_(i, k)] * flat[np.ix_(j, m)] + (k != m) * flat[np.ix_(i, m)] * flat[np.ix_(j, k)]
+    entries, extra = np.empty((rows, rows), dtype=int), None if added is None else added[i, j]
+    entries[i, j] = entries[j, i] = np.arange(len(i))
+
+    def on_triangles(inner: Floats) -> Floats:
+        triangle = weights @ inner[k, m]
+        return (triangle if extra is None else np.add(triangle, extra, out=triangle)).take(entries, axis=0)
+
+    return on_triangles
 
 
 def squares(rows: Floats) -> Floats:

@@ -14,21 +14,20 @@ from functools import cached_property
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.blocks import Block, System
-from bndsl_compiler.exact.dynamic.conditioning import MOST_CANCELLED, Gains, Linear, Moments
+from bndsl_compiler.exact.dynamic.conditioning import MOST_CANCELLED, Gains, Linear, Moments, log_kernel, log_normaliser
 from bndsl_compiler.exact.dynamic.matrices import (
     congruence,
     product,
-    sandwich,
     squared,
     times,
     transposed,
     triangular_inverse,
 )
-from bndsl_compiler.exact.dynamic.scans import FORGETFUL, JOINED, Arrays, Lanes, centred_agree, covariances_agree
+from bndsl_compiler.exact.dynamic.scans import FORGETFUL, JOINED, Agree, Arrays, Lanes, centred_agree, covariances_agree
 from bndsl_compiler.exact.dynamic.slices import Some, some
 from bndsl_compiler.ir.parameters import Flags, Floats
 
-_ROUNDS = 3
+_ROUNDING = 4 * np.finfo(float).eps
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +35,35 @@ class PlainUpdate(Gains):
     block: Block
     system: System
     seen: Flags
+    sharpness: Floats  # 1 over each cell's deviation, given the cells before it; 0 for an empty one
     covs: Floats  # of the interface, after each step
     root: Floats  # before the first
     lanes: Lanes
 
     def last_root(self) -> Floats:
         return np.asarray(np.linalg.cholesky(self.covs[..., -1]))[..., None]
+
+    def means(self, mean: Floats, at: Some) -> tuple[Floats, Floats, Floats] | None:
+        """The interface's means before and after each step, and the innovations, if the lanes forget their start."""
+        block, observed = self.block, self.observed
+        rows, innovations = block.observed + block.handed_on, np.empty_like(self.sharpness)
+        reach, offsets = self.system.loadings[rows, : block.size, 0], self.system.offset[rows]
+
+        def step(arrays: Arrays, before: Floats) -> Floats:
+            offset, values, lower, sharpness, found = arrays
+            expected = reach @ before
+            expected += offset
+            for cell in range(observed):
+                np.multiply(values[cell] - expected[cell], sharpness[cell], out=found[cell])
+                expected[cell + 1 :] += lower[cell + 1 :, cell] * found[cell]
+            return expected[observed:]
+
+        arrays = offsets, some(block.values, at), self.lower, self.sharpness, innovations
+        means = self.lanes.guess(step, arrays, mean, False, self._agreement(reach))
+        return (*means, innovations) if means else None
+
+    def logliks(self, innovations: Floats) -> Floats:
+        return log_kernel(innovations) + log_normaliser(self.deviations) - self.system.penalty
 
     def interface(self, means: Floats, places: slice | list[int]) -> Linear:
         return Linear(means[places], self.covs[places], self.covs[places][:, places])
@@ -59,10 +81,8 @@ class PlainUpdate(Gains):
         return Linear(mean, with_interface - product(shares, transposed(self.gain)), cov - squared(shares))
 
     def hindsight(self, innovations: Floats) -> Hindsight:
-        whitening = self.whitening * self.seen[:, None]
-        pull, precision = times(transposed(whitening), innovations), squared(transposed(whitening))
-        design, transition = (self.block.reach(self.system, p) for p in (self.block.observed, self.block.handed_on))
-        return Hindsight(transposed(np.concatenate([-design, transition])), self.correction, pull, precision)
+        reach = self.block.reach(self.system, self.block.observed + self.block.handed_on)
+        return Hindsight(transposed(reach), self.lower, self.sharpness, innovations)
 
     def conversions(self) -> tuple[Linear, Linear]:
         """From `u` after the last step, and to `u` before the first."""
@@ -70,47 +90,57 @@ class PlainUpdate(Gains):
         identity = np.eye(len(inverse))[..., None]
         return Linear(zero, inverse, -squared(inverse)), Linear(zero, transposed(self.root), identity)
 
-    def agree(self, one: Floats, other: Floats) -> bool:
-        """Of filtered means, which may be far larger than their deviations."""
-        return bool((np.abs(one - other) <= self._tolerances).all())
-
-    @cached_property
-    def _tolerances(self) -> Floats:
-        return JOINED * np.sqrt(np.diagonal(self.covs).min(axis=0))[:, None]
+    def _agreement(self, reach: Floats) -> Agree:
+        """Of filtered means. Those far larger than their deviations meet only to within the rounding of a step."""
+        least = JOINED * np.sqrt(np.diagonal(self.covs).min(axis=0))[:, None]
+        design, transition = np.split(np.abs(reach), [self.observed])
+        last = self.lanes.ranks[-1]
+        terms = transition + (np.abs(self.gain[..., last]) * self.sharpness[:, last]).max(axis=-1) @ design
+        return lambda one, other: bool((np.abs(one - other) <= least + _ROUNDING * (terms @ np.abs(other))).all())
 
 
 @dataclass(frozen=True, eq=False)
 class Hindsight:
     """The smoother's steps, in factors: these take less room and less work than their products."""
 
-    reach: Floats  # from the residuals and the next interface, back to the interface
-    correction: Floats
-    pull: Floats  # the residuals, times their precision
-    precision: Floats
+    reach: Floats  # from the cells and the next interface, back to the interface
+    lower: Floats
+    sharpness: Floats
+    innovations: Floats
 
     def guess(self, lanes: Lanes, gradient: Floats, hessian: Floats) -> tuple[Moments, Moments] | None:
         """The gradients before and after each step, and the Hessians, if the lanes forget their start."""
-        gradients = lanes.guess(self._gradient, (self.correction, self.pull), gradient, True, centred_agree)
-        steps = self.correction, self.precision
+        steps = self.lower, self.sharpness
+        gradients = lanes.guess(self._gradient, (*steps, self.innovations), gradient, True, centred_agree)
         hessians = gradients and lanes.guess(self._hessian, steps, hessian, True, covariances_agree)
         return (gradients, hessians) if gradients and hessians else None
 
     def multiplied(self) -> Linear:
-        design, transition = np.split(self.reach, [len(self.pull)], axis=1)
-        loadings = product(design, transposed(self.correction)) + transition
-        return Linear(-times(design, self.pull), loadings, sandwich(design, -self.precision, np.zeros((1, 1, 1))))
+        gains = Gains(self.lower, len(self.sharpness))
+        design, transition = np.split(self.reach, [gains.observed], axis=1)
+        whitened = product(design, transposed(gains.whitening * (self.sharpness > 0)[:, None]))
+        loadings = transition - product(whitened, transposed(gains.gain))
+        return Linear(times(whitened, self.innovations), loadings, -squared(whitened))
 
     def _gradient(self, step: Arrays, gradient: Floats) -> Floats:
-        correction, pull = step
-        return times(self.reach, np.concatenate([times(transposed(correction), gradient) - pull, gradient]))
+        """Each cell's follows from those of all after it."""
+        lower, sharpness, innovations = step
+        joint = np.empty((len(lower), gradient.shape[-1]))
+        joint[len(sharpness) :] = gradient
+        for cell in reversed(range(len(sharpness))):
+            later = np.einsum("in,in->n", lower[cell + 1 :, cell], joint[cell + 1 :])
+            np.multiply(innovations[cell] - later, sharpness[cell], out=joint[cell])
+        return times(self.reach, joint)
 
     def _hessian(self, step: Arrays, hessian: Floats) -> Floats:
-        correction, precision = step
-        mixed = product(transposed(correction), hessian)
-        cells, count = len(mixed), self.reach.shape[1]
-        joint = np.empty((count, count, hessian.shape[-1]))
-        np.subtract(product(mixed, correction), precision, out=joint[:cells, :cells])
-        joint[:cells, cells:], joint[cells:, :cells], joint[cells:, cells:] = mixed, transposed(mixed), hessian
+        lower, sharpness = step
+        joint = np.empty((len(lower), len(lower), hessian.shape[-1]))
+        joint[len(sharpness) :, len(sharpness) :] = hessian
+        for cell in reversed(range(len(sharpness))):
+            later = slice(cell + 1, None)
+            shares = lower[later, cell] * -sharpness[cell]
+            joint[later, cell] = np.einsum("ijn,jn->in", joint[later, later], shares, out=joint[cell, later])
+            np.subtract(np.einsum("in,in->n", shares, joint[cell, later]), sharpness[cell] ** 2, out=joint[cell, cell])
         return self._moved(joint)
 
     @cached_property
@@ -124,30 +154,30 @@ def plain_updates(block: Block, system: System, at: Some, root: Floats, lanes: L
         return None
     size, observed, seen = block.size, len(block.observed), some(block.seen, at)
     reach, noises = np.split(system.loadings[block.observed + block.handed_on], [size], axis=1)
-    noise, moved = squared(noises), congruence(reach)
+    noise = squared(noises)
     if (inherited := _inherited_share(reach[..., 0], noise[..., 0])) is None:
         return None
     lower, covs = np.zeros((observed + size, observed, lanes.size)), np.empty((size, size, lanes.size))
+    sharpness, moved = np.empty((observed, lanes.size)), congruence(reach, noise)
 
     def advance(cov: Floats, places: slice) -> Floats:
         joint = moved(cov)
-        joint += noise
         for cell in range(observed):
-            column = joint[cell:, cell] * (seen[cell, places] / np.sqrt(joint[cell, cell]))
+            own = np.divide(seen[cell, places], np.sqrt(joint[cell, cell]), out=sharpness[cell, places])
+            lower[cell:, cell, places] = column = joint[cell:, cell] * own
             joint[cell + 1 :, cell + 1 :] -= column[1:, None] * column[1:]
-            lower[cell:, cell, places] = column
         covs[..., places] = cov = joint[observed:, observed:]
         return cov
 
-    first, rounds = squared(root), _ROUNDS * max(1, FORGETFUL // lanes.length)
+    first = squared(root)
     if not (inherited @ first.ravel() <= MOST_CANCELLED):
         return None
-    if not lanes.run(advance, np.repeat(first, lanes.width, axis=-1), covariances_agree, rounds):
+    if not lanes.run(advance, np.repeat(first, lanes.width, axis=-1), covariances_agree, lanes.rounds):
         return None
     if not (inherited @ covs.reshape(size * size, -1)).max() <= MOST_CANCELLED:
         return None
     lower[:observed] *= seen[:, None]
-    return PlainUpdate(lower, observed, block, system, seen, covs, root, lanes)
+    return PlainUpdate(lower, observed, block, system, seen, sharpness, covs, root, lanes)
 
 
 def _inherited_share(reach: Floats, noise: Floats) -> Floats | None:

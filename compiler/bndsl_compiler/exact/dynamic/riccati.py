@@ -22,7 +22,7 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 STEADY = 1e-15  # as a share of each slot's deviation
 _BLUR = 1e-8  # noise, as a share of the least in the model, that keeps summaries finite. It never reaches a result
 _FORGOTTEN = 1e-15  # a weight on its start, below which a stretch ends alike wherever it began
-_FEW = 128  # steps, which cost less in turn than by summaries
+_FEW = 192  # steps, which cost less in turn than by summaries
 _LARGE = 48  # rows, from which one step is work enough for a call
 _MOST_ROUNDS = 64  # which still cost less than taking the steps one at a time
 
@@ -85,15 +85,17 @@ def _settling_roots(step: Step, kinds: Ints, root: Floats) -> Floats | None:
     few, last_change = kinds[:_FEW], np.flatnonzero(kinds != kinds[-1]).max(initial=0)
     rows = {kind: np.hsplit(step.rows[..., kind], [size]) for kind in set(few.tolist())}
     noises = {kind: own @ own.T + np.diag(~step.rows[..., kind].any(axis=1)) for kind, (_, own) in rows.items()}
+    pivots, variances = np.zeros((2, len(few), len(step.rows)))
     with suppress(np.linalg.LinAlgError):
         for number, kind in enumerate(few.tolist(), 1):
-            moved = rows[kind][0] @ roots[-1][..., 0]
-            lower = np.asarray(np.linalg.cholesky(joint := moved @ moved.T + noises[kind]), dtype=float)
-            if not (lower.diagonal() ** 2 * MOST_CANCELLED >= joint.diagonal()).all():
-                break
+            moved = rows[kind][0].dot(roots[-1][..., 0])
+            lower = np.asarray(np.linalg.cholesky(joint := moved.dot(moved.T) + noises[kind]), dtype=float)
+            pivots[number - 1], variances[number - 1] = lower.diagonal(), joint.diagonal()
             roots.append(lower[-size:, -size:, None])
             look = number > last_change + 1 and number % 16 == 0
             if number == count or (look and _agree(roots[-1], roots[-2], STEADY)):
+                if not (pivots**2 * MOST_CANCELLED >= variances).all():
+                    break
                 return np.concatenate(roots, axis=-1).take(np.arange(count + 1), axis=-1, mode="clip")
             if look and count > _FEW and not _agree(roots[-1], roots[-2], STEADY ** (number / _FEW)):
                 break  # at this pace they will not settle in time

@@ -87,6 +87,11 @@ class Lanes:
         self.padding = slice(self.last + self.width, None, self.width)
         self.ranks = [slice(start, start + self.width) for start in range(0, self.size, self.width)]
 
+    @property
+    def rounds(self) -> int:
+        """Within which a guess must be forgotten, or cost more than an exact scan."""
+        return 3 * max(1, FORGETFUL // self.length)
+
     @cached_property
     def steps(self) -> Ints:
         """The step in each place."""
@@ -155,7 +160,8 @@ class Lanes:
         self, recurrence: Recurrence, steps: Arrays, first: Array, backwards: bool = False, agree: Agree | None = None
     ) -> tuple[Array, Array]:
         """The states before and after each step, in time, of lanes without padding. With `agree`, it may forget."""
-        if agree and (found := self.guess(recurrence.apply, steps, first, backwards, agree)):
+        costly = steps[0].shape[-1] > 1 and self.length >= FORGETFUL  # to compose
+        if agree and costly and (found := self.guess(recurrence.apply, steps, first, backwards, agree)):
             return found
         order = slice(None, None, -1 if backwards else 1)
         whole = reduce(recurrence.compose, (_each(steps, places) for places in self.ranks[order]))
@@ -166,7 +172,7 @@ class Lanes:
         self, apply: Apply, steps: Arrays, first: Array, backwards: bool, agree: Agree
     ) -> tuple[Array, Array] | None:
         """As `scan`, at less cost, if the recurrence soon forgets where it began."""
-        if self.length < FORGETFUL:
+        if self.length < FORGETFUL / 4:
             return None
         joined, states = self._states(apply, steps, np.repeat(first, self.width, axis=-1), backwards, agree)
         return states if joined else None
@@ -184,7 +190,7 @@ class Lanes:
             target[..., places] = state = apply(_each(steps, places), state)
             return state
 
-        return self.run(advance, starts, agree, 3, backwards), (before, after)
+        return self.run(advance, starts, agree, self.rounds, backwards), (before, after)
 
 
 def _each(steps: Arrays, places: slice) -> Arrays:
