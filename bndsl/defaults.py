@@ -42,15 +42,14 @@ def natural_steps(model: Model, written: Sequence[Step], seed: int) -> Agenda:
         return Agenda([*written, LearnStep(), *_summing_up(network, has_data=True)])
     if model.unset:
         return _recovery_trial(network, seed)
-    # Where all depends on inputs, the plain query fails once it is run, and names them.
-    return Agenda(
-        _summing_up(network, has_data=False) or [replace(_plain_step("query", network), span=_first_input(network))]
-    )
+    if steps := _summing_up(network, has_data=False):
+        return Agenda(steps)
+    # All depends on inputs, so this fails once it is run, and names them.
+    return Agenda([replace(_query(network, despite_inputs=True), span=_first_input(network))])
 
 
 def _plain_step(keyword: str, network: Network) -> Step:
-    horizon = network.horizon or (_DEFAULT_HORIZON if keyword == "query" and network.dynamic else None)
-    return replace(check_step(Command(keyword), replace(network, horizon=horizon)), span=None)
+    return replace(check_step(Command(keyword), network), span=None)
 
 
 def _first_input(network: Network) -> Span | None:
@@ -64,16 +63,20 @@ def _summing_up(network: Network, has_data: bool) -> list[Step]:
         return [_plain_step("solve", network)]
     if network.dynamic and has_data and not network.horizon:
         return [_plain_step("smooth", network)] if any(v.hidden and not v.auxiliary for v in variables) else []
+    query = _query(network)
+    return [query] if query.question.targets else []
+
+
+def _query(network: Network, despite_inputs: bool = False) -> QueryStep:
+    """Of every variable that depends on no input, or else of all that have a distribution."""
     length = (network.horizon or _DEFAULT_HORIZON) if network.dynamic else 0
     static = unroll(network, length)
-    free_of_inputs: set[str] = set()
+    asked: set[str] = set()
     for name in static.nodes:
-        if free_of_inputs.issuperset(static.parents[name]):
-            free_of_inputs.add(name)
-    targets = tuple(
-        Target(name, name) for name, v in static.variables.items() if name in free_of_inputs and not v.auxiliary
-    )
-    return [QueryStep("query", Question(targets, length=length))] if targets else []
+        if despite_inputs or asked.issuperset(static.parents[name]):
+            asked.add(name)
+    targets = tuple(Target(name, name) for name, v in static.variables.items() if name in asked and not v.auxiliary)
+    return QueryStep("query", Question(targets, length=length))
 
 
 def _recovery_trial(network: Network, seed: int) -> Agenda:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from collections.abc import Sequence
 
-from bndsl.cli.common import performed, preparation, print_json, start
+from bndsl.cli.common import UNCONVERGED, performed, preparation, print_json, start, unconverged
 from bndsl.cli.status import ExitStatus
 from bndsl.display.blocks import Block, Text
 from bndsl.display.comparison import status_text
@@ -40,7 +40,8 @@ def query(arguments: Namespace) -> int:
     runner = start(arguments)
     step = check_step(statement, runner.model.network)
     learned = list(performed(runner, preparation(runner, wants_data=isinstance(step, EffectStep))))
-    return _answer(arguments, runner, [step], _unconverged_warning(learned), learned)
+    preface = [Text(UNCONVERGED, "inconclusive")] if unconverged(learned) else []
+    return _answer(arguments, runner, [step], preface, learned)
 
 
 def _answer(
@@ -78,7 +79,7 @@ def _answer(
         with showing_progress():
             result.save_report(arguments.output)
         emit([Text(f"Wrote {arguments.output}.", "quiet")])
-    doubtful = result.verdict is Status.INCONCLUSIVE or _unconverged_warning([*earlier, *outcomes])
+    doubtful = result.verdict is Status.INCONCLUSIVE or unconverged([*earlier, *outcomes])
     failed = result.verdict is Status.DISAGREE or (arguments.strict and doubtful)
     return ExitStatus.DISAGREE if failed else ExitStatus.DONE
 
@@ -98,9 +99,3 @@ def _summary(outcomes: Sequence[Outcome], verdict: Status) -> list[Block]:
     tallies = [f"{statuses.count(s)} {s or 'not compared'}" for s in (*Status, None) if s in statuses]
     detail = f" ({', '.join(tallies)})" if len(tallies) > 1 else " compared"
     return [Text("Verdict", "heading"), status_text(verdict, counted(len(outcomes), "step") + detail)]
-
-
-def _unconverged_warning(outcomes: Sequence[Outcome]) -> list[Block]:
-    if all(getattr(outcome.result, "converged", True) for outcome in outcomes):
-        return []
-    return [Text("The model's `learn` step did not converge.", "inconclusive")]

@@ -15,6 +15,8 @@ from bndsl.outcomes import Outcome
 from bndsl.running import Runner
 from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateStep, SolveStep, Step
 
+UNCONVERGED = "The model's `learn` step did not converge."
+
 
 def start(arguments: Namespace) -> Runner:
     model = load(arguments.model)
@@ -57,6 +59,10 @@ def performed(runner: Runner, steps: Iterable[Step]) -> Iterator[Outcome]:
         if outcome is None:
             return
         yield outcome
+
+
+def unconverged(outcomes: Sequence[Outcome]) -> bool:
+    return not all(getattr(outcome.result, "converged", True) for outcome in outcomes)
 
 
 def print_json(document: dict[str, Any]) -> None:

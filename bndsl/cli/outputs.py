@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from bndsl.cli.arguments import table_options
-from bndsl.cli.common import guard_output, performed, preparation, print_json, start
+from bndsl.cli.common import UNCONVERGED, guard_output, performed, preparation, print_json, start, unconverged
 from bndsl.datasets import DataSource
 from bndsl.display.blocks import Text
 from bndsl.display.progress import showing_progress
@@ -89,6 +89,5 @@ def convert(arguments: Namespace) -> None:
 
 
 def _prepare(runner: Runner, wants_data: bool = False) -> None:
-    for outcome in performed(runner, preparation(runner, wants_data)):
-        if not getattr(outcome.result, "converged", True):
-            print("The model's `learn` step did not converge.", file=sys.stderr)
+    if unconverged(list(performed(runner, preparation(runner, wants_data)))):
+        print(UNCONVERGED, file=sys.stderr)
