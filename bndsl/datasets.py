@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import DataStep, TableOptions
 from bndsl_grammar.diagnostics import counted, error, listing
+from bndsl_grammar.records import Record
 
 if TYPE_CHECKING:
     from bndsl.model import Model
@@ -28,8 +29,7 @@ _TABLE_OPTIONS = tuple(option.name for option in fields(TableOptions))
 SMALL_TABLE = 2**26  # bytes of memory; a table that needs more is read in batches
 
 
-@dataclass(frozen=True, eq=False)
-class DataSource:
+class DataSource(Record, eq=False):
     """A table that is yet to be read."""
 
     source: Any  # a path, a frame or a dict of arrays
@@ -117,8 +117,7 @@ def cluster_of(scheduler: Any) -> Cluster | None:
     return connect(scheduler)
 
 
-@dataclass(frozen=True, eq=False)
-class Data:
+class Data(Record, eq=False):
     source: Rows | SplitRows  # learning and scoring take either
     table: Table | None = None  # None where the rows were simulated
     truth: Parameters | None = None  # what they were simulated from

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,13 @@ Arrows = str | Iterable[str | Sequence[str]]
 _NO_FILE = "name-your-table.csv"  # a frame has no path, but its options need a `data` step to be inherited from
 
 
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Discovered(Model):
+class Discovered(Model, eq=False):
     """A model whose graph was found from a table. Its values are yet to be learned."""
 
-    bic: float  # lower is better
-    draft: Draft
-    table_path: str | None  # None for a frame
-    table_options: TableOptions
+    bic: float = field(kw_only=True)  # lower is better
+    draft: Draft = field(kw_only=True)
+    table_path: str | None = field(kw_only=True)  # None for a frame
+    table_options: TableOptions = field(kw_only=True)
 
     @property
     def arrows(self) -> list[Arrow]:

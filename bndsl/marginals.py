@@ -17,6 +17,7 @@ from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Chances, Components, Marginal, Moments
 from bndsl_grammar.diagnostics import error
+from bndsl_grammar.records import Record
 
 _erfc = np.vectorize(math.erfc, otypes=[float])
 
@@ -34,8 +35,7 @@ class Categorical:
         return {"probs": self.probs}
 
 
-@dataclass(frozen=True, slots=True)
-class TailChance:
+class TailChance(Record):
     prob: Any
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,8 +50,7 @@ class Gaussian(NamedTuple):
     cov: Any
 
 
-@dataclass(frozen=True, eq=False)
-class Continuous:
+class Continuous(Record, eq=False):
     """A mixture of Gaussians. A scalar gives plain numbers, and a vector arrays."""
 
     moments: Moments

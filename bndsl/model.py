@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -28,6 +28,7 @@ from bndsl_compiler.ir.steps import LearnOptions, Program, SeriesStep, SimulateS
 from bndsl_grammar.diagnostics import error, listing
 from bndsl_grammar.loading import collector_paused
 from bndsl_grammar.parser import parse
+from bndsl_grammar.records import Record
 from bndsl_grammar.spans import Source
 from bndsl_grammar.syntax import File
 
@@ -68,8 +69,7 @@ def _checked(source: Source, folder: Path) -> Model:
     return Model(tree, check(tree), folder)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Model:
+class Model(Record, eq=False):
     """A checked network with its values. It never changes: `learn` and `solve` give new ones.
 
     `data` is a path, a pandas or polars frame, or a dict of arrays; None means the table of the file's `data` step.

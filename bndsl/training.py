@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_grammar.records import Record
 
 if TYPE_CHECKING:
     from bndsl.datasets import Data
@@ -35,8 +36,7 @@ class Bounds(NamedTuple):
     method: str
 
 
-@dataclass(frozen=True, eq=False)
-class Training:
+class Training(Record, eq=False):
     network: Network
     data: Data
     fit: Fit

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import re
 from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 _MODEL = "a .bn file, or a model in another tool's format"
 _TABLE = "a CSV, TSV, Excel or Parquet file, or a quoted glob"
 
 
-def build_parser() -> ArgumentParser:
+_AddOptions = Callable[[ArgumentParser], None]
+
+
+class _Command(NamedTuple):
+    handler: str  # a module of this package, and a function in it
+    summary: str
+    add_options: _AddOptions
+
+
+_commands: dict[str, _Command] = {}
+
+
+def parse_arguments(words: Sequence[str]) -> Namespace:
     parser = ArgumentParser(
         prog="bndsl",
         description="Bayesian networks as text, solved exactly and checked by MCMC.",
@@ -19,84 +31,13 @@ def build_parser() -> ArgumentParser:
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-
-    def command(name: str, handler: str, summary: str, model: bool = True) -> ArgumentParser:
-        sub = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        sub.set_defaults(handler=handler)
-        if model:
-            sub.add_argument("model", metavar="MODEL", help=_MODEL)
-        return sub
-
-    run = command("run", "answers:run", "run a model's steps on both engines, and say whether they agree")
-    run.add_argument("--watch", action="store_true", help="run again whenever the model or its data is saved")
-    _add_engine_options(run)
-
-    query = command("query", "answers:query", "ask one question, after the model's own data and learn steps")
-    query.add_argument("question", metavar="QUESTION", help='such as "A, B | C = c", or "map A, B | C = c"')
-    _add_engine_options(query)
-
-    check = command("check", "inspection:check", "check a model; list its variables, parameters and cost")
-    check.add_argument("--data", metavar="FILE", help="the table that undeclared states come from")
-    _add_work_options(check)
-
-    learn = command("learn", "outputs:learn", "learn a model's parameters, and write the model with them")
-    learn.add_argument("data", metavar="DATA", nargs="?", help=f"{_TABLE} (default: the model's own data)")
-    learn.add_argument("-o", "--output", metavar="FILE", help="where to write the fitted model")
-    learn.add_argument("--json", action="store_true", help="print the result as JSON")
-    _add_scheduler(learn)
-    _add_work_options(learn)
-
-    sample = command("sample", "outputs:sample", "draw rows or sequences from a model")
-    sample.add_argument("-n", type=_at_least(1), default=10, help="how many rows or sequences (default: 10)")
-    sample.add_argument("--length", type=_at_least(1), metavar="T", help="steps in each sequence")
-    sample.add_argument("--given", metavar="EVIDENCE", help='such as "C = c, do(X = 1)"')
-    sample.add_argument("--data", metavar="FILE", help="replaces the model's first data set, which supplies inputs")
-    sample.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
-    _add_work_options(sample)
-
-    predict = command("predict", "outputs:predict", "give each row's posterior of the targets, given its other cells")
-    predict.add_argument("table", metavar="DATA", help=_TABLE)
-    predict.add_argument(
-        "--target", action="append", metavar="NAME", help="may be repeated (default: empty cells and hidden variables)"
-    )
-    predict.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
-    _add_scheduler(predict)
-    _add_work_options(predict)
-
-    compile_ = command("compile", "inspection:compile_model", "print the NumPyro model as a Python module")
-    compile_.add_argument("--data", metavar="FILE", help="the table that undeclared states come from")
-    _add_work_options(compile_)
-
-    convert = command("convert", "outputs:convert", "convert between .bn and other tools' formats, by extension")
-    convert.add_argument(
-        "output",
-        metavar="OUT",
-        help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json model, or a .svg or .dot picture",
-    )
-
-    discover = command("discover", "discovery:discover", "find a graph for a table, and write it as a model", False)
-    discover.add_argument("table", metavar="DATA", help=_TABLE)
-    discover.add_argument("-o", "--output", metavar="FILE", help="the .bn file to write")
-    discover.add_argument("--require", action="append", default=[], metavar="ARROW", help='such as "A -> B"')
-    discover.add_argument("--forbid", action="append", default=[], metavar="ARROW", help='such as "A -> B"')
-    discover.add_argument("--max-parents", type=_at_least(0), metavar="K", help="the most for any variable")
-    discover.add_argument("--bootstrap", type=_at_least(0), default=20, metavar="N", help="resamples (default: 20)")
-    discover.add_argument("--columns", dest="columns_used", nargs="+", metavar="NAME", help="use only these")
-    discover.add_argument("--discrete", nargs="+", default=[], metavar="NAME", help="columns that hold states")
-    discover.add_argument("--continuous", nargs="+", default=[], metavar="NAME", help="columns that hold amounts")
-    discover.add_argument("--json", action="store_true", help="print the result as JSON")
-    _add_work_options(discover)
-
-    example = command("example", "gallery:example", "list the gallery, or copy one model and its data here", False)
-    example.add_argument("name", metavar="NAME", nargs="?")
-
-    fmt = command("fmt", "editing:format_files", "lay out .bn files tidily, keeping their comments", False)
-    fmt.add_argument("files", metavar="FILE", nargs="+")
-    fmt.add_argument("--check", action="store_true", help="change nothing; exit with 1 if a file would change")
-
-    lsp = command("lsp", "editing:serve", "serve an editor, by the Language Server Protocol", False)
-    lsp.add_argument("--stdio", action="store_true", help="the only transport; some editors pass this")
-    return parser
+    named = [word for word in words[:1] if word in _commands]  # to set up the others too would slow a short run
+    for name in named or _commands:
+        handler, summary, add_options = _commands[name]
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        command.set_defaults(handler=handler)
+        add_options(command)
+    return parser.parse_args(words)
 
 
 def table_options(arguments: Namespace) -> dict[str, Any]:
@@ -104,6 +45,115 @@ def table_options(arguments: Namespace) -> dict[str, Any]:
     options = {name: getattr(arguments, name) for name in ("by", "missing", "weight", "time", "every", "sheet")}
     options["columns"] = arguments.columns and dict(arguments.columns)
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _command(name: str, handler: str, summary: str) -> Callable[[_AddOptions], None]:
+    def register(add_options: _AddOptions) -> None:
+        _commands[name] = _Command(handler, summary, add_options)
+
+    return register
+
+
+@_command("run", "answers:run", "run a model's steps on both engines, and say whether they agree")
+def _run(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--watch", action="store_true", help="run again whenever the model or its data is saved")
+    _add_engine_options(parser)
+
+
+@_command("query", "answers:query", "ask one question, after the model's own data and learn steps")
+def _query(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("question", metavar="QUESTION", help='such as "A, B | C = c", or "map A, B | C = c"')
+    _add_engine_options(parser)
+
+
+@_command("check", "inspection:check", "check a model; list its variables, parameters and cost")
+def _check(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--data", metavar="FILE", help="the table that undeclared states come from")
+    _add_work_options(parser)
+
+
+@_command("learn", "outputs:learn", "learn a model's parameters, and write the model with them")
+def _learn(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("data", metavar="DATA", nargs="?", help=f"{_TABLE} (default: the model's own data)")
+    parser.add_argument("-o", "--output", metavar="FILE", help="where to write the fitted model")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_scheduler(parser)
+    _add_work_options(parser)
+
+
+@_command("sample", "outputs:sample", "draw rows or sequences from a model")
+def _sample(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("-n", type=_at_least(1), default=10, help="how many rows or sequences (default: 10)")
+    parser.add_argument("--length", type=_at_least(1), metavar="T", help="steps in each sequence")
+    parser.add_argument("--given", metavar="EVIDENCE", help='such as "C = c, do(X = 1)"')
+    parser.add_argument("--data", metavar="FILE", help="replaces the model's first data set, which supplies inputs")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
+    _add_work_options(parser)
+
+
+@_command("predict", "outputs:predict", "give each row's posterior of the targets, given its other cells")
+def _predict(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("table", metavar="DATA", help=_TABLE)
+    parser.add_argument(
+        "--target", action="append", metavar="NAME", help="may be repeated (default: empty cells and hidden variables)"
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
+    _add_scheduler(parser)
+    _add_work_options(parser)
+
+
+@_command("compile", "inspection:compile_model", "print the NumPyro model as a Python module")
+def _compile(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("--data", metavar="FILE", help="the table that undeclared states come from")
+    _add_work_options(parser)
+
+
+@_command("convert", "outputs:convert", "convert between .bn and other tools' formats, by extension")
+def _convert(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument(
+        "output",
+        metavar="OUT",
+        help="a .bn, .bif, .xmlbif, .net, .xdsl, .uai or .json model, or a .svg or .dot picture",
+    )
+
+
+@_command("discover", "discovery:discover", "find a graph for a table, and write it as a model")
+def _discover(parser: ArgumentParser) -> None:
+    parser.add_argument("table", metavar="DATA", help=_TABLE)
+    parser.add_argument("-o", "--output", metavar="FILE", help="the .bn file to write")
+    parser.add_argument("--require", action="append", default=[], metavar="ARROW", help='such as "A -> B"')
+    parser.add_argument("--forbid", action="append", default=[], metavar="ARROW", help='such as "A -> B"')
+    parser.add_argument("--max-parents", type=_at_least(0), metavar="K", help="the most for any variable")
+    parser.add_argument("--bootstrap", type=_at_least(0), default=20, metavar="N", help="resamples (default: 20)")
+    parser.add_argument("--columns", dest="columns_used", nargs="+", metavar="NAME", help="use only these")
+    parser.add_argument("--discrete", nargs="+", default=[], metavar="NAME", help="columns that hold states")
+    parser.add_argument("--continuous", nargs="+", default=[], metavar="NAME", help="columns that hold amounts")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    _add_work_options(parser)
+
+
+@_command("example", "gallery:example", "list the gallery, or copy one model and its data here")
+def _example(parser: ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", nargs="?")
+
+
+@_command("fmt", "editing:format_files", "lay out .bn files tidily, keeping their comments")
+def _fmt(parser: ArgumentParser) -> None:
+    parser.add_argument("files", metavar="FILE", nargs="+")
+    parser.add_argument("--check", action="store_true", help="change nothing; exit with 1 if a file would change")
+
+
+@_command("lsp", "editing:serve", "serve an editor, by the Language Server Protocol")
+def _lsp(parser: ArgumentParser) -> None:
+    parser.add_argument("--stdio", action="store_true", help="the only transport; some editors pass this")
 
 
 def _add_engine_options(parser: ArgumentParser) -> None:

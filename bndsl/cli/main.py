@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
-from bndsl.cli.arguments import build_parser
+from bndsl.cli.arguments import parse_arguments
 from bndsl.cli.status import ExitStatus
 from bndsl.resources import limits, unless_cpu
 from bndsl_grammar.diagnostics import Error
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    arguments = build_parser().parse_args(argv)
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     module, function = arguments.handler.split(":")
     try:
         with (

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal
+
+from bndsl_grammar.records import Record
 
 Style = Literal["plain", "heading", "code", "quiet", "agree", "inconclusive", "disagree"]
 
 
-@dataclass(frozen=True, slots=True)
-class Text:
+class Text(Record):
     """A paragraph, which wraps unless it is code or a heading; or a styled cell."""
 
     text: str
     style: Style = "plain"
 
 
-@dataclass(frozen=True, slots=True)
-class Bar:
+class Bar(Record):
     fraction: float
     width: int = 20  # of a full bar, in characters
 
 
-@dataclass(frozen=True, slots=True)
-class Spark:
+class Spark(Record):
     """A small picture of a curve, whose heights run from 0 to 1."""
 
     heights: Sequence[float]
@@ -33,8 +31,7 @@ class Spark:
 Cell = str | Text | Bar | Spark
 
 
-@dataclass(frozen=True, slots=True)
-class Grid:
+class Grid(Record):
     align: str  # "l" or "r" for each column
     header: Sequence[str]  # may be empty
     rows: Sequence[Sequence[Cell]]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice, product
 
 import numpy as np
@@ -32,6 +31,7 @@ from bndsl_compiler.ir.network import (
 )
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameters
 from bndsl_grammar.diagnostics import counted
+from bndsl_grammar.records import Record
 
 _MOST_LINES = 24
 _MOST_STATES = 10
@@ -54,8 +54,7 @@ def equation_blocks(network: Network, parameters: Parameters) -> list[Block]:
     return blocks + [Text(f"{name} = {array_text(parameters[name])}", "code") for name in others]
 
 
-@dataclass(frozen=True)
-class _Writer:
+class _Writer(Record):
     network: Network
     parameters: Parameters
 

@@ -16,6 +16,7 @@ from bndsl.formats.diagram import Linear
 from bndsl.formats.numbers import read_number
 from bndsl.formats.texts import parser
 from bndsl_grammar.diagnostics import error
+from bndsl_grammar.records import Record
 from bndsl_grammar.tokens import NESTING_LIMIT
 
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -35,8 +36,7 @@ _FUNCTIONS: dict[str, Callable[[float], float]] = {
 }
 
 
-@dataclass(frozen=True)
-class Form:
+class Form(Record):
     """constant + weights · continuous parents + noise. A discrete parent's constant is the number of its state."""
 
     constant: float = 0.0

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from enum import Enum
 from itertools import chain
 
 from bndsl.display.overview import domain_text
 from bndsl_compiler.ir.network import Network, Ref, Role, Variable, case_refs, term_refs
+from bndsl_grammar.records import Record
 
 _MOST_LAGS = 3
 
@@ -24,8 +24,7 @@ class Shape(Enum):
     UTILITY = "shape=diamond"
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(Record):
     name: str
     label: str
     shape: Shape
@@ -33,16 +32,14 @@ class Node:
     domain: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class Arrow:
+class Arrow(Record):
     tail: int  # positions among the nodes
     head: int
     label: str = ""  # the steps at which the head reads the tail; empty within one step
     informs: bool = False  # a decision sees the tail
 
 
-@dataclass(frozen=True, slots=True)
-class Diagram:
+class Diagram(Record):
     nodes: Sequence[Node]
     arrows: Sequence[Arrow] = ()
 

@@ -23,6 +23,7 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.records import Record
 
 if TYPE_CHECKING:
     from bndsl.model import Model
@@ -33,8 +34,7 @@ Names = str | Sequence[str] | None
 _MOST_DIAGNOSED = 200  # finding which cells clash takes a few queries for each row
 
 
-@dataclass(frozen=True)
-class Prediction:
+class Prediction(Record):
     frame: Any  # of the kind that came in; None where it was written out
     notes: list[str]
 

@@ -12,13 +12,13 @@ from bndsl.tables.cells import Column, Mask, cell_at, empty_cells
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_grammar.diagnostics import Error, Fault
+from bndsl_grammar.records import Record
 
 _FAULTS_IN_A_COLUMN = 3
 _FAULTS = 20
 
 
-@dataclass(frozen=True, eq=False)
-class Grid:
+class Grid(Record, eq=False):
     names: tuple[str, ...]  # as written, so perhaps empty or repeated
     column: Callable[[int], Column]  # by position
     count: int

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,12 @@ from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.steps import TableOptions
 from bndsl_grammar.diagnostics import Fault, error
+from bndsl_grammar.records import Record
 
 _NO_OPTIONS = TableOptions()
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
+class Table(Record, eq=False):
     rows: Rows
     states: dict[str, tuple[str, ...]]  # of the variables that declare none; `rows` numbers them in this order
     unused_columns: tuple[str, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -14,14 +14,14 @@ from bndsl.tables.survey import CODES, Survey, Typed, tidy_name
 from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.steps import TableOptions
 from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.records import Record
 
 Names = str | Iterable[object]
 
 _RETYPE = "`discrete` or `continuous` overrides this."
 
 
-@dataclass(frozen=True, eq=False)
-class Header:
+class Header(Record, eq=False):
     """The names that a user may give."""
 
     columns: Sequence[str]  # each under its variable's name
@@ -45,8 +45,7 @@ class Header:
         return [self.named(name) for name in ([given] if isinstance(given, str) else given)]
 
 
-@dataclass(frozen=True, eq=False)
-class Selection(Header):
+class Selection(Header, eq=False):
     source: object
     options: TableOptions
     variables: Mapping[str, Variable]

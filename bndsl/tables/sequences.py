@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,10 @@ from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_grammar.diagnostics import Error, Fault, error
+from bndsl_grammar.records import Record
 
 
-@dataclass(frozen=True)
-class Arrangement:
+class Arrangement(Record):
     rows: Rows
     source_rows: Ints | None  # for each of the rows, the table's row, or -1 for a step that `every` added
     sequences: tuple[str, ...] = ()

@@ -7,7 +7,6 @@ import unicodedata
 from calendar import isleap
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, timezone
 from typing import Any
 
@@ -18,6 +17,7 @@ from bndsl.tables.cells import Mask
 from bndsl.tables.grid import shown
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_grammar.diagnostics import Error, error, listing
+from bndsl_grammar.records import Record
 
 Complaint = Callable[[int, str, str], Error]  # from a row, the end of "… holds `x`, which …", and a hint
 
@@ -33,8 +33,7 @@ ISO_HINT = "Write dates as 2024-01-31, or 2024-01-31 14:30."
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1), timedelta(microseconds=1)
 
 
-@dataclass(frozen=True)
-class Times:
+class Times(Record):
     order: NDArray[Any]  # numbers, or instants
     local: NDArray[np.datetime64] | None = None  # what the clock on the wall showed; None for numbers
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from bndsl_grammar.records import Record
 from bndsl_grammar.spans import Span
 
 _EXCERPT_WIDTH = 120
 
 
-@dataclass(frozen=True, slots=True)
-class Fault:
+class Fault(Record):
     """What is wrong, in the user's words; where; and how to mend it."""
 
     message: str

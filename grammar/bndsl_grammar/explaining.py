@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from difflib import get_close_matches
 
 from bndsl_grammar.diagnostics import Fault
 from bndsl_grammar.keywords import OPENERS
@@ -85,6 +84,8 @@ def _opening_fault(tokens: list[Token], at: int) -> Fault | None:
     lacks_a_distribution = at == len(tokens) > 1 and tokens[1].kind == "|"
     if first.kind != "NAME" or not (at == 1 or lacks_a_distribution):
         return None
+    from difflib import get_close_matches
+
     if meant := get_close_matches(first.text.lower()[:20], OPENERS, 1, 0.75):
         return Fault(f"no statement starts with {_shown(first)}", first.span, f"Did you mean `{meant[0]}`?")
     if lacks_a_distribution:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from typing import NamedTuple
 
+from bndsl_grammar.records import Record
 
-@dataclass(frozen=True, eq=False)
-class Source:
+
+class Source(Record, eq=False):
     """A text, with the name by which messages call it."""
 
     name: str

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,7 @@ from bndsl.report.panels.panel import Panel, label_rows
 from bndsl.steps.series import Decoding, Series
 from bndsl_compiler.ir.network import Network, Ref, Role, Term, case_terms
 from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_grammar.records import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -27,8 +27,7 @@ _MOST_HISTORY = 60
 _AXIS_LETTERS = 44  # that fit along it on a phone
 
 
-@dataclass(frozen=True, eq=False)
-class _Steps:
+class _Steps(Record, eq=False):
     """The horizontal axis."""
 
     count: int

@@ -17,6 +17,7 @@ from bndsl_compiler.ir.network import Bernoulli, Case, Condition, Ref, Table, Va
 from bndsl_compiler.ir.parameters import Flags, Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
+from bndsl_grammar.records import Record
 from bndsl_grammar.spans import Span
 
 _LARGEST_TRUTH_TABLE = 256  # rows; a longer formula is taken two operands at a time
@@ -24,8 +25,7 @@ _MOST_IN_A_TRUTH_TABLE = 8
 _SOUNDS_TRUE = {"t", "y", "on", "present", "positive"}
 
 
-@dataclass(frozen=True)
-class _Junction:
+class _Junction(Record):
     every: bool  # `and`, rather than `or`
     operands: tuple[_Formula, ...]
 
@@ -33,7 +33,7 @@ class _Junction:
 _Formula = Condition | _Junction
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Lowering:
     """Turns one line into cases, of which the first that holds applies."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from bndsl_compiler.check.anchors import anchor
 from bndsl_compiler.check.commands import Parts
@@ -23,11 +23,11 @@ from bndsl_compiler.ir.steps import DataStep, Program, Step
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.loading import collector_paused
+from bndsl_grammar.records import Record
 from bndsl_grammar.spans import Span
 
 
-@dataclass(frozen=True)
-class Schema:
+class Schema(Record):
     """What the checker needs to know of the data."""
 
     states: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # for the variables in `Program.undeclared`

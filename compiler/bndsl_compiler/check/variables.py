@@ -24,7 +24,7 @@ GAUSSIANS = ("N", "Normal")
 DISTRIBUTIONS = ("Cat", "Bernoulli", *GAUSSIANS, "NoisyOr")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Scope:
     """The names of a file."""
 
@@ -53,7 +53,7 @@ class Scope:
         return f"Did you mean the variable `{name}`" + (f" (line {span.line})?" if span else "?")
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Notes:
     """What the file says about one variable."""
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 from functools import cached_property
 from typing import TypeVar
 
 from bndsl_compiler.ir.parameters import Parameter
+from bndsl_grammar.records import Record
 from bndsl_grammar.spans import Span
 
 Node = TypeVar("Node")
@@ -20,8 +21,7 @@ class Role(Enum):
     DECISION = "decision"
 
 
-@dataclass(frozen=True, slots=True)
-class Variable:
+class Variable(Record):
     name: str
     states: tuple[str, ...] | None = None  # None if continuous; empty while they wait for data
     components: tuple[str, ...] | None = None  # a vector's labels, such as ("1", "2"); None for a scalar
@@ -48,8 +48,7 @@ class Variable:
         return tuple(f"{self.name}.{label}" for label in self.components) if self.components else (self.name,)
 
 
-@dataclass(frozen=True, slots=True)
-class Ref:
+class Ref(Record):
     """A use of a variable. One that is not dynamic has neither lag nor step."""
 
     name: str
@@ -58,13 +57,11 @@ class Ref:
     component: int | None = None  # one component of a vector, counted from 0
 
 
-@dataclass(frozen=True, slots=True)
-class StepNumber:
+class StepNumber(Record):
     """`t` alone."""
 
 
-@dataclass(frozen=True, slots=True)
-class Operation:
+class Operation(Record):
     operator: str  # + - * / ^ with two operands; neg, abs, cos, exp, log, sin or sqrt with one
     operands: tuple[Known, ...]
 
@@ -73,8 +70,7 @@ class Operation:
 Known = float | Ref | StepNumber | Operation
 
 
-@dataclass(frozen=True, slots=True)
-class Term:
+class Term(Record):
     """One summand of a mean, of a gate's logits or of a utility: scale · factor · coefficient[indexes] · parent.
 
     The coefficient reshapes to (*indexes, own size, parent's size), where a missing parent is the scalar 1.
@@ -89,16 +85,14 @@ class Term:
     span: Span | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Table:
+class Table(Record):
     """Categorical; the parameter has the shape (*indexes, states)."""
 
     parameter: str
     indexes: tuple[Ref, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Bernoulli:
+class Bernoulli(Record):
     """Two states; the parameter, of shape (*indexes), is the chance of the state numbered `success`."""
 
     parameter: str
@@ -106,8 +100,7 @@ class Bernoulli:
     success: int = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Noise:
+class Noise(Record):
     """A covariance: scale · factor · parameter[indexes], the parameter squared first if it is a `DEVIATION`."""
 
     parameter: str
@@ -116,21 +109,18 @@ class Noise:
     factor: Known | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Gaussian:
+class Gaussian(Record):
     mean: tuple[Term, ...]
     noise: Noise
 
 
-@dataclass(frozen=True, slots=True)
-class Gate:
+class Gate(Record):
     """Categorical by softmax; the terms' own axis is the node's states."""
 
     logits: tuple[Term, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Choice:
+class Choice(Record):
     """A decision that has no policy yet. A policy replaces it with a `Table` indexed by what it sees."""
 
     sees: tuple[Ref, ...] = ()
@@ -139,16 +129,14 @@ class Choice:
 Distribution = Table | Bernoulli | Gaussian | Gate | Choice
 
 
-@dataclass(frozen=True, slots=True)
-class Condition:
+class Condition(Record):
     """A discrete variable is in one of these states, numbered from 0."""
 
     ref: Ref
     states: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Case:
+class Case(Record):
     """One line of a node. The first case whose steps and guard both hold applies; some case always does."""
 
     distribution: Distribution
@@ -157,8 +145,7 @@ class Case:
     span: Span | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Utility:
+class Utility(Record):
     """A scalar sum of terms. A dynamic one counts at each of its steps from which all its references exist."""
 
     name: str
@@ -168,8 +155,7 @@ class Utility:
     span: Span | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, eq=False)
-class Network:
+class Network(Record, eq=False):
     """Compared and hashed by identity, so that plans can be cached against it."""
 
     variables: Mapping[str, Variable]  # in the order of the file

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bndsl_grammar.records import Record
 from bndsl_grammar.spans import Span
 
 Floats = NDArray[np.float64]
@@ -35,14 +36,12 @@ class Structure(Enum):
     SPHERICAL = "spherical"
 
 
-@dataclass(frozen=True, slots=True)
-class Axis:
+class Axis(Record):
     variable: str  # whose states or components these are, at the parameter's first use
     labels: tuple[str, ...]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Prior:
+class Prior(Record, eq=False):
     """Arguments are broadcast to the parameter's shape, but for InvWishart's `df`, which has the indexes' shape."""
 
     family: str  # Dirichlet(alpha), Beta(a, b), N(mean, variance) entry by entry, InvGamma(a, b), InvWishart(df, scale)
@@ -50,14 +49,12 @@ class Prior:
     span: Span | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Regularizer:
+class Regularizer(Record):
     weight: float = 0.0
     entropic: bool = False
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Parameter:
+class Parameter(Record, eq=False):
     name: str
     kind: Kind
     indexes: tuple[Axis, ...]

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 from bndsl_compiler.ir.network import Variable
+from bndsl_grammar.records import Record
 from bndsl_grammar.spans import Span
 
 
-@dataclass(frozen=True, slots=True)
-class Tail:
+class Tail(Record):
     operator: str  # one of < <= > >=
     threshold: float
 
@@ -28,8 +28,7 @@ class Target(NamedTuple):
         return variable.labels if self.component is None else (self.label,)
 
 
-@dataclass(frozen=True, slots=True)
-class Observation:
+class Observation(Record):
     """`Q = a`, `X = [1, 2]` or `X.2 = 0.5`; or, as an intervention, `do(…)` of a whole variable."""
 
     name: str
@@ -39,8 +38,7 @@ class Observation:
     span: Span | None = field(default=None, compare=False)
 
 
-@dataclass(frozen=True, slots=True)
-class Likelihood:
+class Likelihood(Record):
     """`Q ~ likelihood([0.8, 0.2])`, or `Q in {a, b}` as ones and zeros."""
 
     name: str
@@ -53,8 +51,7 @@ class Likelihood:
 Evidence = tuple[Observation | Likelihood, ...]
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
+class Question(Record):
     targets: tuple[Target, ...]  # where the user named none, the checker has filled them in
     evidence: Evidence = ()
     length: int = 0  # how many steps of a dynamic network to unroll

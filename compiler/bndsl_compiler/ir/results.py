@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_grammar.records import Record
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Components:
+class Components(Record, eq=False):
     """The Gaussians of a mixture: heaviest first, and none of weight 0."""
 
     weights: Floats  # (k,)
@@ -19,8 +18,7 @@ class Components:
     covs: Floats  # (k, size, size)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Moments:
+class Moments(Record, eq=False):
     """A continuous marginal. In results over rows, both arrays have a last axis of rows."""
 
     mean: Floats  # (size,)
@@ -53,21 +51,18 @@ class Chances(Mapping[str, Floats]):
         return {label: self.joined[start:end] for label, (start, end) in zip(self.states, bounds, strict=True)}
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Marginals:
+class Marginals(Record, eq=False):
     marginals: Mapping[str, Marginal]  # by the target's label
     log_evidence: float
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Joint:
+class Joint(Record, eq=False):
     probs: Floats | None  # an axis for each discrete target, in order
     moments: Moments | None  # of the continuous targets, stacked in order
     log_evidence: float
 
 
-@dataclass(frozen=True, slots=True)
-class Explanation:
+class Explanation(Record):
     """The most probable states, and their chance together given the evidence."""
 
     states: Mapping[str, int]
@@ -75,8 +70,7 @@ class Explanation:
     log_evidence: float
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class RowMarginals:
+class RowMarginals(Record, eq=False):
     """Marginals with a last axis of rows, or of steps. An impossible row has loglik -inf, and NaN marginals."""
 
     marginals: Mapping[str, Floats | Moments]  # by the target's label; a tail's chances have the shape (rows,)
@@ -84,8 +78,7 @@ class RowMarginals:
     approximate: str = ""  # the method's name, where the answer is not exact
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Path:
+class Path(Record, eq=False):
     """The most probable states of a series, taken together."""
 
     states: Mapping[str, Ints]  # (rows,)
@@ -94,8 +87,7 @@ class Path:
     approximate: str = ""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Fit:
+class Fit(Record, eq=False):
     parameters: Parameters
     loglik: float
     iterations: int = 0  # 0 for closed form
@@ -106,8 +98,7 @@ class Fit:
     approximate: str = ""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Rule:
+class Rule(Record, eq=False):
     """One decision's policy. A *situation* is a combination of the states of `heeded`."""
 
     heeded: tuple[str, ...]  # those of the variables that it sees which can matter, in the order written
@@ -116,8 +107,7 @@ class Rule:
     utilities: Floats  # (*situation, action): the expected total; NaN where the situation cannot arise
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Strategy:
+class Strategy(Record, eq=False):
     rules: Mapping[str, Rule]  # by the decision's name in the unrolled network
     expected_utility: float
     variance: float  # of the total, with each continuous variable at its mean given the discrete ones

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_grammar.records import Record
 
 MISSING_STATE = -1
 
 
-@dataclass(frozen=True, eq=False)
-class Rows:
+class Rows(Record, eq=False):
     """Columns by variable, with rows on the last axis. A variable that has no column is never given.
 
     A discrete column holds state numbers, of shape (rows,), with `MISSING_STATE` for an empty cell.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -29,6 +29,7 @@ from bndsl_compiler.ir.network import (
     term_refs,
 )
 from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.records import Record
 
 _BYTES_FOR_A_NODE = 4096
 
@@ -86,8 +87,7 @@ def sequences_as_rows(network: Network, rows: Rows, length: int) -> Rows:
     return replace(rows.take(starts), columns=columns, likelihoods={})
 
 
-@dataclass(frozen=True)
-class _AtStep:
+class _AtStep(Record):
     """Rewrites the parts of a node as they read at one step."""
 
     dynamic: set[str]

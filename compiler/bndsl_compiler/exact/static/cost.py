@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from bndsl_compiler.exact.families import Family
 from bndsl_compiler.exact.static.faults import TooLarge
 from bndsl_compiler.exact.static.knowledge import Column, Knowledge, awaits_policy
@@ -13,10 +11,10 @@ from bndsl_compiler.ir.limits import format_bytes
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.questions import Target
 from bndsl_grammar.diagnostics import listing
+from bndsl_grammar.records import Record
 
 
-@dataclass(frozen=True, slots=True)
-class Cost:
+class Cost(Record):
     """Of the marginals of all variables, with only the inputs and open decisions given. Evidence can change it."""
 
     cells: int

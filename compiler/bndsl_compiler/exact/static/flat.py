@@ -110,7 +110,8 @@ class FlatTree:
         for own, _, _, _, shared, (sources, results) in self._levels[-3::-1]:
             potential = cells[own]
             potential *= np.bincount(results, cells[sources])[shared]
-        return np.bincount(self._wanted.results, cells[self._wanted.cells]), math.log(total)
+        found = np.bincount(self._wanted.results, cells[self._wanted.cells])
+        return found.astype(float, copy=False), math.log(total)
 
 
 def _towards_centres(cliques: Sequence[Clique]) -> tuple[list[list[int]], dict[int, _Route]]:

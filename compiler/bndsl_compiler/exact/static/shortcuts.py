@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.direct import direct_marginals
-from bndsl_compiler.exact.static.flat import FlatTree
 from bndsl_compiler.exact.static.inference import plain_tables
 from bndsl_compiler.exact.static.knowledge import row_of
 from bndsl_compiler.exact.static.plan import Plan
-from bndsl_compiler.exact.static.slicing import Slicer
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Evidence
 from bndsl_compiler.ir.results import Chances
+
+if TYPE_CHECKING:
+    from bndsl_compiler.exact.static.flat import FlatTree
+    from bndsl_compiler.exact.static.slicing import Slicer
 
 _SMALL_CELLS = 1000  # for each clique; past this, the arithmetic costs more than the calls that a shortcut saves
 
@@ -47,15 +50,21 @@ class Shortcut:
     def _slicer_of(self, parameters: Parameters) -> Slicer:
         slicer = self._slicer
         if slicer is None or slicer.parameters is not parameters:
+            from bndsl_compiler.exact.static.slicing import Slicer
+
             slicer = self._slicer = Slicer(self._plan, parameters)
         return slicer
 
     @cached_property
     def _sliceable(self) -> bool:
+        from bndsl_compiler.exact.static.slicing import Slicer
+
         return Slicer.suits(self._plan)
 
     @cached_property
     def _flat(self) -> FlatTree | None:
+        from bndsl_compiler.exact.static.flat import FlatTree
+
         tree, variables = self._plan.tree, self._plan.network.variables
         if not FlatTree.fits(tree):
             return None

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from bndsl_compiler.exact.static.elimination import eliminate
 from bndsl_compiler.exact.static.faults import TooLarge
 from bndsl_compiler.ir.limits import memory_limit
+from bndsl_grammar.records import Record
 
 Scope = tuple[str, ...]
 
@@ -49,8 +49,7 @@ class Clique:
         self.wanted: list[Slot] = []
 
 
-@dataclass(frozen=True, eq=False)
-class Tree:
+class Tree(Record, eq=False):
     outlines: list[Outline]  # children first; the last is the root, and has no variables
     homes: Mapping[str, int]  # which of them eliminates each variable
     scopes: tuple[Scope, ...]  # of its tables
