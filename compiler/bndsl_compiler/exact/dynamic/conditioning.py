@@ -34,7 +34,7 @@ CERTAIN = 1e-11  # the same for an observation without noise of its own, where r
 MOST_CANCELLED = 1e3  # a variance over what a subtraction leaves of it, beyond which only roots keep the digits
 _MATCH = 1e-9  # how closely a value must meet a certain prediction
 _CANCELLED = 0.02  # a row that keeps less than this share of its length is orthogonalised twice
-_LOG_ROOT_2PI = math.log(2 * math.pi) / 2
+_ROOT_2PI = math.sqrt(2 * math.pi)
 
 
 Moments = tuple[Floats, Floats]
@@ -47,9 +47,9 @@ class Linear(NamedTuple):
     loadings: Floats
     noise: Floats  # a covariance
 
-    def moments(self, mean: Floats, cov: Floats) -> Moments:
-        """From those of the next `u`."""
-        return self.mean + times(self.loadings, mean), sandwich(self.loadings, cov, self.noise)
+    def moments(self, mean: Floats, cov: Floats, overwrite: bool = False) -> Moments:
+        """From those of the next `u`. It may `overwrite` their covariance."""
+        return self.mean + times(self.loadings, mean), sandwich(self.loadings, cov, self.noise, overwrite)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +154,7 @@ def triangulated(rows: Floats, scales: Floats, tolerances: Floats | float) -> tu
 
 
 def log_normaliser(deviations: Floats) -> Floats:
-    return -(np.log(deviations + (deviations == 0)) + _LOG_ROOT_2PI * (deviations > 0)).sum(axis=-2)
+    return -np.log(np.where(deviations > 0, deviations * _ROOT_2PI, 1.0)).sum(axis=-2)
 
 
 def log_kernel(innovations: Floats, overwrite: bool = False) -> Floats:

@@ -55,7 +55,7 @@ class _Filtered:
         if self.previous:
             first, moments = _smoothed(self.previous, lanes, *moments)
             first, self.previous = _through(self.leaving, first), None  # whose memory the answer can take
-        return first, self.wanted.moments(*moments)
+        return first, self.wanted.moments(*moments, overwrite=True)
 
 
 class Kalman:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -55,11 +55,18 @@ def _marginals(parameters: Parameters, targets: Sequence[Target], inference: Inf
 class _Answer:
     def __init__(self, slices: Slices, target: Target) -> None:
         self.slices, self.target = slices, target
-        size, count = slices.size(Ref(target.name)), slices.rows.count
+        size = slices.size(Ref(target.name))
         self.components = list(range(size)) if target.component is None else [target.component]
         self.discrete = slices.is_discrete(target.name)
-        self.first = np.zeros((1 if target.tail else len(self.components), count))  # chances, or means
-        self.cov = np.zeros((len(self.first), len(self.first), 0 if self.discrete or target.tail else count))
+
+    @cached_property
+    def first(self) -> Floats:
+        """Chances, or means. It is made late, so as to take the memory that the engine has freed."""
+        return np.zeros((1 if self.target.tail else len(self.components), self.slices.rows.count))
+
+    @cached_property
+    def cov(self) -> Floats:
+        return np.zeros((len(self.first), *self.first.shape))
 
     def take(self, belief: Belief) -> None:
         if self.discrete:

@@ -49,13 +49,14 @@ def squared(roots: Floats) -> Floats:
     return product(roots, transposed(roots))
 
 
-def sandwich(outer: Floats, inner: Floats, added: Floats) -> Floats:
-    """outer · inner · outerᵀ + added, of which the last two are symmetric."""
+def sandwich(outer: Floats, inner: Floats, added: Floats, overwrite: bool = False) -> Floats:
+    """outer · inner · outerᵀ + added, of which the last two are symmetric. It may `overwrite` the inner one."""
     if (steps := max(outer.shape[-1], inner.shape[-1])) <= 2 * _CACHED_STEPS:
         found = product(product(outer, inner), transposed(outer))
         found += added
         return found
-    found = np.empty((*outer.shape[:-2], outer.shape[-3], steps))
+    shape = *outer.shape[:-2], outer.shape[-3], steps
+    found = inner if overwrite and inner.shape == shape else np.empty(shape)
     for at in pieces(0, steps, _CACHED_STEPS):
         own = some(outer, at)
         half, extra = product(own, some(inner, at)), np.broadcast_to(some(added, at), found[..., at].shape)
