@@ -6,6 +6,9 @@ from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+# Ahead of our modules: deep among their imports, Python keeps growing and shrinking its stack for NumPy's.
+import numpy  # noqa: F401
+
 from bndsl.cli.arguments import table_options
 from bndsl.datasets import DataSource
 from bndsl.display.progress import showing_progress

@@ -168,6 +168,18 @@ def test_the_exact_engine_imports_nothing_heavy():
     assert not modules_after(running("penguins.bn")) & {"jax", "numpyro"}
 
 
+def test_the_program_leaves_with_its_status_once_exit_handlers_have_run():
+    script = """
+import atexit, sys
+import bndsl.cli.main
+from bndsl.__main__ import program
+bndsl.cli.main.main = lambda: atexit.register(print, "tidied", end="") and 3
+sys.exit(program())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (3, "tidied", "")
+
+
 def test_a_fitted_regression_is_asked_sampled_and_compiled(command):
     Path("m.bn").write_text("input x\ny ~ N(a + b·x, v)")
     Path("rows.csv").write_text("x,y\n1,1\n2,3\n3,2\n")
