@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bndsl_compiler.exact.threads import even_shares
 from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows
 
@@ -15,10 +16,11 @@ GROUP_ROWS = 2**17  # the engines step through a group's sequences together, so 
 
 
 def sequence_groups(rows: Rows, size: int | None = None) -> list[Rows]:
-    """Runs of whole sequences, of about `size` rows each or more."""
+    """Runs of whole sequences, of about `size` rows each."""
     bounds, count = rows.sequence_bounds, rows.count // (size or GROUP_ROWS)
     if count < 2 or len(bounds) < 3:
         return [rows]
+    count = count if size else even_shares(count)
     cuts = np.unique([0, *np.searchsorted(bounds, rows.count * np.arange(1, count) // count), len(bounds) - 1])
     return [
         rows.take(slice(bounds[first], bounds[last]), bounds[first : last + 1] - bounds[first])

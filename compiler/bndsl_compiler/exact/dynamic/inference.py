@@ -10,10 +10,8 @@ from bndsl_compiler.exact.dynamic.kalman import Kalman
 from bndsl_compiler.exact.dynamic.parts import Part, independent_parts
 from bndsl_compiler.exact.dynamic.slices import Slices
 from bndsl_compiler.exact.dynamic.switching import Switching
-from bndsl_compiler.exact.static.chunks import short_buffers
+from bndsl_compiler.exact.static.chunks import reuse_memory, short_buffers
 from bndsl_compiler.ir.parameters import Parameters
-
-_REUSED_BYTES = 31 * 2**20
 
 
 class Inference:
@@ -21,8 +19,7 @@ class Inference:
 
     def __init__(self, slices: Slices, request: Request) -> None:
         self.slices = slices
-        # Once glibc has freed a block this large it keeps smaller ones for reuse, and need not map their pages again.
-        np.empty(_REUSED_BYTES, dtype=np.uint8)
+        reuse_memory()
         self.engines = [_engine(slices, part, request) for part in independent_parts(slices)]
         self.size = sum(engine.size for engine in self.engines)
 

@@ -14,6 +14,7 @@ from bndsl_compiler.exact.dynamic.scans import Array, Lanes, followed
 from bndsl_compiler.exact.dynamic.slices import pieces, some
 from bndsl_compiler.exact.dynamic.transitions import Kinds, Transition
 from bndsl_compiler.exact.dynamic.underflow import doubtful_steps, lost_a_state
+from bndsl_compiler.exact.exponentials import exponentiate
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 _CHUNK_CELLS = 2**20
@@ -245,7 +246,7 @@ def _scaled(logs: Floats) -> tuple[Floats, Floats]:
     """The chances of each kind over their largest, in place of the logs, and the log of that."""
     shifts = logs.reshape(-1, logs.shape[-1]).max(axis=0)
     logs -= shifts if shifts.min() > -np.inf else np.where(shifts > -np.inf, shifts, 0.0)
-    return np.exp(logs, out=logs), shifts
+    return exponentiate(logs), shifts
 
 
 def _shrinking(transition: Transition) -> tuple[Transition, Floats]:

@@ -12,6 +12,8 @@ from bndsl_compiler.exact.dynamic.logs import Logs, Reduction, chances, log_max,
 from bndsl_compiler.exact.dynamic.scans import CHECK_EVERY, FORGETFUL, JOINED, Array, Lanes, by_matrices, prefix_scan
 from bndsl_compiler.exact.dynamic.slices import Some
 from bndsl_compiler.exact.dynamic.transitions import Transition
+from bndsl_compiler.exact.products import summed_products
+from bndsl_compiler.exact.threads import in_turn
 from bndsl_compiler.ir.parameters import Floats
 
 # Over the steps at some places of the lanes: the next messages (states, copies, places), and what they were divided by.
@@ -20,6 +22,7 @@ SAFE = 1e-290  # a chance this large has lost no digit to what underflowed besid
 _TINY = 1e-308
 _LEAP = 50.0  # the log of a posterior over its prediction, up to which a row may leave the logs
 _FEW_TERMS = 4  # in a sum of logs, which then costs no more than leaving them
+_BRIEF_STEP = 2**18  # multiplications
 
 
 class Scaled:
@@ -84,7 +87,7 @@ class Scaled:
         if not summed:
             return table * np.einsum("korn,kirn->koin", target, source)
         source, target = (side.reshape(*side.shape[:2], -1) for side in (source, target))
-        return table * (target @ source.swapaxes(1, 2))[..., None]
+        return table * summed_products(target, source)[..., None]
 
 
 class Logarithms(Scaled):
@@ -182,8 +185,9 @@ def carry(
             if few
             else min(12, 1000 // states) * max(FORGETFUL, lanes.length)
         )
-        if lanes.run(advance, starts, numbers.agree, 2 + max(1, patience // lanes.length), backwards):
-            return True
+        with in_turn(numbers.linear and states**2 * lanes.width < _BRIEF_STEP):
+            if lanes.run(advance, starts, numbers.agree, 2 + max(1, patience // lanes.length), backwards):
+                return True
     if few:
         lanes.run(advance, _transferred(numbers, lanes, step, first, backwards), lambda *_: True, 1, backwards)
     else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bndsl_compiler.exact.products import summed_products
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
 _BLOCK = 2**18  # numbers at a time: few enough to stay in the cache, and enough that threads seldom wait for Python
@@ -39,11 +40,13 @@ def scatter_of(cells: Ints, count: Floats | None, weights: Floats, values: Float
         mean, root, accurate = _about_one_centre(weights, weight, values[0], cov_sum)
         if accurate.all():
             return Scatter(cells, count, weight, mean, root)
-    sums = weights @ values[0].T if len(values) == 1 else (values @ weights[:, :, None])[..., 0]
+    sums = (
+        summed_products(weights, values[0]) if len(values) == 1 else summed_products(values, weights[:, None])[..., 0]
+    )
     mean = sums / weight[:, None]
     gram = np.zeros((*mean.shape, mean.shape[1])) if cov_sum is None else cov_sum.copy()
     for block in _centred_blocks(weights, values, mean):
-        gram += block @ block.swapaxes(1, 2)
+        gram += summed_products(block, block)
     root, accurate = root_of_gram(gram, weight[:, None] * mean**2)
     if not accurate.all():
         poor = ~accurate
@@ -64,7 +67,7 @@ def _about_one_centre(
     That is accurate unless a cell lies some hundred of its own deviations from the centre.
     """
     size, step = len(values) + 1, max(256, 2 * _BLOCK // (len(values) + 1) ** 2)
-    first, second = np.triu_indices(size)
+    first, second = np.nonzero(np.arange(size)[:, None] <= np.arange(size))
     centre, sums = values[:, :: len(values[0]) // 64].mean(axis=1), np.zeros((len(weights), len(first)))
     buffer = np.empty((len(first), min(step, weights.shape[1])))
     buffer[0] = 1.0  # then the columns, and their products, row by row of the upper triangle
@@ -74,7 +77,7 @@ def _about_one_centre(
         place = size
         for column in range(1, size):
             np.multiply(products[column], products[column:size], out=products[place : (place := place + size - column)])
-        sums += weights[:, start : start + step] @ products.T
+        sums += summed_products(weights[:, start : start + step], products)
     moments = np.empty((len(weights), size, size))
     moments[:, first, second] = moments[:, second, first] = sums
     offset, raw = moments[:, 0, 1:] / weight[:, None], moments[:, 1:, 1:] + (0 if cov_sum is None else cov_sum)

@@ -23,6 +23,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.layout import Key, Layout, layouts
 from bndsl_compiler.exact.learning.scatter import Scatter, merged, padded_groups, scatter_of
+from bndsl_compiler.exact.products import summed_products
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameters
 
@@ -176,4 +177,4 @@ def _columns(
 def _weighted_sum(cov: Floats, weights: Floats) -> Floats:
     if cov.shape[-1] == 1:
         return cov[..., 0] * weights.sum(axis=1)[:, None, None]
-    return (cov @ weights[:, None, :, None])[..., 0]
+    return summed_products(cov, weights[:, None, None])[..., 0]

@@ -8,13 +8,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from bndsl_compiler.exact.threads import map_threads
+from bndsl_compiler.exact.threads import even_shares, map_threads
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows
 
 Result = TypeVar("Result")
 
 _BUFFER = 256
+_REUSED_BYTES = 31 * 2**20
 
 
 @contextmanager
@@ -25,6 +26,11 @@ def short_buffers() -> Iterator[None]:
         yield
 
 
+def reuse_memory() -> None:
+    """Once glibc has freed a block this large it keeps twice as much for reuse, and need not map those pages again."""
+    np.empty(_REUSED_BYTES, dtype=np.uint8)
+
+
 def map_chunks(
     work: Callable[[Rows], Result], rows: Rows, most: int, activity: str = "", size: int | None = None
 ) -> Iterator[Result]:
@@ -32,7 +38,8 @@ def map_chunks(
 
     Given the `size` of one chunk's work in bytes, several run at once; `work` must then change nothing that it shares.
     """
-    chunks = -(-rows.count // most)
+    chunks = min(rows.count, even_shares(-(-rows.count // most)))
+    reuse_memory()
 
     def on_chunk(number: int) -> Result:
         part = slice(rows.count * number // chunks, rows.count * (number + 1) // chunks)

@@ -83,12 +83,11 @@ def block_states(block: Block, rows: Rows) -> dict[Ref, Ints]:
 
 def block_system(block: Block, parameters: Parameters, reader: Reader) -> System:
     rows = reader.rows
-    values = np.concatenate(
-        [_cells(member.family.variable.name, member.family.variable.size, rows) for member in block.members]
-    )
+    cells = [_cells(member.family.variable.name, member.family.variable.size, rows) for member in block.members]
+    values = cells[0] if len(cells) == 1 else np.concatenate(cells)
     keys = [rows.columns[name] for name in block.fixed]
     if (empty := np.isnan(values)).any():
-        np.copyto(values, 0.0, where=empty)
+        values = np.where(empty, 0.0, values)
         keys += list(empty[empty.any(axis=1) & ~empty.all(axis=1)])
     states = block_states(block, rows)
     needed = possible(states, rows) if block.has_factors else True

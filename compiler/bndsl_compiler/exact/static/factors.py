@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -63,15 +63,24 @@ def factor_tables(factors: Sequence[Factor], parameters: Parameters, reader: Rea
     return tables
 
 
-def evidence_table(name: str, size: int, rows: Rows, always: bool) -> Floats:
-    """What each row's cell and likelihood say of a variable: (states, rows), or (rows,) if it is `always` given."""
-    cells, weights = rows.columns.get(name), rows.likelihoods.get(name)
-    if cells is None:
-        return rows.likelihoods[name]
-    if always:
-        return rows.likelihoods[name][cells, np.arange(rows.count)]
-    allowed = ((cells == np.arange(size)[:, None]) | (cells < 0)).astype(float)
-    return allowed if weights is None else allowed * weights
+def evidence_tables(sizes: Mapping[str, int], rows: Rows, always: Container[object]) -> list[Floats]:
+    """What each row's cell and likelihood say of each variable: (states, rows), or (rows,) if it is `always` given."""
+    alike: dict[int, list[str]] = {}
+    for name, size in sizes.items():
+        if name in rows.columns and name not in always:
+            alike.setdefault(size, []).append(name)
+    tables: dict[str, Floats] = {}
+    for size, names in alike.items():  # a few long calls, between which threads seldom wait for each other
+        cells = np.array([rows.columns[name] for name in names], np.min_scalar_type(-size))[:, None]
+        allowed = (cells == np.arange(size, dtype=cells.dtype)[:, None]) | (cells < 0)
+        tables.update(zip(names, allowed.astype(float), strict=True))
+    for name in sizes.keys() & rows.likelihoods.keys():
+        weights = rows.likelihoods[name]
+        if name in tables:
+            tables[name] *= weights
+        else:
+            tables[name] = weights[rows.columns[name], np.arange(rows.count)] if name in always else weights
+    return [tables[name] for name in sizes]
 
 
 def scope_states(names: Scope, scope: Scope, network: Network, rows: Rows) -> dict[Ref, Ints]:

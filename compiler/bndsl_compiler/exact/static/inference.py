@@ -10,7 +10,7 @@ import numpy as np
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import Block
 from bndsl_compiler.exact.static.equations import Conditioned, Gaussians, System, block_system
-from bndsl_compiler.exact.static.factors import evidence_table, factor_tables
+from bndsl_compiler.exact.static.factors import evidence_tables, factor_tables
 from bndsl_compiler.exact.static.filtering import filter_system
 from bndsl_compiler.exact.static.gates import require_gate_parents
 from bndsl_compiler.exact.static.plan import Plan
@@ -85,7 +85,10 @@ class Inference:
         given = [column in self.plan.knowledge.always for column in columns]
         cells = [self.rows.columns[name][c] for (name, c), known in zip(columns, given, strict=True) if known]
         if block is None:
-            return Gaussians(np.array(cells)[None], np.zeros((1, 1, len(cells), 0))), None
+            name = columns[0][0]
+            whole = self.rows.columns[name]
+            values = whole if columns == tuple((name, c) for c in range(len(whole))) else np.array(cells)
+            return Gaussians(values[None], np.zeros((1, 1, len(cells), 0))), None
         found = self._conditioned[block].posteriors[group]
         if cells:
             mean, unknown = np.empty((len(found.mean), len(columns), self.rows.count)), np.logical_not(given)
@@ -98,7 +101,7 @@ class Inference:
 def plain_tables(plan: Plan, parameters: Parameters, reader: Reader) -> list[Floats]:
     """The tree's tables of chances: of the discrete nodes, then of the soft evidence."""
     variables, always = plan.network.variables, plan.knowledge.always
-    soft = [evidence_table(name, variables[name].size, reader.rows, name in always) for name in plan.soft]
+    soft = evidence_tables({name: variables[name].size for name in plan.soft}, reader.rows, always) if plan.soft else []
     return factor_tables(plan.factors, parameters, reader) + soft
 
 

@@ -19,7 +19,7 @@ from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network, ancestors
 from bndsl_compiler.ir.questions import Target
 
-_CHUNK_CELLS = 7 * 2**19  # long calls let threads overlap; but past 32 MiB, glibc maps each chunk's pages anew
+_CHUNK_CELLS = 9 * 2**19  # long calls let threads overlap; but a chunk must fit in what `reuse_memory` keeps
 _HEAVY_CELLS = 2**26  # from here, it pays to see whether the targets are cheaper apart
 _FEWEST_ROWS, _MOST_ROWS = 64, 2**15
 

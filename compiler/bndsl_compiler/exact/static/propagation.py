@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.exact.exponentials import exponentiate
 from bndsl_compiler.exact.static.tables import combined, placed, summed_to
 from bndsl_compiler.exact.static.tree import Clique, Scope, Tree
 from bndsl_compiler.ir.parameters import Floats, Ints
@@ -60,7 +61,7 @@ class Collected:
                     totals = totals or [belief.sum(axis=-1, keepdims=True)]
                 table = summed_to(totals if scope in pooled else known, slot.shape)
                 table = table.reshape(*[clique.shape[axis] for axis in slot.axes], -1)
-                found[scope] = table if slot.order is None else table.transpose(np.argsort(slot.order))
+                found[scope] = table if slot.order is None else table.transpose(_undoing(slot.order))
         return found
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, Ints]:
@@ -148,8 +149,12 @@ def _collect_logs(tree: Tree, tables: Sequence[LogTable], maximised: Collection[
             logs = np.where(densities == fewest, logs, -np.inf)
         peak = logs.max(axis=0)
         out = room.reshape(logs.shape) if room is not None and room.size == logs.size else None
-        scaled = np.subtract(logs, np.where(peak > -np.inf, peak, 0.0), out=out)
-        np.exp(scaled, out=scaled)
+        if len(logs) == 1:  # nothing is summed out
+            potentials.append(np.where(logs > -np.inf, 1.0, 0.0).reshape(*clique.shape, -1))
+            sums.append(potentials[-1].reshape(peak.shape))
+            messages.append(LogTable(peak, fewest))
+            continue
+        scaled = exponentiate(np.subtract(logs, np.where(peak > -np.inf, peak, 0.0), out=out))
         potentials.append(scaled.reshape(*clique.shape, -1))
         sums.append(scaled.max(axis=0) if clique.scope and clique.scope[0] in maximised else scaled.sum(axis=0))
         messages.append(LogTable(peak + np.log(sums[-1]), fewest))
@@ -167,10 +172,13 @@ def _levelled_sum(parts: Sequence[Floats]) -> tuple[Floats, Floats]:
 
 
 def _rooms(tree: Tree, tables: Sequence[Floats]) -> Sequence[Floats | None]:
-    """Room for each clique, cut from one array: the allocator keeps that for the next chunk, unlike many small ones."""
-    if (rows := max([table.shape[-1] for table in tables], default=1)) == 1:
-        return [None] * len(tree.cliques)
-    return np.split(np.empty((tree.cells, rows)), np.cumsum([math.prod(clique.shape) for clique in tree.cliques[:-1]]))
+    """Room for each clique's potential, where there are many rows."""
+    rows = max([table.shape[-1] for table in tables], default=1)
+    return [np.empty((math.prod(clique.shape), rows)) if rows > 1 else None for clique in tree.cliques]
+
+
+def _undoing(order: list[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _split(table: Floats, clique: Clique) -> Floats:

@@ -14,7 +14,7 @@ import numpy as np
 from bndsl_compiler.exact.static.equations import Conditioned, Gaussians, System
 from bndsl_compiler.ir.parameters import Floats
 
-_CACHE = 2**16  # numbers at a time
+_CACHE = 2**18  # numbers at a time
 _NEAR = 1e3  # standard deviations
 _WELL_CONDITIONED = 1e-4  # the least share of an empty cell's column that the columns before it may leave
 
