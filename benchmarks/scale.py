@@ -5,18 +5,13 @@
 `memory` writes about 1 GB of temporary files. `threads` measures wall time, so it needs two idle cores.
 """
 
-import math
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections import defaultdict
-from itertools import product
 from pathlib import Path
 
-import numpy as np
-import polars as pl
+from workloads import holed_chain, many_sequences, mixture_of_gaussians, step_seconds
 
 import bndsl
 from bndsl.tables.writing import write_batches
@@ -67,33 +62,9 @@ def memory():
     print("target for learn: under 2×, and under 1,024 MiB")
 
 
-def random_model(text):
-    return bndsl.run(bndsl.loads(f"{text}\nrandom"), engine="exact").model
-
-
-def workloads():
-    """Each model is learned from its true values, so the time is that of the E steps."""
-    mixture = random_model("hidden Z : 1..8\nX : real[8]\nZ ~ Cat(p)\nX ~ N(m[Z], S[Z])")
-    yield "8 Gaussians, 8 dimensions, 500,000 rows", mixture, mixture.sample(500_000).drop("Z"), {}
-    lines = (f"V{k} : 1..3\nV{k} ~ Cat(p{k}[{', '.join(f'V{j}' for j in range(max(k - 2, 0), k))}])" for k in range(30))
-    discrete, rng = random_model("\n".join(lines).replace("[]", "")), np.random.default_rng(0)
-    full = discrete.sample(200_000).cast(pl.Int64)
-    holed = pl.DataFrame(column.scatter(np.flatnonzero(rng.random(len(column)) < 0.2), None) for column in full)
-    yield "30 discrete nodes, a fifth empty, 200,000 rows", discrete, holed, {}
-    chain = random_model("hidden S : 1..8\nS[1] ~ Cat(p)\nS[t] ~ Cat(A[S[t-1]])\nX[t] ~ N(m[S[t]], v[S[t]])")
-    yield "an HMM, 1,100 sequences of 1,000 steps", chain, chain.sample(1100, length=1000).drop("S"), {"by": "sequence"}
-
-
 def threads():
-    for name, model, frame, reading in workloads():
-        least, traces = defaultdict(lambda: math.inf), set()
-        for count, steps in list(product((1, 2), (1, 7))) * 3:
-            with bndsl.limits(threads=count):
-                start = time.perf_counter()
-                traces.add(tuple(model.learn(frame, iterations=steps, tolerance=0, **reading).trace))
-                least[count, steps] = min(least[count, steps], time.perf_counter() - start)
-        assert len(traces) == 2, "the number of threads changed the result"
-        one, two = ((least[count, 7] - least[count, 1]) / 6 for count in (1, 2))  # without what is done once
+    for name, model, frame in (mixture_of_gaussians(500_000), holed_chain(200_000), many_sequences(1100)):
+        one, two = step_seconds(model, frame, (1, 2)).values()
         print(f"one EM step, {name:<48} one thread {one * 1e3:.0f} ms; two {two * 1e3:.0f} ms; {one / two:.2f}×")
     print(f"target: 1.6×; the machine's load is {os.getloadavg()[0]:.1f}")
 

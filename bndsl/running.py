@@ -13,7 +13,7 @@ from bndsl.defaults import natural_steps
 from bndsl.files import PathLike
 from bndsl.model import Model, load
 from bndsl.outcomes import Outcome, Run
-from bndsl.resources import on_device, unless_cpu, whole
+from bndsl.resources import whole
 from bndsl.steps import queries
 from bndsl.steps.result import Result
 from bndsl.verdict.record import Sampling
@@ -34,6 +34,7 @@ from bndsl_compiler.ir.steps import (
     SolveStep,
     Step,
 )
+from bndsl_compiler.sampling.devices import on_device
 from bndsl_grammar.diagnostics import Error, error
 
 Engine = Literal["both", "exact", "mcmc"]
@@ -55,11 +56,10 @@ def run(
     if engine not in ENGINES:
         raise error(f"`engine` must be both, exact or mcmc, not {engine!r}")
     sampling = Sampling(whole("seed", seed, least=0), None if draws is None else whole("draws", draws, least=10))
-    with unless_cpu(device):
+    with on_device(device):
         runner = Runner(model if isinstance(model, Model) else load(model), data, table, engine, seed, scheduler)
         outcomes = list(runner.perform(runner.steps))
-    for outcome in outcomes if engine != "exact" else ():
-        with on_device(device):
+        for outcome in outcomes if engine != "exact" else ():
             outcome.verify(sampling)
     return Run(runner.model, outcomes, runner.preface)
 

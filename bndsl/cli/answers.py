@@ -12,7 +12,6 @@ from bndsl.display.comparison import status_text
 from bndsl.display.progress import showing_progress
 from bndsl.display.terminal import show
 from bndsl.outcomes import Outcome, Run
-from bndsl.resources import on_device
 from bndsl.running import Runner
 from bndsl.verdict.record import Sampling, Status
 from bndsl_compiler.check.steps import check_step
@@ -68,7 +67,7 @@ def _answer(
             emit([Text("── Exact against MCMC ──", "heading")])
         _start_sampler()
         for outcome in outcomes:
-            with showing_progress(patience=0), on_device(arguments.device):
+            with showing_progress(patience=0):
                 outcome.verify(Sampling(arguments.seed, arguments.draws))
             emit(outcome.sampler_blocks())
         if result.verdict:

@@ -11,8 +11,12 @@ from importlib import import_module
 
 from bndsl.cli.arguments import parse_arguments
 from bndsl.cli.status import ExitStatus
-from bndsl.resources import limits, unless_cpu
+from bndsl.resources import limits
+from bndsl_compiler.sampling.devices import on_device
 from bndsl_grammar.diagnostics import Error
+
+# Left to itself, JAX opens every GPU that it finds, and takes three quarters of the memory of one that it uses.
+_GPU_MANNERS = {"cpu": ("JAX_PLATFORMS", "cpu"), "gpu": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false")}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,10 +25,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     module, function = arguments.handler.split(":")
+    device = getattr(arguments, "device", "cpu")
+    os.environ.setdefault(*_GPU_MANNERS[device])
     try:
         with (
             limits(threads=getattr(arguments, "threads", None), memory=getattr(arguments, "memory", None)),
-            unless_cpu(getattr(arguments, "device", "cpu")),
+            on_device(device),
             warnings.catch_warnings(),
         ):
             warnings.showwarning = _show_note

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpyro
 
+from bndsl_compiler.sampling.devices import chosen_device
 from bndsl_grammar.cache import private_cache_folder
 
 _WORTH_OPTIMISING = 2e7
@@ -19,8 +20,8 @@ _WORTH_OPTIMISING = 2e7
 
 @contextmanager
 def double_precision() -> Iterator[None]:
-    """Within the block JAX computes in 64 bits, and NumPyro adds no checks of its own to the graph."""
-    with jax.enable_x64(True), numpyro.validation_enabled(False):
+    """Within the block JAX computes in 64 bits on the chosen device, and NumPyro adds no checks to the graph."""
+    with jax.enable_x64(True), jax.default_device(chosen_device()), numpyro.validation_enabled(False):
         yield
 
 

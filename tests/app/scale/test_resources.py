@@ -11,11 +11,11 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import bndsl
 from bndsl.cli.main import main
-from bndsl.resources import on_device
 from bndsl_compiler.exact import sequences as grouping
 from bndsl_compiler.exact.threads import map_threads, thread_limit
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.progress import listening, report_progress
+from bndsl_compiler.sampling.compiling import double_precision
 from tests.app.scale.cases import CHAIN, HIDDEN, TRUTH, assert_same, sequences, table
 
 
@@ -102,7 +102,7 @@ def test_a_missing_gpu_is_told_before_any_work(capsys):
         bndsl.run(bndsl.loads(TRUTH), device="tpu")
 
 
-def test_the_device_is_chosen_for_the_block_alone():
-    with on_device("cpu"):
+def test_the_device_holds_within_our_own_calls_alone():
+    with double_precision():
         assert jax.config.jax_default_device == jax.devices("cpu")[0]
     assert jax.config.jax_default_device is None

@@ -5,9 +5,10 @@ import pytest
 from hmmlearn.hmm import GaussianHMM
 from numpy.testing import assert_allclose
 
-from bndsl_compiler.exact.dynamic import chain
+from bndsl_compiler.exact.dynamic import chain, markov
 from bndsl_compiler.exact.dynamic.expectation import SeriesExpectation
 from bndsl_compiler.exact.dynamic.series import decode_series, filter_series, series_logliks, smooth_series
+from bndsl_compiler.exact.dynamic.slices import pieces
 from bndsl_compiler.exact.learning.learn import learn
 from bndsl_compiler.ir.limits import limit_memory
 from bndsl_compiler.ir.steps import LearnOptions
@@ -47,6 +48,7 @@ CASES = {
     "far-apart": (sticky(3, 0.9), 100.0, None, [3001]),
     "many-states": (sticky(40, 0.5), 1.0, None, [1001]),
     "many-states-one-way": (one_way(40, 0.2), 1.0, np.eye(40)[0], [301]),
+    "many-states-periodic": (np.roll(np.eye(40), 1, axis=1), 0.001, None, [2403]),
     "vague-and-many-states": (sticky(12, 0.0), 0.01, None, [1031]),
     "many-sequences": (sticky(3, 0.8), 2.0, None, np.random.default_rng(0).integers(1, 12, 700)),
 }
@@ -158,6 +160,16 @@ def test_a_factorial_chain_equals_its_product():
     for name in ("Z0", "Z6"):  # the counts of a table's columns are the smoothed chances of the later steps
         later, earlier = np.delete(found[name], [0, 150], axis=1), np.delete(found[name], [149, 199], axis=1)
         assert_allclose(earlier.sum(axis=1) @ fit[f"A{name[1]}"], later.sum(axis=1))
+
+
+def test_sums_over_pairs_of_steps_do_not_depend_on_their_chunks(monkeypatch):
+    network, parameters = factorial(7)
+    rows = drawn(network, parameters, np.random.default_rng(0).integers(2, 20, 12))
+    whole = SeriesExpectation(network, rows)(parameters).counts
+    for size in range(2, 9):
+        monkeypatch.setattr(markov.Stretch, "_chunks", lambda self, _, most=size: pieces(0, self.lanes.size, most))
+        for key, counts in SeriesExpectation(network, rows)(parameters).counts.items():
+            assert_allclose(counts, whole[key], atol=1e-11)
 
 
 def test_a_factorial_chain_needs_no_product_table():

@@ -80,6 +80,23 @@ def test_an_unstable_system_of_any_size_keeps_its_digits(size, cells, width, mon
     assert_allclose(found.marginals["X"].cov, expected.smoothed_state_cov, atol=1e-9)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_random_systems_with_gaps_and_far_values(seed, monkeypatch):
+    """Some forget their start quickly and some hardly at all; some series open with a long gap."""
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(kalman, "_WIDTH", int(rng.choice([30, 100, 400])))
+    values = {"A": np.triu(rng.uniform(0, 0.3, (3, 3)), 1) + np.diag(rng.choice([0.3, 0.97, 1], 3))}
+    values |= {"C": rng.normal(size=(2, 3)), "Q": np.eye(3) * rng.choice([0.003, 0.05, 1])}
+    network, parameters = model(TEXT, **USUAL | values | {"m": np.full(3, rng.choice([0, 1e5]))})
+    rows = drawn(network, parameters, [9001], holes=rng.choice([0.02, 0.4]))
+    rows.columns["Y"][:, : rng.choice([0, 100])] = np.nan
+    found, expected = smooth_series(network, parameters, rows, targets("X")), peer(parameters, rows)
+    rounding = 1e-7 + 1e-13 * np.abs(expected.smoothed_state).max()
+    assert_allclose(found.logliks, expected.llf_obs, atol=10 * rounding)
+    assert_allclose(found.marginals["X"].mean, expected.smoothed_state, atol=rounding)
+    assert_allclose(found.marginals["X"].cov, expected.smoothed_state_cov, rtol=1e-5, atol=1e-7)
+
+
 def test_learning_is_the_same_on_covariances_and_on_roots(monkeypatch):
     monkeypatch.setattr(kalman, "_WIDTH", 40)
     network, parameters = model(TEXT + "; m = 0; P = 4; clamp m, P", **USUAL)

@@ -1,0 +1,39 @@
+"""Where JAX computes for us: on the CPU, unless a GPU is chosen. Choosing the CPU loads no JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from bndsl_grammar.diagnostics import error
+
+_HINTS = {
+    "cpu": "Is it left out of `JAX_PLATFORMS`?",
+    "gpu": 'It takes a GPU, its driver, and a JAX built for it, such as `pip install "jax[cuda13]"`.',
+}
+_chosen: ContextVar[str] = ContextVar("device", default="cpu")
+
+
+@contextmanager
+def on_device(name: str) -> Iterator[None]:
+    """For all sampling within the block. A missing GPU is told before any work."""
+    if name not in _HINTS:
+        raise error(f"`device` must be cpu or gpu, not {name!r}")
+    token = _chosen.set(name)
+    try:
+        if name != "cpu":
+            chosen_device()
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def chosen_device() -> Any:
+    import jax
+
+    try:
+        return jax.devices(name := _chosen.get())[0]
+    except RuntimeError:
+        raise error(f"the sampler cannot run on a {name.upper()}: JAX finds none", hint=_HINTS[name]) from None
