@@ -5,7 +5,7 @@
 Answers are compared before times.
 """
 
-from timing import report, run_chosen, seconds
+from timing import report, run_chosen, seconds, step_seconds
 
 # isort: split
 
@@ -18,29 +18,26 @@ from statsmodels.tsa.statespace.kalman_smoother import SMOOTHER_STATE, SMOOTHER_
 
 import bndsl
 
-STEPS, EM_STEPS, STATES = 100_000, 10, 8
-TRANSITIONS = 0.8 * np.eye(STATES) + 0.2 * np.random.default_rng(0).dirichlet(np.ones(STATES), STATES)
-MEANS = 2.0 * np.arange(STATES)
-HMM = f"""
-hidden Z : 1..{STATES}
+STEPS = 100_000
+HMM = """
+hidden Z : 1..{states}
 Z[1] ~ Cat(pi)
 Z[t] ~ Cat(A[Z[t-1]])
 Y[t] ~ N(mu[Z[t]], v[Z[t]])
-pi = {[1 / STATES] * STATES}
-A = {TRANSITIONS.tolist()}
-mu = {MEANS.tolist()}
+pi = {start}
+A = {transitions}
+mu = {means}
 v = 1
 """
-MOTION, SENSOR, SENSOR_NOISE = np.eye(4) + np.eye(4, k=2), np.eye(2, 4), np.array([[1, 0.3], [0.3, 0.5]])
-TRACKER = f"""
-hidden X : real[4]
-Y : real[2]
+TRACKER = """
+hidden X : real[{states}]
+Y : real[{sensors}]
 X[1] ~ N(0, 10)
 X[t] ~ N(A·X[t-1], 0.1)
 Y[t] ~ N(C·X[t], R)
-A = {MOTION.tolist()}
-C = {SENSOR.tolist()}
-R = {SENSOR_NOISE.tolist()}
+A = {A}
+C = {C}
+R = {R}
 """
 
 
@@ -51,56 +48,82 @@ def series(model, steps, empty=0.0):
     return {name: np.where(holes, np.nan, frame[name].to_numpy()) for name in frame.columns if name[0] == "Y"}
 
 
+def hmm_text(states):
+    transitions = 0.8 * np.eye(states) + 0.2 * np.random.default_rng(0).dirichlet(np.ones(states), states)
+    means = [2.0 * state for state in range(states)]
+    return HMM.format(states=states, start=[1 / states] * states, transitions=transitions.tolist(), means=means)
+
+
 def hmm():
-    model = bndsl.loads(HMM)
-    data = series(model, STEPS)
+    hmm_step(8, STEPS, "1.5×")
+    for states, steps in ((16, STEPS), (4, STEPS), (2, STEPS), (8, 30_000), (4, 3000)):
+        hmm_step(states, steps, "none")
 
-    def ours(steps=EM_STEPS):
-        return model.learn(data, iterations=steps, tolerance=0).model.parameters
 
-    def theirs(steps=EM_STEPS):
-        peer = GaussianHMM(STATES, covars_prior=0, n_iter=steps, tol=-1, init_params="", implementation="scaling")
-        peer.startprob_, peer.transmat_ = np.full(STATES, 1 / STATES), TRANSITIONS
-        peer.means_, peer.covars_ = MEANS[:, None], np.ones((STATES, 1))
+def hmm_step(states, steps, target):
+    model = bndsl.loads(hmm_text(states))
+    data, start = series(model, steps), model.parameters
+
+    def ours(count=10):
+        return model.learn(data, iterations=count, tolerance=0).model.parameters
+
+    def theirs(count=10):
+        peer = GaussianHMM(states, covars_prior=0, n_iter=count, tol=-np.inf, init_params="", implementation="scaling")
+        peer.startprob_, peer.transmat_ = start["pi"], start["A"]
+        peer.means_, peer.covars_ = start["mu"][:, None], np.ones((states, 1))
         return peer.fit(data["Y"][:, None])
 
     found, expected = ours(), theirs()
     assert_allclose(found["A"], expected.transmat_, atol=1e-7)
     assert_allclose([found["mu"], found["v"]], [expected.means_.ravel(), expected.covars_.ravel()], atol=1e-7)
-    many, one = np.reshape(seconds(ours, theirs, lambda: ours(1), lambda: theirs(1), repeats=3), (2, 2))
-    times = (many - one) / (EM_STEPS - 1)  # without what each does once
-    report(f"HMM, {STATES} states, {STEPS:,} steps: one EM step", *times, "1.5×")
+    report(f"HMM, {states} states, {steps:,} steps: one EM step", *step_seconds(ours, theirs, steps=9), target)
+
+
+def tracker_text(states):
+    """Positions and their speeds, of which the positions are measured."""
+    sensors = states // 2
+    motion, noise = np.eye(states) + np.eye(states, k=sensors), np.diag(np.linspace(0.7, 0.2, sensors)) + 0.3
+    matrices = {"A": motion, "C": np.eye(sensors, states), "R": noise}
+    return TRACKER.format(states=states, sensors=sensors, **{key: own.tolist() for key, own in matrices.items()})
 
 
 def kalman():
-    for empty, label, target in ((0.0, "", "10×"), (0.1, ", a tenth empty", "5×")):
-        report(f"Kalman smoother, {STEPS:,} steps{label}", *smoother_times(empty), target)
+    for states, steps, empty, target in (
+        (4, STEPS, 0.0, "10×"),
+        (4, STEPS, 0.1, "5×"),
+        (4, 30_000, 0.1, "none"),
+        (8, 30_000, 0.1, "none"),
+        (16, 30_000, 0.1, "none"),
+    ):
+        work = f"Kalman, {states} states, {steps:,} steps{', a tenth empty' * bool(empty)}"
+        report(work, *smoother_times(states, steps, empty), target)
 
 
-def smoother_times(empty):
-    model = bndsl.loads(TRACKER)
-    data = series(model, STEPS, empty)
+def smoother_times(states, steps, empty):
+    model = bndsl.loads(tracker_text(states))
+    data, values = series(model, steps, empty), model.parameters
 
     def ours():
         found = model.smooth(data)["X"]
         return found.mean, found.cov
 
     def theirs():
-        peer = KalmanSmoother(2, 4, smoother_output=SMOOTHER_STATE | SMOOTHER_STATE_COV)
+        peer = KalmanSmoother(states // 2, states, smoother_output=SMOOTHER_STATE | SMOOTHER_STATE_COV)
         peer.bind(np.column_stack(list(data.values())))
-        peer["design"], peer["obs_cov"], peer["transition"] = SENSOR, SENSOR_NOISE, MOTION
-        peer["selection"], peer["state_cov"] = np.eye(4), 0.1 * np.eye(4)
-        peer.initialize_known(np.zeros(4), 10 * np.eye(4))
+        peer["design"], peer["obs_cov"], peer["transition"] = values["C"], values["R"], values["A"]
+        peer["selection"], peer["state_cov"] = np.eye(states), 0.1 * np.eye(states)
+        peer.initialize_known(np.zeros(states), 10 * np.eye(states))
         found = peer.smooth()
         return found.smoothed_state.T, found.smoothed_state_cov.T
 
     for found, expected in zip(ours(), theirs(), strict=True):
         assert_allclose(found, expected, rtol=1e-7, atol=1e-7)
-    return seconds(ours, theirs)
+    return seconds(ours, theirs, repeats=7)
 
 
 def scaling():
-    for label, text, empty in (("HMM", HMM, 0), ("Kalman", TRACKER, 0), ("Kalman, a tenth empty", TRACKER, 0.1)):
+    chain, tracker = hmm_text(8), tracker_text(4)
+    for label, text, empty in (("HMM", chain, 0), ("Kalman", tracker, 0), ("Kalman, a tenth empty", tracker, 0.1)):
         model = bndsl.loads(text)
         works = [lambda m=model, d=series(model, steps, empty): m.smooth(d) for steps in (STEPS, 10 * STEPS)]  # noqa: B008
         check_sound(works[1]())

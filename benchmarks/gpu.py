@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
-from workloads import holed_chain, mixture_of_gaussians, step_seconds
+from workloads import holed_chain, mixture_of_gaussians, seconds_by_threads
 
 import bndsl
 
@@ -68,7 +68,7 @@ def compare(name, model, frame, step, parameters, cells):
     expected = model.learn(frame, iterations=1, tolerance=0).parameters
     for key, value in found.items():
         assert_allclose(value, expected[key], rtol=1e-9, atol=1e-11)
-    ours = step_seconds(model, frame, (1, os.cpu_count()))
+    ours = seconds_by_threads(model, frame, (1, os.cpu_count()))
     threads = "; ".join(f"{count} threads {seconds * 1e3:.0f} ms" for count, seconds in ours.items())
     print(f"one EM step, {name}: bndsl, {threads}; GPU {np.median(later) * 1e3:.1f} ms, the first {first:.1f} s")
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from workloads import holed_chain, many_sequences, mixture_of_gaussians, step_seconds
+from workloads import holed_chain, many_sequences, mixture_of_gaussians, seconds_by_threads
 
 import bndsl
 from bndsl.tables.writing import write_batches
@@ -64,7 +64,7 @@ def memory():
 
 def threads():
     for name, model, frame in (mixture_of_gaussians(500_000), holed_chain(200_000), many_sequences(1100)):
-        one, two = step_seconds(model, frame, (1, 2)).values()
+        one, two = seconds_by_threads(model, frame, (1, 2)).values()
         print(f"one EM step, {name:<48} one thread {one * 1e3:.0f} ms; two {two * 1e3:.0f} ms; {one / two:.2f}×")
     print(f"target: 1.6×; the machine's load is {os.getloadavg()[0]:.1f}")
 

@@ -5,7 +5,7 @@
 Answers are compared before times.
 """
 
-from timing import NETWORKS, report, run_chosen, seconds
+from timing import NETWORKS, report, run_chosen, seconds, step_seconds
 
 # isort: split
 
@@ -113,12 +113,6 @@ def predict(count=10_000, peer_count=300):
     report(f"predict, {count:,} rows: alarm", ours, min(theirs) * count / peer_count, "75×")
 
 
-def step_seconds(learn, steps=5, repeats=3):
-    """The time of one more step, so that reading the table and starting are left out."""
-    many, one = seconds(lambda: learn(1 + steps), lambda: learn(1), repeats=repeats)
-    return (many - one) / steps
-
-
 def table_em(count=10_000, peer_count=100):
     model, network = load_both("alarm")
     frame = with_holes(model.sample(count))
@@ -135,13 +129,9 @@ def table_em(count=10_000, peer_count=100):
     ours = model.learn(frame[:peer_count], iterations=steps, tolerance=0).model.query()
     for name, theirs in peer_marginals(gum.LazyPropagation(fitted), {}, model.variables).items():
         assert_allclose(list(ours[name].probs.values()), theirs.toarray(), atol=1e-3)
-    theirs = step_seconds(peer, 2, 1) * count / peer_count
-    report(
-        f"one EM step, {count:,} rows: alarm",
-        step_seconds(lambda n: model.learn(frame, iterations=n, tolerance=0)),
-        theirs,
-        "500×",
-    )
+    [theirs] = step_seconds(peer, steps=2, repeats=1)
+    [ours] = step_seconds(lambda steps: model.learn(frame, iterations=steps, tolerance=0))
+    report(f"one EM step, {count:,} rows: alarm", ours, theirs * count / peer_count, "500×")
 
 
 def mixture_em(size=8, count=200_000):
@@ -165,7 +155,7 @@ def mixture_em(size=8, count=200_000):
             ).fit(points)
 
     assert_allclose(ours(2).model.parameters["S"], peer(2).covariances_, atol=1e-7)
-    report(f"one EM step, {size} Gaussians, {count:,} rows", step_seconds(ours), step_seconds(peer), "3×")
+    report(f"one EM step, {size} Gaussians, {count:,} rows", *step_seconds(ours, peer), "3×")
 
 
 def report_growth(work, small, large):
@@ -193,7 +183,7 @@ def holes(size=12):
 
     def of_count(count):
         frame = with_holes(model.sample(count))
-        return step_seconds(lambda steps: model.learn(frame, iterations=steps, tolerance=0), 2, 2)
+        return step_seconds(lambda steps: model.learn(frame, iterations=steps, tolerance=0), steps=2, repeats=2)[0]
 
     report_growth("a mixed EM step, 10,000 and 100,000 rows", of_count(10_000), of_count(100_000))
 

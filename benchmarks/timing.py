@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -21,6 +22,13 @@ def seconds(*works, repeats=5):
             work()
             least[place] = min(least[place], time.process_time() - start)
     return least
+
+
+def step_seconds(*learners, steps=5, repeats=5):
+    """For each, the time of one more step, so that reading the table and starting are left out."""
+    works = (partial(learn, count) for learn in learners for count in (1 + steps, 1))
+    times = seconds(*works, repeats=repeats)
+    return [(many - one) / steps for many, one in zip(times[::2], times[1::2], strict=True)]
 
 
 def report(work, ours, theirs, target):

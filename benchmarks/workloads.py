@@ -36,7 +36,7 @@ def many_sequences(count):
     return f"an HMM, {count:,} sequences of 1,000 steps", model, model.sample(count, length=1000).drop("S")
 
 
-def step_seconds(model, frame, threads, repeats=3):
+def seconds_by_threads(model, frame, threads, repeats=5):
     """The wall time of one more EM step, for each number of threads."""
     least, traces = defaultdict(lambda: math.inf), set()
     reading = {"by": "sequence"} if "sequence" in frame.columns else {}

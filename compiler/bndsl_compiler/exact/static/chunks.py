@@ -15,6 +15,7 @@ from bndsl_compiler.ir.rows import Rows
 Result = TypeVar("Result")
 
 _BUFFER = 256
+_WORTH_A_THREAD = 2**14  # rows
 _REUSED_BYTES = 31 * 2**20
 
 
@@ -38,7 +39,8 @@ def map_chunks(
 
     Given the `size` of one chunk's work in bytes, several run at once; `work` must then change nothing that it shares.
     """
-    chunks = min(rows.count, even_shares(-(-rows.count // most)))
+    shares = max(-(-rows.count // most), min(rows.count // _WORTH_A_THREAD, 4))
+    chunks = min(rows.count, even_shares(shares))
     reuse_memory()
 
     def on_chunk(number: int) -> Result:

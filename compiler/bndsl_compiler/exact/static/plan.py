@@ -21,7 +21,7 @@ from bndsl_compiler.ir.questions import Target
 
 _CHUNK_CELLS = 9 * 2**19  # long calls let threads overlap; but a chunk must fit in what `reuse_memory` keeps
 _HEAVY_CELLS = 2**26  # from here, it pays to see whether the targets are cheaper apart
-_FEWEST_ROWS, _MOST_ROWS = 64, 2**15
+_FEWEST_ROWS, _MOST_ROWS = 64, 2**16
 
 
 class Want(NamedTuple):
