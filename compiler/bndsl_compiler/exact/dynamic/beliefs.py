@@ -40,7 +40,7 @@ class Request:
 
 
 class Outcome(NamedTuple):
-    logliks: Floats  # of each row, given those before it, less any penalties
+    logliks: Floats  # of each row, given those before it, less any penalties; in learning, only its weighted sum holds
     approximate: str = ""
 
 

@@ -58,6 +58,7 @@ class _Piece:
 class Chain:
     def __init__(self, slices: Slices, part: Part, request: Request, decoded: Collection[str] = ()) -> None:
         self.slices, self.request, self.decoded = slices, request, decoded
+        self._summed = request.families and slices.rows.weights is None  # only sums over the rows are read
         self.before, self.after = part.discrete, handed_on(part.discrete)
         gaussians = [name for name in part.names if not slices.is_discrete(name)]
         self.sources: list[Source] = [
@@ -86,8 +87,7 @@ class Chain:
             piece = kept.pop()
             report_progress("smoothing", 1 - piece.at.stop / rows.count)
             weights = np.atleast_1d(frequencies(rows, piece.at))
-            plain_sums = self.request.families and rows.weights is None
-            last = piece.stretch.look_back(last, None if plain_sums else weights, self.request.smooth)
+            last = piece.stretch.look_back(last, None if self._summed else weights, self.request.smooth)
             if piece.emission.wanted:
                 posterior = piece.stretch.posterior().reshape(*piece.emission.logs.shape[:-1], -1)
                 deliver(piece.emission, slice(0, count_of(piece.at)), posterior)
@@ -127,10 +127,12 @@ class Chain:
             tables = [multiplied([factors[place] for place in move.factors], move.scope, sizes) for move in self.moves]
             emission = multiplied([f for f in factors if set(f.scope) <= set(self.after)], self.after, sizes)
             stretch = Stretch(self.moves, tables, emission, count_of(at), start, reduce)
-            require_possible(stretch.logliks, rows, at.start)
+            logliks = np.array([stretch.loglik() / count_of(at)]) if self._summed else stretch.logliks()
+            if not np.isfinite(logliks).all():
+                require_possible(stretch.logliks(), rows, at.start)
             start = stretch.end
             emission = replace(emission, logs=np.broadcast_to(0.0, emission.logs.shape))  # only its shape is read again
-            yield _Piece(at, stretch.logliks + sum(level for _, level in found), stretch, emission, maximised)
+            yield _Piece(at, logliks + sum(level for _, level in found), stretch, emission, maximised)
 
     def _pieces(self, part: Part) -> list[slice]:
         count = self.slices.rows.count

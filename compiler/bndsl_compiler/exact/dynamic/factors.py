@@ -78,7 +78,8 @@ def multiplied(factors: Sequence[Factor], scope: Scope, sizes: Sizes) -> Factor:
 
 def levelled(factor: Factor) -> tuple[Factor, Floats]:
     """With the largest log of each row taken out if it is far, since it would swallow those of other factors."""
-    tops = factor.logs.real.reshape(-1, factor.logs.shape[-1]).max(axis=0)
+    logs = factor.logs.real.reshape(-1, factor.logs.shape[-1])
+    tops = logs[0] if logs[0].min() >= _FAR else logs.max(axis=0)
     tops = np.where((tops < _FAR) & (tops > -np.inf), tops, 0.0) if tops.min() < _FAR else np.zeros(1)
     return replace(factor, logs=factor.logs - tops) if tops.any() else factor, some(tops, factor.kinds)
 

@@ -45,10 +45,29 @@ class Stretch:
         if reduce or np.iscomplexobj(start) or not moves or not self._run_scaled(transitions, emission, start):
             emissions = np.broadcast_to(some(logs, kinds.at(slice(0, lanes.size))), (len(start), lanes.size))
             self._run(Logarithms(reduce or log_sum), transitions, emissions.astype(start.dtype, order="C"), start)
-            self.logliks = lanes.unfolded(self._scales.real)
         final = np.array([lanes.last])
         last = self.numbers.to_logs(self._predicted[:, final]) + some(logs, kinds.at(final))
         self.end: Logs = relative(last, self.numbers.reduce(last, 0))
+
+    def logliks(self) -> Floats:
+        """Of each step, given those before it."""
+        lanes = self.lanes
+        if not self.numbers.linear:
+            return lanes.unfolded(self._scales.real)
+        sums = np.ones(len(self._after)) @ self._after
+        totals = sums * self._scales
+        totals[lanes.width :] /= sums[: -lanes.width]
+        return lanes.unfolded(np.log(totals) + self._shifts) + self._table_levels()
+
+    def loglik(self) -> float:
+        """Their sum, at less cost."""
+        lanes = self.lanes
+        if not self.numbers.linear:
+            return float(self.logliks().sum())
+        scales = sum(np.log(lanes.by_rank(self._scales)[ranks]).sum() for ranks in self._scaled_ranks())
+        shifts = self._shifts.sum() - self._shifts[lanes.padding].sum()
+        levels = np.broadcast_to(self._table_levels(), lanes.count).sum()
+        return float(scales + shifts + levels + np.log(self._after[:, lanes.last].sum()))
 
     def messages(self) -> Array:
         """After a run with `reduce`: the logs before each step, given the rows so far."""
@@ -114,6 +133,11 @@ class Stretch:
             pointers[:, at] = origins[:, 0]
         last = int(best(self.end[:, 0], 0)) if last is None else last
         return followed(self.lanes.unfolded(pointers)[:, ::-1], last)[::-1].astype(int)
+
+    def _table_levels(self) -> Floats:
+        return sum(
+            (some(level, table.kinds) for level, table in zip(self._levels, self.tables, strict=True)), np.zeros(1)
+        )
 
     def _kinds(self, factor: Factor) -> Kinds:
         return Kinds(self.lanes, factor.logs.shape[-1], factor.kinds)
@@ -193,22 +217,16 @@ class Stretch:
             emissions, shifts = (array.take(kinds, axis=-1) for array in _scaled(logs.copy()))
         scaled, levels = zip(*map(_shrinking, transitions), strict=True)
         self._run(Scaled(), list(scaled), emissions, np.exp(start))
-        sums = np.ones(len(start)) @ self._after
-        totals = sums * self._scales
-        self._predicted[:, lanes.padding] = totals[lanes.padding] = self._scales[lanes.padding] = 1.0
-        if not totals.min() >= SAFE:
+        self._predicted[:, lanes.padding] = self._scales[lanes.padding] = 1.0
+        self._shifts, self._levels, self._smallest = shifts, levels, self._predicted.min()
+        # A message only shrinks until it is scaled, so no step's sum is less than this.
+        least = min(self._scales.min(), self._after[:, lanes.last].sum())
+        if not least >= SAFE:
             return False
-        self._smallest = self._predicted.min()
-        if self._smallest * self._scales.min() < SAFE:
-            doubts = doubtful_steps(lanes, self._predicted, totals, self._scales)
-            if lost_a_state(doubts, lanes, self._predicted, transitions, emission, start):
-                return False
-        totals[lanes.width :] /= sums[: -lanes.width]
-        shifts += np.log(totals, out=totals)
-        self.logliks = lanes.unfolded(shifts)
-        for level, table in zip(levels, self.tables, strict=True):
-            self.logliks += some(level, table.kinds)
-        return True
+        if self._smallest * least >= SAFE:
+            return True
+        doubts = doubtful_steps(lanes, self._predicted, self._after.sum(axis=0) * self._scales, self._scales)
+        return not lost_a_state(doubts, lanes, self._predicted, transitions, emission, start)
 
     def _chunks(self, summed: bool) -> list[slice]:
         widest = max((move.widest * (1 if summed else 4 * move.source.swapped) for move in self.moves), default=1)

@@ -159,9 +159,9 @@ def moved(
     numbers: Scaled, transitions: Sequence[Transition], places: Some, message: Array, out: Array | None = None
 ) -> Array:
     """`out` serves only a message with no copies."""
-    for each in transitions[:-1]:
-        message = numbers.move(each, places, message)
-    return numbers.move(transitions[-1], places, message, out)
+    for each in transitions:
+        message = numbers.move(each, places, message, out if each is transitions[-1] else None)
+    return message
 
 
 def carry(

@@ -42,7 +42,8 @@ class Kinds:
         """Which of the places are not usual, if any, and their kinds."""
         if not len(self.others):
             return None
-        if isinstance(places, slice) and places == self._lanes.ranks[places.start // self._lanes.width]:
+        width = self._lanes.width
+        if isinstance(places, slice) and places.stop - places.start == width and not places.start % width:
             return self._others_by_rank.get(places.start)
         kinds = self.at(places)
         assert kinds is not None
