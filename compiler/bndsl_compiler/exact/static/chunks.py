@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from operator import call
 from typing import TypeVar
 
 import numpy as np
@@ -32,13 +35,8 @@ def reuse_memory() -> None:
     np.empty(_REUSED_BYTES, dtype=np.uint8)
 
 
-def map_chunks(
-    work: Callable[[Rows], Result], rows: Rows, most: int, activity: str = "", size: int | None = None
-) -> Iterator[Result]:
-    """The results for chunks of at `most` so many rows, in their order.
-
-    Given the `size` of one chunk's work in bytes, several run at once; `work` must then change nothing that it shares.
-    """
+def chunk_jobs(work: Callable[[Rows], Result], rows: Rows, most: int) -> list[Callable[[], Result]]:
+    """The work on each chunk of at most `most` rows, yet to be done."""
     shares = max(-(-rows.count // most), min(rows.count // _WORTH_A_THREAD, 4))
     chunks = min(rows.count, even_shares(shares))
     reuse_memory()
@@ -48,8 +46,18 @@ def map_chunks(
         with short_buffers():
             return work(rows if chunks == 1 else rows.take(part))
 
-    results = map(on_chunk, range(chunks)) if size is None else map_threads(on_chunk, range(chunks), size)
-    for done, result in enumerate(results, 1):
-        if activity and done < chunks:
-            report_progress(activity, done / chunks)
+    return [partial(on_chunk, number) for number in range(chunks)]
+
+
+def map_chunks(
+    work: Callable[[Rows], Result], rows: Rows, most: int, activity: str = "", size: float = math.inf
+) -> Iterator[Result]:
+    """The results for chunks of at most `most` rows, in their order.
+
+    Given the `size` of one chunk's work in bytes, several run at once; `work` must then change nothing that it shares.
+    """
+    jobs = chunk_jobs(work, rows, most)
+    for done, result in enumerate(map_threads(call, jobs, size), 1):
+        if activity and done < len(jobs):
+            report_progress(activity, done / len(jobs))
         yield result

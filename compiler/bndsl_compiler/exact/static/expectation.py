@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
+from operator import call
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from bndsl_compiler.exact.learning.layout import Key, Layout
 from bndsl_compiler.exact.learning.statistics import Statistics, learned_layouts, row_penalties
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import Block, column_of
-from bndsl_compiler.exact.static.chunks import map_chunks
+from bndsl_compiler.exact.static.chunks import chunk_jobs
 from bndsl_compiler.exact.static.clashes import impossible_row
 from bndsl_compiler.exact.static.equations import Gaussians, System, block_states
 from bndsl_compiler.exact.static.factors import scope_states
@@ -25,8 +26,10 @@ from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.knowledge import knowledge_of
 from bndsl_compiler.exact.static.partition import plan_parts
 from bndsl_compiler.exact.static.plan import Plan, Want, plan_inference
+from bndsl_compiler.exact.static.propagation import pooled_beliefs
 from bndsl_compiler.exact.static.relevance import descendants, rows_that_show
 from bndsl_compiler.exact.static.tree import Scope
+from bndsl_compiler.exact.threads import map_threads
 from bndsl_compiler.ir.network import Gate, Gaussian, Network, ancestors
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -86,10 +89,20 @@ class Expectation:
 
     def __call__(self, parameters: Parameters) -> Statistics:
         penalties, total = row_penalties(self._network, parameters), Statistics()
-        for rows, plan, pooled in self._parts:
-            work = partial(self._of_chunk, plan, pooled, parameters, penalties)
-            for found in map_chunks(work, rows, plan.chunk_rows, size=plan.chunk_size):
-                total.merge(found)
+        jobs = {
+            job: number
+            for number, (rows, plan, pooled) in enumerate(self._parts)
+            for job in chunk_jobs(partial(self._of_chunk, plan, pooled, parameters, penalties), rows, plan.chunk_rows)
+        }
+        sums = [np.zeros(plan.tree.cells if pooled else 0) for _, plan, pooled in self._parts]
+        for (found, totals), number in zip(map_threads(call, list(jobs), self.size), jobs.values(), strict=True):
+            total.merge(found)
+            sums[number] += totals
+        for (rows, plan, pooled), totals in zip(self._parts, sums, strict=True):
+            beliefs = pooled_beliefs(plan.tree, totals, pooled)
+            for task, want, (scope, *_) in zip(self._tasks, plan.wants, plan.sources, strict=True):
+                if scope in pooled:
+                    _add_pooled(total, task, want, beliefs[scope], rows)
         return total
 
     def _pooled(self, plan: Plan) -> set[Scope]:
@@ -100,7 +113,8 @@ class Expectation:
 
     def _of_chunk(
         self, plan: Plan, pooled: set[Scope], parameters: Parameters, penalties: Mapping[str, Floats], rows: Rows
-    ) -> Statistics:
+    ) -> tuple[Statistics, Floats]:
+        """With the totals behind the pooled beliefs, which are read once for all chunks."""
         counting = {name: rows_that_show(below, rows) for name, below in self._below.items()}
         inference = Inference(plan, parameters, rows, penalty=partial(_penalty, penalties, counting, rows))
         collected = inference.collect()
@@ -108,12 +122,12 @@ class Expectation:
         if logliks.min() == -np.inf:
             raise impossible_row(plan.network, parameters, rows, int(logliks.argmin()))
         frequencies = np.ones(rows.count) if rows.weights is None else rows.weights
-        statistics, beliefs = Statistics(float(frequencies @ logliks)), collected.beliefs(frequencies, pooled)
+        statistics = Statistics(float(frequencies @ logliks))
+        beliefs, totals = collected.beliefs_and_totals(frequencies, pooled)
         for number, (task, want, (scope, *_)) in enumerate(zip(self._tasks, plan.wants, plan.sources, strict=True)):
-            belief, name = beliefs[scope], task.key[0]
-            if scope in pooled and len(task.family.cases) == 1 and len(task.layout.scope) == len(scope):
-                statistics.add_counts(task.key, belief[..., 0])
+            if scope in pooled:
                 continue
+            belief, name = beliefs[scope], task.key[0]
             states = scope_states(want.discrete, scope, plan.network, rows)
             if len(task.family.cases) > 1:
                 belief = belief * (case_numbers(task.family, states) == task.key[1])
@@ -125,7 +139,15 @@ class Expectation:
                 _add_gaussian(statistics, task, belief, states, inference.gaussians(number), rows)
             else:
                 _add_gate(statistics, task, belief, states, rows, given=name not in scope)
-        return statistics
+        return statistics, totals
+
+
+def _add_pooled(statistics: Statistics, task: _Task, want: Want, belief: Floats, rows: Rows) -> None:
+    if len(task.family.cases) == 1 and len(task.layout.scope) == belief.ndim:
+        statistics.add_counts(task.key, belief)
+        return
+    states = scope_states(want.discrete, want.discrete, task.family.network, rows)
+    _add_counts(statistics, task, belief[..., None] * (case_numbers(task.family, states) == task.key[1]), states)
 
 
 def _add_counts(statistics: Statistics, task: _Task, belief: Floats, states: States) -> None:

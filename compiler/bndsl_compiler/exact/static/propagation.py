@@ -15,7 +15,7 @@ import numpy as np
 
 from bndsl_compiler.exact.exponentials import exponentiate
 from bndsl_compiler.exact.static.tables import combined, placed, summed_to
-from bndsl_compiler.exact.static.tree import Clique, Scope, Tree
+from bndsl_compiler.exact.static.tree import Clique, Scope, Slot, Tree
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 SMALLEST = 5e-324  # stands in for a divisor of 0, whose dividend is 0 too
@@ -39,30 +39,31 @@ class Collected:
     sums: list[Floats]  # of each potential over the variables that it eliminates: (shared cells, rows)
     log_total: Floats  # (rows,)
 
-    def beliefs(self, weights: Floats | None = None, pooled: Collection[Scope] = ()) -> dict[Scope, Floats]:
-        """The posterior of each wanted scope, (*scope, rows), times each row's weight; zeros for an impossible row.
+    def beliefs(self, weights: Floats | None = None) -> dict[Scope, Floats]:
+        """The posterior of each wanted scope, (*scope, rows), times each row's weight; zeros for an impossible row."""
+        return self.beliefs_and_totals(weights, ())[0]
 
-        A `pooled` scope is summed over the rows, and keeps a last axis of length 1.
-        """
+    def beliefs_and_totals(
+        self, weights: Floats | None, pooled: Collection[Scope]
+    ) -> tuple[dict[Scope, Floats], Floats]:
+        """`beliefs` but for the `pooled` scopes; and all cliques' sums over the rows, for `pooled_beliefs`."""
         cliques, wanted = self.tree.cliques, self.tree.wanted
         shared = {len(cliques) - 1: np.ones((1, 1)) * (self.log_total > -np.inf) * (1 if weights is None else weights)}
-        found = {}
+        found, totals, stop = {}, np.zeros(self.tree.cells if pooled else 0), self.tree.cells
         for number in reversed(range(len(cliques))):
             clique, sums = cliques[number], self.sums[number]
             ratio = shared.pop(number).reshape(len(sums), -1) / np.maximum(sums, SMALLEST)
             belief = self.potentials[number] * ratio.reshape(*clique.shape[clique.eliminated :], -1)
-            known = [belief]
-            totals: list[Floats] = []
+            known, own = [belief], totals[stop - math.prod(clique.shape) : stop]
+            stop -= math.prod(clique.shape)
             for slot in clique.children:
                 shared[slot.number] = summed_to(known, slot.shape)
-            for slot in clique.wanted:
-                scope = wanted[slot.number]
-                if scope in pooled:
-                    totals = totals or [belief.sum(axis=-1, keepdims=True)]
-                table = summed_to(totals if scope in pooled else known, slot.shape)
-                table = table.reshape(*[clique.shape[axis] for axis in slot.axes], -1)
-                found[scope] = table if slot.order is None else table.transpose(_undoing(slot.order))
-        return found
+            apart = [slot for slot in clique.wanted if wanted[slot.number] not in pooled]
+            for slot in apart:
+                found[wanted[slot.number]] = _marginal(known, clique, slot)
+            if len(apart) < len(clique.wanted):
+                np.add.reduce(belief, axis=-1, out=own.reshape(clique.shape))
+        return found, totals
 
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, Ints]:
         """States from the posterior: one draw for each row, or `count` draws where there is one row."""
@@ -97,6 +98,17 @@ class Collected:
             cells = choose(potential.reshape(-1, *sums.shape), shared)
             states.update(zip(clique.scope, np.unravel_index(cells, clique.shape[:split]), strict=False))
         return states
+
+
+def pooled_beliefs(tree: Tree, totals: Floats, pooled: Collection[Scope]) -> dict[Scope, Floats]:
+    """The posterior of each scope, summed over all the rows whose `totals` were added up."""
+    found, start = {}, 0
+    for clique in tree.cliques if pooled else ():
+        known = [totals[start : (start := start + math.prod(clique.shape))].reshape(*clique.shape, 1)]
+        for slot in clique.wanted:
+            if (scope := tree.wanted[slot.number]) in pooled:
+                found[scope] = _marginal(known, clique, slot)[..., 0]
+    return found
 
 
 def collect(
@@ -177,8 +189,9 @@ def _rooms(tree: Tree, tables: Sequence[Floats]) -> Sequence[Floats | None]:
     return [np.empty((math.prod(clique.shape), rows)) if rows > 1 else None for clique in tree.cliques]
 
 
-def _undoing(order: list[int]) -> list[int]:
-    return sorted(range(len(order)), key=order.__getitem__)
+def _marginal(known: list[Floats], clique: Clique, slot: Slot) -> Floats:
+    table = summed_to(known, slot.shape).reshape(*[clique.shape[axis] for axis in slot.axes], -1)
+    return table if slot.order is None else table.transpose([*map(slot.order.index, range(table.ndim))])
 
 
 def _split(table: Floats, clique: Clique) -> Floats:
