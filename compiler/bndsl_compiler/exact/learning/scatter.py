@@ -36,14 +36,11 @@ def scatter_of(cells: Ints, count: Floats | None, weights: Floats, values: Float
         cells, count, weight, weights = cells[seen], count[seen], weight[seen], weights[seen]
         values = values if len(values) == 1 else values[seen]
         cov_sum = None if cov_sum is None else cov_sum[seen]
-    if len(values) == 1 and values.shape[1] < 4 * len(cells) - 4 and weights.shape[1] > 500:
+    if len(values) == 1 and len(cells) > 3 and values.shape[1] < 4 * len(cells) and weights.shape[1] > 500:
         mean, root, accurate = _about_one_centre(weights, weight, values[0], cov_sum)
         if accurate.all():
             return Scatter(cells, count, weight, mean, root)
-    sums = (
-        summed_products(weights, values[0]) if len(values) == 1 else summed_products(values, weights[:, None])[..., 0]
-    )
-    mean = sums / weight[:, None]
+    mean = summed_products(weights[:, None], values)[:, 0] / weight[:, None]
     gram = np.zeros((*mean.shape, mean.shape[1])) if cov_sum is None else cov_sum.copy()
     for block in _centred_blocks(weights, values, mean):
         gram += summed_products(block, block)
