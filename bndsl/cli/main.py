@@ -47,11 +47,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     except KeyboardInterrupt:
         return ExitStatus.INTERRUPTED
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has left, as `head` does
+        _drop_unwritten_output()
         return ExitStatus.CLOSED_PIPE
+    except OSError as failure:  # as when standard output goes to a full disk
+        _drop_unwritten_output()
+        print(f"error: the command could not finish: {failure}", file=sys.stderr)
     return ExitStatus.FAULT
+
+
+def _drop_unwritten_output() -> None:
+    """Or Python would complain again when it flushes at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _show_note(message: Warning | str, *_: object, **__: object) -> None:

@@ -180,6 +180,19 @@ sys.exit(program())
     assert (done.returncode, done.stdout, done.stderr) == (3, "tidied", "")
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("words", [["sample", "m.bn", "-n", "5"], ["run", "m.bn", "--engine", "exact"]])
+def test_output_to_a_full_disk_is_one_error(words, tmp_path):
+    (tmp_path / "m.bn").write_text("X ~ N(0, 1)\nquery X")
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "bndsl", *words]
+        done = subprocess.run(command, cwd=tmp_path, stdout=full, stderr=subprocess.PIPE, text=True)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1
+    assert line.startswith("error: ")
+    assert "No space left" in line
+
+
 def test_a_fitted_regression_is_asked_sampled_and_compiled(command):
     Path("m.bn").write_text("input x\ny ~ N(a + b·x, v)")
     Path("rows.csv").write_text("x,y\n1,1\n2,3\n3,2\n")

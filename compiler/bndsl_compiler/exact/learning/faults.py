@@ -67,7 +67,7 @@ def collapse(parameter: Parameter, cell: int = 0) -> Error:
     message = (
         f"`{cell_name(parameter, cell)}` collapsed: it shrinks onto a few values, so the likelihood has no maximum"
     )
-    hint = f"{_variance_hint(parameter)}\nA constant column, repeated rows or too many hidden states can cause this."
+    hint = f"{_variance_hint(parameter)}\nAn outlier, a constant column, repeated rows or too many hidden states can cause this."
     return Collapse(Fault(message, parameter.span, hint))
 
 
