@@ -135,9 +135,8 @@ class Stretch:
         return followed(self.lanes.unfolded(pointers)[:, ::-1], last)[::-1].astype(int)
 
     def _table_levels(self) -> Floats:
-        return sum(
-            (some(level, table.kinds) for level, table in zip(self._levels, self.tables, strict=True)), np.zeros(1)
-        )
+        """The logs of what the tables were divided by, in each step."""
+        return sum(map(some, self._levels, [table.kinds for table in self.tables]), np.zeros(1))
 
     def _kinds(self, factor: Factor) -> Kinds:
         return Kinds(self.lanes, factor.logs.shape[-1], factor.kinds)
@@ -158,9 +157,8 @@ class Stretch:
         self._before, self._after = messages[:, : lanes.size], messages[:, lanes.width :]
         self._scales = np.full(lanes.size, numbers.from_logs(np.zeros(())), start.dtype)
         scaled = {rank for ranks in self._scaled_ranks() for rank in range(lanes.length)[ranks]}
-        emissions, predicted, before, after = (
-            a[:, None] for a in (emissions, self._predicted, self._before, self._after)
-        )
+        emissions, predicted = emissions[:, None], self._predicted[:, None]  # with the messages' axis of copies
+        before, after = self._before[:, None], self._after[:, None]
 
         def step(message: Array, places: slice) -> tuple[Array, Array | None]:
             rank = places.start // lanes.width

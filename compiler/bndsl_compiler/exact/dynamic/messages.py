@@ -16,7 +16,7 @@ from bndsl_compiler.exact.products import summed_products
 from bndsl_compiler.exact.threads import in_turn
 from bndsl_compiler.ir.parameters import Floats
 
-# Over the steps at some places of the lanes: the next messages (states, copies, places), and what they were divided by.
+# Over the steps at some places of the lanes: the next messages (states, copies, places), and any divisor of them.
 Step = Callable[[Array, slice], tuple[Array, Array | None]]
 SAFE = 1e-290  # a chance this large has lost no digit to what underflowed beside it
 _TINY = 1e-308
@@ -26,7 +26,7 @@ _BRIEF_STEP = 2**18  # multiplications
 
 
 class Scaled:
-    """Fast, but small chances may underflow: see `Stretch`."""
+    """Fast, but small chances may underflow: see `underflow`."""
 
     most_states = 32  # for which it pays to carry every start through a lane
     period = CHECK_EVERY  # steps, after which a message is scaled to a sum of 1

@@ -67,8 +67,8 @@ def collapse(parameter: Parameter, cell: int = 0) -> Error:
     message = (
         f"`{cell_name(parameter, cell)}` collapsed: it shrinks onto a few values, so the likelihood has no maximum"
     )
-    hint = f"{_variance_hint(parameter)}\nAn outlier, a constant column, repeated rows or too many hidden states can cause this."
-    return Collapse(Fault(message, parameter.span, hint))
+    causes = "An outlier, a constant column, repeated rows or too many hidden states can cause this."
+    return Collapse(Fault(message, parameter.span, f"{_variance_hint(parameter)}\n{causes}"))
 
 
 def one_sequence(network: Network, names: Sequence[str], follower: Collapse | None = None) -> Error:
