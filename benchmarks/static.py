@@ -72,20 +72,21 @@ def compare_marginals(model, network, evidence):
 
 
 def all_marginals():
-    def of_network(name):
+    def of_network(name, target="1×"):
         model, network = load_both(name)
         (evidence,), names = a_fifth_given(model, 1), list(model.variables)
         compare_marginals(model, network, evidence)
         peers = [lambda make=make: peer_marginals(make(network), evidence, names) for make in PEER_ENGINES]
         ours, *theirs = seconds(lambda: chances(unplanned(model), evidence), *peers)
-        return report(f"all marginals, plan included: {name}", ours, min(theirs), "1×")
+        return report(f"all marginals, plan included: {name}", ours, min(theirs), target)
 
     ratios = [of_network(name) for name in NAMES]
     print(f"{'  their geometric mean':<78} {np.exp(np.log(ratios).mean()):>8.2f}×   target 1.5×")
+    of_network("sachs", "none")
 
 
 def repeated():
-    def of_network(name):
+    def of_network(name, target="10×"):
         model, network = load_both(name)
         cases, names = a_fifth_given(model, 100), list(model.variables)
         for evidence in cases[:3]:
@@ -93,10 +94,11 @@ def repeated():
         engines = [make(network) for make in PEER_ENGINES]
         peers = [lambda e=e: [peer_marginals(e, case, names) for case in cases] for e in engines]
         ours, *theirs = seconds(lambda: [chances(model, evidence) for evidence in cases], *peers)
-        report(f"the same variables given again: {name}", ours / len(cases), min(theirs) / len(cases), "10×")
+        report(f"the same variables given again: {name}", ours / len(cases), min(theirs) / len(cases), target)
 
     of_network("alarm")
     of_network("hepar2")
+    of_network("sachs", "none")
 
 
 def predict(count=10_000, peer_count=300):
