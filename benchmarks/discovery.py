@@ -5,7 +5,7 @@
 Times run from a pandas frame to a graph. One function scores both sides' graphs.
 """
 
-from timing import NETWORKS, report, run_chosen, seconds
+from timing import NETWORKS, report, seconds
 
 # isort: split
 
@@ -13,6 +13,7 @@ import time
 
 import pandas as pd
 import pyagrum as gum
+from choosing import run_chosen
 
 import bndsl
 

@@ -5,13 +5,14 @@
 Answers are compared before times.
 """
 
-from timing import report, run_chosen, seconds, step_seconds
+from timing import report, seconds, step_seconds
 
 # isort: split
 
 import tracemalloc
 
 import numpy as np
+from choosing import run_chosen
 from hmmlearn.hmm import GaussianHMM
 from numpy.testing import assert_allclose
 from statsmodels.tsa.statespace.kalman_smoother import SMOOTHER_STATE, SMOOTHER_STATE_COV, KalmanSmoother

@@ -17,6 +17,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+from choosing import run_chosen
 from numpy.testing import assert_allclose
 from workloads import holed_chain, mixture_of_gaussians, seconds_by_threads
 
@@ -113,6 +114,4 @@ if __name__ == "__main__":
     print(
         f"{jax.devices('gpu')[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}, bndsl {bndsl.__version__}"
     )
-    for work in (sampler, mixture, tables):
-        if work.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            work()
+    run_chosen(sampler, mixture, tables)

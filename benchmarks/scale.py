@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from choosing import run_chosen
 from workloads import holed_chain, many_sequences, mixture_of_gaussians, seconds_by_threads
 
 import bndsl
@@ -70,6 +71,4 @@ def threads():
 
 
 if __name__ == "__main__":
-    for work in (memory, threads):
-        if work.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            work()
+    run_chosen(memory, threads)

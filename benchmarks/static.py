@@ -5,7 +5,7 @@
 Answers are compared before times.
 """
 
-from timing import NETWORKS, report, run_chosen, seconds, step_seconds
+from timing import NETWORKS, report, seconds, step_seconds
 
 # isort: split
 
@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pyagrum as gum
+from choosing import run_chosen
 from numpy.testing import assert_allclose
 from sklearn.mixture import GaussianMixture
 

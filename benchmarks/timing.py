@@ -1,7 +1,6 @@
 """What the benchmarks share. Import it first: it pins every library to one thread."""
 
 import os
-import sys
 import time
 from functools import partial
 from importlib.util import find_spec
@@ -34,10 +33,3 @@ def step_seconds(*learners, steps=5, repeats=5):
 def report(work, ours, theirs, target):
     print(f"{work:<50} {ours * 1e3:>10.3f} ms {theirs * 1e3:>10.3f} ms {theirs / ours:>8.2f}×   target {target}")
     return theirs / ours
-
-
-def run_chosen(*works):
-    """Those named on the command line, or else all."""
-    for work in works:
-        if work.__name__ in sys.argv[1:] or len(sys.argv) == 1:
-            work()

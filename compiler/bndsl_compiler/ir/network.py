@@ -178,7 +178,7 @@ class Network(Record, eq=False):
 
     @cached_property
     def open_decisions(self) -> frozenset[str]:
-        """Those that have no policy yet."""
+        """Those that have no policy yet, so that to give one is to set it."""
         return frozenset([name for name, cases in self.nodes.items() if isinstance(cases[0].distribution, Choice)])
 
 

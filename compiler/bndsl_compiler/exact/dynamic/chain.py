@@ -86,8 +86,8 @@ class Chain:
         while kept:
             piece = kept.pop()
             report_progress("smoothing", 1 - piece.at.stop / rows.count)
-            weights = np.atleast_1d(frequencies(rows, piece.at))
-            last = piece.stretch.look_back(last, None if self._summed else weights, self.request.smooth)
+            weights = None if self._summed else np.atleast_1d(frequencies(rows, piece.at))
+            last = piece.stretch.look_back(last, weights, self.request.smooth)
             if piece.emission.wanted:
                 posterior = piece.stretch.posterior().reshape(*piece.emission.logs.shape[:-1], -1)
                 deliver(piece.emission, slice(0, count_of(piece.at)), posterior)

@@ -34,6 +34,10 @@ class Factor:
     def summable(self) -> bool:
         return not self.by_row and (self.kinds is not None or self.logs.shape[-1] == 1)
 
+    def kinds_at(self, places: Some) -> Some:
+        """Where those rows lie on the last axis of the logs, for `some`."""
+        return places if self.kinds is None else self.kinds[places]
+
     def along(self, scope: Scope) -> Logs:
         """The logs, with an axis for each slot of a wider scope."""
         order = sorted(range(len(self.scope)), key=lambda axis: scope.index(self.scope[axis]))
@@ -79,8 +83,9 @@ def multiplied(factors: Sequence[Factor], scope: Scope, sizes: Sizes) -> Factor:
 def levelled(factor: Factor) -> tuple[Factor, Floats]:
     """With the largest log of each row taken out if it is far, since it would swallow those of other factors."""
     logs = factor.logs.real.reshape(-1, factor.logs.shape[-1])
-    tops = logs[0] if logs[0].min() >= _FAR else logs.max(axis=0)
-    tops = np.where((tops < _FAR) & (tops > -np.inf), tops, 0.0) if tops.min() < _FAR else np.zeros(1)
+    if logs[0].min() >= _FAR or not (tops := logs.max(axis=0)).min() < _FAR:  # the first test is the quicker
+        return factor, np.zeros(1)
+    tops = np.where((tops < _FAR) & (tops > -np.inf), tops, 0.0)
     return replace(factor, logs=factor.logs - tops) if tops.any() else factor, some(tops, factor.kinds)
 
 
@@ -108,7 +113,7 @@ def deliver(factor: Factor, places: Some, posterior: Floats) -> None:
             factor.answer(places, posterior)
         if factor.bucket:
             given_rest = chances(factor.bucket.logs, factor.logs)
-            given_rest = some(given_rest, places if factor.kinds is None else factor.kinds[places])
+            given_rest = some(given_rest, factor.kinds_at(places))
             waiting.append((factor.bucket, places, given_rest * posterior))
         waiting += [(member, places, _marginal(posterior, factor.scope, member.scope)) for member in factor.members]
 

@@ -34,9 +34,7 @@ _PIECE_WORK = 2**21  # multiplications, which take as long as setting up a piece
 _MOST_PIECE = 2**17
 _WIDTH = 700  # lanes; more would leave the cache
 _LENGTH = 128  # steps, which the lanes of a full piece must have to forget a guess
-_OPENING = (
-    32  # steps with an observation, which in a long series keep the first lines and a vague start apart from the rest
-)
+_OPENING = 32  # observed steps, which in a long series keep the first lines and a vague start apart from the rest
 _SETTLING = 2**10, 2**15  # steps after which a covariance is looked at, to see whether it has become steady
 
 

@@ -36,17 +36,14 @@ class Stretch:
         """`start` has the shape (states, 1). With `reduce`, all is done in logs."""
         self.moves, self.tables = moves, tables
         self.lanes = lanes = lanes_for(count, len(start)) if moves else Lanes(count, 1)
-        transitions = [
-            Transition(move.source, move.target, move.grouped(table.logs), self._kinds(table))
-            for move, table in zip(moves, tables, strict=True)
-        ]
-        logs, kinds = emission.logs.reshape(len(start), -1), self._kinds(emission)
+        transitions = [_transition(move, table, lanes) for move, table in zip(moves, tables, strict=True)]
+        logs = emission.logs.reshape(len(start), -1)
         start = start.astype(np.result_type(start, logs, *(table.logs for table in tables)))
         if reduce or np.iscomplexobj(start) or not moves or not self._run_scaled(transitions, emission, start):
-            emissions = np.broadcast_to(some(logs, kinds.at(slice(0, lanes.size))), (len(start), lanes.size))
+            emissions = np.broadcast_to(some(logs, emission.kinds_at(lanes.steps)), (len(start), lanes.size))
             self._run(Logarithms(reduce or log_sum), transitions, emissions.astype(start.dtype, order="C"), start)
-        final = np.array([lanes.last])
-        last = self.numbers.to_logs(self._predicted[:, final]) + some(logs, kinds.at(final))
+        final = some(logs, emission.kinds_at(slice(count - 1, count)))
+        last = self.numbers.to_logs(self._predicted[:, [lanes.last]]) + final
         self.end: Logs = relative(last, self.numbers.reduce(last, 0))
 
     def logliks(self) -> Floats:
@@ -137,9 +134,6 @@ class Stretch:
     def _table_levels(self) -> Floats:
         """The logs of what the tables were divided by, in each step."""
         return sum(map(some, self._levels, [table.kinds for table in self.tables]), np.zeros(1))
-
-    def _kinds(self, factor: Factor) -> Kinds:
-        return Kinds(self.lanes, factor.logs.shape[-1], factor.kinds)
 
     def _scaled_ranks(self) -> tuple[slice, slice]:
         """After which a message is divided by its sum: the last, and every so many before it."""
@@ -252,6 +246,11 @@ class Stretch:
         if together:
             target[..., among] = self.numbers.from_logs(np.array(-np.inf))
             yield np.array([kinds.example]), pairs(table[..., kinds.usual, None], source, target, True)
+
+
+def _transition(move: Move, table: Factor, lanes: Lanes) -> Transition:
+    kinds = Kinds(lanes, table.logs.shape[-1], table.kinds)
+    return Transition(move.source, move.target, move.grouped(table.logs), kinds)
 
 
 def _taken(places: Ints, source: Array, target: Array) -> tuple[Array, Array]:

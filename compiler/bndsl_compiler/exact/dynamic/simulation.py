@@ -8,7 +8,6 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.drawing import Columns, draw_columns
 from bndsl_compiler.exact.dynamic.slices import copying
-from bndsl_compiler.exact.static.knowledge import awaits_policy
 from bndsl_compiler.exact.static.simulation import simulate
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Case, Condition, Network, Ref, Role, Variable
@@ -39,7 +38,7 @@ def simulate_series(
     given = {name: _empty(variable, total) for name, variable in network.variables.items()}
     if not total:
         return Rows(0, given, bounds=bounds)
-    outside = [name for name in given if name not in network.nodes or awaits_policy(network, name)]
+    outside = [name for name in given if name not in network.nodes or name in network.open_decisions]
     cells = [(*_cell(network, item.name), item) for item in evidence]
     for name, step, item in cells:
         if isinstance(item, Observation) and (item.intervention or name in outside):

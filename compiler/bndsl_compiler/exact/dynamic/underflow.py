@@ -40,7 +40,7 @@ def lost_a_state(
     if not len(doubts.places):
         return False
     earlier = lanes.steps[doubts.places] - 1
-    logs = some(emission.logs.reshape(len(start), -1), earlier if emission.kinds is None else emission.kinds[earlier])
+    logs = some(emission.logs.reshape(len(start), -1), emission.kinds_at(earlier))
     alive = (predicted[:, lanes.places(np.maximum(earlier, 0))] > 0) & (logs > -np.inf)
     alive[:, earlier < 0] = start > -np.inf
     allowed = [each.with_table(1.0 * (each.table > -np.inf)) for each in transitions]

@@ -64,7 +64,7 @@ def _about_one_centre(
     That is accurate unless a cell lies some hundred of its own deviations from the centre.
     """
     size, step = len(values) + 1, max(256, 2 * _BLOCK // (len(values) + 1) ** 2)
-    first, second = np.nonzero(np.arange(size)[:, None] <= np.arange(size))
+    first, second = np.triu_indices(size)
     centre, sums = values[:, :: len(values[0]) // 64].mean(axis=1), np.zeros((len(weights), len(first)))
     buffer = np.empty((len(first), min(step, weights.shape[1])))
     buffer[0] = 1.0  # then the columns, and their products, row by row of the upper triangle

@@ -8,7 +8,7 @@ import numpy as np
 
 from bndsl_compiler.exact.static.faults import NotExact, TooLarge
 from bndsl_compiler.exact.static.inference import Inference
-from bndsl_compiler.exact.static.knowledge import awaits_policy, evidence_row
+from bndsl_compiler.exact.static.knowledge import evidence_row
 from bndsl_compiler.exact.static.plan import plan_inference
 from bndsl_compiler.ir.network import Network, ancestors
 from bndsl_compiler.ir.parameters import Parameters
@@ -71,7 +71,7 @@ def _least_clash(network: Network, parameters: Parameters, settings: Evidence, i
 def _is_setting(network: Network, item: Observation | Likelihood) -> bool:
     """Whether the item shapes the model, as an input or an intervention does, rather than being observed."""
     return isinstance(item, Observation) and (
-        item.intervention or item.name not in network.nodes or awaits_policy(network, item.name)
+        item.intervention or item.name not in network.nodes or item.name in network.open_decisions
     )
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bndsl_compiler.exact.families import Family
 from bndsl_compiler.exact.static.faults import TooLarge
-from bndsl_compiler.exact.static.knowledge import Column, Knowledge, awaits_policy
+from bndsl_compiler.exact.static.knowledge import Column, Knowledge
 from bndsl_compiler.exact.static.plan import plan_marginals
 from bndsl_compiler.exact.static.tree import BYTES_FOR_A_CELL, largest_clique
 from bndsl_compiler.ir.limits import format_bytes
@@ -40,7 +40,7 @@ class Cost(Record):
 
 
 def cost(network: Network) -> Cost:
-    given = [v for name, v in network.variables.items() if name not in network.nodes or awaits_policy(network, name)]
+    given = [v for name, v in network.variables.items() if name not in network.nodes or name in network.open_decisions]
     names = frozenset(variable.name for variable in given)
     always: set[str | Column] = {*names, *((v.name, c) for v in given if not v.discrete for c in range(v.size))}
     targets = tuple(Target(name, name) for name in network.nodes if name not in names)

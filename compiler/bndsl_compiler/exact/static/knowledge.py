@@ -37,7 +37,7 @@ def knowledge_of(network: Network, rows: Rows) -> Knowledge:
             always.update((name, int(component)) for component in np.flatnonzero(empty == 0))
         if empty.min() < rows.count:
             seen.add(name)
-    decided = frozenset(name for name in seen & always if awaits_policy(network, name))
+    decided = frozenset(name for name in seen & always if name in network.open_decisions)
     return Knowledge(frozenset(seen), frozenset(always), decided, frozenset(rows.likelihoods))
 
 
@@ -74,8 +74,3 @@ def evidence_knowledge(network: Network, evidence: Evidence) -> Knowledge:
         if item.intervention or name in network.open_decisions:
             cut.append(name)
     return Knowledge(frozenset(seen), frozenset(always), frozenset(cut), frozenset(weighed))
-
-
-def awaits_policy(network: Network, name: str) -> bool:
-    """Whether it is a decision with no policy, so that to give it is to set it."""
-    return name in network.open_decisions

@@ -160,12 +160,12 @@ def _collect_logs(tree: Tree, tables: Sequence[LogTable], maximised: Collection[
             fewest = densities.min(axis=0)
             logs = np.where(densities == fewest, logs, -np.inf)
         peak = logs.max(axis=0)
-        out = room.reshape(logs.shape) if room is not None and room.size == logs.size else None
         if len(logs) == 1:  # nothing is summed out
             potentials.append(np.where(logs > -np.inf, 1.0, 0.0).reshape(*clique.shape, -1))
             sums.append(potentials[-1].reshape(peak.shape))
             messages.append(LogTable(peak, fewest))
             continue
+        out = room.reshape(logs.shape) if room is not None and room.size == logs.size else None
         scaled = exponentiate(np.subtract(logs, np.where(peak > -np.inf, peak, 0.0), out=out))
         potentials.append(scaled.reshape(*clique.shape, -1))
         sums.append(scaled.max(axis=0) if clique.scope and clique.scope[0] in maximised else scaled.sum(axis=0))

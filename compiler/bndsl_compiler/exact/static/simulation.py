@@ -17,7 +17,7 @@ from bndsl_compiler.exact.static.clashes import impossible_row
 from bndsl_compiler.exact.static.equations import block_system
 from bndsl_compiler.exact.static.filtering import draw_system
 from bndsl_compiler.exact.static.inference import Inference
-from bndsl_compiler.exact.static.knowledge import Knowledge, awaits_policy, evidence_row, knowledge_of
+from bndsl_compiler.exact.static.knowledge import Knowledge, evidence_row, knowledge_of
 from bndsl_compiler.exact.static.plan import Plan, plan_inference
 from bndsl_compiler.exact.static.query import run_query
 from bndsl_compiler.exact.static.relevance import require_given
@@ -71,7 +71,7 @@ def _outside_columns(
     names = [
         name
         for name, variable in network.variables.items()
-        if (variable.role is Role.INPUT or awaits_policy(network, name)) and name not in knowledge.seen
+        if (variable.role is Role.INPUT or name in network.open_decisions) and name not in knowledge.seen
     ]
     if inputs is None or not inputs.count or not (names := [name for name in names if name in inputs.columns]):
         return Rows(count, {})
