@@ -122,7 +122,7 @@ def test_decimal_marks(tmp_path, text, expected, blocks):
         ("kind,x\n" + "a,1\n" * 99 + "a,\x1b[31m1\n", r"`\\x1b\[31m1`"),
         ("kind,x\n", "no rows"),
         ("", "empty"),
-        (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cannot read"),  # the bytes are in the test's name
     ],
 )
 def test_faults_name_the_line_column_and_value(tmp_path, text, message, blocks):

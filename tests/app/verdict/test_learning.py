@@ -82,9 +82,11 @@ def test_many_rows_are_compared_on_a_subsample_whose_intervals_are_not_shown(mon
 @pytest.mark.parametrize(
     ("text", "table", "changes"),
     [
+        pytest.param(LINE, TABLE, {"v": lambda v: v * 60 / 59}, id="divisor"),
         pytest.param(LINE, regression_table(200_000), {"v": lambda v: v * 200_000 / 199_999}, id="divisor-many-rows"),
         pytest.param(LINE, TABLE, {"w": lambda w: w + 1e-4}, id="shifted-coefficient"),
         pytest.param(MIXTURE, mixture_table(), {"v": lambda v: v * [90 / 89, 60 / 59]}, id="divisor-after-em"),
+        pytest.param(MIXTURE, mixture_table(), {"m": lambda m: m + 0.02}, id="shifted-after-em"),
     ],
 )
 def test_a_fit_that_is_no_maximum_disagrees(text, table, changes):
@@ -135,6 +137,7 @@ GROUPS = "Q : {a, b}\nY : real[2]\nQ ~ Cat(p)\nY ~ N(mu[Q], S[Q])\n"
     ("text", "table"),
     [
         pytest.param(LINE, TABLE | {"x": TABLE["x"] + 1e9}, id="far-input"),
+        pytest.param(LINE, TABLE | {"y": 3 * TABLE["x"]}, id="no-noise"),
         pytest.param("input x\ny ~ N(w·x, q·x^2)", TABLE, id="variance-by-row"),
         pytest.param(EXPERTS + "tied S\nregularize S, weight = 0.5, entropic = true", TABLE, id="entropic-tied"),
         pytest.param(

@@ -176,6 +176,7 @@ FAULTS = {
     "a-probability-off-by-0.02": with_marginal("Burning", lambda chances: chances + np.array([0.02, -0.02])),
     "a-mean-off-by-0.1-sd": with_marginal("MetalsOut", lambda m: moved(m, shift=0.1 * np.sqrt(m.cov[0]))),
     "a-variance-off-by-10%": with_marginal("MetalsIn", lambda m: moved(m, factor=1.1)),
+    "sd-taken-for-variance": with_marginal("Dust", lambda m: moved(m, factor=m.cov.item() ** -0.5)),
 }
 
 

@@ -78,6 +78,10 @@ def widened(mean, cov):
     return mean, 1.1 * cov
 
 
+def sd_for_variance(mean, cov):
+    return mean, np.sqrt(cov)
+
+
 def no_number(mean, cov):
     return mean * np.nan, cov
 
@@ -114,7 +118,7 @@ def test_a_vague_start_far_from_zero_does_not_cry_wolf():
     ("name", "label", "faults"),
     [
         pytest.param("hmm-of-symbols", "Z", [less_likely], id="probability"),
-        pytest.param("level", "X", [shifted, widened, no_number], id="moments"),
+        pytest.param("level", "X", [shifted, widened, sd_for_variance, no_number], id="moments"),
     ],
 )
 def test_a_fault_in_one_row_disagrees(name, label, faults):
