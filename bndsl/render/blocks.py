@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-Style = Literal["plain", "heading", "code", "quiet", "agree", "inconclusive", "disagree"]
+Style = Literal["plain", "heading", "code", "quiet", "agree", "partial", "inconclusive", "disagree"]
 
 
 @dataclass(frozen=True)

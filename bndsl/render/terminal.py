@@ -20,6 +20,7 @@ _STYLES = {
     "code": "",
     "quiet": "dim",
     "agree": "green",
+    "partial": "yellow",
     "inconclusive": "yellow",
     "disagree": "bold red",
 }

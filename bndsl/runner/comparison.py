@@ -8,7 +8,7 @@ from bndsl.verification.record import Estimate, Status, Verdict
 from bndsl_grammar.diagnostics import counted
 
 _MAX_ROWS = 40
-_MARKS = {Status.AGREE: "✓", Status.INCONCLUSIVE: "?", Status.DISAGREE: "✗"}
+_MARKS = {Status.AGREE: "✓", Status.PARTIAL: "~", Status.INCONCLUSIVE: "?", Status.DISAGREE: "✗"}
 # Any other quantity is a probability.
 _NUMBERS = ("mean", "sd", "variance", "covariance", "log ", "total", "2.5%", "97.5%")
 _INTERVAL = ("2.5%", "97.5%")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from bndsl.core.state import ModelState
@@ -56,6 +56,7 @@ class Outcome:
         entry |= {"verdict": self.status and self.status.value, **self.result.entry(), "notes": self.result.notes}
         if self.verdict:
             entry |= {"reason": self.verdict.reason, **self.verdict.json}
+            entry["unchecked"] = [asdict(part) for part in self.verdict.unchecked]
         elif "exact" in entry:
             entry["mcmc"] = None
         return strict_json(entry)

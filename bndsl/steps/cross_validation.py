@@ -101,7 +101,7 @@ class Validation(Result):
         counts = {"folds": self.folds, "rows": self.data.count, "impossible_rows": self.impossible}
         return {**self.metrics, **criteria, **counts, "approximate": self.approximate or None}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         blocks: list[Block] = [Grid("lr", (), [(_TITLES[key], number(x, 0.1)) for key, x in self.metrics.items()])]
         if self.impossible:
             hint = "A prior such as `Dirichlet(2)` gives some probability to what the other rows never show."

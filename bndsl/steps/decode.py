@@ -44,7 +44,7 @@ class Decoding(SeriesResult):
         steps, variables = StepAxis.of(self.index), self.network.variables
         return [path_panel(label, variables[label].states or (), self.exact.states[label], steps) for label in self]
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         rows: list[Sequence[Cell]] = []
         for label in self:
             for i, state in enumerate(self.network.variables[label].states or ()):

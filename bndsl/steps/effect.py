@@ -119,7 +119,7 @@ class Effect(Result, Mapping[str, Any]):
             entry["interval"] = {"level": level, "lower": self.lower, "upper": self.upper, "method": method}
         return entry
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         states, cause = self.contrast.network.variables[self.contrast.cause].states, self.contrast.cause
         rows = []
         for setting, subject, quantity, before, after, change, *ends in self._rows():

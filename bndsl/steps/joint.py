@@ -66,7 +66,7 @@ class JointPosterior(QuestionResult):
             exact |= {"components": self.continuous.labels, **self.continuous.to_dict()}
         return {"log_evidence": self.log_evidence, "exact": exact}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         blocks: list[Block] = []
         if self.states:
             blocks.append(Grid("lrl", (", ".join(self.states), "", ""), probability_rows(self.labelled_probs)))

@@ -130,7 +130,7 @@ class Fit(Result, Generic[AnyModel]):
         }
         return entry | ({"truth": {name: self.truth[name] for name in self.parameters}} if self.truth else {})
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         blocks: list[Block] = [
             Text(f"{self.data.summary}; {self._method()}; log likelihood {number(self.loglik, 0.01)}")
         ]

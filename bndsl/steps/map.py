@@ -34,7 +34,7 @@ class MostProbable(QuestionResult):
     def entry(self) -> dict[str, Any]:
         return {"log_evidence": self.log_evidence, "exact": {"states": self.states, "prob": self.prob}}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         together = (Text("together", "quiet"), probability(self.prob), Bar(self.prob))
         return [Grid("lll", (), [*self.states.items(), together]), *self._evidence_note()]
 

@@ -138,7 +138,7 @@ class Sampled(QuestionResult):
     def entry(self) -> dict[str, Any]:
         return {"log_evidence": None, "exact": None}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         return [Text(self.why, "inconclusive")] if self.why else []
 
     def columns(self) -> Mapping[str, Any]:

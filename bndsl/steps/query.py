@@ -83,7 +83,7 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         exact = {label: marginal.to_dict() for label, marginal in self.marginals.items()}
         return {"log_evidence": self.log_evidence, "exact": exact, **(self.interval.entry() if self.interval else {})}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         reminder = "A query sees only its own evidence. For the steps of the data, use `smooth`."
         closing = self._evidence_note() + notes([reminder] if self.ignores_data else [])
         return marginal_blocks(self.marginals) + (self.interval.blocks() if self.interval else []) + closing

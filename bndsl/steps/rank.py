@@ -68,7 +68,7 @@ class Ranking(Result, Mapping[str, float]):
         details = {"unit": self.unit, "numerical": self.integrated, "infinite": infinite}
         return {"exact": self.scores, **details}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         most = max(filter(math.isfinite, self.scores.values()), default=0) or 1
         remarks = dict.fromkeys(self.integrated, "integrated numerically")
         rows = [

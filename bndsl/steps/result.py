@@ -16,6 +16,7 @@ from bndsl.render.blocks import Block, Text
 from bndsl.render.plots.panel import Panel
 from bndsl.render.terminal import plain_text
 from bndsl.steps.caveats import Caveats, not_yet_said
+from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_grammar.diagnostics import error
 
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 class Result(ABC):
     """The result of a step. It prints as the command line does, and shows as HTML in a notebook.
 
-    A subclass supplies its JSON entry, its blocks, its columns, its panels and its check by the sampler.
+    A subclass supplies its JSON entry, its blocks, its columns, its panels and the problem that it answers.
     """
 
     keyword: str  # the step's name in JSON
@@ -39,16 +40,23 @@ class Result(ABC):
         """Return the exact engine's part of the step's JSON entry, which may hold NumPy arrays."""
 
     @abstractmethod
-    def blocks(self) -> list[Block]:
-        """Return the paragraphs and tables that display the exact result."""
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
+        """Return the paragraphs and tables that display the result. `verdict` adds the sampler's column to them."""
 
     @abstractmethod
     def columns(self) -> Mapping[str, Any]:
         """Return the result as the columns of one table."""
 
-    @abstractmethod
+    @property
+    def problem(self) -> Problem:
+        """The inputs of the step."""
+        raise NotImplementedError
+
     def run_sampler(self, sampling: Sampling) -> Verdict:
-        """Compute the step with the NumPyro back end, and compare the answers. No other method imports JAX."""
+        """Check the JSON entry against the NumPyro model. No other method imports JAX."""
+        from bndsl.verification.checks import verify
+
+        return verify(self.problem, self.entry(), sampling)
 
     def panels(self, verdict: Verdict | None = None) -> Iterable[Panel]:
         """Return the plots of the result. `verdict` adds the sampler's draws to them."""
@@ -72,9 +80,9 @@ class Result(ABC):
         self.caveats = caveats
         return self
 
-    def shown(self) -> list[Block]:
+    def shown(self, verdict: Verdict | None = None) -> list[Block]:
         """Return the blocks, followed by the model's notes that apply."""
-        return [*self.blocks(), *(Text(sentence, "inconclusive") for sentence in self._model_notes())]
+        return [*self.blocks(verdict), *(Text(sentence, "inconclusive") for sentence in self._model_notes())]
 
     def _model_notes(self) -> list[str]:
         return not_yet_said(self.caveats.sentences, self.own_notes()) if self.caveats else []

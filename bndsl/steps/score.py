@@ -121,7 +121,7 @@ class Score(Result):
         entry["identification_tested"] = self._identification.tested
         return entry | {"rows": self.data.count, "approximate": self.approximate or None}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         figures = {"log likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
         grid = Grid(
             "lr",

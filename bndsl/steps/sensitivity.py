@@ -64,7 +64,7 @@ class Sensitivity(Result, Mapping[str, float]):
     def entry(self) -> dict[str, Any]:
         return {"value": self.value, "exact": dict(self)}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         distinct: dict[Any, str] = {}  # the two entries of a row of two say the same, so only the first is shown
         for label, entry in self.partials.items():
             of_two = entry.parameter.kind is Kind.PROBABILITIES and entry.parameter.shape[-1] == 2

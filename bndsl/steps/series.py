@@ -168,7 +168,7 @@ class Series(SeriesResult):
                         )
                         yield band_panel(name, steps, part.mean, part.sd, data, ahead, interval, part.least)
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         closing = [*(self.interval.blocks() if self.interval else []), *self._summary(self.loglik)]
         if self.keyword == "forecast" and len(self.index["ahead"]) <= _MAX_ROWS:
             columns = [map(str, cells) for cells in self.index.values()]

@@ -109,7 +109,7 @@ class Solution(Result, Generic[AnyModel]):
         }
         return entry | {"options": rules, "warning": self.warning or None}
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         value = f"Expected utility {number(self.expected_utility, digits=7)}"
         if not self.optimal:
             bound = f"none can exceed {number(self.bound, self.bound - self.expected_utility, 7)}"

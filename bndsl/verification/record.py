@@ -15,6 +15,7 @@ class Status(StrEnum):
     """The outcome of a comparison, ordered from best to worst."""
 
     AGREE = "agree"
+    PARTIAL = "partial"  # all that was checked agrees, but some numbers were not
     INCONCLUSIVE = "inconclusive"
     DISAGREE = "disagree"
 
@@ -37,6 +38,14 @@ class Estimate:
     ess: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Unchecked:
+    """A part of a step's entry that the verdict does not cover."""
+
+    path: str  # its keys, joined by slashes, such as "exact/X/mixture"
+    reason: str
+
+
 @dataclass(frozen=True, eq=False)
 class Verdict:
     status: Status | None  # None where nothing was compared
@@ -46,6 +55,7 @@ class Verdict:
     json: Mapping[str, Any] = field(default_factory=dict)  # the keys that the sampler adds to the step's entry
     draws: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # by name, of shape (chains, draws, ...)
     notes: tuple[str, ...] = ()
+    unchecked: tuple[Unchecked, ...] = ()  # filled in by `checks.verify`
 
 
 def finite_or_none(numbers: ArrayLike) -> Any:

@@ -51,6 +51,10 @@ class LearnOptions:
 class Step:
     span: Span | None = field(default=None, compare=False, kw_only=True)
 
+    @property
+    def keyword(self) -> str:
+        return getattr(self, "kind", None) or type(self).__name__.removesuffix("Step").lower()
+
 
 @dataclass(frozen=True)
 class DataStep(Step):

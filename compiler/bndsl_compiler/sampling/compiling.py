@@ -26,7 +26,7 @@ def double_precision() -> Iterator[None]:
 
 
 def compiled(function: Callable[..., Any], work: float) -> Callable[..., Any]:
-    """Apply `jax.jit`, optimising only if that pays. `work` estimates the array elements that all calls process."""
+    """Apply `jax.jit`, optimising only if that pays. `executables.compiled` also caches the result on disk."""
     return jax.jit(function, compiler_options=compiler_options(int(work > _WORTH_OPTIMISING)))
 
 

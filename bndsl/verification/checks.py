@@ -1,0 +1,46 @@
+"""The verifier: checks a step's JSON entry against the NumPyro model. `run` and `verify` both come through here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from bndsl.verification.answer import Answer
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Sampling, Status, Verdict
+
+Check = Callable[[Problem, Answer, Sampling], Verdict]
+
+# For each step, the module of this package whose `check` verifies it. A run imports only those that it needs.
+_MODULES = {
+    "query": "queries.verify",
+    "joint": "queries.verify",
+    "map": "queries.verify",
+    "learn": "learning.verify",
+    "score": "score",
+    "filter": "series.verify",
+    "smooth": "series.verify",
+    "forecast": "series.verify",
+    "decode": "series.verify",
+    "solve": "decisions",
+    "effect": "effect",
+    "rank": "rank",
+    "sensitivity": "sensitivity",
+}
+# These keys describe the step, or hold what an earlier check found.
+_NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc", "mcmc_loglik", "mcmc_window", "point")
+
+
+def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Verdict:
+    """Check every number of the entry. The verdict lists those that were not checked, and is then at best `partial`."""
+    check: Check = import_module(f"bndsl.verification.{_MODULES[problem.step.keyword]}").check
+    answer = Answer(entry)
+    answer.ignore(*_NO_RESULTS)
+    verdict = check(problem, answer, sampling)
+    if verdict.status is None:
+        return replace(verdict, unchecked=answer.left_unchecked(verdict.reason, compared=False))
+    agrees = verdict.status is Status.AGREE
+    unchecked = answer.left_unchecked("no check covers it" if agrees else "the check ended before it")
+    return replace(verdict, status=Status.PARTIAL if agrees and unchecked else verdict.status, unchecked=unchecked)

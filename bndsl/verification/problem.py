@@ -1,0 +1,17 @@
+"""The inputs of a step, which are all that its check knows besides the answer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from bndsl.core.state import ModelState
+from bndsl.data.datasets import Data
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    model: ModelState  # as the step found it
+    step: Any  # an `ir.steps.Step`, of the kind that the check expects
+    data: Data | None = None
+    seed: int = 0  # of the step itself, as for its folds; the sampler has its own
