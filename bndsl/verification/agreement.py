@@ -40,7 +40,7 @@ class Quantities:
     exact: Floats
     sigma: Floats  # the standard deviation of one draw
     tolerance: Floats
-    rounding: Floats | float = 0.0  # what rounding may add to a draw, beyond 1e-12 of the exact value
+    rounding: Floats | float = 0.0  # of the draws, and of a hand-worked value; 1e-12 of the value is always allowed
     at_most: Flags | bool = False  # where `exact` is only an upper bound
 
     @property
