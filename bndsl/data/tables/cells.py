@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import count
 from numbers import Real
 from operator import itemgetter
@@ -41,7 +42,12 @@ class CodedColumn(NamedTuple):
 
 def library(data: object) -> str:
     """Return the package that defines an object's class, or the pandas or polars class that it extends."""
-    packages = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
+    return _library_of(type(data))
+
+
+@lru_cache(maxsize=64)
+def _library_of(kind: type) -> str:
+    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     return next((package for package in packages if package in ("pandas", "polars")), packages[0])
 
 

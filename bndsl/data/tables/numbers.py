@@ -296,8 +296,7 @@ def _file_of(raw: RawTable) -> str:
 def _is_finite(values: Floats) -> bool:
     """Test for both NaN and infinity in one pass. A huge number gives a false alarm."""
     flat = values.ravel("K") if values.ndim > 1 else values
-    with np.errstate(all="ignore"):
-        return math.isfinite(flat @ flat)
+    return math.isfinite(np.vdot(flat, flat))  # which, unlike `@`, does not warn of overflow
 
 
 def _is_missing_cell(cell: object) -> bool:

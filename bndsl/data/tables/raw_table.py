@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ TablePass = Callable[[], Iterator[RawTable]]  # starts a new pass over the whole
 
 def polars_columns(frame: Any) -> Callable[[int], Column]:
     """Return a getter of unnamed columns, since polars takes a name such as `^a$` for a pattern."""
-    return lambda position: without_extension(frame.to_series(position).alias(""))
+    return cache(lambda position: without_extension(frame.to_series(position).alias("")))
 
 
 def raw_file_block(

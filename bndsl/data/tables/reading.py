@@ -83,7 +83,7 @@ def read_table(source: object, network: Network, options: TableOptions = _NO_OPT
 def _read_whole(source: object, schema: TableSchema) -> ParsedTable:
     raw_blocks: list[RawTable] = []
     for raw in read_raw_blocks(source, schema, whole=True):
-        if not raw_blocks:
+        if raw.origin and not raw_blocks:
             schema.map_columns(raw)  # the wrong file is refused before the rest of it is read
         raw_blocks.append(raw)
     schema, notes = with_sampled_sequences(with_predicted_mark(schema, raw_blocks[0]), raw_blocks)

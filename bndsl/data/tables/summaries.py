@@ -146,8 +146,10 @@ class SummaryDetector:
 def _has_words(raw: RawTable, position: int) -> bool:
     """Return whether a column may hold labels: it has text, or a blank first or last cell."""
     column = raw.column(position)
-    numeric = (column.max() or "") < "A" if is_text(column) else as_array(column) is not None
-    return not numeric or not (cell_at(column, 0) and cell_at(column, raw.count - 1))
+    if is_text(column):
+        return (column.max() or "") >= "A" or not (cell_at(column, 0) and cell_at(column, raw.count - 1))
+    array = as_array(column)
+    return array is None or (array.ndim == 1 and not (array[0] == array[0] and array[-1] == array[-1]))
 
 
 def _searched_rows(count: int, head: int, numbers: Mapping[str, Floats]) -> Ints:
