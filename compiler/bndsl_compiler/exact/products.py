@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from bndsl_compiler.ir.parameters import Floats
@@ -15,7 +13,7 @@ _BRIEF = 2**16  # multiplications, for which that does no harm
 def summed_products(left: Floats, right: Floats) -> Floats:
     """Multiply (..., i, rows) by (..., j, rows) to give (..., i, j). A small result is summed over blocks of rows."""
     rows = left.shape[-1]
-    cells = math.prod(np.broadcast_shapes(left.shape[:-2], right.shape[:-2])) * left.shape[-2] * right.shape[-2]
+    cells = np.broadcast(left[..., :1, :1], right[..., :1, :1]).size * left.shape[-2] * right.shape[-2]
     if cells > _LOCKED or cells * rows < _BRIEF:
         return left @ right.mT
     blocks = _LOCKED // cells + 1

@@ -17,6 +17,7 @@ from bndsl_compiler.exact.kernels.gaussian import LOG_SQRT_2PI, Batch, Posterior
 from bndsl_compiler.ir.parameters import Floats
 
 _CACHED = 2**18  # numbers at a time
+_WORTH_STACKING = 2**13  # numbers
 _NEAR = 1e3  # standard deviations
 
 
@@ -111,14 +112,15 @@ def _squared_distances(system: System, whitener: Floats, values: Floats, offset:
         squares *= system.by_row(whitener[:, :, 0, 0])
         return np.square(squares, out=squares)
     step = count if whitener.shape[1] > 1 else max(256, _CACHED // (system.combinations * size))
-    stacked = _stacked(whitener, values, offset)
+    stacked = _stacked(whitener, values, offset) if squares.size * size > _WORTH_STACKING else None
     for start in range(0, count, step):
         part = slice(start, start + step)
         if stacked:
             standard = (stacked[0] @ stacked[1][:, part]).reshape(len(offset), size, -1)
         else:
             standard = system.apply(whitener, values[:, part] - (offset[..., part] if offset.shape[-1] > 1 else offset))
-        standard = np.broadcast_to(standard, (len(squares), *standard.shape[1:]))
+        if len(standard) < len(squares):
+            standard = np.broadcast_to(standard, (len(squares), *standard.shape[1:]))
         np.einsum("cnr,cnr->cr", standard, standard, out=squares[:, part])
     return squares
 

@@ -154,7 +154,8 @@ def system_of(
 ) -> System:
     """Group the rows into patterns by their missing values and the `keys`, which are observed discrete parents."""
     missing, count = np.isnan(values), values.shape[-1]
-    first, patterns = _group([*keys, *(missing if missing.any() else ())], count)
+    varies = missing[missing.any(axis=1) & ~missing.all(axis=1)] if missing.any() else ()
+    first, patterns = group_rows([*keys, *varies], count)
     varying = [matrix for e in equations for matrix in (e.weights, e.noise_sqrt) if matrix.shape[1] > 1]
     if len(first) == count or not all((matrix[:, first[patterns]] == matrix).all() for matrix in varying):
         first = patterns = np.arange(count)  # as where arithmetic on inputs gives each row its own matrices
@@ -173,7 +174,7 @@ def noise_penalty(family: NodeScope, penalties: Mapping[str, Floats], states: St
     return total
 
 
-def _group(keys: Sequence[np.ndarray], count: int) -> tuple[Ints, Ints]:
+def group_rows(keys: Sequence[np.ndarray], count: int) -> tuple[Ints, Ints]:
     """Return one row of each group that shares all its keys, and each row's group."""
     labels, span = np.zeros(count, dtype=np.int64), 1
     for key in keys if count > 1 else ():

@@ -12,6 +12,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from bndsl_compiler.exact.gaussian.systems import Member
 from bndsl_compiler.exact.node_scope import NodeScope
 from bndsl_compiler.exact.static.errors import TooLarge
@@ -20,6 +22,7 @@ from bndsl_compiler.exact.static.observation_pattern import Column, ObservationP
 from bndsl_compiler.ir.graph import children_of, connected_components
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.parameters import Ints
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +36,12 @@ class Block:
     @property
     def combinations(self) -> int:
         return math.prod(self.shape)
+
+    @cached_property
+    def states(self) -> dict[Ref, Ints]:
+        """The state of each variable of the scope in each combination, (combinations, 1)."""
+        grid = np.indices(self.shape).reshape(len(self.shape), self.combinations, 1)
+        return dict(zip(map(Ref, self.scope), grid, strict=True))
 
     @cached_property
     def has_factors(self) -> bool:

@@ -39,6 +39,8 @@ def chunk_jobs(work: Callable[[Rows], Result], rows: Rows, most: int) -> list[Ca
     """Return a job for each chunk of at most `most` rows."""
     shares = max(-(-rows.count // most), min(rows.count // _WORTH_A_THREAD, 4))
     chunks = min(rows.count, even_shares(shares))
+    if rows.count < _BUFFER and chunks == 1:
+        return [partial(work, rows)]
     reuse_memory()
 
     def on_chunk(number: int) -> Result:

@@ -21,6 +21,7 @@ from bndsl_compiler.exact.node_scope import NodeScope, case_numbers, node_scope_
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import Block, column_of
 from bndsl_compiler.exact.static.chunks import chunk_jobs
+from bndsl_compiler.exact.static.condensing import condensed
 from bndsl_compiler.exact.static.conflicts import impossible_row
 from bndsl_compiler.exact.static.equations import block_states
 from bndsl_compiler.exact.static.factors import scope_states
@@ -76,7 +77,10 @@ class Expectation:
         pattern = pattern_of_rows(network, rows)
         informed = ancestors(fix_decisions(network, pattern), pattern.observed | seen)
         layouts = learned_layouts(network).items()
-        self._network = network
+        self._network, self._rows = network, rows
+        if not seen:  # a part of a table is planned again at each step, so this would not pay
+            rows = condensed(network, rows, pattern)
+        self._condensed = rows is not self._rows
         self._tasks = [
             _Task(key, layout, node_scope_of(network, key[0])) for key, layout in layouts if key[0] in informed
         ]
@@ -119,9 +123,11 @@ class Expectation:
         counting = {name: rows_observing(below, rows) for name, below in self._below.items()}
         inference = Inference(plan, parameters, rows, penalty=partial(_penalty, penalties, counting, rows))
         collected = inference.collect()
-        logliks = np.broadcast_to(collected.log_total, rows.count)
+        logliks = (
+            collected.log_total if len(collected.log_total) == rows.count else collected.log_total.repeat(rows.count)
+        )
         if logliks.min() == -np.inf:
-            raise impossible_row(plan.network, parameters, rows, int(logliks.argmin()))
+            raise self._impossible(plan, parameters, rows, logliks)
         frequencies = np.ones(rows.count) if rows.weights is None else rows.weights
         statistics = Statistics(float(frequencies @ logliks))
         beliefs, totals = collected.distribute(frequencies, pooled)
@@ -140,6 +146,14 @@ class Expectation:
                 continuous = _continuous(*inference.gaussians(number), belief.reshape(-1, rows.count), by_row)
             accumulate(statistics, task.key, task.layout, Reader(rows), belief, states, continuous)
         return statistics, totals
+
+    def _impossible(self, plan: Plan, parameters: Parameters, rows: Rows, logliks: Floats) -> Exception:
+        if self._condensed:  # the message must name one of the table's own rows
+            from bndsl_compiler.exact.static.batch import row_logliks
+
+            rows = self._rows
+            logliks = row_logliks(self._network, parameters, rows)
+        return impossible_row(plan.network, parameters, rows, int(logliks.argmin()))
 
 
 def _add_pooled(statistics: Statistics, task: _Task, want: JointQuery, belief: Floats, rows: Rows) -> None:

@@ -15,9 +15,7 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
 def block_states(block: Block, rows: Rows) -> dict[Ref, Ints]:
     """Return the states of the block's discrete parents, to broadcast against (combinations, rows)."""
-    grid = np.indices(block.shape).reshape(len(block.shape), block.combinations, 1)
-    states = {Ref(name): numbers for name, numbers in zip(block.scope, grid, strict=True)}
-    return states | {Ref(name): _compact(rows.columns[name])[None] for name in block.fixed}
+    return block.states | {Ref(name): _compact(rows.columns[name])[None] for name in block.fixed}
 
 
 def block_system(block: Block, parameters: Parameters, reader: Reader) -> System:

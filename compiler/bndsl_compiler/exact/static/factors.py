@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import filterfalse
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ def evidence_tables(sizes: Mapping[str, int], rows: Rows, always: Container[obje
 
 def scope_states(names: Scope, scope: Scope, network: Network, rows: Rows) -> dict[Ref, Ints]:
     """Return states that broadcast against (*scope, rows). Those of variables outside the scope come from the rows."""
-    grid = np.indices((*[network.variables[name].size for name in scope], 1), sparse=True)
+    grid = _grid(tuple([network.variables[name].size for name in scope]))
     leading = (None,) * len(scope)
     return {Ref(name): grid[scope.index(name)] if name in scope else rows.columns[name][leading] for name in names}
 
@@ -99,6 +100,14 @@ def filled_parents(family: NodeScope, reader: Reader) -> Reader:
     rows = reader.rows
     filled = {ref.name: np.nan_to_num(rows.columns[ref.name]) for ref in family.continuous}
     return replace(reader, rows=replace(rows, columns={**rows.columns, **filled}))
+
+
+@lru_cache(maxsize=256)
+def _grid(shape: tuple[int, ...]) -> tuple[Ints, ...]:
+    grid = np.indices((*shape, 1), sparse=True)
+    for axis in grid:
+        axis.flags.writeable = False
+    return grid
 
 
 def _by_row(factor: DiscreteFactor, table: Floats, rows: Rows) -> Floats:

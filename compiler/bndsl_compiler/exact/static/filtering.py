@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.gaussian.conditioning import Conditional, condition, no_state
-from bndsl_compiler.exact.gaussian.systems import System
+from bndsl_compiler.exact.gaussian.systems import Member, System
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_grammar.diagnostics import error
 
@@ -40,23 +40,62 @@ class Conditioned(NamedTuple):
     posteriors: list[Gaussians]  # of each group of components that was asked for
 
 
-class _Stage(NamedTuple):
-    found: Conditional  # which reports the u of the incoming state last
+class Stage(NamedTuple):
+    """Consecutive nodes of a block, which are conditioned together. Its variables are the incoming state and theirs."""
+
+    nodes: slice
+    components: slice
+    parents: list[list[int]]  # of each node, among the stage's variables
     incoming: int
-    groups: dict[int, list[int]]  # the groups that end in this stage, and their places among the reported variables
+    outgoing: int
+    reported: list[int]  # the outgoing state, the other components that are wanted, and the u of the incoming state
+    groups: dict[int, list[int] | slice]  # the groups that end in this stage, and their places among those reported
 
 
-def filter_system(system: System, groups: Sequence[Sequence[int]]) -> Conditioned:
+class _Filtered(NamedTuple):
+    found: Conditional
+    stage: Stage
+
+
+def plan_stages(members: Sequence[Member], groups: Sequence[Sequence[int]]) -> list[Stage]:
+    """Cut a block into stages that give the joint posterior of each group of components."""
+    sizes = [member.family.variable.size for member in members]
+    owners = [number for number, size in enumerate(sizes) for _ in range(size)]
+    last_use, ends = list(owners), [list[int]() for _ in members]
+    for number, member in enumerate(members):
+        for column in member.parents:
+            last_use[column] = number
+    for number, group in enumerate(groups):
+        ends[end := owners[max(group)]].append(number)
+        for column in group:
+            last_use[column] = max(last_use[column], end)
+    stages, carried, first = [], list[int](), 0
+    while first < len(owners):
+        start, end = owners[first], owners[min(first + max(len(carried), STAGE_SIZE), len(owners)) - 1] + 1
+        own = slice(first, first := first + sum(sizes[start:end]))
+        places = {column: place for place, column in enumerate([*carried, *range(own.start, own.stop)])}
+        parents = [[places[column] for column in member.parents] for member in members[start:end]]
+        incoming, carried = len(carried), [column for column in places if last_use[column] >= end]
+        ending = {number: groups[number] for numbers in ends[start:end] for number in numbers}
+        wanted = dict.fromkeys([*carried, *(column for group in ending.values() for column in group)])
+        reported = [*(places[column] for column in wanted), *range(len(places), len(places) + incoming)]
+        order = {column: place for place, column in enumerate(wanted)}
+        found = {number: _as_slice([order[column] for column in group]) for number, group in ending.items()}
+        stages.append(Stage(slice(start, end), own, parents, incoming, len(carried), reported, found))
+    return stages
+
+
+def filter_system(system: System, stages: Sequence[Stage]) -> Conditioned:
     """Return the density of the observed components, and the joint posterior of each group of components."""
-    stages, logs, point_masses = list[_Stage](), None, np.zeros(1)
+    kept, logs, point_masses = list[_Filtered](), None, np.zeros(1)
     with np.errstate(all="ignore"):
-        for stage in _forward(system, groups):
-            logs = stage.found.log_density if logs is None else logs + stage.found.log_density
-            if stage.found.point_masses is not None:
-                point_masses = point_masses + stage.found.point_masses
-            if stages or stage.groups:
-                stages.append(stage)
-        posteriors = dict(_backward(system, stages))
+        for found, stage in _forward(system, stages):
+            logs = found.log_density if logs is None else logs + found.log_density
+            if found.point_masses is not None:
+                point_masses = point_masses + found.point_masses
+            if kept or stage.groups:
+                kept.append(_Filtered(found, stage))
+        posteriors = dict(_backward(system, kept))
     assert logs is not None
     if np.isnan(logs.max()):  # a value so far out that it overflowed
         np.fmax(logs, -np.inf, out=logs)
@@ -64,66 +103,57 @@ def filter_system(system: System, groups: Sequence[Sequence[int]]) -> Conditione
     if system.singular:
         densities = system.by_row(system.observed.sum(axis=0)) - point_masses
         logs[np.isinf(densities)] = -np.inf
-    return Conditioned(logs, densities, [posteriors[number] for number in range(len(groups))])
+    return Conditioned(logs, densities, [posteriors[number] for number in range(len(posteriors))])
 
 
-def draw_system(system: System, rng: np.random.Generator) -> Floats:
+def draw_system(system: System, members: Sequence[Member], rng: np.random.Generator) -> Floats:
     """Draw all components from their posterior by backward sampling, once for each combination and row."""
     drawn, later = np.empty((system.combinations, *system.values.shape)), np.zeros((1, 0, 1))
     with np.errstate(all="ignore"):
-        stages = list(_forward(system, [[column] for column in range(len(system.values))]))
-    for found, incoming, groups in reversed(stages):
+        filtered = list(_forward(system, plan_stages(members, [[column] for column in range(len(system.values))])))
+    for found, stage in reversed(filtered):
         noise = rng.standard_normal((system.combinations, found.cov_sqrt.shape[-1], drawn.shape[-1]))
         values = found.mean + system.apply(found.onward, later) + system.apply(found.cov_sqrt, noise)
-        drawn[:, list(groups)] = values[:, [place for [place] in groups.values()]]
-        later = values[:, values.shape[1] - incoming :]
+        for column, place in stage.groups.items():
+            drawn[:, column : column + 1] = values[:, place]
+        later = values[:, values.shape[1] - stage.incoming :]
     return drawn
 
 
-def _forward(system: System, groups: Sequence[Sequence[int]]) -> Iterator[_Stage]:
-    owners = [number for number, equation in enumerate(system.equations) for _ in range(equation.size)]
-    last_use, ends = list(owners), [list[int]() for _ in system.equations]
-    for number, equation in enumerate(system.equations):
-        for column in equation.parents:
-            last_use[column] = number
-    for number, group in enumerate(groups):
-        ends[end := owners[max(group)]].append(number)
-        for column in group:
-            last_use[column] = max(last_use[column], end)
-    state, carried, first = no_state(system, system.singular and system.observes_singular), list[int](), 0
-    while first < len(owners):
-        start, end = owners[first], owners[min(first + max(len(carried), STAGE_SIZE), len(owners)) - 1] + 1
-        own = slice(first, first := first + sum(equation.size for equation in system.equations[start:end]))
-        places = {column: place for place, column in enumerate([*carried, *range(own.start, own.stop)])}
-        equations = [e._replace(parents=[places[column] for column in e.parents]) for e in system.equations[start:end]]
-        incoming, carried = len(carried), [column for column in places if last_use[column] >= end]
-        ending = {number: groups[number] for numbers in ends[start:end] for number in numbers}
-        wanted = dict.fromkeys([*carried, *(column for group in ending.values() for column in group)])
-        reported = [*(places[column] for column in wanted), *range(len(places), len(places) + incoming)]
-        stage = replace(
-            system, equations=equations, values=system.values[own], observed=system.observed[own], incoming=incoming
-        )
-        found = condition(stage, state, reported, len(carried), _TOLERANCE)
-        if not all(np.abs(part).max(initial=0.0) < _LARGEST_STD for part in (found.onward, found.cov_sqrt)):
+def _forward(system: System, stages: Sequence[Stage]) -> Iterator[_Filtered]:
+    state = no_state(system, system.singular and system.observes_singular)
+    for stage in stages:
+        part, own = system, stage.components
+        if len(stages) > 1:
+            nodes = zip(system.equations[stage.nodes], stage.parents, strict=True)
+            equations = [equation._replace(parents=parents) for equation, parents in nodes]
+            values, observed = system.values[own], system.observed[own]
+            part = replace(system, equations=equations, values=values, observed=observed, incoming=stage.incoming)
+        found = condition(part, state, stage.reported, stage.outgoing, _TOLERANCE)
+        if any(matrix.size and not np.abs(matrix).max() < _LARGEST_STD for matrix in (found.onward, found.cov_sqrt)):
             hint = "Use larger units, or look for weights above 1 that multiply along a chain."
             raise error("a variance grows too large for the computer's numbers", hint=hint)
-        state, order = found.outgoing, {column: place for place, column in enumerate(wanted)}
-        yield _Stage(found, incoming, {number: [order[column] for column in group] for number, group in ending.items()})
+        state = found.outgoing
+        yield _Filtered(found, stage)
 
 
-def _backward(system: System, stages: list[_Stage]) -> Iterator[tuple[int, Gaussians]]:
+def _backward(system: System, filtered: list[_Filtered]) -> Iterator[tuple[int, Gaussians]]:
     """The RTS smoother, which carries back the posterior of the u behind each stage's outgoing state."""
     later = None
-    for found, incoming, groups in reversed(stages):
-        mean, cov_sqrt = found.mean, found.cov_sqrt
+    for found, stage in reversed(filtered):
+        mean, cov_sqrt, incoming = found.mean, found.cov_sqrt, stage.incoming
         if later:
             mean = mean + system.apply(found.onward, later.mean)
             cov_sqrt = np.concatenate([cov_sqrt, found.onward @ later.cov_sqrt], axis=-1)
-        everything = list(range(mean.shape[1]))
-        for number, places in groups.items():
-            own = slice(None) if places == everything else places
-            yield number, Gaussians(mean[:, own], cov_sqrt[:, :, own])
+        for number, places in stage.groups.items():
+            yield number, Gaussians(mean[:, places], cov_sqrt[:, :, places])
         later = Gaussians(mean[:, -incoming:], _narrowed(cov_sqrt[:, :, -incoming:])) if incoming else None
+
+
+def _as_slice(places: list[int]) -> list[int] | slice:
+    """Return consecutive places as a slice, which indexes without a copy."""
+    start, stop = places[0], places[-1] + 1
+    return slice(start, stop) if places == list(range(start, stop)) else places
 
 
 def _narrowed(cov_sqrt: Floats) -> Floats:

@@ -52,9 +52,7 @@ class Inference:
         self.log_tables = [LogTable(table) for table in factor_tables(plan.likelihood_factors, parameters, reader)]
         reader = Reader(self.rows, placed=placed)
         self._systems = {block: block_system(block, parameters, reader) for block in plan.groups}
-        self._conditioned = {
-            block: filter_system(self._systems[block], groups) for block, groups in plan.groups.items()
-        }
+        self._conditioned = {block: filter_system(self._systems[block], plan.stages[block]) for block in plan.groups}
         for block in plan.evidence_blocks:
             values, densities, _ = self._conditioned[block]
             if penalty and (lost := penalty(block)).any():
@@ -137,7 +135,7 @@ class Inference:
         if cells:
             mean, unknown = np.empty((len(found.mean), len(columns), self.rows.count)), np.logical_not(observed)
             cov_sqrt = np.zeros((*found.cov_sqrt.shape[:2], len(columns), found.cov_sqrt.shape[-1]))
-            mean[:, observed], mean[:, unknown], cov_sqrt[:, :, unknown] = cells, found.mean, found.cov_sqrt
+            mean[:, ~unknown], mean[:, unknown], cov_sqrt[:, :, unknown] = cells, found.mean, found.cov_sqrt
             found = Gaussians(mean, cov_sqrt)
         return found, self._systems[block]
 

@@ -9,13 +9,14 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from bndsl_compiler.exact.node_scope import node_scope_of
 from bndsl_compiler.exact.static.blocks import Block, Blocks, column_of
 from bndsl_compiler.exact.static.errors import TooLarge
 from bndsl_compiler.exact.static.factors import DiscreteFactor, plan_factor
-from bndsl_compiler.exact.static.filtering import STAGE_SIZE
+from bndsl_compiler.exact.static.filtering import STAGE_SIZE, Stage, plan_stages
 from bndsl_compiler.exact.static.junction_tree import BYTES_FOR_A_CELL, Scope, Tree, plan_tree
 from bndsl_compiler.exact.static.observation_pattern import Column, ObservationPattern, fix_decisions
 from bndsl_compiler.exact.static.relevance import require_inputs
@@ -68,6 +69,10 @@ class Plan:
         """The number of table entries that one row needs."""
         return self.tree.cells + sum(self.block_cells.values())
 
+    @cached_property
+    def stages(self) -> dict[Block, list[Stage]]:
+        return {block: plan_stages(block.members, groups) for block, groups in self.groups.items()}
+
     @property
     def chunk_rows(self) -> int:
         """The rows in a chunk: enough to amortise each NumPy call, and few enough to stay in the CPU's cache."""
@@ -80,7 +85,7 @@ class Plan:
         """The approximate number of bytes that one chunk needs."""
         return self.chunk_rows * self._working_cells * BYTES_FOR_A_CELL
 
-    @property
+    @cached_property
     def _working_cells(self) -> int:
         sources = [factor.source for factor in (*self.factors, *self.likelihood_factors)]
         return self.cells + sum(1 if isinstance(source, str) else source.variable.size for source in sources)

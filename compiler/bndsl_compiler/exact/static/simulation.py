@@ -140,7 +140,7 @@ def _trial_draws(inference: Inference, trial: int) -> list[Floats]:
 def _draw_blocks(plan: Plan, parameters: Parameters, rng: np.random.Generator, rows: Rows) -> Columns:
     drawn = {}
     for block in plan.evidence_blocks:
-        values = draw_system(block_system(block, parameters, Reader(rows)), rng)[0]
+        values = draw_system(block_system(block, parameters, Reader(rows)), block.members, rng)[0]
         for family, *_ in block.members:
             start = block.numbers[family.variable.name, 0]
             drawn[family.variable.name] = values[start : start + family.variable.size]

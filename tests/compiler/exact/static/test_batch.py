@@ -7,7 +7,9 @@ from numpy.testing import assert_allclose
 from bndsl_compiler.exact.learning.statistics.sufficient import learned_layouts
 from bndsl_compiler.exact.static import partition, plan
 from bndsl_compiler.exact.static.batch import Expectation, row_logliks, row_marginals
+from bndsl_compiler.exact.static.condensing import condensed
 from bndsl_compiler.exact.static.errors import NotExact
+from bndsl_compiler.exact.static.observation_pattern import pattern_of_rows
 from bndsl_compiler.ir.questions import Tail, Target
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
@@ -95,6 +97,34 @@ def test_statistics_match_enumeration(seed, splitting):
             assert_allclose(sums, expected, **CLOSE)
         else:
             assert key[0] not in rows.columns
+
+
+@pytest.mark.parametrize("continuous", [0, 3])
+@pytest.mark.parametrize("seed", range(4))
+def test_condensed_rows_give_the_same_statistics(seed, continuous):
+    rng = np.random.default_rng(seed)
+    truth = random_network(rng, 2, continuous, cases=0)
+    columns = truth.sample(rng, 3000)
+    for name in (truth.continuous or truth.discrete)[:2]:
+        columns[name][..., rng.random(3000) < 0.3] = np.nan if continuous else -1
+    rows, (network, parameters) = Rows(3000, columns, rng.exponential(size=3000)), compiled(truth.text())
+    assert condensed(network, rows, pattern_of_rows(network, rows)).count < 1000
+    found, plain = (Expectation(network, rows, seen)(parameters) for seen in (frozenset(), frozenset(columns)))
+    assert found.objective == pytest.approx(rows.weights @ row_logliks(network, parameters, rows), rel=1e-12)
+    for key, counts in plain.counts.items():
+        assert_allclose(found.counts[key], counts, rtol=1e-12)
+    for ours, theirs in ((found.scatter(key), plain.scatter(key)) for key in plain.scatters):
+        assert_allclose(ours.count, theirs.count, rtol=1e-12)
+        assert_allclose(ours.mean, theirs.mean, **CLOSE)
+        assert_allclose(ours.sqrt.mT @ ours.sqrt, theirs.sqrt.mT @ theirs.sqrt, **CLOSE)
+
+
+def test_a_condensed_table_still_names_its_impossible_row():
+    network, parameters = compiled("X ~ N(m, 1)\nY ~ N(X, 0)\nm = 0")
+    x = np.random.default_rng(0).normal(size=200)
+    assert Expectation(network, rows_of(X=x, Y=x))(parameters).objective == pytest.approx(normal(x, 0, 1).sum())
+    with pytest.raises(Error, match="row 150"):
+        Expectation(network, rows_of(X=x, Y=x + (np.arange(200) == 149)))(parameters)
 
 
 def test_each_case_gets_only_its_own_share():
