@@ -1,43 +1,72 @@
-"""The whole `bndsl run` command, against a plain NumPyro script for the same model (4 chains of 1,000 + 1,000).
+"""The whole `bndsl run` command on the gallery, in units of the least that a NumPyro script takes.
 
-python benchmarks/command.py [REPEATS]
+python benchmarks/command.py [MODEL ...]
 
-Times are the least CPU seconds of the child process. Cold is with an empty compilation cache.
-The first run may also compile Python's bytecode, so repeat it on a new installation.
+The unit is a script that imports NumPyro and takes ten NUTS draws of a three-dimensional normal. Times are the CPU
+seconds of the child process. Cold is with an empty cache; changed is with other data or values, in the cache of the
+runs before.
 """
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-HERE = Path(__file__).parent
-TARGETS = {"cold": 1.0, "cached": 0.6}
+MODELS = Path(__file__).parents[1] / "models"
+TARGETS = {"cold": 1.3, "again": 0.5, "changed": 0.5}
+UNIT = """
+import jax, jax.numpy as jnp, numpyro, numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
+
+def model():
+    numpyro.sample("x", dist.Normal(jnp.zeros(3), 1))
+
+mcmc = MCMC(NUTS(model), num_warmup=10, num_samples=10, progress_bar=False)
+mcmc.run(jax.random.key(0))
+print(mcmc.get_samples()["x"].mean())
+"""
 
 
-def cpu_seconds(arguments: list[str | Path], cache: str) -> float:
+def cpu_seconds(arguments: list[str | Path], cache: Path) -> float:
     before = os.times()
-    environment = os.environ | {"XDG_CACHE_HOME": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
     subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL, env=environment)
     after = os.times()
     return after.children_user + after.children_system - before.children_user - before.children_system
 
 
-def measure(name: str) -> tuple[float, float, float]:
-    command: list[str | Path] = ["-m", "bndsl", "run", "--strict", HERE.parent / "models" / f"{name}.bn"]
-    with tempfile.TemporaryDirectory() as cache:
-        plain = cpu_seconds([HERE / "plain_numpyro" / f"{name}.py"], cache)
-        return plain, cpu_seconds(command, cache), cpu_seconds(command, cache)
+def change(model: Path) -> None:
+    """Drop three rows of the model's table, and change one number of its text."""
+    text = model.read_text(encoding="utf-8")
+    for table in re.findall(r'^data "(.+?)"', text, re.MULTILINE):
+        lines = (model.parent / table).read_text(encoding="utf-8").splitlines(keepends=True)
+        (model.parent / table).write_text("".join(lines[:-3] if len(lines) > 50 else lines), encoding="utf-8")
+    pair = r"^([^#\n]*\[)([\d.]+), ([\d.]+)"  # swapped, so that a row of probabilities still sums to 1
+    swapped = re.sub(pair, r"\1\3, \2", text, count=1, flags=re.MULTILINE)
+    longer = re.sub(r"^([^#\n]*\(\d\.\d+)", r"\g<1>1", text, count=1, flags=re.MULTILINE)
+    model.write_text(swapped if swapped != text else longer, encoding="utf-8")
 
 
-def main(repeats: int) -> None:
-    print("model       NumPyro      run    bndsl   ratio  target")
-    for name in ("waste", "penguins"):
-        plain, *ours = map(min, zip(*(measure(name) for _ in range(repeats)), strict=True))
-        for (run, target), seconds in zip(TARGETS.items(), ours, strict=True):
-            print(f"{name:10} {plain:8.1f} {run:>8} {seconds:8.1f} {seconds / plain:7.2f} {target:7.1f}", flush=True)
+def measure(name: str, scratch: Path) -> list[float]:
+    model, cache = shutil.copytree(MODELS, scratch / name) / f"{name}.bn", scratch / name / "cache"
+    command: list[str | Path] = ["-m", "bndsl", "run", model]
+    times = [cpu_seconds(command, cache), cpu_seconds(command, cache)]
+    change(model)
+    return [*times, cpu_seconds([*command, "--seed", "1"], cache)]
+
+
+def main(names: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        unit = sorted(cpu_seconds(["-c", UNIT], scratch) for _ in range(3))[1]
+        print(f"The unit is {unit:.2f} s.\n{'':18}{''.join(f'{run:>10}' for run in TARGETS)}")
+        print(f"{'target':18}{''.join(f'{target:10.2f}' for target in TARGETS.values())}")
+        for name in names:
+            print(f"{name:18}{''.join(f'{seconds / unit:10.2f}' for seconds in measure(name, scratch))}", flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 1)
+    main(sys.argv[1:] or sorted(path.stem for path in MODELS.glob("*.bn")))

@@ -7,10 +7,10 @@ from bndsl_grammar.diagnostics import Error
 if TYPE_CHECKING:
     from bndsl.api.discovery import discover
     from bndsl.api.model import Model, load, loads
-    from bndsl.api.run import Run, run
+    from bndsl.api.run import Run, run, verify
     from bndsl.core.resources import limits
 
-__all__ = ["Error", "Model", "Run", "discover", "limits", "load", "loads", "run"]
+__all__ = ["Error", "Model", "Run", "discover", "limits", "load", "loads", "run", "verify"]
 
 
 def __getattr__(name: str) -> Any:
@@ -20,7 +20,7 @@ def __getattr__(name: str) -> Any:
             from bndsl.api import model
 
             return getattr(model, name)
-        case "Run" | "run":
+        case "Run" | "run" | "verify":
             from bndsl.api import run
 
             return getattr(run, name)

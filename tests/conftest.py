@@ -18,7 +18,6 @@ def command(tmp_path, monkeypatch, capsys):
     from bndsl.cli.main import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("bndsl.cli.answers._start_sampler", lambda: None)  # the cache is a global setting
 
     def call(*words, status=0):
         assert main(words) == status

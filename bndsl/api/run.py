@@ -1,7 +1,8 @@
-"""`bndsl.run`: run all the steps of a file."""
+"""`bndsl.run` and `bndsl.verify`: run all the steps of a file, or check their saved results."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from bndsl.api.model import Model, load
@@ -74,4 +75,40 @@ def run(
         outcomes = list(runner.perform(runner.steps))
         for outcome in outcomes if engine != "exact" else ():
             outcome.verify(checking)
-    return Run(runner.model, outcomes, runner.preface)
+    return Run(runner.model, outcomes, runner.preface, seed)
+
+
+def verify(
+    model: Model | PathLike,
+    results: Mapping[str, Any] | PathLike,
+    *,
+    data: Any = None,
+    seed: int = 0,
+    draws: int | None = None,
+    device: str = "cpu",
+    scheduler: Any = None,
+    **table: Any,
+) -> Run:
+    """Check saved or hand-worked results against the NumPyro model, as `bndsl verify` does.
+
+    Args:
+        model: A model, or the path of one.
+        results: The dict that `Run.to_dict` gives, or the path of a JSON file that holds one.
+        data: A table that replaces the model's first data set.
+        seed: The sampler's seed. Simulated rows and folds follow the seed that the results record.
+        draws: The number of samples that each MCMC chain keeps.
+        device: Where the sampler runs: `"cpu"` or `"gpu"`.
+        scheduler: The address or client of a Dask cluster that does the work.
+        **table: Options for reading the table; see `Model`.
+
+    """
+    from bndsl.runner.saved import SavedResults
+
+    checking, saved = sampling_options(seed, draws), SavedResults.read(results)
+    seed = seed if saved.seed is None else saved.seed
+    with on_device(str(device)):
+        runner = Runner(model if isinstance(model, Model) else load(model), data, table, "exact", seed, scheduler)
+        outcomes = list(saved.outcomes(runner))
+        for outcome in outcomes:
+            outcome.verify(checking)
+    return Run(runner.model, outcomes, runner.preface, seed, saved.question)

@@ -60,14 +60,23 @@ def _command(name: str, handler: str, summary: str) -> Callable[[_AddOptions], N
 def _run(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("--watch", action="store_true", help="run again whenever the model or its data is saved")
-    _add_engine_options(parser)
+    _add_engine_choice(parser)
+    _add_check_options(parser)
 
 
 @_command("query", "answers:query", "ask one question, after the model's own data and learn steps")
 def _query(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("question", metavar="QUESTION", help='such as "A, B | C = c", or "map A, B | C = c"')
-    _add_engine_options(parser)
+    _add_engine_choice(parser)
+    _add_check_options(parser)
+
+
+@_command("verify", "answers:verify", "check saved or hand-worked results against the NumPyro model")
+def _verify(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("results", metavar="RESULTS", help="a JSON file, in the form that `--json` prints")
+    _add_check_options(parser)
 
 
 @_command("check", "inspection:check", "check a model; list its variables, parameters and cost")
@@ -164,15 +173,20 @@ def _lsp(parser: ArgumentParser) -> None:
     parser.add_argument("--stdio", action="store_true", help="the only transport; some editors pass this")
 
 
-def _add_engine_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", metavar="FILE", help="replaces the model's first data set")
+def _add_engine_choice(parser: ArgumentParser) -> None:
     parser.add_argument("--engine", choices=("both", "exact", "mcmc"), default="both", help="(default: both)")
+
+
+def _add_check_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--data", metavar="FILE", help="replaces the model's first data set")
     parser.add_argument("--draws", type=_at_least(10), metavar="N", help="samples that each chain keeps")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(
         "--report", dest="output", type=_page, metavar="FILE", help="also write the results as one HTML page"
     )
-    parser.add_argument("--strict", action="store_true", help="exit with 3 also if inconclusive or not converged")
+    parser.add_argument(
+        "--strict", action="store_true", help="exit with 3 also if partial, inconclusive or not converged"
+    )
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu", help="where the sampler runs (default: cpu)")
     _add_scheduler(parser)
     _add_work_options(parser)

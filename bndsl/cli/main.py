@@ -31,6 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module, function = arguments.handler.split(":")
     device = getattr(arguments, "device", "cpu")
     os.environ.setdefault(*_JAX_SETTINGS[device])
+    os.environ.setdefault("JAX_LOGGING_LEVEL", "CRITICAL")  # XLA logs a slow compilation as an error
     try:
         with (
             stopping_on_signals(),

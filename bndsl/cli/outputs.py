@@ -12,7 +12,7 @@ import numpy as np
 from bndsl.api.model import load
 from bndsl.api.run import Run
 from bndsl.cli.arguments import table_options
-from bndsl.cli.common import guard_output, performed, preparation, print_json, start
+from bndsl.cli.common import guard_output, performed, print_json, start
 from bndsl.data.datasets import DataSource
 from bndsl.formats.catalogue import foreign_format
 from bndsl.formats.writing import require_model_format
@@ -32,20 +32,20 @@ def learn(arguments: Namespace) -> None:
     if arguments.output:
         require_model_format(arguments.output)
     runner = start(arguments)
-    steps = [step for step in preparation(runner) if not isinstance(step, SolveStep)]
+    steps = [step for step in runner.preparation() if not isinstance(step, SolveStep)]
     if not any(isinstance(step, LearnStep) for step in steps):
         steps = [*(s for s in runner.written if isinstance(s, DataStep | RandomStep | SimulateStep)), LearnStep()]
     while not isinstance(steps[-1], LearnStep):
         steps.pop()
     runner.require_table_used(steps)
-    outcomes = list(performed(runner, steps))
+    outcomes = performed(runner, steps)
     if arguments.output:
         runner.model.save(arguments.output)
     if arguments.json:
-        print_json(Run(runner.model, outcomes).to_dict())
+        print_json(Run(runner.model, outcomes, seed=runner.seed).to_dict())
         return
     for outcome in outcomes:
-        show(outcome.exact_blocks())
+        show(outcome.blocks())
     show([Text(f"Wrote {arguments.output}." if arguments.output else "To keep the fit, give `-o FILE`.", "quiet")])
 
 
@@ -61,9 +61,9 @@ def sample(arguments: Namespace) -> None:
         check_evidence(parse_evidence(Source("<given>", arguments.given)), network, length) if arguments.given else ()
     )
     has_inputs = any(variable.role is Role.INPUT for variable in network.variables.values())
-    earlier, step = preparation(runner, wants_data=has_inputs), SimulateStep(arguments.n, evidence, length)
+    earlier, step = runner.preparation(wants_data=has_inputs), SimulateStep(arguments.n, evidence, length)
     runner.require_table_used([*earlier, step])
-    list(performed(runner, earlier))
+    performed(runner, earlier)
     with showing_progress():
         rows = draw_rows(runner.model, step, np.random.default_rng(arguments.seed), runner.inputs)
     options = runner.model.program.reading
@@ -79,7 +79,7 @@ def predict(arguments: Namespace) -> None:
     model = load(arguments.model)
     guard_output(arguments, model)
     runner = Runner(model, seed=arguments.seed, scheduler=arguments.scheduler)
-    list(performed(runner, preparation(runner)))
+    performed(runner, runner.preparation())
     source = DataSource.chosen(runner.model, arguments.table, table_options(arguments), runner.cluster)
     names = [
         name.strip()
@@ -99,7 +99,7 @@ def convert(arguments: Namespace) -> None:
         model.save(arguments.output)
         return
     runner = Runner(model)
-    list(performed(runner, [step for step in preparation(runner) if not isinstance(step, SolveStep)]))
+    performed(runner, [step for step in runner.preparation() if not isinstance(step, SolveStep)])
     runner.model.save(arguments.output)
     _print_notes(Caveats(runner.model).sentences)
 

@@ -8,9 +8,14 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TYPE_CHECKING
 
 from bndsl.render.blocks import Bar, Block, Cell, Grid, Spark, Text
 from bndsl_grammar.diagnostics import display_width
+
+if TYPE_CHECKING:
+    from rich.text import Text as RichText
 
 _Piece = tuple[str, str]  # text, and its style as rich names it
 
@@ -38,11 +43,16 @@ def show(blocks: Iterable[Block]) -> None:
         print(plain_text(blocks), end="\n\n", flush=True)
         return
     from rich.console import Console
+
+    Console(highlight=False).print(styled_text(blocks), end="\n\n", soft_wrap=True)
+
+
+def styled_text(blocks: Iterable[Block], most_lines: int | None = None) -> RichText:
+    """Return the blocks as rich's text, laid out for the width of the terminal."""
     from rich.text import Text as RichText
 
-    width = shutil.get_terminal_size().columns
-    lines = (RichText.assemble(*line) for line in _lines(blocks, width, narrow=True))
-    Console(highlight=False).print(RichText("\n").join(lines), end="\n\n", soft_wrap=True)
+    lines = islice(_lines(blocks, shutil.get_terminal_size().columns, narrow=True), most_lines)
+    return RichText("\n").join(RichText.assemble(*line) for line in lines)
 
 
 def plain_text(blocks: Iterable[Block]) -> str:

@@ -9,8 +9,9 @@ from bndsl.render.html import MAX_PANELS_OF_A_STEP, result_html
 from bndsl.render.markup import blocks_html, escaped, folded, note
 from bndsl.render.overview import overview_blocks
 from bndsl.report.beliefs import evidence_graph
-from bndsl.runner.comparison import comparison_blocks, status_text
+from bndsl.runner.comparison import comparison_blocks, status_text, verdict_blocks
 from bndsl.runner.outcomes import Outcome, RunLog
+from bndsl.runner.saved import SavedResult
 from bndsl.steps.query import Posterior
 from bndsl.verification.record import Status
 from bndsl_compiler.ir.progress import report_progress
@@ -22,6 +23,7 @@ _MAX_GRAPHS = 6
 
 _MEANINGS = {
     Status.AGREE: "The exact engine and NumPyro give the same answers, within tolerance.",
+    Status.PARTIAL: "All that was compared agrees, but some numbers were not checked. Each step lists its own.",
     Status.INCONCLUSIVE: "In some step the sampler could neither confirm the exact answer nor contradict it.",
     Status.DISAGREE: "In some step the engines differ by more than Monte Carlo error, so one of them is wrong.",
 }
@@ -53,7 +55,7 @@ def step_sections(run: RunLog) -> Iterator[str]:
         report_progress("Drawing the report", position / len(run.outcomes))
         result = outcome.result
         most = min(panels_left, MAX_PANELS_OF_A_STEP)
-        content, count = result_html(result.shown(), result.panels(outcome.verdict), most)
+        content, count = result_html(result.shown(outcome.verdict), result.panels(outcome.verdict), most)
         panels_left -= count
         if isinstance(result, Posterior) and _wants_graph(result, run.model, drawn):
             if graph := evidence_graph(result):
@@ -71,5 +73,6 @@ def _wants_graph(result: Posterior, model: ModelState, drawn: set[Evidence]) -> 
 def _comparison_html(outcome: Outcome) -> str:
     if outcome.verdict is None:
         return ""
-    heading = "Against NumPyro" if outcome.status else "From NumPyro"
-    return f'<div class="comparison"><h3>{heading}</h3>{blocks_html(comparison_blocks(outcome.verdict))}</div>'
+    table = [] if isinstance(outcome.result, SavedResult) else comparison_blocks(outcome.verdict)
+    details = folded("NumPyro's estimates", blocks_html(table), is_open=False) if table else ""
+    return f'<div class="comparison">{blocks_html(verdict_blocks(outcome.verdict))}{details}</div>'

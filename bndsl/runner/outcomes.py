@@ -9,13 +9,15 @@ from typing import Any
 from bndsl.core.state import ModelState
 from bndsl.render.blocks import Block, Text
 from bndsl.render.terminal import plain_text
-from bndsl.runner.comparison import comparison_blocks
+from bndsl.runner.comparison import status_text, verdict_blocks
 from bndsl.steps.result import Result, strict_json
-from bndsl.verification.record import Sampling, Status, Verdict, worst
+from bndsl.verification.record import Sampling, Status, Unchecked, Verdict, worst
 from bndsl_compiler.ir.network import success_states
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.steps import Step
-from bndsl_grammar.diagnostics import Error
+from bndsl_grammar.diagnostics import Error, counted, listing
+
+_MOST_NAMED = 4
 
 
 @dataclass(eq=False)
@@ -34,18 +36,25 @@ class Outcome:
         return text if len(text) <= 200 else f"{text[:200]}…"
 
     @property
+    def label(self) -> str:
+        span = self.step.span
+        return f"`{self.result.keyword}`" + (f" on line {span.line}" if span and span.source.name != "<query>" else "")
+
+    @property
     def status(self) -> Status | None:
         return self.verdict.status if self.verdict else None
 
-    def exact_blocks(self) -> list[Block]:
-        blocks = self.result.shown()
+    @property
+    def unchecked(self) -> tuple[Unchecked, ...]:
+        return self.verdict.unchecked if self.verdict else ()
+
+    def blocks(self) -> list[Block]:
+        """Return the title and the answer, with the sampler's column and the verdict once there is one."""
+        blocks = [*self.result.shown(self.verdict), *(verdict_blocks(self.verdict) if self.verdict else ())]
         return [Text(self.title, "heading"), *blocks] if blocks else []
 
-    def sampler_blocks(self) -> list[Block]:
-        return [Text(self.title, "heading"), *comparison_blocks(self.verdict)] if self.verdict else []
-
     def verify(self, sampling: Sampling) -> None:
-        report_progress(f"Starting the sampler for `{self.title[:40]}`")
+        report_progress(f"Checking `{self.title[:40]}`")
         try:
             self.verdict = self.result.run_sampler(sampling)
         except Error as failure:
@@ -56,6 +65,7 @@ class Outcome:
         entry |= {"verdict": self.status and self.status.value, **self.result.entry(), "notes": self.result.notes}
         if self.verdict:
             entry |= {"reason": self.verdict.reason, **self.verdict.json}
+            entry["notes"] = list(dict.fromkeys([*entry["notes"], *self.verdict.notes]))
             entry["unchecked"] = [asdict(part) for part in self.verdict.unchecked]
         elif "exact" in entry:
             entry["mcmc"] = None
@@ -69,6 +79,8 @@ class RunLog:
     model: ModelState
     outcomes: list[Outcome]
     preface: Sequence[Block] = ()
+    seed: int = 0
+    question: str | None = None  # of `bndsl query`
 
     @property
     def results(self) -> list[Any]:
@@ -77,8 +89,12 @@ class RunLog:
 
     @property
     def verdict(self) -> Status | None:
-        """The worst status among the steps that MCMC checked, or None if it checked none."""
-        return worst(outcome.status for outcome in self.outcomes)
+        """The worst status among the steps that MCMC checked, or None if it checked none.
+
+        It is `partial` rather than `agree` if any number of any step is unchecked.
+        """
+        status = worst(outcome.status for outcome in self.outcomes)
+        return Status.PARTIAL if status is Status.AGREE and any(o.unchecked for o in self.outcomes) else status
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `bndsl run --json` prints."""
@@ -88,8 +104,29 @@ class RunLog:
             for name in self.model.network.variables
             for line, state in success_states(self.model.network, name).items()
         ]
-        return {"steps": [outcome.to_dict() for outcome in self.outcomes], "success": success, "verdict": verdict}
+        document = {"steps": [outcome.to_dict() for outcome in self.outcomes], "success": success, "verdict": verdict}
+        return document | {"seed": self.seed} | ({} if self.question is None else {"question": self.question})
+
+    def closing_blocks(self) -> list[Block]:
+        """Return the last line of a run: its verdict and, unless that is `agree`, the steps that fall short."""
+        if (verdict := self.verdict) is None:
+            return []
+        statuses = [outcome.status for outcome in self.outcomes]
+        tallies = [f"{statuses.count(s)} {s or 'not compared'}" for s in (*Status, None) if s in statuses]
+        summary = counted(len(statuses), "step") + (f" ({', '.join(tallies)})" if len(tallies) > 1 else " compared")
+        if verdict is Status.PARTIAL:
+            short = [outcome for outcome in self.outcomes if outcome.unchecked]
+            parts = [f"{listing((part.path for part in o.unchecked), most=3)} of {o.label}" for o in short]
+            summary += f". Unchecked: {_abridged(parts, '; ')}"
+        elif verdict is not Status.AGREE:
+            summary += f". See {_abridged([o.label for o in self.outcomes if o.status is verdict], ', ')}"
+        return [Text("Verdict", "heading"), status_text(verdict, summary)]
 
     def __repr__(self) -> str:
-        exact = [block for outcome in self.outcomes for block in outcome.exact_blocks()]
-        return plain_text([*self.preface, *exact, *(b for outcome in self.outcomes for b in outcome.sampler_blocks())])
+        steps = (block for outcome in self.outcomes for block in outcome.blocks())
+        return plain_text([*self.preface, *steps, *self.closing_blocks()])
+
+
+def _abridged(parts: Sequence[str], separator: str) -> str:
+    more = [f"and {counted(len(parts) - _MOST_NAMED, 'more step')}"] if len(parts) > _MOST_NAMED else []
+    return separator.join([*parts[:_MOST_NAMED], *more])

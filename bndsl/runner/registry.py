@@ -6,7 +6,7 @@ Each entry imports its step when it runs, so that a run loads only the steps tha
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from bndsl.data.datasets import DataSource
 from bndsl.engines.choice import ENGINES
@@ -14,7 +14,12 @@ from bndsl.runner.state import RunState
 from bndsl.steps.result import Result
 from bndsl_compiler.ir import steps as ir
 
-_Perform = Callable[[Any, RunState[Any]], Result | None]
+if TYPE_CHECKING:
+    from bndsl.verification.answer import Answer
+    from bndsl.verification.problem import Problem
+
+Perform = Callable[[Any, RunState[Any]], Result | None]
+_Restore = Callable[["Problem", "Answer"], Any]
 _Reads = Literal["nothing", "inputs", "table"]
 _Writes = Literal["nothing", "data", "model"]
 
@@ -22,9 +27,10 @@ _Writes = Literal["nothing", "data", "model"]
 class Entry(NamedTuple):
     """How to perform a step, what it reads of the current data set, and what it changes for later steps."""
 
-    perform: _Perform
+    perform: Perform
     reads: _Reads
     writes: _Writes
+    restore: _Restore | None  # returns the model that a saved result of the step leaves
 
 
 _entries: dict[type[ir.Step] | str, Entry] = {}
@@ -35,10 +41,10 @@ def entry_of(step: ir.Step) -> Entry:
 
 
 def _register(
-    *keys: type[ir.Step] | str, reads: _Reads = "nothing", writes: _Writes = "nothing"
-) -> Callable[[_Perform], None]:
+    *keys: type[ir.Step] | str, reads: _Reads = "nothing", writes: _Writes = "nothing", restore: _Restore | None = None
+) -> Callable[[Perform], None]:
     """Register a step by its class or, where several keywords share a class, by its `kind`."""
-    return lambda perform: _entries.update(dict.fromkeys(keys, Entry(perform, reads, writes)))
+    return lambda perform: _entries.update(dict.fromkeys(keys, Entry(perform, reads, writes, restore)))
 
 
 @_register(ir.DataStep, writes="data")
@@ -64,11 +70,17 @@ def _random(step: ir.RandomStep, state: RunState) -> None:
     state.model = randomise(state.model, step.names, state.next_rng())
 
 
-@_register(ir.LearnStep, reads="table", writes="model")
+def _restore_fit(problem: Problem, answer: Answer) -> Any:
+    from bndsl.steps.learn import restore
+
+    return restore(problem, answer)
+
+
+@_register(ir.LearnStep, reads="table", writes="model", restore=_restore_fit)
 def _learn(step: ir.LearnStep, state: RunState) -> Result:
     from bndsl.steps.learn import learn
 
-    fit = learn(state.without_random_values(), state.required_data(), step.options, state.seed)
+    fit = learn(state.model_for(step), state.required_data(), step.options, state.seed)
     state.model, state.before_random = fit.model, None
     return fit
 
@@ -81,8 +93,7 @@ def _score(step: ir.ScoreStep, state: RunState) -> Result:
         return score(state.model, state.required_data())
     from bndsl.steps.cross_validation import validate
 
-    model = state.without_random_values() if step.folds else state.model
-    return validate(model, state.required_data(), step.folds, step.target, state.seed)
+    return validate(state.model_for(step), state.required_data(), step.folds, step.target, state.seed)
 
 
 @_register("query")
@@ -127,7 +138,13 @@ def _forecast(step: ir.SeriesStep, state: RunState) -> Result:
     return forecast(state.model, state.required_data(), step, state.seed)
 
 
-@_register(ir.SolveStep, writes="model")
+def _restore_policy(problem: Problem, answer: Answer) -> Any:
+    from bndsl.steps.solve import restore
+
+    return restore(problem, answer)
+
+
+@_register(ir.SolveStep, writes="model", restore=_restore_policy)
 def _solve(step: ir.SolveStep, state: RunState) -> Result:
     from bndsl.steps.solve import solve
 

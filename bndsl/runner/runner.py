@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile, takewhile
 
 from bndsl.core.state import AnyModel
 from bndsl.render.overview import success_blocks
 from bndsl.runner.defaults import steps_to_run
 from bndsl.runner.outcomes import Outcome
-from bndsl.runner.registry import entry_of
+from bndsl.runner.registry import Perform, entry_of
 from bndsl.runner.state import RunState
+from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.ir.network import Role
-from bndsl_compiler.ir.steps import (
-    DataStep,
-    SimulateStep,
-    Step,
-)
+from bndsl_compiler.ir.steps import DataStep, SimulateStep, Step
 from bndsl_grammar.diagnostics import Error, error, listing
+from bndsl_grammar.parser import parse_question
+from bndsl_grammar.spans import Source
 
 
 class Runner(RunState[AnyModel]):
@@ -49,11 +48,26 @@ class Runner(RunState[AnyModel]):
                 hint = "Put `learn` or `score` in the file. `bndsl learn` fits a table, and `bndsl predict` answers it."
                 raise error("no step uses the table that was given", hint=hint)
 
-    def perform(self, steps: Sequence[Step]) -> Iterator[Outcome]:
+    def preparation(self, wants_data: bool = False) -> list[Step]:
+        """Return the steps that give the model its values and its policies, without the file's questions."""
+        steps: Sequence[Step] = self.steps if self.written else ()  # skip the steps of a recovery trial
+        if self.model.program.learned and not self.model.program.steps:  # a fitted file is not fitted again unasked
+            steps = self.written
+        needed = [entry_of(step).writes == "model" or (wants_data and isinstance(step, DataStep)) for step in steps]
+        end = max((position + 1 for position, is_needed in enumerate(needed) if is_needed), default=0)
+        return [step for step in steps[:end] if entry_of(step).writes != "nothing"]
+
+    def steps_for(self, question: str) -> list[Step]:
+        """Return the steps of `bndsl query`: those that prepare the model, and then the question."""
+        step = check_step(parse_question(Source("<query>", question), self.model.variables), self.model.network)
+        return [*self.preparation(wants_data=entry_of(step).reads == "inputs"), step]
+
+    def perform(self, steps: Sequence[Step], instead: Mapping[int, Perform] | None = None) -> Iterator[Outcome]:
+        """Yield the outcome of each step that has one. `instead` replaces the work of the steps at some positions."""
         for position, step in enumerate(steps):
             self.absent_ok = not _reads_every_column(steps[position + 1 :])
             try:
-                result = entry_of(step).perform(step, self)
+                result = (instead or {}).get(position, entry_of(step).perform)(step, self)
             except Error as failure:
                 raise failure.at(step.span) from None
             if result is not None:

@@ -12,7 +12,7 @@ from bndsl.core.state import AnyModel
 from bndsl.data.datasets import Data, DataSource, cluster_of, no_data
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.steps import Step
+from bndsl_compiler.ir.steps import LearnStep, ScoreStep, Step
 
 
 @dataclass(eq=False)
@@ -61,12 +61,13 @@ class RunState(Generic[AnyModel]):
             raise no_data()
         return self.data
 
-    def without_random_values(self) -> AnyModel:
-        """Undo `random` for the free entries.
+    def model_for(self, step: Step) -> AnyModel:
+        """Return the model. For a step that learns, undo `random` in the free entries.
 
         Its values are the truth for `simulate`, so learning must not start from them.
         """
-        if (before := self.before_random) is None:
+        learns = isinstance(step, LearnStep) or (isinstance(step, ScoreStep) and step.folds)
+        if (before := self.before_random) is None or not learns:
             return self.model
         drawn, declared = self.model.program.parameters, self.model.network.parameters
         return self.model.revalue({name: np.where(declared[name].free, before[name], drawn[name]) for name in drawn})

@@ -11,10 +11,14 @@ import numpy as np
 
 from bndsl.verification.record import Unchecked
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.diagnostics import Diagnostic, Error
 
 _Path = tuple[str | int, ...]
 _FEWEST_DIGITS, _MOST_DIGITS = 3, 12
+
+
+class MalformedAnswer(Error):
+    """An entry that does not have the form of its step's result."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +98,7 @@ class Answer:
         self._marks.update({(*self.path, key): "" for key in keys} if keys else {self.path: ""})
 
     def malformed(self, expected: str) -> Error:
-        return error(f"`{self.place}` must be {expected}")
+        return MalformedAnswer(Diagnostic(f"`{self.place}` must be {expected}"))
 
     def left_unchecked(self, reason: str, compared: bool = True) -> tuple[Unchecked, ...]:
         """Return the parts listed by `unchecked`, and then, with this reason, the numbers that nothing has read.

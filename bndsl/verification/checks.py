@@ -29,15 +29,16 @@ _MODULES = {
     "rank": "rank",
     "sensitivity": "sensitivity",
 }
+CHECKED = frozenset(_MODULES)
 # These keys describe the step, or hold what an earlier check found.
-_NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc", "mcmc_loglik", "mcmc_window", "point")
+NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc", "mcmc_loglik", "mcmc_window", "point")
 
 
 def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Verdict:
     """Check every number of the entry. The verdict lists those that were not checked, and is then at best `partial`."""
     check: Check = import_module(f"bndsl.verification.{_MODULES[problem.step.keyword]}").check
     answer = Answer(entry)
-    answer.ignore(*_NO_RESULTS)
+    answer.ignore(*NO_RESULTS)
     verdict = check(problem, answer, sampling)
     if verdict.status is None:
         return replace(verdict, unchecked=answer.left_unchecked(verdict.reason, compared=False))

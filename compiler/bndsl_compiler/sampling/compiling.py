@@ -1,9 +1,7 @@
-"""Settings for JAX's compiler and precision. Only `configure_process` changes any global state."""
+"""Settings for JAX's compiler and precision. None of them changes global state."""
 
 from __future__ import annotations
 
-import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -13,7 +11,6 @@ import jax
 import numpyro
 
 from bndsl_compiler.sampling.devices import chosen_device
-from bndsl_grammar.cache import private_cache_folder
 
 _WORTH_OPTIMISING = 2e7
 
@@ -45,17 +42,3 @@ def _accepted(option: str, value: Any) -> bool:
     except jax.errors.JaxRuntimeError:
         return False
     return True
-
-
-def configure_process() -> None:
-    """Keep compiled code between runs, and JAX's own logs off the terminal, unless the user's environment says how.
-
-    These settings are global, so only the command line may choose them.
-    """
-    if not os.environ.get("JAX_LOGGING_LEVEL"):
-        jax.config.update("jax_logging_level", "CRITICAL")  # XLA logs a slow compilation as an error
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR") and (folder := private_cache_folder("jax")):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # A full disk, or an entry that Ctrl-C cut short, costs only time.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
