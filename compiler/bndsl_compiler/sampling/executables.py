@@ -29,6 +29,7 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 from bndsl_compiler.sampling.compiling import compiler_options, double_precision
 from bndsl_compiler.sampling.devices import chosen_device
 from bndsl_grammar.cache import private_cache_folder
+from bndsl_grammar.spans import Span
 
 _WORTH_OPTIMISING = 2e7  # array elements
 _MOST_LOADED = 64
@@ -138,6 +139,8 @@ def _canonical(value: Any) -> Any:
     match value:
         case Enum() | None | str() | int() | float() | range() | slice() | np.generic():
             return value
+        case Span():  # so that an edit elsewhere in the file keeps the code
+            return None
         case bytes():
             return hashlib.sha256(value).digest()
         case np.ndarray() if value.dtype.kind != "O":

@@ -56,7 +56,7 @@ def turned_into_another_error():
 @pytest.mark.parametrize("work", [dropped_by_the_collector, turned_into_another_error])
 def test_a_signal_is_never_swallowed(command, monkeypatch, work):
     Path("m.bn").write_text(COIN)
-    monkeypatch.setattr("bndsl.cli.answers._start_sampler", work)
+    monkeypatch.setattr("bndsl.runner.outcomes.Outcome.verify", lambda *_: work())
     assert "went on" not in command("run", "m.bn", status=128 + signal.SIGTERM)
     assert command.notes == ""
 
