@@ -20,7 +20,7 @@ plugins:
             heading_level: 3
             members_order: source
             separate_signature: true
-            filters: ["!^_", "!^(entry|blocks|panels|chains|columns|run_sampler|own_notes|ask|of|keyword)$"]
+            filters: ["!^_", "!^(entry|blocks|panels|chains|columns|run_sampler|problem|own_notes|ask|of|keyword)$"]
 
 hooks: [docs/hooks.py]
 exclude_docs: "*.py*"
@@ -43,6 +43,7 @@ nav:
       - decisions.md
       - analysis.md
       - discovery.md
+      - verify.md
       - reports.md
       - scale.md
       - editors.md

@@ -95,7 +95,8 @@ class Result(ABC):
             draws: The number of samples that each chain keeps. By default, the sampler chooses.
 
         Returns:
-            The verdict, whose `status` is `agree`, `disagree` or `inconclusive`, or None if nothing was compared.
+            The verdict, whose `status` is `agree`, `partial`, `inconclusive` or `disagree`, or None if nothing was
+                compared. `unchecked` lists the numbers that it does not cover.
         """
         return self.run_sampler(sampling_options(seed, draws))
 
