@@ -79,7 +79,7 @@ class Parameter:
     tied: bool = False  # one value for every index
     prior: Prior | None = None
     regularizer: Regularizer | None = None
-    span: Span | None = field(default=None, repr=False)  # its first use
+    span: Span | None = field(default=None, repr=False, compare=False)  # its first use
 
     @property
     def axes(self) -> tuple[Axis, ...]:

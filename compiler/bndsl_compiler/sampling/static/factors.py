@@ -14,7 +14,7 @@ from jax import Array
 
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Case, Network, Role, case_parameters
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Parameter, Parameters, Regularizer
 from bndsl_compiler.sampling.counts import count_log_prob
 from bndsl_compiler.sampling.gaussians import TOLERANCE, assign, condition, from_noise
 from bndsl_compiler.sampling.loading import model_function
@@ -68,12 +68,20 @@ def log_factor(network: Network, parameters: Parameters, factor: FactorSpec) -> 
 
 
 def subnetwork(network: Network, nodes: Sequence[str], parents: Sequence[str]) -> Network:
-    """Return the subnetwork of these nodes, with their parents as inputs."""
+    """Return the subnetwork of these nodes, with their parents as inputs.
+
+    It keeps only the structure, so that compiled code serves any values: a literal becomes a parameter.
+    """
     lines = {name: network.nodes[name] for name in nodes}
     inputs = {name: replace(network.variables[name], role=Role.INPUT, hidden=False) for name in parents}
     used = (name for cases in lines.values() for case in cases for name in case_parameters(case))
-    declared = {name: replace(network.parameters[name], prior=None) for name in used}
+    declared = {name: _bare(network.parameters[name]) for name in used}
     return Network(inputs | {name: network.variables[name] for name in nodes}, lines, declared)
+
+
+def _bare(parameter: Parameter) -> Parameter:
+    regularizer = parameter.regularizer and Regularizer()
+    return replace(parameter, literal=False, prior=None, regularizer=regularizer)
 
 
 def _as_input(network: Network, name: str, value: Array) -> Array:
