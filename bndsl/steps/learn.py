@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
-from bndsl.core.state import AnyModel
+from bndsl.core.state import AnyModel, ModelState
 from bndsl.data.datasets import Data
 from bndsl.render.arviz import LabelledDraws
 from bndsl.render.blocks import Block, Grid, Text, notes
@@ -20,6 +20,8 @@ from bndsl.steps.caveats import relevant_notes
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.score import UNTESTED, verify_on_sample
 from bndsl.steps.training import Training, training_of, unidentified_sentence
+from bndsl.verification.answer import Answer
+from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.exact.learning.api import align
 from bndsl_compiler.exact.learning.api import learn as learn_parameters
@@ -41,6 +43,18 @@ def learn(model: AnyModel, data: Data, options: LearnOptions, seed: int) -> Fit[
     rng = np.random.default_rng(seed)
     with steady_sums(data.count):
         exact = learn_parameters(model.network, model.program.parameters, data.source, options, rng)
+    return Fit(_fitted(model, data, options, exact), data, exact)
+
+
+def restore(problem: Problem, answer: Answer) -> ModelState:
+    """Return the model with the parameters of a saved entry, without fitting it again."""
+    from bndsl.verification.learning.claims import claimed_fit
+
+    assert problem.data
+    return _fitted(problem.model, problem.data, problem.step.options, claimed_fit(problem, answer))
+
+
+def _fitted(model: AnyModel, data: Data, options: LearnOptions, exact: results.Fit) -> AnyModel:
     fixed = {name: WHOLE for name, parameter in model.network.parameters.items() if not parameter.free.any()}
     kept = [note for note in relevant_notes(model.program.notes, fixed) if note.subjects]
     start = earlier.start if (earlier := training_of(model)) else model.program
@@ -48,7 +62,7 @@ def learn(model: AnyModel, data: Data, options: LearnOptions, seed: int) -> Fit[
     learned = tuple(name for name in model.network.parameters if name not in fixed)
     reading = data.options or model.program.reading
     program = replace(model.program, parameters=exact.parameters, reading=reading, learned=learned)
-    return Fit(replace(model, program=program, revalued=True, training=training), data, exact)
+    return replace(model, program=program, revalued=True, training=training)
 
 
 @dataclass(eq=False, repr=False)
