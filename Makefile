@@ -24,12 +24,7 @@ hooks: .venv/lint
 	$(BIN)/pre-commit install
 
 bench: .venv/test
-	$(BIN)/python benchmarks/static.py
-	$(BIN)/python benchmarks/learning.py
-	$(BIN)/python benchmarks/dynamic.py
-	$(BIN)/python benchmarks/kalman.py
-	$(BIN)/python benchmarks/startup.py
-	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/run.py $(JOBS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,167 @@
+"""Whole fits with default settings on both sides, on data that ships with statsmodels and scikit-learn."""
+
+import numpy as np
+import pandas as pd
+import statsmodels.api as sm
+from hmmlearn.hmm import GaussianHMM
+from sklearn import datasets
+from sklearn.decomposition import FactorAnalysis
+from sklearn.mixture import GaussianMixture
+from sklearn.preprocessing import scale
+
+from jobs import components, job, linear, whole_fit
+
+LEVEL = "hidden level\nlevel[1] ~ N(0, 1e7)\nlevel[t] ~ N(level[t-1], drift)\ny[t] ~ N(level[t], noise)"
+SEASON = """
+hidden season
+season[1..11] ~ N(0, 1e6)
+season[t] ~ N(-sum(season[t-11..t-1]), wander)
+y[t] ~ N(level[t] + season[t], noise)
+"""
+LEVEL_AND_SEASON = "hidden level\nlevel[1] ~ N(0, 1e6)\nlevel[t] ~ N(level[t-1], drift)" + SEASON
+TREND_AND_SEASON = f"""
+hidden level, slope
+level[1] ~ N(0, 1e6)
+slope[1] ~ N(0, 1e6)
+level[t] ~ N(level[t-1] + slope[t-1], drift)
+slope[t] ~ N(slope[t-1], bend)
+{SEASON}"""
+REGIMES = "hidden S : 1..{}\nS[1] ~ Cat(p)\nS[t] ~ Cat(A[S[t-1]])\ny[t] ~ N(mu[S[t]], v[S[t]])"
+MIXTURE = "hidden K : 1..{}\nX : real[{}]\nK ~ Cat(p)\nX ~ N(mu[K], S[K])"
+FACTORS = "hidden Z : real[{}]\nX : real[{}]\nZ ~ N(0, 1)\nX ~ N(m + W·Z, Psi)\ndiag Psi"
+_VARIANCES = {"irregular": "noise", "level": "drift", "trend": "bend", "seasonal": "wander"}
+
+
+def table(name):
+    return getattr(sm.datasets, name).load_pandas().data
+
+
+def monthly_co2():
+    return table("co2").co2.resample("MS").mean().to_numpy()
+
+
+def growth_of(name):
+    return 100 * np.diff(np.log(table("macrodata")[name].to_numpy()))
+
+
+def structural(text, y, *form, **parts):
+    def variances(fit):
+        pairs = zip(fit.param_names, fit.params, strict=True)
+        return {_VARIANCES[name.removeprefix("sigma2.")]: value for name, value in pairs}
+
+    return whole_fit(text, {"y": y}, lambda: sm.tsa.UnobservedComponents(y, *form, **parts).fit(disp=0), variances)
+
+
+def regimes(y):
+    def theirs():
+        return sm.tsa.MarkovRegression(y, 2, switching_variance=True).fit().llf
+
+    return whole_fit(REGIMES.format(2), {"y": y}, theirs)
+
+
+def random_intercept(frame, y, inputs, group):
+    terms = linear(inputs) + " + u"
+    for name in inputs:
+        terms = terms.replace(f"·{name} ", f"·{name}[t] ")
+    text = f"hidden u\ninput {', '.join(inputs)}\nu ~ N(0, spread)\n{y}[t] ~ N({terms}, noise)"
+    design = sm.add_constant(frame[inputs])
+    return whole_fit(text, frame, lambda: sm.MixedLM(frame[y], design, frame[group]).fit(reml=False).llf, by=group)
+
+
+def mixture(points, size):
+    def theirs():
+        return GaussianMixture(size, n_init=10, random_state=0).fit(points).score(points) * len(points)
+
+    return whole_fit(MIXTURE.format(size, points.shape[1]), components(points), theirs, restarts=10)
+
+
+def factors(points, size):
+    def theirs():
+        return FactorAnalysis(size).fit(points).loglike_[-1]
+
+    return whole_fit(FACTORS.format(size, points.shape[1]), components(points), theirs)
+
+
+def regression(frame, line, peer, **options):
+    """The column `y` depends on all the others, through the `{}` of the model's line."""
+    inputs = frame.drop(columns="y")
+    text = f"input {', '.join(inputs)}\n{line.format(linear(inputs))}"
+    y, design = frame.y.to_numpy(), sm.add_constant(inputs.to_numpy(float))
+    return whole_fit(text, frame, lambda: peer(y, design).fit(**options).llf)
+
+
+@job("`learn` a local level: the Nile", "statsmodels")
+def _():
+    return structural(LEVEL, table("nile").volume.to_numpy(), "llevel")
+
+
+@job("`learn` a trend and a season: monthly CO2", "statsmodels")
+def _():
+    return structural(TREND_AND_SEASON, monthly_co2(), "lltrend", seasonal=12)
+
+
+@job("`learn` a level and a season whose best variance is 0: El Niño", "statsmodels")
+def _():
+    return structural(LEVEL_AND_SEASON, table("elnino").drop(columns="YEAR").to_numpy().ravel(), "llevel", seasonal=12)
+
+
+@job("`learn` two regimes: GDP growth", "statsmodels")
+def _():
+    return regimes(growth_of("realgdp"))
+
+
+@job("`learn` a random intercept: Grunfeld", "statsmodels")
+def _():
+    return random_intercept(table("grunfeld"), "invest", ["value", "capital"], "firm")
+
+
+@job("`learn` three Gaussians from ten starts: iris", "scikit-learn")
+def _():
+    return mixture(datasets.load_iris().data, 3)
+
+
+@job("`learn` three factors of 30 columns: breast cancer", "scikit-learn")
+def _():
+    return factors(scale(datasets.load_breast_cancer().data), 3)
+
+
+@job("`learn` a logistic regression, 6,366 rows: affairs", "statsmodels")
+def _():
+    frame = table("fair")
+    frame = frame.assign(y=(frame.pop("affairs") > 0).astype(int))
+    return regression(frame, "y : 0..1\ny ~ Cat(softmax({}))", sm.Logit, disp=0)
+
+
+@job("`learn` a softmax of seven states, 944 rows: party", "statsmodels")
+def _():
+    frame = table("anes96")[["logpopul", "selfLR", "age", "educ", "income", "PID"]].rename(columns={"PID": "y"})
+    return regression(frame, "y : 0..6\ny ~ Cat(softmax({}))", sm.MNLogit, disp=0)
+
+
+@job("`learn` a Poisson regression, 20,190 rows: visits to a doctor", "statsmodels")
+def _():
+    return regression(table("randhie").rename(columns={"mdvis": "y"}), "y ~ Poisson(exp({}))", sm.Poisson, disp=0)
+
+
+@job("`learn` a linear regression, 442 rows: diabetes", "statsmodels")
+def _():
+    frame = datasets.load_diabetes(as_frame=True).frame.rename(columns={"target": "y"})
+    return regression(frame, "y ~ N({}, v)", sm.OLS)
+
+
+@job("`learn` an autoregression: sunspots", "statsmodels")
+def _():
+    y = table("sunspots").SUNACTIVITY.to_numpy()
+
+    def values(fit):
+        return dict(zip(("b", "w1", "w2", "v"), (*fit.params, fit.sigma2), strict=True))
+
+    text = "y[1..2] ~ N(0, 1e4)\ny[t] ~ N(b + w1·y[t-1] + w2·y[t-2], v)"
+    return whole_fit(text, pd.DataFrame({"y": y}), lambda: sm.tsa.AutoReg(y, 2).fit(), values)
+
+
+@job("`learn` an HMM of three states: sunspots", "hmmlearn")
+def _():
+    y = table("sunspots").SUNACTIVITY.to_numpy()[:, None]
+    peer = GaussianHMM(3, n_iter=1000, random_state=0)  # its default is to stop after ten steps
+    return whole_fit(REGIMES.format(3), {"y": y}, lambda: peer.fit(y).score(y))
