@@ -54,7 +54,9 @@ class Decoding(SeriesResult):
         changes = sum(
             int(np.count_nonzero(np.delete(np.diff(path), boundaries))) for path in self.exact.states.values()
         )
-        path = f"{counted(changes, 'change')} of state; the path's log probability is {number(self.exact.log_prob)}."
+        path = f"{counted(changes, 'change')} of state; the path's log probability is {number(self.exact.log_prob)}"
+        found = verdict and verdict.estimates.get(("path", "log probability"))
+        path += f" ({'MCMC' if found.se else 'NumPyro'}: {number(found.value)})." if found else "."
         grid = Grid("lllrl", ("", "", "path", "steps", ""), without_repeats(rows))
         return [grid, *notes([path]), *self._summary(self.loglik)]
 

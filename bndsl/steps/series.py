@@ -20,9 +20,11 @@ from bndsl.render.numbers import number, probability
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Verdict
+from bndsl.verification.series.rows import row_index
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.steps import SeriesStep
@@ -46,8 +48,7 @@ class SeriesResult(Result, Mapping[str, Any]):
         method: The name of the inference method that gave the answer.
     """
 
-    network: Network
-    parameters: Parameters
+    model: ModelState
     data: Data
     step: SeriesStep
     exact: Any
@@ -60,10 +61,10 @@ class SeriesResult(Result, Mapping[str, Any]):
         plan = series_plan(network, step)
         model.require_values()
         caveats = Caveats(model, rows=None if step.horizon else data.rows, targets=[t.name for t in step.targets])
-        return cls(network, parameters, data, step, *plan.run(parameters, data.rows)).noted(caveats)
+        return cls(model, data, step, *plan.run(parameters, data.rows)).noted(caveats)
 
     def __post_init__(self) -> None:
-        self.keyword = self.step.kind
+        self.keyword, self.network = self.step.kind, self.model.acting[0]
 
     def __iter__(self) -> Iterator[str]:
         return (target.label for target in self.step.targets)
@@ -79,26 +80,14 @@ class SeriesResult(Result, Mapping[str, Any]):
     def own_notes(self) -> list[str]:
         return self.data.notes
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verification.series.verify import verify_series
-
-        return verify_series(self.network, self.parameters, self.data.rows, self.step, self.exact, sampling)
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.model, self.step, self.data)
 
     @cached_property
     def index(self) -> dict[str, Any]:
         """The columns that identify each row of the result: its sequence, its step, and its table row (from 0)."""
-        bounds, table, ahead = self.data.rows.sequence_bounds, self.data.table, self.keyword == "forecast"
-        lengths = np.full(len(bounds) - 1, self.step.horizon) if ahead else np.diff(bounds)
-        index: dict[str, Any] = {}
-        if len(lengths) > 1:
-            names = table.sequences if table and table.sequences else range(1, len(lengths) + 1)
-            index["sequence"] = np.repeat(np.array(names, dtype=object), lengths).tolist()
-        index["ahead" if ahead else "step"] = (
-            1 + np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
-        )
-        if table and table.source_rows is not None and not ahead:
-            index["table_row"] = [None if row < 0 else row for row in table.source_rows.tolist()]
-        return index
+        return row_index(self.data, self.step.horizon)
 
     def _with_index(self, answers: Mapping[str, Any]) -> dict[str, Any]:
         """Prepend the index. A column that has a variable's name gets a suffix, as in `step_2`."""
@@ -134,8 +123,7 @@ class Series(SeriesResult):
     @property
     def loglik(self) -> float:
         """The log likelihood of the data."""
-        logliks, weights = self.exact.logliks, self.data.rows.weights
-        return float(logliks.sum() if weights is None else logliks @ weights)
+        return self.data.rows.weighted_sum(self.exact.logliks)
 
     def __getitem__(self, label: str) -> Any:
         return self.marginals[label]
@@ -174,24 +162,30 @@ class Series(SeriesResult):
             columns = [map(str, cells) for cells in self.index.values()]
             columns += [map(number, cells) for cells in marginal_columns(self.marginals).values()]
             return [Grid("r" * len(columns), list(self.columns()), list(zip(*columns, strict=True))), *closing]
-        return [*self._sparklines(), *closing]
+        return [*self._sparklines(verdict), *closing]
 
-    def _sparklines(self) -> list[Block]:
+    def _sparklines(self, verdict: Verdict | None) -> list[Block]:
+        """Summarise each marginal in one line. A verdict on all the rows adds NumPyro's value for the last."""
+        found = verdict.json.get("mcmc") if verdict and not verdict.json.get("mcmc_window") else None
         discrete: list[Sequence[Cell]] = []
         levels: list[Sequence[Cell]] = []
         for label, marginal in self.marginals.items():
             if isinstance(marginal, Continuous):
-                for name, part in marginal.components().items():
+                for i, (name, part) in enumerate(marginal.components().items()):
                     mean, sd = part.mean, part.sd
-                    figures = (number(value, sd[-1]) for value in (mean.min(), mean.max(), mean[-1]))
+                    other = [np.ravel(found[label]["mean"][-1])[i]] if found else []
+                    figures = [number(value, sd[-1]) for value in (mean.min(), mean.max(), mean[-1], *other)]
                     levels.append((name, sparkline(mean, mean.min(), mean.max()), *figures, number(sd[-1])))
             else:
                 probs = marginal.probs if isinstance(marginal, Categorical) else {"": marginal.prob}
+                others = found and (found[label].get("probs") or {"": found[label]["prob"]})
                 for state, p in probs.items():
-                    discrete.append((label, state, sparkline(p, 0, 1), probability(p.mean()), probability(p[-1])))
+                    figures = [probability(x) for x in (p.mean(), p[-1], *([others[state][-1]] if others else []))]
+                    discrete.append((label, state, sparkline(p, 0, 1), *figures))
+        title = ["MCMC" if "se" in found[next(iter(self))] else "NumPyro"] if found else []
         grids = [
-            Grid("lllrr", ("", "", "probability", "average", "last"), without_repeats(discrete)),
-            Grid("llrrrr", ("", "mean", "lowest mean", "highest mean", "last mean", "its sd"), levels),
+            Grid("lllrrr", ("", "", "probability", "average", "last", *title), without_repeats(discrete)),
+            Grid("llrrrrr", ("", "mean", "lowest mean", "highest mean", "last mean", *title, "its sd"), levels),
         ]
         return [grid for grid in grids if grid.rows]
 

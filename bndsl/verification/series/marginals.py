@@ -1,15 +1,16 @@
-"""The exact marginals of a series as one table of numbers, each with its tolerance."""
+"""The marginals of a series as one table of numbers, in which an answer is compared with NumPyro's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations_with_replacement
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from bndsl.verification.agreement import MEAN_TOLERANCE, PROBABILITY_TOLERANCE, Quantities, variance_tolerance
+from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.record import Estimate
 from bndsl.verification.series.windows import Window
 from bndsl_compiler.ir.network import Network
@@ -18,6 +19,9 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.transforms.unroll import step_name
 
+_STRICTNESS = 0.01  # the fraction of a sampler's tolerance that two deterministic computations are allowed
+_RELATIVE = 1e-3  # what they are allowed in a small probability
+_SMALLEST = 1e-100  # probabilities below this may have underflowed
 _ROUNDING = 1e-11  # relative to a quantity's largest magnitude
 _LOGLIK_TOLERANCE = 1.0
 _MOST_SHOWN = 12
@@ -29,56 +33,103 @@ class _Line(NamedTuple):
     variable: str
     label: str
     quantity: str
-    sigma: Floats
-    tolerance: Floats | float
-    rounding: float
 
 
-class ExactMarginals:
-    """The exact marginals in the `reported` rows of a window. Tables have the axes (lines, rows)."""
+class _Scales(NamedTuple):
+    sigma: Floats  # of one draw
+    tolerance: Floats  # for a sampler
+    strict: Floats  # the tolerance for a deterministic computation
+    rounding: Floats
+
+
+def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, count: int) -> Floats:
+    """Return the table of an answer, of shape (lines, rows), with NaN for what it leaves out."""
+
+    def read(part: Answer, *own: int) -> Floats:
+        numbers = part.numbers((count, *own)).reshape(count, -1).T
+        if isinstance(part.value, np.ndarray):  # as an engine left it, where NaN is a fault
+            return np.nan_to_num(numbers, nan=np.inf)
+        if np.isnan(numbers).any():
+            part.unchecked("some of its rows have no number")
+        return numbers
+
+    blocks = []
+    for target in targets:
+        variable, own = network.variables[target.name], answer[target.label]
+        if variable.states:
+            blocks += [read(own["probs"][state]) for state in variable.states]
+        elif target.tail:
+            blocks.append(read(own["prob"]))
+        else:
+            size = len(target.labels(variable))
+            blocks += [read(own["mean"], size), read(own["cov"], size, size)]
+    return np.vstack(blocks)
+
+
+class ClaimedMarginals:
+    """An answer's `values` in the `reported` rows of a window. Tables have the axes (lines, rows)."""
 
     def __init__(
-        self, network: Network, targets: Sequence[Target], exact: RowMarginals, window: Window, reported: Flags
+        self, network: Network, targets: Sequence[Target], values: Floats, window: Window, reported: Flags
     ) -> None:
-        self.network, self.targets, self.exact, self.window = network, targets, exact, window
-        self.rows, self.loglik = np.flatnonzero(reported), float(exact.logliks.sum())
-        self.lines = [line for target in targets for line in _lines(network, target, exact.marginals[target.label])]
-        self.values = self._table(exact)
-        self.tolerance = np.array([np.broadcast_to(line.tolerance, len(self.rows)) for line in self.lines])
-        self.rounding = np.array([[line.rounding] for line in self.lines])
+        self.network, self.targets, self.values, self.window = network, targets, values, window
+        self.rows, self.given = np.flatnonzero(reported), ~np.isnan(values)
+        self.lines = [line for target in targets for line in _lines(network, target)]
 
-    def excess(self, found: RowMarginals, share: float = 1.0) -> Floats:
-        """Return each difference divided by `share` of its tolerance, or infinity where either side is NaN."""
-        differences = np.abs(self._table(found) - self.values)
-        excess = np.where(differences == 0, 0, differences / (share * self.tolerance + self.rounding))
-        return np.where(np.isnan(excess), np.inf, excess)
+    def excess(self, found: RowMarginals) -> Floats:
+        """Return each difference divided by its tolerance, for two deterministic computations."""
+        scales, differences = self._scales(found), np.where(self.given, np.abs(self._table(found) - self.values), 0)
+        allowed = scales.strict + scales.rounding
+        beyond = differences > allowed
+        allowed[beyond] += rounding(self.values[beyond])
+        return np.nan_to_num(np.where(differences == 0, 0, differences / allowed), nan=np.inf)
 
-    def furthest(self, found: RowMarginals) -> str:
-        line, row = divmod(int(self.excess(found).argmax()), len(self.rows))
+    def broken_sum(self) -> str:
+        """Describe a row whose probabilities do not sum to 1, if there is one. Particles would miss a small error."""
+        for target in self.targets:
+            own = [k for k, line in enumerate(self.lines) if line.label == target.label]
+            if self.network.variables[target.name].discrete:
+                totals = self.values[own].sum(axis=0)
+                if (wrong := np.abs(totals - 1) > 1e-6 + rounding(self.values[own]).sum(axis=0)).any():
+                    row = int(wrong.argmax())
+                    return f"the probabilities of `{self._key(own[0], row)[0]}` sum to {totals[row]:.6g}"
+        return ""
+
+    def furthest(self, found: RowMarginals, *, sampled: bool = False) -> str:
+        line, row = divmod(int(self._distances(found, sampled).argmax()), len(self.rows))
         subject, quantity = self._key(line, row)
-        both = f"{self._table(found)[line, row]:.6g} in NumPyro and {self.values[line, row]:.6g} in the exact engine"
+        both = f"{self._table(found)[line, row]:.6g} in NumPyro and {self.values[line, row]:.6g} in the answer"
         return f"`{subject}` ({quantity}) is {both}"
 
-    def quantities(self) -> Quantities:
-        """Return the flattened table, followed by the log likelihood."""
-        sigma = np.array([line.sigma for line in self.lines])
-        rounding = np.broadcast_to(self.rounding, sigma.shape)
-        names = [f"`{line.label}`" for line in self.lines for _ in self.rows] + ["the log likelihood"]
-        lasts = self.loglik, 1.0, _LOGLIK_TOLERANCE, 0.0
-        return Quantities(names, *map(np.append, (self.values, sigma, self.tolerance, rounding), lasts))
+    def quantities(self, found: RowMarginals, loglik: float) -> Quantities:
+        """Return the numbers that are given, followed by the log likelihood."""
+        scales, lines = self._scales(found), np.nonzero(self.given)[0]
+        names = [f"`{self.lines[k].label}`" for k in lines] + ["the log likelihood"]
+        tables = self.values, scales.sigma, scales.tolerance, scales.rounding + rounding(self.values)
+        lasts = loglik, 1.0, _LOGLIK_TOLERANCE, float(rounding(loglik))
+        exact, sigma, tolerance, noise = (np.append(a[self.given], b) for a, b in zip(tables, lasts, strict=True))
+        return Quantities(names, exact, sigma, tolerance, noise)
 
     def sampled(self, runs: Sequence[RowMarginals]) -> Floats:
         """Return each run's estimates, of shape (runs, quantities)."""
-        return np.array([np.append(self._table(run), run.logliks.sum()) for run in _about_common_means(runs)])
+        centred = _about_common_means(runs)
+        return np.array([np.append(self._table(run)[self.given], run.logliks.sum()) for run in centred])
 
     def estimates(self, found: RowMarginals, errors: RowMarginals, *, worst: bool) -> dict[tuple[str, str], Estimate]:
         """Return estimates for the last row, the furthest one if `worst`, and the first and middle if they fit."""
         lines = [k for k, line in enumerate(self.lines) if not line.quantity.startswith("covariance with ")]
-        last = len(self.rows) - 1
-        furthest = [int(self.excess(found).max(axis=0).argmax())] if worst else []
+        last, sampled = len(self.rows) - 1, bool(errors.logliks.any())
+        furthest = [int(self._distances(found, sampled).max(axis=0).argmax())] if worst else []
         rows = list(dict.fromkeys([last, *furthest, 0, last // 2]))[: max(1 + worst, _MOST_SHOWN // len(lines))]
-        tables = self._table(found), self._table(errors), self.values, self.tolerance
-        return {self._key(k, row): Estimate(*(float(t[k, row]) for t in tables)) for row in sorted(rows) for k in lines}
+        tables = self._table(found), self._table(errors), self.values, self._scales(found).tolerance
+        cells = [(k, row) for row in sorted(rows) for k in lines if self.given[k, row]]
+        return {self._key(*cell): Estimate(*(float(table[cell]) for table in tables)) for cell in cells}
+
+    def _distances(self, found: RowMarginals, sampled: bool) -> Floats:
+        if not sampled:
+            return self.excess(found)
+        scales = self._scales(found)
+        return np.nan_to_num(np.abs(self._table(found) - self.values) / (scales.tolerance + scales.rounding))
 
     def _key(self, number: int, row: int) -> tuple[str, str]:
         line, (step, sequence) = self.lines[number], self.window.position(self.rows[row])
@@ -86,13 +137,24 @@ class ExactMarginals:
         return line.label.replace(line.variable, name, 1) + sequence, line.quantity
 
     def _table(self, answer: RowMarginals) -> Floats:
-        blocks = []
+        marginals = (answer.marginals[target.label] for target in self.targets)
+        parts = (part for own in marginals for part in ((own.mean, own.cov) if isinstance(own, Moments) else (own,)))
+        return np.vstack([part.reshape(-1, len(self.rows)) for part in parts])
+
+    def _scales(self, found: RowMarginals) -> _Scales:
+        """Take the scales from NumPyro's answer, so that a wrong variance cannot widen its own tolerance."""
+        blocks: list[Floats] = []
         for target in self.targets:
-            if isinstance(marginal := answer.marginals[target.label], Moments):
-                blocks += [marginal.mean, marginal.cov[np.triu_indices(len(marginal.mean))]]
-            else:
-                blocks.append(marginal)
-        return np.vstack(blocks)
+            if isinstance(marginal := found.marginals[target.label], Moments):
+                blocks += _moment_scales(marginal)
+                continue
+            probs, start = np.atleast_2d(marginal), sum(block.shape[1] for block in blocks)
+            claimed = self.values[start : start + len(probs)]  # particles may all miss a rare state
+            sigma = np.sqrt(np.fmax(np.maximum(probs * (1 - probs), 0), claimed * (1 - claimed)))
+            strict = np.minimum(_STRICTNESS * PROBABILITY_TOLERANCE, _RELATIVE * probs)
+            least = _ROUNDING if target.tail and self.network.variables[target.name].is_count else _SMALLEST
+            blocks.append(np.array(np.broadcast_arrays(sigma, PROBABILITY_TOLERANCE, strict, least)))
+        return _Scales(*np.concatenate(blocks, axis=1))
 
 
 def at_rows(answer: RowMarginals, rows: Flags | Ints) -> RowMarginals:
@@ -133,21 +195,24 @@ def _about_common_means(runs: Sequence[RowMarginals]) -> list[RowMarginals]:
     return [replace(run, marginals=own) for run, own in zip(runs, marginals, strict=True)]
 
 
-def _lines(network: Network, target: Target, marginal: Floats | Moments) -> Iterator[_Line]:
-    """Yield a target's lines in the order of `ExactMarginals._table`."""
+def _lines(network: Network, target: Target) -> Iterator[_Line]:
     name, variable = target.name, network.variables[target.name]
-    if not isinstance(marginal, Moments):
-        for state, probs in zip(variable.states or ["prob"], np.atleast_2d(marginal), strict=True):
-            sigma = np.sqrt(np.maximum(probs * (1 - probs), 0))
-            yield _Line(name, target.label, state, sigma, PROBABILITY_TOLERANCE, _ROUNDING)
+    if variable.states or target.tail:
+        yield from (_Line(name, target.label, state) for state in variable.states or ["prob"])
         return
     labels = target.labels(variable)
+    yield from (_Line(name, label, "mean") for label in labels)
+    for one, other in product(labels, repeat=2):
+        yield _Line(name, one, "variance" if one == other else f"covariance with {other}")
+
+
+def _moment_scales(marginal: Moments) -> Iterator[Floats]:
+    """Yield the `_Scales` of the means and of the covariances, each as an array of shape (4, lines, rows)."""
     sds = np.sqrt(np.abs(marginal.cov.diagonal().T))
-    roundings = _ROUNDING * (np.abs(marginal.mean) + sds).max(axis=1)
-    for label, sd, rounding in zip(labels, sds, roundings, strict=True):
-        yield _Line(name, label, "mean", sd, MEAN_TOLERANCE * sd, rounding)
-    for i, j in combinations_with_replacement(range(len(labels)), 2):
-        scale, quantity = sds[i] * sds[j], "variance" if i == j else f"covariance with {labels[j]}"
-        sigma = np.hypot(scale, marginal.cov[i, j])
-        rounding = roundings[i] * roundings[j] + 1e-15 * sds[i].max() * sds[j].max()
-        yield _Line(name, labels[i], quantity, sigma, variance_tolerance(scale, sigma), rounding)
+    noise = _ROUNDING * (np.abs(marginal.mean) + sds).max(axis=1, keepdims=True)
+    tolerance = MEAN_TOLERANCE * sds
+    yield np.array(np.broadcast_arrays(sds, tolerance, _STRICTNESS * tolerance, noise))
+    scale, widest = sds * sds[:, None], sds.max(axis=1, keepdims=True)
+    sigma, noise = np.hypot(scale, marginal.cov), noise * noise[:, None] + 1e-15 * widest * widest[:, None]
+    tolerance = variance_tolerance(scale, sigma)
+    yield np.array(np.broadcast_arrays(sigma, tolerance, _STRICTNESS * tolerance, noise)).reshape(4, -1, sds.shape[1])

@@ -45,6 +45,10 @@ class Rows:
     def total_weight(self) -> float:
         return float(self.count if self.weights is None else self.weights.sum())
 
+    def weighted_sum(self, terms: Floats) -> float:
+        """Add up a term for each row. A row of weight 0 adds nothing, even if its term is infinite."""
+        return float(terms.sum() if self.weights is None else np.where(self.weights > 0, terms, 0) @ self.weights)
+
     @property
     def sequence_bounds(self) -> Ints:
         return np.array([0, self.count]) if self.bounds is None else self.bounds

@@ -7,13 +7,17 @@ import numpy as np
 import pytest
 
 import bndsl
+from bndsl.data.datasets import Data
+from bndsl.steps.decode import Decoding
+from bndsl.steps.series import Series
+from bndsl.verification.checks import verify
 from bndsl.verification.record import Sampling, Status
-from bndsl.verification.series import decoding, verify
+from bndsl.verification.series import decoding
+from bndsl.verification.series import verify as marginals
 from bndsl_compiler.exact.dynamic import series as engine
 from bndsl_compiler.ir.questions import Tail, Target
-from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.ir.steps import SeriesStep
-from bndsl_compiler.sampling.series.inference import SeriesInference
+from bndsl_compiler.sampling import executables
 from tests.compiler.exact.dynamic.support import chance_variables, drawn, model, targets
 from tests.compiler.exact.dynamic.zoo import MODELS
 
@@ -23,71 +27,45 @@ ABOVE = Target("X > 0.5", "X", tail=Tail(">", 0.5))
 
 class Study:
     def __init__(self, name, kind, names=None, lengths=(6, 4), holes=0.25, extra=(), **values):
-        self.network, self.parameters = model(MODELS[name], **values)
-        self.rows = drawn(self.network, self.parameters, lengths, holes=holes)
-        self.step = SeriesStep(kind, (*targets(*(names or chance_variables(self.network))), *extra), HORIZON)
-        self.exact = self.answer(kind)
+        self.network, parameters = model(MODELS[name], **values)
+        self.model = bndsl.loads(MODELS[name].replace(";", "\n")).revalue(parameters)
+        self.rows = drawn(self.network, parameters, lengths, holes=holes)
+        self.targets = (*targets(*(names or chance_variables(self.network))), *extra)
+        self.kind = kind
 
-    def answer(self, kind):
-        ahead = [HORIZON] if kind == "forecast" else []
-        return getattr(engine, f"{kind}_series")(self.network, self.parameters, self.rows, self.step.targets, *ahead)
+    def ask(self, kind=None, horizon=HORIZON):
+        kind = kind or self.kind
+        step = SeriesStep(kind, self.targets, horizon * (kind == "forecast"))
+        return (Decoding if kind == "decode" else Series).ask(self.model, Data(self.rows), step)
 
-    def verdict(self, answer=None):
-        return verify.verify_series(
-            self.network, self.parameters, self.rows, self.step, answer or self.exact, Sampling()
-        )
+    def verdict(self, entry=None):
+        result = self.ask()
+        return verify(result.problem, entry or result.entry(), Sampling())
 
-    def with_fault(self, label, fault, row=2):
-        """`fault` changes the marginal of one row."""
-        whole = self.exact.marginals[label]
-        if isinstance(whole, Moments):
-            whole = Moments(whole.mean.copy(), whole.cov.copy())
-            whole.mean[..., row], whole.cov[..., row] = fault(whole.mean[..., row], whole.cov[..., row])
-        else:
-            whole = whole.copy()
-            whole[..., row] = fault(whole[..., row])
-        return replace(self.exact, marginals={**self.exact.marginals, label: whole})
+    def changed(self, *path, by):
+        """The entry, after `by` has changed the part at the end of the path."""
+        entry = part = self.ask().to_dict()
+        for key in path[:-1]:
+            part = part[key]
+        part[path[-1]] = by(part[path[-1]])
+        return entry
 
-    def with_path(self, states):
+    def with_path(self, name, change):
         """Another path, with its own true log probability, so that only its being worse can give it away."""
-        given = replace(self.rows, columns={**self.rows.columns, **states})
-        joint = engine.series_logliks(self.network, self.parameters, given)[0].sum()
-        return replace(self.exact, states=states, log_prob=joint - self.exact.loglik)
+        result = self.ask()
+        path = result.exact.states[name].copy()
+        path[change] = (path[change] + 1) % 2
+        given = replace(self.rows, columns={**self.rows.columns, name: path})
+        joint = engine.series_logliks(*self.model.acting, given)[0].sum()
+        return replace(result, exact=replace(result.exact, states={name: path}, log_prob=joint - result.loglik)).entry()
 
 
-@pytest.fixture(autouse=True)
-def compile_each_pass_once(monkeypatch):
-    """A test judges several answers to one question, and `SeriesInference` reads none of them."""
-    passes = {}
-
-    def shared(subnets, parameters, targets=(), **options):
-        key = targets, options.get("smooth"), *options.get("maximised", ())
-        if key not in passes:
-            passes[key] = SeriesInference(subnets, parameters, targets, **options)
-        return passes[key]
-
-    for module in (verify, decoding):
-        monkeypatch.setattr(module, "SeriesInference", shared)
-
-
-def shifted(mean, cov):
-    return mean + 0.1 * np.sqrt(cov.diagonal()), cov
-
-
-def widened(mean, cov):
-    return mean, 1.1 * cov
-
-
-def sd_for_variance(mean, cov):
-    return mean, np.sqrt(cov)
-
-
-def no_number(mean, cov):
-    return mean * np.nan, cov
-
-
-def less_likely(probs):
-    return probs + 0.02 * (np.eye(len(probs))[probs.argmin()] - np.eye(len(probs))[probs.argmax()])
+def paths_to_numbers(value, path=()):
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from paths_to_numbers(item, (*path, key))
+    elif isinstance(value, int | float):
+        yield path
 
 
 @pytest.mark.parametrize(
@@ -115,70 +93,121 @@ def test_a_vague_start_far_from_zero_raises_no_false_alarm():
 
 
 @pytest.mark.parametrize(
-    ("name", "label", "faults"),
-    [
-        pytest.param("hmm-of-symbols", "Z", [less_likely], id="probability"),
-        pytest.param("level", "X", [shifted, widened, sd_for_variance, no_number], id="moments"),
-    ],
+    ("name", "kind"), [("hmm", "filter"), ("hmm", "forecast"), ("hmm", "decode"), ("level", "smooth")]
 )
-def test_a_fault_in_one_row_disagrees(name, label, faults):
-    study = Study(name, "filter", [label])
-    for fault in faults:
-        verdict = study.verdict(study.with_fault(label, fault))
-        assert verdict.status is Status.DISAGREE, fault
-        assert f"`{label}[3] of sequence 1`" in verdict.reason
+def test_a_change_to_any_one_number_disagrees(name, kind):
+    study = Study(name, kind, ["Z"] if kind == "decode" else None, (3, 2), 0, [ABOVE] * (name == "level"))
+    assert study.verdict(study.ask().to_dict()).status is Status.AGREE
+    for path in paths_to_numbers(study.ask().to_dict()):
+        entry = study.changed(*path, by=lambda x: x + 0.0312345678901 * (1 + abs(x)))
+        assert study.verdict(entry).status is Status.DISAGREE, path
+
+
+def test_a_disagreement_names_the_number_and_a_small_probability_counts():
+    study = Study("hmm", "filter", ["Z"], holes=0, mu=[[0, 0], [9, 9], [-9, 9]], S=[np.eye(2)] * 3)
+    probs = study.ask().to_dict()["exact"]["Z"]["probs"]
+    rarest = min(probs, key=lambda state: probs[state][2])
+    assert probs[rarest][2] < 1e-15
+    verdict = study.verdict(study.changed("exact", "Z", "probs", rarest, 2, by=lambda p: 10 * p))
+    assert verdict.status is Status.DISAGREE
+    assert f"`Z[3] of sequence 1` ({rarest}) is {probs[rarest][2]:.6g} in NumPyro" in verdict.reason
+
+
+def test_an_answer_worked_by_hand_may_be_rounded_and_leave_parts_out():
+    study = Study("level", "smooth", extra=[ABOVE])
+    result = study.ask()
+    means = [float(f"{mean:.3g}") for mean in result["X"].mean]
+    entry = {"loglik": round(result.loglik, 2), "exact": {"X": {"mean": means}}}
+    assert study.verdict(entry).status is Status.AGREE
+    assert study.verdict({"exact": {"X": {"mean": [None, *means[1:]]}}}).status is Status.PARTIAL
+    assert study.verdict({"exact": {"X": {"mean": np.array([np.nan, *means[1:]])}}}).status is Status.DISAGREE
+    with pytest.raises(bndsl.Error, match="`exact/X/mean` must be 10"):
+        study.verdict({"exact": {"X": {"mean": means[1:]}}})
 
 
 def test_filtering_passed_off_as_smoothing_disagrees():
-    study = Study("level", "smooth", ["X"])
-    assert study.verdict(study.answer("filter")).status is Status.DISAGREE
+    study = Study("level", "smooth", extra=[ABOVE])
+    assert study.verdict(study.ask("filter").entry()).status is Status.DISAGREE
 
 
-def test_a_wrong_log_likelihood_disagrees():
-    study = Study("hmm-of-symbols", "forecast", ["O"])
-    verdict = study.verdict(replace(study.exact, logliks=study.exact.logliks + 1e-4))
-    assert verdict.status is Status.DISAGREE
-    assert "log likelihood" in verdict.reason
+def test_a_forecast_three_steps_too_far_disagrees():
+    study = Study("level", "forecast", extra=[ABOVE], lengths=[9], a=0.9)
+    far = study.ask(horizon=HORIZON + 3)["Y"]
+    assert study.verdict({"exact": {"Y": {"mean": far.mean[:3], "cov": far.cov[:3]}}}).status is Status.AGREE
+    assert study.verdict({"exact": {"Y": {"mean": far.mean[3:], "cov": far.cov[3:]}}}).status is Status.DISAGREE
+
+
+def test_rows_that_hold_only_inputs_are_the_steps_ahead():
+    study = Study("input-output", "forecast", lengths=(9, 7), holes=0)
+    study.rows.columns["Y"][0, [4, 5, 6, 7, 8, 13, 14, 15]] = np.nan
+    assert study.verdict().status is Status.AGREE
+
+
+def test_weights_count_in_the_log_likelihood():
+    study = Study("hmm", "filter")
+    study.rows = replace(study.rows, weights=np.repeat([2.0, 0.5], [6, 4]))
+    assert study.verdict().status is Status.AGREE
 
 
 @pytest.mark.parametrize(
-    ("name", "names"), [("hmm-of-mixtures", ["Z"]), ("switching-level", ["Z"]), ("classes-of-chains", ["C"])]
+    ("name", "target"), [("hmm-of-mixtures", "Z"), ("switching-level", "Z"), ("classes-of-chains", "C")]
 )
-def test_the_best_path_agrees_and_a_worse_one_does_not(name, names):
-    study = Study(name, "decode", names)
+def test_the_best_path_agrees_and_a_worse_one_does_not(name, target):
+    study = Study(name, "decode", [target])
     assert study.verdict().status is Status.AGREE
-    path = study.exact.states[names[0]].copy()
-    changed = slice(6) if names == ["C"] else 2
-    path[changed] = (path[changed] + 1) % 2
-    assert study.verdict(study.with_path({names[0]: path})).status is Status.DISAGREE
+    assert study.verdict(study.with_path(target, slice(6) if target == "C" else 2)).status is Status.DISAGREE
 
 
-def test_a_path_with_a_wrong_probability_disagrees():
-    study = Study("hmm-of-symbols", "decode", ["Z"])
-    assert study.verdict(replace(study.exact, log_prob=study.exact.log_prob - 0.01)).status is Status.DISAGREE
+def test_a_path_of_unknown_states_is_an_error():
+    study = Study("hmm", "decode", ["Z"])
+    with pytest.raises(bndsl.Error, match="`exact/Z` must be a list of 10 states"):
+        study.verdict(study.changed("exact", "Z", 0, by=lambda state: "fog"))
 
 
-def test_a_window_is_labelled_and_tied_to_the_whole_answer(monkeypatch):
-    monkeypatch.setattr(verify, "MOST_WORK", 2e4)
-    study = Study("level", "filter", ["X"], lengths=[300])
+def test_the_steps_of_a_file_share_one_compiled_function_for_any_data_and_values(monkeypatch, tmp_path):
+    keys, executable = set(), executables._executable
+    monkeypatch.setattr(executables, "_executable", lambda key, *rest: keys.add(key) or executable(key, *rest))
+    for length, stay in [(20, 0.9), (1300, 0.8)]:  # the longer takes several chunks
+        (path := tmp_path / "chain.bn").write_text(
+            f"hidden Z : 1..2\nZ[1] ~ Bernoulli({stay})\nZ[t] ~ Bernoulli(p[Z[t-1]])\nY[t] ~ N(mu[Z[t]], 1)\n"
+            f"p = [0.1, {stay}]\nmu = [0, 2]\nsimulate 1, length = {length}\n"
+            "filter Z\nsmooth Z\ndecode Z\nforecast Z, Y, horizon = 2\n",
+            encoding="utf-8",
+        )
+        assert [entry["verdict"] for entry in bndsl.run(path).to_dict()["steps"]] == ["agree"] * 4
+    assert len(keys) == 1
+
+
+@pytest.mark.parametrize("kind", ["filter", "smooth"])
+def test_rows_outside_a_window_are_unchecked(monkeypatch, kind):
+    monkeypatch.setattr(marginals, "MOST_WORK", 20_000)
+    study = Study("level", kind, extra=[ABOVE], lengths=[300], a=0.5, q=1, r=1)
     verdict = study.verdict()
-    assert verdict.status is Status.AGREE
+    assert verdict.status is Status.PARTIAL
+    assert {part.path for part in verdict.unchecked} == {"exact", "loglik"}
     assert f"steps 1 to {verdict.json['mcmc_window'][1]} of 300" in verdict.reason
-    assert study.verdict(study.with_fault("X", shifted)).status is Status.DISAGREE
+    wrong = study.verdict(study.changed("exact", "X", "mean", 2, by=lambda mean: mean + 1))
+    assert wrong.status is (Status.DISAGREE if kind == "filter" else Status.INCONCLUSIVE)
 
 
-@pytest.mark.parametrize(("kind", "name", "names"), [("forecast", "level", ["Y"]), ("decode", "hmm-of-symbols", ["Z"])])
-def test_a_series_that_forgets_is_confirmed_from_a_window(monkeypatch, kind, name, names):
-    monkeypatch.setattr(verify, "MOST_WORK", 2e4)
-    monkeypatch.setattr(decoding, "MOST_WORK", 4e4)
-    verdict = Study(name, kind, names, lengths=[300]).verdict()
-    assert verdict.status is Status.AGREE
-    assert "taken alone" in verdict.reason
+def test_a_forecast_is_confirmed_from_the_end_of_a_series_that_forgets(monkeypatch):
+    monkeypatch.setattr(marginals, "MOST_WORK", 20_000)
+    verdict = Study("level", "forecast", extra=[ABOVE], lengths=[300], a=0.5, q=1, r=1).verdict()
+    assert [part.path for part in verdict.unchecked] == ["loglik"]
+    assert verdict.status is Status.PARTIAL
+
+
+def test_a_path_is_checked_in_the_sequences_that_fit(monkeypatch):
+    monkeypatch.setattr(decoding, "MOST_WORK", 20_000)
+    study = Study("hmm", "decode", ["Z"], lengths=[20] * 30)
+    assert study.verdict().status is Status.PARTIAL
+    assert study.verdict(study.with_path("Z", 2)).status is Status.DISAGREE
+    assert Study("hmm", "decode", ["Z"], lengths=[600]).verdict().status is Status.INCONCLUSIVE
 
 
 def test_a_series_that_never_forgets_is_not_blamed_for_its_window(monkeypatch):
-    monkeypatch.setattr(verify, "MOST_WORK", 2e4)
-    assert Study("level", "smooth", ["X"], lengths=[300], a=1, q=0).verdict().status is Status.INCONCLUSIVE
+    monkeypatch.setattr(marginals, "MOST_WORK", 20_000)
+    assert Study("level", "smooth", extra=[ABOVE], lengths=[300], a=1, q=0).verdict().status is Status.INCONCLUSIVE
 
 
 def test_particles_confirm_a_smoothed_tail_and_catch_a_fault():
@@ -186,15 +215,18 @@ def test_particles_confirm_a_smoothed_tail_and_catch_a_fault():
     verdict = study.verdict()
     assert verdict.status is Status.AGREE
     assert "particles" in verdict.reason
-    assert study.verdict(study.with_fault("Z", less_likely, row=9)).status is Status.DISAGREE
+    for path, change in [(("X > 0.5", "prob", 9), 0.05), (("Z", "probs", "1", 9), 1e-4)]:
+        entry = study.changed("exact", *path, by=lambda p, change=change: abs(p - change))
+        assert study.verdict(entry).status is Status.DISAGREE
 
 
 @pytest.mark.parametrize("kind", ["filter", "decode"])
 def test_an_approximate_answer_gets_estimates_and_no_status(kind):
     study = Study("switching-level", kind, ["Z"], lengths=[40])
     verdict = study.verdict()
-    assert study.exact.approximate
+    assert study.ask().approximate
     assert verdict.status is None
+    assert "loglik" in {part.path for part in verdict.unchecked}
     assert all(e.value == pytest.approx(e.exact, abs=0.5) for e in verdict.estimates.values())
     assert verdict.estimates["log likelihood", "total"].se > 0
 

@@ -12,7 +12,7 @@ from bndsl.verification.record import Sampling, Status
 from bndsl_compiler.sampling.compiling import double_precision
 from bndsl_compiler.sampling.likelihood import log_likelihood
 from bndsl_compiler.sampling.loading import load_module
-from bndsl_compiler.sampling.series import packing
+from bndsl_compiler.sampling.series import likelihood
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.series.weights import Weights, survival_probs
 from bndsl_compiler.sampling.source import numpyro_source
@@ -30,7 +30,7 @@ def unrolled_loglik(network, parameters, rows):
 
 @pytest.mark.parametrize(("name", "moved"), [("input-output", "V"), ("seasons", "q"), ("switching-level", "a")])
 def test_value_and_derivative_match_the_unrolled_network(monkeypatch, name, moved):
-    monkeypatch.setattr(packing, "CHUNK_CELLS", 1500)  # several chunks, the last of them not full
+    monkeypatch.setattr(likelihood, "CHUNK_CELLS", 1500)  # several chunks, the last of them not full
     network, parameters = model(MODELS[name])
     rows = replace(drawn(network, parameters, [4, 2, 5], holes=0.2), weights=np.repeat([2.0, 0.0, 0.5], [4, 2, 5]))
     direction = np.random.default_rng(0).normal(size=parameters[moved].shape)

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.rows import MISSING_STATE
 from bndsl_compiler.sampling.counts import count_log_prob, count_tail
 from bndsl_compiler.sampling.gaussians import assign, from_noise
+from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.penalties import row_penalty
 from bndsl_compiler.sampling.series.packing import SeriesRow
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable, carry_variables
@@ -44,16 +46,22 @@ class StepConditional(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StepModel:
-    """The transition and observation model of a subnetwork, for one time step."""
+    """The transition and observation model of a subnetwork, for one time step. It holds no values."""
 
     subnet: Subnetwork
-    model: Callable[..., Any]  # generated for the part's network
-    wanted: tuple[str, ...] = ()
-    targets: Sequence[Target] = ()
+    targets: tuple[Target, ...] = ()  # among the subnetwork's nodes
+
+    @cached_property
+    def model(self) -> Callable[..., Any]:
+        return model_function(self.subnet.network)
+
+    @cached_property
+    def wanted(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(target.name for target in self.targets))
 
     def conditionals(self, values: Arrays, penalties: Arrays, row: SeriesRow) -> StepConditional:
         """Return the step's conditional distributions. Each array starts with the axes (states, choices)."""
-        subnet = self.subnet
+        subnet, values = self.subnet, {**values, **row.values}
 
         def of_branch(states: Mapping[TimedVariable, Array], choices: Mapping[TimedVariable, Array]) -> StepConditional:
             return self._conditional(values, penalties, row, {**row.cells, **states, **choices})

@@ -30,8 +30,8 @@ class FilteredMixture(NamedTuple):
     """The filtered distribution, a mixture of Gaussians. Each array starts with the axes (states, histories)."""
 
     weights: Weights
-    mean: Array
-    cov_sqrt: Array
+    mean: Any
+    cov_sqrt: Any
 
 
 class StepRecord(NamedTuple):
@@ -78,17 +78,17 @@ def forward(
     values: Arrays,
     penalties: Arrays,
     rows: SeriesRow,
-    *,
+    belief: FilteredMixture,
     uniforms: Array | None = None,
-    record: Callable[[StepRecord], Any] = lambda step_record: None,
     maximised: Collection[str] = (),
-) -> tuple[Array, Any]:
-    """Return each row's term of the weighted log likelihood, and `record` of each row.
+    best: Array | bool = False,
+) -> tuple[FilteredMixture, tuple[Array, StepRecord]]:
+    """Advance the belief over the rows. Return it with each row's term of the log likelihood, and its record.
 
-    Variables in `maximised` are maximised over, as in the Viterbi algorithm. A subnetwork that resamples needs one
-    uniform variate for each row.
+    If `best`, the variables in `maximised` are maximised over, as in the Viterbi algorithm. A subnetwork that resamples
+    needs one uniform variate for each row.
     """
-    subnet, start = step_model.subnet, _start(step_model.subnet)
+    subnet, start = step_model.subnet, initial_belief(step_model.subnet)
     grouping = BranchOrder(subnet, maximised)
 
     def branches_from(belief: FilteredMixture, row: SeriesRow, steps: StepConditional) -> Branch:
@@ -109,47 +109,39 @@ def forward(
 
     def advance(
         belief: FilteredMixture, now: tuple[SeriesRow, Array | None, StepConditional | Branch]
-    ) -> tuple[FilteredMixture, tuple[Array, Any]]:
+    ) -> tuple[FilteredMixture, tuple[Array, StepRecord]]:
         row, uniform, prepared = now
         belief = jax.tree.map(partial(jnp.where, row.step == 1), start, belief)
         branches = prepared if isinstance(prepared, Branch) else branches_from(belief, row, prepared)
         logs, densities = (weights[..., None] for weights in belief.weights)
         branches = branches._replace(log_weight=logs + branches.log_weight, densities=densities + branches.densities)
-        belief, loglik, step_record = _reduced(grouping, jax.tree.map(grouping.grouped, branches), row.merges, uniform)
-        return belief, (jnp.where(row.weight > 0, row.weight * loglik, 0), record(step_record))
+        belief, loglik, record = _reduced(grouping, jax.tree.map(grouping.grouped, branches), row.merges, uniform, best)
+        return belief, (loglik, record)
 
-    def through(
-        belief: FilteredMixture, chunk: tuple[SeriesRow, Array | None]
-    ) -> tuple[FilteredMixture, tuple[Array, Any]]:
-        each = *chunk, jax.vmap(prepare)(chunk[0])
-        if subnet.states or subnet.continuous:
-            return jax.lax.scan(advance, belief, each)
-        return belief, jax.vmap(partial(advance, belief))(each)[1]
-
-    if len(rows.step) == 1:
-        return through(start, jax.tree.map(lambda array: array[0], (rows, uniforms)))[1]
-    chunks = jax.lax.scan(jax.checkpoint(through), start, (rows, uniforms))[1]
-    return jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), chunks)
+    each = rows, uniforms, jax.vmap(prepare)(rows)
+    if subnet.states or subnet.continuous:
+        return jax.lax.scan(advance, belief, each)
+    return belief, jax.vmap(partial(advance, belief))(each)[1]
 
 
-def _start(subnet: Subnetwork) -> FilteredMixture:
+def initial_belief(subnet: Subnetwork) -> FilteredMixture:
     """Return the initial belief. Lagged variables take their first state, which nothing reads; others are uniform."""
     sizes, count = subnet.sizes(subnet.states), sum(subnet.sizes(subnet.continuous))
     logs = np.full((*sizes, subnet.histories), IMPOSSIBLE)
     even = -sum(math.log(size) for timed, size in zip(subnet.states, sizes, strict=True) if timed.step)
     logs[(*(0 if timed.lag else slice(None) for timed in subnet.states), 0)] = even
     shape = math.prod(sizes), subnet.histories
-    weights = Weights(jnp.asarray(logs.reshape(shape)), jnp.zeros(shape, int))
-    return FilteredMixture(weights, jnp.zeros((*shape, count)), jnp.zeros((*shape, count, count)))
+    weights = Weights(logs.reshape(shape), np.zeros(shape, int))
+    return FilteredMixture(weights, np.zeros((*shape, count)), np.zeros((*shape, count, count)))
 
 
 def _reduced(
-    grouping: BranchOrder, branches: Branch, merges: Array, uniform: Array | None
+    grouping: BranchOrder, branches: Branch, merges: Array, uniform: Array | None, best: Array | bool
 ) -> tuple[FilteredMixture, Array, StepRecord]:
     """Reduce the branches to the next belief, and return it with its log normaliser and the step's record."""
-    subnet, best = grouping.subnet, bool(grouping.maximised)
+    subnet = grouping.subnet
     weights = Weights(branches.log_weight, branches.densities)
-    reduction = _merged(grouping, weights)
+    reduction = _merged(grouping, weights, best)
     if subnet.histories > 1:
         reduction = jax.tree.map(partial(jnp.where, merges), reduction, _resampled(subnet, weights, uniform))
     kept, picks, destinations, shares = reduction
@@ -160,14 +152,14 @@ def _reduced(
     return belief, total.logs, StepRecord(branches, destinations, shares, probs.reshape(picks.shape))
 
 
-def _merged(grouping: BranchOrder, weights: Weights) -> tuple[Weights, Array, Array, Array]:
+def _merged(grouping: BranchOrder, weights: Weights, best: Array | bool) -> tuple[Weights, Array, Array, Array]:
     """Merge all branches into the first history. Their Gaussians are equal, so this is exact."""
     subnet = grouping.subnet
     total, shares = weights.pooled()
     if grouping.maximised:
         summed = math.prod(subnet.sizes(timed for timed in subnet.dropped if timed.name not in grouping.maximised))
         alike = Weights(*(array.reshape(len(array), -1, summed) for array in weights))
-        total = alike.pooled()[0].pooled(best=True)[0]
+        total = alike.pooled()[0].pooled(best=best)[0]
     first = np.arange(subnet.histories) == 0
     kept = Weights(jnp.where(first, total.logs[:, None], IMPOSSIBLE), first * total.densities[:, None])
     return kept, first * shares.argmax(-1)[:, None], jnp.zeros(shares.shape, int), shares

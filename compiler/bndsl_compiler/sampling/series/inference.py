@@ -10,91 +10,127 @@ import jax
 import numpy as np
 from jax import Array
 
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.compiling import compiled, double_precision
-from bndsl_compiler.sampling.loading import model_function
+from bndsl_compiler.sampling.executables import compiled, padded_size
 from bndsl_compiler.sampling.series.conditionals import StepModel
-from bndsl_compiler.sampling.series.forward import forward
-from bndsl_compiler.sampling.series.marginals import Summaries, filtered, smoothed
+from bndsl_compiler.sampling.series.forward import BranchOrder, FilteredMixture, forward, initial_belief
+from bndsl_compiler.sampling.series.marginals import Message, Summaries, final_message, smoothed
 from bndsl_compiler.sampling.series.packing import SeriesRow, pack
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
 
-_STORED_COST = 4  # of an element stored for the backward pass, so that the budget bounds memory too
+_CHUNK_WORK = 2**17
+_MOST_CHUNK_ROWS = 512
 
 
 class SeriesInference:
-    """A filter or smoother, compiled once for the shape of the rows. It is deterministic unless it resamples."""
+    """A filter, a smoother and a Viterbi pass. It is deterministic unless it resamples.
+
+    Each subnetwork compiles one function for all three, which takes a fixed number of rows. So it serves data of any
+    length and any values, and every step that names the same `targets` and `maximised` variables. Those that are not
+    in the subnetworks are left out. `work` is the total cost of the runs that will follow.
+    """
 
     def __init__(
         self,
         subnets: Sequence[Subnetwork],
-        parameters: Parameters,
         targets: Sequence[Target] = (),
-        *,
-        smooth: bool = False,
         maximised: Collection[str] = (),
         work: float = 0,
     ) -> None:
-        """`work` is the total cost of all the runs that will follow."""
-        self.targets, self.smooth, self.maximised = targets, smooth, maximised
-        names = dict.fromkeys(target.name for target in targets)
-        self.step_models = [
-            StepModel(
-                subnet,
-                model_function(subnet.network, parameters),
-                tuple(n for n in names if n in subnet.network.nodes),
-                targets,
-            )
-            for subnet in subnets
-        ]
-        self.values = {
-            name: np.asarray(parameters[name], float) for subnet in subnets for name in subnet.network.parameters
-        }
-        with double_precision():
-            self._compiled = compiled(self._evaluate, work)
+        self._passes = [_Passes(subnet, targets, maximised, work) for subnet in subnets]
 
-    def run(self, rows: Rows, rng: np.random.Generator) -> RowMarginals:
-        """Return the marginals and weighted `logliks`, of which only the sum over a whole sequence is meaningful."""
-        data = [pack(step_model.subnet, rows) for step_model in self.step_models]
-        uniforms = [
-            rng.random((2, *packed.step.shape)) if step_model.subnet.resamples else (None, None)
-            for step_model, packed in zip(self.step_models, data, strict=True)
-        ]
-        with double_precision():
-            terms, summaries = jax.device_get(self._compiled(self.values, data, uniforms))
-        summaries = jax.tree.map(lambda array: np.moveaxis(array[: rows.count], 0, -1), summaries)
-        marginals = {label: Moments(*own) if isinstance(own, tuple) else own for label, own in summaries.items()}
-        logliks = sum((own[: rows.count] for own in terms), np.zeros(rows.count))
+    def run(
+        self,
+        parameters: Parameters,
+        rows: Rows,
+        rng: np.random.Generator | None = None,
+        *,
+        smooth: bool = False,
+        best: bool = False,
+        by_row: Collection[str] = (),
+    ) -> RowMarginals:
+        """Return the marginals and unweighted `logliks`, of which only the sum over a whole sequence is meaningful.
+
+        With `best`, that sum is the log probability of the data and the Viterbi path. The parameters named in `by_row`
+        have a leading axis of rows.
+        """
+        marginals: dict[str, Any] = {}
+        logliks = np.zeros(rows.count)
+        for passes in self._passes:
+            terms, summaries = passes.run(parameters, rows, rng, smooth, best, by_row)
+            marginals |= {label: Moments(*own) if isinstance(own, tuple) else own for label, own in summaries.items()}
+            logliks += terms
         return RowMarginals(marginals, np.where(logliks < IMPOSSIBLE * 1e-10, -np.inf, logliks))
 
-    def _evaluate(self, values: Arrays, data: list[SeriesRow], uniforms: list[Any]) -> tuple[list[Array], Summaries]:
-        found = [self._of_subnetwork(values, *own) for own in zip(self.step_models, data, uniforms, strict=True)]
-        return [logliks for logliks, _ in found], {k: v for _, own in found for k, v in own.items()}
 
-    def _of_subnetwork(
-        self, values: Arrays, step_model: StepModel, rows: SeriesRow, uniforms: Any
-    ) -> tuple[Array, Summaries]:
-        targets = [target for target in self.targets if target.name in step_model.wanted]
-        smooth = self.smooth and bool(targets)
-        logliks, records = forward(
-            step_model,
-            values,
-            {},
-            rows,
-            uniforms=uniforms[0],
-            record=lambda step_record: step_record if smooth else filtered(step_model, targets, step_record),
-            maximised=[name for name in self.maximised if name in step_model.subnet.network.nodes],
-        )
-        if not smooth:
-            return logliks, records
-        futures = (
-            uniforms[1].ravel() if step_model.subnet.resamples and any(target.tail for target in targets) else None
-        )
-        return logliks, smoothed(step_model, targets, records, rows.last.ravel(), futures)
+class _Passes:
+    """Runs one subnetwork over chunks of rows. The smoother computes each chunk again rather than store its records."""
+
+    def __init__(self, subnet: Subnetwork, targets: Sequence[Target], maximised: Collection[str], work: float) -> None:
+        self.subnet, nodes = subnet, subnet.network.nodes
+        own = tuple(sorted({target for target in targets if target.name in nodes}, key=lambda target: target.label))
+        self.size = min(_MOST_CHUNK_ROWS, padded_size(_CHUNK_WORK // row_work([subnet], own), least=4))
+        self.chunk = compiled(_chunk, StepModel(subnet, own), sorted(nodes.keys() & maximised), work=work)
+
+    def run(
+        self,
+        parameters: Parameters,
+        rows: Rows,
+        rng: np.random.Generator | None,
+        smooth: bool,
+        best: bool,
+        by_row: Collection[str],
+    ) -> tuple[Floats, Summaries]:
+        subnet, starts = self.subnet, range(0, rows.count, self.size)
+        values = {name: np.asarray(parameters[name], float) for name in subnet.network.parameters}
+        packed = pack(subnet, rows)._replace(values={name: values.pop(name) for name in by_row if name in values})
+        packed = packed._replace(last=packed.last | (not smooth), likelihoods=self._soft_evidence(packed))
+        uniforms = rng.random((len(starts), 2, self.size)) if rng and subnet.resamples else [(None, None)] * len(starts)
+
+        def of_chunk(number: int, belief: FilteredMixture, message: Message) -> Any:
+            chunk = packed.chunk(starts[number], self.size)
+            return self.chunk(values, chunk, tuple(uniforms[number]), best, belief, message)
+
+        beliefs, messages, found = [initial_belief(subnet)], [], []
+        for number in range(len(starts)):
+            report_progress("checking the series", number / len(starts))
+            belief, message, own = of_chunk(number, beliefs[-1], final_message(subnet))
+            beliefs.append(belief)
+            messages.append(message)
+            found.append(own)
+        for number in reversed(range(len(starts) - 1)):
+            if not packed.last[starts[number + 1] - 1]:
+                _, messages[number], found[number] = of_chunk(number, beliefs[number], messages[number + 1])
+        return jax.tree.map(lambda *parts: np.moveaxis(np.concatenate(parts)[: rows.count], 0, -1), *found)
+
+    def _soft_evidence(self, packed: SeriesRow) -> dict[str, Any]:
+        """Give every choice soft evidence, as `decode` does, so that the other steps share its compiled code."""
+        choices, count = self.subnet.choices, len(packed.step)
+        ones = (np.broadcast_to(1.0, (count, size)) for size in self.subnet.sizes(choices))
+        return {timed.name: own for timed, own in zip(choices, ones, strict=True)} | packed.likelihoods
+
+
+def _chunk(
+    step_model: StepModel,
+    maximised: Collection[str],
+    values: Arrays,
+    rows: SeriesRow,
+    uniforms: tuple[Array | None, Array | None],
+    best: Array,
+    belief: FilteredMixture,
+    message: Message,
+) -> tuple[FilteredMixture, Message, tuple[Array, Summaries]]:
+    """Pass a belief forward over the rows, and a message back."""
+    belief, (logliks, records) = forward(step_model, values, {}, rows, belief, uniforms[0], maximised, best)
+    futures = uniforms[1] if any(target.tail for target in step_model.targets) else None
+    grouping = BranchOrder(step_model.subnet, maximised)
+    message, summaries = smoothed(step_model, grouping, records, message, rows.last, futures)
+    return belief, message, (logliks, summaries)
 
 
 def row_work(subnets: Sequence[Subnetwork], targets: Sequence[Target]) -> int:
@@ -105,7 +141,7 @@ def row_work(subnets: Sequence[Subnetwork], targets: Sequence[Target]) -> int:
         continuous = sum(
             subnet.sizes([*subnet.continuous, *(timed for timed in wanted if timed.name in subnet.numeric)])
         )
-        total += subnet.work + subnet.branches * _STORED_COST * (2 + continuous**2 + sum(subnet.sizes(wanted)))
+        total += subnet.work + subnet.branches * (2 + continuous**2 + sum(subnet.sizes(wanted)))
     return total
 
 

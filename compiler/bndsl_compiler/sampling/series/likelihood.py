@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -9,37 +13,61 @@ from bndsl_compiler.ir.network import Network, case_refs
 from bndsl_compiler.ir.parameters import Flags, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.unroll import cases_at
-from bndsl_compiler.sampling.loading import model_function
+from bndsl_compiler.sampling.executables import padded_size
 from bndsl_compiler.sampling.penalties import penalised_nodes
 from bndsl_compiler.sampling.series.conditionals import StepModel
-from bndsl_compiler.sampling.series.forward import forward
+from bndsl_compiler.sampling.series.forward import FilteredMixture, forward, initial_belief
 from bndsl_compiler.sampling.series.packing import SeriesRow, pack
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, plan_subnetworks, step_numbers
 from bndsl_compiler.sampling.static.factorisation import observed_mask
-from bndsl_compiler.sampling.summands import Arrays, Summand, Unchecked
+from bndsl_compiler.sampling.summands import CHUNK_CELLS, Arrays, Summand, Unchecked
 
 _MOST_WORK = 3e8
+_LEAST_ROWS = 1024
 
 
 def series_summands(network: Network, parameters: Parameters, rows: Rows) -> list[Summand]:
-    """Return one term for each independent subnetwork. `parameters` supplies the literals."""
+    """Return one term for each independent subnetwork. Each reads all its values, literals too, from its arguments."""
     subnets = plan_subnetworks(network, rows)
     if rows.count * sum(subnet.work for subnet in subnets) > _MOST_WORK:
         if any(subnet.histories > 1 for subnet in subnets):
             raise Unchecked("this is a switching model, whose discrete histories are too many to sum out")
         raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
     has_evidence = _rows_with_evidence(network, rows)
-    return [_summand(subnet, parameters, pack(subnet, rows, has_evidence)) for subnet in subnets]
+    return [_summand(subnet, rows, has_evidence) for subnet in subnets]
 
 
-def _summand(subnet: Subnetwork, parameters: Parameters, packed: SeriesRow) -> Summand:
-    step_model = StepModel(subnet, model_function(subnet.network, parameters))
+@dataclass(frozen=True, eq=False)
+class _Likelihood:
+    """The weighted log likelihood of a subnetwork. It is a dataclass so that it can be a key of compiled code."""
 
-    def evaluate(values: Arrays, penalties: Arrays, data: SeriesRow) -> Array:
-        return forward(step_model, values, penalties, data)[0].sum()
+    step_model: StepModel
 
-    nodes, work = len(subnet.network.nodes), subnet.work * packed.step.size
-    return Summand(evaluate, packed, frozenset(subnet.network.parameters), nodes, work)
+    def __call__(self, values: Arrays, penalties: Arrays, chunks: SeriesRow) -> Array:
+        def through(belief: FilteredMixture, rows: SeriesRow) -> tuple[FilteredMixture, Array]:
+            belief, (logliks, _) = forward(self.step_model, values, penalties, rows, belief)
+            return belief, jnp.where(rows.weight > 0, rows.weight * logliks, 0).sum()
+
+        start = initial_belief(self.step_model.subnet)
+        if len(chunks.step) == 1:
+            return through(start, jax.tree.map(lambda array: array[0], chunks))[1]
+        return jax.lax.scan(jax.checkpoint(through), start, chunks)[1].sum()
+
+
+def _summand(subnet: Subnetwork, rows: Rows, has_evidence: dict[str, Flags]) -> Summand:
+    network, packed = subnet.network, pack(subnet, rows)
+    packed = packed._replace(
+        is_observed={name: flags for name, flags in packed.is_observed.items() if not flags.all()},
+        has_evidence={name: flags for name, flags in has_evidence.items() if name in network.nodes},
+    )
+    size, most = _LEAST_ROWS, padded_size(CHUNK_CELLS // (2 * subnet.work), 1)
+    while size < rows.count:  # few lengths, so that new data seldom compiles again
+        size *= 4
+    size = min(size, most)
+    padded = packed.chunk(0, -(-rows.count // size) * size)
+    chunks = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), padded)
+    work = subnet.work * len(padded.step)
+    return Summand(_Likelihood(StepModel(subnet)), chunks, frozenset(network.parameters), len(network.nodes), work)
 
 
 def _rows_with_evidence(network: Network, rows: Rows) -> dict[str, Flags]:

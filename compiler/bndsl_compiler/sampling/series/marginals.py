@@ -1,8 +1,7 @@
-"""Filtered and smoothed marginals, computed from the records of the forward algorithm."""
+"""Smoothed marginals, computed from the records of the forward algorithm."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,43 +11,43 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
-from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.ir.questions import Tail
 from bndsl_compiler.sampling.series.conditionals import StepModel
 from bndsl_compiler.sampling.series.forward import BranchOrder, StepRecord
-from bndsl_compiler.sampling.series.subnetworks import TimedVariable
-from bndsl_compiler.sampling.series.weights import Weights
+from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable
 
 _ROUNDING = 1e-12
 
 # By the target's label: probabilities, or a mean and a covariance.
 Summaries = dict[str, Any]
-_Message = tuple[Array, Array, Array]  # each history's probability given the whole sequence, and the moments of its `e`
+Message = tuple[Any, Any, Any]  # each history's probability given the whole sequence, and the moments of its `e`
 
 
-def filtered(step_model: StepModel, targets: Sequence[Target], step_record: StepRecord) -> Summaries:
-    """Return the targets' filtered marginals in one row."""
-    branches, count = step_record.branches, step_record.branches.mean.shape[-1]
-    probs = (
-        Weights(branches.log_weight.ravel(), branches.densities.ravel()).pooled()[1].reshape(step_record.shares.shape)
-    )
-    return _summaries(
-        step_model, targets, step_record, probs, *branches.backward.marginal(jnp.zeros(count), jnp.eye(count))
-    )
+def final_message(subnet: Subnetwork) -> Message:
+    """Return the moments of `e` at the end of a sequence, where it is standard normal, after placeholder weights."""
+    count, shape = sum(subnet.sizes(subnet.continuous)), (subnet.particles // subnet.histories, subnet.histories)
+    return np.zeros(shape), np.zeros((*shape, count)), np.broadcast_to(np.eye(count), (*shape, count, count))
 
 
 def smoothed(
-    step_model: StepModel, targets: Sequence[Target], step_records: StepRecord, last: Array, uniforms: Array | None
-) -> Summaries:
-    """Return the smoothed marginals, by the backward recursions of forward-backward and the RTS smoother.
+    step_model: StepModel,
+    grouping: BranchOrder,
+    step_records: StepRecord,
+    message: Message,
+    last: Array,
+    uniforms: Array | None,
+) -> tuple[Message, Summaries]:
+    """Pass the message back over the rows, by the recursions of forward-backward and the RTS smoother.
+
+    Return it with the marginals. In a row that is flagged as `last`, they are the filtered ones.
 
     Where several futures share a history, their Gaussians are moment matched. That preserves means and variances, but
     not tail probabilities. With `uniforms`, one future is sampled instead.
     """
-    subnet, grouping = step_model.subnet, BranchOrder(step_model.subnet)
-    count, shape = sum(subnet.sizes(subnet.continuous)), step_records.probs.shape[1:]
-    standard = jnp.zeros((*shape, count)), jnp.broadcast_to(jnp.eye(count), (*shape, count, count))
+    subnet = step_model.subnet
+    count, standard = sum(subnet.sizes(subnet.continuous)), final_message(subnet)[1:]
 
-    def back(message: _Message, now: tuple[StepRecord, Array, Array | None]) -> tuple[_Message, Summaries]:
+    def back(message: Message, now: tuple[StepRecord, Array, Array | None]) -> tuple[Message, Summaries]:
         step_record, ends, uniform = now
         message = jax.tree.map(partial(jnp.where, ends), (step_record.probs, *standard), message)
         if subnet.histories > 1:
@@ -63,25 +62,24 @@ def smoothed(
         shares = futures / jnp.where(total > 0, total, 1)[..., None]
         if uniform is not None:
             shares = jnp.diff((shares.cumsum(-1) > uniform).astype(float), prepend=0)
-        return (total, *_moment_match(shares, *moments)), _summaries(step_model, targets, step_record, probs, mean, cov)
+        return (total, *_moment_match(shares, *moments)), _summaries(step_model, step_record, probs, mean, cov)
 
-    return jax.lax.scan(back, (jnp.zeros(shape), *standard), (step_records, last, uniforms), reverse=True)[1]
+    if subnet.states or subnet.continuous:
+        return jax.lax.scan(back, message, (step_records, last, uniforms), reverse=True)
+    return message, jax.vmap(lambda record: back(message, (record, jnp.array(True), None))[1])(step_records)
 
 
-def _summaries(
-    step_model: StepModel, targets: Sequence[Target], step_record: StepRecord, probs: Array, mean: Array, cov: Array
-) -> Summaries:
+def _summaries(step_model: StepModel, step_record: StepRecord, probs: Array, mean: Array, cov: Array) -> Summaries:
     """Return each target's marginal, from the probability, mean and covariance of each branch."""
     subnet = step_model.subnet
     found: Summaries = {}
     continuous = [name for name in step_model.wanted if name in subnet.numeric]
     owners = np.repeat(continuous, subnet.sizes(map(TimedVariable, continuous)))
     probs, mean, cov = (jax.lax.collapse(array, 0, 2) for array in (probs, mean, cov))
-    for target in targets:
+    for target in step_model.targets:
         if target.name not in continuous:
-            found[target.label] = (
-                probs[:, None] * jax.lax.collapse(step_record.branches.probs[target.name], 0, 2)
-            ).sum(0)
+            totals = (probs[:, None] * jax.lax.collapse(step_record.branches.probs[target.name], 0, 2)).sum(0)
+            found[target.label] = totals / totals.sum()
             continue
         if target.tail and target.name in subnet.network.non_gaussian:
             found[target.label] = probs @ step_record.branches.probs[target.label].ravel()

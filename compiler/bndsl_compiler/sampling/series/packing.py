@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bndsl_compiler.ir.network import Network, case_refs
-from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.sampling.series.subnetworks import (
     Subnetwork,
@@ -21,11 +19,10 @@ from bndsl_compiler.sampling.series.subnetworks import (
     step_numbers,
 )
 from bndsl_compiler.sampling.static.factorisation import observed_mask
-from bndsl_compiler.sampling.summands import CHUNK_CELLS
 
 
 class SeriesRow(NamedTuple):
-    """One time step's data. Once packed, each array starts with the axes (chunks, rows)."""
+    """One time step's data. Once packed, each array starts with an axis of rows."""
 
     step: Any  # counted from 1 in each sequence
     last: Any  # whether its sequence ends here
@@ -33,13 +30,20 @@ class SeriesRow(NamedTuple):
     weight: Any
     # a state or `MISSING_STATE`; or the components, with placeholders for the missing ones
     cells: dict[TimedVariable, Any]
-    is_observed: dict[str, Any]  # the mask of each Gaussian node that is missing in some row
+    is_observed: dict[str, Any]  # the mask of each numeric node; one that every row observes may be left out
     likelihoods: dict[str, Any]  # soft evidence
     has_evidence: dict[str, Any]  # for each penalised node, whether its penalty counts
+    values: dict[str, Any]  # the parameters whose values differ among rows
+
+    def chunk(self, start: int, size: int) -> SeriesRow:
+        """Return `size` rows from `start`. Those past the end are one-step sequences of weight 0."""
+        indices = np.arange(start, start + size)
+        real = indices < len(self.step)
+        taken = jax.tree.map(lambda array: array[indices * real], self)
+        return taken._replace(weight=taken.weight * real, last=taken.last | ~real)
 
 
-def pack(subnet: Subnetwork, rows: Rows, has_evidence: Mapping[str, Flags] | None = None) -> SeriesRow:
-    """Split the rows into chunks, padding the last with one-step sequences of weight 0."""
+def pack(subnet: Subnetwork, rows: Rows) -> SeriesRow:
     network, steps = subnet.network, step_numbers(rows)
     refs = (ref for cases in network.nodes.values() for case in cases for ref in case_refs(case))
     timed_variables = {
@@ -53,22 +57,17 @@ def pack(subnet: Subnetwork, rows: Rows, has_evidence: Mapping[str, Flags] | Non
         for timed in timed_variables
         if timed == TimedVariable(timed.name) or timed not in (*subnet.states, *subnet.continuous)
     )
-    is_observed = {name: observed_mask(network, rows, name).T for name in subnet.numeric}
-    whole = SeriesRow(
+    return SeriesRow(
         step=steps,
         last=np.roll(steps, -1) == 1,
         merges=merging_rows(subnet, rows),
         weight=np.ones(rows.count) if rows.weights is None else rows.weights.astype(float),
         cells={timed: columns[timed.name][source_rows(timed, steps)[0]] for timed in known},
-        is_observed={name: flags for name, flags in is_observed.items() if not flags.all()},
+        is_observed={name: observed_mask(network, rows, name).T for name in subnet.numeric},
         likelihoods={name: weights.T for name, weights in rows.likelihoods.items() if name in network.nodes},
-        has_evidence={name: flags for name, flags in (has_evidence or {}).items() if name in network.nodes},
+        has_evidence={},
+        values={},
     )
-    chunks = -(-rows.count // max(1, CHUNK_CELLS // subnet.work))
-    indices = np.arange(chunks * -(-rows.count // chunks)).reshape(chunks, -1)
-    real = indices < rows.count
-    packed = jax.tree.map(lambda array: array[indices * real], whole)
-    return packed._replace(weight=packed.weight * real, last=packed.last | ~real)
 
 
 def _column(network: Network, rows: Rows, name: str) -> NDArray[Any]:

@@ -5,7 +5,7 @@ A point mass outweighs any density, so only the histories with the fewest densit
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,14 @@ _LEAST_LOG_SHARE = -600.0
 
 
 class Weights(NamedTuple):
-    logs: Array
-    densities: Array
+    logs: Any
+    densities: Any
 
     @property
     def possible(self) -> Array:
         return self.logs > IMPOSSIBLE / 2
 
-    def pooled(self, *, best: bool = False) -> tuple[Weights, Array]:
+    def pooled(self, *, best: Array | bool = False) -> tuple[Weights, Array]:
         """Return the log of the weights' sum (or of their maximum, if `best`), and the normalised weights."""
         densities = jnp.where(self.possible, self.densities, _COUNTLESS)
         fewest = densities.min(-1, keepdims=True)
@@ -35,7 +35,7 @@ class Weights(NamedTuple):
         maximum = jax.lax.stop_gradient(logs.max(-1, keepdims=True))
         scaled = jnp.exp(logs - maximum)
         total = scaled.sum(-1, keepdims=True)
-        return Weights((maximum if best else maximum + jnp.log(total))[..., 0], fewest[..., 0]), scaled / total
+        return Weights((maximum + jnp.where(best, 0, jnp.log(total)))[..., 0], fewest[..., 0]), scaled / total
 
 
 def survival_probs(weights: Weights, capacity: int) -> Array:

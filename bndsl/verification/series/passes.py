@@ -1,0 +1,85 @@
+"""Runs NumPyro's passes over a window of a series, for both marginals and paths."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl.verification.answer import rounding
+from bndsl.verification.loglik import check_loglik
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Status, Verdict
+from bndsl.verification.series.windows import Window
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.progress import listening, report_progress
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import RowMarginals
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import SeriesStep
+from bndsl_compiler.sampling.series.inference import SeriesInference, row_work
+from bndsl_compiler.sampling.series.subnetworks import Subnetwork
+
+MOST_WORK = 300_000_000  # of one step's check: work is counted, not timed, so that one seed gives one output
+PARTICLE_BRANCHES = 1024  # the histories that a run weighs at each step
+RUNS = 16
+LOGLIK = ("log likelihood", "total")
+
+
+def total_work(subnets: Sequence[Subnetwork], targets: Sequence[Target]) -> int:
+    """Return the work for each row, over all the runs."""
+    return max(1, row_work(subnets, targets)) * (RUNS if any(subnet.resamples for subnet in subnets) else 1)
+
+
+class Passes:
+    def __init__(
+        self,
+        problem: Problem,
+        parameters: Parameters,
+        window: Window,
+        subnets: Sequence[Subnetwork],
+        rng: np.random.Generator,
+    ) -> None:
+        self.parameters, self.window, self.subnets, self.rng = parameters, window, subnets, rng
+        self.sampled = any(subnet.resamples for subnet in subnets)
+        # Code that is compiled for the targets of all the file's steps is compiled only once.
+        steps = [problem.step, *(step for step in problem.model.program.steps if isinstance(step, SeriesStep))]
+        targets = [target for step in steps for target in step.targets]
+        maximised = next(([t.name for t in step.targets] for step in steps if step.kind == "decode"), [])
+        self.inference = SeriesInference(subnets, targets, maximised, window.rows.count * total_work(subnets, targets))
+
+    def run(self, rows: Rows, *, smooth: bool = False, best: bool = False) -> RowMarginals:
+        return self.inference.run(self.parameters, rows, self.rng, smooth=smooth, best=best)
+
+    def runs(self, rows: Rows, *, smooth: bool = False) -> list[RowMarginals]:
+        """Return one run, or several if they are random. Each has one entry of `logliks`, the weighted total."""
+        if not self.sampled:
+            runs = [self.run(rows, smooth=smooth)]
+        else:
+            runs = []
+            for done in range(RUNS):
+                report_progress("running particles", done / RUNS)
+                with listening(None):
+                    runs.append(self.run(rows, smooth=smooth))
+        return [replace(run, logliks=np.array([rows.weighted_sum(run.logliks)])) for run in runs]
+
+    def compare_loglik(self, rows: Rows, found: float, claimed: float) -> Verdict:
+        """Compare the log likelihood of a deterministic pass with the answer's, which is NaN if none is given."""
+
+        def perturbed_loglik(rng: np.random.Generator) -> float:
+            continuous = {name: cells for name, cells in rows.columns.items() if cells.ndim > 1}
+            moved = {name: cells * (1 + 1e-15 * rng.normal(size=cells.shape)) for name, cells in continuous.items()}
+            return rows.weighted_sum(self.run(replace(rows, columns={**rows.columns, **moved})).logliks)
+
+        if math.isnan(claimed):
+            return Verdict(Status.AGREE, "")
+        claimed = found if abs(found - claimed) <= rounding(claimed) else claimed
+        return check_loglik(found, claimed, rows.total_weight, perturbed_loglik)
+
+    def describe(self, runs: int, *, smooth: bool = False) -> str:
+        if self.sampled:
+            particles = max(subnet.particles for subnet in self.subnets if subnet.resamples)
+            return f"{runs} runs of {particles:,} particles over {self.window.describe()}"
+        return f"{'forward and backward passes' if smooth else 'a forward pass'} over {self.window.describe()}"
