@@ -41,8 +41,11 @@ def learn(
             maximum, fit = _from_complete_rows(maximiser, parameters, statistics, options)
         else:
             from bndsl_compiler.exact.learning.em.incomplete import from_incomplete_rows
+            from bndsl_compiler.exact.learning.em.objective import Objective
 
-            statistics, maximum, fit = from_incomplete_rows(declared, parameters, source, options, rng)
+            statistics, maximum, fit = from_incomplete_rows(
+                declared, Objective(maximiser, parameters, source), options, rng
+            )
         values = filled(network, restore_uninformed(network, parameters, maximum), statistics, source)
         if missing := unset(network, values):
             raise diagnostics.no_rows(network, missing)

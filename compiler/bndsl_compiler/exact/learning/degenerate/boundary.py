@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate.diagnostics import cell_name
+from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.m_step.variances import (
     covariances,
@@ -17,7 +18,6 @@ from bndsl_compiler.exact.learning.m_step.variances import (
     summed,
 )
 from bndsl_compiler.exact.learning.source import EStep
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
 from bndsl_grammar.diagnostics import Error, listing
@@ -25,30 +25,38 @@ from bndsl_grammar.diagnostics import Error, listing
 _SHRINKAGE = 0.9  # the fraction of a variance that a trial removes
 
 
-def boundary_notes(maximiser: Maximiser, e_step: EStep, maximum: Maximum, statistics: Statistics) -> Iterator[Note]:
-    values, threshold = maximum.parameters, statistics.objective - 1e-6 - 1e-12 * abs(statistics.objective)
+def boundary_notes(objective: Objective, point: Point) -> Iterator[Note]:
     found: dict[str, dict[str, str]] = {"at 0": {}, "singular": {}}
-    for parameter, cell, part in _candidates(maximiser, e_step, maximum):
-        matrices = covariances(parameter, values[parameter.name]).copy()
-        before = matrices[cell].copy()
-        matrices[slice(None) if parameter.tied else cell] -= _SHRINKAGE * part
-        with suppress(Error, np.linalg.LinAlgError):
-            if e_step({**values, parameter.name: from_covariances(parameter, matrices)}).objective >= threshold:
-                name, vanishing = cell_name(parameter, cell), part.diagonal() > 0.999 * before.diagonal()
-                if vanishing.any() and not vanishing.all():
-                    labels = np.array(parameter.own_axes[0].labels)[vanishing]
-                    start = f"{name[:-1]}, " if name != parameter.name else f"{name}["
-                    entries = (f"{start}{', '.join([label] * len(parameter.own_axes))}]" for label in labels)
-                    found["at 0"] |= dict.fromkeys(entries, parameter.name)
-                else:
-                    found["at 0" if vanishing.all() else "singular"][name] = parameter.name
+    for variance, cell, part in _vanishing(objective, point) if point.vanishing is None else point.vanishing:
+        parameter = objective.maximiser.network.parameters[variance]
+        whole = covariances(parameter, point.parameters[variance])[cell]
+        name, vanishing = cell_name(parameter, cell), part.diagonal() > 0.999 * whole.diagonal()
+        if vanishing.any() and not vanishing.all():
+            labels = np.array(parameter.own_axes[0].labels)[vanishing]
+            start = f"{name[:-1]}, " if name != variance else f"{name}["
+            entries = (f"{start}{', '.join([label] * len(parameter.own_axes))}]" for label in labels)
+            found["at 0"] |= dict.fromkeys(entries, variance)
+        else:
+            found["at 0" if vanishing.all() else "singular"][name] = variance
     for where, names in found.items():
         if names:
             yield Note(
                 f"The maximum has {listing(list(names))} {where}, on the boundary: the data is fitted best without "
-                "that noise, and EM stops just short of it. A `prior` or `regularize` keeps a variance above 0.",
+                "that noise, and `learn` stops just short of it. A `prior` or `regularize` keeps a variance above 0.",
                 dict.fromkeys(names.values(), WHOLE),
             )
+
+
+def _vanishing(objective: Objective, point: Point) -> Iterator[tuple[str, int, Floats]]:
+    """Yield the parts of covariances that can mostly be removed at no loss."""
+    values, e_step = point.parameters, objective.e_step
+    threshold = point.statistics.objective - 1e-6 - 1e-12 * abs(point.statistics.objective)
+    for parameter, cell, part in _candidates(objective.maximiser, e_step, point.maximum):
+        matrices = covariances(parameter, values[parameter.name]).copy()
+        matrices[slice(None) if parameter.tied else cell] -= _SHRINKAGE * part
+        with suppress(Error, np.linalg.LinAlgError):
+            if e_step({**values, parameter.name: from_covariances(parameter, matrices)}).objective >= threshold:
+                yield parameter.name, cell, part
 
 
 def _candidates(maximiser: Maximiser, e_step: EStep, maximum: Maximum) -> Iterator[tuple[Parameter, int, Floats]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,13 +15,14 @@ from bndsl_compiler.exact.learning.degenerate.boundary import boundary_notes
 from bndsl_compiler.exact.learning.degenerate.initial_variance import fixed_at_zero, single_sample_variances
 from bndsl_compiler.exact.learning.degenerate.parameter_expansion import Scale, expanded, free_scales
 from bndsl_compiler.exact.learning.degenerate.uninformed import filled, restore_uninformed, unset
+from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.em.restarts import best_of_restarts
 from bndsl_compiler.exact.learning.initialise.starts import never_observed
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
-from bndsl_compiler.exact.learning.source import RowSource, check_decisions_observed, decisions_as_inputs
+from bndsl_compiler.exact.learning.source import check_decisions_observed
 from bndsl_compiler.exact.learning.statistics.informed import informed_statistics, without_negligible
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts
+from bndsl_compiler.ir.network import Network, case_terms
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
@@ -28,68 +30,80 @@ from bndsl_compiler.ir.steps import LearnOptions
 
 
 def from_incomplete_rows(
-    declared: Network, supplied: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
+    declared: Network, objective: Objective, options: LearnOptions, rng: np.random.Generator
 ) -> tuple[Statistics, Maximum, Fit]:
-    """Return the expected statistics, the maximum and the fit. `declared` still has its decisions."""
-    network = decisions_as_inputs(declared)
+    """Return the expected statistics if they may be needed, the maximum and the fit. `declared` has its decisions."""
+    network, source = objective.maximiser.network, objective.source
     check_decisions_observed(declared, source)
-    if not options.tolerance:  # plain EM steps on the model as written
-        statistics, maximum, fit = best_of_restarts(Maximiser(network, supplied), supplied, source, options, rng)
-    else:
-        scales = free_scales(network, supplied)
-        statistics, maximum, fit = _with_zero_initial_variances(
-            *expanded(network, supplied, scales), source, options, rng
-        )
-        if scales:
-            maximum, fit = _on_original_scales(network, supplied, scales, maximum, fit)
-            statistics = source.expectation(network)(maximum.parameters)
     sample = source.sample(network)
-    if hidden := never_observed(network, sample):
-        statistics, maximum, fit = _canonical(network, supplied, source, statistics, maximum, fit)
-    informed, maximum = _without_uninformed(network, supplied, source, sample, statistics, maximum)
-    if options.tolerance and (pruned := without_negligible(informed, sample)) is not informed:
-        marked = _marked(network, supplied, pruned, maximum)
-        if _keeps_likelihood(network, supplied, source, pruned, marked, 1e-8):
-            informed, maximum, fit = pruned, marked, replace(fit, loglik=math.nan)
-    complete_cases = _marked(network, supplied, source.available(network), maximum)
-    caveats = [*fit.caveats, *notes.incomplete_only(network, complete_cases, maximum)]
-    if fit.converged and not all(variable.discrete for variable in hidden):
-        caveats += boundary_notes(Maximiser(network, supplied), source.expectation(network), maximum, statistics)
-    return informed, maximum, replace(fit, parameters=maximum.parameters, caveats=tuple(caveats))
+    if options.tolerance:
+        point, fit = _with_expansion(objective, sample, options, rng)
+    else:  # plain EM steps on the model as written
+        point, fit = best_of_restarts(objective, options, rng)
+    hidden = {variable.name for variable in never_observed(network, sample)}
+    continuous = {name for name in hidden if not network.variables[name].discrete}
+    boundary = list(boundary_notes(objective, point)) if fit.converged and continuous else []
+    if hidden > continuous or _has_learned_weight(objective.maximiser, continuous):
+        point, fit = _canonical(objective, sample, point, fit)
+    informed, maximum, caveats = Statistics(), point.maximum, list(fit.caveats)
+    if not maximum.regular or any(variable.discrete for variable in network.variables.values()):
+        informed, maximum = _without_uninformed(objective, sample, point)
+        if options.tolerance and (pruned := without_negligible(informed, sample)) is not informed:
+            marked = _marked(objective, pruned, maximum)
+            if _keeps_likelihood(objective, pruned, marked, 1e-8):
+                informed, maximum, fit = pruned, marked, replace(fit, loglik=math.nan)
+    indexes = {ref.name for layout in learned_layouts(network).values() for ref in layout.case.distribution.indexes}
+    if indexes - hidden:
+        caveats += notes.incomplete_only(network, _marked(objective, source.available(network), maximum), maximum)
+    return informed, maximum, replace(fit, parameters=maximum.parameters, caveats=(*caveats, *boundary))
 
 
-def _canonical(
-    network: Network,
-    supplied: Parameters,
-    source: RowSource,
-    statistics: Statistics,
-    maximum: Maximum,
-    fit: Fit,
-) -> tuple[Statistics, Maximum, Fit]:
+def _has_learned_weight(maximiser: Maximiser, parents: Collection[str]) -> bool:
+    """Return whether another node has a learned weight on one of these, without which none can change its sign."""
+    return any(
+        term.parent
+        and term.parent.name != node
+        and term.parent.name in parents
+        and term.coefficient in maximiser.learned
+        for (node, _), layout in learned_layouts(maximiser.network).items()
+        for term in case_terms(layout.case)
+    )
+
+
+def _canonical(objective: Objective, sample: Rows, point: Point, fit: Fit) -> tuple[Point, Fit]:
     """Put exchangeable hidden states in order, and choose the signs of hidden Gaussians."""
-    maximiser, e_step = Maximiser(network, supplied), source.expectation(network)
-    labelling = Labelling(network, supplied, source.sample(network), e_step, maximum.parameters, statistics)
-    if labelling.values is not maximum.parameters:
-        statistics, values = labelling.statistics, dict(labelling.values)
-        relabelled = maximiser.step(maximiser.problem(statistics), values, expected=True, rough=True)
-        maximum = replace(
-            maximum, parameters=values, uninformed=relabelled.uninformed, undetermined=relabelled.undetermined
+    network, maximum = objective.maximiser.network, point.maximum
+    labelling = Labelling(network, objective.supplied, sample, objective.e_step, point.parameters, point.statistics)
+    if labelling.values is not point.parameters:
+        point = Point(objective, labelling.values)
+        point.statistics = labelling.statistics
+        flagged = point.maximum if maximum.uninformed or maximum.undetermined else maximum
+        point.maximum = replace(
+            maximum, parameters=dict(labelling.values), uninformed=flagged.uninformed, undetermined=flagged.undetermined
         )
-    return statistics, maximum, replace(fit, caveats=(*labelling.notes, *fit.caveats))
+    return point, replace(fit, caveats=(*labelling.notes, *fit.caveats))
 
 
-def _with_zero_initial_variances(
-    network: Network, supplied: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
-) -> tuple[Statistics, Maximum, Fit]:
-    """Run EM with the variances whose maximum is known to be 0 fixed there."""
-    single = single_sample_variances(network, supplied, source.sample(network))
-    network, supplied = fixed_at_zero(network, supplied, single)
+def _with_expansion(
+    objective: Objective, sample: Rows, options: LearnOptions, rng: np.random.Generator
+) -> tuple[Point, Fit]:
+    """Maximise with the scales of hidden series set free, and the variances whose maximum is 0 fixed there."""
+    written, supplied = objective.maximiser.network, objective.supplied
+    scales = free_scales(written, supplied)
+    network, values = expanded(written, supplied, scales) if scales else (written, supplied)
+    if not (single := single_sample_variances(network, values, sample)) and not scales:
+        return best_of_restarts(objective, options, rng)
+    network, values = fixed_at_zero(network, values, single)
     named = [name for name in single if not network.parameters[name].literal]
     try:
-        statistics, maximum, fit = best_of_restarts(Maximiser(network, supplied), supplied, source, options, rng)
+        found, fit = best_of_restarts(Objective(Maximiser(network, values), values, objective.source), options, rng)
     except diagnostics.Collapse as collapse:
         raise (diagnostics.one_sequence(network, named, collapse) if named else collapse) from None
-    return statistics, maximum, replace(fit, caveats=fit.caveats + tuple(map(notes.single_sample_variance, named)))
+    fit = replace(fit, caveats=fit.caveats + tuple(map(notes.single_sample_variance, named)))
+    if not scales:
+        return found, fit
+    maximum, fit = _on_original_scales(written, supplied, scales, found.maximum, fit)
+    return Point(objective, maximum.parameters, maximum), fit
 
 
 def _on_original_scales(
@@ -105,30 +119,28 @@ def _on_original_scales(
     return replace(maximum, parameters=values), replace(fit, parameters=values, loglik=math.nan, caveats=tuple(caveats))
 
 
-def _without_uninformed(
-    network: Network, supplied: Parameters, source: RowSource, sample: Rows, statistics: Statistics, maximum: Maximum
-) -> tuple[Statistics, Maximum]:
+def _without_uninformed(objective: Objective, sample: Rows, point: Point) -> tuple[Statistics, Maximum]:
     """Mark as uninformed the combinations of states that occur only in rows whose child is missing."""
-    if (informed := informed_statistics(network, statistics, sample)) is statistics:
+    statistics, maximum = point.statistics, point.maximum
+    if (informed := informed_statistics(objective.maximiser.network, statistics, sample)) is statistics:
         return statistics, maximum
-    marked = _marked(network, supplied, informed, maximum)
-    is_part = sample.total_weight < source.total_weight  # a row outside the sample may then inform them
-    if is_part and not _keeps_likelihood(network, supplied, source, informed, marked, 1e-12):
+    marked = _marked(objective, informed, maximum)
+    is_part = sample.total_weight < objective.source.total_weight  # a row outside the sample may then inform them
+    if is_part and not _keeps_likelihood(objective, informed, marked, 1e-12):
         return statistics, maximum
     return informed, marked
 
 
-def _marked(network: Network, supplied: Parameters, statistics: Statistics, maximum: Maximum) -> Maximum:
+def _marked(objective: Objective, statistics: Statistics, maximum: Maximum) -> Maximum:
     """Return the maximum, with the entries that these statistics do not inform marked."""
-    maximiser = Maximiser(network, supplied)
+    maximiser = objective.maximiser
     found = maximiser.step(maximiser.problem(statistics), maximum.parameters, expected=True, rough=True)
     return replace(maximum, uninformed=found.uninformed)
 
 
-def _keeps_likelihood(
-    network: Network, supplied: Parameters, source: RowSource, informed: Statistics, marked: Maximum, tolerance: float
-) -> bool:
+def _keeps_likelihood(objective: Objective, informed: Statistics, marked: Maximum, tolerance: float) -> bool:
     """Return whether the likelihood stays the same when the uninformed entries take their default values."""
-    values = filled(network, restore_uninformed(network, supplied, marked), informed, source)
+    network, source = objective.maximiser.network, objective.source
+    values = filled(network, restore_uninformed(network, objective.supplied, marked), informed, source)
     before = source.loglik(network, marked.parameters)
     return not unset(network, values) and math.isclose(source.loglik(network, values), before, rel_tol=tolerance)

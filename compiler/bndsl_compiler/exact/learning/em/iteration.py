@@ -1,7 +1,8 @@
-"""One run of expectation-maximisation (Dempster, Laird and Rubin, 1977), with quasi-Newton acceleration.
+"""One run of the optimiser: Fisher scoring where it applies, and otherwise EM with quasi-Newton acceleration.
 
-`Run._evaluate` is the E step and `Run._m_step` is the M step. A quasi-Newton step replaces an EM step only if it raises
-the objective, which is the log likelihood plus the log prior.
+In expectation-maximisation (Dempster, Laird and Rubin, 1977), `Point.statistics` is the E step and `Run._m_step` is the
+M step. A quasi-Newton step replaces an EM step only if it raises the objective. Where scoring finds no regular maximum,
+EM starts afresh, since it can say what is wrong.
 """
 
 from __future__ import annotations
@@ -9,57 +10,50 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate import diagnostics
+from bndsl_compiler.exact.learning.degenerate.uninformed import blank
 from bndsl_compiler.exact.learning.degenerate.variance_collapse import CollapseMonitor
-from bndsl_compiler.exact.learning.em.gradient import gradient, transforms_of
+from bndsl_compiler.exact.learning.em.gradient import PositionTransform, gradient, transforms_of
 from bndsl_compiler.exact.learning.em.noiseless import Noiseless
+from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.em.quasi_newton import Iterate, QuasiNewton
-from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum, Problem, settled
-from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.exact.learning.source import EStep
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
+from bndsl_compiler.exact.learning.m_step.maximiser import Maximum, settled
+from bndsl_compiler.exact.learning.scoring.search import Scoring, Stalled
 from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error
 
 _INITIAL_EM_STEPS = 3  # far from a maximum, EM steps gain the most
 _MAX_ALTERNATIONS = 200
+_MOST_ROWS = 1e5  # a gain per row counts no more, so that a large table stops as few standard errors short
 _ROUNDING = 1e-14  # relative to the objective; a smaller gain is lost to rounding
 
 
-@dataclass(eq=False)
-class Point:
-    """Parameter values, with the result of the E step under them."""
-
-    maximum: Maximum  # the parameters, with the diagnostics of the M step that produced them
-    statistics: Statistics  # the expected sufficient statistics
-    objective: float
-    m_step: tuple[Problem, Maximum] | None = None  # the M step from this point, cached
-
-    @property
-    def parameters(self) -> Parameters:
-        return self.maximum.parameters
-
-
 class Run:
-    """EM from one start. A `plain` run takes only EM steps and never stops early. A run that fails raises `Error`."""
+    """A search from one start. A `plain` run takes only EM steps and never stops early. A failure raises `Error`."""
 
-    def __init__(self, maximiser: Maximiser, e_step: EStep, start: Parameters, rows: float, plain: bool) -> None:
-        self._maximiser, self._e_step, self._rows, self._plain = maximiser, e_step, rows, plain
-        self.point = self._evaluate(Maximum(dict(start)))
-        self.trace: list[float] = []
-        self.gains = [math.inf]  # each step's rise in the objective, per row
-        self._transforms, self._newton, self._accelerated = transforms_of(maximiser, start), QuasiNewton(), False
-        self._noiseless, self._collapse_monitor = Noiseless(maximiser, start), CollapseMonitor()
+    def __init__(self, objective: Objective, start: Parameters, plain: bool) -> None:
+        self._objective, self._maximiser, self._start, self._plain = objective, objective.maximiser, start, plain
+        self._rows = min(objective.source.total_weight, _MOST_ROWS)
+        self._begin_em(start)
+        if not plain and objective.likelihood:
+            with suppress(Stalled):
+                self._scoring = Scoring(objective.likelihood, start)
+                self.point.objective = self._scoring.score.loglik
 
     def iterate(self, steps: int, tolerance: float, report: Callable[[Run], None]) -> None:
         """Take steps until the gain per row is below `tolerance`, or the run has taken `steps` in total."""
         while len(self.trace) < steps and not self.has_converged(tolerance):
             report(self)
+            if self._scoring:
+                self._scoring_step(self._scoring)
+                continue
             accelerate = not self._plain and len(self.trace) >= _INITIAL_EM_STEPS and max(self.gains[-2:]) >= tolerance
             if accelerate:
                 self._check_collapse()
@@ -71,26 +65,82 @@ class Run:
                 self.trace.append(self.point.objective)
                 self.point = point
 
+    def finish(self, options: LearnOptions) -> tuple[Point, Fit]:
+        """Return the last point and the fit, whose `loglik` is NaN if it must be computed apart."""
+        maximiser, point = self._maximiser, self.point
+        if (scoring := self._scoring) and scoring.singular:
+            # The M step tells collinear parents from a ridge, and resolves directions that the information loses.
+            diagnostics.check_determined(maximiser.network, point.problem, point.maximum)
+            stepped = point.m_step.parameters if point.m_step else {}
+            gap = point.maximum.distance(
+                {**point.parameters, **{name: stepped[name] for name in maximiser.unknowns.ids}}
+            )
+            if self.has_converged(options.tolerance) and gap**2 > 1e-3 + 1e3 * options.tolerance * self._rows:
+                self._scoring, self.gains = None, [*self.gains, math.inf]
+                self.iterate(options.iterations, options.tolerance, lambda _: None)
+                return self.finish(options)
+        elif scoring:
+            point.maximum = Maximum(dict(point.parameters), regular=True)
+        if scoring:
+            point.vanishing = scoring.coordinates.parts(scoring.numbers, scoring.vanishing)
+            loglik, approximate = point.objective if scoring.rounding < 1e-11 * abs(point.objective) else math.nan, ""
+        else:
+            regularized = any(parameter.regularizer for parameter in maximiser.network.parameters.values())
+            loglik, approximate = math.nan if regularized else point.statistics.objective, point.statistics.approximate
+        if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
+            start = blank(maximiser.network, self._objective.supplied)
+            point.maximum.diverging = maximiser.step(point.problem, start, expected=True).diverging
+        converged, trace = self.has_converged(options.tolerance), tuple(self.trace)
+        return point, Fit(point.parameters, loglik, len(trace), converged, trace, approximate=approximate)
+
     def branch(self, values: Parameters, tolerance: float) -> Run:
         """Start a run from other values. If they fit at least as well, it inherits this run's history."""
-        run = Run(self._maximiser, self._e_step, values, self._rows, self._plain)
+        run = Run(self._objective, values, self._plain)
         if (gain := run.point.objective - self.point.objective) >= -tolerance:
-            run.point.maximum = replace(self.point.maximum, parameters=dict(values))
+            if not self._scoring:
+                run.point.maximum = replace(self.point.maximum, parameters=dict(values))
             run.trace, run.gains, run._accelerated = list(self.trace), list(self.gains), self._accelerated
             run.gains += [gain / self._rows] * (gain > tolerance)
         return run
 
     def has_converged(self, tolerance: float) -> bool:
-        """Require three small gains, the last from an EM step, since one proves little where EM is slow."""
+        """EM needs three small gains, the last from a plain step, since one proves little where it is slow."""
+        if self._scoring:
+            return bool(self.trace) and self._scoring.settled(tolerance * self._rows)
         return not self._plain and not self._accelerated and max(self.gains[-3:]) < tolerance
 
+    def _begin_em(self, start: Parameters) -> None:
+        self._scoring: Scoring | None = None
+        self.point = Point(self._objective, start, Maximum(dict(start)))
+        self.trace: list[float] = []
+        self.gains = [math.inf]  # each step's rise in the objective, per row
+        self._newton, self._accelerated, self._collapse_monitor = QuasiNewton(), False, CollapseMonitor()
+
+    @cached_property
+    def _transforms(self) -> dict[str, PositionTransform]:
+        return transforms_of(self._maximiser, self._start)
+
+    @cached_property
+    def _noiseless(self) -> Noiseless:
+        return Noiseless(self._maximiser, self._start)
+
+    def _scoring_step(self, scoring: Scoring) -> None:
+        try:
+            scoring.step()
+        except Stalled:
+            self._begin_em(self._start)
+            return
+        self.trace.append(self.point.objective)
+        self.gains.append((scoring.score.loglik - self.point.objective) / self._rows)
+        self.point = Point(self._objective, scoring.coordinates.values(scoring.numbers, self._start))
+        self.point.objective = scoring.score.loglik
+
     def _check_collapse(self) -> None:
-        for name, cell in self._collapse_monitor.collapsed(self._m_step(self.point)[1].shrinkages):
+        for name, cell in self._collapse_monitor.collapsed(self._m_step(self.point).shrinkages):
             raise diagnostics.collapse(self._maximiser.network.parameters[name], cell)
 
     def _evaluate(self, maximum: Maximum) -> Point:
-        statistics = self._e_step(maximum.parameters)
-        return Point(maximum, statistics, statistics.objective + log_prior(self._maximiser.network, maximum.parameters))
+        return Point(self._objective, maximum.parameters, maximum)
 
     def _trial(self, maximum: Maximum, values: Parameters) -> Point | None:
         with suppress(Error, np.linalg.LinAlgError):
@@ -99,15 +149,15 @@ class Run:
         return None
 
     def _em_step(self) -> Point:
-        point = self._evaluate(self._m_step(self.point)[1])
+        point = self._evaluate(self._m_step(self.point))
         if not math.isfinite(point.objective):
             hint = "A variance may have shrunk to 0: `regularize` keeps it above 0."
             raise error("EM reached values under which the data has no finite likelihood", hint=hint)
         return self._noiseless_step(point) if self._noiseless.groups else point
 
     def _noiseless_step(self, point: Point) -> Point:
-        noiseless, problem = self._noiseless, self._maximiser.problem(point.statistics)
-        gradients = noiseless.gradients(self._e_step, problem, point.parameters)
+        noiseless, problem = self._noiseless, point.problem
+        gradients = noiseless.gradients(self._objective.e_step, problem, point.parameters)
         step = noiseless.step(problem, point.parameters, gradients)
         for name, group in list(noiseless.groups.items()):
             point = self._line_search(point, name, step * group.unknowns, gradients[0])
@@ -125,11 +175,10 @@ class Run:
         length = self._noiseless.line_search(group, float(step @ grad), gain)
         return (along(length) if length else None) or point
 
-    def _m_step(self, point: Point) -> tuple[Problem, Maximum]:
+    def _m_step(self, point: Point) -> Maximum:
         if point.m_step:
             return point.m_step
-        maximiser, distance = self._maximiser, math.inf
-        problem = maximiser.problem(point.statistics)
+        maximiser, problem, distance = self._maximiser, point.problem, math.inf
         # The first step may move a softmax's anchored row to 0, and only a full solve is sure to compensate.
         maximum = maximiser.step(problem, point.parameters, expected=True, rough=bool(self.trace) and not self._plain)
         if not self.trace:
@@ -140,12 +189,12 @@ class Run:
                 break
         for name, cells in maximum.collapsed.items():
             raise diagnostics.collapse(maximiser.network.parameters[name], int(cells.argmax()))
-        point.m_step = problem, maximum
+        point.m_step = maximum
         return point.m_step
 
     def _quasi_newton_step(self) -> Point | None:
         """Search along the quasi-Newton direction: backtrack until it gains, or extend while the gain is linear."""
-        current, maximum = self.point, self._m_step(self.point)[1]
+        current, maximum = self.point, self._m_step(self.point)
         best, length = None, 1.0
         with suppress(Error, np.linalg.LinAlgError):
             iterate = self._as_iterate(current)
@@ -167,9 +216,9 @@ class Run:
         return best
 
     def _as_iterate(self, point: Point) -> Iterate:
-        (problem, maximum), transforms, values = self._m_step(point), self._transforms, point.parameters
+        problem, maximum, transforms, values = point.problem, self._m_step(point), self._transforms, point.parameters
         positions = {name: transform.position(values[name]) for name, transform in transforms.items()}
-        coefficients = self._noiseless.gradients(self._e_step, problem, values)
+        coefficients = self._noiseless.gradients(self._objective.e_step, problem, values)
         stepped = self._maximiser.unknowns.moved(
             maximum.parameters, self._noiseless.step(problem, values, coefficients)
         )

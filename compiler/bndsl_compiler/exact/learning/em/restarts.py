@@ -5,21 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.invertibility import Filter, filters
-from bndsl_compiler.exact.learning.degenerate.uninformed import blank, unset
+from bndsl_compiler.exact.learning.degenerate.uninformed import unset
 from bndsl_compiler.exact.learning.em.iteration import Run
+from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.initialise.starts import Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.initialise.symmetry import check_symmetry
-from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
-from bndsl_compiler.exact.learning.source import RowSource
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.threads import MANY_ROWS, map_threads
-from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.steps import LearnOptions
@@ -34,11 +31,9 @@ _MARGINS = (0.0, 0.02, 0.0, 0.0)
 _TIE_TOLERANCE = 1e-8  # per row; objectives this close count as equal
 
 
-def best_of_restarts(
-    maximiser: Maximiser, supplied: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
-) -> tuple[Statistics, Maximum, Fit]:
-    """Return the best run's result. The fit's `loglik` is NaN if the E step's objective includes a regulariser."""
-    network, e_step = maximiser.network, source.expectation(maximiser.network)
+def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random.Generator) -> tuple[Point, Fit]:
+    """Return the result of `Run.finish` for the best run."""
+    network, supplied, source = objective.maximiser.network, objective.supplied, objective.source
     sample, plain = source.sample(network), options.tolerance == 0
     hidden, imputed = never_observed(network, sample), seldom_observed(network, sample)
     count = 1
@@ -52,16 +47,13 @@ def best_of_restarts(
     )
     starts = Starts(network, supplied, sample)
     halving = _SuccessiveHalving(
-        options, e_step.size if sample.count >= MANY_ROWS else math.inf, [] if plain else ma_filters, tie
+        options, objective.e_step.size if sample.count >= MANY_ROWS else math.inf, [] if plain else ma_filters, tie
     )
     for attempt in range(count):
         report_progress("finding starts for EM", attempt / count)
         start = starts.sample(attempt, rng)
-        own = (
-            Maximiser(network, supplied) if halving.size < math.inf else maximiser
-        )  # it caches, so threads cannot share it
-        run = Run(own, e_step, start, source.total_weight, plain)
-        if not math.isfinite(run.point.statistics.objective):
+        run = Run(objective.for_thread() if halving.size < math.inf else objective, start, plain)
+        if not math.isfinite(run.point.objective):
             source.loglik(network, start)  # raises an error that names the impossible row
         halving.runs.append(run)
     check_symmetry(network, supplied, hidden, lambda: halving.run_round(1, 2, 0)[0].point.maximum)
@@ -71,7 +63,7 @@ def best_of_restarts(
     best = halving.run_round(1, options.iterations, 0)[0]
     for ma_filter in ma_filters:
         best = _invertible_run(ma_filter, best, options, tie)
-    point = best.point
+    point, fit = best.finish(options)
     notes = [
         f"The moving average of `{name}` is not invertible: its first steps, a constraint or a prior leave no "
         "invertible one that fits as well."
@@ -83,21 +75,7 @@ def best_of_restarts(
         notes.append(
             f"{len(halving.failures)} of {count} starts were discarded: {halving.failures[0].diagnostics[0].message}."
         )
-    if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
-        fresh = maximiser.step(maximiser.problem(point.statistics), blank(network, supplied), expected=True)
-        point.maximum.diverging = fresh.diverging
-    regularized = any(parameter.regularizer for parameter in network.parameters.values())
-    fit = Fit(
-        point.parameters,
-        loglik=math.nan if regularized else point.statistics.objective,
-        iterations=len(best.trace),
-        converged=best.has_converged(options.tolerance),
-        trace=tuple(best.trace),
-        restarts=count,
-        notes=tuple(notes),
-        approximate=point.statistics.approximate,
-    )
-    return point.statistics, point.maximum, fit
+    return point, replace(fit, restarts=count, notes=tuple(notes))
 
 
 def _reflected_run(ma_filter: Filter, run: Run, tie: float, margin: float = 0.0) -> Run | None:

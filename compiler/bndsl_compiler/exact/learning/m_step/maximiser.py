@@ -87,6 +87,7 @@ class Maximum:
     collapsed: dict[str, Flags] = field(default_factory=dict)  # singular variances, by their cells
     shrinkages: dict[str, Shrinkage] = field(default_factory=dict)  # how fast EM is shrinking each variance towards 0
     rank: int = 0  # of the coefficients
+    regular: bool = False  # the information is known to have full rank, so nothing is flagged
 
     def distance(self, parameters: Parameters) -> float:
         """Return the largest difference from other values, in standard errors."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.design import Design
 from bndsl_compiler.exact.learning.m_step.variances import Residuals, covariances
-from bndsl_compiler.exact.learning.statistics.scatter import Scatter
+from bndsl_compiler.exact.learning.statistics.scatter import Scatter, moment_sqrt
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_grammar.diagnostics import error
@@ -27,12 +27,7 @@ class Regression:
         self._variance = network.parameters[self.noise.parameter]
         self._places = design.places(self.noise.indexes)
         self._weighted, self._coupled = weighted, coupled
-        # A triangular square root of the raw moments of [1, columns], with the means kept apart in its first row.
-        cells, columns = scatter.mean.shape
-        sqrt = np.zeros((cells, columns + 1, columns + 1))
-        sqrt[:, 0, 0] = np.sqrt(scatter.weight)
-        sqrt[:, 0, 1:] = sqrt[:, 0, :1] * scatter.mean
-        sqrt[:, 1:, 1:] = scatter.sqrt
+        sqrt = moment_sqrt(scatter)
         sizes = np.abs(sqrt[:, :, 1:]).max(axis=(0, 1)) / sqrt[:, 0, 0].max()
         if not ((sizes < _LARGEST) & ((sizes > 1 / _LARGEST) | (sizes == 0))).all():
             hint = f"Change the units, so that each column's values are between {1 / _LARGEST:g} and {_LARGEST:g}."

@@ -25,6 +25,16 @@ class Scatter:
     sqrt: Floats  # (k, columns, columns): sqrtᵀ·sqrt is the weighted sum of squares about the mean
 
 
+def moment_sqrt(scatter: Scatter) -> Floats:
+    """Return a triangular square root of the raw moments of [1, columns], with the means kept apart in its first row."""
+    cells, columns = scatter.mean.shape
+    sqrt = np.zeros((cells, columns + 1, columns + 1))
+    sqrt[:, 0, 0] = np.sqrt(scatter.weight)
+    sqrt[:, 0, 1:] = sqrt[:, 0, :1] * scatter.mean
+    sqrt[:, 1:, 1:] = scatter.sqrt
+    return sqrt
+
+
 def scatter_of(cells: Ints, count: Floats | None, weights: Floats, values: Floats, cov_sum: Floats | None) -> Scatter:
     """Summarise `weights` (k, rows), `values` (k or 1, columns, rows) and summed covariances (k, columns, columns).
 

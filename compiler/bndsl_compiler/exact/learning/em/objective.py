@@ -1,0 +1,70 @@
+"""What the runs of one fit share: the M step, the E step, and the likelihood's own derivatives where there are any."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum, Problem
+from bndsl_compiler.exact.learning.posterior.priors import log_prior
+from bndsl_compiler.exact.learning.scoring.likelihood import Likelihood, gaussian_likelihood
+from bndsl_compiler.exact.learning.source import EStep, LocalRows, RowSource
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
+from bndsl_compiler.ir.parameters import Floats, Parameters
+
+
+@dataclass(eq=False)
+class Objective:
+    """The log likelihood plus the log prior. Each part is planned once, and only if it is used."""
+
+    maximiser: Maximiser
+    supplied: Parameters
+    source: RowSource
+
+    @cached_property
+    def e_step(self) -> EStep:
+        return self.source.expectation(self.maximiser.network)
+
+    @cached_property
+    def likelihood(self) -> Likelihood | None:
+        """None unless Fisher scoring applies, which needs all the rows in memory."""
+        source = self.source
+        rows = source.rows if isinstance(source, LocalRows) else source.sample(self.maximiser.network)
+        whole = rows.total_weight >= source.total_weight * (1 - 1e-12)
+        return gaussian_likelihood(self.maximiser, self.supplied, rows) if whole else None
+
+    def for_thread(self) -> Objective:
+        """Return a copy with its own M step, which caches its plan."""
+        copy = Objective(Maximiser(self.maximiser.network, self.supplied), self.supplied, self.source)
+        copy.e_step, copy.likelihood = self.e_step, self.likelihood
+        return copy
+
+
+class Point:
+    """Parameter values. Whatever else is asked of them is computed on first use."""
+
+    def __init__(self, objective: Objective, parameters: Parameters, maximum: Maximum | None = None) -> None:
+        self._objective, self.parameters = objective, parameters
+        self.m_step: Maximum | None = None  # the M step from this point, once a run has taken it
+        self.vanishing: list[tuple[str, int, Floats]] | None = None  # the parts of covariances that are best at 0
+        if maximum:
+            self.maximum = maximum
+
+    @cached_property
+    def statistics(self) -> Statistics:
+        """The expected sufficient statistics."""
+        return self._objective.e_step(self.parameters)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self._objective.maximiser.problem(self.statistics)
+
+    @cached_property
+    def objective(self) -> float:
+        return self.statistics.objective + log_prior(self._objective.maximiser.network, self.parameters)
+
+    @cached_property
+    def maximum(self) -> Maximum:
+        """These parameters, with the diagnostics of the M step that produced them, or else of one from here."""
+        self.m_step = self._objective.maximiser.step(self.problem, self.parameters, expected=True)
+        return replace(self.m_step, parameters=dict(self.parameters), collapsed={})

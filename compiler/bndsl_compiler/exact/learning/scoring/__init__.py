@@ -1,0 +1,1 @@
+"""Fisher scoring on the likelihood of a network whose nodes are all Gaussian. Start at `likelihood.py`."""

@@ -1,0 +1,123 @@
+"""The learned parameters of a Gaussian network as one vector of coefficients and scalar variances.
+
+A covariance is written L·D·Lᵀ with a unit triangular L, whose entries are coefficients. So the only constraint is that
+each variance is positive.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
+from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, from_covariances, is_diagonal
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters, Structure
+
+
+class Coordinates:
+    """Lays all parameters out as `numbers`, of which the first is 1, and numbers the learned ones.
+
+    A variance takes (cells, size, size) numbers, with D on the diagonal and L below it.
+    """
+
+    def __init__(self, maximiser: Maximiser, supplied: Parameters) -> None:
+        self._parameters, self.count = maximiser.network.parameters, maximiser.unknowns.count
+        self.places: dict[str, slice] = {}
+        self.correlated: set[str] = set()
+        ids, variances, size = [np.full(1, -1)], [], 1
+        for name, parameter in self._parameters.items():
+            if parameter.kind.is_variance:
+                if not is_diagonal(parameter, supplied[name]):
+                    self.correlated.add(name)
+                own = self._numbered(name)
+                variances += own.diagonal(axis1=1, axis2=2).ravel().tolist()
+            else:
+                own = maximiser.unknowns.ids.get(name, np.full(parameter.shape, -1))
+            ids.append(own.ravel())
+            self.places[name] = slice(size, size := size + own.size)
+        self.ids: Ints = np.concatenate(ids)  # the coordinate of each number, or -1
+        self.positive = np.bincount([i for i in variances if i >= 0], minlength=self.count) > 0
+        self._learned = np.flatnonzero(self.ids >= 0)
+        self._sources = self.ids[self._learned]
+        self._learned_names = list(maximiser.learned)
+
+    def numbers_of(self, values: Parameters) -> Floats:
+        numbers = np.ones(len(self.ids))
+        for name, parameter in self._parameters.items():
+            value = values[name]
+            if parameter.kind.is_variance:
+                value = covariances(parameter, value)
+                value = _ldl(value) if name in self.correlated else value
+            elif parameter.anchored is not None:
+                value = np.where(parameter.anchored & parameter.free, 0.0, value)
+            numbers[self.places[name]] = value.ravel()
+        return numbers
+
+    def position(self, numbers: Floats) -> Floats:
+        position = np.empty(self.count)
+        position[self._sources] = numbers[self._learned]
+        return position
+
+    def moved(self, numbers: Floats, position: Floats) -> Floats:
+        numbers = numbers.copy()
+        numbers[self._learned] = position[self._sources]
+        return numbers
+
+    def values(self, numbers: Floats, fixed: Parameters) -> dict[str, Floats]:
+        values = dict(fixed)
+        for name in self._learned_names:
+            parameter, value = self._parameters[name], numbers[self.places[name]]
+            if parameter.kind.is_variance:
+                unit, variances = self.factors(name, value)
+                matrices = (
+                    (unit * variances[:, None]) @ unit.mT if name in self.correlated else unit * variances[:, None]
+                )
+                value = from_covariances(parameter, (matrices + matrices.mT) / 2)
+            values[name] = np.where(parameter.free, value.reshape(parameter.shape), fixed[name])
+        return values
+
+    def parts(self, numbers: Floats, flagged: Flags) -> list[tuple[str, int, Floats]]:
+        """Return the name, the cell and the summand of a covariance that each flagged variance stands for."""
+        found = []
+        for name in self._learned_names if flagged.any() else ():
+            if self._parameters[name].kind.is_variance:
+                unit, variances = self.factors(name, numbers[self.places[name]])
+                ids = self.ids[self.places[name]].reshape(-1, *unit.shape[1:]).diagonal(axis1=1, axis2=2)
+                for cell, own in enumerate(flagged[ids] & (ids >= 0)):
+                    if own.any():
+                        found.append(
+                            (name, cell, (unit[cell % len(unit)] * variances[cell] * own) @ unit[cell % len(unit)].T)
+                        )
+        return found
+
+    def factors(self, name: str, own_numbers: Floats) -> tuple[Floats, Floats]:
+        """Return a variance's L, (cells, size, size), and the diagonal of its D, (cells, size)."""
+        size = self.size(name)
+        packed = own_numbers.reshape(-1, size, size)
+        unit = np.tril(packed, -1) + np.eye(size) if name in self.correlated else np.eye(size)[None]
+        return unit, packed.diagonal(axis1=1, axis2=2)
+
+    def size(self, variance: str) -> int:
+        parameter = self._parameters[variance]
+        return parameter.shape[-1] if parameter.own_axes else 1
+
+    def _numbered(self, name: str) -> Ints:
+        parameter = self._parameters[name]
+        free = free_pattern(parameter)
+        free = np.tril(free) if name in self.correlated else free
+        distinct = free.any(axis=0, keepdims=True) if parameter.tied else free
+        if parameter.structure is Structure.SPHERICAL:
+            distinct = distinct.any(axis=(1, 2), keepdims=True)
+        counts = distinct.cumsum()
+        first, self.count = self.count, self.count + int(counts[-1])
+        return np.where(free, counts.reshape(distinct.shape) + (first - 1), -1)
+
+
+def _ldl(matrices: Floats) -> Floats:
+    """Factor covariances, which may be singular, and pack L and D into one triangle."""
+    rest, packed = matrices.copy(), np.zeros_like(matrices)
+    for j in range(matrices.shape[-1]):
+        kept = rest[:, j, j] > 1e-14 * matrices[:, j, j]
+        column = rest[:, :, j] / np.where(kept, rest[:, j, j], np.inf)[:, None]
+        packed[:, j, j], packed[:, j + 1 :, j] = rest[:, j, j] * kept, column[:, j + 1 :]
+        rest -= column[:, :, None] * rest[:, None, j]
+    return packed
