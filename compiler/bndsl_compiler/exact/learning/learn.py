@@ -43,9 +43,8 @@ def learn(
             from bndsl_compiler.exact.learning.em.incomplete import from_incomplete_rows
             from bndsl_compiler.exact.learning.em.objective import Objective
 
-            statistics, maximum, fit = from_incomplete_rows(
-                declared, Objective(maximiser, parameters, source), options, rng
-            )
+            objective = Objective(maximiser, parameters, source)
+            statistics, maximum, fit = from_incomplete_rows(declared, objective, options, rng)
         values = filled(network, restore_uninformed(network, parameters, maximum), statistics, source)
         if missing := unset(network, values):
             raise diagnostics.no_rows(network, missing)

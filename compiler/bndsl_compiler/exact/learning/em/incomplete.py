@@ -61,12 +61,10 @@ def from_incomplete_rows(
 def _has_learned_weight(maximiser: Maximiser, parents: Collection[str]) -> bool:
     """Return whether another node has a learned weight on one of these, without which none can change its sign."""
     return any(
-        term.parent
-        and term.parent.name != node
-        and term.parent.name in parents
-        and term.coefficient in maximiser.learned
+        term.parent and term.parent.name != node and term.parent.name in parents
         for (node, _), layout in learned_layouts(maximiser.network).items()
         for term in case_terms(layout.case)
+        if term.coefficient in maximiser.learned
     )
 
 

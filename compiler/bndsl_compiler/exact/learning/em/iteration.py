@@ -71,10 +71,8 @@ class Run:
         if (scoring := self._scoring) and scoring.singular:
             # The M step tells collinear parents from a ridge, and resolves directions that the information loses.
             diagnostics.check_determined(maximiser.network, point.problem, point.maximum)
-            stepped = point.m_step.parameters if point.m_step else {}
-            gap = point.maximum.distance(
-                {**point.parameters, **{name: stepped[name] for name in maximiser.unknowns.ids}}
-            )
+            stepped = {name: point.m_step.parameters[name] for name in maximiser.unknowns.ids if point.m_step}
+            gap = point.maximum.distance({**point.parameters, **stepped})
             if self.has_converged(options.tolerance) and gap**2 > 1e-3 + 1e3 * options.tolerance * self._rows:
                 self._scoring, self.gains = None, [*self.gains, math.inf]
                 self.iterate(options.iterations, options.tolerance, lambda _: None)
@@ -237,3 +235,9 @@ class Run:
             own = move[start : (start := start + math.prod(transform.shape))]
             values[name] = transform.moved(parameters[name], own.reshape(transform.shape))
         return values
+
+
+def after_two_em_steps(objective: Objective, start: Parameters) -> Maximum:
+    run = Run(objective, start, plain=True)
+    run.iterate(2, 0, lambda _: None)
+    return run.point.maximum

@@ -12,7 +12,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.invertibility import Filter, filters
 from bndsl_compiler.exact.learning.degenerate.uninformed import unset
-from bndsl_compiler.exact.learning.em.iteration import Run
+from bndsl_compiler.exact.learning.em.iteration import Run, after_two_em_steps
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.initialise.starts import Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.initialise.symmetry import check_symmetry
@@ -56,7 +56,7 @@ def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random
         if not math.isfinite(run.point.objective):
             source.loglik(network, start)  # raises an error that names the impossible row
         halving.runs.append(run)
-    check_symmetry(network, supplied, hidden, lambda: halving.run_round(1, 2, 0)[0].point.maximum)
+    check_symmetry(network, supplied, hidden, partial(after_two_em_steps, objective, start))
     # Restarts that the user asks for are each run to the end.
     for runs, steps, tolerance in _ROUNDS if options.restarts is None else [(math.inf, options.iterations, 0)]:
         halving.run_round(runs, steps, tolerance)

@@ -68,10 +68,10 @@ class Coordinates:
             parameter, value = self._parameters[name], numbers[self.places[name]]
             if parameter.kind.is_variance:
                 unit, variances = self.factors(name, value)
-                matrices = (
-                    (unit * variances[:, None]) @ unit.mT if name in self.correlated else unit * variances[:, None]
-                )
-                value = from_covariances(parameter, (matrices + matrices.mT) / 2)
+                matrices = unit * variances[:, None]
+                if name in self.correlated:
+                    matrices = (matrices @ unit.mT + unit @ matrices.mT) / 2
+                value = from_covariances(parameter, matrices)
             values[name] = np.where(parameter.free, value.reshape(parameter.shape), fixed[name])
         return values
 
@@ -82,11 +82,9 @@ class Coordinates:
             if self._parameters[name].kind.is_variance:
                 unit, variances = self.factors(name, numbers[self.places[name]])
                 ids = self.ids[self.places[name]].reshape(-1, *unit.shape[1:]).diagonal(axis1=1, axis2=2)
-                for cell, own in enumerate(flagged[ids] & (ids >= 0)):
-                    if own.any():
-                        found.append(
-                            (name, cell, (unit[cell % len(unit)] * variances[cell] * own) @ unit[cell % len(unit)].T)
-                        )
+                own = flagged[ids] & (ids >= 0)
+                summands = (unit * (variances * own)[:, None]) @ unit.mT
+                found += [(name, int(cell), summands[cell]) for cell in np.flatnonzero(own.any(axis=1))]
         return found
 
     def factors(self, name: str, own_numbers: Floats) -> tuple[Floats, Floats]:

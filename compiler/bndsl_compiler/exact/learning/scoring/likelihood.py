@@ -43,9 +43,8 @@ def gaussian_likelihood(maximiser: Maximiser, supplied: Parameters, rows: Rows) 
     with suppress(Unsuitable):
         equations = Equations(network, rows, coordinates)
         weights = np.ones(rows.count) if rows.weights is None else rows.weights
-        return Likelihood(
-            coordinates, (_SeriesScore if network.dynamic else StaticScore)(equations, weights, coordinates)
-        )
+        score = _SeriesScore if network.dynamic else StaticScore
+        return Likelihood(coordinates, score(equations, weights, coordinates))
     return None
 
 

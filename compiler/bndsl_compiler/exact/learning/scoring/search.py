@@ -15,7 +15,7 @@ from bndsl_compiler.exact.learning.scoring.likelihood import Likelihood
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 
 _MOST_CANCELLED = 1e13  # beyond this, a score has too few digits to steer by
-_MOST_STEPS = 300
+_MOST_STEPS, _MOST_DAMPING = 300, 1e4
 _REDUNDANT = 1e-11  # the share of a coordinate's information that the others leave unexplained
 _FLOOR = 1e-8  # in standard errors: a variance whose best value is 0 stops here
 _NEAR = 2.0  # the predicted gain below which the log likelihood is taken to be nearly quadratic
@@ -69,7 +69,7 @@ class Scoring:
 
     def step(self) -> None:
         self._steps += 1
-        if self._steps > _MOST_STEPS:
+        if self._steps > _MOST_STEPS or self._damping > _MOST_DAMPING:
             raise Stalled
         before, length = self.score, 1.0
         slope = float(before.gradient @ self._direction)

@@ -26,7 +26,7 @@ class Scatter:
 
 
 def moment_sqrt(scatter: Scatter) -> Floats:
-    """Return a triangular square root of the raw moments of [1, columns], with the means kept apart in its first row."""
+    """Return a triangular square root of the raw moments of [1, columns], with the means apart in its first row."""
     cells, columns = scatter.mean.shape
     sqrt = np.zeros((cells, columns + 1, columns + 1))
     sqrt[:, 0, 0] = np.sqrt(scatter.weight)
