@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -222,14 +222,7 @@ def linear_terms(
     places = {ref: place for place, ref in enumerate(columns)}
     for term in terms:
         own = [places[ref] for ref in component_refs(network, term.parent)] if term.parent else []
-        width = len(own) or 1
-        if term.coefficient is None:
-            coefficient = (np.eye(size) if width == size and own else np.ones((size, width)))[None]
-        else:
-            values = parameters[term.coefficient]
-            values = values.reshape(*values.shape[: len(term.indexes)], size, width)
-            coefficient = _indexed(values, term.indexes, states)
-        coefficient = term.scale * coefficient
+        coefficient = term_coefficient(term, size, len(own) or 1, parameters, states)
         if term.factor is not None:
             coefficient = coefficient * reader.evaluate(term.factor, term.span, needed)[:, None, None]
         if not own:
@@ -241,14 +234,31 @@ def linear_terms(
     return offset, weights
 
 
+def term_coefficient(term: Term, size: int, width: int, parameters: Parameters, states: States) -> Floats:
+    """Return a term's matrix, (*batch, size, width), with its scale but without its factor. It must not be changed."""
+    if term.coefficient is None:
+        coefficient = (_identity(size) if width == size else np.ones((size, width)))[None]
+    else:
+        values = parameters[term.coefficient]
+        coefficient = _indexed(values.reshape(*values.shape[: len(term.indexes)], size, width), term.indexes, states)
+    return coefficient if term.scale == 1 else term.scale * coefficient
+
+
 def noise_cov_sqrts(network: Network, noise: Argument, size: int, parameters: Parameters) -> Floats:
     """Return a square root of the covariance, (*indexes, size, size), with its scale but without its factor."""
     values = parameters[noise.parameter]
     indexes = values.shape[: len(noise.indexes)]
     if values.ndim == len(indexes) + 2:
-        return noise.scale**0.5 * covariance_sqrt(values)
-    stds = np.abs(values) if network.parameters[noise.parameter].kind is Kind.STD else np.sqrt(values)
-    return noise.scale**0.5 * stds.reshape(*indexes, -1, 1) * np.eye(size)
+        sqrts = covariance_sqrt(values)
+    else:
+        stds = np.abs(values) if network.parameters[noise.parameter].kind is Kind.STD else np.sqrt(values)
+        sqrts = stds.reshape(*indexes, 1, 1) if size == 1 else stds.reshape(*indexes, -1, 1) * _identity(size)
+    return sqrts if noise.scale == 1 else noise.scale**0.5 * sqrts
+
+
+@lru_cache(maxsize=16)
+def _identity(size: int) -> Floats:
+    return np.broadcast_to(np.eye(size), (size, size))  # which is read-only
 
 
 def _case_table(scope: NodeScope, case: Case, parameters: Parameters, states: States) -> Floats:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -31,6 +31,7 @@ class Belief:
     slots: tuple[Ref, ...] = ()  # the continuous ones
     mean: Floats = field(default_factory=lambda: np.zeros((1, 0, 1)))  # (k, slots, entries)
     cov: Floats = field(default_factory=lambda: np.zeros((1, 0, 0, 1)))  # (k, slots, slots, entries or 1)
+    source: Hashable = None  # if given, beliefs from the same source differ only in `weights`, `mean` and `cov`
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from functools import partial, reduce
 
@@ -11,16 +12,17 @@ from bndsl_compiler.exact.dynamic.beliefs import Belief, Request
 from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.two_slice import Phase, RowIndex, TwoSlice, take_rows
 from bndsl_compiler.exact.learning.statistics.accumulate import ContinuousPosterior, accumulate
-from bndsl_compiler.exact.learning.statistics.layout import Layout
+from bndsl_compiler.exact.learning.statistics.layout import Key, Layout
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts, row_penalties
-from bndsl_compiler.exact.node_scope import case_numbers
+from bndsl_compiler.exact.node_scope import States, case_numbers
+from bndsl_compiler.exact.products import summed_products
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.sequences import sequence_groups
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.threads import map_threads
 from bndsl_compiler.ir.distributions import LIKELIHOOD, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Case, Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 
@@ -47,7 +49,7 @@ class _GroupExpectation:
                 self.slices = TwoSlice(network, slices.timeline.rows, everywhere)
                 self.slices.counted = slices.needed
         self._inference = Inference(self.slices, Request(names, families=True))
-        self.size = self._inference.size
+        self.size, self._shares = self._inference.size, dict[Hashable, list[_Share]]()
 
     def __call__(self, parameters: Parameters) -> Statistics:
         statistics, weights = Statistics(), self.slices.rows.weights
@@ -65,49 +67,81 @@ class _GroupExpectation:
         return case.distribution.role is not LIKELIHOOD
 
     def _add(self, statistics: Statistics, belief: Belief) -> None:
+        if (shares := self._shares.get(belief.source)) is None:
+            shares = list(self._plan(belief))
+            if belief.source:
+                self._shares[belief.source] = shares
+        for share in shares:
+            share.add(statistics, belief)
+
+    def _plan(self, belief: Belief) -> Iterator[_Share]:
+        slices = self.slices
         for name in belief.names:
-            for places, reader, (phase,) in self.slices.split([name], belief.at):
-                if phase and any((name, number) in self.layouts for number in phase.numbers):
-                    self._add_phase(statistics, belief, places, reader, phase)
+            for places, reader, (phase,) in slices.split([name], belief.at):
+                if not (phase and any((name, number) in self.layouts for number in phase.numbers)):
+                    continue
+                states = slices.states(phase, reader, belief.states, places)
+                lines = case_numbers(phase.family, states)
+                for line, number in enumerate(phase.numbers):
+                    if layout := self.layouts.get((name, number)):
+                        counted = (slices.needed if self._fills_in(layout.case) else slices.counted)[name][reader.at]
+                        applies, slots = (lines == line) & counted, self._slots(layout, phase, belief)
+                        yield _Share((name, number), layout, places, reader, states, applies, slots)
 
-    def _add_phase(
-        self, statistics: Statistics, belief: Belief, places: RowIndex, reader: Reader, phase: Phase
-    ) -> None:
-        name = phase.family.variable.name
-        states = self.slices.states(phase, reader, belief.states, places)
-        lines = case_numbers(phase.family, states)
-        for line, number in enumerate(phase.numbers):
-            if not (layout := self.layouts.get((name, number))):
-                continue
-            counted = (self.slices.needed if self._fills_in(layout.case) else self.slices.counted)[name][reader.at]
-            applies, weights = (lines == line) & counted, take_rows(belief.weights, places)
-            if not applies.all():
-                weights = weights * applies
-            continuous = self._continuous(layout, phase, belief, places, reader)
-            accumulate(statistics, (name, number), layout, reader, weights, states, continuous)
-
-    def _continuous(
-        self, layout: Layout, phase: Phase, belief: Belief, places: RowIndex, reader: Reader
-    ) -> ContinuousPosterior | None:
-        """Return None where all is observed, as the parents of a softmax node are wherever it counts."""
+    def _slots(self, layout: Layout, phase: Phase, belief: Belief) -> dict[int, int]:
+        """Return the place in the belief of each of `layout.continuous` that is hidden."""
         own = phase.family.variable.name
-        slots = {
+        return {
             place: belief.slots.index(phase.slots.get(ref, ref))
             for place, ref in enumerate(layout.continuous)
             if ref in phase.slots or (ref.name == own and own in self.slices.latent)
         }
-        if not slots:
-            return None
-        size, unknown, among = len(layout.continuous), list(slots), list(slots.values())
-        mean = np.empty((len(belief.mean), size, reader.count))
-        for place, ref in enumerate(layout.continuous):
-            mean[:, place] = take_rows(belief.mean[:, slots[place]], places) if place in slots else reader.cells(ref)
-        found = take_rows(belief.cov, places)[:, np.c_[among], among]
-        if len(slots) == size:
-            return ContinuousPosterior(mean, found)
-        cov = np.zeros((len(found), size, size, found.shape[-1]))
-        cov[:, np.c_[unknown], unknown] = found
-        return ContinuousPosterior(mean, cov)
+
+
+class _Share:
+    """The part of a belief that goes into the statistics of one case: its `places`, wherever the case `applies`."""
+
+    def __init__(
+        self,
+        key: Key,
+        layout: Layout,
+        places: RowIndex,
+        reader: Reader,
+        states: States,
+        applies: Flags,
+        slots: dict[int, int],
+    ) -> None:
+        self._key, self._layout, self._places, self._reader, self._states = key, layout, places, reader, states
+        self._applies = None if applies.all() else applies
+        self._hidden, self._slots = np.array(list(slots), dtype=int), np.array(list(slots.values()), dtype=int)
+        self._observed = [(place, ref) for place, ref in enumerate(layout.continuous) if place not in slots]
+        self._pooled = not layout.factors and all(states[ref].shape[-1] == 1 for ref in layout.scope)
+
+    def add(self, statistics: Statistics, belief: Belief) -> None:
+        weights = take_rows(belief.weights, self._places)
+        if self._applies is not None:
+            weights = weights * self._applies
+        continuous = self._continuous(belief, weights) if len(self._slots) else None
+        accumulate(statistics, self._key, self._layout, self._reader, weights, self._states, continuous)
+
+    def _continuous(self, belief: Belief, weights: Floats) -> ContinuousPosterior:
+        size, hidden, slots = len(self._layout.continuous), self._hidden, self._slots
+        mean = np.empty((len(belief.mean), size, self._reader.count))
+        mean[:, hidden] = take_rows(belief.mean[:, slots], self._places)
+        for place, ref in self._observed:
+            mean[:, place] = self._reader.cells(ref)
+        if pooled := self._pooled and belief.cov.shape[-1] > 1:  # summing first saves a copy of every row's covariance
+            spread = np.zeros(belief.weights.shape)
+            spread[:, self._places] = weights
+            found = summed_products(belief.cov.reshape(len(belief.cov), -1, spread.shape[-1]), spread[:, None])
+            found = found.reshape(-1, *belief.cov.shape[1:3], 1)[:, slots[:, None], slots]
+        else:
+            found = take_rows(belief.cov[:, slots[:, None], slots], self._places)
+        cov = found
+        if self._observed:
+            cov = np.zeros((len(found), size, size, found.shape[-1]))
+            cov[:, hidden[:, None], hidden] = found
+        return ContinuousPosterior(mean, None, cov[..., 0]) if pooled else ContinuousPosterior(mean, cov)
 
 
 def _without_weightless(rows: Rows) -> Rows:

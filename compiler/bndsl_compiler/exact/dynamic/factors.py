@@ -110,7 +110,8 @@ class StepFactor(ABC):
 
     def belief(self, columns: TableColumns, posterior: Floats, moments: tuple[Floats, ...]) -> Belief:
         weights = posterior.reshape(-1, posterior.shape[-1])
-        return Belief(self.names, columns.examples, weights, self._states, self._continuous, *moments)
+        source = self, columns.at.start
+        return Belief(self.names, columns.examples, weights, self._states, self._continuous, *moments, source=source)
 
     def _filled(self, logs: Floats) -> Floats:
         return logs if logs.shape[:-1] == self.shape else np.broadcast_to(logs, (*self.shape, logs.shape[-1]))

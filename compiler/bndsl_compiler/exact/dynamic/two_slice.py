@@ -105,10 +105,19 @@ class TwoSlice:
         if len(groups) == 1:
             yield _EVERY, Reader(self.rows, at), list(*groups)
             return
-        rows = np.arange(at.start, at.stop) if isinstance(at, slice) else at
         for phases, members in groups.items():
-            if len(places := np.flatnonzero(np.bincount(members, minlength=last + 1).astype(bool)[epochs])):
-                yield places, Reader(self.rows, rows[places]), list(phases)
+            chosen = epochs == members[0] if len(members) == 1 else np.bincount(members, minlength=last + 1)[epochs]
+            if len(places := chosen.nonzero()[0]):
+                yield *self._among(at, places), list(phases)
+
+    def _among(self, at: RowIndex, places: Ints) -> tuple[RowIndex, Reader]:
+        """Neighbouring places become a slice, which indexes with no copy."""
+        first, stop = int(places[0]), int(places[-1]) + 1
+        if not isinstance(at, slice):
+            return places, Reader(self.rows, at[places])
+        if stop - first > len(places):
+            return places, Reader(self.rows, at.start + places)
+        return slice(first, stop), Reader(self.rows, slice(at.start + first, at.start + stop))
 
     def states(self, phase: Phase, reader: Reader, assumed: States, places: RowIndex = _EVERY) -> dict[Ref, Ints]:
         """Return the states of a node and its discrete parents, from the data or as `assumed` for the slots."""

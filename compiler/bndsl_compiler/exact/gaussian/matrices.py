@@ -17,10 +17,12 @@ def covariance_sqrt(covariance: Floats) -> Floats:
 
     The rank is judged on the correlations, so that units cannot change it.
     """
-    stds = np.sqrt(np.diagonal(covariance, axis1=-2, axis2=-1))
+    stds = np.sqrt(covariance.diagonal(axis1=-2, axis2=-1))
+    if np.count_nonzero(covariance) == np.count_nonzero(stds):
+        return np.sqrt(covariance)
     with suppress(np.linalg.LinAlgError):
         cholesky = np.linalg.cholesky(covariance)
-        if not (np.diagonal(cholesky, axis1=-2, axis2=-1) < _CLEAR_PIVOT * stds).any():
+        if not (cholesky.diagonal(axis1=-2, axis2=-1) < _CLEAR_PIVOT * stds).any():
             return cholesky.astype(float, copy=False)
     units = np.where(stds > 0, stds, 1.0)
     correlations = np.nan_to_num(covariance / units[..., :, None] / units[..., None, :])

@@ -102,20 +102,6 @@ class System:
                 terms[:, own] = equation.terms
         return Dense(weights, noise_sqrt, singular, offsets, terms)
 
-    def reduced(self) -> tuple[Floats, Floats]:
-        """Solve for the variables: offsets (c, k, rows), and loadings (c, p, k, k) on the incoming state and noise."""
-        weights, noise_sqrt, _, offsets, _ = self.dense()
-        loadings, stop = noise_sqrt + np.zeros((*weights.shape[:2], 1, 1)), self.incoming
-        loadings[:, :, :stop, :stop] = np.eye(stop)
-        if weights.shape[1] > 1:
-            offsets = offsets + np.zeros(len(self.patterns))
-        for equation in self.equations:
-            own = slice(stop, stop := stop + equation.size)
-            if equation.parents:
-                loadings[:, :, own] += equation.weights @ loadings[:, :, equation.parents]
-                offsets[:, own] += self.apply(equation.weights, offsets[:, equation.parents])
-        return offsets, loadings
-
     def keys(self) -> Keys:
         """Return a hash of the numbers that each log density is computed from, (c, rows)."""
         keys, values = np.zeros((1, 1), dtype=np.uint64), np.nan_to_num(self.values)

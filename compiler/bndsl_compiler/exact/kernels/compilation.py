@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal, TypeVar, TypeVarTuple
 
@@ -57,8 +58,7 @@ def run_kernel(operations: float, function: Callable[[*Arguments], R], *argument
     global _operations
     _operations += operations
     if _forced == "interpreted" or (_forced is None and _operations < _INTERPRETED_OPERATIONS):
-        with np.errstate(all="ignore"):  # compiled code gives infinities and NaN in silence too
-            return function(*arguments)
+        return _interpret(function, arguments)
     with _lock:
         compiled = _dispatcher(function)
         if not compiled.overloads:
@@ -77,11 +77,34 @@ def kernel_mode(mode: Mode) -> Iterator[None]:
         _forced = usual
 
 
+def _interpret(function: Callable[..., R], arguments: tuple[object, ...]) -> R:
+    """Run a kernel on nested lists, which Python indexes five times as fast as arrays, and copy back what it wrote."""
+    copies: list[tuple[np.ndarray, Any]] = []
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            copies.append((value, value.tolist()))
+            return copies[-1][1]
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(copied, value))
+        return value
+
+    with np.errstate(all="ignore"):
+        try:
+            result = function(*copied(arguments))
+        except ZeroDivisionError:  # NumPy's numbers give an infinity or NaN, as compiled code does
+            return function(*arguments)
+    for array, lists in [(array, lists) for array, lists in copies if lists != array.tolist()]:
+        array[...] = lists
+    return result
+
+
 @cache
 def _dispatcher(function: Callable[..., Any]) -> Any:
     import numba
     from numba.extending import register_jitable
 
+    import_module("bndsl_compiler.exact.kernels.simd")
     while _unregistered:
         callee = _unregistered.pop()
         register_jitable(**_options[callee])(callee)

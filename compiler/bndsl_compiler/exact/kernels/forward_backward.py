@@ -83,8 +83,8 @@ def forward(
         row = step * len(sources)
         read, write = 0, row + states
         for product in range(len(products)):
-            matrix = offsets[step, _at(0, products[product, 0])] + products[product, 1]
-            inputs, outputs = products[product, 2], products[product, 3]
+            matrix = offsets[step][_at(0, products[product][0])] + products[product][1]
+            inputs, outputs = products[product][2], products[product][3]
             for i in range(inputs):
                 filtered[i] = max(probs[_at(row, sources[_at(read, i)])], 0.0)
             _multiply(filtered, 0, inputs, matrices, matrix, outputs, probs, write)
@@ -96,7 +96,7 @@ def forward(
                         log, densities = _log_add(log, densities, *term)
                     _store(messages, write + j, log, densities)
             read, write = read + inputs, write + outputs
-        total, column = 0.0, offsets[step, -1]
+        total, column = 0.0, offsets[step][-1]
         for state in range(states):
             predicted, emission = row + sources[_at(read, state)], column + state * columns
             joint = probs[_at(0, predicted)] * likelihoods[_at(0, emission)]
@@ -106,10 +106,10 @@ def forward(
             else:
                 _store(messages, write + state, *_log_product(messages, predicted, emissions, emission))
         if _LEAST_SUM < total < 1 / _LEAST_SUM:
-            totals[0, step], totals[1, step], previous = total / previous, 0.0, total
+            totals[0][step], totals[1][step], previous = total / previous, 0.0, total
         else:
             total, log_scale = _normalise(messages, write, states, total)
-            totals[0, step], totals[1, step], previous = total / previous, log_scale, 1.0
+            totals[0][step], totals[1][step], previous = total / previous, log_scale, 1.0
 
 
 @in_place_kernel
@@ -146,13 +146,13 @@ def backward(
             if not smooth:
                 posterior[state] = max(probs[_at(row + cells, state)], 0.0)
             total += posterior[state]
-        weight, column = weights[step] / total, offsets[step, -1]  # so that rounding does not build up over the steps
+        weight, column = weights[step] / total, offsets[step][-1]  # so that rounding does not build up over the steps
         for state in range(states):
             posterior[_at(0, sources[_at(read, state)])] = posterior[state]
             marginals[_at(column, state * columns)] += weight * posterior[state]
         for product in range(len(products) - 1, -1, -1):
-            matrix = offsets[step, _at(0, products[product, 0])] + products[product, 1]
-            inputs, outputs = products[product, 2], products[product, 3]
+            matrix = offsets[step][_at(0, products[product][0])] + products[product][1]
+            inputs, outputs = products[product][2], products[product][3]
             read, write, doubtful = read - inputs, write - outputs, False
             if matrix != batch[0] or waiting == BATCH:
                 _add_pairs(lefts, ratios, waiting, matrices, batch, pairs, sums)

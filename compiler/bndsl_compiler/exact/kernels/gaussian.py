@@ -78,27 +78,27 @@ def update_cov_sqrt(
     for column in range(size):
         any_singular |= singular[column]
         for i in range(size + incoming):
-            loadings[column, i] = gains[column, i] = 0.0
+            loadings[column][i] = gains[column][i] = 0.0
         for i in range(incoming, size):
-            loadings[column, i] = noise_sqrt[i, column]
+            loadings[column][i] = noise_sqrt[i][column]
     for column in range(incoming):
-        loadings[column, size + column] = 1.0
+        loadings[column][size + column] = 1.0
         for i in range(incoming):
-            loadings[column, i] = cov_sqrt[i, column]
+            loadings[column][i] = cov_sqrt[i][column]
 
     for i in range(size):
-        first, last = work.parents[i, 0], work.parents[i, 1] = _support(weights, i, i, -1)
+        first, last = work.parents[i][0], work.parents[i][1] = _support(weights, i, i, -1)
         direct, inherited = _norm(loadings, i) if any_singular else 0.0, 0.0
         for parent in range(first, last):
-            weight = weights[i, parent]
+            weight = weights[i][parent]
             if weight != 0:
                 for column in range(size):
-                    loadings[column, i] += weight * loadings[column, parent]
+                    loadings[column][i] += weight * loadings[column][parent]
                 if any_singular:
                     direct += abs(weight) * _norm(loadings, parent)
                     inherited += abs(weight) * scales[parent]
         for column in range(size if any_singular else 0):
-            direct = max(direct, abs(noise_sqrt[i, column]))
+            direct = max(direct, abs(noise_sqrt[i][column]))
         scales[i] = min(max(direct, inherited), _SCALE_GROWTH * direct)
         observed = not math.isnan(values[i])
         floor = (tolerance if observed else _ROUNDING) * max(direct, inherited) if singular[i] else 0.0
@@ -107,7 +107,7 @@ def update_cov_sqrt(
             std = _split_off(loadings, i, floor, gains, i)
             if std != 0:
                 log_normaliser -= math.log(std) + LOG_SQRT_2PI
-            work.moved[i, 0], work.moved[i, 1] = _support(gains, i, size + incoming, i)
+            work.moved[i][0], work.moved[i][1] = _support(gains, i, size + incoming, i)
             scales[i] = 0.0
 
     for place in range(len(onward)):
@@ -129,36 +129,36 @@ def update_mean(weights: Floats, singular: Flags, work: Workspace) -> tuple[floa
     squares = point_masses = 0.0
     for i in range(len(weights)):
         predicted, terms, inherited, value = mean[i], 0.0, 0.0, values[i]
-        for parent in range(parents[i, 0], parents[i, 1]):
-            predicted += weights[i, parent] * mean[parent]
+        for parent in range(parents[i][0], parents[i][1]):
+            predicted += weights[i][parent] * mean[parent]
         if singular[i] or len(rounding):
             terms = abs(mean[i]) + work.terms[i]
-            for parent in range(parents[i, 0], parents[i, 1]):
-                terms += abs(weights[i, parent] * mean[parent])
-                _add_error(rounding, i, weights[i, parent], parent)
+            for parent in range(parents[i][0], parents[i][1]):
+                terms += abs(weights[i][parent] * mean[parent])
+                _add_error(rounding, i, weights[i][parent], parent)
             if len(rounding):
-                inherited = math.sqrt(abs(rounding[i, i]))
-                if math.isnan(value) and parents[i, 1] - parents[i, 0] + (mean[i] != 0 or work.terms[i] != 0) > 1:
-                    rounding[i, i] += _square(terms)  # only a sum can cancel
+                inherited = math.sqrt(abs(rounding[i][i]))
+                if math.isnan(value) and parents[i][1] - parents[i][0] + (mean[i] != 0 or work.terms[i] != 0) > 1:
+                    rounding[i][i] += _square(terms)  # only a sum can cancel
         innovations[i] = 0.0
         if math.isnan(value):
             mean[i] = 0.0 if work.constant[i] and abs(predicted) < _INHERITED * terms else predicted
             continue
-        std = gains[i, i]
+        std = gains[i][i]
         if std == 0:
             missed = abs(value - predicted) > _ON_POINT_MASS * (terms + abs(value)) + _INHERITED * inherited
             point_masses += -math.inf if missed else 1.0
         else:
             innovations[i] = innovation = (value - predicted) / std
             squares += innovation * innovation
-            for j in range(moved[i, 0], moved[i, 1]):
-                gain = gains[i, j] / std if singular[i] or len(rounding) else 0.0
+            for j in range(moved[i][0], moved[i][1]):
+                gain = gains[i][j] / std if singular[i] or len(rounding) else 0.0
                 # Where nothing is left of the old mean, its rounding error must not be left either.
                 replaced = singular[i] and abs(mean[j] - gain * predicted) < _CANCELLED * abs(mean[j])
-                mean[j] = gain * value if replaced else mean[j] + gains[i, j] * innovation
+                mean[j] = gain * value if replaced else mean[j] + gains[i][j] * innovation
                 if j != i and j < len(rounding):
                     _add_error(rounding, j, -gain, i)
-                    rounding[j, j] += _square(gain * (value if replaced else terms + abs(value)))
+                    rounding[j][j] += _square(gain * (value if replaced else terms + abs(value)))
         mean[i] = value
         _add_error(rounding, i, -1.0, i)
     return squares, point_masses
@@ -196,39 +196,37 @@ def condition_batch(
 ) -> int:
     """Condition the `rows`, which are sorted by pattern. Returns how many rows of `found.loadings` are in use."""
     offsets, terms, values, mean = batch.offsets, batch.terms, work.values, work.mean
-    size, incoming, width, start = len(values), batch.mean.shape[1], 0, 0
+    size, incoming, width, start = len(values), len(batch.mean[0]), 0, 0
     while start < len(rows):
         pattern, stop = batch.patterns[rows[start]], start + 1
         while stop < len(rows) and batch.patterns[rows[stop]] == pattern:
             stop += 1
         for c in range(len(found.mean)):
-            weights = batch.weights[_at(batch.weights.shape[0], c), _at(batch.weights.shape[1], pattern)]
-            noise = _at(batch.singular.shape[0], c), _at(batch.singular.shape[1], pattern)
-            cov_sqrt = batch.cov_sqrt[_at(batch.cov_sqrt.shape[0], c), _at(batch.cov_sqrt.shape[1], pattern)]
-            singular, log_normaliser = batch.singular[noise], 0.0
+            weights = batch.weights[_at(len(batch.weights), c)][_at(len(batch.weights[0]), pattern)]
+            cov_sqrt = batch.cov_sqrt[_at(len(batch.cov_sqrt), c)][_at(len(batch.cov_sqrt[0]), pattern)]
+            own_c, own_p = _at(len(batch.singular), c), _at(len(batch.singular[0]), pattern)
+            noise_sqrt, singular, log_normaliser = batch.noise_sqrt[own_c][own_p], batch.singular[own_c][own_p], 0.0
             for place in range(start, stop):
                 row = rows[place]
-                own, own_row = _at(offsets.shape[0], c), _at(offsets.shape[2], row)
+                own, own_row = _at(len(offsets), c), _at(len(offsets[0][0]), row)
                 for i in range(incoming):
                     values[i], mean[size + i] = math.nan, 0.0
-                    mean[i] = batch.mean[_at(batch.mean.shape[0], c), i, row]
+                    mean[i] = batch.mean[_at(len(batch.mean), c)][i][row]
                 for i in range(incoming, size):
-                    values[i], mean[i] = batch.values[i - incoming, row], offsets[own, i, own_row]
-                    work.terms[i] = terms[own, i, own_row] if len(terms) else 0.0
+                    values[i], mean[i] = batch.values[i - incoming][row], offsets[own][i][own_row]
+                    work.terms[i] = terms[own][i][own_row] if len(terms) else 0.0
                 if place == start:
-                    log_normaliser = update_cov_sqrt(
-                        weights, batch.noise_sqrt[noise], singular, cov_sqrt, reported, tolerance, work
-                    )
+                    log_normaliser = update_cov_sqrt(weights, noise_sqrt, singular, cov_sqrt, reported, tolerance, work)
                 if len(work.rounding):
-                    load_rounding(batch.rounding[c, row], work.rounding)
-                squares, found.point_masses[c, row] = update_mean(weights, singular, work)
-                found.log_density[c, row] = log_normaliser - squares / 2
+                    load_rounding(batch.rounding[c][row], work.rounding)
+                squares, found.point_masses[c][row] = update_mean(weights, singular, work)
+                found.log_density[c][row] = log_normaliser - squares / 2
                 for i in range(len(reported)):
-                    found.mean[c, i, row] = mean[reported[i]]
+                    found.mean[c][i][row] = mean[reported[i]]
                 if len(work.rounding):
-                    save_rounding(work.rounding, reported, found.rounding[c, row])
-            _take_columns(work.onward, reported, found.onward[c, pattern], False)
-            width = max(width, _take_columns(work.loadings, reported, found.loadings[c, pattern], True))
+                    save_rounding(work.rounding, reported, found.rounding[c][row])
+            _take_columns(work.onward, reported, found.onward[c][pattern], False)
+            width = max(width, _take_columns(work.loadings, reported, found.loadings[c][pattern], True))
         start = stop
     return width
 
@@ -240,8 +238,8 @@ def _take_columns(matrix: Floats, columns: Ints, out: Floats, skip_zeros: bool) 
     for row in range(len(matrix)):
         used = not skip_zeros
         for place in range(len(columns)):
-            out[count, place] = matrix[row, columns[place]]
-            used |= matrix[row, columns[place]] != 0
+            out[count][place] = matrix[row][columns[place]]
+            used |= matrix[row][columns[place]] != 0
         count += used
     return count
 
@@ -250,14 +248,14 @@ def _take_columns(matrix: Floats, columns: Ints, out: Floats, skip_zeros: bool) 
 def load_rounding(incoming: Floats, rounding: Floats) -> None:
     for i in range(len(rounding)):
         for j in range(len(rounding)):
-            rounding[i, j] = incoming[i, j] if max(i, j) < len(incoming) else 0.0
+            rounding[i][j] = incoming[i][j] if max(i, j) < len(incoming) else 0.0
 
 
 @in_place_kernel
 def save_rounding(rounding: Floats, outgoing: Ints, out: Floats) -> None:
     for i in range(len(out)):
         for j in range(len(out)):
-            out[i, j] = rounding[outgoing[i], outgoing[j]]
+            out[i][j] = rounding[outgoing[i]][outgoing[j]]
 
 
 @in_place_kernel
@@ -267,31 +265,31 @@ def _split_off(loadings: Floats, i: int, floor: float, out: Floats, row: int) ->
     This is a Householder reflection. It pivots on the largest loading, which keeps the digits of a small noise beside
     a huge prior (Powell and Reid, 1969). A variable whose standard deviation is at most `floor` loses its loadings.
     """
-    size, total = loadings.shape
+    size, total = len(loadings), len(loadings[0])
     norm, pivot = _norm(loadings, i), 0
     for j in range(total):
-        out[row, j] = 0.0
+        out[row][j] = 0.0
     if norm <= floor:
         for column in range(size):
-            loadings[column, i] = 0.0
+            loadings[column][i] = 0.0
         return 0.0
     for column in range(size):
-        if loadings[column, i] != 0:
-            share = loadings[column, i] / norm
-            if abs(loadings[column, i]) > abs(loadings[pivot, i]):
+        if loadings[column][i] != 0:
+            share = loadings[column][i] / norm
+            if abs(loadings[column][i]) > abs(loadings[pivot][i]):
                 pivot = column
             for j in range(total):
-                out[row, j] += share * loadings[column, j]
-    sign, length = 1.0 if loadings[pivot, i] > 0 else -1.0, norm + abs(loadings[pivot, i])
+                out[row][j] += share * loadings[column][j]
+    sign, length = 1.0 if loadings[pivot][i] > 0 else -1.0, norm + abs(loadings[pivot][i])
     for column in range(size):
-        if column != pivot and loadings[column, i] != 0:
-            share = loadings[column, i] / length
+        if column != pivot and loadings[column][i] != 0:
+            share = loadings[column][i] / length
             for j in range(total):
-                loadings[column, j] -= share * (out[row, j] + sign * loadings[pivot, j])
-            loadings[column, i] = 0.0
+                loadings[column][j] -= share * (out[row][j] + sign * loadings[pivot][j])
+            loadings[column][i] = 0.0
     for j in range(total):
-        loadings[pivot, j] = 0.0
-    out[row, i] = norm
+        loadings[pivot][j] = 0.0
+    out[row][i] = norm
     return norm
 
 
@@ -299,7 +297,7 @@ def _split_off(loadings: Floats, i: int, floor: float, out: Floats, row: int) ->
 def _norm(loadings: Floats, i: int) -> float:
     total = 0.0
     for column in range(len(loadings)):
-        total += loadings[column, i] * loadings[column, i]
+        total += loadings[column][i] * loadings[column][i]
     return math.sqrt(total)
 
 
@@ -308,7 +306,7 @@ def _support(matrix: Floats, row: int, stop: int, ignored: int) -> tuple[int, in
     """The range of the entries before `stop` that are not zero; (0, 0) if there are none."""
     first = last = 0
     for j in range(stop):
-        if matrix[row, j] != 0 and j != ignored:
+        if matrix[row][j] != 0 and j != ignored:
             first, last = first if last else j, j + 1
     return first, last
 
@@ -317,8 +315,8 @@ def _support(matrix: Floats, row: int, stop: int, ignored: int) -> tuple[int, in
 def _drop_rounding(loadings: Floats, scales: Floats) -> None:
     for column in range(len(loadings)):
         for i in range(len(scales)):
-            if abs(loadings[column, i]) < _ROUNDING * scales[i]:
-                loadings[column, i] = 0.0
+            if abs(loadings[column][i]) < _ROUNDING * scales[i]:
+                loadings[column][i] = 0.0
 
 
 @in_place_kernel
@@ -326,9 +324,9 @@ def _add_error(rounding: Floats, i: int, weight: float, source: int) -> None:
     """Update the covariance of the errors for error[i] += weight · error[source]."""
     if i < len(rounding) and weight != 0:
         for j in range(len(rounding)):
-            rounding[i, j] += weight * rounding[source, j]
+            rounding[i][j] += weight * rounding[source][j]
         for j in range(len(rounding)):
-            rounding[j, i] += weight * rounding[j, source]
+            rounding[j][i] += weight * rounding[j][source]
 
 
 @in_place_kernel

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.exact.kernels.compilation import in_place_kernel, kernel
+from bndsl_compiler.exact.kernels.compilation import in_place_kernel
 from bndsl_compiler.exact.kernels.gaussian import (
     LOG_SQRT_2PI,
     Workspace,
@@ -27,44 +27,41 @@ from bndsl_compiler.exact.kernels.gaussian import (
     update_cov_sqrt,
     update_mean,
 )
+from bndsl_compiler.exact.kernels.products import multiply, multiply_vector
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
 OVERFLOW = -1e300  # stands for any lower log density, which would otherwise become that of an impossible row
 SERIES_TOLERANCE = 1e-11  # as in `update_cov_sqrt`; it is wide, since rounding errors build up over the steps
-BLAS_SIZE = 12  # of m + w, from which the larger matrices are multiplied by BLAS
-_BLAS_PRODUCTS = 500  # multiplications, which repay a call of BLAS
 MOST_CANCELLED = 1e5  # the terms of a variance over what subtraction leaves of it
 _STEADY = 4e-15  # a relative change in a covariance that is only rounding
 
 
 class Steps(NamedTuple):
-    """The data, and which row of the model's arrays holds at each of the T steps."""
+    """The data of the T steps. Steps of one *kind* have the same matrices."""
 
     values: Floats  # (T, m), with NaN for a missing value
-    kinds: Ints  # (T,) the row of the matrices
-    offset_rows: Ints  # (T,)
+    inputs: Floats  # (T, q) the known numbers that the means are linear in, of which the first is 1
+    kinds: Ints  # (T,)
     repeats: Flags  # (T,) whether a step has the kind and the missing values of the step before it
 
 
-class StateSpace(NamedTuple):
-    """The observed and the reported variables are N(offset + designᵀ · state, noise)."""
-
-    design: Floats  # (kinds, n, m + w) the transposed observation and transition matrices, side by side
-    noise: Floats  # (kinds, m + w, m + w)
-    offsets: Floats  # (any, m + w)
-    observed_as: Ints  # (w,) the place of each reported variable among the observed ones, or -1
-
-
 class Equations(NamedTuple):
-    """The same model as the linear system of `gaussian.py`, which has k variables."""
+    """The model as the linear system of `gaussian.py`, with k variables whose offsets are linear in the inputs."""
 
     weights: Floats  # (kinds, k, k)
+    input_weights: Floats  # (kinds, k, q)
     noise_sqrt: Floats  # (kinds, k, k)
-    singular: Flags  # (kinds, k)
-    offsets: Floats  # (any, k)
-    terms: Floats  # (any, k) the magnitude of the terms in each offset, for the test of a point mass
     observed: Ints  # (m,)
     reported: Ints  # (w,)
+
+
+class StateSpace(NamedTuple):
+    """The observed and the reported variables are N(designᵀ · state + input_designᵀ · inputs, noise)."""
+
+    design: Floats  # (kinds, n, m + w) the transposed observation and transition matrices, side by side
+    input_design: Floats  # (kinds, q, m + w)
+    noise: Floats  # (kinds, m + w, m + w)
+    observed_as: Ints  # (w,) the place of each reported variable among the observed ones, or -1
 
 
 class Spans(NamedTuple):
@@ -102,11 +99,43 @@ class Backward(NamedTuple):
 
 
 def filter_scratch(n: int, m: int, w: int) -> tuple[Floats, ...]:
-    return tuple(map(np.zeros, [(n, m + w), (m + w, m + w), (m, m + w), (m, w), (w, w), (m,), (m + w,)]))
+    return tuple(map(np.zeros, [(n, m + w), (m + w, m + w), (m, w), (w, w), (m,), (m + w,), (m + w,)]))
 
 
 def smoother_scratch(n: int, m: int, w: int) -> tuple[Floats, ...]:
-    return tuple(map(np.zeros, [(n, w), (n, n), (w, w), (n, n), (n,), (m, n)]))
+    return tuple(map(np.zeros, [(n, w), (n, n), (w, w), (n, n), (m, n), (m + w,), (m + w,)]))
+
+
+@in_place_kernel
+def solve_equations(equations: Equations, model: StateSpace, loadings: Floats) -> None:
+    """Fill in the `model` by forward substitution.
+
+    `loadings`, (k, k + q), is room for those of each variable: on the incoming state, the noise, and the inputs.
+    """
+    k, m = len(loadings), len(equations.observed)
+    for kind in range(len(model.noise)):
+        design, input_design, noise = model.design[kind], model.input_design[kind], model.noise[kind]
+        n, q = len(design), len(input_design)
+        for i in range(k):
+            own, weights = loadings[i], equations.weights[kind][i]
+            multiply_vector(weights, loadings, own, i, k + q)
+            if i < n:
+                own[i] = 1.0
+            for j in range(n, k):
+                own[j] += equations.noise_sqrt[kind][i][j]
+            for j in range(q):
+                own[k + j] += equations.input_weights[kind][i][j]
+        for i in range(len(noise)):
+            own = loadings[equations.observed[i] if i < m else equations.reported[i - m]]
+            for j in range(n):
+                design[j][i] = own[j]
+            for j in range(q):
+                input_design[j][i] = own[k + j]
+            for j in range(i + 1):
+                other, total = loadings[equations.observed[j] if j < m else equations.reported[j - m]], 0.0
+                for column in range(n, k):
+                    total += own[column] * other[column]
+                noise[i][j] = noise[j][i] = total
 
 
 @in_place_kernel
@@ -120,69 +149,57 @@ def kalman_filter(
     scratch: tuple[Floats, ...],
 ) -> None:
     """Find p(x_t | y_1:t) in the covariance form. `peaks`, (sequences, m + w), are each variance's largest terms."""
-    half, joint, gains, shifts, filtered, precisions, vector = scratch
-    (m, w), n = shifts.shape, len(half)
+    half, joint, shifts, filtered, precisions, terms, expected = scratch
+    n, m, w, observed_as = len(half), len(shifts), len(filtered), model.observed_as
     for s in range(len(spans.starts)):
-        mean, cov, steady, source, log_normaliser = state.vector[s], state.matrix[s], False, 0, 0.0
+        mean, cov, peak, steady, source, log_normaliser = state.vector[s], state.matrix[s], peaks[s], False, 0, 0.0
         for t in range(spans.starts[s], spans.stops[s] if spans.failures[s] < 0 else 0):
-            design, row = model.design[steps.kinds[t]], t if len(trace.means) > 1 else 0
+            kind, values, row = steps.kinds[t], steps.values[t], t if len(trace.means) > 1 else 0
+            design = model.design[kind]
             if not (steady and steps.repeats[t]):
-                noise, source, log_normaliser, sound = model.noise[steps.kinds[t]], row, 0.0, True
-                _multiply(cov, design, half, m + w, False)
-                _add_symmetric(noise, 1.0, design, half, joint, m + w)
-                for i in range(m + w):
-                    vector[i] = noise[i, i]
-                for j in range(n):
-                    variance = cov[j, j]
-                    for i in range(m + w):
-                        vector[i] += design[j, i] * design[j, i] * variance
-                for i in range(m + w):
-                    peaks[s, i] = max(peaks[s, i], vector[i])
-                for i in range(m):  # the first m columns of a Cholesky factor, with zeros for a missing value
-                    precisions[i] = 0.0
-                    if not math.isnan(steps.values[t, i]):
-                        for earlier in range(i):
-                            gain = gains[earlier, i]
-                            for j in range(m + w):
-                                joint[i, j] -= gain * gains[earlier, j]
-                        sound = sound and MOST_CANCELLED * joint[i, i] > peaks[s, i]
-                        if sound:
-                            precisions[i] = 1 / math.sqrt(joint[i, i])
-                            log_normaliser -= math.log(joint[i, i]) / 2 + LOG_SQRT_2PI
-                    for j in range(m + w):
-                        trace.gains[row, i, j] = gains[i, j] = joint[i, j] * precisions[i]
+                multiply(cov, design, half, False)
+                _add_symmetric(model.noise[kind], 1.0, design, half, joint)
+                source, gains = row, trace.gains[row]
+                log_normaliser = _cholesky_rows(joint, values, gains, precisions, terms, expected)
+                for i in range(m):
                     for j in range(w):
-                        shifts[i, j] = gains[i, m + j]
-                _add_symmetric(joint, -1.0, shifts, shifts, filtered, m + w)
+                        shifts[i][j] = gains[i][m + j]
+                _add_symmetric(joint, -1.0, shifts, shifts, filtered)
+
+                _sum_terms(model.noise[kind], design, cov, terms, peak)
+                sound = True
+                for i in range(m):
+                    sound = sound and (math.isnan(values[i]) or MOST_CANCELLED * gains[i][i] * gains[i][i] > peak[i])
                 for i in range(w):
-                    if model.observed_as[i] >= 0 and precisions[model.observed_as[i]]:
+                    if observed_as[i] >= 0 and precisions[observed_as[i]]:
                         for j in range(w):
-                            filtered[i, j] = filtered[j, i] = 0.0
-                    elif vector[m + i] != 0:
-                        sound = sound and MOST_CANCELLED * filtered[i, i] >= peaks[s, m + i]
+                            filtered[i][j] = filtered[j][i] = 0.0
+                    elif terms[m + i] != 0:
+                        sound = sound and MOST_CANCELLED * filtered[i][i] >= peak[m + i]
                 if not sound:
                     spans.failures[s] = t
                     break
                 steady = _unchanged(filtered, cov)
                 _copy(filtered, cov)
 
+            gains, innovations, means = trace.gains[source], trace.innovations[row], trace.means[row]
+            multiply_vector(steps.inputs[t], model.input_design[kind], expected, len(steps.inputs[t]), m + w)
+            multiply_vector(mean, design, terms, n, m + w)
             loglik = log_normaliser
-            for i in range(m + w):
-                expected = model.offsets[steps.offset_rows[t], i]
-                for j in range(n):
-                    expected += design[j, i] * mean[j]
-                for j in range(min(i, m)):
-                    expected += gains[j, i] * trace.innovations[row, j]
-                if i < m:
-                    innovation = (steps.values[t, i] - expected) * precisions[i] if precisions[i] else 0.0
-                    trace.innovations[row, i] = innovation
-                    loglik -= innovation * innovation / 2
-                elif model.observed_as[i - m] >= 0 and precisions[model.observed_as[i - m]]:
-                    trace.means[row, i - m] = steps.values[t, model.observed_as[i - m]]
+            for i in range(m):
+                predicted = expected[i] + terms[i]
+                for j in range(i):
+                    predicted += gains[j][i] * innovations[j]
+                innovations[i] = innovation = (values[i] - predicted) * precisions[i] if precisions[i] else 0.0
+                loglik -= innovation * innovation / 2
+            multiply_vector(innovations, shifts, means, m, w)
+            for i in range(w):
+                if observed_as[i] >= 0 and precisions[observed_as[i]]:
+                    means[i] = values[observed_as[i]]
                 else:
-                    trace.means[row, i - m] = expected
+                    means[i] += expected[m + i] + terms[m + i]
             for i in range(n):
-                mean[i] = trace.means[row, i]
+                mean[i] = means[i]
             _copy(filtered, trace.covs[row])
             trace.logliks[t], trace.sources[row] = OVERFLOW if loglik < OVERFLOW else loglik, source
 
@@ -192,6 +209,7 @@ def sqrt_kalman_filter(
     spans: Spans,
     steps: Steps,
     model: Equations,
+    singular: Flags,
     state: Carried,
     rounding: Floats,
     trace: Trace,
@@ -201,59 +219,66 @@ def sqrt_kalman_filter(
 ) -> None:
     """Find p(x_t | y_1:t) in the square-root form, and the smoother's steps if `backward` has room for them.
 
-    Each sequence has a `rounding` as in `Workspace`, and the number of its next free row of `backward`.
+    `singular`, (kinds, k), flags the variables whose noise lacks full rank. Each sequence has a `rounding` as in
+    `Workspace`, and the number of its next free row of `backward`.
     """
     observed, reported, onward, loadings = model.observed, model.reported, work.onward, work.loadings
-    n, m, w, k = len(onward), len(observed), trace.means.shape[1], len(loadings)
+    n, m, w, k = len(onward), len(observed), len(reported), len(loadings)
     for s in range(len(spans.starts)):
         mean, cov_sqrt, steady, log_normaliser = state.vector[s], state.matrix[s], False, 0.0
         for t in range(spans.starts[s], spans.stops[s]):
-            kind, own, row = steps.kinds[t], steps.offset_rows[t], t if len(trace.means) > 1 else 0
-            weights, singular = model.weights[kind], model.singular[kind]
+            kind, inputs, row = steps.kinds[t], steps.inputs[t], t if len(trace.means) > 1 else 0
+            weights, cov = model.weights[kind], trace.covs[row]
             for i in range(m):
-                work.values[observed[i]] = steps.values[t, i]
+                work.values[observed[i]] = steps.values[t][i]
             if steady and steps.repeats[t]:
-                _copy(trace.covs[max(0, row - 1)], trace.covs[row])
+                _copy(trace.covs[max(0, row - 1)], cov)
             else:
                 noise_sqrt, steady, free = model.noise_sqrt[kind], True, free_rows[s]
                 log_normaliser = update_cov_sqrt(
-                    weights, noise_sqrt, singular, cov_sqrt, reported, SERIES_TOLERANCE, work
+                    weights, noise_sqrt, singular[kind], cov_sqrt, reported, SERIES_TOLERANCE, work
                 )
                 for i in range(w):
                     for j in range(i + 1):
                         residual = _dot(loadings, reported[i], reported[j])
-                        trace.covs[row, i, j] = trace.covs[row, j, i] = residual + _dot(
-                            onward, reported[i], reported[j]
-                        )
+                        cov[i][j] = cov[j][i] = residual + _dot(onward, reported[i], reported[j])
                         if len(backward.G):
-                            backward.Sigma[free, i, j] = backward.Sigma[free, j, i] = residual
+                            backward.Sigma[free][i][j] = backward.Sigma[free][j][i] = residual
                 for i in range(n):
                     for j in range(n):
-                        change = onward[j, reported[i]] - cov_sqrt[i, j]
-                        steady = steady and change * change <= _STEADY * _STEADY * trace.covs[row, i, i]
-                        cov_sqrt[i, j] = onward[j, reported[i]]
-                for i in range(n if len(backward.G) else 0):
-                    for j in range(w):
-                        backward.G[free, i, j] = onward[i, reported[j]]
-                    for j in range(m):
-                        backward.Z[free, j, i] = work.gains[observed[j], k + i]
-                    for j in range(n):
-                        backward.F[free, j, i], backward.D[free, j, i] = onward[j, k + i], _dot(loadings, k + i, k + j)
+                        change = onward[j][reported[i]] - cov_sqrt[i][j]
+                        steady = steady and change * change <= _STEADY * _STEADY * cov[i][i]
+                        cov_sqrt[i][j] = onward[j][reported[i]]
+                if len(backward.G):
+                    G, Z, F, D = backward.G[free], backward.Z[free], backward.F[free], backward.D[free]
+                    for i in range(n):
+                        for j in range(w):
+                            G[i][j] = onward[i][reported[j]]
+                        for j in range(m):
+                            Z[j][i] = work.gains[observed[j]][k + i]
+                        for j in range(n):
+                            F[j][i] = onward[j][k + i]
+                        for j in range(i + 1):
+                            D[i][j] = _dot(loadings, k + i, k + j)
                 free_rows[s] += 1
 
             for i in range(n):
                 work.mean[i], work.mean[k + i] = mean[i], 0.0
             for i in range(n, k):
-                work.mean[i], work.terms[i] = model.offsets[own, i], model.terms[own, i]
+                own = model.input_weights[kind][i]
+                offset, terms = own[0], 0.0
+                for j in range(1, len(inputs)):
+                    offset, terms = offset + own[j] * inputs[j], terms + abs(own[j] * inputs[j])
+                work.mean[i], work.terms[i] = offset, terms
             load_rounding(rounding[s], work.rounding)
-            squares, point_masses = update_mean(weights, singular, work)
+            squares, point_masses = update_mean(weights, singular[kind], work)
             save_rounding(work.rounding, reported, rounding[s])
             for i in range(m):
-                trace.innovations[row, i] = work.innovations[observed[i]]
+                trace.innovations[row][i] = work.innovations[observed[i]]
             for i in range(w):
-                trace.means[row, i] = work.mean[reported[i]]
+                trace.means[row][i] = work.mean[reported[i]]
             for i in range(n):
-                mean[i] = trace.means[row, i]
+                mean[i] = work.mean[reported[i]]
             loglik, trace.sources[row] = log_normaliser - squares / 2, free_rows[s] - 1
             trace.logliks[t] = -math.inf if point_masses < 0 else OVERFLOW if loglik < OVERFLOW else loglik
 
@@ -289,137 +314,137 @@ def rts_smoother(
     reported variables on u_t, with coefficients G and residual covariance Σ; and of u_t-1 on z_t and u_t, with
     coefficients Z and F and residual covariance D.
     """
-    NG, NF, smoothed, earlier_N, earlier_r, state_gains = scratch
-    (n, w), m = NG.shape, trace.innovations.shape[1]
+    NG, NF, smoothed, earlier_N, state_gains, one, other = scratch
+    n, m, w = len(NG), len(state_gains), len(smoothed)
     for s in range(len(spans.starts)):
         r, N, source, steady = state.vector[s], state.matrix[s], -1, False
         for t in range(spans.stops[s] - 1, spans.starts[s] - 1 if spans.failures[s] < 0 else spans.stops[s], -1):
-            own = trace.sources[t] if sqrt_form else 0
-            G, Sigma = (backward.G[own], backward.Sigma[own]) if sqrt_form else (trace.covs[t][:n], trace.covs[t])
+            own, mean, cov = trace.sources[t] if sqrt_form else 0, trace.means[t], trace.covs[t]
+            G, Sigma = (backward.G[own], backward.Sigma[own]) if sqrt_form else (cov[:n], cov)
             Z, F, D = backward.Z[own], backward.F[own], backward.D[own]
             if trace.sources[t] != source:
                 source, steady = trace.sources[t], False
                 if not sqrt_form:
-                    _closed_loop(model.design[steps.kinds[t]], trace.gains[source], state_gains, Z, F, D, m + w)
+                    _closed_loop(model.design[steps.kinds[t]], trace.gains[source], state_gains, Z, F, D, one)
             if not steady:
-                _multiply(N, G, NG, m + w, False)
-                _add_symmetric(Sigma, 1.0, G, NG, smoothed, m + w)
+                multiply(N, G, NG, False)
+                _add_symmetric(Sigma, 1.0, G, NG, smoothed)
                 amplification, sound = 0.0, True
                 for i in range(n):
-                    amplification += Sigma[i, i] * abs(N[i, i])
+                    amplification += Sigma[i][i] * abs(N[i][i])
                 for i in range(0 if sqrt_form else w):
-                    sound = sound and amplification * Sigma[i, i] <= MOST_CANCELLED * smoothed[i, i]
+                    sound = sound and amplification * Sigma[i][i] <= MOST_CANCELLED * smoothed[i][i]
                 if not sound:
                     spans.failures[s] = t
                     break
-                _multiply(N, F, NF, m + w, False)
-                _add_symmetric(D, 1.0, F, NF, earlier_N, m + w)
+                multiply(N, F, NF, False)
+                _add_symmetric(D, 1.0, F, NF, earlier_N)
                 steady = steps.repeats[t] and _unchanged(earlier_N, N)
                 _copy(earlier_N, N)
 
+            multiply_vector(r, G, one, n, w)
             for i in range(w):
-                total = 0.0
-                for j in range(n):
-                    total += G[j, i] * r[j]
-                trace.means[t, i] += total
-            _copy(smoothed, trace.covs[t])
+                mean[i] += one[i]
+            _copy(smoothed, cov)
+            multiply_vector(trace.innovations[t], Z, one, m, n)
+            multiply_vector(r, F, other, n, n)
             for i in range(n):
-                total = 0.0
-                for j in range(m):
-                    total += Z[j, i] * trace.innovations[t, j]
-                for j in range(n):
-                    total += F[j, i] * r[j]
-                earlier_r[i] = total
-            for i in range(n):
-                r[i] = earlier_r[i]
+                r[i] = one[i] + other[i]
 
 
 @in_place_kernel
 def simulate_steps(steps: Steps, model: Equations, n: int, first: Flags, drawn: Floats, noise: Floats) -> None:
     """Replace the standard normal noise in `drawn`, (T, k), by the variables. Sequences start at the `first` rows."""
-    weights, noise_sqrt, k = model.weights, model.noise_sqrt, len(noise)
+    k = len(noise)
     for t in range(len(drawn)):
+        kind, inputs, values = steps.kinds[t], steps.inputs[t], drawn[t]
         for i in range(k):
-            noise[i] = drawn[t, i]
+            noise[i] = values[i]
         for i in range(k):
-            total = (
-                drawn[t - 1, model.reported[i]] if i < n and not first[t] else model.offsets[steps.offset_rows[t], i]
-            )
+            total = drawn[t - 1][model.reported[i]] if i < n and not first[t] else 0.0
+            for j in range(len(inputs)):
+                total += model.input_weights[kind][i][j] * inputs[j]
             for j in range(k):
-                total += noise_sqrt[steps.kinds[t], i, j] * noise[j]
+                total += model.noise_sqrt[kind][i][j] * noise[j]
             for j in range(i):
-                total += weights[steps.kinds[t], i, j] * drawn[t, j]
-            drawn[t, i] = total
+                total += model.weights[kind][i][j] * values[j]
+            values[i] = total
+
+
+@in_place_kernel
+def _cholesky_rows(
+    joint: Floats, values: Floats, gains: Floats, precisions: Floats, column: Floats, explained: Floats
+) -> float:
+    """Set `gains` to the first rows of an upper Cholesky factor of `joint`, and `precisions` to 1 / their diagonal.
+
+    Both are zero for a missing value. Returns the log of the normalising constant of the values' density.
+    """
+    log_normaliser = 0.0
+    for i in range(len(gains)):
+        for earlier in range(i):
+            column[earlier] = gains[earlier][i]
+        multiply_vector(column, gains, explained, i, len(joint))
+        variance, precision = joint[i][i] - explained[i], 0.0
+        if variance > 0 and not math.isnan(values[i]):
+            precision = 1 / math.sqrt(variance)
+            log_normaliser -= math.log(variance) / 2 + LOG_SQRT_2PI
+        precisions[i], own, covariances = precision, gains[i], joint[i]
+        for j in range(len(joint)):
+            own[j] = (covariances[j] - explained[j]) * precision
+    return log_normaliser
+
+
+@in_place_kernel
+def _sum_terms(noise: Floats, design: Floats, cov: Floats, terms: Floats, peaks: Floats) -> None:
+    """Find the size of the terms that each predicted variance was summed from, and raise the `peaks` to them."""
+    for i in range(len(terms)):
+        total = noise[i][i]
+        for j in range(len(cov)):
+            total += design[j][i] * design[j][i] * cov[j][j]
+        terms[i], peaks[i] = total, max(peaks[i], total)
 
 
 @in_place_kernel
 def _closed_loop(
-    design: Floats, gains: Floats, state_gains: Floats, Z: Floats, F: Floats, D: Floats, size: int
+    design: Floats, gains: Floats, state_gains: Floats, Z: Floats, F: Floats, D: Floats, column: Floats
 ) -> None:
     """Find the whitened observation matrix Z, F = transition - gain · Z, and the lower triangle of D = -Zᵀ·Z."""
-    m, n = Z.shape
+    m, n = len(Z), len(F)
     for i in range(m):
-        precision = 1 / gains[i, i] if gains[i, i] else 0.0
-        for j in range(n):
-            Z[i, j] = design[j, i]
+        precision, own = 1 / gains[i][i] if gains[i][i] else 0.0, Z[i]
         for earlier in range(i):
-            gain = gains[earlier, i]
-            for j in range(n):
-                Z[i, j] -= gain * Z[earlier, j]
+            column[earlier] = gains[earlier][i]
+        multiply_vector(column, Z, own, i, n)
         for j in range(n):
-            Z[i, j] *= precision
-            state_gains[i, j] = gains[i, m + j]
-    _multiply(state_gains, Z, F, size, False)
-    _multiply(Z, Z, D, size, True)
+            own[j], state_gains[i][j] = (design[j][i] - own[j]) * precision, gains[i][m + j]
+    multiply(state_gains, Z, F, False)
+    multiply(Z, Z, D, True)
     for i in range(n):
         for j in range(n):
-            F[i, j] = design[j, m + i] - F[i, j]
+            F[i][j] = design[j][m + i] - F[i][j]
         for j in range(i + 1):
-            D[i, j] = -D[i, j]
+            D[i][j] = -D[i][j]
 
 
 @in_place_kernel
-def _multiply(left: Floats, right: Floats, out: Floats, size: int, lower: bool) -> None:
-    """out = leftᵀ · right, or at least its `lower` triangle, in a model of this `size`."""
-    rows, columns = out.shape
-    if size >= BLAS_SIZE and rows * columns * len(left) >= _BLAS_PRODUCTS:
-        _blas_multiply(left, right, out)
-        return
-    for i in range(0, rows, 2):  # four entries at a time, which more than halves the time
-        i2 = min(i + 1, rows - 1)
-        for j in range(0, i + 1 if lower else columns, 2):
-            j2, a, b, c, d = min(j + 1, columns - 1), 0.0, 0.0, 0.0, 0.0
-            for inner in range(len(left)):
-                a += left[inner, i] * right[inner, j]
-                b += left[inner, i] * right[inner, j2]
-                c += left[inner, i2] * right[inner, j]
-                d += left[inner, i2] * right[inner, j2]
-            out[i, j], out[i, j2], out[i2, j], out[i2, j2] = a, b, c, d
-
-
-@kernel
-def _blas_multiply(left: Floats, right: Floats, out: Floats) -> None:
-    np.dot(left.T, right, out)
-
-
-@in_place_kernel
-def _add_symmetric(base: Floats, sign: float, left: Floats, right: Floats, out: Floats, size: int) -> None:
+def _add_symmetric(base: Floats, sign: float, left: Floats, right: Floats, out: Floats) -> None:
     """out = the lower right corner of `base` + sign · leftᵀ · right.
 
     The result is mirrored, since an unstable transition would let any asymmetry of rounding grow.
     """
-    _multiply(left, right, out, size, True)
+    multiply(left, right, out, True)
     corner = len(base) - len(out)
     for i in range(len(out)):
+        row, base_row = out[i], base[corner + i]
         for j in range(i + 1):
-            out[i, j] = out[j, i] = base[corner + i, corner + j] + sign * out[i, j]
+            row[j] = out[j][i] = base_row[corner + j] + sign * row[j]
 
 
 @in_place_kernel
 def _dot(loadings: Floats, i: int, j: int) -> float:
     total = 0.0
     for column in range(len(loadings)):
-        total += loadings[column, i] * loadings[column, j]
+        total += loadings[column][i] * loadings[column][j]
     return total
 
 
@@ -427,7 +452,7 @@ def _dot(loadings: Floats, i: int, j: int) -> float:
 def _unchanged(new: Floats, old: Floats) -> bool:
     for i in range(len(old)):
         for j in range(i + 1):
-            if not abs(new[i, j] - old[i, j]) <= _STEADY * math.sqrt(abs(old[i, i])) * math.sqrt(abs(old[j, j])):
+            if not abs(new[i][j] - old[i][j]) <= _STEADY * math.sqrt(abs(old[i][i])) * math.sqrt(abs(old[j][j])):
                 return False
     return True
 
@@ -435,6 +460,7 @@ def _unchanged(new: Floats, old: Floats) -> bool:
 @in_place_kernel
 def _copy(source: Floats, out: Floats) -> None:
     """Copy the upper left corner."""
-    for i in range(out.shape[0]):
-        for j in range(out.shape[1]):
-            out[i, j] = source[i, j]
+    for i in range(len(out)):
+        row, source_row = out[i], source[i]
+        for j in range(len(row)):
+            row[j] = source_row[j]

@@ -1,0 +1,162 @@
+"""Plans where each parameter goes in the arrays of the Kalman kernels, so that an EM step only copies numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.beliefs import Penalties
+from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
+from bndsl_compiler.exact.dynamic.two_slice import Phase, RowIndex, distinct_columns, examples
+from bndsl_compiler.exact.gaussian.systems import noise_penalty
+from bndsl_compiler.exact.kernels.kalman import Equations, Steps
+from bndsl_compiler.exact.node_scope import States, case_numbers, component_refs, noise_cov_sqrts, term_coefficient
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import Argument, Case, InputExpr, Ref, Term
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+
+
+class _Line(NamedTuple):
+    """A case of a node, in the rows where it applies."""
+
+    phase: Phase
+    case: Case
+    reader: Reader
+    states: States  # of the discrete parents, which are all observed
+
+
+class _Block(NamedTuple):
+    """The entries that one term, or one noise, fills in the kinds of step to which it applies."""
+
+    source: Term | Argument
+    states: States  # each (kinds,)
+    scales: Floats | None  # (kinds, 1, 1)
+    entries: Ints  # (kinds, size, width), in the flattened array
+
+
+class StateSpacePlan:
+    """Steps are of one kind if they share their epoch, observed discrete parents, and factors of a weight or noise."""
+
+    def __init__(self, nodes: GaussianSlice, reported: Sequence[int]) -> None:
+        self._nodes, self._network = nodes, nodes.slices.network
+        slices, self._k = nodes.slices, len(nodes.slots)
+        self._variables = np.array(nodes.observed, dtype=np.int64), np.array(reported, dtype=np.int64)
+        self._lines = [line for name in nodes.names for line in self._lines_of(name)]
+        self._inputs: dict[tuple[Ref | None, InputExpr | None], Floats] = {(None, None): np.ones(slices.rows.count)}
+        factors = [self._read(line) for line in self._lines]
+        keys = [self._spread(line, states) for line in self._lines for states in line.states.values()]
+        for line, own in zip(self._lines, factors, strict=True):
+            keys += [self._spread(line, np.unique(values, return_inverse=True)[1]) for values in own.values()]
+        kinds = distinct_columns(np.array([slices.timeline.epochs, *keys]))[1] if keys else slices.timeline.epochs
+        kinds = kinds.astype(np.int32, copy=False)
+        self.kinds, self._q = int(kinds.max()) + 1, len(self._inputs)
+        require_memory(64.0 * self.kinds * self._k * (self._k + self._q), f"the matrices of {len(kinds):,} steps")
+
+        self._weights, self._input_weights, self._noises = list[_Block](), list[_Block](), list[_Block]()
+        self._unused = np.zeros((self.kinds, self._k, self._k))  # any noise will do for a node that nothing reads
+        self._unused.reshape(self.kinds, -1)[:, nodes.size * (self._k + 1) :: self._k + 1] = 1.0
+        for line, own in zip(self._lines, factors, strict=True):
+            self._place(line, own, kinds[line.reader.at])
+
+        repeats, missing = np.zeros(len(kinds), dtype=bool), np.isnan(nodes.values)
+        repeats[1:] = (kinds[1:] == kinds[:-1]) & (missing[:, 1:] == missing[:, :-1]).all(axis=0)
+        inputs = np.ascontiguousarray(np.array(list(self._inputs.values())).T)
+        self.steps = Steps(np.ascontiguousarray(nodes.values.T), inputs, kinds, repeats)
+        nodes.values, self._inputs = self.steps.values.T, {}  # so that a long series is held once
+
+    def equations(self, parameters: Parameters) -> Equations:
+        weights, input_weights = np.zeros(self._unused.shape), np.zeros((self.kinds, self._k, self._q))
+        noise_sqrt = self._unused.copy()
+        for array, blocks in (weights, self._weights), (input_weights, self._input_weights):
+            for block in blocks:
+                array.reshape(-1)[block.entries] += self._values(block, parameters)
+        for block in self._noises:
+            noise_sqrt.reshape(-1)[block.entries] = self._values(block, parameters)
+        return Equations(weights, input_weights, noise_sqrt, *self._variables)
+
+    def singular(self, equations: Equations) -> Flags:
+        """Flag the variables of each node whose noise lacks full rank, (kinds, k)."""
+        flags = np.zeros((self.kinds, self._k), dtype=bool)
+        for block in self._noises:
+            if not (columns := equations.noise_sqrt.take(block.entries).any(axis=1)).all():
+                flags.reshape(-1)[block.entries[:, :, 0] // self._k] = ~columns.all(axis=1, keepdims=True)
+        return flags
+
+    def penalty(self, penalties: Penalties) -> Floats:
+        """Return what `regularize` takes from the log density of each row."""
+        slices = self._nodes.slices
+        total = np.zeros(slices.rows.count)
+        for phase, _, reader, states in self._lines:
+            if (counted := slices.counted.get(phase.family.variable.name)) is not None:
+                total[reader.at] += noise_penalty(phase.family, penalties, states) * counted[reader.at]
+        return total
+
+    def _values(self, block: _Block, parameters: Parameters) -> Floats:
+        source, states, scales, entries = block
+        if isinstance(source, Term):
+            values = term_coefficient(source, *entries.shape[1:], parameters, states)
+        else:
+            values = noise_cov_sqrts(self._network, source, entries.shape[1], parameters)
+            values = values[tuple(states[ref] for ref in source.indexes)] if source.indexes else values
+        return values if scales is None else values * scales
+
+    def _lines_of(self, name: str) -> Iterator[_Line]:
+        slices = self._nodes.slices
+        for _, reader, (phase,) in slices.split([name], slice(0, slices.rows.count)):
+            if not phase:
+                continue
+            states = slices.states(phase, reader, {})
+            if len(phase.family.cases) == 1:
+                yield _Line(phase, phase.family.cases[0], reader, states)
+                continue
+            numbers = np.broadcast_to(case_numbers(phase.family, states), reader.count)
+            for number, case in enumerate(phase.family.cases):
+                if len(rows := reader.indexes()[numbers == number]):
+                    own = Reader(slices.rows, rows)
+                    yield _Line(phase, case, own, slices.states(phase, own, {}))
+
+    def _read(self, line: _Line) -> dict[int, Floats]:
+        """Fill in the line's inputs. Return the factors of its weights, by the number of the term; -1 is the noise."""
+        (phase, case, reader, _), slices, factors = line, self._nodes.slices, {}
+        needed, noise = slices.needed[phase.family.variable.name][reader.at], case.distribution.noise
+        if noise.factor is not None:
+            factors[-1] = np.sqrt(reader.multiplier(noise.factor, case.span, needed))
+        for number, term in enumerate(case.distribution.terms):
+            factor = None if term.factor is None else reader.evaluate(term.factor, term.span, needed)
+            for ref in self._parents(term):
+                if ref in phase.slots:
+                    factors |= {} if factor is None else {number: factor}
+                elif ref or factor is not None:
+                    column = self._inputs.setdefault((ref, term.factor), np.zeros(slices.rows.count))
+                    column[reader.at] = (reader.cells(ref) if ref else 1.0) * (1.0 if factor is None else factor)
+        return factors
+
+    def _place(self, line: _Line, factors: dict[int, Floats], kinds: Ints) -> None:
+        """Plan the blocks of a line, whose rows are of these `kinds`."""
+        (phase, case, _, states), places, k = line, self._nodes.places, self._k
+        present = np.bincount(kinds).nonzero()[0]
+        chosen: RowIndex = examples(kinds)[present] if states or factors else slice(0)
+        states = {ref: own[chosen] for ref, own in states.items()}
+        scales = {key: np.broadcast_to(own, len(kinds))[chosen, None, None] for key, own in factors.items()}
+        first, inputs = places[Ref(phase.family.variable.name, component=0)], list(self._inputs)
+        own = np.arange(first, first + phase.family.variable.size)
+        rows = (present[:, None] * k + own)[..., None]
+        self._noises.append(_Block(case.distribution.noise, states, scales.get(-1), rows * k + own))
+        for number, term in enumerate(case.distribution.terms):
+            if (parents := self._parents(term))[0] in phase.slots:
+                columns = [places[phase.slots[ref]] for ref in parents if ref]
+                self._weights.append(_Block(term, states, scales.get(number), rows * k + columns))
+            else:
+                columns = [inputs.index((ref, term.factor)) for ref in parents]
+                self._input_weights.append(_Block(term, states, None, rows * self._q + columns))
+
+    def _parents(self, term: Term) -> Sequence[Ref | None]:
+        return component_refs(self._network, term.parent) if term.parent else [None]
+
+    def _spread(self, line: _Line, labels: Ints) -> Ints:
+        whole = np.zeros(self._nodes.slices.rows.count, dtype=np.int64)
+        whole[line.reader.at] = labels
+        return whole
