@@ -15,7 +15,10 @@ from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Parameter, Parameters
+from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.steps import Program
+from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import error, listing
 from bndsl_grammar.syntax import File
 
@@ -108,6 +111,16 @@ class ModelState:
 
 
 AnyModel = TypeVar("AnyModel", bound=ModelState)
+
+
+def prepared(model: ModelState, question: Question) -> tuple[Network, Parameters]:
+    """Return the static network and values for a question. Raise an error if a value that it needs is unset."""
+    network, parameters = model.acting
+    network = unroll(network, question.length) if network.dynamic else network
+    if model.unset:
+        names = [target.name for target in question.targets] + [item.name for item in question.evidence]
+        model.require_values(apply_do(network, question.evidence), names)
+    return network, parameters
 
 
 def _parameters_above(network: Network, names: Iterable[str]) -> set[str]:

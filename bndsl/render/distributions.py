@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from bndsl.render.blocks import Bar, Block, Cell, Grid, Spark, without_repeats
-from bndsl.render.marginals import Categorical, Continuous, Distribution, TailProbability
+from bndsl.render.marginals import QUANTILES, Categorical, Continuous, Distribution, TailProbability
 from bndsl.render.numbers import number, probability
 from bndsl.render.plots.panel import Panel
 from bndsl_compiler.ir.parameters import Floats
@@ -15,34 +16,76 @@ from bndsl_compiler.ir.parameters import Floats
 _MAX_STATES = 30
 _SPARK_WIDTH = 21
 
+Sampled = Mapping[tuple[str, str], float]  # the sampler's estimates, by subject and quantity; empty before it has run
 
-def marginal_blocks(marginals: Mapping[str, Distribution]) -> list[Block]:
+
+def marginal_blocks(marginals: Mapping[str, Distribution], sampled: Sampled) -> list[Block]:
     discrete: list[Sequence[Cell]] = []
     densities: list[Sequence[Cell]] = []
     for label, marginal in marginals.items():
         match marginal:
             case Categorical(probs):
-                discrete += [(label, *row) for row in probability_rows(probs)]
+                discrete += [(label, *row) for row in probability_rows(probs, label, sampled)]
             case TailProbability(prob):
-                discrete.append((label, "", probability(prob), Bar(prob)))
+                discrete.append((label, "", *probability_rows({"prob": prob}, label, sampled)[0][1:]))
             case Continuous():
-                densities += [_density_row(name, part) for name, part in marginal.components().items()]
-    grids: list[Block] = [Grid("llrl", (), without_repeats(discrete))] if discrete else []
+                densities += [_density_row(name, part, sampled) for name, part in marginal.components().items()]
+    grids: list[Block] = [probability_grid(("", ""), without_repeats(discrete), sampled)] if discrete else []
     if densities:
-        grids.append(Grid("lrrrrll", ("", "mean", "sd", "2.5%", "97.5%", "", ""), densities))
+        moments = ("mean", "MCMC", "sd", "MCMC") if sampled else ("mean", "sd")
+        grids.append(Grid(f"l{'r' * len(moments)}rrll", ("", *moments, *QUANTILES, "", ""), densities))
     return grids
 
 
-def probability_rows(probs: Mapping[str, float]) -> list[Sequence[Cell]]:
-    return [(state, probability(p), Bar(p)) for state, p in _abridged(probs).items()]
+def probability_rows(
+    probs: Mapping[str, float], subject: str = "", sampled: Sampled | None = None
+) -> list[Sequence[Cell]]:
+    """Return each state with its probability, the sampler's estimate if there are any, and a bar."""
+    shown = _abridged(probs)
+    if not sampled:
+        return [(state, probability(p), Bar(p)) for state, p in shown.items()]
+    rest = max(0.0, 1 - sum(sampled.get((subject, state), 0) for state in shown))
+    return [
+        (state, probability(p), probability(sampled.get((subject, state), rest)), Bar(p)) for state, p in shown.items()
+    ]
 
 
-def _density_row(label: str, marginal: Continuous) -> Sequence[Cell]:
+def probability_grid(titles: Sequence[str], rows: Sequence[Sequence[Cell]], sampled: Sampled) -> Grid:
+    """Lay out `probability_rows`, whose labels have these titles."""
+    header = (*titles, "exact", "MCMC", "") if sampled else (*titles, "", "")
+    return Grid("l" * len(titles) + ("rrl" if sampled else "rl"), header if any(header) else (), rows)
+
+
+def sampled_blocks(estimates: Mapping[tuple[str, str], tuple[float, float]], numeric: Collection[str]) -> list[Block]:
+    """Show estimates that have no exact answer beside them, each with its standard error."""
+    tables: dict[str, dict[str, float]] = {}
+    moments: list[Sequence[Cell]] = []
+    for (subject, quantity), (value, se) in estimates.items():
+        if subject not in numeric:
+            tables.setdefault(subject, {})[quantity] = value
+        elif value is not None and se is not None:
+            moments.append((subject, quantity, number(value, 10 * se), _error(se)))
+    discrete: list[Sequence[Cell]] = []
+    for subject, probs in tables.items():
+        for state, p in _abridged(probs).items():
+            _, se = estimates.get((subject, state), (p, 0))
+            discrete.append((subject, "" if [*probs] == ["prob"] else state, probability(p), _error(se), Bar(p)))
+    return [Grid("llrrl", ("", "", "MCMC", "± se", ""), without_repeats(discrete + moments))]
+
+
+def _error(se: float) -> str:
+    return number(se, digits=2) if se else ""
+
+
+def _density_row(label: str, marginal: Continuous, sampled: Sampled) -> Sequence[Cell]:
     mean, sd, parts = marginal.mean, marginal.sd, marginal.moments.components
-    row = (label, number(mean, sd, 5 if sd else 10), number(sd))
+    row: tuple[str, ...] = (label, number(mean, sd, 5 if sd else 10), number(sd))
+    if sampled:
+        own_mean, own_sd = sampled.get((label, "mean"), math.nan), math.sqrt(sampled.get((label, "variance"), math.nan))
+        row = (*row[:2], number(own_mean, sd, 5 if sd else 10), row[2], number(own_sd))
     if parts is None or sd == 0:
         return *row, "", "", "", "too many components to list" if sd else "certain"
-    low, lower, upper, high = marginal.quantile([0.001, 0.025, 0.975, 0.999])
+    low, lower, upper, high = marginal.quantile([0.001, *QUANTILES.values(), 0.999])
     half_step = (high - low) / (_SPARK_WIDTH - 1) / 2 or sd
     edges = np.linspace(low - half_step, high + half_step, _SPARK_WIDTH + 1)
     if parts.family:  # each bar holds the same number of whole numbers

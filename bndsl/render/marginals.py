@@ -20,6 +20,8 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Components, DiscreteMarginals, Marginal, Moments
 from bndsl_grammar.diagnostics import error
 
+QUANTILES = {"2.5%": 0.025, "97.5%": 0.975}  # those that a query shows
+
 _erfc = np.vectorize(math.erfc, otypes=[float])
 
 
@@ -152,6 +154,13 @@ class Continuous:
         for atom in parts.means[parts.covs[:, 0, 0] == 0, 0]:
             high = np.where((low <= atom) & (atom <= high), atom, high)
         return plain(high)
+
+    def shown_quantiles(self) -> dict[str, Any] | None:
+        """Return the 2.5% and 97.5% quantiles, in the shape of `mean`; or None if the mixture is too large to list."""
+        if self.moments.components is None:
+            return None
+        ends = np.array([part.quantile([*QUANTILES.values()]) for part in self.components().values()])
+        return {key: self._for_users(values, 1) for key, values in zip(QUANTILES, ends.T, strict=True)}
 
     def plot(self, only: str | Sequence[str] | None = None, **options: Any) -> Any:
         """Return a matplotlib figure of the density. The arguments are those of a result's `plot`."""

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from bndsl.core.state import ModelState
+from bndsl.core.state import ModelState, prepared
 from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.derived import verify_parts
 from bndsl.steps.intervals import labelled_values, quantity_labels, spread, training_for_interval, unidentified_blocks
-from bndsl.steps.queries import prepared
 from bndsl.steps.query import query
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import Bounds, Quantities, training_of

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from bndsl.render.blocks import Block, Grid
-from bndsl.render.distributions import probability_panel, probability_rows
+from bndsl.render.distributions import probability_grid, probability_panel, probability_rows
 from bndsl.render.marginals import Continuous
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
-from bndsl.steps.queries import QuestionResult
+from bndsl.steps.queries import QuestionResult, sampled_values
 from bndsl.steps.result import as_columns
 from bndsl.verification.record import Verdict
 from bndsl_compiler.ir.parameters import Floats
@@ -68,16 +68,20 @@ class JointPosterior(QuestionResult):
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         blocks: list[Block] = []
+        sampled, subject = sampled_values(verdict), ", ".join(self.states)
         if self.states:
-            blocks.append(Grid("lrl", (", ".join(self.states), "", ""), probability_rows(self.labelled_probs)))
+            blocks.append(probability_grid([subject], probability_rows(self.labelled_probs, subject, sampled), sampled))
         if self.continuous:
             labels, mean, cov = self.continuous.labels, self.continuous.mean, self.continuous.cov
-            sds = np.sqrt(np.diag(cov))
+            sds, titles = np.sqrt(np.diag(cov)), ("mean", "MCMC") if sampled else ("mean",)
+            means = [(mean[i], sampled.get((label, "mean"), np.nan))[: len(titles)] for i, label in enumerate(labels)]
             rows = [
-                (label, number(mean[i], sds[i]), *map(number, cov[i], sds[i] * sds)) for i, label in enumerate(labels)
+                (label, *(number(value, sds[i]) for value in means[i]), *map(number, cov[i], sds[i] * sds))
+                for i, label in enumerate(labels)
             ]
-            blocks.append(Grid("lr" + "r" * len(labels), ("", "mean", *(f"cov {label}" for label in labels)), rows))
-        return blocks + self._evidence_note()
+            header = ("", *titles, *(f"cov {label}" for label in labels))
+            blocks.append(Grid("l" + "r" * (len(header) - 1), header, rows))
+        return blocks + self._closing(verdict)
 
     def columns(self) -> Mapping[str, Any]:
         """Return a row for each combination of states, and then one for each continuous component."""

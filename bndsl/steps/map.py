@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bndsl.render.blocks import Bar, Block, Grid, Text
-from bndsl.render.distributions import probability_panel
-from bndsl.render.numbers import probability
+from bndsl.render.blocks import Block, Grid, Text
+from bndsl.render.distributions import probability_panel, probability_rows
 from bndsl.render.plots.panel import Panel
-from bndsl.steps.queries import QuestionResult
+from bndsl.steps.queries import QuestionResult, sampled_values
 from bndsl.steps.result import as_columns
 from bndsl.verification.record import Verdict
 from bndsl_compiler.ir.results import Explanation
@@ -35,8 +34,11 @@ class MostProbable(QuestionResult):
         return {"log_evidence": self.log_evidence, "exact": {"states": self.states, "prob": self.prob}}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        together = (Text("together", "quiet"), probability(self.prob), Bar(self.prob))
-        return [Grid("lll", (), [*self.states.items(), together]), *self._evidence_note()]
+        sampled, states = sampled_values(verdict), ", ".join(self.states.values())
+        (_, *together), *_ = probability_rows({states: self.prob}, ", ".join(self.states), sampled)
+        rows = [*self.states.items(), (Text("together", "quiet"), *together)]
+        grid = Grid("llrl", ("", "exact", "MCMC", ""), rows) if sampled else Grid("lll", (), rows)
+        return [grid, *self._closing(verdict)]
 
     def columns(self) -> Mapping[str, Any]:
         return as_columns(("target", "state"), list(self.states.items()))

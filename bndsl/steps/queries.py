@@ -9,33 +9,23 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from bndsl.core.state import ModelState
+from bndsl.core.state import ModelState, prepared
 from bndsl.engines.choice import DETERMINISTIC, NOT_RUN, choose
 from bndsl.engines.protocol import Engine, QuestionKind, Task
 from bndsl.render.arviz import LabelledDraws
 from bndsl.render.blocks import Block, Text, notes
+from bndsl.render.distributions import sampled_blocks
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result, strict_json
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import EVIDENCE, Verdict
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Axis, Floats, Parameters
-from bndsl_compiler.ir.questions import Question, intervened
+from bndsl_compiler.ir.parameters import Axis, Floats
+from bndsl_compiler.ir.questions import Question, Target, intervened
 from bndsl_compiler.ir.steps import LearnStep, QueryStep, RandomStep
-from bndsl_compiler.ir.transforms.intervene import apply_do
-from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import Diagnostic, Error
-
-
-def prepared(model: ModelState, question: Question) -> tuple[Network, Parameters]:
-    """Return the static network and values for a question. Raise an error if a value that it needs is unset."""
-    network, parameters = model.acting
-    network = unroll(network, question.length) if network.dynamic else network
-    if model.unset:
-        names = [target.name for target in question.targets] + [item.name for item in question.evidence]
-        model.require_values(apply_do(network, question.evidence), names)
-    return network, parameters
 
 
 def require_values_of_queries(model: ModelState) -> None:
@@ -64,8 +54,8 @@ class QuestionResult(Result):
     kind: ClassVar[QuestionKind]
 
     keyword: QuestionKind
+    model: ModelState
     network: Network
-    parameters: Parameters
     question: Question
     exact: Any
     method: str
@@ -82,9 +72,9 @@ class QuestionResult(Result):
             if plan.refusal:
                 why = f"Left to the sampler: {plan.refusal.error.diagnostics[0].message}."
                 why += " `--engine both` runs it." * (method == NOT_RUN)
-            sampled = Sampled(cls.kind, network, parameters, question, None, method, why)
+            sampled = Sampled(cls.kind, model, network, question, None, method, why)
             return sampled.noted(Caveats(model, question))
-        result = cls(cls.kind, network, parameters, question, exact, method)
+        result = cls(cls.kind, model, network, question, exact, method)
         return result.noted(Caveats(model, question, answer=partial(cls._numbers, question=question)))
 
     @classmethod
@@ -96,10 +86,12 @@ class QuestionResult(Result):
         """The log probability or density of the evidence."""
         return self.exact.log_evidence
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verification.queries.verify import verify_query
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.model, QueryStep(self.keyword, self.question))
 
-        return verify_query(self.network, self.parameters, self.keyword, self.question, self.exact, sampling)
+    def own_notes(self) -> list[str]:
+        return ["This uses the point estimates of the learned parameters."] if self.model.program.learned else []
 
     def chains(self, draws: Mapping[str, Any]) -> LabelledDraws:
         for name in dict.fromkeys(target.name for target in self.question.targets):
@@ -124,9 +116,18 @@ class QuestionResult(Result):
                 found |= {label: verdict.draws[target.name][..., i] for i, label in labels.items()}
         return found
 
-    def _evidence_note(self) -> list[Block]:
+    def _closing(self, verdict: Verdict | None) -> list[Block]:
+        """Return the lines below the tables: the log evidence, if anything is observed, and the notes."""
+        evidence = f"log evidence {number(self.log_evidence, 1e-2)}"
+        if (sampled := sampled_values(verdict).get(EVIDENCE)) is not None:
+            evidence += f" (MCMC {number(sampled, 1e-2)})"
         observed = len(self.question.evidence) > len(intervened(self.question.evidence))
-        return notes([f"log evidence {number(self.log_evidence, 1e-2)}"] if observed else [])
+        return notes([evidence] * observed + self.own_notes())
+
+
+def sampled_values(verdict: Verdict | None) -> dict[tuple[str, str], float]:
+    """Return the sampler's estimates, by subject and quantity."""
+    return {key: e.value for key, e in verdict.estimates.items() if e.value is not None} if verdict else {}
 
 
 @dataclass(eq=False, repr=False)
@@ -139,7 +140,18 @@ class Sampled(QuestionResult):
         return {"log_evidence": None, "exact": None}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        return [Text(self.why, "inconclusive")] if self.why else []
+        blocks: list[Block] = [Text(self.why, "inconclusive")] if self.why else []
+        if not verdict or not verdict.estimates:
+            return blocks
+        estimates = {key: (estimate.value, estimate.se) for key, estimate in verdict.estimates.items()}
+        evidence = estimates.pop(EVIDENCE, None)
+        numeric = {label for target in self.question.targets for label in self._numeric_labels(target)}
+        closing = [f"log evidence {number(evidence[0], 1e-2)} ± {number(evidence[1], digits=2)}"] if evidence else []
+        return [*blocks, *sampled_blocks(estimates, numeric), *notes(closing + self.own_notes())]
+
+    def _numeric_labels(self, target: Target) -> tuple[str, ...]:
+        variable = self.network.variables[target.name]
+        return () if variable.discrete or target.tail else target.labels(variable)
 
     def columns(self) -> Mapping[str, Any]:
         return {}

@@ -13,12 +13,13 @@ from bndsl.render.blocks import Block, notes
 from bndsl.render.distributions import marginal_blocks, marginal_panels
 from bndsl.render.marginals import Categorical, Continuous, Distribution, TailProbability, user_marginals
 from bndsl.render.plots.panel import Panel
-from bndsl.steps.queries import QuestionResult
+from bndsl.steps.queries import QuestionResult, sampled_values
 from bndsl.steps.result import as_columns
+from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import Marginals
-from bndsl_compiler.ir.steps import DataStep
+from bndsl_compiler.ir.steps import DataStep, QueryStep
 
 if TYPE_CHECKING:
     from bndsl.steps.intervals import Interval
@@ -41,6 +42,7 @@ def query(
 
             network, found = result.network, result.exact.marginals
             recompute = partial(expectations, network, question=question)
+            result.step, result.seed = QueryStep("query", question, interval), seed
             result.interval = marginal_interval(model, network, question.targets, found, recompute, interval, seed)
     return result
 
@@ -55,6 +57,8 @@ class Posterior(QuestionResult, Mapping[str, Any]):
     kind = "query"
     exact: Marginals
     interval: Interval | None = None
+    step: QueryStep | None = None  # set, with the seed, where there is an interval
+    seed = 0
     ignores_data = False  # a named step might be taken for a row of the file's table
 
     @cached_property
@@ -79,14 +83,22 @@ class Posterior(QuestionResult, Mapping[str, Any]):
     def values(self) -> ValuesView[Any]:
         return self.marginals.values()
 
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.model, self.step, seed=self.seed) if self.step else super().problem
+
     def entry(self) -> dict[str, Any]:
         exact = {label: marginal.to_dict() for label, marginal in self.marginals.items()}
+        for label, marginal in self.marginals.items():
+            if isinstance(marginal, Continuous):
+                exact[label]["quantiles"] = marginal.shown_quantiles()
         return {"log_evidence": self.log_evidence, "exact": exact, **(self.interval.entry() if self.interval else {})}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         reminder = "A query sees only its own evidence. For the steps of the data, use `smooth`."
-        closing = self._evidence_note() + notes([reminder] if self.ignores_data else [])
-        return marginal_blocks(self.marginals) + (self.interval.blocks() if self.interval else []) + closing
+        closing = self._closing(verdict) + notes([reminder] if self.ignores_data else [])
+        tables = marginal_blocks(self.marginals, sampled_values(verdict))
+        return tables + (self.interval.blocks() if self.interval else []) + closing
 
     def columns(self) -> Mapping[str, Any]:
         rows: list[tuple[Any, ...]] = []

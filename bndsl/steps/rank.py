@@ -7,14 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bndsl.core.state import ModelState
+from bndsl.core.state import ModelState, prepared
 from bndsl.render.blocks import Bar, Block, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.derived import verify_parts
 from bndsl.steps.joint import JointPosterior
-from bndsl.steps.queries import prepared
 from bndsl.steps.query import query
 from bndsl.steps.result import Result
 from bndsl.verification.record import Sampling, Verdict

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bndsl.core.state import ModelState
+from bndsl.core.state import ModelState, prepared
 from bndsl.render.blocks import Bar, Block, Grid, Text, notes
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.derived import verify_parts
-from bndsl.steps.queries import prepared
 from bndsl.steps.query import query
 from bndsl.steps.result import Result
 from bndsl.verification.record import Sampling, Verdict

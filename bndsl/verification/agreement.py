@@ -42,6 +42,7 @@ class Quantities:
     tolerance: Floats
     rounding: Floats | float = 0.0  # of the draws, and of a hand-worked value; 1e-12 of the value is always allowed
     at_most: Flags | bool = False  # where `exact` is only an upper bound
+    negligible: Floats | float = 0.0  # a difference that is never flagged, for an estimate that has no `sigma`
 
     @property
     def slack(self) -> Floats:
@@ -87,7 +88,7 @@ def flagged(quantities: Quantities, chains: ChainMeans) -> Flags:
     """Flag the differences that neither Monte Carlo error nor rounding explains."""
     t = -stdtrit(len(chains.means) - 1, _SIGNIFICANCE / (2 * max(1, len(quantities.exact))))
     allowed = np.maximum(t * chains.standard_error(quantities.sigma), _LEAST_FLAGGED * quantities.sigma)
-    return quantities.distance(chains.value) > allowed + quantities.slack
+    return quantities.distance(chains.value) > np.maximum(allowed, quantities.negligible) + quantities.slack
 
 
 def judge(

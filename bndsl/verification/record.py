@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+EVIDENCE = ("evidence", "log probability")  # the key of its estimate
+
 
 class Status(StrEnum):
     """The outcome of a comparison, ordered from best to worst."""

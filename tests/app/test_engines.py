@@ -3,11 +3,11 @@
 import pytest
 
 import bndsl
+from bndsl.core.state import prepared
 from bndsl.engines.choice import DETERMINISTIC, ENGINES, choose
 from bndsl.engines.junction_tree import JunctionTree
 from bndsl.engines.protocol import Plan, Refusal, Task
 from bndsl.runner.registry import entry_of
-from bndsl.steps.queries import prepared
 from bndsl_compiler.exact.static import query as static
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.steps import Step

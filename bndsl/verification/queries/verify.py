@@ -3,144 +3,187 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
 
-from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Quantities, judge
-from bndsl.verification.queries.statistics import ChainMoments, Key, MeanAndCovariance, Statistic
-from bndsl.verification.queries.targets import Comparison, Targets
-from bndsl.verification.record import Estimate, Sampling, Status, Verdict, finite_or_none
-from bndsl_compiler.exact.static.simulation import simulate
+from bndsl.core.state import prepared
+from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Ruling, judge
+from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.problem import Problem
+from bndsl.verification.queries.claims import NEGLIGIBLE, ROUNDING, Claim, Comparison, Key, Stack
+from bndsl.verification.queries.continuous import Density, TailClaim
+from bndsl.verification.queries.discrete import Explanation, JointTable, Table
+from bndsl.verification.queries.posterior import Events, EventSampler, checked_query, exact_proposal
+from bndsl.verification.queries.strata import find_strata
+from bndsl.verification.record import EVIDENCE, Estimate, Sampling, Status, Verdict, worst
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.questions import Observation, Question
-from bndsl_compiler.sampling.queries.draws import CONFIRMING_CHAINS, Draws, Sampler
-from bndsl_compiler.sampling.queries.metropolis import CHAINS
-from bndsl_compiler.sampling.queries.problem import QueryProblem, prepare_query
-from bndsl_compiler.sampling.queries.selection import choose_sampler
-from bndsl_grammar.diagnostics import Error
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.steps import QueryStep
+from bndsl_compiler.sampling.queries.adaptation import adapted_proposal
+from bndsl_compiler.sampling.queries.importance import ImportanceSampler
+from bndsl_compiler.sampling.queries.metropolis import CHAINS, DRAWS, Run, runs
+from bndsl_compiler.sampling.queries.problem import QueryProblem
+from bndsl_compiler.sampling.summands import Unchecked
 
+_EVIDENCE_TOLERANCE = 0.02
+_LEAST_EFFICIENCY = 0.1  # of an adapted proposal, whose chains may otherwise be biased
 # Without an exact answer, sample until three standard errors are half the tolerance of a mean.
 _WANTED_ESS = (6 / MEAN_TOLERANCE) ** 2
-_NOTABLE_TOLERANCE, _MOST_NOTED = 0.15, 4
+_CONFIRMED = "in two separate runs"
 
 
 @np.errstate(all="ignore")
-def verify_query(
-    network: Network, parameters: Parameters, kind: str, question: Question, exact: Any, sampling: Sampling
-) -> Verdict:
-    """Sample the query and compare it with `exact`, the exact engine's answer. If that is None, only sample."""
-    if not question.targets:
-        return Verdict(None, "there is nothing to sample", json={"mcmc": {}})
-    rng = np.random.default_rng(sampling.seed)
-    problem = prepare_query(network, parameters, question)
-    if (sampler := choose_sampler(problem, rng)) is None:
-        return _unsampled(f"the {len(problem.relevant.nodes):,} nodes that matter would take too long to sample", exact)
-    width = sum(len(network.variables[name].labels) for name in problem.names)
-    require_memory(16.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
-    runs = sampler.runs(sampling.draws)
-    if (first := next(runs, None)) is None:
-        return _unsampled(f"{sampler.name} {sampler.failure}", exact)
-    prior = sampler.prior_draws() if problem.has_continuous_evidence else first
-    run = _Run(getattr(Targets(network, question.targets, first, prior), kind)(exact), first, runs)
-    if exact is None:
-        return _sampled_only(run, sampler)
-
-    def confirm() -> ChainMeans | None:
-        draws = _confirming_draws(problem, parameters, question, sampler, rng)
-        return _stacked([statistic.summarise(draws) for statistic in run.statistics]).chains if draws else None
-
-    expected = _all_expected(run.statistics, run.summaries)
-    ruling = judge(expected, (summary.chains for summary in run), confirm)
-    return run.verdict(ruling.status, f"{ruling.reason} ({run.describe(sampler)})", expected)
-
-
-class _Run:
-    """Yields the summary of each longer run, and keeps the last."""
-
-    def __init__(self, comparison: Comparison, first: Draws, later: Iterator[Draws]) -> None:
-        self.statistics, self.report, self.later = comparison.statistics, comparison.report, later
-        self._take(first)
-
-    def __iter__(self) -> Iterator[ChainMoments]:
-        yield self.summary
-        for draws in self.later:
-            self._take(draws)
-            yield self.summary
-
-    def _take(self, draws: Draws) -> None:
-        self.draws, self.summaries = draws, [statistic.summarise(draws) for statistic in self.statistics]
-        self.summary = _stacked(self.summaries)
-
-    def describe(self, sampler: Sampler) -> str:
-        return f"{sampler.name}, {len(self.summary.means)} {sampler.unit} of {self.summary.length:,} draws"
-
-    def verdict(self, status: Status | None, reason: str, expected: Quantities | None = None) -> Verdict:
-        keys = [key for statistic in self.statistics for key in statistic.keys]
-        estimates, json = _estimates(keys, self.summary, expected), {"mcmc": self.report(self.draws, self.summaries)}
-        moments = [statistic for statistic in self.statistics if isinstance(statistic, MeanAndCovariance)]
-        variances = {label: estimates[label, "variance"] for statistic in moments for label in statistic.labels}
-        return Verdict(status, reason, estimates, json, self.draws, _widened_tolerances(variances))
-
-
-def _widened_tolerances(variances: Mapping[str, Estimate]) -> tuple[str, ...]:
-    shares = {label: (v.tolerance or 0) / v.exact for label, v in variances.items() if v.exact}
-    wide = sorted((label for label in shares if shares[label] > _NOTABLE_TOLERANCE), key=lambda label: -shares[label])
-    if not wide:
-        return ()
-    listed = ", ".join(f"{shares[label]:.0%} for `{label}`" for label in wide[:_MOST_NOTED])
-    more = f", and {len(wide) - _MOST_NOTED:,} more" if len(wide) > _MOST_NOTED else ""
-    return (f"Rare components widen the tolerance on variances: {listed}{more}.",)
-
-
-def _unsampled(reason: str, exact: Any) -> Verdict:
-    return Verdict(Status.INCONCLUSIVE if exact else None, reason, json={"mcmc": None})
-
-
-def _sampled_only(run: _Run, sampler: Sampler) -> Verdict:
-    for doublings, summary in enumerate(run):
-        fewest = np.nanmin(summary.ess, initial=np.inf)
-        if fewest >= _WANTED_ESS or doublings == DOUBLINGS:
-            break
-    verdict = run.verdict(None, f"sampled only, with no exact answer to compare ({run.describe(sampler)})")
-    if fewest < _WANTED_ESS:
-        return replace(verdict, notes=(f"The effective sample size is only {fewest:,.0f}, so trust few digits.",))
-    return verdict
-
-
-def _confirming_draws(
-    problem: QueryProblem, parameters: Parameters, question: Question, sampler: Sampler, rng: np.random.Generator
-) -> Draws | None:
-    # In the relevant network, what `do` sets is an input.
-    evidence = tuple(replace(e, intervention=False) if isinstance(e, Observation) else e for e in question.evidence)
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    """Sample the question, and compare the answer with that. If the answer has no numbers, only sample."""
+    step = problem.step
+    answer.ignore("mcmc_log_evidence")
+    claims_something = bool(answer["exact"] or answer["log_evidence"])
+    query = checked_query(*prepared(problem.model, step.question), step.question)
+    width = sum(len(query.network.variables[name].labels) for name in query.names)
+    require_memory(32.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
     try:
-        rows = simulate(problem.relevant, parameters, CONFIRMING_CHAINS, rng, evidence)
-    except Error:
-        return None  # more than the exact engine has memory for
-    return sampler.confirmation(problem.starts(rows.columns, rows.count))
+        sampled = _Sampled(query, step, answer, sampling, claims_something)
+        return sampled.compared() if claims_something else sampled.alone()
+    except Unchecked as failure:
+        return Verdict(Status.INCONCLUSIVE if claims_something else None, str(failure), json={"mcmc": None})
 
 
-def _stacked(summaries: Sequence[ChainMoments]) -> ChainMoments:
-    return ChainMoments(
-        np.hstack([t.means for t in summaries]), np.hstack([t.variances for t in summaries]), summaries[0].length
-    )
+class _Sampled:
+    """The chains of one question, and the parts of the answer that they check."""
+
+    def __init__(self, query: QueryProblem, step: QueryStep, answer: Answer, sampling: Sampling, guided: bool) -> None:
+        self.query, self.kind, self.length, self.rng = (
+            query,
+            step.kind,
+            sampling.draws,
+            np.random.default_rng(sampling.seed),
+        )
+        proposal = exact_proposal(query) if guided else None
+        self.guided = proposal is not None
+        self.sampler = ImportanceSampler(query, proposal or adapted_proposal(query, self.rng))
+        self.later = runs(self.sampler, self.rng, self.length)
+        self.run = next(self.later)
+        self.log_evidence = answer["log_evidence"].numbers((1,))
+        self.claims = _claims(query, step, answer["exact"], self.run)
+        self.probs: Mapping[Events | None, Floats] = {}
+
+    def compared(self) -> Verdict:
+        rulings = [ruling for ruling in (self._weigh(), self._judge_chains()) if ruling]
+        status = worst(ruling.status for ruling in rulings)
+        faults = (fault for claim in self.claims.values() for fault in claim.contradictions())
+        if status is not Status.DISAGREE and (fault := next(faults, None)):
+            return self._verdict(Status.DISAGREE, fault)
+        if status is None:
+            return self.alone()
+        reason = next(ruling.reason for ruling in rulings if ruling.status is status)
+        return self._verdict(status, f"{'within tolerance' if status is Status.AGREE else reason} ({self._method})")
+
+    def alone(self) -> Verdict:
+        for doublings, _ in enumerate(self._runs()):
+            verdict = self._verdict(None, f"sampled only, with no exact answer to compare ({self._method})")
+            drawn = len(self.run.log_evidence) * self.run.length
+            fewest = min([self.run.efficiency * drawn, *(e.ess for e in verdict.estimates.values() if e.ess)])
+            if fewest >= _WANTED_ESS:
+                return verdict
+            if doublings == DOUBLINGS:
+                break
+        return replace(verdict, notes=(f"The effective sample size is only {fewest:,.0f}, so trust few digits.",))
+
+    @property
+    def _method(self) -> str:
+        return f"Metropolis, {len(self.run.log_evidence)} chains of {self.run.length:,} draws"
+
+    def _weigh(self) -> Ruling | None:
+        """Compare the numbers that depend on the probabilities of events, by importance sampling."""
+        tables = list(dict.fromkeys(claim.events for claim in self.claims.values() if claim.events))
+        sampler = EventSampler(self.query, tables if self.guided else [])
+
+        def stack(effort: int) -> Stack:
+            self.probs = dict(sampler.probabilities(self.run, self.rng, effort).items())
+            weighed = (claim for claim in self.claims.values() if claim.events in self.probs)
+            return Stack(part for claim in weighed for part in claim.weighed(self.probs[claim.events]))
+
+        first = stack(1)
+        for claim in self.claims.values():
+            if claim.events not in self.probs:
+                claim.not_weighed()
+        if not first:
+            return None
+        longer = ((stack(2**doublings) if doublings else first).chains() for doublings in count())
+        return judge(first.quantities(), longer, lambda: stack(4).chains(), f"{_CONFIRMED} of importance sampling")
+
+    def _judge_chains(self) -> Ruling | None:
+        def confirm() -> ChainMeans | None:
+            with suppress(Unchecked):
+                run = next(runs(self.sampler, self.rng, max(2 * DRAWS, self.run.length)))
+                if self.guided or run.efficiency >= _LEAST_EFFICIENCY:
+                    return self._stack(run).chains(run.length)
+            return None
+
+        if not (first := self._stack(self.run)):
+            return None
+        longer = ((self._stack(run) if later else first).chains(run.length) for later, run in enumerate(self._runs()))
+        return judge(first.quantities(), longer, confirm, _CONFIRMED)
+
+    def _runs(self) -> Iterator[Run]:
+        """Yield the run and then each longer one, which takes its place."""
+        yield self.run
+        for self.run in self.later:  # noqa: B020
+            yield self.run
+
+    def _stack(self, run: Run) -> Stack:
+        parts = (part for claim in self.claims.values() for part in claim.sampled(run, self.probs.get(claim.events)))
+        return Stack([self._evidence(run), *parts])
+
+    def _evidence(self, run: Run) -> Comparison:
+        claimed, tolerance = self.log_evidence, _EVIDENCE_TOLERANCE
+        slack = rounding(claimed) + ROUNDING * np.abs(claimed)
+        means = run.log_evidence[:, None]
+        return Comparison(lambda _: "the log evidence", claimed, means, tolerance, slack, 0, NEGLIGIBLE * tolerance)
+
+    def _verdict(self, status: Status | None, reason: str) -> Verdict:
+        estimates: dict[Key, Estimate] = {}
+        json: dict[str, Any] = {}
+        for label, claim in self.claims.items():
+            own, found = claim.report(self.run, self.probs.get(claim.events))
+            json[label] = own
+            estimates |= found
+        (evidence,) = self._evidence(self.run).estimates(1)
+        if self.query.observed.keys() & self.query.network.nodes or self.query.likelihoods:
+            estimates[EVIDENCE] = evidence
+        mcmc = json if self.kind == "query" else _merged(list(json.values()))
+        return Verdict(status, reason, estimates, {"mcmc": mcmc, "mcmc_log_evidence": evidence.value}, self.run.draws)
 
 
-def _all_expected(statistics: Sequence[Statistic], summaries: Sequence[ChainMoments]) -> Quantities:
-    parts = [statistic.expected(summary) for statistic, summary in zip(statistics, summaries, strict=True)]
-    columns = zip(
-        *(np.broadcast_arrays(p.exact, p.sigma, p.tolerance, p.rounding, p.at_most) for p in parts), strict=True
-    )
-    return Quantities([name for part in parts for name in part.names], *map(np.concatenate, columns))
+def _claims(query: QueryProblem, step: QueryStep, exact: Answer, first: Run) -> dict[str, Claim]:
+    """Split the answer into its parts: one for each target of a `query`, and two at most for a `joint`."""
+    targets = step.question.targets
+    discrete = [target for target in targets if query.is_discrete(target.name)]
+    numeric = [target for target in targets if not query.is_discrete(target.name)]
+    claims: dict[str, Claim] = {}
+    if step.kind == "map":
+        return {"states": Explanation(query, step.question, exact, first)} if targets else {}
+    if step.kind == "joint":
+        if numeric:
+            claims["moments"] = Density(query, numeric, exact, find_strata(query, [numeric])[0], joint=True)
+        return claims | ({"probs": JointTable(query, discrete, exact, first)} if discrete else {})
+    for target, strata in zip(numeric, find_strata(query, [[target] for target in numeric]), strict=True):
+        if target.tail:
+            claims[target.label] = TailClaim(target, target.tail, exact[target.label], strata)
+        else:
+            claims[target.label] = Density(query, [target], exact[target.label], strata, joint=False)
+    claims |= {target.label: Table(query, [target], exact[target.label], first) for target in discrete}
+    return {target.label: claims[target.label] for target in targets}
 
 
-def _estimates(keys: Sequence[Key], summary: ChainMoments, expected: Quantities | None) -> dict[Key, Estimate]:
-    exact = tolerance = np.full(len(keys), np.nan)
-    sigma = summary.sigma
-    if expected:
-        exact, sigma, tolerance = np.where(expected.at_most, np.nan, expected.exact), expected.sigma, expected.tolerance
-    columns = (summary.chains.value, summary.chains.standard_error(sigma), exact, tolerance, summary.rhat, summary.ess)
-    return {key: Estimate(*row) for key, *row in zip(keys, *map(finite_or_none, columns), strict=True)}
+def _merged(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Join the JSON of a `joint`'s moments and of its table."""
+    if len(parts) < 2:
+        return parts[0] if parts else {}
+    rhats, sizes = ([part[key] for part in parts if part[key]] for key in ("rhat", "ess"))
+    shared = {"se": parts[0]["se"] | parts[1]["se"], "rhat": max(rhats, default=None), "ess": min(sizes, default=None)}
+    return parts[0] | parts[1] | shared

@@ -9,8 +9,11 @@ from bndsl_compiler.exact.kernels.gaussian import _ON_POINT_MASS
 from bndsl_compiler.exact.static.batch import row_logliks
 from bndsl_compiler.sampling import gaussians
 from bndsl_compiler.sampling.likelihood import log_likelihood, loglik_function
-from bndsl_compiler.sampling.queries import likelihood_weighting, metropolis
+from bndsl_compiler.sampling.queries.importance import ImportanceSampler
+from bndsl_compiler.sampling.queries.metropolis import runs
 from bndsl_compiler.sampling.queries.problem import prepare_query
+from bndsl_compiler.sampling.queries.proposal import Proposal
+from bndsl_compiler.sampling.summands import Unchecked
 from tests.compiler.exact.dynamic.support import model, table
 from tests.compiler.exact.static.helpers import question
 
@@ -44,12 +47,7 @@ def test_a_long_move_leaves_the_next_point_mass_in_place():
     assert found == pytest.approx(series_logliks(network, parameters, rows)[0].sum())
 
 
-def test_the_samplers_refuse_evidence_that_rounding_would_decide():
+def test_the_sampler_refuses_evidence_that_rounding_would_decide():
     problem = prepare_query(*model("Q ~ Bernoulli(0.5); x ~ N([0, 1][Q], 1)"), question(["Q"], {"x": [1e17]}))
-    rng = np.random.default_rng(0)
-    for sampler in (
-        metropolis.MetropolisChains(problem, rng, 1),
-        likelihood_weighting.LikelihoodWeighting(problem, rng, 1, 2**14),
-    ):
-        assert next(sampler.runs(None), None) is None
-        assert "precision" in sampler.failure
+    with pytest.raises(Unchecked, match="precision"):
+        next(runs(ImportanceSampler(problem, Proposal()), np.random.default_rng(0)))

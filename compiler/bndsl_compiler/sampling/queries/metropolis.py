@@ -1,111 +1,95 @@
-"""Parallel Metropolis-Hastings chains, run in segments so that every phase shares one compilation."""
+"""The independence Metropolis-Hastings sampler (Tierney, 1994). Its proposals are made and weighed in advance."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
-from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.sampling.compiling import compiler_options, double_precision
-from bndsl_compiler.sampling.queries.draws import (
-    MOST_BYTES,
-    TOO_FAR,
-    TOO_FEW,
-    UNRESOLVED,
-    Draws,
-    joined,
-    pooled,
-    size_in_bytes,
-)
-from bndsl_compiler.sampling.queries.kernel import MOVES, ChainState, QueryKernel
-from bndsl_compiler.sampling.queries.problem import FREE, IMPOSSIBLE_RANK, QueryArrays, QueryProblem, QueryStructure
+from bndsl_compiler.sampling.queries.adaptation import effective_share
+from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, ImportanceSampler, Weights, mean_weight
+from bndsl_compiler.sampling.summands import Unchecked
 
-CHAINS, WARM_UP, DRAWS = 256, 150, 250
-FORWARD_RUNS = CHAINS * (WARM_UP + DRAWS) * (1 + MOVES)
+# By variable: states of the shape (chains, draws), or values of the shape (chains, draws, components).
+Draws = Mapping[str, NDArray[Any]]
 
-_SEGMENT = 50
-_KEPT_IN_CONFIRMATION = 10
+CHAINS, DRAWS = 128, 250
+
+_WARM_UP, _ADAPTED_WARM_UP = 20, 150  # the exact posterior's proposals are accepted seven times in eight
 _FEWEST_CHAINS = 16
+_MOST_WORK = 3e10  # array elements
+_MOST_BYTES = 256 * 2**20  # of draws, past which a run is not doubled
+_UNRESOLVED = -1e14  # a log weight whose rounding error is as large as the tolerance on a probability
 
 
-class MetropolisChains:
-    name, unit = "Metropolis", "chains"
-    failure = TOO_FEW
-
-    def __init__(self, problem: QueryProblem, rng: np.random.Generator, budget: float) -> None:
-        """`budget` is the affordable work, in runs of the default length."""
-        self.problem, self.rng, self.budget = problem, rng, budget
-        self.kernel = QueryKernel(problem.structure)
-        self.state = self._start(np.full((CHAINS, len(problem.structure.discrete)), FREE, np.int32), WARM_UP)
-
-    def runs(self, draws: int | None) -> Iterator[Draws]:
-        for done in range(0, WARM_UP, _SEGMENT):
-            report_progress("warming up the sampler", done / WARM_UP)
-            self.state, _ = self._advance(self.state, self.problem.query)
-        first_ranks, wanted = np.asarray(self.state.draw.rank), draws or DRAWS
-        parts: list[Draws] = []
-        while True:
-            while len(parts) * _SEGMENT < wanted:
-                report_progress("sampling", len(parts) * _SEGMENT / wanted)
-                self.state, part = self._advance(self.state, self.problem.query)
-                parts.append(part)
-            # Ranks never rise. A chain that began above the lowest had not yet reached the posterior's support.
-            best = np.asarray(self.state.draw.rank).min()
-            in_support = first_ranks == best
-            if best >= IMPOSSIBLE_RANK or in_support.sum() < _FEWEST_CHAINS:
-                return
-            if (
-                self.problem.structure.discrete
-                and not np.asarray(self.state.draw.log_joint)[in_support].max() > UNRESOLVED
-            ):
-                self.failure = TOO_FAR
-                return
-            run = {name: column[in_support, :wanted] for name, column in joined(parts, axis=1).items()}
-            yield run
-            wanted *= 2
-            if wanted > self.budget * DRAWS or size_in_bytes(run) > MOST_BYTES:
-                return
-
-    def confirmation(self, starts: Ints) -> Draws:
-        length = int(np.clip(self.budget * FORWARD_RUNS / (len(starts) * (1 + MOVES)), 2, _SEGMENT))
-        parts = []
-        for first in range(0, len(starts), CHAINS):
-            report_progress("confirming a difference", first / len(starts))
-            state = self._start(starts[first : first + CHAINS], 0)._replace(tuning=self.state.tuning)
-            _, part = self._advance(state, self.problem.query, length)
-            parts.append({name: column[:, -_KEPT_IN_CONFIRMATION:].copy() for name, column in part.items()})
-        return pooled(joined(parts, axis=0), CHAINS)
-
-    def prior_draws(self) -> Draws:
-        state = self._start(np.full(self.state.draw.states.shape, FREE, np.int32), 0)
-        return self._advance(state, self.problem.without_continuous_evidence(), 1)[1]
-
-    def _start(self, states: Ints, warm_up: int) -> ChainState:
-        key = self.rng.integers(2**32, size=2, dtype=np.uint32)
-        return self.kernel.init(key, warm_up, states, (self.problem.query,), {})
-
-    def _advance(self, state: ChainState, query: QueryArrays, length: int = _SEGMENT) -> tuple[ChainState, Draws]:
-        with double_precision():
-            state, kept = jax.device_get(_compiled_segment(self.problem.structure)(state, query, length))
-        return state, self.problem.columns(*(array[:length].swapaxes(0, 1) for array in kept))
+class Run(NamedTuple):
+    draws: Draws
+    length: int  # of each chain
+    log_evidence: Floats  # (chains,): the log of the mean weight, plus each chain's relative deviation from it
+    rank: int  # of the draws that fit the evidence
+    efficiency: float  # the effective share of the proposals, which is near 1 where the chains mix at once
 
 
-@lru_cache(maxsize=8)
-def _compiled_segment(structure: QueryStructure) -> Callable[..., Any]:
-    kernel = QueryKernel(structure)
+def runs(sampler: ImportanceSampler, rng: np.random.Generator, draws: int | None = None) -> Iterator[Run]:
+    """Yield a run, then extend it to twice the length while that is affordable. Raise `Unchecked` if there is none."""
+    if sampler.work(CHAINS * DRAWS) > _MOST_WORK:
+        raise Unchecked(f"the {len(sampler.problem.network.nodes):,} nodes that matter would take too long to sample")
+    warm_up = _ADAPTED_WARM_UP if sampler.proposal.tilts or sampler.proposal.noise else _WARM_UP
+    length = draws or DRAWS
+    proposals, weights = _propose(sampler, warm_up + length, rng)
+    visited = np.arange(CHAINS)[None]
+    while True:
+        visited = _extended(visited, weights, rng)
+        run = _kept(sampler, proposals, weights, visited[warm_up:])
+        yield run
+        size = sum(column.nbytes for column in run.draws.values())
+        if sampler.work(2 * CHAINS * length) > _MOST_WORK or size > _MOST_BYTES:
+            return
+        more, more_weights = _propose(sampler, length, rng)
+        proposals = {name: np.concatenate([column, more[name]]) for name, column in proposals.items()}
+        weights, length = Weights.joined([weights, more_weights]), 2 * length
 
-    def segment(state: ChainState, query: QueryArrays, length: int) -> Any:
-        def keep(index: int, carry: Any) -> Any:
-            state, (states, values) = kernel.sample(carry[0], (query,), {}), carry[1]
-            return state, (states.at[index].set(state.draw.states), values.at[index].set(state.draw.values))
 
-        buffers = tuple(jnp.zeros((_SEGMENT, *one.shape), one.dtype) for one in (state.draw.states, state.draw.values))
-        return jax.lax.fori_loop(0, length, keep, (state, buffers))
+def _propose(sampler: ImportanceSampler, steps: int, rng: np.random.Generator) -> tuple[Draws, Weights]:
+    """Return the proposals of all chains, one step after another along the first axis."""
+    columns: dict[str, list[NDArray[Any]]] = {name: [] for name in sampler.problem.names}
+    weights, done = [], 0
+    for batch in sampler.batches(np.zeros(steps * CHAINS, int), rng):
+        report_progress("sampling", (done := done + batch.count) / (steps * CHAINS))
+        weights.append(batch.weights)
+        for name, parts in columns.items():
+            parts.append(batch.column(name))
+    return {name: np.concatenate(parts) for name, parts in columns.items()}, Weights.joined(weights)
 
-    return jax.jit(segment, compiler_options=compiler_options(1))
+
+def _extended(visited: Ints, weights: Weights, rng: np.random.Generator) -> Ints:
+    """Accept or reject each further proposal. `visited` numbers the proposal that each chain holds at each step."""
+    ranks, logs, _ = weights
+    numbers = np.arange(len(ranks)).reshape(-1, CHAINS)[len(visited) :]
+    thresholds = logs[numbers] + rng.exponential(size=numbers.shape)
+    steps = list(visited)
+    for new, rank, threshold in zip(numbers, ranks[numbers], thresholds, strict=True):
+        old = steps[-1]
+        accepted = np.where(rank == ranks[old], threshold >= logs[old], rank < ranks[old])
+        steps.append(np.where(accepted, new, old))
+    return np.array(steps)
+
+
+def _kept(sampler: ImportanceSampler, proposals: Draws, weights: Weights, visited: Ints) -> Run:
+    """Leave out the chains that began above the lowest rank, since they had not reached the posterior's support."""
+    best = weights.ranks.min()
+    in_support = weights.ranks[visited[0]] == best
+    if best >= IMPOSSIBLE_RANK or in_support.sum() < _FEWEST_CHAINS:
+        raise Unchecked("the sampler found too few draws that fit the evidence")
+    logs = np.where(weights.ranks == best, weights.logs, -np.inf)
+    if not logs.max() > _UNRESOLVED and any(map(sampler.problem.is_discrete, sampler.problem.free)):
+        raise Unchecked("the sampler loses its precision on evidence so far from the model's means")
+    mean = mean_weight(Weights(*(array.reshape(-1, CHAINS).T[..., None] for array in weights)))
+    errors, index = mean.errors[in_support, 0], visited.T[in_support]
+    draws = {name: column[index] for name, column in proposals.items()}
+    efficiency = effective_share(np.exp(logs - logs.max()))
+    return Run(draws, len(visited), mean.log + errors - errors.mean(), int(best), efficiency)

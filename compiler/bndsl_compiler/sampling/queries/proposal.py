@@ -1,140 +1,87 @@
-"""The Metropolis-Hastings proposal: one run of the generated model, from noise variables to a weighted draw.
-
-The discrete states are sampled first. The Gaussians are then marginalised, and sampled given the states and the
-evidence. A softmax node is proposed from a provisional draw of its parents, and weighted by its probability under the
-final draw.
-"""
+"""The distributions from which draws are proposed. None of them can change the target, which the weights define."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from bndsl_compiler.sampling.gaussians import from_noise
-from bndsl_compiler.sampling.queries.problem import FREE, IMPOSSIBLE_RANK, QueryArrays, QueryStructure
-from bndsl_compiler.sampling.queries.rao_blackwell import draw_gaussians, run_model
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
-_FEW_STATES = 6  # up to which sums are written out, since XLA fuses those far better than reductions
+INFORMED_SHARE = 0.875
 
 
-class Tuning(NamedTuple):
-    """A possible state is proposed in proportion to (its probability + floor) · tilt. The acceptance ratio corrects for
-    both.
+@dataclass(frozen=True, eq=False)
+class Conditional:
+    """A table from which the states of some variables are drawn, given those of others."""
+
+    own: Mapping[str, int]  # each variable, with its number of states
+    given: Mapping[str, int]
+    weights: Floats  # (own configurations, given configurations, events or 1); they need not sum to 1
+
+    @cached_property
+    def _totals(self) -> Floats:
+        return self.weights.cumsum(axis=0)
+
+    def draw(self, states: Mapping[str, Ints], events: Ints, rng: np.random.Generator) -> dict[str, Ints]:
+        """Invert each draw's cumulative distribution by bisection."""
+        totals, columns = self._totals.reshape(len(self.weights), -1), self._columns(states, events)
+        goal = (1 - rng.random(len(events))) * totals[-1, columns]
+        low, high = np.zeros(len(events), int), np.full(len(events), len(totals) - 1)
+        for _ in range((len(totals) - 1).bit_length()):
+            middle = (low + high) // 2
+            short = totals[middle, columns] < goal
+            low, high = np.where(short, middle + 1, low), np.where(short, high, middle)
+        return dict(zip(self.own, np.unravel_index(high, tuple(self.own.values())), strict=True))
+
+    def log_probability(self, states: Mapping[str, Ints], events: Ints) -> Floats:
+        """Return the log probability that `draw` gives these states. Where all weights are 0, it gives the first."""
+        rows, columns = _flat_index(self.own, states), self._columns(states, events)
+        weights, totals = self.weights.reshape(len(self.weights), -1)[rows, columns], self._totals[-1].ravel()[columns]
+        return np.log(np.where(totals > 0, weights / totals, rows == 0))
+
+    def _columns(self, states: Mapping[str, Ints], events: Ints) -> Ints:
+        return _flat_index(self.given, states) * self.weights.shape[2] + events % self.weights.shape[2]
+
+
+class NoiseProposal(NamedTuple):
+    """A normal distribution for the stacked noise of some nodes, in place of the standard one."""
+
+    mean: Floats
+    cov_sqrt: Floats  # lower triangular
+
+    def log_ratio(self, noise: Floats) -> Floats:
+        """Return the log of its density over the standard normal one, for noise of shape (draws, components)."""
+        z = (noise - self.mean) @ np.linalg.inv(self.cov_sqrt).T
+        return ((noise**2).sum(axis=1) - (z**2).sum(axis=1)) / 2 - np.log(np.diag(self.cov_sqrt)).sum()
+
+
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """The informed part of a defensive mixture (Hesterberg, 1995), whose other part is likelihood weighting.
+
+    It draws states from `tables`, and any others in proportion to their probabilities times their `tilts`.
     """
 
-    floor: Any  # (sites,)
-    tilt: Any  # (sites, most states)
+    tables: Sequence[Conditional] = ()  # in an order in which each one's `given` variables are already drawn
+    usable: Flags = field(default_factory=lambda: np.ones(1, bool))  # for each event, whether the tables can give it
+    tilts: Mapping[str, Floats] = field(default_factory=dict)
+    noise: NoiseProposal | None = None
 
 
-class Draw(NamedTuple):
-    uniforms: Array  # the uniform variates that produce these states
-    noise: Array  # (components,)
-    states: Array
-    values: Array
-    rank: Array  # a lower one outweighs any difference in `log_joint`
-    log_joint: Array  # of the states and the evidence
-    log_proposal: Array
+def draw_states(weights: Floats, uniforms: Floats) -> Ints:
+    """Draw states in proportion to weights of shape (states, draws) or (states, 1)."""
+    totals = weights.cumsum(axis=0)
+    if weights.shape[1] == 1:
+        return totals[:-1, 0].searchsorted(uniforms * totals[-1], side="right")
+    return (totals[:-1] <= uniforms * totals[-1]).sum(axis=0)
 
 
-def propose(
-    structure: QueryStructure, query: QueryArrays, tuning: Tuning, uniforms: Array, noise: Array, start: Array
-) -> tuple[Draw, Array]:
-    """Return a draw and each site's unnormalised proposal distribution. States that `start` gives are kept."""
-    start = jnp.where(query.states == FREE, start, query.states)
-    states, probs = _choose_states(structure, query, tuning, uniforms, noise, start)
-    proposed = _tilted(probs, *tuning)
-    values, log_density, rank = (
-        draw_gaussians(structure, query, states, noise) if structure.continuous else (noise, 0, 0)
-    )
-    if structure.has_likelihood_nodes:
-        probs = _probs_given(structure, query, states, values)
-    uniforms, log_prob, log_proposal, misses = _weigh(query, states, uniforms, start, proposed, probs)
-    draw = Draw(uniforms, noise, states, values, rank + IMPOSSIBLE_RANK * misses, log_density + log_prob, log_proposal)
-    return draw, proposed
-
-
-def _choose_states(
-    structure: QueryStructure, query: QueryArrays, tuning: Tuning, uniforms: Array, noise: Array, start: Array
-) -> tuple[Array, Array]:
-    states, probs = [], []
-
-    def choose(name: str, distribution: Any) -> Array:
-        if (site := structure.sites.get(name)) is not None:
-            probs.append(distribution.probs)
-            states.append(_pick(probs[-1], tuning.floor[site], tuning.tilt[site], uniforms[site], start[site]))
-            return states[-1]
-        span = structure.slices[name]
-        provisional = jnp.where(query.clamped[span], query.values[span], from_noise(distribution, noise[span]))
-        return provisional.reshape(distribution.event_shape)
-
-    if structure.discrete:
-        run_model(structure, query, choose)
-    return jnp.stack(states) if states else start, _stacked(structure, probs)
-
-
-@jax.jit  # traced once for all sites of a size
-def _pick(probs: Array, floor: Array, tilt: Array, uniform: Array, start: Array) -> Array:
-    """Sample a state by inverting the cumulative distribution function of the proposal."""
-    weights = _tilted(probs, floor, tilt[: len(probs)])
-    if len(probs) > _FEW_STATES:
-        totals = jnp.cumsum(weights)
-        state = (totals[:-1] <= uniform * totals[-1]).sum(dtype=start.dtype)
-    else:
-        *sums, total = accumulate(weights[state] for state in range(len(probs)))
-        state = sum(((below <= uniform * total).astype(start.dtype) for below in sums), jnp.zeros_like(start))
-    return jnp.where(start == FREE, state, start)
-
-
-def _tilted(probs: Array, floor: Array, tilt: Array) -> Array:
-    return jnp.where(probs > 0, (probs + floor[..., None]) * tilt, 0)
-
-
-def _stacked(structure: QueryStructure, probs: list[Array]) -> Array:
-    padded = [jax.lax.pad(row, 0.0, [(0, structure.most_states - len(row), 0)]) for row in probs]
-    return jnp.stack(padded) if padded else jnp.zeros((0, structure.most_states))
-
-
-def _probs_given(structure: QueryStructure, query: QueryArrays, states: Array, values: Array) -> Array:
-    probs = []
-
-    def choose(name: str, distribution: Any) -> Array:
-        if name in structure.slices:
-            return values[structure.slices[name]].reshape(distribution.event_shape)
-        probs.append(distribution.probs)
-        return states[structure.sites[name]]
-
-    run_model(structure, query, choose)
-    return _stacked(structure, probs)
-
-
-def _weigh(
-    query: QueryArrays, states: Array, uniforms: Array, start: Array, proposed: Array, probs: Array
-) -> tuple[Array, ...]:
-    """Return the uniforms, the log probability, the log proposal and the number of contradicted observations.
-
-    The uniform variate of each state that was kept is rescaled into that state's interval.
-    """
-    total = _sum_where(lambda state: True, proposed)
-    total = jnp.where(total > 0, total, 1)
-    below = _sum_where(lambda state: state < states, proposed) / total
-    width = _sum_where(lambda state: state == states, proposed) / total
-    prob = jnp.where(query.weighted, _sum_where(lambda state: state == states, probs * query.likelihoods), 1)
-    return (
-        jnp.where(start == FREE, uniforms, below + uniforms * width),
-        jnp.log(jnp.where(prob > 0, prob, 1)).sum(),
-        jnp.log(jnp.where((query.states == FREE) & (width > 0), width, 1)).sum(),
-        (~(prob > 0)).sum(),
-    )
-
-
-def _sum_where(condition: Callable[[Any], Any], table: Array) -> Any:
-    """For each site, sum the table over the states that satisfy `condition`."""
-    if table.shape[1] > _FEW_STATES:
-        return jnp.where(condition(np.arange(table.shape[1])[:, None]), table.T, 0).sum(0)
-    return sum(jnp.where(condition(state), table[:, state], 0) for state in range(table.shape[1]))
+def _flat_index(sizes: Mapping[str, int], states: Mapping[str, Ints]) -> Any:
+    index: Any = 0
+    for name, size in sizes.items():
+        index = index * size + states[name]
+    return index

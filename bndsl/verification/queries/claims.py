@@ -1,0 +1,152 @@
+"""What the checks of `query`, `joint` and `map` share: a part of an answer, and its comparison with estimates."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bndsl.verification.agreement import PROBABILITY_TOLERANCE, ChainMeans, Quantities
+from bndsl.verification.answer import rounding
+from bndsl.verification.queries.posterior import Events
+from bndsl.verification.record import Estimate, finite_or_none
+from bndsl_compiler.ir.parameters import Flags, Floats
+from bndsl_compiler.sampling.queries.metropolis import Run
+
+Key = tuple[str, str]  # a subject and a quantity, as in `Verdict.estimates`
+Report = tuple[dict[str, Any], dict[Key, Estimate]]  # the sampler's JSON for a part, and its estimates
+
+RELATIVE_TOLERANCE = 0.1  # of a small probability
+SMALL = PROBABILITY_TOLERANCE / RELATIVE_TOLERANCE  # below this, the relative tolerance is the tighter one
+RARE = 0.01  # below this, the estimate that is shown is the importance sampler's
+NEGLIGIBLE = 0.25  # the share of its tolerance by which a number may differ from an estimate that has no error
+ROUNDING = 1e-9  # relative, of a probability or an identity
+ONLY_ROUGHLY = "small probabilities could be compared only to within 0.02, and not by importance sampling"
+
+_UNDERFLOW = 1e-290
+
+
+@dataclass(frozen=True, eq=False)
+class Comparison:
+    """Claimed numbers, with NaN where there is none, and their estimates by independent chains or groups."""
+
+    name: Callable[[int], str]  # of each, as a sentence would say it
+    claimed: Floats
+    means: Floats  # (chains, quantities)
+    tolerance: Floats | float
+    rounding: Floats | float = 0.0
+    sigma: Floats | float = 0.0  # the standard deviation of one draw; 0 for importance sampling
+    negligible: Floats | float = 0.0
+    at_most: bool = False
+    variances: Floats | None = None  # within each chain
+
+    def estimates(self, length: int) -> list[Estimate]:
+        """Describe chains of this length, with R-hat, and the effective sample size from the chains' means."""
+        chains = ChainMeans(self.means, len(self.means) * length)
+        within = np.zeros(len(self.claimed)) if self.variances is None else self.variances.mean(axis=0)
+        sigma = np.sqrt(within + self.means.var(axis=0)) * (within > 0)
+        se = chains.standard_error(np.fmax(sigma, self.sigma))
+        ess = (sigma / chains.standard_error(sigma)) ** 2
+        columns = chains.value, se, self.claimed, self.tolerance, sigma / np.sqrt(within), np.where(ess, ess, np.nan)
+        return [Estimate(*row) for row in zip(*map(finite_or_none, np.broadcast_arrays(*columns)), strict=True)]
+
+
+class Claim(ABC):
+    """One part of an answer, of which any number may be missing."""
+
+    events: Events | None = None  # those whose probabilities would sharpen the check
+
+    def contradictions(self) -> Iterator[str]:
+        """Describe the ways in which the part contradicts itself or the question."""
+        return iter(())
+
+    @abstractmethod
+    def weighed(self, probs: Floats) -> Iterable[Comparison]:
+        """Compare with the probabilities of the `events`, of shape (groups, events)."""
+
+    @abstractmethod
+    def not_weighed(self) -> None:
+        """List what stays unchecked without those probabilities."""
+
+    @abstractmethod
+    def sampled(self, run: Run, probs: Floats | None) -> Iterable[Comparison]:
+        """Compare with the chains."""
+
+    @abstractmethod
+    def report(self, run: Run, probs: Floats | None) -> Report:
+        """Return the sampler's own answer."""
+
+
+def frequencies(name: Callable[[int], str], claimed: Floats, means: Floats, at_most: bool = False) -> Comparison:
+    """Compare probabilities with the share of each chain's draws."""
+    sigma, variances = np.sqrt(np.maximum(claimed * (1 - claimed), 0)), means * (1 - means)
+    slack = ROUNDING + rounding(claimed)
+    return Comparison(name, claimed, means, PROBABILITY_TOLERANCE, slack, sigma, at_most=at_most, variances=variances)
+
+
+def probabilities(
+    name: Callable[[int], str], claimed: Floats, probs: Floats, slack: Floats | None = None
+) -> Comparison:
+    """Compare probabilities with the importance sampler's. One draw of an event refutes a claim that it is 0."""
+    tolerance = np.clip(RELATIVE_TOLERANCE * np.minimum(claimed, 1 - claimed), 0, PROBABILITY_TOLERANCE)
+    slack = (rounding(claimed) if slack is None else slack) + ROUNDING * np.abs(claimed) + _UNDERFLOW
+    probs = np.where(claimed == 0, probs.mean(axis=0), probs)
+    return Comparison(name, claimed, probs, tolerance, slack, negligible=NEGLIGIBLE * tolerance)
+
+
+def sharpened(estimate: Estimate, probs: Floats) -> Estimate:
+    """Replace the chains' estimate of a rare event with the importance sampler's, from groups of shape (groups,)."""
+    value, se = float(probs.mean()), float(probs.std(ddof=1) / np.sqrt(len(probs)))
+    return Estimate(value, max(se, ROUNDING * value), estimate.exact, RELATIVE_TOLERANCE * (estimate.exact or 0))
+
+
+def mixing(estimates: Iterable[Estimate]) -> dict[str, float | None]:
+    """Return the largest R-hat and the smallest effective sample size among the quantities that vary."""
+    varying = [(estimate.rhat, estimate.ess) for estimate in estimates if estimate.rhat and estimate.ess]
+    return {"rhat": max((x for x, _ in varying), default=None), "ess": min((x for _, x in varying), default=None)}
+
+
+def unequal(name: Callable[[int], str], claimed: ArrayLike, implied: ArrayLike, allowed: ArrayLike) -> Iterator[str]:
+    """Describe the first number that differs from what other numbers of the answer imply."""
+    claimed, implied = np.ravel(claimed), np.ravel(implied)
+    for at in np.flatnonzero(np.abs(claimed - implied) > np.ravel(allowed))[:1]:
+        yield f"{name(at)} is {claimed[at]:.10g}, where the rest of the answer implies {implied[at]:.10g}"
+
+
+def sum_is_not_one(subject: str, probs: Floats) -> Iterator[str]:
+    if abs(probs.sum() - 1) > ROUNDING + rounding(probs[probs != 1]).sum():
+        yield f"{subject} sum to {probs.sum():.10g}, not 1"
+
+
+class Stack(Sequence[str]):
+    """The numbers that several comparisons claim, as one list. As a sequence, it gives their names on demand."""
+
+    def __init__(self, parts: Iterable[Comparison]) -> None:
+        self.parts = list(parts)
+        self._starts = list(accumulate((len(part.claimed) for part in self.parts), initial=0))
+        self.given: Flags = ~np.isnan(self._column("claimed"))
+
+    def __len__(self) -> int:
+        return int(self.given.sum())
+
+    def __getitem__(self, at: Any) -> Any:
+        at = int(np.flatnonzero(self.given)[at])
+        number = bisect_right(self._starts, at) - 1
+        return self.parts[number].name(at - self._starts[number])
+
+    def quantities(self) -> Quantities:
+        fields = ("claimed", "sigma", "tolerance", "rounding", "at_most", "negligible")
+        return Quantities(self, *(self._column(field)[self.given] for field in fields))
+
+    def chains(self, length: int = 1) -> ChainMeans:
+        means = np.hstack([part.means for part in self.parts])
+        return ChainMeans(means[:, self.given], len(means) * length)
+
+    def _column(self, field: str) -> Any:
+        return np.hstack([[], *(np.broadcast_to(getattr(part, field), part.claimed.shape) for part in self.parts)])

@@ -1,0 +1,212 @@
+"""The checks of numeric answers: moments, quantiles, mixtures and tails.
+
+Where the strata can be listed and weighed, they give every number. The chains then check the means once more, and
+otherwise all that they can.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bndsl.render.marginals import QUANTILES
+from bndsl.verification.agreement import variance_tolerance
+from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.queries.claims import (
+    NEGLIGIBLE,
+    ONLY_ROUGHLY,
+    RARE,
+    SMALL,
+    Claim,
+    Comparison,
+    Report,
+    frequencies,
+    mixing,
+    probabilities,
+    sharpened,
+)
+from bndsl.verification.queries.mixtures import Mixture, flattened, mixture_moments, moment_limits, moment_name
+from bndsl.verification.queries.strata import Strata, in_tail
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.sampling.queries.metropolis import Run
+from bndsl_compiler.sampling.queries.problem import QueryProblem
+
+_MOST_CORRELATED = 32  # components, past which the chains compare only variances
+_MOST_MATCHING = 2e9  # array elements
+_LEVEL_TOLERANCE, _SAMPLED_LEVEL_TOLERANCE, _NEGLIGIBLE_LEVEL = 0.0025, 0.01, 1e-4  # of the probability at a quantile
+_NO_STRATA = "the components of the NumPyro model could not be listed and weighed"
+
+
+class _Numeric(Claim):
+    def __init__(self, targets: Sequence[Target], answer: Answer, strata: Strata | None) -> None:
+        self.targets, self.answer, self.strata = targets, answer, strata
+        self.events = strata.events if strata and answer else None
+
+    def values(self, run: Run) -> Floats:
+        """Return the draws of the stacked targets, of shape (components, chains, draws)."""
+        parts = [run.draws[t.name][..., slice(None) if t.component is None else [t.component]] for t in self.targets]
+        return np.concatenate([np.moveaxis(part, -1, 0) for part in parts])
+
+    def scale(self, values: Floats) -> Floats:
+        return self.strata.scale(self.targets) if self.strata else np.abs(values).max(axis=(1, 2))
+
+
+class TailClaim(_Numeric):
+    def __init__(self, target: Target, tail: Tail, answer: Answer, strata: Strata | None) -> None:
+        super().__init__([target], answer, strata)
+        self.target, self.tail, self.claimed = target, tail, answer["prob"].numbers((1,))
+
+    def weighed(self, probs: Floats) -> list[Comparison]:
+        assert self.strata
+        within = probs @ self.strata.tail(self.target, self.tail) / probs.sum(axis=1).mean()
+        return [probabilities(self._name, self.claimed, within[:, None])]
+
+    def not_weighed(self) -> None:
+        if self.claimed[0] < SMALL:
+            self.answer["prob"].unchecked(ONLY_ROUGHLY)
+
+    def sampled(self, run: Run, probs: Floats | None) -> list[Comparison]:
+        values = self.values(run)
+        return [frequencies(self._name, self.claimed, in_tail(values, self.tail, self.scale(values)).mean(axis=2).T)]
+
+    def report(self, run: Run, probs: Floats | None) -> Report:
+        (estimate,) = found = self.sampled(run, probs)[0].estimates(run.length)
+        if probs is not None and self.claimed[0] < RARE:
+            estimate = sharpened(estimate, self.weighed(probs)[0].means[:, 0])
+        return {"prob": estimate.value, "se": estimate.se} | mixing(found), {(self.target.label, "prob"): estimate}
+
+    def _name(self, _: int) -> str:
+        return f"the probability of `{self.target.label}`"
+
+
+class Density(_Numeric):
+    """The moments of stacked targets, with their mixture and the quantiles of each component."""
+
+    def __init__(
+        self, problem: QueryProblem, targets: Sequence[Target], answer: Answer, strata: Strata | None, joint: bool
+    ) -> None:
+        super().__init__(targets, answer, strata)
+        variables = [problem.network.variables[target.name] for target in targets]
+        self.scalars = [
+            Target(label, target.name, i if target.component is None else target.component)
+            for target, variable in zip(targets, variables, strict=True)
+            for i, label in enumerate(target.labels(variable))
+        ]
+        self.labels, size = [scalar.label for scalar in self.scalars], len(self.scalars)
+        self.joint, self.vector = joint, joint or (targets[0].component is None and variables[0].components is not None)
+        self.family = None if joint else problem.network.non_gaussian.get(targets[0].name)
+        self.claimed = flattened(answer["mean"].numbers((size,)), answer["cov"].numbers((size, size)))
+        self.quantiles = {key: answer["quantiles"][key].numbers((size,)) for key in QUANTILES}
+        self.mixture = Mixture.read(answer["mixture"], self.labels) if answer["mixture"] else None
+
+    def contradictions(self) -> Iterator[str]:
+        if (listed := self.answer["components"]) and (labels := [label.value for label in listed]) != self.labels:
+            yield f"the components are labelled {labels}, where the question has {self.labels}"
+        for part in self.answer["mixture"]:
+            if part["family"] and part["family"].value != self.family:
+                yield f"`{self.labels[0]}` is a mixture of {self.family or 'Gaussian'}s, not of {part['family'].value}s"
+        if self.mixture:
+            yield from self.mixture.contradictions(self.claimed)
+
+    def weighed(self, probs: Floats) -> Iterator[Comparison]:
+        assert self.strata
+        scale, shares = self.strata.scale(self.targets), probs / probs.sum(axis=1).mean()
+        tolerance, error = moment_limits(self._weighed_cov(probs), scale)
+        moments, slack = flattened(*mixture_moments(probs, *self._components)), error + rounding(self.claimed)
+        yield Comparison(self._name, self.claimed, moments, tolerance, slack, negligible=NEGLIGIBLE * tolerance)
+        for name, i, tail, level in self._outside_quantiles(error):
+            outside = shares @ self.strata.tail(self.scalars[i], tail)[:, None]
+            yield Comparison(name, level, outside, _LEVEL_TOLERANCE, negligible=_NEGLIGIBLE_LEVEL, at_most=True)
+        if self.mixture and self.mixture.moments.size * probs.shape[1] > _MOST_MATCHING:
+            self.answer["mixture"].unchecked("it has too many components to match one by one")
+        elif self.mixture:
+            yield from self.mixture.compared(shares, *self._components, scale)
+
+    def not_weighed(self) -> None:
+        self.answer["mixture"].unchecked(_NO_STRATA)
+        if len(self.labels) > _MOST_CORRELATED:
+            self.answer["cov"].unchecked("the chains compare only the diagonal of so large a matrix")
+
+    def sampled(self, run: Run, probs: Floats | None) -> Iterator[Comparison]:
+        values, size = self.values(run), len(self.labels)
+        yield self._sampled_moments(values, probs, np.arange(size) if probs is not None else self._sampled_places)[0]
+        for name, i, tail, level in self._outside_quantiles(moment_limits(np.eye(size), self.scale(values))[1]):
+            outside = frequencies(name, level, in_tail(values[i], tail, 0).mean(axis=1)[:, None], at_most=True)
+            yield replace(outside, tolerance=_SAMPLED_LEVEL_TOLERANCE)
+
+    def report(self, run: Run, probs: Floats | None) -> Report:
+        values, size = self.values(run), len(self.labels)
+        comparison, cov = self._sampled_moments(values, probs, self._sampled_places)
+        found = dict(zip(self._sampled_places.tolist(), comparison.estimates(run.length), strict=True))
+        means, variances = [found[i] for i in range(size)], [found[size + i * (size + 1)] for i in range(size)]
+        estimates = {(label, "mean"): estimate for label, estimate in zip(self.labels, means, strict=True)}
+        for at, estimate in found.items():
+            i, j = divmod(at - size, size)
+            if 0 <= i <= j:
+                estimates[self.labels[i], "variance" if i == j else f"covariance with {self.labels[j]}"] = estimate
+
+        def plain(numbers: Any) -> Any:
+            return np.asarray(numbers).tolist() if self.vector else np.asarray(numbers).item()
+
+        json = {"mean": plain([estimate.value for estimate in means]), "cov": plain(cov)}
+        if not self.joint:
+            ends = np.quantile(values.reshape(size, -1), [*QUANTILES.values()], axis=1, method="inverted_cdf")
+            json["quantiles"] = dict(zip(QUANTILES, map(plain, ends), strict=True))
+        json["se"] = {"mean": plain([e.se for e in means]), "variance": plain([e.se for e in variances])}
+        return json | mixing(found.values()), estimates
+
+    @cached_property
+    def _components(self) -> tuple[Floats, Floats]:
+        assert self.strata
+        return self.strata.components(self.targets)
+
+    @cached_property
+    def _sampled_places(self) -> Any:
+        """The flattened moments that the chains estimate."""
+        size = len(self.labels)
+        return np.r_[:size, size + np.arange(0, size**2, 1 if size <= _MOST_CORRELATED else size + 1)]
+
+    def _weighed_cov(self, probs: Floats) -> Floats:
+        return mixture_moments(probs.mean(axis=0), *self._components)[1]
+
+    def _sampled_moments(self, values: Floats, probs: Floats | None, places: Any) -> tuple[Comparison, Floats]:
+        """Compare some of the flattened moments, with the means first. Also return the covariance of the draws."""
+        size, origin = len(values), values[:, :1, :1]
+        shift = (offsets := values - origin).mean(axis=(1, 2), keepdims=True)
+        offsets -= shift
+        cov = (flat := offsets.reshape(size, -1)) @ flat.T / flat.shape[1]
+        products = (offsets[i] * offsets[j] for i, j in zip(*np.divmod(places[size:] - size, size), strict=True))
+        means, variances = np.array(
+            [(x.mean(axis=1), x.var(axis=1)) for p in (offsets, products) for x in p]
+        ).T.swapaxes(0, 1)
+        sigma = np.sqrt(variances.mean(axis=0) + means.var(axis=0))
+        means[:, :size] += (origin + shift).ravel()
+        # The draws may miss a rare, far component that the strata or the claim include.
+        spread = np.fmax(cov, self.claimed[size:].reshape(size, size)) if probs is None else self._weighed_cov(probs)
+        sigma[:size] = np.sqrt(np.abs(np.diag(spread)))
+        tolerance, error = (limit[places] for limit in moment_limits(spread, self.scale(values)))
+        if probs is None:
+            tolerance[size:] = np.maximum(tolerance[size:], variance_tolerance(0, sigma[size:]))
+        claimed = self.claimed[places]
+        slack = error + rounding(claimed)
+        return Comparison(
+            lambda at: self._name(places[at]), claimed, means, tolerance, slack, sigma, variances=variances
+        ), cov
+
+    def _outside_quantiles(self, error: Floats) -> Iterator[tuple[Any, int, Tail, Floats]]:
+        """Yield a name, a component, a tail and its largest possible probability, for both sides of each quantile."""
+        for key, level in QUANTILES.items():
+            slack = error[: len(self.labels)] + rounding(self.quantiles[key])
+            for i in np.flatnonzero(~np.isnan(self.quantiles[key])):
+                value = self.quantiles[key][i]
+                for side, operator, sign, most in (("below", "<", -1, level), ("above", ">", 1, 1 - level)):
+                    name = f"the probability {side} {value:.6g}, the {key} quantile of `{self.labels[i]}`,"
+                    yield lambda _, name=name: name, i, Tail(operator, value + sign * slack[i]), np.array([most])
+
+    def _name(self, at: int) -> str:
+        return moment_name(self.labels, at)

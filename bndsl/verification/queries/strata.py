@@ -1,0 +1,135 @@
+"""The NumPyro model's own mixture for numeric targets, with a component for each configuration of states."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtr
+
+from bndsl.verification.queries.posterior import Events
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.sampling.evaluation import count_moments, count_tail
+from bndsl_compiler.sampling.queries.conditioning import (
+    Block,
+    Gaussian,
+    block_of,
+    conditional_gaussians,
+    conditioning_work,
+    find_blocks,
+)
+from bndsl_compiler.sampling.queries.problem import QueryProblem
+
+_SIDES = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
+_ON_THRESHOLD = 1e-14  # of a variable's scale
+_FEW_CONFIGURATIONS, _MOST_CONFIGURATIONS = 64, 2**16
+_MOST_WORK, _MOST_NUMBERS = 1e10, 2**25  # array elements that are processed, and that are kept
+
+
+class Strata:
+    """The posterior of some numeric variables in each configuration of the `switches`, which is one of the `events`."""
+
+    def __init__(self, problem: QueryProblem, switches: Sequence[str], block: Block, names: Sequence[str]) -> None:
+        self.problem, self.block, self.names = problem, block, names
+        shape = [problem.free[name] for name in switches]
+        self.count = math.prod(shape)
+        states = np.indices(shape).reshape(len(shape), self.count)
+        self.events = Events(dict(zip(switches, states, strict=True)), self.count)
+
+    def components(self, targets: Sequence[Target]) -> tuple[Floats, Floats]:
+        """Return the means and the covariances of the stacked targets, with a first axis of configurations."""
+        parts = [self._gaussian(target) for target in targets]
+        cov_sqrt = np.hstack([part.cov_sqrt for part in parts])
+        return np.hstack([part.mean for part in parts]), cov_sqrt @ cov_sqrt.mT
+
+    def scale(self, targets: Sequence[Target]) -> Floats:
+        """Return, for each component of the targets, the size of the numbers from which it is computed."""
+        return np.hstack([np.nan_to_num(self._gaussian(target).scale).max(axis=0) for target in targets])
+
+    def tail(self, target: Target, tail: Tail) -> Floats:
+        """Return the probability of the tail of a scalar or of one component, in each configuration."""
+        if target.name in self._counts:
+            return np.broadcast_to(count_tail(self._counts[target.name], tail), self.count)
+        mean, cov_sqrt, scale = (array[:, 0] for array in self._gaussian(target))
+        beyond = mean - tail.threshold if ">" in tail.operator else tail.threshold - mean
+        std = np.linalg.norm(cov_sqrt, axis=-1)
+        return np.nan_to_num(np.where(std > 0, ndtr(beyond / std), in_tail(mean, tail, scale)))
+
+    def _gaussian(self, target: Target) -> Gaussian:
+        if target.name in self._gaussians:
+            found = self._gaussians[target.name]
+        else:
+            mean, std = self.problem.observed.get(target.name), np.zeros(1)
+            if target.name in self._counts:
+                mean, variance = (moment[..., None] for moment in count_moments(self._counts[target.name]))
+                std = np.sqrt(variance)
+            mean = np.broadcast_to(mean, (self.count, np.shape(mean)[-1]))
+            cov_sqrt = np.zeros((*mean.shape, max(1, self.block.size)))
+            cov_sqrt[..., 0] = std
+            found = Gaussian(mean, cov_sqrt, np.abs(mean))
+        return found if target.component is None else Gaussian(*(array[:, [target.component]] for array in found))
+
+    @cached_property
+    def _gaussians(self) -> dict[str, Gaussian]:
+        names = [name for name in self.names if name in self.block.spans]
+        return conditional_gaussians(self.problem, self.block, names, self.events.states, self.count) if names else {}
+
+    @cached_property
+    def _counts(self) -> dict[str, Any]:
+        """The distribution of each count that is not observed."""
+        problem, found = self.problem, {}
+
+        def choose(name: str, distribution: Any) -> Any:
+            if name in wanted:
+                found[name] = distribution
+            return self.events.states[name] if name in self.events.states else problem.fixed(name)
+
+        if wanted := problem.free.keys() & self.names - problem.gaussians.keys():
+            problem.run(choose)
+        return found
+
+
+def find_strata(problem: QueryProblem, groups: Sequence[Sequence[Target]]) -> list[Strata | None]:
+    """Return the strata of each group of numeric targets, or None if they cannot be listed. Groups may share them."""
+    whole = {name: block for block in find_blocks(problem, problem.network.nodes) for name in block.spans}
+    keys: list[tuple[str, ...] | None] = []
+    nodes: dict[tuple[str, ...], set[str]] = {}
+    names: dict[tuple[str, ...], dict[str, None]] = {}
+    for targets in groups:
+        free = problem.free.keys() & {target.name for target in targets}
+        blocks = {whole[name] for name in free & whole.keys()}
+        if _configurations(problem, {name for block in blocks for name in block.switches}) > _FEW_CONFIGURATIONS:
+            # Other targets below these may have joined blocks that are otherwise apart.
+            blocks = {b for b in find_blocks(problem, problem.upstream(free)) if not free.isdisjoint(b.spans)}
+        counts = free - whole.keys()
+        switches = {name for block in blocks for name in block.switches}
+        switches |= {parent for name in counts for parent in problem.network.parents[name] if parent in problem.free}
+        if (counts and len(free) > 1) or _configurations(problem, switches) > _MOST_CONFIGURATIONS:
+            keys.append(None)
+            continue
+        keys.append(key := tuple(sorted(switches)))
+        nodes.setdefault(key, set()).update(*(block.spans for block in blocks))
+        names.setdefault(key, {}).update(dict.fromkeys(target.name for target in targets))
+    found: dict[Any, Strata] = {}
+    for key, own in nodes.items():
+        block = block_of(problem, (name for name in problem.gaussians if name in own))
+        count, width = int(_configurations(problem, key)), sum(problem.network.variables[n].size for n in names[key])
+        if conditioning_work(problem, [block], count) <= _MOST_WORK and (
+            max(count * width, block.size) * max(width, block.size) <= _MOST_NUMBERS
+        ):
+            found[key] = Strata(problem, key, block, list(names[key]))
+    return [found.get(key) for key in keys]
+
+
+def in_tail(values: Floats, tail: Tail, scale: Floats | float) -> Any:
+    """Flag the values in the tail. One within rounding error of the threshold counts as equal to it."""
+    on_threshold = np.abs(values - tail.threshold) <= _ON_THRESHOLD * scale
+    return _SIDES[tail.operator](np.where(on_threshold, tail.threshold, values), tail.threshold)
+
+
+def _configurations(problem: QueryProblem, switches: Any) -> float:
+    return math.prod(float(problem.free[name]) if problem.is_discrete(name) else math.inf for name in switches)
