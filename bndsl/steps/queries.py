@@ -27,6 +27,8 @@ from bndsl_compiler.ir.questions import Question, Target, intervened
 from bndsl_compiler.ir.steps import LearnStep, QueryStep, RandomStep
 from bndsl_grammar.diagnostics import Diagnostic, Error
 
+POINT_ESTIMATES = "This uses the point estimates of the learned parameters."
+
 
 def require_values_of_queries(model: ModelState) -> None:
     """Raise an error for each question that needs an unset value and comes before `learn` or `random`."""
@@ -91,7 +93,12 @@ class QuestionResult(Result):
         return Problem(self.model, QueryStep(self.keyword, self.question))
 
     def own_notes(self) -> list[str]:
-        return ["This uses the point estimates of the learned parameters."] if self.model.program.learned else []
+        return [POINT_ESTIMATES] if self.model.program.learned else []
+
+    @property
+    def notes(self) -> list[str]:
+        """The caveats on this result. That it uses the point estimates of learned parameters comes last."""
+        return [*self._model_notes(), *self.own_notes()]
 
     def chains(self, draws: Mapping[str, Any]) -> LabelledDraws:
         for name in dict.fromkeys(target.name for target in self.question.targets):

@@ -10,10 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bndsl
+from bndsl.steps.queries import POINT_ESTIMATES
 
 COLLIDER = 'A : {a, b}\nB : {u, "v w", never}\nC : {no, yes}\nA ~ Cat(p)\nB ~ Cat(q)\nC ~ Cat(T[A, B])\n'
 ROWS = {"A": list("aaaabb"), "B": ["u", "u", "v w", "v w", "u", "u"], "C": ["no", "yes"] * 3}
 UNSEEN = "T[b, v w]"
+
+
+def caveats(result):
+    """Return the notes, but for the one that every query of a fitted model has."""
+    return [note for note in result.notes if note != POINT_ESTIMATES]
 
 
 @pytest.fixture(params=["learned", "reopened"])
@@ -45,11 +51,11 @@ def test_a_combination_that_no_row_shows(reopened, ask, named):
     result = ask(reopened(bndsl.loads(COLLIDER).learn(ROWS).model))
     assert result.to_dict()["notes"] == result.notes
     if named:
-        [note] = result.notes
+        [note] = caveats(result)
         assert f"`{named}`" in note
         assert "No row informs" in " ".join(str(result).split())
     else:
-        assert result.notes == []
+        assert caveats(result) == []
 
 
 @given(st.integers(0, 10**6))
@@ -62,14 +68,14 @@ def test_a_query_is_noted_exactly_when_the_starting_values_change_it(seed):
     target, observed, set_ = rng.permutation(list(names))[:3].tolist()
     question = target, {observed: int(rows[observed][0])}, {set_: int(rows[set_][0])} if seed % 2 else {}
     answers = [list(fitted.query(*question)[target].probs.values()) for fitted in (one, other)]
-    assert bool(one.query(*question).notes) == (not np.allclose(*answers, rtol=0, atol=1e-12))
+    assert bool(caveats(one.query(*question))) == (not np.allclose(*answers, rtol=0, atol=1e-12))
 
 
 def test_an_unidentified_parameter(reopened):
     model = bndsl.loads("hidden z\nz ~ N(0, u)\ny ~ N(z, v)\nx ~ N(m, 1)\nu = 1\nv = 2")
     fitted = reopened(model.learn({"y": [1, -2, 3, 0.5], "x": [1, 2, 3, 4]}).model)
     assert "cannot identify `u` and `v`" in fitted.query("z", {"y": 1}).notes[0]
-    assert fitted.query("x", {"y": 1}).notes == []
+    assert fitted.query("x", {"y": 1}).notes == [POINT_ESTIMATES]
 
 
 def test_an_unconverged_fit_and_an_ignored_column(reopened):
@@ -111,11 +117,11 @@ def test_new_values_and_a_new_fit_end_the_notes_that_they_outdate():
     table = fitted.parameters["T"].copy()
     table[1, 1] = [0.1, 0.9]
     edited = bndsl.loads(fitted.with_values(T=table).text)
-    assert edited.query("C").notes == []
-    assert edited.query("C", do={"B": "never"}).notes
+    assert caveats(edited.query("C")) == []
+    assert caveats(edited.query("C", do={"B": "never"}))
     full = {"A": list("aaabbb"), "B": ["u", "v w", "never"] * 2, "C": ["no"] * 6}
     assert "note" not in fitted.learn(full).model.text
-    assert bndsl.loads(fitted.text + "clamp T\n").learn(full).model.query("C").notes
+    assert caveats(bndsl.loads(fitted.text + "clamp T\n").learn(full).model.query("C"))
 
 
 @pytest.mark.parametrize(
@@ -140,7 +146,7 @@ def test_assigned_names_are_noted_only_where_they_show(reopened):
     values = np.random.default_rng(0).normal(size=60) + 8 * (np.arange(60) % 2)
     fitted = reopened(bndsl.loads("hidden Z : {u, v}\nZ ~ Cat(p)\ny ~ N(m[Z], 1)").learn({"y": values}).model)
     assert "names were assigned" in fitted.query("y", {"Z": "u"}).notes[0]
-    assert fitted.query("y").notes == fitted.score({"y": values}).notes == []
+    assert caveats(fitted.query("y").notes == fitted.score({"y": values})) == []
 
 
 def test_a_missing_value_does_not_hide_a_combination_that_no_row_shows(reopened):
@@ -158,4 +164,4 @@ def test_a_state_that_only_a_missing_value_could_have(reopened):
     model = bndsl.loads("g : {a, b, c}\ng ~ Cat([0.4, 0.4, 0.2])\ny ~ N(m[g], v)")
     fitted = reopened(model.learn({"g": [*"aaabbb", None], "y": [1, 2, 3, 11, 12, 13, 30]}).model)
     assert "Only rows with missing values inform `m[c]`" in fitted.query("y", {"g": "c"}).notes[0]
-    assert fitted.query("y", {"g": "a"}).notes == []
+    assert caveats(fitted.query("y", {"g": "a"})) == []
