@@ -146,7 +146,7 @@ def test_assigned_names_are_noted_only_where_they_show(reopened):
     values = np.random.default_rng(0).normal(size=60) + 8 * (np.arange(60) % 2)
     fitted = reopened(bndsl.loads("hidden Z : {u, v}\nZ ~ Cat(p)\ny ~ N(m[Z], 1)").learn({"y": values}).model)
     assert "names were assigned" in fitted.query("y", {"Z": "u"}).notes[0]
-    assert caveats(fitted.query("y").notes == fitted.score({"y": values})) == []
+    assert caveats(fitted.query("y")) == fitted.score({"y": values}).notes == []
 
 
 def test_a_missing_value_does_not_hide_a_combination_that_no_row_shows(reopened):
