@@ -11,8 +11,10 @@ import timing
 # isort: split
 
 import argparse
+import gc
 import sys
 import warnings
+from functools import partial
 from importlib import import_module
 from itertools import groupby
 from operator import attrgetter
@@ -36,11 +38,18 @@ class Timed(NamedTuple):
         return self.second / self.first
 
 
+def repeat(work, runs):
+    for _ in range(runs):
+        work()
+
+
 def measure(job):
     if isinstance(job, Growth):
-        works = [job.prepare(size) for size in job.sizes]
-        works[0]()
-        return Timed(job, *timing.least_seconds(*works))
+        (small, large), runs = map(job.prepare, job.sizes), job.sizes[1] // job.sizes[0]
+        small()
+        # The small size is run several times over, since the least of short times leaves out garbage collection.
+        first, second = timing.least_seconds(partial(repeat, small, runs), large)
+        return Timed(job, first / runs, second)
     race = job.prepare()
     peers = race.theirs if isinstance(race.theirs, list) else [race.theirs]
     race.check(race.ours(), peers[0]())
@@ -95,6 +104,7 @@ def main():
     if options.list:
         print(*(f"{job.group}: {job.name}" for job in chosen), sep="\n")
         return
+    gc.freeze()  # or the collector would walk all the peers' modules, at the cost of whichever job set it off
     results, worse = [], []
     for job in chosen:
         try:

@@ -74,28 +74,21 @@ def _(name):
     return Race(lambda: [marginals(model, case) for case in cases][-1], peers, same_marginals)
 
 
-@job("`joint` of three variables: alarm", "pyAgrum")
-def _():
+@job("`{}` of three variables: alarm", "pyAgrum", ("joint", "map"))
+def _(step):
     model, network = load_both("alarm")
     evidence, names = {"BP": "LOW", "CVP": "HIGH", "HRBP": "HIGH"}, ["HYPOVOLEMIA", "LVFAILURE", "ANAPHYLAXIS"]
 
     def theirs():
         engine = given(network, evidence)
         engine.addJointTarget(set(names))
-        return engine.jointPosterior(set(names)).reorganize(names[::-1]).toarray()
+        return engine.jointPosterior(set(names))
 
-    return Race(lambda: unplanned(model).joint(names, evidence).probs, theirs)
-
-
-@job("`map` of all variables: alarm", "pyAgrum")
-def _():
-    model, network = load_both("alarm")
-    evidence = {"BP": "LOW", "CVP": "HIGH", "HRBP": "HIGH"}
-
-    def theirs():
-        return given(network, evidence).mpeLog2Posterior()[1] * np.log(2)
-
-    return Race(lambda: np.log(unplanned(model).map(evidence=evidence).prob), theirs)
+    if step == "map":
+        return Race(lambda: unplanned(model).map(names, evidence).prob, lambda: theirs().max())
+    return Race(
+        lambda: unplanned(model).joint(names, evidence).probs, lambda: theirs().reorganize(names[::-1]).toarray()
+    )
 
 
 @job("`effect`: alarm", "pyAgrum")
