@@ -108,3 +108,13 @@ def test_soft_evidence_weighs_the_joint_table():
     model = bndsl.loads("A ~ Bernoulli(0.3)\nB ~ Bernoulli([0.1, 0.8][A])")
     table = np.array([[0.7 * 0.9, 0.7 * 0.1], [0.3 * 0.2, 0.3 * 0.8]]) * [0.2, 0.8]
     assert model.rank(None, "A", {"B": {0: 0.2, 1: 0.8}})["B"] == pytest.approx(bits(table / table.sum()))
+
+
+def test_a_long_chain_is_ranked_on_both_sides_of_a_variable():
+    lines = ["X0 ~ N(0, 1)", *(f"X{i} ~ N(X{i - 1}, 1)" for i in range(1, 150))]
+    found = bndsl.loads("\n".join(lines)).rank(about="X80", evidence={"X149": 2})
+    cov = np.minimum.outer(np.arange(1, 151), np.arange(1, 151))
+    cov = cov - np.outer(cov[-1], cov[-1]) / cov[-1, -1]
+    others = [i for i in range(149) if i != 80]
+    expected = -np.log2(1 - cov[80, others] ** 2 / cov[80, 80] / cov[others, others]) / 2
+    assert [found[f"X{i}"] for i in others] == pytest.approx(expected, rel=1e-9)

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bndsl
+from bndsl_compiler.exact.static import filtering
 from tests.oracles.enumeration import posterior
 from tests.oracles.random_networks import RandomNetwork, random_network
 
@@ -43,6 +44,47 @@ def test_derivatives_in_tables_equal_differences_of_enumeration(seed, of_a_mean)
             expected = (answer(with_chance(network, name, index, step)) - answer(network)) / step
             label = f"p_{name}[{', '.join(f's{state}' for state in index)}]"
             assert found.get(label, 0) == pytest.approx(expected, rel=1e-4, abs=1e-6), label
+
+
+@pytest.mark.parametrize("stage_size", [1, 32])
+@pytest.mark.parametrize(("seed", "target"), [(0, "X1"), (1, "X3"), (2, "X2 > 0.5"), (3, "X3 < 0"), (4, "Q0 = s0")])
+def test_derivatives_in_gaussians_equal_differences_of_enumeration(seed, target, stage_size, monkeypatch):
+    monkeypatch.setattr(filtering, "STAGE_SIZE", stage_size)
+    rng = np.random.default_rng(seed)
+    network = random_network(rng, 2, 5, vectors=False, cases=0)
+    given = {name: cells[:, 0] for name, cells in network.sample(rng, 1).items() if name in ("X0", "X4")}
+
+    def slope(name, field, change):
+        answers = []
+        for step in (1e-5, -1e-5):
+            found = posterior(RandomNetwork(network.nodes | {name: replace(node, **{field: change(step)})}), given)
+            asked, *tail = target.split()
+            if asked == "Q0":
+                answers.append(found.probs("Q0")[0])
+            elif tail:
+                answers.append(found.above(asked, 0, float(tail[1])) * (1 if tail[0] == ">" else -1))
+            else:
+                answers.append(found.moments(asked)[0][0])
+        return pytest.approx((answers[0] - answers[1]) / 2e-5, rel=1e-5, abs=1e-7)
+
+    def total(parameter):
+        return sum(derivative for label, derivative in found.items() if label.partition("[")[0] == parameter)
+
+    evidence = ", ".join(f"{name} = {value[0]}" for name, value in given.items())
+    [found] = bndsl.run(bndsl.loads(f"{network.text()}sensitivity {target} | {evidence}"), engine="exact").results
+    for name in network.continuous:
+        node = network.nodes[name]
+        assert total(f"m_{name}") == slope(name, "offset", lambda step, node=node: node.offset + step)
+        assert total(f"v_{name}") == slope(name, "root", lambda step, node=node: np.sqrt(node.cov + step))
+        for parent in node.weights:
+            moved = slope(name, "weights", lambda step, w=node.weights, p=parent: w | {p: w[p] + step})
+            assert total(f"w_{name}_{parent}") == moved
+
+
+def test_a_node_without_noise_and_a_count_have_slopes_too():
+    model = bndsl.loads("X ~ N(3, 1)\nY ~ N(w·X, 0)\nC ~ Poisson(r)\nZ ~ N(Y, 1)\nw = 2\nr = 4")
+    assert model.sensitivity("Z")["w"] == pytest.approx(3)
+    assert model.sensitivity("C")["r"] == pytest.approx(1)
 
 
 def test_a_shared_chance_counts_every_use():

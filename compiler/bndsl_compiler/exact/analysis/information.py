@@ -10,13 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.analysis.entropy import Entropy, mixture_entropy
-from bndsl_compiler.exact.static.query import joint, marginals
+from bndsl_compiler.exact.static.factors import scope_states
+from bndsl_compiler.exact.static.mixtures import whole_mixture
+from bndsl_compiler.exact.static.observation_pattern import evidence_row
+from bndsl_compiler.exact.static.plan import plan_marginals
+from bndsl_compiler.exact.static.query import marginals, run_query
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.questions import Observation, Question, Target
 from bndsl_compiler.ir.results import Components, Marginal, Moments
+from bndsl_compiler.ir.transforms.intervene import apply_do
 from bndsl_grammar.diagnostics import error
 
 
@@ -37,15 +42,7 @@ def mutual_information(
     before = marginals(network, parameters, everything).marginals
     if network.variables[about.name].discrete:
         return _from_states(network, parameters, about, question, before)
-    found = {}
-    for done, target in enumerate(question.targets):
-        report_progress("Ranking", done / len(question.targets))
-        if network.variables[target.name].discrete:
-            swapped = replace(question, targets=(about,))  # information is symmetric
-            found[target.label] = _from_states(network, parameters, target, swapped, before)[about.label]
-        else:
-            found[target.label] = _between_continuous(network, parameters, about, target, question, before)
-    return found
+    return _with_continuous(network, parameters, about, question, before)
 
 
 def given_state(question: Question, name: str, state: int) -> Question:
@@ -62,36 +59,53 @@ def _from_states(
     if len(states) == 1:
         return {target.label: Information(0.0) for target in question.targets}
     after = [marginals(network, parameters, given_state(question, discrete.name, s)).marginals for s in states]
-    return {
-        t.label: _entropy_lost(t, before[t.label], [answer[t.label] for answer in after], probs[states])
-        for t in question.targets
-    }
+    found = {}
+    for target in question.targets:
+        own, given = before[target.label], [answer[target.label] for answer in after]
+        found[target.label] = _entropy_lost(target, _entropy(target, own, own), own, given, probs[states])
+    return found
 
 
-def _entropy_lost(target: Target, before: Marginal, after: Sequence[Marginal], probs: Floats) -> Information:
-    whole, *parts = (_entropy(target, marginal, before) for marginal in (before, *after))
+def _entropy_lost(
+    target: Target, whole: Entropy, before: Marginal, after: Sequence[Marginal], probs: Floats
+) -> Information:
+    if len(after) == 1:
+        return Information(0.0)
+    parts = [_entropy(target, marginal, before) for marginal in after]
     nats = whole.nats - float(probs @ [part.nats for part in parts])
     return Information(_bits(nats), any(entropy.integrated for entropy in (whole, *parts)))
 
 
-def _between_continuous(
-    network: Network,
-    parameters: Parameters,
-    about: Target,
-    target: Target,
-    question: Question,
-    before: Mapping[str, Marginal],
-) -> Information:
+def _with_continuous(
+    network: Network, parameters: Parameters, about: Target, question: Question, before: Mapping[str, Marginal]
+) -> dict[str, Information]:
+    """One run of inference gives the joint posterior of a continuous variable with each of the targets."""
+    (row, pattern), found, own = evidence_row(question.evidence), {}, before[about.label]
+    entropy = _entropy(about, own, own)
+    for plan in plan_marginals(apply_do(network, question.evidence), pattern, question.targets, beside=about):
+        inference, collected = run_query(plan, parameters, row, question.evidence)
+        beliefs = collected.beliefs()
+        for number, target in enumerate(plan.targets):
+            report_progress("Ranking", len(found) / len(question.targets))
+            marginal, scope = before[target.label], plan.sources[number].scope
+            if isinstance(marginal, Moments):
+                both = whole_mixture(inference.mixture(number, beliefs))
+                found[target.label] = _shared(
+                    entropy, _entropy(target, marginal, marginal), _entropy(target, both, both)
+                )
+                continue
+            (states,) = scope_states((target.name,), scope, network, row).values()
+            joints = [joint for s in range(np.size(marginal)) if (joint := beliefs[scope] * (states == s)).any()]
+            after = [whole_mixture(inference.mixture(number, {scope: joint / joint.sum()})) for joint in joints]
+            found[target.label] = _entropy_lost(about, entropy, own, after, np.array([j.sum() for j in joints]))
+    return {target.label: found[target.label] for target in question.targets}
+
+
+def _shared(one: Entropy, other: Entropy, both: Entropy) -> Information:
     """Use I(X; Y) = H(X) + H(Y) - H(X, Y) for two continuous variables."""
-    both = joint(network, parameters, replace(question, targets=(about, target))).moments
-    assert both
-    whole = _entropy(target, both, both)
-    one, other = (_entropy(t, before[t.label], before[t.label]) for t in (about, target))
-    if whole.dimensions < one.dimensions + other.dimensions - 1e-12:
+    if both.dimensions < one.dimensions + other.dimensions - 1e-12:
         return Information(math.inf)
-    return Information(
-        _bits(one.nats + other.nats - whole.nats), whole.integrated or one.integrated or other.integrated
-    )
+    return Information(_bits(one.nats + other.nats - both.nats), both.integrated or one.integrated or other.integrated)
 
 
 def _entropy(target: Target, marginal: Marginal, reference: Marginal) -> Entropy:

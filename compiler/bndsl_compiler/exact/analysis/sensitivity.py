@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 
 from bndsl_compiler.exact.analysis.expectations import expectation
+from bndsl_compiler.exact.analysis.gradient import answer_gradient
 from bndsl_compiler.exact.analysis.literals import with_numbers_as_parameters
-from bndsl_compiler.exact.node_scope import case_numbers, node_scope_of
-from bndsl_compiler.exact.static.query import joint, marginals
-from bndsl_compiler.ir.distributions import TABLE
+from bndsl_compiler.exact.static.query import marginals
+from bndsl_compiler.exact.static.scores import SMALL_RATE, own_entries
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters
-from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameter, Parameters, Structure
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.ir.questions import Question, Target
+from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.transforms.intervene import apply_do
 
 _TOLERANCE = 1e-6
-_SMALL_RATE = 1e-8  # below this, a step that keeps a rate positive is lost to rounding
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,29 +38,27 @@ def derivatives(
 ) -> tuple[float, list[Derivative]]:
     """Return the answer, and its derivative in each entry that can affect it.
 
-    The rest of a table's row covaries proportionally, to keep its sum. A discrete answer's derivatives in probabilities
-    strictly between 0 and 1 have a closed form. The others are finite differences.
+    The rest of a table's row covaries proportionally, to keep its sum. Where `answer_gradient` has no derivative, as in
+    a node without noise, it is found by finite differences.
     """
     network, parameters = with_numbers_as_parameters(apply_do(network, question.evidence), parameters)
     reached = ancestors(network, [question.targets[0].name, *(item.name for item in question.evidence)])
-    users: dict[str, list[str]] = {}
-    for node in (name for name in network.nodes if name in reached):
-        for name in dict.fromkeys(name for case in network.nodes[node] for name in case_parameters(case)):
-            users.setdefault(name, []).append(node)
+    cases = (case for node, own in network.nodes.items() if node in reached for case in own)
+    used = {name: network.parameters[name] for case in cases for name in case_parameters(case)}
+    # A table written in place, of only zeros and ones, is logic rather than a belief.
+    logic = [
+        p.name for p in used.values() if p.literal and p.kind.is_probability and not (parameters[p.name] % 1).any()
+    ]
+    for name in logic:
+        del used[name]
     answer = _Answer(network, parameters, question, state)
-    sensitivities = []
-    for done, (name, nodes) in enumerate(users.items()):
-        report_progress("Differentiating", done / len(users))
-        parameter, values = network.parameters[name], parameters[name]
-        if parameter.kind.is_probability:
-            # A table written in place, of only zeros and ones, is logic rather than a belief.
-            found = (
-                {} if parameter.literal and np.isin(values, (0, 1)).all() else answer.in_probabilities(parameter, nodes)
-            )
-        else:
-            found = answer.in_numbers(parameter)
+    gradient, sensitivities = answer_gradient(network, parameters, question, state, used), []
+    for done, (name, parameter) in enumerate(used.items()):
+        report_progress("Differentiating", done / len(used))
+        differentiate = answer.in_probabilities if parameter.kind.is_probability else answer.in_numbers
         sensitivities += [
-            Derivative(parameter, index, float(values[index]), derivative) for index, derivative in found.items()
+            Derivative(parameter, index, float(parameters[name][index]), derivative)
+            for index, derivative in differentiate(parameter, gradient[name])
         ]
     return answer.value, sensitivities
 
@@ -75,58 +73,39 @@ class _Answer:
     def __post_init__(self) -> None:
         self.value, self._log_evidence = self._at(self.parameters)
 
-    def in_probabilities(self, parameter: Parameter, nodes: list[str]) -> dict[tuple[int, ...], float]:
+    def in_probabilities(self, parameter: Parameter, partials: Floats) -> Iterator[tuple[tuple[int, ...], float]]:
         values, scalar = self.parameters[parameter.name], parameter.kind is Kind.PROBABILITY
         rows = np.stack([1 - values, values], axis=-1) if scalar else values
-        moves = None if self.state is None else sum(self._covariances(parameter, node, rows.shape) for node in nodes)
-        found = {}
-        for index in _entries(parameter):
-            cell, entry = (index, 1) if scalar else (index[:-1], index[-1])
-            row, others = rows[cell], np.arange(rows.shape[-1]) != entry
-            rest = row[others].sum()
-            if moves is not None and row[entry] > 0 and rest > 0:
-                move = np.reshape(moves, (-1, len(row))).sum(axis=0) if parameter.tied else np.asarray(moves)[cell]
-                found[index] = float(move[entry] / row[entry] - move[others].sum() / rest)
-            elif others.any():
-                direction = np.zeros(rows.shape)
-                shares = row / rest if rest else 1 / others.sum()  # proportional covariation
-                direction[() if parameter.tied else cell] = np.where(others, -shares, 1)
-                inward = 1 if rest > 0.5 else -1
-                found[index] = self._one_sided(parameter.name, direction[..., 1] if scalar else direction, inward)
-        return found
+        if (size := rows.shape[-1]) == 1:
+            return
+        for cell, slopes in _cells(parameter, partials):
+            for entry in [1] if scalar else range(size):
+                others = np.arange(size) != entry
+                rest = rows[cell][others].sum()
+                move = np.where(others, -rows[cell] / rest if rest else -1 / (size - 1), 1)  # proportional covariation
+                if math.isnan(derivative := float(move[move != 0] @ slopes[move != 0])):
+                    direction = np.zeros(rows.shape)
+                    direction[() if parameter.tied else cell] = move
+                    inward = 1 if rest > 0.5 else -1
+                    derivative = self._one_sided(parameter.name, direction[..., 1] if scalar else direction, inward)
+                yield cell if scalar else (*cell, entry), derivative
 
-    def in_numbers(self, parameter: Parameter) -> dict[tuple[int, ...], float]:
-        values, found = self.parameters[parameter.name], {}
-        for index in _entries(parameter):
-            direction, size = _direction(parameter, values, index)
-            along = partial(self._along, parameter.name, direction)
-            # A rate of 0 that is written in place is structure, as in zero inflation.
-            if parameter.kind is Kind.POSITIVE and size < _SMALL_RATE and (size or not parameter.literal):
-                found[index] = _extrapolated(partial(_forward, along), 1.0)
-            elif size:
-                found[index] = _extrapolated(partial(_central, along), size)
-        return found
-
-    def _covariances(self, parameter: Parameter, node: str, shape: tuple[int, ...]) -> Floats:
-        """Return the covariance of the answer with the event that this node uses each entry."""
-        family = node_scope_of(self.network, node)
-        names = [ref.name for ref in family.discrete] + [node]
-        target = self.question.targets[0].name
-        asked = list(dict.fromkeys([*names, target]))
-        question = replace(self.question, targets=tuple(Target(name, name) for name in asked))
-        probs = joint(self.network, self.parameters, question).probs
-        assert probs is not None
-        target_states: Ints = np.indices(probs.shape, sparse=True)[asked.index(target)]
-        residuals = np.where(target_states == self.state, 1 - self.value, -self.value)
-        moves = (probs * residuals).reshape(*family.shape, family.variable.size, -1).sum(axis=-1)
-        states, total = family.grid(), np.zeros(shape)
-        for number, case in enumerate(family.cases):
-            distribution = case.distribution
-            if distribution.role is TABLE and distribution.table.parameter == parameter.name:
-                own = moves if distribution.success else moves[..., ::-1]
-                places = (*(states[ref] for ref in distribution.indexes), np.indices(moves.shape)[-1])
-                np.add.at(total, places, own * (case_numbers(family, states) == number))
-        return total
+    def in_numbers(self, parameter: Parameter, partials: Floats) -> Iterator[tuple[tuple[int, ...], float]]:
+        values = self.parameters[parameter.name]
+        entries = list(zip(*(axis.tolist() for axis in own_entries(parameter)), strict=True)) or [()]
+        for cell, slopes in _cells(parameter, partials):
+            for own, slope in zip(entries, slopes.tolist(), strict=True):
+                index = cell + own
+                if abs(slope) > 0:
+                    yield index, slope
+                    continue
+                direction, size = _direction(parameter, values, index)
+                along = partial(self._along, parameter.name, direction)
+                # A rate of 0 that is written in place is structure, as in zero inflation.
+                if parameter.kind is Kind.POSITIVE and size < SMALL_RATE and (size or not parameter.literal):
+                    yield index, _extrapolated(partial(_forward, along), 1.0)
+                elif size:
+                    yield index, _extrapolated(partial(_central, along), size) if slope else 0.0
 
     def _one_sided(self, name: str, direction: Floats, sign: int) -> float:
         """Take a one-sided difference of the change times p(evidence), which is a polynomial in the entry."""
@@ -149,20 +128,10 @@ class _Answer:
         return float(expectation(*found.marginals.values()).reshape(-1)[self.state or 0]), found.log_evidence
 
 
-def _entries(parameter: Parameter) -> Iterator[tuple[int, ...]]:
-    """Yield the entries that can vary independently of each other."""
-    cells = len(parameter.indexes)
-    for index in np.ndindex(parameter.shape):
-        own = index[cells:]
-        if parameter.tied and any(index[:cells]):
-            continue
-        if parameter.structure is Structure.SPHERICAL and any(own):
-            continue
-        if parameter.kind is Kind.VARIANCE and own:
-            row, column = own
-            if row > column or (row < column and parameter.structure is not Structure.FULL):
-                continue
-        yield index
+def _cells(parameter: Parameter, partials: Floats) -> Iterator[tuple[tuple[int, ...], Floats]]:
+    """Yield each cell that can vary independently of the others, with its partial derivatives."""
+    cells = product(*map(range, parameter.shape[: len(parameter.indexes)]))
+    return zip(cells, partials.sum(axis=0, keepdims=True) if parameter.tied else partials, strict=False)
 
 
 def _direction(parameter: Parameter, values: Floats, index: tuple[int, ...]) -> tuple[Floats, float]:

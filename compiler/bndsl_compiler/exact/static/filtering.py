@@ -49,7 +49,11 @@ class Stage(NamedTuple):
     incoming: int
     outgoing: int
     reported: list[int]  # the outgoing state, the other components that are wanted, and the u of the incoming state
-    groups: dict[int, list[int] | slice]  # the groups that end in this stage, and their places among those reported
+    # The places of the next two are among those reported, which are followed by what the next stage returns.
+    groups: dict[int, list[int] | slice]  # the groups that are found in this stage
+    returned: list[
+        int
+    ]  # what the smoother carries back: the u of the incoming state, then components for earlier groups
 
 
 class _Filtered(NamedTuple):
@@ -58,15 +62,21 @@ class _Filtered(NamedTuple):
 
 
 def plan_stages(members: Sequence[Member], groups: Sequence[Sequence[int]]) -> list[Stage]:
-    """Cut a block into stages that give the joint posterior of each group of components."""
+    """Cut a block into stages that give the joint posterior of each group of components.
+
+    A group is found at its last component, to which the others are carried forward. But a component that is in all the
+    groups is carried back to them instead, so that pairing one node with every other keeps the state small.
+    """
     sizes = [member.family.variable.size for member in members]
     owners = [number for number, size in enumerate(sizes) for _ in range(size)]
-    last_use, ends = list(owners), [list[int]() for _ in members]
+    common = set(groups[0]).intersection(*groups) if groups else set()
+    last_use, ends, first_end = list(owners), [list[int]() for _ in members], len(members)
     for number, member in enumerate(members):
         for column in member.parents:
             last_use[column] = number
     for number, group in enumerate(groups):
-        ends[end := owners[max(group)]].append(number)
+        ends[end := owners[max(set(group) - common or common)]].append(number)
+        first_end = min(first_end, end)
         for column in group:
             last_use[column] = max(last_use[column], end)
     stages, carried, first = [], list[int](), 0
@@ -77,11 +87,17 @@ def plan_stages(members: Sequence[Member], groups: Sequence[Sequence[int]]) -> l
         parents = [[places[column] for column in member.parents] for member in members[start:end]]
         incoming, carried = len(carried), [column for column in places if last_use[column] >= end]
         ending = {number: groups[number] for numbers in ends[start:end] for number in numbers}
-        wanted = dict.fromkeys([*carried, *(column for group in ending.values() for column in group)])
+        back = sorted(column for column in common if column >= own.start and first_end < start)
+        asked = [*carried, *(column for group in ending.values() for column in group), *back]
+        wanted = dict.fromkeys(column for column in asked if column < own.stop)
         reported = [*(places[column] for column in wanted), *range(len(places), len(places) + incoming)]
         order = {column: place for place, column in enumerate(wanted)}
+        order |= {
+            column: place for place, column in enumerate(sorted(c for c in common if c >= own.stop), len(reported))
+        }
         found = {number: _as_slice([order[column] for column in group]) for number, group in ending.items()}
-        stages.append(Stage(slice(start, end), own, parents, incoming, len(carried), reported, found))
+        returned = [*range(len(wanted), len(reported)), *(order[column] for column in back)]
+        stages.append(Stage(slice(start, end), own, parents, incoming, len(carried), reported, found, returned))
     return stages
 
 
@@ -141,13 +157,18 @@ def _backward(system: System, filtered: list[_Filtered]) -> Iterator[tuple[int, 
     """The RTS smoother, which carries back the posterior of the u behind each stage's outgoing state."""
     later = None
     for found, stage in reversed(filtered):
-        mean, cov_sqrt, incoming = found.mean, found.cov_sqrt, stage.incoming
+        mean, cov_sqrt, size = found.mean, found.cov_sqrt, stage.outgoing
         if later:
-            mean = mean + system.apply(found.onward, later.mean)
-            cov_sqrt = np.concatenate([cov_sqrt, found.onward @ later.cov_sqrt], axis=-1)
+            mean = mean + system.apply(found.onward, later.mean[:, :size])
+            cov_sqrt = np.concatenate([cov_sqrt, found.onward @ later.cov_sqrt[:, :, :size]], axis=-1)
+        if later and later.mean.shape[1] > size:
+            widths = (0, 0), (0, 0), (0, 0), (found.cov_sqrt.shape[-1], 0)
+            mean = np.concatenate([mean, later.mean[:, size:]], axis=1)
+            cov_sqrt = np.concatenate([cov_sqrt, np.pad(later.cov_sqrt[:, :, size:], widths)], axis=2)
         for number, places in stage.groups.items():
             yield number, Gaussians(mean[:, places], cov_sqrt[:, :, places])
-        later = Gaussians(mean[:, -incoming:], _narrowed(cov_sqrt[:, :, -incoming:])) if incoming else None
+        back = stage.returned
+        later = Gaussians(mean[:, back], _narrowed(cov_sqrt[:, :, back])) if back else None
 
 
 def _as_slice(places: list[int]) -> list[int] | slice:

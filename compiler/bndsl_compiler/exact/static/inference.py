@@ -46,7 +46,7 @@ class Inference:
     ) -> None:
         reader = Reader(rows, placed=placed)
         require_observed_parents(plan, reader, answering=penalty is None)
-        self.plan, self.rows = plan, with_missing_counts_as_zero(plan, rows)
+        self.plan, self.given, self.rows = plan, rows, with_missing_counts_as_zero(plan, rows)
         self._parameters, self._reader = parameters, reader
         self.tables = plain_tables(plan, parameters, reader)
         self.log_tables = [LogTable(table) for table in factor_tables(plan.likelihood_factors, parameters, reader)]
@@ -111,7 +111,7 @@ class Inference:
 
     def count_mixture(self, number: int, beliefs: dict[Scope, Floats]) -> CountMixture:
         """Return the posterior of a queried count."""
-        query, scope, rows = self.plan.queries[number], self.plan.sources[number].scope, self._reader.rows
+        query, scope, rows = self.plan.queries[number], self.plan.sources[number].scope, self.given
         node = node_scope_of(self.plan.network, query.count_node)
         states = scope_states(query.discrete, scope, node.network, rows)
         observed = (

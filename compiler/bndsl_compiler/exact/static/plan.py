@@ -152,12 +152,19 @@ def plan_inference(
 
 
 def plan_marginals(
-    network: Network, pattern: ObservationPattern, targets: tuple[Target, ...], rows: int = 1
+    network: Network,
+    pattern: ObservationPattern,
+    targets: tuple[Target, ...],
+    rows: int = 1,
+    beside: Target | None = None,
 ) -> list[Plan]:
-    """Return one plan for all the targets, or several if subsets of them prune to much cheaper trees."""
+    """Return one plan for all the targets, or several if subsets of them prune to much cheaper trees.
+
+    With `beside`, each query is for the joint posterior of that and a target.
+    """
 
     def plan_for(subset: tuple[Target, ...]) -> Plan:
-        queries = [_marginal_query(network, pattern, target) for target in subset]
+        queries = [joint_query(network, [beside, t]) if beside else marginal_query(network, pattern, t) for t in subset]
         return replace(plan_inference(network, pattern, queries, rows=rows), targets=subset)
 
     def cells_for(subset: tuple[Target, ...]) -> float:
@@ -190,7 +197,7 @@ def queried_names(queries: Sequence[JointQuery], maximised: Scope) -> list[str]:
     return [*maximised, *discrete, *counts, *[name for query in queries for name, _ in query.columns]]
 
 
-def _marginal_query(network: Network, pattern: ObservationPattern, target: Target) -> JointQuery:
+def marginal_query(network: Network, pattern: ObservationPattern, target: Target) -> JointQuery:
     if target.name in network.non_gaussian and (target.name, 0) not in pattern.always_observed:
         return JointQuery(
             tuple(ref.name for ref in node_scope_of(network, target.name).discrete), count_node=target.name
