@@ -38,7 +38,9 @@ def test_the_score_and_the_information_match_differences(name):
     eta = np.random.default_rng(0).normal(size=(size, 3))
     y, steps = np.array([[0.0, 1, 6]]) if size == 1 else np.eye(3), 1e-5 * np.eye(size)[..., None]
     gradient = (family.log_prob(eta + steps, y) - family.log_prob(eta - steps, y))[:, 0] / 2e-5
-    assert_allclose(family.score(eta, y), gradient, atol=1e-8)
-    diagonal, rank_one = family.fisher(eta)
+    logs, score, diagonal, rank_one = family.expansion(eta, y)
+    assert_allclose(score, gradient, atol=1e-8)
+    assert_allclose(logs - family.expansion(2 * eta, y)[0], family.log_prob(eta, y) - family.log_prob(2 * eta, y))
     information = np.eye(size)[..., None] * diagonal - (0 if rank_one is None else rank_one * rank_one[:, None])
-    assert_allclose(information, (family.score(eta - steps, y) - family.score(eta + steps, y)) / 2e-5, atol=1e-8)
+    below, above = (family.expansion(eta + sign * steps, y)[1] for sign in (-1, 1))
+    assert_allclose(information, (below - above) / 2e-5, atol=1e-8)

@@ -33,12 +33,11 @@ class GLM(ABC):
         """Return log p(y | eta), of shape (..., 1, rows)."""
 
     @abstractmethod
-    def score(self, eta: Floats, y: Floats) -> Floats:
-        """Return the gradient of `log_prob` with respect to `eta`."""
+    def expansion(self, eta: Floats, y: Floats) -> tuple[Floats, Floats, Floats, Floats | None]:
+        """Return `log_prob` up to a term in y alone, its gradient in `eta`, and the Fisher information as d and v.
 
-    @abstractmethod
-    def fisher(self, eta: Floats) -> tuple[Floats, Floats | None]:
-        """Return the Fisher information of `eta` as (d, v), which stands for diag(d) - v·vᵀ. `v` is None if it is 0."""
+        The information is diag(d) - v·vᵀ, and `v` is None if it is 0.
+        """
 
 
 class CountGLM(GLM):

@@ -24,19 +24,14 @@ class Softmax(GLM):
     def log_prob(self, eta: Floats, y: Floats) -> Floats:
         return (y * log_softmax(eta, -2)).sum(axis=-2, keepdims=True)
 
-    def score(self, eta: Floats, y: Floats) -> Floats:
-        return y - _softmax(eta)
-
-    def fisher(self, eta: Floats) -> tuple[Floats, Floats]:
-        probs = _softmax(eta)
-        return probs, probs
+    def expansion(self, eta: Floats, y: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+        logits = eta - eta.max(axis=-2, keepdims=True)
+        probs = np.exp(logits)
+        total = probs.sum(axis=-2, keepdims=True)
+        probs /= total
+        return (y * logits).sum(axis=-2, keepdims=True) - np.log(total), y - probs, probs, probs
 
 
 def log_softmax(logits: Floats, axis: int) -> Floats:
     logits = logits - logits.max(axis=axis, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=axis, keepdims=True))
-
-
-def _softmax(logits: Floats) -> Floats:
-    odds = np.exp(logits - logits.max(axis=-2, keepdims=True))
-    return odds / odds.sum(axis=-2, keepdims=True)

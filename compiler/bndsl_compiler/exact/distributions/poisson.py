@@ -16,11 +16,9 @@ class Poisson(CountGLM):
 
         return y * np.where(y > 0, eta, 0.0) - np.exp(eta) - gammaln(y + 1)
 
-    def score(self, eta: Floats, y: Floats) -> Floats:
-        return y - np.exp(eta)
-
-    def fisher(self, eta: Floats) -> tuple[Floats, None]:
-        return np.exp(eta), None
+    def expansion(self, eta: Floats, y: Floats) -> tuple[Floats, Floats, Floats, None]:
+        rate = np.exp(eta)
+        return y * np.maximum(eta, -1e300) - rate, y - rate, rate, None
 
     def moments(self, argument: Floats) -> tuple[Floats, Floats]:
         return argument, argument

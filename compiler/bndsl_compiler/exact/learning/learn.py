@@ -76,10 +76,15 @@ def _from_complete_rows(
     maximum = maximiser.step(problem, blank(network, supplied))
     diagnostics.check_determined(network, problem, maximum)
     _check_bounded(maximiser, problem, maximum)
+    if maximiser.needs_newton and not maximiser.alternates and maximum.solved and options.tolerance:
+        loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
+        objective = loglik + _penalty(maximiser, problem, maximum.parameters)
+        return maximum, Fit(maximum.parameters, loglik, 1, True, (objective,) if math.isfinite(objective) else ())
     trace: list[float] = []
     converged, distance = not (maximiser.alternates or maximiser.needs_newton), math.inf
     while not converged and len(trace) < options.iterations:
-        trace.append(_objective(maximiser, problem, maximum.parameters) - statistics.log_factors / 2)
+        loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
+        trace.append(loglik + _penalty(maximiser, problem, maximum.parameters))
         before, maximum = maximum, maximiser.step(problem, maximum.parameters)
         _check_bounded(maximiser, problem, maximum)
         last, distance = distance, maximum.distance(before.parameters)
@@ -98,10 +103,11 @@ def _check_bounded(maximiser: Maximiser, problem: Problem, maximum: Maximum) -> 
         raise diagnostics.collapse(network.parameters[name], int(maximum.collapsed[name].argmax()))
 
 
-def _objective(maximiser: Maximiser, problem: Problem, parameters: Parameters) -> float:
+def _penalty(maximiser: Maximiser, problem: Problem, parameters: Parameters) -> float:
+    """Return what the objective adds to the log likelihood."""
     network, residuals = maximiser.network, maximiser.residuals(problem, parameters)
     penalty = 0.0
     for name, cells in row_penalties(network, parameters).items():
         counts = summed(replace(network.parameters[name], tied=False), residuals[name]).counts
         penalty += float(np.nansum(counts * cells.ravel()))
-    return maximiser.loglik(problem, parameters) - penalty + log_prior(network, parameters)
+    return log_prior(network, parameters) - penalty

@@ -7,7 +7,7 @@ stops.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -31,8 +31,14 @@ def measure_shrinkage(before: Floats, after: Floats, spread: Floats, learned: Fl
     units = np.sqrt(np.where(kept, spread, 1.0))
     both, scale = kept[:, :, None] & kept[:, None, :], units[:, :, None] * units[:, None, :]
     before, after = (np.where(both, matrices / scale, np.eye(kept.shape[1])) for matrices in (before, after))
+    if kept.shape[1] == 1:
+        return _shrinkage(before[:, 0, 0], after[:, 0, 0], counts)
     least, vectors = (found[..., 0] for found in np.linalg.eigh(before))
-    removed = 1 - np.einsum("ki,kij,kj->k", vectors, after, vectors) / least
+    return _shrinkage(least, np.einsum("ki,kij,kj->k", vectors, after, vectors), counts)
+
+
+def _shrinkage(least: Floats, after: Floats, counts: Floats) -> Shrinkage:
+    removed = 1 - after / least
     return Shrinkage(least, np.where(removed < 0.5, counts * removed, np.inf))
 
 
@@ -42,9 +48,10 @@ class CollapseMonitor:
     def __init__(self) -> None:
         self._peaks: dict[str, Floats] = {}
 
-    def collapsed(self, shrinkages: Mapping[str, Shrinkage]) -> Iterator[tuple[str, int]]:
+    def collapsed(self, shrinkages: Mapping[str, Callable[[], Shrinkage]]) -> Iterator[tuple[str, int]]:
         """Record one step, and yield the name and the cell of each variance that has collapsed."""
-        for name, (least, rows) in shrinkages.items():
+        for name, shrinkage in shrinkages.items():
+            least, rows = shrinkage()
             peaks = self._peaks[name] = np.where(rows < _MAX_ROWS, np.maximum(self._peaks.get(name, 0), least), 0)
             if (cells := (peaks > _FACTORS * least).any(axis=0) & (rows > 0.5)).any():
                 yield name, int(cells.argmax())

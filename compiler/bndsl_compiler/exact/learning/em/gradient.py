@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.m_step.design import by_cell, learned_entries
+from bndsl_compiler.exact.learning.m_step.design import all_free, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Problem
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows, total_counts
 from bndsl_compiler.exact.learning.m_step.variances import (
@@ -17,6 +17,7 @@ from bndsl_compiler.exact.learning.m_step.variances import (
     covariances,
     free_pattern,
     from_covariances,
+    identity_matrix,
     in_whole_blocks,
     penalised,
     summed,
@@ -49,7 +50,7 @@ class PositionTransform:
         return by_cell(self.parameter, value)
 
     def moved(self, value: Floats, move: Floats) -> Floats:
-        return np.where(learned_entries(self.parameter), value + move.reshape(value.shape), value)
+        return np.asarray(value + move.reshape(value.shape) * learned_entries(self.parameter))
 
     def _free_entries(self) -> Flags:
         return by_cell(self.parameter, learned_entries(self.parameter))
@@ -71,7 +72,8 @@ class TableTransform(PositionTransform):
 
     def gradient(self, value: Floats, counts: Floats | None) -> tuple[Floats, Floats]:
         sqrts, counts = self.position(value), total_counts(self.parameter, counts)
-        rate = np.nan_to_num(counts.sum(axis=1, keepdims=True) / (sqrts**2).sum(axis=1, keepdims=True))
+        shares = (sqrts * sqrts).sum(axis=1, keepdims=True)
+        rate = counts.sum(axis=1, keepdims=True) / np.where(shares > 0, shares, np.inf)
         return 2 * (counts / np.where(sqrts > 0, sqrts, np.inf) - rate * sqrts), np.sqrt(rate) + 0 * sqrts
 
     def _free_entries(self) -> Flags:
@@ -100,7 +102,9 @@ class VarianceTransform(PositionTransform):
 
     def __init__(self, parameter: Parameter, value: Floats) -> None:
         self._free = free_pattern(parameter)
-        self._identity = np.eye(self._free.shape[-1])
+        self._identity, self._whole = identity_matrix(self._free.shape[-1]), bool(self._free.all())
+        self._lower = np.tri(len(self._identity)) * self._free
+        self._last: tuple[Floats | None, Floats] = None, self._identity
         self._factored = in_whole_blocks(self._free, covariances(parameter, value))[:, None, None]
         super().__init__(parameter, value)
 
@@ -108,32 +112,47 @@ class VarianceTransform(PositionTransform):
         return covariances(self.parameter, flags) > 0
 
     def position(self, value: Floats) -> Floats:
-        matrices = self._invertible(value)
-        return np.where(self._factored, np.linalg.cholesky(matrices), matrices) * self._free
+        cov_sqrt = self._cholesky(value)
+        return cov_sqrt if self._whole else np.where(self._factored, cov_sqrt, self._invertible(value)) * self._free
 
     def moved(self, value: Floats, move: Floats) -> Floats:
         """Return the value after a move. Raise `LinAlgError` if it is not positive definite."""
         position = self.position(value)
-        cov_sqrt = position + np.where(self._identity > 0, np.maximum(move, (_MIN_FRACTION - 1) * position), move)
-        matrices = np.where(self._factored, cov_sqrt @ cov_sqrt.mT, cov_sqrt)
-        value = np.where(self.parameter.free, from_covariances(self.parameter, (matrices + matrices.mT) / 2), value)
-        self.position(value)
-        return value
+        cov_sqrt = position + np.where(self._identity, np.maximum(move, (_MIN_FRACTION - 1) * position), move)
+        matrices = cov_sqrt @ cov_sqrt.mT
+        matrices = matrices if self._whole else np.where(self._factored, matrices, cov_sqrt)
+        new = from_covariances(self.parameter, (matrices + matrices.mT) / 2)
+        new = new if all_free(self.parameter) else np.where(self.parameter.free, new, value)
+        self._cholesky(new)
+        return new
 
     def gradient(self, value: Floats, residuals: Residuals) -> tuple[Floats, Floats]:
         counts, squares = penalised(self.parameter, residuals)
-        inverse_sqrt = np.linalg.inv(np.linalg.cholesky(self._invertible(value)))
+        cov_sqrt = self._cholesky(value)
+        inverse_sqrt = 1 / cov_sqrt if len(self._identity) == 1 else np.asarray(np.linalg.inv(cov_sqrt))
         grad = inverse_sqrt.mT @ (inverse_sqrt @ squares @ inverse_sqrt.mT - counts[..., None] * self._identity)
-        grad = np.where(self._factored, np.tril(grad), grad @ inverse_sqrt / 2)
+        inverse_stds = np.sqrt((inverse_sqrt * inverse_sqrt).sum(axis=1))
+        scale = (np.sqrt(counts) * inverse_stds)[..., None]
+        if self._whole:
+            return grad * self._lower, scale.repeat(len(self._identity), axis=2)
+        grad = np.where(self._factored, grad * self._lower, grad @ inverse_sqrt / 2)
         if self.parameter.structure is Structure.SPHERICAL:
             grad = grad.trace(axis1=1, axis2=2)[:, None, None] * self._identity / len(self._identity)
-        inverse_stds = np.linalg.norm(inverse_sqrt, axis=1)
-        scale = (np.sqrt(counts) * inverse_stds)[..., None] * np.where(self._factored, 1, inverse_stds[:, None])
-        return grad * self._free, scale
+        return grad * self._free, scale * np.where(self._factored, 1, inverse_stds[:, None])
+
+    def _cholesky(self, value: Floats) -> Floats:
+        """Return the factor of `_invertible`. A step asks for that of one value several times in a row."""
+        if value is not self._last[0]:
+            matrices = self._invertible(value)
+            scalar = len(self._identity) == 1 and matrices.min() > 0
+            self._last = value, np.sqrt(matrices) if scalar else np.asarray(np.linalg.cholesky(matrices))
+        return self._last[1]
 
     def _invertible(self, value: Floats) -> Floats:
         """Return the matrices, with the identity in the blocks that do not affect the free entries."""
         matrices = covariances(self.parameter, value)
+        if self._whole:
+            return matrices
         fixed = np.where(self._factored, self._identity, matrices + self._identity * (matrices == 0))
         return np.where(self._free, matrices, fixed)
 
@@ -163,7 +182,7 @@ def coefficient_gradients(maximiser: Maximiser, problem: Problem, parameters: Pa
     for part in [*problem.parts.values(), *maximiser.priors]:
         ids, grad, information = part.gradient(parameters)
         np.add.at(totals[0], ids, grad)
-        np.add.at(totals[1], ids, np.broadcast_to(information, ids.shape))
+        np.add.at(totals[1], ids, information + 0 * ids)
     return totals[:, :-1]
 
 

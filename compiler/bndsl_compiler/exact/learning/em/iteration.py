@@ -30,6 +30,7 @@ from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error
 
 _INITIAL_EM_STEPS = 3  # far from a maximum, EM steps gain the most
+_COLLAPSE_CHECKS = 3  # steps between them
 _MAX_ALTERNATIONS = 200
 _MOST_ROWS = 1e5  # a gain per row counts no more, so that a large table stops as few standard errors short
 _ROUNDING = 1e-14  # relative to the objective; a smaller gain is lost to rounding
@@ -55,7 +56,7 @@ class Run:
                 self._scoring_step(self._scoring)
                 continue
             accelerate = not self._plain and len(self.trace) >= _INITIAL_EM_STEPS and max(self.gains[-2:]) >= tolerance
-            if accelerate:
+            if accelerate and len(self.trace) % _COLLAPSE_CHECKS == 0:
                 self._check_collapse()
             accelerated = self._quasi_newton_step() if accelerate else None
             point, self._accelerated = accelerated or self._em_step(), accelerated is not None
@@ -215,19 +216,17 @@ class Run:
 
     def _as_iterate(self, point: Point) -> Iterate:
         problem, maximum, transforms, values = point.problem, self._m_step(point), self._transforms, point.parameters
-        positions = {name: transform.position(values[name]) for name, transform in transforms.items()}
         coefficients = self._noiseless.gradients(self._objective.e_step, problem, values)
-        stepped = self._maximiser.unknowns.moved(
-            maximum.parameters, self._noiseless.step(problem, values, coefficients)
-        )
-        steps = {name: transform.position(stepped[name]) - positions[name] for name, transform in transforms.items()}
-        gradients = {
-            name: s for name, (s, _) in gradient(self._maximiser, transforms, problem, values, coefficients).items()
-        }
-        vectors = (
-            np.concatenate([np.zeros(0), *map(np.ravel, part.values())]) for part in (positions, gradients, steps)
-        )
-        return Iterate(*map(np.nan_to_num, vectors))
+        stepped = maximum.parameters
+        if self._noiseless.groups:
+            stepped = self._maximiser.unknowns.moved(stepped, self._noiseless.step(problem, values, coefficients))
+        gradients = gradient(self._maximiser, transforms, problem, values, coefficients)
+        parts = [transform.position(values[name]) for name, transform in transforms.items()]
+        parts += [gradients[name][0] for name in transforms]
+        parts += [transform.position(stepped[name]) for name, transform in transforms.items()]
+        vectors = np.concatenate([np.zeros(0), *parts], axis=None).reshape(3, -1)
+        vectors[2] -= vectors[0]
+        return Iterate(*(vectors if math.isfinite(vectors.sum()) else np.nan_to_num(vectors)))
 
     def _moved(self, parameters: Parameters, move: Floats) -> Parameters:
         values, start = {}, 0

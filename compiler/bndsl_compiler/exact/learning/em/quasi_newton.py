@@ -1,20 +1,56 @@
-"""Limited-memory BFGS that starts from EM's own step, after Jamshidian and Jennrich (1997).
+"""Limited-memory BFGS on top of any approximation to the inverse Hessian.
 
-The EM step takes the place of the initial inverse Hessian, so the method is invariant to the units of the data.
+EM's own step is one such approximation (Jamshidian and Jennrich, 1997), and Fisher scoring's is another. Both are
+invariant to the units of the data, and so the corrected steps are too.
 """
 
 from __future__ import annotations
 
-from collections import deque
 from typing import NamedTuple
+
+import numpy as np
 
 from bndsl_compiler.ir.parameters import Floats
 
 _MEMORY = 50
 
 
+class Secants:
+    """The latest steps, with the two loops of L-BFGS written as products (Byrd, Nocedal and Schnabel, 1994).
+
+    Each change is a stack of vectors: a step, the fall in the gradient along it, and any others that the caller keeps.
+    """
+
+    def __init__(self, memory: int) -> None:
+        self._memory, self.changes = memory, np.zeros((0, 2, 0))
+        self._inverse = np.zeros((0, 0))  # of the upper triangle of the steps' products with the falls
+
+    def __len__(self) -> int:
+        return len(self.changes)
+
+    def add(self, change: Floats) -> None:
+        """Record a change, unless it shows no curvature."""
+        if not (product := float(change[0] @ change[1])) > 0:
+            return
+        first = int(len(self) == self._memory)
+        changes = np.concatenate([self.changes[first:], change[None]]) if len(self) else change[None]
+        inverse = np.zeros((len(changes), len(changes)))
+        inverse[:-1, :-1], inverse[-1, -1] = self._inverse[first:, first:], 1 / product
+        inverse[:-1, -1] = inverse[:-1, :-1] @ (changes[:-1, 0] @ change[1]) / -product
+        self.changes, self._inverse = changes, inverse
+
+    def weights(self, gradient: Floats) -> Floats:
+        """Return the first loop's weights. The gradient less these multiples of the falls is to be preconditioned."""
+        return self._inverse @ (self.changes[:, 0] @ gradient)
+
+    def corrected(self, preconditioned: Floats, weights: Floats) -> Floats:
+        """Return the direction, by the second loop."""
+        rest = weights / self._inverse.diagonal() - self.changes[:, 1] @ preconditioned
+        return preconditioned + rest @ self._inverse @ self.changes[:, 0]
+
+
 class Iterate(NamedTuple):
-    """A point of the search, or the difference between two points. Each field has shape (coordinates,)."""
+    """A point of EM's search. Each field has shape (coordinates,)."""
 
     position: Floats
     gradient: Floats
@@ -23,30 +59,21 @@ class Iterate(NamedTuple):
 
 class QuasiNewton:
     def __init__(self) -> None:
-        self._last: Iterate | None = None
-        self._changes: deque[Iterate] = deque(maxlen=_MEMORY)
+        self._last: Floats | None = None
+        self.reset()
 
     def direction(self, current: Iterate) -> Floats:
-        """Return an ascent direction by the two-loop recursion, with the EM step as the preconditioned gradient."""
-        if last := self._last:
-            change = Iterate(
-                current.position - last.position, last.gradient - current.gradient, last.em_step - current.em_step
-            )
-            if change.position @ change.gradient > 0:
-                self._changes.append(change)
-        self._last = current
-        gradient, direction, alphas = current.gradient, current.em_step, []
-        for change in reversed(self._changes):
-            alphas.append(change.position @ gradient / (change.position @ change.gradient))
-            gradient, direction = gradient - alphas[-1] * change.gradient, direction - alphas[-1] * change.em_step
-        for change, alpha in zip(self._changes, reversed(alphas), strict=True):
-            direction = direction + change.position * (
-                alpha - change.gradient @ direction / (change.position @ change.gradient)
-            )
-        if direction @ current.gradient > 0:
-            return direction
-        self.reset()
+        """Return an ascent direction, with the EM step as the preconditioned gradient."""
+        last, self._last, secants = self._last, np.array(current) * [[-1.0], [1.0], [1.0]], self._secants
+        if last is not None:
+            secants.add(last - self._last)
+        if len(secants):
+            weights = secants.weights(current.gradient)
+            direction = secants.corrected(current.em_step - weights @ secants.changes[:, 2], weights)
+            if direction @ current.gradient > 0:
+                return direction
+            self.reset()
         return current.em_step
 
     def reset(self) -> None:
-        self._changes.clear()
+        self._secants = Secants(_MEMORY)

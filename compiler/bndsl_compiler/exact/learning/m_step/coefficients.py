@@ -51,6 +51,7 @@ class BestCoefficients:
     parameters: Parameters
     solution: LeastSquaresSolution  # of the first solve
     diverging: Flags  # the unknowns that would grow without end, since a GLM's states are separated
+    solved: bool
 
 
 class Coefficients:
@@ -58,13 +59,14 @@ class Coefficients:
 
     def __init__(self, unknowns: Unknowns) -> None:
         self._unknowns = unknowns
-        self._planned: list[Ints] = []
+        self._planned: list[object] = []
         self._plan: LeastSquares | None = None
 
     def plan(self, parts: Sequence[Part]) -> LeastSquares:
-        ids, heights = zip(*(part.block_ids() for part in parts), strict=True)
-        if not (self._plan and len(ids) == len(self._planned) and all(map(np.array_equal, ids, self._planned))):
-            self._planned, self._plan = list(ids), LeastSquares(ids, heights, self._unknowns.count)
+        designs = [part if isinstance(part, NormalPrior) else part.design for part in parts]
+        if not self._plan or designs != self._planned:
+            ids, heights = zip(*(part.block_ids() for part in parts), strict=True)
+            self._planned, self._plan = list(designs), LeastSquares(ids, heights, self._unknowns.count)
         return self._plan
 
     def best(self, parts: Sequence[Part], parameters: Parameters, rough: bool) -> BestCoefficients:
@@ -77,7 +79,7 @@ class Coefficients:
             solutions.append(plan.solve(*zip(*(part.equations(parameters) for part in parts), strict=True)))
             moved = self._unknowns.moved(parameters, solutions[-1].values)
             moves = [np.abs(glm.standardised(moved) - glm.standardised(parameters)) for glm in glms]
-            if max((move.max() for move in moves), default=0) < 1e-7:
+            if solved := max((move.max() for move in moves), default=0) < 1e-7:
                 parameters = moved
                 break
             last_loss = loss
@@ -93,7 +95,7 @@ class Coefficients:
                     diverging[unknown_ids[unknown_ids >= 0]] = True
                 break
         flattened = solutions[-1].undetermined & ~solutions[0].undetermined  # as probabilities reached 0 or 1
-        return BestCoefficients(parameters, solutions[0], diverging | flattened)
+        return BestCoefficients(parameters, solutions[0], diverging | flattened, bool(solved))
 
     def _descended(
         self, parts: Sequence[Part], parameters: Parameters, step: Floats, loss: float

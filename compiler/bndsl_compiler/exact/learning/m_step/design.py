@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,27 @@ from bndsl_compiler.exact.learning.statistics.layout import Layout
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network, Ref, Term, case_terms
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters
+
+Result = TypeVar("Result")
+_ONE = np.ones(1)
+
+
+def per_parameter(function: Callable[[Parameter], Result]) -> Callable[[Parameter], Result]:
+    """Cache a function of a parameter's declaration. Callers must not change what it returns."""
+    results: WeakKeyDictionary[Parameter, Result] = WeakKeyDictionary()
+
+    @wraps(function)
+    def cached(parameter: Parameter) -> Result:
+        if (result := results.get(parameter)) is None:
+            result = results[parameter] = function(parameter)
+        return result
+
+    return cached
+
+
+@per_parameter
+def all_free(parameter: Parameter) -> bool:
+    return bool(parameter.free.all())
 
 
 def learned_entries(parameter: Parameter) -> Flags:
@@ -26,7 +48,8 @@ def index_shape(parameter: Parameter) -> tuple[int, ...]:
 
 def by_cell(parameter: Parameter, array: NDArray[Any]) -> NDArray[Any]:
     """Return an array of the parameter's shape, with its indexes as one axis."""
-    return array.reshape(math.prod(index_shape(parameter)), *array.shape[len(parameter.indexes) :])
+    axes = len(parameter.indexes)
+    return array if axes == 1 else array.reshape(math.prod(parameter.shape[:axes]), *array.shape[axes:])
 
 
 class Unknowns:
@@ -45,7 +68,7 @@ class Unknowns:
 
     def spread(self, vector: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Spread a number for each unknown into the shapes of the parameters, with 0 at the other entries."""
-        padded = np.append(vector, np.zeros(1, dtype=vector.dtype))
+        padded = np.concatenate([vector, np.zeros(1, dtype=vector.dtype)])
         return {name: np.asarray(padded[ids]) for name, ids in self.ids.items()}
 
     def moved(self, parameters: Parameters, step: Floats) -> Parameters:
@@ -60,6 +83,7 @@ class Design:
         self.layout, self.cells, self._ids = layout, cells, ids
         self.width = 1 + len(layout.columns) - layout.size * (layout.case.distribution.role is LINEAR_GAUSSIAN)
         self._states = dict(zip(layout.scope, np.unravel_index(cells, layout.shape or (1,)), strict=False))
+        self._places: dict[tuple[Ref, ...], Ints] = {}
         self._terms = [
             (term, [0] if columns is None else [1 + column for column in columns], self.places(term.indexes))
             for term, columns in zip(case_terms(layout.case), layout.term_columns, strict=True)
@@ -70,9 +94,11 @@ class Design:
 
     def places(self, indexes: Sequence[Ref]) -> Ints:
         """Return, for each cell, the cell of a parameter that has these indexes."""
-        places = np.zeros(len(self.cells), dtype=np.int64)
-        for ref in indexes:
-            places = places * self.layout.shape[self.layout.scope.index(ref)] + self._states[ref]
+        if (places := self._places.get(key := tuple(indexes))) is None:
+            places = np.zeros(len(self.cells), dtype=np.int64)
+            for ref in indexes:
+                places = places * self.layout.shape[self.layout.scope.index(ref)] + self._states[ref]
+            self._places[key] = places
         return places
 
     def learned_terms(self) -> Iterator[tuple[Term, list[int], Ints]]:
@@ -90,12 +116,30 @@ class Design:
 
     def matrix(self, parameters: Parameters) -> Floats:
         """Return the weights on [1, regressors], of shape (cells, size, width)."""
-        size = self.layout.size
-        matrix = np.zeros((len(self.cells), size, self.width))
+        names, sources, scales, targets = self._gathering
+        numbers = np.concatenate([_ONE, *[parameters[name].ravel() for name in names]])
+        shape = len(self.cells), self.layout.size, self.width
+        return (
+            np.bincount(targets, numbers[sources] * scales, math.prod(shape)).astype(float, copy=False).reshape(shape)
+        )
+
+    @cached_property
+    def _gathering(self) -> tuple[list[str], Ints, Floats, Ints]:
+        """The coefficients' names, and each summand's place in [1, coefficients], scale and place in `matrix`."""
+        size, starts, count = self.layout.size, dict[str, int](), 1
+        entries = np.arange(len(self.cells) * size * self.width).reshape(-1, size, self.width)
+        sources, scales, targets = [np.zeros(0, dtype=int)], [np.zeros(0)], [np.zeros(0, dtype=int)]
         for term, columns, places in self._terms:
-            if term.coefficient is not None:
-                weights = parameters[term.coefficient].reshape(-1, size, len(columns))[places]
+            block = size * len(columns)
+            if (name := term.coefficient) is None:
+                own = entries[:, np.arange(size), columns] if len(columns) == size else entries[:, :, columns]
+                sources.append(np.zeros(own.size, dtype=int))
             else:
-                weights = np.eye(size) if len(columns) == size else np.ones((size, len(columns)))
-            matrix[:, :, columns] += term.scale * weights
-        return matrix
+                if name not in starts:
+                    sizes = (self.layout.shape[self.layout.scope.index(ref)] for ref in term.indexes)
+                    starts[name], count = count, count + block * math.prod(sizes)
+                own = entries.take(columns, axis=2)
+                sources.append((block * places[:, None] + np.arange(starts[name], starts[name] + block)).ravel())
+            targets.append(own.ravel())
+            scales.append(np.full(own.size, term.scale))
+        return list(starts), np.concatenate(sources), np.concatenate(scales), np.concatenate(targets)

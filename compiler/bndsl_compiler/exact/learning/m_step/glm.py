@@ -20,6 +20,8 @@ _BLOCK = 8192  # rows at a time
 
 def joined(parts: Sequence[LikelihoodRows]) -> LikelihoodRows:
     """Concatenate the rows. A part without an offset gets zeros if another part has one."""
+    if len(parts) == 1:
+        return parts[0]
     height = max(len(part.offset) for part in parts)
     offsets = [part.offset if len(part.offset) == height else np.zeros((1, len(part.cells))) for part in parts]
     fields = ([getattr(part, name) for part in parts] for name in LikelihoodRows.__slots__[:-1])
@@ -43,7 +45,8 @@ class LikelihoodData:
             totals.append(np.bincount(rows.cells, rows.weights)[numbers[-1]])
             sizes.append(len(rows.cells))
             means.append(centred.mean(axis=1))
-            variances.append(centred.var(axis=1))
+            centred -= means[-1][:, None]
+            variances.append(np.vecdot(centred, centred) / sizes[-1])
         self.cells = np.unique(np.concatenate([np.zeros(0, dtype=int), *numbers]))
         if sizes:
             self.count = np.bincount(np.concatenate(numbers), np.concatenate(totals))[self.cells]
@@ -62,6 +65,14 @@ class _Batch(NamedTuple):
     offset: Floats  # (cells, 1 or 0, rows)
 
 
+class _Expansion(NamedTuple):
+    """The log likelihood to second order in the standardised coefficients."""
+
+    value: float  # up to a constant
+    gradient: Floats  # (cells, size, width)
+    information: Floats  # (cells, states·width, states·width), of the states that have something to learn
+
+
 class GLMRegression:
     """One case and its rows. It works in standardised columns, so that neither units nor a large mean cost digits."""
 
@@ -71,6 +82,9 @@ class GLMRegression:
         self.family, self.argument = LIKELIHOODS[distribution.family], distribution.arguments[0]
         self._basis = np.diag(np.append(1.0, data.spread))  # [1, columns] = standard columns · basis
         self._basis[0, 1:] = data.origin + data.shift
+        self._learned_basis = self._basis[:, design.learned_columns] * design.learned_scales
+        self._states = slice(int((design.unknown_ids >= 0).any(axis=(0, 2)).argmax()), None)  # after any anchored one
+        self._expansions: dict[bytes, _Expansion] = {}
         self._held = [batch for rows in data.held for batch in self._batches(rows)]
         data.held = []  # the batches take their place
 
@@ -87,18 +101,18 @@ class GLMRegression:
 
     def contributions(self, step: Floats) -> Floats:
         """Return how far each unknown's step moves the standardised coefficients, in the shape of `unknown_ids`."""
-        design = self.design
-        reach = np.abs(self._basis[:, design.learned_columns] * design.learned_scales).sum(axis=0)
-        return np.abs(np.append(step, 0.0)[design.unknown_ids]) * reach
+        return np.abs(np.append(step, 0.0)[self.design.unknown_ids]) * np.abs(self._learned_basis).sum(axis=0)
 
     def loglik(self, parameters: Parameters) -> float:
         terms = (
-            batch.weights * self.family.log_prob(eta, batch.response) for batch, eta in self._predictors(parameters)
+            batch.weights * self.family.log_prob(eta, batch.response)
+            for batch, eta in self._predictors(self.standardised(parameters))
         )
         return float(sum(term.sum() for term in terms))
 
     def loss(self, parameters: Parameters) -> float:
-        return -self.loglik(parameters)
+        """Return minus the log likelihood, up to a constant."""
+        return -self._expansion(parameters).value
 
     def rate_statistics(self, size: int) -> Floats:
         """Return the family's `rate_statistics`, summed for each of the `size` entries of the parameter: (2, size)."""
@@ -111,53 +125,67 @@ class GLMRegression:
 
     def equations(self, parameters: Parameters) -> tuple[Floats, Floats]:
         """Return one Newton step as least squares: a square root of each cell's information, and the targets."""
-        design, (gradient, information) = self.design, self._derivatives(parameters)
+        design, (_, gradient, information) = self.design, self._expansion(parameters)
         eigenvalues, vectors = np.linalg.eigh(information)
         kept = eigenvalues > 1e-13 * np.maximum(eigenvalues[:, -1:], 1e-2 * self.count[:, None])
         scales = np.sqrt(np.where(kept, eigenvalues, 1.0))
-        rows = ((scales * kept)[..., None] * vectors.mT).reshape(len(scales), -1, design.layout.size, design.width)
-        blocks = rows @ (self._basis[:, design.learned_columns] * design.learned_scales)
-        return blocks, (gradient[:, None] @ vectors)[:, 0] * kept / scales
+        cells, size, width, states = len(scales), design.layout.size, design.width, self._states
+        rows = np.zeros((cells, size * width, size, width))
+        rows[:, : scales.shape[1], states] = ((scales * kept)[..., None] * vectors.mT).reshape(*scales.shape, -1, width)
+        targets = np.zeros((cells, size * width))
+        targets[:, : scales.shape[1]] = (gradient[:, states].reshape(cells, 1, -1) @ vectors)[:, 0] * kept / scales
+        return rows @ self._learned_basis, targets
 
     def gradient(self, parameters: Parameters) -> tuple[Ints, Floats, Floats]:
         """Return the unknowns, the log likelihood's gradient in each, and the rough size of its information."""
-        design = self.design
+        design, basis = self.design, self._learned_basis
         if not len(design.learned_columns):
             return design.unknown_ids, np.zeros(1), np.zeros(1)
-        gradient, information = np.zeros((len(self.count), design.layout.size, design.width)), np.zeros(len(self.count))
-        for batch, eta in self._predictors(parameters):
-            gradient[batch.places] += (batch.weights * self.family.score(eta, batch.response)) @ batch.columns.mT
-            information[batch.places] += (batch.weights * self.family.fisher(eta)[0]).sum(axis=2).mean(axis=1)
-        basis = self._basis[:, design.learned_columns] * design.learned_scales
-        return design.unknown_ids, gradient @ basis, information[:, None, None] * (basis**2).sum(axis=0)
+        _, gradient, information = self._expansion(parameters)
+        weights = information.diagonal(axis1=1, axis2=2)[:, :: design.width].mean(axis=1)
+        return design.unknown_ids, gradient @ basis, weights[:, None, None] * (basis**2).sum(axis=0)
 
-    def _derivatives(self, parameters: Parameters) -> tuple[Floats, Floats]:
-        """Return each cell's gradient (cells, size·width) and Fisher information (cells, size·width, size·width)."""
-        cells, size, width = len(self.count), self.design.layout.size, self.design.width
-        gradient, information = np.zeros((cells, size, width)), np.zeros((cells, size * width, size * width))
-        for batch, eta in self._predictors(parameters):
-            gradient[batch.places] += (batch.weights * self.family.score(eta, batch.response)) @ batch.columns.mT
-            diagonal, rank_one = self.family.fisher(eta)
-            weighted, shape = batch.columns * np.sqrt(batch.weights), (len(eta), size * width, -1)
-            products = (diagonal[:, :, None] * weighted[:, None]).reshape(shape)
-            blocks, part = products @ weighted.mT, np.zeros((len(eta), size * width, size * width))
-            if rank_one is not None:
-                if rank_one is not diagonal:
-                    products = (rank_one[:, :, None] * weighted[:, None]).reshape(shape)
+    def _expansion(self, parameters: Parameters) -> _Expansion:
+        """Take one pass over the rows. A step of Newton's method asks about each point several times."""
+        coefficients = self.standardised(parameters)
+        if (key := coefficients.tobytes()) not in self._expansions:
+            self._expansions = {**dict(list(self._expansions.items())[-1:]), key: self._expand(coefficients)}
+        return self._expansions[key]
+
+    def _expand(self, coefficients: Floats) -> _Expansion:
+        (cells, size, width), states = coefficients.shape, self._states
+        side = (size - states.start) * width
+        value, gradient, information = 0.0, np.zeros((cells, size, width)), np.zeros((cells, side, side))
+        for batch, eta in self._predictors(coefficients):
+            logs, score, diagonal, rank_one = self.family.expansion(eta, batch.response)
+            value += float(np.vdot(batch.weights, logs))
+            gradient[batch.places] += (batch.weights * score) @ batch.columns.mT
+            diagonal, part = diagonal[:, states], np.zeros((len(eta), side, side))
+            if rank_one is not None and side == width:
+                diagonal = diagonal - rank_one[:, states] ** 2
+            elif rank_one is not None:
+                products = (rank_one[:, states] * np.sqrt(batch.weights))[:, :, None] * batch.columns[:, None]
+                products = products.reshape(len(eta), side, -1)
                 part -= products @ products.mT
-            for state in range(size):
+            for state, weights in enumerate((diagonal * batch.weights).swapaxes(0, 1)):
                 span = slice(state * width, (state + 1) * width)
-                part[:, span, span] += blocks[:, span]
+                part[:, span, span] += (batch.columns * weights[:, None]) @ batch.columns.mT
             information[batch.places] += part
-        return gradient.reshape(cells, -1), information
+        return _Expansion(value, gradient, information)
 
     def _parameter_cells(self) -> Ints:
         return self.design.places(self.argument.indexes)
 
     def _batches(self, rows: LikelihoodRows) -> Iterator[_Batch]:
-        data, standard = self._data, np.ones((self.design.width, len(rows.cells)))
-        centred = rows.columns - data.origin[:, None] - data.shift[:, None]
-        standard[1:] = centred / np.where(data.spread > 0, data.spread, 1)[:, None]
+        data, standard = self._data, np.empty((self.design.width, len(rows.cells)))
+        standard[0], centred = 1.0, np.subtract(rows.columns, data.origin[:, None], out=standard[1:])
+        centred -= data.shift[:, None]
+        centred /= np.where(data.spread > 0, data.spread, 1)[:, None]
+        if len(data.cells) == 1:
+            yield _Batch(
+                data.cells * 0, standard[None], rows.weights[None, None], rows.response[None], rows.offset[None]
+            )
+            return
         for cells, members, real in padded_groups(rows.cells):
             columns, response, offset = (
                 np.take(array, members, axis=1).swapaxes(0, 1) for array in (standard, rows.response, rows.offset)
@@ -171,9 +199,8 @@ class GLMRegression:
             for start in range(0, arrays[0].shape[-1], _BLOCK):
                 yield _Batch(places, *(array[..., start : start + _BLOCK] for array in arrays))
 
-    def _predictors(self, parameters: Parameters) -> Iterator[tuple[_Batch, Floats]]:
+    def _predictors(self, coefficients: Floats) -> Iterator[tuple[_Batch, Floats]]:
         """Yield each batch with its linear predictor, (cells, size, rows)."""
-        coefficients = self.standardised(parameters)
         for batch in self._all_batches():
             eta = coefficients[batch.places] @ batch.columns
             yield batch, eta + batch.offset if batch.offset.size else eta

@@ -119,6 +119,8 @@ def _ranks(labels: Ints) -> Ints:
 
 def _solve_dense(systems: Floats) -> tuple[Floats, Flags, int]:
     """Solve a batch of systems by QR, or by SVD where one is nearly singular. The last column is the target."""
+    if systems.shape[2] == 2 and (products := systems.mT[:, :1] @ systems)[:, 0, 0].min() > _SUSPECT**2:
+        return products[:, :, 1] / products[:, :, 0], np.zeros((len(systems), 1), dtype=bool), len(systems)
     reduced = triangle_of(systems)
     triangle, target = reduced[:, :-1, :-1], reduced[:, :-1, -1:]
     undetermined = np.zeros(target.shape[:2], dtype=bool)

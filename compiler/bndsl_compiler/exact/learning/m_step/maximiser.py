@@ -14,8 +14,9 @@ combination of the states of its discrete parents, and a `Layout` lists its cell
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import assert_never
 
 import numpy as np
@@ -80,19 +81,25 @@ class Maximum:
     """The result of an M step, by parameter. An entry that no row or prior informs keeps its value, even NaN."""
 
     parameters: dict[str, Floats]
-    precision: dict[str, Floats] = field(default_factory=dict)  # about 1 / standard error; 0 if it is uninformed
+    precisions: list[Callable[[], Parameters]] = field(default_factory=list)  # the parts of `precision`
     uninformed: dict[str, Flags] = field(default_factory=dict)
     undetermined: dict[str, Flags] = field(default_factory=dict)  # coefficients of collinear columns
     diverging: dict[str, Flags] = field(default_factory=dict)  # coefficients of a likelihood node with separated states
     collapsed: dict[str, Flags] = field(default_factory=dict)  # singular variances, by their cells
-    shrinkages: dict[str, Shrinkage] = field(default_factory=dict)  # how fast EM is shrinking each variance towards 0
+    shrinkages: dict[str, Callable[[], Shrinkage]] = field(default_factory=dict)  # how fast EM shrinks each variance
     rank: int = 0  # of the coefficients
+    solved: bool = True  # False if Newton's method stopped before it converged
     regular: bool = False  # the information is known to have full rank, so nothing is flagged
+
+    @property
+    def precision(self) -> Parameters:
+        """About 1 / standard error, and 0 where an entry is uninformed."""
+        return {name: scale for part in self.precisions for name, scale in part().items()}
 
     def distance(self, parameters: Parameters) -> float:
         """Return the largest difference from other values, in standard errors."""
         gaps = (np.abs(self.parameters[name] - parameters[name]) * scale for name, scale in self.precision.items())
-        return max((float(np.nan_to_num(gap).max(initial=0)) for gap in gaps), default=0.0)
+        return max((float(np.fmax.reduce(gap, axis=None, initial=0)) for gap in gaps), default=0.0)
 
 
 def settled(last_distance: float, distance: float) -> bool:
@@ -173,7 +180,7 @@ class Maximiser:
         return total
 
     def _design(self, key: Key, cells: Ints) -> Design:
-        if key not in self._designs or not np.array_equal(self._designs[key].cells, cells):
+        if key not in self._designs or self._designs[key].cells.tobytes() != cells.tobytes():
             self._designs[key] = Design(layouts(self.network)[key], cells, self.unknowns.ids)
         return self._designs[key]
 
@@ -188,7 +195,8 @@ class Maximiser:
             best = self._solver.best(parts, maximum.parameters, rough)
             used, maximum.rank = self._solver.plan(parts).used, best.solution.rank
             maximum.parameters.update(best.parameters)
-            maximum.precision.update(unknowns.spread(best.solution.norms))
+            maximum.precisions.append(partial(unknowns.spread, best.solution.norms))
+            maximum.solved = best.solved
             for found, flags in (
                 (maximum.undetermined, best.solution.undetermined),
                 (maximum.diverging, best.diverging),
@@ -213,8 +221,9 @@ def _table(parameter: Parameter, counts: Floats | None, maximum: Maximum) -> Non
     counts = total_counts(parameter, counts)
     value = maximum.parameters[name] = shared_out(parameter, maximum.parameters[name], counts)
     totals = counts.sum(axis=1, keepdims=True)
-    precision = np.sqrt(totals / np.fmax(table_rows(parameter, value), 1e-12))
-    maximum.precision[name] = from_table_rows(parameter, precision)
+    maximum.precisions.append(
+        lambda: {name: from_table_rows(parameter, np.sqrt(totals / np.fmax(table_rows(parameter, value), 1e-12)))}
+    )
     if not totals.all() and (uninformed := free & (totals == 0)).any():
         maximum.uninformed[name] = np.asarray(from_table_rows(parameter, 1.0 * uninformed) > 0)
 
@@ -222,7 +231,8 @@ def _table(parameter: Parameter, counts: Floats | None, maximum: Maximum) -> Non
 def _rate(parameter: Parameter, statistics: Floats, maximum: Maximum) -> None:
     name, (events, exposure) = parameter.name, statistics
     value = np.where(exposure > 0, events / np.where(exposure > 0, exposure, 1.0), maximum.parameters[name])
-    maximum.parameters[name], maximum.precision[name] = value, exposure / np.sqrt(np.maximum(events, 1e-12))
+    maximum.parameters[name] = value
+    maximum.precisions.append(lambda: {name: exposure / np.sqrt(np.maximum(events, 1e-12))})
     if (uninformed := parameter.free & (exposure == 0)).any():
         maximum.uninformed[name] = np.asarray(uninformed)
 
@@ -231,13 +241,17 @@ def _variance(parameter: Parameter, residuals: Residuals, maximum: Maximum, expe
     name = parameter.name
     best = best_variance(parameter, maximum.parameters[name], residuals, expected)
     counts = best.counts.reshape(index_shape(parameter) + (1,) * len(parameter.own_axes))
-    units = np.abs(best.value)
-    if len(parameter.own_axes) == 2:
-        stds = np.sqrt(covariances(parameter, best.value).diagonal(axis1=1, axis2=2))
-        units = (stds[:, :, None] * stds[:, None, :]).reshape(parameter.shape)
+
+    def precision() -> Parameters:
+        units = np.abs(best.value)
+        if len(parameter.own_axes) == 2:
+            stds = np.sqrt(covariances(parameter, best.value).diagonal(axis1=1, axis2=2))
+            units = (stds[:, :, None] * stds[:, None, :]).reshape(parameter.shape)
+        return {name: np.sqrt(counts / 2) / np.where(units > 0, units, np.inf)}
+
     maximum.parameters[name] = best.value
-    maximum.precision[name] = np.sqrt(counts / 2) / np.where(units > 0, units, np.inf)
-    if (uninformed := parameter.free & (counts == 0)).any():
+    maximum.precisions.append(precision)
+    if not counts.all() and (uninformed := parameter.free & (counts == 0)).any():
         maximum.uninformed[name] = np.asarray(uninformed)
     if best.collapsed.any():
         maximum.collapsed[name] = best.collapsed

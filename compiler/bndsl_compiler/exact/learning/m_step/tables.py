@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.m_step.design import by_cell
+from bndsl_compiler.exact.learning.m_step.design import all_free, by_cell, per_parameter
 from bndsl_compiler.exact.learning.statistics.layout import Layout
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter
 from bndsl_grammar.diagnostics import error
@@ -20,6 +20,7 @@ def from_table_rows(parameter: Parameter, rows: Floats) -> Floats:
     return (rows[:, 1] if parameter.kind is Kind.PROBABILITY else rows).reshape(parameter.shape)
 
 
+@per_parameter
 def free_states(parameter: Parameter) -> Flags:
     free = by_cell(parameter, parameter.free)
     return np.stack([free, free], axis=1) if parameter.kind is Kind.PROBABILITY else free
@@ -50,12 +51,15 @@ def total_counts(parameter: Parameter, counts: Floats | None) -> Floats:
     """Return the counts of the free entries plus the prior's pseudocounts. Tied rows each hold the sum of all."""
     free = free_states(parameter)
     counts = np.zeros(free.shape) if counts is None else counts
-    counts = counts.sum(axis=0, keepdims=True) * free if parameter.tied else counts * free
+    if parameter.tied or not all_free(parameter):
+        counts = (counts.sum(axis=0, keepdims=True) if parameter.tied else counts) * free
     return counts + pseudo_counts(parameter) if parameter.prior else counts
 
 
 def shared_out(parameter: Parameter, value: Floats, counts: Floats) -> Floats:
     """Share what each row's fixed entries leave among its free ones, by their counts. A row with no count stays."""
+    if all_free(parameter) and (totals := counts.sum(axis=1, keepdims=True)).min() > 0:
+        return from_table_rows(parameter, counts / totals)
     free, rows = free_states(parameter), table_rows(parameter, value)
     counts = counts * free
     totals = counts.sum(axis=1, keepdims=True)

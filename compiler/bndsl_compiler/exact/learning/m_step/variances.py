@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate.variance_collapse import Shrinkage, measure_shrinkage
-from bndsl_compiler.exact.learning.m_step.design import by_cell, index_shape
+from bndsl_compiler.exact.learning.m_step.design import all_free, by_cell, index_shape, per_parameter
 from bndsl_compiler.exact.learning.m_step.patterned import best_patterned
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Structure
 
@@ -28,7 +29,14 @@ class BestVariance(NamedTuple):
     value: Floats
     counts: Floats  # (cells,): the number of rows in each, a prior's included; 0 leaves the cell as it was
     collapsed: Flags  # (cells,): singular, as far as rounding can tell
-    shrinkage: Shrinkage | None  # measured only after an E step
+    shrinkage: Callable[[], Shrinkage] | None  # measured only after an E step, and on demand
+
+
+@cache
+def identity_matrix(size: int) -> Floats:
+    matrix = np.eye(size)
+    matrix.flags.writeable = False
+    return matrix
 
 
 def covariances(parameter: Parameter, value: Floats | Flags) -> Floats:
@@ -36,8 +44,8 @@ def covariances(parameter: Parameter, value: Floats | Flags) -> Floats:
     cells = by_cell(parameter, value)
     if cells.ndim == 3:
         return cells
-    diagonal = cells.reshape(len(cells), -1) ** (2 if parameter.kind is Kind.STD else 1)
-    return np.where(np.eye(diagonal.shape[1], dtype=bool), diagonal[..., None], 0.0)
+    diagonal = cells.reshape(len(cells), -1, 1) ** (2.0 if parameter.kind is Kind.STD else 1.0)
+    return diagonal if diagonal.shape[1] == 1 else np.where(identity_matrix(diagonal.shape[1]), diagonal, 0.0)
 
 
 def from_covariances(parameter: Parameter, matrices: Floats) -> Floats:
@@ -53,6 +61,7 @@ def widened(parameter: Parameter, value: Floats, added: Floats) -> Floats:
     return from_covariances(parameter, matrices + added[..., None] * np.eye(matrices.shape[-1]))
 
 
+@per_parameter
 def free_pattern(parameter: Parameter) -> Flags:
     """Return which entries of `covariances` may change."""
     free = covariances(parameter, parameter.free) > 0
@@ -69,6 +78,9 @@ def is_diagonal(parameter: Parameter, value: Floats) -> bool:
 def summed(parameter: Parameter, parts: Sequence[Residuals]) -> Residuals:
     """Sum the residuals of every use by the variance's own cells. Tied cells each hold the sum of all."""
     cells, size = math.prod(index_shape(parameter)), parameter.shape[-1] if parameter.own_axes else 1
+    alone = len(parts) == 1 and not parameter.tied and parts[0].squares.shape == (cells, size, size)
+    if alone and parts[0].places.tolist() == list(range(cells)):
+        return parts[0]
     totals = [np.zeros((cells, *(size,) * axes)) for axes in (0, 2, 1, 1)]
     for places, counts, squares, magnitude, spread in parts:
         if (used := squares.shape[-1]) != size:  # one number serves every component
@@ -108,8 +120,8 @@ def pseudo_rows(parameter: Parameter) -> tuple[Floats, Floats]:
 
 def penalised(parameter: Parameter, residuals: Residuals) -> tuple[Floats, Floats]:
     """Return the counts (cells, size) and the squares, with all that the prior and `regularize` add."""
-    identity = np.eye(residuals.squares.shape[-1])
-    counts = np.repeat(residuals.counts[:, None], len(identity), axis=1)
+    identity = identity_matrix(residuals.squares.shape[-1])
+    counts = residuals.counts[:, None].repeat(len(identity), axis=1)
     if not (parameter.prior or parameter.regularizer):
         return counts, residuals.squares
     more_counts, more_squares = pseudo_rows(parameter)
@@ -119,35 +131,44 @@ def penalised(parameter: Parameter, residuals: Residuals) -> tuple[Floats, Float
 
 def best_variance(parameter: Parameter, value: Floats, residuals: Residuals, expected: bool) -> BestVariance:
     """Return the MAP variance. `expected` residuals come from an E step, and so have more rounding error."""
-    current, free = covariances(parameter, value), free_pattern(parameter)
-    identity = np.eye(free.shape[-1])
+    free = free_pattern(parameter)
+    identity, learned = identity_matrix(free.shape[-1]), free.diagonal(axis1=1, axis2=2)
     counts, squares = penalised(parameter, residuals)
-    informed = (residuals.counts > 0) | (parameter.prior is not None)
-    divisor = np.where(informed[:, None], counts, 1.0)
-    bounded = is_bounded(parameter)
-    floor = (1e-26 * residuals.magnitude + 1e-14 * expected * residuals.spread) / divisor * (not bounded)
-    learned = free.diagonal(axis1=1, axis2=2)
-    best = (squares + squares.mT) / 2 / divisor[..., None]
+    informed = residuals.counts > (-1 if parameter.prior else 0)
+    everywhere, bounded = bool(informed.all()), is_bounded(parameter)
+    may_collapse = expected and not bounded
+    divisor = counts if everywhere else np.where(informed[:, None], counts, 1.0)
+    floor = (1e-26 * (not bounded) * residuals.magnitude + 1e-14 * may_collapse * residuals.spread) / divisor
+    correlated = len(identity) > 1 and parameter.structure is Structure.FULL
     if parameter.structure is Structure.SPHERICAL:
         best = (squares.trace(axis1=1, axis2=2) / divisor.sum(axis=1))[:, None, None] * identity
         floor = floor.mean(axis=1, keepdims=True)
-    alive = (best.diagonal(axis1=1, axis2=2) > floor) | ~learned
-    best = best * alive[:, :, None] * alive[:, None, :]
-    fixed = np.where(parameter.structure is Structure.FULL or identity > 0, current, 0.0)
-    result = np.where(free, best, fixed)
-    collapsed = ~alive.all(axis=1)
-    if len(identity) > 1 and parameter.structure is Structure.FULL:
-        if not free.all():
-            for cell in np.flatnonzero(informed & ~collapsed & ~in_whole_blocks(free, fixed)):
-                result[cell] = best_patterned(parameter, current[cell], free[cell], best[cell])
-        collapsed |= _singular(result, floor, free, 1e-16 if bounded else 1e-11 if expected else 1e-14)
-    result = np.where(informed[:, None, None], result, current)
-    new = np.where(parameter.free, from_covariances(parameter, result), value)
-    may_collapse = expected and not bounded
-    shrinkage = (
-        measure_shrinkage(current, result, residuals.spread / divisor, learned, counts[:, 0]) if may_collapse else None
-    )
-    return BestVariance(new, counts[:, 0] * informed, collapsed & informed, shrinkage)
+    else:
+        best = ((squares + squares.mT) / 2 if correlated else squares * identity) / divisor[..., None]
+    alive, collapsed = best.diagonal(axis1=1, axis2=2) > floor, np.zeros(len(free), dtype=bool)
+    if not alive.all():
+        alive |= ~learned
+        best, collapsed = best * alive[:, :, None] * alive[:, None, :], ~alive.all(axis=1)
+    result = best
+    if not all_free(parameter):
+        current = covariances(parameter, value)
+        fixed = current if correlated else np.where(identity, current, 0.0)
+        result = np.where(free, best, fixed)
+        for cell in np.flatnonzero(informed & ~collapsed & ~in_whole_blocks(free, fixed)) if correlated else ():
+            result[cell] = best_patterned(parameter, current[cell], free[cell], best[cell])
+    if correlated:
+        collapsed |= _singular(result, floor, free.any(axis=2), 1e-16 if bounded else 1e-11 if expected else 1e-14)
+    if not everywhere:
+        result = np.where(informed[:, None, None], result, covariances(parameter, value))
+    new = from_covariances(parameter, result)
+    new = new if all_free(parameter) else np.where(parameter.free, new, value)
+
+    def shrinkage() -> Shrinkage:
+        return measure_shrinkage(
+            covariances(parameter, value), result, residuals.spread / divisor, learned, counts[:, 0]
+        )
+
+    return BestVariance(new, counts[:, 0] * informed, collapsed & informed, shrinkage if may_collapse else None)
 
 
 def in_whole_blocks(free: Flags, values: Floats) -> Flags:
@@ -157,10 +178,11 @@ def in_whole_blocks(free: Flags, values: Floats) -> Flags:
     return closed & ~(free.any(axis=2, keepdims=True) & ~free & (values != 0)).any(axis=(1, 2))
 
 
-def _singular(matrices: Floats, floor: Floats, free: Flags, tolerance: float) -> Flags:
-    variances, identity = matrices.diagonal(axis1=1, axis2=2), np.eye(matrices.shape[-1])
-    learned = np.where(variances > 0, free.any(axis=2), False)
+def _singular(matrices: Floats, floor: Floats, learned: Flags, tolerance: float) -> Flags:
+    variances, identity = matrices.diagonal(axis1=1, axis2=2), identity_matrix(matrices.shape[-1])
+    learned = learned & (variances > 0)
     units = np.sqrt(np.where(learned, variances, 1.0))
-    correlations = (matrices - floor[..., None] * identity) / units[:, :, None] / units[:, None, :]
-    correlations = np.where(learned[:, :, None] & learned[:, None, :], correlations, identity)
+    correlations = (matrices - floor[..., None] * identity) / (units[:, :, None] * units[:, None, :])
+    if not learned.all():
+        correlations = np.where(learned[:, :, None] & learned[:, None, :], correlations, identity)
     return np.linalg.eigvalsh(correlations)[:, 0] < tolerance * len(identity)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
 _BLOCK = 2**18  # numbers at a time: few enough to stay in the cache, and enough that threads seldom wait for Python
 _WELL_CONDITIONED = 1e-4  # the least share of a column's scatter that the columns before it may leave unexplained
+_upper_triangle = lru_cache(np.triu_indices)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -74,7 +76,7 @@ def _about_one_centre(
     That is accurate unless a cell lies some hundred of its own standard deviations from the centre.
     """
     size, step = len(values) + 1, max(256, 2 * _BLOCK // (len(values) + 1) ** 2)
-    first, second = np.triu_indices(size)
+    first, second = _upper_triangle(size)
     centre, sums = values[:, :: len(values[0]) // 64].mean(axis=1), np.zeros((len(weights), len(first)))
     buffer = np.empty((len(first), min(step, weights.shape[1])))
     buffer[0] = 1.0  # then the columns, and their products, row by row of the upper triangle
@@ -116,7 +118,7 @@ def triangle_of(*stacks: Floats) -> Floats:
 
 def merged(parts: Sequence[Scatter]) -> Scatter:
     """Return the scatter of all the parts' rows together."""
-    if len(parts) == 1 and (parts[0].cells[1:] > parts[0].cells[:-1]).all():
+    if len(parts) == 1 and (len(own := parts[0].cells) == 1 or (own[1:] > own[:-1]).all()):
         return parts[0]
     cells, count, weight, mean, sqrt = (
         np.concatenate([getattr(part, name) for part in parts]) for name in Scatter.__slots__

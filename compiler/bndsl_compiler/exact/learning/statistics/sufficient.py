@@ -101,10 +101,15 @@ class Statistics:
         factors: Sequence[Floats] = (),
     ) -> None:
         columns = _columns(layout, values[None], None, factors)[0][0] if layout.factors else values
-        cell, row = np.nonzero(weights)
-        numbers = cells[cell] if cells.ndim == 1 else cells[cell, row]
-        responses = response[cell % len(response), :, row].T
-        rows = LikelihoodRows(numbers, columns[:, row], weights[cell, row], responses, offset[:, row])
+        if len(weights) == 1 and weights.all():
+            rows = LikelihoodRows(
+                cells.ravel() + np.zeros(weights.size, dtype=int), columns, weights[0], response[0], offset
+            )
+        else:
+            cell, row = np.nonzero(weights)
+            numbers = cells[cell] if cells.ndim == 1 else cells[cell, row]
+            responses = np.ascontiguousarray(response[cell % len(response), :, row].T)
+            rows = LikelihoodRows(numbers, columns.take(row, axis=1), weights[cell, row], responses, offset[:, row])
         self.likelihoods.setdefault(key, []).append(rows)
 
     def add_scatter(self, key: Key, scatter: Scatter) -> None:
