@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from bndsl.core.state import ModelState, prepared
+from bndsl.data.datasets import Data
 from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.derived import verify_parts
 from bndsl.steps.intervals import labelled_values, quantity_labels, spread, training_for_interval, unidentified_blocks
 from bndsl.steps.query import query
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import Bounds, Quantities, training_of
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.analysis.api import Contrast, hidden_confounders
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Parameters
@@ -30,6 +31,7 @@ from bndsl_grammar.diagnostics import counted, listing
 
 
 def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) -> Effect:
+    problem = Problem(model, step, rows and Data(rows), seed)
     setting = Observation(step.cause.name, 0, intervention=True)
     network, values = prepared(model, replace(step.question, evidence=(*step.question.evidence, setting)))
     if rows is not None and model.network.dynamic:
@@ -42,7 +44,7 @@ def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) ->
 
     # Plain queries come first, as they can best say what is wrong with the evidence.
     plain = [query(model, question) for question in contrast.questions()]
-    result = Effect(model, contrast, {label: found[0] for label, found in contrast.levels([values]).items()})
+    result = Effect(model, problem, contrast, {label: found[0] for label, found in contrast.levels([values]).items()})
     if step.interval is not None:
         result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
     if training := training_of(model):
@@ -69,6 +71,7 @@ class Effect(Result, Mapping[str, Any]):
     """
 
     model: ModelState
+    posed: Problem
     contrast: Contrast
     levels: Quantities
     bounds: Bounds | None = None
@@ -112,7 +115,11 @@ class Effect(Result, Mapping[str, Any]):
         return len(list(iter(self)))
 
     def entry(self) -> dict[str, Any]:
-        entry = {"exact": dict(self), "identified": self.identified, "warning": self.warning}
+        contrast = self.contrast
+        states = contrast.network.variables[contrast.cause].states
+        entry: dict[str, Any] = {"exact": dict(self), "levels": self._nested(self.levels, states or ("+0", "+1"))}
+        entry |= {} if states or contrast.cause in contrast.averaged else {"start": contrast.base}
+        entry |= {"identified": self.identified, "warning": self.warning}
         if self.bounds:
             level, method = self.bounds.level, self.bounds.method
             entry["interval"] = {"level": level, "lower": self.lower, "upper": self.upper, "method": method}
@@ -120,14 +127,15 @@ class Effect(Result, Mapping[str, Any]):
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         states, cause = self.contrast.network.variables[self.contrast.cause].states, self.contrast.cause
-        rows = []
+        rows, estimates = [], iter(verdict.estimates.values() if verdict else ())
+        title = ["MCMC" if verdict.json.get("mcmc") else "NumPyro"] if verdict and verdict.estimates else []
         for setting, subject, quantity, before, after, change, *ends in self._rows():
             figures = [number(before, abs(change), 4), number(after, abs(change), 4)]
-            figures += [signed(x, digits=4) for x in (change, *ends)]
+            figures += [signed(x, digits=4) for x in (change, *(next(estimates).value for _ in title), *ends)]
             move = f"{cause}: {states[0]} → {setting}" if states else f"{cause} + 1"
             rows.append((move, subject, quantity, *figures))
         interval = (f"{self.bounds.level * 100:g}% from", "to") if self.bounds else ()
-        grid = Grid("lllrrrrr", ("", "", "", "before", "after", "change", *interval), without_repeats(rows))
+        grid = Grid("lllrrrrrr", ("", "", "", "before", "after", "change", *title, *interval), without_repeats(rows))
         return [grid, *self._warning_blocks(), *notes(self._notes())]
 
     def columns(self) -> Mapping[str, Any]:
@@ -140,15 +148,15 @@ class Effect(Result, Mapping[str, Any]):
         remark = f"the effect of {self.contrast.cause}" + " (not identified)" * bool(self.ambiguity)
         return effect_panels(self.columns(), remark, self.bounds.level if self.bounds else None)
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        questions = {f"| {question.evidence[-1].text}": question for question in self.contrast.questions()}
-        return verify_parts({label: query(self.model, q) for label, q in questions.items()}, sampling)
+    @property
+    def problem(self) -> Problem:
+        return self.posed
 
-    def _nested(self, changes: Quantities) -> dict[str, Any]:
+    def _nested(self, figures: Quantities, settings: Iterable[str] = ()) -> dict[str, Any]:
         network, targets = self.contrast.network, self.contrast.question.targets
         by_outcome = {
-            setting: {t.label: labelled_values(network, t, changes[t.label][i]) for t in targets}
-            for i, setting in enumerate(self)
+            setting: {t.label: labelled_values(network, t, figures[t.label][i]) for t in targets}
+            for i, setting in enumerate(settings or self)
         }
         return by_outcome if len(targets) > 1 else {key: found[targets[0].label] for key, found in by_outcome.items()}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,11 +12,10 @@ from bndsl.render.blocks import Bar, Block, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.derived import verify_parts
-from bndsl.steps.joint import JointPosterior
 from bndsl.steps.query import query
 from bndsl.steps.result import Result
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Verdict
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.questions import Observation, Question, Target
@@ -27,9 +26,9 @@ from bndsl_grammar.diagnostics import error, listing
 
 def rank(model: ModelState, step: RankStep) -> Ranking:
     if step.about is None:
-        return _by_utility(model, step.question).noted(Caveats(model))
+        return _by_utility(model, step).noted(Caveats(model))
     asked = replace(step.question, targets=(step.about, *step.question.targets))
-    return _by_information(model, step.about, step.question).noted(Caveats(model, asked))
+    return _by_information(model, step, step.about).noted(Caveats(model, asked))
 
 
 @dataclass(eq=False, repr=False)
@@ -40,11 +39,13 @@ class Ranking(Result, Mapping[str, float]):
         unit: `"bits"` for mutual information, or `"utility"` for the gain in expected utility.
     """
 
+    model: ModelState
+    step: RankStep
     scores: dict[str, float]
     unit: str
-    check: Callable[[Sampling], Verdict]
     integrated: Sequence[str] = ()  # the candidates whose information has no closed form
     remarks: Sequence[str] = ()
+    expected_utility: float | None = None  # the best, where no candidate is observed
     keyword = "rank"
 
     def __post_init__(self) -> None:
@@ -65,16 +66,22 @@ class Ranking(Result, Mapping[str, float]):
     def entry(self) -> dict[str, Any]:
         infinite = [name for name, score in self.scores.items() if score == math.inf]
         details = {"unit": self.unit, "numerical": self.integrated, "infinite": infinite}
-        return {"exact": self.scores, **details}
+        baseline = {} if self.expected_utility is None else {"expected_utility": self.expected_utility}
+        return {"exact": self.scores, "order": list(self.scores), **details, **baseline}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         most = max(filter(math.isfinite, self.scores.values()), default=0) or 1
         remarks = dict.fromkeys(self.integrated, "integrated numerically")
-        rows = [
-            (name, number(score, digits=4), Bar(min(score / most, 1)), Text(remarks.get(name, ""), "quiet"))
-            for name, score in self.scores.items()
-        ]
-        return [Grid("lrll", ("", self.unit, "", ""), rows), *notes(self.remarks)]
+        checked = (
+            {name: e.value for (name, unit), e in verdict.estimates.items() if unit == self.unit} if verdict else {}
+        )
+        rows = []
+        for name, score in self.scores.items():
+            beside = [number(checked[name], most, 4) if name in checked else ""] if checked else []
+            bar, remark = Bar(min(score / most, 1)), Text(remarks.get(name, ""), "quiet")
+            rows.append((name, number(score, digits=4), *beside, bar, remark))
+        header = ("", self.unit, *(["NumPyro"] if checked else []), "", "")
+        return [Grid("l" + "r" * (len(header) - 3) + "ll", header, rows), *notes(self.remarks)]
 
     def columns(self) -> Mapping[str, Any]:
         return {"candidate": list(self.scores), self.unit: list(self.scores.values())}
@@ -84,35 +91,27 @@ class Ranking(Result, Mapping[str, float]):
 
         return [bar_panel(f"What each is worth, in {self.unit}", self)]
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        return self.check(sampling)
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.model, self.step)
 
 
-def _by_information(model: ModelState, about: Target, question: Question) -> Ranking:
-    from bndsl_compiler.exact.analysis.api import given_state, mutual_information
+def _by_information(model: ModelState, step: RankStep, about: Target) -> Ranking:
+    from bndsl_compiler.exact.analysis.api import mutual_information
 
+    question = step.question
     network, parameters = prepared(model, replace(question, targets=(about, *question.targets)))
     found = mutual_information(network, parameters, about, question)
 
-    def check(sampling: Sampling) -> Verdict:
-        if network.variables[about.name].discrete:
-            probs = query(model, replace(question, targets=(about,)))[about.label].probs
-            asked = {
-                f"| {about.label} = {s}": given_state(question, about.name, i) for i, s in enumerate(probs) if probs[s]
-            }
-            return verify_parts({label: query(model, q) for label, q in asked.items()}, sampling)
-        best_first = sorted(question.targets, key=lambda target: -found[target.label].bits)
-        pairs = {f"(with {t.label})": replace(question, targets=(about, t)) for t in best_first}
-        return verify_parts({label: JointPosterior.ask(model, q) for label, q in pairs.items()}, sampling)
-
     integrated = [label for label, information in found.items() if information.integrated]
-    return Ranking({label: information.bits for label, information in found.items()}, "bits", check, integrated)
+    return Ranking(model, step, {label: information.bits for label, information in found.items()}, "bits", integrated)
 
 
-def _by_utility(model: ModelState, question: Question) -> Ranking:
+def _by_utility(model: ModelState, step: RankStep) -> Ranking:
     from bndsl_compiler.exact.decisions.api import informed_strategy
 
     model.require_values()
+    question = step.question
     network, parameters = unroll(model.network, question.length), model.program.parameters
     states = _known_states(network, question)
     query(replace(model, strategy=None), replace(question, targets=()))  # refuses impossible evidence
@@ -128,16 +127,9 @@ def _by_utility(model: ModelState, question: Question) -> Ranking:
     if not all(informed.strategy.optimal for informed in (before, *after.values())):
         remarks.append("Not every strategy behind these figures was proved optimal.")
 
-    def check(sampling: Sampling) -> Verdict:
-        from bndsl.verification.decisions import verify_strategy
-
-        name = max(after, key=lambda name: after[name].utility)
-        verdict = verify_strategy(after[name].network, after[name].parameters, after[name].strategy, sampling)
-        return replace(verdict, reason=f"with `{name}` observed, {verdict.reason}")
-
     gains = {name: informed.utility - before.utility for name, informed in after.items()}
     gains = {name: gain if gain > 1e-12 * abs(before.utility) else 0.0 for name, gain in gains.items()}
-    return Ranking(gains, "utility", check, remarks=remarks)
+    return Ranking(model, step, gains, "utility", remarks=remarks, expected_utility=before.utility)
 
 
 def _known_states(network: Network, question: Question) -> dict[str, int]:

@@ -12,12 +12,11 @@ from bndsl.render.blocks import Bar, Block, Grid, Text, notes
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.derived import verify_parts
-from bndsl.steps.query import query
 from bndsl.steps.result import Result
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.analysis.api import Derivative, derivatives
-from bndsl_compiler.ir.parameters import Kind, entry_label
+from bndsl_compiler.ir.parameters import Kind, written_label
 from bndsl_compiler.ir.steps import SensitivityStep
 from bndsl_grammar.diagnostics import counted
 
@@ -28,7 +27,7 @@ def sensitivity(model: ModelState, step: SensitivityStep) -> Sensitivity:
     value, partials = derivatives(*prepared(model, step.question), step.question, step.state)
     # Rounding must not decide the order of the two entries of one row.
     partials.sort(key=lambda entry: (-float(f"{abs(entry.derivative):.6g}"), entry.derivative < 0))
-    labels = list(map(_label, partials))
+    labels = [written_label(entry.parameter, entry.index) for entry in partials]
     uses = Counter(labels)  # `2·(X + 3)` has a weight of 2 and an intercept of 6 at one place
     labelled = {
         label if uses[label] == 1 else f"{label} ({number(entry.value, digits=15)})": entry
@@ -61,7 +60,8 @@ class Sensitivity(Result, Mapping[str, float]):
         return len(self.partials)
 
     def entry(self) -> dict[str, Any]:
-        return {"value": self.value, "exact": dict(self)}
+        parameters = {label: entry.value for label, entry in self.partials.items()}
+        return {"value": self.value, "exact": dict(self), "parameters": parameters}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         distinct: dict[Any, str] = {}  # the two entries of a row of two say the same, so only the first is shown
@@ -69,14 +69,17 @@ class Sensitivity(Result, Mapping[str, float]):
             of_two = entry.parameter.kind is Kind.PROBABILITIES and entry.parameter.shape[-1] == 2
             distinct.setdefault((entry.parameter.name, entry.index[:-1]) if of_two else label, label)
         most = max((abs(entry) for entry in self.values()), default=0) or 1
-        rows = [
-            (label, number(self.partials[label].value), signed(self[label], most, 4), Bar(abs(self[label]) / most))
-            for label in list(distinct.values())[:_MAX_ROWS]
-        ]
+        estimates = verdict.estimates if verdict else {}
+        rows = []
+        for label in list(distinct.values())[:_MAX_ROWS]:
+            checked = [estimates[label, "derivative"].value] if estimates else []
+            figures = (signed(derivative, most, 4) for derivative in (self[label], *checked))
+            rows.append((label, number(self.partials[label].value), *figures, Bar(abs(self[label]) / most)))
+        header = ("", "value", "derivative", *(["NumPyro"] if estimates else []), "")
         more = [f"`--json` has all {counted(len(self), 'derivative')}."] if len(self) > len(rows) else []
         return [
             Text(f"The answer is {number(self.value)}."),
-            Grid("lrrl", ("", "value", "derivative", ""), rows),
+            Grid("l" + "r" * (len(header) - 2) + "l", header, rows),
             *notes(more),
         ]
 
@@ -89,14 +92,6 @@ class Sensitivity(Result, Mapping[str, float]):
 
         return [bar_panel("Derivatives", self)]
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        return verify_parts({"": query(self.model, self.step.question)}, sampling)
-
-
-def _label(entry: Derivative) -> str:
-    """Label an entry. A literal has no name, so it is labelled by its node and position: `Pump[failed] at 3:12`."""
-    parameter, label = entry.parameter, entry_label(entry.parameter, entry.index)
-    if not parameter.literal or parameter.span is None:
-        return label
-    node = parameter.name.rpartition("#")[0]
-    return f"{node}{label.removeprefix(parameter.name)} at {parameter.span.line}:{parameter.span.column}"
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.model, self.step)

@@ -11,7 +11,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from bndsl.core.state import AnyModel
+from bndsl.core.state import AnyModel, ModelState
 from bndsl.formats.catalogue import HEADING
 from bndsl.formats.recall import forgotten_in, recall_note
 from bndsl.render.blocks import Block, Cell, Grid, Text, notes
@@ -21,7 +21,9 @@ from bndsl.steps.caveats import Caveats
 from bndsl.steps.intervals import one_by_one, unidentified_blocks
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import training_of
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.answer import Answer
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Verdict
 from bndsl_compiler.check.utilities import decision_length
 from bndsl_compiler.exact.decisions.api import best_strategy, option_utilities
 from bndsl_compiler.ir.network import Network, Role
@@ -29,7 +31,7 @@ from bndsl_compiler.ir.results import Rule, Strategy
 from bndsl_compiler.ir.steps import SolveStep
 from bndsl_compiler.ir.transforms.policies import with_policies
 from bndsl_compiler.ir.transforms.unroll import unroll
-from bndsl_grammar.diagnostics import counted, listing
+from bndsl_grammar.diagnostics import counted, error, listing
 
 _MAX_RULES = 32
 _MAX_SITUATIONS = 1_000_000  # in the nested lists of one policy
@@ -49,6 +51,19 @@ def solve(model: AnyModel, step: SolveStep) -> Solution[AnyModel]:
             one_by_one(lambda values: option_utilities(network, values, strategy.rules)), scales
         )
     return Solution(solved, network, length, strategy, ambiguity).noted(Caveats(model))
+
+
+def restore(problem: Problem, answer: Answer) -> ModelState:
+    """Return the model in which every decision follows the policy that a saved result gives."""
+    from bndsl.verification.analysis.policies import read_policies, rules_of
+
+    model = problem.model
+    length = decision_length(model.network, "solve", problem.step.length)
+    network = unroll(model.network, length)
+    policies = read_policies(network, answer)
+    if lacking := [name for name in network.nodes if name in network.open_decisions and name not in policies]:
+        raise error(f"it has no policy for {listing(lacking)}")
+    return replace(model, strategy=with_policies(model.network, length, rules_of(policies)))
 
 
 @dataclass(eq=False, repr=False)
@@ -107,10 +122,15 @@ class Solution(Result, Generic[AnyModel]):
             name: {"heeds": rule.requisite, "chances": rule.probs, "utilities": rule.utilities}
             for name, rule in self._rules.items()
         }
+        for name, rule in self._rules.items():
+            if self.policy[name] is None:
+                rules[name]["actions"] = np.array(self._states(name), dtype=object)[rule.actions[None]].tolist()[0]
         return entry | {"options": rules, "warning": self.warning or None}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         value = f"Expected utility {number(self.expected_utility, digits=7)}"
+        if verdict and (mcmc := verdict.json.get("mcmc")):
+            value += f" (MCMC {number(mcmc['expected_utility'], 10 * mcmc['se'], 3)} ± {number(mcmc['se'], digits=2)})"
         if not self.optimal:
             bound = f"none can exceed {number(self.bound, self.bound - self.expected_utility, 7)}"
             headline = Text(f"{value}: the best strategy found, not proved optimal; {bound}.", "inconclusive")
@@ -133,11 +153,9 @@ class Solution(Result, Generic[AnyModel]):
 
         return policy_panels(self.columns())
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verification.decisions import verify_strategy
-
-        network, parameters = self.model.acting
-        return verify_strategy(unroll(network, self.length), parameters, self.exact, sampling)
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.model, SolveStep(length=self.length))
 
     @property
     def _rules(self) -> dict[str, Rule]:

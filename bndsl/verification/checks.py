@@ -24,10 +24,10 @@ _MODULES = {
     "smooth": "series.verify",
     "forecast": "series.verify",
     "decode": "series.verify",
-    "solve": "decisions",
-    "effect": "effect",
-    "rank": "rank",
-    "sensitivity": "sensitivity",
+    "solve": "analysis.solve",
+    "effect": "analysis.effect",
+    "rank": "analysis.rank",
+    "sensitivity": "analysis.sensitivity",
 }
 CHECKED = frozenset(_MODULES)
 # These keys describe the step, or hold what an earlier check found.

@@ -95,3 +95,12 @@ def entry_label(parameter: Parameter, index: tuple[int, ...]) -> str:
     """Return an entry's label, such as `W[calm, 1, 2]`."""
     labels = [axis.labels[i] for axis, i in zip(parameter.axes, index, strict=True)]
     return f"{parameter.name}[{', '.join(labels)}]" if labels else parameter.name
+
+
+def written_label(parameter: Parameter, index: tuple[int, ...]) -> str:
+    """Label an entry. A literal has no name, so it is labelled by its node and position: `Pump[failed] at 3:12`."""
+    label = entry_label(parameter, index)
+    if not parameter.literal or parameter.span is None:
+        return label
+    node = parameter.name.rpartition("#")[0]
+    return f"{node}{label.removeprefix(parameter.name)} at {parameter.span.line}:{parameter.span.column}"

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import count
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
 
-import jax
 import numpy as np
 from numpyro import handlers
 
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.graph import ancestors
+from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.sampling.compiling import double_precision
-from bndsl_compiler.sampling.loading import model_function
+from bndsl_compiler.sampling.evaluation import numeric_value, numpy_model, probabilities
 
 
-def total_utilities(network: Network, parameters: Parameters, runs: int, seed: int) -> Iterator[Floats]:
-    """Yield batches of `runs` total utilities, from a static network whose decisions have policies."""
-    model = model_function(network, parameters)
+def total_utilities(network: Network, parameters: Parameters, runs: int, rng: np.random.Generator) -> Floats:
+    """Return the total utility of each run, in a static network whose decisions have policies."""
+    needed = ancestors(network, [ref.name for u in network.utilities for term in u.terms for ref in term_refs(term)])
+    variables = {name: variable for name, variable in network.variables.items() if name in needed}
+    network = replace(network, variables=variables, nodes={n: c for n, c in network.nodes.items() if n in needed})
 
-    @jax.jit
-    def simulate(key: jax.Array) -> jax.Array:
-        sites = handlers.trace(handlers.seed(model, key)).get_trace(rows=runs)
-        return sum((site["value"] for site in sites.values() if site["type"] == "deterministic"), jax.numpy.zeros(runs))
+    def draw(name: str, distribution: Any) -> Any:
+        if not variables[name].discrete:
+            return numeric_value(distribution, rng.standard_normal((runs, variables[name].size)))
+        *below, total = accumulate(probabilities(distribution))
+        return (np.reshape(below, (len(below), len(total))) <= rng.random(runs) * total).sum(0)
 
-    for batch in count():
-        with double_precision():
-            totals = np.asarray(simulate(jax.random.fold_in(jax.random.key(seed), batch)))
-        yield totals
+    sites = handlers.trace(numpy_model(network, parameters, {})).get_trace(draw, runs)
+    return sum((site["value"] for site in sites.values() if site["type"] == "deterministic"), np.zeros(runs))

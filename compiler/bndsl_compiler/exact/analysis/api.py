@@ -4,7 +4,8 @@ from bndsl_compiler.exact.analysis.confounding import hidden_confounders
 from bndsl_compiler.exact.analysis.effects import Contrast
 from bndsl_compiler.exact.analysis.equivalent_fits import EquivalentFits, equivalent_fits
 from bndsl_compiler.exact.analysis.expectations import expectation, expectations
-from bndsl_compiler.exact.analysis.information import given_state, mutual_information
+from bndsl_compiler.exact.analysis.information import mutual_information
+from bndsl_compiler.exact.analysis.literals import with_numbers_as_parameters
 from bndsl_compiler.exact.analysis.sensitivity import Derivative, derivatives
 
 __all__ = [
@@ -15,7 +16,7 @@ __all__ = [
     "equivalent_fits",
     "expectation",
     "expectations",
-    "given_state",
     "hidden_confounders",
     "mutual_information",
+    "with_numbers_as_parameters",
 ]

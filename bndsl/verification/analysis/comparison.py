@@ -1,0 +1,112 @@
+"""Compares the numbers and claims of an answer with recomputed ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Estimate, Sampling, Status, Verdict
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_grammar.diagnostics import counted
+
+_Found = TypeVar("_Found")
+_Name = str | Callable[..., str]  # of a number, or of the one at an index
+_Check = Callable[[Problem, Answer, Sampling], Verdict]
+
+_DIGITS = 1e-9
+_PERTURBATIONS = 30  # the rounding error allowed, in units of the change that a perturbation makes
+_MOST_ROUNDING = 1e-3  # a larger change is a discontinuity, as at a point mass
+
+
+@dataclass(eq=False)
+class Comparison(Generic[_Found]):
+    """Collects the differences from `found`.
+
+    Where a number differs, `recompute` runs again with the last digits of the model perturbed. That measures how much
+    cancellation the number suffers, and widens its tolerance.
+    """
+
+    recompute: Callable[[np.random.Generator | None], _Found]
+    count: int = 0
+    faults: list[str] = field(default_factory=list)
+    estimates: dict[tuple[str, str], Estimate] = field(default_factory=dict)
+
+    @cached_property
+    def found(self) -> _Found:
+        return self.recompute(None)
+
+    def numbers(self, part: Answer, select: Callable[[_Found], Any], name: _Name) -> Any:
+        """Read a part of the answer, compare it, and return it."""
+        self.compare(given := part.numbers(np.shape(select(self.found))), select, name)
+        return given
+
+    def compare(self, given: Floats, select: Callable[[_Found], Any], name: _Name, allowed: ArrayLike = 0.0) -> None:
+        """Compare with the numbers that `select` picks, except where either is NaN."""
+        found = np.asarray(select(self.found), float)
+        self.count += int((~np.isnan(given) & ~np.isnan(found)).sum())
+        with np.errstate(invalid="ignore"):
+            excess = np.nan_to_num(abs(given - found) - rounding(given) - allowed)
+        if (wrong := self.exceeds(excess, select)).any():
+            index = np.unravel_index(np.where(wrong, excess, 0).argmax(), wrong.shape)
+            named = name if isinstance(name, str) else name(*map(int, index))
+            self.faults.append(f"{named} is {difference(found[index], given[index])}")
+
+    def exceeds(self, excess: ArrayLike, select: Callable[[_Found], Any]) -> Any:
+        """Flag where `excess` is more than the rounding error of the numbers that `select` picks."""
+        found = np.nan_to_num(select(self.found), posinf=0)
+        excess = excess - _DIGITS * abs(found)
+        if not np.any(excess > 1e-300):
+            return np.zeros(np.shape(excess), bool)
+        change = abs(np.nan_to_num(select(self._perturbed), posinf=0) - found)
+        return np.asarray(excess > np.minimum(_PERTURBATIONS * change, _MOST_ROUNDING * (1 + abs(found))) + 1e-300)
+
+    def show(self, subject: str, quantity: str, found: float, given: float, se: float = 0.0) -> None:
+        self.estimates[subject, quantity] = Estimate(float(found), float(se), None if np.isnan(given) else float(given))
+
+    def verdict(self, also: str = "", json: Mapping[str, Any] | None = None) -> Verdict:
+        """`also` is a clause on what else was checked."""
+        if self.faults:
+            return Verdict(Status.DISAGREE, "; ".join(self.faults[:2]), self.estimates, json or {})
+        if not self.count:
+            return Verdict(None, "no number was compared", self.estimates, json or {})
+        reason = f"{counted(self.count, 'number')} recomputed from NumPyro's densities{also and '; '}{also}"
+        return Verdict(Status.AGREE, reason, self.estimates, json or {})
+
+    @cached_property
+    def _perturbed(self) -> _Found:
+        try:
+            return self.recompute(np.random.default_rng(0))
+        except Unchecked:
+            return self.found
+
+
+def or_unchecked(check: _Check) -> _Check:
+    """Let a check end with no status where NumPyro cannot make it."""
+
+    @wraps(check)
+    def guarded(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+        try:
+            return check(problem, answer, sampling)
+        except Unchecked as reason:
+            return Verdict(None, str(reason))
+
+    return guarded
+
+
+def difference(found: float, given: float) -> str:
+    """Return both values, with enough digits to tell them apart."""
+    digits = (
+        6
+        if math.isinf(found - given)
+        else next((n for n in range(6, 17) if f"{found:.{n - 1}g}" != f"{given:.{n - 1}g}"), 17)
+    )
+    return f"{found:.{digits}g} by NumPyro and {given:.{digits}g} in the result"

@@ -1,0 +1,124 @@
+"""The check of `rank`: each candidate's mutual information or value of information, and their order."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from bndsl.verification.analysis.comparison import Comparison, or_unchecked
+from bndsl.verification.answer import Answer
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Sampling, Status, Verdict
+from bndsl_compiler.ir.graph import ancestors
+from bndsl_compiler.ir.network import Role
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.questions import Observation, Target
+from bndsl_compiler.ir.transforms.unroll import unroll
+from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.summation.diagrams import Diagram
+from bndsl_compiler.sampling.summation.elimination import union
+from bndsl_compiler.sampling.summation.information import REPLICATES, Information, mutual_information
+from bndsl_compiler.sampling.summation.optimum import best_strategy
+from bndsl_compiler.sampling.summation.posterior import Query
+
+_SIGNIFICANCE = 1e-7
+_ACCURACY = (1e-8, 1e-5, 5e-3)  # in bits: of a difference of entropies, with an integral in 0, 1 or more dimensions
+_MOST_ERROR = 0.02  # in bits: three standard errors of an integral that still count as a check
+
+
+@or_unchecked
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    unit = "bits" if problem.step.about else "utility"
+    if answer["unit"] and answer["unit"].value != unit:
+        raise answer["unit"].malformed(f'"{unit}"')
+    infinite = [str(item.value) for item in answer["infinite"]]
+    given = {label: part.number() for label, part in answer["exact"].items() if part} | dict.fromkeys(
+        infinite, math.inf
+    )
+    candidates = {target.label: target for target in problem.step.question.targets}
+    if unknown := [label for label in given if label not in candidates]:
+        raise answer["exact"][unknown[0]].malformed("the score of a candidate")
+    targets, scores = [candidates[label] for label in given], np.array(list(given.values()))
+    if problem.step.about:
+        verdict = _check_information(problem, targets, scores, answer, sampling)
+    else:
+        verdict = _check_values(problem, targets, scores, answer)
+    if verdict.status is not Status.DISAGREE and (fault := _order_fault(answer, given)):
+        return replace(verdict, status=Status.DISAGREE, reason=fault)
+    return verdict
+
+
+def _order_fault(answer: Answer, scores: dict[str, float]) -> str:
+    order = [str(item.value) for item in answer["order"]]
+    if answer["order"] and sorted(order) != sorted(scores):
+        return "the order does not list exactly the candidates that have a score"
+    wrong = ((one, other) for one, other in pairwise(order) if scores[one] < scores[other])
+    return next((f"`{a}` ({scores[a]:.6g}) is ranked above `{b}` ({scores[b]:.6g})" for a, b in wrong), "")
+
+
+def _check_information(
+    problem: Problem, targets: list[Target], scores: Floats, answer: Answer, sampling: Sampling
+) -> Verdict:
+    (network, values), question = problem.model.acting, problem.step.question
+    query = Query.of(unroll(network, question.length), values, question.evidence)
+
+    def recompute(perturbation: np.random.Generator | None) -> list[Information]:
+        own, rng = replace(query, perturbation=perturbation), np.random.default_rng(sampling.seed)
+        found = mutual_information(own, problem.step.about, targets, rng)
+        return [found[target.label] for target in targets]
+
+    comparison = Comparison(recompute)
+    errors = -stdtrit(REPLICATES - 1, _SIGNIFICANCE / (2 * max(len(targets), 1)))
+    allowed = [errors * found.se + _ACCURACY[min(found.dimensions, 2)] for found in comparison.found]
+    comparison.compare(
+        scores, lambda found: [own.bits for own in found], lambda i: f"the information in `{targets[i].label}`", allowed
+    )
+    for target, found, score in zip(targets, comparison.found, scores, strict=True):
+        comparison.show(target.label, "bits", found.bits, score, found.se)
+        if 3 * found.se > _MOST_ERROR:
+            answer["exact"][target.label].unchecked("its integral could be estimated only roughly")
+    return comparison.verdict()
+
+
+def _check_values(problem: Problem, targets: list[Target], scores: Floats, answer: Answer) -> Verdict:
+    problem.model.require_values()
+    network, names = unroll(problem.model.network, problem.step.question.length), [t.name for t in targets]
+    evidence: dict[str, Any] = {e.name: e.value for e in problem.step.question.evidence if isinstance(e, Observation)}
+    for name in names:
+        if not network.variables[name].discrete or network.variables[name].role is not Role.CHANCE:
+            raise answer["exact"][name].malformed("the score of a discrete chance variable")
+    if len(evidence) < len(problem.step.question.evidence) or network.open_decisions & ancestors(network, evidence):
+        raise Unchecked("the evidence must be states that are known before any decision")
+    plain = replace(Diagram.of(network, problem.model.program.parameters, [*names, *evidence]), evidence=evidence)
+
+    def recompute(perturbation: np.random.Generator | None) -> Floats:
+        """Return the best expected utility with no candidate, and then with each."""
+        diagram = plain.perturbed(perturbation) if perturbation else plain
+        before, policies = best_strategy(diagram, {})
+        found = [before]
+        for name in names:
+            upstream = ancestors(network, [name])
+            sees = {own: seen if own in upstream else union([seen, [name]]) for own, seen in diagram.sees.items()}
+            try:
+                found.append(best_strategy(replace(diagram, sees=sees), policies)[0])
+            except Unchecked as reason:
+                answer["exact"][name].unchecked(str(reason))
+                found.append(math.nan)
+        return np.array(found)
+
+    comparison = Comparison(recompute)
+    before, *after = comparison.found
+    given = comparison.numbers(answer["expected_utility"], lambda found: found[0], "the best expected utility")
+    comparison.show("utility", "mean", before, given)
+    comparison.compare(
+        scores, lambda found: found[1:] - found[0], lambda i: f"the value of `{names[i]}`", 1e-11 * abs(before)
+    )
+    for name, value, score in zip(names, after, scores, strict=True):
+        if not math.isnan(value):
+            comparison.show(name, "utility", value - before, score)
+    return comparison.verdict()

@@ -1,0 +1,105 @@
+"""The check of `sensitivity`: differentiates the answer through NumPyro's densities, in one backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl.render.numbers import number
+from bndsl.verification.analysis.comparison import Comparison, or_unchecked
+from bndsl.verification.answer import Answer
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Sampling, Verdict
+from bndsl_compiler.exact.analysis.api import with_numbers_as_parameters
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure, written_label
+from bndsl_compiler.ir.transforms.unroll import unroll
+from bndsl_compiler.sampling.summation.posterior import Posterior, Query, require_possible, with_positive_rates
+
+_Entry = tuple[str, tuple[int, ...]]
+
+# The exact engine's finite differences have this error, relative to a derivative and to the largest elasticity.
+_RELATIVE, _FLOOR = 1e-4, 1e-7
+
+
+class _Found(NamedTuple):
+    value: float
+    derivatives: Floats  # of the entries that the answer names
+
+
+@or_unchecked
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    (network, values), question = problem.model.acting, problem.step.question
+    [target], quantity = question.targets, problem.step.state or 0
+    query = Query.of(unroll(network, question.length), values, question.evidence)
+    network, values = with_numbers_as_parameters(query.network, values)
+    query = replace(query, network=network, parameters=with_positive_rates(network, values))
+    entries = _entries(network, values, answer)
+
+    def recompute(perturbation: np.random.Generator | None) -> _Found:
+        posterior = Posterior(replace(query, perturbation=perturbation), [target])
+        require_possible(posterior.log_evidence[0])
+        gradients = posterior.gradients(target, quantity) if entries else {}
+        slopes = {name: _constrained(network.parameters[name], values[name], g) for name, g in gradients.items()}
+        derivatives = [slopes[name][index] if name in slopes else 0.0 for name, index in entries.values()]
+        return _Found(posterior.expectation(target)[0, quantity], np.array(derivatives))
+
+    comparison, labels = Comparison(recompute), list(entries)
+    value, derivatives = comparison.found
+    comparison.show("answer", "", value, comparison.numbers(answer["value"], lambda found: found.value, "the answer"))
+    at = np.array([values[name][index] for name, index in entries.values()])
+    given_at = np.array([answer["parameters"][label].number() for label in labels])
+    comparison.compare(given_at, lambda _: at, lambda i: f"`{labels[i]}`")
+    for label in np.array(labels)[~np.isfinite(derivatives)]:
+        answer["exact"][label].unchecked("the NumPyro model has no finite derivative there")
+    given = np.array([answer["exact"][label].number() for label in labels])
+    is_probability = [network.parameters[name].kind.is_probability for name, _ in entries.values()]
+    units = np.where(np.logical_or(is_probability, abs(at) < _FLOOR), 1, abs(at))
+    elasticity = np.nan_to_num(abs(derivatives * at), posinf=0).max(initial=abs(value))
+    allowed = _RELATIVE * abs(derivatives) + _FLOOR * elasticity / units
+    comparison.compare(given, lambda found: found.derivatives, lambda i: f"the derivative in `{labels[i]}`", allowed)
+    for label, found, claimed in zip(labels, derivatives, given, strict=True):
+        comparison.show(label, "derivative", found, claimed)
+    return comparison.verdict()
+
+
+def _entries(network: Network, values: Parameters, answer: Answer) -> Mapping[str, _Entry]:
+    """Return the parameter and the index of each label in the answer."""
+    entries = {}
+    for name, parameter in network.parameters.items():
+        for index in np.ndindex(parameter.shape):
+            label = written_label(parameter, index)
+            entries[label] = name, index
+            if parameter.literal:  # several numbers at one place are told apart by their values
+                entries[f"{label} ({number(float(values[name][index]), digits=15)})"] = name, index
+    if unknown := [part for label, part in answer["exact"].items() if label not in entries]:
+        raise unknown[0].malformed("labelled by a number of the model")
+    return {label: entries[label] for label, _ in answer["exact"].items()}
+
+
+@np.errstate(invalid="ignore", over="ignore")
+def _constrained(parameter: Parameter, values: Floats, gradient: Floats) -> Floats:
+    """Return the derivative in each entry, when the entries that are bound to it move too."""
+    cells = tuple(range(len(parameter.indexes)))
+    own = tuple(range(len(cells), values.ndim))
+    if parameter.tied:
+        gradient = np.broadcast_to(gradient.sum(cells), values.shape)
+    if parameter.kind is Kind.PROBABILITIES:
+        # The rest of the row gives way in proportion, or evenly if it is all zeros.
+        rest = _sum_of_others(values)
+        in_proportion = _sum_of_others(np.where(values > 0, values * gradient, 0)) / np.where(rest > 0, rest, 1)
+        return gradient - np.where(rest > 0, in_proportion, _sum_of_others(gradient) / (values.shape[-1] - 1))
+    identity = np.eye(values.shape[-1], dtype=bool) if parameter.kind is Kind.VARIANCE and own else None
+    if parameter.structure is Structure.SPHERICAL:
+        diagonal = gradient if identity is None else gradient * identity
+        return np.broadcast_to(diagonal.sum(own, keepdims=True), values.shape)
+    return gradient if identity is None else np.where(identity, gradient, gradient + gradient.mT)
+
+
+def _sum_of_others(rows: Floats) -> Floats:
+    """Sum each row but for one entry at a time, with no subtraction that could cancel."""
+    padded = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(1, 1)])
+    return padded.cumsum(-1)[..., :-2] + padded[..., ::-1].cumsum(-1)[..., ::-1][..., 2:]

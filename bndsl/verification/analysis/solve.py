@@ -1,0 +1,159 @@
+"""The check of `solve`: evaluates the given policy, looks for a better one, and simulates it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bndsl.verification.analysis.comparison import Comparison, difference, or_unchecked
+from bndsl.verification.analysis.policies import read_policies, rules_of
+from bndsl.verification.answer import Answer
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Sampling, Verdict
+from bndsl_compiler.check.utilities import decision_length
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.transforms.policies import with_policies
+from bndsl_compiler.ir.transforms.unroll import unroll
+from bndsl_compiler.sampling.policy_simulation import total_utilities
+from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.summation.diagrams import Diagram, Evaluation, Policy
+from bndsl_compiler.sampling.summation.elimination import UNIT, Scope, Table, product
+from bndsl_compiler.sampling.summation.optimum import best_strategy
+
+_RUNS, _FEWEST_RUNS = 2**16, 2**10
+_MOST_DRAWS = 2**24  # of all nodes together
+_LOG_ODDS = 20.0  # against a simulation of the right policy being flagged
+_NEGLIGIBLE = 1e-12  # the probability of a situation that the rounding of the expected utility would hide
+
+
+@or_unchecked
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    model = problem.model
+    model.require_values()
+    network = unroll(model.network, decision_length(model.network, "solve", problem.step.length))
+    answer.ignore("nodes")
+    if not isinstance(answer["optimal"].value, bool | np.bool_ | None):
+        raise answer["optimal"].malformed("true or false")
+    given = read_policies(network, answer)
+    diagram = Diagram.of(network, model.program.parameters)
+    # What a hand-worked answer leaves out is taken to be chosen as well as it can be.
+    policies = given if given.keys() == diagram.sees.keys() else best_strategy(diagram, given, given)[1] | given
+    plan = diagram.plan({name: policy.scope for name, policy in policies.items()})
+    comparison = Comparison(lambda rng: (diagram.perturbed(rng) if rng else diagram).evaluate(plan, policies, policies))
+    claimed = comparison.numbers(answer["expected_utility"], _expected_utility, "the expected utility")
+    for name, options in answer["options"].items():
+        _check_options(comparison, network, name, policies[name].scope, options)
+    proof = _check_optimality(comparison, network, diagram, policies, answer)
+    totals = _simulate(network, model.program.parameters, policies, sampling)
+    mean, se = float(totals.mean()), float(totals.std(ddof=1)) / math.sqrt(totals.size)
+    # The empirical Bernstein bound allows for a loss so rare that no run met it.
+    reach = sum(np.ptp(table.values) + 1e-9 * abs(table.values).max() * totals.size for table in diagram.utilities)
+    if (
+        abs(mean - _expected_utility(comparison.found))
+        > math.sqrt(2 * _LOG_ODDS) * se + 3 * _LOG_ODDS * reach / totals.size
+    ):
+        comparison.faults.append(
+            f"the mean utility of {totals.size:,} simulated runs is {difference(mean, float(claimed))}"
+        )
+    comparison.show("utility", "mean", mean, float(claimed), se)
+    verdict = comparison.verdict(proof, {"mcmc": {"expected_utility": mean, "se": se, "draws": totals.size}})
+    return replace(verdict, draws={"utility": totals[None]})
+
+
+def _expected_utility(evaluation: Evaluation) -> float:
+    return float(evaluation.expected_utility[0])
+
+
+def _check_options(
+    comparison: Comparison[Evaluation], network: Network, name: str, scope: Scope, options: Answer
+) -> None:
+    heeds = tuple(options["heeds"].value) if options["heeds"] else network.parents[name]
+
+    def heeded(evaluation: Evaluation) -> Table:
+        utilities = evaluation.utilities[name]
+        logs = np.broadcast_to(evaluation.log_chances[name][..., None], utilities.shape)
+        return product(Table((*scope, name), logs, utilities), UNIT, (*heeds, name))
+
+    def option(*index: int) -> str:
+        return f"the utility of `{_states(network, [name], index[-1:])}`{_when(network, heeds, index[:-1])}"
+
+    def situation(*index: int) -> str:
+        return f"the probability that `{name}` is decided{_when(network, heeds, index)}"
+
+    comparison.numbers(options["chances"], lambda evaluation: np.exp(heeded(evaluation).logs[0, ..., 0]), situation)
+    utilities = options["utilities"]
+    arises = heeded(comparison.found).logs[0] > -np.inf
+    if (stray := np.argwhere(~np.isnan(utilities.numbers(arises.shape)) & ~arises)).size:
+        comparison.faults.append(f"{option(*stray[0])} is given, but that situation cannot arise")
+    comparison.numbers(utilities, lambda evaluation: np.where(arises, heeded(evaluation).values[0], np.nan), option)
+
+
+def _check_optimality(
+    comparison: Comparison[Evaluation],
+    network: Network,
+    diagram: Diagram,
+    policies: Mapping[str, Policy],
+    answer: Answer,
+) -> str:
+    """Check `optimal` and `bound` against each change of one policy, and then against the best strategy."""
+    optimal, bound, found = bool(answer["optimal"].value), answer["bound"], comparison.found
+    if not optimal and not bound:
+        return ""
+    value = best = _expected_utility(found)
+    better = []
+    for name, (scope, actions) in policies.items():
+        utilities, chances = found.utilities[name], np.exp(found.log_chances[name])
+        gains = utilities - np.take_along_axis(utilities, actions[..., None], -1)
+        best = max(best, value + float((chances * gains.max(-1)).sum()))
+        gains *= (chances > _NEGLIGIBLE)[..., None]
+        for _, *index, action in np.argwhere(comparison.exceeds(gains, partial(_utilities, name)))[:1]:
+            change = f"`{_states(network, [name], [action])}`{_when(network, scope, index)}"
+            better.append(f"choosing {change} would gain {gains[0, *index, action]:.6g} there")
+    try:
+        best = max(best, best_strategy(diagram, policies)[0])
+        proof = "no strategy does better" if optimal else "no strategy exceeds the bound"
+    except Unchecked as reason:
+        proof = "no change of one policy does better" if optimal else ""
+        for part in (answer["optimal"], bound) if optimal else (bound,):
+            part.unchecked(f"the proof was not repeated, since {reason}")
+    if optimal and (comparison.exceeds(best - value, _expected_utility) or better):
+        better.insert(
+            0, f"it is worth {value:.7g}, and another is worth {best:.7g}" * (f"{value:.7g}" != f"{best:.7g}")
+        )
+        comparison.faults.append(f"the policy is not optimal: {', and '.join(filter(None, better[:2]))}")
+    elif optimal:
+        comparison.numbers(bound, _expected_utility, "the bound")
+    elif comparison.exceeds(best - bound.number() - bound.rounding, _expected_utility):
+        comparison.faults.append(f"the bound is {bound.number():.7g}, and a strategy is worth {best:.7g}")
+    comparison.count += not optimal or not bound
+    return proof
+
+
+def _utilities(name: str, evaluation: Evaluation) -> Floats:
+    return evaluation.utilities[name]
+
+
+def _states(network: Network, names: Any, index: Any) -> str:
+    return ", ".join(f"{n} = {(network.variables[n].states or ())[i]}" for n, i in zip(names, index, strict=True))
+
+
+def _when(network: Network, scope: Scope, index: Any) -> str:
+    return f" when `{_states(network, scope, index)}`" if scope else ""
+
+
+def _simulate(network: Network, parameters: Parameters, policies: Mapping[str, Policy], sampling: Sampling) -> Floats:
+    report_progress("simulating the policy")
+    acting, tables = with_policies(network, 0, rules_of(policies))
+    runs = (
+        32 * sampling.draws
+        if sampling.draws
+        else int(np.clip(_MOST_DRAWS // len(network.nodes or [0]), _FEWEST_RUNS, _RUNS))
+    )
+    return total_utilities(acting, {**parameters, **tables}, runs, np.random.default_rng(sampling.seed))

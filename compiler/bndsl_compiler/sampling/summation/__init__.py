@@ -1,0 +1,1 @@
+"""Exact sums over the conditional distributions that the NumPyro model gives for its nodes."""

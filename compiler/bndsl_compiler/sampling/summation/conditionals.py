@@ -1,0 +1,185 @@
+"""Reads each node's conditional distribution from the NumPyro model that is generated for that node alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from numpyro import handlers
+
+from bndsl_compiler.ir.distributions import LIKELIHOOD
+from bndsl_compiler.ir.network import Network, Role, Term, Utility, case_refs, term_refs
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.questions import Tail
+from bndsl_compiler.sampling.counts import count_log_prob, count_tail
+from bndsl_compiler.sampling.evaluation import Choose, numpy_model
+from bndsl_compiler.sampling.executables import compiled
+from bndsl_compiler.sampling.gaussians import assign
+from bndsl_compiler.sampling.loading import model_function
+from bndsl_compiler.sampling.static.factors import subnetwork
+from bndsl_compiler.sampling.summands import Arrays, Unchecked
+from bndsl_compiler.sampling.summation.elimination import Scope
+
+# Known values by variable: states (rows,), or components (rows, size) with NaN for the unknown. `rows` may be 1.
+Known = Mapping[str, Any]
+
+_STEP = 2.0**200  # so long that a linear function's offset is lost beside it, and a difference gives the exact slope
+
+
+class NoClosedForm(Unchecked):
+    """The question has no exact answer in any engine. The message gives the reason."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node or a utility, in a network of its own whose inputs are its parents."""
+
+    network: Network
+    name: str
+    scope: Scope  # the discrete parents that are not known
+    linear: tuple[str, ...]  # the numeric parents of a Gaussian or a utility, other than inputs
+    tails: tuple[Tail, ...] = ()  # of a count
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional:
+    """A site, and the values of its parents at which it is evaluated."""
+
+    site: Site
+    cells: dict[str, Any]  # by parent, broadcasting to (1 + slopes, rows, combinations of the scope, *components)
+    count: Floats  # (rows,): the value of an observed count
+
+    @classmethod
+    def of_node(cls, network: Network, name: str, known: Known, tails: Sequence[Tail] = ()) -> Conditional:
+        cases, variable = network.nodes[name], network.variables[name]
+        local = subnetwork(network, [name], network.parents[name])
+        gaussian = not variable.discrete and name not in network.non_gaussian
+        site = _site(network, local, name, known, gaussian)
+        for ref in (ref for case in cases for ref in case_refs(case)):
+            if ref.name not in (*site.scope, *site.linear) and not is_known(known, ref.name, ref.component):
+                raise NoClosedForm(f"`{name}` has no closed form unless `{ref.name}` is given")
+        count = known[name][:, 0] if name in network.non_gaussian and name in known else np.zeros(1)
+        return cls(replace(site, tails=tuple(tails)), _cells(site, known), count)
+
+    @classmethod
+    def of_utility(cls, network: Network, name: str, term: Term) -> Conditional:
+        local = subnetwork(network, [], [ref.name for ref in term_refs(term)])
+        used = [network.parameters[term.coefficient]] if term.coefficient else []
+        declared = {parameter.name: replace(parameter, literal=False, prior=None) for parameter in used}
+        local = replace(local, parameters=declared, utilities=(Utility(name, (term,)),))
+        site = _site(network, local, name, {}, True)
+        return cls(site, _cells(site, {}), np.zeros(1))
+
+    def read(self, parameters: Parameters) -> list[Floats]:
+        """Return the arrays that define the distribution. Each has the leading axes (rows, *scope).
+
+        A discrete node has its probabilities. A Gaussian has its offset, its weights on the components of the linear
+        parents, and a square root of its covariance; a utility has the first two. A count has the log probability of
+        its value, its mean and the probability of each tail.
+        """
+        site, values = self.site, _values([self.site], parameters)
+        if any(case.distribution.role is LIKELIHOOD for case in site.network.nodes.get(site.name, ())):
+            return compiled(_traced, site)(values, self.cells, self.count)
+        return _arrays(site, numpy_model(site.network, values, self.cells), self.cells, self.count)
+
+
+def parameter_gradients(
+    conditionals: Sequence[Conditional], gradients: list[list[Floats]], parameters: Parameters
+) -> dict[str, Floats]:
+    """Turn gradients in the arrays of `Conditional.read` into gradients in the parameters, by autodiff."""
+    sites = [conditional.site for conditional in conditionals]
+    cells = [(conditional.cells, conditional.count) for conditional in conditionals]
+    return compiled(_pulled_back, sites)(_values(sites, parameters), cells, gradients)
+
+
+def perturbed(array: Floats, rng: np.random.Generator | None) -> Floats:
+    """Change the last digits at random. The change in a result then measures its rounding error."""
+    return array * (1 + rng.uniform(-1e-13, 1e-13, array.shape)) if rng else array
+
+
+def is_known(known: Known, name: str, component: int | None = None) -> bool:
+    return name in known and not np.isnan(known[name] if component is None else known[name][:, component]).any()
+
+
+def _site(network: Network, local: Network, name: str, known: Known, is_linear: bool) -> Site:
+    parents = [network.variables[parent] for parent in local.variables if parent != name]
+    if missing := [v.name for v in parents if v.role is Role.INPUT and v.name not in known]:
+        raise NoClosedForm(f"nothing gives the input `{missing[0]}`")
+    scope = tuple(v.name for v in parents if v.discrete and v.name not in known)
+    linear = tuple(v.name for v in parents if is_linear and not v.discrete and v.role is not Role.INPUT)
+    return Site(local, name, scope, linear)
+
+
+def _cells(site: Site, known: Known) -> dict[str, Any]:
+    variables = site.network.variables
+    sizes = [variables[name].size for name in site.scope]
+    grid = np.indices(sizes).reshape(len(sizes), 1, 1, math.prod(sizes))
+    cells: dict[str, Any] = dict(zip(site.scope, grid, strict=True))
+    slopes, start = sum(variables[name].size for name in site.linear), 0
+    steps = _STEP * np.eye(1 + slopes, slopes, -1)[:, None, None]
+    for name, variable in variables.items():
+        if name in site.linear:
+            cells[name] = steps[..., start : (start := start + variable.size)]
+        elif name not in (site.name, *site.scope):
+            cells[name] = np.nan_to_num(known[name])[None, :, None]
+        if name in cells and not variable.discrete and not variable.components:
+            cells[name] = cells[name][..., 0]
+    return cells
+
+
+def _values(sites: Sequence[Site], parameters: Parameters) -> dict[str, Floats]:
+    return {name: np.asarray(parameters[name], float) for site in sites for name in site.network.parameters}
+
+
+def _traced(site: Site, values: Arrays, cells: Arrays, count: Any) -> list[Any]:
+    """Run the model under JAX, which gradients and the methods of some distributions need."""
+    placeholders = {name: np.zeros(parameter.shape) for name, parameter in site.network.parameters.items()}
+    model, own = model_function(site.network, placeholders), {name: values[name] for name in placeholders}
+    return _arrays(site, lambda choose: assign(choose)(model)(cells, own), cells, count)
+
+
+def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any) -> list[Any]:
+    variables, found = site.network.variables, []
+
+    def keep(name: str, distribution: Any) -> Any:
+        found.append(getattr(distribution, "base_dist", distribution))  # a plate may have expanded it
+        return 0
+
+    trace = handlers.trace(run).get_trace(keep)
+    batch = np.broadcast_shapes((1, 1, 1), *(np.shape(cell)[:3] for cell in cells.values()))
+    shape = (batch[1], *(variables[name].size for name in site.scope))
+
+    def spread(array: Any, own: tuple[int, ...] = (), runs: int = 1) -> Any:
+        full = array.__array_namespace__().broadcast_to(array, (runs, *batch[1:], *own))
+        return full.reshape(runs, *shape, *own)
+
+    def affine(means: Any, size: int) -> list[Any]:
+        means = spread(means, (size,), batch[0])
+        return [means[0], ((means[1:] - means[0]) / _STEP).transpose(*range(1, means.ndim), 0)]
+
+    if not found:
+        return affine(trace[site.name]["value"][..., None], 1)
+    [distribution], variable = found, variables[site.name]
+    if variable.discrete:
+        return [spread(distribution.probs, (variable.size,))[0]]
+    if site.name in site.network.non_gaussian:
+        batch = np.broadcast_shapes(batch, (len(count), 1))
+        shape = (batch[1], *shape[1:])
+        tails = [count_tail(distribution, tail, count, False) for tail in site.tails]
+        parts = [count_log_prob(distribution, count[:, None]), distribution.mean, *tails]
+        return [spread(part)[0] for part in parts]
+    size = variable.size
+    mean = distribution.loc if variable.components else distribution.loc[..., None]
+    root = distribution.scale_tril if variable.components else distribution.scale[..., None, None]
+    return [*affine(mean, size), spread(root[:1] if root.ndim == 5 else root, (size, size))[0]]
+
+
+def _pulled_back(sites: Sequence[Site], values: Arrays, cells: Sequence[Any], gradients: Sequence[Any]) -> Any:
+    def arrays(values: Arrays) -> list[list[Any]]:
+        return [_traced(site, values, *own) for site, own in zip(sites, cells, strict=True)]
+
+    return jax.vjp(arrays, values)[1](gradients)[0]
