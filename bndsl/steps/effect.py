@@ -31,7 +31,7 @@ from bndsl_grammar.diagnostics import counted, listing
 
 
 def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) -> Effect:
-    problem = Problem(model, step, rows and Data(rows), seed)
+    problem = Problem(model, step, Data(rows) if rows else None, seed)
     setting = Observation(step.cause.name, 0, intervention=True)
     network, values = prepared(model, replace(step.question, evidence=(*step.question.evidence, setting)))
     if rows is not None and model.network.dynamic:

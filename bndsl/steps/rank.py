@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from bndsl.core.state import ModelState, prepared
-from bndsl.render.blocks import Bar, Block, Grid, Text, notes
+from bndsl.render.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
@@ -75,7 +75,7 @@ class Ranking(Result, Mapping[str, float]):
         checked = (
             {name: e.value for (name, unit), e in verdict.estimates.items() if unit == self.unit} if verdict else {}
         )
-        rows = []
+        rows: list[Sequence[Cell]] = []
         for name, score in self.scores.items():
             beside = [number(checked[name], most, 4) if name in checked else ""] if checked else []
             bar, remark = Bar(min(score / most, 1)), Text(remarks.get(name, ""), "quiet")

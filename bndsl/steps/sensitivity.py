@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bndsl.core.state import ModelState, prepared
-from bndsl.render.blocks import Bar, Block, Grid, Text, notes
+from bndsl.render.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
@@ -70,7 +70,7 @@ class Sensitivity(Result, Mapping[str, float]):
             distinct.setdefault((entry.parameter.name, entry.index[:-1]) if of_two else label, label)
         most = max((abs(entry) for entry in self.values()), default=0) or 1
         estimates = verdict.estimates if verdict else {}
-        rows = []
+        rows: list[Sequence[Cell]] = []
         for label in list(distinct.values())[:_MAX_ROWS]:
             checked = [estimates[label, "derivative"].value] if estimates else []
             figures = (signed(derivative, most, 4) for derivative in (self[label], *checked))

@@ -69,7 +69,7 @@ class Comparison(Generic[_Found]):
         change = abs(np.nan_to_num(select(self._perturbed), posinf=0) - found)
         return np.asarray(excess > np.minimum(_PERTURBATIONS * change, _MOST_ROUNDING * (1 + abs(found))) + 1e-300)
 
-    def show(self, subject: str, quantity: str, found: float, given: float, se: float = 0.0) -> None:
+    def show(self, subject: str, quantity: str, found: Any, given: Any, se: Any = 0.0) -> None:
         self.estimates[subject, quantity] = Estimate(float(found), float(se), None if np.isnan(given) else float(given))
 
     def verdict(self, also: str = "", json: Mapping[str, Any] | None = None) -> Verdict:

@@ -54,7 +54,7 @@ class Interventions:
     @property
     def quantities(self) -> list[str]:
         """The labels of the outcomes' probabilities and means."""
-        labels = []
+        labels: list[str] = []
         for target in self.question.targets:
             variable = self.network.variables[target.name]
             by_state = [f"{target.label} = {state}" for state in variable.states or ()]

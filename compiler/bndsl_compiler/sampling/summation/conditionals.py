@@ -84,7 +84,7 @@ class Conditional:
         site, values = self.site, _values([self.site], parameters)
         if any(case.distribution.role is LIKELIHOOD for case in site.network.nodes.get(site.name, ())):
             return compiled(_traced, site)(values, self.cells, self.count)
-        return _arrays(site, numpy_model(site.network, values, self.cells), self.cells, self.count)
+        return _arrays(site, numpy_model(site.network, values, self.cells), self.cells, self.count, np)
 
 
 def parameter_gradients(
@@ -139,10 +139,11 @@ def _traced(site: Site, values: Arrays, cells: Arrays, count: Any) -> list[Any]:
     """Run the model under JAX, which gradients and the methods of some distributions need."""
     placeholders = {name: np.zeros(parameter.shape) for name, parameter in site.network.parameters.items()}
     model, own = model_function(site.network, placeholders), {name: values[name] for name in placeholders}
-    return _arrays(site, lambda choose: assign(choose)(model)(cells, own), cells, count)
+    return _arrays(site, lambda choose: assign(choose)(model)(cells, own), cells, count, jax.numpy)
 
 
-def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any) -> list[Any]:
+def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any, xp: Any) -> list[Any]:
+    """Run the model, and arrange what it gives. `xp` is the array library that it runs on."""
     variables, found = site.network.variables, []
 
     def keep(name: str, distribution: Any) -> Any:
@@ -154,7 +155,7 @@ def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any
     shape = (batch[1], *(variables[name].size for name in site.scope))
 
     def spread(array: Any, own: tuple[int, ...] = (), runs: int = 1) -> Any:
-        full = array.__array_namespace__().broadcast_to(array, (runs, *batch[1:], *own))
+        full = xp.broadcast_to(array, (runs, *batch[1:], *own))
         return full.reshape(runs, *shape, *own)
 
     def affine(means: Any, size: int) -> list[Any]:
@@ -173,8 +174,8 @@ def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any
         parts = [count_log_prob(distribution, count[:, None]), distribution.mean, *tails]
         return [spread(part)[0] for part in parts]
     size = variable.size
-    mean = distribution.loc if variable.components else distribution.loc[..., None]
-    root = distribution.scale_tril if variable.components else distribution.scale[..., None, None]
+    mean = distribution.loc if variable.components else xp.expand_dims(distribution.loc, -1)
+    root = distribution.scale_tril if variable.components else xp.expand_dims(distribution.scale, (-2, -1))
     return [*affine(mean, size), spread(root[:1] if root.ndim == 5 else root, (size, size))[0]]
 
 
