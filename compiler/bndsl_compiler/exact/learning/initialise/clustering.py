@@ -1,4 +1,8 @@
-"""Fast clusterings that initialise EM. Features have shape (features, rows)."""
+"""Fast clusterings that initialise EM. Features have shape (features, rows).
+
+Each tries several random seedings side by side and keeps the best. Errors are rounded, so that a change of units cannot
+break a tie differently.
+"""
 
 from __future__ import annotations
 
@@ -20,37 +24,41 @@ def residuals(features: Floats, regressors: Floats) -> Floats:
 def k_means(features: Floats, count: int, rng: np.random.Generator, thorough: bool) -> Ints:
     """Return each row's cluster, by Lloyd's algorithm from k-means++ seeds.
 
-    If `thorough`, it is the best of three runs. Otherwise it is one iteration, which gives more varied starts.
+    If `thorough`, it is the best of three runs. Otherwise it is two iterations, which gives more varied starts.
     """
     points = features[:, _subsample(features, count, rng)]
-    tries = []
-    for _ in range(3 if thorough else 1):
-        centres = _k_means_plus_plus(points, count, rng, candidates=4 if thorough else 1)
-        for _ in range(10 if thorough else 1):
-            members = _squared_distances(centres, points).argmin(axis=0) == np.arange(count)[:, None]
-            sizes = members.sum(axis=1)
-            centres = np.where(sizes > 0, points @ members.T / np.maximum(sizes, 1), centres)
-        tries.append((round(_squared_distances(centres, points).min(axis=0).mean(), 9), centres))
-    return _squared_distances(min(tries, key=lambda found: found[0])[1], features).argmin(axis=0)
+    centres = _k_means_plus_plus(points, count, rng, *((3, 4) if thorough else (1, 1)))
+    for _ in range(10 if thorough else 2):
+        distances = _squared_distances(centres, points)
+        members = distances.argmin(axis=1)[:, None] == np.arange(count)[:, None]
+        sizes, before = members.sum(axis=2, keepdims=True), centres
+        centres = np.where(sizes > 0, members @ points.T / np.maximum(sizes, 1), centres)
+        if (centres == before).all():
+            break
+    return _squared_distances(centres[_best_try(distances)], features).argmin(axis=0)
 
 
 def k_regressions(features: Floats, regressors: Floats, count: int, rng: np.random.Generator) -> Ints:
     """Return each row's cluster, by clusterwise linear regression. Each regression starts from a few random rows."""
     design = np.concatenate([np.ones((1, features.shape[1])), regressors])
     chosen = _subsample(features, count, rng)
-    inputs, outputs, tries = design[:, chosen], features[:, chosen], []
-    for _ in range(5):
-        members = list(rng.integers(len(chosen), size=(count, len(design) + 1)))
-        for _ in range(8):
-            fits = [np.linalg.lstsq(inputs[:, rows].T, outputs[:, rows].T, rcond=1e-8)[0].T for rows in members]
-            errors = _squared_errors(fits, inputs, outputs)
-            members = [np.flatnonzero(errors.argmin(axis=0) == cluster) for cluster in range(count)]
-        tries.append((round(errors.min(axis=0).mean(), 9), fits))
-    return _squared_errors(min(tries, key=lambda found: found[0])[1], design, features).argmin(axis=0)
+    inputs, outputs = design[:, chosen], features[:, chosen]
+    members = rng.random((5, count, len(chosen))).argsort(axis=2) <= len(design)
+    for _ in range(8):
+        weighted = members[:, :, None] * inputs
+        fits = np.linalg.solve(weighted @ inputs.T + 1e-3 * np.eye(len(design)), weighted @ outputs.T).mT
+        errors = _squared_errors(fits, inputs, outputs)
+        members = errors.argmin(axis=1)[:, None] == np.arange(count)[:, None]
+    return _squared_errors(fits[_best_try(errors)], design, features).argmin(axis=0)
 
 
-def _squared_errors(fits: list[Floats], inputs: Floats, outputs: Floats) -> Floats:
-    return np.array([((outputs - fit @ inputs) ** 2).sum(axis=0) for fit in fits]).round(9)
+def _best_try(errors: Floats) -> int:
+    """Return the try whose clusters fit best, from errors of shape (tries, clusters, rows)."""
+    return int(errors.min(axis=1).mean(axis=1).round(9).argmin())
+
+
+def _squared_errors(fits: Floats, inputs: Floats, outputs: Floats) -> Floats:
+    return np.asarray(((outputs - fits @ inputs) ** 2).sum(axis=-2).round(9))
 
 
 def _subsample(features: Floats, count: int, rng: np.random.Generator) -> Ints:
@@ -58,22 +66,23 @@ def _subsample(features: Floats, count: int, rng: np.random.Generator) -> Ints:
 
 
 def _squared_distances(centres: Floats, points: Floats) -> Floats:
-    """Return shape (centres, rows), rounded so that a change of units cannot break a tie differently."""
-    squares = (centres**2).sum(axis=0)[:, None] - 2 * centres.T @ points + (points**2).sum(axis=0)
+    """Return shape (..., rows), for centres of shape (..., features)."""
+    squares = (centres**2).sum(axis=-1, keepdims=True) - 2 * centres @ points + (points**2).sum(axis=0)
     return np.maximum(squares, 0).round(9)
 
 
-def _k_means_plus_plus(points: Floats, count: int, rng: np.random.Generator, candidates: int) -> Floats:
-    """Choose centres by greedy k-means++ (Arthur and Vassilvitskii, 2007).
+def _k_means_plus_plus(points: Floats, count: int, rng: np.random.Generator, tries: int, candidates: int) -> Floats:
+    """Choose centres of shape (tries, count, features), by greedy k-means++ (Arthur and Vassilvitskii, 2007).
 
     A point is sampled with probability proportional to its squared distance from the nearest centre so far.
     """
-    seeds = [int(rng.integers(points.shape[1]))]
-    nearest = _squared_distances(points[:, seeds], points)[0]
+    seeds, each = [rng.integers(points.shape[1], size=tries)], np.arange(tries)
+    nearest = _squared_distances(points.T[seeds[0]], points)[:, None]
     for _ in range(count - 1):
-        sampled = rng.choice(len(nearest), candidates, p=nearest / nearest.sum() if nearest.any() else None)
-        trials = np.minimum(nearest, _squared_distances(points[:, sampled], points))
-        best = trials.sum(axis=1).argmin()
-        seeds.append(int(sampled[best]))
-        nearest = trials[best]
-    return points[:, seeds]
+        cumulative = nearest.cumsum(axis=2)
+        sampled = (cumulative >= rng.random((tries, candidates, 1)) * cumulative[..., -1:]).argmax(axis=2)
+        trials = np.minimum(nearest, _squared_distances(points.T[sampled], points))
+        best = trials.sum(axis=2).round(6).argmin(axis=1)
+        seeds.append(sampled[each, best])
+        nearest = trials[each, best, None]
+    return points.T[np.transpose(seeds)]

@@ -6,8 +6,9 @@ Columns are standardised first, so the result does not depend on their units.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import numpy as np
 
@@ -16,40 +17,29 @@ from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network, Ref, Variable, case_refs, case_terms
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows, is_missing
 
 _MAX_FEATURES = 256
 _MAX_INDICATORS = 32  # a variable with more states gets random coordinates for each
 
 
-def imputed_rows(
-    network: Network,
-    supplied: Parameters,
-    rows: Rows,
-    hidden: Sequence[Variable],
-    attempt: int,
-    rng: np.random.Generator,
-) -> Rows:
-    """Return the rows with every missing or hidden value imputed. Children are imputed before their parents."""
-    imputer = _Imputer(network, supplied, rows, {variable.name for variable in hidden}, rng)
-    for variable in reversed(hidden):
-        if variable.name in network.non_gaussian:  # it is barren wherever EM is exact, so any value will do
-            imputer.columns[variable.name] = np.ones((1, rows.count))
-            continue
-        column: np.ndarray = (
-            imputer.states(variable, attempt) if variable.discrete else imputer.values(variable, attempt)
-        )
-        if variable.discrete and variable.name in rows.columns:
-            column = _matched_to_labels(column, rows.columns[variable.name], variable.size, rng)
-        imputer.columns[variable.name] = column
-    return replace(rows, columns=imputer.columns, likelihoods={})
+class Imputer:
+    """Completes the rows once. `states` gives the hidden discrete variables that are already imputed."""
 
-
-class _Imputer:
-    def __init__(self, network: Network, supplied: Parameters, rows: Rows, hidden: set[str], rng: np.random.Generator):
-        self._network, self._supplied, self._rows, self._hidden, self._rng = network, supplied, rows, hidden, rng
-        self.columns = {name: self._hot_deck(name) for name in rows.columns if name not in hidden}
+    def __init__(
+        self,
+        network: Network,
+        supplied: Parameters,
+        rows: Rows,
+        hidden: Sequence[Variable],
+        states: Mapping[str, Ints],
+        rng: np.random.Generator,
+    ) -> None:
+        self._network, self._supplied, self._rows, self._rng = network, supplied, rows, rng
+        self._hidden = {variable.name: variable for variable in hidden}
+        self.columns: dict[str, np.ndarray] = {n: self._hot_deck(n) for n in rows.columns if n not in self._hidden}
+        self.columns |= states
         self._unexplained: dict[str, Floats] = {}  # children's residuals after hidden parents of known weight
         self._children = defaultdict(list)
         for name in network.nodes:
@@ -57,28 +47,68 @@ class _Imputer:
                 if parent != name:
                     self._children[parent].append(name)
 
-    def states(self, variable: Variable, attempt: int) -> Ints:
-        """Impute a discrete variable by clustering its children: by location, by regression or by spread."""
-        rng, size, strategy = self._rng, variable.size, attempt % 5
+    def completed(self, attempt: int) -> Rows:
+        """Return the rows with every missing or hidden value imputed. Children are imputed before their parents."""
+        rows, variables = self._rows, list(reversed(self._hidden.values()))
+        if attempt > 1:  # the parents of one child take turns to explain it first
+            variables = self._shuffled_siblings(variables)
+        for variable in variables:
+            name = variable.name
+            if name in self._network.non_gaussian:  # it is barren wherever EM is exact, so any value will do
+                self.columns[name] = np.ones((1, rows.count))
+            elif not variable.discrete:
+                self.columns[name] = self._values(variable, attempt)
+            else:
+                if name not in self.columns:
+                    self.columns[name] = self.clusters(variable, variable.size, attempt)
+                if name in rows.columns:
+                    labels = rows.columns[name]
+                    self.columns[name] = _matched_to_labels(self.columns[name], labels, variable.size, self._rng)
+        return replace(rows, columns=self.columns, likelihoods={})
+
+    def clusters(self, variable: Variable, count: int, attempt: int, among: Flags | None = None) -> Ints:
+        """Cluster some rows by a variable's children: by location, by regression or by spread, in turn.
+
+        The other rows get arbitrary clusters.
+        """
+        rng, chosen = self._rng, slice(None) if among is None else among
         features, earlier, others = self._feature_groups(variable)
+        if among is not None:
+            features, earlier, others = (_centred_among(part, among) for part in (features, earlier, others))
         features = residuals(features, earlier)
-        if strategy == 1 and len(others):
-            return self._per_sequence(variable, k_regressions(features, others, size, rng))
-        if strategy == 2:
+        ways = ["location", *["regression"] * bool(len(others)), *["moments"] * variable.dynamic, "projection"]
+        ways += ["parents", *["level"] * variable.dynamic, "whitened", "moments"]
+        way = ways[attempt % len(ways)]
+        if way == "parents":
             parents = (ref for case in self._network.nodes[variable.name] for ref in case_refs(case))
             features = np.concatenate([features * rng.uniform(0, 1), others, self._features(parents)])
-        elif strategy == 3:
+        elif way == "projection":
+            features = rng.standard_normal((max(1, len(features) // 2), len(features))) @ features
+        elif way == "whitened":
+            variances, directions = np.linalg.eigh(features @ features.T / features.shape[1])
+            features = (directions / np.sqrt(np.maximum(variances, 1e-3))) @ directions.T @ features
+        elif way == "moments":
             features = residuals(features, others)
-            features = np.abs(features) if attempt % 10 == 3 else features
-        elif strategy == 4:
-            features = features * rng.exponential(size=(len(features), 1)) ** 2
-        if variable.dynamic and strategy > 2:
-            features = _moving_average(features, int(rng.integers(2, 12)))
-        return self._per_sequence(
-            variable, k_means(self._per_sequence(variable, features), size, rng, thorough=attempt < 4)
-        )
+            products = (features[:4, None] * others[:4]).reshape(-1, features.shape[1])
+            parts = features, 1.5 * np.abs(features), np.sign(products) * np.sqrt(np.abs(products))
+            features = np.concatenate([part * rng.uniform(0.2, 1) for part in parts])
+        if variable.dynamic and way in ("level", "moments"):
+            features = _moving_average(features, int(rng.integers(2, 16)))
+        found = np.zeros(self._rows.count, dtype=int)
+        if way == "regression":
+            found[chosen] = k_regressions(features[:, chosen], others[:, chosen], count, rng)
+        else:
+            features = self.per_sequence(variable, features)[:, chosen]
+            found[chosen] = k_means(features, count, rng, thorough=not attempt or way in ("level", "moments"))
+        return self.per_sequence(variable, found)
 
-    def values(self, variable: Variable, attempt: int) -> Floats:
+    def _shuffled_siblings(self, variables: Sequence[Variable]) -> list[Variable]:
+        """Shuffle each run of discrete variables that have the same children."""
+        runs = groupby(variables, lambda variable: variable.discrete and self._children[variable.name])
+        siblings = ((key, list(run)) for key, run in runs)
+        return [run[k] for key, run in siblings for k in (self._rng.permutation(len(run)) if key else range(len(run)))]
+
+    def _values(self, variable: Variable, attempt: int) -> Floats:
         """Impute a continuous variable by its children's principal components, plus noise.
 
         If its weights in the children are known, least squares is used instead.
@@ -91,11 +121,11 @@ class _Imputer:
         features = residuals(features, np.concatenate([earlier, others]))
         if variable.dynamic and (attempt or len(features) < variable.size):
             features = np.concatenate([np.roll(features, -lead, axis=1) for lead in range(variable.size + 1)])
-        features = self._per_sequence(variable, features)
+        features = self.per_sequence(variable, features)
         directions = np.linalg.eigh(features @ features.T)[1][:, ::-1][:, : variable.size]
         directions = directions * np.where(np.cos(np.arange(len(features))) @ directions < 0, -1, 1)
         noise[: directions.shape[1]] += _standardised(directions.T @ features)
-        return self._per_sequence(variable, _standardised(noise)) * self._noise_stds(variable)
+        return self.per_sequence(variable, _standardised(noise)) * self._noise_stds(variable)
 
     def _least_squares(self, variable: Variable, loadings: dict[str, tuple[Floats, Floats]], noise: Floats) -> Floats:
         targets, matrices = [], []
@@ -112,7 +142,7 @@ class _Imputer:
         spread = (np.diff(estimate, prepend=estimate[:, :1]) if variable.dynamic else estimate).std(
             axis=1, keepdims=True
         )
-        estimate = self._per_sequence(variable, estimate + noise * np.where(spread > 0, spread, spread.max()))
+        estimate = self.per_sequence(variable, estimate + noise * np.where(spread > 0, spread, spread.max()))
         for child, (matrix, factor) in loadings.items():
             self._unexplained[child] = self._unexplained[child] - matrix @ estimate * factor
         return estimate
@@ -151,7 +181,8 @@ class _Imputer:
         """Return the features of the children, of their imputed parents of the same type, and of the other parents."""
         children = [name for name in self._children[variable.name] if name in self.columns]
         features = self._features(Ref(name) for name in children or self.columns)
-        refs = dict.fromkeys(ref for name in children for case in self._network.nodes[name] for ref in case_refs(case))
+        cases = (case for name in children for case in self._network.nodes[name])
+        refs = dict.fromkeys(ref for case in cases for ref in case_refs(case) if ref.name != variable.name)
         variables = self._network.variables
         earlier = [r for r in refs if r.name in self._hidden and variables[r.name].discrete == variable.discrete]
         others = (ref for ref in refs if ref not in earlier and (ref.lag or ref.name not in children))
@@ -173,7 +204,7 @@ class _Imputer:
                 break
         return np.concatenate(parts)[: 4 * _MAX_FEATURES]
 
-    def _per_sequence(self, variable: Variable, values: np.ndarray) -> np.ndarray:
+    def per_sequence(self, variable: Variable, values: np.ndarray) -> np.ndarray:
         """Give a static variable one value for each sequence: the mean, or the first state."""
         if variable.dynamic or not self._network.dynamic:
             return values
@@ -219,5 +250,11 @@ def _standardised(columns: Floats) -> Floats:
     return (offsets - offsets.mean(axis=1, keepdims=True)) / _stds(columns)
 
 
+def _centred_among(features: Floats, among: Flags) -> Floats:
+    """Return the features centred on some rows, and 0 in the others."""
+    return (features - features[:, among].mean(axis=1, keepdims=True)) * among
+
+
 def _moving_average(features: Floats, width: int) -> Floats:
-    return sum((np.roll(features, shift - width // 2, axis=1) for shift in range(width)), np.zeros(1)) / width
+    sums = features.take(np.arange(features.shape[1] + width) - width // 2 - 1, axis=1, mode="wrap").cumsum(axis=1)
+    return (sums[:, width:] - sums[:, :-width]) / width

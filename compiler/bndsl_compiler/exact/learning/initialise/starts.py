@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate import diagnostics
 from bndsl_compiler.exact.learning.degenerate.uninformed import filled, unset
 from bndsl_compiler.exact.learning.em.noiseless import Noiseless
-from bndsl_compiler.exact.learning.initialise.imputation import imputed_rows
+from bndsl_compiler.exact.learning.initialise.imputation import Imputer
+from bndsl_compiler.exact.learning.initialise.moves import moved_states
 from bndsl_compiler.exact.learning.m_step.design import index_shape
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows
@@ -58,12 +60,22 @@ class Starts:
         """Return one start. Each attempt uses a different way of imputing."""
         if not self._unset:
             return self._supplied
+        rows = Imputer(self._network, self._supplied, self._rows, self._hidden, {}, rng).completed(attempt)
+        return self._fitted(rows, 0.5 * bool(attempt), _SHUFFLED_WEIGHT, rng)
+
+    def near(self, values: Parameters, rng: np.random.Generator) -> Iterator[Parameters]:
+        """Yield starts that each differ from a fit by one move of its hidden states, the most promising first."""
+        imputer = partial(Imputer, self._network, self._supplied, self._rows, self._hidden, rng=rng)
+        for states in moved_states(self._network, values, self._rows, self._hidden, imputer, rng):
+            yield self._fitted(imputer(states).completed(2), 0.0, _SHUFFLED_WEIGHT / 10, rng)
+
+    def _fitted(self, rows: Rows, spread: float, shuffled_weight: float, rng: np.random.Generator) -> Parameters:
+        """Return the M step of completed rows. With hidden states, `spread` is the noise on the logs of its tables."""
         network = self._network
-        rows = imputed_rows(network, self._supplied, self._rows, self._hidden, attempt, rng)
         statistics = available_statistics(network, self._informed(rows))
         # The random copy keeps a small cluster from starting collapsed, and a softmax from starting separated.
         if states := {v.name: rng.integers(v.size, size=rows.count) for v in self._hidden if v.discrete}:
-            weights = _SHUFFLED_WEIGHT * (np.ones(rows.count) if rows.weights is None else rows.weights)
+            weights = shuffled_weight * (np.ones(rows.count) if rows.weights is None else rows.weights)
             shuffled = replace(rows, columns={**rows.columns, **states}, weights=weights)
             statistics.merge(available_statistics(network, self._informed(shuffled)))
         maximum = self._maximiser.step(self._maximiser.problem(statistics), self._supplied, expected=True)
@@ -79,7 +91,7 @@ class Starts:
             raise diagnostics.collapse(singular[0]) if singular else diagnostics.no_rows(network, missing)
         for name in self._unset:
             if (parameter := network.parameters[name]).kind.is_probability:
-                smoothed = _smoothed(parameter, values[name], 0.5 * bool(attempt and states), rng)
+                smoothed = _smoothed(parameter, values[name], spread * bool(states), rng)
                 values[name] = np.where(maximum.uninformed.get(name, False), values[name], smoothed)
         return values
 

@@ -1,0 +1,107 @@
+"""Moves from one local maximum towards another, each a new imputation of the hidden states.
+
+Split and merge (Ueda, Nakano, Ghahramani and Hinton, 2000) takes a state from where it is least needed to where the fit
+is worst. Variables that share a child, as the chains of a factorial HMM do, also exchange combinations of their states.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations, count, permutations
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.initialise.imputation import Imputer
+from bndsl_compiler.ir.network import Network, Variable
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import Error
+
+States = Mapping[str, Ints]
+_RUN = 16  # steps of a series that share a random number, so that its sampled states persist
+_LEAST_SPLIT = 4  # rows
+
+
+def moved_states(
+    network: Network,
+    values: Parameters,
+    rows: Rows,
+    hidden: Sequence[Variable],
+    imputer: Callable[[States], Imputer],
+    rng: np.random.Generator,
+) -> Iterator[States]:
+    """Yield the hidden states of each row after one move, without end if the model allows any move."""
+    discrete = [variable for variable in hidden if variable.discrete]
+    shown = [variable for variable in discrete if not variable.auxiliary]
+    families = [[variable for variable in shown if variable.name in parents] for parents in network.parents.values()]
+    pairs = list(dict.fromkeys(pair for family in families for pair in combinations(family, 2)))
+    if not (pairs or any(variable.size > 2 for variable in shown)):
+        return
+    try:
+        marginals, logliks = _marginals(network, values, rows, discrete)
+    except Error:  # a variable has no exact marginal in some row that does not need it
+        return
+    per_sequence = imputer({}).per_sequence
+    states = {v.name: per_sequence(v, _sampled(marginals[v.name], v.dynamic, rng)) for v in discrete}
+
+    def split_and_merge(variable: Variable) -> Iterator[States]:
+        probs, own = marginals[variable.name], states[variable.name]
+        for attempt in count():
+            for removed, split in _ranked_pairs(probs, logliks):
+                others = np.where(np.arange(variable.size)[:, None] == removed, -1.0, probs)
+                merged = per_sequence(variable, np.where(own == removed, others.argmax(axis=0), own))
+                if (among := merged == split).sum() >= _LEAST_SPLIT:
+                    way = int(rng.integers(100)) if attempt or rng.random() < 0.5 else 0
+                    halves = imputer(states).clusters(variable, 2, way, among)
+                    merged = np.where(among & (halves == 1), removed, merged)
+                yield states | {variable.name: merged}
+
+    def exchanges() -> Iterator[States]:
+        while True:
+            first, second = pairs[rng.integers(len(pairs))]
+            if rng.random() < 0.25:
+                dropped = [first.name, second.name][rng.integers(2)]
+                yield {name: own for name, own in states.items() if name != dropped}
+                continue
+            order = np.arange(first.size * second.size)
+            swapped = rng.choice(order, 2, replace=False)
+            order[swapped] = swapped[::-1]
+            one, other = np.divmod(order[states[first.name] * second.size + states[second.name]], second.size)
+            yield states | {first.name: per_sequence(first, one), second.name: per_sequence(second, other)}
+
+    kinds = [split_and_merge(variable) for variable in shown if variable.size > 2] + [exchanges()] * 2 * bool(pairs)
+    while True:
+        yield from map(next, kinds)
+
+
+def _marginals(
+    network: Network, values: Parameters, rows: Rows, variables: Sequence[Variable]
+) -> tuple[dict[str, Floats], Floats]:
+    """Return each variable's posterior, of shape (states, rows), and each row's log likelihood."""
+    targets = [Target(variable.name, variable.name) for variable in variables]
+    if network.dynamic:
+        from bndsl_compiler.exact.dynamic.series import smooth_series
+
+        found = smooth_series(network, values, rows, targets)
+    else:
+        from bndsl_compiler.exact.static.batch import row_marginals
+
+        found = row_marginals(network, values, rows, targets)
+    marginals = {name: np.nan_to_num(np.asarray(probs)) for name, probs in found.marginals.items()}
+    return marginals, np.nan_to_num(found.logliks, neginf=0.0)
+
+
+def _sampled(probs: Floats, dynamic: bool, rng: np.random.Generator) -> Ints:
+    rows = probs.shape[1]
+    uniform = rng.random(rows)[np.arange(rows) // (_RUN if dynamic else 1)]
+    return np.asarray((probs.cumsum(axis=0)[:-1] < uniform).sum(axis=0))
+
+
+def _ranked_pairs(probs: Floats, logliks: Floats) -> list[tuple[int, int]]:
+    """Return each state to remove with each state to split. First come states that others can replace, and poor fits."""
+    sizes = probs.sum(axis=1)
+    losses = -np.log(np.maximum(1 - probs, 1e-8)).sum(axis=1) - sizes
+    misfits = probs @ (logliks.max() - logliks)
+    removal, split = losses.round(3).argsort().argsort(), (-misfits.round(3)).argsort().argsort()
+    return sorted(permutations(range(len(probs)), 2), key=lambda pair: 1.5 * removal[pair[0]] + split[pair[1]])
