@@ -1,166 +1,242 @@
-"""EM with random restarts, pruned by successive halving: every start gets a short run, and the best continue."""
+"""The search for the highest maximum: EM from fresh starts, and from moves of the best fit so far.
+
+A run ends as soon as it reaches the best maximum again, or rises too slowly ever to reach it. The search ends when the
+best maximum has been found again and has withstood enough runs, or when its budget is spent.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.canonical.invertibility import Filter, filters
-from bndsl_compiler.exact.learning.degenerate.uninformed import unset
-from bndsl_compiler.exact.learning.em.iteration import Run, after_two_em_steps
-from bndsl_compiler.exact.learning.em.objective import Objective, Point
+from bndsl_compiler.exact.learning.canonical.invertibility import filters
+from bndsl_compiler.exact.learning.degenerate.uninformed import blank, unset
+from bndsl_compiler.exact.learning.em.iteration import Run
+from bndsl_compiler.exact.learning.em.reflections import better_reflection, invertible_run
 from bndsl_compiler.exact.learning.initialise.starts import Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.initialise.symmetry import check_symmetry
 from bndsl_compiler.exact.threads import MANY_ROWS, map_threads
+from bndsl_compiler.ir.network import Network, Variable, case_terms
+from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error
 
-# The default numbers of starts. Hidden discrete states cause many local maxima, and other unknowns cause few.
-_STARTS_WITH_HIDDEN_STATES, _STARTS_OTHERWISE = 10, 3
-# Each round's number of runs, step limit and tolerance. The best run is then iterated to convergence.
-_ROUNDS = ((math.inf, 15, 1e-4), (3, 150, 1e-7))
-# How far outside the unit circle each reflection puts a moving average's zeros. On the circle the gradient is 0.
-_MARGINS = (0.0, 0.02, 0.0, 0.0)
-_TIE_TOLERANCE = 1e-8  # per row; objectives this close count as equal
+_FIRST_STARTS = 3  # that come before any move
+_MOST_RUNS, _MOST_RUNS_WITHOUT_STATES = 60, 4
+_MOST_FAILURES = 10  # with no success
+_MOST_PATIENCE = 30  # runs
+_QUICK_STEPS = 15  # of a run where the states are well separated; overlapping states take more, and have more maxima
+_RETURNS = 3  # so many moves that lead back to a maximum count as finding it again
+_RUN_STEPS = 300  # the most that a run takes during the search
+_LEAST_STEPS, _MOST_STEPS, _STEPS_TIMES_ROWS = 250, 2500, 1e7  # the budget of a search
+_HORIZON = 50  # a run is given up if it would need more steps than this at its present gain
+_SAME = 0.01  # objectives this close belong to one maximum
+_ROUNDING = 1e-8  # per row
 
 
-def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random.Generator) -> tuple[Point, Fit]:
-    """Return the result of `Run.finish` for the best run."""
-    network, supplied, source = objective.maximiser.network, objective.supplied, objective.source
-    sample, plain = source.sample(network), options.tolerance == 0
-    hidden, imputed = never_observed(network, sample), seldom_observed(network, sample)
-    count = 1
-    if unset(network, supplied):
-        count = options.restarts or (
-            _STARTS_WITH_HIDDEN_STATES if any(v.discrete for v in imputed) else _STARTS_OTHERWISE
-        )
-    ma_filters, tie = (
-        list(filters(network, {variable.name for variable in hidden})),
-        _TIE_TOLERANCE * source.total_weight,
-    )
-    starts = Starts(network, supplied, sample)
-    halving = _SuccessiveHalving(
-        options, objective.e_step.size if sample.count >= MANY_ROWS else math.inf, [] if plain else ma_filters, tie
-    )
-    for attempt in range(count):
-        report_progress("finding starts for EM", attempt / count)
-        start = starts.sample(attempt, rng)
-        run = Run(objective.for_thread() if halving.size < math.inf else objective, start, plain)
-        if not math.isfinite(run.point.objective):
-            source.loglik(network, start)  # raises an error that names the impossible row
-        halving.runs.append(run)
-    check_symmetry(network, supplied, hidden, partial(after_two_em_steps, objective, start))
-    # Restarts that the user asks for are each run to the end.
-    for runs, steps, tolerance in _ROUNDS if options.restarts is None else [(math.inf, options.iterations, 0)]:
-        halving.run_round(runs, steps, tolerance)
-    best = halving.run_round(1, options.iterations, 0)[0]
-    for ma_filter in ma_filters:
-        best = _invertible_run(ma_filter, best, options, tie)
-    point, fit = best.finish(options)
+def best_of_restarts(
+    maximiser: Maximiser, supplied: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
+) -> tuple[Statistics, Maximum, Fit]:
+    """Return the best run's result. The fit's `loglik` is NaN if the E step's objective includes a regulariser."""
+    network, search = maximiser.network, _Search(maximiser, supplied, source, options, rng)
+    if not unset(network, supplied):
+        search.run_to_the_end(1)
+    elif options.restarts:
+        search.run_to_the_end(options.restarts)
+    else:
+        search.run_until_confirmed()
+    best = search.converged_best()
+    point, converged = best.point, best.has_converged(options.tolerance)
+    sources = (ma_filter.source for ma_filter in search.ma_filters if not ma_filter.invertible(point.parameters))
     notes = [
         f"The moving average of `{name}` is not invertible: its first steps, a constraint or a prior leave no "
         "invertible one that fits as well."
-        for name in dict.fromkeys(
-            ma_filter.source for ma_filter in ma_filters if not ma_filter.invertible(point.parameters)
-        )
+        for name in dict.fromkeys(sources)
     ]
-    if halving.failures:
+    if failures := search.failures:
+        notes.append(f"{len(failures)} of {search.count} starts were discarded: {failures[0].diagnostics[0].message}.")
+    if converged and search.count - len(failures) > 1 and not search.found_again:
         notes.append(
-            f"{len(halving.failures)} of {count} starts were discarded: {halving.failures[0].diagnostics[0].message}."
+            f"Only one of {search.count} starts reached this maximum, so a higher one may exist. "
+            "Try another seed, more `restarts`, or a simpler model."
         )
-    return point, replace(fit, restarts=count, notes=tuple(notes))
+    if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
+        fresh = maximiser.step(maximiser.problem(point.statistics), blank(network, supplied), expected=True)
+        point.maximum.diverging = fresh.diverging
+    regularized = any(parameter.regularizer for parameter in network.parameters.values())
+    fit = Fit(
+        point.parameters,
+        loglik=math.nan if regularized else point.statistics.objective,
+        iterations=len(best.trace),
+        converged=converged,
+        trace=tuple(best.trace),
+        restarts=search.count,
+        notes=tuple(notes),
+        approximate=point.statistics.approximate,
+    )
+    return point.statistics, point.maximum, fit
 
 
-def _reflected_run(ma_filter: Filter, run: Run, tie: float, margin: float = 0.0) -> Run | None:
-    """Start a run from the invertible equivalent fit. It inherits the trace if it fits at least as well."""
-    with suppress(Error, np.linalg.LinAlgError):
-        if values := ma_filter.invertible_equivalent(run.point.parameters, margin):
-            return run.branch(values, tie)
-    return None
+def _has_one_maximum(network: Network, imputed: Sequence[Variable]) -> bool:
+    """Return whether one start will do: no state is hidden, and no weight on a hidden series is learned."""
+    series = {variable.name for variable in imputed if variable.dynamic}
+    terms = (term for cases in network.nodes.values() for case in cases for term in case_terms(case))
+    weights = (term.coefficient for term in terms if term.coefficient and term.parent and term.parent.name in series)
+    return not (any(v.discrete for v in imputed) or any(network.parameters[name].free.any() for name in weights))
 
 
-def _invertible_run(ma_filter: Filter, best: Run, options: LearnOptions, tie: float) -> Run:
-    """Return the run from the invertible equivalent fit if it ends at least as high, and otherwise `best`.
+class _Search:
+    def __init__(
+        self,
+        maximiser: Maximiser,
+        supplied: Parameters,
+        source: RowSource,
+        options: LearnOptions,
+        rng: np.random.Generator,
+    ) -> None:
+        self._maximiser, self._supplied, self._source, self._options = maximiser, supplied, source, options
+        self._network = network = maximiser.network
+        self._e_step, self._sample, self._rng = source.expectation(network), source.sample(network), rng
+        self._hidden, self._imputed = never_observed(network, self._sample), seldom_observed(network, self._sample)
+        self._starts, self._attempts = Starts(network, supplied, self._sample), 0
+        self.ma_filters = list(filters(network, {variable.name for variable in self._hidden}))
+        self._rows = rows = source.total_weight
+        self._same = max(min(_SAME, 1e-4 * rows), _ROUNDING * rows, 10 * options.tolerance * rows)
+        self._runs: list[Run] = []  # the best few, the best first
+        self._arrivals = 0  # at the best maximum after the first: 1 for a move, and `_RETURNS` for a fresh start
+        self._best_at = 0  # the count of runs when it was first reached
+        self._unanimous = True  # whether every fresh start that did not fail has reached it
+        self.failures: list[Error] = []
+        self.count = 0
 
-    Further steps may move a zero back inside the unit circle, so the reflection is repeated a few times.
-    """
-    for attempt, margin in enumerate(_MARGINS, 1):
-        if not (reflected := _reflected_run(ma_filter, best, tie, margin)):
-            continue
-        if options.tolerance and attempt < len(_MARGINS):
-            if 0 < len(reflected.trace) < options.iterations - 3:
-                reflected.gains.append(math.inf)  # where two zeros now coincide, the reflected fit may not be a maximum
-            try:
-                reflected.iterate(options.iterations, options.tolerance, lambda _: None)
-            except Error:
-                break
-        if reflected.trace and reflected.point.objective >= best.point.objective - tie:
-            best = reflected
-        elif not margin:
-            break
-    return best
+    @property
+    def found_again(self) -> bool:
+        return self._arrivals >= _RETURNS
 
+    def run_to_the_end(self, count: int) -> None:
+        """Run so many fresh starts to convergence."""
+        size = self._e_step.size if self._sample.count >= MANY_ROWS and count > 1 else math.inf
+        # A maximiser caches, so threads cannot share one.
+        maximisers = (Maximiser(self._network, self._supplied) if size < math.inf else None for _ in range(count))
+        runs = [self._fresh_run(maximiser) for maximiser in maximisers]
+        for outcome in map_threads(partial(self._advanced, racing=False), runs, size):
+            self._record(outcome, _RETURNS)
 
-@dataclass(eq=False)
-class _SuccessiveHalving:
-    """The competing runs. Each round advances fewer of them, for more steps."""
+    def run_until_confirmed(self) -> None:
+        """After the first starts, every two moves of the best fit are followed by a fresh start."""
+        sizes = [variable.size for variable in self._imputed if variable.discrete and not variable.auxiliary]
+        states = max(2, math.prod(sizes)) if any(variable.discrete for variable in self._imputed) else 1
+        unique, steps = _has_one_maximum(self._network, self._imputed), 0
+        moves: Iterator[Parameters] = iter(())
+        while self.count < (_MOST_RUNS if states > 1 else _MOST_RUNS_WITHOUT_STATES):
+            moved = self._moved_run(moves) if self.count >= _FIRST_STARTS and self.count % 3 < 2 else None
+            run = moved or self._fresh_run()
+            self._record(self._advanced(run, racing=not unique), 1 if moved else _RETURNS)
+            steps += 1 + len(run.trace)
+            if not self._runs:
+                if self.count >= _MOST_FAILURES:
+                    return
+                continue
+            if unique or (self.count >= _FIRST_STARTS and steps >= self._budget()) or self._is_confirmed(states):
+                return
+            if self._best_at == self.count:
+                moves = self._starts.near(self._runs[0].point.parameters, self._rng)
 
-    options: LearnOptions
-    size: float  # the bytes that an iterating run needs; infinite if runs must not overlap
-    ma_filters: Sequence[Filter]
-    tie: float
-    runs: list[Run] = field(default_factory=list)  # the best first, after each round
-    failures: list[Error] = field(default_factory=list)
-
-    def run_round(self, count: float, steps: int, tolerance: float) -> Sequence[Run]:
-        """Advance the best runs until `count` have finished the round without failing, and return all, best first."""
-        survivors: list[Run] = []
-        tolerance = max(tolerance, self.options.tolerance)
-        while self.runs and len(survivors) < count:
-            batch_size = int(min(count - len(survivors), len(self.runs)))
-            batch, self.runs = self.runs[:batch_size], self.runs[batch_size:]
-            for outcome in map_threads(partial(self._advance, steps, tolerance), batch, self.size):
-                if isinstance(outcome, Error):
-                    self.failures.append(outcome)
-                else:
-                    survivors.append(outcome)
-        if not survivors:
-            raise self.failures[0]
-        self.runs = sorted(survivors, key=lambda run: -run.point.objective) + self.runs
-        return self.runs
-
-    def _advance(self, steps: int, tolerance: float, run: Run) -> Run | Error:
-        steps = min(steps, self.options.iterations)
-        try:
-            # A weight whose reciprocal should cross 0 would diverge, so zeros are also reflected along the way.
-            while self.ma_filters and len(run.trace) < steps and not run.has_converged(tolerance):
-                run.iterate(min(steps, 2 * len(run.trace) + 3), tolerance, self._report)
+    def converged_best(self) -> Run:
+        """Take the best run that does not fail to convergence, and make its moving averages invertible."""
+        for run in self._runs:
+            if isinstance(best := self._advanced(run, racing=False), Run):
                 for ma_filter in self.ma_filters:
-                    run = self._better(run, _reflected_run(ma_filter, run, self.tie), tolerance)
-            run.iterate(steps, tolerance, self._report)
+                    best = invertible_run(ma_filter, best, self._options, _ROUNDING * self._rows)
+                return best
+            self.failures.append(best)
+        raise self.failures[0]
+
+    def _budget(self) -> float:
+        """Return the most steps of all runs together. Steps cost more on many rows, and in a switching model."""
+        kinds = {variable.discrete for variable in self._imputed if variable.dynamic}
+        affordable = 0 if len(kinds) > 1 else _STEPS_TIMES_ROWS / max(self._rows, self._sample.count)
+        return min(max(_LEAST_STEPS, affordable), _MOST_STEPS, 10 * self._options.iterations)
+
+    def _is_confirmed(self, states: int) -> bool:
+        """More states, a slower run, and runs that ended elsewhere each call for more runs after the best."""
+        patience = states * (states - 1) * len(self._runs[0].trace) / _QUICK_STEPS / (2 if self._unanimous else 1)
+        enough = self.count - self._best_at >= min(patience, _MOST_PATIENCE)
+        return self.found_again and (states == 1 or (self.count >= _FIRST_STARTS and enough))
+
+    def _fresh_run(self, maximiser: Maximiser | None = None) -> Run:
+        report_progress("finding starts for EM")
+        start = self._starts.sample(self._attempts, self._rng)
+        run = self._run_from(start, maximiser)
+        if not math.isfinite(run.point.objective):
+            self._source.loglik(self._network, start)  # raises an error that names the impossible row
+        if not self._attempts:
+            check_symmetry(self._network, self._supplied, self._hidden, partial(self._after_two_steps, run))
+        self._attempts += 1
+        return run
+
+    def _moved_run(self, moves: Iterator[Parameters]) -> Run | None:
+        with suppress(Error, StopIteration):
+            if math.isfinite((run := self._run_from(next(moves))).point.objective):
+                return run
+        return None
+
+    def _run_from(self, start: Parameters, maximiser: Maximiser | None = None) -> Run:
+        return Run(maximiser or self._maximiser, self._e_step, start, self._rows, not self._options.tolerance)
+
+    def _after_two_steps(self, run: Run) -> Maximum:
+        run.iterate(min(2, self._options.iterations), self._options.tolerance, self._report)
+        return run.point.maximum
+
+    def _advanced(self, run: Run, racing: bool) -> Run | Error:
+        """Take a run to convergence or, if `racing`, until its place beside the best run is clear."""
+        options, reflect_at = self._options, 2 * len(run.trace) + 3
+        limit = min(options.iterations, _RUN_STEPS if racing else math.inf)
+        try:
+            while len(run.trace) < limit and not run.has_converged(options.tolerance):
+                if racing and self._is_decided(run):
+                    break
+                run.iterate(len(run.trace) + 1, options.tolerance, self._report)
+                # A weight whose reciprocal should cross 0 would diverge, so zeros are also reflected along the way.
+                if options.tolerance and (len(run.trace) >= reflect_at or run.has_converged(options.tolerance)):
+                    run = better_reflection(self.ma_filters, run, options, _ROUNDING * self._rows, self._report)
+                    reflect_at = 2 * len(run.trace) + 3
         except Error as failure:
             return failure
         return run
 
-    def _better(self, run: Run, reflected: Run | None, tolerance: float) -> Run:
-        """Return the better run. A reflected run that starts lower gets three steps in which to overtake."""
-        if reflected and not reflected.trace:
-            with suppress(Error):
-                reflected.iterate(min(3, self.options.iterations), tolerance, self._report)
-                if reflected.point.objective > run.point.objective + self.tie:
-                    return reflected
-            return run
-        return reflected or run
+    def _is_decided(self, run: Run) -> bool:
+        gain = max(run.gains[-2:]) * self._rows
+        gap = self._runs[0].point.objective - run.point.objective if self._runs else -math.inf
+        if gap < -self._same:
+            return gain < self._same / 100
+        if gap <= self._same:
+            return gain < self._same
+        # Close to the best, a slow run is likely to be on its way there.
+        return len(run.trace) > 2 and gap > _HORIZON * gain * (1 if gap > 50 * self._same else 5)
+
+    def _record(self, outcome: Run | Error, arrivals: int) -> None:
+        self.count += 1
+        if isinstance(outcome, Error):
+            self.failures.append(outcome)
+            return
+        gap = self._runs[0].point.objective - outcome.point.objective if self._runs else -math.inf
+        if gap < -self._same:
+            self._arrivals, self._best_at, self._unanimous = 0, self.count, not self._runs
+        elif gap <= self._same:
+            self._arrivals += arrivals
+        elif arrivals == _RETURNS:
+            self._unanimous = False
+        self._runs = sorted([*self._runs, outcome], key=lambda run: -run.point.objective)[:_FIRST_STARTS]
 
     def _report(self, run: Run) -> None:
-        fraction = len(run.trace) / self.options.iterations
-        if 0 < self.options.tolerance < run.gains[-1] < 1:
-            fraction = max(fraction, math.log(run.gains[-1]) / math.log(self.options.tolerance))
+        fraction = len(run.trace) / self._options.iterations
+        if 0 < self._options.tolerance < run.gains[-1] < 1:
+            fraction = max(fraction, math.log(run.gains[-1]) / math.log(self._options.tolerance))
         report_progress(f"EM step {len(run.trace) + 1}, objective {run.point.objective:.8g}", fraction)
