@@ -157,7 +157,7 @@ def test_a_collapse_is_an_error_that_regularize_fixes(name):
 
 def test_a_start_that_collapses_is_discarded():
     rng = np.random.default_rng(0)
-    fit = fitted(SCALARS, {"x": np.concatenate([rng.normal(size=40), rng.normal(8, 1, 40), [25.0]])})
+    fit = fitted(SCALARS, {"x": np.concatenate([rng.normal(size=40), rng.normal(8, 1, 40), [25.0]])}, restarts=10)
     assert fit.parameters["v"].min() > 0.1
     assert any("discarded" in note for note in fit.notes)
 

@@ -99,7 +99,7 @@ def _sampled(probs: Floats, dynamic: bool, rng: np.random.Generator) -> Ints:
 
 
 def _ranked_pairs(probs: Floats, logliks: Floats) -> list[tuple[int, int]]:
-    """Return each state to remove with each state to split. First come states that others can replace, and poor fits."""
+    """Pair each state to remove with each to split. First come states that others can replace, and poor fits."""
     sizes = probs.sum(axis=1)
     losses = -np.log(np.maximum(1 - probs, 1e-8)).sum(axis=1) - sizes
     misfits = probs @ (logliks.max() - logliks)
