@@ -9,13 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.invertibility import filters
-from bndsl_compiler.exact.learning.degenerate.uninformed import blank, unset
-from bndsl_compiler.exact.learning.em.iteration import Run
+from bndsl_compiler.exact.learning.degenerate.uninformed import unset
+from bndsl_compiler.exact.learning.em.iteration import Run, after_two_em_steps
+from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.em.reflections import better_reflection, invertible_run
 from bndsl_compiler.exact.learning.initialise.starts import Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.initialise.symmetry import check_symmetry
@@ -40,19 +42,16 @@ _SAME = 0.01  # objectives this close belong to one maximum
 _ROUNDING = 1e-8  # per row
 
 
-def best_of_restarts(
-    maximiser: Maximiser, supplied: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
-) -> tuple[Statistics, Maximum, Fit]:
-    """Return the best run's result. The fit's `loglik` is NaN if the E step's objective includes a regulariser."""
-    network, search = maximiser.network, _Search(maximiser, supplied, source, options, rng)
-    if not unset(network, supplied):
+def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random.Generator) -> tuple[Point, Fit]:
+    """Return the best run's last point and its fit, with notes on how the search went."""
+    search = _Search(objective, options, rng)
+    if not unset(objective.maximiser.network, objective.supplied):
         search.run_to_the_end(1)
     elif options.restarts:
         search.run_to_the_end(options.restarts)
     else:
         search.run_until_confirmed()
-    best = search.converged_best()
-    point, converged = best.point, best.has_converged(options.tolerance)
+    point, fit = search.converged_best().finish(options)
     sources = (ma_filter.source for ma_filter in search.ma_filters if not ma_filter.invertible(point.parameters))
     notes = [
         f"The moving average of `{name}` is not invertible: its first steps, a constraint or a prior leave no "
@@ -61,26 +60,12 @@ def best_of_restarts(
     ]
     if failures := search.failures:
         notes.append(f"{len(failures)} of {search.count} starts were discarded: {failures[0].diagnostics[0].message}.")
-    if converged and search.count - len(failures) > 1 and not search.found_again:
+    if fit.converged and search.count - len(failures) > 1 and not search.found_again:
         notes.append(
             f"Only one of {search.count} starts reached this maximum, so a higher one may exist. "
             "Try another seed, more `restarts`, or a simpler model."
         )
-    if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
-        fresh = maximiser.step(maximiser.problem(point.statistics), blank(network, supplied), expected=True)
-        point.maximum.diverging = fresh.diverging
-    regularized = any(parameter.regularizer for parameter in network.parameters.values())
-    fit = Fit(
-        point.parameters,
-        loglik=math.nan if regularized else point.statistics.objective,
-        iterations=len(best.trace),
-        converged=converged,
-        trace=tuple(best.trace),
-        restarts=search.count,
-        notes=tuple(notes),
-        approximate=point.statistics.approximate,
-    )
-    return point.statistics, point.maximum, fit
+    return point, replace(fit, restarts=search.count, notes=tuple(notes))
 
 
 def _has_one_maximum(network: Network, imputed: Sequence[Variable]) -> bool:
@@ -92,17 +77,10 @@ def _has_one_maximum(network: Network, imputed: Sequence[Variable]) -> bool:
 
 
 class _Search:
-    def __init__(
-        self,
-        maximiser: Maximiser,
-        supplied: Parameters,
-        source: RowSource,
-        options: LearnOptions,
-        rng: np.random.Generator,
-    ) -> None:
-        self._maximiser, self._supplied, self._source, self._options = maximiser, supplied, source, options
-        self._network = network = maximiser.network
-        self._e_step, self._sample, self._rng = source.expectation(network), source.sample(network), rng
+    def __init__(self, objective: Objective, options: LearnOptions, rng: np.random.Generator) -> None:
+        self._objective, self._options, self._rng = objective, options, rng
+        network, supplied, source = objective.maximiser.network, objective.supplied, objective.source
+        self._network, self._sample = network, source.sample(network)
         self._hidden, self._imputed = never_observed(network, self._sample), seldom_observed(network, self._sample)
         self._starts, self._attempts = Starts(network, supplied, self._sample), 0
         self.ma_filters = list(filters(network, {variable.name for variable in self._hidden}))
@@ -121,10 +99,8 @@ class _Search:
 
     def run_to_the_end(self, count: int) -> None:
         """Run so many fresh starts to convergence."""
-        size = self._e_step.size if self._sample.count >= MANY_ROWS and count > 1 else math.inf
-        # A maximiser caches, so threads cannot share one.
-        maximisers = (Maximiser(self._network, self._supplied) if size < math.inf else None for _ in range(count))
-        runs = [self._fresh_run(maximiser) for maximiser in maximisers]
+        size = self._objective.e_step.size if self._sample.count >= MANY_ROWS and count > 1 else math.inf
+        runs = [self._fresh_run(for_thread=size < math.inf) for _ in range(count)]
         for outcome in map_threads(partial(self._advanced, racing=False), runs, size):
             self._record(outcome, _RETURNS)
 
@@ -149,11 +125,9 @@ class _Search:
                 moves = self._starts.near(self._runs[0].point.parameters, self._rng)
 
     def converged_best(self) -> Run:
-        """Take the best run that does not fail to convergence, and make its moving averages invertible."""
+        """Return the best run that reaches convergence, or the limit on its steps, without failing."""
         for run in self._runs:
             if isinstance(best := self._advanced(run, racing=False), Run):
-                for ma_filter in self.ma_filters:
-                    best = invertible_run(ma_filter, best, self._options, _ROUNDING * self._rows)
                 return best
             self.failures.append(best)
         raise self.failures[0]
@@ -167,32 +141,27 @@ class _Search:
     def _is_confirmed(self, states: int) -> bool:
         """More states, a slower run, and runs that ended elsewhere each call for more runs after the best."""
         patience = states * (states - 1) * len(self._runs[0].trace) / _QUICK_STEPS / (2 if self._unanimous else 1)
+        patience += 2 * self._starts.swap_count + _FIRST_STARTS * bool(self._starts.swap_count)
         enough = self.count - self._best_at >= min(patience, _MOST_PATIENCE)
         return self.found_again and (states == 1 or (self.count >= _FIRST_STARTS and enough))
 
-    def _fresh_run(self, maximiser: Maximiser | None = None) -> Run:
+    def _fresh_run(self, for_thread: bool = False) -> Run:
         report_progress("finding starts for EM")
-        start = self._starts.sample(self._attempts, self._rng)
-        run = self._run_from(start, maximiser)
+        objective, start = self._objective, self._starts.sample(self._attempts, self._rng)
+        run = Run(objective.for_thread() if for_thread else objective, start, not self._options.tolerance)
         if not math.isfinite(run.point.objective):
-            self._source.loglik(self._network, start)  # raises an error that names the impossible row
+            objective.source.loglik(self._network, start)  # raises an error that names the impossible row
         if not self._attempts:
-            check_symmetry(self._network, self._supplied, self._hidden, partial(self._after_two_steps, run))
+            stepped = partial(after_two_em_steps, objective, start)
+            check_symmetry(self._network, objective.supplied, self._hidden, stepped)
         self._attempts += 1
         return run
 
     def _moved_run(self, moves: Iterator[Parameters]) -> Run | None:
         with suppress(Error, StopIteration):
-            if math.isfinite((run := self._run_from(next(moves))).point.objective):
-                return run
+            run = Run(self._objective, next(moves), not self._options.tolerance)
+            return run if math.isfinite(run.point.objective) else None
         return None
-
-    def _run_from(self, start: Parameters, maximiser: Maximiser | None = None) -> Run:
-        return Run(maximiser or self._maximiser, self._e_step, start, self._rows, not self._options.tolerance)
-
-    def _after_two_steps(self, run: Run) -> Maximum:
-        run.iterate(min(2, self._options.iterations), self._options.tolerance, self._report)
-        return run.point.maximum
 
     def _advanced(self, run: Run, racing: bool) -> Run | Error:
         """Take a run to convergence or, if `racing`, until its place beside the best run is clear."""
@@ -209,10 +178,14 @@ class _Search:
                     reflect_at = 2 * len(run.trace) + 3
         except Error as failure:
             return failure
+        for ma_filter in self.ma_filters:
+            run = invertible_run(ma_filter, run, options, _ROUNDING * self._rows)
         return run
 
     def _is_decided(self, run: Run) -> bool:
-        gain = max(run.gains[-2:]) * self._rows
+        if len(run.trace) < 2:
+            return False
+        gain = max(run.point.objective - run.trace[-1], run.trace[-1] - run.trace[-2])
         gap = self._runs[0].point.objective - run.point.objective if self._runs else -math.inf
         if gap < -self._same:
             return gain < self._same / 100

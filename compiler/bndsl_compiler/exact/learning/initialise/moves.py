@@ -11,7 +11,11 @@ from itertools import combinations, count, permutations
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.canonical.relabelling import case_uses
+from bndsl_compiler.exact.learning.canonical.symmetries import transposition
 from bndsl_compiler.exact.learning.initialise.imputation import Imputer
+from bndsl_compiler.exact.learning.m_step.design import index_shape
+from bndsl_compiler.exact.learning.m_step.tables import table_rows
 from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Target
@@ -21,6 +25,30 @@ from bndsl_grammar.diagnostics import Error
 States = Mapping[str, Ints]
 _RUN = 16  # steps of a series that share a random number, so that its sampled states persist
 _LEAST_SPLIT = 4  # rows
+_MOST_SWAPS = 10
+
+
+def swaps(network: Network, supplied: Parameters, hidden: Sequence[Variable]) -> Iterator[tuple[Variable, Ints]]:
+    """Yield the swaps of two states, for each variable whose states a given value, a prior or a case may tell apart."""
+    told_apart = set()
+    for node, cases in network.nodes.items():
+        for case in cases:
+            told_apart |= {condition.ref.name for condition in case.guard}
+            for name, indexes, of_states in case_uses(case):
+                parameter, users = network.parameters[name], [ref.name for ref in indexes] + [node] * of_states
+                value = supplied[name]
+                if parameter.kind.is_probability:
+                    value = table_rows(parameter, value).reshape(*index_shape(parameter), -1)
+                told_apart |= {
+                    user
+                    for axis, user in enumerate(users[: value.ndim])
+                    if parameter.prior or not np.array_equal(value, np.roll(value, 1, axis), equal_nan=True)
+                }
+    for variable in hidden:
+        if variable.discrete and not variable.auxiliary and variable.name in told_apart:
+            yield from (
+                (variable, transposition(variable.size, *pair)) for pair in combinations(range(variable.size), 2)
+            )
 
 
 def moved_states(
@@ -28,15 +56,16 @@ def moved_states(
     values: Parameters,
     rows: Rows,
     hidden: Sequence[Variable],
+    swapped: Sequence[tuple[Variable, Ints]],
     imputer: Callable[[States], Imputer],
     rng: np.random.Generator,
 ) -> Iterator[States]:
-    """Yield the hidden states of each row after one move, without end if the model allows any move."""
+    """Yield the hidden states of each row after one move, for as long as they are wanted."""
     discrete = [variable for variable in hidden if variable.discrete]
     shown = [variable for variable in discrete if not variable.auxiliary]
     families = [[variable for variable in shown if variable.name in parents] for parents in network.parents.values()]
     pairs = list(dict.fromkeys(pair for family in families for pair in combinations(family, 2)))
-    if not (pairs or any(variable.size > 2 for variable in shown)):
+    if not (pairs or swapped or any(variable.size > 2 for variable in shown)):
         return
     try:
         marginals, logliks = _marginals(network, values, rows, discrete)
@@ -64,14 +93,16 @@ def moved_states(
                 dropped = [first.name, second.name][rng.integers(2)]
                 yield {name: own for name, own in states.items() if name != dropped}
                 continue
-            order = np.arange(first.size * second.size)
-            swapped = rng.choice(order, 2, replace=False)
-            order[swapped] = swapped[::-1]
+            cells = first.size * second.size
+            order = transposition(cells, *rng.choice(cells, 2, replace=False))
             one, other = np.divmod(order[states[first.name] * second.size + states[second.name]], second.size)
             yield states | {first.name: per_sequence(first, one), second.name: per_sequence(second, other)}
 
     kinds = [split_and_merge(variable) for variable in shown if variable.size > 2] + [exchanges()] * 2 * bool(pairs)
-    while True:
+    for number in rng.permutation(len(swapped))[:_MOST_SWAPS]:
+        variable, order = swapped[number]
+        yield states | {variable.name: order[states[variable.name]]}
+    while kinds:
         yield from map(next, kinds)
 
 

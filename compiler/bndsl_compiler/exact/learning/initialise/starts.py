@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from bndsl_compiler.exact.learning.degenerate import diagnostics
 from bndsl_compiler.exact.learning.degenerate.uninformed import filled, unset
 from bndsl_compiler.exact.learning.em.noiseless import Noiseless
 from bndsl_compiler.exact.learning.initialise.imputation import Imputer
-from bndsl_compiler.exact.learning.initialise.moves import moved_states
+from bndsl_compiler.exact.learning.initialise.moves import moved_states, swaps
 from bndsl_compiler.exact.learning.m_step.design import index_shape
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows
@@ -22,7 +22,7 @@ from bndsl_compiler.exact.learning.statistics.complete import available_statisti
 from bndsl_compiler.exact.learning.statistics.informed import informed_rows
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network, Variable
-from bndsl_compiler.ir.parameters import Floats, Parameter, Parameters, Structure
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameter, Parameters, Structure
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
 _SHUFFLED_WEIGHT = 0.02  # the weight of a copy of the rows whose imputed states are random
@@ -63,10 +63,19 @@ class Starts:
         rows = Imputer(self._network, self._supplied, self._rows, self._hidden, {}, rng).completed(attempt)
         return self._fitted(rows, 0.5 * bool(attempt), _SHUFFLED_WEIGHT, rng)
 
+    @cached_property
+    def _swaps(self) -> list[tuple[Variable, Ints]]:
+        return list(swaps(self._network, self._supplied, self._hidden))
+
+    @property
+    def swap_count(self) -> int:
+        """The number of moves that only swap two states, which matters where the model tells them apart."""
+        return len(self._swaps)
+
     def near(self, values: Parameters, rng: np.random.Generator) -> Iterator[Parameters]:
         """Yield starts that each differ from a fit by one move of its hidden states, the most promising first."""
         imputer = partial(Imputer, self._network, self._supplied, self._rows, self._hidden, rng=rng)
-        for states in moved_states(self._network, values, self._rows, self._hidden, imputer, rng):
+        for states in moved_states(self._network, values, self._rows, self._hidden, self._swaps, imputer, rng):
             yield self._fitted(imputer(states).completed(2), 0.0, _SHUFFLED_WEIGHT / 10, rng)
 
     def _fitted(self, rows: Rows, spread: float, shuffled_weight: float, rng: np.random.Generator) -> Parameters:
