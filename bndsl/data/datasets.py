@@ -172,13 +172,6 @@ class Data:
         names = {name for name, variable in network.variables.items() if variable.role is not Role.CHANCE}
         return self.source.gathered("their inputs", names) if names else None
 
-    def for_sampler(self, network: Network) -> Rows:
-        """Return all the rows, or a subsample if they are too many for the sampler, which holds several copies."""
-        source = self.source
-        if isinstance(source, Rows) or source.original or source.size() <= min(4 * SMALL_TABLE, memory_limit() // 8):
-            return self.gathered("the sampler")
-        return source.sample(network)
-
     @cached_property
     def summary(self) -> str:
         source, text = self.source, counted(self.count, "row")

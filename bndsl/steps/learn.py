@@ -18,19 +18,19 @@ from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import relevant_notes
 from bndsl.steps.result import Result, as_columns
-from bndsl.steps.score import UNTESTED, verify_on_sample
+from bndsl.steps.score import UNTESTED
 from bndsl.steps.training import Training, training_of, unidentified_sentence
 from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Problem
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.learning.api import align
 from bndsl_compiler.exact.learning.api import learn as learn_parameters
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir import results
 from bndsl_compiler.ir.notes import WHOLE
 from bndsl_compiler.ir.parameters import Flags, Kind, Parameter, Parameters, Structure, entry_label
-from bndsl_compiler.ir.steps import LearnOptions
-from bndsl_grammar.diagnostics import counted
+from bndsl_compiler.ir.steps import LearnOptions, LearnStep
+from bndsl_grammar.diagnostics import counted, error
 
 if TYPE_CHECKING:
     from bndsl_compiler.exact.learning.api import Identification
@@ -43,15 +43,18 @@ def learn(model: AnyModel, data: Data, options: LearnOptions, seed: int) -> Fit[
     rng = np.random.default_rng(seed)
     with steady_sums(data.count):
         exact = learn_parameters(model.network, model.program.parameters, data.source, options, rng)
-    return Fit(_fitted(model, data, options, exact), data, exact)
+    return Fit(_fitted(model, data, options, exact), data, exact, Problem(model, LearnStep(options), data, seed))
 
 
 def restore(problem: Problem, answer: Answer) -> ModelState:
     """Return the model with the parameters of a saved entry, without fitting it again."""
-    from bndsl.verification.learning.claims import claimed_fit
+    from bndsl.verification.learning.claims import broken_constraint, claimed_fit
 
     assert problem.data
-    return _fitted(problem.model, problem.data, problem.step.options, claimed_fit(problem, answer))
+    model, fit = problem.model, claimed_fit(problem, answer)
+    if broken := broken_constraint(model.network, model.program.parameters, fit.parameters):
+        raise error(f"the steps after `learn` cannot use its parameters: {broken}")
+    return _fitted(model, problem.data, problem.step.options, fit)
 
 
 def _fitted(model: AnyModel, data: Data, options: LearnOptions, exact: results.Fit) -> AnyModel:
@@ -76,6 +79,7 @@ class Fit(Result, Generic[AnyModel]):
     model: AnyModel
     data: Data
     exact: results.Fit
+    _problem: Problem
     keyword = "learn"
     has_chains = True
 
@@ -152,9 +156,12 @@ class Fit(Result, Generic[AnyModel]):
             blocks.append(Text("It did not converge: `iterations` ended it first.", "inconclusive"))
         if self.exact.approximate:
             blocks.append(Text(f"Approximate: the E step is {self.exact.approximate}.", "inconclusive"))
-        blocks += notes(self.data.notes) + equation_blocks(self.model.network, self.exact.parameters)
-        if self.truth:
-            blocks += self._recovery_blocks()
+        blocks += notes(self.data.notes)
+        if verdict and (table := self._interval_table(verdict)):
+            blocks.append(table)
+        else:
+            blocks += equation_blocks(self.model.network, self.exact.parameters)
+            blocks += self._recovery_blocks() if self.truth else []
         if self.unidentified:
             blocks.append(Text(unidentified_sentence(self.unidentified), "inconclusive"))
         untested = [] if self._identification.tested else [f"{UNTESTED}."]
@@ -195,13 +202,9 @@ class Fit(Result, Generic[AnyModel]):
             if name in draws and parameter.free.any():
                 yield name, np.asarray(draws[name]), parameter.axes
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verification.learning.verify import verify_fit
-
-        rows = self.data.for_sampler(self.model.network)
-        if rows.count < self.rows:
-            return verify_on_sample(self.model, rows, self.rows)
-        return verify_fit(self.model.network, rows, self.exact, sampling)
+    @property
+    def problem(self) -> Problem:
+        return self._problem
 
     def _method(self) -> str:
         if not self.iterations:
@@ -213,6 +216,23 @@ class Fit(Result, Generic[AnyModel]):
         for name, parameter in self.model.network.parameters.items():
             if not parameter.literal:
                 yield from ((name, index, entry_label(parameter, index)) for index in np.ndindex(parameter.shape))
+
+    def _interval_table(self, verdict: Verdict) -> Grid | None:
+        """Return the learned values with their exact intervals and MCMC's, if those were compared and are few."""
+        declared, estimates = self.model.network.parameters, verdict.estimates
+        shown = {name: _learned_entries(parameter) for name, parameter in declared.items()}
+        compared = verdict.draws and any(estimate.exact is not None for estimate in estimates.values())
+        if not compared or sum(map(np.count_nonzero, shown.values())) > _MAX_ROWS:
+            return None
+        rows = []
+        for name, index, label in self._entries():
+            if shown[name][index]:
+                sd, lower, upper = (estimates.get((label, quantity)) for quantity in ("sd", "2.5%", "97.5%"))
+                values = [self.exact.parameters[name][index], self.truth[name][index] if self.truth else None]
+                values += [end and end.exact for end in (lower, upper)] + [end and end.value for end in (lower, upper)]
+                cells = ["" if x is None else number(float(x), sd.value if sd else 0, digits=4) for x in values]
+                rows.append([label, *cells])
+        return Grid("lrrrrrr", ("", "learned", "true" * bool(self.truth), "2.5%", "97.5%", "MCMC 2.5%", "97.5%"), rows)
 
     def _recovery_blocks(self) -> list[Block]:
         assert self.truth

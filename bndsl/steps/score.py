@@ -17,12 +17,14 @@ from bndsl.render.blocks import Block, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result
-from bndsl.verification.record import Sampling, Verdict
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.static.conflicts import zero_rate_hint
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import ScoreStep
 from bndsl_grammar.diagnostics import counted, error
 
 if TYPE_CHECKING:
@@ -64,19 +66,16 @@ def identification(model: ModelState, data: Data) -> Identification:
         return identify(model.network, model.program.parameters, data.source)
 
 
-def verify_on_sample(model: ModelState, sample: Rows, count: int) -> Verdict:
-    """Verify the log likelihood of a subsample, for a table of `count` rows that is too large for the sampler."""
-    verdict = score(model, Data(sample)).run_sampler(Sampling())
-    scope = f"only the log likelihood of {sample.count:,} rows drawn from the {count:,} was compared"
-    return Verdict(verdict.status, f"the table is too large for the sampler, so {scope}: {verdict.reason}")
-
-
 def _sum(network: Network, parameters: Parameters, rows: Rows) -> _Sum:
     with steady_sums(rows.count):
         logliks, approximate = row_logliks(network, parameters, rows)
         if (impossible := np.flatnonzero(np.isneginf(logliks))).size:
             return _Sum(-math.inf, approximate, impossible.size, rows.place(impossible[0]))
         return _Sum(float(logliks.sum() if rows.weights is None else logliks @ rows.weights), approximate, 0, "")
+
+
+def _figure(value: float) -> str:
+    return f"{value:.2f}" if abs(value) < 1e12 else number(value)
 
 
 @dataclass(eq=False, repr=False)
@@ -123,11 +122,12 @@ class Score(Result):
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         figures = {"log likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
-        grid = Grid(
-            "lr",
-            (),
-            [(name, f"{value:.2f}" if abs(value) < 1e12 else number(value)) for name, value in figures.items()],
-        )
+        estimates = verdict.estimates if verdict else {}
+        rows = [
+            [name, _figure(value), _figure(estimates[name, ""].value) if (name, "") in estimates else ""]
+            for name, value in figures.items()
+        ]
+        grid = Grid("lrr", ("", "exact", "NumPyro") if estimates else (), rows)
         tested = self._identification.tested
         kind, caveat = ("identified", "") if tested else ("free", f" {UNTESTED}, so all of them were counted.")
         summary = f"{self.data.summary}; {counted(self.free_parameters, f'{kind} parameter')}.{caveat}"
@@ -137,12 +137,6 @@ class Score(Result):
     def columns(self) -> Mapping[str, Any]:
         return {key: [value] for key, value in self.entry().items()}
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        from bndsl.verification.learning.verify import verify_score
-
-        if self.approximate:
-            return Verdict(None, f"Not compared, since {self.approximate} is an approximation.")
-        rows = self.data.for_sampler(self.model.network)
-        if rows.count < self.data.count:
-            return verify_on_sample(self.model, rows, self.data.count)
-        return verify_score(self.model.network, self.model.program.parameters, rows, self.loglik)
+    @property
+    def problem(self) -> Problem:
+        return Problem(self.model, ScoreStep(), self.data)

@@ -26,6 +26,7 @@ class Status(StrEnum):
 class Sampling:
     seed: int = 0
     draws: int | None = None  # kept by each chain; None leaves it to the sampler
+    keep_draws: bool = True  # False if nothing will read a chain that checks no number
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,90 +2,130 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags
+from bndsl_compiler.ir.parameters import Flags, Parameters
 from bndsl_compiler.ir.priors import weak_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.likelihood import independent_groups, parameters_of
+from bndsl_compiler.sampling.likelihood import Likelihood
+from bndsl_compiler.sampling.posterior.curvature import Curvature, measure_curvature
 from bndsl_compiler.sampling.posterior.density import Density
-from bndsl_compiler.sampling.posterior.laplace import (
-    LaplaceApproximation,
-    LocalAnalysis,
-    analyse_objective,
-    laplace,
-    unidentified_entries,
-)
-from bndsl_compiler.sampling.summands import Summand
-from bndsl_grammar.diagnostics import listing
+from bndsl_compiler.sampling.posterior.laplace import LaplaceApproximation, laplace, unidentified_entries
+from bndsl_compiler.sampling.summands import Unchecked
 
-MOST_DIFFERENTIATED = 40  # nodes; compiling takes time in proportion
-FEWEST_CHAINS = 4
-_NUTS_WORK = 3e7  # the draws of all chains, times the work of one evaluation
+if TYPE_CHECKING:
+    from bndsl.data.datasets import Data
+    from bndsl.data.streaming.split import SplitRows
+
+_HESSIAN_WORK = 2e8  # the columns, times the work of one evaluation
+_LARGEST_BLOCK = 1000  # coordinates
+_SAMPLE_ROWS = 30_000
+_NEWTON_STEPS = 20
+
+_latest: WeakKeyDictionary[Data, FitAnalysis] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
 class FitAnalysis:
-    """The log density, Hessian and Laplace approximation of a fit, or of an independent part of it."""
+    """The log density, Hessian and Laplace approximation of a fit. Any of them may raise `Unchecked`."""
 
     network: Network
-    rows: Rows
+    rows: Rows | SplitRows
     fit: Fit
-    summands: Sequence[Summand]
+    rounding: Parameters = field(default_factory=dict)  # of hand-worked values
+    samples: dict[Any, Any] = field(default_factory=dict, init=False)  # of the posterior, by the sampler's options
+
+    @staticmethod
+    def shared(network: Network, data: Data, fit: Fit, rounding: Parameters | None = None) -> FitAnalysis:
+        """Return the analysis that the checks of `learn` and of the steps after it have in common."""
+        found = _latest.get(data)
+        if not (
+            found
+            and found.network is network
+            and bool(found.fit.iterations) == bool(fit.iterations)
+            and all(np.array_equal(v, fit.parameters[name], equal_nan=True) for name, v in found.fit.parameters.items())
+        ):
+            found = _latest[data] = FitAnalysis(network, local_rows(network, data), fit, rounding or {})
+        return found
+
+    @cached_property
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.network, self.fit.parameters, self.rows)
 
     @cached_property
     def density(self) -> Density:
-        declared = self.network.parameters.items()
-        free = {name: p.free if p.anchored is None else p.free & ~p.anchored for name, p in declared}
-        return Density(self.network, self.fit.parameters, self.summands, free, weak_priors(self.network, self.fit))
+        return Density(self.network, self.fit.parameters, self.likelihood, weak_priors(self.network, self.fit))
 
     @cached_property
-    def local(self) -> LocalAnalysis:
-        return analyse_objective(self.density, self.rows.total_weight)
+    def curvature(self) -> Curvature:
+        density, sample = self.density, None
+        if self._hessians_afforded < 2 and not self.network.dynamic and self.rows.count > 2 * _SAMPLE_ROWS:
+            rows = subsample(self.network, self.rows)
+            weights = np.ones(rows.count) if rows.weights is None else rows.weights
+            rows = replace(rows, weights=weights * self.rows.total_weight / weights.sum())
+            likelihood = Likelihood(self.network, self.fit.parameters, rows)
+            if likelihood.learned == self.likelihood.learned:
+                sample = Density(self.network, self.fit.parameters, likelihood, {})
+        most = int(np.clip(_HESSIAN_WORK / max((sample or density).likelihood.work, 1), 1, _LARGEST_BLOCK))
+        return measure_curvature(density, most, sample)
 
     @cached_property
     def approximation(self) -> LaplaceApproximation:
-        return laplace(self.density, self.local)
+        if not self.density.size:
+            raise Unchecked("each parameter is either certain or not determined")
+        if self.curvature.unexamined.any():
+            raise Unchecked(f"{self.density.size:,} parameters are too many for this data")
+        steps = min(int(self._hessians_afforded), _NEWTON_STEPS)
+        if not sum((found := laplace(self.density, self.curvature, steps)).sizes):
+            raise Unchecked("each parameter is either certain or not determined")
+        return found
 
     @cached_property
     def unidentified(self) -> dict[str, Flags]:
-        return unidentified_entries(self.density, self.local) if self.local.full_hessian else {}
+        examined = self.density.size and not self.curvature.unexamined.any()
+        return unidentified_entries(self.density, self.curvature) if examined else {}
+
+    @cached_property
+    def rounding_error(self) -> float:
+        """A bound on how much the rounding of hand-worked values can change the objective or the log likelihood."""
+        if not any(map(np.any, self.rounding.values())) or not (density := self.density).size:
+            return 0.0
+        rng, changes = np.random.default_rng(0), [0.0]
+        moved = {
+            name: value + self.rounding.get(name, 0) * rng.choice([-1, 1], (16, *value.shape))
+            for name, value in density.origin.items()
+        }
+        with suppress(np.linalg.LinAlgError):
+            points = np.vstack([np.zeros(density.size), density.points(moved)])
+            logliks = self.likelihood.evaluate(density.values(points)).logliks
+            for found in (logliks, density.at(points, posterior=False).values):
+                change = np.abs(found - found[0])
+                changes.append(np.where(change < self.rows.total_weight, change, 0).max(axis=0).sum())
+        return 4 * float(max(changes))
 
     @property
-    def nodes(self) -> int:
-        return sum(summand.nodes for summand in self.summands)
+    def _hessians_afforded(self) -> float:
+        return _HESSIAN_WORK / max(self.likelihood.work * max(map(len, self.density.blocks)), 1)
 
-    def within(self, nodes: int, entries: float, seed: int) -> FitAnalysis:
-        """Keep as many independent groups of learned parameters as the limits allow, in a seeded order."""
-        sizes = {name: int(p.free.sum()) for name, p in self.network.parameters.items() if p.free.any()}
-        groups, kept = independent_groups(self.summands, sizes), set()
-        for place in np.random.default_rng(seed).permutation(len(groups)):
-            read = parameters_of(groups[place])
-            own_nodes, own_entries = sum(s.nodes for s in groups[place]), sum(sizes.get(name, 0) for name in read)
-            if own_nodes <= nodes and 0 < own_entries <= entries:
-                kept.update(groups[place])
-                nodes, entries = nodes - own_nodes, entries - own_entries
-        return (
-            self if len(kept) == len(self.summands) else replace(self, summands=[s for s in self.summands if s in kept])
-        )
 
-    @property
-    def learned(self) -> list[str]:
-        """Return the learned parameters that the summands read."""
-        read = parameters_of(self.summands)
-        return [name for name, parameter in self.network.parameters.items() if parameter.free.any() and name in read]
+def local_rows(network: Network, data: Data) -> Rows | SplitRows:
+    """Return the rows, in memory if they are there already. A series always is."""
+    source = data.source
+    return source if isinstance(source, Rows) or not (source.original or network.dynamic) else data.rows
 
-    def left_out_of(self, whole: FitAnalysis) -> str:
-        """List, for a message, the parameters that `whole` learns and this part leaves out."""
-        learned = set(self.learned)
-        return listing((name for name in whole.learned if name not in learned), most=5)
 
-    def affordable_draws(self) -> float:
-        """Return the number of draws that the budget allows, over all chains and including warm-up."""
-        return _NUTS_WORK / (self.density.work + self.density.size**2 / 10)
+def subsample(network: Network, rows: Rows | SplitRows) -> Rows:
+    """Return the rows, or a seeded choice of them if they are many."""
+    if not isinstance(rows, Rows):
+        return rows.sample(network)
+    if network.dynamic or rows.count <= _SAMPLE_ROWS:
+        return rows
+    return rows.take(np.sort(np.random.default_rng(0).choice(rows.count, _SAMPLE_ROWS, replace=False)))

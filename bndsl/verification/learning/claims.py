@@ -17,15 +17,17 @@ _ROUNDING = 1e-9  # relative
 
 
 def claimed_fit(problem: Problem, answer: Answer) -> Fit:
-    """Return the fit that an entry states, with rounded probabilities rescaled so that they sum to 1."""
+    """Return the fit that an entry states. Values that meet a constraint but for their rounding are made to meet it."""
     network, given = problem.model.network, problem.model.program.parameters
     values = claimed_values(network, given, answer["parameters"])
-    for name, parameter in network.parameters.items():
-        value = np.where(parameter.free, values[name], given[name])
-        if parameter.kind is Kind.PROBABILITIES and rounding(value * parameter.free).any():
-            learned, known = ((value * flags).sum(-1, keepdims=True) for flags in (parameter.free, ~parameter.free))
-            value = np.where(parameter.free & (learned > 0), value * (1 - known) / (learned + (learned == 0)), value)
-        values[name] = value
+    if not broken_constraint(network, given, values):
+        for name, parameter in network.parameters.items():
+            free, value = parameter.free, np.where(parameter.free, values[name], given[name])
+            if parameter.kind is Kind.PROBABILITIES:
+                learned, known = ((value * flags).sum(-1, keepdims=True) for flags in (free, ~free))
+                rounded = free & (learned > 0) & (np.abs(learned + known - 1) > 1e-13)
+                value = np.where(rounded, value * (1 - known) / (learned + (learned == 0)), value)
+            values[name] = value
     if not isinstance(converged := answer["converged"].value, bool | np.bool_ | None):
         raise answer["converged"].malformed("true or false")
     if answer["iterations"]:

@@ -1,82 +1,181 @@
-"""Compares the exact conjugate posterior with NUTS."""
+"""Checks the means, standard deviations and 95% intervals of a posterior in closed form."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bndsl.verification.agreement import MEAN_TOLERANCE, ChainMeans, Quantities, Ruling, judge, variance_tolerance
-from bndsl.verification.learning.summaries import distinct_entries
-from bndsl_compiler.exact.learning.posterior.conjugate import ConjugatePosterior
-from bndsl_compiler.ir.parameters import Floats, entry_label
-from bndsl_compiler.sampling.posterior.nuts import NutsChains
+from bndsl.verification.agreement import MEAN_TOLERANCE, ChainMeans, Quantities, Ruling, judge
+from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.estimates import SampledSummary, estimates, summarise
+from bndsl.verification.learning.heavy_tails import moments_from_interval
+from bndsl.verification.learning.sampling import PosteriorSample, affordable_draws, chain_note, new_chains
+from bndsl.verification.learning.summaries import SUMMARY_KEYS, summary_json
+from bndsl.verification.record import Sampling, Status, Verdict
+from bndsl_compiler.exact.learning.posterior.conjugate import ConjugatePosterior, conjugate_posterior
+from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
+from bndsl_compiler.sampling.summands import Unchecked
 
-_CONFIRMING_RUNS = 32
-_SIGMA_DRAWS = 4000
+_WORDS = ("mean", "standard deviation", "2.5% quantile", "97.5% quantile")
+_MOMENTS_NEEDED = np.array([4, 8, 0, 0])  # for each summary's Monte Carlo error to be near normal
+_DRAWS = 10_240  # of all chains, in the first run
+_MOST_KEPT = 4e7  # numbers
+_CONFIRMING_DRAWS, _DISCARDED = 40, 10
+_WEIGHTED_WORK, _MOST_WEIGHTED_WORK = 2e8, 2e9
+_GROUPS = 32
+_MOST_WEIGHT_SD = 0.5
 
 
-class ConjugateComparison:
-    """Compares the posterior mean and variance of each probability, coefficient, covariance and log variance.
+def check_summaries(analysis: FitAnalysis, answer: Answer, sampling: Sampling) -> Verdict:
+    """Compare the numbers of `posterior.exact` with NumPyro's posterior.
 
-    A moment is compared only where its Monte Carlo estimate has a finite variance.
+    The exact engine supplies only starting points, and says which moments are finite.
     """
+    network, rng = analysis.network, np.random.default_rng(sampling.seed)
+    if not (exact := conjugate_posterior(network, analysis.rows, analysis.fit)):
+        raise Unchecked("this posterior has no closed form")
+    comparison = _Comparison(analysis, answer, exact)
+    if fault := comparison.check_heavy_tails():
+        return Verdict(Status.DISAGREE, fault)
+    if by_chains := affordable_draws(analysis) >= _DRAWS:
+        ruling, draws = _by_chains(comparison, exact, sampling, rng)
+        analysis.samples[sampling.seed, sampling.draws] = PosteriorSample(draws, True, chain_note(*comparison.shape))
+        sampler = "{} chains of {:,} draws".format(*comparison.shape)
+    else:
+        ruling, draws = _by_weights(comparison, rng), {}
+        sampler = "importance sampling, as MCMC would take too long"
+    json = {"mcmc" if by_chains else "approximate": summary_json(network, comparison.summaries)}
+    found = estimates(network, comparison.summaries, comparison.claimed)
+    reason = "the same posterior" if ruling.status is Status.AGREE else ruling.reason
+    return Verdict(ruling.status, f"{reason} ({sampler})", found, json, draws)
 
-    def __init__(self, exact: ConjugatePosterior, chains: NutsChains, rng: np.random.Generator) -> None:
-        self.exact, self.chains, self.rng = exact, chains, rng
-        self.points = np.empty((chains.count, 0, chains.density.size))
-        marginals, declared = exact.marginals(), chains.density.network.parameters
-        self._chosen, labels, columns = {}, [], []
-        for name in chains.density.transforms:
-            marginal = marginals[name]
-            logged = np.isfinite(marginal.log_mean)
-            mean, sd = (
-                np.where(logged, marginal.log_mean, marginal.mean),
-                np.where(logged, marginal.log_sd, marginal.sd),
+
+class _Comparison:
+    """The numbers that the answer claims, by parameter in the shape (4, *shape), and which of them draws can test."""
+
+    def __init__(self, analysis: FitAnalysis, answer: Answer, exact: ConjugatePosterior) -> None:
+        self.analysis, self.answer, declared = analysis, answer, analysis.network.parameters
+        self.claimed = {
+            name: np.stack([answer[name][key].numbers(declared[name].shape) for key in SUMMARY_KEYS])
+            for name, _ in answer.items()
+            if name in declared
+        }
+        self._moments = {name: marginal.moments for name, marginal in exact.marginals().items()}
+        self._tested: dict[str, Flags] = {}
+        for name, claimed in self.claimed.items():
+            light = ~np.greater_equal.outer(_MOMENTS_NEEDED, self._moments.get(name, claimed[0] + np.nan))
+            self._tested[name] = np.isfinite(claimed) & light
+        self.summaries: dict[str, SampledSummary] = {}
+        self.shape = (0, 0)  # of the draws behind `summaries`
+
+    def check_heavy_tails(self) -> str:
+        """Hold the moments that draws cannot test to the interval, which they can. Return a fault, if there is one."""
+        for name, claimed in self.claimed.items():
+            if (heavy := np.isfinite(claimed) & ~self._tested[name]).any():
+                parameter = self.analysis.network.parameters[name]
+                least, most = moments_from_interval(parameter, claimed[2], claimed[3], self._moments[name])
+                slack = rounding(claimed[:2]) + rounding(claimed[2:]).sum(axis=0)
+                for k, *index in np.argwhere(
+                    heavy[:2] & ((claimed[:2] < least - slack) | (claimed[:2] > most + slack))
+                ):
+                    place = (k, *index)
+                    both = f"{claimed[place]:.6g}, but its interval implies {(least + most)[place] / 2:.3g}"
+                    return f"{self._name(name, place)} is {both}"
+                self._list_unchecked(name, heavy[:2] & np.isnan(least), "too few rows inform it to test this moment")
+        return ""
+
+    def summarised(self, points: Floats, weights: Floats | None = None) -> dict[str, SampledSummary]:
+        density, unidentified = self.analysis.density, self.analysis.unidentified
+        return {
+            name: summarise(
+                draws, unidentified[name], None if weights is None else weights[..., density.block_of[name]]
             )
-            chosen = self._chosen[name] = distinct_entries(declared[name]) & np.isfinite(sd) & (sd > 0)
-            labels += [entry_label(declared[name], tuple(index)) for index in np.argwhere(chosen)]
-            columns.append([array[chosen] for array in (mean, sd, logged, logged | (marginal.moments > 4))])
-        self._mean, sd, self._logged, self._squared = (np.concatenate(arrays) for arrays in zip(*columns, strict=True))
-        self._entries = [f"log `{e}`" if logged else f"`{e}`" for e, logged in zip(labels, self._logged, strict=True)]
-        self._sd = sd
+            for name, draws in density.values(points).items()
+        }
 
-    def ruling(self, draws: int, most: int) -> Ruling:
-        """Take `draws` from each chain, and up to `most` if the result is inconclusive."""
-        count, squared = len(self._mean), self._squared
-        sigma = self._measured(self.exact.draw(_SIGMA_DRAWS, self.rng))[:, count:].std(axis=0)
-        variance = self._sd[squared] ** 2
-        quantities = Quantities(
-            names=[f"the posterior mean of {entry}" for entry in self._entries]
-            + [f"the posterior variance of {entry}" for entry in np.array(self._entries)[squared]],
-            exact=np.concatenate([self._mean, variance]),
-            sigma=np.concatenate([self._sd, sigma]),
-            tolerance=np.concatenate([MEAN_TOLERANCE * self._sd, variance_tolerance(variance, sigma)]),
-        )
-        return judge(quantities, self._runs(draws, most), self._confirm)
+    def adopt(self, points: Floats, weights: Floats | None = None) -> ChainMeans:
+        """Make these the draws that are reported. The first ones settle which numbers are compared."""
+        first, self.summaries, self.shape = not self.summaries, self.summarised(points, weights), points.shape[:2]
+        for name, tested in self._tested.items() if first else ():
+            varies = np.isfinite(self.summaries[name].sigma) if name in self.summaries else np.zeros_like(tested)
+            self._list_unchecked(name, tested & ~varies, "the sampler holds it at its learned value")
+            tested &= varies
+        if not any(map(np.any, self._tested.values())):
+            raise Unchecked("the rows are too few for it to be sampled")
+        return self.means(self.summaries, points)
 
-    def moves_everything(self) -> bool:
-        """Return whether the chains vary in every quantity that the exact posterior does."""
-        points = self.chains.mode + self.rng.normal(size=(2, len(self.chains.matrix))) @ self.chains.matrix
-        return bool(len(self._mean)) and bool(np.ptp(self._measured(self.chains.density.values(points)), axis=0).all())
+    def means(self, summaries: Mapping[str, SampledSummary], points: Floats) -> ChainMeans:
+        chosen = [summaries[name].by_chain[:, tested] for name, tested in self._tested.items() if tested.any()]
+        return ChainMeans(np.hstack(chosen), math.prod(points.shape[:2]))
 
-    def _measured(self, values: Mapping[str, Floats]) -> Floats:
-        entries = np.concatenate([values[name][..., chosen] for name, chosen in self._chosen.items()], axis=-1)
-        entries[..., self._logged] = np.log(entries[..., self._logged])
-        return np.concatenate([entries, (entries - self._mean)[..., self._squared] ** 2], axis=-1)
+    def quantities(self) -> Quantities:
+        tested = {name: flags for name, flags in self._tested.items() if flags.any()}
+        names = [self._name(name, tuple(place)) for name, flags in tested.items() for place in np.argwhere(flags)]
+        claimed = np.concatenate([self.claimed[name][flags] for name, flags in tested.items()])
+        sigma = np.concatenate([self.summaries[name].sigma[flags] for name, flags in tested.items()])
+        return Quantities(names, claimed, sigma, MEAN_TOLERANCE * sigma, rounding(claimed))
 
-    def _means(self, points: Floats) -> ChainMeans:
-        return ChainMeans.of(self._measured(self.chains.density.values(points)))
+    def _name(self, name: str, place: tuple[int, ...]) -> str:
+        return f"the posterior {_WORDS[place[0]]} of `{entry_label(self.analysis.network.parameters[name], place[1:])}`"
 
-    def _runs(self, draws: int, most: int) -> Iterator[ChainMeans]:
-        while True:
-            self.points = np.concatenate([self.points, self.chains.draw(draws).points], axis=1)
-            yield self._means(self.points)
-            if 2 * (draws := self.points.shape[1]) > most:
-                return
+    def _list_unchecked(self, name: str, flags: Flags, reason: str) -> None:
+        for key, own in zip(SUMMARY_KEYS, flags, strict=False):
+            if own.any():
+                self.answer[name][key].unchecked(reason)
 
-    def _confirm(self) -> ChainMeans:
+
+def _by_chains(
+    comparison: _Comparison, exact: ConjugatePosterior, sampling: Sampling, rng: np.random.Generator
+) -> tuple[Ruling, dict[str, Floats]]:
+    density, chains = comparison.analysis.density, new_chains(comparison.analysis, rng)
+    points = chains.draw(sampling.draws or math.ceil(_DRAWS / chains.count)).points
+    first = comparison.adopt(points)
+
+    def runs() -> Iterator[ChainMeans]:
+        nonlocal points
+        yield first
+        while 2 * points.size <= _MOST_KEPT:
+            points = np.concatenate([points, chains.draw(points.shape[1]).points], axis=1)
+            yield comparison.adopt(points)
+
+    def confirm() -> ChainMeans:
         """Run chains from exact posterior draws. They start stationary, so poor mixing cannot bias them."""
-        chains = self.chains
-        starts = (chains.density.points(self.exact.draw(chains.count, self.rng)) for _ in range(_CONFIRMING_RUNS))
-        return self._means(np.concatenate([chains.draw_from(points, 25).points[:, 5:] for points in starts]))
+        count = chains.count * math.ceil(_DRAWS / _CONFIRMING_DRAWS / chains.count)
+        drawn = chains.draw_from(density.points(exact.draw(count, rng)), _DISCARDED + _CONFIRMING_DRAWS)
+        return comparison.means(comparison.summarised(kept := drawn.points[:, _DISCARDED:]), kept)
+
+    return judge(comparison.quantities(), runs(), confirm), density.values(points)
+
+
+def _by_weights(comparison: _Comparison, rng: np.random.Generator) -> Ruling:
+    """Correct the Laplace approximation by importance sampling. With many rows it is close, so few weights suffice."""
+    analysis = comparison.analysis
+    density, approximation, work = analysis.density, analysis.approximation, analysis.likelihood.work
+    weighted, draws = int(np.clip(_WEIGHTED_WORK / work / _GROUPS, 2, 64)), 2 * _DRAWS // _GROUPS
+    if weighted * _GROUPS * work > _MOST_WEIGHTED_WORK or _GROUPS * draws * density.size > _MOST_KEPT:
+        raise Unchecked("sampling it would take too long")
+    blocks = np.repeat(np.eye(len(approximation.sizes)), approximation.sizes, axis=0)
+
+    def sample() -> tuple[Floats, Floats]:
+        noise = rng.normal(size=(_GROUPS, draws, len(blocks)))
+        points = approximation.points(noise)
+        logs = density.at(points[:, :weighted].reshape(-1, density.size), posterior=True).values
+        logs = logs.reshape(_GROUPS, weighted, -1) + noise[:, :weighted] ** 2 @ blocks / 2
+        weights = np.exp(logs - logs.max(axis=(0, 1)))
+        weights /= weights.mean(axis=(0, 1))
+        if not weights.std(axis=(0, 1)).max() < _MOST_WEIGHT_SD:
+            raise Unchecked("MCMC would take too long, and the posterior is too far from normal for a shorter check")
+        return points, weights
+
+    def confirm() -> ChainMeans:
+        points, weights = sample()
+        return comparison.means(comparison.summarised(points, weights), points)
+
+    first = comparison.adopt(*sample())
+    ruling = judge(comparison.quantities(), [first], confirm, "in two independent samples")
+    if ruling.status is Status.INCONCLUSIVE:
+        raise Unchecked("sampling it precisely enough would take too long")
+    return ruling

@@ -40,15 +40,10 @@ def posterior_draws(
 def _sampled(network: Network, rows: Rows, fit: Fit, sampling: Sampling) -> tuple[Parameters, str]:
     from bndsl.verification.learning.analysis import FitAnalysis
     from bndsl.verification.learning.sampling import sample_posterior
-    from bndsl_compiler.sampling.compiling import double_precision
-    from bndsl_compiler.sampling.likelihood import log_likelihood
     from bndsl_compiler.sampling.summands import Unchecked
 
     try:
-        with double_precision(), np.errstate(all="ignore"):
-            sample = sample_posterior(
-                FitAnalysis(network, rows, fit, log_likelihood(network, fit.parameters, rows)), sampling
-            )
+        sample = sample_posterior(FitAnalysis(network, rows, fit), sampling)
     except Unchecked as reason:
         hint = "Leave out `with interval`, or give the parameters priors."
         raise error(f"there is no posterior to take an interval from: {reason}", hint=hint) from None

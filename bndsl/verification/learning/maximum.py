@@ -3,43 +3,115 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+
+import numpy as np
 
 from bndsl.verification.agreement import MEAN_TOLERANCE
+from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.record import Status, Verdict, finite_or_none
-from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.steps import LearnOptions
-from bndsl_compiler.sampling.posterior.laplace import LocalAnalysis
+from bndsl_compiler.sampling.posterior.ascent import (
+    Ascent,
+    from_boundary,
+    from_zero_variances,
+    line_search,
+    linear_step,
+    newton_step,
+)
+from bndsl_compiler.sampling.posterior.transforms import is_singular
+from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_grammar.diagnostics import listing
 
-_GRADIENT_TOLERANCE = 1e-4  # in standard errors
+_DEFAULTS = LearnOptions()
+_CLOSED_FORM_TOLERANCE = 1e-4  # in standard errors
 _NEAR = MEAN_TOLERANCE**2 / 2  # the gain of a step of that many standard errors
 _SLOW_EM = 1e3  # EM's remaining gain may be this many times that of its last step
 
 
-def check_maximum(local: LocalAnalysis, fit: Fit, rows: float) -> Verdict:
-    """Judge the gradient and Hessian. The engines disagree only if a step actually reached a higher objective."""
-    gradient = math.sqrt(2 * local.predicted)
+@np.errstate(all="ignore")
+def check_maximum(analysis: FitAnalysis, start: Parameters, options: LearnOptions = _DEFAULTS) -> Verdict:
+    """Judge the gradient and Hessian, for a fit from the values `start`.
+
+    It disagrees only if a step actually reaches a higher objective. If none does, but some direction could not be
+    examined, raise `Unchecked`.
+    """
+    density = analysis.density
+    verdict = _judged(analysis, start, options) if density.size else Verdict(Status.AGREE, "no value that can move")
+    if verdict.status is not Status.AGREE:
+        return verdict
+    if (ascent := from_zero_variances(density, start)).gain > _NEAR + analysis.rounding_error:
+        return _fault(analysis, options, ascent, "a step away from 0")
+    if density.size and (names := density.names(analysis.curvature.unexamined)):
+        raise Unchecked(f"the Hessian costs too much, and the maximum in {listing(names)} was sought only uphill")
+    if names := [
+        name for name, value in density.origin.items() if is_singular(density.network.parameters[name], value)
+    ]:
+        raise Unchecked(f"the likelihood has no derivatives where {listing(names)} is singular")
+    return verdict
+
+
+def _judged(analysis: FitAnalysis, start: Parameters, options: LearnOptions) -> Verdict:
+    density, curvature, iterated = analysis.density, analysis.curvature, analysis.fit.iterations > 0
+    least = _NEAR if iterated else _CLOSED_FORM_TOLERANCE**2 / 2
+    newton = newton_step(curvature.identified, curvature.gradient)
+    predicted = float(newton @ curvature.gradient) / 2
     json = {
-        "gradient": finite_or_none(gradient),
-        "gain": finite_or_none(local.gain),
-        "saddle": local.saddle_gain > _NEAR,
+        "gradient": finite_or_none(math.sqrt(2 * abs(predicted))),
+        "gain": finite_or_none(predicted),
+        "saddle": False,
     }
-    gain, newton = min(local.gain, local.predicted), f"a Newton step raises the objective by {local.gain:.2g}"
-    if not fit.iterations:
-        if gain > _GRADIENT_TOLERANCE**2 / 2:
-            return Verdict(Status.DISAGREE, f"the whitened gradient is {gradient:.2g}, and {newton}", json=json)
-        return Verdict(Status.AGREE, "a zero gradient", json=json)
-    last_step = abs(fit.trace[-1] - fit.trace[-2]) if len(fit.trace) > 1 else 0.0
-    explained = _SLOW_EM * max(last_step, LearnOptions().tolerance * rows)
-    if min(gain, local.least_em_gain) > explained:
-        return Verdict(Status.DISAGREE, f"learning is said to have converged, but {newton}", json=json)
-    if local.saddle_gain > _NEAR:
-        # EM leaves a saddle slowly, so a loose tolerance can stop it there however much is left to gain.
-        stopped_early = last_step > LearnOptions().tolerance * rows
-        wrong = local.saddle_gain > explained and gain < _NEAR and not stopped_early
-        status = Status.DISAGREE if wrong else Status.INCONCLUSIVE
-        reason = f"the fit is at a saddle, from which a step raises the objective by {local.saddle_gain:.2g}"
-        hint = "a lower `tolerance`" if stopped_early else "other starting values, or more `restarts`"
-        return Verdict(status, f"{reason}; try {hint}", json=json)
-    if gain > _NEAR:
-        return Verdict(Status.INCONCLUSIVE, f"learning stopped short: {newton}; try a lower `tolerance`", json=json)
-    return Verdict(Status.AGREE, "a maximum there" if local.full_hessian else "no ascent direction there", json=json)
+
+    def fault(ascent: Ascent, step: str, hint: str = "") -> Verdict:
+        return replace(_fault(analysis, options, ascent, step, hint), json=json)
+
+    if predicted > least and predicted > (least := (least**0.5 + analysis.rounding_error**0.5) ** 2):
+        ascent = line_search(density, curvature, newton[None], least)
+        json["gain"] = finite_or_none(ascent.gain)
+        if ascent.gain > least:
+            return fault(ascent, "a Newton step")
+    least, hint = max(least, _NEAR), "; try other starting values, or more `restarts`" * iterated
+    doubtful = np.vstack([subspace.embedded(density.size)[:2] for subspace in curvature.doubtful])
+    if (ascent := line_search(density, curvature, np.vstack([doubtful, -doubtful]), least)).gain > least:
+        json["saddle"] = True
+        return fault(ascent, "a step from this saddle or ridge", hint)
+    linear = linear_step(density, curvature)
+    if (
+        linear @ curvature.gradient > least
+        and (ascent := line_search(density, curvature, linear[None], least)).gain > least
+    ):
+        return fault(ascent, "a step along the gradient")
+    if (ascent := from_boundary(density, curvature, start)).gain > least:
+        return fault(ascent, "a step away from 0", hint)
+    return Verdict(Status.AGREE, "a maximum there" if iterated else "a zero gradient", json=json)
+
+
+def _fault(analysis: FitAnalysis, options: LearnOptions, ascent: Ascent, step: str, hint: str = "") -> Verdict:
+    reason = f"{step} raises the objective by {ascent.gain:.2g}, and takes {_largest_move(analysis, ascent)}"
+    if analysis.fit.iterations and analysis.density.size and _tolerance_explains(analysis, options):
+        return Verdict(Status.INCONCLUSIVE, f"learning stopped short: {reason}; try a lower `tolerance`")
+    return Verdict(Status.DISAGREE, f"the fit is not a maximum: {reason}{hint}")
+
+
+def _tolerance_explains(analysis: FitAnalysis, options: LearnOptions) -> bool:
+    """Return whether EM, with a looser tolerance than the default, could have stopped here."""
+    curvature, rows = analysis.curvature, analysis.rows.total_weight
+    # One step of EM gains at least about this, since complete rows would hold at most this information.
+    information = np.maximum(curvature.information, rows * analysis.density.is_log_scale)
+    gain = (curvature.gradient**2 / np.where(information > 0, 2 * information, np.inf)).max()
+    return options.tolerance > _DEFAULTS.tolerance and gain <= _SLOW_EM * options.tolerance * rows
+
+
+def _largest_move(analysis: FitAnalysis, ascent: Ascent) -> str:
+    """Name the entry that moves furthest, relative to its standard error, with both of its values."""
+    density = ascent.density
+    scales = analysis.curvature.scales if density is analysis.density else np.ones(density.size)
+    alone = np.arange(density.size) == np.abs(ascent.point / scales).argmax()
+    (name,) = density.names(alone)
+    origin, partly, moved = density.values(np.stack([0 * ascent.point, alone * ascent.point, ascent.point]))[name]
+    index = np.unravel_index(np.abs(partly - origin).argmax(), origin.shape)
+    before, after = analysis.fit.parameters[name][index], moved[index]
+    digits = int(np.clip(3 - np.log10(abs(after - before) / max(abs(before), abs(after), 1e-300)), 4, 15))
+    label = entry_label(density.network.parameters[name], tuple(map(int, index)))
+    return f"`{label}` from {before:.{digits}g} to {after:.{digits}g}"

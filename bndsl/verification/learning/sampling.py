@@ -1,27 +1,32 @@
-"""Samples a posterior that has no closed form, by NUTS or from the Laplace approximation."""
+"""Samples a fit's posterior from NumPyro's density, by HMC or else from the Laplace approximation."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
-from bndsl.verification.learning.analysis import FEWEST_CHAINS, MOST_DIFFERENTIATED, FitAnalysis
-from bndsl.verification.learning.estimates import summarise
+from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.record import Sampling
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_compiler.sampling.likelihood import loglik_function
+from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.sampling.posterior.hmc import Chains
 from bndsl_compiler.sampling.posterior.label_switching import relabelled
-from bndsl_compiler.sampling.posterior.nuts import WARMUP, NutsChains
 from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_grammar.diagnostics import listing
 
-_MOST_NODES = 12  # for NUTS
-_CHAINS, _DRAWS = 16, 250
-_NORMAL_DRAWS = 4000
-_MAX_DENSITY_RHAT = 1.05  # the R-hat of the log density
+if TYPE_CHECKING:
+    from bndsl.data.datasets import Data
+
+_CHAIN_WORK = 2e8  # the draws of all chains, times the work of one evaluation
+_FEWEST_CHAINS = 16
+_DRAWS, _NORMAL_DRAWS = 2048, 4096  # of all chains
+_MAX_DENSITY_RHAT = 1.1  # the R-hat of the log density
 _MAX_ENTRY_RHAT = 1.2  # the R-hat of an entry, after relabelling
 _MAX_DIVERGENT = 0.02  # the largest acceptable fraction of divergent transitions
 
@@ -29,44 +34,69 @@ _MAX_DIVERGENT = 0.02  # the largest acceptable fraction of divergent transition
 @dataclass(frozen=True, eq=False)
 class PosteriorSample:
     values: Mapping[str, Floats]  # (chains, draws, *shape)
-    nuts: bool  # False if the draws are from the Laplace approximation
+    by_chains: bool  # False if the draws are from the Laplace approximation
     note: str
 
 
+class Trained(Protocol):
+    """The record of a `learn` step."""
+
+    @property
+    def network(self) -> Network: ...
+    @property
+    def data(self) -> Data: ...
+    @property
+    def fit(self) -> Fit: ...
+
+
+def chain_draws(training: Trained, sampling: Sampling) -> Mapping[str, Floats]:
+    """Return NumPyro's posterior draws of the parameters that vary. Those from the check of `learn` are reused."""
+    return sample_posterior(FitAnalysis.shared(training.network, training.data, training.fit), sampling).values
+
+
+def affordable_draws(analysis: FitAnalysis) -> float:
+    """Return the number of draws that the budget allows, over all chains."""
+    return _CHAIN_WORK / (analysis.likelihood.work + 5 * analysis.density.size)
+
+
+def new_chains(analysis: FitAnalysis, rng: np.random.Generator) -> Chains:
+    return Chains(analysis.density, analysis.approximation, max(analysis.likelihood.batch, _FEWEST_CHAINS), rng)
+
+
+@np.errstate(all="ignore")
 def sample_posterior(analysis: FitAnalysis, sampling: Sampling) -> PosteriorSample:
-    """Sample by NUTS if it is affordable. Unidentified directions stay at the fit."""
-    if analysis.nodes > MOST_DIFFERENTIATED:
-        raise Unchecked(f"{analysis.nodes:,} nodes are too many to differentiate")
-    if not analysis.density.size:
-        raise Unchecked("each parameter is either certain or not determined")
-    if not analysis.local.full_hessian:
-        raise Unchecked(f"{analysis.density.size:,} parameters are too many for this data")
-    if not analysis.approximation.size:
-        raise Unchecked("each parameter is either certain or not determined")
+    """Sample by HMC if it is affordable. Unidentified directions stay at the fit."""
+    key = sampling.seed, sampling.draws
+    if key not in analysis.samples:
+        analysis.samples[key] = _sampled(analysis, sampling)
+    return analysis.samples[key]
+
+
+def chain_note(chains: int, draws: int) -> str:
+    return f"The intervals are from Hamiltonian Monte Carlo: {chains} chains of {draws:,} draws."
+
+
+def _sampled(analysis: FitAnalysis, sampling: Sampling) -> PosteriorSample:
     density, rng = analysis.density, np.random.default_rng(sampling.seed)
-    normal = density.values(analysis.approximation.draw(_NORMAL_DRAWS, rng))
-    budget = analysis.affordable_draws()
-    count = min(_CHAINS, int(budget // (WARMUP + _DRAWS)))
-    if count < FEWEST_CHAINS or analysis.nodes > _MOST_NODES:
-        note = "The intervals are from a normal approximation on all the rows, as NUTS would take too long."
-        return PosteriorSample({name: v.reshape(4, -1, *v.shape[1:]) for name, v in normal.items()}, False, note)
-    chains = NutsChains(density, analysis.approximation, count, rng)
-    draws = chains.draw(max(4, sampling.draws or _DRAWS))
+    normal = density.values(analysis.approximation.draw((_FEWEST_CHAINS, _NORMAL_DRAWS // _FEWEST_CHAINS), rng))
+    if (affordable := affordable_draws(analysis)) < _DRAWS / 2:
+        note = "The intervals are from a normal approximation on all the rows, as MCMC would take too long."
+        return PosteriorSample(normal, False, note)
+    chains = new_chains(analysis, rng)
+    draws = chains.draw(max(4, sampling.draws or max(32, math.ceil(min(affordable, _DRAWS) / chains.count))))
     rhat, diverged = float(split_gelman_rubin(draws.log_density)), draws.diverged.mean()
     if not (rhat < _MAX_DENSITY_RHAT and diverged < _MAX_DIVERGENT):
-        raise Unchecked(f"NUTS did not mix (R-hat of the log density {rhat:.2f}, {diverged:.0%} of draws divergent)")
-    loglik, shape = loglik_function(analysis.summands), draws.log_density.shape
+        raise Unchecked(f"the chains did not mix (R-hat of the log density {rhat:.2f}, {diverged:.0%} divergent)")
+    shape = draws.log_density.shape
     values = relabelled(
         analysis.network,
         analysis.fit.parameters,
         density.values(draws.points.reshape(-1, density.size)),
-        {name: drawn.std(axis=0) for name, drawn in normal.items()},
-        lambda parameters: loglik(parameters, None),
+        {name: drawn.std(axis=(0, 1)) for name, drawn in normal.items()},
+        analysis.likelihood.loglik,
     )
     values = {name: drawn.reshape(*shape, *drawn.shape[1:]) for name, drawn in values.items()}
-    if unmixed := [
-        n for n, drawn in values.items() if (summarise(drawn, analysis.unidentified[n]).rhat > _MAX_ENTRY_RHAT).any()
-    ]:
-        raise Unchecked(f"the chains of NUTS drift apart in {listing(unmixed)}, as when the data sets no bound on it")
-    note = f"The intervals are from NUTS: {count} chains of {shape[1]:,} draws, R-hat of the log density {rhat:.2f}."
-    return PosteriorSample(values, True, note)
+    shown = {name: ~analysis.unidentified[name] & (np.ptp(drawn, axis=(0, 1)) > 0) for name, drawn in values.items()}
+    if unmixed := [n for n, drawn in values.items() if (split_gelman_rubin(drawn) > _MAX_ENTRY_RHAT)[shown[n]].any()]:
+        raise Unchecked(f"the chains drift apart in {listing(unmixed)}, as when the data sets no bound on it")
+    return PosteriorSample(values, True, chain_note(*shape))

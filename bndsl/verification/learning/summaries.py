@@ -16,6 +16,7 @@ from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
 
 SUMMARY_KEYS = ("mean", "sd", "lower", "upper")
+QUANTITIES = ("mean", "sd", "2.5%", "97.5%")  # their names among a verdict's estimates
 
 
 class Summary(Protocol):

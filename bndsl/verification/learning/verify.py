@@ -1,84 +1,146 @@
-"""The verdict on `learn` and `score`."""
+"""The check of `learn`: the counts, the constraints, the log likelihood, the maximum, and then the posterior."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from bndsl.verification.learning.analysis import MOST_DIFFERENTIATED, FitAnalysis
+from bndsl.data.datasets import Data
+from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
+from bndsl.verification.learning.identification import identified
 from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.learning.posterior import posterior_verdict
-from bndsl.verification.loglik import check_loglik
+from bndsl.verification.learning.truth import check_truth
+from bndsl.verification.loglik import check_claimed_loglik, wrong_count
+from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict, worst
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.ir.results import Fit
-from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.compiling import double_precision
-from bndsl_compiler.sampling.likelihood import log_likelihood, loglik_function
-from bndsl_compiler.sampling.summands import Summand, Unchecked
+from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_grammar.diagnostics import listing
 
 
-def verify_score(network: Network, parameters: Parameters, rows: Rows, loglik: float) -> Verdict:
-    report_progress("checking the log likelihood")
-    try:
-        with double_precision(), np.errstate(all="ignore"):
-            return _verify_loglik(log_likelihood(network, parameters, rows), parameters, rows, loglik)
-    except Unchecked as reason:
-        return Verdict(None, f"not checked: {reason}")
-
-
-def verify_fit(network: Network, rows: Rows, fit: Fit, sampling: Sampling) -> Verdict:
-    """Check the log likelihood, then the maximum, then the posterior, stopping at the first that does not agree."""
+@np.errstate(all="ignore")
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    """Make the comparisons in turn, and stop at the first that does not agree."""
+    assert problem.data
+    answer.ignore("iterations", "trace")
+    answer["posterior"].ignore("mcmc", "approximate")
+    network, data, given = problem.model.network, problem.data, problem.model.program.parameters
+    fit = claimed_fit(problem, answer)
+    if fault := (
+        wrong_count(answer["rows"], data.count)
+        or _wrong_missing(network, data, answer["missing"])
+        or broken_constraint(network, given, fit.parameters)
+    ):
+        return Verdict(Status.DISAGREE, fault)
     if fit.approximate:
         return Verdict(None, f"not checked: the fit is approximate ({fit.approximate})")
+    written = claimed_values(network, given, answer["parameters"])
+    analysis = FitAnalysis.shared(network, data, fit, {name: rounding(value) for name, value in written.items()})
+    verdicts: list[Verdict] = []
+    try:
+        for verdict in _comparisons(problem, answer, analysis, fit.converged, sampling):
+            verdicts.append(verdict)
+            if verdict.status not in (Status.AGREE, None):
+                return replace(verdict, json=_joined_json(verdicts))
+    except Unchecked as reason:
+        return Verdict(None, f"not checked: {reason}")
+    *others, last = [verdict.reason.removeprefix("NumPyro finds ") for verdict in verdicts if verdict.reason] or [""]
+    reason = f"NumPyro finds {', '.join(others)}{' and ' * bool(others)}{last}" if last else "not checked: no maximum"
+    return replace(verdicts[-1], status=worst(v.status for v in verdicts), reason=reason, json=_joined_json(verdicts))
+
+
+def _comparisons(
+    problem: Problem, answer: Answer, analysis: FitAnalysis, converged: bool, sampling: Sampling
+) -> Iterator[Verdict]:
+    assert problem.data
     report_progress("checking the log likelihood")
-    with double_precision(), np.errstate(all="ignore"):
-        try:
-            analysis = FitAnalysis(network, rows, fit, log_likelihood(network, fit.parameters, rows))
-            verdict = _verify_loglik(analysis.summands, fit.parameters, rows, fit.loglik)
-        except Unchecked as reason:
-            return Verdict(None, f"not checked: {reason}")
-        if verdict.status is not Status.AGREE:
-            return verdict
-        try:
-            return _verify_maximum(analysis, verdict, sampling)
-        except Unchecked as reason:
-            return replace(verdict, reason=f"{verdict.reason}; that alone was compared, since {reason}")
-
-
-def _verify_loglik(summands: Sequence[Summand], parameters: Parameters, rows: Rows, exact: float) -> Verdict:
-    if not summands and exact == 0:
-        raise Unchecked("the rows give no value of any node")
-    loglik = partial(loglik_function(summands), parameters)
-    return check_loglik(loglik(None), exact, rows.total_weight, loglik)
-
-
-def _verify_maximum(whole: FitAnalysis, likelihood: Verdict, sampling: Sampling) -> Verdict:
-    if not whole.fit.converged:
-        raise Unchecked("learning stopped before it reached a maximum")
-    analysis = whole.within(MOST_DIFFERENTIATED, math.inf, sampling.seed)
-    if whole.learned and not analysis.learned:
-        raise Unchecked("the network is too large to differentiate")
-    if not analysis.density.size:
-        raise Unchecked("no value is free to move")
+    given, loglik = problem.model.program.parameters, partial(analysis.likelihood.loglik, analysis.fit.parameters)
+    yield check_claimed_loglik(answer["loglik"], loglik, analysis.rows.total_weight, lambda: analysis.rounding_error)
+    yield _check_unused(analysis, given)
+    if answer["truth"] and problem.data.truth:
+        yield check_truth(analysis, problem.data.truth, answer["truth"])
+    if not converged:
+        for part in (answer["parameters"], answer["posterior"]["exact"]):
+            part.unchecked("learning stopped before it reached a maximum")
+        return
     report_progress("checking the maximum")
-    point = check_maximum(analysis.local, analysis.fit, analysis.rows.total_weight)
-    json = {"point": {**likelihood.json["point"], **point.json}}
-    if point.status is not Status.AGREE:
-        return replace(point, json=json)
-    posterior, notes = posterior_verdict(analysis, sampling), []
-    if left_out := analysis.left_out_of(whole):
-        notes.append(f"The maximum was checked in a seeded choice of the parameters, leaving out {left_out}.")
-    return replace(
-        posterior,
-        status=worst([point.status, posterior.status]),
-        reason="; ".join(filter(None, [f"{likelihood.reason} and {point.reason}", posterior.reason])),
-        json={**json, **posterior.json},
-        notes=(*notes, *posterior.notes),
+    try:
+        maximum = check_maximum(analysis, given, problem.step.options)
+    except Unchecked as reason:
+        answer["parameters"].unchecked(str(reason))
+    else:
+        yield replace(maximum, json={"point": maximum.json})
+    try:
+        if answer["unidentified"] and answer["identification_tested"].value is not False:
+            yield _check_unidentified(analysis, answer["unidentified"])
+    except Unchecked as reason:
+        answer["unidentified"].unchecked(str(reason))
+    yield posterior_verdict(analysis, answer["posterior"]["exact"], sampling)
+
+
+def _joined_json(verdicts: list[Verdict]) -> dict[str, Any]:
+    json: dict[str, Any] = {}
+    for key, part in (item for verdict in verdicts for item in verdict.json.items()):
+        json[key] = json.get(key, {}) | part
+    return json
+
+
+def _wrong_missing(network: Network, data: Data, answer: Answer) -> str:
+    """Count the missing cells of each column that has a value in some row, or that the answer names."""
+    counts, count_in = Counter[str](), partial(_missing_cells, network)
+    for part in [count_in(data.source)] if isinstance(data.source, Rows) else data.source.map(count_in):
+        counts.update(part)
+    claimed = dict(answer.items())
+    faults = (wrong_count(part, counts[label]) for label, part in claimed.items())
+    left_out = (
+        f"`{answer.place}` leaves out `{label}`, which is missing in {count:,} of the rows"
+        for label, count in counts.items()
+        if answer and label not in claimed and 0 < count < data.count
     )
+    return next(filter(None, [*faults, *left_out]), "")
+
+
+def _missing_cells(network: Network, rows: Rows) -> dict[str, int]:
+    return {
+        label: int(np.count_nonzero(mask))
+        for name, column in rows.columns.items()
+        for label, mask in zip(network.variables[name].labels, np.atleast_2d(is_missing(column)), strict=True)
+    }
+
+
+def _check_unused(analysis: FitAnalysis, given: Parameters) -> Verdict:
+    """Check that the parameters on which the objective does not depend kept the values that they had."""
+    for name, parameter in analysis.network.parameters.items():
+        value = analysis.fit.parameters[name]
+        if name not in analysis.density.origin:
+            for index in map(tuple, np.argwhere(np.abs(value - given[name]) > rounding(value) + 1e-9 * np.abs(value))):
+                both = f"{value[index]:.12g}, but no row informs it, and it was {given[name][index]:.12g}"
+                return Verdict(Status.DISAGREE, f"`{entry_label(parameter, index)}` is {both}")
+    return Verdict(None, "")
+
+
+def _check_unidentified(analysis: FitAnalysis, answer: Answer) -> Verdict:
+    claimed, declared = {part.value for part in answer if isinstance(part.value, str)}, analysis.network.parameters
+    if len(claimed) != len(answer):
+        raise answer.malformed("a list of the names of parameters")
+    # At a maximum of the likelihood itself, the Hessian shows when there is nothing to find.
+    penalised = any(parameter.prior or parameter.regularizer for parameter in declared.values())
+    flat = analysis.density.size and any(subspace.directions.size for subspace in analysis.curvature.flat)
+    if claimed or penalised or flat:
+        found = identified(analysis.network, analysis.fit.parameters, analysis.rows, analysis.likelihood)
+        if names := sorted(found.surely_open - claimed):
+            return Verdict(Status.DISAGREE, f"other values of {listing(names)} fit as well, which the answer omits")
+        if names := sorted(claimed - found.possibly_open):
+            return Verdict(Status.DISAGREE, f"the data identifies {listing(names)}, which the answer denies")
+    return Verdict(None, "")

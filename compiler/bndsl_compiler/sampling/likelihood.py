@@ -1,27 +1,112 @@
-"""The log likelihood of data under any network, as a differentiable function of the parameters."""
+"""The log likelihood of data under any network, and its gradient. It is the one compiled function behind every fit."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from numpy.typing import NDArray
 
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.compiling import compiled
-from bndsl_compiler.sampling.series.likelihood import series_summands
+from bndsl_compiler.ir.transforms.hoist import hoist_numbers
+from bndsl_compiler.sampling.executables import compiled, padded_size
 from bndsl_compiler.sampling.static.factorisation import linked_groups
-from bndsl_compiler.sampling.static.likelihood import static_summands
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Summand
+from bndsl_compiler.sampling.static.likelihood import SplitTable, static_summands
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays, Summand
+
+_CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
+_BATCHES = (16, 256)
+_MOST_BATCHED = 2**18  # the work of a chunk
 
 
-def log_likelihood(network: Network, parameters: Parameters, rows: Rows) -> list[Summand]:
-    """Return terms that add up to the weighted log likelihood of the rows. `parameters` supplies the literals."""
-    return (series_summands if network.dynamic else static_summands)(network, parameters, rows)
+class Evaluation(NamedTuple):
+    """Each array starts with an axis for the sets of values."""
+
+    logliks: Floats  # (sets, summands)
+    gradients: dict[str, Floats]  # by learned parameter
+    penalty_gradients: dict[str, Floats]  # minus the expected number of rows that use each regularized variance
+
+
+class Likelihood:
+    """The weighted log likelihood of the rows, as a function of the learned parameters.
+
+    Values and data are arguments of the compiled code, and the loop over chunks is outside it. So other values, and
+    any table of roughly the same size, reuse it.
+    """
+
+    def __init__(self, network: Network, parameters: Parameters, rows: Rows | SplitTable) -> None:
+        network, parameters = hoist_numbers(network, parameters)
+        if network.dynamic:
+            from bndsl_compiler.sampling.series.likelihood import series_summands
+
+            assert isinstance(rows, Rows)
+            self.summands = series_summands(network, parameters, rows)
+        else:
+            self.summands = static_summands(network, parameters, rows)
+        read = parameters_of(self.summands)
+        self.values = {name: np.asarray(parameters[name], float) for name in network.parameters if name in read}
+        self.learned = [name for name in self.values if network.parameters[name].free.any()]
+        self._fixed = {name: value for name, value in self.values.items() if name not in self.learned}
+        self._penalised = {
+            name: parameter.shape[: len(parameter.indexes)]
+            for name in self.learned
+            if (parameter := network.parameters[name]).regularizer
+        }
+        chunk_work = sum(summand.chunk_work for summand in self.summands)
+        self.work = chunk_work * max((summand.count for summand in self.summands), default=0)  # for one set of values
+        batch = np.clip(padded_size(int(_CALL_WORK // max(chunk_work, 1))), *_BATCHES)
+        self.batch = int(batch) if self.learned and chunk_work <= _MOST_BATCHED else 1
+        terms = tuple(summand.evaluate for summand in self.summands)
+        self._compiled = compiled(_values_and_gradients, terms, work=chunk_work * self.batch * 50)
+
+    def evaluate(
+        self, values: Parameters, penalties: Parameters | None = None, rng: np.random.Generator | None = None
+    ) -> Evaluation:
+        """Evaluate sets of values, which `values` holds on a leading axis. What it leaves out keeps its first value.
+
+        Given a random generator, first perturb the last digits of the data, to measure rounding error.
+        """
+        count = len(next(iter(values.values()), [0]))
+        padded = np.arange(-(-count // self.batch) * self.batch).clip(max=count - 1).reshape(-1, self.batch)
+
+        def batched(given: Parameters, defaults: Parameters) -> dict[str, Floats]:
+            return {
+                name: given[name][padded] if name in given else np.broadcast_to(value, padded.shape + value.shape)
+                for name, value in defaults.items()
+            }
+
+        learned = batched(values, {name: self.values[name] for name in self.learned})
+        penalties = batched(penalties or {}, {name: np.zeros(shape) for name, shape in self._penalised.items()})
+        total = None
+        for chunks, present in self._chunks():
+            chunks = jax.tree.map(lambda array: _perturbed(array, rng), chunks) if rng else chunks
+            found = [
+                self._compiled(_at(learned, k), _at(penalties, k), self._fixed, chunks, present)
+                for k in range(len(padded))
+            ]
+            joined = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *found)
+            total = joined if total is None else jax.tree.map(np.add, total, joined)
+        return Evaluation(*total) if total else Evaluation(np.zeros((count, 0)), {}, {})
+
+    def loglik(self, parameters: Parameters, rng: np.random.Generator | None = None) -> float:
+        """Return the log likelihood at the learned entries of `parameters`. See `evaluate` for `rng`."""
+        values = {name: np.asarray(parameters[name], float)[None] for name in self.learned}
+        total = float(self.evaluate(values, rng=rng).logliks.sum())
+        return -np.inf if total < IMPOSSIBLE * 1e-10 else total
+
+    def _chunks(self) -> Iterator[tuple[list[Any], Floats]]:
+        """Yield a chunk for each summand, and 0 where one has run out and repeats its last."""
+        last: list[Any] = [None] * len(self.summands)
+        for chunks in zip_longest(*(summand.chunks for summand in self.summands)):
+            last = [old if new is None else new for new, old in zip(chunks, last, strict=True)]
+            yield last, np.array([chunk is not None for chunk in chunks], float)
 
 
 def parameters_of(summands: Sequence[Summand]) -> frozenset[str]:
@@ -33,23 +118,28 @@ def independent_groups(summands: Sequence[Summand], learned: Collection[str]) ->
     return linked_groups({summand: summand.parameters.intersection(learned) for summand in summands})
 
 
-def loglik_function(summands: Sequence[Summand]) -> Callable[[Parameters, np.random.Generator | None], float]:
-    """Compile the unpenalised log likelihood.
+def _values_and_gradients(
+    terms: Sequence[Callable[..., Array]],
+    learned: Arrays,
+    penalties: Arrays,
+    fixed: Arrays,
+    chunks: Sequence[Any],
+    present: Array,
+) -> tuple[Array, Arrays, Arrays]:
+    def total(learned: Arrays, penalties: Arrays) -> tuple[Array, Array]:
+        values = {**fixed, **learned}
+        logliks = present * jnp.stack([term(values, penalties, own) for term, own in zip(terms, chunks, strict=True)])
+        return logliks.sum(), logliks
 
-    Given a random generator, the function first perturbs the last digits of the data, to measure rounding error.
-    """
-    read = parameters_of(summands)
-    total = compiled(
-        lambda values, data: sum(s.evaluate(values, {}, own) for s, own in zip(summands, data, strict=True)),
-        sum(summand.work for summand in summands),
-    )
+    if not learned:
+        return total({}, {})[1][None], {}, {}
+    gradients, logliks = jax.vmap(jax.grad(total, (0, 1), has_aux=True))(learned, penalties)
+    return logliks, *gradients
 
-    def loglik(parameters: Parameters, rng: np.random.Generator | None) -> float:
-        def perturbed(array: NDArray[Any]) -> NDArray[Any]:
-            return array * (1 + 1e-15 * rng.normal(size=array.shape)) if rng and array.dtype == float else array
 
-        values = {name: np.asarray(parameters[name], float) for name in read}
-        value = float(total(values, jax.tree.map(perturbed, [summand.data for summand in summands])))
-        return -np.inf if value < IMPOSSIBLE * 1e-10 else value
+def _at(arrays: Mapping[str, Floats], index: int) -> dict[str, Floats]:
+    return {name: array[index] for name, array in arrays.items()}
 
-    return loglik
+
+def _perturbed(array: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+    return array * (1 + 1e-15 * rng.normal(size=array.shape)) if array.dtype == float else array

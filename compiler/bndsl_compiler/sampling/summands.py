@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +22,12 @@ class Unchecked(Exception):
 class Summand:
     """One term of the log likelihood."""
 
-    # A function of the parameters, the penalties and `data`. Each row is penalised for each variance it uses;
-    # penalties are given for every regularized variance, in the shape of its indexes.
+    # A function of the parameters, the penalties and one chunk, and a dataclass so that it can be a key of compiled
+    # code. Each row is penalised for each variance it uses; penalties are given for every regularized variance, in the
+    # shape of its indexes.
     evaluate: Callable[[Arrays, Arrays, Any], Array]
-    data: Any  # arrays in any containers, passed as arguments so that compiled code does not hold them
+    chunks: Iterable[Any]  # arrays in any containers, all of the same shapes. Their results add up
     parameters: frozenset[str]  # the parameters that it depends on
-    nodes: int
-    work: float  # roughly the number of array elements that one evaluation processes
+    chunk_work: float  # roughly the number of array elements that evaluating one chunk processes
+    has_latent: bool  # whether it sums or integrates over values that are not observed
+    count: int = 1  # of the chunks

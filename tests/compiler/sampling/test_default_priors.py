@@ -15,7 +15,6 @@ from scipy import stats
 import bndsl
 from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl_compiler.sampling.compiling import double_precision
-from bndsl_compiler.sampling.likelihood import log_likelihood
 from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.source import numpyro_source
 from tests.compiler.sampling.test_source import quickly
@@ -73,7 +72,7 @@ def test_the_log_density_is_that_of_the_verdict_up_to_a_constant(name):
     data, table = columns_of(model)
     fit = model.learn(table)
     network, rows, learned = model.network, fit.data.source, fit.model.parameters
-    density = FitAnalysis(network, rows, fit.exact, log_likelihood(network, fit.exact.parameters, rows)).density
+    density = FitAnalysis(network, rows, fit.exact).density
     arguments = {"data": data, "learned": learned if fit.exact.iterations or name == "regularize" else None}
     function = model.to_numpyro()
 
@@ -99,8 +98,10 @@ def test_the_log_density_is_that_of_the_verdict_up_to_a_constant(name):
         for key, value in density.values(theirs[0]).items():
             assert_allclose(values[0][key], value, atol=1e-12)
         jacobian = (theirs[1 : 1 + density.size] - theirs[1 + density.size :]) / 2e-5
-        expected = quickly(density.log_density)(theirs[0], density.data, 1.0) + np.linalg.slogdet(jacobian)[1]
-        gaps.append(heights[0] - expected)
+        found, gradients = density.at(theirs, posterior=True)
+        gaps.append(heights[0] - found[0].sum() - np.linalg.slogdet(jacobian)[1])
+        slopes = np.subtract(*np.split(found[1:].sum(axis=1), 2)) / 2e-5
+        assert_allclose(jacobian @ gradients[0], slopes, rtol=1e-5, atol=1e-4)
     assert_allclose(gaps, gaps[0], atol=1e-6, rtol=0)
 
 

@@ -8,7 +8,7 @@ from bndsl_compiler.exact.dynamic.series import series_logliks
 from bndsl_compiler.exact.kernels.gaussian import _ON_POINT_MASS
 from bndsl_compiler.exact.static.batch import row_logliks
 from bndsl_compiler.sampling import gaussians
-from bndsl_compiler.sampling.likelihood import log_likelihood, loglik_function
+from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.queries.importance import ImportanceSampler
 from bndsl_compiler.sampling.queries.metropolis import runs
 from bndsl_compiler.sampling.queries.problem import prepare_query
@@ -33,7 +33,7 @@ def test_each_row_is_judged_by_its_own_terms(size):
     expected = 3 * np.log(0.5) - size * (np.log(2 * np.pi) + 0.00005**2) / 2
     assert row_logliks(network, parameters, rows).sum() == pytest.approx(expected)
     with jax.enable_x64():
-        assert loglik_function(log_likelihood(network, parameters, rows))(parameters, None) == pytest.approx(expected)
+        assert Likelihood(network, parameters, rows).loglik(parameters) == pytest.approx(expected)
 
 
 def test_a_long_move_leaves_the_next_point_mass_in_place():
@@ -43,7 +43,7 @@ def test_a_long_move_leaves_the_next_point_mass_in_place():
     )
     rows = table(Y=[1e6, 0.1, 0.1])
     with jax.enable_x64():
-        found = loglik_function(log_likelihood(network, parameters, rows))(parameters, None)
+        found = Likelihood(network, parameters, rows).loglik(parameters)
     assert found == pytest.approx(series_logliks(network, parameters, rows)[0].sum())
 
 

@@ -1,7 +1,6 @@
 import itertools
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -9,11 +8,10 @@ from scipy import stats
 
 import bndsl
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.compiling import double_precision
-from bndsl_compiler.sampling.likelihood import log_likelihood, loglik_function
+from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.posterior.label_switching import relabelled
 from bndsl_compiler.sampling.posterior.transforms import transform_of
-from bndsl_compiler.sampling.static import likelihood, packing
+from bndsl_compiler.sampling.static import packing
 from bndsl_compiler.sampling.summands import Unchecked
 
 MIXED = """
@@ -32,16 +30,14 @@ S = [[[1, 0.3], [0.3, 2]], [[0.5, 0], [0, 0.1]]]
 """
 
 
-@pytest.fixture(autouse=True)
-def in_double_precision():
-    with double_precision():
-        yield
+class Parts(list):
+    def map(self, work):
+        return map(work, self)
 
 
 def loglik(text, rows):
     program = bndsl.loads(text).program
-    summands = log_likelihood(program.network, program.parameters, rows)
-    return loglik_function(summands)(program.parameters, None)
+    return Likelihood(program.network, program.parameters, rows).loglik(program.parameters)
 
 
 def mixed_rows(seed, count, missing):
@@ -83,11 +79,24 @@ def test_likelihood_matches_a_dense_sum_over_every_row(missing):
     assert_allclose(loglik(MIXED, rows), dense_loglik(rows), rtol=1e-11)
 
 
-def test_rows_in_chunks_give_the_same_sum(monkeypatch):
-    for module in (likelihood, packing):
-        monkeypatch.setattr(module, "CHUNK_CELLS", 1000)
-    rows = mixed_rows(0, 200, "ABxY")
-    assert_allclose(loglik(MIXED, rows), dense_loglik(rows), rtol=1e-11)
+@pytest.mark.parametrize("kept", [pytest.param(10**6, id="compressed"), pytest.param(0, id="read-again")])
+def test_a_split_table_gives_the_same_sum(monkeypatch, kept):
+    monkeypatch.setattr(packing, "_CHUNK_WORK", (2**11,))
+    monkeypatch.setattr(packing, "_MOST_KEPT", kept)
+    rows = mixed_rows(0, 200, "xY")
+    rows.columns["x"][:, :90] = 0.5  # so that the first part lacks the pattern of the others
+    parts = Parts(rows.take(slice(start, start + 90)) for start in (0, 90, 180))
+    assert_allclose(loglik(MIXED, parts), dense_loglik(rows), rtol=1e-11)
+
+
+@pytest.mark.parametrize("missing", ["", "A", "xY"])
+def test_the_shape_of_a_chunk_does_not_follow_the_length_of_the_table(missing):
+    def shapes(count):
+        program = bndsl.loads(MIXED).program
+        summands = Likelihood(program.network, program.parameters, mixed_rows(count, count, missing)).summands
+        return [{chunk.weights.shape for chunk in summand.chunks} for summand in summands]
+
+    assert shapes(40) == shapes(333) == shapes(1000)
 
 
 def test_an_impossible_row_counts_unless_its_weight_is_zero():
@@ -131,15 +140,19 @@ def test_transforms_invert_keep_known_entries_and_know_their_jacobian(text, valu
     parameter = bndsl.loads(text).network.parameters["P"]
     transform = transform_of(parameter, value, parameter.free)
     assert transform.size == len(distinct)
-    function, gaps = jax.jit(transform.value), []
-    jacobian = jax.jit(jax.jacfwd(lambda point: transform.value(point)[0].ravel()[np.array(distinct)]))
-    assert_allclose(function(np.zeros(transform.size))[0], value)
-    for point in np.random.default_rng(0).normal(0, 0.3, (3, transform.size)):
-        moved, log_jacobian = map(np.asarray, function(point))
-        assert_allclose(moved[~parameter.free], value[~parameter.free])
-        assert_allclose(transform.point(moved[None])[0], point)
-        gaps.append(np.linalg.slogdet(np.asarray(jacobian(point)))[1] - log_jacobian)
-    assert np.ptp(gaps) < 1e-10
+    assert_allclose(transform.value(np.zeros((1, transform.size)))[0][0], value)
+    rng, steps, gaps = np.random.default_rng(0), 1e-6 * np.eye(transform.size), []
+    for point in rng.normal(0, 0.3, (3, 1, transform.size)):
+        moved, log_jacobian = transform.value(point)
+        assert_allclose(moved[0][~parameter.free], value[~parameter.free])
+        assert_allclose(transform.point(moved), point)
+        ahead, behind = transform.value(point + steps), transform.value(point - steps)
+        jacobian, slopes = ((a - b).reshape(transform.size, -1) / 2e-6 for a, b in zip(ahead, behind, strict=True))
+        gaps.append(np.linalg.slogdet(jacobian[:, distinct])[1] - log_jacobian)
+        by_value = rng.normal(size=moved.shape)
+        expected = jacobian @ by_value.ravel() + slopes.ravel()
+        assert_allclose(transform.gradient(point, moved, by_value, True)[0], expected, atol=1e-7)
+    assert np.ptp(gaps) < 1e-7
 
 
 @pytest.mark.parametrize(("extra", "undone"), [("", True), ("prior m ~ N([0, 5], 1)", False)])

@@ -7,18 +7,18 @@ import numpy as np
 import pytest
 from numpyro.infer import Predictive
 
-from bndsl.verification.learning.verify import verify_fit, verify_score
-from bndsl.verification.record import Sampling, Status
+import bndsl
+from bndsl.verification.record import Status
 from bndsl_compiler.sampling.compiling import double_precision
-from bndsl_compiler.sampling.likelihood import log_likelihood
+from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.series import likelihood
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.series.weights import Weights, survival_probs
 from bndsl_compiler.sampling.source import numpyro_source
+from bndsl_compiler.sampling.summands import Unchecked
 from tests.compiler.exact.dynamic.support import drawn, model, sequences, table, unrolled_marginals
 from tests.compiler.exact.dynamic.zoo import MODELS
-from tests.fitting import fitted
 
 
 def unrolled_loglik(network, parameters, rows):
@@ -38,10 +38,8 @@ def test_value_and_derivative_match_the_unrolled_network(monkeypatch, name, move
     def along(step):
         return parameters | {moved: parameters[moved] + step * direction}
 
-    with double_precision():
-        summands = log_likelihood(network, parameters, rows)
-        function = jax.value_and_grad(lambda step: sum(s.evaluate(along(step), {}, s.data) for s in summands))
-        value, derivative = map(float, jax.jit(function)(0.0))
+    found = Likelihood(network, parameters, rows).evaluate({})
+    value, derivative = found.logliks.sum(), (found.gradients[moved][0] * direction).sum()
     below, here, above = (unrolled_loglik(network, along(step), rows) for step in (-1e-6, 0, 1e-6))
     assert value == pytest.approx(here, rel=1e-10)
     assert derivative == pytest.approx((above - below) / 2e-6, rel=1e-5)
@@ -67,9 +65,8 @@ def test_every_possible_history_may_survive_and_the_heavy_ones_must():
 
 def test_a_long_switching_series_is_left_unchecked_with_a_reason():
     network, parameters = model(MODELS["switching-level"])
-    verdict = verify_score(network, parameters, drawn(network, parameters, [100]), 0.0)
-    assert verdict.status is None
-    assert "histories are too many" in verdict.reason
+    with pytest.raises(Unchecked, match="histories are too many"):
+        Likelihood(network, parameters, drawn(network, parameters, [100]))
 
 
 def test_a_regularized_fit_with_gaps_is_a_maximum():
@@ -77,7 +74,7 @@ def test_a_regularized_fit_with_gaps_is_a_maximum():
     cells = np.repeat([0.0, 4, 0, 4], 15) + rng.normal(size=60)
     cells[[3, 20, 21, 59]] = np.nan
     text = "hidden Z : 1..2\nZ[1] ~ Cat([0.5, 0.5])\nZ[t] ~ Cat(A[Z[t-1]])\nY[t] ~ N(mu[Z[t]], v[Z[t]])\n"
-    verdict = verify_fit(*fitted(text + "regularize v, weight = 0.5\nmu = [0, 3]", {"Y": cells}), Sampling(draws=20))
+    verdict = bndsl.loads(text + "regularize v, weight = 0.5\nmu = [0, 3]").learn({"Y": cells}).verify(draws=20)
     assert verdict.status is Status.AGREE, verdict.reason
     assert verdict.json["point"]["gradient"] < 0.01
 

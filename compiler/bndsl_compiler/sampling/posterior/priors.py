@@ -1,71 +1,65 @@
-"""Log priors up to a constant, and the penalties of `regularize`."""
+"""Log priors up to a constant, and the penalties of `regularize`, with their gradients. Values have a leading axis."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Prior, Structure
-from bndsl_compiler.sampling.generator.helpers import cholesky
+from bndsl_compiler.sampling.matrices import logdet_and_inverse
 
 
-def log_prior(parameter: Parameter, prior: Prior, value: Array, free: Flags) -> Array:
-    """Return the log prior of the free entries.
+class Differentiated(NamedTuple):
+    value: Floats
+    gradient: Floats  # in the shape of the parameter's values
 
-    It is a density of probabilities, coefficients or variances. A tied value counts once.
+
+def log_prior(parameter: Parameter, prior: Prior, values: Floats, free: Flags) -> Differentiated:
+    """Return the log prior of the free entries. Of a tied parameter, `values` and `free` hold only the first index.
+
+    It is a density of probabilities, coefficients or variances.
     """
     first = (0,) * len(parameter.indexes) if parameter.tied else ()
-    value, free = value[first], np.asarray(free[first])
     a, b = (np.asarray(prior.arguments[place][first]) for place in (0, -1))
     if prior.family == "InvWishart":
-        return _inverse_wishart(value, a, b, np.asarray(free.any(axis=(-2, -1))))
-    if prior.family == "InvGamma":
-        variance, a, b, free = (_diagonal(parameter, array) for array in (value, a, b, free))
-        variance = jnp.where(free, variance**2 if parameter.kind is Kind.STD else variance, 1)
-        terms = -(a + 1) * jnp.log(variance) - np.where(free, b, 0) / variance
-        return terms.sum() / (
-            terms.shape[-1] if parameter.structure is Structure.SPHERICAL and parameter.own_axes else 1
-        )
-    if prior.family == "N":
-        return -(free * (value - a) ** 2 / np.where(free, 2 * b, 1)).sum()
-    total = ((a - 1) * jnp.log(jnp.where(free & (a != 1), value, 1))).sum()
-    if prior.family == "Beta":
-        total += ((b - 1) * jnp.log(jnp.where(free & (b != 1), 1 - value, 1))).sum()
-    return total
+        free, size = free.any(axis=(-2, -1)), values.shape[-1]
+        logdet, inverse = logdet_and_inverse(np.where(free[..., None, None], values, np.eye(size)))
+        terms = -(free * ((a + size + 1) * logdet + (inverse * b).sum(axis=(-2, -1)))) / 2
+        gradient = (inverse @ b @ inverse - (a + size + 1)[..., None, None] * inverse) / 2
+    elif prior.family == "InvGamma":
+        free = free & np.eye(values.shape[-1], dtype=bool) if len(parameter.own_axes) == 2 else free
+        repeats = values.shape[-1] if parameter.structure is Structure.SPHERICAL and parameter.own_axes else 1
+        power, values = _power(parameter), np.where(free, values, 1)
+        ratios = b / values**power
+        terms = np.where(free, -(a + 1) * power * np.log(values) - ratios, 0) / repeats
+        gradient = np.where(free, power * (ratios - a - 1) / values, 0) / repeats
+    elif prior.family == "N":
+        gradient = np.where(free, (a - values) / b, 0)
+        terms = gradient * np.where(free, values - a, 0) / 2
+    else:
+        probs = np.where(free & (a != 1), values, 1)
+        terms, gradient = (a - 1) * np.log(probs), free * (a - 1) / probs
+        if prior.family == "Beta":
+            rest = np.where(free & (b != 1), 1 - values, 1)
+            terms, gradient = terms + (b - 1) * np.log(rest), gradient - free * (b - 1) / rest
+    return Differentiated(terms.reshape(len(values), -1).sum(axis=1), gradient)
 
 
-def penalties(parameter: Parameter, value: Array) -> tuple[Array, Array]:
+def penalties(parameter: Parameter, values: Floats) -> tuple[Differentiated, Differentiated]:
     """Return the penalty for each row and the one-off `entropic` penalty, both in the shape of the indexes."""
     assert parameter.regularizer
+    weight = parameter.regularizer.weight
     if len(parameter.own_axes) == 2:
-        log_determinant, trace = _logdet_and_trace(value, np.eye(value.shape[-1]))
+        logdet, by_logdet = logdet_and_inverse(values)
+        trace, by_trace = by_logdet.trace(axis1=-2, axis2=-1), -by_logdet @ by_logdet
     else:
-        variance, axes = (
-            value**2 if parameter.kind is Kind.STD else value,
-            tuple(range(-len(parameter.own_axes), 0)),
-        )
-        log_determinant, trace = jnp.log(variance).sum(axis=axes), (1 / variance).sum(axis=axes)
-    each_row = parameter.regularizer.weight * trace / 2
-    return each_row, log_determinant / 2 + each_row
+        power, axes = _power(parameter), tuple(range(-len(parameter.own_axes), 0))
+        logdet, by_logdet = power * np.log(values).sum(axis=axes), power / values
+        trace, by_trace = (values**-power).sum(axis=axes), -power * values ** (-power - 1)
+    each_row = Differentiated(weight * trace / 2, weight * by_trace / 2)
+    return each_row, Differentiated(logdet / 2 + each_row.value, by_logdet / 2 + each_row.gradient)
 
 
-def _diagonal(parameter: Parameter, array: Any) -> Any:
-    return array.diagonal(axis1=-2, axis2=-1) if len(parameter.own_axes) == 2 else array
-
-
-def _inverse_wishart(value: Array, df: Floats, scale: Floats, free: Flags) -> Array:
-    size = value.shape[-1]
-    log_determinant, trace = _logdet_and_trace(jnp.where(free[..., None, None], value, np.eye(size)), scale)
-    return -(free * ((df + size + 1) * log_determinant + trace)).sum() / 2
-
-
-def _logdet_and_trace(cov: Array, scale: Floats) -> tuple[Array, Array]:
-    """Return log|cov| and tr(cov⁻¹·scale). A singular covariance gives NaN rather than an infinite density."""
-    pivots = cholesky(cov).diagonal(axis1=-2, axis2=-1)
-    log_determinant = 2 * jnp.log(jnp.where(pivots > 0, pivots, jnp.nan)).sum(axis=-1)
-    if not scale.any():
-        return log_determinant, jnp.zeros_like(log_determinant)
-    return log_determinant, (jnp.linalg.inv(cov) * scale).sum(axis=(-2, -1))
+def _power(parameter: Parameter) -> int:
+    return 2 if parameter.kind is Kind.STD else 1

@@ -1,19 +1,23 @@
-"""Unconstraining transforms for the free entries of a parameter, with the origin at its current value."""
+"""Unconstraining transforms for the free entries of a parameter, with the origin at its current value.
+
+They are in NumPy, with their derivatives written out, so that no fitted value enters compiled code. Points and values
+have a leading axis of draws.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from typing import assert_never
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Structure
 from bndsl_compiler.ir.priors import is_full_covariance
+from bndsl_compiler.sampling.matrices import is_definite
 
 _NEAR_ZERO = 1e-30  # stands for a learned probability or rate of 0, which has no logarithm
+_NEAR_ONE = 1e-14  # stands for 1 - p where p is 1
+_SINGULAR = 1e-14  # an eigenvalue of a correlation matrix
 _RARE = 0.01  # relative to the most probable state
 
 
@@ -28,12 +32,21 @@ class Transform(ABC):
         self.size, self.is_log_scale, self.interior_step = size, np.broadcast_to(is_log_scale, size), np.zeros(size)
 
     @abstractmethod
-    def value(self, point: Array) -> tuple[Array, Array]:
+    def value(self, points: Floats) -> tuple[Floats, Floats]:
         """Return the parameter and the log determinant of the Jacobian, up to a constant."""
 
     @abstractmethod
+    def gradient(self, points: Floats, values: Floats, by_value: Floats, jacobian: bool) -> Floats:
+        """Apply the chain rule to a gradient with respect to `values`, and add that of the log Jacobian if asked."""
+
+    @abstractmethod
     def point(self, values: Floats) -> Floats:
-        """Invert the transform, for values with a leading axis of draws."""
+        """Invert the transform."""
+
+
+def is_singular(parameter: Parameter, value: Floats) -> bool:
+    """Return whether it has a learned covariance that is singular, and so has no coordinates."""
+    return is_full_covariance(parameter) and bool((parameter.free[..., 0, 0] & ~is_definite(value, _SINGULAR)).any())
 
 
 def transform_of(parameter: Parameter, value: Floats, free: Flags) -> Transform:
@@ -41,7 +54,9 @@ def transform_of(parameter: Parameter, value: Floats, free: Flags) -> Transform:
         case Kind.PROBABILITIES:
             return _Simplex(value, free)
         case Kind.PROBABILITY:
-            return _Logit(np.stack([1 - value, value], axis=-1), np.stack([free, free], axis=-1))
+            return _Logit(
+                np.stack([np.maximum(1 - value, _NEAR_ONE * free), value], axis=-1), np.stack([free, free], axis=-1)
+            )
         case Kind.COEFFICIENT:
             return _Elementwise(value, _numbered(free), np.zeros_like(free))
         case Kind.VARIANCE if is_full_covariance(parameter):
@@ -59,11 +74,9 @@ def _numbered(free: Flags) -> Ints:
     return np.where(free, np.cumsum(free).reshape(free.shape) - 1, -1)
 
 
-def _scatter(point: Array, coordinates: Ints) -> Array:
+def _scatter(points: Floats, coordinates: Ints) -> Floats:
     """Return each entry's coordinate, or 0 where it has none."""
-    if np.array_equal(coordinates.ravel(), np.arange(coordinates.size)):
-        return point.reshape(coordinates.shape)
-    return jnp.where(coordinates >= 0, point[np.maximum(coordinates, 0)], 0)
+    return np.where(coordinates >= 0, points[:, np.maximum(coordinates, 0)], 0)
 
 
 def _variances(parameter: Parameter, value: Floats, free: Flags) -> Transform:
@@ -86,16 +99,22 @@ class _Elementwise(Transform):
 
     def __init__(self, origin: Floats, coordinates: Ints, positive: Flags, power: float = 1.0) -> None:
         self.origin, self.coordinates, self.positive, self.power = origin, coordinates, positive, power
-        distinct, indices = np.unique(coordinates, return_index=True)
-        self.indices = indices[distinct >= 0]
+        order = np.argsort(coordinates, axis=None, kind="stable")
+        self._order = order[coordinates.ravel()[order] >= 0]  # the entries that move, by coordinate
+        self._starts = np.flatnonzero(np.diff(coordinates.ravel()[self._order], prepend=-1))
+        self.indices = self._order[self._starts]
         super().__init__(len(self.indices), positive.ravel()[self.indices])
 
-    def value(self, point: Array) -> tuple[Array, Array]:
-        step = _scatter(point, self.coordinates)
+    def value(self, points: Floats) -> tuple[Floats, Floats]:
+        step = _scatter(points, self.coordinates)
         if not self.positive.any():
-            return step + self.origin, jnp.zeros(())
-        growth = jnp.exp(self.power * step * self.positive)
-        return growth * self.origin + step * ~self.positive, (point * self.is_log_scale).sum()
+            return step + self.origin, np.zeros(len(points))
+        grown = self.origin * np.exp(self.power * step * self.positive)
+        return np.where(self.positive, grown, step + self.origin), points @ self.is_log_scale
+
+    def gradient(self, points: Floats, values: Floats, by_value: Floats, jacobian: bool) -> Floats:
+        by_entry = (by_value * np.where(self.positive, self.power * values, 1)).reshape(len(points), -1)
+        return np.add.reduceat(by_entry[:, self._order], self._starts, axis=1) + jacobian * self.is_log_scale
 
     def point(self, values: Floats) -> Floats:
         values, origin = values.reshape(len(values), -1)[:, self.indices], self.origin.ravel()[self.indices]
@@ -120,21 +139,29 @@ class _Simplex(Transform):
         log_probs = np.log(np.maximum(probs, _NEAR_ZERO))
         return log_probs - (log_probs * self.pivots).sum(axis=-1, keepdims=True)
 
-    def value(self, point: Array) -> tuple[Array, Array]:
-        logits = np.where(self.free | self.pivots, self.log_odds, -1e30) + _scatter(point, self.coordinates)
-        log_probs = jax.nn.log_softmax(logits)
-        return jnp.where(self.free, self.free_mass * jnp.exp(log_probs), self.origin), jnp.where(
-            self.free, log_probs, 0
-        ).sum()
+    def value(self, points: Floats) -> tuple[Floats, Floats]:
+        logits = np.where(self.free | self.pivots, self.log_odds, -1e30) + _scatter(points, self.coordinates)
+        logits -= logits.max(axis=-1, keepdims=True)
+        log_probs = logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+        log_jacobian = np.where(self.free, log_probs, 0).reshape(len(points), -1).sum(axis=1)
+        return np.where(self.free, self.free_mass * np.exp(log_probs), self.origin), log_jacobian
+
+    def gradient(self, points: Floats, values: Floats, by_value: Floats, jacobian: bool) -> Floats:
+        by_log = np.where(self.free, values * by_value + jacobian, 0)
+        return (by_log - by_log.sum(axis=-1, keepdims=True) * values / self.free_mass)[:, self.coordinates >= 0]
 
     def point(self, values: Floats) -> Floats:
         return (self._log_odds(values) - self.log_odds)[:, self.coordinates >= 0]
 
 
 class _Logit(_Simplex):
-    def value(self, point: Array) -> tuple[Array, Array]:
-        probs, log_jacobian = super().value(point)
+    def value(self, points: Floats) -> tuple[Floats, Floats]:
+        probs, log_jacobian = super().value(points)
         return probs[..., 1], log_jacobian
+
+    def gradient(self, points: Floats, values: Floats, by_value: Floats, jacobian: bool) -> Floats:
+        both = np.stack([1 - values, values], axis=-1), np.stack([np.zeros_like(by_value), by_value], axis=-1)
+        return super().gradient(points, *both, jacobian)
 
     def point(self, values: Floats) -> Floats:
         return super().point(np.stack([1 - values, values], axis=-1))
@@ -145,18 +172,26 @@ class _LogCholesky(Transform):
 
     def __init__(self, origin: Floats, free: Flags) -> None:
         self.origin, self.identity = origin, np.eye(origin.shape[-1])
-        scales = np.sqrt(np.maximum(origin.diagonal(axis1=-2, axis2=-1), np.finfo(float).tiny))
-        definite = np.linalg.eigvalsh(origin / scales[..., None] / scales[..., None, :])[..., 0] > 1e-14
-        self.free = np.asarray(free & definite)[..., None, None]
+        self.free = np.asarray(free & is_definite(origin, _SINGULAR))[..., None, None]
         self.cov_sqrt = np.linalg.cholesky(np.where(self.free, origin, self.identity))
         self.coordinates = _numbered(np.tril(np.broadcast_to(self.free, origin.shape)))
+        powers = self.identity * np.arange(len(self.identity) + 1, 1, -1) / 2  # in the Jacobian
+        self._powers = np.broadcast_to(powers, origin.shape)[self.coordinates >= 0]
         super().__init__(int(self.coordinates.max()) + 1, True)
 
-    def value(self, point: Array) -> tuple[Array, Array]:
-        step = _scatter(point, self.coordinates)
-        cov_sqrt = self.cov_sqrt @ (step * (1 - self.identity) + self.identity * jnp.exp(step * self.identity / 2))
-        powers = self.identity * np.arange(len(self.identity) + 1, 1, -1) / 2
-        return jnp.where(self.free, cov_sqrt @ cov_sqrt.swapaxes(-2, -1), self.origin), (powers * step).sum()
+    def _triangle(self, points: Floats) -> Floats:
+        step = _scatter(points, self.coordinates)
+        return np.where(self.identity, np.exp(step / 2), step)
+
+    def value(self, points: Floats) -> tuple[Floats, Floats]:
+        cov_sqrt = self.cov_sqrt @ self._triangle(points)
+        return np.where(self.free, cov_sqrt @ cov_sqrt.mT, self.origin), points @ self._powers
+
+    def gradient(self, points: Floats, values: Floats, by_value: Floats, jacobian: bool) -> Floats:
+        triangle = self._triangle(points)
+        by_triangle = self.cov_sqrt.mT @ (by_value + by_value.mT) @ self.cov_sqrt @ triangle
+        by_step = by_triangle * np.where(self.identity, triangle / 2, 1)
+        return by_step[:, self.coordinates >= 0] + jacobian * self._powers
 
     def point(self, values: Floats) -> Floats:
         triangle = np.linalg.solve(self.cov_sqrt, np.linalg.cholesky(np.where(self.free, values, self.identity)))

@@ -67,7 +67,13 @@ def _summand(subnet: Subnetwork, rows: Rows, has_evidence: dict[str, Flags]) -> 
     padded = packed.chunk(0, -(-rows.count // size) * size)
     chunks = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), padded)
     work = subnet.work * len(padded.step)
-    return Summand(_Likelihood(StepModel(subnet)), chunks, frozenset(network.parameters), len(network.nodes), work)
+    return Summand(
+        _Likelihood(StepModel(subnet)),
+        [chunks],
+        frozenset(network.parameters),
+        work,
+        bool(subnet.states or subnet.continuous or subnet.choices or packed.is_observed),
+    )
 
 
 def _rows_with_evidence(network: Network, rows: Rows) -> dict[str, Flags]:

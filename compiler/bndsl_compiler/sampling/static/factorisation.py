@@ -9,8 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bndsl_compiler.ir.distributions import UNDECIDED
-from bndsl_compiler.ir.graph import connected_components
+from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import Rows, is_missing
@@ -41,11 +40,29 @@ class FactorComponent:
         return tuple(node for factor in self.factors for node in factor.nodes)
 
 
-def factorise(network: Network, rows: Rows) -> list[FactorComponent]:
+@dataclass(frozen=True, slots=True)
+class Missingness:
+    """Which cells a table observes in some row, and which it lacks in some row, as (variable, component)."""
+
+    observed: frozenset[tuple[str, int]]
+    missing: frozenset[tuple[str, int]]
+
+    @staticmethod
+    def of(network: Network, parts: Iterable[Rows]) -> Missingness:
+        observed, missing = set(), set()
+        for rows in parts:
+            for name in network.nodes:
+                mask = observed_mask(network, rows, name)
+                observed |= {(name, k) for k in np.flatnonzero(mask.any(axis=1)).tolist()}
+                missing |= {(name, k) for k in np.flatnonzero(~mask.all(axis=1)).tolist()}
+        return Missingness(frozenset(observed), frozenset(missing))
+
+
+def factorise(network: Network, cells: Missingness) -> list[FactorComponent]:
     """Return the connected components, leaving out barren nodes and decisions that have no policy."""
-    has_evidence = [name for name, flags in rows_with_evidence(network, rows).items() if flags.any()]
-    has_evidence = [name for name in has_evidence if network.nodes[name][0].distribution.role is not UNDECIDED]
-    missing = {name for name in has_evidence if not observed_mask(network, rows, name).all()}
+    relevant = ancestors(network, {name for name, _ in cells.observed}) - network.open_decisions
+    has_evidence = [name for name in network.nodes if name in relevant]
+    missing = relevant & {name for name, _ in cells.missing}
     discrete = {name for name, variable in network.variables.items() if variable.discrete}
 
     alone = discrete | network.non_gaussian.keys()  # these are never marginalised together with Gaussians

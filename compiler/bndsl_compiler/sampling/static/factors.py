@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +18,13 @@ from bndsl_compiler.ir.parameters import Parameter, Parameters, Regularizer
 from bndsl_compiler.sampling.counts import count_log_prob
 from bndsl_compiler.sampling.gaussians import TOLERANCE, assign, condition, from_noise
 from bndsl_compiler.sampling.loading import model_function
+from bndsl_compiler.sampling.matrices import is_definite
 from bndsl_compiler.sampling.penalties import row_penalty
 from bndsl_compiler.sampling.static.factorisation import FactorSpec
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
 
 POINT_MASS = 1e6  # stands for the infinite log density at a point mass, and is subtracted at the end
+_NEARLY_SINGULAR = 1e-10
 
 
 class FactorRow(NamedTuple):
@@ -31,40 +33,43 @@ class FactorRow(NamedTuple):
     has_evidence: Arrays  # for each penalised node, whether its penalty counts
 
 
-# A function of the parameters, the penalties and a row.
-LogFactor = Callable[[Arrays, Arrays, FactorRow], Array]
+@dataclass(frozen=True, eq=False)
+class LogFactor:
+    """A factor's log density, with its missing Gaussian components marginalised out. It holds no values."""
 
+    spec: FactorSpec
+    local: Network
+    may_be_deterministic: bool
 
-def log_factor(network: Network, parameters: Parameters, factor: FactorSpec) -> LogFactor:
-    """Return the factor's log density, with its missing Gaussian components marginalised out."""
-    local = subnetwork(network, factor.nodes, factor.parents)
-    model = model_function(local, parameters)
-    continuous = [name for name in factor.parents if not local.variables[name].discrete]
-    may_cancel = bool(continuous) and any(
-        _may_be_deterministic(case, parameters) for cases in local.nodes.values() for case in cases
-    )
+    @staticmethod
+    def of(network: Network, parameters: Parameters, spec: FactorSpec) -> LogFactor:
+        local = subnetwork(network, spec.nodes, spec.parents)
+        cases = (case for cases in local.nodes.values() for case in cases)
+        return LogFactor(spec, local, any(_may_be_deterministic(local, case, parameters) for case in cases))
 
-    def evaluate(values: Arrays, penalties: Arrays, row: FactorRow) -> Array:
+    def __call__(self, values: Arrays, penalties: Arrays, row: FactorRow) -> Array:
+        local, nodes, parents = self.local, self.spec.nodes, self.spec.parents
+        model = model_function(local)
+
         def run(choose: Callable[[str, Any], Array], cells: Arrays = row.values) -> None:
-            inputs = {name: _as_input(local, name, cells[name]) for name in factor.parents}
+            inputs = {name: _as_input(local, name, cells[name]) for name in parents}
             with assign(choose):
                 model(inputs, {name: values[name] for name in local.parameters})
 
-        if local.variables[factor.nodes[0]].discrete:
+        if local.variables[nodes[0]].discrete:
             return _log_prob(run, row)
-        if factor.nodes[0] in local.non_gaussian:
+        if nodes[0] in local.non_gaussian:
             return _log_count(run, row)
-        penalised = (name for name in factor.nodes if name in row.has_evidence)
         penalty = sum(
             row.has_evidence[name] * row_penalty(local.nodes[name], penalties, lambda ref: row.values[ref.name])
-            for name in penalised
+            for name in nodes
+            if name in row.has_evidence
         )
-        terms = _parent_terms(run, row, continuous) if may_cancel else {}
-        if len(factor.nodes) == 1 and not local.variables[factor.nodes[0]].components:
+        continuous = [name for name in parents if not local.variables[name].discrete]
+        terms = _parent_terms(run, row, continuous) if continuous and self.may_be_deterministic else {}
+        if len(nodes) == 1 and not local.variables[nodes[0]].components:
             return _log_normal(run, row, terms) - penalty
         return _log_density(local, run, row, terms) - penalty
-
-    return evaluate
 
 
 def subnetwork(network: Network, nodes: Sequence[str], parents: Sequence[str]) -> Network:
@@ -112,12 +117,13 @@ def _log_count(run: Callable[..., None], row: FactorRow) -> Array:
     return sum(terms, jnp.zeros(()))
 
 
-def _may_be_deterministic(case: Case, parameters: Parameters) -> bool:
+def _may_be_deterministic(network: Network, case: Case, parameters: Parameters) -> bool:
     if case.distribution.role is not LINEAR_GAUSSIAN:
         return False
     noise = case.distribution.noise
-    values = parameters.get(noise.parameter)
-    return noise.factor is not None or values is None or values.ndim > len(noise.indexes) + 1 or not values.all()
+    values = np.nan_to_num(parameters[noise.parameter])
+    is_matrix = len(network.parameters[noise.parameter].own_axes) == 2
+    return noise.factor is not None or not (is_definite(values, _NEARLY_SINGULAR) if is_matrix else values).all()
 
 
 def _parent_terms(run: Callable[..., None], row: FactorRow, parents: Sequence[str]) -> Arrays:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,64 +15,79 @@ from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_compiler.sampling.penalties import penalised_nodes
-from bndsl_compiler.sampling.static.factorisation import FactorComponent, factorise, rows_with_evidence
-from bndsl_compiler.sampling.static.factors import POINT_MASS, FactorRow, log_factor
-from bndsl_compiler.sampling.static.packing import PackedRows, component_cost, pack
-from bndsl_compiler.sampling.summands import CHUNK_CELLS, IMPOSSIBLE, Arrays, Summand, Unchecked
+from bndsl_compiler.sampling.static.factorisation import Missingness, factorise
+from bndsl_compiler.sampling.static.factors import POINT_MASS, FactorRow, LogFactor
+from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays, Summand, Unchecked
 
 _MOST_NODES = 250  # compiling takes time in proportion
-_MOST_WORK = 1e9
-_BYTES_PER_CELL = 100  # with what second derivatives keep
+_MOST_WORK, _MOST_ROW_WORK = 1e9, 1000  # a table may exceed one of these
+_BYTES_PER_CELL = 50  # with what the gradient keeps
 
 _Table = tuple[tuple[str, ...], Array]  # a scope, and logarithms of shape (*scope, rows)
 
 
-def static_summands(network: Network, parameters: Parameters, rows: Rows) -> list[Summand]:
+class SplitTable(Protocol):
+    """Rows that are read one part at a time."""
+
+    def map(self, work: Callable[[Rows], Rows]) -> Iterator[Rows]: ...
+
+
+def static_summands(network: Network, parameters: Parameters, rows: Rows | SplitTable) -> list[Summand]:
     """Return one term for each connected component of the factor graph."""
-    if rows.weights is not None:
-        rows = rows.take(np.flatnonzero(rows.weights))
-    components = factorise(network, rows)
+
+    def parts() -> Iterator[Rows]:
+        return iter([_weighted_rows(rows)]) if isinstance(rows, Rows) else rows.map(_weighted_rows)
+
+    cells = Missingness.of(network, parts())
+    components = factorise(network, cells)
     if (nodes := sum(len(component.nodes) for component in components)) > _MOST_NODES:
         raise Unchecked(f"NumPyro would take too long to compile {nodes:,} nodes (the limit is {_MOST_NODES})")
-    if any(component_cost(network, component).of(1, 1) * _BYTES_PER_CELL > memory_limit() for component in components):
+    packers = [Packer(network, component, cells) for component in components]
+    if any(packer.cost.of(1, 1) * _BYTES_PER_CELL > memory_limit() for packer in packers):
         raise Unchecked("NumPyro would need too much memory to sum out the missing values")
-    has_evidence = _among(rows_with_evidence(network, rows), penalised_nodes(network))
-    summands = [
-        _summand(network, parameters, component, pack(network, rows, component, _among(has_evidence, component.nodes)))
-        for component in components
-    ]
-    if sum(summand.work for summand in summands) > _MOST_WORK:
-        raise Unchecked(f"NumPyro would take too long to sum out the missing values of {rows.count:,} rows")
+    count, packed = pack(packers, parts, split=not isinstance(rows, Rows))
+    summands = []
+    for component, chunks in zip(components, packed, strict=True):
+        factors = tuple(LogFactor.of(network, parameters, factor) for factor in component.factors)
+        evaluate = _Likelihood(factors, {name: network.variables[name].size for name in component.order})
+        has_latent = len(component.nodes) > 1 or any(
+            name in component.nodes and network.variables[name].components for name, _ in cells.missing
+        )
+        summands.append(Summand(evaluate, chunks, component.parameters, chunks.work, has_latent, chunks.count))
+    if sum(summand.chunk_work * summand.count for summand in summands) > max(_MOST_WORK, _MOST_ROW_WORK * count):
+        raise Unchecked(f"NumPyro would take too long to sum out the missing values of {count:,} rows")
     return summands
 
 
-def _among(flags: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    return {name: flags[name] for name in names if name in flags}
+def _weighted_rows(rows: Rows) -> Rows:
+    return rows if rows.weights is None or rows.weights.all() else rows.take(np.flatnonzero(rows.weights))
 
 
-def _summand(network: Network, parameters: Parameters, component: FactorComponent, packed: PackedRows) -> Summand:
-    factors = [(factor.scope, log_factor(network, parameters, factor)) for factor in component.factors]
-    sizes = {name: network.variables[name].size for name in component.order}
-    cost, (groups, width) = component_cost(network, component), packed.weights.shape
+@dataclass(frozen=True, eq=False)
+class _Likelihood:
+    """The weighted log likelihood of one component."""
 
-    def evaluate(values: Arrays, penalties: Arrays, data: PackedRows) -> Array:
+    factors: tuple[LogFactor, ...]
+    sizes: dict[str, int]  # of the variables to sum out, in the order of elimination
+
+    def __call__(self, values: Arrays, penalties: Arrays, chunk: PackedRows) -> Array:
+        sizes = self.sizes
+
         def of_group(group: PackedRows) -> Array:
-            tables = [(scope, _table(function, scope, sizes, values, penalties, group)) for scope, function in factors]
+            tables = [(f.spec.scope, _table(f, f.spec.scope, sizes, values, penalties, group)) for f in self.factors]
             for name, size in sizes.items():
                 observed = group.values[name]
                 consistent = (observed == np.arange(size)[:, None]) | (observed == MISSING_STATE)
                 tables.append(((name,), jnp.where(consistent, 0, IMPOSSIBLE)))
-            logliks = _eliminate(tables, component.order, sizes)
-            hits = jnp.maximum(0, jnp.round(jax.lax.stop_gradient(logliks) / POINT_MASS))
-            return (group.weights * (logliks - POINT_MASS * hits)).sum()
+            logliks = _eliminate(tables, list(sizes), sizes)
+            if any(factor.may_be_deterministic for factor in self.factors):
+                logliks -= POINT_MASS * jnp.maximum(0, jnp.round(jax.lax.stop_gradient(logliks) / POINT_MASS))
+            return (group.weights * logliks).sum()
 
-        if cost.of(groups, width) <= CHUNK_CELLS:
-            return jax.vmap(of_group)(data).sum()
-        batch = CHUNK_CELLS // cost.of(1, width)
-        return jax.lax.map(jax.checkpoint(of_group), data, batch_size=batch if batch > 1 else None).sum()
-
-    return Summand(evaluate, packed, component.parameters, len(component.nodes), cost.of(groups, width))
+        if len(chunk.weights) == 1:
+            return of_group(jax.tree.map(lambda array: array[0], chunk))
+        return jax.vmap(of_group)(chunk).sum()
 
 
 def _table(

@@ -1,8 +1,10 @@
-"""Compresses the rows that one component reads, and batches them into groups that share their covariances."""
+"""Compresses the rows that one component reads, and cuts them into chunks whose shape does not follow their number."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,24 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_compiler.sampling.static.factorisation import FactorComponent, observed_mask
-from bndsl_compiler.sampling.summands import CHUNK_CELLS
+from bndsl_compiler.sampling.penalties import penalised_nodes
+from bndsl_compiler.sampling.static.factorisation import (
+    FactorComponent,
+    Missingness,
+    observed_mask,
+    rows_with_evidence,
+)
+
+_CHUNK_WORK = (2**11, 2**15, 2**19)  # each size serves until a table needs `_MOST_CHUNKS` of it
+_MOST_CHUNKS = 32
+_MOST_KEPT = 2**21  # cells of a split table, after compression
 
 
 class PackedRows(NamedTuple):
-    """Batched rows. Each array starts with an axis of groups, and padding repeats a row with weight 0."""
+    """A chunk, in groups of rows that share their covariances.
+
+    Each array starts with an axis of groups, and padding repeats a row with weight 0.
+    """
 
     weights: Floats  # (groups, rows)
     values: dict[str, NDArray[Any]]  # states (groups, rows), or components (groups, rows, size) with 0 where missing
@@ -50,46 +64,141 @@ def component_cost(network: Network, component: FactorComponent) -> ComponentCos
     return ComponentCost(per_group, per_row)
 
 
-def pack(network: Network, rows: Rows, component: FactorComponent, has_evidence: dict[str, Flags]) -> PackedRows:
-    """Compress and batch the rows. `has_evidence` holds the flags of the component's penalised nodes."""
-    variables = network.variables
-    gaussians = [factor for factor in component.factors if not variables[factor.nodes[0]].discrete]
-    observed_parents = {name for block in gaussians for name in block.parents if variables[name].discrete} - set(
-        component.order
-    )
-    states = {name: rows.columns[name] for name in sorted(observed_parents)}
-    is_observed = {name: observed_mask(network, rows, name) for block in gaussians for name in block.nodes}
-    is_observed = {name: flags for name, flags in is_observed.items() if flags.any()}
-    names = dict.fromkeys(
-        name for f in component.factors for name in (*f.parents, *f.nodes) if name not in observed_parents
-    )
-    columns = {name: _column(network, rows, name) for name in names}
-    table = np.concatenate(list(columns.values()))
+class Table(NamedTuple):
+    """Weighted rows, on the last axis. Those with the same keys may share a group."""
 
-    keys = [*states.values(), *(row for flags in is_observed.values() for row in flags), *has_evidence.values()]
-    labels = _labels(keys, rows.count)
-    weights: NDArray[Any] = np.ones(rows.count) if rows.weights is None else rows.weights
-    if _is_quadratic(network, component):
-        origins, table, weights = _sigma_points(labels, table, weights)
-    elif all(variables[name].discrete for name in names):
-        _, origins, inverse = np.unique(_labels([labels, *table], rows.count), return_index=True, return_inverse=True)
-        table, weights = table[:, origins], np.bincount(inverse, weights)
-    else:
-        origins = np.arange(rows.count)
+    keys: Ints  # the fields `states`, `is_observed` and `has_evidence` of `PackedRows`, stacked
+    cells: Floats
+    weights: Floats
 
-    members, real = _groups(labels[origins], component_cost(network, component))
-    first = origins[members[:, 0]]
-    pieces = np.split(table.T[members], np.cumsum([len(column) for column in columns.values()])[:-1], axis=-1)
-    return PackedRows(
-        weights=weights[members] * real,
-        values={
-            name: piece[..., 0].astype(np.int32) if variables[name].discrete else piece
-            for name, piece in zip(columns, pieces, strict=True)
-        },
-        states={name: column[first].astype(np.int32) for name, column in states.items()},
-        is_observed={name: flags.T[first] for name, flags in is_observed.items()},
-        has_evidence={name: flags[first] for name, flags in has_evidence.items()},
-    )
+
+class Packer:
+    """The layout of one component's rows."""
+
+    def __init__(self, network: Network, component: FactorComponent, cells: Missingness) -> None:
+        self.network, self.cost, variables = network, component_cost(network, component), network.variables
+        gaussians = [factor for factor in component.factors if not variables[factor.nodes[0]].discrete]
+        parents = {name for factor in gaussians for name in factor.parents if variables[name].discrete}
+        observed = {name for name, _ in cells.observed}
+        self._states = sorted(parents - set(component.order))
+        self._masked = [name for factor in gaussians for name in factor.nodes if name in observed]
+        self._penalised = [name for name in penalised_nodes(network) if name in component.nodes]
+        read = (name for factor in component.factors for name in (*factor.parents, *factor.nodes))
+        self._columns = [name for name in dict.fromkeys(read) if name not in self._states]
+        self._sizes = [1 if variables[name].discrete else variables[name].size for name in self._columns]
+        self._quadratic = _is_quadratic(network, component)
+        self._whole_numbers = all(variables[name].discrete or variables[name].is_count for name in self._columns)
+
+        # Upper bounds on the distinct keys, and on the rows that compression leaves with each.
+        varying = cells.observed & cells.missing
+        flags = sum(name in self._masked for name, _ in varying) + len(self._penalised) * bool(varying)
+        self._most_keys = math.prod(variables[name].size for name in self._states) * 2**flags
+        self._widest: float = 2 * sum(self._sizes) if self._quadratic else math.inf
+        if all(variables[name].discrete for name in self._columns):
+            seen = (name for name in self._columns if name in observed or name not in network.nodes)
+            self._widest = math.prod(variables[name].size + ((name, 0) in varying) for name in seen)
+
+    def table(self, rows: Rows) -> Table:
+        """Return the component's part of the rows, compressed."""
+        network = self.network
+        has_evidence = rows_with_evidence(network, rows) if self._penalised else {}
+        keys = [np.zeros((0, rows.count), np.int32), *(rows.columns[name] for name in self._states)]
+        keys += [observed_mask(network, rows, name) for name in self._masked]
+        keys += [has_evidence[name] for name in self._penalised]
+        cells = np.vstack([_column(network, rows, name) for name in self._columns], dtype=float)
+        weights = np.ones(rows.count) if rows.weights is None else rows.weights
+        return self.compressed(Table(np.vstack(keys, dtype=np.int32), cells, weights))
+
+    def compressed(self, table: Table) -> Table:
+        """Return fewer rows with the same log likelihood, where there are such."""
+        keys, cells, weights = table
+        if self._quadratic:
+            origins, cells, weights = _sigma_points(_labels(keys, len(weights)), cells, weights)
+            return Table(keys[:, origins], cells, weights)
+        if not self._whole_numbers or cells.max() >= 2**31:
+            return table
+        labels = _labels([*keys, *cells], len(weights))
+        _, origins, inverse = np.unique(labels, return_index=True, return_inverse=True)
+        return Table(keys[:, origins], cells[:, origins], np.bincount(inverse, weights))
+
+    def shape(self, work: int) -> tuple[int, int]:
+        """Return the groups and the rows in each of a chunk that costs about `work`."""
+        cost = self.cost
+        width = int(min(self._widest, max(1, work // cost.per_row)))
+        if self._most_keys > 1 and not self._quadratic:
+            width = min(width, max(8 * work // _CHUNK_WORK[0], cost.per_group // cost.per_row))
+        groups = max(1, work // cost.of(1, width))
+        return min(groups, self._most_keys) if width == self._widest else groups, width
+
+    def chunks(self, table: Table, groups: int, width: int) -> Iterator[PackedRows]:
+        variables = self.network.variables
+        all_members, all_real = _groups(_labels(table.keys, len(table.weights)), width)
+        for start in range(0, len(all_members), groups):
+            taken = np.arange(start, start + groups)
+            used = taken < len(all_members)
+            members, real = all_members[taken * used], all_real[taken * used] & used[:, None]
+            pieces = np.split(table.cells.T[members], np.cumsum(self._sizes)[:-1], axis=-1)
+            keys = iter(table.keys[:, members[:, 0]])
+            yield PackedRows(
+                weights=table.weights[members] * real,
+                values={
+                    name: piece[..., 0].astype(np.int32) if variables[name].discrete else piece
+                    for name, piece in zip(self._columns, pieces, strict=True)
+                },
+                states={name: next(keys) for name in self._states},
+                is_observed={
+                    name: np.stack([next(keys) > 0 for _ in range(variables[name].size)], -1) for name in self._masked
+                },
+                has_evidence={name: next(keys) > 0 for name in self._penalised},
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Chunks:
+    """A component's chunks, which can be iterated over any number of times."""
+
+    read: Callable[[], Iterator[PackedRows]]
+    count: int
+    work: int  # of one
+
+    def __iter__(self) -> Iterator[PackedRows]:
+        return self.read()
+
+
+def pack(packers: Sequence[Packer], parts: Callable[[], Iterator[Rows]], *, split: bool) -> tuple[int, list[Chunks]]:
+    """Return the number of rows, and each component's chunks. What a `split` table cannot keep is read again."""
+    kept: dict[Packer, Table] = {}
+    streamed, count = dict[Packer, int](), 0  # the number of chunks, or a little more
+    for rows in filter(lambda rows: rows.count, parts()):
+        count += rows.count
+        for packer in packers:
+            table = packer.table(rows)
+            if earlier := kept.pop(packer, None):
+                table = packer.compressed(Table(*map(np.hstack, zip(earlier, table, strict=True))))
+            if packer in streamed or (split and table.cells.size + table.keys.size > _MOST_KEPT // len(packers)):
+                streamed[packer] = streamed.get(packer, 0) + _count(table, *packer.shape(_CHUNK_WORK[-1]))
+            else:
+                kept[packer] = table
+
+    def chunks_of(packer: Packer) -> Chunks:
+        if packer in streamed:
+            shape = packer.shape(_CHUNK_WORK[-1])
+            return Chunks(
+                lambda: (c for rows in parts() if rows.count for c in packer.chunks(packer.table(rows), *shape)),
+                streamed[packer],
+                packer.cost.of(*shape),
+            )
+        *smaller, largest = map(packer.shape, _CHUNK_WORK)
+        shape = next((shape for shape in smaller if _count(kept[packer], *shape) <= _MOST_CHUNKS), largest)
+        chunks = list(packer.chunks(kept[packer], *shape))
+        return Chunks(chunks.__iter__, len(chunks), packer.cost.of(*shape))
+
+    return count, list(map(chunks_of, packers))
+
+
+def _count(table: Table, groups: int, width: int) -> int:
+    sizes = np.unique(_labels(table.keys, len(table.weights)), return_counts=True)[1]
+    return -(-int((-(-sizes // width)).sum()) // groups)
 
 
 def _column(network: Network, rows: Rows, name: str) -> NDArray[Any]:
@@ -99,7 +208,7 @@ def _column(network: Network, rows: Rows, name: str) -> NDArray[Any]:
     return np.nan_to_num(rows.columns[name]) if name in rows.columns else np.zeros((variable.size, rows.count))
 
 
-def _labels(keys: list[NDArray[Any]], count: int) -> Ints:
+def _labels(keys: Iterable[NDArray[Any]], count: int) -> Ints:
     """Return one integer for each distinct combination of the keys, which are states or flags."""
     labels, bound = np.zeros(count, dtype=np.int64), 1
     for key in keys:
@@ -141,13 +250,10 @@ def _sigma_points(labels: Ints, table: Floats, weights: Floats) -> tuple[Ints, F
     return origins, table, weights
 
 
-def _groups(labels: Ints, cost: ComponentCost) -> tuple[Ints, Flags]:
-    """Split each label's rows into groups of the cheapest width. Return their indices and a mask of the real rows."""
+def _groups(labels: Ints, width: int) -> tuple[Ints, Flags]:
+    """Split each label's rows into groups of this width. Return their indices and a mask of the real rows."""
     order = np.argsort(labels, kind="stable")
     _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)
-    widest = max(1, min(int(sizes.max()), CHUNK_CELLS // cost.per_row))
-    widths = {-(-widest // 2**power) for power in range(widest.bit_length() + 1)}
-    width = min(sorted(widths), key=lambda width: cost.of(int((-(-sizes // width)).sum()), width))
     counts = -(-sizes // width)
     label = np.repeat(np.arange(len(sizes)), counts)
     offsets = (np.arange(len(label)) - (np.cumsum(counts) - counts)[label])[:, None] * width + np.arange(width)

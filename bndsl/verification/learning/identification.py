@@ -1,0 +1,221 @@
+"""Counts the parameters that the data identifies, as the rank of NumPyro's information."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bndsl.verification.learning.analysis import subsample
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Structure
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
+from bndsl_compiler.sampling.likelihood import Likelihood
+from bndsl_compiler.sampling.posterior.curvature import measure_curvature
+from bndsl_compiler.sampling.posterior.density import Density
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, Unchecked
+from bndsl_grammar.diagnostics import Error
+
+if TYPE_CHECKING:
+    from bndsl.data.streaming.split import SplitRows
+
+_MOST_WORK = 1e9
+_LARGEST_BLOCK = 1000  # coordinates
+_FEWEST_ROWS = 400  # of a simulated data set
+_ROWS_PER_COLUMN = 30
+_SMALL_RATE = 0.01
+_ROUNDS = 4
+# Between each pair of thresholds, rounding or a convention decides, and the count is only bounded.
+_SINGULAR = (1e-11, 1e-6)  # a singular value of the normalised scores
+_USED = (1e-10, 1e-4)  # the gradient of the rows, relative to a typical score
+
+
+@dataclass(frozen=True, slots=True)
+class Identified:
+    """Bounds on the number of identified parameters, and on the set of those that are not identified."""
+
+    least: int
+    most: int
+    surely_open: frozenset[str] = frozenset()
+    possibly_open: frozenset[str] = frozenset()
+
+
+@np.errstate(all="ignore")
+def identified(network: Network, parameters: Parameters, rows: Rows | SplitRows, likelihood: Likelihood) -> Identified:
+    """Find what the rows alone identify near these values. An entry that no row uses is not counted."""
+    plain = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
+    rng, sample, plain_network = np.random.default_rng(0), subsample(network, rows), replace(network, parameters=plain)
+    if not likelihood.learned:
+        return Identified(0, 0)
+    values = _off_zero(network, parameters, sample, rng)
+    density = Density(plain_network, values, likelihood, {})
+    if not density.size:
+        return Identified(0, 0)
+    interior = _flattened(density) + 0.1 * rng.normal(size=density.size) * density.is_log_scale
+    if not any(summand.has_latent for summand in likelihood.summands):
+        return _of_complete_rows(density, interior)
+    columns = max(map(len, density.blocks))
+    if (
+        columns > _LARGEST_BLOCK
+        or columns * likelihood.work * likelihood.batch * sample.count / rows.count > _MOST_WORK
+    ):
+        raise Unchecked(f"finding the rank of the information would take too long for {columns:,} parameters")
+    return _of_incomplete_rows(network, values, density, interior, sample, rng)
+
+
+def _flattened(density: Density) -> Floats:
+    """Return the point at which each table is halfway to uniform, so that a simulation shows every state."""
+    values = dict(density.origin)
+    for name, value in values.items():
+        parameter = density.network.parameters[name]
+        if parameter.kind is Kind.PROBABILITY:
+            values[name] = (value + 0.5) / 2
+        elif parameter.kind is Kind.PROBABILITIES:
+            mass, states = (np.sum(parameter.free * part, axis=-1, keepdims=True) for part in (value, 1))
+            values[name] = (value + mass / np.maximum(states, 1)) / 2
+    return density.points({name: value[None] for name, value in values.items()})[0]
+
+
+def _of_complete_rows(density: Density, interior: Floats) -> Identified:
+    """Count the probabilities, rates and variances that a row uses, and add the rank of the coefficients' Hessian."""
+    is_coefficient = density.is_of_kind(Kind.COEFFICIENT)
+    others = int(np.count_nonzero(_gradients(density, interior[None])[0, ~is_coefficient]))
+    if not is_coefficient.any():
+        return Identified(others, others)
+    held = {
+        name: p if p.kind is Kind.COEFFICIENT else replace(p, free=p.free & False)
+        for name, p in density.network.parameters.items()
+    }
+    linear = Density(replace(density.network, parameters=held), density.origin, density.likelihood, {})
+    curvature = measure_curvature(linear, int(min(_LARGEST_BLOCK, max(1, _MOST_WORK / density.likelihood.work))))
+    if curvature.unexamined.any():
+        raise Unchecked(f"finding the rank of the information would take too long for {linear.size:,} coefficients")
+    count = others + sum(subspace.directions.shape[1] for subspace in curvature.identified)
+    flat = np.vstack([subspace.embedded(linear.size) for subspace in curvature.flat])
+    weights = np.linalg.norm(flat / curvature.scales, axis=0)
+    possibly = linear.names((weights > 1e-9) | curvature.uninformed)
+    return Identified(count, count, frozenset(linear.names(weights > 0.01)), frozenset(possibly))
+
+
+def _of_incomplete_rows(
+    network: Network, values: Parameters, density: Density, interior: Floats, rows: Rows, rng: np.random.Generator
+) -> Identified:
+    """Find the rank of the scores of many data sets with the rows' inputs and missing cells.
+
+    The score of any data set is orthogonal to every direction in which the distribution is constant. So the exact
+    engine may simulate the sets: it cannot add to the rank.
+    """
+    values, columns = {**values, **density.values(interior)}, max(map(len, density.blocks))
+
+    def scores(data: Rows, count: int) -> Iterator[Floats]:
+        for done in range(count):
+            report_progress("counting the parameters", done / count)
+            weighted = replace(data, weights=rng.exponential(size=data.count))
+            own = Density(density.network, density.origin, Likelihood(network, values, weighted), {})
+            found, places = np.zeros(density.size), [density.slices[name] for name in own.slices]
+            found[np.r_[*places]] = _gradients(own, interior[None, np.r_[*places]])[0]
+            yield found
+
+    found = np.array([*scores(_simulated(network, values, rows, columns, rng), columns + 4)])
+    typical = np.sqrt((found**2).mean(axis=0))
+    errors = np.where(density.is_log_scale, 0.1, np.divide(1, typical, where=typical > 0, out=np.zeros(density.size)))
+    gradients = np.abs(_gradients(density, errors * rng.normal(size=(4, density.size)))).max(axis=0)
+    lightest = 1.0 if rows.weights is None else rows.weights[rows.weights > 0].min()
+    usage = np.nan_to_num(gradients * np.exp(density.interior_step) / typical / lightest)
+    # A direction may be open only because the first data set lacks a rare event, so others must confirm it.
+    most, weights = _rank(density, found, usage > _USED[0], _SINGULAR[0])
+    for _ in range(_ROUNDS):
+        if not (nullity := int((usage > _USED[0]).sum()) - most):
+            break
+        count = min(nullity + 1, len(found))
+        found = np.vstack(
+            [found, *scores(rows, count), *scores(_simulated(network, values, rows, columns, rng), count)]
+        )
+        before, (most, weights) = most, _rank(density, found, usage > _USED[0], _SINGULAR[0])
+        if most == before:
+            break
+    else:
+        most, weights = int((usage > _USED[0]).sum()), 0 * weights
+    least = _rank(density, found, usage > _USED[1], _SINGULAR[1])[0]
+    surely = np.minimum(weights, _rank(density, found, usage > _USED[1], _SINGULAR[0])[1]) > 0.01
+    possibly = (_rank(density, found, usage > _USED[0], _SINGULAR[1])[1] > 1e-6) | (usage <= _USED[1])
+    return Identified(least, most, frozenset(density.names(surely)), frozenset(density.names(possibly)))
+
+
+def _rank(density: Density, scores: Floats, used: Flags, threshold: float) -> tuple[int, Floats]:
+    """Return the rank of the used columns, and each coordinate's weight in their null space."""
+    rank, weights = 0, np.zeros(density.size)
+    for block in density.blocks:
+        if len(places := block[used[block]]):
+            lengths = np.linalg.norm(scores[:, places], axis=0)
+            _, singular, vectors = np.linalg.svd(scores[:, places] / (lengths + (lengths == 0)), full_matrices=False)
+            rank += int((singular > threshold).sum())
+            weights[places] = np.linalg.norm(vectors[singular <= threshold], axis=0)
+    return rank, weights
+
+
+def _gradients(density: Density, points: Floats) -> Floats:
+    values, gradients = density.at(points, posterior=False)
+    if not (np.isfinite(gradients).all() and (values > IMPOSSIBLE * 1e-10).all()):
+        raise Unchecked("the likelihood has no derivatives near these values")
+    return gradients
+
+
+def _off_zero(network: Network, values: Parameters, rows: Rows, rng: np.random.Generator) -> Parameters:
+    """Raise each learned rate and variance a little, since the score of its logarithm vanishes at 0."""
+    values, simulated = dict(values), None
+    for name, parameter in network.parameters.items():
+        if parameter.kind is Kind.POSITIVE:
+            values[name] = np.where(parameter.free & (values[name] < _SMALL_RATE), _SMALL_RATE, values[name])
+    noises = {
+        case.distribution.noise.parameter: node
+        for node, cases in network.nodes.items()
+        for case in cases
+        if case.distribution.role is LINEAR_GAUSSIAN
+    }
+    for name, node in noises.items():
+        if (parameter := network.parameters[name]).free.any() and np.isfinite(values[name]).all():
+            if node not in rows.columns:
+                simulated = simulated or _drawn(network, values, rows, rng)
+            cells = np.ma.masked_invalid((rows if node in rows.columns else simulated or rows).columns[node])
+            spread = np.ma.filled(cells.var(axis=1), 0)
+            added = 1e-3 * np.where(spread > 0, spread, 1)
+            if parameter.structure is Structure.SPHERICAL or not parameter.own_axes:
+                added = np.full(added.shape if parameter.own_axes else (), added.mean())
+            value = values[name]
+            if parameter.kind is Kind.STD:
+                raised = np.sqrt(value**2 + added)
+            else:
+                raised = value + (np.diag(added) if parameter.own_axes else added)
+            values[name] = np.where(parameter.free, raised, value)
+    return values
+
+
+def _simulated(network: Network, values: Parameters, rows: Rows, columns: int, rng: np.random.Generator) -> Rows:
+    """Return new values in the rows' observed cells. A small table is first repeated."""
+    copies, bounds = -(-max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns) // rows.count), rows.sequence_bounds
+    starts = (bounds[:-1] + rows.count * np.arange(copies)[:, None]).ravel()
+    rows = rows.take(
+        np.tile(np.arange(rows.count), copies), np.append(starts, copies * rows.count) if network.dynamic else None
+    )
+    drawn = _drawn(network, values, rows, rng).columns
+    return replace(
+        rows, columns={name: np.where(is_missing(c), missing_value(c), drawn[name]) for name, c in rows.columns.items()}
+    )
+
+
+def _drawn(network: Network, values: Parameters, inputs: Rows, rng: np.random.Generator) -> Rows:
+    try:
+        if network.dynamic:
+            from bndsl_compiler.exact.dynamic.simulation import simulate_series
+
+            return simulate_series(network, values, len(inputs.sequence_bounds) - 1, 0, rng, inputs=inputs)
+        from bndsl_compiler.exact.static.simulation import simulate
+
+        return simulate(network, values, inputs.count, rng, inputs=inputs)
+    except Error:
+        raise Unchecked("no data sets could be simulated to find the rank of the information") from None

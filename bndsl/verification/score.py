@@ -1,0 +1,100 @@
+"""The check of `score`: the log likelihood, the number of free parameters, AIC and BIC."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bndsl.verification.answer import Answer
+from bndsl.verification.learning.analysis import local_rows
+from bndsl.verification.learning.identification import Identified, identified
+from bndsl.verification.loglik import check_claimed_loglik, wrong_count
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Estimate, Sampling, Status, Verdict
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.sampling.likelihood import Likelihood
+from bndsl_compiler.sampling.summands import Unchecked
+
+TITLES = {"loglik": "log likelihood", "aic": "AIC", "bic": "BIC"}
+_COUNTED = ("free_parameters", "aic", "bic")
+
+
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    if problem.step.folds or problem.step.target:
+        from bndsl.verification.cross_validation import check as check_validation
+
+        return check_validation(problem, answer, sampling)
+    return check_score(problem, answer)
+
+
+@np.errstate(all="ignore")
+def check_score(problem: Problem, answer: Answer) -> Verdict:
+    """Check those of `rows`, `loglik`, `free_parameters`, `aic` and `bic` that the answer gives."""
+    assert problem.data
+    network, parameters = problem.model.network, problem.model.program.parameters
+    if fault := wrong_count(answer["rows"], problem.data.count):
+        return Verdict(Status.DISAGREE, fault)
+    if answer["approximate"]:
+        return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
+    report_progress("checking the log likelihood")
+    rows = local_rows(network, problem.data)
+    try:
+        likelihood = Likelihood(network, parameters, rows)
+        if not likelihood.summands and not answer["loglik"].value:
+            raise Unchecked("the rows give no value of any node")
+    except Unchecked as reason:
+        return Verdict(None, f"not checked: {reason}")
+    verdict = check_claimed_loglik(answer["loglik"], partial(likelihood.loglik, parameters), rows.total_weight)
+    if verdict.status not in (Status.AGREE, None) or (loglik := verdict.json["point"]["loglik"]) is None:
+        return verdict
+    found, doubt = Identified(0, sum(int(p.free.sum()) for p in network.parameters.values())), ""
+    try:
+        if answer["identification_tested"].value is False:
+            raise Unchecked("the parameters were too many to test which of them the data identifies")
+        if any(answer[key] for key in _COUNTED):
+            found = identified(network, parameters, rows, likelihood)
+    except Unchecked as reason:
+        doubt = str(reason)
+    return _check_criteria(verdict, answer, loglik, rows.total_weight, found, doubt)
+
+
+def _check_criteria(
+    verdict: Verdict, answer: Answer, loglik: float, rows: float, found: Identified, doubt: str
+) -> Verdict:
+    prices, claimed = {"aic": 2.0, "bic": math.log(rows)}, answer["free_parameters"].number()
+    span = f"{found.least:,}" if found.least == found.most else f"from {found.least:,} to {found.most:,}"
+    if answer["free_parameters"] and not (claimed.is_integer() and found.least <= claimed <= found.most):
+        return Verdict(
+            Status.DISAGREE, f"`free_parameters` is {claimed:g}, and NumPyro counts {span}", json=verdict.json
+        )
+    # The answer's own log likelihood, which agreed, may differ from NumPyro's by more than the last digits.
+    allowed = 2 * abs(np.nan_to_num(answer["loglik"].number() - loglik)) + 2e-9 * max(abs(loglik), rows)
+    estimates = {(TITLES["loglik"], ""): Estimate(loglik, 0, answer["loglik"].value)}
+    for key, price in prices.items():
+        if answer[key]:
+            given = answer[key].number()
+            if math.isnan(claimed):
+                claimed = float(np.clip(round((given + 2 * loglik) / (price or 1)), found.least, found.most))
+            value = price * claimed - 2 * loglik
+            if abs(value - given) > allowed + answer[key].rounding:
+                return Verdict(
+                    Status.DISAGREE,
+                    f"{TITLES[key]} is {value:.12g} in NumPyro and {given:.12g} in the answer",
+                    json=verdict.json,
+                )
+            estimates[TITLES[key], ""] = Estimate(value, 0, given)
+    if math.isnan(claimed):
+        return replace(verdict, estimates=estimates)
+    if doubt or found.least < found.most:
+        for key in _COUNTED:
+            answer[key].unchecked(doubt or f"NumPyro can only bound the number of parameters, {span}")
+        return replace(verdict, estimates={key: e for key, e in estimates.items() if key[0] == TITLES["loglik"]})
+    return replace(
+        verdict,
+        status=Status.AGREE,
+        reason="NumPyro finds the same log likelihood and number of parameters",
+        estimates=estimates,
+    )
