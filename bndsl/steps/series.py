@@ -185,7 +185,7 @@ class Series(SeriesResult):
         title = ["MCMC" if "se" in found[next(iter(self))] else "NumPyro"] if found else []
         grids = [
             Grid("lllrrr", ("", "", "probability", "average", "last", *title), without_repeats(discrete)),
-            Grid("llrrrrr", ("", "mean", "lowest mean", "highest mean", "last mean", *title, "its sd"), levels),
+            Grid("llrrrrr", ("", "mean", "lowest", "highest", "last", *title, "its sd"), levels),
         ]
         return [grid for grid in grids if grid.rows]
 

@@ -85,7 +85,7 @@ def condition(
         for column in (means, jacobian, own_std, values, is_observed, scales, means if terms is None else terms)
     ]
 
-    def update(index: Array, result: NoisePosterior) -> NoisePosterior:
+    def update(index: Array | int, result: NoisePosterior) -> NoisePosterior:
         mean, coefficients, own_std, value, is_observed, scale, size = (column[index] for column in rows)
         shift = coefficients * result.mean
         residual = jnp.where(is_observed, value, 0) - mean - shift.sum()
@@ -106,4 +106,6 @@ def condition(
         )
 
     start = NoisePosterior.prior(*jacobian.shape)
+    if len(means) == 1 and count is None:  # a loop takes far longer to batch and to differentiate
+        return update(0, start)
     return jax.lax.fori_loop(0, len(means) if count is None else count, update, start) if len(means) else start

@@ -61,7 +61,7 @@ class StepModel:
 
     def conditionals(self, values: Arrays, penalties: Arrays, row: SeriesRow) -> StepConditional:
         """Return the step's conditional distributions. Each array starts with the axes (states, choices)."""
-        subnet, values = self.subnet, {**values, **row.values}
+        subnet = self.subnet
 
         def of_branch(states: Mapping[TimedVariable, Array], choices: Mapping[TimedVariable, Array]) -> StepConditional:
             return self._conditional(values, penalties, row, {**row.cells, **states, **choices})

@@ -25,6 +25,8 @@ from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable
 from bndsl_compiler.sampling.series.weights import Weights, survival_probs
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
 
+_FEW_HISTORIES = 32  # up to here, comparing all pairs is faster than a binary search
+
 
 class FilteredMixture(NamedTuple):
     """The filtered distribution, a mixture of Gaussians. Each array starts with the axes (states, histories)."""
@@ -169,9 +171,10 @@ def _resampled(subnet: Subnetwork, weights: Weights, uniform: Array | None) -> t
     """Make each possible branch a history or, if there are too many, resample them systematically."""
     probs = survival_probs(weights, subnet.histories) if subnet.resamples else weights.possible.astype(float)
     counts = jnp.floor(probs.cumsum(-1) + (0 if uniform is None else uniform)).astype(int)
-    counts = jnp.minimum(jax.lax.cummax(counts, axis=1), subnet.histories)
+    counts = jnp.minimum(jax.lax.cummax(counts, axis=1) if subnet.resamples else counts, subnet.histories)
     ranks = np.arange(1, subnet.histories + 1)
-    picks = jnp.minimum(jax.vmap(jnp.searchsorted, (0, None))(counts, ranks), counts.shape[1] - 1).astype(int)
+    search = partial(jnp.searchsorted, method="compare_all" if subnet.histories <= _FEW_HISTORIES else "scan")
+    picks = jnp.minimum(jax.vmap(search, (0, None))(counts, ranks), counts.shape[1] - 1).astype(int)
     logs = _picked(weights.logs - jnp.log(jnp.where(probs > 0, probs, 1)), picks)
     kept = Weights(jnp.where(ranks <= counts[:, -1:], logs, IMPOSSIBLE), _picked(weights.densities, picks))
     return kept, picks, jnp.maximum(counts - 1, 0), (jnp.diff(counts, prepend=0) > 0).astype(float)

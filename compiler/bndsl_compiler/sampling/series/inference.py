@@ -52,17 +52,15 @@ class SeriesInference:
         *,
         smooth: bool = False,
         best: bool = False,
-        by_row: Collection[str] = (),
     ) -> RowMarginals:
         """Return the marginals and unweighted `logliks`, of which only the sum over a whole sequence is meaningful.
 
-        With `best`, that sum is the log probability of the data and the Viterbi path. The parameters named in `by_row`
-        have a leading axis of rows.
+        With `best`, that sum is the log probability of the data and the Viterbi path.
         """
         marginals: dict[str, Any] = {}
         logliks = np.zeros(rows.count)
         for passes in self._passes:
-            terms, summaries = passes.run(parameters, rows, rng, smooth, best, by_row)
+            terms, summaries = passes.run(parameters, rows, rng, smooth, best)
             marginals |= {label: Moments(*own) if isinstance(own, tuple) else own for label, own in summaries.items()}
             logliks += terms
         return RowMarginals(marginals, np.where(logliks < IMPOSSIBLE * 1e-10, -np.inf, logliks))
@@ -84,11 +82,10 @@ class _Passes:
         rng: np.random.Generator | None,
         smooth: bool,
         best: bool,
-        by_row: Collection[str],
     ) -> tuple[Floats, Summaries]:
         subnet, starts = self.subnet, range(0, rows.count, self.size)
         values = {name: np.asarray(parameters[name], float) for name in subnet.network.parameters}
-        packed = pack(subnet, rows)._replace(values={name: values.pop(name) for name in by_row if name in values})
+        packed = pack(subnet, rows)
         packed = packed._replace(last=packed.last | (not smooth), likelihoods=self._soft_evidence(packed))
         uniforms = rng.random((len(starts), 2, self.size)) if rng and subnet.resamples else [(None, None)] * len(starts)
 

@@ -7,7 +7,7 @@ directions. No matrix is inverted.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,43 +45,51 @@ class Branch(NamedTuple):
     mean: Array  # of the outgoing continuous state
     cov_sqrt: Array
     probs: dict[str, Array]
-    backward: BackwardKernel
+    backward: BackwardKernel | None  # only where a Gaussian is wanted
 
 
 def kalman_step(
     subnet: Subnetwork, step: StepConditional, cells: Array, is_observed: Array, mean: Array, cov_sqrt: Array
 ) -> Branch:
-    """Propagate the incoming Gaussian through one step, and condition it on the step's observations."""
+    """Propagate the incoming Gaussian through one step, and condition it on the step's observations.
+
+    Parts that would work on empty arrays are skipped, since tracing them takes longer than a short series does.
+    """
     count = len(mean)
 
     def in_noise(affine: Affine) -> Affine:
-        incoming, own = jnp.split(affine.jacobian, [count], axis=1)
+        if not count:
+            return affine
+        incoming, own = affine.jacobian[:, :count], affine.jacobian[:, count:]
         return Affine(affine.offsets + (incoming * mean).sum(-1), jnp.hstack([product(incoming, cov_sqrt), own]))
 
-    observed, outgoing, wanted = map(in_noise, (step.observed, step.outgoing, step.wanted))
+    observed = in_noise(step.observed)
     owners = np.repeat(subnet.numeric, subnet.sizes(map(TimedVariable, subnet.numeric)))
     own_noise = np.eye(count + len(owners))[count + np.flatnonzero(np.isin(owners, subnet.observed))]
-    terms = abs(step.observed.offsets) + abs(step.observed.jacobian[:, :count] * mean).sum(-1)
+    terms = abs(step.observed.offsets) + abs(step.observed.jacobian[:, :count] * mean).sum(-1) if count else None
     posterior = condition(*observed, (observed.jacobian * own_noise).sum(-1), cells, is_observed, terms=terms)
-    left = _projected(outgoing.jacobian, posterior)
-    variances = [jax.lax.stop_gradient(jacobian**2).sum(-1) for jacobian in (left, outgoing.jacobian)]
-    uncertain, zeros = variances[0] > _ROUNDING**2 * variances[1], jnp.zeros(count)
-    ahead = condition(zeros, left, zeros, zeros, uncertain)
-    jacobian = jnp.vstack([wanted.jacobian, jnp.eye(count, count + len(owners))])
-    within = _projected(jacobian, posterior)
-    residual = _projected(within, ahead)
-    return Branch(
-        log_weight=jnp.where(posterior.misses > 0, IMPOSSIBLE, step.log_prob + posterior.log_density),
-        densities=posterior.densities,
-        mean=_refined_mean(outgoing, observed, cells, posterior),
-        cov_sqrt=uncertain[:, None] * product(left, ahead.basis.T),
-        probs=step.probs,
-        backward=BackwardKernel(
-            jnp.hstack([wanted.offsets, zeros]) + (jacobian * posterior.mean).sum(-1),
-            product(within, ahead.basis.T),
-            product(residual, residual.T),
-        ),
+    log_weight = jnp.where(posterior.misses > 0, IMPOSSIBLE, step.log_prob + posterior.log_density)
+    branch = Branch(log_weight, posterior.densities, mean, cov_sqrt, step.probs, None)
+    zeros: Any = np.zeros(count)
+    basis: Any = np.zeros((0, len(owners)))
+    if count:
+        outgoing = in_noise(step.outgoing)
+        left = _projected(outgoing.jacobian, posterior.basis)
+        variances = [jax.lax.stop_gradient(jacobian**2).sum(-1) for jacobian in (left, outgoing.jacobian)]
+        uncertain = variances[0] > _ROUNDING**2 * variances[1]
+        basis = condition(zeros, left, zeros, zeros, uncertain).basis
+        filtered = _refined_mean(outgoing, observed, cells, posterior)
+        branch = branch._replace(mean=filtered, cov_sqrt=uncertain[:, None] * product(left, basis.T))
+    if not len(step.wanted.offsets):
+        return branch
+    wanted = in_noise(step.wanted)
+    jacobian = jnp.vstack([wanted.jacobian, np.eye(count, count + len(owners))])
+    within = _projected(jacobian, posterior.basis)
+    residual, centre = (
+        _projected(within, basis),
+        jnp.hstack([wanted.offsets, zeros]) + (jacobian * posterior.mean).sum(-1),
     )
+    return branch._replace(backward=BackwardKernel(centre, product(within, basis.T), product(residual, residual.T)))
 
 
 def product(left: Array, right: Array) -> Array:
@@ -97,5 +105,5 @@ def _refined_mean(outgoing: Affine, observed: Affine, cells: Array, posterior: N
     return mean + jax.lax.stop_gradient((gains * jnp.where(stds == 0, 0, cells - fitted)).sum(-1))
 
 
-def _projected(jacobian: Array, posterior: NoisePosterior) -> Array:
-    return jacobian - product(product(jacobian, posterior.basis.T), posterior.basis)
+def _projected(jacobian: Array, basis: Array) -> Array:
+    return jacobian - product(product(jacobian, basis.T), basis) if len(basis) else jacobian

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -49,33 +48,34 @@ def smoothed(
 
     def back(message: Message, now: tuple[StepRecord, Array, Array | None]) -> tuple[Message, Summaries]:
         step_record, ends, uniform = now
-        message = jax.tree.map(partial(jnp.where, ends), (step_record.probs, *standard), message)
+        backward = step_record.branches.backward
+        final = (step_record.probs, *standard) if backward else (step_record.probs,)
+        later = [jnp.where(ends, *pair) for pair in zip(final, message, strict=False)]
         if subnet.histories > 1:
-            message = jax.tree.map(
-                lambda array: jax.vmap(lambda own, at: own[at])(array, step_record.destinations), message
-            )
-        probs = message[0] * step_record.shares
-        mean, cov = step_record.branches.backward.marginal(*message[1:])
-        own = slice(mean.shape[-1] - count, None)
-        futures, *moments = map(grouping.ungrouped, (probs, mean[..., own], cov[..., own, own]))
-        total = futures.sum(-1)
+            later = [jax.vmap(lambda own, at: own[at])(array, step_record.destinations) for array in later]
+        probs = later[0] * step_record.shares
+        futures, moments = grouping.ungrouped(probs), backward.marginal(*later[1:]) if backward else ()
+        total, summaries = futures.sum(-1), _summaries(step_model, step_record, probs, *moments)
+        if not (moments and count):
+            return (total, *message[1:]), summaries
         shares = futures / jnp.where(total > 0, total, 1)[..., None]
         if uniform is not None:
             shares = jnp.diff((shares.cumsum(-1) > uniform).astype(float), prepend=0)
-        return (total, *_moment_match(shares, *moments)), _summaries(step_model, step_record, probs, mean, cov)
+        of_noise = moments[0][..., -count:], moments[1][..., -count:, -count:]
+        return (total, *_moment_match(shares, *map(grouping.ungrouped, of_noise))), summaries
 
     if subnet.states or subnet.continuous:
         return jax.lax.scan(back, message, (step_records, last, uniforms), reverse=True)
     return message, jax.vmap(lambda record: back(message, (record, jnp.array(True), None))[1])(step_records)
 
 
-def _summaries(step_model: StepModel, step_record: StepRecord, probs: Array, mean: Array, cov: Array) -> Summaries:
-    """Return each target's marginal, from the probability, mean and covariance of each branch."""
+def _summaries(step_model: StepModel, step_record: StepRecord, probs: Array, *moments: Array) -> Summaries:
+    """Return each target's marginal, from each branch's probability and, if a Gaussian is wanted, its moments."""
     subnet = step_model.subnet
     found: Summaries = {}
     continuous = [name for name in step_model.wanted if name in subnet.numeric]
     owners = np.repeat(continuous, subnet.sizes(map(TimedVariable, continuous)))
-    probs, mean, cov = (jax.lax.collapse(array, 0, 2) for array in (probs, mean, cov))
+    probs = probs.ravel()
     for target in step_model.targets:
         if target.name not in continuous:
             totals = (probs[:, None] * jax.lax.collapse(step_record.branches.probs[target.name], 0, 2)).sum(0)
@@ -84,6 +84,7 @@ def _summaries(step_model: StepModel, step_record: StepRecord, probs: Array, mea
         if target.tail and target.name in subnet.network.non_gaussian:
             found[target.label] = probs @ step_record.branches.probs[target.label].ravel()
             continue
+        mean, cov = (jax.lax.collapse(array, 0, 2) for array in moments)
         indices = np.flatnonzero(owners == target.name).tolist()
         indices = indices if target.component is None else [indices[target.component]]
         own = slice(indices[0], indices[-1] + 1)

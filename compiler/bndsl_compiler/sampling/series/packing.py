@@ -33,7 +33,6 @@ class SeriesRow(NamedTuple):
     is_observed: dict[str, Any]  # the mask of each numeric node; one that every row observes may be left out
     likelihoods: dict[str, Any]  # soft evidence
     has_evidence: dict[str, Any]  # for each penalised node, whether its penalty counts
-    values: dict[str, Any]  # the parameters whose values differ among rows
 
     def chunk(self, start: int, size: int) -> SeriesRow:
         """Return `size` rows from `start`. Those past the end are one-step sequences of weight 0."""
@@ -66,7 +65,6 @@ def pack(subnet: Subnetwork, rows: Rows) -> SeriesRow:
         is_observed={name: observed_mask(network, rows, name).T for name in subnet.numeric},
         likelihoods={name: weights.T for name, weights in rows.likelihoods.items() if name in network.nodes},
         has_evidence={},
-        values={},
     )
 
 

@@ -113,14 +113,6 @@ def plan_subnetworks(network: Network, rows: Rows, wanted: Collection[str] = ())
     return [replace(subnet, histories=_histories(subnet, rows)) for subnet in subnets]
 
 
-def as_sequences(network: Network, rows: Rows) -> tuple[Network, Rows]:
-    """Turn a static network into a dynamic one whose sequences each have one step. A dynamic one is unchanged."""
-    if network.dynamic:
-        return network, rows
-    variables = {name: replace(variable, dynamic=True) for name, variable in network.variables.items()}
-    return replace(network, variables=variables), replace(rows, bounds=np.arange(rows.count + 1))
-
-
 def carry_variables(network: Network) -> list[list[TimedVariable]]:
     """Return the variables that each array in the carry of the generated `scan` holds."""
     lags, numbered = carried(network)
