@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,15 +10,15 @@ import numpy as np
 from bndsl_compiler.exact.static.batch import row_marginals
 from bndsl_compiler.exact.static.conflicts import impossible_row
 from bndsl_compiler.exact.static.observation_pattern import evidence_row
-from bndsl_compiler.ir.network import Argument, Case, Network, Ref, Role, Term, Variable
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import Marginal, Moments
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set
 
-_SET = Ref("#set")
 _ROWS_AT_ONCE = 2**17
 _NUMBERS_AT_ONCE = 2**22
 
@@ -39,7 +39,7 @@ def expectations(
     varying = {name for name, value in sets[0].items() if any(other[name] is not value for other in sets[1:])}
     numbers = sum(sets[0][name].size for name in varying)
     size = max(1, min(len(sets), _ROWS_AT_ONCE // inputs.count, _NUMBERS_AT_ONCE // max(numbers, 1)))
-    indexed = _indexed_by_set(apply_do(network, question.evidence), varying, size)
+    indexed = indexed_by_set(apply_do(network, question.evidence), varying, size)
     found = []
     for start in range(0, len(sets), size):
         report_progress("Answering for each posterior sample", start / len(sets))
@@ -47,7 +47,7 @@ def expectations(
         parameters = {**sets[0], **{name: np.stack([one[name] for one in chosen]) for name in varying}}
         rows = inputs.take(np.tile(np.arange(inputs.count), size))
         columns = {name: np.repeat(cells, rows.count, axis=-1) for name, cells in row.columns.items()}
-        columns |= {**rows.columns, _SET.name: np.arange(size).repeat(inputs.count)}
+        columns |= {**rows.columns, SET: np.arange(size).repeat(inputs.count)}
         likelihoods = {name: np.repeat(cells, rows.count, axis=-1) for name, cells in row.likelihoods.items()}
         rows = replace(rows, columns=columns, likelihoods=likelihoods)
         with listening(None):
@@ -60,22 +60,3 @@ def expectations(
 
 def _averaged(values: Floats, size: int, weights: Floats | None) -> Floats:
     return np.moveaxis(np.average(values.reshape(*values.shape[:-1], size, -1), -1, weights), -1, 0)
-
-
-def _indexed_by_set(network: Network, varying: Collection[str], size: int) -> Network:
-    """Add a discrete input that selects the parameter set, as the first index of each varying parameter."""
-
-    def term(term: Term) -> Term:
-        return replace(term, indexes=(_SET, *term.indexes)) if term.coefficient in varying else term
-
-    def argument(argument: Argument) -> Argument:
-        indexes = (_SET, *argument.indexes) if argument.parameter in varying else argument.indexes
-        return replace(argument, indexes=indexes, terms=tuple(map(term, argument.terms)))
-
-    def case(case: Case) -> Case:
-        return replace(case, distribution=case.distribution.map_arguments(argument))
-
-    variables = dict(network.variables)
-    variables[_SET.name] = Variable(_SET.name, tuple(map(str, range(size))), role=Role.INPUT, auxiliary=True)
-    nodes = {name: tuple(map(case, cases)) for name, cases in network.nodes.items()}
-    return replace(network, variables=variables, nodes=nodes)
