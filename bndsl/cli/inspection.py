@@ -28,7 +28,7 @@ def check(arguments: Namespace) -> None:
             raise failure.at(step.span if step and not arguments.data else None) from None
     require_values_of_queries(model)
     blocks = overview_blocks(model.network, model.program.parameters)
-    blocks += [Text("Exact inference", "heading"), Text(describe_cost(model.network))]
+    blocks += [Text("Exact inference", "heading"), Text(describe_cost(model.network, model.program.parameters))]
     if lost_data_line(model.tree):
         blocks.append(Text(LOST_CLAUSES, "inconclusive"))
     show([*blocks, Text(f"✓ {arguments.model} has no errors.", "agree")])

@@ -59,14 +59,14 @@ def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> tuple[F
     return found.logliks, found.approximate
 
 
-def describe_cost(network: Network) -> str:
+def describe_cost(network: Network, parameters: Parameters) -> str:
     """Return a sentence on the method and the cost of exact inference."""
     if any(variable.states == () for variable in network.variables.values()):
         return "The cost is known once data has given the variables their states."
     if network.dynamic:
         from bndsl_compiler.exact.dynamic.series import describe_method
 
-        return describe_method(network)
+        return describe_method(network, parameters)
     from bndsl_compiler.exact.static.cost import cost
 
     return cost(network).summary

@@ -18,6 +18,7 @@ from bndsl_compiler.exact.dynamic.chain import Chain
 from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.marginals import require_resolved, row_marginals
 from bndsl_compiler.exact.dynamic.parts import Part, independent_parts
+from bndsl_compiler.exact.dynamic.substitution import substituted
 from bndsl_compiler.exact.dynamic.switching import Switching
 from bndsl_compiler.exact.dynamic.two_slice import TwoSlice
 from bndsl_compiler.exact.precision import FAR, RESOLUTION, TRIALS
@@ -38,6 +39,7 @@ _UNROLLED_MEMORY = 2**27
 def decode_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> Path:
     """Return the targets' jointly most probable states, with every other latent variable summed out."""
     names = list(dict.fromkeys(target.name for target in targets))
+    network = substituted(network, parameters, rows)
     slices = TwoSlice(network, rows, dict.fromkeys(names, np.ones(rows.count, dtype=bool)))
     plain = TwoSlice(network, rows, {})
     logliks, approximate, _ = Inference(plain, Request()).run(parameters)

@@ -7,17 +7,20 @@ from collections import Counter
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.parts import Part, independent_parts
+from bndsl_compiler.exact.dynamic.substitution import substituted
 from bndsl_compiler.exact.dynamic.timeline import epoch_starts
 from bndsl_compiler.exact.dynamic.two_slice import TwoSlice
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
 
 
-def describe_method(network: Network, rows: Rows | None = None) -> str:
+def describe_method(network: Network, parameters: Parameters, rows: Rows | None = None) -> str:
     """Return one sentence. Without `rows`, assume that every variable but the hidden ones is observed."""
+    rows = rows or _complete_rows(network)
     try:
-        parts = independent_parts(TwoSlice(network, rows or _complete_rows(network), {}))
+        parts = independent_parts(TwoSlice(substituted(network, parameters, rows), rows, {}))
     except NotExact:
         return (
             "There is none on a series, since a count is hidden, "

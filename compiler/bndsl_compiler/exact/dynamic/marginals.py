@@ -11,6 +11,7 @@ import numpy as np
 from bndsl_compiler.exact.dynamic.beliefs import Belief, Request, unresolved_row
 from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.logs import runs_of
+from bndsl_compiler.exact.dynamic.substitution import substituted
 from bndsl_compiler.exact.dynamic.two_slice import RowIndex, TwoSlice, assembled, count_of, take_rows
 from bndsl_compiler.exact.gaussian.matrices import moment_match, moment_match_runs
 from bndsl_compiler.exact.node_scope import count_mixture
@@ -34,6 +35,7 @@ def row_marginals(
     network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], smooth: bool, asked: Flags
 ) -> RowMarginals:
     """The marginals hold only in the rows that are `asked` for."""
+    network = substituted(network, parameters, rows, [target.name for target in targets])
     groups = sequence_groups(rows)
     shares = np.split(asked, np.cumsum([group.count for group in groups[:-1]], dtype=int))
     slices = [TwoSlice(network, g, {t.name: share for t in targets}) for g, share in zip(groups, shares, strict=True)]

@@ -14,7 +14,7 @@ from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum, P
 from bndsl_compiler.exact.learning.m_step.variances import summed
 from bndsl_compiler.exact.learning.notes import fit_caveats, fit_notes
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs, source_of
+from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs, source_of, without_determined_lags
 from bndsl_compiler.exact.learning.statistics.informed import informed_rows
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, row_penalties
 from bndsl_compiler.ir.network import Network, case_parameters
@@ -30,9 +30,10 @@ def learn(
     network: Network, parameters: Parameters, rows: Rows | RowSource, options: LearnOptions, rng: np.random.Generator
 ) -> Fit:
     """Fit a static or dynamic network. `parameters` holds the values that the user supplied, and NaN elsewhere."""
-    declared, network, source = network, decisions_as_inputs(network), source_of(rows)
+    declared, written, source = network, decisions_as_inputs(network), source_of(rows)
     if not source.total_weight > 0:
         raise error("the data has no rows to learn from", hint="Check the file, and its weights if it has any.")
+    network = without_determined_lags(written, parameters, source)
     maximiser = Maximiser(network, parameters)
     # Trial values may overflow or leave their range; every value that is kept has been checked.
     with np.errstate(all="ignore"):
@@ -49,8 +50,8 @@ def learn(
         if missing := unset(network, values):
             raise diagnostics.no_rows(network, missing)
         loglik = fit.loglik if math.isfinite(fit.loglik) else source.loglik(network, values)
-    notes = (*fit.notes, *(note.text for note in fit.caveats), *fit_notes(network, parameters, maximum))
-    caveats = fit.caveats + fit_caveats(network, parameters, maximum)
+    notes = (*fit.notes, *(note.text for note in fit.caveats), *fit_notes(written, parameters, maximum))
+    caveats = fit.caveats + fit_caveats(written, parameters, maximum)
     return replace(fit, parameters=values, loglik=loglik, notes=notes, caveats=caveats)
 
 

@@ -136,6 +136,15 @@ def decisions_as_inputs(network: Network) -> Network:
     return Network(variables, nodes, {**network.parameters, **held}, horizon=network.horizon)
 
 
+def without_determined_lags(network: Network, parameters: Parameters, source: RowSource) -> Network:
+    """Return the equivalent network on which EM runs. It has the same parameters."""
+    if not network.dynamic:
+        return network
+    from bndsl_compiler.exact.dynamic.substitution import substituted
+
+    return substituted(network, parameters, source.sample(network))
+
+
 def check_decisions_observed(network: Network, source: RowSource) -> None:
     """Refuse a missing decision that the E step needs. The engines would report it as a missing input."""
     if not (decisions := [name for name, variable in network.variables.items() if variable.role is Role.DECISION]):

@@ -101,7 +101,7 @@ def test_a_sequence_of_weight_zero_may_be_impossible():
     ],
 )
 def test_description(text, words):
-    assert words in describe_method(model(text)[0])
+    assert words in describe_method(*model(text))
 
 
 def test_a_far_observation_leaves_other_evidence_its_digits():

@@ -26,6 +26,7 @@ from bndsl_compiler.exact.learning.source import (
     decisions_as_inputs,
     source_of,
     subsequences,
+    without_determined_lags,
 )
 from bndsl_compiler.exact.learning.statistics.informed import informed_statistics, without_negligible
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
@@ -52,7 +53,7 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
     """Find what the data alone identifies at these values. Priors and regularisers are ignored."""
     declared, network, source = network, decisions_as_inputs(network), source_of(rows)
     unpenalised = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
-    network = replace(network, parameters=unpenalised)
+    network = replace(without_determined_lags(network, parameters, source), parameters=unpenalised)
     maximiser = Maximiser(network, parameters)
     transforms = transforms_of(maximiser, parameters)
     if not transforms:

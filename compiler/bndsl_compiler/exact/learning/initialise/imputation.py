@@ -40,11 +40,12 @@ class Imputer:
         self._hidden = {variable.name: variable for variable in hidden}
         self.columns: dict[str, np.ndarray] = {n: self._hot_deck(n) for n in rows.columns if n not in self._hidden}
         self.columns |= states
+        self.columns |= {v.name: self._observed_part(v) for v in hidden if v.auxiliary and not v.discrete}
         self._unexplained: dict[str, Floats] = {}  # children's residuals after hidden parents of known weight
         self._children = defaultdict(list)
         for name in network.nodes:
             for parent in network.parents[name]:
-                if parent != name:
+                if parent != name and (network.variables[name].discrete or not network.variables[name].auxiliary):
                     self._children[parent].append(name)
 
     def completed(self, attempt: int) -> Rows:
@@ -56,6 +57,8 @@ class Imputer:
             name = variable.name
             if name in self._network.non_gaussian:  # it is barren wherever EM is exact, so any value will do
                 self.columns[name] = np.ones((1, rows.count))
+            elif variable.auxiliary and not variable.discrete:
+                continue
             elif not variable.discrete:
                 self.columns[name] = self._values(variable, attempt)
             else:
@@ -126,6 +129,15 @@ class Imputer:
         directions = directions * np.where(np.cos(np.arange(len(features))) @ directions < 0, -1, 1)
         noise[: directions.shape[1]] += _standardised(directions.T @ features)
         return self.per_sequence(variable, _standardised(noise)) * self._noise_stds(variable)
+
+    def _observed_part(self, variable: Variable) -> Floats:
+        """Impute the copy of a determined lag by the observed values that it adds up, centred."""
+        total = np.zeros((variable.size, self._rows.count))
+        for term in case_terms(self._network.nodes[variable.name][-1]):
+            if (ref := term.parent) and ref.name in self.columns and not term.coefficient:
+                own = slice(None) if ref.component is None else [ref.component]
+                total += term.scale * np.roll(self.columns[ref.name][own], ref.lag, axis=1)
+        return total - total.mean(axis=1, keepdims=True)
 
     def _least_squares(self, variable: Variable, loadings: dict[str, tuple[Floats, Floats]], noise: Floats) -> Floats:
         targets, matrices = [], []

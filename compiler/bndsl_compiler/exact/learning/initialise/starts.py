@@ -87,6 +87,10 @@ class Starts:
             weights = shuffled_weight * (np.ones(rows.count) if rows.weights is None else rows.weights)
             shuffled = replace(rows, columns={**rows.columns, **states}, weights=weights)
             statistics.merge(available_statistics(network, self._informed(shuffled)))
+        # The copies of determined lags were imputed without their coefficients, and say nothing of them.
+        statistics.scatters = {
+            key: own for key, own in statistics.scatters.items() if not network.variables[key[0]].auxiliary
+        }
         maximum = self._maximiser.step(self._maximiser.problem(statistics), self._supplied, expected=True)
         values = maximum.parameters
         for name, cells in maximum.collapsed.items():
