@@ -1,8 +1,8 @@
 """Substitutes out the hidden Gaussians that the data and a few lags of the hidden states determine.
 
 In Hamilton's (1989) switching autoregression, `Y[t] ~ N(mu[S[t]] + e[t], 0)` determines `e[t]`. Reversing that arc
-(Shachter and Kenley, 1989) moves the noise of `e` to `Y`, and leaves `e[t] = Y[t] - mu[S[t]]`. A lag of such a noiseless
-node is then recomputed within the step that reads it. No hidden Gaussian passes from step to step, so what was a
+(Shachter and Kenley, 1989) moves the noise of `e` to `Y`, and leaves `e[t] = Y[t] - mu[S[t]]`. A lag of such a node is
+then recomputed within the step that reads it. No hidden Gaussian passes from step to step, so what was a
 switching linear system is an HMM over lags of the states. The joint distribution and the parameters stay the same.
 """
 
@@ -40,7 +40,7 @@ Nodes = dict[str, tuple[Case, ...]]
 
 
 def substituted(network: Network, parameters: Parameters, rows: Rows, wanted: Collection[str] = ()) -> Network:
-    """Return an equivalent network without determined lags, or this one. Only `wanted` hidden nodes are sure to stay."""
+    """Return an equivalent network without determined lags. It may drop a determined node that is not `wanted`."""
     if not network.dynamic:
         return network
     zeros = frozenset(

@@ -51,30 +51,36 @@ class Labelling:
             self._order_states(group)
 
     def _choose_signs(self, variable: Variable) -> None:
-        chosen = {}
+        chosen, values = {}, self.values
         for component, label in enumerate(variable.labels):
-            if equivalent := self._equivalent(sign_flip(self._network, variable.name, component)):
-                first = next(loadings(self._network, self.values, self.statistics, variable.name, component), None)
-                if first and (first[1] > 0 or self._accept(equivalent)):
-                    chosen[label] = first[0]
-        if chosen:
+            equivalent = self._equivalent(sign_flip(self._network, variable.name, component), values)
+            weights = loadings(self._network, values, self.statistics, variable.name, component)
+            if equivalent and (first := next(weights, None)):
+                chosen[label], values = first[0], values if first[1] > 0 else equivalent
+        if chosen and (values is self.values or self._accept(values)):
             children = listing(list(dict.fromkeys(chosen.values())))
             text = f"The data leaves the sign of {listing(list(chosen))} open, so {children} rises with it."
             self.notes.append(Note(text, variables=(variable.name,)))
 
     def _order_states(self, group: list[Variable]) -> None:
         network, names, lead = self._network, frozenset(v.name for v in group), group[0]
+        if len(set(signatures := self._symmetries.signatures(group))) == lead.size:
+            return
+
+        def permuted(order: Ints) -> Parameters | None:
+            if (signatures[order] != signatures).any():
+                return None
+            return self._equivalent(permutation(network, names, order), self.values)
+
         keys = [f for variable in group for f in sort_keys(network, self.values, self.statistics, variable)]
         if not (keys := [key for key in keys if key.ranks.any()]):
             return
         ranks = np.argsort(np.lexsort([key.ranks for key in reversed(keys)]))
-        order, classes = _best_order(
-            ranks, lambda order: self._equivalent(permutation(network, names, order)) is not None
-        )
+        order, classes = _best_order(ranks, lambda order: permuted(order) is not None)
         if not classes:
             return
         if (order != np.arange(lead.size)).any():
-            equivalent = self._equivalent(permutation(network, names, order))
+            equivalent = permuted(order)
             if not (equivalent and self._accept(equivalent)):
                 return
         title = listing([v.name for v in group if not v.auxiliary] or [lead.name])
@@ -90,11 +96,11 @@ class Labelling:
             )
             self.notes.append(Note(text, variables=tuple(v.name for v in group if not v.auxiliary)))
 
-    def _equivalent(self, moves: list[Move] | None) -> Parameters | None:
+    def _equivalent(self, moves: list[Move] | None, before: Parameters) -> Parameters | None:
         """Return the moved values, or None if a constraint, a supplied value or a prior breaks the symmetry."""
-        if (values := self._symmetries.apply(moves, self.values)) is None:
+        if (values := self._symmetries.apply(moves, before)) is None:
             return None
-        same_prior = math.isclose(log_prior(self._network, values), log_prior(self._network, self.values), abs_tol=1e-9)
+        same_prior = math.isclose(log_prior(self._network, values), log_prior(self._network, before), abs_tol=1e-9)
         return values if same_prior else None
 
     def _accept(self, equivalent: Parameters) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -43,7 +44,9 @@ def moved(moves: list[Move], values: Parameters) -> dict[str, Floats] | None:
 
 
 def nearly_equal(first: Floats, second: Floats) -> bool:
-    return first is second or bool(np.allclose(first, second, rtol=1e-12, atol=0, equal_nan=True))
+    if first is second or first.tobytes() == second.tobytes():  # which is much quicker, and usually decides
+        return True
+    return bool(np.allclose(first, second, rtol=1e-12, atol=0, equal_nan=True))
 
 
 def case_uses(case: Case) -> Iterator[tuple[str, tuple[Ref, ...], bool]]:
@@ -52,9 +55,10 @@ def case_uses(case: Case) -> Iterator[tuple[str, tuple[Ref, ...], bool]]:
     return ((name, indexes, of_states) for name, indexes in parameter_uses(case))
 
 
-def applicable_cases(network: Network, node: str) -> Iterator[tuple[list[Ref], Ints]]:
-    """For each range of steps, yield the guards' variables and the case that applies to each combination of states."""
-    cases = network.nodes[node]
+@lru_cache(maxsize=256)
+def applicable_cases(network: Network, node: str) -> list[tuple[list[Ref], Ints]]:
+    """For each range of steps, list the guards' variables and the case that applies to each combination of states."""
+    cases, found = network.nodes[node], []
     steps = {1, *(step for case in cases if case.steps for step in (case.steps.start, case.steps.stop))}
     for step in sorted(steps):
         own = {number: case for number, case in enumerate(cases) if not case.steps or step in case.steps}
@@ -66,7 +70,8 @@ def applicable_cases(network: Network, node: str) -> Iterator[tuple[list[Ref], I
                 holds &= np.isin(states[refs.index(condition.ref)], condition.states)
             table[holds] = number
         if (table >= 0).all():
-            yield refs, table
+            found.append((refs, table))
+    return found
 
 
 def permutation(network: Network, names: frozenset[str], order: Ints) -> list[Move] | None:
@@ -81,7 +86,7 @@ def permutation(network: Network, names: frozenset[str], order: Ints) -> list[Mo
             sources = _reordered(table, [axis for axis, ref in enumerate(refs) if ref.name in names], order)
             pairs |= set(zip(table.ravel().tolist(), sources.ravel().tolist(), strict=True))
         for target, source in ((cases[first], cases[second]) for first, second in sorted(pairs)):
-            if _form(network, target) != _form(network, source):
+            if target is not source and _form(network, target) != _form(network, source):
                 return None
             if node in names and any(not term.coefficient and term.parent for term in case_terms(target)):
                 return None  # a parent's components stand for the states

@@ -11,9 +11,10 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.relabelling import Move, case_uses, moved, nearly_equal, with_held_logits
 from bndsl_compiler.exact.learning.m_step.design import learned_entries
+from bndsl_compiler.ir.distributions import Link
 from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Network, Variable
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameters
 
 MAX_ENUMERATED_STATES = 4  # up to this size all permutations are tried, since swaps miss the rotations of a ring
 
@@ -32,6 +33,24 @@ class Symmetries:
         self.continuous = [v for v in variables if not (v.discrete or v.auxiliary)]
         self.groups = list(_linked_groups(self.network, [v for v in variables if v.discrete]))
         self._invariants = invariants
+
+    def signatures(self, group: Sequence[Variable]) -> Ints:
+        """Label the states of a group so that no symmetry maps a state to one with another label.
+
+        This reads only the given values that the states index, and so is much quicker than `apply`.
+        """
+        names, cases = {variable.name for variable in group}, [c for own in self.network.nodes.values() for c in own]
+        if any(condition.ref.name in names for case in cases for condition in case.guard):
+            return np.zeros(group[0].size, dtype=int)  # the states may then exchange whole parameters
+        parts = [np.zeros((group[0].size, 1))]
+        uses = (use for case in cases if case.distribution.link is not Link.SOFTMAX for use in case_uses(case))
+        for name, indexes, _ in uses:
+            if self.network.parameters[name].kind is not Kind.PROBABILITY:
+                given = self._invariants[0][name]
+                slices = (given.swapaxes(0, axis) for axis, ref in enumerate(indexes) if ref.name in names)
+                parts += [np.sort(own.reshape(len(own), -1)) for own in slices]
+        rows = [row.astype(np.float32).tobytes() for row in np.nan_to_num(np.hstack(parts), nan=np.inf) + 0.0]
+        return np.array([rows.index(row) for row in rows])
 
     def apply(self, moves: list[Move] | None, before: Parameters) -> Parameters | None:
         """Return the values after the moves, or None if the moves are not a symmetry."""
