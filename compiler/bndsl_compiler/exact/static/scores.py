@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -106,11 +107,13 @@ def node_scores(
         slopes = _link_slopes(family, parameters, states, reader, needed)
         gradient = np.where(weights[..., None] == 0, 0.0, weights[..., None] * slopes)[..., None] * values
 
+    places = {ref: place for place, ref in enumerate(family.continuous, 1)}
+
     def uses(case: Case, applies: Flags) -> Iterator[tuple[str, tuple[Ref, ...], Floats]]:
         distribution, first = case.distribution, case.distribution.arguments[0]
         for term in (term for term in distribution.terms if term.coefficient in wanted):
             refs = component_refs(network, term.parent) if term.parent else []
-            scores = term.scale * gradient[..., [1 + family.continuous.index(ref) for ref in refs] or [0]]
+            scores = term.scale * gradient.take([places[ref] for ref in refs] or [0], axis=-1)
             if term.factor is not None:
                 scores = scores * reader.evaluate(term.factor, term.span, applies & needed)[:, None, None]
             yield str(term.coefficient), term.indexes, scores.reshape(*scores.shape[:-2], -1)
@@ -185,7 +188,7 @@ def _times(vectors: Floats, matrices: Floats) -> Floats:
 
 
 def _summed(products: _Products, product: Callable[[_Part, _Part], Floats]) -> Floats:
-    return np.asarray(sum(weights[..., None, None] * product(left, right) for weights, left, right in products))
+    return reduce(np.add, (weights[..., None, None] * product(left, right) for weights, left, right in products))
 
 
 def _noise_scores(parameter: Parameter, products: _Products, precision: Floats) -> Floats:
@@ -206,7 +209,7 @@ def _link_slopes(family: NodeScope, parameters: Parameters, states: States, read
         return (states[own][..., None] == np.arange(family.variable.size)) - probs
     counts = reader.cells(own)[0] if own.name in reader.rows.columns else np.full(1, np.nan)
     eta, _ = numeric_argument(family, parameters, states, reader, needed & ~np.isnan(counts))
-    slopes = NUMERIC[family.cases[0].distribution.family].score(eta, counts)
+    slopes = NUMERIC[family.cases[0].distribution.family].expansion(eta, counts)[1]
     return np.where(np.isnan(counts), 0.0, slopes)[..., None]
 
 

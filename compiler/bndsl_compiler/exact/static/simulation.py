@@ -170,7 +170,8 @@ def _forward(
         parents = np.array([reader.cells(ref) for ref in family.continuous]).reshape(-1, chunk.count)
         return offset + matvec(weights, parents) + matvec(noise_sqrt, rng.standard_normal((size, chunk.count)))
 
-    each_row = size if network.parents[name] else 1  # with no parents, all rows share one table or covariance
+    varies = family.discrete or family.is_likelihood or any(case.distribution.factors for case in family.cases)
+    each_row = size if varies else 1  # otherwise all rows share one table or covariance
     numbers = each_row if family.variable.discrete else size * (each_row + len(family.continuous))
     empty = np.zeros(0, dtype=int) if family.variable.discrete else np.zeros((size, 0))
     return np.concatenate([empty, *map_chunks(draw, needed, max(1, _CHUNK_NUMBERS // numbers))], axis=-1)

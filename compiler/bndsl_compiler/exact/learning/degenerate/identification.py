@@ -8,11 +8,12 @@ directions.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.degenerate.row_scores import set_scores
 from bndsl_compiler.exact.learning.em.gradient import PositionTransform, gradient, transforms_of
 from bndsl_compiler.exact.learning.em.noiseless import Noiseless
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
@@ -35,8 +36,12 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Struct
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
-_MAX_TESTED = 1500  # parameters; each costs a small E step
-_MAX_WORK = 20_000  # parameters times nodes
+_MAX_TESTED = 1500  # parameters
+_MAX_WORK = 20_000  # parameters times nodes, in a series or with noiseless nodes, where each set needs its own E step
+_ROWS_IN_A_SET = 32  # so that rare states occur
+_SCORES = 2**18  # without discrete variables, a set has fewer rows where they would give more numbers than this
+_FIRST_DIRECTIONS, _SHIFT = 16, 1e-13
+_CLEAR_INFORMATION = 1e-4  # inverse iteration has converged where the directions that it leaves out have this much
 _NO_INFORMATION = 1e-8  # a smaller score, in complete-data standard deviations, is rounding error
 _NO_NOISELESS_INFORMATION = 1e-5  # the gradients of a node without noise are less accurate
 
@@ -99,10 +104,15 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
             if (flags & undetermined).any():
                 to_test[name] = flags & undetermined
         count = sum(int(flags.sum()) for flags in to_test.values())
-        if not 0 < count <= min(_MAX_TESTED, _MAX_WORK // len(network.nodes)):
-            return replace(by_statistics, tested=not count)
-        nearby = _interior(maximiser, statistics, parameters)
-        nullity, unidentified = _null_space(maximiser, transforms, nearby, source.sample(network), to_test)
+        null = None
+        if 0 < count <= _MAX_TESTED:
+            nearby = _interior(maximiser, statistics, parameters)
+            null = _null_space(maximiser, transforms, nearby, source.sample(network), to_test)
+    if null is None:
+        return replace(by_statistics, tested=not count)
+    owners = np.repeat(list(to_test), [flags.sum() for flags in to_test.values()])
+    involved = set(owners[np.linalg.norm(null, axis=0) > 1e-4].tolist())
+    nullity, unidentified = len(null), tuple(name for name in to_test if name in involved)
     return Identification(
         sum(int(flags.sum()) for flags in informed_entries.values()) - nullity, unidentified, uninformed
     )
@@ -114,24 +124,53 @@ def _null_space(
     parameters: Parameters,
     rows: Rows,
     to_test: Mapping[str, Flags],
-) -> tuple[int, tuple[str, ...]]:
-    """Return the dimension of the information's null space among the tested entries, and the parameters in it."""
+) -> Floats | None:
+    """Return an orthonormal basis of the null space among the tested entries, or None if that is too much work."""
     network, rng = maximiser.network, np.random.default_rng(0)
-    owners = np.repeat(list(to_test), [flags.sum() for flags in to_test.values()])
-    sets, noiseless = 8 + len(owners) * 9 // 8, Noiseless(maximiser, parameters)
-    gradients, information = [], np.zeros(len(owners))
-    for number, part in enumerate(_simulated_sets(network, parameters, rows, sets, rng)):
+    count = sum(int(flags.sum()) for flags in to_test.values())
+    sets, noiseless = 8 + count * 9 // 8, Noiseless(maximiser, parameters)
+    if not (network.dynamic or noiseless.groups):
+        discrete = any(variable.discrete for variable in network.variables.values())
+        least = _ROWS_IN_A_SET if discrete else min(max(_SCORES // (sets * count), 2), _ROWS_IN_A_SET)
+        simulated, complete, each = _simulated(network, parameters, rows, sets, least, rng)
+        scores, full = (set_scores(network, parameters, some, each, to_test) for some in (simulated, complete))
+        if np.isfinite(information := (full**2 + scores**2).sum(axis=0)).all():
+            return _null_directions(scores, information, _NO_INFORMATION)
+    if count * len(network.nodes) > _MAX_WORK:
+        return None
+    simulated, _, each = _simulated(network, parameters, rows, sets, 1 if network.dynamic else _ROWS_IN_A_SET, rng)
+    gradients, information, bounds = [], np.zeros(count), simulated.sequence_bounds
+    for number in range(sets):
         report_progress("finding what the data identifies", number / sets)
+        own = bounds[number * each : (number + 1) * each + 1]
+        part = simulated.take(slice(own[0], own[-1]), own - own[0] if network.dynamic else None)
         e_step = LocalRows(part).expectation(network)
         problem = maximiser.problem(e_step(parameters))
         found = gradient(maximiser, transforms, problem, parameters, noiseless.gradients(e_step, problem, parameters))
         gradients.append(np.concatenate([found[name][0][flags] for name, flags in to_test.items()]))
         information += np.concatenate([found[name][1][flags] for name, flags in to_test.items()]) ** 2
-    scaled = np.nan_to_num(np.array(gradients) / np.sqrt(np.where(information > 0, information, np.inf)))
-    _, singular, directions = np.linalg.svd(scaled, full_matrices=False)
-    null = directions[singular < (_NO_NOISELESS_INFORMATION if noiseless.groups else _NO_INFORMATION)]
-    involved = set(owners[np.linalg.norm(null, axis=0) > 1e-4].tolist())
-    return len(null), tuple(name for name in to_test if name in involved)
+    least_score = _NO_NOISELESS_INFORMATION if noiseless.groups else _NO_INFORMATION
+    return _null_directions(np.array(gradients), information, least_score)
+
+
+def _null_directions(scores: Floats, information: Floats, least: float) -> Floats:
+    """Return the right singular vectors of the standardised scores whose singular values are below `least`.
+
+    Among many columns, inverse iteration first finds a few directions that hold them all, which is far quicker.
+    """
+    scaled = np.nan_to_num(scores / np.sqrt(np.where(information > 0, information, np.inf)))
+    count, size = scaled.shape[1], _FIRST_DIRECTIONS
+    shifted = scaled.T @ scaled + _SHIFT * np.eye(count)
+    while True:
+        basis = np.eye(count)
+        if 4 * size < count:
+            basis = np.random.default_rng(0).standard_normal((count, size))
+            for _ in range(2):
+                basis = np.linalg.qr(np.linalg.solve(shifted, basis))[0]
+        _, singular, directions = np.linalg.svd(scaled @ basis, full_matrices=False)
+        if len(singular) == count or singular[size // 4] > _CLEAR_INFORMATION:
+            return directions[singular < least] @ basis.T
+        size *= 4
 
 
 def _interior(maximiser: Maximiser, statistics: Statistics, parameters: Parameters) -> Parameters:
@@ -155,10 +194,13 @@ def _interior(maximiser: Maximiser, statistics: Statistics, parameters: Paramete
     return values
 
 
-def _simulated_sets(
-    network: Network, parameters: Parameters, rows: Rows, sets: int, rng: np.random.Generator
-) -> Iterator[Rows]:
-    """Yield data sets that together cover the data's inputs and missing values, with new values and random weights."""
+def _simulated(
+    network: Network, parameters: Parameters, rows: Rows, sets: int, least: int, rng: np.random.Generator
+) -> tuple[Rows, Rows, int]:
+    """Return rows that cover the data's inputs and missing values, with new values and random weights.
+
+    Also return them with nothing missing, and how many rows or pieces of a series each set has, at `least` so many.
+    """
     if network.dynamic:
         from bndsl_compiler.exact.dynamic.simulation import simulate_series
 
@@ -174,7 +216,7 @@ def _simulated_sets(
         from bndsl_compiler.exact.static.simulation import simulate
 
         starts, lengths = np.arange(rows.count), np.ones(rows.count, dtype=np.int64)
-    each = max(-(-len(starts) // sets), 1 if network.dynamic else 32)
+    each = max(-(-len(starts) // sets), least)
     chosen = np.resize(rng.permutation(len(starts)), each * sets)
     pattern = subsequences(rows, starts[chosen], lengths[chosen])
     if network.dynamic:
@@ -186,6 +228,5 @@ def _simulated_sets(
         for name, column in pattern.columns.items()
     }
     weights: Floats = np.repeat(rng.exponential(size=len(chosen)), lengths[chosen])
-    simulated, bounds = replace(pattern, columns=columns, weights=weights), pattern.sequence_bounds
-    for own in (bounds[first : first + each + 1] for first in range(0, len(chosen), each)):
-        yield simulated.take(slice(own[0], own[-1]), own - own[0] if network.dynamic else None)
+    pattern = replace(pattern, weights=weights, bounds=pattern.sequence_bounds)
+    return replace(pattern, columns=columns), replace(pattern, columns=sampled.columns), each
