@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.em.quasi_newton import Iterate, QuasiNewton
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum, settled
 from bndsl_compiler.exact.learning.scoring.search import Scoring, Stalled
+from bndsl_compiler.ir.network import case_terms
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.steps import LearnOptions
@@ -69,7 +70,7 @@ class Run:
     def finish(self, options: LearnOptions) -> tuple[Point, Fit]:
         """Return the last point and the fit, whose `loglik` is NaN if it must be computed apart."""
         maximiser, point = self._maximiser, self.point
-        if (scoring := self._scoring) and scoring.singular:
+        if (scoring := self._scoring) and not self._is_regular(scoring):
             # The M step tells collinear parents from a ridge, and resolves directions that the information loses.
             diagnostics.check_determined(maximiser.network, point.problem, point.maximum)
             stepped = {name: point.m_step.parameters[name] for name in maximiser.unknowns.ids if point.m_step}
@@ -123,6 +124,17 @@ class Run:
     def _noiseless(self) -> Noiseless:
         return Noiseless(self._maximiser, self._start)
 
+    def _is_regular(self, scoring: Scoring) -> bool:
+        """Return whether the rows inform every coordinate, and leave open at most weights on hidden variables."""
+        network, flags = self._maximiser.network, scoring.open_coordinates()
+        if flags.any():
+            terms = (term for cases in network.nodes.values() for case in cases for term in case_terms(case))
+            on_hidden = [(t.coefficient, bool(t.parent and network.variables[t.parent.name].hidden)) for t in terms]
+            for name, ids in self._maximiser.unknowns.ids.items():
+                if (name, False) not in on_hidden:
+                    flags[ids[ids >= 0]] = False
+        return scoring.informed and not flags.any()
+
     def _scoring_step(self, scoring: Scoring) -> None:
         try:
             scoring.step()
@@ -131,7 +143,7 @@ class Run:
             return
         self.trace.append(self.point.objective)
         self.gains.append((scoring.score.loglik - self.point.objective) / self._rows)
-        self.point = Point(self._objective, scoring.coordinates.values(scoring.numbers, self._start))
+        self.point = Point(self._objective, partial(scoring.coordinates.values, scoring.numbers, self._start))
         self.point.objective = scoring.score.loglik
 
     def _check_collapse(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -43,12 +44,18 @@ class Objective:
 class Point:
     """Parameter values. Whatever else is asked of them is computed on first use."""
 
-    def __init__(self, objective: Objective, parameters: Parameters, maximum: Maximum | None = None) -> None:
-        self._objective, self.parameters = objective, parameters
+    def __init__(
+        self, objective: Objective, values: Parameters | Callable[[], Parameters], maximum: Maximum | None = None
+    ) -> None:
+        self._objective, self._values = objective, values
         self.m_step: Maximum | None = None  # the M step from this point, once a run has taken it
         self.vanishing: list[tuple[str, int, Floats]] | None = None  # the parts of covariances that are best at 0
         if maximum:
             self.maximum = maximum
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return self._values() if callable(self._values) else self._values
 
     @cached_property
     def statistics(self) -> Statistics:

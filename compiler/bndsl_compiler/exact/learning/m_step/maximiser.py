@@ -89,7 +89,7 @@ class Maximum:
     shrinkages: dict[str, Callable[[], Shrinkage]] = field(default_factory=dict)  # how fast EM shrinks each variance
     rank: int = 0  # of the coefficients
     solved: bool = True  # False if Newton's method stopped before it converged
-    regular: bool = False  # the information is known to have full rank, so nothing is flagged
+    regular: bool = False  # the likelihood's own information shows that there is nothing to flag
 
     @property
     def precision(self) -> Parameters:

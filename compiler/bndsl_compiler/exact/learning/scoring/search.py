@@ -1,4 +1,4 @@
-"""Fisher scoring with bounds on the variances, a backtracking line search and Levenberg-Marquardt damping.
+"""Fisher scoring with bounds on the variances, a line search and Levenberg-Marquardt damping.
 
 Scoring converges only linearly, since the information is not the Hessian. So near a maximum, BFGS updates correct it.
 """
@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.em.quasi_newton import Secants
 from bndsl_compiler.exact.learning.scoring.equations import Score
 from bndsl_compiler.exact.learning.scoring.likelihood import Likelihood
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 
 _MOST_CANCELLED = 1e13  # beyond this, a score has too few digits to steer by
-_MOST_STEPS, _MOST_DAMPING = 300, 1e4
+_MOST_STEPS, _MOST_DAMPING, _MEMORY = 300, 1e4, 10
 _REDUNDANT = 1e-11  # the share of a coordinate's information that the others leave unexplained
 _FLOOR = 1e-8  # in standard errors: a variance whose best value is 0 stops here
 _NEAR = 2.0  # the predicted gain below which the log likelihood is taken to be nearly quadratic
@@ -29,125 +30,156 @@ class Stalled(Exception):
 class _Curvature(NamedTuple):
     information: Floats  # scaled to a unit diagonal
     scales: Floats  # about 1 / standard error
-    held: Flags  # the variances that are at their bounds
-    moving: Ints
-    factor: Floats
+    held: Ints  # the variances that are at their bounds
+    moving: Ints  # the other coordinates, but for any that are redundant
+    factor: Floats  # the Cholesky factor of their information
+
+
+class _Trial(NamedTuple):
+    position: Floats
+    numbers: Floats
+    score: Score
 
 
 class Scoring:
-    """The search from one start. `predicted` is the rise in the log likelihood that the next step should bring."""
+    """The search from one start."""
 
     def __init__(self, likelihood: Likelihood, start: Parameters) -> None:
         self.coordinates, self._score_of = likelihood
-        self.numbers = self.coordinates.numbers_of(start)
-        self._position, self._positive = self.coordinates.position(self.numbers), self.coordinates.positive
-        if not ((self._position[self._positive] > 0).all() and (score := self._evaluate(self.numbers))):
+        self.numbers, self._positive = self.coordinates.numbers_of(start), self.coordinates.positive
+        position = self.coordinates.position(self.numbers)
+        if not ((position[self._positive] > 0).all() and (trial := self._trial(position))):
             raise Stalled
-        self.score, self._steps, self._damping = score, 0, 0.0
-        self._changes: list[tuple[Floats, Floats, float]] = []  # steps, the falls in the gradient, and their products
-        self._kept = np.full(len(self._position), 0.1)  # the share of each variance that a step must keep
-        self._plan(np.zeros(len(self._position), dtype=bool))
+        self._position, self.numbers, self.score = trial
+        self._steps, self._damping, self._secants = 0, 0.0, Secants(_MEMORY)
+        self._kept = np.where(self._positive, 0.1, np.nan)  # the share of each variance that a step must keep
+        self._plan(np.zeros(0, dtype=int))
 
     @property
     def rounding(self) -> float:
-        """Return roughly the rounding error of the log likelihood."""
+        """Roughly the rounding error of the log likelihood."""
         return 1e-15 * (self.score.cancelled + 4 * abs(self.score.loglik))
 
     @property
-    def singular(self) -> bool:
-        """Return whether some direction has no information, as when a parameter is not identified."""
-        return len(self._curvature.moving) + int(self._curvature.held.sum()) < len(self._position)
+    def vanishing(self) -> Flags:
+        """Flags for the variances whose best value is 0."""
+        flags, held = np.zeros(len(self._position), dtype=bool), self._curvature.held
+        flags[held] = (self._position * self._curvature.scales)[held] < 1e-2
+        return flags
 
     @property
-    def vanishing(self) -> Flags:
-        """Flag the variances whose best value is 0."""
-        return self._curvature.held & (self._position * self._curvature.scales < 1e-2)
+    def informed(self) -> bool:
+        """Whether every coordinate has some information."""
+        return bool(self._curvature.information.diagonal().all())
+
+    def open_coordinates(self) -> Flags:
+        """Flag the coordinates that take part in some direction with no information."""
+        information, _, held, moving, _ = self._curvature
+        flags = np.ones(len(information), dtype=bool)
+        flags[held] = flags[moving] = False
+        for column in information[flags]:
+            flags |= np.abs(self._solved(column)) > 1e-4
+        return flags
 
     def settled(self, gain: float) -> bool:
         """Return whether no step can gain this much. A damped step says nothing of that."""
-        return not self._damping and self.predicted < max(gain, 1e-14 * self.score.cancelled * self.rounding)
+        return not self._damping and self._slope / 2 < max(gain, 1e-14 * self.score.cancelled * self.rounding)
 
     def step(self) -> None:
         self._steps += 1
         if self._steps > _MOST_STEPS or self._damping > _MOST_DAMPING:
             raise Stalled
-        before, length = self.score, 1.0
-        slope = float(before.gradient @ self._direction)
+        (trial, length), held = self._line_search(), self._curvature.held
+        change = np.array([trial.position - self._position, self.score.gradient - trial.score.gradient])
+        self._position, self.numbers, self.score = trial
+        if length < 0.3:
+            self._damping = max(30 * self._damping, 1e-6)
+        elif length >= 1:
+            self._damping = self._damping / 10 if self._damping > 1e-7 else 0.0
+        if len(held):
+            change[:, held] = 0.0
+        if length < 0.3 or self._slope / 2 > _NEAR:
+            self._secants = Secants(_MEMORY)
+        else:
+            self._secants.add(change)
+        kept, self._kept = self._kept, np.where(self._positive, 0.1, np.nan)
+        if len(held) and length >= 1:
+            self._kept[held] = np.maximum(kept[held] ** 2, 1e-4)
+        reusable = len(self._secants) and length == 1 and len(kept) > _FEW and not self._damping
+        if not (reusable and self._aim(release=True) is held):
+            self._plan(held)
+
+    def _line_search(self) -> tuple[_Trial, float]:
+        """Backtrack until the step gains enough, or lengthen it while the gain is linear, as near a saddle."""
+        length, slope, loglik = 1.0, self._slope, self.score.loglik
         for _ in range(12):
-            numbers = self.coordinates.moved(self.numbers, position := self._position + length * self._direction)
-            score = self._evaluate(numbers)
-            gain = score.loglik - before.loglik if score else -math.inf
-            if score and gain >= 0.05 * length * slope - self.rounding:
+            trial = self._trial(self._position + length * self._direction)
+            gain = trial.score.loglik - loglik if trial else -math.inf
+            if trial and gain >= 0.05 * length * slope - self.rounding:
                 break
-            length *= min(max(0.1, 0.5 / (1 - gain / (length * slope))), 0.5) if slope > 0 else 0.1
+            length *= min(max(0.1, 0.5 / (1 - gain / (length * slope))), 0.5) if slope else 0.1
         else:
             raise Stalled
-        move, fall = position - self._position, before.gradient - score.gradient
-        self.numbers, self._position, self.score = numbers, position, score
-        held, near = self._curvature.held, self.predicted < _NEAR
-        if length < 0.3:
-            self._damping, self._changes = max(30 * self._damping, 1e-6), []
-        elif length == 1:
-            self._damping = self._damping / 10 if self._damping > 1e-7 else 0.0
-        if near and (product := float(move @ fall)) > 0:
-            self._changes = [*self._changes[-9:], (move, fall, product)]
-        else:
-            self._changes = []
-        self._kept = np.where(held & (length == 1), np.maximum(self._kept**2, 1e-4), 0.1)
-        if self._changes and length == 1 and len(move) > _FEW and not self._damping and self._aim():
-            return
-        self._plan(held)
+        while length >= 1 and not len(self._curvature.held) and gain > 0.85 * length * slope > 1e3 * self.rounding:
+            longer = self._trial(self._position + np.fmax(3 * length * self._direction, self._least))
+            if not (longer and longer.score.loglik - loglik > gain):
+                break
+            trial, gain, length = longer, longer.score.loglik - loglik, 3 * length
+        return trial, length
 
-    def _evaluate(self, numbers: Floats) -> Score | None:
-        score = self._score_of(numbers)
-        sound = score and score.cancelled < _MOST_CANCELLED and math.isfinite(score.loglik + score.gradient.sum())
-        return score if sound else None
+    def _trial(self, position: Floats) -> _Trial | None:
+        score = self._score_of(numbers := self.coordinates.moved(self.numbers, position))
+        if score and score.cancelled < _MOST_CANCELLED and math.isfinite(score.loglik + score.gradient.sum()):
+            return _Trial(position, numbers, score)
+        return None
 
-    def _plan(self, held: Flags) -> None:
-        """Maximise the quadratic model within the bounds by the active-set method, starting from the `held` ones."""
-        information = self.score.information()
-        scales = np.sqrt(information.diagonal())
-        scales = np.where(scales > 0, scales, 1.0)
-        information /= scales
-        information /= scales[:, None]
-        for attempt in range(20):
-            self._curvature = _Curvature(information, scales, held, *self._factor(information, held))
-            if self._aim(release=attempt < 4):
-                return
-            held, self._changes = self._wanted, []
-        raise Stalled
-
-    def _factor(self, information: Floats, held: Flags) -> tuple[Ints, Floats]:
-        """Return the coordinates that move, and their Cholesky factor. Pivoting leaves out any that are redundant."""
+    def _plan(self, held: Ints) -> None:
+        """Maximise the quadratic model within the bounds by the active-set method, starting from those `held`."""
         from scipy.linalg.lapack import dpstrf
 
-        matrix = information.copy()
-        matrix.ravel()[:: len(matrix) + 1] += self._damping
-        matrix[held], matrix[:, held] = 0.0, 0.0
-        factor, order, rank, _ = dpstrf(matrix.T, _REDUNDANT, lower=True, overwrite_a=True)
-        return order[:rank] - 1, np.asfortranarray(factor[:rank, :rank])
+        information = self.score.information()
+        scales = np.sqrt(information.diagonal())
+        scales[scales == 0] = 1.0
+        information *= 1 / scales
+        information *= 1 / scales[:, None]
+        for attempt in range(20):
+            matrix = information.copy()
+            if self._damping:
+                matrix.ravel()[:: len(matrix) + 1] += self._damping
+            if len(held):
+                matrix[held], matrix[:, held] = 0.0, 0.0
+            factor, order, rank, _ = dpstrf(matrix.T, _REDUNDANT, lower=True, overwrite_a=True)
+            moving, factor = order[:rank] - 1, np.asfortranarray(factor[:rank, :rank])
+            self._curvature = _Curvature(information, scales, held, moving, factor)
+            if (wanted := self._aim(release=attempt < 4)) is held:
+                return
+            held, self._secants = wanted, Secants(_MEMORY)
+        raise Stalled
 
-    def _aim(self, release: bool = True) -> bool:
-        """Set the direction by the two-loop recursion. Return False if other variances should be held."""
+    def _aim(self, release: bool) -> Ints:
+        """Set the direction, and return the variances to hold: the same array as before if the direction stands."""
+        (information, scales, held, *_), secants = self._curvature, self._secants
+        position, gradient = self._position, self.score.gradient
+        self._least = least = np.maximum(self._kept * position, np.minimum(position, _FLOOR / scales)) - position
+        rest = gradient - scales * ((scales * least)[held] @ information[held]) if len(held) else gradient
+        if len(secants):
+            weights = secants.weights(rest)
+            direction = self._solved((rest - weights @ secants.changes[:, 1]) / scales) / scales
+            direction = secants.corrected(direction, weights)
+        else:
+            direction = self._solved(rest / scales) / scales
+        wanted = direction < least
+        if len(held):
+            direction[held] = least[held]
+            wanted[held] = not release or gradient[held] < scales[held] * (information[held] @ (scales * direction))
+        self._direction, self._slope = direction, abs(float(gradient @ direction))
+        flagged = wanted.nonzero()[0]
+        return held if flagged.tolist() == held.tolist() else flagged
+
+    def _solved(self, vector: Floats) -> Floats:
         from scipy.linalg.lapack import dpotrs
 
-        information, scales, held, moving, factor = self._curvature
-        position, gradient, free = self._position, self.score.gradient, ~held
-        least = np.maximum(self._kept * position, np.minimum(position, _FLOOR / scales)) - position
-        forced = least * held
-        rest = (gradient - scales * (information[:, held] @ (scales * least)[held])) * free
-        weights = []
-        for move, fall, product in reversed(self._changes):
-            weights.append(move @ rest / product)
-            rest -= weights[-1] * fall * free
-        direction = np.zeros(len(rest))
+        solution, (*_, moving, factor) = np.zeros(len(vector)), self._curvature
         if len(moving):
-            direction[moving] = dpotrs(factor, (rest / scales)[moving], lower=True)[0] / scales[moving]
-        for move, fall, product in self._changes:
-            direction += (weights.pop() - fall @ direction / product) * move * free
-        self._direction = direction = direction + forced
-        pressed = gradient[held] < scales[held] * (information[held] @ (scales * direction))
-        self._wanted = self._positive & (direction < least)
-        self._wanted[held] = pressed | (not release)
-        self.predicted = abs(float(gradient @ direction)) / 2
-        return bool((self._wanted == held).all())
+            solution[moving] = dpotrs(factor, vector[moving], lower=True)[0]
+        return solution

@@ -8,11 +8,14 @@ grow with the rows. The first axis of each array runs over the groups.
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
 from bndsl_compiler.exact.gaussian.systems import group_rows
 from bndsl_compiler.exact.kernels.gaussian import LOG_SQRT_2PI
 from bndsl_compiler.exact.kernels.kalman_score import KNOWN, NOISE
+from bndsl_compiler.exact.learning.m_step.variances import identity_matrix
 from bndsl_compiler.exact.learning.scoring.coordinates import Coordinates
 from bndsl_compiler.exact.learning.scoring.equations import Equations, Score, Unsuitable
 from bndsl_compiler.exact.learning.statistics.scatter import moment_sqrt, padded_groups, scatter_of
@@ -48,22 +51,22 @@ class StaticScore:
         scales = np.where(known, 1.0, multipliers[:, example].T[:, multiplier])
         self._scales = equations.scales * scales * applies[:, example].T[:, case]
 
-        self._seen = ~missing[:, example].T
-        self._pairs_seen = self._seen[:, :, None] & self._seen[:, None]
+        seen = ~missing[:, example].T
+        self._seen = None if seen.all() else seen[:, None]
         sqrt = _moment_sqrts(groups, count, weights, np.concatenate([multipliers[1:], np.where(missing, 0.0, values)]))
-        self._known, self._values = sqrt.mT[:, : len(multipliers)], sqrt.mT[:, len(multipliers) :]
+        self._known, self._values = np.split(np.ascontiguousarray(sqrt.mT), [len(multipliers)], axis=1)
         self._counts = sqrt[:, :1, :1] ** 2
-        self._constant = -LOG_SQRT_2PI * float(self._counts.ravel() @ self._seen.sum(axis=1))
-        self._magnitudes = (self._values**2).sum(axis=2) / np.maximum(self._counts[:, 0], 1e-300)
+        self._constant = -LOG_SQRT_2PI * float(self._counts.ravel() @ seen.sum(axis=1))
+        self._magnitudes = np.sqrt((self._values**2).sum(axis=2) / np.maximum(self._counts[:, 0], 1e-300))
 
         ids = coordinates.ids[self._places]
         own = np.flatnonzero((ids >= 0).any(axis=0))
-        own = own[np.argsort(parent[own] == NOISE, kind="stable")]
+        own = own[np.lexsort([ids[0, own], parent[own] == NOISE])]
         self._count, self._ids = coordinates.count, np.maximum(ids[:, own], 0)
         self._chain = self._scales[:, own] * (ids[:, own] >= 0)  # the derivative of each entry in its coordinate
         self._own_entries, self._children, self._columns = self._entries[:, own], child[own], column[own]
         self._weights = int((parent[own] != NOISE).sum())
-        self._pair_ids = (self._ids[:, :, None] * self._count + self._ids[:, None]).ravel()
+        self._one_to_one = self._ids.tolist() == [list(range(self._count))] and bool((self._chain == 1).all())
 
     def __call__(self, numbers: Floats) -> Score | None:
         (count, k, width), read, observed, n = self._shape, self._read, self._observed, self._counts
@@ -72,23 +75,24 @@ class StaticScore:
         direct, offsets, noise = matrix[..., :h], matrix[..., h:-1], matrix[..., -1:]
         total = direct
         for _ in range(h):  # the graph has no cycles, so the series ends
-            if not (direct := direct @ matrix[:, read, :h]).any():
+            if not (direct := direct @ matrix.take(read, axis=1)[..., :h]).any():
                 break
             total = total + direct
         loadings = np.zeros((count, k, k))
         loadings[..., read] = total
         loadings.reshape(count, -1)[:, :: k + 1] = 1.0
-        on_observed, on_read = loadings[:, observed], loadings[:, read]
-        cov = np.where(self._pairs_seen, (on_observed * noise.mT) @ on_observed.mT, np.eye(len(observed)))
-        try:
-            cov_sqrt = np.linalg.cholesky(cov)
-        except np.linalg.LinAlgError:
+        on_observed, on_read = loadings.take(observed, axis=1), loadings.take(read, axis=1)
+        cov = (on_observed * noise.mT) @ on_observed.mT
+        if self._seen is not None:
+            cov = np.where(self._seen & self._seen.mT, cov, identity_matrix(len(observed)))
+        if (whitener := _inverse_cholesky(cov)) is None:
             return None
-        pivots = cov_sqrt.diagonal(axis1=1, axis2=2)
-        whitener = _inverse_triangles(cov_sqrt) * self._seen[:, None]
+        precisions = whitener.diagonal(axis1=1, axis2=2)
+        if self._seen is not None:
+            whitener = whitener * self._seen
         whitened = whitener @ on_observed
         errors = whitener @ (self._values - (on_observed @ offsets) @ self._known)
-        loglik = self._constant - float(n.ravel() @ np.log(pivots).sum(axis=1) + np.vdot(errors, errors) / 2)
+        loglik = self._constant + float(n.ravel() @ np.log(precisions).sum(axis=1) - np.vdot(errors, errors) / 2)
 
         precision, adjoint = whitened.mT @ whitened, whitened.mT @ errors  # Mᵀ·V⁻¹·M, and Mᵀ·V⁻¹·residuals
         shocks = noise * on_read.mT  # the covariances of the noises with the variables that are read
@@ -98,25 +102,31 @@ class StaticScore:
         gradient = np.empty(self._shape)
         gradient[..., :-1] = adjoint @ means.mT - n * cross
         gradient[..., :h] += adjoint @ (adjoint.mT @ shocks)
-        gradient[..., -1] = ((adjoint**2).sum(axis=2) - n[:, 0] * precision.diagonal(axis1=1, axis2=2)) / 2
+        gradient[..., -1] = (np.vecdot(adjoint, adjoint) - n[:, 0] * precision.diagonal(axis1=1, axis2=2)) / 2
         gradient = np.bincount(self._ids.ravel(), (self._chain * gradient.take(self._own_entries)).ravel(), self._count)
 
         def information() -> Floats:
             moments = means @ means.mT
             moments[:, :h, :h] += n * (shocks.mT @ cross[..., :h])
             split, columns = self._weights, self._columns[: self._weights]
-            pairs = precision.take(self._children, axis=1).take(self._children, axis=2)
-            crossed = (np.sqrt(n) * cross).take(self._children, axis=1).take(columns, axis=2)
-            pairs[:, :split, :split] *= moments.take(columns, axis=1).take(columns, axis=2)
-            pairs[:, :split, :split] += crossed[:, :split] * crossed[:, :split].mT
+            children, scaled = self._children, np.sqrt(n) * cross
+            pairs = precision.take(children, axis=2).take(children, axis=1)
+            of_weights = pairs[:, :split, :split]
+            of_weights *= moments.take(columns, axis=2).take(columns, axis=1)
+            crossed = scaled.take(columns, axis=2).take(children, axis=1)
+            of_weights += crossed[:, :split] * scaled.mT.take(children[:split], axis=2).take(columns, axis=1)
             pairs[:, split:, :split] *= np.sqrt(n) * crossed[:, split:]
             pairs[:, :split, split:] = pairs[:, split:, :split].mT
             pairs[:, split:, split:] *= n / 2 * pairs[:, split:, split:]
-            pairs *= self._chain[:, :, None]
-            pairs *= self._chain[:, None]
-            return np.bincount(self._pair_ids, pairs.ravel(), self._count**2).reshape(self._count, -1)
+            if self._one_to_one:
+                return np.asarray(pairs[0])
+            pairs *= self._chain[:, :, None] * self._chain[:, None]
+            places = self._ids[:, :, None] * self._count + self._ids[:, None]
+            return np.asarray(np.bincount(places.ravel(), pairs.ravel(), self._count**2), float).reshape(
+                self._count, -1
+            )
 
-        cancelled = np.maximum(cov.diagonal(axis1=1, axis2=2), np.sqrt(self._magnitudes) * pivots) / pivots**2
+        cancelled = np.maximum(cov.diagonal(axis1=1, axis2=2) * precisions, self._magnitudes) * precisions
         return Score(loglik, gradient, information, float(cancelled.max()))
 
 
@@ -129,7 +139,13 @@ def _moment_sqrts(groups: Ints, count: int, weights: Floats, values: Floats) -> 
     return sqrt
 
 
-def _inverse_triangles(matrices: Floats) -> Floats:
-    from scipy.linalg.lapack import dtrtri
+def _inverse_cholesky(matrices: Floats) -> Floats | None:
+    """Return the inverses of the Cholesky factors, or None if a matrix is singular."""
+    from scipy.linalg.lapack import dpotrf, dtrtri
 
-    return np.array([dtrtri(matrix.T)[0].T for matrix in matrices])
+    if matrices.shape[1] > 5 or len(matrices) == 1:  # NumPy is quicker on many small ones
+        factors = [dpotrf(matrix.T) for matrix in matrices]
+        return None if any(failed for _, failed in factors) else np.array([dtrtri(upper)[0].T for upper, _ in factors])
+    with suppress(np.linalg.LinAlgError):
+        return np.asarray(np.linalg.inv(np.linalg.cholesky(matrices)))
+    return None
