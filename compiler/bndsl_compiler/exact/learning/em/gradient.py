@@ -106,6 +106,9 @@ class VarianceTransform(PositionTransform):
         self._lower = np.tri(len(self._identity)) * self._free
         self._last: tuple[Floats | None, Floats] = None, self._identity
         self._factored = in_whole_blocks(self._free, covariances(parameter, value))[:, None, None]
+        # A diagonal entry may pass through 0 to turn the column below it. A bound there would be a false maximum.
+        crossing = self._factored & (self._lower.sum(axis=1, keepdims=True) > 1)
+        self._crossing = crossing if crossing.any() else None
         super().__init__(parameter, value)
 
     def entries(self, flags: Flags) -> Flags:
@@ -118,7 +121,9 @@ class VarianceTransform(PositionTransform):
     def moved(self, value: Floats, move: Floats) -> Floats:
         """Return the value after a move. Raise `LinAlgError` if it is not positive definite."""
         position = self.position(value)
-        cov_sqrt = position + np.where(self._identity, np.maximum(move, (_MIN_FRACTION - 1) * position), move)
+        cov_sqrt, least = position + move, _MIN_FRACTION * position
+        bounded = cov_sqrt if self._crossing is None else np.where(self._crossing, np.abs(cov_sqrt), cov_sqrt)
+        cov_sqrt = np.where((bounded < least) * self._identity, least, cov_sqrt)
         matrices = cov_sqrt @ cov_sqrt.mT
         matrices = matrices if self._whole else np.where(self._factored, matrices, cov_sqrt)
         new = from_covariances(self.parameter, (matrices + matrices.mT) / 2)

@@ -109,6 +109,11 @@ class Run:
             return bool(self.trace) and self._scoring.settled(tolerance * self._rows)
         return not self._plain and not self._accelerated and max(self.gains[-3:]) < tolerance
 
+    @property
+    def on_boundary(self) -> bool:
+        """Whether scoring has taken a variance to 0."""
+        return bool(self._scoring and self._scoring.vanishing.any())
+
     def _begin_em(self, start: Parameters) -> None:
         self._scoring: Scoring | None = None
         self.point = Point(self._objective, start, Maximum(dict(start)))

@@ -68,9 +68,12 @@ def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random
     return point, replace(fit, restarts=search.count, notes=tuple(notes))
 
 
-def _has_one_maximum(network: Network, imputed: Sequence[Variable]) -> bool:
-    """Return whether one start will do: no state is hidden, and no weight on a hidden series is learned."""
-    series = {variable.name for variable in imputed if variable.dynamic}
+def _has_one_maximum(network: Network, imputed: Sequence[Variable], on_boundary: bool = False) -> bool:
+    """Return whether one start will do: no state is hidden, and no weight on a hidden series is learned.
+
+    A factor model that ends `on_boundary`, in a Heywood case, often has other such maxima.
+    """
+    series = {variable.name for variable in imputed if variable.dynamic or on_boundary}
     terms = (term for cases in network.nodes.values() for case in cases for term in case_terms(case))
     weights = (term.coefficient for term in terms if term.coefficient and term.parent and term.parent.name in series)
     return not (any(v.discrete for v in imputed) or any(network.parameters[name].free.any() for name in weights))
@@ -114,6 +117,7 @@ class _Search:
             moved = self._moved_run(moves) if self.count >= _FIRST_STARTS and self.count % 3 < 2 else None
             run = moved or self._fresh_run()
             self._record(self._advanced(run, racing=not unique), 1 if moved else _RETURNS)
+            unique = unique and (not run.on_boundary or _has_one_maximum(self._network, self._imputed, True))
             steps += 1 + len(run.trace)
             if not self._runs:
                 if self.count >= _MOST_FAILURES:

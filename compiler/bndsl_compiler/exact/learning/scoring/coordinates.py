@@ -1,7 +1,7 @@
 """The learned parameters of a Gaussian network as one vector of coefficients and scalar variances.
 
-A covariance is written L·D·Lᵀ with a unit triangular L, whose entries are coefficients. So the only constraint is that
-each variance is positive.
+A covariance is given by its Cholesky factor, whose entries are coefficients, except that the last is kept squared as a
+variance. So the only constraint is that each variance is positive, and a covariance that loses a rank has one at 0.
 """
 
 from __future__ import annotations
@@ -9,14 +9,20 @@ from __future__ import annotations
 import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
-from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, from_covariances, is_diagonal
+from bndsl_compiler.exact.learning.m_step.variances import (
+    covariances,
+    free_pattern,
+    from_covariances,
+    identity_matrix,
+    is_diagonal,
+)
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters, Structure
 
 
 class Coordinates:
     """Lays all parameters out as `numbers`, of which the first is 1, and numbers the learned ones.
 
-    A variance takes (cells, size, size) numbers, with D on the diagonal and L below it.
+    A variance takes (cells, size, size) numbers, which are a diagonal matrix unless it is `correlated`.
     """
 
     def __init__(self, maximiser: Maximiser, supplied: Parameters) -> None:
@@ -29,7 +35,7 @@ class Coordinates:
                 if not is_diagonal(parameter, supplied[name]):
                     self.correlated.add(name)
                 own = self._numbered(name)
-                variances += own.diagonal(axis1=1, axis2=2).ravel().tolist()
+                variances += (own[:, -1:, -1:] if name in self.correlated else own).diagonal(0, 1, 2).ravel().tolist()
             else:
                 own = maximiser.unknowns.ids.get(name, np.full(parameter.shape, -1))
             ids.append(own.ravel())
@@ -46,7 +52,7 @@ class Coordinates:
             value = values[name]
             if parameter.kind.is_variance:
                 value = covariances(parameter, value)
-                value = _ldl(value) if name in self.correlated else value
+                value = _packed(value) if name in self.correlated else value
             elif parameter.anchored is not None:
                 value = np.where(parameter.anchored & parameter.free, 0.0, value)
             numbers[self.places[name]] = value.ravel()
@@ -67,10 +73,10 @@ class Coordinates:
         for name in self._learned_names:
             parameter, value = self._parameters[name], numbers[self.places[name]]
             if parameter.kind.is_variance:
-                unit, variances = self.factors(name, value)
-                matrices = unit * variances[:, None]
+                lower, variances = self._factors(name, value)
+                matrices = lower * variances[:, None]
                 if name in self.correlated:
-                    matrices = (matrices @ unit.mT + unit @ matrices.mT) / 2
+                    matrices = (matrices @ lower.mT + lower @ matrices.mT) / 2
                 value = from_covariances(parameter, matrices)
             values[name] = np.where(parameter.free, value.reshape(parameter.shape), fixed[name])
         return values
@@ -80,19 +86,21 @@ class Coordinates:
         found = []
         for name in self._learned_names if flagged.any() else ():
             if self._parameters[name].kind.is_variance:
-                unit, variances = self.factors(name, numbers[self.places[name]])
-                ids = self.ids[self.places[name]].reshape(-1, *unit.shape[1:]).diagonal(axis1=1, axis2=2)
+                lower, variances = self._factors(name, numbers[self.places[name]])
+                ids = self.ids[self.places[name]].reshape(-1, *lower.shape[1:]).diagonal(axis1=1, axis2=2)
                 own = flagged[ids] & (ids >= 0)
-                summands = (unit * (variances * own)[:, None]) @ unit.mT
+                summands = (lower * (variances * own)[:, None]) @ lower.mT
                 found += [(name, int(cell), summands[cell]) for cell in np.flatnonzero(own.any(axis=1))]
         return found
 
-    def factors(self, name: str, own_numbers: Floats) -> tuple[Floats, Floats]:
-        """Return a variance's L, (cells, size, size), and the diagonal of its D, (cells, size)."""
-        size = self.size(name)
-        packed = own_numbers.reshape(-1, size, size)
-        unit = np.tril(packed, -1) + np.eye(size) if name in self.correlated else np.eye(size)[None]
-        return unit, packed.diagonal(axis1=1, axis2=2)
+    def _factors(self, name: str, own_numbers: Floats) -> tuple[Floats, Floats]:
+        """Return L, (cells or 1, size, size), and d, (cells, size), such that the covariance is L·diag(d)·Lᵀ."""
+        packed = own_numbers.reshape(-1, self.size(name), self.size(name))
+        if name not in self.correlated:
+            return identity_matrix(packed.shape[1])[None], packed.diagonal(axis1=1, axis2=2)
+        lower, variances = packed.copy(), np.ones(packed.shape[:2])
+        lower[:, -1, -1], variances[:, -1] = 1.0, packed[:, -1, -1]
+        return lower, variances
 
     def size(self, variance: str) -> int:
         parameter = self._parameters[variance]
@@ -110,12 +118,12 @@ class Coordinates:
         return np.where(free, counts.reshape(distinct.shape) + (first - 1), -1)
 
 
-def _ldl(matrices: Floats) -> Floats:
-    """Factor covariances, which may be singular, and pack L and D into one triangle."""
+def _packed(matrices: Floats) -> Floats:
+    """Return the Cholesky factors of covariances that may be singular, with the last entry squared."""
     rest, packed = matrices.copy(), np.zeros_like(matrices)
     for j in range(matrices.shape[-1]):
-        kept = rest[:, j, j] > 1e-14 * matrices[:, j, j]
-        column = rest[:, :, j] / np.where(kept, rest[:, j, j], np.inf)[:, None]
-        packed[:, j, j], packed[:, j + 1 :, j] = rest[:, j, j] * kept, column[:, j + 1 :]
-        rest -= column[:, :, None] * rest[:, None, j]
+        pivots = np.where(rest[:, j, j] > 1e-14 * matrices[:, j, j], rest[:, j, j], np.inf)
+        packed[:, j:, j] = rest[:, j:, j] / np.sqrt(pivots)[:, None]
+        rest -= packed[:, :, j, None] * packed[:, None, :, j]
+    packed[:, -1, -1] **= 2
     return packed

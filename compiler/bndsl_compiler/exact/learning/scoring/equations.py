@@ -1,6 +1,6 @@
 """A Gaussian network and its rows as scalar equations: variable = Σ weight · parent + independent noise.
 
-Correlated noise becomes further hidden variables, one for each column of its L·D·Lᵀ.
+Correlated noise becomes further hidden variables, one for each column of its Cholesky factor but the last.
 """
 
 from __future__ import annotations
@@ -99,10 +99,10 @@ class Equations:
         if noise.parameter in coordinates.correlated:
             shocks, self.variables = self.variables, self.variables + size - 1
             for j in range(size - 1):
-                self._add_line(shocks + j, -1, [noises[j]])
-                noises[j] = (shocks + j, 0, 0, 0, 0, 0), 1.0
-                for i in range(j + 1, size):
+                self._add_line(shocks + j, -1, [((NOISE, 0, factor, 0, 0, 0), noise.scale)])
+                for i in range(j, size):
                     sums[i].append(((shocks + j, 0, 0, cell, start + i * size + j, size**2), 1.0))
+            noises[:-1] = [((NOISE, 0, 0, 0, 0, 0), 0.0)] * (size - 1)
         for i, own in enumerate(sums):
             self._add_line(self._first[name] + i, places[i], [*own, noises[i]])
 

@@ -19,6 +19,7 @@ _MOST_CANCELLED = 1e13  # beyond this, a score has too few digits to steer by
 _MOST_STEPS, _MOST_DAMPING, _MEMORY = 300, 1e4, 10
 _REDUNDANT = 1e-11  # the share of a coordinate's information that the others leave unexplained
 _FLOOR = 1e-8  # in standard errors: a variance whose best value is 0 stops here
+_ZERO = 1e-2  # in standard errors: a smaller variance is as good as 0
 _NEAR = 2.0  # the predicted gain below which the log likelihood is taken to be nearly quadratic
 _FEW = 50  # coordinates, whose information is cheap enough to compute in every step
 
@@ -64,7 +65,7 @@ class Scoring:
     def vanishing(self) -> Flags:
         """Flags for the variances whose best value is 0."""
         flags, held = np.zeros(len(self._position), dtype=bool), self._curvature.held
-        flags[held] = (self._position * self._curvature.scales)[held] < 1e-2
+        flags[held] = (self._position * self._curvature.scales)[held] < _ZERO
         return flags
 
     @property
