@@ -1,6 +1,5 @@
 """Fisher scoring: its derivatives held to the inference engine's likelihood, and its maxima to a dense Gaussian's."""
 
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -46,7 +45,8 @@ def likelihood_of(text, missing=0.25):
             "hidden e; e[t] ~ N(0, v); y[1] ~ N(0, 9); y[t] ~ N(c + e[t] + a·e[t-1] + b·y[t-1], 0)", id="arma"
         ),
         pytest.param(
-            "hidden s; s[1..3] ~ N(m, 9); s[t] ~ N(-sum(s[t-3..t-1]), dt[t]·q); y[t] ~ N(s[t] + a[Q[t]] + b[R[t]], v[R[t]])",
+            "hidden s; s[1..3] ~ N(m, 9); s[t] ~ N(-sum(s[t-3..t-1]), dt[t]·q); "
+            "y[t] ~ N(s[t] + a[Q[t]] + b[R[t]], v[R[t]])",
             id="season",
         ),
         pytest.param("Y[1] ~ N(0, S); Y[t] ~ N(A·Y[t-1] + w·x[t-1], S)", id="vector-autoregression"),
@@ -118,7 +118,8 @@ def test_a_variance_whose_best_value_is_zero_takes_few_steps(unit, level):
     y = unit * (level + np.diff(np.random.default_rng(0).normal(size=101)))
     fit = fitted("hidden x; x[1] ~ N(m, 0); x[t] ~ N(x[t-1], q); y[t] ~ N(x[t], r)", {"y": y})
     assert fit.iterations < 15
-    assert_allclose([fit.parameters[name] for name in "mr"], [y.mean(), y.var()], rtol=1e-6)
+    assert fit.parameters["m"] == pytest.approx(y.mean(), abs=1e-6 * y.std())
+    assert fit.parameters["r"] / y.var() == pytest.approx(1)
     assert 0 < fit.parameters["q"] < 1e-9 * y.var()
 
 
