@@ -40,6 +40,11 @@ _ROUNDING = 1e-14  # relative to the objective; a smaller gain is lost to roundi
 class Run:
     """A search from one start. A `plain` run takes only EM steps and never stops early. A failure raises `Error`."""
 
+    point: Point
+    trace: list[float]  # the objective before each step
+    gains: list[float]  # each step's rise in the objective, per row
+    _scoring: Scoring | None
+
     def __init__(self, objective: Objective, start: Parameters, plain: bool) -> None:
         self._objective, self._maximiser, self._start, self._plain = objective, objective.maximiser, start, plain
         self._rows = min(objective.source.total_weight, _MOST_ROWS)
@@ -115,10 +120,8 @@ class Run:
         return bool(self._scoring and self._scoring.vanishing.any())
 
     def _begin_em(self, start: Parameters) -> None:
-        self._scoring: Scoring | None = None
-        self.point = Point(self._objective, start, Maximum(dict(start)))
-        self.trace: list[float] = []
-        self.gains = [math.inf]  # each step's rise in the objective, per row
+        self.point, self._scoring = Point(self._objective, start, Maximum(dict(start))), None
+        self.trace, self.gains = [], [math.inf]
         self._newton, self._accelerated, self._collapse_monitor = QuasiNewton(), False, CollapseMonitor()
 
     @cached_property
@@ -234,7 +237,7 @@ class Run:
     def _as_iterate(self, point: Point) -> Iterate:
         problem, maximum, transforms, values = point.problem, self._m_step(point), self._transforms, point.parameters
         coefficients = self._noiseless.gradients(self._objective.e_step, problem, values)
-        stepped = maximum.parameters
+        stepped: Parameters = maximum.parameters
         if self._noiseless.groups:
             stepped = self._maximiser.unknowns.moved(stepped, self._noiseless.step(problem, values, coefficients))
         gradients = gradient(self._maximiser, transforms, problem, values, coefficients)

@@ -157,7 +157,9 @@ def best_variance(parameter: Parameter, value: Floats, residuals: Residuals, exp
         for cell in np.flatnonzero(informed & ~collapsed & ~in_whole_blocks(free, fixed)) if correlated else ():
             result[cell] = best_patterned(parameter, current[cell], free[cell], best[cell])
     if correlated:
-        collapsed |= _singular(result, floor, free.any(axis=2), 1e-16 if bounded else 1e-11 if expected else 1e-14)
+        collapsed |= _singular(
+            result, floor, np.asarray(free.any(axis=2)), 1e-16 if bounded else 1e-11 if expected else 1e-14
+        )
     if not everywhere:
         result = np.where(informed[:, None, None], result, covariances(parameter, value))
     new = from_covariances(parameter, result)

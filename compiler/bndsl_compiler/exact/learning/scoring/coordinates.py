@@ -110,9 +110,9 @@ class Coordinates:
         parameter = self._parameters[name]
         free = free_pattern(parameter)
         free = np.tril(free) if name in self.correlated else free
-        distinct = free.any(axis=0, keepdims=True) if parameter.tied else free
+        distinct = np.asarray(free.any(axis=0, keepdims=True)) if parameter.tied else free
         if parameter.structure is Structure.SPHERICAL:
-            distinct = distinct.any(axis=(1, 2), keepdims=True)
+            distinct = np.asarray(distinct.any(axis=(1, 2), keepdims=True))
         counts = distinct.cumsum()
         first, self.count = self.count, self.count + int(counts[-1])
         return np.where(free, counts.reshape(distinct.shape) + (first - 1), -1)

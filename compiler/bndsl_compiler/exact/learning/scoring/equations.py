@@ -41,7 +41,8 @@ class Equations:
         self.steps: Ints = np.arange(1, rows.count + 1) - np.repeat(bounds[:-1], bounds[1:] - bounds[:-1])
         self.observed: list[Floats] = []  # for each variable that is ever observed, with NaN where it is not
         self.applies: list[Flags] = []  # for each case
-        self.multipliers, self.cells = [np.ones(rows.count)], [np.zeros(rows.count, dtype=np.int64)]
+        self.multipliers: list[Floats] = [np.ones(rows.count)]
+        self.cells: list[Ints] = [np.zeros(rows.count, dtype=np.int64)]
         self.lines: list[tuple[int, int, int, int, int]] = []
         self.terms: list[_Term] = []
         self.scales: list[float] = []
@@ -52,9 +53,9 @@ class Equations:
         for name in network.nodes:
             size, column = network.variables[name].size, rows.columns.get(name)
             self._first[name], self.variables = self.variables, self.variables + size
-            missing = np.ones((size, 1), dtype=bool) if column is None else np.isnan(column)
-            self._complete[name] = (~missing.any(axis=1)).tolist()
-            for component, absent in enumerate(missing.all(axis=1).tolist()):
+            gaps = [rows.count] * size if column is None else np.isnan(column).sum(axis=1).tolist()
+            self._complete[name] = [not count for count in gaps]
+            for component, absent in enumerate(count == rows.count for count in gaps):
                 places.append(-1 if absent else len(self.observed))
                 if column is not None and not absent:
                     self.observed.append(column[component])
@@ -130,7 +131,7 @@ class Equations:
         if known is None and factor is None:
             return 0
         if (key := (known, factor, applies.tobytes())) not in self._columns:
-            values = self._read(known, applies) if known else applies * 1.0
+            values = self._read(known, applies) if known else applies.astype(float)
             if factor is not None:
                 values[applies] *= self._evaluate(factor, applies)
             if not np.isfinite(values).all():

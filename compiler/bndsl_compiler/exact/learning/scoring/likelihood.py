@@ -75,7 +75,7 @@ class _SeriesScore:
 
     def __call__(self, numbers: Floats) -> Score | None:
         size, count = self._size, self._count
-        shapes = (size, count), (size, size, count), (size, count), count, len(self._model.slots)
+        shapes = (size, count), (size, size, count), (size, count), (count,), (len(self._model.slots),)
         state, totals, lower = kernels.State(*map(np.zeros, shapes)), np.zeros(count), np.zeros((count - 1, count - 1))
         cancelled = run_kernel(self._operations, kernels.kalman_score, self._model, numbers, state, totals, lower)
         if cancelled == np.inf:

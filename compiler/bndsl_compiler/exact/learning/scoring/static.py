@@ -49,7 +49,7 @@ class StaticScore:
         self._entries = (np.arange(count)[:, None] * k + child) * width + column
         self._places = start + stride * cells[:, example].T[:, cell]
         scales = np.where(known, 1.0, multipliers[:, example].T[:, multiplier])
-        self._scales = equations.scales * scales * applies[:, example].T[:, case]
+        self._scales = np.array(equations.scales) * scales * applies[:, example].T[:, case]
 
         seen = ~missing[:, example].T
         self._seen = None if seen.all() else seen[:, None]
@@ -103,7 +103,7 @@ class StaticScore:
         gradient[..., :-1] = adjoint @ means.mT - n * cross
         gradient[..., :h] += adjoint @ (adjoint.mT @ shocks)
         gradient[..., -1] = (np.vecdot(adjoint, adjoint) - n[:, 0] * precision.diagonal(axis1=1, axis2=2)) / 2
-        gradient = np.bincount(self._ids.ravel(), (self._chain * gradient.take(self._own_entries)).ravel(), self._count)
+        score = np.bincount(self._ids.ravel(), (self._chain * gradient.take(self._own_entries)).ravel(), self._count)
 
         def information() -> Floats:
             moments = means @ means.mT
@@ -127,7 +127,7 @@ class StaticScore:
             )
 
         cancelled = np.maximum(cov.diagonal(axis1=1, axis2=2) * precisions, self._magnitudes) * precisions
-        return Score(loglik, gradient, information, float(cancelled.max()))
+        return Score(loglik, score.astype(float, copy=False), information, float(cancelled.max()))
 
 
 def _moment_sqrts(groups: Ints, count: int, weights: Floats, values: Floats) -> Floats:
