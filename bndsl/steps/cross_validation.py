@@ -5,30 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
+from bndsl.data.folds import Folds, fold_start
 from bndsl.engines.choice import row_logliks, row_posteriors
 from bndsl.render.blocks import Block, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.folds import Folds
 from bndsl.steps.predictor import without_targets
 from bndsl.steps.result import Result
 from bndsl.steps.score import Score
-from bndsl.steps.training import training_of
-from bndsl.verification.record import Sampling, Verdict
-from bndsl_compiler.exact.learning.api import learn, without_learned_values
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Verdict
+from bndsl_compiler.exact.learning.api import learn
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import Moments
+from bndsl_compiler.ir.results import Fit, Moments
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_compiler.ir.steps import ScoreStep
 from bndsl_grammar.diagnostics import Error, counted, error
 
 _TITLES = {"loglik": "log likelihood", "accuracy": "accuracy", "log_loss": "log loss", "rmse": "RMSE"}
@@ -41,16 +42,17 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
     """
     network, rows = model.network, data.gathered("folds or a target")
     assigned = None if folds is None else Folds(rows, network.dynamic, folds, seed)
-    sums, first = np.zeros(5), None
-    for parameters, held_out in _splits(model, rows, assigned, seed):
+    sums, fits, approximate = np.zeros(5), [], ""
+    for fit, held_out in _splits(model, rows, assigned, seed):
+        fits.append(fit)
+        if not held_out.count:
+            continue
+        parameters = fit.parameters
         weights = np.ones(held_out.count) if held_out.weights is None else held_out.weights
         logliks, approximate = row_logliks(network, parameters, held_out)
-        counts = weights > 0
-        loglik = float(logliks[counts] @ weights[counts])
+        counts, loglik = weights > 0, held_out.weighted_sum(logliks)
         errors = _errors(network, parameters, held_out, target) if target else np.zeros((3, held_out.count))
         sums += [loglik, float(np.ceil(weights)[np.isneginf(logliks)].sum()), *(errors[:, counts] @ weights[counts])]
-        if first is None and math.isfinite(loglik):
-            first = Score(model.revalue(parameters), Data(held_out), loglik, approximate)
     loglik, impossible, scored, hits, loss = sums.tolist()
     metrics = {"loglik": loglik}
     if target and not scored:
@@ -60,7 +62,8 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
     elif target:
         metrics["rmse"] = math.sqrt(loss / scored)
     count, row_folds = (assigned.count, assigned.row_folds) if assigned else (None, None)
-    result = Validation(data, metrics, count, row_folds, int(impossible), approximate, first, network.dynamic)
+    step = ScoreStep(count if folds is None or isinstance(folds, Integral) else tuple(folds), target)
+    result = Validation(Problem(model, step, data, seed), metrics, count, row_folds, int(impossible), approximate, fits)
     return result if assigned else result.noted(Caveats(model, rows=rows, targets=()))
 
 
@@ -77,14 +80,13 @@ class Validation(Result):
         row_folds: The fold of each row, counted from 0; or None if weights split a row among folds.
     """
 
-    data: Data
+    asked: Problem
     metrics: dict[str, float]
     folds: int | None
     row_folds: Ints | None
     impossible: int
     approximate: str
-    first: Score | None
-    dynamic: bool
+    fits: list[Fit]
     keyword = "score"
 
     loglik = property(lambda self: self.metrics["loglik"])
@@ -92,17 +94,45 @@ class Validation(Result):
     log_loss = property(lambda self: self.metrics.get("log_loss"))
     rmse = property(lambda self: self.metrics.get("rmse"))
 
+    @property
+    def problem(self) -> Problem:
+        return self.asked
+
+    @property
+    def data(self) -> Data:
+        assert self.asked.data
+        return self.asked.data
+
     def own_notes(self) -> list[str]:
         return self.data.notes
 
     def entry(self) -> dict[str, Any]:
-        whole = self.first if self.folds is None else None
+        model, has_criteria = self.asked.model, self.folds is None and math.isfinite(self.loglik)
+        whole = Score(model, self.data, self.loglik, self.approximate) if has_criteria else None
         criteria = {"aic": whole and whole.aic, "bic": whole and whole.bic}
         counts = {"folds": self.folds, "rows": self.data.count, "impossible_rows": self.impossible}
-        return {**self.metrics, **criteria, **counts, "approximate": self.approximate or None}
+        fits = [
+            {
+                "parameters": {name: fit.parameters[name] for name in model.parameters},
+                "iterations": fit.iterations,
+                "converged": fit.converged,
+            }
+            for fit in self.fits
+        ]
+        entry = {**self.metrics, **criteria, **counts, "approximate": self.approximate or None}
+        return entry | ({"fits": fits} if self.folds else {})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        blocks: list[Block] = [Grid("lr", (), [(_TITLES[key], number(x, 0.1)) for key, x in self.metrics.items()])]
+        found = verdict.estimates if verdict else {}
+        rows = [
+            (
+                _TITLES[key],
+                number(x, 0.1),
+                *([number(found[key, "total"].value, 0.1)] if (key, "total") in found else []),
+            )
+            for key, x in self.metrics.items()
+        ]
+        blocks: list[Block] = [Grid("lrr", ("", "exact", "NumPyro") if found else (), rows)]
         if self.impossible:
             hint = "A prior such as `Dirichlet(2)` gives some probability to what the other rows never show."
             blocks.append(Text(f"{counted(self.impossible, 'row')} had a probability of 0. {hint}", "inconclusive"))
@@ -114,28 +144,19 @@ class Validation(Result):
             else "none held out"
         )
         whole_column = "The target was predicted from the other columns alone, with none of its own earlier steps."
-        series = [whole_column] * (len(self.metrics) > 1 and self.dynamic)
+        series = [whole_column] * (len(self.metrics) > 1 and self.asked.model.network.dynamic)
         return blocks + notes([f"{self.data.summary}, {how}.", *series, *self.data.notes])
 
     def columns(self) -> Mapping[str, Any]:
         return {key: [value] for key, value in self.metrics.items()}
 
-    def run_sampler(self, sampling: Sampling) -> Verdict:
-        if self.first is None:
-            return Verdict(None, "not compared, since the log likelihood is not finite")
-        verdict = self.first.run_sampler(sampling)
-        return replace(verdict, reason=f"on one fold, {verdict.reason}") if self.folds else verdict
 
-
-def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> Iterator[tuple[Parameters, Rows]]:
+def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> Iterator[tuple[Fit, Rows]]:
     if folds is None:
         model.require_values()
-        yield model.program.parameters, rows
+        yield Fit(model.program.parameters, math.nan), rows
         return
-    earlier = training_of(model)
-    written, options = (earlier.start, earlier.options) if earlier else (model.program, LearnOptions())
-    # Learned values may have seen the held-out rows, so no fold starts from them.
-    start = without_learned_values(model.network, written.parameters, written.learned, rows)
+    start, options = fold_start(model, rows)
     for fold, (training, held_out) in enumerate(folds.splits()):
         report_progress(f"Fold {fold + 1} of {folds.count}", fold / folds.count)
         try:
@@ -145,8 +166,7 @@ def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> It
             raise Error(
                 *(replace(f, message=f"without fold {fold + 1}, {f.message}") for f in cause.diagnostics)
             ) from None
-        if held_out.count:
-            yield fit.parameters, held_out
+        yield fit, held_out
 
 
 def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target) -> Floats:

@@ -9,13 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.api import subsequences
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl.core.state import ModelState
+from bndsl_compiler.exact.learning.api import subsequences, without_learned_values
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import counted, error
 
 _MAX_COPIES = 2_000_000  # the most extra copies that are shuffled individually
 _LARGEST_COUNT = 2.0**53
+
+
+def fold_start(model: ModelState, rows: Rows) -> tuple[Parameters, LearnOptions]:
+    """Return the values that each fold's fit starts from, and its options.
+
+    Learned values may have seen the held-out rows, so no fold starts from them.
+    """
+    earlier: Any = model.training
+    written, options = (earlier.start, earlier.options) if earlier else (model.program, LearnOptions())
+    return without_learned_values(model.network, written.parameters, written.learned, rows), options
 
 
 class Folds:
@@ -43,6 +55,10 @@ class Folds:
         if self._copies is None or not np.array_equal(self._copies[0], np.arange(len(self._weights))):
             return None
         return self._copies[2].repeat(np.diff(self._bounds))
+
+    def held_out(self) -> Iterator[Floats]:
+        """Yield, for each fold, the weight of each row in it."""
+        return (weights.repeat(np.diff(self._bounds)) for weights in self._held_out())
 
     def splits(self) -> Iterator[tuple[Rows, Rows]]:
         """Yield the training rows and the held-out rows of each fold."""

@@ -1,0 +1,232 @@
+"""The check of `score` with folds or a target: the held-out rows scored by NumPyro, and each fold's fit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl.data.folds import Folds, fold_start
+from bndsl.verification.analysis.comparison import Comparison, or_unchecked
+from bndsl.verification.answer import Answer
+from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
+from bndsl.verification.learning.maximum import check_maximum
+from bndsl.verification.loglik import wrong_count
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Sampling, Status, Verdict
+from bndsl.verification.score import check_score
+from bndsl.verification.series.passes import MOST_WORK, total_work
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import listening, report_progress
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import Fit, Moments
+from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.transforms.hoist import hoist_numbers
+from bndsl_compiler.ir.transforms.intervene import intervene
+from bndsl_compiler.sampling.likelihood import Likelihood
+from bndsl_compiler.sampling.series.inference import SeriesInference
+from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
+from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.summation.conditionals import perturbed
+from bndsl_compiler.sampling.summation.posterior import Posterior, Query, in_batches
+
+_MOST_FITS = 50
+_MOST_FACTORS = 50_000  # the nodes, times the patterns of missing cells
+_TIE = 1e-9
+
+
+class _Sums(NamedTuple):
+    """Weighted sums over held-out rows."""
+
+    loglik: float
+    impossible: float
+    scored: float  # the target's observed cells
+    sure_hits: float
+    possible_hits: float  # where the true state may tie with another
+    loss: float
+
+
+@or_unchecked
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    assert problem.data
+    network, step, rows = problem.model.network, problem.step, problem.data.gathered("folds or a target")
+    if answer["approximate"]:
+        return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
+    weights = np.ones(rows.count) if rows.weights is None else rows.weights
+    if step.folds is None:
+        fits, held_out, analyses = [Fit(problem.model.program.parameters, math.nan)], [weights], []
+    else:
+        held_out = list(Folds(rows, network.dynamic, step.folds, problem.seed).held_out())
+        if not np.allclose(sum(held_out), weights, rtol=1e-9, atol=0):
+            return Verdict(Status.DISAGREE, "the folds do not hold each row out exactly once")
+        if not answer["fits"]:
+            return Verdict(None, "not compared, since the answer leaves out each fold's learned values (`fits`)")
+        if len(answer["fits"]) != len(held_out):
+            raise answer["fits"].malformed(f"a list of {len(held_out):,} fits, one for each fold")
+        fits = [claimed_fit(problem, fit) for fit in answer["fits"]]
+        for fold, fit in enumerate(answer["fits"]):
+            stated = claimed_values(network, problem.model.program.parameters, fit["parameters"])
+            if broken := broken_constraint(network, problem.model.program.parameters, stated):
+                return Verdict(Status.DISAGREE, f"in the fit without fold {fold + 1}, {broken}")
+        analyses = [
+            FitAnalysis(network, _weighted(rows, weights - own), fit) for own, fit in zip(held_out, fits, strict=True)
+        ]
+    if fault := wrong_count(answer["rows"], rows.count) or wrong_count(answer["folds"], len(analyses)):
+        return Verdict(Status.DISAGREE, fault)
+    comparison = Comparison(partial(_totals, network, rows, fits, held_out, analyses, step.target))
+    _compare(comparison, answer, network, step.target, rows.total_weight)
+    verdict = comparison.verdict()
+    if verdict.status is Status.DISAGREE:
+        return verdict
+    if step.folds is not None:
+        other = _check_fits(problem, answer["fits"], analyses, sampling)
+    else:
+        other = check_score(problem, answer) if answer["aic"] or answer["bic"] else Verdict(None, "")
+    if other.status in (Status.DISAGREE, Status.INCONCLUSIVE) or verdict.status is None:
+        return replace(other, estimates=verdict.estimates)
+    return replace(verdict, reason=f"{verdict.reason}; {other.reason}") if step.folds and other.reason else verdict
+
+
+def _compare(
+    comparison: Comparison[_Sums], answer: Answer, network: Network, target: Target | None, rows: float
+) -> None:
+    def metrics(sums: _Sums) -> dict[str, float]:
+        if not target or not sums.scored:
+            return {"loglik": sums.loglik}
+        if not network.variables[target.name].discrete:
+            return {"loglik": sums.loglik, "rmse": math.sqrt(sums.loss / sums.scored)}
+        accuracy = np.clip(np.nan_to_num(answer["accuracy"].number()), *np.divide(sums[3:5], sums.scored))
+        return {"loglik": sums.loglik, "accuracy": accuracy, "log_loss": sums.loss / sums.scored}
+
+    for key, found in metrics(comparison.found).items():
+        given, allowed = answer[key].numbers(()), 1e-9 * (rows if key == "loglik" else key == "log_loss")
+        comparison.compare(given, lambda sums, key=key: metrics(sums)[key], f"`{key}`", allowed)  # type: ignore[misc]
+        comparison.show(key, "total", found, float(given))
+    if (impossible := answer["impossible_rows"]) and impossible.number() != comparison.found.impossible:
+        both = f"{comparison.found.impossible:g} by NumPyro and {impossible.number():g} in the result"
+        comparison.faults.append(f"the number of impossible rows is {both}")
+
+
+def _check_fits(problem: Problem, answer: Answer, analyses: Sequence[FitAnalysis], sampling: Sampling) -> Verdict:
+    """Check that each fit maximises the objective on the rows of the other folds, and so has not seen its own."""
+    assert problem.data
+    (start, options), checked = fold_start(problem.model, problem.data.rows), 0
+    chosen = np.random.default_rng(sampling.seed).permutation(len(analyses))[:_MOST_FITS]
+    for fold, analysis in enumerate(analyses):
+        report_progress("checking the folds", fold / len(analyses))
+        try:
+            if fold not in chosen:
+                raise Unchecked(f"the fits of only {_MOST_FITS} folds are checked")
+            if not analysis.fit.converged:
+                raise Unchecked("learning stopped before it reached a maximum")
+            with listening(None):
+                verdict = check_maximum(analysis, start, options)
+        except Unchecked as reason:
+            answer[fold].unchecked(str(reason))
+            continue
+        if verdict.status is not Status.AGREE:
+            return Verdict(verdict.status, f"on the rows outside fold {fold + 1}, {verdict.reason}")
+        checked += 1
+    reason = f"{checked:,} of {len(analyses):,} fits are maxima on their training rows"
+    return Verdict(Status.AGREE, reason) if checked else Verdict(None, "")
+
+
+def _weighted(rows: Rows, weights: Floats) -> Rows:
+    """Return the rows that have a weight. Each sequence has one weight throughout, so it stays whole."""
+    kept = weights > 0
+    bounds = None if rows.bounds is None else np.unique(np.append(0, kept.cumsum())[rows.bounds])
+    return replace(rows.take(np.flatnonzero(kept), bounds), weights=weights[kept])
+
+
+@np.errstate(all="ignore")
+def _totals(
+    network: Network,
+    rows: Rows,
+    fits: Sequence[Fit],
+    held_out: Sequence[Floats],
+    training: Sequence[FitAnalysis],
+    target: Target | None,
+    rng: np.random.Generator | None,
+) -> _Sums:
+    """Score each fold with its fit. `rng` perturbs the last digits of the data.
+
+    A fold's log likelihood is that of all the rows less that of the others, which needs no more compiled code.
+    """
+    sums, whole = np.zeros(len(_Sums._fields)), Likelihood(network, fits[0].parameters, rows)
+    real = [name for name, cells in rows.columns.items() if cells.ndim > 1 and not network.variables[name].is_count]
+    rows = replace(rows, columns={**rows.columns, **{name: perturbed(rows.columns[name], rng) for name in real}})
+    for fold, (fit, weights) in enumerate(zip(fits, held_out, strict=True)):
+        if not (own := _weighted(rows, weights)).count:
+            continue
+        weights, impossible = weights[weights > 0], 0.0
+        if (loglik := whole.loglik(fit.parameters, rng)) == -np.inf:
+            impossible = np.ceil(weights) @ np.isneginf(_by_row(network, fit.parameters, own, None)[0])
+        elif training:
+            loglik -= training[fold].likelihood.loglik(fit.parameters)
+        sums += [loglik, impossible, *(_errors(network, fit.parameters, own, target) @ weights if target else [0] * 4)]
+    return _Sums(*sums.tolist())
+
+
+def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target) -> Floats:
+    """Return the last four of `_Sums` for each row, of shape (4, rows)."""
+    if target.name not in rows.columns:
+        return np.zeros((4, rows.count))
+    truth, own = rows.columns[target.name], slice(None) if target.component is None else [target.component]
+    columns = {name: cells for name, cells in rows.columns.items() if name != target.name}
+    if target.component is not None:
+        columns[target.name] = np.where(np.c_[: len(truth)] == target.component, np.nan, truth)
+    logliks, predicted = _by_row(network, parameters, replace(rows, columns=columns), target)
+    observed, possible, zeros = ~is_missing(truth[own]), logliks > -np.inf, np.zeros(rows.count)
+    if not network.variables[target.name].discrete:
+        squares = np.where(observed, np.where(possible, (predicted - truth[own]) ** 2, np.inf), 0)
+        return np.array([observed.sum(axis=0), zeros, zeros, squares.sum(axis=0)])
+    is_true = np.c_[: len(predicted)] == truth
+    right, best_other = (np.where(possible & flags, predicted, 0).max(axis=0) for flags in (is_true, ~is_true))
+    hits = right > best_other + _TIE, (right > 0) & (right >= best_other - _TIE)
+    return np.array([observed, *hits, np.where(observed, -np.log(right), 0)])
+
+
+def _by_row(network: Network, parameters: Parameters, rows: Rows, target: Target | None) -> tuple[Floats, Floats]:
+    """Return a term for each row that is -inf if it is impossible, and the target's expectations (quantities, rows)."""
+    targets = [target] if target else []
+    if network.dynamic:
+        network, parameters = hoist_numbers(network, parameters)
+        subnets = plan_subnetworks(network, rows, [t.name for t in targets])
+        if (work := rows.count * total_work(subnets, targets)) > MOST_WORK:
+            raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
+        found = SeriesInference(subnets, targets, work=work).run(parameters, rows, smooth=bool(targets))
+        expected = found.marginals[target.label] if target else np.zeros((0, rows.count))
+        return found.logliks, expected.mean if isinstance(expected, Moments) else expected
+    order, logliks, parts = [], [], []
+    for indices, posterior in _posteriors(network, parameters, rows, targets):
+        order.append(indices)
+        logliks.append(np.broadcast_to(posterior.log_evidence, len(indices)))
+        expected = posterior.expectation(target) if target else np.zeros((1, 0))
+        parts.append(np.broadcast_to(expected, (len(indices), expected.shape[1])))
+    places = np.argsort(np.concatenate(order))
+    return np.concatenate(logliks)[places], np.concatenate(parts)[places].T
+
+
+def _posteriors(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]
+) -> Iterator[tuple[Sequence[int], Posterior]]:
+    """Yield the posterior of each batch of rows that miss the same cells."""
+
+    def posterior_of(indices: Sequence[int]) -> Posterior:
+        known = {name: cells[..., indices].T for name, cells in rows.columns.items()}
+        known = {name: cells for name, cells in known.items() if not is_missing(cells[0]).all()}
+        chosen = intervene(network, network.open_decisions & known.keys())
+        return Posterior(Query(chosen, parameters, known), targets)
+
+    masks = np.vstack([np.zeros(rows.count, bool), *map(is_missing, rows.columns.values())])
+    patterns = np.unique(np.packbits(masks, axis=0), axis=1, return_inverse=True)[1].ravel()
+    if (count := patterns.max() + 1) * len(network.nodes) > _MOST_FACTORS:
+        raise Unchecked(f"NumPyro would take too long over {count:,} patterns of missing cells")
+    for indices in np.split(np.argsort(patterns, kind="stable"), np.bincount(patterns).cumsum()[:-1]):
+        yield from in_batches(indices, posterior_of)
