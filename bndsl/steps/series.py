@@ -53,6 +53,7 @@ class SeriesResult(Result, Mapping[str, Any]):
     step: SeriesStep
     exact: Any
     method: str
+    seed: int = 0  # of a forecast's interval
 
     @classmethod
     def ask(cls, model: ModelState, data: Data, step: SeriesStep) -> Self:
@@ -82,7 +83,7 @@ class SeriesResult(Result, Mapping[str, Any]):
 
     @property
     def problem(self) -> Problem:
-        return Problem(self.model, self.step, self.data)
+        return Problem(self.model, self.step, self.data, self.seed)
 
     @cached_property
     def index(self) -> dict[str, Any]:

@@ -40,6 +40,10 @@ def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Ve
     answer = Answer(entry)
     answer.ignore(*NO_RESULTS)
     verdict = check(problem, answer, sampling)
+    if getattr(problem.step, "interval", None):
+        from bndsl.verification.intervals import with_interval
+
+        verdict = with_interval(verdict, problem, answer, sampling)
     if verdict.status is None:
         return replace(verdict, unchecked=answer.left_unchecked(verdict.reason, compared=False))
     agrees = verdict.status is Status.AGREE

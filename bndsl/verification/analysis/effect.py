@@ -21,6 +21,7 @@ from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Observation, Question, Target
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import intervene
+from bndsl_compiler.ir.transforms.parameter_sets import SET
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows, unroll
 from bndsl_compiler.sampling.summation.conditionals import NoClosedForm
 from bndsl_compiler.sampling.summation.posterior import Query, expectations, of_values
@@ -91,13 +92,20 @@ class Interventions:
         return [self.inputs[0].get(self.cause, np.array([[start]])) + step for step in (0, 1)]
 
     def levels(self, start: float, perturbation: np.random.Generator | None = None) -> Floats:
-        """Return the expectations of the outcomes, of shape (settings, quantities)."""
+        """Return the expectations of the outcomes, of shape (settings, quantities).
+
+        If the network is indexed by sets of parameters, there is a leading axis for them.
+        """
         (inputs, weights), values = self.inputs, self.values(start)
         known = {name: np.concatenate([column] * len(values)) for name, column in inputs.items()}
         known[self.cause] = np.concatenate([np.broadcast_to(v, (len(weights), *v.shape[1:])) for v in values])
+        sets = [self.network.variables[SET].size] if SET in self.network.variables else []
+        for size in sets:
+            known = {name: np.concatenate([column] * size) for name, column in known.items()}
+            known[SET] = np.arange(size).repeat(len(values) * len(weights))
         query = replace(self._query.given(known), perturbation=perturbation)
         by_row = np.hstack([expectations(query, target) for target in self.question.targets])
-        return weights @ by_row.reshape(len(values), len(weights), -1)
+        return weights @ by_row.reshape(*sets, len(values), len(weights), -1)
 
     @cached_property
     def _query(self) -> Query:

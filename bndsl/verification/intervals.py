@@ -1,0 +1,227 @@
+"""The check of `with interval`: the bounds against the quantiles of the answer over NumPyro's own posterior draws."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import betaln
+
+from bndsl.verification.analysis.effect import Interventions
+from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.sampling import sample_posterior
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Estimate, Sampling, Status, Verdict, worst
+from bndsl.verification.series.passes import MOST_WORK, total_work
+from bndsl.verification.series.rows import with_steps_ahead
+from bndsl_compiler.exact.learning.posterior.conjugate import conjugate_posterior
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import Moments
+from bndsl_compiler.ir.steps import EffectStep, SeriesStep
+from bndsl_compiler.ir.transforms.hoist import hoist_numbers
+from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set
+from bndsl_compiler.ir.transforms.unroll import unroll
+from bndsl_compiler.sampling.series.inference import SeriesInference
+from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
+from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.summation.posterior import Query, expectations
+from bndsl_grammar.diagnostics import counted
+
+_MOST_DRAWS = 2048
+_MOST_ROWS = 10_000_000  # of inputs, over all the draws
+_ANSWER_DRAWS = 500  # the independent draws that an answer's bounds must be worth; bndsl takes twice as many
+_SIGNIFICANCE = 1e-5  # over all the bounds of a step
+_FEWEST_BEYOND = 4  # of the answer's draws, for a bound that is too far out to be recognised
+
+
+class _Bounds(NamedTuple):
+    """One side of the intervals, in the order of the quantities."""
+
+    names: list[str]
+    values: Floats
+    pairs: list[tuple[int, int]]  # of probabilities that sum to a constant
+
+
+def with_interval(verdict: Verdict, problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    """Add the check of a step's interval to the verdict on the rest of its answer."""
+    if verdict.status is Status.DISAGREE or not answer["interval"]:
+        return verdict
+    try:
+        own = _check(problem, answer, sampling)
+    except Unchecked as reason:
+        answer["interval"].unchecked(str(reason))
+        return verdict
+    if verdict.status is None and own.status is not Status.DISAGREE:  # the other numbers were read, but not compared
+        return verdict
+    reason = own.reason if own.status is Status.DISAGREE else "; ".join(filter(None, [verdict.reason, own.reason]))
+    estimates = {**verdict.estimates, **own.estimates}
+    return replace(verdict, status=worst([verdict.status, own.status]), reason=reason, estimates=estimates)
+
+
+def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    interval, level = answer["interval"], problem.step.interval
+    if abs((claimed := interval["level"].number()) - level) > 1e-9:
+        return Verdict(Status.DISAGREE, f"the interval's level is {level:g} in the step and {claimed:g} in the answer")
+    lower, upper = (_read_bounds(problem, interval[side]) for side in ("lower", "upper"))
+    if not (count := int(np.isfinite([lower.values, upper.values]).sum())):
+        return Verdict(None, "")
+    if broken := _broken_identity(lower, upper, total=float(not isinstance(problem.step, EffectStep))):
+        return Verdict(Status.DISAGREE, broken)
+    report_progress("checking the interval")
+    chains, comparable = _posterior_draws(problem, sampling)
+    values = _values_at_draws(problem, chains)
+    tail, draws = (1 - level) / 2, values.reshape(-1, len(lower.names))
+    if not np.isfinite(draws).all():
+        raise Unchecked("the answer is not finite for some posterior draws")
+    faults, estimates = [], {}
+    for side, sign, bounds in (("lower", 1, lower), ("upper", -1, upper)):
+        least, found, most = _plausible_quantiles(sign * values, tail, _SIGNIFICANCE / (2 * count))
+        slack = rounding(bounds.values) + 1e-9 * np.abs(draws).max(axis=0) + 1e-14
+        wrong = (sign * bounds.values < least - slack) | (sign * bounds.values > most + slack)
+        for k in np.flatnonzero(np.isfinite(bounds.values)):
+            se, claim = float(most[k] - found[k]) / 5, float(bounds.values[k])
+            estimates[bounds.names[k], f"{side} bound"] = Estimate(float(sign * found[k]), se, claim)
+            if wrong[k]:
+                both = f"{sign * found[k]:.4g} over NumPyro's posterior draws and {claim:.4g} in the answer"
+                faults.append(f"the {side} bound of `{bounds.names[k]}` is {both}")
+    if faults and not comparable:
+        raise Unchecked("MCMC would take too long, and a normal approximation gives other bounds")
+    if faults:
+        return Verdict(Status.DISAGREE, faults[0], estimates)
+    if tail * _ANSWER_DRAWS < _FEWEST_BEYOND:
+        interval.unchecked("at so high a level, the draws are too few to tell whether an interval is too wide")
+    matched = "matches" if count == 1 else "match"
+    return Verdict(Status.AGREE, f"{counted(count, 'bound')} {matched} {len(draws):,} posterior draws", estimates)
+
+
+def _read_bounds(problem: Problem, answer: Answer) -> _Bounds:
+    step, network = problem.step, problem.model.acting[0]
+    if isinstance(step, SeriesStep):
+        assert problem.data
+        targets, rows = step.targets, step.horizon * (len(problem.data.rows.sequence_bounds) - 1)
+    else:
+        network, targets, rows = unroll(network, step.question.length), step.question.targets, 1
+    parts = [("", target, answer[target.label]) for target in targets]
+    if isinstance(step, EffectStep):
+        settings = (network.variables[step.cause.name].states or ("", "+1"))[1:]
+        parts = [(f"{s}: ", t, answer[s][t.label] if targets[1:] else answer[s]) for s in settings for t in targets]
+    names: list[str] = []
+    values, pairs = [np.zeros(0)], []
+    for setting, target, part in parts:
+        if len(network.variables[target.name].states or ()) == 2:
+            pairs += range(len(names), len(names) + rows)
+        for label, numbers in _quantities(network, target, part, rows):
+            names += [setting + label + (f", row {row + 1}" if rows > 1 else "") for row in range(rows)]
+            values.append(numbers)
+    return _Bounds(names, np.concatenate(values), [(first, first + rows) for first in pairs])
+
+
+def _quantities(network: Network, target: Target, part: Answer, rows: int) -> Iterator[tuple[str, Floats]]:
+    variable = network.variables[target.name]
+    if variable.states:
+        return ((f"{target.label} = {state}", part[state].numbers((rows,))) for state in variable.states)
+    labels = (target.label,) if target.tail else target.labels(variable)
+    return zip(labels, part.numbers((rows, len(labels))).T, strict=True)
+
+
+def _broken_identity(lower: _Bounds, upper: _Bounds, total: float) -> str:
+    """Of a variable with two states, the lower bound of each state fixes the upper bound of the other."""
+    for one, other in (order for pair in lower.pairs for order in (pair, pair[::-1])):
+        ends = np.array([lower.values[one], upper.values[other]])
+        if abs(ends.sum() - total) > 1e-9 + rounding(ends).sum():
+            both = f"the lower bound of `{lower.names[one]}` and the upper bound of `{lower.names[other]}`"
+            return f"{both} are {ends[0]:.6g} and {ends[1]:.6g}, which must sum to {total:g}"
+    return ""
+
+
+def _posterior_draws(problem: Problem, sampling: Sampling) -> tuple[Parameters, bool]:
+    """Return draws that are independent of the answer's, and whether they are of the same distribution."""
+    training: Any = problem.model.training
+    if training is None:
+        raise Unchecked("no `learn` step gave the parameters a posterior")
+    network, data, fit = training.network, training.data, training.fit
+    is_exact = conjugate_posterior(network, data.source, fit) is not None
+    seed = sampling.seed + (not is_exact and sampling.seed == problem.seed)  # else the answer's own chains would repeat
+    sample = sample_posterior(FitAnalysis.shared(network, data, fit), replace(sampling, seed=seed))
+    return sample.values, sample.by_chains or not is_exact
+
+
+def _values_at_draws(problem: Problem, chains: Parameters) -> Floats:
+    """Return the step's quantities at each draw, of shape (chains, draws, quantities)."""
+    if not chains:
+        raise Unchecked("NumPyro drew no parameters")
+    count, length = next(iter(chains.values())).shape[:2]
+    kept = np.linspace(0, length - 1, min(length, -(-_MOST_DRAWS // count))).round().astype(int)
+    drawn = {name: values[:, kept].reshape(-1, *values.shape[2:]) for name, values in chains.items()}
+    step, size = problem.step, count * len(kept)
+    answer = _forecasts if isinstance(step, SeriesStep) else _effects if isinstance(step, EffectStep) else _marginals
+    return answer(problem, drawn, size).reshape(count, len(kept), -1)
+
+
+def _marginals(problem: Problem, drawn: Parameters, size: int) -> Floats:
+    (network, parameters), question = problem.model.acting, problem.step.question
+    network = indexed_by_set(unroll(network, question.length), drawn, size)
+    query = Query.of(network, {**parameters, **drawn}, question.evidence).given({SET: np.arange(size)})
+    return np.hstack([expectations(query, target) for target in question.targets])
+
+
+def _effects(problem: Problem, drawn: Parameters, size: int) -> Floats:
+    fitted = Interventions.of(problem)
+    if size * len(fitted.inputs[1]) > _MOST_ROWS:
+        raise Unchecked("averaging over the inputs for each posterior draw would take too long")
+    network = indexed_by_set(fitted.network, drawn, size)
+    levels = replace(fitted, network=network, parameters={**fitted.parameters, **drawn}).levels(fitted.start())
+    return levels[:, 1:] - levels[:, :1]
+
+
+def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
+    """Filter one copy of the data for each draw."""
+    assert problem.data
+    (network, parameters), targets = hoist_numbers(*problem.model.acting), problem.step.targets
+    rows, ahead = with_steps_ahead(network, problem.data.rows, problem.step.horizon)
+    network, one_set = indexed_by_set(network, drawn, size), {SET: np.zeros(rows.count, int)}
+    subnets = plan_subnetworks(network, replace(rows, columns={**rows.columns, **one_set}), {t.name for t in targets})
+    if (work := size * rows.count * total_work(subnets, targets)) > 2 * MOST_WORK:
+        raise Unchecked("filtering the series for each posterior draw would take too long")
+    bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), size).cumsum())
+    copies = rows.take(np.tile(np.arange(rows.count), size), bounds)
+    copies = replace(copies, columns={**copies.columns, SET: np.arange(size).repeat(rows.count)})
+    found = SeriesInference(subnets, targets, work=work).run({**parameters, **drawn}, copies).marginals
+    means = [own.mean if isinstance(own := found[target.label], Moments) else own for target in targets]
+    return np.vstack(means).reshape(-1, size, rows.count)[..., ahead].swapaxes(0, 1)
+
+
+def _plausible_quantiles(values: Floats, tail: float, significance: float) -> tuple[Floats, Floats, Floats]:
+    """Return each quantity's quantile at `tail`, between the least and the most that another sample's may be.
+
+    The count of independent draws below another sample's order statistic is beta-binomial, whatever their distribution.
+    Where that count may be 0, the other quantile may lie as far beyond the least draw as that does from the median.
+    """
+    draws = values.reshape(-1, values.shape[-1])
+    size, rank = _effective_size(values, tail), tail * (_ANSWER_DRAWS - 1) + 1
+    below = np.arange(size + 1)
+    logs = betaln(below + rank, size - below + _ANSWER_DRAWS + 1 - rank) - betaln(below + 1, size - below + 1)
+    fewest, most = np.searchsorted(np.exp(logs - np.logaddexp.reduce(logs)).cumsum(), [significance, 1 - significance])
+    levels = [max(fewest - 1, 0) / size, tail, min(most + 1, size) / size, 0.5]
+    least, found, highest, median = np.quantile(draws, levels, axis=0)
+    if tail * _ANSWER_DRAWS < _FEWEST_BEYOND:
+        return np.full(least.shape, -np.inf), found, highest
+    return (least if fewest > 1 else 2 * least - median), found, highest
+
+
+def _effective_size(values: Floats, tail: float) -> int:
+    """Return the independent draws that the chains are worth in the tail, from the variance among chains."""
+    count, length = values.shape[:2]
+    shares = (values < np.quantile(values, max(tail, 0.1), axis=(0, 1))).mean(axis=1)
+    varies = (mean := shares.mean(axis=0)) > 0
+    inflation = (
+        (shares.var(axis=0, ddof=1)[varies] * length / (mean * (1 - mean))[varies]).mean() if varies.any() else 1
+    )
+    return math.ceil(count * length / max(1.0, 1.5 * inflation))
