@@ -74,7 +74,7 @@ def unresolved_row(rows: Rows, row: int) -> Error:
 
 
 def require_possible(logliks: Floats, rows: Rows, first_row: int = 0) -> None:
-    if (sound := np.isfinite(logliks) & (logliks > OVERFLOW / 2)).all():
+    if OVERFLOW / 2 < logliks.sum() < np.inf or (sound := np.isfinite(logliks) & (logliks > OVERFLOW / 2)).all():
         return
     row = int(sound.argmin())
     if np.isfinite(logliks[row]):

@@ -17,7 +17,6 @@ from bndsl_compiler.exact.dynamic.beliefs import (
     Outcome,
     Penalties,
     Request,
-    frequencies,
     require_possible,
 )
 from bndsl_compiler.exact.dynamic.factors import (
@@ -53,7 +52,7 @@ _FAR = -1e3  # a factor's largest log density, below which it is kept apart from
 class _Evaluated:
     """A `_Product` on one piece of the series."""
 
-    collected: Collected
+    collected: Collected | None  # None where the product is one factor
     columns: TableColumns
     moments: dict[StepFactor, tuple[Floats, ...]]  # as from `StepFactor.evaluate`
 
@@ -72,6 +71,7 @@ class _Product:
         self.tree = plan_tree(scopes, named, wanted, self.maximised, rows, _names(kept))
         by_row = any(factor.by_row for factor in factors)
         self.row_cells = self.tree.cells - (0 if by_row else cells(kept, sizes))
+        self._whole = len(factors) == 1 and factors[0].informative and factors[0].scope == kept  # so it needs no tree
 
     def evaluate(
         self,
@@ -92,19 +92,23 @@ class _Product:
                 table = table._replace(values=table.values - level)
             if factor.informative:
                 tables.append(table)
-        collected = collect_to_kept(self.tree, tables, self.maximised)
-        shape = (*collected.log_total.shape[:-1], count_of(columns.examples))
-        logs = np.broadcast_to(collected.log_total, shape)
+        collected, (logs, densities) = None, tables[0] if self._whole else (np.zeros(0), None)
+        if not self._whole:
+            collected = collect_to_kept(self.tree, tables, self.maximised)
+            logs, densities = collected.log_total, collected.densities
+            collected = replace(collected, log_total=np.zeros(0), densities=None)
+        if logs.shape != (shape := (*logs.shape[:-1], count_of(columns.examples))):
+            logs = np.broadcast_to(logs, shape)
         if trial:  # each cell moves apart, since a large log in it rounds away any small one that is added
             logs = perturbed(logs, trial, keys_of(np.arange(logs[..., 0].size).reshape(*shape[:-1], 1)))
-        evaluated = _Evaluated(replace(collected, log_total=np.zeros(0), densities=None), columns, moments)
-        return LogTable(logs, collected.densities), evaluated
+        return LogTable(logs, densities), _Evaluated(collected, columns, moments)
 
     def report(self, evaluated: _Evaluated, posterior: Floats, listener: Listener) -> None:
         """From the posterior of the kept slots, tell the listener that of each wanted factor."""
-        beliefs, _ = evaluated.collected.distribute(posterior)
+        beliefs = evaluated.collected.distribute(posterior)[0] if evaluated.collected else {}
         for factor in self.wanted:
-            listener(factor.belief(evaluated.columns, beliefs[_names(factor.scope)], evaluated.moments[factor]))
+            own = beliefs[_names(factor.scope)] if beliefs else posterior
+            listener(factor.belief(evaluated.columns, own, evaluated.moments[factor]))
 
 
 class Chain:
@@ -137,7 +141,7 @@ class Chain:
         length, self.size = self._piece_length(whole=self._wanted or bool(decoded))
         require_memory(self.size, subject, hint=hint)
         columns = [[columns_of(product.factors, at) for product in self.products] for at in pieces(0, count, length)]
-        self.pieces = [(own, self.frontier.schedule([each.numbers for each in own])) for own in columns]
+        self.pieces = [(own, self.frontier.places([each.numbers for each in own])) for own in columns]
 
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
         rows, start, kept = self.slices.rows, None, []
@@ -145,8 +149,8 @@ class Chain:
         for at, model, evaluated in self._models(parameters, penalties, levels):
             passes = None
             if self.before:
-                passes = ForwardBackward(model, start)
-                logliks[at], start = passes.logliks, passes.filtered(count_of(at))
+                passes = ForwardBackward(model, start, only_last=True)
+                logliks[at], start = passes.logliks, passes.filtered(count_of(at)) if at.stop < rows.count else None
             else:
                 logliks[at] = take_rows(model.tables[0].values, evaluated[0].columns.of_row)
             require_possible(sum((level[at] for level in levels.values()), logliks[at]), rows, at.start)
@@ -156,7 +160,7 @@ class Chain:
         while kept:
             at, passes, evaluated = kept.pop()
             report_progress("smoothing", 1 - at.stop / rows.count)
-            weights = np.full(count_of(at), frequencies(rows, at), dtype=float)
+            weights = None if rows.weights is None else rows.weights[at]
             if passes:
                 posteriors, last = passes.backward(weights, last, self.request.smooth)
             else:
@@ -181,7 +185,7 @@ class Chain:
             slots = slot_states(self.slices, self.before, path[:-1]) | slot_states(self.slices, self.after, path[1:])
             states, last = dict(zip(_names(tuple(slots)), slots.values(), strict=True)), int(path[0])
             for product, own in zip(self.products, evaluated, strict=True):
-                if product.maximised:
+                if own.collected and product.maximised:
                     states = own.collected.best(own.columns.numbers, states)
             found.append(states)
         return {name: np.concatenate([states[name] for states in reversed(found)]) for name in found[0]}, ""
@@ -189,19 +193,19 @@ class Chain:
     def _models(
         self, parameters: Parameters, penalties: Penalties, levels: dict[StepFactor, Floats]
     ) -> Iterator[tuple[slice, HMM, list[_Evaluated]]]:
-        for columns, schedule in self.pieces:
+        for columns, places in self.pieces:
             at = columns[0].at
             report_progress("filtering", at.start / self.slices.rows.count)
             found = [
                 product.evaluate(parameters, penalties, own, self.request.trial, levels)
                 for product, own in zip(self.products, columns, strict=True)
             ]
-            model = HMM(self.frontier, schedule, [table for table, _ in found], [own.of_row for own in columns])
+            model = HMM(self.frontier, places, [table for table, _ in found], [own.of_row for own in columns])
             yield at, model, [own for _, own in found]
 
     def _piece_length(self, whole: bool) -> tuple[int, float]:
         """Return the steps in a piece, and the bytes of a run. A backward pass keeps the `whole` series in memory."""
-        count, messages = self.slices.rows.count, len(self.frontier.sources)
+        count, messages = self.slices.rows.count, len(self.frontier.schedule.sources)
         tables = sum(product.row_cells for product in self.products)
         row_cells = max(tables, messages, *(factor.row_cells for factor in self._factors))
         length = min(_MOST_PIECE, max(_PIECE_CELLS // row_cells, min(_LEAST_PIECE, 16 * _PIECE_CELLS // row_cells), 1))

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.exact.distributions import TABLES
 from bndsl_compiler.exact.dynamic.beliefs import Belief, Penalties, Request
 from bndsl_compiler.exact.dynamic.frontier import Slots, cells
 from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
@@ -21,10 +22,10 @@ from bndsl_compiler.exact.dynamic.two_slice import (
     take_rows,
 )
 from bndsl_compiler.exact.gaussian.matrices import gram
-from bndsl_compiler.exact.node_scope import States, log_likelihood, log_table
+from bndsl_compiler.exact.node_scope import States, case_numbers, log_likelihood, log_table
 from bndsl_compiler.exact.static.propagation import LogTable
-from bndsl_compiler.ir.distributions import LIKELIHOOD
-from bndsl_compiler.ir.network import Ref
+from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE
+from bndsl_compiler.ir.network import Distribution, Ref
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 
 
@@ -69,6 +70,32 @@ def node_logs(slices: TwoSlice, name: str, parameters: Parameters, assumed: Stat
         logs = np.take_along_axis(logs[(None,) * (rank - logs.ndim)], own[(None,) * (rank - own.ndim)], -1)[..., 0]
         groups.append((places, logs if name in slices.latent or needed.all() else np.where(needed, logs, 0.0)))
     return assembled(groups, count_of(at))
+
+
+class _Lookup:
+    """Plans `node_logs` for a node whose cases are all tables, as one index into those tables laid end to end."""
+
+    def __init__(self, slices: TwoSlice, name: str, assumed: States, at: RowIndex) -> None:
+        size, latent, groups = slices.size(Ref(name)), name in slices.latent, []
+        self._tables, self._others, start = list[Distribution](), np.array([1.0, 1 / size if latent else 1.0]), 2
+        for places, reader, (phase,) in slices.split([name], at):
+            entries = np.ones(1, dtype=int)
+            if phase:
+                states = slices.states(phase, reader, assumed, places)
+                numbers = case_numbers(phase.family, states)
+                for number, case in enumerate(phase.family.cases):
+                    self._tables.append(case.distribution)
+                    cell, cells = np.zeros(1, dtype=int), 1
+                    for ref in (*case.distribution.table.indexes, Ref(name)):
+                        cell, cells = cell * slices.size(ref) + states[ref], cells * slices.size(ref)
+                    entries, start = np.where(numbers == number, start + cell, entries), start + cells
+                entries = entries if latent else entries * slices.needed[name][reader.at]
+            groups.append((places, entries))
+        self._entries = assembled(groups, count_of(at)).astype(int)
+
+    def logs(self, parameters: Parameters) -> Floats:
+        tables = [TABLES[own.family].probs(parameters[own.table.parameter], own.success) for own in self._tables]
+        return np.log(np.concatenate([self._others, *tables], axis=None)).take(self._entries)
 
 
 def evidence_logs(slices: TwoSlice, name: str, at: RowIndex) -> Floats:
@@ -130,10 +157,10 @@ class _DiscreteFactor(StepFactor):
             if at.start not in self._own_columns:
                 self._own_columns[at.start] = _distinct(self.marks, at)
             _, rows, places = self._own_columns[at.start]
-        return LogTable(self._filled(take_rows(self._logs(parameters, rows), places))), ()
+        return LogTable(self._filled(take_rows(self._logs(parameters, at.start, rows), places))), ()
 
     @abstractmethod
-    def _logs(self, parameters: Parameters, at: RowIndex) -> Floats: ...
+    def _logs(self, parameters: Parameters, piece: int, at: RowIndex) -> Floats: ...
 
 
 class NodeFactor(_DiscreteFactor):
@@ -142,8 +169,10 @@ class NodeFactor(_DiscreteFactor):
     def __init__(self, slices: TwoSlice, name: str, request: Request) -> None:
         own = (Ref(name),) if name in slices.latent else ()
         super().__init__(slices, name, (*slices.slots_read([name]), *own), request.families and name in request.names)
-        phases = slices.phases[name]
-        if any(case.distribution.role is LIKELIHOOD for p in phases if p for case in p.family.cases):
+        phases, self._lookups = slices.phases[name], dict[int, _Lookup]()
+        roles = {case.distribution.role for phase in phases if phase for case in phase.family.cases}
+        self._tabular = roles <= {TABLE}
+        if LIKELIHOOD in roles:
             self.row_cells *= 1 if own else slices.size(Ref(name))
         else:
             self.marks, self.row_cells = self._marks(name), 1
@@ -159,8 +188,12 @@ class NodeFactor(_DiscreteFactor):
                     observed.setdefault(ref, np.zeros(count, dtype=int))[places] = reader.cells(ref)
         return [numbers[slices.timeline.epochs], slices.needed[name], *observed.values()]
 
-    def _logs(self, parameters: Parameters, at: RowIndex) -> Floats:
-        return node_logs(self.slices, self.names[0], parameters, self.grid, at)
+    def _logs(self, parameters: Parameters, piece: int, at: RowIndex) -> Floats:
+        if not self._tabular:
+            return node_logs(self.slices, self.names[0], parameters, self.grid, at)
+        if piece not in self._lookups:
+            self._lookups[piece] = _Lookup(self.slices, self.names[0], self.grid, at)
+        return self._lookups[piece].logs(parameters)
 
 
 class EvidenceFactor(_DiscreteFactor):
@@ -176,7 +209,7 @@ class EvidenceFactor(_DiscreteFactor):
     def by_row(self) -> bool:
         return self.wanted or self.marks is None
 
-    def _logs(self, parameters: Parameters, at: RowIndex) -> Floats:
+    def _logs(self, parameters: Parameters, piece: int, at: RowIndex) -> Floats:
         return evidence_logs(self.slices, self.names[0], at)
 
 
@@ -190,11 +223,17 @@ class GaussianFactor(StepFactor):
         self.slice, self.trial = GaussianSlice(slices, names), request.trial
         self._places = self.slice.wanted(request)
         self._continuous = tuple(self.slice.slots[place] for place in self._places)
-        self.row_cells *= len(self.slice.slots) ** (2 if np.isnan(self.slice.values).any() else 1)
+        gaps = np.isnan(self.slice.values).any()
+        self.row_cells *= len(self.slice.slots) ** (2 if gaps else 1)
+        complete = len(self.slice.values) == len(self.slice.slots) and not gaps
+        self._only_density = complete and not (self._places or self.trial)
 
     def evaluate(
         self, parameters: Parameters, penalties: Penalties, columns: TableColumns
     ) -> tuple[LogTable, tuple[Floats, ...]]:
+        direct = self._only_density and not penalties
+        if direct and (logs := self.slice.log_density(parameters, self._states, columns.at)) is not None:
+            return LogTable(logs.reshape(*self.shape, -1)), ()
         found = self.slice.update(parameters, penalties, self._states, columns.at, self._places, self.trial)
         arrays = (found.mean, gram(found.cov_sqrt)) if self._places else ()
         moments = tuple(np.broadcast_to(array, (len(found.logs), *array.shape[1:])) for array in arrays)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -34,18 +35,29 @@ class Transition(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Frontier:
     transitions: list[Transition]
-    products: Ints  # this and `sources` are as in `Schedule`
-    sources: Ints
-    states: int
+    schedule: Schedule
 
-    def schedule(self, columns: Sequence[Ints]) -> Schedule:
-        """`columns` says which column of its table each step uses, for each transition and then for the emission."""
-        offsets, start = np.column_stack(columns), 0
+    @cached_property
+    def plain(self) -> bool:
+        """Whether a step is one product of the whole interface with a matrix."""
+        products, sources, _ = self.schedule
+        return len(products) == 1 and sources.tolist() == list(range(2 * products[0, 2]))
+
+    @cached_property
+    def operations(self) -> float:
+        """About how many a step takes."""
+        products, sources, _ = self.schedule
+        return float(products[:, 2] @ products[:, 3] + 10 * len(products) + 4 * len(sources))
+
+    def places(self, columns: Sequence[Ints]) -> Ints:
+        """Return `Tables.places`, from the column that each step uses of each transition and then of the emission."""
+        places, start = np.empty((len(columns[0]), len(columns)), dtype=np.int64), 0
         for number, transition in enumerate(self.transitions):
             size = math.prod(transition.shape)
-            offsets[:, number] = start + columns[number] * size
+            places[:, number] = start + columns[number] * size
             start += (int(columns[number].max()) + 1) * size
-        return Schedule(self.products, self.sources, offsets, self.states)
+        places[:, -1] = columns[-1]
+        return places
 
 
 def cells(slots: Iterable[Ref], sizes: Sizes) -> int:
@@ -73,7 +85,7 @@ def plan_frontier(scopes: Sequence[Slots], before: Slots, after: Slots, sizes: S
         sources.append(cells_in_order((*kept, *rest, *dropped)))
         frontier, start = (*kept, *rest, *added), start + len(sources[-1])
     sources.append(cells_in_order(after))
-    return Frontier(transitions, np.concatenate(products), np.concatenate(sources), cells(after, sizes))
+    return Frontier(transitions, Schedule(np.concatenate(products), np.concatenate(sources), cells(after, sizes)))
 
 
 def dense_frontier(states: int) -> Frontier:

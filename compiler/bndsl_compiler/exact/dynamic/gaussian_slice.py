@@ -9,17 +9,14 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Penalties, Request
 from bndsl_compiler.exact.dynamic.parts import handed_on
-from bndsl_compiler.exact.dynamic.two_slice import Phase, RowIndex, TwoSlice, assembled, count_of, take_rows
-from bndsl_compiler.exact.gaussian.conditioning import State, condition, no_state
+from bndsl_compiler.exact.dynamic.two_slice import Group, Phase, RowIndex, TwoSlice, assembled, count_of, take_rows
+from bndsl_compiler.exact.gaussian.conditioning import State, condition, log_density, no_state
 from bndsl_compiler.exact.gaussian.systems import Equation, Member, System, equation_of, noise_penalty, system_of
 from bndsl_compiler.exact.kernels.kalman import OVERFLOW, SERIES_TOLERANCE
 from bndsl_compiler.exact.node_scope import States, noise_cov_sqrts
 from bndsl_compiler.exact.precision import keys_of, perturbed
-from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
-
-Group = tuple[RowIndex, Reader, list[Phase | None]]  # as from `TwoSlice.split`
 
 
 class Prior(NamedTuple):
@@ -75,7 +72,7 @@ class GaussianSlice:
                     return True
         return False
 
-    def equations(
+    def _equations(
         self, parameters: Parameters, penalties: Penalties, hidden: States, group: Group
     ) -> tuple[list[Equation], list[Ints], Floats]:
         """Return the equations of a group of rows, their observed discrete parents, and the rows' penalty.
@@ -129,12 +126,23 @@ class GaussianSlice:
             parts.append((places, Update(logs, point_masses, found.mean, onward, cov_sqrt, rounding)))
         return parts[0][1] if len(parts) == 1 else _joined(parts, count_of(at))
 
+    def log_density(self, parameters: Parameters, hidden: States, at: RowIndex) -> Floats | None:
+        """Return `update(…).logs` where every variable is observed, or None if one of them lacks noise."""
+        combinations, parts = max(map(len, hidden.values()), default=1), []
+        for group in self.slices.split(self.names, at):
+            (places, reader, _), (equations, keys, _) = group, self._equations(parameters, {}, hidden, group)
+            if (system := system_of(equations, self.values[:, reader.at], keys, combinations)).singular:
+                return None
+            parts.append((places, log_density(system)))
+        logs = assembled(parts, count_of(at))
+        return np.maximum(logs, OVERFLOW) if logs.min() < OVERFLOW else logs
+
     def _systems(
         self, parameters: Parameters, penalties: Penalties, hidden: States, at: RowIndex, prior: Prior | None
     ) -> Iterator[tuple[RowIndex, System, State, Floats]]:
         combinations = 1 if prior else max(map(len, hidden.values()), default=1)
         for group in self.slices.split(self.names, at):
-            equations, keys, penalty = self.equations(parameters, penalties, hidden, group)
+            equations, keys, penalty = self._equations(parameters, penalties, hidden, group)
             places, reader, _ = group
             values = observed = self.values[:, reader.at]
             if len(observed) < len(self.slots) - self.size:
@@ -161,9 +169,13 @@ class GaussianSlice:
 
 def _joined(parts: list[tuple[RowIndex, Update]], count: int) -> Update:
     width = max(part.cov_sqrt.shape[2] for _, part in parts)
-    padding = [((0, 0), (0, 0), (0, width - part.cov_sqrt.shape[2]), (0, 0)) for _, part in parts]
-    padded = [part._replace(cov_sqrt=np.pad(part.cov_sqrt, own)) for (_, part), own in zip(parts, padding, strict=True)]
+    padded = [part._replace(cov_sqrt=_widened(part.cov_sqrt, width)) for _, part in parts]
     places = [own for own, _ in parts]
     return Update._make(
         assembled(list(zip(places, arrays, strict=True)), count) for arrays in zip(*padded, strict=True)
     )
+
+
+def _widened(cov_sqrt: Floats, width: int) -> Floats:
+    extra = width - cov_sqrt.shape[2]
+    return np.pad(cov_sqrt, ((0, 0), (0, 0), (0, extra), (0, 0))) if extra else cov_sqrt

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -17,17 +17,18 @@ from bndsl_compiler.exact.dynamic.frontier import Frontier, dense_frontier
 from bndsl_compiler.exact.dynamic.two_slice import take_rows
 from bndsl_compiler.exact.exponentials import exponentiate
 from bndsl_compiler.exact.kernels.compilation import run_kernel
-from bndsl_compiler.exact.kernels.forward_backward import BATCH, TINY, Probabilities, Schedule, backward, forward
+from bndsl_compiler.exact.kernels.forward_backward import TINY, Posteriors, Probabilities, Tables, backward, forward
+from bndsl_compiler.exact.kernels.plain_hmm import plain_backward, plain_forward, unrolled
 from bndsl_compiler.exact.kernels.viterbi import follow, viterbi
 from bndsl_compiler.exact.static.propagation import LogTable
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-_NONE = np.zeros(0)
+_LOWEST = np.finfo(float).min  # in place of the peak of a column that is all impossible
 
 
 class HMM(NamedTuple):
     frontier: Frontier
-    schedule: Schedule
+    places: Ints  # as from `Frontier.places`
     tables: Sequence[LogTable]  # of each transition, and then of the emission
     columns: Sequence[Ints | None]  # of each table, at each step; None where each step has its own
 
@@ -36,33 +37,59 @@ def dense_hmm(transitions: LogTable) -> HMM:
     """Return a chain with no emission and a table for each step, of shape (previous state, state, steps)."""
     states, _, steps = transitions.values.shape
     frontier = dense_frontier(states)
-    schedule = frontier.schedule([np.arange(steps), np.zeros(steps, dtype=int)])
-    return HMM(frontier, schedule, [transitions, LogTable(np.zeros((states, 1)))], [None, None])
+    places = frontier.places([np.arange(steps), np.zeros(steps, dtype=int)])
+    return HMM(frontier, places, [transitions, LogTable(np.zeros((states, 1)))], [None, None])
 
 
 class ForwardBackward:
-    """The constructor runs the forward pass, which gives `logliks`: log p(y_t | y_1:t-1), of shape (steps,)."""
+    """The constructor runs the forward pass, which gives `logliks`: log p(y_t | y_1:t-1), of shape (steps,).
 
-    def __init__(self, model: HMM, start: LogTable | None = None) -> None:
-        self._frontier, self._schedule, tables, columns = model
-        start = start or _uniform(model.schedule.states)
-        self._shapes, (_, sources, offsets, states) = [table.values.shape for table in tables], model.schedule
-        self._transitions, emissions, peaks = _flattened(tables, with_probs=True)
-        size, totals = len(offsets) * len(sources) + states, np.empty((2, len(offsets)))
-        point_masses = any(table.densities is not None for table in (*tables, start))
-        self._messages = messages = Probabilities(np.empty(size), *np.empty((2, size * point_masses)))
-        messages.probs[:states] = np.where((probs := np.exp(start.values)) > TINY, probs, start.values)
+    With `only_last`, `filtered` is asked only about the last step, which allows the faster kernels of a plain HMM.
+    """
+
+    def __init__(self, model: HMM, start: LogTable | None = None, only_last: bool = False) -> None:
+        self._frontier, self._shapes = model.frontier, [table.values.shape for table in model.tables]
+        self._tables, peaks = _laid_out(model, with_probs=True)
+        self._operations, states = len(model.places) * model.frontier.operations, model.frontier.schedule.states
+        # The first step of a sequence reads no interface, so any distribution will do before it.
+        start = start or LogTable(np.full(states, -math.log(states)))
+        point_masses, likelihoods = any(own.densities is not None for own in (*model.tables, start)), None
+        if only_last and model.frontier.plain and not point_masses:
+            likelihoods = self._plain_forward(start)
+        self._plain = likelihoods is not None
+        self.logliks: Floats = self._forward(start, point_masses) if likelihoods is None else likelihoods
+        for own, columns in zip(peaks, model.columns, strict=True):
+            self.logliks += take_rows(own, columns)
+
+    def _plain_forward(self, start: LogTable) -> Floats | None:
+        (transitions, emissions, places), states = self._tables, len(start.values)
+        self._alphas, self._predictions = np.empty((len(places) + 1, states)), np.empty((len(places), states))
+        self._alphas[0], likelihoods = np.exp(start.values), np.empty(len(places))
+        arguments = transitions.probs, emissions.probs, places, self._alphas, self._predictions, likelihoods
+        if run_kernel(self._operations, plain_forward, unrolled(states), *arguments, np.empty((2, states))):
+            return np.log(likelihoods, out=likelihoods)
+        del self._alphas, self._predictions
+        return None
+
+    def _forward(self, start: LogTable, point_masses: bool) -> Floats:
+        schedule, steps = self._frontier.schedule, len(self._tables.places)
+        states, cells = schedule.states, len(schedule.sources)
+        extra = np.zeros((2, (steps + 1) * point_masses, cells))
+        self._messages = probs, logs, densities = Probabilities(np.empty((steps + 1, cells)), extra[0], extra[1])
+        probs[0, :states] = np.where((own := np.exp(start.values)) > TINY, own, start.values)
         if start.densities is not None:
-            messages.logs[:states], messages.densities[:states] = start
-            messages.probs[:states][start.densities != 0] = 0.0
-        arguments = self._transitions, emissions, messages, totals, np.empty(len(sources))
-        run_kernel(_operations(model.schedule), forward, model.schedule, *arguments)
-        self.logliks: Floats = sum(map(take_rows, peaks, columns), np.log(totals[0]) + totals[1])
+            logs[0, :states], densities[0, :states] = start
+            probs[0, :states][start.densities != 0] = 0.0
+        totals, log_scales, scratch = np.empty(steps), np.zeros(steps), np.empty((2, cells))
+        run_kernel(2 * self._operations, forward, schedule, self._tables, self._messages, totals, log_scales, scratch)
+        return np.log(totals) + log_scales
 
     def filtered(self, steps: Ints | int) -> LogTable:
         """Return log p(z_t | y_1:t) after so many steps, of shape (*steps, states)."""
-        probs, logs, densities = self._messages
-        cells = np.add.outer(steps * len(self._schedule.sources), np.arange(self._schedule.states))
+        if self._plain:  # in logs, since a state that has underflowed may matter to the steps that follow
+            last = np.log(self._predictions[-1]) + self._tables.emissions.logs[:, self._tables.places[-1, 1]]
+            return LogTable(last - np.logaddexp.reduce(last))
+        (probs, logs, densities), cells = self._messages, (steps, slice(self._frontier.schedule.states))
         own, counts = probs[cells], None
         values, total = np.where(own > 0, np.log(own), own), np.maximum(own, 0.0).sum(axis=-1, keepdims=True)
         if len(densities):
@@ -77,82 +104,71 @@ class ForwardBackward:
         A column holds the sum over its steps, each times its weight. If more steps follow, `last` is the posterior
         of the last state. Unless `smooth`, each step's posterior is given only the steps so far.
         """
-        schedule, matrices, spans = self._schedule, self._transitions.probs, self._spans()
-        last = np.maximum(self._messages.probs[-schedule.states :], 0.0) if last is None else last
-        weights = np.ones(len(schedule.offsets)) if weights is None else np.array(weights, dtype=float)
-        transposed, pairs, marginals = np.empty_like(matrices), np.zeros_like(matrices), np.zeros(self._shapes[-1])
-        for (first, stop), transition in zip(spans, self._frontier.transitions, strict=True):
-            transposed[first:stop] = matrices[first:stop].reshape(-1, *transition.shape[1:]).mT.ravel()
-        # The padding keeps the rows of scratch from sharing cache sets when their length is a power of two.
-        room = max(len(schedule.sources), schedule.products[:, 2:].max() * BATCH) + 40
-        inputs = schedule, self._transitions, transposed, self._messages, weights, smooth
-        outputs = last, marginals.ravel(), pairs, np.empty((4, room))
-        run_kernel(2 * _operations(schedule), backward, *inputs, *outputs)
+        schedule, tables = self._frontier.schedule, self._tables
+        states, matrices = schedule.states, tables.transitions.probs
+        scratch, transposed = np.empty((3, len(schedule.sources))), np.empty(len(matrices))
+        if last is None:
+            last = self._alphas[-1] if self._plain else np.maximum(self._messages.probs[-1, :states], 0.0)
+        scratch[0, :states], weights = last, np.array(() if weights is None else weights, dtype=float)
+        spans = list(starmap(slice, pairwise(accumulate(map(math.prod, self._shapes[:-1]), initial=0))))
+        for span, transition in zip(spans, self._frontier.transitions, strict=True):
+            transposed[span] = matrices[span].reshape(-1, *transition.shape[1:]).mT.ravel()
+        found = Posteriors(np.zeros(tables.emissions.probs.shape), np.zeros(len(matrices)), np.zeros(len(matrices)))
+        if self._plain:
+            inputs = unrolled(states), transposed, tables.places, self._alphas, self._predictions, weights, smooth
+            run_kernel(2 * self._operations, plain_backward, *inputs, found.marginals, found.factored, scratch)
+        else:
+            arguments = schedule, tables, transposed, self._messages, weights, smooth, found, scratch
+            run_kernel(3 * self._operations, backward, *arguments)
+        pairs, first = found.pairs + matrices * found.factored, scratch[0, :states]
         shaped = zip(spans, self._shapes, strict=False)
-        posteriors = [pairs[first:stop].reshape(shape[-1], -1).T.reshape(shape) for (first, stop), shape in shaped]
-        return [*posteriors, marginals], last / last.sum()
-
-    def _spans(self) -> list[tuple[int, int]]:
-        """Return where each transition table lies in the flat arrays."""
-        return list(pairwise(accumulate(map(math.prod, self._shapes[:-1]), initial=0)))
+        posteriors = [pairs[span].reshape(shape[-1], -1).T.reshape(shape) for span, shape in shaped]
+        return [*posteriors, found.marginals.reshape(self._shapes[-1])], first / first.sum()
 
 
 class Viterbi:
     """The constructor runs the forward pass. `scores` is the `start` of any steps that follow."""
 
     def __init__(self, model: HMM, start: LogTable | None = None) -> None:
-        _, schedule, tables, _ = model
-        start = start or _uniform(schedule.states)
-        transitions, emissions, _ = _flattened(tables, with_probs=False)
-        scores = np.array([start.values, np.zeros(schedule.states) if start.densities is None else start.densities])
-        self._pointers = np.empty((len(schedule.offsets), schedule.states), dtype=int)
-        arguments = schedule, transitions, emissions, scores, self._pointers
-        self._best = run_kernel(_operations(schedule), viterbi, *arguments)
-        self.scores = LogTable(*scores)
+        schedule = model.frontier.schedule
+        states, scores = schedule.states, np.zeros((2, len(schedule.sources)))
+        if start is not None:
+            scores[0, :states], scores[1, :states] = start.values, 0.0 if start.densities is None else start.densities
+        self._pointers = np.empty((len(model.places), states), dtype=int)
+        arguments = schedule, _laid_out(model, False)[0], scores, np.empty(scores.shape[1], dtype=int), self._pointers
+        self._best = run_kernel(4 * len(model.places) * model.frontier.operations, viterbi, *arguments)
+        self.scores = LogTable(*scores[:, :states])
 
     def path(self, last: int | None = None) -> Ints:
         """Return the best state before the first step and after each. If more steps follow, they fix the `last`."""
         path = np.full(len(self._pointers) + 1, self._best if last is None else last)
-        run_kernel(len(path), follow, self._pointers, path, True)
+        run_kernel(5 * len(path), follow, self._pointers, path, True)
         return path
 
 
-def _uniform(states: int) -> LogTable:
-    """The first step of a sequence reads no interface, so any distribution will do before it."""
-    return LogTable(np.full(states, -math.log(states)))
+def _laid_out(model: HMM, with_probs: bool) -> tuple[Tables, list[Floats]]:
+    """Return the tables as the kernels take them, and the log of what each of their columns has been divided by."""
+    *transitions, (logs, densities, _) = scaled = list(map(_scaled, model.tables))
+    joined, counts = np.concatenate([own.T for own, _, _ in transitions], axis=None), None
+    if any(own is not None for _, own, _ in transitions):
+        counts = np.concatenate([(np.zeros(a.shape) if own is None else own).T for a, own, _ in transitions], axis=None)
+    numbers = _probabilities(joined, counts, with_probs), _probabilities(logs, densities, with_probs)
+    return Tables(*numbers, model.places), [peaks for _, _, peaks in scaled]
 
 
-def _operations(schedule: Schedule) -> float:
-    products = schedule.products
-    return len(schedule.offsets) * float(products[:, 2] @ products[:, 3] + 8 * len(schedule.sources))
-
-
-def _flattened(tables: Sequence[LogTable], with_probs: bool) -> tuple[Probabilities, Probabilities, list[Floats]]:
-    """Lay out the transitions and the emissions for the kernels. The last result holds each column's log scale."""
-    scaled, peaks = zip(*map(_scaled, tables), strict=True)
-    *transitions, (logs, densities) = scaled
-    emissions = LogTable(logs.ravel(), None if densities is None else densities.ravel())
-    joined = LogTable(np.concatenate([table.values.T for table in transitions], axis=None))
-    if any(table.densities is not None for table in transitions):
-        counts = [np.zeros_like(values) if own is None else own for values, own in transitions]
-        joined = joined._replace(densities=np.concatenate([own.T for own in counts], axis=None))
-    return _probabilities(joined, with_probs), _probabilities(emissions, with_probs), list(peaks)
-
-
-def _scaled(table: LogTable) -> tuple[LogTable, Floats]:
-    """Divide each column by its largest cell. Return the table as (cells, columns), and the logs of those cells."""
+def _scaled(table: LogTable) -> tuple[Floats, Floats | None, Floats]:
+    """Divide each column by its largest cell. Return logs and densities, (cells, columns), and those cells' logs."""
     logs = weighty = table.values.reshape(-1, table.values.shape[-1])
     if (densities := table.densities) is not None:
         densities = np.where(logs > -np.inf, densities.reshape(len(logs), -1), np.inf)
-        densities = np.nan_to_num(densities - densities.min(axis=0), posinf=0.0)
+        densities = np.ascontiguousarray(np.nan_to_num(densities - densities.min(axis=0), posinf=0.0))
         weighty = np.where(densities == 0, logs, -np.inf)
     peaks = weighty.max(axis=0)
-    return LogTable(logs - np.where(peaks > -np.inf, peaks, 0.0), densities), peaks
+    return np.subtract(logs, np.maximum(peaks, _LOWEST), order="C"), densities, peaks
 
 
-def _probabilities(table: LogTable, with_probs: bool) -> Probabilities:
-    logs, densities = table
-    probs = _NONE
+def _probabilities(logs: Floats, densities: Floats | None, with_probs: bool) -> Probabilities:
+    probs = nothing = logs[:0]
     if with_probs:
         probs = exponentiate(logs if densities is None else np.where(densities == 0, logs, -np.inf), None)
-    return Probabilities(probs, logs, _NONE if densities is None else densities)
+    return Probabilities(probs, logs, nothing if densities is None else densities)

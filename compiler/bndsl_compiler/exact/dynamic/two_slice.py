@@ -40,6 +40,9 @@ class Phase:
     slots: Mapping[Ref, Ref]  # the slot of each reference to a latent variable
 
 
+Group = tuple[RowIndex, Reader, list[Phase | None]]
+
+
 class TwoSlice:
     """Says what each node reads at each step, and what is latent. It reads no parameters, so it outlives an EM step."""
 
@@ -69,6 +72,7 @@ class TwoSlice:
             self.phases[name] = phases
             self.phases |= dict(self._holder(name, step) for step in sorted(self._held.get(name, ())))
         self._require_observed_parents()
+        self._splits: dict[tuple[int | str, ...], list[Group]] = {}
 
     def complete(self, name: str) -> Flags:
         """Return the rows in which every component of a variable is observed."""
@@ -93,8 +97,15 @@ class TwoSlice:
     def with_constants(self, parameters: Parameters) -> Parameters:
         return {**parameters, **self.constants}
 
-    def split(self, names: Sequence[str], at: RowIndex) -> Iterator[tuple[RowIndex, Reader, list[Phase | None]]]:
-        """Group the rows `at` by the nodes' phases. Yield each group's places in `at`, its reader and its phases."""
+    def split(self, names: Sequence[str], at: RowIndex) -> Iterable[Group]:
+        """Group the rows `at` by the nodes' phases. Give each group's places in `at`, its reader and its phases."""
+        if not isinstance(at, slice):
+            return self._split(names, at)
+        if (key := (at.start, at.stop, *names)) not in self._splits:
+            self._splits[key] = list(self._split(names, at))
+        return self._splits[key]
+
+    def _split(self, names: Sequence[str], at: RowIndex) -> Iterator[Group]:
         groups: dict[tuple[Phase | None, ...], list[int]] = {}
         for epoch in range(len(self.timeline.epoch_starts)):
             groups.setdefault(tuple(self.phases[name][epoch] for name in names), []).append(epoch)
@@ -231,7 +242,8 @@ def assembled(parts: Sequence[tuple[RowIndex, NDArray[Any]]], count: int) -> NDA
     """Put the arrays of the groups from `TwoSlice.split` back in the order of the rows."""
     if len(parts) == 1:
         return parts[0][1]
-    whole = np.empty((*np.broadcast_shapes(*(values.shape[:-1] for _, values in parts)), count))
+    shapes = {values.shape[:-1] for _, values in parts}
+    whole = np.empty((*(np.broadcast_shapes(*shapes) if len(shapes) > 1 else shapes.pop()), count))
     for places, values in parts:
         whole[..., places] = values
     return whole

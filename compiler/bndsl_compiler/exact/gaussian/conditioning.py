@@ -63,38 +63,39 @@ def condition(system: System, prior: State, reported: Sequence[int], outgoing: i
     complete = np.logical_and.reduce(system.observed) & (not (system.incoming or singular))
     rows, width, point_masses = np.flatnonzero(~complete[system.patterns]) if patterns > 1 else None, 0, None
     if complete.all() or (rows is not None and 2 * len(rows) < count):
-        log_density = _log_density(system)
+        logs = log_density(system)
         mean = system.values[None] if list(reported) == list(range(own)) else system.values[None, list(reported)]
         mean = mean if complete.all() else np.repeat(mean, c, axis=0)
     else:
-        rows, log_density, mean = np.arange(count), np.empty((c, count)), np.empty((c, len(reported), count))
+        rows, logs, mean = np.arange(count), np.empty((c, count)), np.empty((c, len(reported), count))
     if rows is not None and len(rows):
         rows = rows[np.argsort(system.patterns[rows].astype(np.min_scalar_type(patterns)), kind="stable")]
         errors = rounding if prior.rounding is None else prior.rounding
         arrays = *system.dense(), system.values, system.patterns, prior.mean, prior.cov_sqrt, errors
         batch = Batch._make(np.require(array, requirements=("C", "W")) for array in arrays)
-        found = Posteriors(log_density, np.zeros((c, count)), mean, onward, loadings, rounding)
+        found = Posteriors(logs, np.zeros((c, count)), mean, onward, loadings, rounding)
         variables, work = np.array(reported, dtype=np.int64), workspace(size, system.incoming, outgoing, tracked)
         reflections = outgoing + (observed := int(system.observed[:, 0].sum()))
         operations = c * size * (patterns * (6 * size + reflections * (size - observed + 1)) + len(rows) * (size + 10))
         width = run_kernel(operations, condition_batch, batch, rows, variables, tolerance, work, found)
         point_masses = found.point_masses if singular else None
     onward, cov_sqrt = onward.swapaxes(2, 3), loadings[:, :, :width].swapaxes(2, 3)
-    return Conditional(log_density, point_masses, mean, onward, cov_sqrt, rounding if tracked else None)
+    return Conditional(logs, point_masses, mean, onward, cov_sqrt, rounding if tracked else None)
 
 
-def _log_density(system: System) -> Floats:
+def log_density(system: System) -> Floats:
     """Return the log density of the fully observed rows, (c, rows), as a sum over the equations."""
     total, stop = None, 0
     for equation in system.equations:
         values, offset = system.values[stop : (stop := stop + equation.size)], equation.offset
         if equation.parents:
             offset = offset + system.apply(equation.weights, system.values[None, equation.parents])
-        units = np.abs(equation.noise_sqrt).max(axis=-1, keepdims=True)
-        whitener, log_determinant = 1 / units, np.log(units).sum(axis=(-1, -2))
-        if equation.size > 1:
+        if equation.size == 1:
+            whitener, log_determinant = 1 / equation.noise_sqrt, np.log(equation.noise_sqrt[..., 0, 0])
+        else:
+            units = np.abs(equation.noise_sqrt).max(axis=-1, keepdims=True)
             whitener = np.linalg.inv(equation.noise_sqrt / units) / units.swapaxes(-1, -2)
-            log_determinant += np.linalg.slogdet(equation.noise_sqrt / units)[1]
+            log_determinant = np.log(units).sum(axis=(-1, -2)) + np.linalg.slogdet(equation.noise_sqrt / units)[1]
         logs = _squared_distances(system, whitener, values, offset)
         logs *= -0.5
         logs -= system.by_row(log_determinant + equation.size * LOG_SQRT_2PI)

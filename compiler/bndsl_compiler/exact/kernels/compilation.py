@@ -38,15 +38,18 @@ _forced: Mode | None = None
 
 
 def kernel(function: Function) -> Function:
-    """Mark a function that `run_kernel` or another kernel calls. It must keep to the Python that numba takes."""
+    """Mark a function that `run_kernel` or another kernel calls.
+
+    It must keep to the Python that numba takes, and create no array. It must work on nested lists too.
+    """
     _unregistered.append(function)
-    _options[function] = {"error_model": "numpy", "_nrt": True, "forceinline": False}  # a callee would inherit these
+    _options[function] = {"error_model": "numpy", "_nrt": False, "forceinline": False}  # a callee would inherit these
     return function
 
 
 def in_place_kernel(function: Function) -> Function:
-    """Mark a kernel that creates no array. It counts no references, so passing arrays to another such costs nothing."""
-    _options[kernel(function)] |= {"_nrt": False, "forceinline": True}
+    """Mark a kernel that is compiled into its callers, so that passing arrays to it costs nothing."""
+    _options[kernel(function)]["forceinline"] = True
     return function
 
 

@@ -1,12 +1,6 @@
-"""The forward-backward algorithm, as forwards filtering and backwards smoothing (compare Murphy 2012, section 17.4).
+"""The forward-backward algorithm of `plain_hmm.py`, for any discrete interface and numbers of any size.
 
-With transition matrix A and emission likelihoods b_t, the two passes are
-
-    predicted_t = Aᵀ·α_t-1,    α_t ∝ b_t ⊙ predicted_t,    γ_t = α_t ⊙ A·(γ_t+1 / predicted_t+1),
-
-where α_t is the filtered and γ_t the smoothed distribution. No β is computed, and α_t is stored up to a factor,
-which cancels. The two-slice marginal is ξ_t[i, j] = α_t[i]·A[i, j]·γ_t+1[j] / predicted_t+1[j].
-A may be a product of several tables: see `Schedule`.
+The transition A may be a product of several matrices, as in a factorial HMM: see `Schedule`.
 
 A state has probability zero only if it is impossible or a point mass outweighs it. Sums are taken on probabilities, and
 the rare sum that is too small to trust is redone on logarithms.
@@ -17,36 +11,43 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
-
-from bndsl_compiler.exact.kernels.compilation import in_place_kernel
+from bndsl_compiler.exact.kernels.compilation import in_place_kernel, kernel
+from bndsl_compiler.exact.kernels.plain_hmm import LEAST_SUM
+from bndsl_compiler.exact.kernels.products import add_outer, multiply_stored
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 TINY = 1e-280  # a smaller probability is held as its logarithm
 _LOG_TINY = math.log(TINY)
-BATCH = 32  # products, whose pairwise posteriors are added up together
-_WIDE = 8  # outputs, from which vector instructions repay the cost of starting a vectorised loop
-_LEAST_SUM = 1e-20  # a message is normalised only once its sum is below this, or above its inverse
 _TRUSTED = 1e-250  # a sum this large loses no digit by leaving out the tiny terms
 
 
 class Schedule(NamedTuple):
-    """The matrix-vector products that make up each step, as `dynamic/frontier.py` plans them.
+    """The matrix-vector products that make up a step, as `dynamic/frontier.py` plans them.
 
-    Each step has one row of `messages`, whose entries are called cells: α_t-1, and then the output of each product.
-    A plain HMM with K states has one product, (0, 0, K, K), the row [α_t-1, predicted_t], and `sources` 0..2K-1.
-    Two independent chains of K states have K² joint states and 2K products: the first chain's K×K matrix is applied
-    once for each state of the second chain, and then the other way round. `sources` picks the K cells for each.
+    Each step has one row of messages, whose entries are called cells: α_t-1, and then the outputs of each product.
+    A plain HMM has one product, and the row [α_t-1, predicted_t]. Two independent chains of K states have K² joint
+    states and 2K products: the first chain's K×K matrix is applied once for each state of the second chain, and then
+    the other way round. `sources` picks the K cells that each of them reads.
     """
 
     products: Ints  # (products, 4): the number of its table, its matrix's start in that table, its inputs, its outputs
     sources: Ints  # (cells,): the cell of each input of each product, and then of each predicted state
-    offsets: Ints  # (steps, tables + 1): where each step's tables start, and then its column of the emissions
     states: int
 
 
+class Product(NamedTuple):
+    """One of a step's products. It reads the cells `sources[read : read + inputs]`, and fills those from `write`."""
+
+    step: int
+    matrix: int  # where its matrix, of the shape (inputs, outputs), starts among the transitions
+    read: int
+    inputs: int
+    write: int
+    outputs: int
+
+
 class Probabilities(NamedTuple):
-    """Flat arrays of probabilities or likelihoods.
+    """The flat transition matrices, the emissions (states, columns), or the messages (steps + 1, cells).
 
     `densities` counts the Gaussian density factors in each number. An observation on a point mass has infinite density
     and adds none, so a number with fewer outweighs any with more. Most models have no point mass.
@@ -61,143 +62,169 @@ class Probabilities(NamedTuple):
     densities: Floats
 
 
+class Tables(NamedTuple):
+    transitions: Probabilities
+    emissions: Probabilities
+    places: Ints  # (steps, tables + 1): where each step's transition tables start, and then its column of the emissions
+
+
+class Posteriors(NamedTuple):
+    """Sums over the steps, each times its weight."""
+
+    marginals: Floats  # (states, columns) of γ_t
+    factored: Floats  # laid out like the transitions: of ξ_t / A, where the forward pass summed probabilities
+    pairs: Floats  # the same: of ξ_t, where it summed logarithms
+
+
 @in_place_kernel
 def forward(
-    schedule: Schedule,
-    transitions: Probabilities,
-    emissions: Probabilities,
-    messages: Probabilities,
-    totals: Floats,
-    filtered: Floats,
+    schedule: Schedule, tables: Tables, messages: Probabilities, totals: Floats, log_scales: Floats, scratch: Floats
 ) -> None:
     """Fill the rows of `messages`, which start with the initial distribution and end with the last filtered one.
 
-    The transition matrices have the shape (inputs, outputs), and the emissions (states, columns). `totals` has
-    the shape (2, steps), and p(y_t | y_1:t-1) is totals[0, t] · exp(totals[1, t]).
-    `filtered` is scratch space for one row.
+    p(y_t | y_1:t-1) is totals[t] · exp(what is added to log_scales[t]). `scratch` has room for two rows of messages.
     """
-    products, sources, offsets, states = schedule
-    probs, matrices, likelihoods = messages.probs, transitions.probs, emissions.probs
-    columns, previous = len(likelihoods) // states, 1.0
-    for step in range(len(offsets)):
-        row = step * len(sources)
-        read, write = 0, row + states
-        for product in range(len(products)):
-            matrix = offsets[step][_at(0, products[product][0])] + products[product][1]
-            inputs, outputs = products[product][2], products[product][3]
+    (products, sources, states), (transitions, emissions, places) = schedule, tables
+    filtered, predicted, previous = scratch[0], scratch[1], 1.0
+    for step in range(len(places)):
+        row, alpha, read, write = messages.probs[step], messages.probs[step + 1], 0, states
+        for number in range(len(products)):  # predicted_t = Aᵀ·α_t-1
+            inputs, outputs = products[number][2], products[number][3]
+            matrix, trusted = places[step][products[number][0]] + products[number][1], True
             for i in range(inputs):
-                filtered[i] = max(probs[_at(row, sources[_at(read, i)])], 0.0)
-            _multiply(filtered, 0, inputs, matrices, matrix, outputs, probs, write)
+                filtered[i] = max(row[sources[read + i]], 0.0)
+            multiply_stored(filtered, transitions.probs, matrix, predicted, inputs, outputs)
             for j in range(outputs):
-                if not probs[_at(write, j)] >= _TRUSTED:
-                    log, densities = -math.inf, 0.0
-                    for i in range(inputs):
-                        term = _log_product(messages, row + sources[read + i], transitions, matrix + i * outputs + j)
-                        log, densities = _log_add(log, densities, *term)
-                    _store(messages, write + j, log, densities)
+                row[write + j] = predicted[j]
+                trusted &= predicted[j] >= _TRUSTED
+            if not trusted:
+                _predict_on_logs(Product(step, matrix, read, inputs, write, outputs), sources, transitions, messages)
             read, write = read + inputs, write + outputs
-        total, column = 0.0, offsets[step][-1]
-        for state in range(states):
-            predicted, emission = row + sources[_at(read, state)], column + state * columns
-            joint = probs[_at(0, predicted)] * likelihoods[_at(0, emission)]
+
+        total, column = 0.0, places[step][-1]
+        for state in range(states):  # α_t = b_t ⊙ predicted_t
+            alpha[state] = joint = row[sources[read + state]] * emissions.probs[state][column]
             if joint >= TINY:
-                probs[_at(write, state)] = joint
                 total += joint
             else:
-                _store(messages, write + state, *_log_product(messages, predicted, emissions, emission))
-        if _LEAST_SUM < total < 1 / _LEAST_SUM:
-            totals[0][step], totals[1][step], previous = total / previous, 0.0, total
+                log, densities = _log_of(messages, step, sources[read + state])
+                densities += emissions.densities[state][column] if len(emissions.densities) else 0.0
+                _store(messages, step + 1, state, log + emissions.logs[state][column], densities)
+        if LEAST_SUM < total < 1 / LEAST_SUM:
+            totals[step], previous = total / previous, total
         else:
-            total, log_scale = _normalise(messages, write, states, total)
-            totals[0][step], totals[1][step], previous = total / previous, log_scale, 1.0
+            total, log_scale = _normalise(messages, step + 1, states, total)
+            totals[step], log_scales[step], previous = total / previous, log_scales[step] + log_scale, 1.0
 
 
 @in_place_kernel
 def backward(
     schedule: Schedule,
-    transitions: Probabilities,
+    tables: Tables,
     transposed: Floats,
     messages: Probabilities,
     weights: Floats,
     smooth: bool,
-    last: Floats,
-    marginals: Floats,
-    pairs: Floats,
+    found: Posteriors,
     scratch: Floats,
 ) -> None:
-    """Add each step's posteriors, times its weight, to `marginals` (states, columns) and to `pairs`.
+    """Add each step's posteriors to those `found`, times any `weights`. Unless `smooth`, they are the filtered ones.
 
-    `pairs` is laid out like the transitions, and `transposed` holds their matrices as (outputs, inputs). `last` holds
-    the posterior of the last state, and is left holding that of the state before the first step, up to a factor.
-    If `smooth` is false, the posteriors are the filtered ones. Each of the four rows of `scratch` has room for the
-    cells of a step, and for the inputs or outputs of `BATCH` products. Over such a batch, with lefts = weight·α_t and
-    ratios = γ_t+1 / predicted_t+1, the sum of the ξ_t is A ⊙ (leftsᵀ·ratios).
+    `transposed` is laid out like the transitions, with each matrix as (outputs, inputs). `scratch` has room for three
+    rows of messages. Its first starts with the posterior of the last state, and is left holding that of the state
+    before the first step, up to a factor.
     """
-    products, sources, offsets, states = schedule
-    probs, matrices, cells = messages.probs, transitions.probs, len(sources)
-    columns = len(marginals) // states
-    posterior, sums, lefts, ratios = scratch[0], scratch[1], scratch[2], scratch[3]
-    batch, waiting = (-1, 0, 0), 0
-    for state in range(states):
-        posterior[state] = last[state]
-    for step in range(len(offsets) - 1, -1, -1):
-        row, read, write, total = step * cells, cells - states, cells, 0.0
+    (products, sources, states), places = schedule, tables.places
+    gamma, ratios, sums = scratch[0], scratch[1], scratch[2]  # gamma holds the posterior of each cell
+    for step in range(len(places) - 1, -1, -1):
+        row, read, write, total = messages.probs[step], len(sources) - states, len(sources), 0.0
         for state in range(states):
             if not smooth:
-                posterior[state] = max(probs[_at(row + cells, state)], 0.0)
-            total += posterior[state]
-        weight, column = weights[step] / total, offsets[step][-1]  # so that rounding does not build up over the steps
+                gamma[state] = max(messages.probs[step + 1][state], 0.0)
+            total += gamma[state]
+        weight, column = (weights[step] if len(weights) else 1.0) / total, places[step][-1]
         for state in range(states):
-            posterior[_at(0, sources[_at(read, state)])] = posterior[state]
-            marginals[_at(column, state * columns)] += weight * posterior[state]
-        for product in range(len(products) - 1, -1, -1):
-            matrix = offsets[step][_at(0, products[product][0])] + products[product][1]
-            inputs, outputs = products[product][2], products[product][3]
-            read, write, doubtful = read - inputs, write - outputs, False
-            if matrix != batch[0] or waiting == BATCH:
-                _add_pairs(lefts, ratios, waiting, matrices, batch, pairs, sums)
-                batch, waiting = (matrix, inputs, outputs), 0
+            gamma[sources[read + state]] = gamma[state]
+            found.marginals[state][column] += weight * gamma[state]
+
+        for number in range(len(products) - 1, -1, -1):  # γ_t-1 = α_t-1 ⊙ A·(γ_t / predicted_t)
+            inputs, outputs = products[number][2], products[number][3]
+            matrix, trusted = places[step][products[number][0]] + products[number][1], True
+            read, write = read - inputs, write - outputs
             for j in range(outputs):
-                predicted = probs[_at(row + write, j)]
-                inverse = 1 / predicted if predicted >= _TRUSTED else 0.0
-                ratios[_at(waiting * outputs, j)] = posterior[_at(write, j)] * inverse
-                doubtful |= predicted < _TRUSTED
-            _multiply(ratios, waiting * outputs, outputs, transposed, matrix, inputs, sums, 0)
+                predicted = row[write + j]
+                ratios[j] = gamma[write + j] * (1 / predicted) if predicted >= _TRUSTED else 0.0
+                trusted &= predicted >= _TRUSTED
+            multiply_stored(ratios, transposed, matrix, sums, outputs, inputs)
             for i in range(inputs):
-                source = sources[_at(read, i)]
-                filtered = max(probs[_at(row, source)], 0.0)
-                posterior[_at(0, source)], lefts[_at(i * BATCH, waiting)] = filtered * sums[i], filtered * weight
-            waiting += 1
-            for j in range(outputs if doubtful else 0):  # the sums that the forward pass took on logarithms
-                if posterior[write + j] > 0 and probs[row + write + j] < _TRUSTED:
-                    log_predicted, fewest = _log_of(messages, row + write + j)
-                    for i in range(inputs):
-                        entry = matrix + i * outputs + j
-                        log, densities = _log_product(messages, row + sources[read + i], transitions, entry)
-                        pair = posterior[write + j] * math.exp(log - log_predicted) if densities == fewest else 0.0
-                        posterior[sources[read + i]] += pair
-                        pairs[entry] += weight * pair
-    _add_pairs(lefts, ratios, waiting, matrices, batch, pairs, sums)
-    for state in range(states):
-        last[state] = posterior[state]
+                filtered = max(row[sources[read + i]], 0.0)
+                gamma[sources[read + i]], sums[i] = filtered * sums[i], filtered * weight
+            add_outer(sums, found.factored, matrix, ratios, inputs, outputs)
+            if not trusted:
+                product = Product(step, matrix, read, inputs, write, outputs)
+                _smooth_on_logs(product, sources, tables.transitions, messages, gamma, weight, found.pairs)
 
 
-@in_place_kernel
-def _add_pairs(
-    lefts: Floats,
-    ratios: Floats,
-    count: int,
-    matrices: Floats,
-    batch: tuple[int, int, int],
+@kernel
+def _predict_on_logs(product: Product, sources: Ints, transitions: Probabilities, messages: Probabilities) -> None:
+    """Redo the sums of a product that are too small to trust."""
+    for j in range(product.outputs):
+        if not messages.probs[product.step][product.write + j] >= _TRUSTED:
+            log, densities = -math.inf, 0.0
+            for i in range(product.inputs):
+                term, term_densities = _log_term(product, i, j, sources, transitions, messages)
+                if outweighs(term, term_densities, log, densities):
+                    log, densities, term, term_densities = term, term_densities, log, densities
+                if densities == term_densities and term > log + _LOG_TINY:
+                    log += math.log1p(math.exp(term - log))
+            _store(messages, product.step, product.write + j, log, densities)
+
+
+@kernel
+def _smooth_on_logs(
+    product: Product,
+    sources: Ints,
+    transitions: Probabilities,
+    messages: Probabilities,
+    gamma: Floats,
+    weight: float,
     pairs: Floats,
-    sums: Floats,
 ) -> None:
-    """Add the pairwise posteriors of `count` products that had the same matrix, whose start and shape are `batch`."""
-    matrix, inputs, outputs = batch
-    for i in range(inputs):
-        _multiply(lefts, i * BATCH, count, ratios, 0, outputs, sums, 0)
-        for j in range(outputs):
-            pairs[_at(matrix + i * outputs, j)] += matrices[_at(matrix + i * outputs, j)] * sums[j]
+    """Share out the posterior of each output that `_predict_on_logs` found."""
+    for j in range(product.outputs):
+        if gamma[product.write + j] > 0 and messages.probs[product.step][product.write + j] < _TRUSTED:
+            log_predicted, fewest = _log_of(messages, product.step, product.write + j)
+            for i in range(product.inputs):
+                log, densities = _log_term(product, i, j, sources, transitions, messages)
+                pair = gamma[product.write + j] * math.exp(log - log_predicted) if densities == fewest else 0.0
+                gamma[sources[product.read + i]] += pair
+                pairs[product.matrix + i * product.outputs + j] += weight * pair
+
+
+@kernel
+def _normalise(messages: Probabilities, step: int, states: int, total: float) -> tuple[float, float]:
+    """Normalise a message whose probabilities add up to `total`. Its true sum was result[0] · exp(result[1])."""
+    alpha, peak, fewest = messages.probs[step], 0.0, 0.0
+    if not total >= _TRUSTED:
+        peak, total = -math.inf, 0.0
+        for state in range(states):
+            log, densities = _log_of(messages, step, state)
+            if outweighs(log, densities, peak, fewest):
+                peak, fewest = log, densities
+        if not math.isfinite(peak):
+            return 1.0, peak
+        for state in range(states):
+            log, densities = _log_of(messages, step, state)
+            _store(messages, step, state, log - peak, densities - fewest)
+            total += max(alpha[state], 0.0)
+    log_total = math.log(total)
+    for state in range(states):
+        if alpha[state] > 0:
+            alpha[state] *= 1 / total
+        else:
+            log, densities = _log_of(messages, step, state)
+            _store(messages, step, state, log - log_total, densities)
+    return total, peak
 
 
 @in_place_kernel
@@ -209,98 +236,31 @@ def outweighs(log: float, densities: float, other_log: float, other_densities: f
 
 
 @in_place_kernel
-def densities_at(numbers: Probabilities, cell: int) -> float:
-    return numbers.densities[cell] if len(numbers.densities) else 0.0
+def _log_term(
+    product: Product, i: int, j: int, sources: Ints, transitions: Probabilities, messages: Probabilities
+) -> tuple[float, float]:
+    """Return the log of α[i]·A[i, j], and its number of densities."""
+    entry = product.matrix + i * product.outputs + j
+    if not transitions.logs[entry] > -math.inf:
+        return -math.inf, 0.0
+    log, densities = _log_of(messages, product.step, sources[product.read + i])
+    densities += transitions.densities[entry] if len(transitions.densities) else 0.0
+    return log + transitions.logs[entry], densities
 
 
 @in_place_kernel
-def _multiply(
-    vector: Floats, read: int, rows: int, matrices: Floats, start: int, columns: int, out: Floats, write: int
-) -> None:
-    """Multiply a vector by a matrix. A wide one is taken four rows at a time, in vector instructions."""
-    if columns < _WIDE:
-        for j in range(columns):
-            total = 0.0
-            for i in range(rows):
-                total += vector[_at(read, i)] * matrices[_at(start + j, i * columns)]
-            out[_at(write, j)] = total
-        return
-    for i in range(0, rows - 3, 4):
-        row, at = start + i * columns, read + i
-        first, second, third, fourth = vector[_at(at, 0)], vector[_at(at, 1)], vector[_at(at, 2)], vector[_at(at, 3)]
-        for j in range(columns):
-            total = first * matrices[_at(row, j)] + second * matrices[_at(row + columns, j)]
-            total += third * matrices[_at(row + 2 * columns, j)] + fourth * matrices[_at(row + 3 * columns, j)]
-            out[_at(write, j)] = out[_at(write, j)] + total if i else total
-    for i in range(rows - rows % 4, rows):
-        first = vector[_at(read, i)]
-        for j in range(columns):
-            total = first * matrices[_at(start + i * columns, j)]
-            out[_at(write, j)] = out[_at(write, j)] + total if i else total
-
-
-@in_place_kernel
-def _at(start: int, offset: int) -> np.uint64:
-    """Return start + offset, unsigned: the compiler vectorises a loop only if no index can be negative."""
-    return np.uint64(start + offset)
-
-
-@in_place_kernel
-def _normalise(messages: Probabilities, start: int, states: int, total: float) -> tuple[float, float]:
-    """Normalise a message whose probabilities add up to `total`. Its true sum was result[0] · exp(result[1])."""
-    peak, fewest = 0.0, 0.0
-    if not total >= _TRUSTED:
-        peak, total = -math.inf, 0.0
-        for cell in range(start, start + states):
-            log, densities = _log_of(messages, cell)
-            if outweighs(log, densities, peak, fewest):
-                peak, fewest = log, densities
-        if not math.isfinite(peak):
-            return 1.0, peak
-        for cell in range(start, start + states):
-            log, densities = _log_of(messages, cell)
-            _store(messages, cell, log - peak, densities - fewest)
-            total += max(messages.probs[cell], 0.0)
-    log_total = math.log(total)
-    for cell in range(start, start + states):
-        if messages.probs[cell] > 0:
-            messages.probs[cell] *= 1 / total
-        else:
-            log, densities = _log_of(messages, cell)
-            _store(messages, cell, log - log_total, densities)
-    return total, peak
-
-
-@in_place_kernel
-def _log_of(messages: Probabilities, cell: int) -> tuple[float, float]:
-    prob = messages.probs[cell]
+def _log_of(messages: Probabilities, step: int, cell: int) -> tuple[float, float]:
+    prob = messages.probs[step][cell]
     if prob == 0:
-        return messages.logs[cell], messages.densities[cell]
+        return messages.logs[step][cell], messages.densities[step][cell]
     return math.log(prob) if prob > 0 else prob, 0.0
 
 
 @in_place_kernel
-def _log_product(messages: Probabilities, cell: int, tables: Probabilities, entry: int) -> tuple[float, float]:
-    if not tables.logs[entry] > -math.inf:
-        return -math.inf, 0.0
-    log, densities = _log_of(messages, cell)
-    return log + tables.logs[entry], densities + densities_at(tables, entry)
-
-
-@in_place_kernel
-def _log_add(log: float, densities: float, other_log: float, other_densities: float) -> tuple[float, float]:
-    if outweighs(other_log, other_densities, log, densities):
-        log, densities, other_log, other_densities = other_log, other_densities, log, densities
-    if densities == other_densities and other_log > log + _LOG_TINY:
-        log += math.log1p(math.exp(other_log - log))
-    return log, densities
-
-
-@in_place_kernel
-def _store(messages: Probabilities, cell: int, log: float, densities: float) -> None:
-    if densities != 0:
-        messages.probs[cell], messages.logs[cell], messages.densities[cell] = 0.0, log, densities
-    elif log > _LOG_TINY:
-        messages.probs[cell] = math.exp(log)
+def _store(messages: Probabilities, step: int, cell: int, log: float, densities: float) -> None:
+    if not log > -math.inf:
+        messages.probs[step][cell] = -math.inf
+    elif densities != 0:
+        messages.probs[step][cell], messages.logs[step][cell], messages.densities[step][cell] = 0.0, log, densities
     else:
-        messages.probs[cell] = log
+        messages.probs[step][cell] = math.exp(log) if log > _LOG_TINY else log

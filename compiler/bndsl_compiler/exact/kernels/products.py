@@ -27,3 +27,26 @@ def multiply_vector(vector: Floats, matrix: Floats, out: Floats, rows: int, colu
         for k in inner:
             total += vector[k] * matrix[k][j]
         out[j] = total
+
+
+def multiply_stored(vector: Floats, matrices: Floats, start: int, out: Floats, rows: int, columns: int) -> None:
+    """As `multiply_vector`, for the matrix that lies row by row from `start` in a flat array of `matrices`."""
+    inner = range(rows)
+    for j in range(columns):
+        total = 0.0
+        for k in inner:
+            total += vector[k] * matrices[start + k * columns + j]
+        out[j] = total
+
+
+def add_outer(left: Floats, matrices: Floats, start: int, right: Floats, rows: int, columns: int) -> None:
+    """Add the outer product of left[:rows] and right[:columns] to a matrix that is stored as in `multiply_stored`."""
+    inner = range(columns)
+    for i in range(rows):
+        for j in inner:
+            matrices[start + i * columns + j] += left[i] * right[j]
+
+
+def local_vector(size: tuple[int, ...], room: Floats) -> Floats:
+    """Return scratch space: the `room`, or if compiled for a `size` that is not empty, a register for each entry."""
+    return room

@@ -42,11 +42,11 @@ def random_chain(shape, hazard, seed):
     (scopes, before, after, counts, steps), (levels, share) = SHAPES[shape], HAZARDS[hazard]
     rng, sizes = np.random.default_rng(seed), {slot: counts[slot.name == "B"] for slot in (A, B, A1, B1, A2)}
     plan, tables = frontier.plan_frontier(scopes, before, after, sizes), []
-    previous, state = np.indices((plan.states, plan.states))
+    previous, state = np.indices((plan.schedule.states, plan.schedule.states))
     old = dict(zip(before, np.unravel_index(previous, [sizes[slot] for slot in before]), strict=True))
     new = dict(zip(after, np.unravel_index(state, [sizes[slot] for slot in after]), strict=True))
     agree = np.all([old[slot] == new[slot] if slot in new else previous >= 0 for slot in before], axis=0)
-    whole = np.zeros((2, steps, plan.states, plan.states))
+    whole = np.zeros((2, steps, plan.schedule.states, plan.schedule.states))
     whole[0, :, ~agree] = -np.inf
     for scope in (*(transition.scope for transition in plan.transitions), after):
         size = (*(sizes[slot] for slot in scope), steps)
@@ -54,12 +54,12 @@ def random_chain(shape, hazard, seed):
         tables.append(LogTable(logs, densities if share else None))
         cells = tuple((new | old)[slot] for slot in scope)
         whole += np.moveaxis([logs[cells], densities[cells]], -1, 1)
-    return HMM(plan, plan.schedule([np.arange(steps)] * len(tables)), tables, [None] * len(tables)), whole
+    return HMM(plan, plan.places([np.arange(steps)] * len(tables)), tables, [None] * len(tables)), whole
 
 
 @np.errstate(all="ignore")
 def answers(hmm):
-    passes, weights = ForwardBackward(hmm), 1.0 + np.arange(len(hmm.schedule.offsets))
+    passes, weights = ForwardBackward(hmm), 1.0 + np.arange(len(hmm.places))
     smoothed, first = passes.backward(weights)
     filtered = passes.backward(smooth=False)[0][-1]
     return passes.logliks, Viterbi(hmm).path(), first, filtered, *(own / weights for own in smoothed)
@@ -86,6 +86,30 @@ def test_both_modes_give_the_same_bits_and_match_enumeration(shape, hazard):
         assert_allclose(filtered[..., 1].ravel(), paths.pair_posteriors(*whole[:, :2])[1].sum(axis=0), atol=1e-10)
         if shape in ("plain", "wide"):
             assert_allclose(np.moveaxis(transitions[0], -1, 0), pairs, atol=1e-10)
+
+
+@np.errstate(all="ignore")
+@pytest.mark.parametrize("levels", [[0], [0, 0, -np.inf], [0, -200, -330], [0, 0, -360, -700, -2000]], ids=str)
+@pytest.mark.parametrize("states", [2, 9], ids=["unrolled", "wide"])
+def test_the_plain_kernels_are_right_or_give_up(states, levels, both_modes):
+    """Two pieces, the second of which starts from the first one's logs and may revive a state that had underflowed."""
+    plan, steps, plain = frontier.dense_frontier(states), 2 if states > 2 else 6, 0
+    for seed in range(25):
+        rng, shapes = np.random.default_rng(seed), [(states, states, steps), (states, steps)]
+        moves, outputs = (rng.normal(size=shape) + rng.choice(levels, shape) for shape in shapes)
+        whole = np.moveaxis(moves + outputs, -1, 0), np.zeros((steps, states, states))
+        if (expected := paths.log_likelihood(*whole)) == -np.inf:
+            continue
+        places, halves = plan.places([np.arange(steps // 2)] * 2), np.split(np.arange(steps), 2)
+        one, two = (HMM(plan, places, [LogTable(t[..., own]) for t in (moves, outputs)], [None] * 2) for own in halves)
+        first = ForwardBackward(one, only_last=True)
+        second = ForwardBackward(two, first.filtered(steps // 2), only_last=True)
+        assert_allclose(first.logliks.sum() + second.logliks.sum(), expected, rtol=1e-12)
+        (later, _), last = second.backward()
+        found = np.concatenate([first.backward(last=last)[0][0], later], axis=-1)
+        assert_allclose(np.moveaxis(found, -1, 0), paths.pair_posteriors(*whole), atol=1e-10)
+        plain += first._plain + second._plain
+    assert plain >= 3
 
 
 @pytest.mark.parametrize("piece", [1, 100])
