@@ -18,6 +18,8 @@ STATES = 100_000
 COMPONENTS = 10_000
 MIXTURE_COMPONENTS = 4096
 
+short_lived = False  # whether the process will end with this job, so that it should not invest in later ones
+
 _chosen_memory: ContextVar[int | None] = ContextVar("memory", default=None)
 
 

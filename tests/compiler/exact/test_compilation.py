@@ -50,6 +50,15 @@ data = chain.sample(1, length=300).select("Y")
 chain.smooth(data), chain.decode(data)
 print("numba" in sys.modules)
 """
+FIT = """
+import sys
+{}
+
+sys.argv[1:] = ["run", {!r}, "--engine", "exact"]
+main()
+print("numba" in sys.modules)
+"""
+HMM = str(Path(__file__).parents[3] / "models" / "hmm.bn")
 
 
 def printed(script, cache):
@@ -61,6 +70,12 @@ def printed(script, cache):
 
 def test_small_jobs_never_import_numba(tmp_path):
     assert printed(SMALL_JOBS, tmp_path) == "False"
+
+
+def test_the_command_interprets_a_fit_that_any_other_process_compiles(tmp_path):
+    cache = os.environ.get("XDG_CACHE_HOME", "")  # the usual one, so that nothing is compiled twice
+    assert printed(FIT.format("from bndsl.__main__ import program as main", HMM), tmp_path).endswith("False")
+    assert printed(FIT.format("from bndsl.cli.main import main", HMM), cache).endswith("True")
 
 
 def test_a_first_compilation_reports_progress_from_a_worker_thread_and_is_cached(tmp_path):

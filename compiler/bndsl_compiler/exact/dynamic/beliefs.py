@@ -16,6 +16,8 @@ from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error, error
 
+NO_MEAN, NO_COV = np.zeros((1, 0, 1)), np.zeros((1, 0, 0, 1))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Belief:
@@ -29,8 +31,8 @@ class Belief:
     weights: Floats  # (k, entries): the probability, times the row's frequency
     states: Mapping[Ref, Ints] = field(default_factory=dict)  # each (k, 1) or (1, entries)
     slots: tuple[Ref, ...] = ()  # the continuous ones
-    mean: Floats = field(default_factory=lambda: np.zeros((1, 0, 1)))  # (k, slots, entries)
-    cov: Floats = field(default_factory=lambda: np.zeros((1, 0, 0, 1)))  # (k, slots, slots, entries or 1)
+    mean: Floats = field(default_factory=lambda: NO_MEAN)  # (k, slots, entries)
+    cov: Floats = field(default_factory=lambda: NO_COV)  # (k, slots, slots, entries or 1)
     source: Hashable = None  # if given, beliefs from the same source differ only in `weights`, `mean` and `cov`
 
 

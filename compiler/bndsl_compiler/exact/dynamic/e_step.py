@@ -137,9 +137,9 @@ class _Share:
             found = found.reshape(-1, *belief.cov.shape[1:3], 1)[:, slots[:, None], slots]
         else:
             found = take_rows(belief.cov[:, slots[:, None], slots], self._places)
-        cov = found
+        cov: Floats = found
         if self._observed:
-            cov = np.zeros((len(found), size, size, found.shape[-1]))
+            cov = np.zeros((len(found), size, size, 1 if pooled else np.shape(found)[-1]))
             cov[:, hidden[:, None], hidden] = found
         return ContinuousPosterior(mean, None, cov[..., 0]) if pooled else ContinuousPosterior(mean, cov)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.distributions import TABLES
-from bndsl_compiler.exact.dynamic.beliefs import Belief, Penalties, Request
+from bndsl_compiler.exact.dynamic.beliefs import NO_COV, NO_MEAN, Belief, Penalties, Request
 from bndsl_compiler.exact.dynamic.frontier import Slots, cells
 from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
 from bndsl_compiler.exact.dynamic.two_slice import (
@@ -137,8 +137,8 @@ class StepFactor(ABC):
 
     def belief(self, columns: TableColumns, posterior: Floats, moments: tuple[Floats, ...]) -> Belief:
         weights = posterior.reshape(-1, posterior.shape[-1])
-        source = self, columns.at.start
-        return Belief(self.names, columns.examples, weights, self._states, self._continuous, *moments, source=source)
+        (mean, cov), source = moments or (NO_MEAN, NO_COV), (self, columns.at.start)
+        return Belief(self.names, columns.examples, weights, self._states, self._continuous, mean, cov, source)
 
     def _filled(self, logs: Floats) -> Floats:
         return logs if logs.shape[:-1] == self.shape else np.broadcast_to(logs, (*self.shape, logs.shape[-1]))

@@ -81,7 +81,7 @@ class StateSpacePlan:
         """Flag the variables of each node whose noise lacks full rank, (kinds, k)."""
         flags = np.zeros((self.kinds, self._k), dtype=bool)
         for block in self._noises:
-            if not (columns := equations.noise_sqrt.take(block.entries).any(axis=1)).all():
+            if not (columns := np.logical_or.reduce(equations.noise_sqrt.take(block.entries) != 0, axis=1)).all():
                 flags.reshape(-1)[block.entries[:, :, 0] // self._k] = ~columns.all(axis=1, keepdims=True)
         return flags
 
@@ -97,7 +97,7 @@ class StateSpacePlan:
     def _values(self, block: _Block, parameters: Parameters) -> Floats:
         source, states, scales, entries = block
         if isinstance(source, Term):
-            values = term_coefficient(source, *entries.shape[1:], parameters, states)
+            values = term_coefficient(source, entries.shape[1], entries.shape[2], parameters, states)
         else:
             values = noise_cov_sqrts(self._network, source, entries.shape[1], parameters)
             values = values[tuple(states[ref] for ref in source.indexes)] if source.indexes else values
@@ -148,10 +148,10 @@ class StateSpacePlan:
         for number, term in enumerate(case.distribution.terms):
             if (parents := self._parents(term))[0] in phase.slots:
                 columns = [places[phase.slots[ref]] for ref in parents if ref]
-                self._weights.append(_Block(term, states, scales.get(number), rows * k + columns))
+                self._weights.append(_Block(term, states, scales.get(number), np.add(rows * k, columns)))
             else:
                 columns = [inputs.index((ref, term.factor)) for ref in parents]
-                self._input_weights.append(_Block(term, states, None, rows * self._q + columns))
+                self._input_weights.append(_Block(term, states, None, np.add(rows * self._q, columns)))
 
     def _parents(self, term: Term) -> Sequence[Ref | None]:
         return component_refs(self._network, term.parent) if term.parent else [None]

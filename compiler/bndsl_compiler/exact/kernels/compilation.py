@@ -1,8 +1,9 @@
 """Runs a kernel as plain Python while the work is small, and compiled by numba once it is not.
 
-Loading numba takes about half a second. A process therefore interprets kernels until they have taken about that long
-in all, and compiles them from then on (the ski-rental rule). Both modes run the same source, with no reordered
-arithmetic.
+Loading numba takes about half a second, and compiling a kernel that is not in the cache takes some seconds. The
+command, which will soon end, interprets a kernel until that has taken about as long (the ski-rental rule). Any other
+process is likely to go on, so it compiles every kernel once it has done more than a little work. Both modes do the same
+arithmetic in the same order, so they give the same bits.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import os
 import sys
 import threading
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -20,6 +22,7 @@ from typing import Any, Literal, TypeVar, TypeVarTuple
 
 import numpy as np
 
+from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_grammar.cache import private_cache_folder
 
@@ -28,12 +31,16 @@ R = TypeVar("R")
 Function = TypeVar("Function", bound=Callable[..., Any])
 Mode = Literal["compiled", "interpreted"]
 
-_INTERPRETED_OPERATIONS = 1e6  # Python takes about as long over these as over loading numba
+# Python interprets about ten million operations a second.
+_LITTLE_WORK = 2.5e5
+_WORTH_LOADING = 2e6
+_WORTH_COMPILING = 1.5e7
 
 _unregistered: list[Callable[..., Any]] = []
 _options: dict[Callable[..., Any], dict[str, Any]] = {}
 _lock = threading.Lock()
-_operations = 0.0
+_operations: Counter[Callable[..., Any]] = Counter()
+_ready: dict[tuple[object, ...], Any] = {}
 _forced: Mode | None = None
 
 
@@ -54,19 +61,18 @@ def in_place_kernel(function: Function) -> Function:
 
 
 def run_kernel(operations: float, function: Callable[[*Arguments], R], *arguments: *Arguments) -> R:
-    """Call a kernel. `operations` is about how many multiplications the call will do.
+    """Call a kernel. `operations` is about how many multiplications and other small steps the call will take.
 
-    Every call of a kernel must pass the same types, in contiguous and writable arrays: another type compiles it again.
+    Every call of a kernel must pass the same types, in contiguous and writable arrays. Only a first argument that is a
+    tuple may change its length, for each of which the kernel is compiled again.
     """
-    global _operations
-    _operations += operations
-    if _forced == "interpreted" or (_forced is None and _operations < _INTERPRETED_OPERATIONS):
+    key = function, len(arguments[0]) if isinstance(arguments[0], tuple) else None  # type: ignore[misc]
+    if _forced == "interpreted" or not (key in _ready or _forced or _worth_compiling(function, operations)):
         return _interpret(function, arguments)
-    with _lock:
-        compiled = _dispatcher(function)
-        if not compiled.overloads:
-            _load_or_compile(compiled, arguments)
-    return compiled(*arguments)
+    if key not in _ready:
+        with _lock:
+            _ready[key] = _load_or_compile(_dispatcher(function), arguments)
+    return _ready[key](*arguments)
 
 
 @contextmanager
@@ -78,6 +84,15 @@ def kernel_mode(mode: Mode) -> Iterator[None]:
         yield
     finally:
         _forced = usual
+
+
+def _worth_compiling(function: Callable[..., Any], operations: float) -> bool:
+    with _lock:
+        _operations[function] += int(operations)
+        total = _operations.total()
+    if not limits.short_lived:
+        return total >= _LITTLE_WORK
+    return _operations[function] >= _WORTH_COMPILING or (total >= _WORTH_LOADING and _is_cached(function))
 
 
 def _interpret(function: Callable[..., R], arguments: tuple[object, ...]) -> R:
@@ -122,7 +137,7 @@ def _dispatcher(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def _load_or_compile(compiled: Any, arguments: tuple[object, ...]) -> None:
+def _load_or_compile(compiled: Any, arguments: tuple[object, ...]) -> Any:
     import numba
     from numba.core import event
 
@@ -137,6 +152,13 @@ def _load_or_compile(compiled: Any, arguments: tuple[object, ...]) -> None:
     # The kernel is ready before it is saved, so a full disk costs only the cache.
     with event.install_listener("numba:run_pass", Progress()), suppress(OSError):
         compiled.compile(tuple(map(numba.typeof, arguments)))
+    return compiled
+
+
+@cache
+def _is_cached(function: Callable[..., Any]) -> bool:
+    folder = _cache_folder()
+    return bool(folder and any(folder.glob(f"*/*.{function.__name__}-*.nbi")))
 
 
 @cache

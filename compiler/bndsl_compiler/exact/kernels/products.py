@@ -33,9 +33,10 @@ def multiply_stored(vector: Floats, matrices: Floats, start: int, out: Floats, r
     """As `multiply_vector`, for the matrix that lies row by row from `start` in a flat array of `matrices`."""
     inner = range(rows)
     for j in range(columns):
-        total = 0.0
+        total, entry = 0.0, start + j
         for k in inner:
-            total += vector[k] * matrices[start + k * columns + j]
+            total += vector[k] * matrices[entry]
+            entry += columns
         out[j] = total
 
 
@@ -44,7 +45,8 @@ def add_outer(left: Floats, matrices: Floats, start: int, right: Floats, rows: i
     inner = range(columns)
     for i in range(rows):
         for j in inner:
-            matrices[start + i * columns + j] += left[i] * right[j]
+            matrices[start + j] += left[i] * right[j]
+        start += columns
 
 
 def local_vector(size: tuple[int, ...], room: Floats) -> Floats:

@@ -89,14 +89,14 @@ def test_both_modes_give_the_same_bits_and_match_enumeration(shape, hazard):
 
 
 @np.errstate(all="ignore")
-@pytest.mark.parametrize("levels", [[0], [0, 0, -np.inf], [0, -200, -330], [0, 0, -360, -700, -2000]], ids=str)
+@pytest.mark.parametrize("levels", [[0], [-np.inf], [-200, -330], [-360, -700, -2000]], ids=str)
 @pytest.mark.parametrize("states", [2, 9], ids=["unrolled", "wide"])
 def test_the_plain_kernels_are_right_or_give_up(states, levels, both_modes):
     """Two pieces, the second of which starts from the first one's logs and may revive a state that had underflowed."""
     plan, steps, plain = frontier.dense_frontier(states), 2 if states > 2 else 6, 0
     for seed in range(25):
         rng, shapes = np.random.default_rng(seed), [(states, states, steps), (states, steps)]
-        moves, outputs = (rng.normal(size=shape) + rng.choice(levels, shape) for shape in shapes)
+        moves, outputs = (rng.normal(size=shape) + rng.choice([0, 0, 0, 0, *levels], shape) for shape in shapes)
         whole = np.moveaxis(moves + outputs, -1, 0), np.zeros((steps, states, states))
         if (expected := paths.log_likelihood(*whole)) == -np.inf:
             continue
