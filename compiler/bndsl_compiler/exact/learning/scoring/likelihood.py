@@ -77,7 +77,7 @@ class _SeriesScore:
         size, count = self._size, self._count
         shapes = (size, count), (size, size, count), (size, count), (count,), (len(self._model.slots),)
         state, totals, lower = kernels.State(*map(np.zeros, shapes)), np.zeros(count), np.zeros((count - 1, count - 1))
-        cancelled = run_kernel(self._operations, kernels.kalman_score, self._model, numbers, state, totals, lower)
+        cancelled = run_kernel(2 * self._operations, kernels.kalman_score, self._model, numbers, state, totals, lower)
         if cancelled == np.inf:
             return None
         return Score(float(totals[0]), totals[1:], lambda: lower + lower.T - np.diag(lower.diagonal()), cancelled)
