@@ -57,6 +57,8 @@ class TypeInference:
         array = as_array(column)
         if array is not None and (array.dtype.kind == "M" or array.ndim > 1):
             return ColumnType(unusable="dates or times" if array.ndim == 1 else "several numbers in each cell")
+        if array is not None and len(np.unique(array[:_SAMPLE][np.isfinite(array[:_SAMPLE])])) > 2 * MAX_FOUND_STATES:
+            return _numeric_type(name, self._values(parts))
         head = self._cells(take(column, slice(_SAMPLE)))
         if len(head) > MAX_FOUND_STATES and _mostly(_DIGITS, head) and not _mostly(_DATE, head):
             return _numeric_type(name, self._values(parts))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -29,16 +30,35 @@ def adjacency(graph: Graph) -> Flags:
     return edges
 
 
-def distant_ancestors(graph: Graph) -> Flags:
-    """Flag the pairs (child, ancestor) that a directed path of two or more edges joins."""
-    count = len(graph)
-    near, far = [0] * count, [0] * count  # sets of bits
-    for child in parents_first(graph):
-        for parent in graph[child]:
-            near[child] |= 1 << parent
-            far[child] |= near[parent] | far[parent]
-    packed = np.frombuffer(b"".join([bits.to_bytes(count // 8 + 1, "little") for bits in far]), np.uint8)
-    return np.unpackbits(packed.reshape(count, -1), axis=1, count=count, bitorder="little").view(bool)
+class Ancestry:
+    """The ancestors of each node, as sets of bits, which follow a graph as it changes."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._all, self._width = [0] * len(graph), len(graph) // 8 + 1
+        self._distant = [bytes(self._width)] * len(graph)
+        for node in parents_first(graph):
+            self._update(node, graph[node])
+
+    def change(self, graph: Sequence[Parents], child: int) -> None:
+        """Follow a change to one node's parents. Among its descendants, those with fewer ancestors come first."""
+        bit = 1 << child
+        below = sorted((bits.bit_count(), node) for node, bits in enumerate(self._all) if bits & bit)
+        changed = {child} if self._update(child, graph[child]) else set()
+        for _, node in below if changed else ():
+            if not changed.isdisjoint(graph[node]) and self._update(node, graph[node]):
+                changed.add(node)
+
+    def distant(self) -> Flags:
+        """Flag the pairs (child, ancestor) that a directed path of two or more edges joins."""
+        packed = np.frombuffer(b"".join(self._distant), np.uint8).reshape(-1, self._width)
+        return np.unpackbits(packed, axis=1, count=len(packed), bitorder="little").view(bool)
+
+    def _update(self, node: int, parents: Parents) -> bool:
+        near = far = 0
+        for parent in parents:
+            near, far = near | 1 << parent, far | self._all[parent]
+        before, self._all[node], self._distant[node] = self._all[node], near | far, far.to_bytes(self._width, "little")
+        return before != near | far
 
 
 def parents_first(graph: Graph) -> list[int]:

@@ -7,11 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bndsl_compiler.exact.static.batch import row_marginals
+from bndsl_compiler.exact.static.simulation import draw_missing
 from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.parameters import Flags, Parameters
-from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.ir.rows import Rows, is_missing
 
 _COPIED_ROWS = 20_000  # when few rows are incomplete, each gets more samples
@@ -36,26 +34,21 @@ def with_copies(rows: Rows, incomplete: Flags) -> Rows:
 
 def impute_from_marginals(rows: Rows, rng: np.random.Generator) -> Rows:
     """Sample each missing value from the observed values of its column, as under the empty graph."""
-    assert rows.weights is not None
+    weights = np.ones(rows.count) if rows.weights is None else rows.weights
     columns = {name: column.copy() for name, column in rows.columns.items()}
     for name in sorted(columns):
         cells, observed = columns[name].reshape(-1), ~is_missing(columns[name]).ravel()
-        probs = rows.weights[observed] / rows.weights[observed].sum()
+        probs = weights[observed] / weights[observed].sum()
         cells[~observed] = rng.choice(cells[observed], np.count_nonzero(~observed), p=probs) if observed.any() else 0
     return replace(rows, columns=columns)
 
 
 def impute_from_posterior(network: Network, parameters: Parameters, rows: Rows, rng: np.random.Generator) -> Rows:
-    """Sample from the exact posterior, one variable at a time. Given the discrete ones, the rest are Gaussian."""
+    """Sample the missing values of each row together, from their exact posterior."""
     columns = {name: column.copy() for name, column in rows.columns.items()}
-    rows = replace(rows, columns=columns)
-    for name in sorted(columns, key=lambda name: (not network.variables[name].discrete, name)):
-        if not len(missing := np.flatnonzero(is_missing(columns[name]))):
-            continue
-        marginal = row_marginals(network, parameters, rows.take(missing), [Target(name, name)]).marginals[name]
-        if isinstance(marginal, Moments):
-            columns[name][0, missing] = rng.normal(marginal.mean[0], np.sqrt(marginal.cov[0, 0]))
-        else:
-            cdf = marginal.cumsum(axis=0)
-            columns[name][missing] = ((1 - rng.random(len(missing))) * cdf[-1] > cdf).sum(axis=0)
-    return rows
+    incomplete = np.flatnonzero(~observed_of(list(network.variables.values()), rows).all(axis=0))
+    for places, drawn in draw_missing(network, parameters, rows.take(incomplete), rng):
+        for name, values in drawn.items():
+            given = columns[name][..., incomplete[places]]
+            columns[name][..., incomplete[places]] = np.where(is_missing(given), values, given)
+    return replace(rows, columns=columns)

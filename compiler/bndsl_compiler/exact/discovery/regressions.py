@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,20 +15,25 @@ _CONSTANT = 1e-22  # a standardised column with less variance than this in a cel
 _ROWS_FOR_A_COEFFICIENT = 2  # with fewer, a cell overfits
 
 
-@dataclass(frozen=True, slots=True, eq=False)
 class CellMoments:
     """The sufficient statistics of each configuration (cell) that has rows."""
 
-    weights: Floats  # (cells,)
-    grams: Floats  # (cells, columns, columns): sums of products about each cell's mean
+    def __init__(self, weights: Floats, grams: Floats) -> None:
+        self.weights = weights  # (cells,)
+        self.grams = grams  # (cells, columns, columns): sums of products about each cell's mean
+        self.scatter = grams.diagonal(axis1=1, axis2=2).copy()
+        self.floor = NO_SCATTER * self.scatter + _CONSTANT * weights[:, None]
+        self.most_coefficients = int((weights.min() + 1e-9) // _ROWS_FOR_A_COEFFICIENT)
+        self.constant = -0.5 * float(weights @ (np.log(2 * np.pi / weights) + 1))  # of every log likelihood
 
 
 def moments_of(values: Floats, cells: Ints, weights: Floats | None) -> CellMoments:
     """Collect each cell's statistics from `values`, of shape (rows, columns)."""
     totals, grams = [], []
-    for _, members, real in padded_groups(cells):
+    whole = np.arange(len(cells))[None]
+    for _, members, real in padded_groups(cells) if cells.any() else [(cells, whole, whole >= 0)]:
         row_weights = (real if weights is None else real * weights[members])[..., None].astype(float)
-        total, block = row_weights.sum(axis=1, keepdims=True), values[members]
+        total, block = row_weights.sum(axis=1, keepdims=True), values.take(members, axis=0)
         block -= block[:, :1].copy()  # so that a column that is constant in the cell is exactly 0
         block -= row_weights.swapaxes(1, 2) @ block / total
         block *= np.sqrt(row_weights)
@@ -37,29 +42,43 @@ def moments_of(values: Floats, cells: Ints, weights: Floats | None) -> CellMomen
     return CellMoments(np.concatenate(totals), np.concatenate(grams))
 
 
+def regression_loglik(moments: CellMoments, child: int, parents: Sequence[int]) -> float:
+    """Return the log likelihood with these parents, or -inf if the regression cannot be learned."""
+    factor = _factor(moments, [*parents, child])
+    return -math.inf if factor is None else float(_logliks(moments, factor[:, -1, -1:] ** 2)[0])
+
+
 @np.errstate(all="ignore")
-def regression_logliks(moments: CellMoments, child: int, parents: Sequence[int]) -> tuple[float, Floats]:
-    """Return the log likelihood with these parents, and with each column as one more, by partial Cholesky.
+def toggled_logliks(moments: CellMoments, child: int, parents: Sequence[int]) -> Floats | None:
+    """Return the log likelihood with each column added to the parents or removed, or None if these cannot be learned.
 
-    It is -inf for a regression that cannot be learned.
+    One Cholesky factor gives them all. Removing a parent adds β² / (XᵀX)⁻¹ to the sum of squares.
     """
-    weights, grams = moments.weights[:, None], moments.grams
-    scatter = grams.diagonal(axis1=1, axis2=2)
-    floor = NO_SCATTER * scatter + _CONSTANT * weights
-    unexplained, rows, full_rank = scatter.copy(), grams[:, [*parents, child]], True
-    for place, parent in enumerate(parents):
-        full_rank = full_rank and bool((unexplained[:, parent] > floor[:, parent]).all())
-        direction = rows[:, place] / np.sqrt(unexplained[:, [parent]])
-        rows -= direction[:, [*parents, child], None] * direction[:, None]
-        unexplained -= direction**2
+    family = [*parents, child]
+    if (factor := _factor(moments, family)) is None:
+        return None
+    inverse = np.linalg.inv(factor)
+    whitened = inverse @ moments.grams.take(family, axis=1)
+    unexplained = moments.scatter - (whitened[:, :-1] ** 2).sum(axis=1)
+    residual = factor[:, -1, -1:] ** 2
+    residuals = residual * (1 - whitened[:, -1] ** 2 / unexplained)
+    learnable = ((unexplained > moments.floor) & (residuals > moments.floor[:, child, None])).all(axis=0)
+    learnable &= moments.most_coefficients > len(family)
+    learnable[family[:-1]] = True
+    residuals[:, family[:-1]] = residual * (1 + inverse[:, -1, :-1] ** 2 / (inverse[:, :-1, :-1] ** 2).sum(axis=1))
+    return np.where(learnable, _logliks(moments, residuals), -np.inf)
 
-    def logliks(residuals: Floats, coefficients: int) -> Floats:
-        enough = weights.min() >= _ROWS_FOR_A_COEFFICIENT * coefficients - 1e-9
-        learnable = (residuals > floor[:, [child]]).all(axis=0) & (full_rank and enough)
-        return np.where(
-            learnable, -0.5 * (weights * (np.log(2 * np.pi * residuals / weights) + 1)).sum(axis=0), -np.inf
-        )
 
-    residual = unexplained[:, [child]]
-    with_each = np.where(unexplained > floor, residual - rows[:, -1] ** 2 / unexplained, 0)
-    return float(logliks(residual, len(parents) + 1)[0]), logliks(with_each, len(parents) + 2)
+def _factor(moments: CellMoments, family: list[int]) -> Floats | None:
+    """Return the Cholesky factor of each cell's scatter, or None if there are too few rows or a column is collinear."""
+    if moments.most_coefficients < len(family):
+        return None
+    try:
+        factor = np.linalg.cholesky(moments.grams.take(family, axis=1).take(family, axis=2))
+    except np.linalg.LinAlgError:
+        return None
+    return np.asarray(factor, float) if (factor.diagonal(0, 1, 2) ** 2 > moments.floor.take(family, 1)).all() else None
+
+
+def _logliks(moments: CellMoments, residuals: Floats) -> Floats:
+    return moments.constant - 0.5 * (moments.weights @ np.log(residuals))

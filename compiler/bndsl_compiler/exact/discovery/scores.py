@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from bndsl_compiler.exact.discovery.counts import Counts
 from bndsl_compiler.exact.discovery.graphs import Graph, Parents
-from bndsl_compiler.exact.discovery.regressions import NO_SCATTER, CellMoments, moments_of, regression_logliks
+from bndsl_compiler.exact.discovery.regressions import (
+    NO_SCATTER,
+    CellMoments,
+    moments_of,
+    regression_loglik,
+    toggled_logliks,
+)
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Variable
 from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.ir.rows import Rows
 
 
+class Observed(NamedTuple):
+    """What was not imputed in some rows."""
+
+    flags: Flags  # (variables, rows)
+    learnable_cells: Callable[[int, Parents], int]  # as `Scores.learnable_cells`, for the table before it was imputed
+
+
 class Scores:
-    """Cached family scores for complete rows. A family that cannot be learned scores -inf.
+    """Cached family scores for complete rows. A family that cannot be learned scores -inf."""
 
-    `observed`, of shape (variables, rows), flags the values that were not imputed.
-    """
-
-    def __init__(self, variables: Sequence[Variable], rows: Rows, observed: Flags | None = None) -> None:
-        self._weights, self._observed = rows.weights, observed
+    def __init__(self, variables: Sequence[Variable], rows: Rows, observed: Observed | None = None) -> None:
+        self._weights, self.observed = rows.weights, observed
         self._penalty_per_parameter = math.log(rows.total_weight) / 2
         self._sizes = {number: variable.size for number, variable in enumerate(variables) if variable.discrete}
         codes = {number: np.asarray(rows.columns[variables[number].name], np.intp) for number in self._sizes}
@@ -37,13 +48,10 @@ class Scores:
             self._values[:, place], unit = _standardised(rows.columns[variables[number].name][0])
             self._unit_logliks[number] = -rows.total_weight * math.log(unit)
         self._size_of_each = np.array([variable.size for variable in variables], float)
-        self._moments: dict[Parents, CellMoments] = {}
+        self._moments: dict[Parents, CellMoments | None] = {}
         self._kept_bytes = 0
-        self.family, self.neighbours, self.identified = (
-            cache(self._family),
-            cache(self._neighbours),
-            cache(self._identified),
-        )
+        self.family, self.neighbours = cache(self._family), cache(self._neighbours)
+        self.identified = cache(self._identified)
 
     def bic(self, graph: Graph) -> float:
         """Return the BIC as `score` reports it, for which lower is better."""
@@ -56,50 +64,61 @@ class Scores:
 
     def _family(self, child: int, parents: Parents) -> float:
         """Score in standardised units, so that no choice depends on the units of the data."""
-        loglik = self._counts.loglik(child, parents) if child in self._sizes else self._regression(child, parents)[0]
-        return loglik - self.penalty(child, parents)
+        if child in self._sizes:
+            return self._counts.loglik(child, parents) - self.penalty(child, parents)
+        indexes, regressors = self._split(parents)
+        if (moments := self._moments_by(indexes)) is None:
+            return -math.inf
+        return regression_loglik(moments, self._places[child], regressors) - self.penalty(child, parents)
 
     def _neighbours(self, child: int, parents: Parents) -> Floats:
         """Return the family's score with each variable added to the parents, or removed from them."""
-        scores = np.full(len(self._size_of_each), -np.inf)
+        scores, singly = np.full(len(self._size_of_each), -np.inf), parents
         if child in self._sizes:
             self._counts.logliks_with_each(child, parents, scores)
             scores -= self.penalty(child, parents) * self._size_of_each
         else:
-            scores[self._continuous] = self._regression(child, parents)[1] - self.penalty(child, parents | {child})
-            for other in self._sizes.keys() - parents:
-                scores[other] = self.family(child, parents | {other})
-        for parent in parents:
-            scores[parent] = self.family(child, parents - {parent})
+            (indexes, regressors), singly = self._split(parents), parents.union(self._sizes)
+            moments = self._moments_by(indexes)
+            if moments and (logliks := toggled_logliks(moments, self._places[child], regressors)) is not None:
+                each = self.penalty(child, parents) / (len(regressors) + 2)
+                logliks[regressors] += 2 * each
+                scores[self._continuous], singly = logliks - each * (len(regressors) + 3), frozenset(self._sizes)
+        for other in singly:
+            scores[other] = self.family(child, parents ^ {other})
         scores[child] = -np.inf
         return scores
 
-    def _regression(self, child: int, parents: Parents) -> tuple[float, Floats]:
-        indexes, regressors = self._split(parents)
-        if (moments := self._moments.get(indexes)) is None:
-            cells = self._counts.cells(indexes)[0]
-            weights = np.bincount(cells, self._weights)
-            if weights[weights > 0].min() <= 1:  # this avoids the statistics of very many cells
-                return -math.inf, np.full(len(self._places), -np.inf)
-            moments = moments_of(self._values, cells, self._weights)
+    def _moments_by(self, indexes: Parents) -> CellMoments | None:
+        """Return the statistics of each configuration, or None if one has a single row, as among very many."""
+        if indexes not in self._moments:
             if self._kept_bytes > min(memory_limit() / 4, 2**28):
                 self._moments, self._kept_bytes = {}, 0
+            cells = self._counts.cells(indexes)[0]
+            weights = np.bincount(cells, self._weights)
+            moments = moments_of(self._values, cells, self._weights) if weights[weights > 0].min() > 1 else None
             self._moments[indexes] = moments
-            self._kept_bytes += moments.grams.nbytes
-        return regression_logliks(moments, self._places[child], regressors)
+            self._kept_bytes += moments.grams.nbytes if moments else 0
+        return self._moments[indexes]
 
     def _identified(self, child: int, parents: Parents) -> bool:
         """Return whether the observed values alone identify each regression. If not, its variance could collapse."""
-        if self._observed is None or child in self._sizes:
+        if self.observed is None or child in self._sizes:
             return True
-        (indexes, regressors), complete = self._split(parents), self._observed[[child, *parents]].all(axis=0)
+        indexes, cells = self._split(parents)[0], 1
+        if indexes:
+            cells = int(np.count_nonzero(np.bincount(self._counts.cells(indexes)[0][self.observed.flags[child]])))
+        return self.observed.learnable_cells(child, parents) == cells > 0
+
+    def learnable_cells(self, observed: Flags, child: int, parents: Parents) -> int:
+        """Count the configurations in the rows that observe a whole family, or return 0 if one has no regression."""
+        (indexes, regressors), complete = self._split(parents), observed[[child, *parents]].all(axis=0)
         if not complete.any():
-            return False
-        cells = self._counts.cells(indexes)[0]
-        values = self._values[:, [*regressors, self._places[child]]][complete]
-        moments = moments_of(values, cells[complete], None if self._weights is None else self._weights[complete])
-        every_cell = len(moments.weights) == np.count_nonzero(np.bincount(cells[self._observed[child]]))
-        return every_cell and regression_logliks(moments, len(regressors), range(len(regressors)))[0] > -math.inf
+            return 0
+        values = self._values.take([*regressors, self._places[child]], axis=1).compress(complete, axis=0)
+        cells = self._counts.cells(indexes)[0][complete]
+        moments = moments_of(values, cells, None if self._weights is None else self._weights[complete])
+        return len(moments.weights) * (regression_loglik(moments, len(regressors), range(len(regressors))) > -math.inf)
 
     def _split(self, parents: Parents) -> tuple[Parents, list[int]]:
         """Return the discrete parents, and the continuous parents' columns in the values."""

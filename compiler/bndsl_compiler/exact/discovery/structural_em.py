@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from bndsl_compiler.exact.discovery.imputation import (
     observed_of,
     with_copies,
 )
-from bndsl_compiler.exact.discovery.scores import Scores
+from bndsl_compiler.exact.discovery.scores import Observed, Scores
 from bndsl_compiler.exact.discovery.tabu_search import tabu_search
 from bndsl_compiler.exact.learning.learn import learn
 from bndsl_compiler.ir.network import Variable
@@ -47,8 +48,11 @@ class StructureLearner:
         if observed.all():
             scores = Scores(self.variables, rows)
         else:
+            # Only the observed values of this table are read.
+            plain = Scores(self.variables, impute_from_marginals(rows, np.random.default_rng(0)))
             rows = with_copies(original := rows, np.asarray(~observed.all(axis=0)))
-            scores = Scores(self.variables, impute_from_marginals(rows, rng), observed_of(self.variables, rows))
+            known = Observed(observed_of(self.variables, rows), cache(partial(plain.learnable_cells, observed)))
+            scores = Scores(self.variables, impute_from_marginals(rows, rng), known)
         if not resampled:
             self._check_required(scores)
         if not observed.all():
@@ -78,7 +82,7 @@ class StructureLearner:
         """
         options = LearnOptions(restarts=1, tolerance=1e-4 if rough else 1e-8)
         constraints, best, notes = self.constraints, LearnedGraph(self.constraints.required, math.inf), []
-        observed, start, tried, misses = observed_of(self.variables, copies), constraints.required, set[Graph](), 0
+        start, tried, misses = constraints.required, set[Graph](), 0
         while len(tried) < _MOST_ROUNDS and misses < (1 if rough else 2):
             if (graph := tabu_search(scores, constraints, start)) in tried:
                 break
@@ -99,7 +103,7 @@ class StructureLearner:
                 best = LearnedGraph(graph, bic)
             else:
                 misses += 1
-            scores = Scores(self.variables, filled, observed)
+            scores = Scores(self.variables, filled, scores.observed)
         return replace(best, notes=tuple(notes))
 
     def _check_required(self, scores: Scores) -> None:

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from bndsl_compiler.exact.discovery.graphs import Constraints, Graph, Parents, adjacency, distant_ancestors
+from bndsl_compiler.exact.discovery.graphs import Ancestry, Constraints, Graph, Parents, adjacency
 from bndsl_compiler.exact.discovery.scores import Scores
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
@@ -45,15 +45,17 @@ class _TabuSearch:
         self._edges = np.zeros((count, count), bool)  # (child, parent), as are the next two
         self._gains = np.empty((count, count))  # from adding or deleting that edge
         self._tabu_until = np.zeros((count, count), int)
-        self._step = 0
+        self._step, self._ancestry = 0, Ancestry(start)
         for child, parents in enumerate(start):
             self._set(child, parents)
 
     def go_to(self, graph: Graph) -> None:
         self._step += _TENURE + 1
-        for child, parents in enumerate(graph):
-            if parents != self._graph[child]:
-                self._set(child, parents)
+        changed = [child for child, parents in enumerate(graph) if parents != self._graph[child]]
+        for child in changed:  # first without the edges that go, so that there is never a cycle
+            self._link(child, graph[child] & self._graph[child])
+        for child in changed:
+            self._set(child, graph[child])
 
     def perturb(self, node: int) -> bool:
         """Reverse the edges into the node, where that is allowed. Return whether anything changed."""
@@ -63,7 +65,7 @@ class _TabuSearch:
             return False
         for parent in parents:
             self._tabu_until[node, parent] = self._tabu_until[parent, node] = self._step + _TENURE
-            if self._gains[parent, node] > 0 and not distant_ancestors(tuple(self._graph))[node, parent]:
+            if self._gains[parent, node] > 0 and not self._ancestry.distant()[node, parent]:
                 self._change({parent: self._graph[parent] | {node}})
         return bool(parents)
 
@@ -94,7 +96,7 @@ class _TabuSearch:
 
     def _moves(self, least: float) -> tuple[Flags, Ints, Ints, Floats]:
         """List the moves: whether each is a reversal, its edge's child and parent, and its gain (-inf if barred)."""
-        edges, gains, far = self._edges, self._gains, distant_ancestors(tuple(self._graph))
+        edges, gains, far = self._edges, self._gains, self._ancestry.distant()
         toggled, reversed_ = np.flatnonzero(gains > least - _TIE), np.flatnonzero(edges)
         children, parents = np.divmod(np.concatenate([toggled, reversed_]), len(edges))
         reversals = np.arange(len(children)) >= len(toggled)
@@ -111,8 +113,13 @@ class _TabuSearch:
             self._set(child, parents)
         return True
 
+    def _link(self, child: int, parents: Parents) -> None:
+        if parents != self._graph[child]:
+            self._graph[child] = parents
+            self._ancestry.change(self._graph, child)
+
     def _set(self, child: int, parents: Parents) -> None:
-        self._graph[child] = parents
+        self._link(child, parents)
         self._edges[child] = False
         self._edges[child, list(parents)] = True
         own = self._scores.family(child, parents)

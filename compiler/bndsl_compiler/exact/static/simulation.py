@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,13 +24,14 @@ from bndsl_compiler.exact.static.observation_pattern import (
     fix_decisions,
     pattern_of_rows,
 )
+from bndsl_compiler.exact.static.partition import plan_row_groups
 from bndsl_compiler.exact.static.plan import Plan, plan_inference
 from bndsl_compiler.exact.static.query import run_query
 from bndsl_compiler.exact.static.relevance import has_evidence, require_inputs
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Role
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Evidence
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import apply_do
@@ -111,13 +112,38 @@ def _posterior(
     else:
         plan = plan_inference(network, pattern, rows=rows.count)
         drawn = _joined(map_chunks(partial(_draw_states, plan, parameters, rng), rows, plan.chunk_rows, "simulating"))
-    given = replace(rows, columns={**rows.columns, **drawn})
-    plan = plan_inference(
-        network, pattern._replace(always_observed=pattern.always_observed | drawn.keys()), rows=rows.count
-    )
-    if plan.evidence_blocks:
-        drawn |= _joined(map_chunks(partial(_draw_blocks, plan, parameters, rng), given, plan.chunk_rows, "simulating"))
-    return drawn
+    return _with_continuous(network, parameters, pattern, rows, drawn, rng)
+
+
+def draw_missing(
+    network: Network, parameters: Parameters, rows: Rows, rng: np.random.Generator
+) -> Iterator[tuple[Ints, Columns]]:
+    """Yield the places of some of the rows, and a draw of what is missing in each, given its other cells."""
+
+    def planner(pattern: ObservationPattern, count: int) -> list[Plan]:
+        return [plan_inference(network, pattern._replace(observed=frozenset(rows.columns)), rows=count)]
+
+    for places, group, plan in plan_row_groups(network, rows, planner):
+        work = partial(_draw_states, plan, parameters, rng)
+        drawn = _joined(map_chunks(work, group, plan.chunk_rows)) if plan.tree.homes else {}
+        yield places, _with_continuous(network, parameters, plan.pattern, group, drawn, rng)
+
+
+def _with_continuous(
+    network: Network,
+    parameters: Parameters,
+    pattern: ObservationPattern,
+    rows: Rows,
+    states: Columns,
+    rng: np.random.Generator,
+) -> Columns:
+    """Add a draw of each block, given the `states` that were drawn."""
+    given = replace(rows, columns={**rows.columns, **states})
+    pattern = pattern._replace(always_observed=pattern.always_observed | states.keys())
+    if not (plan := plan_inference(network, pattern, rows=rows.count)).evidence_blocks:
+        return states
+    work = partial(_draw_blocks, plan, parameters, rng)
+    return states | _joined(map_chunks(work, given, plan.chunk_rows, "simulating"))
 
 
 def _draw_states(plan: Plan, parameters: Parameters, rng: np.random.Generator, rows: Rows) -> Columns:

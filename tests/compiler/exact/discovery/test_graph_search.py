@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import bndsl
-from bndsl_compiler.exact.discovery.graphs import Constraints, compelled
+from bndsl_compiler.exact.discovery.graphs import Ancestry, Constraints, adjacency, compelled
 from bndsl_compiler.exact.discovery.imputation import impute_from_posterior
 from bndsl_compiler.exact.discovery.scores import Scores
 from bndsl_compiler.ir.network import Variable
@@ -61,6 +61,18 @@ def test_compelled_arrows_are_those_that_all_equivalent_graphs_share(seed):
     found = compelled(graph_of(arrows), Constraints(graph_of(required), allowed, 5))
     alike = [other for other in graphs.equivalent_graphs(arrows) if required <= other and not other & forbidden]
     assert {(parent, child) for child, parent in np.argwhere(found)} == set.intersection(*alike)
+
+
+@given(st.integers(0, 10**6))
+def test_ancestry_follows_a_changing_graph(seed):
+    rng = np.random.default_rng(seed)
+    order, graph = rng.permutation(10).tolist(), [frozenset()] * 10
+    ancestry = Ancestry(tuple(graph))
+    for place in rng.integers(10, size=30):
+        graph[order[place]] = frozenset(node for node in order[:place] if rng.random() < 0.3)
+        ancestry.change(graph, order[place])
+    edges = adjacency(graph).astype(int)
+    assert (ancestry.distant() == (sum(np.linalg.matrix_power(edges, length) for length in range(2, 10)) > 0)).all()
 
 
 def test_empty_cells_are_drawn_together_from_their_posterior():
