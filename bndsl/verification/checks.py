@@ -36,11 +36,13 @@ NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc",
 
 def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Verdict:
     """Check every number of the entry. The verdict lists those that were not checked, and is then at best `partial`."""
-    check: Check = import_module(f"bndsl.verification.{_MODULES[problem.step.keyword]}").check
+    step = problem.step
+    module = "cross_validation" if step.keyword == "score" and (step.folds or step.target) else _MODULES[step.keyword]
+    check: Check = import_module(f"bndsl.verification.{module}").check
     answer = Answer(entry)
     answer.ignore(*NO_RESULTS)
     verdict = check(problem, answer, sampling)
-    if getattr(problem.step, "interval", None):
+    if getattr(step, "interval", None):
         from bndsl.verification.intervals import with_interval
 
         verdict = with_interval(verdict, problem, answer, sampling)

@@ -19,7 +19,7 @@ from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.loglik import wrong_count
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
-from bndsl.verification.score import check_score
+from bndsl.verification.score import check as check_score
 from bndsl.verification.series.passes import MOST_WORK, total_work
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -87,7 +87,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if step.folds is not None:
         other = _check_fits(problem, answer["fits"], analyses, sampling)
     else:
-        other = check_score(problem, answer) if answer["aic"] or answer["bic"] else Verdict(None, "")
+        other = check_score(problem, answer, sampling) if answer["aic"] or answer["bic"] else Verdict(None, "")
     if other.status in (Status.DISAGREE, Status.INCONCLUSIVE) or verdict.status is None:
         return replace(other, estimates=verdict.estimates)
     return replace(verdict, reason=f"{verdict.reason}; {other.reason}") if step.folds and other.reason else verdict
@@ -107,6 +107,8 @@ def _compare(
     for key, found in metrics(comparison.found).items():
         given, allowed = answer[key].numbers(()), 1e-9 * (rows if key == "loglik" else key == "log_loss")
         comparison.compare(given, lambda sums, key=key: metrics(sums)[key], f"`{key}`", allowed)  # type: ignore[misc]
+        if isinstance(claimed := answer[key].value, float) and math.isfinite(found) and not math.isfinite(claimed):
+            comparison.faults.append(f"`{key}` is {found:.6g} by NumPyro and {claimed} in the result")
         comparison.show(key, "total", found, float(given))
     if (impossible := answer["impossible_rows"]) and impossible.number() != comparison.found.impossible:
         both = f"{comparison.found.impossible:g} by NumPyro and {impossible.number():g} in the result"
@@ -127,8 +129,8 @@ def _check_fits(problem: Problem, answer: Answer, analyses: Sequence[FitAnalysis
                 raise Unchecked("learning stopped before it reached a maximum")
             with listening(None):
                 verdict = check_maximum(analysis, start, options)
-        except Unchecked as reason:
-            answer[fold].unchecked(str(reason))
+        except Unchecked as cause:
+            answer[fold].unchecked(str(cause))
             continue
         if verdict.status is not Status.AGREE:
             return Verdict(verdict.status, f"on the rows outside fold {fold + 1}, {verdict.reason}")
@@ -166,7 +168,7 @@ def _totals(
             continue
         weights, impossible = weights[weights > 0], 0.0
         if (loglik := whole.loglik(fit.parameters, rng)) == -np.inf:
-            impossible = np.ceil(weights) @ np.isneginf(_by_row(network, fit.parameters, own, None)[0])
+            impossible = float(np.ceil(weights) @ np.isneginf(_by_row(network, fit.parameters, own, None)[0]))
         elif training:
             loglik -= training[fold].likelihood.loglik(fit.parameters)
         sums += [loglik, impossible, *(_errors(network, fit.parameters, own, target) @ weights if target else [0] * 4)]
@@ -229,4 +231,4 @@ def _posteriors(
     if (count := patterns.max() + 1) * len(network.nodes) > _MOST_FACTORS:
         raise Unchecked(f"NumPyro would take too long over {count:,} patterns of missing cells")
     for indices in np.split(np.argsort(patterns, kind="stable"), np.bincount(patterns).cumsum()[:-1]):
-        yield from in_batches(indices, posterior_of)
+        yield from in_batches(indices.tolist(), posterior_of)

@@ -55,8 +55,8 @@ def with_interval(verdict: Verdict, problem: Problem, answer: Answer, sampling: 
         return verdict
     try:
         own = _check(problem, answer, sampling)
-    except Unchecked as reason:
-        answer["interval"].unchecked(str(reason))
+    except Unchecked as cause:
+        answer["interval"].unchecked(str(cause))
         return verdict
     if verdict.status is None and own.status is not Status.DISAGREE:  # the other numbers were read, but not compared
         return verdict
@@ -113,14 +113,14 @@ def _read_bounds(problem: Problem, answer: Answer) -> _Bounds:
         settings = (network.variables[step.cause.name].states or ("", "+1"))[1:]
         parts = [(f"{s}: ", t, answer[s][t.label] if targets[1:] else answer[s]) for s in settings for t in targets]
     names: list[str] = []
-    values, pairs = [np.zeros(0)], []
+    values, pairs = [np.zeros(0)], list[tuple[int, int]]()
     for setting, target, part in parts:
         if len(network.variables[target.name].states or ()) == 2:
-            pairs += range(len(names), len(names) + rows)
+            pairs += [(len(names) + row, len(names) + rows + row) for row in range(rows)]
         for label, numbers in _quantities(network, target, part, rows):
             names += [setting + label + (f", row {row + 1}" if rows > 1 else "") for row in range(rows)]
             values.append(numbers)
-    return _Bounds(names, np.concatenate(values), [(first, first + rows) for first in pairs])
+    return _Bounds(names, np.concatenate(values), pairs)
 
 
 def _quantities(network: Network, target: Target, part: Answer, rows: int) -> Iterator[tuple[str, Floats]]:

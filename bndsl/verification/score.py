@@ -22,16 +22,8 @@ TITLES = {"loglik": "log likelihood", "aic": "AIC", "bic": "BIC"}
 _COUNTED = ("free_parameters", "aic", "bic")
 
 
-def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
-    if problem.step.folds or problem.step.target:
-        from bndsl.verification.cross_validation import check as check_validation
-
-        return check_validation(problem, answer, sampling)
-    return check_score(problem, answer)
-
-
 @np.errstate(all="ignore")
-def check_score(problem: Problem, answer: Answer) -> Verdict:
+def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     """Check those of `rows`, `loglik`, `free_parameters`, `aic` and `bic` that the answer gives."""
     assert problem.data
     network, parameters = problem.model.network, problem.model.program.parameters

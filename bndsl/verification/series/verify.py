@@ -36,6 +36,9 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     report_progress(f"checking `{problem.step.kind}`")
     if wrong := _wrong_index(problem, answer["index"]):
         return Verdict(Status.DISAGREE, wrong)
+    for key in ("loglik", "log_prob"):
+        if isinstance(value := answer[key].value, float) and math.isnan(value):
+            return Verdict(Status.DISAGREE, f"`{key}` is not a number in the answer")
     try:
         with np.errstate(all="ignore"):
             if problem.step.kind == "decode":

@@ -81,7 +81,7 @@ class LearnStep(Step):
 
 @dataclass(frozen=True)
 class ScoreStep(Step):
-    folds: int | None = None
+    folds: int | tuple[Any, ...] | None = None  # from Python, there may be a label for each row
     target: Target | None = None
 
 
