@@ -33,7 +33,9 @@ from bndsl_grammar.diagnostics import Error, error
 _INITIAL_EM_STEPS = 3  # far from a maximum, EM steps gain the most
 _COLLAPSE_CHECKS = 3  # steps between them
 _MAX_ALTERNATIONS = 200
-_MOST_ROWS = 1e5  # a gain per row counts no more, so that a large table stops as few standard errors short
+_FAR = 0.5  # a larger predicted gain means that the objective is not yet quadratic
+_TRUST = 4  # the factor by which a step may then promise more than the last one gained, or than EM's
+_MOST_ROWS = 1e4  # a gain per row counts no more, so that a large table stops as few standard errors short
 _ROUNDING = 1e-14  # relative to the objective; a smaller gain is lost to rounding
 
 
@@ -218,7 +220,10 @@ class Run:
         with suppress(Error, np.linalg.LinAlgError):
             iterate = self._as_iterate(current)
             direction = self._newton.direction(iterate)
-            predicted = float(direction @ iterate.gradient)
+            promised = float(direction @ iterate.gradient)
+            known = max(float(iterate.em_step @ iterate.gradient), self.gains[-1] * self._rows)
+            predicted = min(promised, max(_TRUST * known, _FAR))
+            direction = direction * (predicted / promised if promised else 0.0)
             for _ in range(8):
                 if not length * predicted > _ROUNDING * abs(current.objective):
                     break
@@ -227,7 +232,7 @@ class Run:
                 if trial and trial.objective > (best or current).objective:
                     self._m_step(trial)  # raises if a variance collapses there
                     best = trial
-                if best and (best is not trial or length < 1 or ratio < 0.85):
+                if best and (best is not trial or length < 1 or ratio < 0.85 or predicted * length > 4 * _FAR):
                     break
                 length *= 4 if best else max(0.1, 0.5 / (1 - ratio))
         if not best:
