@@ -46,16 +46,20 @@ class Missingness:
 
     observed: frozenset[tuple[str, int]]
     missing: frozenset[tuple[str, int]]
+    latent: frozenset[str]  # the nodes that some row lacks although it observes a descendant
 
     @staticmethod
     def of(network: Network, parts: Iterable[Rows]) -> Missingness:
-        observed, missing = set(), set()
+        observed, missing, latent = set(), set(), set()
         for rows in parts:
+            has_evidence, masks = rows_with_evidence(network, rows), {}
             for name in network.nodes:
-                mask = observed_mask(network, rows, name)
+                masks[name] = mask = observed_mask(network, rows, name)
                 observed |= {(name, k) for k in np.flatnonzero(mask.any(axis=1)).tolist()}
                 missing |= {(name, k) for k in np.flatnonzero(~mask.all(axis=1)).tolist()}
-        return Missingness(frozenset(observed), frozenset(missing))
+                parents = masks.keys() & network.parents[name]
+                latent |= {parent for parent in parents if (has_evidence[name] & ~masks[parent]).any()}
+        return Missingness(frozenset(observed), frozenset(missing), frozenset(latent))
 
 
 def factorise(network: Network, cells: Missingness) -> list[FactorComponent]:
@@ -68,7 +72,7 @@ def factorise(network: Network, cells: Missingness) -> list[FactorComponent]:
     alone = discrete | network.non_gaussian.keys()  # these are never marginalised together with Gaussians
 
     def links(node: str) -> set[str]:
-        return set() if node in alone else missing & {node, *network.parents[node]} - alone
+        return set() if node in alone else ({node, *network.parents[node]} & cells.latent) - alone
 
     factors = []
     for nodes in linked_groups({node: links(node) for node in has_evidence}):
