@@ -40,25 +40,29 @@ class FitAnalysis:
     network: Network
     rows: Rows | SplitRows
     fit: Fit
+    for_chains: bool = False  # whether the posterior will be sampled
     rounding: Parameters = field(default_factory=dict)  # of hand-worked values
     samples: dict[Any, Any] = field(default_factory=dict, init=False)  # of the posterior, by the sampler's options
 
     @staticmethod
-    def shared(network: Network, data: Data, fit: Fit, rounding: Parameters | None = None) -> FitAnalysis:
+    def shared(
+        network: Network, data: Data, fit: Fit, for_chains: bool, rounding: Parameters | None = None
+    ) -> FitAnalysis:
         """Return the analysis that the checks of `learn` and of the steps after it have in common."""
         found = _latest.get(data)
         if not (
             found
             and found.network is network
+            and found.for_chains >= for_chains
             and bool(found.fit.iterations) == bool(fit.iterations)
             and all(np.array_equal(v, fit.parameters[name], equal_nan=True) for name, v in found.fit.parameters.items())
         ):
-            found = _latest[data] = FitAnalysis(network, local_rows(network, data), fit, rounding or {})
+            found = _latest[data] = FitAnalysis(network, local_rows(network, data), fit, for_chains, rounding or {})
         return found
 
     @cached_property
     def likelihood(self) -> Likelihood:
-        return Likelihood(self.network, self.fit.parameters, self.rows)
+        return Likelihood(self.network, self.fit.parameters, self.rows, for_chains=self.for_chains)
 
     @cached_property
     def density(self) -> Density:

@@ -43,7 +43,7 @@ def _sampled(network: Network, rows: Rows, fit: Fit, sampling: Sampling) -> tupl
     from bndsl_compiler.sampling.summands import Unchecked
 
     try:
-        sample = sample_posterior(FitAnalysis(network, rows, fit), sampling)
+        sample = sample_posterior(FitAnalysis(network, rows, fit, for_chains=True), sampling)
     except Unchecked as reason:
         hint = "Leave out `with interval`, or give the parameters priors."
         raise error(f"there is no posterior to take an interval from: {reason}", hint=hint) from None

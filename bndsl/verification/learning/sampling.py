@@ -51,7 +51,8 @@ class Trained(Protocol):
 
 def chain_draws(training: Trained, sampling: Sampling) -> Mapping[str, Floats]:
     """Return NumPyro's posterior draws of the parameters that vary. Those from the check of `learn` are reused."""
-    return sample_posterior(FitAnalysis.shared(training.network, training.data, training.fit), sampling).values
+    analysis = FitAnalysis.shared(training.network, training.data, training.fit, for_chains=True)
+    return sample_posterior(analysis, sampling).values
 
 
 def affordable_draws(analysis: FitAnalysis) -> float:

@@ -46,7 +46,10 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if fit.approximate:
         return Verdict(None, f"not checked: the fit is approximate ({fit.approximate})")
     written = claimed_values(network, given, answer["parameters"])
-    analysis = FitAnalysis.shared(network, data, fit, {name: rounding(value) for name, value in written.items()})
+    for_chains = sampling.keep_draws or bool(answer["posterior"]["exact"])
+    analysis = FitAnalysis.shared(
+        network, data, fit, for_chains, {name: rounding(value) for name, value in written.items()}
+    )
     verdicts: list[Verdict] = []
     try:
         for verdict in _comparisons(problem, answer, analysis, fit.converged, sampling):

@@ -23,6 +23,7 @@ from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays, Summand
 
 _CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
 _BATCHES = (16, 256)
+_CALLS, _CHAIN_CALLS = 5, 200  # roughly, of a full batch
 _MOST_BATCHED = 2**18  # the work of a chunk
 
 
@@ -38,16 +39,18 @@ class Likelihood:
     """The weighted log likelihood of the rows, as a function of the learned parameters.
 
     Values and data are arguments of the compiled code, and the loop over chunks is outside it. So other values, and
-    any table of roughly the same size, reuse it.
+    any table of roughly the same size, reuse it. The code is quick to compile, or with `for_chains` quick to run.
     """
 
-    def __init__(self, network: Network, parameters: Parameters, rows: Rows | SplitTable) -> None:
+    def __init__(
+        self, network: Network, parameters: Parameters, rows: Rows | SplitTable, *, for_chains: bool = False
+    ) -> None:
         network, parameters = hoist_numbers(network, parameters)
         if network.dynamic:
             from bndsl_compiler.sampling.series.likelihood import series_summands
 
             assert isinstance(rows, Rows)
-            self.summands = series_summands(network, parameters, rows)
+            self.summands = series_summands(network, parameters, rows, tight=for_chains)
         else:
             self.summands = static_summands(network, parameters, rows)
         read = parameters_of(self.summands)
@@ -62,9 +65,14 @@ class Likelihood:
         chunk_work = sum(summand.chunk_work for summand in self.summands)
         self.work = chunk_work * max((summand.count for summand in self.summands), default=0)  # for one set of values
         batch = np.clip(padded_size(int(_CALL_WORK // max(chunk_work, 1))), *_BATCHES)
-        self.batch = int(batch) if self.learned and chunk_work <= _MOST_BATCHED else 1
+        batched = self.learned and chunk_work <= _MOST_BATCHED and (for_chains or not network.dynamic)
+        self.batch = int(batch) if batched else 1
         terms = tuple(summand.evaluate for summand in self.summands)
-        self._compiled = compiled(_values_and_gradients, terms, work=chunk_work * self.batch * 50)
+        self._compiled = compiled(
+            _values_and_gradients,
+            terms,
+            work=chunk_work * max(self.batch, 16) * (_CHAIN_CALLS if for_chains else _CALLS),
+        )
 
     def evaluate(
         self, values: Parameters, penalties: Parameters | None = None, rng: np.random.Generator | None = None
@@ -133,7 +141,12 @@ def _values_and_gradients(
 
     if not learned:
         return total({}, {})[1][None], {}, {}
-    gradients, logliks = jax.vmap(jax.grad(total, (0, 1), has_aux=True))(learned, penalties)
+    differentiated = jax.grad(total, (0, 1), has_aux=True)
+    if len(next(iter(learned.values()))) > 1:
+        gradients, logliks = jax.vmap(differentiated)(learned, penalties)
+    else:  # the same, but quicker to trace
+        found = differentiated(_at(learned, 0), _at(penalties, 0))
+        gradients, logliks = jax.tree.map(lambda array: array[None], found)
     return logliks, *gradients
 
 

@@ -77,6 +77,12 @@ def cholesky(covariance: jax.Array) -> jax.Array:
         column = jnp.where(noisy & (index >= k), rest[..., k] / jnp.sqrt(jnp.where(noisy, pivot, 1)), 0)
         return rest - column[..., :, None] * column[..., None, :], column
 
+    if len(index) <= 3:  # a short loop compiles faster when it is unrolled
+        rest, columns = covariance, []
+        for k in range(len(index)):
+            rest, column = peel(rest, k)
+            columns.append(column)
+        return jnp.stack(columns, -1)
     return jnp.moveaxis(jax.lax.scan(peel, covariance, index)[1], 0, -1)
 
 

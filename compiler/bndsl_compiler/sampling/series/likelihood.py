@@ -26,15 +26,18 @@ _MOST_WORK = 3e8
 _LEAST_ROWS = 1024
 
 
-def series_summands(network: Network, parameters: Parameters, rows: Rows) -> list[Summand]:
-    """Return one term for each independent subnetwork. Each reads all its values, literals too, from its arguments."""
+def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tight: bool = False) -> list[Summand]:
+    """Return one term for each independent subnetwork. Each reads all its values, literals too, from its arguments.
+
+    `tight` pads the rows less, which pays if the terms are evaluated many times.
+    """
     subnets = plan_subnetworks(network, rows)
     if rows.count * sum(subnet.work for subnet in subnets) > _MOST_WORK:
         if any(subnet.histories > 1 for subnet in subnets):
             raise Unchecked("this is a switching model, whose discrete histories are too many to sum out")
         raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
     has_evidence = _rows_with_evidence(network, rows)
-    return [_summand(subnet, rows, has_evidence) for subnet in subnets]
+    return [_summand(subnet, rows, has_evidence, tight) for subnet in subnets]
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,13 +57,16 @@ class _Likelihood:
         return jax.lax.scan(jax.checkpoint(through), start, chunks)[1].sum()
 
 
-def _summand(subnet: Subnetwork, rows: Rows, has_evidence: dict[str, Flags]) -> Summand:
+def _summand(subnet: Subnetwork, rows: Rows, has_evidence: dict[str, Flags], tight: bool) -> Summand:
     network, packed = subnet.network, pack(subnet, rows)
     packed = packed._replace(
         is_observed={name: flags for name, flags in packed.is_observed.items() if not flags.all()},
         has_evidence={name: flags for name, flags in has_evidence.items() if name in network.nodes},
     )
-    size, most = _LEAST_ROWS, padded_size(CHUNK_CELLS // (2 * subnet.work), 1)
+    size, most = (
+        padded_size(rows.count, 128) if tight else _LEAST_ROWS,
+        padded_size(CHUNK_CELLS // (2 * subnet.work), 1),
+    )
     while size < rows.count:  # few lengths, so that new data seldom compiles again
         size *= 4
     size = min(size, most)

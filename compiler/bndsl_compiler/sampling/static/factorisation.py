@@ -24,6 +24,7 @@ class FactorSpec:
     nodes: tuple[str, ...]  # in topological order
     parents: tuple[str, ...]  # their parents outside the factor
     scope: tuple[str, ...]  # its discrete variables, parents included, that are missing in some row
+    has_gaps: bool  # whether some row lacks a value of its nodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +79,7 @@ def factorise(network: Network, cells: Missingness) -> list[FactorComponent]:
     for nodes in linked_groups({node: links(node) for node in has_evidence}):
         parents = tuple(dict.fromkeys(p for node in nodes for p in network.parents[node] if p not in nodes))
         scope = tuple(name for name in (*parents, *nodes) if name in missing and name in discrete)
-        factors.append(FactorSpec(tuple(nodes), parents, scope))
+        factors.append(FactorSpec(tuple(nodes), parents, scope, not missing.isdisjoint(nodes)))
     return [_component(network, group) for group in linked_groups({factor: factor.scope for factor in factors})]
 
 

@@ -69,6 +69,8 @@ class LogFactor:
         terms = _parent_terms(run, row, continuous) if continuous and self.may_be_deterministic else {}
         if len(nodes) == 1 and not local.variables[nodes[0]].components:
             return _log_normal(run, row, terms) - penalty
+        if len(nodes) == 1 and not (self.spec.has_gaps or self.may_be_deterministic):
+            return _log_multivariate_normal(run, row) - penalty
         return _log_density(local, run, row, terms) - penalty
 
 
@@ -162,6 +164,18 @@ def _log_normal(run: Callable[..., None], row: FactorRow, parent_terms: Arrays) 
 
     run(choose)
     return sum(terms, jnp.zeros(()))
+
+
+def _log_multivariate_normal(run: Callable[..., None], row: FactorRow) -> Array:
+    """Return the log density of one vector that is observed in full. This too compiles much faster."""
+    terms = []
+
+    def choose(name: str, distribution: Any) -> Array:
+        terms.append(distribution.log_prob(row.values[name]))
+        return row.values[name]
+
+    run(choose)
+    return terms[0]
 
 
 def _log_density(local: Network, run: Callable[..., None], row: FactorRow, parent_terms: Arrays) -> Array:

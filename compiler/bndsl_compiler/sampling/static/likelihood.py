@@ -51,9 +51,8 @@ def static_summands(network: Network, parameters: Parameters, rows: Rows | Split
     for component, chunks in zip(components, packed, strict=True):
         factors = tuple(LogFactor.of(network, parameters, factor) for factor in component.factors)
         evaluate = _Likelihood(factors, {name: network.variables[name].size for name in component.order})
-        has_latent = len(component.nodes) > 1 or any(
-            name in component.nodes and network.variables[name].components for name, _ in cells.missing
-        )
+        first = network.variables[component.nodes[0]]
+        has_latent = len(component.nodes) > 1 or bool(first.components and component.factors[0].has_gaps)
         summands.append(Summand(evaluate, chunks, component.parameters, chunks.work, has_latent, chunks.count))
     if sum(summand.chunk_work * summand.count for summand in summands) > max(_MOST_WORK, _MOST_ROW_WORK * count):
         raise Unchecked(f"NumPyro would take too long to sum out the missing values of {count:,} rows")
