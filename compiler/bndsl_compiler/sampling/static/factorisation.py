@@ -24,7 +24,7 @@ class FactorSpec:
     nodes: tuple[str, ...]  # in topological order
     parents: tuple[str, ...]  # their parents outside the factor
     scope: tuple[str, ...]  # its discrete variables, parents included, that are missing in some row
-    has_gaps: bool  # whether some row lacks a value of its nodes
+    has_latent: bool  # whether it integrates over a missing Gaussian, or over a part of one
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,31 +43,34 @@ class FactorComponent:
 
 @dataclass(frozen=True, slots=True)
 class Missingness:
-    """Which cells a table observes in some row, and which it lacks in some row, as (variable, component)."""
+    """The pattern of a table's missing cells, which decides how its likelihood factorises. Each field holds nodes."""
 
-    observed: frozenset[tuple[str, int]]
-    missing: frozenset[tuple[str, int]]
-    latent: frozenset[str]  # the nodes that some row lacks although it observes a descendant
+    observed: frozenset[str]  # in some row
+    missing: frozenset[str]  # in some row, at least in part
+    partial: frozenset[str]  # vectors of which some row observes only a part
+    latent: frozenset[str]  # missing in a row that observes a descendant
 
     @staticmethod
     def of(network: Network, parts: Iterable[Rows]) -> Missingness:
-        observed, missing, latent = set(), set(), set()
+        observed, missing, partial, latent = set(), set(), set(), set()
         for rows in parts:
-            has_evidence, masks = rows_with_evidence(network, rows), {}
+            has_evidence, whole = rows_with_evidence(network, rows), {}
             for name in network.nodes:
-                masks[name] = mask = observed_mask(network, rows, name)
-                observed |= {(name, k) for k in np.flatnonzero(mask.any(axis=1)).tolist()}
-                missing |= {(name, k) for k in np.flatnonzero(~mask.all(axis=1)).tolist()}
-                parents = masks.keys() & network.parents[name]
-                latent |= {parent for parent in parents if (has_evidence[name] & ~masks[parent]).any()}
-        return Missingness(frozenset(observed), frozenset(missing), frozenset(latent))
+                mask = observed_mask(network, rows, name)
+                whole[name], some = mask.min(axis=0), mask.max(axis=0)
+                observed |= {name} if some.any() else set()
+                missing |= set() if whole[name].all() else {name}
+                partial |= {name} if (some != whole[name]).any() else set()
+                parents = whole.keys() & network.parents[name]
+                latent |= {parent for parent in parents if (has_evidence[name] & ~whole[parent]).any()}
+        return Missingness(*map(frozenset, (observed, missing, partial, latent)))
 
 
 def factorise(network: Network, cells: Missingness) -> list[FactorComponent]:
     """Return the connected components, leaving out barren nodes and decisions that have no policy."""
-    relevant = ancestors(network, {name for name, _ in cells.observed}) - network.open_decisions
+    relevant = ancestors(network, cells.observed) - network.open_decisions
     has_evidence = [name for name in network.nodes if name in relevant]
-    missing = relevant & {name for name, _ in cells.missing}
+    missing = relevant & cells.missing
     discrete = {name for name, variable in network.variables.items() if variable.discrete}
 
     alone = discrete | network.non_gaussian.keys()  # these are never marginalised together with Gaussians
@@ -79,7 +82,7 @@ def factorise(network: Network, cells: Missingness) -> list[FactorComponent]:
     for nodes in linked_groups({node: links(node) for node in has_evidence}):
         parents = tuple(dict.fromkeys(p for node in nodes for p in network.parents[node] if p not in nodes))
         scope = tuple(name for name in (*parents, *nodes) if name in missing and name in discrete)
-        factors.append(FactorSpec(tuple(nodes), parents, scope, not missing.isdisjoint(nodes)))
+        factors.append(FactorSpec(tuple(nodes), parents, scope, len(nodes) > 1 or nodes[0] in cells.partial))
     return [_component(network, group) for group in linked_groups({factor: factor.scope for factor in factors})]
 
 

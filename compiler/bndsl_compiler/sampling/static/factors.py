@@ -69,7 +69,7 @@ class LogFactor:
         terms = _parent_terms(run, row, continuous) if continuous and self.may_be_deterministic else {}
         if len(nodes) == 1 and not local.variables[nodes[0]].components:
             return _log_normal(run, row, terms) - penalty
-        if len(nodes) == 1 and not (self.spec.has_gaps or self.may_be_deterministic):
+        if not (self.spec.has_latent or self.may_be_deterministic):
             return _log_multivariate_normal(run, row) - penalty
         return _log_density(local, run, row, terms) - penalty
 
@@ -167,11 +167,11 @@ def _log_normal(run: Callable[..., None], row: FactorRow, parent_terms: Arrays) 
 
 
 def _log_multivariate_normal(run: Callable[..., None], row: FactorRow) -> Array:
-    """Return the log density of one vector that is observed in full. This too compiles much faster."""
+    """Return the log density of one vector that is observed in full or not at all. This too compiles much faster."""
     terms = []
 
     def choose(name: str, distribution: Any) -> Array:
-        terms.append(distribution.log_prob(row.values[name]))
+        terms.append(jnp.where(row.is_observed[name][0], distribution.log_prob(row.values[name]), 0))
         return row.values[name]
 
     run(choose)

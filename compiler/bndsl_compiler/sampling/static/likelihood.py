@@ -51,8 +51,7 @@ def static_summands(network: Network, parameters: Parameters, rows: Rows | Split
     for component, chunks in zip(components, packed, strict=True):
         factors = tuple(LogFactor.of(network, parameters, factor) for factor in component.factors)
         evaluate = _Likelihood(factors, {name: network.variables[name].size for name in component.order})
-        first = network.variables[component.nodes[0]]
-        has_latent = len(component.nodes) > 1 or bool(first.components and component.factors[0].has_gaps)
+        has_latent = len(component.factors) > 1 or component.factors[0].has_latent
         summands.append(Summand(evaluate, chunks, component.parameters, chunks.work, has_latent, chunks.count))
     if sum(summand.chunk_work * summand.count for summand in summands) > max(_MOST_WORK, _MOST_ROW_WORK * count):
         raise Unchecked(f"NumPyro would take too long to sum out the missing values of {count:,} rows")

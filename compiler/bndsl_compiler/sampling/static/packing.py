@@ -79,7 +79,7 @@ class Packer:
         self.network, self.cost, variables = network, component_cost(network, component), network.variables
         gaussians = [factor for factor in component.factors if not variables[factor.nodes[0]].discrete]
         parents = {name for factor in gaussians for name in factor.parents if variables[name].discrete}
-        observed = {name for name, _ in cells.observed}
+        observed, self._nodes = cells.observed, component.nodes
         self._states = sorted(parents - set(component.order))
         self._masked = [name for factor in gaussians for name in factor.nodes if name in observed]
         self._penalised = [name for name in penalised_nodes(network) if name in component.nodes]
@@ -90,13 +90,14 @@ class Packer:
         self._whole_numbers = all(variables[name].discrete or variables[name].is_count for name in self._columns)
 
         # Upper bounds on the distinct keys, and on the rows that compression leaves with each.
-        varying = cells.observed & cells.missing
-        flags = sum(name in self._masked for name, _ in varying) + len(self._penalised) * bool(varying)
+        varying = observed & cells.missing
+        flags = sum(variables[name].size if name in cells.partial else 1 for name in varying & {*self._masked})
+        flags = flags + len(self._penalised) * bool(varying) if len(self._nodes) > 1 or cells.partial else 0
         self._most_keys = math.prod(variables[name].size for name in self._states) * 2**flags
         self._widest: float = 2 * sum(self._sizes) if self._quadratic else math.inf
         if all(variables[name].discrete for name in self._columns):
             seen = (name for name in self._columns if name in observed or name not in network.nodes)
-            self._widest = math.prod(variables[name].size + ((name, 0) in varying) for name in seen)
+            self._widest = math.prod(variables[name].size + (name in varying) for name in seen)
 
     def table(self, rows: Rows) -> Table:
         """Return the component's part of the rows, compressed."""
@@ -107,7 +108,11 @@ class Packer:
         keys += [has_evidence[name] for name in self._penalised]
         cells = np.vstack([_column(network, rows, name) for name in self._columns], dtype=float)
         weights = np.ones(rows.count) if rows.weights is None else rows.weights
-        return self.compressed(Table(np.vstack(keys, dtype=np.int32), cells, weights))
+        table = Table(np.vstack(keys, dtype=np.int32), cells, weights)
+        used = np.vstack([observed_mask(network, rows, name) for name in self._nodes]).max(axis=0)
+        if not used.all():  # a row that observes no node adds 0, but a table needs one
+            table = Table(*(array[..., np.flatnonzero(used) if used.any() else [0]] for array in table))
+        return self.compressed(table)
 
     def compressed(self, table: Table) -> Table:
         """Return fewer rows with the same log likelihood, where there are such."""
