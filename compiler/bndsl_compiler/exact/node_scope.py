@@ -303,7 +303,13 @@ def _indexed(values: Floats, indexes: Sequence[Ref], states: States) -> Floats:
     return values[tuple(states[ref] for ref in indexes)] if indexes else values[None]
 
 
-def component_refs(network: Network, ref: Ref) -> list[Ref]:
+def component_refs(network: Network, ref: Ref) -> tuple[Ref, ...]:
     if ref.component is not None:
-        return [ref]
-    return [Ref(ref.name, ref.lag, ref.step, component) for component in range(network.variables[ref.name].size)]
+        return (ref,)
+    return _components(ref.name, ref.lag, ref.step, network.variables[ref.name].size)
+
+
+@lru_cache(maxsize=1024)
+def _components(name: str, lag: int, step: int | None, size: int) -> tuple[Ref, ...]:
+    """Plans look these up often, which is quickest where equal references are the same object."""
+    return tuple(Ref(name, lag, step, component) for component in range(size))

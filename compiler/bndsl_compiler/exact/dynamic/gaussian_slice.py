@@ -13,7 +13,7 @@ from bndsl_compiler.exact.dynamic.two_slice import Group, Phase, RowIndex, TwoSl
 from bndsl_compiler.exact.gaussian.conditioning import State, condition, log_density, no_state
 from bndsl_compiler.exact.gaussian.systems import Equation, Member, System, equation_of, noise_penalty, system_of
 from bndsl_compiler.exact.kernels.kalman import OVERFLOW, SERIES_TOLERANCE
-from bndsl_compiler.exact.node_scope import States, noise_cov_sqrts
+from bndsl_compiler.exact.node_scope import States, component_refs, noise_cov_sqrts
 from bndsl_compiler.exact.precision import keys_of, perturbed
 from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
@@ -43,7 +43,7 @@ class GaussianSlice:
 
     def __init__(self, slices: TwoSlice, names: Sequence[str], interface: tuple[Ref, ...] = ()) -> None:
         self.slices, self.names, self.size = slices, tuple(names), len(interface)
-        own = (Ref(name, component=place) for name in names for place in range(slices.size(Ref(name))))
+        own = (slot for name in names for slot in component_refs(slices.network, Ref(name)))
         self.slots = (*interface, *own)
         self.places = {slot: place for place, slot in enumerate(self.slots)}
         self.outgoing = [self.places[slot] for slot in handed_on(interface)]
@@ -53,14 +53,14 @@ class GaussianSlice:
         self.values: Floats = np.empty((len(flags), slices.rows.count))  # with NaN for a missing value
         for row, (slot, seen) in zip(self.values, flags.items(), strict=True):
             row[:] = np.where(seen, slices.rows.columns[slot.name][slot.component], np.nan)
-        self._members = {phase: self._member(phase) for name in names for phase in set(slices.phases[name]) if phase}
+        self._members: dict[Phase, Member] = {}
 
     def wanted(self, request: Request) -> list[int]:
         """Return the places of the hidden slots that a request is about."""
         names = request.names.intersection(self.names)
-        read = self.slices.slots_read(names) if request.families else ()
-        own = {slot for slot in self.slots[self.size :] if slot.name in names and slot.name in self.slices.latent}
-        return [place for place, slot in enumerate(self.slots) if slot in own or slot in read]
+        read = {self.places.get(slot) for slot in self.slices.slots_read(sorted(names))} if request.families else ()
+        names &= self.slices.latent
+        return [p for p, slot in enumerate(self.slots) if p in read or (p >= self.size and slot.name in names)]
 
     def may_be_point_mass(self, parameters: Parameters) -> bool:
         """Whether an observation can lack noise of its own."""
@@ -87,7 +87,7 @@ class GaussianSlice:
                 equations.append(Equation([], np.zeros((1, noise.shape[-1], 1)), noise[..., :0], noise, False))
                 continue
             states, needed = slices.states(phase, reader, hidden, places), slices.needed[name][reader.at]
-            equations.append(equation_of(self._members[phase], parameters, states, reader, needed))
+            equations.append(equation_of(self._member(phase), parameters, states, reader, needed))
             keys += [numbers for ref, numbers in states.items() if ref.name not in slices.latent]
             if penalties and name in slices.counted:
                 penalty = penalty + noise_penalty(phase.family, penalties, states) * slices.counted[name][reader.at]
@@ -158,9 +158,12 @@ class GaussianSlice:
             yield places, system, State(mean, np.moveaxis(cov_sqrt, -1, 1), errors), penalty
 
     def _member(self, phase: Phase) -> Member:
-        refs = list(enumerate(phase.family.continuous))
-        inner = {place: self.places[phase.slots[ref]] for place, ref in refs if ref in phase.slots}
-        return Member(phase.family, list(inner), list(inner.values()), [pair for pair in refs if pair[0] not in inner])
+        if phase not in self._members:
+            refs = list(enumerate(phase.family.continuous))
+            inner = {place: self.places[phase.slots[ref]] for place, ref in refs if ref in phase.slots}
+            outer = [pair for pair in refs if pair[0] not in inner]
+            self._members[phase] = Member(phase.family, list(inner), list(inner.values()), outer)
+        return self._members[phase]
 
     def _seen(self, slot: Ref) -> Flags:
         seen = self.slices.observed[slot.name][slot.component]

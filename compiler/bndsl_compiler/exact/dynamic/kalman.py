@@ -77,7 +77,8 @@ class _Run:
     def __init__(self, plan: Kalman, parameters: Parameters) -> None:
         self.plan, self.steps, self.equations = plan, plan.model.steps, plan.model.equations(parameters)
         self.n, self.m, self.w = plan.slice.size, len(plan.slice.observed), len(plan.slots)
-        self.starts, self.ends, self.switches = plan.bounds[:-1], plan.bounds[1:], plan.bounds[:-1]
+        self.starts, self.ends = plan.bounds[:-1], plan.bounds[1:]
+        self.switches = self.starts
         (kinds, self.k, q), size = self.equations.input_weights.shape, self.m + self.w
         design, input_design, noise = (np.empty((kinds, rows, size)) for rows in (self.n, q, size))
         self.state_space = StateSpace(design, input_design, noise, plan.observed_as)
@@ -90,24 +91,22 @@ class _Run:
         kept = count if self.plan.names else 1
         moments = np.empty((kept, w)), np.empty((kept, w, w)), np.empty((kept, m))
         trace = Trace(np.empty(count), *moments, np.empty(kept, dtype=np.int32), np.empty((kept, m, m + w)))
-        everything = pending = np.ones(len(self.starts), dtype=bool)
-        track_rounding = False
+        pending, track_rounding = None, False
         while True:
             state, backward = self._sqrt_filter(trace, smooth, track_rounding)
-            if (pending := self._postponed(self._covariance_filter(trace, state, pending))).any():
+            if (pending := self._postponed(self._covariance_filter(trace, state, pending))) is not None:
                 continue
-            pending = everything
             if not track_rounding and trace.logliks.min() == -np.inf:
                 track_rounding = True  # it can only widen a point mass, so most series never need it
                 continue
             require_possible(trace.logliks, self.plan.slices.rows)
-            if not (smooth and self._postponed(self._smooth(trace, state.matrix, backward)).any()):
+            if not smooth or self._postponed(self._smooth(trace, state.matrix, backward)) is None:
                 return trace
 
     def _sqrt_filter(self, trace: Trace, smooth: bool, track_rounding: bool) -> tuple[Carried, Backward]:
         """Filter up to the switches. Return the state there, and the smoother's steps."""
         n, lengths, state = self.n, self.switches - self.starts, self._zero_state()
-        if not lengths.any():
+        if self.switches is self.starts:
             return state, self._empty_backward(0)
         rows = int(lengths.sum()) * smooth
         require_memory(40.0 * rows * self.w**2, f"smoothing the Gaussians of {rows:,} steps")
@@ -118,11 +117,11 @@ class _Run:
         self._sweep(kernels.sqrt_kalman_filter, self.starts, self.switches, *arguments)
         return state, backward
 
-    def _covariance_filter(self, trace: Trace, sqrt_state: Carried, pending: Flags) -> Ints:
-        """Filter the `pending` sequences from their switches, and return their failures, as in `Spans`."""
+    def _covariance_filter(self, trace: Trace, sqrt_state: Carried, pending: Flags | None) -> Ints:
+        """Filter the `pending` sequences, or all, from their switches, and return their failures, as in `Spans`."""
         state = Carried(sqrt_state.vector, sqrt_state.matrix @ sqrt_state.matrix.swapaxes(1, 2))
-        peaks, scratch = np.zeros((len(pending), self.m + self.w)), kernels.filter_scratch(self.n, self.m, self.w)
-        starts = np.where(pending, self.switches, self.ends)
+        peaks, scratch = np.zeros((len(self.ends), self.m + self.w)), kernels.filter_scratch(self.n, self.m, self.w)
+        starts = self.switches if pending is None else np.where(pending, self.switches, self.ends)
         return self._sweep(kernels.kalman_filter, starts, self.ends, self.state_space, state, peaks, trace, scratch)
 
     def _smooth(self, trace: Trace, cov_sqrt: Floats, backward: Backward) -> Ints:
@@ -131,7 +130,7 @@ class _Run:
         r, N = state = self._zero_state()
         arguments = model, state, trace, self._empty_backward(1), False, scratch
         failures = self._sweep(kernels.rts_smoother, self.switches, self.ends, *arguments)
-        if failures.max() < 0 and len(backward.G):
+        if len(backward.G) and failures.max() < 0:
             amplification = np.einsum("sij,sij,sii->s", cov_sqrt, cov_sqrt, np.abs(N))
             transposed = cov_sqrt.swapaxes(1, 2)
             state = Carried((transposed @ r[..., None])[..., 0], np.eye(self.n) + transposed @ N @ cov_sqrt)
@@ -140,12 +139,13 @@ class _Run:
             self._sweep(kernels.rts_smoother, self.starts, self.switches, model, state, trace, backward, True, scratch)
         return failures
 
-    def _postponed(self, failures: Ints) -> Flags:
-        """Move the switches well past the failures, and return the sequences that had one."""
-        if (failed := failures >= 0).any():
-            lengths = 4 * (failures + 1 - self.starts)
-            later = np.where(lengths > _LATEST_SWITCH, self.ends, np.minimum(self.starts + lengths, self.ends))
-            self.switches = np.where(failed, later, self.switches)
+    def _postponed(self, failures: Ints) -> Flags | None:
+        """Move the switches well past the failures, and return the sequences that had one, if any did."""
+        if failures.max() < 0:
+            return None
+        failed, lengths = failures >= 0, 4 * (failures + 1 - self.starts)
+        later = np.where(lengths > _LATEST_SWITCH, self.ends, np.minimum(self.starts + lengths, self.ends))
+        self.switches = np.where(failed, later, self.switches)
         return failed
 
     def _sweep(self, kernel: Callable[..., None], starts: Ints, stops: Ints, *arguments: object) -> Ints:
@@ -157,7 +157,9 @@ class _Run:
         smoothing, length = kernel is kernels.rts_smoother, 1 + _OPERATIONS_PER_CALL // each_step
         for first in range(0, count, length)[:: -1 if smoothing else 1]:
             report_progress(*(("smoothing", 1 - first / count) if smoothing else ("filtering", first / count)))
-            spans = Spans(np.maximum(starts, first), np.minimum(stops, first + length), failures)
+            spans = Spans(starts, stops, failures)
+            if length < count:
+                spans = Spans(np.maximum(starts, first), np.minimum(stops, first + length), failures)
             if steps := int(np.maximum(spans.stops - spans.starts, 0).sum()):
                 run_kernel(steps * each_step, kernel, spans, self.steps, *arguments)
         return failures

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def row_marginals(
     """The marginals hold only in the rows that are `asked` for."""
     network = substituted(network, parameters, rows, [target.name for target in targets])
     groups = sequence_groups(rows)
-    shares = np.split(asked, np.cumsum([group.count for group in groups[:-1]], dtype=int))
+    shares = [asked[start:stop] for start, stop in pairwise(accumulate([group.count for group in groups], initial=0))]
     slices = [TwoSlice(network, g, {t.name: share for t in targets}) for g, share in zip(groups, shares, strict=True)]
     cells = sum(slices[0].size(Ref(t.name)) ** (1 if slices[0].is_discrete(t.name) else 2) + 1 for t in targets)
     require_memory(8.0 * cells * rows.count, f"the answer for {rows.count:,} steps")
@@ -117,8 +118,10 @@ class _Answer:
                 probs = probs * (states == np.arange(len(self.first))[:, None])
             self._add_up(belief.at, probs)
             return
-        places = [belief.slots.index(Ref(self.target.name, component=place)) for place in self.components]
-        own = slice(places[0], places[-1] + 1) if (np.diff(places) == 1).all() else places
+        name = self.target.name
+        held = {slot.component: place for place, slot in enumerate(belief.slots) if slot.name == name and not slot.lag}
+        places = [held[component] for component in self.components]
+        own = slice(places[0], places[-1] + 1) if places == list(range(places[0], places[-1] + 1)) else places
         mean, cov = belief.mean[:, own], belief.cov[:, own][:, :, own]
         if self.target.tail:
             self._add_up(belief.at, self._tail(belief.weights, mean, cov))

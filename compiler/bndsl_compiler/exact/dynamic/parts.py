@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -33,20 +33,24 @@ def independent_parts(slices: TwoSlice) -> list[Part]:
 
 def part_of(slices: TwoSlice, names: Sequence[str]) -> Part:
     read = slices.slots_read(names)
-    interface = tuple(dict.fromkeys(replace(slot, lag=lag) for slot in read for lag in range(1, slot.lag + 1)))
+    interface = tuple(dict.fromkeys(_at_lag(slot, lag) for slot in read for lag in range(1, slot.lag + 1)))
     discrete = tuple(slot for slot in interface if slices.is_discrete(slot.name))
     return Part(
         names=tuple(names),
         choices=tuple(name for name in names if name in slices.latent and slices.is_discrete(name)),
         discrete=discrete,
-        continuous=tuple(slot for slot in interface if slot not in discrete),
+        continuous=tuple(slot for slot in interface if not slices.is_discrete(slot.name)),
         states=math.prod(map(slices.size, discrete)),
     )
 
 
 def handed_on(interface: Iterable[Ref]) -> tuple[Ref, ...]:
     """Return the next step's interface, with lags counted from this step."""
-    return tuple(replace(slot, lag=slot.lag - 1) for slot in interface)
+    return tuple(_at_lag(slot, slot.lag - 1) for slot in interface)
+
+
+def _at_lag(slot: Ref, lag: int) -> Ref:
+    return slot if lag == slot.lag else Ref(slot.name, lag, None, slot.component)
 
 
 def slot_states(slices: TwoSlice, slots: Sequence[Ref], numbers: Ints) -> dict[Ref, Ints]:
@@ -66,5 +70,6 @@ def state_number(slices: TwoSlice, slots: Sequence[Ref], states: Mapping[Ref, In
 
 def linked(slices: TwoSlice, names: Sequence[str], links: set[str]) -> list[list[str]]:
     """Group the nodes, in order, so that each is with the `links` that it reads."""
-    reads = ((slot.name, name) for name in names for slot in slices.slots_read([name]) if slot.name in links)
+    parents = {name: {slot.name: None for slot in slices.slots_read([name])} for name in names}
+    reads = ((parent, name) for name in names for parent in parents[name] if parent in links)
     return connected_components(names, reads)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -126,10 +126,10 @@ class StateSpacePlan:
             factors[-1] = np.sqrt(reader.multiplier(noise.factor, case.span, needed))
         for number, term in enumerate(case.distribution.terms):
             factor = None if term.factor is None else reader.evaluate(term.factor, term.span, needed)
-            for ref in self._parents(term):
-                if ref in phase.slots:
-                    factors |= {} if factor is None else {number: factor}
-                elif ref or factor is not None:
+            if term.parent and term.parent.name in slices.latent:
+                factors |= {} if factor is None else {number: factor}
+            elif term.parent or factor is not None:
+                for ref in self._parents(term):
                     column = self._inputs.setdefault((ref, term.factor), np.zeros(slices.rows.count))
                     column[reader.at] = (reader.cells(ref) if ref else 1.0) * (1.0 if factor is None else factor)
         return factors
@@ -141,17 +141,21 @@ class StateSpacePlan:
         chosen: RowIndex = examples(kinds)[present] if states or factors else slice(0)
         states = {ref: own[chosen] for ref, own in states.items()}
         scales = {key: np.broadcast_to(own, len(kinds))[chosen, None, None] for key, own in factors.items()}
-        first, inputs = places[Ref(phase.family.variable.name, component=0)], list(self._inputs)
-        own = np.arange(first, first + phase.family.variable.size)
-        rows = (present[:, None] * k + own)[..., None]
-        self._noises.append(_Block(case.distribution.noise, states, scales.get(-1), rows * k + own))
+        first, size = places[Ref(phase.family.variable.name, component=0)], phase.family.variable.size
+        rows, inputs = present[:, None, None] * k + np.arange(first, first + size)[:, None], list(self._inputs)
+
+        def entries(width: int, columns: Iterable[int]) -> Ints:
+            return rows * width + np.fromiter(columns, dtype=np.int64)
+
+        own = entries(k, range(first, first + size))
+        self._noises.append(_Block(case.distribution.noise, states, scales.get(-1), own))
         for number, term in enumerate(case.distribution.terms):
-            if (parents := self._parents(term))[0] in phase.slots:
-                columns = [places[phase.slots[ref]] for ref in parents if ref]
-                self._weights.append(_Block(term, states, scales.get(number), np.add(rows * k, columns)))
+            if term.parent and term.parent.name in self._nodes.slices.latent:
+                columns = (places[phase.slots[ref]] for ref in component_refs(self._network, term.parent))
+                self._weights.append(_Block(term, states, scales.get(number), entries(k, columns)))
             else:
-                columns = [inputs.index((ref, term.factor)) for ref in parents]
-                self._input_weights.append(_Block(term, states, None, np.add(rows * self._q, columns)))
+                columns = (inputs.index((ref, term.factor)) for ref in self._parents(term))
+                self._input_weights.append(_Block(term, states, None, entries(self._q, columns)))
 
     def _parents(self, term: Term) -> Sequence[Ref | None]:
         return component_refs(self._network, term.parent) if term.parent else [None]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from itertools import count
+from functools import lru_cache
+from itertools import count, pairwise
 
 import numpy as np
 
@@ -16,7 +17,8 @@ from bndsl_grammar.diagnostics import error
 _EXACT_ROUNDS = 16
 
 
-def epoch_starts(network: Network) -> list[int]:
+@lru_cache(maxsize=8)
+def epoch_starts(network: Network) -> tuple[int, ...]:
     """Return the steps at which the model changes. From one to the next is an *epoch*, whose steps are alike."""
     starts = {1, 2}
     for cases in network.nodes.values():
@@ -24,7 +26,7 @@ def epoch_starts(network: Network) -> list[int]:
             if case.steps is not None:
                 starts |= {case.steps.start, case.steps.stop}
             starts |= {ref.step + later for ref in case_refs(case) if ref.step for later in (0, 1, 2)}
-    return sorted(starts)
+    return tuple(sorted(starts))
 
 
 def lines_at(network: Network, name: str, step: int) -> tuple[Case, ...]:
@@ -39,16 +41,16 @@ class Timeline:
         if not rows.count:
             raise error("the data has no rows", place=rows.origin)
         self.network, self.rows = network, rows
-        self.starts, self.lengths = rows.sequence_bounds[:-1], np.diff(rows.sequence_bounds)
+        self.starts, self.lengths = rows.sequence_bounds[:-1], rows.sequence_bounds[1:] - rows.sequence_bounds[:-1]
         self.steps = np.arange(1, rows.count + 1) - self.repeated(self.starts)
         self.longest = int(self.lengths.max())
         self.epoch_starts = [step for step in epoch_starts(network) if step <= self.longest]
-        spans = np.diff([0, *self.epoch_starts[1:], self.longest + 1])
-        self.epochs: Ints = np.repeat(np.arange(len(spans), dtype=np.int32), spans)[self.steps]
+        spans = [stop - start for start, stop in pairwise([0, *self.epoch_starts[1:], self.longest + 1])]
+        self.epochs: Ints = np.arange(len(spans), dtype=np.int32).repeat(spans)[self.steps]
 
     def repeated(self, values: np.ndarray) -> np.ndarray:
         """Repeat each sequence's value in all of its rows."""
-        return np.repeat(values, self.lengths, axis=-1)
+        return values.repeat(self.lengths, axis=-1)
 
     def needed(self, wanted: Mapping[str, Flags]) -> dict[str, Flags]:
         """Return, for each variable, the rows in which it is `wanted` or is an ancestor of a value that is."""
@@ -57,12 +59,12 @@ class Timeline:
         for name, variable in self.network.variables.items():
             if not variable.dynamic:
                 needed[name] = self.read_by(Ref(name), needed[name])
-        reads = self._reads()
+        reads = _reads(self.network, len(self.epoch_starts))
         for round_number in count():
             grown = set()
-            for (child, ref), applies in reads.items():
+            for (child, ref), holds in reads.items():
                 if not needed[ref.name].all():
-                    read = self.read_by(ref, needed[child] & applies)
+                    read = self.read_by(ref, needed[child] if holds is None else needed[child] & holds[self.epochs])
                     if (read & ~needed[ref.name]).any():
                         needed[ref.name] = needed[ref.name] | read
                         grown.add(ref.name)
@@ -88,13 +90,15 @@ class Timeline:
         """Return the rows of each sequence, up to the last that is marked."""
         return self.steps <= self.repeated(np.maximum.reduceat(self.steps * marked, self.starts))
 
-    def _reads(self) -> dict[tuple[str, Ref], Flags]:
-        """Return the rows in which each node uses each of its references. Children come first."""
-        epochs: dict[tuple[str, Ref], Flags] = {}
-        for name in reversed(list(self.network.nodes)):
-            for epoch, step in enumerate(self.epoch_starts):
-                for case in lines_at(self.network, name, step):
-                    for ref in case_refs(case):
-                        key = name, Ref(ref.name, ref.lag, ref.step)
-                        epochs.setdefault(key, np.zeros(len(self.epoch_starts), dtype=bool))[epoch] = True
-        return {key: holds[:1] if holds.all() else holds[self.epochs] for key, holds in epochs.items()}
+
+@lru_cache(maxsize=8)
+def _reads(network: Network, epochs: int) -> dict[tuple[str, Ref], Flags | None]:
+    """Return in which of the first epochs each node uses each reference, or None for all. Children come first."""
+    found: dict[tuple[str, Ref], Flags] = {}
+    for name in reversed(list(network.nodes)):
+        for epoch, step in enumerate(epoch_starts(network)[:epochs]):
+            for case in lines_at(network, name, step):
+                for ref in case_refs(case):
+                    key = name, Ref(ref.name, ref.lag, ref.step)
+                    found.setdefault(key, np.zeros(epochs, dtype=bool))[epoch] = True
+    return {key: None if holds.all() else holds for key, holds in found.items()}

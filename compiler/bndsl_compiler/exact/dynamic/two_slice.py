@@ -57,9 +57,8 @@ class TwoSlice:
         self.latent = {name for name, needed in self.needed.items() if (needed & ~self.complete(name)).any()}
         self.latent |= set(rows.likelihoods)
         self.latent -= network.non_gaussian.keys()  # a count is read from the rows, and never held in a slot
-        self.rows = replace(
-            rows, columns={name: _filled(rows.columns[name], observed) for name, observed in self.observed.items()}
-        )
+        columns = {name: _filled(rows.columns[name], observed) for name, observed in self.observed.items()}
+        self.rows = replace(rows, columns=columns)
         self.constants: dict[str, Floats] = {}
         self._variables, self._parameters = dict(network.variables), dict(network.parameters)
         self.network = Network(self._variables, network.nodes, self._parameters)
@@ -72,13 +71,15 @@ class TwoSlice:
             self.phases[name] = phases
             self.phases |= dict(self._holder(name, step) for step in sorted(self._held.get(name, ())))
         self._require_observed_parents()
+        self._slots_read: dict[tuple[str, ...], tuple[Ref, ...]] = {}
         self._splits: dict[tuple[int | str, ...], list[Group]] = {}
 
     def complete(self, name: str) -> Flags:
         """Return the rows in which every component of a variable is observed."""
         if name not in self.observed:
             return np.zeros(self.timeline.rows.count, dtype=bool)
-        return np.logical_and.reduce(np.atleast_2d(self.observed[name]))
+        observed = self.observed[name]
+        return observed if observed.ndim == 1 else np.logical_and.reduce(observed)
 
     def size(self, slot: Ref) -> int:
         return self._variables[slot.name].size
@@ -91,8 +92,10 @@ class TwoSlice:
         return not (self.is_discrete(name) or name in self.network.non_gaussian)
 
     def slots_read(self, names: Iterable[str]) -> tuple[Ref, ...]:
-        phases = (phase for name in names for phase in self.phases[name] if phase)
-        return tuple(dict.fromkeys(slot for phase in phases for slot in phase.slots.values()))
+        if (key := tuple(names)) not in self._slots_read:
+            phases = dict.fromkeys(phase for name in key for phase in self.phases[name] if phase)
+            self._slots_read[key] = tuple(dict.fromkeys(slot for phase in phases for slot in phase.slots.values()))
+        return self._slots_read[key]
 
     def with_constants(self, parameters: Parameters) -> Parameters:
         return {**parameters, **self.constants}
@@ -109,16 +112,16 @@ class TwoSlice:
         groups: dict[tuple[Phase | None, ...], list[int]] = {}
         for epoch in range(len(self.timeline.epoch_starts)):
             groups.setdefault(tuple(self.phases[name][epoch] for name in names), []).append(epoch)
-        if len(groups) > 1:
-            epochs = self.timeline.epochs[at]
-            first, last = epochs.min(), epochs.max()
-            groups = {key: own for key, own in groups.items() if any(first <= epoch <= last for epoch in own)}
         if len(groups) == 1:
             yield _EVERY, Reader(self.rows, at), list(*groups)
             return
+        epochs, count = self.timeline.epochs[at], len(self.timeline.epoch_starts)
         for phases, members in groups.items():
-            chosen = epochs == members[0] if len(members) == 1 else np.bincount(members, minlength=last + 1)[epochs]
-            if len(places := chosen.nonzero()[0]):
+            chosen = epochs == members[0] if len(members) == 1 else np.bincount(members, minlength=count)[epochs]
+            if len(places := chosen.nonzero()[0]) == len(epochs):
+                yield _EVERY, Reader(self.rows, at), list(phases)
+                return
+            if len(places):
                 yield *self._among(at, places), list(phases)
 
     def _among(self, at: RowIndex, places: Ints) -> tuple[RowIndex, Reader]:
@@ -141,7 +144,7 @@ class TwoSlice:
 
     def _sources(self, wanted: Mapping[str, Flags]) -> dict[str, Flags]:
         """Return, for each variable, the rows in which it is asked for or has evidence."""
-        sources = {name: np.logical_or.reduce(np.atleast_2d(observed)) for name, observed in self.observed.items()}
+        sources = {name: own if own.ndim == 1 else np.logical_or.reduce(own) for name, own in self.observed.items()}
         soft = {name: (weights != 1).any(axis=0) for name, weights in self.timeline.rows.likelihoods.items()}
         for name, marked in (*wanted.items(), *soft.items()):
             sources[name] = marked | sources.get(name, False)
@@ -156,15 +159,18 @@ class TwoSlice:
         cases, starts = self.network.nodes[name], self.timeline.epoch_starts
         phases: list[Phase | None] = []
         distinct: dict[Any, Phase] = {}
+        families: dict[tuple[int, ...], NodeScope] = {}
         for epoch, (step, stop) in enumerate(zip(starts, [*starts[1:], self.timeline.longest + 1], strict=True)):
             if not (lines := lines_at(self.network, name, step)):
                 carried = name in self.latent and not self._variables[name].dynamic
                 phases.append(distinct.setdefault((), self._copy(name, Ref(name, 1))) if carried else None)
                 continue
-            family = node_scope_of(self.network, name, lines)
+            numbers = tuple(number for number, case in enumerate(cases) if any(case is line for line in lines))
+            if numbers not in families:
+                families[numbers] = node_scope_of(self.network, name, lines)
+            family = families[numbers]
             refs = (*family.discrete, *family.continuous) if self.is_gaussian(name) else family.discrete
             slots = {ref: self._slot(ref, step, stop) for ref in refs if ref.name in self.latent}
-            numbers = tuple(number for number, case in enumerate(cases) if any(case is line for line in lines))
             read = {ref.name for case in lines for ref in case_refs(case)}
             if read <= self.observed.keys() | {ref.name for ref in slots} or self._used(name, epoch):
                 phases.append(distinct.setdefault((numbers, *slots.values()), Phase(family, numbers, slots)))
@@ -264,6 +270,8 @@ def _filled(column: NDArray[Any], observed: Flags) -> NDArray[Any]:
 
 def pieces(start: int, stop: int, most: int) -> list[slice]:
     """Cut a range into pieces of nearly equal size, none longer than `most`."""
+    if stop - start <= most:
+        return [slice(start, stop)] * (stop > start)
     edges = np.linspace(start, stop, 1 + -(-(stop - start) // most)).astype(int).tolist()
     return [slice(*pair) for pair in pairwise(edges)]
 

@@ -158,7 +158,8 @@ def kalman_filter(
             design = model.design[kind]
             if not (steady and steps.repeats[t]):
                 multiply(cov, design, half, False)
-                _add_symmetric(model.noise[kind], 1.0, design, half, joint)
+                multiply(design, half, joint, True)
+                _add_lower(model.noise[kind], joint)
                 source, gains = row, trace.gains[row]
                 log_normaliser = _cholesky_rows(joint, values, gains, precisions, terms, expected)
                 for i in range(m):
@@ -375,9 +376,10 @@ def simulate_steps(steps: Steps, model: Equations, n: int, first: Flags, drawn: 
 def _cholesky_rows(
     joint: Floats, values: Floats, gains: Floats, precisions: Floats, column: Floats, explained: Floats
 ) -> float:
-    """Set `gains` to the first rows of an upper Cholesky factor of `joint`, and `precisions` to 1 / their diagonal.
+    """Set `gains` to the first rows of an upper Cholesky factor, and `precisions` to 1 / their diagonal.
 
-    Both are zero for a missing value. Returns the log of the normalising constant of the values' density.
+    Both are zero for a missing value. Only the lower triangle of `joint` is read. Returns the log of the normalising
+    constant of the values' density.
     """
     log_normaliser = 0.0
     for i in range(len(gains)):
@@ -388,9 +390,9 @@ def _cholesky_rows(
         if variance > 0 and not math.isnan(values[i]):
             precision = 1 / math.sqrt(variance)
             log_normaliser -= math.log(variance) / 2 + LOG_SQRT_2PI
-        precisions[i], own, covariances = precision, gains[i], joint[i]
+        precisions[i], own = precision, gains[i]
         for j in range(len(joint)):
-            own[j] = (covariances[j] - explained[j]) * precision
+            own[j] = (joint[j][i] - explained[j]) * precision if j >= i else 0.0
     return log_normaliser
 
 
@@ -398,10 +400,13 @@ def _cholesky_rows(
 def _sum_terms(noise: Floats, design: Floats, cov: Floats, terms: Floats, peaks: Floats) -> None:
     """Find the size of the terms that each predicted variance was summed from, and raise the `peaks` to them."""
     for i in range(len(terms)):
-        total = noise[i][i]
-        for j in range(len(cov)):
-            total += design[j][i] * design[j][i] * cov[j][j]
-        terms[i], peaks[i] = total, max(peaks[i], total)
+        terms[i] = noise[i][i]
+    for j in range(len(cov)):
+        row, variance = design[j], cov[j][j]
+        for i in range(len(terms)):
+            terms[i] += row[i] * row[i] * variance
+    for i in range(len(terms)):
+        peaks[i] = max(peaks[i], terms[i])
 
 
 @in_place_kernel
@@ -438,6 +443,14 @@ def _add_symmetric(base: Floats, sign: float, left: Floats, right: Floats, out: 
         row, base_row = out[i], base[corner + i]
         for j in range(i + 1):
             row[j] = out[j][i] = base_row[corner + j] + sign * row[j]
+
+
+@in_place_kernel
+def _add_lower(source: Floats, out: Floats) -> None:
+    for i in range(len(out)):
+        row, source_row = out[i], source[i]
+        for j in range(i + 1):
+            row[j] += source_row[j]
 
 
 @in_place_kernel
