@@ -37,8 +37,8 @@ def chain(rng, name, count, stay=(0.7, 0.97)):
     """Return the lines and the values of a Markov chain."""
     staying = rng.uniform(*stay, (count, 1))
     moves = rng.dirichlet(np.full(count, 2.0), count) * (1 - staying) + np.eye(count) * staying
-    lines = [f"hidden {name} : 1..{count}", f"{name}[1] ~ Cat({[1 / count] * count})"]
-    return [*lines, f"{name}[t] ~ Cat(A_{name}[{name}[t-1]])"], {f"A_{name}": moves}
+    lines = [f"hidden {name} : 1..{count}", f"{name}[1] ~ Cat(p_{name})", f"{name}[t] ~ Cat(A_{name}[{name}[t-1]])"]
+    return lines, {f"p_{name}": np.full(count, 1 / count), f"A_{name}": moves}
 
 
 def scalar_mixture(rng):

@@ -144,10 +144,11 @@ class _Search:
 
     def _is_confirmed(self, states: int) -> bool:
         """More states, a slower run, and runs that ended elsewhere each call for more runs after the best."""
-        patience = states * (states - 1) * len(self._runs[0].trace) / _QUICK_STEPS / (2 if self._unanimous else 1)
-        patience += 2 * self._starts.swap_count + _FIRST_STARTS * bool(self._starts.swap_count)
-        enough = self.count - self._best_at >= min(patience, _MOST_PATIENCE)
-        return self.found_again and (states == 1 or (self.count >= _FIRST_STARTS and enough))
+        moves = max(_FIRST_STARTS, states * (states - 1)) * (states > 1)
+        patience = moves * len(self._runs[0].trace) / _QUICK_STEPS / (2 if self._unanimous else 1)
+        if swaps := self._starts.swap_count:
+            patience += _FIRST_STARTS + 2 * swaps
+        return self.found_again and self.count - self._best_at >= min(patience, _MOST_PATIENCE)
 
     def _fresh_run(self, for_thread: bool = False) -> Run:
         report_progress("finding starts for EM")

@@ -11,6 +11,8 @@ import numpy as np
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 _SUBSAMPLE_ROWS = 2000
+_MIXTURE_TRIES, _MIXTURE_STEPS = 8, 25
+_PRIOR_SQUARES = 0.03  # added to the sums of squares of each cluster, in standardised units
 
 
 def residuals(features: Floats, regressors: Floats) -> Floats:
@@ -35,30 +37,37 @@ def k_means(features: Floats, count: int, rng: np.random.Generator, thorough: bo
         centres = np.where(sizes > 0, members @ points.T / np.maximum(sizes, 1), centres)
         if (centres == before).all():
             break
-    return _squared_distances(centres[_best_try(distances)], features).argmin(axis=0)
+    best = distances.min(axis=1).mean(axis=1).round(9).argmin()
+    return _squared_distances(centres[best], features).argmin(axis=0)
 
 
-def k_regressions(features: Floats, regressors: Floats, count: int, rng: np.random.Generator) -> Ints:
-    """Return each row's cluster, by clusterwise linear regression. Each regression starts from a few random rows."""
-    design = np.concatenate([np.ones((1, features.shape[1])), regressors])
-    chosen = _subsample(features, count, rng)
-    inputs, outputs = design[:, chosen], features[:, chosen]
-    members = rng.random((5, count, len(chosen))).argsort(axis=2) <= len(design)
-    for _ in range(8):
-        weighted = members[:, :, None] * inputs
-        fits = np.linalg.solve(weighted @ inputs.T + 1e-3 * np.eye(len(design)), weighted @ outputs.T).mT
-        errors = _squared_errors(fits, inputs, outputs)
-        members = errors.argmin(axis=1)[:, None] == np.arange(count)[:, None]
-    return _squared_errors(fits[_best_try(errors)], design, features).argmin(axis=0)
+def mixture_clusters(features: Floats, regressors: Floats, count: int, rng: np.random.Generator) -> Ints:
+    """Return each row's cluster in a mixture of Gaussian regressions, by the best of several short runs of EM.
 
-
-def _best_try(errors: Floats) -> int:
-    """Return the try whose clusters fit best, from errors of shape (tries, clusters, rows)."""
-    return int(errors.min(axis=1).mean(axis=1).round(9).argmin())
-
-
-def _squared_errors(fits: Floats, inputs: Floats, outputs: Floats) -> Floats:
-    return np.asarray(((outputs - fits @ inputs) ** 2).sum(axis=-2).round(9))
+    Unlike k-means, it finds clusters that differ in shape, spread or slope. A weak prior keeps any from collapsing.
+    """
+    columns = np.concatenate([np.ones((1, features.shape[1])), regressors, features])
+    points, own = columns[:, _subsample(features, count, rng)[: max(600, 8 * count * len(columns))]], -len(features)
+    products, size = (points[:, None] * points).reshape(-1, points.shape[1]), len(columns)
+    seeds = _k_means_plus_plus(points, count, rng, _MIXTURE_TRIES, 2)
+    shares = 1.0 * (_squared_distances(seeds, points).argmin(axis=1)[:, None] == np.arange(count)[:, None])
+    if len(regressors):  # half of the tries start from regressions through a few random rows
+        shares[::2] = rng.random(shares[::2].shape) < (size + 1) / points.shape[1]
+    logliks = np.full(_MIXTURE_TRIES, -np.inf)
+    for step in range(_MIXTURE_STEPS):
+        moments = (shares @ products.T).reshape(-1, count, size, size) + _PRIOR_SQUARES * np.eye(size)
+        sizes = moments[..., :1, :1]
+        whiten = np.linalg.inv(np.linalg.cholesky(moments / sizes))[..., own:, :]
+        offsets = np.log(sizes[..., 0]) + np.log(whiten[..., own:].diagonal(0, 2, 3)).sum(axis=2, keepdims=True)
+        logs = offsets - (whiten.mT @ whiten).reshape(-1, count, size**2) @ products / 2
+        peaks = logs.max(axis=1, keepdims=True)
+        totals = (shares := np.exp(np.maximum(logs - peaks, -50))).sum(axis=1, keepdims=True)
+        shares /= totals
+        before, logliks = logliks, (np.log(totals) + peaks).sum(axis=(1, 2)).round(6)
+        if step > 1 and (logliks + 30 * (logliks - before)).max() < logliks.max() + 1:
+            break
+    best = logliks.argmax()
+    return np.asarray((offsets[best] - ((whiten[best] @ columns) ** 2).sum(axis=1) / 2).round(9).argmax(axis=0))
 
 
 def _subsample(features: Floats, count: int, rng: np.random.Generator) -> Ints:

@@ -12,7 +12,7 @@ from itertools import groupby
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.initialise.clustering import k_means, k_regressions, residuals
+from bndsl_compiler.exact.learning.initialise.clustering import k_means, mixture_clusters, residuals
 from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
@@ -21,6 +21,7 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows, is_missing
 
 _MAX_FEATURES = 256
+_MAX_MIXTURE_COLUMNS = 16
 _MAX_INDICATORS = 32  # a variable with more states gets random coordinates for each
 
 
@@ -79,8 +80,13 @@ class Imputer:
         if among is not None:
             features, earlier, others = (_centred_among(part, among) for part in (features, earlier, others))
         features = residuals(features, earlier)
-        ways = ["location", *["regression"] * bool(len(others)), *["moments"] * variable.dynamic, "projection"]
-        ways += ["parents", *["level"] * variable.dynamic, "whitened", "moments"]
+        gaussian = all(self._is_gaussian(child) for child in self._children[variable.name])
+        mixture = ["mixture"] * bool(len(features) + len(others) <= _MAX_MIXTURE_COLUMNS and (gaussian or len(others)))
+        if variable.dynamic:
+            ways = ["location", *mixture * bool(len(others)), *["spread"] * gaussian, "level", "moments", "projection"]
+        else:
+            ways = [*mixture, *mixture, "location", "projection", "moments"]
+        ways += ["parents", *mixture, *["level"] * variable.dynamic, "whitened", "moments"]
         way = ways[attempt % len(ways)]
         if way == "parents":
             parents = (ref for case in self._network.nodes[variable.name] for ref in case_refs(case))
@@ -90,20 +96,25 @@ class Imputer:
         elif way == "whitened":
             variances, directions = np.linalg.eigh(features @ features.T / features.shape[1])
             features = (directions / np.sqrt(np.maximum(variances, 1e-3))) @ directions.T @ features
+        elif way == "spread":
+            features = np.abs(residuals(features, others))
         elif way == "moments":
             features = residuals(features, others)
             products = (features[:4, None] * others[:4]).reshape(-1, features.shape[1])
             parts = features, 1.5 * np.abs(features), np.sign(products) * np.sqrt(np.abs(products))
             features = np.concatenate([part * rng.uniform(0.2, 1) for part in parts])
-        if variable.dynamic and way in ("level", "moments"):
-            features = _moving_average(features, int(rng.integers(2, 16)))
+        if smoothed := variable.dynamic and way in ("level", "spread", "moments"):
+            features = _moving_average(features, int(rng.integers(6 if way == "spread" else 2, 16)))
         found = np.zeros(self._rows.count, dtype=int)
-        if way == "regression":
-            found[chosen] = k_regressions(features[:, chosen], others[:, chosen], count, rng)
+        if way == "mixture":
+            found[chosen] = mixture_clusters(features[:, chosen], others[:, chosen], count, rng)
         else:
             features = self.per_sequence(variable, features)[:, chosen]
-            found[chosen] = k_means(features, count, rng, thorough=not attempt or way in ("level", "moments"))
+            found[chosen] = k_means(features, count, rng, thorough=smoothed or (way == "location" and attempt < 3))
         return self.per_sequence(variable, found)
+
+    def _is_gaussian(self, name: str) -> bool:
+        return not self._network.variables[name].discrete and name not in self._network.non_gaussian
 
     def _shuffled_siblings(self, variables: Sequence[Variable]) -> list[Variable]:
         """Shuffle each run of discrete variables that have the same children."""

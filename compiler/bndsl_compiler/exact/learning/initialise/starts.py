@@ -15,7 +15,7 @@ from bndsl_compiler.exact.learning.initialise.imputation import Imputer
 from bndsl_compiler.exact.learning.initialise.moves import moved_states, swaps
 from bndsl_compiler.exact.learning.m_step.design import index_shape
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
-from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows
+from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows, total_counts
 from bndsl_compiler.exact.learning.m_step.variances import widened
 from bndsl_compiler.exact.learning.source import LocalRows
 from bndsl_compiler.exact.learning.statistics.complete import available_statistics
@@ -25,7 +25,7 @@ from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameter, Parameters, Structure
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
-_SHUFFLED_WEIGHT = 0.02  # the weight of a copy of the rows whose imputed states are random
+_SHUFFLED_WEIGHT = 0.002  # the weight of a copy of the rows whose imputed states are random
 
 
 def never_observed(network: Network, rows: Rows) -> list[Variable]:
@@ -61,7 +61,7 @@ class Starts:
         if not self._unset:
             return self._supplied
         rows = Imputer(self._network, self._supplied, self._rows, self._hidden, {}, rng).completed(attempt)
-        return self._fitted(rows, 0.5 * bool(attempt), _SHUFFLED_WEIGHT, rng)
+        return self._fitted(rows, 0.5 * bool(attempt), rng)
 
     @cached_property
     def _swaps(self) -> list[tuple[Variable, Ints]]:
@@ -76,22 +76,24 @@ class Starts:
         """Yield starts that each differ from a fit by one move of its hidden states, the most promising first."""
         imputer = partial(Imputer, self._network, self._supplied, self._rows, self._hidden, rng=rng)
         for states in moved_states(self._network, values, self._rows, self._hidden, self._swaps, imputer, rng):
-            yield self._fitted(imputer(states).completed(2), 0.0, _SHUFFLED_WEIGHT / 10, rng)
+            yield self._fitted(imputer(states).completed(2), 0.0, rng)
 
-    def _fitted(self, rows: Rows, spread: float, shuffled_weight: float, rng: np.random.Generator) -> Parameters:
+    def _fitted(self, rows: Rows, spread: float, rng: np.random.Generator) -> Parameters:
         """Return the M step of completed rows. With hidden states, `spread` is the noise on the logs of its tables."""
         network = self._network
-        statistics = available_statistics(network, self._informed(rows))
         # The random copy keeps a small cluster from starting collapsed, and a softmax from starting separated.
-        if states := {v.name: rng.integers(v.size, size=rows.count) for v in self._hidden if v.discrete}:
-            weights = shuffled_weight * (np.ones(rows.count) if rows.weights is None else rows.weights)
-            shuffled = replace(rows, columns={**rows.columns, **states}, weights=weights)
-            statistics.merge(available_statistics(network, self._informed(shuffled)))
+        states = {v.name: rng.integers(v.size, size=rows.count) for v in self._hidden if v.discrete}
+        fitted = self._informed(rows)
+        if states:
+            shuffled = self._informed(replace(rows, columns={**rows.columns, **states}))
+            fitted = _with_light_copy(fitted, shuffled)
+        statistics = available_statistics(network, fitted)
         # The copies of determined lags were imputed without their coefficients, and say nothing of them.
         statistics.scatters = {
             key: own for key, own in statistics.scatters.items() if not network.variables[key[0]].auxiliary
         }
-        maximum = self._maximiser.step(self._maximiser.problem(statistics), self._supplied, expected=True)
+        problem = self._maximiser.problem(statistics)
+        maximum = self._maximiser.step(problem, self._supplied, expected=True)
         values = maximum.parameters
         for name, cells in maximum.collapsed.items():
             parameter = network.parameters[name]
@@ -104,7 +106,7 @@ class Starts:
             raise diagnostics.collapse(singular[0]) if singular else diagnostics.no_rows(network, missing)
         for name in self._unset:
             if (parameter := network.parameters[name]).kind.is_probability:
-                smoothed = _smoothed(parameter, values[name], spread * bool(states), rng)
+                smoothed = _smoothed(parameter, values[name], problem.counts.get(name), spread * bool(states), rng)
                 values[name] = np.where(maximum.uninformed.get(name, False), values[name], smoothed)
         return values
 
@@ -132,6 +134,18 @@ class Starts:
         return replace(rows, columns=columns)
 
 
+def _with_light_copy(rows: Rows, copy: Rows) -> Rows:
+    weights, bounds = np.ones(rows.count) if rows.weights is None else rows.weights, rows.sequence_bounds
+    return Rows(
+        2 * rows.count,
+        {name: np.concatenate([column, copy.columns[name]], axis=-1) for name, column in rows.columns.items()},
+        np.append(weights, _SHUFFLED_WEIGHT * weights),
+        np.append(bounds, rows.count + bounds[1:]),
+        origin=rows.origin,
+        lines=np.tile(np.arange(1, rows.count + 1) if rows.lines is None else rows.lines, 2),
+    )
+
+
 def _with_exact_coefficients(network: Network, supplied: Parameters, rows: Rows) -> Parameters:
     """Solve for a noiseless node's coefficients from its fully observed rows, which allow only one value."""
     maximiser = Maximiser(network, supplied)
@@ -143,8 +157,11 @@ def _with_exact_coefficients(network: Network, supplied: Parameters, rows: Rows)
     return {**supplied, **{name: np.where(entries, exact[name], supplied[name]) for name, entries in chosen.items()}}
 
 
-def _smoothed(parameter: Parameter, value: Floats, spread: float, rng: np.random.Generator) -> Floats:
-    """Smooth and perturb a table so that it has no zero, since EM cannot leave a zero."""
+def _smoothed(
+    parameter: Parameter, value: Floats, counts: Floats | None, spread: float, rng: np.random.Generator
+) -> Floats:
+    """Smooth and perturb a table so that it has no zero, since EM cannot leave one. Rows of few counts get more."""
     rows = table_rows(parameter, value) * free_states(parameter)
     noise = np.exp(spread * rng.standard_normal((1 if parameter.tied else len(rows), rows.shape[1])))
-    return shared_out(parameter, value, (rows + 0.1 / rows.shape[1]) * noise)
+    added = 0.1 + 5 / np.maximum(total_counts(parameter, counts).sum(axis=1, keepdims=True), 1)
+    return shared_out(parameter, value, (rows + added / rows.shape[1]) * noise)
