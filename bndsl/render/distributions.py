@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -59,18 +60,18 @@ def probability_grid(titles: Sequence[str], rows: Sequence[Sequence[Cell]], samp
 def sampled_blocks(estimates: Mapping[tuple[str, str], tuple[float, float]], numeric: Collection[str]) -> list[Block]:
     """Show estimates that have no exact answer beside them, each with its standard error."""
     tables: dict[str, dict[str, float]] = {}
-    moments: list[Sequence[Cell]] = []
+    moments: dict[str, list[Sequence[Cell]]] = {}
     for (subject, quantity), (value, se) in estimates.items():
         if subject not in numeric:
             tables.setdefault(subject, {})[quantity] = value
         elif value is not None and se is not None:
-            moments.append((subject, quantity, number(value, 10 * se), _error(se)))
+            moments.setdefault(subject, []).append((subject, quantity, number(value, 10 * se), _error(se)))
     discrete: list[Sequence[Cell]] = []
     for subject, probs in tables.items():
         for state, p in _abridged(probs).items():
             _, se = estimates.get((subject, state), (p, 0))
             discrete.append((subject, "" if [*probs] == ["prob"] else state, probability(p), _error(se), Bar(p)))
-    return [Grid("llrrl", ("", "", "MCMC", "± se", ""), without_repeats(discrete + moments))]
+    return [Grid("llrrl", ("", "", "MCMC", "± se", ""), without_repeats([*discrete, *chain(*moments.values())]))]
 
 
 def _error(se: float) -> str:

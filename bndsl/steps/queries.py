@@ -153,7 +153,7 @@ class Sampled(QuestionResult):
         estimates = {key: (estimate.value, estimate.se) for key, estimate in verdict.estimates.items()}
         evidence = estimates.pop(EVIDENCE, None)
         numeric = {label for target in self.question.targets for label in self._numeric_labels(target)}
-        closing = [f"log evidence {number(evidence[0], 1e-2)} ± {number(evidence[1], digits=2)}"] if evidence else []
+        closing = [f"log evidence {number(evidence[0], 1e-2)} ± {evidence[1]:.4f}"] if evidence else []
         return [*blocks, *sampled_blocks(estimates, numeric), *notes(closing + self.own_notes())]
 
     def _numeric_labels(self, target: Target) -> tuple[str, ...]:

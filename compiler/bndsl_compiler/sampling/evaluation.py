@@ -77,7 +77,7 @@ def numeric_value(distribution: Any, noise: Floats) -> Any:
         return distribution.loc + np.matvec(distribution.scale_tril, noise)
     if isinstance(distribution, dist.Normal):
         return from_noise(distribution, noise)
-    return _on_counts(counts.count_from_noise, distribution, noise[..., 0])
+    return _on_counts(_from_noise, distribution, noise[..., 0])
 
 
 def count_moments(distribution: Any) -> tuple[Floats, Floats]:
@@ -86,6 +86,13 @@ def count_moments(distribution: Any) -> tuple[Floats, Floats]:
 
 def count_tail(distribution: Any, tail: Tail) -> Floats:
     return _on_counts(_tail, distribution, tail.threshold, tail.operator)
+
+
+def _from_noise(distribution: Any, noise: Any) -> Any:
+    """A count with a huge variance is normal to within a skewness of 1e-4, and its `cdf` takes too long to invert."""
+    huge = ~(distribution.variance < 1e8)
+    inverted = counts.count_from_noise(jax.tree.map(lambda array: jnp.where(huge, 1.0, array), distribution), noise)
+    return jnp.where(huge, jnp.round(distribution.mean + jnp.sqrt(distribution.variance) * noise), inverted)
 
 
 def _mean(distribution: Any, _: Any) -> Any:

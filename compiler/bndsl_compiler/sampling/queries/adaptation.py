@@ -13,6 +13,7 @@ from bndsl_compiler.sampling.queries.proposal import NoiseProposal, Proposal
 _DRAWS, _MOST_ROUNDS, _FINAL_ROUNDS = 8192, 40, 3
 _MOST_WORK = 5e9  # array elements
 _LEAST_SHARE, _GOOD_SHARE = 0.1, 0.5  # effective sample sizes, over the number of draws
+_FEWEST_KEPT = 50
 _PSEUDOCOUNT = 1.0
 _PENALTY = 50.0  # the log weight that a draw loses for each contradiction, and for a rank above the lowest
 
@@ -42,12 +43,16 @@ def effective_share(weights: Floats) -> float:
 
 
 def _tempered(weights: Weights) -> tuple[Floats, float]:
-    """Raise the weights to the highest power, up to 1, that leaves enough useful draws. Return them and that power."""
+    """Raise the weights to the highest power, up to 1, that leaves enough useful draws. Return them and that power.
+
+    Draws of a higher rank count only while there are too few of the lowest, and so lead towards the evidence.
+    """
     excess = weights.ranks - weights.ranks.min()
+    kept = excess <= np.sort(excess)[:_FEWEST_KEPT][-1]
     logs = np.where(excess > 0, np.minimum(weights.logs, weights.logs[excess == 0].max()), weights.logs)
-    logs = logs - _PENALTY * (excess // IMPOSSIBLE_RANK + (excess > 0))
+    logs = np.where(kept, logs - _PENALTY * (excess // IMPOSSIBLE_RANK + (excess > 0)), -np.inf)
     logs, power = logs - logs.max(), 1.0
-    while effective_share(np.exp(power * logs)) < _LEAST_SHARE:
+    while effective_share(np.exp(power * logs)) < min(_LEAST_SHARE, kept.mean() / 2):
         power *= 0.7
     return np.exp(power * logs), power
 

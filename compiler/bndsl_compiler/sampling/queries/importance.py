@@ -1,12 +1,12 @@
 """Importance sampling: draws from a proposal, weighted by the density of the generated model.
 
 The ancestors of the evidence are proposed in one run of the model, with provisional values for the Gaussian nodes.
-Those are then conditioned given the states. A last run weighs the draw, and samples the remaining nodes forwards.
+Those that read the states are then conditioned given them. A last run weighs the draw, and samples the remaining nodes forwards.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -141,11 +141,13 @@ class Batch:
         for table in proposal.tables:
             self._from_tables |= table.draw(self._from_tables, events, rng)
         self.noise = self._draw_noise()
+        self._conditioned = dict(self.noise)
+        self._condition([block for block in sampler.blocks if not block.switches])
         if not sampler.upstream.isdisjoint(problem.free.keys() - problem.gaussians.keys()):
             problem.run(self._propose)
         for table in proposal.tables:
             self._log_informed += table.log_probability(self.values, events)
-        self._final_noise = self._conditioned_noise()
+        self._condition([block for block in sampler.blocks if block.switches])
         problem.run(self._weigh)
         for name, weights in problem.likelihoods.items():
             self._add(np.log(weights[self.values[name]]))
@@ -179,7 +181,7 @@ class Batch:
             return self.values[name]
         if name not in self._sampler.upstream or not self._sampler.needs_provisional:
             return problem.fixed(name)
-        values = problem.clamped(name, problem.unshaped(name, numeric_value(distribution, self.noise[name])))
+        values = problem.clamped(name, problem.unshaped(name, numeric_value(distribution, self._conditioned[name])))
         if name not in problem.gaussians:  # a count keeps its value while the Gaussians are conditioned
             self.values[name] = values
             self._log_model -= np.nan_to_num(log_probability(distribution, values[:, 0]), neginf=0)
@@ -205,15 +207,14 @@ class Batch:
             self._log_informed += np.log(of_states(self.tilted[name], states)) if name in self.tilted else logs
         return states
 
-    def _conditioned_noise(self) -> dict[str, Floats]:
-        problem, blocks = self._problem, self._sampler.blocks
-        if not blocks:
-            return self.noise
-        switches = {name: problem.shaped(name, self.values[name]) for block in blocks for name in block.switches}
-        moved, log_density, densities, misses = condition_noise(problem, blocks, switches, self.noise, self.count)
-        self._add(log_density)
-        self._ranks += densities + IMPOSSIBLE_RANK * misses
-        return self.noise | moved
+    def _condition(self, blocks: Sequence[Block]) -> None:
+        if blocks:
+            problem = self._problem
+            switches = {name: problem.shaped(name, self.values[name]) for block in blocks for name in block.switches}
+            moved, log_density, densities, misses = condition_noise(problem, blocks, switches, self.noise, self.count)
+            self._conditioned |= moved
+            self._add(log_density)
+            self._ranks += densities + IMPOSSIBLE_RANK * misses
 
     def _weigh(self, name: str, distribution: Any) -> Any:
         problem = self._problem
@@ -222,7 +223,7 @@ class Batch:
         elif problem.is_discrete(name):
             self.values[name] = draw_states(probabilities(distribution), self._rng.random(self.count))
         elif name in problem.free:
-            noise = self._final_noise.get(name)
+            noise = self._conditioned.get(name)
             noise = self._rng.standard_normal((self.count, problem.free[name])) if noise is None else noise
             self.values[name] = problem.clamped(name, problem.unshaped(name, numeric_value(distribution, noise)))
         return problem.shaped(name, self.values[name])
