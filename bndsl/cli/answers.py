@@ -112,7 +112,7 @@ def _shown(arguments: Namespace, coming: Iterator[Outcome]) -> list[Outcome]:
                 print_next()
         while waiting:
             with showing_progress(patience=0, preview=preview):
-                waiting[0].verify(Sampling(arguments.seed, arguments.draws))
+                waiting[0].verify(Sampling(arguments.seed, arguments.draws, bool(arguments.json or arguments.output)))
             print_next()
     finally:
         while waiting:

@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from bndsl.core.state import ModelState
+from bndsl.core.state import ModelState, prepared
 from bndsl.render.marginals import Distribution, user_marginal
 from bndsl.render.markup import prose
 from bndsl.render.numbers import array_text
@@ -52,7 +52,8 @@ def model_graph(model: ModelState, focus: Collection[str] = ()) -> str:
 
 def evidence_graph(posterior: Posterior) -> str:
     """Return the graph with its posterior marginals, or an empty string if there are none to show."""
-    network, question = posterior.network, posterior.question
+    question = posterior.question
+    network, parameters = prepared(posterior.model, question)
     evidence, cut = question.evidence, intervened(question.evidence)
     focus = [item.name for item in (*evidence, *question.targets[: _NEIGHBOURHOOD // 2])]
     whole = build_diagram(network)
@@ -60,7 +61,7 @@ def evidence_graph(posterior: Posterior) -> str:
     diagram, extent = _drawable(whole, focus)
     names = [node.name for node in diagram.nodes]
     found = {name: posterior[name] for name in names if name in posterior}
-    found |= _marginals(network, posterior.parameters, evidence, [name for name in names if name not in found])
+    found |= _marginals(network, parameters, evidence, [name for name in names if name not in found])
     if not found:
         return ""
     contents: dict[str, Content] = {node.name: found.get(node.name, node.domain) for node in diagram.nodes}

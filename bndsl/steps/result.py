@@ -48,9 +48,9 @@ class Result(ABC):
         """Return the result as the columns of one table."""
 
     @property
+    @abstractmethod
     def problem(self) -> Problem:
         """The inputs of the step."""
-        raise NotImplementedError
 
     def run_sampler(self, sampling: Sampling) -> Verdict:
         """Check the JSON entry against the NumPyro model. No other method imports JAX."""

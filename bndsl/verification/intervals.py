@@ -149,7 +149,7 @@ def _posterior_draws(problem: Problem, sampling: Sampling) -> tuple[Parameters, 
     network, data, fit = training.network, training.data, training.fit
     is_exact = conjugate_posterior(network, data.source, fit) is not None
     seed = sampling.seed + (not is_exact and sampling.seed == problem.seed)  # else the answer's own chains would repeat
-    sample = sample_posterior(FitAnalysis.shared(network, data, fit), replace(sampling, seed=seed))
+    sample = sample_posterior(FitAnalysis.shared(network, data, fit, for_chains=True), replace(sampling, seed=seed))
     return sample.values, sample.by_chains or not is_exact
 
 

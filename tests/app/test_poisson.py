@@ -249,7 +249,7 @@ def test_a_rate_of_zero_has_a_gamma_posterior(sampled):
         interval = model.query("y", {"g": group}, interval=0.95).interval
         levels = stats.gamma.cdf([interval.lower["y"], interval.upper["y"]], events + 1, scale=1 / 4)
         assert_allclose(levels, [0.025, 0.975], atol=0.015)
-        assert ("NUTS" in interval.bounds.method) == sampled
+        assert ("Monte Carlo" in interval.bounds.method) == sampled
 
 
 def test_the_gamma_posterior_agrees_with_nuts(command):

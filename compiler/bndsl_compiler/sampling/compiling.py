@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -12,19 +12,12 @@ import numpyro
 
 from bndsl_compiler.sampling.devices import chosen_device
 
-_WORTH_OPTIMISING = 2e7
-
 
 @contextmanager
 def double_precision() -> Iterator[None]:
     """Within the block, compute in 64 bits on the chosen device, with NumPyro's validation off."""
     with jax.enable_x64(True), jax.default_device(chosen_device()), numpyro.validation_enabled(False):
         yield
-
-
-def compiled(function: Callable[..., Any], work: float) -> Callable[..., Any]:
-    """Apply `jax.jit`, optimising only if that pays. `executables.compiled` also caches the result on disk."""
-    return jax.jit(function, compiler_options=compiler_options(int(work > _WORTH_OPTIMISING)))
 
 
 def compiler_options(optimisation: int) -> dict[str, Any]:

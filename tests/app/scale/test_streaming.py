@@ -128,11 +128,11 @@ def test_later_steps_use_the_whole_table(stream):
     assert_same(found.model.query(**ask).to_dict(), expected.model.query(**ask).to_dict())
 
 
-def test_the_verdict_says_when_it_saw_only_a_sample(stream):
+def test_the_verdict_covers_every_streamed_row(stream):
     fit = stream(bndsl.loads(BODY).learn, saved(table(rows=40_000), "parquet"))
     verdict = stream(fit.verify)
-    assert verdict.status == "agree" and not verdict.estimates and not verdict.json
-    assert "only the log likelihood of 30,000 rows drawn from the 40,000" in verdict.reason
+    assert verdict.status == "agree" and not verdict.unchecked
+    assert verdict.json["point"]["loglik"] == pytest.approx(fit.loglik, rel=1e-10)
 
 
 def test_a_fit_outlives_its_file_and_leaves_nothing_behind(stream, tmp_path, monkeypatch):

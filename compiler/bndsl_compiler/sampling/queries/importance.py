@@ -1,7 +1,8 @@
 """Importance sampling: draws from a proposal, weighted by the density of the generated model.
 
 The ancestors of the evidence are proposed in one run of the model, with provisional values for the Gaussian nodes.
-Those that read the states are then conditioned given them. A last run weighs the draw, and samples the remaining nodes forwards.
+Those that read the states are then conditioned given them. A last run weighs the draw, and samples the remaining
+nodes forwards.
 """
 
 from __future__ import annotations
