@@ -22,8 +22,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Tail
 from bndsl_compiler.sampling import counts
-from bndsl_compiler.sampling.compiling import double_precision
-from bndsl_compiler.sampling.executables import compiled
+from bndsl_compiler.sampling.executables import compiled, double_precision
 from bndsl_compiler.sampling.gaussians import assign, from_noise
 from bndsl_compiler.sampling.source import numpyro_source
 from bndsl_compiler.sampling.summands import IMPOSSIBLE

@@ -1,7 +1,7 @@
 """Compiles JAX functions once for each structure and shape, and keeps the executables between runs.
 
 JAX's own cache is keyed by the lowered program, so it still traces each function, which takes longer than running it.
-This one is keyed by what the function is traced from.
+This one is keyed by what the function is traced from. No setting here changes JAX's global state.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import os
 import pickle
 import platform
 import tempfile
-from collections.abc import Callable, Mapping, Set
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import cache, partial
@@ -26,7 +26,6 @@ import numpy as np
 import numpyro
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from bndsl_compiler.sampling.compiling import compiler_options, double_precision
 from bndsl_compiler.sampling.devices import chosen_device
 from bndsl_grammar.cache import private_cache_folder
 from bndsl_grammar.spans import Span
@@ -69,6 +68,30 @@ def compiled(function: Callable[..., Any], *static: Any, work: float = 0) -> Cal
 def padded_size(count: int, least: int = 8) -> int:
     """Round a length up to a power of two, so that data of a similar size reuses the compiled code."""
     return max(least, 1 << (count - 1).bit_length())
+
+
+@contextmanager
+def double_precision() -> Iterator[None]:
+    """Within the block, compute in 64 bits on the chosen device, with NumPyro's validation off."""
+    with jax.enable_x64(True), jax.default_device(chosen_device()), numpyro.validation_enabled(False):
+        yield
+
+
+def compiler_options(optimisation: int) -> dict[str, Any]:
+    """Return XLA's settings for many small arrays. Turning off either option halves the compile or run time."""
+    wanted = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
+    known = {name: value for name, value in wanted.items() if _accepted(name, value)}
+    return known | {"xla_backend_optimization_level": optimisation}
+
+
+@cache
+def _accepted(option: str, value: Any) -> bool:
+    """Return whether this release of XLA knows the option, since it refuses one that it does not."""
+    try:
+        jax.jit(lambda x: x).lower(0).compile({option: value})
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def _executable(key: str, function: Callable[..., Any], arrays: tuple[Any, ...], optimise: bool) -> Any:

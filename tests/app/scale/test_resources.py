@@ -15,7 +15,7 @@ from bndsl_compiler.exact import sequences as grouping
 from bndsl_compiler.exact.threads import map_threads, thread_limit
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.progress import listening, report_progress
-from bndsl_compiler.sampling.compiling import double_precision
+from bndsl_compiler.sampling.executables import double_precision
 from tests.app.scale.cases import CHAIN, HIDDEN, TRUTH, assert_same, sequences, table
 
 

@@ -14,7 +14,7 @@ from scipy import stats
 
 import bndsl
 from bndsl.verification.learning.analysis import FitAnalysis
-from bndsl_compiler.sampling.compiling import double_precision
+from bndsl_compiler.sampling.executables import double_precision
 from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.source import numpyro_source
 from tests.compiler.sampling.test_source import quickly

@@ -8,8 +8,8 @@ from scipy import stats
 
 import bndsl
 from bndsl_compiler.ir.questions import Tail
-from bndsl_compiler.sampling.compiling import double_precision
 from bndsl_compiler.sampling.evaluation import count_tail, log_probability, numpy_model
+from bndsl_compiler.sampling.executables import double_precision
 from bndsl_compiler.sampling.loading import model_function
 
 EVERY_KIND = """

@@ -5,8 +5,7 @@ from scipy import stats
 
 import bndsl
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
-from bndsl_compiler.sampling.compiling import double_precision
-from bndsl_compiler.sampling.executables import _checksum
+from bndsl_compiler.sampling.executables import _checksum, double_precision
 from bndsl_compiler.sampling.loading import model_function
 
 TEXT = """

@@ -9,7 +9,7 @@ from numpyro.infer import Predictive
 
 import bndsl
 from bndsl.verification.record import Status
-from bndsl_compiler.sampling.compiling import double_precision
+from bndsl_compiler.sampling.executables import double_precision
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.series import likelihood

@@ -15,7 +15,7 @@ from numpyro.infer.util import log_density
 from scipy import special, stats
 
 import bndsl
-from bndsl_compiler.sampling.compiling import compiler_options, double_precision
+from bndsl_compiler.sampling.executables import compiler_options, double_precision
 from bndsl_compiler.sampling.generator.helpers import cholesky
 from bndsl_compiler.sampling.generator.text import Identifiers, string
 from bndsl_compiler.sampling.loading import load_module
