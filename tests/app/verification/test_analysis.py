@@ -75,6 +75,7 @@ STEPS = {
     "rank-for-a-state": MIXED + "rank for Q | W = 2",
     "rank-for-a-number": MIXED + "rank Q, Y for X.1 | W = 2",
     "rank-gaussians": "X ~ N(0, 4)\nY ~ N(X, 1)\nCopy ~ N(2·X, 0)\nrank for X",
+    "rank-beside-a-vague-prior": "X ~ N(0, 1e20)\nY ~ N(X, 1e-6)\nZ ~ N(X, 1e-6)\nrank for X | Y = 1",
     "rank-a-point-mass": "Q ~ Bernoulli(0.5)\nX ~ N(0, [0, 1][Q])\nY ~ N(0, [1e-6, 1][Q])\nrank for Q",
     "rank-a-rare-fault": "Q ~ Bernoulli(1e-5)\nX ~ N([0, 3][Q], 1)\nA ~ Bernoulli([0.1, 0.9][Q])\nrank for Q",
     "rank-for-utility": DRILLING + "rank Oil, B for utility | A = 1",

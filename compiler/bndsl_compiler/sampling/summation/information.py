@@ -113,8 +113,8 @@ def _between_numbers(weights: Floats, parts: Gaussians, size: int, rng: np.rando
 def _distinct(weights: Floats, parts: Gaussians) -> tuple[Floats, Gaussians]:
     """Merge equal components, and drop those of weight 0. Return weights (rows, components), and the components."""
     rows, columns = np.nonzero(weights)
-    parts = Triangular(Gaussians(*(array[rows, columns] for array in parts))).gaussians
-    keys = np.hstack([parts.mean, parts.root.reshape(len(rows), -1)])
+    parts = Gaussians(*(array[rows, columns] for array in parts))
+    keys = np.hstack([parts.mean, Triangular(parts).root.reshape(len(rows), -1)])
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True, axis=0)
     merged = np.zeros((len(weights), len(firsts)))
     np.add.at(merged, (rows, groups), weights[rows, columns])
@@ -133,7 +133,7 @@ def _shares(logs: Floats) -> Floats:
 
 
 def _integral(components: Triangular, integrand: Callable[[Floats], Floats], rng: np.random.Generator) -> Information:
-    mean, root = components.gaussians[:2]
+    mean, root = components.mean, components.root
     count, size = mean.shape
     if count > _MOST_COMPONENTS:
         raise Unchecked(f"a mixture of {count:,} Gaussians would take too long to integrate")

@@ -13,7 +13,7 @@ import numpy as np
 
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-_ROUNDING = 1e-11  # a standard deviation below this fraction of its prior value is rounding error
+_ROUNDING = 1e-12  # a sum below this fraction of its terms is rounding error
 _MATCH = 1e-12  # the tolerance for matching a point mass, relative to the terms of the residual
 _MATCH_OF_DRAWS = 1e-10  # likewise for a draw, which has rounding error of its own
 
@@ -24,7 +24,7 @@ class Gaussians(NamedTuple):
     mean: Floats  # (..., size)
     root: Floats  # (..., size, noise)
     terms: Floats  # (..., size): the magnitude of what was summed into each mean, which bounds its rounding error
-    prior_std: Floats  # (..., size): likewise for each row of `root`
+    root_terms: Floats  # likewise for each entry of `root`
 
 
 class Conditioned:
@@ -38,16 +38,16 @@ class Conditioned:
         response = np.broadcast_to(np.eye(size), weights.shape).copy()  # of each component to each offset
         for i in range(1, size):
             response[..., i, :i] = (weights[..., i, None, :i] @ response[..., :i, :i])[..., 0, :]
-        self._root, self._prior_mean, self._prior_root = root, _times(response, offset), response @ root
-        mean, spread, terms = self._prior_mean.copy(), self._prior_root.copy(), _times(abs(response), abs(offset))
-        prior_std = np.linalg.norm(spread, axis=-1)
+        mean, terms = _times(response, offset), _times(abs(response), abs(offset))
+        spread = _flushed(response @ root, spread_terms := abs(response) @ abs(root))
+        self._root, self._prior_mean, self._prior_root = root, mean, spread
         self.log_density = np.zeros(offset.shape[:-1])
         self.point_masses: Ints = np.zeros(offset.shape[:-1], int)  # each outweighs any density
         self._score = np.zeros(offset.shape)  # the gradient of the log density in the offsets
         self._whitened = []  # the gradient of each standardised residual in the offsets, negated
         for i in observed:
             std, residual = np.linalg.norm(spread[..., i, :], axis=-1), values[..., i] - mean[..., i]
-            noisy = (root[..., i, i] != 0) | (std > _ROUNDING * prior_std[..., i])
+            noisy = std > 0
             matches = ~noisy & (abs(residual) <= _MATCH * (abs(values[..., i]) + terms[..., i]))
             inverse = np.divide(1, std, out=np.zeros(std.shape), where=noisy)[..., None]
             z, direction = residual[..., None] * inverse, spread[..., i, :] * inverse
@@ -56,15 +56,11 @@ class Conditioned:
             self.point_masses += matches
             self._whitened.append(whitened := response[..., i, :] * inverse)
             self._score += z * whitened
-            gain = _times(spread, direction)
+            gain, spread, spread_terms = _project_out(direction, spread, spread_terms)
             mean, terms = mean + gain * z, terms + abs(gain * z)
-            spread -= gain[..., None] * direction[..., None, :]
             response -= gain[..., None] * whitened[..., None, :]
             mean[..., i], spread[..., i, :], response[..., i, :] = values[..., i], 0, 0
-        own_noise = np.einsum("...ii->...i", spread) == np.einsum("...ii->...i", root)
-        determined = np.linalg.norm(spread, axis=-1) <= _ROUNDING * prior_std
-        spread[determined & ~(own_noise & (np.einsum("...ii->...i", root) != 0))] = 0
-        self._response, self.posterior = response, Gaussians(mean, spread, terms, prior_std)
+        self._response, self.posterior = response, Gaussians(mean, spread, terms, spread_terms)
 
     def gradients(
         self, of_log_density: Floats, component: int, of_mean: Floats, of_variance: Floats
@@ -89,30 +85,38 @@ class Triangular:
     """Gaussians of one leading axis, with lower triangular roots. A determined component has a column of zeros."""
 
     def __init__(self, gaussians: Gaussians) -> None:
-        rest, size = gaussians.root.copy(), gaussians.mean.shape[1]
-        root = np.zeros((len(rest), size, size))
-        for i in range(size):
+        mean, rest, terms, rest_terms = gaussians
+        root = np.zeros((*mean.shape, mean.shape[1]))
+        for i in range(mean.shape[1]):
             std = np.linalg.norm(rest[:, i], axis=-1, keepdims=True)
-            whole = np.linalg.norm(gaussians.root[:, i], axis=-1, keepdims=True)
-            noisy = std > _ROUNDING * np.where(std == whole, 0, gaussians.prior_std[:, i, None])
-            direction = np.divide(rest[:, i], std, out=np.zeros(rest[:, i].shape), where=noisy)
-            root[:, i:, i] = _times(rest[:, i:], direction)
-            rest -= root[:, :, i, None] * direction[:, None]
-        self.gaussians = gaussians._replace(root=root)
+            root[..., i], rest, rest_terms = _project_out(rest[:, i] / np.where(std > 0, std, 1), rest, rest_terms)
+        self.mean, self.root, self._terms = mean, root, terms + abs(root).sum(-1)
 
     def log_densities(self, points: Floats) -> tuple[Floats, Ints]:
         """Return the log densities (components, points), and the number of each component's point masses."""
-        mean, root, terms, prior_std = self.gaussians
+        mean, root = self.mean, self.root
         residuals, stds = points.T - mean[..., None], np.einsum("kii->ki", root)[..., None]
         logs = np.zeros((len(mean), len(points)))
         for i, std in enumerate(stds.swapaxes(0, 1)):
             z = residuals[:, i] / np.where(std > 0, std, np.inf)
             logs -= z**2 / 2 + np.log(np.where(std > 0, std * math.sqrt(2 * math.pi), 1))
             if not std.all():
-                allowed = _MATCH_OF_DRAWS * (terms + prior_std)[:, i, None]
+                allowed = _MATCH_OF_DRAWS * self._terms[:, i, None]
                 logs[(std == 0) & (abs(residuals[:, i]) > allowed)] = -np.inf
             residuals[:, i + 1 :] -= root[:, i + 1 :, i, None] * z[:, None]
         return logs, (stds == 0).sum(1)
+
+
+def _project_out(direction: Floats, rows: Floats, terms: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return each row's coefficient on a unit vector, what is left of the rows, and the magnitude of its terms."""
+    coefficients = _flushed(_times(rows, direction), _times(terms, abs(direction)))
+    removed = _outer(coefficients, direction)
+    return coefficients, _flushed(rows - removed, terms := terms + abs(removed)), terms
+
+
+def _flushed(sums: Floats, terms: Floats) -> Floats:
+    """Set to 0 what is only rounding error. Going entry by entry keeps a small noise beside a vague prior."""
+    return np.where(abs(sums) > _ROUNDING * terms, sums, 0)
 
 
 def _times(matrix: Floats, vector: Floats) -> Floats:
