@@ -1,1 +1,1 @@
-"""The posterior of the parameters under the generated model, by the Laplace approximation and Hamiltonian Monte Carlo."""
+"""The posterior of the parameters under the generated model, by the Laplace approximation and HMC."""
