@@ -20,7 +20,7 @@ from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import Bounds, Quantities, training_of
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
-from bndsl_compiler.exact.analysis.api import Contrast, hidden_confounders
+from bndsl_compiler.exact.analysis.api import Contrast, expectation, hidden_confounders
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Observation
@@ -42,18 +42,20 @@ def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) ->
         levels = contrast.levels([{**values, **parameters} for parameters in sets])
         return {label: found[:, 1:] - found[:, :1] for label, found in levels.items()}
 
-    # Plain queries come first, as they can best say what is wrong with the evidence.
-    plain = [query(model, question) for question in contrast.questions()]
-    result = Effect(model, problem, contrast, {label: found[0] for label, found in contrast.levels([values]).items()})
+    # Plain queries come first even where inputs are averaged, as they can best say what is wrong with the evidence.
+    plain = [query(model, question).exact.marginals for question in contrast.questions()]
+    if contrast.averaged:
+        levels = {label: found[0] for label, found in contrast.levels([values]).items()}
+    else:
+        levels = {label: np.stack([expectation(answer[label]) for answer in plain]) for label in plain[0]}
+    result = Effect(model, problem, contrast, levels)
     if step.interval is not None:
         result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
     if training := training_of(model):
-        scales = {label: spread(marginal) for label, marginal in plain[0].exact.marginals.items()}
+        scales = {label: spread(marginal) for label, marginal in plain[0].items()}
         if not network.variables[contrast.cause].discrete:  # a unit may be small: judge by the effect itself too
-            scales = {
-                label: np.minimum(scales[label], np.abs(change[0]) + 0.01 * scales[label])
-                for label, change in changes([values]).items()
-            }
+            for label, (before, after) in levels.items():
+                scales[label] = np.minimum(scales[label], np.abs(after - before) + 0.01 * scales[label])
         result.ambiguity = training.ambiguity(changes, scales)
         result.confounders = hidden_confounders(network, contrast.cause, [t.name for t in step.question.targets])
     # The cause takes each of its values, so it is set to one that matches every state.

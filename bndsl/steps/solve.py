@@ -25,7 +25,7 @@ from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.check.utilities import decision_length
-from bndsl_compiler.exact.decisions.api import best_strategy, option_utilities
+from bndsl_compiler.exact.decisions.api import best_strategy, option_utilities, utility_std
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.results import Rule, Strategy
 from bndsl_compiler.ir.steps import SolveStep
@@ -46,7 +46,7 @@ def solve(model: AnyModel, step: SolveStep) -> Solution[AnyModel]:
     solved = replace(model, strategy=with_policies(model.network, length, strategy.rules))
     ambiguity = ""
     if training := training_of(model):
-        scales = dict.fromkeys(strategy.rules, np.array(math.sqrt(strategy.variance)))
+        scales = dict.fromkeys(strategy.rules, np.array(utility_std(network, model.program.parameters, strategy.rules)))
         ambiguity = training.ambiguity(
             one_by_one(lambda values: option_utilities(network, values, strategy.rules)), scales
         )

@@ -125,7 +125,6 @@ class Rule:
 class Strategy:
     rules: Mapping[str, Rule]  # by the decision's name in the unrolled network
     expected_utility: float
-    variance: float  # of the total utility, with each continuous variable at its mean given the discrete ones
     optimal: bool  # True only when proved
     bound: float  # no strategy does better
     nodes: int = 0  # how many nodes branch and bound visited; 0 for backward induction

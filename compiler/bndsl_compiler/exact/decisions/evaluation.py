@@ -29,8 +29,8 @@ class Evaluation:
     """
 
     def __init__(self, diagram: Limid, policies: Mapping[int, Floats], budget: Budget, terms: int = 2) -> None:
-        self._diagram, self._budget, self._terms = diagram, budget, terms
-        self.policies = dict(policies)
+        self.diagram, self._budget, self._terms = diagram, budget, terms
+        self.policies, self._one = dict(policies), np.eye(terms)[0]
         families = [(*parents, v) for v, parents in diagram.parents.items()]
         scopes = families + [utility.scope for utility in diagram.utilities]
         steps = eliminate(scopes, diagram.sizes, (), memory_limit() // (8 * _COPIES)).steps
@@ -63,17 +63,17 @@ class Evaluation:
 
     def options(self, decision: int) -> tuple[Floats, Floats]:
         """Return each situation's probability, and each action's expected utility there (NaN at probability 0)."""
-        family = (*self._diagram.decisions[decision], decision)
+        family = (*self.diagram.decisions[decision], decision)
         self._move(self._home(family))
         series = np.broadcast_to(
-            self._gather(self._focus, family, without=decision), (*self._diagram.policy_shape(decision), self._terms)
+            self._gather(self._focus, family, without=decision), (*self.diagram.policy_shape(decision), self._terms)
         )
         probs = series[..., 0]
         return probs[..., 0], np.divide(series[..., 1], probs, out=np.full(probs.shape, np.nan), where=probs > 0)
 
     def adopt(self, decision: int, policy: Floats) -> None:
         """Replace one decision's policy."""
-        self._move(self._home((*self._diagram.decisions[decision], decision)))
+        self._move(self._home((*self.diagram.decisions[decision], decision)))
         self.policies[decision] = policy
 
     def _home(self, scope: Iterable[int]) -> int:
@@ -99,7 +99,7 @@ class Evaluation:
 
     def _gather(self, node: int, keep: Scope, receiver: int | None = None, without: int | None = None) -> Floats:
         """Multiply a clique's potentials and messages, except one message or policy, and marginalise onto `keep`."""
-        clique, sees = self._cliques[node], self._diagram.decisions
+        clique, sees = self._cliques[node], self.diagram.decisions
         factors = [self._messages[other, node] for other in self._neighbours[node] if other != receiver]
         factors += self._tables[node]
         factors += [
@@ -107,13 +107,12 @@ class Evaluation:
             for v in self._decisions[node]
             if v != without
         ]
-        one = np.eye(1, self._terms).reshape((1,) * len(clique) + (self._terms,))
-        product = reduce(_multiply, (factor.spread(clique) for factor in factors), one)
+        product = reduce(_multiply, (factor.spread(clique) for factor in factors or [Potential((), self._one)]))
         self._budget.spend(5 * len(factors) + 3, 4 * len(factors) * product.size)
         return product.sum(axis=tuple(axis for axis, v in enumerate(clique) if v not in keep))
 
     def _probability_series(self, cpt: Potential) -> Potential:
-        return Potential(cpt.scope, cpt.values[..., None] * np.eye(1, self._terms)[0])
+        return Potential(cpt.scope, cpt.values[..., None] * self._one)
 
 
 def _multiply(one: Floats, other: Floats) -> Floats:

@@ -5,6 +5,7 @@ The first two follow Lauritzen and Nilsson (2001). Branch and bound proves the s
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -41,16 +42,28 @@ def best_strategy(network: Network, parameters: Parameters, max_nodes: int | Non
     # Every situation that some strategy can reach is reached here, so each gets a sensible action.
     _sweep(evaluation, [*order, *sorted(diagram.decisions.keys() - set(order), reverse=True)])
     policies, gap = evaluation.policies, 0.0
-    parts = list(Relevance(diagram.following({v: policies[v] for v in order}), budget).independent_parts())
+    unsolved = diagram.following({v: policies[v] for v in order})
+    parts = list(Relevance(unsolved, budget).independent_parts()) if unsolved.decisions else []
     for done, part in enumerate(parts):
         share = budget.used + (1 - budget.used) / (len(parts) - done)
         found, part_gap = _search(part, {v: policies[v] for v in part.decisions}, budget, share)
         policies, gap = policies | found, gap + part_gap
-    return _strategy(network, diagram, policies, gap, budget)
+    return _strategy(network, Evaluation(diagram, policies, budget) if parts else evaluation, gap, budget)
 
 
 def option_utilities(network: Network, parameters: Parameters, rules: Mapping[str, Rule]) -> dict[str, Floats]:
     """Return each action's expected utility under these rules and parameters, or 0 where its situation cannot arise."""
+    evaluation = _evaluation_of(network, parameters, rules)
+    return {evaluation.diagram.names[v]: np.nan_to_num(evaluation.options(v)[1]) for v in sorted(evaluation.policies)}
+
+
+def utility_std(network: Network, parameters: Parameters, rules: Mapping[str, Rule]) -> float:
+    """Return the standard deviation of the total utility, with each continuous variable at its conditional mean."""
+    _, mean, half_square = _evaluation_of(network, parameters, rules, terms=3).moments().tolist()
+    return math.sqrt(max(2 * half_square - mean**2, 0.0))
+
+
+def _evaluation_of(network: Network, parameters: Parameters, rules: Mapping[str, Rule], terms: int = 2) -> Evaluation:
     diagram = limid_of(network, parameters)
     numbers = {name: number for number, name in enumerate(diagram.names)}
     chosen = {
@@ -60,8 +73,7 @@ def option_utilities(network: Network, parameters: Parameters, rules: Mapping[st
         for name, rule in rules.items()
     }
     diagram = replace(diagram, decisions={v: policy.scope for v, policy in chosen.items()})
-    evaluation = Evaluation(diagram, {v: policy.values for v, policy in chosen.items()}, Budget(None))
-    return {diagram.names[v]: np.nan_to_num(evaluation.options(v)[1]) for v in sorted(chosen)}
+    return Evaluation(diagram, {v: policy.values for v, policy in chosen.items()}, Budget(None), terms)
 
 
 def _search(diagram: Limid, start: _Policies, budget: Budget, share: float) -> tuple[_Policies, float]:
@@ -116,14 +128,13 @@ def _uniform(diagram: Limid) -> _Policies:
     return {v: np.full(diagram.policy_shape(v), 1 / diagram.sizes[v]) for v in diagram.decisions}
 
 
-def _strategy(network: Network, diagram: Limid, policies: Mapping[int, Floats], gap: float, budget: Budget) -> Strategy:
-    evaluation, rules = Evaluation(diagram, policies, budget, terms=3), {}
-    _, mean, half_square = evaluation.moments().tolist()
+def _strategy(network: Network, evaluation: Evaluation, gap: float, budget: Budget) -> Strategy:
+    diagram, mean, rules = evaluation.diagram, float(evaluation.moments()[1]), {}
     for decision in sorted(diagram.decisions):
         name, requisite = diagram.names[decision], [diagram.names[v] for v in diagram.decisions[decision]]
         written = tuple(parent for parent in network.parents[name] if parent in requisite)
         axes = [requisite.index(parent) for parent in written]
         probs, utilities = evaluation.options(decision)
-        actions = policies[decision].argmax(axis=-1)
+        actions = evaluation.policies[decision].argmax(axis=-1)
         rules[name] = Rule(written, actions.transpose(axes), probs.transpose(axes), utilities.transpose(*axes, -1))
-    return Strategy(rules, mean, max(2 * half_square - mean**2, 0.0), gap == 0, mean + gap, budget.nodes)
+    return Strategy(rules, mean, gap == 0, mean + gap, budget.nodes)
