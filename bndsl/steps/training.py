@@ -90,7 +90,7 @@ class Training:
 
     def ambiguity(self, answer: BatchAnswer, scales: Quantities) -> str:
         """Return why the data does not identify the answer, or an empty string if it does."""
-        for equivalent in self._equivalent_fits:
+        for equivalent in self.equivalent_fits:
             answers = answer(equivalent.fits)
             for key, scale in scales.items():
                 low, high = answers[key].min(axis=0), answers[key].max(axis=0)
@@ -102,7 +102,8 @@ class Training:
         return ""
 
     @cached_property
-    def _equivalent_fits(self) -> list[EquivalentFits]:
+    def equivalent_fits(self) -> list[EquivalentFits]:
+        """Groups of other values that fit the data equally well."""
         from bndsl_compiler.exact.analysis.api import equivalent_fits
 
         return equivalent_fits(self.network, self.data.source, self.fit)
