@@ -2,6 +2,7 @@
 
 import gzip
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -179,12 +180,12 @@ def _():
     return Race(lambda: unplanned(model).score(frame, "K", folds=10).metrics["accuracy"], theirs, as_high)
 
 
-@job("`learn` tables from 500,000 rows: {}", "pgmpy", ("alarm", "insurance"))
-def _(name):
+@job("`learn` tables from 500,000 rows: {}, as `{}`", "pgmpy", product(("alarm", "insurance"), ("category", "str")))
+def _(name, dtype):
     from pgmpy.models import DiscreteBayesianNetwork
 
     model = bndsl.load(NETWORKS / f"{name}.bif.gz")
-    frame, parents = model.sample(500_000).to_pandas(), model.network.parents
+    frame, parents = model.sample(500_000).to_pandas().astype(dtype), model.network.parents
     arrows = [(parent, child) for child in parents for parent in parents[child]]
 
     def check(ours, theirs):

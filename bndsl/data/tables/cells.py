@@ -107,6 +107,8 @@ def factorise(column: Column, expected: Sequence[str] = ()) -> CodedColumn:
                 return _code_polars(column, expected)
             case "pandas" if column.dtype == object:
                 return _code_objects(column.tolist())
+            case "pandas" if isinstance(column.dtype, np.dtype) and (coded := _code_small_integers(column.to_numpy())):
+                return coded
             case "pandas":
                 array = column.array
                 codes, values = (array.codes, array.categories) if column.dtype == "category" else array.factorize()
@@ -127,11 +129,13 @@ def _code_polars(column: Column, expected: Sequence[str]) -> CodedColumn:
         as_floats = column.dtype.is_integer() and column.has_nulls()
         exact = array is not None and not (as_floats and (np.abs(array) >= 2**53).any())
         return _code_array(array, ()) if exact else _code_objects(column.to_list())
-    if column.dtype != pl.Enum:
-        known = column.cast(pl.Enum(expected), strict=False) if expected else None
-        complete = known is not None and known.null_count() == column.null_count()
-        column = known if complete else column.cast(pl.Enum(column.unique(maintain_order=True).drop_nulls().cast(str)))
-    values, codes = column.dtype.categories.to_list(), column.to_physical()
+    values = list(expected)
+    known = column.cast(pl.Enum(values), strict=False) if values and column.dtype != pl.Enum else None
+    if known is None or known.null_count() != column.null_count():
+        listed = column.dtype == pl.Enum
+        known = column if listed else column.cast(pl.Enum(column.unique(maintain_order=True).drop_nulls().cast(str)))
+        values = known.dtype.categories.to_list()
+    codes = known.to_physical()
     codes = codes.fill_null(len(values)) if codes.has_nulls() else codes
     return CodedColumn(codes.to_numpy().astype(np.intp), [*values, None])
 
@@ -144,10 +148,16 @@ def _code_array(array: Any, expected: Sequence[str]) -> CodedColumn:
         codes = np.minimum(np.searchsorted(known, array), len(known) - 1)
         if (known[codes] == array).all():
             return CodedColumn(codes, [*known.tolist(), None])
-    if array.dtype.kind in "iu" and len(array) and (low := int(array.min())) >= 0 and (high := int(array.max())) < 256:
-        return CodedColumn(array.astype(np.intp) - low, [*range(low, high + 1), None])
+    if coded := _code_small_integers(array):
+        return coded
     values, codes = np.unique(array, return_inverse=True)
     return CodedColumn(codes, [*(values if array.dtype.kind in "fM" else values.tolist()), None])
+
+
+def _code_small_integers(array: NDArray[Any]) -> CodedColumn | None:
+    if array.dtype.kind in "iu" and len(array) and (low := int(array.min())) >= 0 and (high := int(array.max())) < 256:
+        return CodedColumn(array.astype(np.intp, copy=False) - low, [*range(low, high + 1), None])
+    return None
 
 
 def _code_objects(cells: list[Any]) -> CodedColumn:

@@ -55,8 +55,11 @@ class Converter:
         else:
             block, self._summaries = EncodedBlock(raw, self.schema.map_columns(raw)), SummaryDetector(self._declared)
         diagnostics: list[Diagnostic] = []
+        # One large array gets huge pages from the system, and is filled several times as fast as many small ones.
+        names = [name for name in self.readers if name in block.mapping.labels]
+        states = dict(zip(names, np.empty((len(names), raw.count), dtype=np.int64), strict=True))
         for variable in self.schema.observed:
-            self._read_variable(variable, block, diagnostics)
+            self._read_variable(variable, block, states, diagnostics)
         if (position := block.mapping.clauses.get("weight")) is not None:
             block.weights, _ = self.numbers.read(raw, position, diagnostics)
             diagnostics += raw.cell_diagnostics(position, block.weights < 0, "is negative", "A weight is a frequency.")
@@ -76,17 +79,20 @@ class Converter:
 
         return NumberRewriter(self.schema, self.scan, self.numbers)
 
-    def _read_variable(self, variable: Variable, block: EncodedBlock, diagnostics: list[Diagnostic]) -> None:
+    def _read_variable(
+        self, variable: Variable, block: EncodedBlock, states: dict[str, NDArray[Any]], diagnostics: list[Diagnostic]
+    ) -> None:
         raw, mapping, name = block.raw, block.mapping, variable.name
         if name in mapping.vectors:
             column, complete = self.numbers.read_vector(raw, mapping.vectors[name], variable.size, diagnostics)
         elif not any(label in mapping.labels for label in variable.labels):
             return
         elif variable.discrete and self.schema.keep_rows:
-            column, block.new_states[name] = self.readers[name].read_known(raw, mapping.labels[name])  # type: ignore[assignment]
-            complete = False
+            column, complete = states[name], False
+            block.new_states[name] = self.readers[name].read_known(raw, mapping.labels[name], states[name])
         elif variable.discrete:
-            column, complete = self.readers[name].read(raw, mapping.labels[name], diagnostics), False  # type: ignore[assignment]
+            complete = self.readers[name].read(raw, mapping.labels[name], states[name], diagnostics)
+            column = states[name]
         else:
             parts = [
                 self.numbers.read(raw, mapping.labels[label], diagnostics)

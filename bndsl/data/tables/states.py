@@ -44,9 +44,10 @@ class StateReader:
         self.exact = {state: number for number, state in enumerate(states)}
         self.missing = missing
 
-    def read(self, raw: RawTable, position: int, diagnostics: list[Diagnostic]) -> Ints:
-        coded, numbers = self._numbers(raw, position)
-        if len(numbers) and numbers.min() == _NO_STATE:
+    def read(self, raw: RawTable, position: int, numbers: Ints, diagnostics: list[Diagnostic]) -> bool:
+        """Fill in the state `numbers` of a column, and return whether no cell is missing."""
+        coded = self._encode(raw, position, numbers)
+        if (least := int(numbers.min(initial=0))) == _NO_STATE:
             bad = numbers == _NO_STATE
             near = get_close_matches(cell_text(coded.values[coded.codes[bad.argmax()]])[:100], self.states[:1000], 1)
             hint = f"Did you mean `{near[0]}`? " if near else ""
@@ -54,22 +55,23 @@ class StateReader:
                 f'The states are {listing(self.states)}. If a cell marks a missing value, use `missing "…"` in `data`.'
             )
             diagnostics += raw.cell_diagnostics(position, bad, f"is not a state of `{self.name}`", hint)
-        return numbers
+        return least == 0
 
-    def read_known(self, raw: RawTable, position: int) -> tuple[Ints, dict[int, str]]:
+    def read_known(self, raw: RawTable, position: int, numbers: Ints) -> dict[int, str]:
         """Like `read`, but treat a cell that is not a state as missing, and describe it under its row."""
-        coded, numbers = self._numbers(raw, position)
+        coded = self._encode(raw, position, numbers)
         rows, column = np.flatnonzero(numbers == _NO_STATE), quote(raw.names[position])
         codes, numbers[rows] = coded.codes[rows].tolist(), MISSING_STATE
         problems = {
             code: f"column {column} holds {quote(cell_text(coded.values[code]))}, which is not a state of `{self.name}`"
             for code in set(codes)
         }
-        return numbers, dict(zip(rows.tolist(), map(problems.__getitem__, codes), strict=True))
+        return dict(zip(rows.tolist(), map(problems.__getitem__, codes), strict=True))
 
-    def _numbers(self, raw: RawTable, position: int) -> tuple[CodedColumn, Ints]:
+    def _encode(self, raw: RawTable, position: int, numbers: Ints) -> CodedColumn:
         coded = factorise(raw.column(position), self.states)
-        return coded, np.array([self._number(value) for value in coded.values])[coded.codes]
+        np.take([self._number(value) for value in coded.values], coded.codes, out=numbers, mode="wrap")
+        return coded
 
     def _number(self, value: object) -> int:
         text = cell_text(value)

@@ -41,6 +41,19 @@ def test_tables(text, states, expected):
     assert fit.iterations == 0
 
 
+def test_many_rows_of_several_tables_are_counted_together():
+    rng, sizes = np.random.default_rng(0), {"A": 3, "B": 20, "C": 4, "D": 30, "E": 2}
+    parents = {"A": "", "B": "A", "C": "BA", "D": "C", "E": "AD"}
+    columns = {name: rng.integers(size, size=12_000) for name, size in sizes.items()}
+    columns["E"][::7] = -1
+    indexes = {name: f"[{', '.join(own)}]" if own else "" for name, own in parents.items()}
+    fit = fitted("\n".join(f"{n} : 1..{size}; {n} ~ Cat(p{n}{indexes[n]})" for n, size in sizes.items()), columns)
+    for name, own in parents.items():
+        counts = np.zeros([sizes[member] for member in own + name])
+        np.add.at(counts, tuple(columns[member][columns[name] >= 0] for member in own + name), 1)
+        assert_allclose(fit.parameters[f"p{name}"], counts / counts.sum(axis=-1, keepdims=True))
+
+
 def test_a_flat_prior_says_that_it_adds_nothing():
     assert "adds nothing" in fitted("A ~ Bernoulli(p); prior p ~ Beta(1, 1)", {"A": [0, 1]}).notes[0]
 

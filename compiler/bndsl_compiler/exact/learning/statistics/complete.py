@@ -10,6 +10,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.statistics.accumulate import accumulate
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout, layouts
+from bndsl_compiler.exact.learning.statistics.shared_counts import add_plain_tables
 from bndsl_compiler.exact.learning.statistics.shared_gram import add_plain_cases
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.node_scope import case_numbers, node_scope_of
@@ -45,6 +46,7 @@ class _Collector:
         nodes = [name for name in self._network.nodes if name in columns and (name, 0) in self._layouts]
         first_cases = {} if self._network.dynamic else {(name, 0): self._layouts[name, 0] for name in nodes}
         done = add_plain_cases(self._statistics, first_cases, self._rows)
+        done |= add_plain_tables(self._statistics, first_cases, self._rows)
         for name in nodes:
             if (name, 0) not in done:
                 for cases, reader in self._case_groups(name):
