@@ -34,7 +34,8 @@ from bndsl_compiler.sampling.series.inference import SeriesInference
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_compiler.sampling.summation.conditionals import perturbed
-from bndsl_compiler.sampling.summation.posterior import Posterior, Query, in_batches
+from bndsl_compiler.sampling.summation.posterior import Posterior, in_batches
+from bndsl_compiler.sampling.summation.query import Query
 
 _MOST_FITS = 50
 _MOST_FACTORS = 50_000  # the nodes, times the patterns of missing cells

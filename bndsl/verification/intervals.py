@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import betaln
 
-from bndsl.verification.analysis.effect import Interventions
+from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.sampling import sample_posterior
@@ -31,7 +31,8 @@ from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_compiler.sampling.series.inference import SeriesInference
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.summands import Unchecked
-from bndsl_compiler.sampling.summation.posterior import Query, expectations
+from bndsl_compiler.sampling.summation.posterior import expectations
+from bndsl_compiler.sampling.summation.query import Query
 from bndsl_grammar.diagnostics import counted
 
 _MOST_DRAWS = 2048

@@ -24,7 +24,7 @@ from bndsl_compiler.sampling.summation.diagrams import Diagram
 from bndsl_compiler.sampling.summation.elimination import union
 from bndsl_compiler.sampling.summation.information import REPLICATES, Information, mutual_information
 from bndsl_compiler.sampling.summation.optimum import best_strategy
-from bndsl_compiler.sampling.summation.posterior import Query
+from bndsl_compiler.sampling.summation.query import Query
 
 _SIGNIFICANCE = 1e-7
 _ACCURACY = (1e-8, 1e-5, 5e-3)  # in bits: of a difference of entropies, with an integral in 0, 1 or more dimensions

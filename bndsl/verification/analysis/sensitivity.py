@@ -17,12 +17,14 @@ from bndsl_compiler.exact.analysis.api import with_numbers_as_parameters
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure, written_label
 from bndsl_compiler.ir.transforms.unroll import unroll
-from bndsl_compiler.sampling.summation.posterior import Posterior, Query, require_possible, with_positive_rates
+from bndsl_compiler.sampling.summation.posterior import Posterior, require_possible
+from bndsl_compiler.sampling.summation.query import Query
 
 _Entry = tuple[str, tuple[int, ...]]
 
 # The exact engine's finite differences have this error, relative to a derivative and to the largest elasticity.
 _RELATIVE, _FLOOR = 1e-4, 1e-7
+_LEAST_RATE = 1e-100  # stands for 0, at which a count's probability has a derivative but its logarithm has none
 
 
 class _Found(NamedTuple):
@@ -36,7 +38,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     [target], quantity = question.targets, problem.step.state or 0
     query = Query.of(unroll(network, question.length), values, question.evidence)
     network, values = with_numbers_as_parameters(query.network, values)
-    query = replace(query, network=network, parameters=with_positive_rates(network, values))
+    query = replace(query, network=network, parameters=_with_positive_rates(network, values))
     entries = _entries(network, values, answer)
 
     def recompute(perturbation: np.random.Generator | None) -> _Found:
@@ -64,6 +66,12 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     for label, found, claimed in zip(labels, derivatives, given, strict=True):
         comparison.show(label, "derivative", found, claimed)
     return comparison.verdict()
+
+
+def _with_positive_rates(network: Network, parameters: Parameters) -> Parameters:
+    """Raise each rate of 0 by too little to change any answer, which gives its derivative from above."""
+    rates = (name for name, parameter in network.parameters.items() if parameter.kind is Kind.POSITIVE)
+    return {**parameters, **{name: np.maximum(parameters[name], _LEAST_RATE) for name in rates}}
 
 
 def _entries(network: Network, values: Parameters, answer: Answer) -> Mapping[str, _Entry]:

@@ -11,6 +11,7 @@ from jax import Array
 Arrays = Mapping[str, Any]  # NumPy or JAX arrays, by name
 
 IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
+POINT_MASS = 1e6  # stands for the infinite log density at a point mass
 CHUNK_CELLS = 2**21  # the most array elements to evaluate at a time
 
 

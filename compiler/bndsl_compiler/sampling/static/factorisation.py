@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,6 +12,7 @@ from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.sampling.elimination_order import elimination_order
 
 _Item = TypeVar("_Item")
 
@@ -111,24 +111,8 @@ def linked_groups(links: Mapping[_Item, Iterable[str]]) -> list[list[_Item]]:
 
 
 def _component(network: Network, factors: Sequence[FactorSpec]) -> FactorComponent:
-    """Choose an elimination order greedily, taking the variable with the smallest clique table each time."""
-    cliques: dict[str, set[str]] = {}
-    for factor in factors:
-        for name in factor.scope:
-            cliques.setdefault(name, set()).update(factor.scope)
-
-    def size(name: str) -> int:
-        return math.prod(network.variables[member].size for member in cliques[name])
-
-    order, cells = [], 1
-    while cliques:
-        name = min(cliques, key=size)
-        order.append(name)
-        cells += size(name)
-        neighbours = cliques.pop(name) - {name}
-        for neighbour in neighbours:
-            cliques[neighbour] = (cliques[neighbour] | neighbours) - {name}
+    sizes = {name: network.variables[name].size for factor in factors for name in factor.scope}
+    cells = elimination_order((factor.scope for factor in factors), sizes)
     cases = (case for factor in factors for node in factor.nodes for case in network.nodes[node])
-    return FactorComponent(
-        tuple(factors), tuple(order), cells, frozenset(name for c in cases for name in case_parameters(c))
-    )
+    parameters = frozenset(name for case in cases for name in case_parameters(case))
+    return FactorComponent(tuple(factors), tuple(cells), 1 + sum(cells.values()), parameters)

@@ -21,9 +21,8 @@ from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.matrices import is_definite
 from bndsl_compiler.sampling.penalties import row_penalty
 from bndsl_compiler.sampling.static.factorisation import FactorSpec
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays
 
-POINT_MASS = 1e6  # stands for the infinite log density at a point mass, and is subtracted at the end
 _NEARLY_SINGULAR = 1e-10
 
 

@@ -16,9 +16,9 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.sampling.static.factorisation import Missingness, factorise
-from bndsl_compiler.sampling.static.factors import POINT_MASS, FactorRow, LogFactor
+from bndsl_compiler.sampling.static.factors import FactorRow, LogFactor
 from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays, Summand, Unchecked
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays, Summand, Unchecked
 
 _MOST_NODES = 250  # compiling takes time in proportion
 _MOST_WORK, _MOST_ROW_WORK = 1e9, 1000  # a table may exceed one of these

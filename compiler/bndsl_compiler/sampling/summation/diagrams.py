@@ -10,13 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.ir.graph import ancestors
-from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_compiler.sampling.summation.conditionals import Conditional, perturbed
-from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, Table, aligned, union
-from bndsl_compiler.sampling.summation.posterior import BYTES_PER_CELL
+from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, Table, aligned, require_room, union
 
 
 class Policy(NamedTuple):
@@ -74,8 +72,7 @@ class Diagram:
         """Plan the evaluation of policies with these scopes."""
         families = [(*scopes[name], name) for name in self.sees]
         plan = Elimination([*families, *(table.scope for table in self._tables())], self.sizes)
-        if plan.cells * BYTES_PER_CELL > memory_limit():
-            raise Unchecked("summing over NumPyro's densities would take more memory than `--memory` allows")
+        require_room(plan.cells)
         return plan
 
     def evaluate(

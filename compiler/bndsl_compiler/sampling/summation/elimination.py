@@ -6,7 +6,6 @@ variable averages the values by their weights. So the total is a log probability
 
 from __future__ import annotations
 
-import heapq
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -15,9 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.sampling.elimination_order import elimination_order
+from bndsl_compiler.sampling.summands import Unchecked
 
 Scope = tuple[str, ...]
+
+_BYTES_PER_CELL = 64
 
 
 class Table(NamedTuple):
@@ -67,7 +71,7 @@ UNIT = Table((), np.zeros(1), np.zeros(1))
 
 
 class Elimination:
-    """A plan that multiplies tables in pairs. It takes the variable with the smallest clique table each time."""
+    """A plan that multiplies tables in pairs, and sums out one variable at a time."""
 
     def __init__(self, scopes: Sequence[Scope], sizes: Mapping[str, int]) -> None:
         self.sizes, self.count = sizes, len(scopes)
@@ -79,7 +83,7 @@ class Elimination:
             for name in scope:
                 holders[name].add(number)
         finished = [number for number, scope in enumerate(scopes) if not scope]
-        for name in _order(scopes, sizes):
+        for name in elimination_order(scopes, sizes):
             bucket = holders.pop(name)
             message = self._join(sorted(bucket, key=lambda number: (len(self.scopes[number]), number)), name)
             for other in self.scopes[message]:
@@ -120,23 +124,6 @@ class Elimination:
         return Table(scope, logs, values)
 
 
-def _order(scopes: Sequence[Scope], sizes: Mapping[str, int]) -> list[str]:
-    cliques: dict[str, set[str]] = defaultdict(set)
-    for scope in scopes:
-        for name in scope:
-            cliques[name].update(scope)
-    costs = {name: math.prod(map(sizes.__getitem__, clique)) for name, clique in cliques.items()}
-    heap, order = sorted((cost, name) for name, cost in costs.items()), []
-    while heap:
-        cost, name = heapq.heappop(heap)
-        if costs.get(name) != cost:
-            continue
-        order.append(name)
-        del costs[name]
-        for neighbour in (clique := cliques.pop(name) - {name}):
-            added = clique - cliques[neighbour]
-            cliques[neighbour] |= added
-            cliques[neighbour].remove(name)
-            costs[neighbour] = costs[neighbour] // sizes[name] * math.prod(map(sizes.__getitem__, added))
-            heapq.heappush(heap, (costs[neighbour], neighbour))
-    return order
+def require_room(cells: int) -> None:
+    if cells * _BYTES_PER_CELL > memory_limit():
+        raise Unchecked("summing over NumPyro's densities would take more memory than `--memory` allows")

@@ -16,16 +16,16 @@ from scipy.special import logsumexp, ndtri, rel_entr
 
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.summands import CHUNK_CELLS, POINT_MASS, Unchecked
 from bndsl_compiler.sampling.summation.conditionals import is_known
 from bndsl_compiler.sampling.summation.linear import Gaussians, Triangular
-from bndsl_compiler.sampling.summation.posterior import POINT_MASS, Posterior, Query, in_batches, require_possible
+from bndsl_compiler.sampling.summation.posterior import Posterior, in_batches, require_possible
+from bndsl_compiler.sampling.summation.query import Query
 
 REPLICATES = 16
 _POINTS = 1024  # from each component, in each replicate
 _WORK = 2**22  # densities in each replicate, past which there are fewer points
 _MOST_COMPONENTS = 8192
-_CHUNK_CELLS = 2**21
 
 
 class Information(NamedTuple):
@@ -145,7 +145,7 @@ def _integral(components: Triangular, integrand: Callable[[Floats], Floats], rng
     for _ in range(REPLICATES):
         uniforms = 1 - abs(2 * ((lattice + rng.random((count, 1, size))) % 1) - 1)  # folded, to make it periodic
         points = (mean[:, None] + ndtri(uniforms.clip(1e-16, 1 - 1e-16)) @ root.mT).reshape(-1, size)
-        chunks = np.array_split(points, 1 + points.size * count // _CHUNK_CELLS)
+        chunks = np.array_split(points, 1 + points.size * count // CHUNK_CELLS)
         estimates.append(sum(integrand(chunk).sum() for chunk in chunks) / length)
     if math.inf in estimates:
         return Information(math.inf)

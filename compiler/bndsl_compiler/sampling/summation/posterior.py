@@ -1,77 +1,32 @@
-"""The posterior of a static network, with its Gaussians integrated out and its discrete variables summed out.
-
-Gaussian nodes that unknown values couple form one factor, which is conditioned once for each combination of their
-discrete parents. Every other node is a factor of its own.
-"""
+"""The posterior of a static network, with its Gaussians integrated out and its discrete variables summed out."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from scipy.special import ndtr
 
 from bndsl_compiler.ir.graph import ancestors, connected_components
-from bndsl_compiler.ir.limits import memory_limit
-from bndsl_compiler.ir.network import Network, Role, case_parameters
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameters
-from bndsl_compiler.ir.questions import Evidence, Likelihood, Target, intervened
-from bndsl_compiler.ir.transforms.intervene import intervene
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.ir.network import Role, case_parameters
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.sampling.summation.conditionals import (
     Conditional,
-    Known,
     NoClosedForm,
     is_known,
     parameter_gradients,
-    perturbed,
 )
-from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, Table, aligned, union
-from bndsl_compiler.sampling.summation.linear import Conditioned, Gaussians
+from bndsl_compiler.sampling.summation.elimination import Elimination, Table, aligned, require_room
+from bndsl_compiler.sampling.summation.factors import CountFactor, DiscreteFactor, Factor, GaussianFactor, of_values
+from bndsl_compiler.sampling.summation.linear import Gaussians
+from bndsl_compiler.sampling.summation.query import Query
 
-_Found = TypeVar("_Found")
+_Item = TypeVar("_Item")
 
-POINT_MASS = 1e6  # stands for the infinite log density at a point mass
-BYTES_PER_CELL = 64
 _CHEAP_CELLS = 2**21
-_LEAST_RATE = 1e-100  # stands for 0, at which a count's probability has a derivative but its logarithm has none
-
-
-@dataclass(frozen=True, eq=False)
-class Query:
-    """A network in which the variables that `do` sets are inputs, and the evidence on it."""
-
-    network: Network
-    parameters: Parameters
-    known: Known
-    likelihoods: Mapping[str, Floats] = field(default_factory=dict)
-    perturbation: np.random.Generator | None = None  # see `perturbed`
-
-    @classmethod
-    def of(cls, network: Network, parameters: Parameters, evidence: Evidence) -> Query:
-        known: dict[str, Any] = {}
-        likelihoods: dict[str, Floats] = {}
-        for item in evidence:
-            if isinstance(item, Likelihood):
-                likelihoods[item.name] = likelihoods.get(item.name, 1) * np.array(item.weights)
-            elif isinstance(item.value, tuple):
-                known[item.name] = np.fmin(known.get(item.name, np.nan), [item.value])
-            else:
-                known[item.name] = np.array([item.value])
-        set_by_hand = intervened(evidence) | (network.open_decisions & known.keys())
-        return cls(intervene(network, set_by_hand), parameters, known, likelihoods)
-
-    def given(self, known: Known) -> Query:
-        return replace(self, known={**self.known, **known})
-
-    @property
-    def rows(self) -> int:
-        return max(map(len, self.known.values()), default=1)
 
 
 class Posterior:
@@ -91,9 +46,10 @@ class Posterior:
         links = [(parent, name) for name in gaussians for parent in network.parents[name] if parent in unknown]
         joined = [target.name for target in targets if together and target.name in unknown]
         links += [(joined[0], name) for name in joined]
-        self.query, self.factors = query, list[_Factor]()
+        self.query, self.factors = query, list[Factor]()
         for group in connected_components(nodes, links):
-            kind = _Gaussian if group[0] in gaussians else _Count if group[0] in network.non_gaussian else _Discrete
+            alone = CountFactor if group[0] in network.non_gaussian else DiscreteFactor
+            kind = GaussianFactor if group[0] in gaussians else alone
             self.factors.append(kind(query, [conditionals[name] for name in group]))
         self.homes = {c.site.name: number for number, f in enumerate(self.factors) for c in f.conditionals}
         self._wanted = {self.homes[target.name] for target in targets if not is_known(known, target.name)}
@@ -124,7 +80,7 @@ class Posterior:
     def mixture(self, targets: Sequence[Target]) -> tuple[Floats, Gaussians]:
         """Return the weights and components of Gaussian targets in one factor, with leading axes (rows, components)."""
         factor, weights = self.factors[self.homes[targets[0].name]], self.weights(targets[0].name)
-        assert isinstance(factor, _Gaussian)
+        assert isinstance(factor, GaussianFactor)
         index = np.concatenate([factor.components(target) for target in targets])
         parts = (array.take(index, weights.ndim) for array in factor.conditioned.posterior)
         spread = (np.broadcast_to(part, weights.shape + part.shape[weights.ndim :]) for part in parts)
@@ -150,8 +106,7 @@ class Posterior:
 
     @cached_property
     def _tables(self) -> list[Table]:
-        if self.cells * BYTES_PER_CELL > memory_limit():
-            raise Unchecked("summing over NumPyro's densities would take more memory than `--memory` allows")
+        require_room(self.cells)
         return [factor.table for factor in self.factors]
 
     @cached_property
@@ -159,15 +114,9 @@ class Posterior:
         return self._plan.run(self._tables, self._wanted)
 
 
-def with_positive_rates(network: Network, parameters: Parameters) -> Parameters:
-    """Raise each rate of 0 by too little to change any answer, which gives its derivative from above."""
-    rates = (name for name, parameter in network.parameters.items() if parameter.kind is Kind.POSITIVE)
-    return {**parameters, **{name: np.maximum(parameters[name], _LEAST_RATE) for name in rates}}
-
-
 def in_batches(
-    items: Sequence[_Found], posterior_of: Callable[[Sequence[_Found]], Posterior]
-) -> Iterator[tuple[Sequence[_Found], Posterior]]:
+    items: Sequence[_Item], posterior_of: Callable[[Sequence[_Item]], Posterior]
+) -> Iterator[tuple[Sequence[_Item], Posterior]]:
     """Split targets or rows into halves until each part is cheap, and yield each part with its posterior."""
     posterior = posterior_of(items)
     if len(items) == 1 or posterior.cells <= _CHEAP_CELLS:
@@ -210,173 +159,3 @@ def _require_closed_form(query: Query, nodes: Sequence[str], targets: Sequence[T
         for parent in network.parents[name]:
             if parent in network.non_gaussian and parent not in query.known:
                 raise NoClosedForm(f"`{name}` has no closed form unless `{parent}` is given")
-
-
-def of_values(network: Network, target: Target, value: Any) -> Floats:
-    """Return the quantities whose expectations the target asks for, in each row of values."""
-    variable = network.variables[target.name]
-    if variable.discrete:
-        return np.eye(variable.size)[value]
-    value = value if target.component is None else value[:, [target.component]]
-    return _tail(target, value, np.zeros(1))[0] if target.tail else value
-
-
-def _tail(target: Target, mean: Floats, std: Floats) -> tuple[Floats, Floats, Floats]:
-    """Return a Gaussian's tail probability, and its derivatives in the mean and in the variance."""
-    assert target.tail
-    sign, noisy = 1 if ">" in target.tail.operator else -1, std > 0
-    gap, std = sign * (mean - target.tail.threshold), np.where(noisy, std, 1)
-    density = noisy * np.exp(-((gap / std) ** 2) / 2) / (std * math.sqrt(2 * math.pi))
-    certain = gap >= 0 if "=" in target.tail.operator else gap > 0
-    return np.where(noisy, ndtr(gap / std), certain), sign * density, -density * gap / (2 * std**2)
-
-
-class _Factor:
-    """The factor of some nodes in the joint distribution of the discrete variables and the evidence."""
-
-    def __init__(self, query: Query, conditionals: Sequence[Conditional]) -> None:
-        self.query, self.conditionals, self.name = query, conditionals, conditionals[0].site.name
-        self.variables = query.network.variables
-        unknown_state = self.variables[self.name].discrete and self.name not in query.known
-        self.scope: Scope = union([*(c.site.scope for c in conditionals), [self.name] * unknown_state])
-        self.shape = tuple(self.variables[name].size for name in self.scope)
-
-    @property
-    def cells(self) -> int:
-        return math.prod(self.shape)
-
-    @cached_property
-    def arrays(self) -> list[list[Floats]]:
-        read = (conditional.read(self.query.parameters) for conditional in self.conditionals)
-        return [[perturbed(array, self.query.perturbation) for array in arrays] for arrays in read]
-
-    @property
-    def table(self) -> Table:
-        raise NotImplementedError
-
-    def expectation(self, target: Target) -> Floats:
-        """Return the target's expectation given the scope and the evidence, of shape (rows, *scope, quantities)."""
-        raise NotImplementedError
-
-    def gradients(self, rest: Floats, excess: Floats, own: tuple[Target, int] | None) -> list[list[Floats]]:
-        """Return the gradient of an answer in each of `arrays`.
-
-        Over the scope, `rest` is the log of the other factors' share of the posterior, and `excess` is the answer given
-        those states less the answer itself. `own` is the quantity that is the answer, if this factor holds it.
-        """
-        raise NotImplementedError
-
-
-class _Discrete(_Factor):
-    @cached_property
-    def _likelihood(self) -> Floats:
-        """The weight that the evidence gives to each state, in a shape that broadcasts to the probabilities."""
-        size, state = self.variables[self.name].size, self.query.known.get(self.name)
-        weights = np.ones((1, size)) if state is None else state[:, None] == np.arange(size)
-        return aligned(weights * self.query.likelihoods.get(self.name, 1), (), self.conditionals[0].site.scope)
-
-    @property
-    def table(self) -> Table:
-        probs = self.arrays[0][0] * self._likelihood
-        return Table.of_probs(self.scope, probs.sum(-1) if self.name in self.query.known else probs)
-
-    def expectation(self, target: Target) -> Floats:
-        return np.broadcast_to(np.eye(self.shape[-1]), (1, *self.shape, self.shape[-1]))
-
-    def gradients(self, rest: Floats, excess: Floats, own: tuple[Target, int] | None) -> list[list[Floats]]:
-        with np.errstate(over="ignore", invalid="ignore"):
-            slopes = np.where(excess == 0, 0, np.exp(rest) * excess)
-            return [[(slopes[..., None] if self.name in self.query.known else slopes) * self._likelihood]]
-
-
-class _Count(_Factor):
-    @property
-    def table(self) -> Table:
-        logs = self.arrays[0][0]
-        logs = np.where(logs > -1e29, logs, -np.inf) if self.name in self.query.known else np.zeros(logs.shape)
-        return Table(self.scope, logs, np.zeros((1, *self.shape)))
-
-    def expectation(self, target: Target) -> Floats:
-        return self.arrays[0][self._position(target)][..., None]
-
-    def gradients(self, rest: Floats, excess: Floats, own: tuple[Target, int] | None) -> list[list[Floats]]:
-        probs, found = np.exp(rest + self.table.logs), [np.zeros(array.shape) for array in self.arrays[0]]
-        found[0] += probs * excess * (self.name in self.query.known)
-        if own:
-            found[self._position(own[0])] += probs
-        return [found]
-
-    def _position(self, target: Target) -> int:
-        return 2 + self.conditionals[0].site.tails.index(target.tail) if target.tail else 1
-
-
-class _Gaussian(_Factor):
-    """Its equations have a constant for each known parent, and then the components of its nodes."""
-
-    def __init__(self, query: Query, conditionals: Sequence[Conditional]) -> None:
-        super().__init__(query, conditionals)
-        constants = [name for name in union(c.site.linear for c in conditionals) if is_known(query.known, name)]
-        names = [*constants, *(conditional.site.name for conditional in conditionals)]
-        ends = list(accumulate(self.variables[name].size for name in names))
-        spans = [(name, slice(end - self.variables[name].size, end)) for name, end in zip(names, ends, strict=True)]
-        self.size, self._constants, self._own = ends[-1], dict(spans[: len(constants)]), dict(spans[len(constants) :])
-
-    @property
-    def cells(self) -> int:
-        return math.prod(self.shape) * self.size**2
-
-    def components(self, target: Target) -> Any:
-        index = np.r_[self._own[target.name]]
-        return index if target.component is None else index[[target.component]]
-
-    @cached_property
-    def conditioned(self) -> Conditioned:
-        known = {name: self.query.known[name] for name in (*self._constants, *self._own) if name in self.query.known}
-        rows = max(len(array) for array in (*known.values(), *(arrays[0] for arrays in self.arrays)))
-        offset, values = np.zeros((2, rows, *self.shape, self.size))
-        weights, root = np.zeros((2, *offset.shape, self.size))
-        for name, span in self._constants.items():
-            offset[..., span] = aligned(known[name], (), self.scope)
-        observed = []
-        for conditional, arrays in zip(self.conditionals, self.arrays, strict=True):
-            name, span = conditional.site.name, self._own[conditional.site.name]
-            offset[..., span], weights[..., span, self._parents(conditional)], root[..., span, span] = (
-                aligned(array, conditional.site.scope, self.scope) for array in arrays
-            )
-            if name in known:
-                values[..., span] = aligned(known[name], (), self.scope)
-                observed += list(span.start + np.flatnonzero(~np.isnan(known[name][0])))
-        return Conditioned(offset, weights, root, values, observed)
-
-    @property
-    def table(self) -> Table:
-        logs, point_masses = self.conditioned.log_density, self.conditioned.point_masses
-        return Table(self.scope, logs + POINT_MASS * (point_masses - point_masses.max()), np.zeros((1, *self.shape)))
-
-    def expectation(self, target: Target) -> Floats:
-        return _tail(target, *self._moments(target))[0] if target.tail else self._moments(target)[0]
-
-    def gradients(self, rest: Floats, excess: Floats, own: tuple[Target, int] | None) -> list[list[Floats]]:
-        probs = np.exp(rest + self.table.logs)
-        component, of_mean, of_variance = 0, 0 * probs, 0 * probs
-        if own:
-            target, quantity = own
-            component, of_mean = self.components(target)[quantity], probs
-            if target.tail:
-                of_mean, of_variance = (probs * slope[..., 0] for slope in _tail(target, *self._moments(target))[1:])
-        offset, weights, root = self.conditioned.gradients(probs * excess, component, of_mean, of_variance)
-        found = []
-        for conditional in self.conditionals:
-            span, scope = self._own[conditional.site.name], conditional.site.scope
-            parts = offset[..., span], weights[..., span, self._parents(conditional)], root[..., span, span]
-            wider = union([scope, self.scope])
-            others = tuple(range(1 + len(scope), 1 + len(wider)))
-            found.append([aligned(part, self.scope, wider).sum(others) for part in parts])
-        return found
-
-    def _moments(self, target: Target) -> tuple[Floats, Floats]:
-        posterior, index = self.conditioned.posterior, self.components(target)
-        return posterior.mean[..., index], np.linalg.norm(posterior.root[..., index, :], axis=-1)
-
-    def _parents(self, conditional: Conditional) -> Any:
-        return np.r_[(slice(0), *(self._constants.get(name) or self._own[name] for name in conditional.site.linear))]

@@ -1,0 +1,118 @@
+"""The outcomes of an `effect` under each intervention, summed over NumPyro's densities."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bndsl.verification.problem import Problem
+from bndsl_compiler.ir.graph import ancestors
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.questions import Question, Target
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.intervene import intervene
+from bndsl_compiler.ir.transforms.parameter_sets import SET
+from bndsl_compiler.ir.transforms.unroll import sequences_as_rows, unroll
+from bndsl_compiler.sampling.summation.conditionals import NoClosedForm
+from bndsl_compiler.sampling.summation.posterior import expectations
+from bndsl_compiler.sampling.summation.query import Query
+
+
+@dataclass(frozen=True, eq=False)
+class Interventions:
+    """The settings of the cause that an `effect` compares, and the rows of inputs that it averages over."""
+
+    network: Network  # unrolled
+    parameters: Parameters
+    cause: str
+    question: Question
+    data: Rows | None
+
+    @classmethod
+    def of(cls, problem: Problem) -> Interventions:
+        (network, parameters), question = problem.model.acting, problem.step.question
+        data = problem.data.inputs(problem.model.network) if problem.data else None
+        if data and network.dynamic:
+            data = sequences_as_rows(network, data, question.length)
+        return cls(unroll(network, question.length), parameters, problem.step.cause.name, question, data)
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.network.variables[self.cause].states or ("+0", "+1")
+
+    @property
+    def quantities(self) -> list[str]:
+        """The labels of the outcomes' probabilities and means."""
+        labels: list[str] = []
+        for target in self.question.targets:
+            variable = self.network.variables[target.name]
+            by_state = [f"{target.label} = {state}" for state in variable.states or ()]
+            labels += by_state or ([target.label] if target.tail else target.labels(variable))
+        return labels
+
+    def start(self, given: float = math.nan) -> float:
+        """Return the mean of a continuous cause, rounded for a count, or else 0. `given` breaks a tie in rounding."""
+        variable = self.network.variables[self.cause]
+        if variable.discrete or variable.role is Role.INPUT:
+            return 0.0
+        try:
+            query = Query.of(self.network, self.parameters, self.question.evidence)
+            inputs, weights = self._inputs(query, [self.cause])
+            mean = float(weights @ expectations(query.given(inputs), Target(self.cause, self.cause))[:, 0])
+        except NoClosedForm:
+            return 0.0
+        if not variable.is_count:
+            return mean
+        return given if given.is_integer() and abs(given - mean) < 0.5 + 1e-9 else float(math.floor(mean + 0.5))
+
+    @cached_property
+    def inputs(self) -> tuple[dict[str, Any], Floats]:
+        """The distinct rows of the inputs that the outcomes need, and their shares of the data."""
+        inputs, weights = self._inputs(self._query, [target.name for target in self.question.targets])
+        if self.network.variables[self.cause].discrete:
+            inputs.pop(self.cause, None)
+        return inputs, weights
+
+    def values(self, start: float) -> list[Any]:
+        """Return each setting of the cause. A cause that the data supplies starts from each row's own value."""
+        if self.network.variables[self.cause].discrete:
+            return list(np.arange(len(self.names))[:, None])
+        return [self.inputs[0].get(self.cause, np.array([[start]])) + step for step in (0, 1)]
+
+    def levels(self, start: float, perturbation: np.random.Generator | None = None) -> Floats:
+        """Return the expectations of the outcomes, of shape (settings, quantities).
+
+        If the network is indexed by sets of parameters, there is a leading axis for them.
+        """
+        (inputs, weights), values = self.inputs, self.values(start)
+        known = {name: np.concatenate([column] * len(values)) for name, column in inputs.items()}
+        known[self.cause] = np.concatenate([np.broadcast_to(v, (len(weights), *v.shape[1:])) for v in values])
+        sets = [self.network.variables[SET].size] if SET in self.network.variables else []
+        for size in sets:
+            known = {name: np.concatenate([column] * size) for name, column in known.items()}
+            known[SET] = np.arange(size).repeat(len(values) * len(weights))
+        query = replace(self._query.given(known), perturbation=perturbation)
+        by_row = np.hstack([expectations(query, target) for target in self.question.targets])
+        return weights @ by_row.reshape(*sets, len(values), len(weights), -1)
+
+    @cached_property
+    def _query(self) -> Query:
+        return Query.of(intervene(self.network, [self.cause]), self.parameters, self.question.evidence)
+
+    def _inputs(self, query: Query, targets: Sequence[str]) -> tuple[dict[str, Any], Floats]:
+        observed = {item.name for item in self.question.evidence}
+        needed = ancestors(query.network, [*targets, *observed]) - observed
+        supplied = self.data.columns.items() if self.data else ()
+        columns = {n: cells.T for n, cells in supplied if n in needed and self.network.variables[n].role is Role.INPUT}
+        if not columns or not self.data:
+            return {}, np.ones(1)
+        table = np.column_stack(list(columns.values()))
+        _, firsts, groups = np.unique(table, return_index=True, return_inverse=True, axis=0)
+        weights = np.bincount(groups.ravel(), self.data.weights)
+        return {name: cells[firsts] for name, cells in columns.items()}, weights / weights.sum()
