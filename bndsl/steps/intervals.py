@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from bndsl.core.state import ModelState
-from bndsl.render.blocks import Block, Cell, Grid, Text, notes, without_repeats
+from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.marginals import plain
 from bndsl.render.numbers import number
 from bndsl.steps.training import BatchAnswer, Bounds, Quantities, Training, training_of
+from bndsl.verification.record import Verdict
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
@@ -43,16 +45,13 @@ def marginal_interval(
     seed: int,
 ) -> Interval:
     """Return credible intervals for the marginals `found`, which `answer` recomputes for other parameter values."""
-    from bndsl_compiler.exact.analysis.api import expectation
-
     training, values = training_for_interval(model, level), model.acting[1]
 
     def figures(sets: Sequence[Parameters]) -> Quantities:
         return answer([{**values, **parameters} for parameters in sets])
 
     ambiguity = training.ambiguity(figures, {label: spread(marginal) for label, marginal in found.items()})
-    estimates = {label: expectation(marginal) for label, marginal in found.items()}
-    return Interval(network, targets, estimates, training.bounds(figures, level, seed), ambiguity)
+    return Interval(network, targets, training.bounds(figures, level, seed), ambiguity)
 
 
 def one_by_one(answer: Callable[[Parameters], Quantities]) -> BatchAnswer:
@@ -61,7 +60,7 @@ def one_by_one(answer: Callable[[Parameters], Quantities]) -> BatchAnswer:
     def stacked(sets: Sequence[Parameters]) -> Quantities:
         answers = []
         for done, parameters in enumerate(sets):
-            report_progress("BatchAnswer for each set of values", done / len(sets))
+            report_progress("answering for each set of values", done / len(sets))
             with listening(None):
                 answers.append(answer(parameters))
         return {key: np.array([found[key] for found in answers]) for key in answers[0]}
@@ -104,7 +103,6 @@ class Interval:
 
     network: Network
     targets: Sequence[Target]
-    estimates: Quantities
     bounds: Bounds
     ambiguity: str
 
@@ -122,17 +120,20 @@ class Interval:
         interval = {"level": self.bounds.level, "lower": self.lower, "upper": self.upper, "method": self.bounds.method}
         return {"interval": interval, "identified": not self.ambiguity, "warning": self.ambiguity or None}
 
-    def blocks(self) -> list[Block]:
-        rows: list[Sequence[Cell]] = []
-        for target in self.targets:
-            labels = quantity_labels(self.network, target)
-            parts = (self.estimates, self.bounds.lower, self.bounds.upper)
-            table = np.stack([part[target.label].reshape(len(labels), -1) for part in parts], axis=-1)
-            for (subject, quantity), steps in zip(labels, table, strict=True):
-                for ahead, (value, low, high) in enumerate(steps[:_MAX_ROWS], 1):
-                    figures = (number(x, high - low, 4) for x in (value, low, high))
-                    rows.append((subject, quantity, f"+{ahead}" if len(steps) > 1 else "", *figures))
-        header = ("", "", "", "estimate", f"{self.bounds.level * 100:g}% from", "to")
-        grid = Grid("lllrrr", header, without_repeats(rows[:_MAX_ROWS]))
-        more = ["`--json` has the other intervals."] if len(rows) > _MAX_ROWS else []
+    def blocks(self, verdict: Verdict | None, steps: Sequence[str] = ("",)) -> list[Block]:
+        """Return the table of bounds. A forecast has a row for each of its `steps`, and a verdict adds its bounds."""
+        labels = [(*label, step) for t in self.targets for label in quantity_labels(self.network, t) for step in steps]
+        sides = (self.bounds.lower, self.bounds.upper)
+        columns = [[end for t in self.targets for end in side[t.label].ravel()] for side in sides]
+        estimates = verdict.estimates.items() if verdict else ()
+        sampled = [[e.value for key, e in estimates if key[1] == f"{side} bound"] for side in ("lower", "upper")]
+        header = ["", "", "", f"{self.bounds.level * 100:g}% from", "to"]
+        if len(sampled[0]) == len(labels):
+            columns, header = columns + sampled, [*header, "MCMC from", "to"]
+        rows = [
+            (*label, *(number(end, ends[1] - ends[0], 4) for end in ends))
+            for label, *ends in islice(zip(labels, *columns, strict=True), _MAX_ROWS)
+        ]
+        grid = Grid("lllrrrr", header, without_repeats(rows))
+        more = ["`--json` has the other intervals."] if len(labels) > _MAX_ROWS else []
         return [grid, *unidentified_blocks(self.ambiguity), *notes([*more, self.bounds.method])]

@@ -98,7 +98,7 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         reminder = "A query sees only its own evidence. For the steps of the data, use `smooth`."
         closing = self._closing(verdict) + notes([reminder] if self.ignores_data else [])
         tables = marginal_blocks(self.marginals, sampled_values(verdict))
-        return tables + (self.interval.blocks() if self.interval else []) + closing
+        return tables + (self.interval.blocks(verdict) if self.interval else []) + closing
 
     def columns(self) -> Mapping[str, Any]:
         rows: list[tuple[Any, ...]] = []

@@ -158,35 +158,65 @@ class Series(SeriesResult):
                         yield band_panel(name, steps, part.mean, part.sd, data, ahead, interval, part.least)
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        closing = [*(self.interval.blocks() if self.interval else []), *self._summary(self.loglik)]
+        title, last = self._recomputed_last(verdict)
         if self.keyword == "forecast" and len(self.index["ahead"]) <= _MAX_ROWS:
-            columns = [map(str, cells) for cells in self.index.values()]
-            columns += [map(number, cells) for cells in marginal_columns(self.marginals).values()]
-            return [Grid("r" * len(columns), list(self.columns()), list(zip(*columns, strict=True))), *closing]
-        return [*self._sparklines(verdict), *closing]
+            tables = [self._table(title, last)]
+        else:
+            tables = self._sparklines(title, last)
+        if self.interval:
+            *sequences, ahead = self.index.values()
+            steps = [" ".join([*map(str, names), f"+{step}"]) for step, *names in zip(ahead, *sequences, strict=True)]
+            tables += self.interval.blocks(verdict, steps)
+        return [*tables, *self._summary(self.loglik)]
 
-    def _sparklines(self, verdict: Verdict | None) -> list[Block]:
-        """Summarise each marginal in one line. A verdict on all the rows adds NumPyro's value for the last."""
+    def _recomputed_last(self, verdict: Verdict | None) -> tuple[str, dict[str, float]]:
+        """Return a title and, by column, NumPyro's values for the last row. There are none unless it saw every row."""
         found = verdict.json.get("mcmc") if verdict and not verdict.json.get("mcmc_window") else None
+        if not found:
+            return "", {}
+        last = {}
+        for label, marginal in self.marginals.items():
+            own = found[label]
+            if isinstance(marginal, Continuous):
+                means, sds = np.ravel(own["mean"][-1]), np.sqrt(np.abs(np.atleast_2d(own["cov"][-1]).diagonal()))
+                for name, mean, sd in zip(marginal.components(), means, sds, strict=True):
+                    last |= {f"{name}.mean": mean, f"{name}.sd": sd}
+            elif isinstance(marginal, Categorical):
+                last |= {f"{label}={state}": probs[-1] for state, probs in own["probs"].items()}
+            else:
+                last[label] = own["prob"][-1]
+        return "MCMC" if "se" in own else "NumPyro", last
+
+    def _table(self, title: str, last: Mapping[str, float]) -> Block:
+        """Show every row, and beneath them the last one as NumPyro finds it."""
+        answers = marginal_columns(self.marginals)
+        columns = [*(map(str, cells) for cells in self.index.values()), *(map(number, x) for x in answers.values())]
+        rows: list[Sequence[Cell]] = list(zip(*columns, strict=True))
+        if last:
+            *sequence, ahead = (str(cells[-1]) for cells in self.index.values())
+            rows.append((*sequence, f"{title}, {ahead}", *(number(last[name]) for name in answers)))
+        return Grid("r" * len(columns), list(self.columns()), rows)
+
+    def _sparklines(self, title: str, last: Mapping[str, float]) -> list[Block]:
+        """Summarise each marginal in one line, with NumPyro's value beside that of the last row."""
         discrete: list[Sequence[Cell]] = []
         levels: list[Sequence[Cell]] = []
         for label, marginal in self.marginals.items():
             if isinstance(marginal, Continuous):
-                for i, (name, part) in enumerate(marginal.components().items()):
+                for name, part in marginal.components().items():
                     mean, sd = part.mean, part.sd
-                    other = [np.ravel(found[label]["mean"][-1])[i]] if found else []
+                    other = [last[f"{name}.mean"]] if last else []
                     figures = [number(value, sd[-1]) for value in (mean.min(), mean.max(), mean[-1], *other)]
                     levels.append((name, sparkline(mean, mean.min(), mean.max()), *figures, number(sd[-1])))
             else:
                 probs = marginal.probs if isinstance(marginal, Categorical) else {"": marginal.prob}
-                others = found and (found[label].get("probs") or {"": found[label]["prob"]})
-                for state, p in probs.items():
-                    figures = [probability(x) for x in (p.mean(), p[-1], *([others[state][-1]] if others else []))]
+                for (state, p), column in zip(probs.items(), marginal_columns({label: marginal}), strict=True):
+                    figures = [probability(x) for x in (p.mean(), p[-1], *([last[column]] if last else []))]
                     discrete.append((label, state, sparkline(p, 0, 1), *figures))
-        title = ["MCMC" if "se" in found[next(iter(self))] else "NumPyro"] if found else []
+        titles = [title] if last else []
         grids = [
-            Grid("lllrrr", ("", "", "probability", "average", "last", *title), without_repeats(discrete)),
-            Grid("llrrrrr", ("", "mean", "lowest", "highest", "last", *title, "its sd"), levels),
+            Grid("lllrrr", ("", "", "probability", "average", "last", *titles), without_repeats(discrete)),
+            Grid("llrrrrr", ("", "mean", "lowest", "highest", "last", *titles, "its sd"), levels),
         ]
         return [grid for grid in grids if grid.rows]
 

@@ -8,6 +8,7 @@ import pytest
 from scipy import stats
 
 import bndsl
+from bndsl.render.blocks import Grid
 from bndsl.verification.checks import verify
 from bndsl.verification.intervals import _plausible_quantiles
 from bndsl.verification.record import Sampling, Status
@@ -53,6 +54,7 @@ def test_a_right_interval_agrees_and_one_of_another_level_does_not(question):
 def test_bounds_worked_by_hand_are_judged_one_by_one():
     result, (low, high) = QUESTIONS["probability"](0.95), stats.beta(13, 29).interval(0.95)
     assert verdict_on(result, lower={"Y": {"1": round(low, 3)}}, upper={"Y": {"1": high}}).status is Status.AGREE
+    assert verdict_on(result, lower={"Y": {"1": np.nan}}, upper=None).status is Status.DISAGREE
     verdict = verdict_on(result, lower=None, upper={"Y": {"1": 0.7}})
     assert verdict.status is Status.DISAGREE
     assert "the upper bound of `Y = 1`" in verdict.reason
@@ -70,6 +72,16 @@ def test_the_interval_of_a_forecast_is_that_of_the_regression_on_the_last_value(
             "interval": {"lower": {"y": [low]}, "upper": {"y": [high]}},
         }
         assert verify(problem, entry, Sampling()).status is status
+
+
+def test_the_table_of_a_forecast_labels_each_sequence_and_has_the_sampled_bounds():
+    data = {"y": Y, "id": ["a"] * 20 + ["b"] * 20}
+    result = fitted("series").forecast(data, "y", horizon=2, by="id", interval=0.9)
+    forecast, bounds = (block for block in result.blocks(result.verify()) if isinstance(block, Grid))
+    assert forecast.rows[-1] == ("b", "NumPyro, 2", *forecast.rows[-2][2:])
+    assert [row[2] for row in bounds.rows] == ["a +1", "a +2", "b +1", "b +2"]
+    figures = np.array([row[3:] for row in bounds.rows], float)
+    np.testing.assert_allclose(figures[:, 2:], figures[:, :2], atol=0.1)
 
 
 def test_an_extreme_level_is_checked_only_in_part():
