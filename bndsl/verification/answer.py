@@ -79,6 +79,14 @@ class Answer:
         self._read.add(self.path)
         return found
 
+    def stated(self, shape: tuple[int, ...] = ()) -> Floats:
+        """As `numbers`, but only null leaves a number out. An infinity stays, and NaN becomes one, to match nothing."""
+        found = self.numbers(shape)
+        if self.value is None or not np.isnan(found).any():
+            return found
+        cells = np.resize(np.array(self.value, object), shape)
+        return np.where(np.isnan(found) & (cells != np.array(None)), np.where(cells == -np.inf, -np.inf, np.inf), found)
+
     def number(self) -> float:
         """Return the one number, or NaN if it is not given, and mark it as checked."""
         return float(self.numbers(()))

@@ -106,10 +106,8 @@ def _compare(
         return {"loglik": sums.loglik, "accuracy": accuracy, "log_loss": sums.loss / sums.scored}
 
     for key, found in metrics(comparison.found).items():
-        given, allowed = answer[key].numbers(()), 1e-9 * (rows if key == "loglik" else key == "log_loss")
+        given, allowed = answer[key].stated(), 1e-9 * (rows if key == "loglik" else key == "log_loss")
         comparison.compare(given, lambda sums, key=key: metrics(sums)[key], f"`{key}`", allowed)  # type: ignore[misc]
-        if isinstance(claimed := answer[key].value, float) and math.isfinite(found) and not math.isfinite(claimed):
-            comparison.faults.append(f"`{key}` is {found:.6g} by NumPyro and {claimed} in the result")
         comparison.show(key, "total", found, float(given))
     if (impossible := answer["impossible_rows"]) and impossible.number() != comparison.found.impossible:
         both = f"{comparison.found.impossible:g} by NumPyro and {impossible.number():g} in the result"

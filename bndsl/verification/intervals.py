@@ -71,7 +71,7 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if abs((claimed := interval["level"].number()) - level) > 1e-9:
         return Verdict(Status.DISAGREE, f"the interval's level is {level:g} in the step and {claimed:g} in the answer")
     lower, upper = (_read_bounds(problem, interval[side]) for side in ("lower", "upper"))
-    if not (count := int(np.isfinite([lower.values, upper.values]).sum())):
+    if not (count := np.count_nonzero(~np.isnan([lower.values, upper.values]))):
         return Verdict(None, "")
     if broken := _broken_identity(lower, upper, total=float(not isinstance(problem.step, EffectStep))):
         return Verdict(Status.DISAGREE, broken)
@@ -86,7 +86,7 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         least, found, most = _plausible_quantiles(sign * values, tail, _SIGNIFICANCE / (2 * count))
         slack = rounding(bounds.values) + 1e-9 * np.abs(draws).max(axis=0) + 1e-14
         wrong = (sign * bounds.values < least - slack) | (sign * bounds.values > most + slack)
-        for k in np.flatnonzero(np.isfinite(bounds.values)):
+        for k in np.flatnonzero(~np.isnan(bounds.values)):
             se, claim = float(most[k] - found[k]) / 5, float(bounds.values[k])
             estimates[bounds.names[k], f"{side} bound"] = Estimate(float(sign * found[k]), se, claim)
             if wrong[k]:
@@ -127,9 +127,9 @@ def _read_bounds(problem: Problem, answer: Answer) -> _Bounds:
 def _quantities(network: Network, target: Target, part: Answer, rows: int) -> Iterator[tuple[str, Floats]]:
     variable = network.variables[target.name]
     if variable.states:
-        return ((f"{target.label} = {state}", part[state].numbers((rows,))) for state in variable.states)
+        return ((f"{target.label} = {state}", part[state].stated((rows,))) for state in variable.states)
     labels = (target.label,) if target.tail else target.labels(variable)
-    return zip(labels, part.numbers((rows, len(labels))).T, strict=True)
+    return zip(labels, part.stated((rows, len(labels))).T, strict=True)
 
 
 def _broken_identity(lower: _Bounds, upper: _Bounds, total: float) -> str:

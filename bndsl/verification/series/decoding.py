@@ -78,7 +78,7 @@ class _PathCheck:
                 part.unchecked(
                     f"the data is so long that only the path of its first {window.rows.count:,} rows was checked"
                 )
-        self.loglik = answer["loglik"].number() if window.whole else math.nan
+        self.loglik = float(answer["loglik"].stated()) if window.whole else math.nan
         self.log_prob = math.nan
 
     def estimates_only(self) -> Verdict:
@@ -87,8 +87,8 @@ class _PathCheck:
         loglik, joint = ((found.logliks.item(), error.logliks.item()) for found, error in (free, clamped))
         if not np.isfinite(loglik[0]):
             raise Unchecked("the particles lost every history that is consistent with the data")
-        self.log_prob = self.answer["log_prob"].number() if self.passes.window.whole else math.nan
-        reason = f"the path is approximate ({self.answer['method'].value}), so it gets no verdict"
+        self.log_prob = float(self.answer["log_prob"].stated()) if self.passes.window.whole else math.nan
+        reason = "the path is approximate, so it gets no verdict"
         return self._verdict(None, reason, loglik, (joint[0] - loglik[0], math.hypot(joint[1], loglik[1])))
 
     def verdict(self) -> Verdict:
@@ -110,7 +110,7 @@ class _PathCheck:
             status = status if reason else None
         log_prob = self.rows.weighted_sum(joint) - loglik
         if status is Status.AGREE and self.passes.window.whole and (provable or self.complete):
-            self.log_prob = self.answer["log_prob"].number()
+            self.log_prob = float(self.answer["log_prob"].stated())
             heaviest = 1.0 if self.rows.weights is None else self.rows.weights.max()
             if abs(log_prob - self.log_prob) > slack * heaviest + rounding(self.log_prob):
                 both = f"{log_prob:.8g} in NumPyro and {self.log_prob:.8g} in the answer"

@@ -46,9 +46,7 @@ def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, 
     """Return the table of an answer, of shape (lines, rows), with NaN for what it leaves out."""
 
     def read(part: Answer, *own: int) -> Floats:
-        numbers = part.numbers((count, *own)).reshape(count, -1).T
-        if isinstance(part.value, np.ndarray):  # as an engine left it, where NaN is a fault
-            return np.nan_to_num(numbers, nan=np.inf)
+        numbers = part.stated((count, *own)).reshape(count, -1).T
         if np.isnan(numbers).any():
             part.unchecked("some of its rows have no number")
         return numbers
@@ -126,10 +124,10 @@ class ClaimedMarginals:
         return {self._key(*cell): Estimate(*(float(table[cell]) for table in tables)) for cell in cells}
 
     def _distances(self, found: RowMarginals, sampled: bool) -> Floats:
-        if not sampled:
-            return self.excess(found)
+        """Rank the differences by a sampler's tolerance, so that a large error is named before a tiny probability."""
         scales = self._scales(found)
-        return np.nan_to_num(np.abs(self._table(found) - self.values) / (scales.tolerance + scales.rounding))
+        distances = np.nan_to_num(np.abs(self._table(found) - self.values) / (scales.tolerance + scales.rounding))
+        return distances if sampled else np.where(self.excess(found) > 1, distances, -1)
 
     def _key(self, number: int, row: int) -> tuple[str, str]:
         line, (step, sequence) = self.lines[number], self.window.position(self.rows[row])

@@ -36,9 +36,6 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     report_progress(f"checking `{problem.step.kind}`")
     if wrong := _wrong_index(problem, answer["index"]):
         return Verdict(Status.DISAGREE, wrong)
-    for key in ("loglik", "log_prob"):
-        if isinstance(value := answer[key].value, float) and math.isnan(value):
-            return Verdict(Status.DISAGREE, f"`{key}` is not a number in the answer")
     try:
         with np.errstate(all="ignore"):
             if problem.step.kind == "decode":
@@ -81,7 +78,7 @@ class _MarginalCheck:
             self.reported[max(1, window.rows.count // 2) :] = False
         self.covered = (answered.cumsum() - 1)[window.indices[self.reported]]
         self.claimed = ClaimedMarginals(self.network, targets, values[:, self.covered], window, self.reported)
-        self.loglik = answer["loglik"].number() if window.whole else math.nan
+        self.loglik = float(answer["loglik"].stated()) if window.whole else math.nan
         if len(self.covered) < values.shape[1]:
             self.claims.unchecked(f"the series is so long that only its first {len(self.covered):,} rows were compared")
         if not window.whole:
@@ -92,9 +89,9 @@ class _MarginalCheck:
         if math.isnan(self.loglik) and not claimed.given.any():
             return Verdict(None, "the answer has no number to compare")
         runs = self._runs()
-        if method := self.answer["approximate"] and self.answer["method"].value:
+        if self.answer["approximate"]:
             furthest = claimed.furthest(pooled_runs(runs)[0], sampled=True)
-            status, reason = None, f"the answer is approximate ({method}), so it gets no verdict; at worst, {furthest}"
+            status, reason = None, f"the answer is approximate, so it gets no verdict; at worst, {furthest}"
         else:
             status, reason = self._judge_particles(runs) if passes.sampled else self._judge(runs[0])
             if status is Status.DISAGREE and window.cut and self.step.kind != "filter":

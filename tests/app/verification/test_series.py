@@ -1,6 +1,7 @@
 """The verdict on filter, smooth, forecast and decode: right answers agree, and planted errors do not."""
 
 import json
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -111,6 +112,9 @@ def test_a_disagreement_names_the_number_and_a_small_probability_counts():
     verdict = study.verdict(study.changed("exact", "Z", "probs", rarest, 2, by=lambda p: 10 * p))
     assert verdict.status is Status.DISAGREE
     assert f"`Z[3] of sequence 1` ({rarest}) is {probs[rarest][2]:.6g} in NumPyro" in verdict.reason
+    entry = study.changed("exact", "Z", "probs", rarest, 2, by=lambda p: 1e6 * p)
+    entry["exact"]["Z"]["probs"][max(probs, key=lambda state: probs[state][4])][4] = 0.5
+    assert "`Z[5] of sequence 1`" in study.verdict(entry).reason
 
 
 def test_an_answer_worked_by_hand_may_be_rounded_and_leave_parts_out():
@@ -123,6 +127,13 @@ def test_an_answer_worked_by_hand_may_be_rounded_and_leave_parts_out():
     assert study.verdict({"exact": {"X": {"mean": np.array([np.nan, *means[1:]])}}}).status is Status.DISAGREE
     with pytest.raises(bndsl.Error, match="`exact/X/mean` must be 10"):
         study.verdict({"exact": {"X": {"mean": means[1:]}}})
+
+
+@pytest.mark.parametrize("number", [math.nan, math.inf, -math.inf])
+def test_a_number_that_is_not_finite_disagrees(number):
+    marginals, path = Study("hmm", "filter", ["Z"]), Study("hmm", "decode", ["Z"])
+    for study, *keys in [(marginals, "loglik"), (marginals, "exact", "Z", "probs", "1", 4), (path, "log_prob")]:
+        assert study.verdict(study.changed(*keys, by=lambda _: number)).status is Status.DISAGREE, keys
 
 
 def test_filtering_passed_off_as_smoothing_disagrees():
