@@ -161,7 +161,7 @@ def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> It
         report_progress(f"Fold {fold + 1} of {folds.count}", fold / folds.count)
         try:
             with listening(None):
-                fit = learn(model.network, start, training, options, np.random.default_rng(seed))
+                fit = learn(model.network, start, training, options, seed)
         except Error as cause:
             raise Error(
                 *(replace(f, message=f"without fold {fold + 1}, {f.message}") for f in cause.diagnostics)

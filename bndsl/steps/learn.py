@@ -40,9 +40,8 @@ _MAX_PLOTTED = 18
 
 
 def learn(model: AnyModel, data: Data, options: LearnOptions, seed: int) -> Fit[AnyModel]:
-    rng = np.random.default_rng(seed)
     with steady_sums(data.count):
-        exact = learn_parameters(model.network, model.program.parameters, data.source, options, rng)
+        exact = learn_parameters(model.network, model.program.parameters, data.source, options, seed)
     return Fit(_fitted(model, data, options, exact), data, exact, Problem(model, LearnStep(options), data, seed))
 
 

@@ -32,6 +32,19 @@ class Softmax(GLM):
         return (y * logits).sum(axis=-2, keepdims=True) - np.log(total), y - probs, probs, probs
 
 
+class Logistic(GLM):
+    """A softmax of two states, at half the cost: `eta` holds the log odds of the second, and `y` its proportion."""
+
+    def log_prob(self, eta: Floats, y: Floats) -> Floats:
+        return self.expansion(eta, y)[0]
+
+    def expansion(self, eta: Floats, y: Floats) -> tuple[Floats, Floats, Floats, None]:
+        odds = np.exp(np.minimum(eta, 700.0))
+        total = 1 + odds
+        probs = odds / total
+        return y * eta - np.maximum(np.log(total), eta), y - probs, probs / total, None
+
+
 def log_softmax(logits: Floats, axis: int) -> Floats:
     logits = logits - logits.max(axis=axis, keepdims=True)
     return logits - np.log(np.exp(logits).sum(axis=axis, keepdims=True))

@@ -27,7 +27,11 @@ from bndsl_grammar.diagnostics import error
 
 
 def learn(
-    network: Network, parameters: Parameters, rows: Rows | RowSource, options: LearnOptions, rng: np.random.Generator
+    network: Network,
+    parameters: Parameters,
+    rows: Rows | RowSource,
+    options: LearnOptions,
+    seed: int | np.random.Generator,
 ) -> Fit:
     """Fit a static or dynamic network. `parameters` holds the values that the user supplied, and NaN elsewhere."""
     declared, written, source = network, decisions_as_inputs(network), source_of(rows)
@@ -45,7 +49,7 @@ def learn(
             from bndsl_compiler.exact.learning.em.objective import Objective
 
             objective = Objective(maximiser, parameters, source)
-            statistics, maximum, fit = from_incomplete_rows(declared, objective, options, rng)
+            statistics, maximum, fit = from_incomplete_rows(declared, objective, options, np.random.default_rng(seed))
         values = filled(network, restore_uninformed(network, parameters, maximum), statistics, source)
         if missing := unset(network, values):
             raise diagnostics.no_rows(network, missing)

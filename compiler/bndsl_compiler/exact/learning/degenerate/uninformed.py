@@ -27,6 +27,8 @@ def blank(network: Network, parameters: Parameters) -> dict[str, Floats]:
 
 def unset(network: Network, parameters: Parameters) -> list[str]:
     """Return the nodes' parameters that have an entry with no value. Parameters of utilities are ignored."""
+    if not np.isnan(np.concatenate([np.zeros(0), *parameters.values()], axis=None)).any():
+        return []
     used = (name for cases in network.nodes.values() for case in cases for name in case_parameters(case))
     return [name for name in dict.fromkeys(used) if np.isnan(parameters[name]).any()]
 
@@ -48,7 +50,9 @@ def restore_uninformed(network: Network, supplied: Parameters, maximum: Maximum)
 def filled(network: Network, parameters: Parameters, statistics: Statistics, source: RowSource) -> dict[str, Floats]:
     """Fill in the entries that have no value. NaN remains only where a node has too few rows."""
     values = dict(parameters)
-    for name in unset(network, values):
+    if not (missing := unset(network, values)):
+        return values
+    for name in missing:
         if (parameter := network.parameters[name]).kind.is_probability:
             no_value = np.isnan(table_rows(parameter, values[name])) & free_states(parameter)
             values[name] = shared_out(parameter, values[name], no_value.astype(float))

@@ -7,6 +7,8 @@ stationary point in these coordinates.
 
 from __future__ import annotations
 
+from collections import deque
+
 import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.design import all_free, by_cell, learned_entries
@@ -104,7 +106,7 @@ class VarianceTransform(PositionTransform):
         self._free = free_pattern(parameter)
         self._identity, self._whole = identity_matrix(self._free.shape[-1]), bool(self._free.all())
         self._lower = np.tri(len(self._identity)) * self._free
-        self._last: tuple[Floats | None, Floats] = None, self._identity
+        self._recent: deque[tuple[Floats, Floats]] = deque(maxlen=3)
         self._factored = in_whole_blocks(self._free, covariances(parameter, value))[:, None, None]
         # A diagonal entry may pass through 0 to turn the column below it. A bound there would be a false maximum.
         crossing = self._factored & (self._lower.sum(axis=1, keepdims=True) > 1)
@@ -146,12 +148,15 @@ class VarianceTransform(PositionTransform):
         return grad * self._free, scale * np.where(self._factored, 1, inverse_stds[:, None])
 
     def _cholesky(self, value: Floats) -> Floats:
-        """Return the factor of `_invertible`. A step asks for that of one value several times in a row."""
-        if value is not self._last[0]:
-            matrices = self._invertible(value)
-            scalar = len(self._identity) == 1 and matrices.min() > 0
-            self._last = value, np.sqrt(matrices) if scalar else np.asarray(np.linalg.cholesky(matrices))
-        return self._last[1]
+        """Return the factor of `_invertible`. A step asks for those of a few values several times."""
+        for known, factor in self._recent:
+            if known is value:
+                return factor
+        matrices = self._invertible(value)
+        scalar = len(self._identity) == 1 and matrices.min() > 0
+        factor = np.sqrt(matrices) if scalar else np.asarray(np.linalg.cholesky(matrices))
+        self._recent.append((value, factor))
+        return factor
 
     def _invertible(self, value: Floats) -> Floats:
         """Return the matrices, with the identity in the blocks that do not affect the free entries."""

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.m_step.design import Unknowns, by_cell, learned_entries
+from bndsl_compiler.exact.learning.m_step.design import Unknowns, any_free, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.least_squares import LeastSquares, LeastSquaresSolution, connected
 from bndsl_compiler.exact.learning.m_step.regression import Regression
+from bndsl_compiler.exact.learning.m_step.unconstrained import best_unconstrained, is_unconstrained
 from bndsl_compiler.exact.learning.m_step.variances import is_diagonal
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
@@ -61,29 +62,42 @@ class Coefficients:
         self._unknowns = unknowns
         self._planned: list[object] = []
         self._plan: LeastSquares | None = None
+        self._is_unconstrained: bool | None = None
 
     def plan(self, parts: Sequence[Part]) -> LeastSquares:
-        designs = [part if isinstance(part, NormalPrior) else part.design for part in parts]
-        if not self._plan or designs != self._planned:
+        self._forget_other_plans(parts)
+        if not self._plan:
             ids, heights = zip(*(part.block_ids() for part in parts), strict=True)
-            self._planned, self._plan = list(designs), LeastSquares(ids, heights, self._unknowns.count)
+            self._plan = LeastSquares(ids, heights, self._unknowns.count)
         return self._plan
+
+    def solution(self, parts: Sequence[Part], parameters: Parameters) -> LeastSquaresSolution:
+        """Return the least-squares step from these values."""
+        return self.plan(parts).solve(*zip(*(part.equations(parameters) for part in parts), strict=True))
+
+    def unconstrained(self, parts: Sequence[Part], parameters: Parameters, rough: bool) -> dict[str, Floats] | None:
+        """Return the best coefficients if they are those of ordinary regressions, and all are well determined."""
+        self._forget_other_plans(parts)
+        cases = [part for part in parts if not isinstance(part, NormalPrior)]
+        if self._is_unconstrained is None:
+            self._is_unconstrained = len(cases) == len(parts) and is_unconstrained(cases, self._unknowns)
+        return best_unconstrained(cases, self._unknowns, parameters, rough) if self._is_unconstrained else None
 
     def best(self, parts: Sequence[Part], parameters: Parameters, rough: bool) -> BestCoefficients:
         """Return the coefficients that maximise the objective. With `rough`, stop after one Newton step."""
-        plan, glms = self.plan(parts), [part for part in parts if isinstance(part, GLMRegression)]
+        glms = [part for part in parts if isinstance(part, GLMRegression)]
         diverging, stalled, solutions = np.zeros(self._unknowns.count, dtype=bool), 0, []
         rows = sum(glm.count.sum() for glm in glms)
         loss = sum(part.loss(parameters) for part in parts) if glms else 0.0
         for _ in range(1 if rough else _NEWTON_STEPS):
-            solutions.append(plan.solve(*zip(*(part.equations(parameters) for part in parts), strict=True)))
+            solutions.append(self.solution(parts, parameters))
             moved = self._unknowns.moved(parameters, solutions[-1].values)
-            moves = [np.abs(glm.standardised(moved) - glm.standardised(parameters)) for glm in glms]
+            moves = [np.abs(glm.standardised(parameters) - glm.standardised(moved)) for glm in glms]
             if solved := max((move.max() for move in moves), default=0) < 1e-7:
                 parameters = moved
                 break
             last_loss = loss
-            parameters, loss = self._descended(parts, parameters, solutions[-1].values, loss)
+            parameters, loss = self._descended(parts, parameters, moved, solutions[-1].values, loss)
             # At a maximum the steps vanish with the gain. Separated states gain ever less from steps of one length.
             stalled = stalled + 1 if last_loss - loss < 1e-10 * rows else 0
             if stalled == 3:
@@ -97,14 +111,19 @@ class Coefficients:
         flattened = solutions[-1].undetermined & ~solutions[0].undetermined  # as probabilities reached 0 or 1
         return BestCoefficients(parameters, solutions[0], diverging | flattened, bool(solved))
 
+    def _forget_other_plans(self, parts: Sequence[Part]) -> None:
+        designs: list[object] = [part if isinstance(part, NormalPrior) else part.design for part in parts]
+        if designs != self._planned:
+            self._planned, self._plan, self._is_unconstrained = designs, None, None
+
     def _descended(
-        self, parts: Sequence[Part], parameters: Parameters, step: Floats, loss: float
+        self, parts: Sequence[Part], parameters: Parameters, moved: Parameters, step: Floats, loss: float
     ) -> tuple[Parameters, float]:
-        """Return the step, halved until it does not raise the loss."""
-        for halvings in range(60):
-            moved = self._unknowns.moved(parameters, step / 2**halvings)
+        """Return `moved`, or a step halved until it does not raise the loss."""
+        for halvings in range(1, 61):
             if (trial := sum(part.loss(moved) for part in parts)) <= loss + 1e-14 * abs(loss):
                 return moved, trial
+            moved = self._unknowns.moved(parameters, step / 2**halvings)
         return parameters, loss
 
 
@@ -113,13 +132,15 @@ def weighted_cases(network: Network, parameters: Parameters, cases: Mapping[Key,
 
     They do not where each coefficient meets one variance only, with no prior, and all components regress alike.
     """
+    if not any(layout.case.distribution.role is LINEAR_GAUSSIAN for layout in cases.values()):
+        return set()
     keys = list(cases)
     uses: dict[str, tuple[int, object]] = {}
     links, weighted = [], []
     for number, layout in enumerate(cases.values()):
         distribution = layout.case.distribution
         for term in case_terms(layout.case):
-            if term.coefficient and (coefficient := network.parameters[term.coefficient]).free.any():
+            if term.coefficient and any_free(coefficient := network.parameters[term.coefficient]):
                 pairing = None
                 if distribution.role is LINEAR_GAUSSIAN:
                     pairing = _variance_pairing(network, parameters, term, distribution.noise, layout.size)
@@ -137,10 +158,11 @@ def weighted_cases(network: Network, parameters: Parameters, cases: Mapping[Key,
 def _variance_pairing(network: Network, parameters: Parameters, term: Term, noise: Argument, size: int) -> object:
     """Return how a coefficient's entry determines its noise variance, or None if it does not."""
     coefficient, variance = network.parameters[str(term.coefficient)], network.parameters[noise.parameter]
-    learned = by_cell(coefficient, learned_entries(coefficient))
-    learned = learned.reshape(len(learned), size, -1)
-    if (learned != learned[:, :1]).any() and not is_diagonal(variance, parameters[noise.parameter]):
-        return None
+    if size > 1:
+        learned = by_cell(coefficient, learned_entries(coefficient))
+        learned = learned.reshape(len(learned), size, -1)
+        if (learned != learned[:, :1]).any() and not is_diagonal(variance, parameters[noise.parameter]):
+            return None
     indexes = () if variance.tied else noise.indexes
     if indexes and (coefficient.tied or not set(indexes) <= set(term.indexes)):
         return None

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, wraps
+from operator import is_
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,18 +17,19 @@ from bndsl_compiler.ir.network import Network, Ref, Term, case_terms
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters
 
 Result = TypeVar("Result")
-_ONE = np.ones(1)
+_ZERO, _ONE = np.zeros(1), np.ones(1)
 
 
 def per_parameter(function: Callable[[Parameter], Result]) -> Callable[[Parameter], Result]:
-    """Cache a function of a parameter's declaration. Callers must not change what it returns."""
-    results: WeakKeyDictionary[Parameter, Result] = WeakKeyDictionary()
+    """Cache a function on the parameter, as `cached_property` does. Callers must not change what it returns."""
+    key = f"_{function.__name__}"
 
     @wraps(function)
     def cached(parameter: Parameter) -> Result:
-        if (result := results.get(parameter)) is None:
-            result = results[parameter] = function(parameter)
-        return result
+        results: dict[str, Result] = parameter.__dict__
+        if key not in results:
+            results[key] = function(parameter)
+        return results[key]
 
     return cached
 
@@ -36,6 +37,11 @@ def per_parameter(function: Callable[[Parameter], Result]) -> Callable[[Paramete
 @per_parameter
 def all_free(parameter: Parameter) -> bool:
     return bool(parameter.free.all())
+
+
+@per_parameter
+def any_free(parameter: Parameter) -> bool:
+    return bool(parameter.free.any())
 
 
 def learned_entries(parameter: Parameter) -> Flags:
@@ -52,19 +58,27 @@ def by_cell(parameter: Parameter, array: NDArray[Any]) -> NDArray[Any]:
     return array if axes == 1 else array.reshape(math.prod(parameter.shape[:axes]), *array.shape[axes:])
 
 
+@per_parameter
+def _numbered(parameter: Parameter) -> tuple[Ints, int]:
+    """Number a coefficient's learned entries from 0, with a hugely negative number elsewhere, and count them."""
+    learned = by_cell(parameter, learned_entries(parameter))
+    distinct = learned.any(axis=0, keepdims=True) if parameter.tied else learned
+    counts = distinct.cumsum().reshape(distinct.shape)
+    return np.where(learned, counts - 1, -(2**62)).reshape(parameter.shape), int(counts.max())
+
+
 class Unknowns:
     """The learned entries of every coefficient, numbered in one sequence. Tied entries share a number."""
 
     def __init__(self, network: Network) -> None:
         self.ids: dict[str, Ints] = {}  # in each parameter's shape; -1 where an entry is fixed or anchored
-        self.count = 0
+        self.count, self.all_free = 0, True  # whether no coefficient is partly fixed
         for name, parameter in network.parameters.items():
-            if parameter.kind is Kind.COEFFICIENT and parameter.free.any():
-                learned = by_cell(parameter, learned_entries(parameter))
-                distinct = learned.any(axis=0, keepdims=True) if parameter.tied else learned
-                numbers = self.count + distinct.cumsum().reshape(distinct.shape) - 1
-                self.ids[name] = np.where(learned, numbers, -1).reshape(parameter.shape)
-                self.count += int(distinct.sum())
+            if parameter.kind is Kind.COEFFICIENT and any_free(parameter):
+                ids, count = _numbered(parameter)
+                self.ids[name] = np.asarray(np.maximum(ids + self.count, -1))
+                self.count += count
+                self.all_free &= all_free(parameter)
 
     def spread(self, vector: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Spread a number for each unknown into the shapes of the parameters, with 0 at the other entries."""
@@ -72,8 +86,8 @@ class Unknowns:
         return {name: np.asarray(padded[ids]) for name, ids in self.ids.items()}
 
     def moved(self, parameters: Parameters, step: Floats) -> Parameters:
-        changes = self.spread(step)
-        return {**parameters, **{name: np.asarray(parameters[name] + change) for name, change in changes.items()}}
+        padded = np.concatenate([step, _ZERO])
+        return {**parameters, **{name: np.asarray(parameters[name] + padded[ids]) for name, ids in self.ids.items()}}
 
 
 class Design:
@@ -83,14 +97,22 @@ class Design:
         self.layout, self.cells, self._ids = layout, cells, ids
         self.width = 1 + len(layout.columns) - layout.size * (layout.case.distribution.role is LINEAR_GAUSSIAN)
         self._states = dict(zip(layout.scope, np.unravel_index(cells, layout.shape or (1,)), strict=False))
+        self._last: tuple[list[Floats], Floats] | None = None
         self._places: dict[tuple[Ref, ...], Ints] = {}
         self._terms = [
             (term, [0] if columns is None else [1 + column for column in columns], self.places(term.indexes))
             for term, columns in zip(case_terms(layout.case), layout.term_columns, strict=True)
         ]
+        self.names = list(dict.fromkeys(term.coefficient for term, _, _ in self._terms if term.coefficient))
         learned = list(self.learned_terms())
         self.learned_columns = np.array([column for _, columns, _ in learned for column in columns], dtype=int)
         self.learned_scales = np.array([term.scale for term, columns, _ in learned for _ in columns])
+
+    @property
+    def learns_every_column(self) -> bool:
+        """Whether each column has one term, and that term is learned."""
+        learned = all(term.coefficient in self._ids and term.scale for term, _, _ in self._terms)
+        return learned and sorted(self.learned_columns.tolist()) == list(range(self.width))
 
     def places(self, indexes: Sequence[Ref]) -> Ints:
         """Return, for each cell, the cell of a parameter that has these indexes."""
@@ -109,23 +131,28 @@ class Design:
     def unknown_ids(self) -> Ints:
         """Return the number of the unknown behind each learned weight, of shape (cells, size, learned columns)."""
         parts = [
-            self._ids[str(term.coefficient)].reshape(-1, self.layout.size, len(columns))[places]
+            self._ids[str(term.coefficient)].reshape(-1, self.layout.size, len(columns)).take(places, axis=0)
             for term, columns, places in self.learned_terms()
         ]
         return np.concatenate(parts, axis=2) if parts else np.zeros((len(self.cells), self.layout.size, 0), dtype=int)
 
     def matrix(self, parameters: Parameters) -> Floats:
         """Return the weights on [1, regressors], of shape (cells, size, width)."""
-        names, sources, scales, targets = self._gathering
-        numbers = np.concatenate([_ONE, *[parameters[name].ravel() for name in names]])
-        shape = len(self.cells), self.layout.size, self.width
-        return (
-            np.bincount(targets, numbers[sources] * scales, math.prod(shape)).astype(float, copy=False).reshape(shape)
-        )
+        values = [parameters[name] for name in self.names]
+        if self._last and all(map(is_, values, self._last[0])):
+            return self._last[1]
+        (sources, scales, targets), shape = self._gathering, (len(self.cells), self.layout.size, self.width)
+        sums = np.bincount(targets, np.concatenate([_ONE, *values], axis=None)[sources] * scales, math.prod(shape))
+        self.remember(parameters, matrix := sums.astype(float, copy=False).reshape(shape))
+        return matrix
+
+    def remember(self, parameters: Parameters, matrix: Floats) -> None:
+        """Keep the `matrix` of these parameters, since a step asks about each point several times."""
+        self._last = [parameters[name] for name in self.names], matrix
 
     @cached_property
-    def _gathering(self) -> tuple[list[str], Ints, Floats, Ints]:
-        """The coefficients' names, and each summand's place in [1, coefficients], scale and place in `matrix`."""
+    def _gathering(self) -> tuple[Ints, Floats, Ints]:
+        """Each summand's place in [1, coefficients], its scale, and its place in `matrix`."""
         size, starts, count = self.layout.size, dict[str, int](), 1
         entries = np.arange(len(self.cells) * size * self.width).reshape(-1, size, self.width)
         sources, scales, targets = [np.zeros(0, dtype=int)], [np.zeros(0)], [np.zeros(0, dtype=int)]
@@ -142,4 +169,4 @@ class Design:
                 sources.append((block * places[:, None] + np.arange(starts[name], starts[name] + block)).ravel())
             targets.append(own.ravel())
             scales.append(np.full(own.size, term.scale))
-        return list(starts), np.concatenate(sources), np.concatenate(scales), np.concatenate(targets)
+        return np.concatenate(sources), np.concatenate(scales), np.concatenate(targets)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.distributions import LIKELIHOODS, NUMERIC
+from bndsl_compiler.exact.distributions.categorical import Logistic
 from bndsl_compiler.exact.learning.m_step.design import Design
 from bndsl_compiler.exact.learning.statistics.scatter import padded_groups
 from bndsl_compiler.exact.learning.statistics.sufficient import LikelihoodRows
@@ -47,7 +48,7 @@ class LikelihoodData:
             means.append(centred.mean(axis=1))
             centred -= means[-1][:, None]
             variances.append(np.vecdot(centred, centred) / sizes[-1])
-        self.cells = np.unique(np.concatenate([np.zeros(0, dtype=int), *numbers]))
+        self.cells = np.flatnonzero(np.bincount(np.concatenate([np.zeros(0, dtype=int), *numbers])))
         if sizes:
             self.count = np.bincount(np.concatenate(numbers), np.concatenate(totals))[self.cells]
             shares = np.array(sizes) / sum(sizes)
@@ -65,11 +66,11 @@ class _Batch(NamedTuple):
     offset: Floats  # (cells, 1 or 0, rows)
 
 
-class _Expansion(NamedTuple):
+class Expansion(NamedTuple):
     """The log likelihood to second order in the standardised coefficients."""
 
     value: float  # up to a constant
-    gradient: Floats  # (cells, size, width)
+    gradient: Floats  # (cells, size, width), with 0 at a state that has nothing to learn
     information: Floats  # (cells, states·width, states·width), of the states that have something to learn
 
 
@@ -79,12 +80,15 @@ class GLMRegression:
     def __init__(self, design: Design, data: LikelihoodData) -> None:
         distribution = design.layout.case.distribution
         self.design, self.count, self._data = design, data.count, data
-        self.family, self.argument = LIKELIHOODS[distribution.family], distribution.arguments[0]
+        self.argument = distribution.arguments[0]
         self._basis = np.diag(np.append(1.0, data.spread))  # [1, columns] = standard columns · basis
         self._basis[0, 1:] = data.origin + data.shift
         self._learned_basis = self._basis[:, design.learned_columns] * design.learned_scales
-        self._states = slice(int((design.unknown_ids >= 0).any(axis=(0, 2)).argmax()), None)  # after any anchored one
-        self._expansions: dict[bytes, _Expansion] = {}
+        first = int((design.unknown_ids >= 0).any(axis=(0, 2)).argmax())
+        self.learned_states = slice(first, None)  # those after any anchored one
+        self._binary = (first, design.layout.size) == (1, 2)
+        self._family = Logistic() if self._binary else LIKELIHOODS[distribution.family]
+        self._expansions: dict[bytes, Expansion] = {}
         self._held = [batch for rows in data.held for batch in self._batches(rows)]
         data.held = []  # the batches take their place
 
@@ -99,20 +103,37 @@ class GLMRegression:
                 return np.log(parameters[self.argument.parameter].ravel()[self._parameter_cells()])[:, None, None]
         return self.design.matrix(parameters) @ self._basis.T
 
+    def unstandardised(self, coefficients: Floats) -> Floats:
+        """Return the weights on [1, columns]. No column may be constant."""
+        matrix = coefficients / self._basis.diagonal()
+        matrix[..., 0] -= matrix[..., 1:] @ self._basis[0, 1:]
+        return matrix
+
+    def start(self, parameters: Parameters) -> Floats:
+        """Return `standardised`, with 0 at an anchored state. With no values yet, fit the intercepts alone."""
+        design = self.design
+        if np.isnan(np.concatenate([parameters[name] for name in design.names], axis=None)).any():
+            coefficients = np.zeros((len(design.cells), design.layout.size, design.width))
+            totals, exposures = np.zeros(coefficients.shape[:2]), np.zeros((len(design.cells), 1))
+            for places, _, weights, response, offset in self._all_batches():
+                totals[places] += np.vecdot(response, weights)
+                exposures[places] += (weights * np.exp(offset) if offset.size else weights).sum(axis=2)
+            coefficients[..., 0] = np.log(np.where(totals > 0, totals / exposures, 1.0))
+        else:
+            coefficients = self.standardised(parameters)
+        return coefficients - coefficients[:, :1] if self.learned_states.start else coefficients
+
     def contributions(self, step: Floats) -> Floats:
         """Return how far each unknown's step moves the standardised coefficients, in the shape of `unknown_ids`."""
         return np.abs(np.append(step, 0.0)[self.design.unknown_ids]) * np.abs(self._learned_basis).sum(axis=0)
 
     def loglik(self, parameters: Parameters) -> float:
-        terms = (
-            batch.weights * self.family.log_prob(eta, batch.response)
-            for batch, eta in self._predictors(self.standardised(parameters))
-        )
-        return float(sum(term.sum() for term in terms))
+        batches = self._predictors(self.standardised(parameters))
+        return float(sum(np.vdot(batch.weights, self._family.log_prob(eta, y)) for batch, eta, y in batches))
 
     def loss(self, parameters: Parameters) -> float:
         """Return minus the log likelihood, up to a constant."""
-        return -self._expansion(parameters).value
+        return -self.expansion(self.standardised(parameters)).value
 
     def rate_statistics(self, size: int) -> Floats:
         """Return the family's `rate_statistics`, summed for each of the `size` entries of the parameter: (2, size)."""
@@ -125,11 +146,11 @@ class GLMRegression:
 
     def equations(self, parameters: Parameters) -> tuple[Floats, Floats]:
         """Return one Newton step as least squares: a square root of each cell's information, and the targets."""
-        design, (_, gradient, information) = self.design, self._expansion(parameters)
+        design, (_, gradient, information) = self.design, self.expansion(self.standardised(parameters))
         eigenvalues, vectors = np.linalg.eigh(information)
         kept = eigenvalues > 1e-13 * np.maximum(eigenvalues[:, -1:], 1e-2 * self.count[:, None])
         scales = np.sqrt(np.where(kept, eigenvalues, 1.0))
-        cells, size, width, states = len(scales), design.layout.size, design.width, self._states
+        cells, size, width, states = len(scales), design.layout.size, design.width, self.learned_states
         rows = np.zeros((cells, size * width, size, width))
         rows[:, : scales.shape[1], states] = ((scales * kept)[..., None] * vectors.mT).reshape(*scales.shape, -1, width)
         targets = np.zeros((cells, size * width))
@@ -141,37 +162,35 @@ class GLMRegression:
         design, basis = self.design, self._learned_basis
         if not len(design.learned_columns):
             return design.unknown_ids, np.zeros(1), np.zeros(1)
-        _, gradient, information = self._expansion(parameters)
+        _, gradient, information = self.expansion(self.standardised(parameters))
         weights = information.diagonal(axis1=1, axis2=2)[:, :: design.width].mean(axis=1)
         return design.unknown_ids, gradient @ basis, weights[:, None, None] * (basis**2).sum(axis=0)
 
-    def _expansion(self, parameters: Parameters) -> _Expansion:
+    def expansion(self, coefficients: Floats) -> Expansion:
         """Take one pass over the rows. A step of Newton's method asks about each point several times."""
-        coefficients = self.standardised(parameters)
         if (key := coefficients.tobytes()) not in self._expansions:
             self._expansions = {**dict(list(self._expansions.items())[-1:]), key: self._expand(coefficients)}
         return self._expansions[key]
 
-    def _expand(self, coefficients: Floats) -> _Expansion:
-        (cells, size, width), states = coefficients.shape, self._states
+    def _expand(self, coefficients: Floats) -> Expansion:
+        (cells, size, width), states = coefficients.shape, self.learned_states
         side = (size - states.start) * width
         value, gradient, information = 0.0, np.zeros((cells, size, width)), np.zeros((cells, side, side))
-        for batch, eta in self._predictors(coefficients):
-            logs, score, diagonal, rank_one = self.family.expansion(eta, batch.response)
-            value += float(np.vdot(batch.weights, logs))
-            gradient[batch.places] += (batch.weights * score) @ batch.columns.mT
-            diagonal, part = diagonal[:, states], np.zeros((len(eta), side, side))
-            if rank_one is not None and side == width:
-                diagonal = diagonal - rank_one[:, states] ** 2
-            elif rank_one is not None:
-                products = (rank_one[:, states] * np.sqrt(batch.weights))[:, :, None] * batch.columns[:, None]
+        for (places, columns, weights, *_), eta, y in self._predictors(coefficients):
+            logs, score, diagonal, rank_one = self._family.expansion(eta, y)
+            learned = slice(states.start - size, None)  # from the end, since a logistic has no row for its first state
+            value += float(np.vdot(weights, logs))
+            gradient[places, states] += (weights * score[:, learned]) @ columns.mT
+            part = np.zeros((len(eta), side, side))
+            if rank_one is not None:
+                products = (rank_one[:, learned] * np.sqrt(weights))[:, :, None] * columns[:, None]
                 products = products.reshape(len(eta), side, -1)
                 part -= products @ products.mT
-            for state, weights in enumerate((diagonal * batch.weights).swapaxes(0, 1)):
+            for state, row_weights in enumerate((diagonal[:, learned] * weights).swapaxes(0, 1)):
                 span = slice(state * width, (state + 1) * width)
-                part[:, span, span] += (batch.columns * weights[:, None]) @ batch.columns.mT
-            information[batch.places] += part
-        return _Expansion(value, gradient, information)
+                part[:, span, span] += (columns * row_weights[:, None]) @ columns.mT
+            information[places] += part
+        return Expansion(value, gradient, information)
 
     def _parameter_cells(self) -> Ints:
         return self.design.places(self.argument.indexes)
@@ -199,8 +218,9 @@ class GLMRegression:
             for start in range(0, arrays[0].shape[-1], _BLOCK):
                 yield _Batch(places, *(array[..., start : start + _BLOCK] for array in arrays))
 
-    def _predictors(self, coefficients: Floats) -> Iterator[tuple[_Batch, Floats]]:
-        """Yield each batch with its linear predictor, (cells, size, rows)."""
+    def _predictors(self, coefficients: Floats) -> Iterator[tuple[_Batch, Floats, Floats]]:
+        """Yield each batch with the family's linear predictor and response, (cells, size, rows)."""
+        coefficients = coefficients[:, 1:] - coefficients[:, :1] if self._binary else coefficients
         for batch in self._all_batches():
             eta = coefficients[batch.places] @ batch.columns
-            yield batch, eta + batch.offset if batch.offset.size else eta
+            yield batch, eta + batch.offset if batch.offset.size else eta, batch.response[:, -eta.shape[1] :]

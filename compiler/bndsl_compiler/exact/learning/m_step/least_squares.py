@@ -17,7 +17,7 @@ from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
 _SINGULAR = 2e-13  # a singular value of unit columns that rounding alone explains
-_SUSPECT = 1e-5  # a pivot small enough to call for the singular values
+SUSPECT = 1e-5  # a pivot small enough to call for the singular values
 _INVOLVED = 1e-7  # an unknown's least share in a direction that the equations leave open
 _SPARSE = 40  # a system is sparse if its matrix would be this many times as large as its blocks
 _DAMPING = 1e-13  # of the sparse factors; refinement takes it out again
@@ -119,13 +119,13 @@ def _ranks(labels: Ints) -> Ints:
 
 def _solve_dense(systems: Floats) -> tuple[Floats, Flags, int]:
     """Solve a batch of systems by QR, or by SVD where one is nearly singular. The last column is the target."""
-    if systems.shape[2] == 2 and (products := systems.mT[:, :1] @ systems)[:, 0, 0].min() > _SUSPECT**2:
+    if systems.shape[2] == 2 and (products := systems.mT[:, :1] @ systems)[:, 0, 0].min() > SUSPECT**2:
         return products[:, :, 1] / products[:, :, 0], np.zeros((len(systems), 1), dtype=bool), len(systems)
     reduced = triangle_of(systems)
     triangle, target = reduced[:, :-1, :-1], reduced[:, :-1, -1:]
     undetermined = np.zeros(target.shape[:2], dtype=bool)
     rank = undetermined.size
-    suspect = np.flatnonzero(np.abs(triangle.diagonal(axis1=1, axis2=2)).min(axis=1) < _SUSPECT)
+    suspect = np.flatnonzero(np.abs(triangle.diagonal(axis1=1, axis2=2)).min(axis=1) < SUSPECT)
     if len(suspect):
         left, singular, right = np.linalg.svd(triangle[suspect])
         null = singular < _SINGULAR

@@ -23,7 +23,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate.variance_collapse import Shrinkage
 from bndsl_compiler.exact.learning.m_step.coefficients import Coefficients, NormalPrior, Part, weighted_cases
-from bndsl_compiler.exact.learning.m_step.design import Design, Unknowns, index_shape
+from bndsl_compiler.exact.learning.m_step.design import Design, Unknowns, any_free, index_shape
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression, LikelihoodData
 from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.tables import (
@@ -112,7 +112,7 @@ class Maximiser:
 
     def __init__(self, network: Network, parameters: Parameters) -> None:
         self.network, self.unknowns = network, Unknowns(network)
-        self.learned = {name: parameter for name, parameter in network.parameters.items() if parameter.free.any()}
+        self.learned = {name: parameter for name, parameter in network.parameters.items() if any_free(parameter)}
         cases = learned_layouts(network)
         # In a weighted case the best coefficients depend on the variance; in a coupled one it is also not diagonal.
         self._weighted = weighted_cases(network, parameters, cases)
@@ -188,6 +188,11 @@ class Maximiser:
         unknowns, current = self.unknowns, dict(maximum.parameters)
         parts: list[Part] = [part for part in problem.parts.values() if len(part.design.learned_columns)]
         parts += self.priors
+        if parts and (found := self._solver.unconstrained(parts, current, rough)):
+            maximum.parameters.update(found)
+            maximum.precisions.append(lambda: unknowns.spread(self._solver.solution(parts, current | found).norms))
+            maximum.rank = unknowns.count
+            return
         used = np.zeros(unknowns.count, dtype=bool)
         for name in unknowns.ids:
             maximum.parameters[name] = _start(self.learned[name], current[name])
@@ -213,7 +218,7 @@ class Maximiser:
 def _start(parameter: Parameter, value: Floats) -> Floats:
     """Return a coefficient's value, with 0 where it has none or is anchored (held at 0 for identifiability)."""
     held = np.isnan(value) if parameter.anchored is None else np.isnan(value) | parameter.anchored
-    return np.where(held, 0.0, value)
+    return value if parameter.anchored is None and not held.any() else np.where(held, 0.0, value)
 
 
 def _table(parameter: Parameter, counts: Floats | None, maximum: Maximum) -> None:

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.design import Design
+from bndsl_compiler.exact.learning.m_step.least_squares import SUSPECT
 from bndsl_compiler.exact.learning.m_step.variances import Residuals, covariances, identity_matrix
 from bndsl_compiler.exact.learning.statistics.scatter import Scatter, moment_sqrt
 from bndsl_compiler.ir.network import Network
@@ -34,6 +35,7 @@ class Regression:
             hint = f"Change the units, so that each column's values are between {1 / _LARGEST:g} and {_LARGEST:g}."
             raise error("the values on this line are too large or too small to square", design.layout.case.span, hint)
         self._regressors, self._child = sqrt[:, :, : design.width], sqrt[:, :, design.width :]
+        self._last: tuple[Floats, Floats] | None = None
 
     def block_ids(self) -> tuple[Ints, int]:
         """Return the unknowns of each block of equations, and a block's height."""
@@ -54,6 +56,17 @@ class Regression:
         variances = covariance.diagonal(axis1=1, axis2=2)[:, :, None]
         weights = np.where(variances > 0, variances, self.noise.scale or 1.0) ** -0.5
         return weights[..., None] * blocks[:, None], weights * targets
+
+    def least_squares(self) -> Floats | None:
+        """Return the best weights under no constraint, or None if the regressors are nearly collinear."""
+        width = self.design.width
+        triangle, targets = self._regressors[:, :width], self._child[:, :width]
+        if width == 1:
+            return targets.mT / triangle
+        pivots = triangle.diagonal(axis1=1, axis2=2)
+        if not (pivots * pivots > SUSPECT**2 * self._sums[2][..., 0]).all():
+            return None
+        return np.asarray(np.linalg.solve(triangle, targets)).mT
 
     def loss(self, parameters: Parameters) -> float:
         """Return minus the log likelihood, up to terms that the coefficients cannot change."""
@@ -77,11 +90,13 @@ class Regression:
     def loglik(self, parameters: Parameters) -> float:
         """Return the log likelihood, or NaN for a singular covariance, whose point masses the engine must handle."""
         covariance = self._covariance(parameters)
+        scalar = covariance.shape[1] == 1
         with suppress(np.linalg.LinAlgError):
-            sqrt = np.linalg.cholesky(covariance)
+            sqrt = np.sqrt(covariance) if scalar else np.linalg.cholesky(covariance)
             pivots = sqrt.diagonal(axis1=1, axis2=2)
             if (pivots**2 > 1e-14 * covariance.diagonal(axis1=1, axis2=2)).all():
-                whitened = np.linalg.solve(sqrt, self._errors(parameters)[1].mT)
+                errors = self._errors(parameters)[1].mT
+                whitened = errors / sqrt if scalar else np.linalg.solve(sqrt, errors)
                 return -float(
                     self.count @ np.log(math.sqrt(2 * math.pi) * pivots).sum(axis=1) + (whitened**2).sum() / 2
                 )
@@ -97,7 +112,9 @@ class Regression:
     def _errors(self, parameters: Parameters) -> tuple[Floats, Floats]:
         """Return the weights of the mean, and a square root of the residuals' sums of squares."""
         matrix = self.design.matrix(parameters)
-        return matrix, self._child - self._regressors @ matrix.mT
+        if not self._last or self._last[0] is not matrix:
+            self._last = matrix, self._child - self._regressors @ matrix.mT
+        return self._last
 
     def _covariance(self, parameters: Parameters) -> Floats:
         matrices = covariances(self._variance, parameters[self.noise.parameter]).take(self._places, axis=0)

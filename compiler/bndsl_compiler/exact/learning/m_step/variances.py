@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -182,6 +183,9 @@ def in_whole_blocks(free: Flags, values: Floats) -> Flags:
 
 def _singular(matrices: Floats, floor: Floats, learned: Flags, tolerance: float) -> Flags:
     variances, identity = matrices.diagonal(axis1=1, axis2=2), identity_matrix(matrices.shape[-1])
+    with suppress(np.linalg.LinAlgError):  # the usual answer, at a fraction of the cost of eigenvalues
+        np.linalg.cholesky(matrices - (floor + tolerance * len(identity) * variances)[..., None] * identity)
+        return np.zeros(len(matrices), dtype=bool)
     learned = learned & (variances > 0)
     units = np.sqrt(np.where(learned, variances, 1.0))
     correlations = (matrices - floor[..., None] * identity) / (units[:, :, None] * units[:, None, :])

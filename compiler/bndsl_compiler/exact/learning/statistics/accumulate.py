@@ -96,6 +96,8 @@ def _squeezed(cells: Ints) -> Ints:
 def _by_own_state(cells: Ints, own: Ints, size: int, weights: Floats) -> tuple[Ints, Floats]:
     """Return the distinct cells of a softmax node, and their weights with an axis for its own state."""
     count = weights.shape[1]
+    if len(cells) == 1:
+        return cells, ((own == np.arange(size)[:, None]) * weights)[None]
     _, first, groups = np.unique(cells[:, 0], return_index=True, return_inverse=True)
     places = (groups[:, None] * size + own) * count + np.arange(count)
     sums = np.bincount(places.ravel(), weights.ravel(), len(first) * size * count)

@@ -101,7 +101,7 @@ def sqrt_of_gram(gram: Floats, squared_means: Floats, uncentred: Floats | None =
     `uncentred` is what the Gram matrix was got from by subtraction, if it was.
     """
     try:
-        sqrt = np.linalg.cholesky(gram).swapaxes(1, 2)
+        sqrt = np.sqrt(np.fmax(gram, 0.0)) if gram.shape[1] == 1 else np.linalg.cholesky(gram).swapaxes(1, 2)
     except np.linalg.LinAlgError:
         return np.zeros_like(gram), np.zeros(len(gram), dtype=bool)
     floor = (
@@ -123,6 +123,9 @@ def merged(parts: Sequence[Scatter]) -> Scatter:
     cells, count, weight, mean, sqrt = (
         np.concatenate([getattr(part, name) for part in parts]) for name in Scatter.__slots__
     )
+    order = np.argsort(cells)
+    if np.diff(cells[order]).all():  # no cell is in two parts
+        return Scatter(cells[order], count[order], weight[order], mean[order], sqrt[order])
     return pooled(Scatter(cells, count, weight, mean, sqrt), cells)
 
 
