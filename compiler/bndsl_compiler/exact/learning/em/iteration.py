@@ -69,8 +69,9 @@ class Run:
             accelerated = self._quasi_newton_step() if accelerate else None
             point, self._accelerated = accelerated or self._em_step(), accelerated is not None
             self.gains.append((point.objective - self.point.objective) / self._rows)
-            # An EM step lowers the objective only by rounding or with an approximate E step, and is then rejected.
-            if self._plain or self.gains[-1] >= 0 or not self.trace:
+            # An approximate E step may lower the objective. A fall within rounding stands, since its sign is chance.
+            fell = point.objective < self.point.objective - _ROUNDING * abs(point.objective)
+            if self._plain or not fell or not self.trace:
                 self.trace.append(self.point.objective)
                 self.point = point
 
