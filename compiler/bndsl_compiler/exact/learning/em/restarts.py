@@ -19,9 +19,8 @@ from bndsl_compiler.exact.learning.degenerate.uninformed import unset
 from bndsl_compiler.exact.learning.em.iteration import Run, after_two_em_steps
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.em.reflections import better_reflection, invertible_run
-from bndsl_compiler.exact.learning.initialise.starts import Starts, never_observed, seldom_observed
+from bndsl_compiler.exact.learning.initialise.starts import Start, Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.initialise.symmetry import check_symmetry
-from bndsl_compiler.exact.threads import MANY_ROWS, map_threads
 from bndsl_compiler.ir.network import Network, Variable, case_terms
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
@@ -30,10 +29,12 @@ from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error
 
 _FIRST_STARTS = 3  # that come before any move
+_MOST_TOGETHER = 16  # starts that come before any move, where the user gives their number
 _MOST_RUNS, _MOST_RUNS_WITHOUT_STATES = 60, 4
 _MOST_FAILURES = 10  # with no success
 _MOST_PATIENCE = 30  # runs
 _QUICK_STEPS = 15  # of a run where the states are well separated; overlapping states take more, and have more maxima
+_PLAIN_STEPS = 3  # so many steps of plain EM count as one accelerated step
 _RETURNS = 3  # so many moves that lead back to a maximum count as finding it again
 _RUN_STEPS = 300  # the most that a run takes during the search
 _LEAST_STEPS, _MOST_STEPS, _STEPS_TIMES_ROWS = 250, 2500, 1e7  # the budget of a search
@@ -45,12 +46,7 @@ _ROUNDING = 1e-8  # per row
 def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random.Generator) -> tuple[Point, Fit]:
     """Return the best run's last point and its fit, with notes on how the search went."""
     search = _Search(objective, options, rng)
-    if not unset(objective.maximiser.network, objective.supplied):
-        search.run_to_the_end(1)
-    elif options.restarts:
-        search.run_to_the_end(options.restarts)
-    else:
-        search.run_until_confirmed()
+    search.run()
     point, fit = search.converged_best().finish(options)
     sources = (ma_filter.source for ma_filter in search.ma_filters if not ma_filter.invertible(point.parameters))
     notes = [
@@ -81,18 +77,22 @@ def _has_one_maximum(network: Network, imputed: Sequence[Variable], on_boundary:
 
 class _Search:
     def __init__(self, objective: Objective, options: LearnOptions, rng: np.random.Generator) -> None:
-        self._objective, self._options, self._rng = objective, options, rng
+        self._objective, self._options = objective, options
         network, supplied, source = objective.maximiser.network, objective.supplied, objective.source
         self._network, self._sample = network, source.sample(network)
         self._hidden, self._imputed = never_observed(network, self._sample), seldom_observed(network, self._sample)
-        self._starts, self._attempts = Starts(network, supplied, self._sample), 0
+        self._starts = Starts(network, supplied, self._sample, rng)
+        self._wanted = options.restarts if unset(network, supplied) else 1
+        self._unique = _has_one_maximum(network, self._imputed)
         self.ma_filters = list(filters(network, {variable.name for variable in self._hidden}))
         self._rows = rows = source.total_weight
         self._same = max(min(_SAME, 1e-4 * rows), _ROUNDING * rows, 10 * options.tolerance * rows)
         self._runs: list[Run] = []  # the best few, the best first
+        self._known: list[tuple[float, Run | Error]] = []  # in a plain mixture, where each maximum of its starts led
         self._arrivals = 0  # at the best maximum after the first: 1 for a move, and `_RETURNS` for a fresh start
         self._best_at = 0  # the count of runs when it was first reached
         self._unanimous = True  # whether every fresh start that did not fail has reached it
+        self._steps = 0  # of all runs
         self.failures: list[Error] = []
         self.count = 0
 
@@ -100,33 +100,16 @@ class _Search:
     def found_again(self) -> bool:
         return self._arrivals >= _RETURNS
 
-    def run_to_the_end(self, count: int) -> None:
-        """Run so many fresh starts to convergence."""
-        size = self._objective.e_step.size if self._sample.count >= MANY_ROWS and count > 1 else math.inf
-        runs = [self._fresh_run(for_thread=size < math.inf) for _ in range(count)]
-        for outcome in map_threads(partial(self._advanced, racing=False), runs, size):
-            self._record(outcome, _RETURNS)
-
-    def run_until_confirmed(self) -> None:
+    def run(self) -> None:
         """After the first starts, every two moves of the best fit are followed by a fresh start."""
-        sizes = [variable.size for variable in self._imputed if variable.discrete and not variable.auxiliary]
-        states = max(2, math.prod(sizes)) if any(variable.discrete for variable in self._imputed) else 1
-        unique, steps = _has_one_maximum(self._network, self._imputed), 0
-        moves: Iterator[Parameters] = iter(())
-        while self.count < (_MOST_RUNS if states > 1 else _MOST_RUNS_WITHOUT_STATES):
-            moved = self._moved_run(moves) if self.count >= _FIRST_STARTS and self.count % 3 < 2 else None
-            run = moved or self._fresh_run()
-            self._record(self._advanced(run, racing=not unique), 1 if moved else _RETURNS)
-            unique = unique and (not run.on_boundary or _has_one_maximum(self._network, self._imputed, True))
-            steps += 1 + len(run.trace)
-            if not self._runs:
-                if self.count >= _MOST_FAILURES:
-                    return
-                continue
-            if unique or (self.count >= _FIRST_STARTS and steps >= self._budget()) or self._is_confirmed(states):
-                return
+        together = min(self._wanted or 1, _MOST_TOGETHER)
+        fresh, moves = self._starts.fresh(together), iter(list[Start]())
+        while not self._is_over():
+            report_progress("finding starts for EM")
+            if self.count < max(_FIRST_STARTS, together) or self.count % 3 == 2 or not self._try_move(moves):
+                self._try(next(fresh), is_fresh=True)
             if self._best_at == self.count:
-                moves = self._starts.near(self._runs[0].point.parameters, self._rng)
+                moves = self._starts.near(self._runs[0].point.parameters)
 
     def converged_best(self) -> Run:
         """Return the best run that reaches convergence, or the limit on its steps, without failing."""
@@ -136,37 +119,63 @@ class _Search:
             self.failures.append(best)
         raise self.failures[0]
 
+    def _is_over(self) -> bool:
+        if self._wanted:
+            return self.count >= self._wanted
+        has_states = any(variable.discrete for variable in self._imputed)
+        if self.count >= (_MOST_RUNS if has_states else _MOST_RUNS_WITHOUT_STATES):
+            return True
+        if not self._runs:
+            return self.count >= _MOST_FAILURES
+        if self._unique or (self.count >= _FIRST_STARTS and self._steps >= self._budget()):
+            return True
+        return self.found_again and self.count - self._best_at >= (self._patience() if has_states else 0)
+
     def _budget(self) -> float:
         """Return the most steps of all runs together. Steps cost more on many rows, and in a switching model."""
         kinds = {variable.discrete for variable in self._imputed if variable.dynamic}
         affordable = 0 if len(kinds) > 1 else _STEPS_TIMES_ROWS / max(self._rows, self._sample.count)
         return min(max(_LEAST_STEPS, affordable), _MOST_STEPS, 10 * self._options.iterations)
 
-    def _is_confirmed(self, states: int) -> bool:
-        """More states, a slower run, and runs that ended elsewhere each call for more runs after the best."""
-        moves = max(_FIRST_STARTS, states * (states - 1)) * (states > 1)
-        patience = moves * len(self._runs[0].trace) / _QUICK_STEPS / (2 if self._unanimous else 1)
+    def _patience(self) -> float:
+        """Return how many runs must follow the best. More states, a slower run and other maxima each call for more."""
+        states = math.prod(v.size for v in self._imputed if v.discrete and not v.auxiliary)
+        steps = len(self._runs[0].trace) + (self._starts.best.steps / _PLAIN_STEPS if self._starts.best else 0)
+        patience = max(_FIRST_STARTS, states * (states - 1)) * steps / _QUICK_STEPS / (2 if self._unanimous else 1)
         if swaps := self._starts.swap_count:
             patience += _FIRST_STARTS + 2 * swaps
-        return self.found_again and self.count - self._best_at >= min(patience, _MOST_PATIENCE)
+        return min(patience, _MOST_PATIENCE)
 
-    def _fresh_run(self, for_thread: bool = False) -> Run:
-        report_progress("finding starts for EM")
-        objective, start = self._objective, self._starts.sample(self._attempts, self._rng)
-        run = Run(objective.for_thread() if for_thread else objective, start, not self._options.tolerance)
-        if not math.isfinite(run.point.objective):
-            objective.source.loglik(self._network, start)  # raises an error that names the impossible row
-        if not self._attempts:
-            stepped = partial(after_two_em_steps, objective, start)
-            check_symmetry(self._network, objective.supplied, self._hidden, stepped)
-        self._attempts += 1
-        return run
-
-    def _moved_run(self, moves: Iterator[Parameters]) -> Run | None:
+    def _try_move(self, moves: Iterator[Start]) -> bool:
+        """Return False if there is no move, or if it gives no values under which the rows are possible."""
         with suppress(Error, StopIteration):
-            run = Run(self._objective, next(moves), not self._options.tolerance)
-            return run if math.isfinite(run.point.objective) else None
-        return None
+            self._try(next(moves), is_fresh=False)
+            return True
+        return False
+
+    def _try(self, start: Start, is_fresh: bool) -> None:
+        loglik = start.solution.loglik if start.solution else math.nan
+        outcome = next((outcome for known, outcome in self._known if abs(known - loglik) < self._same), None)
+        if outcome is None and not self._starts.is_hopeless(start):
+            run = self._begun(start.values())
+            outcome = self._advanced(run, racing=not self._unique and self._wanted != 1)
+            self._known.append((loglik, outcome))
+            self._steps += 1 + len(run.trace)
+            if run.on_boundary:
+                self._unique = _has_one_maximum(self._network, self._imputed, on_boundary=True)
+        self._record(outcome, _RETURNS if is_fresh else 1)
+        if self._best_at == self.count:
+            self._starts.best = start.solution
+
+    def _begun(self, values: Parameters) -> Run:
+        objective = self._objective
+        run = Run(objective, values, not self._options.tolerance)
+        if not math.isfinite(run.point.objective):
+            objective.source.loglik(self._network, values)  # raises an error that names the impossible row
+        if not self.count:
+            stepped = partial(after_two_em_steps, objective, values)
+            check_symmetry(self._network, objective.supplied, self._hidden, stepped)
+        return run
 
     def _advanced(self, run: Run, racing: bool) -> Run | Error:
         """Take a run to convergence or, if `racing`, until its place beside the best run is clear."""
@@ -188,30 +197,35 @@ class _Search:
         return run
 
     def _is_decided(self, run: Run) -> bool:
-        if len(run.trace) < 2:
+        if not run.trace:
             return False
-        gain = max(run.point.objective - run.trace[-1], run.trace[-1] - run.trace[-2])
-        gap = self._runs[0].point.objective - run.point.objective if self._runs else -math.inf
+        gains = np.diff([*run.trace[-2:], run.point.objective])
+        gap = self._gap(run)
         if gap < -self._same:
-            return gain < self._same / 100
+            return bool(gains.max() < self._same / 100)
         if gap <= self._same:
-            return gain < self._same
+            return bool(gains[-1] < 3 * self._same)
         # Close to the best, a slow run is likely to be on its way there.
-        return len(run.trace) > 2 and gap > _HORIZON * gain * (1 if gap > 50 * self._same else 5)
+        return bool(gap > _HORIZON * gains.max() * (1 if gap > 50 * self._same else 5))
 
-    def _record(self, outcome: Run | Error, arrivals: int) -> None:
+    def _gap(self, run: Run) -> float:
+        return self._runs[0].point.objective - run.point.objective if self._runs else -math.inf
+
+    def _record(self, outcome: Run | Error | None, arrivals: int) -> None:
+        """Count a start. Its outcome is None if it was not worth running."""
         self.count += 1
         if isinstance(outcome, Error):
             self.failures.append(outcome)
             return
-        gap = self._runs[0].point.objective - outcome.point.objective if self._runs else -math.inf
+        gap = self._gap(outcome) if outcome else math.inf
         if gap < -self._same:
             self._arrivals, self._best_at, self._unanimous = 0, self.count, not self._runs
         elif gap <= self._same:
             self._arrivals += arrivals
         elif arrivals == _RETURNS:
             self._unanimous = False
-        self._runs = sorted([*self._runs, outcome], key=lambda run: -run.point.objective)[:_FIRST_STARTS]
+        if outcome and outcome not in self._runs:
+            self._runs = sorted([*self._runs, outcome], key=lambda run: -run.point.objective)[:_FIRST_STARTS]
 
     def _report(self, run: Run) -> None:
         fraction = len(run.trace) / self._options.iterations

@@ -13,7 +13,8 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.relabelling import case_uses
 from bndsl_compiler.exact.learning.canonical.symmetries import transposition
-from bndsl_compiler.exact.learning.initialise.imputation import Imputer
+from bndsl_compiler.exact.learning.initialise.features import Draft
+from bndsl_compiler.exact.learning.initialise.hidden_states import clusters
 from bndsl_compiler.exact.learning.m_step.design import index_shape
 from bndsl_compiler.exact.learning.m_step.tables import table_rows
 from bndsl_compiler.ir.network import Network, Variable
@@ -52,16 +53,12 @@ def swaps(network: Network, supplied: Parameters, hidden: Sequence[Variable]) ->
 
 
 def moved_states(
-    network: Network,
-    values: Parameters,
-    rows: Rows,
-    hidden: Sequence[Variable],
-    swapped: Sequence[tuple[Variable, Ints]],
-    imputer: Callable[[States], Imputer],
-    rng: np.random.Generator,
+    draft: Callable[[States], Draft], values: Parameters, swapped: Sequence[tuple[Variable, Ints]]
 ) -> Iterator[States]:
     """Yield the hidden states of each row after one move, for as long as they are wanted."""
-    discrete = [variable for variable in hidden if variable.discrete]
+    blank = draft({})
+    network, rows, rng, per_sequence = blank.network, blank.rows, blank.rng, blank.per_sequence
+    discrete = [variable for variable in blank.hidden.values() if variable.discrete]
     shown = [variable for variable in discrete if not variable.auxiliary]
     families = [[variable for variable in shown if variable.name in parents] for parents in network.parents.values()]
     pairs = list(dict.fromkeys(pair for family in families for pair in combinations(family, 2)))
@@ -71,7 +68,6 @@ def moved_states(
         marginals, logliks = _marginals(network, values, rows, discrete)
     except Error:  # a variable has no exact marginal in some row that does not need it
         return
-    per_sequence = imputer({}).per_sequence
     states = {v.name: per_sequence(v, _sampled(marginals[v.name], v.dynamic, rng)) for v in discrete}
 
     def split_and_merge(variable: Variable) -> Iterator[States]:
@@ -82,7 +78,7 @@ def moved_states(
                 merged = per_sequence(variable, np.where(own == removed, others.argmax(axis=0), own))
                 if (among := merged == split).sum() >= _LEAST_SPLIT:
                     way = int(rng.integers(100)) if attempt or rng.random() < 0.5 else 0
-                    halves = imputer(states).clusters(variable, 2, way, among)
+                    halves = clusters(draft(states), variable, 2, way, among)
                     merged = np.where(among & (halves == 1), removed, merged)
                 yield states | {variable.name: merged}
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate import diagnostics
 from bndsl_compiler.exact.learning.degenerate.uninformed import filled, unset
 from bndsl_compiler.exact.learning.em.noiseless import Noiseless
-from bndsl_compiler.exact.learning.initialise.imputation import Imputer
+from bndsl_compiler.exact.learning.initialise.features import Draft
+from bndsl_compiler.exact.learning.initialise.imputation import completed
+from bndsl_compiler.exact.learning.initialise.mixture import LEAST_SEEDS, THOROUGH, Mixture, Solution
 from bndsl_compiler.exact.learning.initialise.moves import moved_states, swaps
+from bndsl_compiler.exact.learning.initialise.plain_mixture import plain_mixture
 from bndsl_compiler.exact.learning.m_step.design import index_shape
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows, total_counts
@@ -26,6 +32,9 @@ from bndsl_compiler.ir.parameters import Floats, Ints, Parameter, Parameters, St
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
 _SHUFFLED_WEIGHT = 0.002  # the weight of a copy of the rows whose imputed states are random
+_SPREAD = 0.5  # the noise on the logs of the tables of a fresh start
+_BATCHES = 2  # of runs side by side, in a plain mixture
+_CLEAR_GAP = 0.3  # between the log likelihoods of two of its maxima
 
 
 def never_observed(network: Network, rows: Rows) -> list[Variable]:
@@ -43,11 +52,18 @@ def _observed_fraction(rows: Rows, name: str) -> float:
     return float(np.mean(~is_missing(rows.columns[name]))) if name in rows.columns else 0.0
 
 
+class Start(NamedTuple):
+    values: Callable[[], Parameters]  # computed only for a start that is run
+    solution: Solution | None = None  # in a plain mixture, the maximum that it lies at
+
+
 class Starts:
-    def __init__(self, network: Network, supplied: Parameters, rows: Rows) -> None:
+    def __init__(self, network: Network, supplied: Parameters, rows: Rows, rng: np.random.Generator) -> None:
         if unset(network, supplied):
             supplied = _with_exact_coefficients(network, supplied, rows)
-        self._supplied, self._rows, self._unset = supplied, rows, unset(network, supplied)
+        self._supplied, self._rows, self._unset, self._rng = supplied, rows, unset(network, supplied), rng
+        self._mixture, self._swaps = None, list[tuple[Variable, Ints]]()
+        self.best: Solution | None = None  # that of the best run's start, which the search keeps up to date
         if self._unset:
             parameters = {
                 name: replace(p, free=p.free & np.isnan(supplied[name])) for name, p in network.parameters.items()
@@ -55,38 +71,70 @@ class Starts:
             self._network = replace(network, parameters=parameters)
             self._maximiser = Maximiser(self._network, supplied)
             self._hidden, self._informed_rows = seldom_observed(network, rows), informed_rows(network, rows)
-
-    def sample(self, attempt: int, rng: np.random.Generator) -> Parameters:
-        """Return one start. Each attempt uses a different way of imputing."""
-        if not self._unset:
-            return self._supplied
-        rows = Imputer(self._network, self._supplied, self._rows, self._hidden, {}, rng).completed(attempt)
-        return self._fitted(rows, 0.5 * bool(attempt), rng)
-
-    @cached_property
-    def _swaps(self) -> list[tuple[Variable, Ints]]:
-        return list(swaps(self._network, self._supplied, self._hidden))
+            self._draft = partial(Draft, self._network, rows, self._hidden, rng=rng)
+            self._mixture = plain_mixture(self._draft({}))
+            if not self._mixture:
+                self._swaps = list(swaps(self._network, supplied, self._hidden))
 
     @property
     def swap_count(self) -> int:
         """The number of moves that only swap two states, which matters where the model tells them apart."""
         return len(self._swaps)
 
-    def near(self, values: Parameters, rng: np.random.Generator) -> Iterator[Parameters]:
-        """Yield starts that each differ from a fit by one move of its hidden states, the most promising first."""
-        imputer = partial(Imputer, self._network, self._supplied, self._rows, self._hidden, rng=rng)
-        for states in moved_states(self._network, values, self._rows, self._hidden, self._swaps, imputer, rng):
-            yield self._fitted(imputer(states).completed(2), 0.0, rng)
+    def fresh(self, together: int) -> Iterator[Start]:
+        """Yield independent starts without end. In a plain mixture, the first ones are found `together` at a time."""
+        while not self._unset:
+            yield Start(lambda: self._supplied)
+        if mixture := self._mixture:
+            for _ in range(_BATCHES):
+                for solution in mixture.from_seeds(max(LEAST_SEEDS, together))[:together]:
+                    if solution.collapsed:  # the general engine judges whether it does
+                        draft = self._draft({self._hidden[0].name: mixture.clusters(solution)})
+                        yield Start(partial(self._of_completed, completed(draft, self._supplied, 0), 0.0))
+                    else:
+                        yield Start(partial(self._at_solution, mixture, solution), solution)
+        for attempt in count(_BATCHES if self._mixture else 0):
+            yield self._from_rows(completed(self._draft({}), self._supplied, attempt), _SPREAD if attempt else 0.0)
 
-    def _fitted(self, rows: Rows, spread: float, rng: np.random.Generator) -> Parameters:
-        """Return the M step of completed rows. With hidden states, `spread` is the noise on the logs of its tables."""
-        network = self._network
+    def near(self, values: Parameters) -> Iterator[Start]:
+        """Yield starts that each differ from a fit by one move of its hidden states, the most promising first."""
+        for states in moved_states(self._draft, values, self._swaps):
+            yield self._from_rows(completed(self._draft(states), self._supplied, 2), 0.0)
+
+    def is_hopeless(self, start: Start) -> bool:
+        """Return whether the start is known to lie at a lower maximum than the best run's."""
+        if not (start.solution and self.best and self._mixture and self._mixture.has_all_rows):
+            return False
+        return self.best.loglik - start.solution.loglik > max(_CLEAR_GAP, THOROUGH.horizon * start.solution.gain)
+
+    def _from_rows(self, rows: Rows, spread: float) -> Start:
+        if (mixture := self._mixture) and mixture.has_all_rows:
+            best = self.best.loglik if self.best else -math.inf
+            solution = mixture.from_clusters(rows.columns[self._hidden[0].name], best)
+            if not solution.collapsed:
+                return Start(partial(self._at_solution, mixture, solution), solution)
+        return Start(partial(self._of_completed, rows, spread))
+
+    def _at_solution(self, mixture: Mixture, solution: Solution) -> Parameters:
+        """Return the M step of a copy of the rows for each state, weighted by its responsibilities."""
+        (variable,), rows = self._hidden, replace(self._rows, columns=self._draft({}).columns)
+        copies = rows.take(np.tile(np.arange(rows.count), variable.size))
+        columns = {**copies.columns, variable.name: np.repeat(np.arange(variable.size), rows.count)}
+        weighted = replace(copies, columns=columns, weights=mixture.responsibilities(solution).ravel())
+        return self._fitted(weighted, weighted, None)
+
+    def _of_completed(self, rows: Rows, spread: float) -> Parameters:
         # The random copy keeps a small cluster from starting collapsed, and a softmax from starting separated.
-        states = {v.name: rng.integers(v.size, size=rows.count) for v in self._hidden if v.discrete}
+        states = {v.name: self._rng.integers(v.size, size=rows.count) for v in self._hidden if v.discrete}
         fitted = self._informed(rows)
         if states:
             shuffled = self._informed(replace(rows, columns={**rows.columns, **states}))
             fitted = _with_light_copy(fitted, shuffled)
+        return self._fitted(rows, fitted, spread if states else 0.0)
+
+    def _fitted(self, rows: Rows, fitted: Rows, spread: float | None) -> Parameters:
+        """Return the M step of `fitted`. With a `spread`, its tables are smoothed, with that noise on the logs."""
+        network, rng = self._network, self._rng
         statistics = available_statistics(network, fitted)
         # The copies of determined lags were imputed without their coefficients, and say nothing of them.
         statistics.scatters = {
@@ -105,8 +153,8 @@ class Starts:
             singular = [network.parameters[name] for name in missing if name in maximum.collapsed]
             raise diagnostics.collapse(singular[0]) if singular else diagnostics.no_rows(network, missing)
         for name in self._unset:
-            if (parameter := network.parameters[name]).kind.is_probability:
-                smoothed = _smoothed(parameter, values[name], problem.counts.get(name), spread * bool(states), rng)
+            if (parameter := network.parameters[name]).kind.is_probability and spread is not None:
+                smoothed = _smoothed(parameter, values[name], problem.counts.get(name), spread, rng)
                 values[name] = np.where(maximum.uninformed.get(name, False), values[name], smoothed)
         return values
 

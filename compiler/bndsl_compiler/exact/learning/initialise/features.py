@@ -1,0 +1,119 @@
+"""The columns of rows that are being completed, and the features from which a hidden variable is imputed.
+
+Features have shape (features, rows). They are standardised, so no start depends on the units of the data.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from bndsl_compiler.ir.network import Network, Ref, Variable, case_refs, case_terms
+from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.rows import Rows, is_missing
+
+_MAX_FEATURES = 256
+_MAX_INDICATORS = 32  # a variable with more states gets random coordinates for each
+
+
+class Draft:
+    """Rows with their missing cells filled, and with the `states` of the hidden variables that are already imputed."""
+
+    def __init__(
+        self,
+        network: Network,
+        rows: Rows,
+        hidden: Sequence[Variable],
+        states: Mapping[str, Ints],
+        rng: np.random.Generator,
+    ) -> None:
+        self.network, self.rows, self.rng = network, rows, rng
+        self.hidden = {variable.name: variable for variable in hidden}
+        self.columns: dict[str, np.ndarray] = {n: self._hot_deck(n) for n in rows.columns if n not in self.hidden}
+        self.columns |= states
+        self.columns |= {v.name: self._observed_part(v) for v in hidden if v.auxiliary and not v.discrete}
+        self.children = defaultdict(list)
+        for name in network.nodes:
+            for parent in network.parents[name]:
+                if parent != name and (network.variables[name].discrete or not network.variables[name].auxiliary):
+                    self.children[parent].append(name)
+
+    def groups(self, variable: Variable) -> tuple[Floats, Floats, Floats]:
+        """Return the features of the children, of their imputed parents of the same type, and of the other parents."""
+        children = [name for name in self.children[variable.name] if name in self.columns]
+        features = self.features(Ref(name) for name in children or self.columns)
+        cases = (case for name in children for case in self.network.nodes[name])
+        refs = dict.fromkeys(ref for case in cases for ref in case_refs(case) if ref.name != variable.name)
+        variables = self.network.variables
+        earlier = [r for r in refs if r.name in self.hidden and variables[r.name].discrete == variable.discrete]
+        others = (ref for ref in refs if ref not in earlier and (ref.lag or ref.name not in children))
+        if not len(features):
+            features = self.rng.standard_normal((1, self.rows.count))
+        return features, self.features(earlier), self.features(others)
+
+    def features(self, refs: Iterable[Ref]) -> Floats:
+        parts, total = [np.zeros((0, self.rows.count))], 0
+        for name, lag in dict.fromkeys((ref.name, ref.lag) for ref in refs if ref.name in self.columns):
+            column, size = np.roll(self.columns[name], lag, axis=-1), self.network.variables[name].size
+            if column.ndim == 1:
+                many = size > _MAX_INDICATORS
+                column = (self.rng.standard_normal((8, size)) / 3 if many else 1.4 * np.eye(size))[:, column]
+                parts.append(column - column.mean(axis=1, keepdims=True))
+            else:
+                parts.append(standardised(column))
+            if (total := total + len(column)) > _MAX_FEATURES:
+                break
+        return np.concatenate(parts)[: 4 * _MAX_FEATURES]
+
+    def per_sequence(self, variable: Variable, values: np.ndarray) -> np.ndarray:
+        """Give a static variable one value for each sequence: the mean, or the first state."""
+        if variable.dynamic or not self.network.dynamic:
+            return values
+        starts, lengths = self.rows.sequence_bounds[:-1], np.diff(self.rows.sequence_bounds)
+        each = values[starts] if values.ndim == 1 else np.add.reduceat(values, starts, axis=1) / lengths
+        return np.repeat(each, lengths, axis=-1)
+
+    def _hot_deck(self, name: str) -> np.ndarray:
+        """Fill each missing value from a random row, or in a series by carrying the last observation forward."""
+        column = self.rows.columns[name]
+        if name not in self.network.nodes or (is_observed := ~is_missing(column)).all():
+            return column
+        column, series = column.copy(), self.network.variables[name].dynamic
+        for values, observed in zip(np.atleast_2d(column), np.atleast_2d(is_observed), strict=True):
+            missing, donors = np.flatnonzero(~observed), np.flatnonzero(observed)
+            if not len(donors):
+                values[:] = self.rng.standard_normal(len(values))
+            elif series:
+                values[missing] = values[donors[np.maximum(np.searchsorted(donors, missing) - 1, 0)]]
+            else:
+                values[missing] = values[self.rng.choice(donors, len(missing))]
+        return column
+
+    def _observed_part(self, variable: Variable) -> Floats:
+        """Impute the copy of a determined lag by the observed values that it adds up, centred."""
+        total = np.zeros((variable.size, self.rows.count))
+        for term in case_terms(self.network.nodes[variable.name][-1]):
+            if (ref := term.parent) and ref.name in self.columns and not term.coefficient:
+                own = slice(None) if ref.component is None else [ref.component]
+                total += term.scale * np.roll(self.columns[ref.name][own], ref.lag, axis=1)
+        return total - total.mean(axis=1, keepdims=True)
+
+
+def stds(columns: Floats) -> Floats:
+    stds = (columns - columns[:, :1]).std(axis=1, keepdims=True)
+    return np.where(stds > 0, stds, 1.0)
+
+
+def standardised(columns: Floats) -> Floats:
+    offsets = columns - columns[:, :1]
+    return (offsets - offsets.mean(axis=1, keepdims=True)) / stds(columns)
+
+
+def residuals(features: Floats, regressors: Floats) -> Floats:
+    """Return the residuals of a least-squares regression of the features on centred regressors."""
+    if not len(regressors):
+        return features
+    weights = np.linalg.lstsq(regressors @ regressors.T, regressors @ features.T, rcond=1e-10)[0]
+    return features - weights.T @ regressors

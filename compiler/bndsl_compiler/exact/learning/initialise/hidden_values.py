@@ -1,0 +1,87 @@
+"""Imputation of hidden continuous variables, by least squares or by the principal components of their children."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.initialise.features import Draft, residuals, standardised, stds
+from bndsl_compiler.exact.learning.m_step.variances import covariances
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.network import Variable, case_terms
+from bndsl_compiler.ir.parameters import Floats, Parameters
+
+
+class ValueImputer:
+    def __init__(self, draft: Draft, supplied: Parameters) -> None:
+        self._draft, self._network, self._supplied = draft, draft.network, supplied
+        self._unexplained: dict[str, Floats] = {}  # children's residuals after hidden parents of known weight
+
+    def values(self, variable: Variable, attempt: int) -> Floats:
+        """Impute a continuous variable by its children's principal components, plus noise.
+
+        If its weights in the children are known, least squares is used instead.
+        """
+        rng, count = self._draft.rng, self._draft.rows.count
+        noise = rng.standard_normal((variable.size, count)) * (rng.uniform(0.2, 1) if attempt else 0.4)
+        if loadings := self._known_loadings(variable):
+            return self._least_squares(variable, loadings, noise)
+        features, earlier, others = self._draft.groups(variable)
+        features = residuals(features, np.concatenate([earlier, others]))
+        if variable.dynamic and (attempt or len(features) < variable.size):
+            features = np.concatenate([np.roll(features, -lead, axis=1) for lead in range(variable.size + 1)])
+        features = self._draft.per_sequence(variable, features)
+        directions = np.linalg.eigh(features @ features.T)[1][:, ::-1][:, : variable.size]
+        directions = directions * np.where(np.cos(np.arange(len(features))) @ directions < 0, -1, 1)
+        noise[: directions.shape[1]] += standardised(directions.T @ features)
+        return self._draft.per_sequence(variable, standardised(noise)) * self._noise_stds(variable)
+
+    def _least_squares(self, variable: Variable, loadings: dict[str, tuple[Floats, Floats]], noise: Floats) -> Floats:
+        targets, matrices = [], []
+        for child, (matrix, factor) in loadings.items():
+            column = self._unexplained.setdefault(child, self._draft.columns[child])
+            if self._learns_intercept(child):
+                column = self._unexplained[child] = column - column.mean(axis=1, keepdims=True)
+            units = stds(column)
+            targets.append(column * factor / ((factor**2).mean() or 1.0) / units)
+            matrices.append(matrix / units)
+        scales = np.abs(np.concatenate(matrices)).max(axis=0)
+        scales = np.where(scales > 0, scales, scales.max())
+        estimate = np.linalg.pinv(np.concatenate(matrices) / scales) @ np.concatenate(targets) / scales[:, None]
+        spread = (np.diff(estimate, prepend=estimate[:, :1]) if variable.dynamic else estimate).std(
+            axis=1, keepdims=True
+        )
+        estimate = self._draft.per_sequence(variable, estimate + noise * np.where(spread > 0, spread, spread.max()))
+        for child, (matrix, factor) in loadings.items():
+            self._unexplained[child] = self._unexplained[child] - matrix @ estimate * factor
+        return estimate
+
+    def _known_loadings(self, variable: Variable) -> dict[str, tuple[Floats, Floats]]:
+        """Return the weight matrix and each row's factor, for the children whose weights on it are known."""
+        loadings, reader = {}, Reader(self._draft.rows)
+        for child in self._draft.children[variable.name]:
+            cases, size = self._network.nodes[child], self._network.variables[child].size
+            case = next((case for case in cases if case.steps is None), cases[0])
+            matrix, factor = np.zeros((size, variable.size)), np.ones(1)
+            for term in case_terms(case) if case.distribution.role is LINEAR_GAUSSIAN else ():
+                if term.parent and term.parent.name == variable.name:
+                    own = list(range(variable.size)) if term.parent.component is None else [term.parent.component]
+                    weights = np.eye(size) if len(own) == size else np.ones((size, len(own)))
+                    if term.coefficient:
+                        weights = self._supplied[term.coefficient].reshape(-1, size, len(own))[0]
+                    matrix[:, own] += term.scale * weights
+                    factor = factor if term.factor is None else reader.evaluate(term.factor, needed=False)
+            if child in self._draft.columns and (matrix := np.nan_to_num(matrix)).any():
+                loadings[child] = matrix, factor
+        return loadings
+
+    def _learns_intercept(self, name: str) -> bool:
+        terms = (term for case in self._network.nodes[name] for term in case_terms(case) if term.parent is None)
+        return any(term.coefficient and np.isnan(self._supplied[term.coefficient]).any() for term in terms)
+
+    def _noise_stds(self, variable: Variable) -> Floats:
+        """Return the standard deviations of the variable's noise where they are known, and 1 elsewhere."""
+        distribution = self._network.nodes[variable.name][-1].distribution
+        name = distribution.noise.parameter
+        variances = covariances(self._network.parameters[name], self._supplied[name])[0].diagonal()[:, None]
+        return np.sqrt(np.where(variances > 0, variances * (distribution.noise.scale or 1.0), 1.0))

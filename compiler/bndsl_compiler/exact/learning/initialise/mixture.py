@@ -1,0 +1,155 @@
+"""EM for a mixture of Gaussian regressions, from many seeds side by side, to find starts for the general engine.
+
+A step here costs a small fraction of a general one on few rows. Unlike k-means, it finds clusters that differ in shape,
+spread or slope. Log likelihoods are rounded, so that a change of units cannot break a tie differently.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.initialise.k_means import k_means_plus_plus, squared_distances
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Structure
+
+LEAST_SEEDS = 8
+_LEAST_SQUARES = 1e-5  # a cluster with a smaller sum of squares has collapsed
+
+
+class Effort(NamedTuple):
+    rows: int  # the size of the subsample, unless the clusters need more
+    steps: int
+    tolerance: float  # a run ends at a smaller gain
+    horizon: int  # a run is given up if it would need more steps than this, at its present gain, to reach the best
+    prior: float  # added to each cluster's sums of squares, in standardised units
+
+
+ROUGH = Effort(rows=600, steps=25, tolerance=0.03, horizon=30, prior=0.03)
+THOROUGH = Effort(rows=5000, steps=100, tolerance=1e-3, horizon=200, prior=1e-7)
+
+
+class Constraint(NamedTuple):
+    """The form of the covariances."""
+
+    structure: Structure = Structure.FULL
+    tied: bool = False
+    units: Floats | None = None  # the variances of the columns before they were standardised
+
+
+class Solution(NamedTuple):
+    """The end of one run."""
+
+    loglik: float  # of the subsample, up to a constant
+    gain: float  # of the last step
+    steps: int
+    collapsed: bool
+    whiten: Floats  # (clusters, features, columns): maps a row's columns to its standardised residuals
+    offsets: Floats  # (clusters, 1): the log of each cluster's weight, less that of its standard deviations
+
+
+class Mixture:
+    """Features and regressors are standardised, and have shape (columns, rows)."""
+
+    def __init__(
+        self,
+        features: Floats,
+        regressors: Floats,
+        count: int,
+        rng: np.random.Generator,
+        effort: Effort,
+        constraint: Constraint,
+    ) -> None:
+        self._count, self._rng, self._effort, self._constraint = count, rng, effort, constraint
+        self._columns = np.concatenate([np.ones((1, features.shape[1])), regressors, features])
+        self._first = 1 + len(regressors)  # the first feature's column
+        self._chosen = rng.permutation(features.shape[1])[: max(effort.rows, 8 * count * len(self._columns))]
+        self._points = points = self._columns[:, self._chosen]
+        self._products = (points[:, None] * points).reshape(-1, points.shape[1])
+        self.has_all_rows = len(self._chosen) == features.shape[1]
+
+    def from_seeds(self, seeds: int) -> list[Solution]:
+        """Return the runs from so many random seedings, the best first and those that collapsed last."""
+        points = self._points
+        centres = k_means_plus_plus(points, self._count, self._rng, seeds, 2)
+        shares = self._indicators(squared_distances(centres, points).argmin(axis=1))
+        if self._first > 1:  # half of the runs start from regressions through a few random rows
+            shares[::2] = self._rng.random(shares[::2].shape) < (len(points) + 1) / points.shape[1]
+        return self._solutions(shares, -math.inf)
+
+    def from_clusters(self, clusters: Ints, best: float) -> Solution:
+        """Return the run from each row's cluster. It is given up if it cannot reach the log likelihood `best`."""
+        return self._solutions(self._indicators(clusters[None, self._chosen]), best)[0]
+
+    def clusters(self, solution: Solution) -> Ints:
+        """Return each row's most probable cluster."""
+        return np.asarray(self._log_joints(solution).round(6).argmax(axis=0))
+
+    def responsibilities(self, solution: Solution) -> Floats:
+        """Return the probability of each cluster in each row, with shape (clusters, rows)."""
+        return _normalised(self._log_joints(solution))[0]
+
+    def _log_joints(self, solution: Solution) -> Floats:
+        return solution.offsets - ((solution.whiten @ self._columns) ** 2).sum(axis=1) / 2
+
+    def _indicators(self, clusters: Ints) -> Floats:
+        return 1.0 * (clusters[:, None] == np.arange(self._count)[:, None])
+
+    def _solutions(self, shares: Floats, best: float) -> list[Solution]:
+        """Run EM from responsibilities of shape (runs, clusters, rows). A run leaves the arrays when it ends."""
+        effort, solutions, logliks = self._effort, list[Solution](), np.full(len(shares), -np.inf)
+        for step in range(1, effort.steps + 1):
+            whiten, offsets, collapsed = self._m_step(shares)
+            logs = offsets - (whiten.mT @ whiten).reshape(len(shares), self._count, -1) @ self._products / 2
+            shares, densities = _normalised(logs)
+            before, logliks = logliks, densities.sum(axis=(1, 2)).round(6)
+            gains, best = logliks - before, logliks.max(where=~collapsed, initial=best)
+            going = (gains >= effort.tolerance) & (logliks + effort.horizon * gains > best) & ~collapsed
+            if (ended := ~going | (step == effort.steps)).any():
+                solutions += [
+                    Solution(logliks[run], gains[run], step, collapsed[run], whiten[run], offsets[run])
+                    for run in np.flatnonzero(ended)
+                ]
+                if ended.all():
+                    break
+                shares, logliks = shares[going], logliks[going]
+        return sorted(solutions, key=lambda solution: (solution.collapsed, -solution.loglik))
+
+    def _m_step(self, shares: Floats) -> tuple[Floats, Floats, Flags]:
+        """Return each run's `whiten` and `offsets`, and whether only a vanishing prior keeps a variance above 0."""
+        size, first, prior = len(self._points), self._first, self._effort.prior
+        moments = (shares @ self._products.T).reshape(-1, self._count, size, size) + prior * np.eye(size)
+        sizes = moments[..., :1, :1]
+        roots = np.linalg.cholesky(moments / sizes)
+        whiten = np.linalg.inv(roots)[..., first:, :]
+        if self._constraint.tied or self._constraint.structure is not Structure.FULL:
+            own = roots[..., first:, first:]
+            whiten = np.linalg.solve(np.linalg.cholesky(self._constrained(own @ own.mT, sizes)), own @ whiten)
+        scales = whiten[..., first:].diagonal(0, 2, 3)
+        collapsed = (sizes[..., 0] < _LEAST_SQUARES * scales**2).any(axis=(1, 2))
+        return whiten, np.log(sizes[..., 0]) + np.log(scales).sum(axis=2, keepdims=True), collapsed
+
+    def _constrained(self, covariances: Floats, sizes: Floats) -> Floats:
+        structure, tied, units = self._constraint
+        if tied:
+            covariances = (covariances * sizes).sum(axis=1, keepdims=True) / sizes.sum(axis=1, keepdims=True)
+        if structure is Structure.SPHERICAL and units is not None:
+            return (covariances.diagonal(0, 2, 3) @ units)[..., None, None] * np.diag(1 / units) / len(units)
+        return covariances if structure is Structure.FULL else covariances * np.eye(covariances.shape[-1])
+
+
+def mixture_clusters(features: Floats, regressors: Floats, count: int, rng: np.random.Generator) -> Ints:
+    """Return each row's cluster in the best of several short runs. A weak prior keeps any from collapsing."""
+    mixture = Mixture(features, regressors, count, rng, ROUGH, Constraint())
+    return mixture.clusters(mixture.from_seeds(LEAST_SEEDS)[0])
+
+
+def _normalised(logs: Floats) -> tuple[Floats, Floats]:
+    """Return the responsibilities, in the place of `logs`, and each row's log density."""
+    peaks = logs.max(axis=-2, keepdims=True)
+    logs -= peaks
+    shares = np.exp(np.maximum(logs, -50, out=logs), out=logs)  # a smaller share would slow the arithmetic
+    totals = shares.sum(axis=-2, keepdims=True)
+    shares /= totals
+    return shares, np.log(totals) + peaks

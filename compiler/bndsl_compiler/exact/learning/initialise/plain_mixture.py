@@ -1,0 +1,76 @@
+"""Recognises a network that is a plain mixture of Gaussian regressions, whose maxima `mixture.py` can compare."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.initialise.features import Draft, stds
+from bndsl_compiler.exact.learning.initialise.mixture import THOROUGH, Constraint, Mixture
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.network import Network, Ref, Term, case_terms, parameter_uses
+from bndsl_compiler.ir.parameters import Kind, Structure
+from bndsl_compiler.ir.rows import is_missing
+
+_MAX_COLUMNS = 40
+
+
+def plain_mixture(draft: Draft) -> Mixture | None:
+    """Return the mixture whose likelihood is the network's up to a constant, if there is one."""
+    network, rows = draft.network, draft.rows
+    if len(draft.hidden) != 1 or network.dynamic or rows.weights is not None or rows.likelihoods:
+        return None
+    (variable,) = draft.hidden.values()
+    children = draft.children[variable.name]
+    if not variable.discrete or network.parents[variable.name] or variable.name in rows.columns or not children:
+        return None
+    if not _are_unconstrained(network, [variable.name, *children]):
+        return None
+    forms = {_form(network, name, Ref(variable.name)) for name in children}
+    if len(forms) > 1 or (form := forms.pop()) is None:
+        return None
+    regressors, structure, tied = form
+    if len(children) > 1 and structure is not Structure.DIAGONAL:
+        return None
+    columns = [rows.columns.get(name) for name in (*children, *regressors)]
+    if any(column is None or is_missing(column).any() for column in columns):
+        return None
+    features, others = (draft.features(map(Ref, some)) for some in (children, regressors))
+    if len(features) + len(others) > _MAX_COLUMNS:
+        return None
+    units = np.concatenate([stds(rows.columns[name])[:, 0] for name in children]) ** 2
+    structure = structure if len(features) > 1 else Structure.FULL  # which is the same, and costs less
+    return Mixture(features, others, variable.size, draft.rng, THOROUGH, Constraint(structure, tied, units))
+
+
+def _are_unconstrained(network: Network, nodes: Sequence[str]) -> bool:
+    """Return whether each node has one case, whose parameters are wholly free and are used nowhere else."""
+    uses = Counter(name for cases in network.nodes.values() for case in cases for name, _ in parameter_uses(case))
+    own = [network.parameters[name] for node in nodes for name, _ in parameter_uses(network.nodes[node][0])]
+    free = all(p.free.all() and uses[p.name] == 1 and not (p.prior or p.regularizer) for p in own)
+    return free and all(len(network.nodes[node]) == 1 for node in nodes)
+
+
+def _form(network: Network, child: str, state: Ref) -> tuple[tuple[str, ...], Structure, bool] | None:
+    """Return a child's regressors, its covariance's structure and whether that is tied.
+
+    Return None unless each state has its own intercept, and its own weight on each regressor.
+    """
+    (case,) = network.nodes[child]
+    if case.distribution.role is not LINEAR_GAUSSIAN:
+        return None
+    terms, noise = list(case_terms(case)), case.distribution.noise
+    if noise.factor is not None or noise.indexes not in ((), (state,)) or all(term.parent for term in terms):
+        return None
+    for term in terms:
+        plain = Term(1.0, term.coefficient, (state,), term.parent and Ref(term.parent.name))
+        if term != plain or not term.coefficient or network.parameters[term.coefficient].tied:
+            return None
+    variance = network.parameters[noise.parameter]
+    structure = variance.structure if variance.own_axes else Structure.SPHERICAL
+    if network.variables[child].size == 1 or (variance.kind is Kind.STD and structure is Structure.FULL):
+        structure = Structure.DIAGONAL
+    regressors = tuple(sorted(term.parent.name for term in terms if term.parent))
+    return regressors, structure, variance.tied or not noise.indexes
