@@ -34,12 +34,6 @@ class Objective:
         whole = rows.total_weight >= source.total_weight * (1 - 1e-12)
         return gaussian_likelihood(self.maximiser, self.supplied, rows) if whole else None
 
-    def for_thread(self) -> Objective:
-        """Return a copy with its own M step, which caches its plan."""
-        copy = Objective(Maximiser(self.maximiser.network, self.supplied), self.supplied, self.source)
-        copy.e_step, copy.likelihood = self.e_step, self.likelihood
-        return copy
-
 
 class Point:
     """Parameter values. Whatever else is asked of them is computed on first use."""
