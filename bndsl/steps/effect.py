@@ -19,7 +19,7 @@ from bndsl.steps.query import query
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import Bounds, Quantities, training_of
 from bndsl.verification.problem import Problem
-from bndsl.verification.record import Verdict
+from bndsl.verification.record import Estimate, Verdict
 from bndsl_compiler.exact.analysis.api import Contrast, expectation, hidden_confounders
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Parameters
@@ -132,8 +132,9 @@ class Effect(Result, Mapping[str, Any]):
         rows, estimates = [], iter(verdict.estimates.values() if verdict else ())
         title = ["MCMC" if verdict.json.get("mcmc") else "NumPyro"] if verdict and verdict.estimates else []
         for setting, subject, quantity, before, after, change, *ends in self._rows():
-            figures = [number(before, abs(change), 4), number(after, abs(change), 4)]
-            figures += [signed(x, digits=4) for x in (change, *(next(estimates).value for _ in title), *ends)]
+            figures = [number(before, abs(change), 4), number(after, abs(change), 4), signed(change, digits=4)]
+            figures += [_with_error(next(estimates))] if title else []
+            figures += [signed(end, digits=4) for end in ends]
             move = f"{cause}: {states[0]} → {setting}" if states else f"{cause} + 1"
             rows.append((move, subject, quantity, *figures))
         interval = (f"{self.bounds.level * 100:g}% from", "to") if self.bounds else ()
@@ -190,3 +191,9 @@ class Effect(Result, Mapping[str, Any]):
         if contrast.averaged and contrast.data:
             sentences.append(f"Averaged over {listing(contrast.averaged)} in {counted(contrast.data.count, 'row')}.")
         return sentences + ([self.bounds.method] if self.bounds else [])
+
+
+def _with_error(estimate: Estimate) -> str:
+    if estimate.se <= 1e-12 * abs(estimate.value):
+        return signed(estimate.value, digits=4)
+    return f"{signed(estimate.value, 10 * estimate.se, 1)} ± {number(estimate.se, digits=1)}"

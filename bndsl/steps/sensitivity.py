@@ -77,8 +77,9 @@ class Sensitivity(Result, Mapping[str, float]):
             rows.append((label, number(self.partials[label].value), *figures, Bar(abs(self[label]) / most)))
         header = ("", "value", "derivative", *(["NumPyro"] if estimates else []), "")
         more = [f"`--json` has all {counted(len(self), 'derivative')}."] if len(self) > len(rows) else []
+        beside = f" (NumPyro {number(estimates['answer', ''].value)})" if estimates else ""
         return [
-            Text(f"The answer is {number(self.value)}."),
+            Text(f"The answer is {number(self.value)}{beside}."),
             Grid("l" + "r" * (len(header) - 2) + "l", header, rows),
             *notes(more),
         ]

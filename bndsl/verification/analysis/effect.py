@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bndsl.verification.analysis.comparison import Comparison, or_unchecked
+from bndsl.verification.analysis.identifiability import wrong_identified
 from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Problem
@@ -28,13 +29,12 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     interventions = Interventions.of(problem)
     start, names = interventions.start(given_start := answer["start"].number()), interventions.names
     comparison = Comparison(partial(interventions.levels, start))
-    described = interventions.quantities
+    cause, described = interventions.cause, interventions.quantities
 
     def under(setting: int) -> str:
-        discrete = interventions.network.variables[interventions.cause].discrete
-        return f"`{interventions.cause} = {names[setting]}`" if discrete else f"`{interventions.cause} + {setting}`"
+        return f"`{cause} = {names[setting]}`" if interventions.is_discrete else f"`{cause} + {setting}`"
 
-    comparison.compare(np.array(given_start), lambda _: start, f"the starting value of `{interventions.cause}`")
+    comparison.compare(np.array(given_start), lambda _: start, f"the starting value of `{cause}`")
     relative, absolute = _WITH_COUNTS if interventions.network.non_gaussian else _OTHERWISE
     allowed = relative * abs(comparison.found) + absolute
     changes = np.array([_read(interventions, answer["exact"][name]) for name in names[1:]]).reshape(-1, len(described))
@@ -46,6 +46,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     )
     given = np.array([_read(interventions, answer["levels"][name]) for name in names])
     comparison.compare(given, lambda levels: levels, lambda i, j: f"`{described[j]}` under {under(i)}", allowed)
+    if (claim := answer["identified"]) and not comparison.faults:
+        comparison.faults += filter(None, [wrong_identified(claim, problem.model.training, interventions, start)])
     sampled = None if comparison.faults else _sampled_changes(interventions, start, sampling)
     found, errors = sampled or (comparison.found[1:] - comparison.found[0], np.zeros(changes.shape))
     mcmc: dict[str, Any] = {}

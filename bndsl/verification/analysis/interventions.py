@@ -19,8 +19,8 @@ from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.ir.transforms.parameter_sets import SET
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows, unroll
-from bndsl_compiler.sampling.summation.conditionals import NoClosedForm
-from bndsl_compiler.sampling.summation.posterior import expectations
+from bndsl_compiler.sampling.summation.conditionals import NoClosedForm, is_known
+from bndsl_compiler.sampling.summation.posterior import Posterior, expectations
 from bndsl_compiler.sampling.summation.query import Query
 
 
@@ -41,6 +41,10 @@ class Interventions:
         if data and network.dynamic:
             data = sequences_as_rows(network, data, question.length)
         return cls(unroll(network, question.length), parameters, problem.step.cause.name, question, data)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self.network.variables[self.cause].discrete
 
     @property
     def names(self) -> Sequence[str]:
@@ -75,13 +79,13 @@ class Interventions:
     def inputs(self) -> tuple[dict[str, Any], Floats]:
         """The distinct rows of the inputs that the outcomes need, and their shares of the data."""
         inputs, weights = self._inputs(self._query, [target.name for target in self.question.targets])
-        if self.network.variables[self.cause].discrete:
+        if self.is_discrete:
             inputs.pop(self.cause, None)
         return inputs, weights
 
     def values(self, start: float) -> list[Any]:
         """Return each setting of the cause. A cause that the data supplies starts from each row's own value."""
-        if self.network.variables[self.cause].discrete:
+        if self.is_discrete:
             return list(np.arange(len(self.names))[:, None])
         return [self.inputs[0].get(self.cause, np.array([[start]])) + step for step in (0, 1)]
 
@@ -100,6 +104,25 @@ class Interventions:
         query = replace(self._query.given(known), perturbation=perturbation)
         by_row = np.hstack([expectations(query, target) for target in self.question.targets])
         return weights @ by_row.reshape(*sets, len(values), len(weights), -1)
+
+    def stds(self, start: float) -> Floats:
+        """Return each quantity's scale under the first setting: 1 for a probability, or else a standard deviation.
+
+        That of a count is taken to be a Poisson's.
+        """
+        known = self.inputs[0] | {self.cause: self.values(start)[0]}
+        query, found = self._query.given({name: column[:1] for name, column in known.items()}), []
+        for target in self.question.targets:
+            posterior = Posterior(query, [target])
+            [means] = posterior.expectation(target)
+            if target.tail or self.network.variables[target.name].discrete or is_known(query.known, target.name):
+                found.append(np.ones(means.shape))
+            elif target.name in self.network.non_gaussian:
+                found.append(np.sqrt(means))
+            else:
+                [weights], parts = posterior.mixture([target])
+                found.append(np.sqrt(weights @ ((parts.mean[0] - means) ** 2 + (parts.root[0] ** 2).sum(-1))))
+        return np.concatenate(found)
 
     @cached_property
     def _query(self) -> Query:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -25,6 +26,7 @@ from bndsl_compiler.sampling.summation.elimination import union
 from bndsl_compiler.sampling.summation.information import REPLICATES, Information, mutual_information
 from bndsl_compiler.sampling.summation.optimum import best_strategy
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_grammar.diagnostics import listing
 
 _SIGNIFICANCE = 1e-7
 _ACCURACY = (1e-8, 1e-5, 5e-3)  # in bits: of a difference of entropies, with an integral in 0, 1 or more dimensions
@@ -36,11 +38,12 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     unit = "bits" if problem.step.about else "utility"
     if answer["unit"] and answer["unit"].value != unit:
         raise answer["unit"].malformed(f'"{unit}"')
-    infinite = [str(item.value) for item in answer["infinite"]]
-    given = {label: part.number() for label, part in answer["exact"].items() if part} | dict.fromkeys(
-        infinite, math.inf
-    )
-    candidates = {target.label: target for target in problem.step.question.targets}
+    given = {label: part.number() for label, part in answer["exact"].items() if part}
+    for item in answer["infinite"]:
+        if str(item.value) in given:
+            raise item.malformed("a candidate that has no other score")
+        given[str(item.value)] = math.inf
+    candidates = _candidates(problem)
     if unknown := [label for label in given if label not in candidates]:
         raise answer["exact"][unknown[0]].malformed("the score of a candidate")
     targets, scores = [candidates[label] for label in given], np.array(list(given.values()))
@@ -48,15 +51,29 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         verdict = _check_information(problem, targets, scores, answer, sampling)
     else:
         verdict = _check_values(problem, targets, scores, answer)
-    if verdict.status is not Status.DISAGREE and (fault := _order_fault(answer, given)):
+    if verdict.status is not Status.DISAGREE and (fault := _order_fault(answer["order"], candidates, given)):
         return replace(verdict, status=Status.DISAGREE, reason=fault)
     return verdict
 
 
-def _order_fault(answer: Answer, scores: dict[str, float]) -> str:
-    order = [str(item.value) for item in answer["order"]]
-    if answer["order"] and sorted(order) != sorted(scores):
-        return "the order does not list exactly the candidates that have a score"
+def _candidates(problem: Problem) -> dict[str, Target]:
+    """Return the candidates by label. A decision can see only a discrete chance variable."""
+    targets = problem.step.question.targets
+    if not problem.step.about:
+        variables = unroll(problem.model.network, problem.step.question.length).variables
+        targets = [t for t in targets if variables[t.name].discrete and variables[t.name].role is Role.CHANCE]
+    return {target.label: target for target in targets}
+
+
+def _order_fault(answer: Answer, candidates: Iterable[str], scores: Mapping[str, float]) -> str:
+    order = [str(item.value) for item in answer]
+    if answer and sorted(order) != sorted(candidates):
+        return "the order does not list each candidate exactly once"
+    if not scores:
+        answer.unchecked("no scores are given")
+        return ""
+    if lacking := [label for label in order if label not in scores]:
+        return f"the result leaves out the score of {listing(lacking)}"
     wrong = ((one, other) for one, other in pairwise(order) if scores[one] < scores[other])
     return next((f"`{a}` ({scores[a]:.6g}) is ranked above `{b}` ({scores[b]:.6g})" for a, b in wrong), "")
 
@@ -91,9 +108,6 @@ def _check_values(problem: Problem, targets: list[Target], scores: Floats, answe
     problem.model.require_values()
     network, names = unroll(problem.model.network, problem.step.question.length), [t.name for t in targets]
     evidence: dict[str, Any] = {e.name: e.value for e in problem.step.question.evidence if isinstance(e, Observation)}
-    for name in names:
-        if not network.variables[name].discrete or network.variables[name].role is not Role.CHANCE:
-            raise answer["exact"][name].malformed("the score of a discrete chance variable")
     if len(evidence) < len(problem.step.question.evidence) or network.open_decisions & ancestors(network, evidence):
         raise Unchecked("the evidence must be states that are known before any decision")
     plain = replace(Diagram.of(network, problem.model.program.parameters, [*names, *evidence]), evidence=evidence)

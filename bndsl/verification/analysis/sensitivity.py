@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import compress, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from bndsl_compiler.exact.analysis.api import with_numbers_as_parameters
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure, written_label
 from bndsl_compiler.ir.transforms.unroll import unroll
+from bndsl_compiler.sampling.matrices import is_definite
 from bndsl_compiler.sampling.summation.posterior import Posterior, require_possible
 from bndsl_compiler.sampling.summation.query import Query
 
@@ -30,6 +32,7 @@ _LEAST_RATE = 1e-100  # stands for 0, at which a count's probability has a deriv
 class _Found(NamedTuple):
     value: float
     derivatives: Floats  # of the entries that the answer names
+    slopes: Parameters  # of all the entries
 
 
 @or_unchecked
@@ -44,13 +47,13 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     def recompute(perturbation: np.random.Generator | None) -> _Found:
         posterior = Posterior(replace(query, perturbation=perturbation), [target])
         require_possible(posterior.log_evidence[0])
-        gradients = posterior.gradients(target, quantity) if entries else {}
+        gradients = posterior.gradients(target, quantity) if answer["exact"] else {}
         slopes = {name: _constrained(network.parameters[name], values[name], g) for name, g in gradients.items()}
         derivatives = [slopes[name][index] if name in slopes else 0.0 for name, index in entries.values()]
-        return _Found(posterior.expectation(target)[0, quantity], np.array(derivatives))
+        return _Found(posterior.expectation(target)[0, quantity], np.array(derivatives), slopes)
 
     comparison, labels = Comparison(recompute), list(entries)
-    value, derivatives = comparison.found
+    value, derivatives, slopes = comparison.found
     comparison.show("answer", "", value, comparison.numbers(answer["value"], lambda found: found.value, "the answer"))
     at = np.array([values[name][index] for name, index in entries.values()])
     given_at = np.array([answer["parameters"][label].number() for label in labels])
@@ -63,6 +66,10 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     elasticity = np.nan_to_num(abs(derivatives * at), posinf=0).max(initial=abs(value))
     allowed = _RELATIVE * abs(derivatives) + _FLOOR * elasticity / units
     comparison.compare(given, lambda found: found.derivatives, lambda i: f"the derivative in `{labels[i]}`", allowed)
+    if answer["parameters"]:  # only a whole result has them
+        listed = compress(entries.values(), ~np.isnan(given))
+        left_out = _left_out(network, values, slopes, listed, _RELATIVE * elasticity)
+        comparison.faults += [f"the result leaves out the derivative in `{label}`" for label in islice(left_out, 1)]
     for label, found, claimed in zip(labels, derivatives, given, strict=True):
         comparison.show(label, "derivative", found, claimed)
     return comparison.verdict()
@@ -86,6 +93,26 @@ def _entries(network: Network, values: Parameters, answer: Answer) -> Mapping[st
     if unknown := [part for label, part in answer["exact"].items() if label not in entries]:
         raise unknown[0].malformed("labelled by a number of the model")
     return {label: entries[label] for label, _ in answer["exact"].items()}
+
+
+def _left_out(
+    network: Network, values: Parameters, slopes: Parameters, listed: Iterable[_Entry], least: float
+) -> Iterator[str]:
+    """Yield the labels of the entries that are not listed, although their elasticity is over `least`."""
+    lacking = {name: np.ones(slope.shape, bool) for name, slope in slopes.items()}
+    for name, index in listed:
+        if name in slopes:
+            lacking[name][index] = False
+    for name, slope in slopes.items():
+        parameter, value = network.parameters[name], values[name]
+        is_logic = parameter.literal and parameter.kind.is_probability and not (value % 1).any()
+        is_matrix = parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2
+        if is_logic or (is_matrix and not is_definite(value, _FLOOR).all()):
+            continue
+        # Entries that are bound together have one derivative, which is listed once.
+        lacking[name] &= np.isfinite(slope) & ~np.isin(slope, slope[~lacking[name]])
+        for index in np.argwhere(lacking[name] & (abs(np.nan_to_num(slope) * value) > max(least, _FLOOR))):
+            yield written_label(parameter, tuple(index))
 
 
 @np.errstate(invalid="ignore", over="ignore")

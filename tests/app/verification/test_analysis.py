@@ -83,6 +83,9 @@ STEPS = {
     "sensitivity-of-a-tail": MIXED + "sensitivity Y > 1 | W = 2, do(Z = 1)",
     "sensitivity-with-counts": COUNTS + "sensitivity y > 0 | x = 1, n = 2, B = v",
     "sensitivity-in-a-series": CHAIN + "sensitivity Y[2] | Y[4] = 1",
+    "sensitivity-without-noise": "Q ~ Bernoulli(0.3)\nX ~ N([1, 2][Q], 0)\nY ~ N([3, 4][Q], 1)\nsensitivity Y | X = 1",
+    "sensitivity-of-the-impossible": "A ~ Bernoulli(0.3)\nB ~ Bernoulli([0, 0.5][A])\nC ~ Bernoulli([0, 0.5][B])\n"
+    "sensitivity C = 1 | A = 0",
     "sensitivity-when-tied": TIED + "tied T, V\nspherical V\nsensitivity R = 1 | X = [1, 1], R in {1, 2}",
 }
 
@@ -145,10 +148,44 @@ def test_answers_worked_by_hand():
     assert verdict(DRILLING + "rank for utility", exact={"Oil": 36}, expected_utility=0).status == "agree"
 
 
-def test_a_ranking_must_be_in_order():
+def without(entry, label, *keys):
+    return {key: {k: v for k, v in entry[key].items() if k != label} for key in keys}
+
+
+@pytest.mark.parametrize(
+    ("edit", "words"),
+    [
+        (lambda entry: {"order": entry["order"][::-1]}, "is ranked above"),
+        (lambda entry: {"order": ["Oil", "Oil", "A"]}, "exactly once"),
+        (lambda entry: without(entry, "Oil", "exact") | {"order": entry["order"][1:]}, "exactly once"),
+        (lambda entry: without(entry, "Oil", "exact"), "leaves out the score of `Oil`"),
+    ],
+)
+def test_a_ranking_must_be_whole_and_in_order(edit, words):
     entry = bndsl.loads(DRILLING).rank().to_dict()
-    entry["order"].reverse()
-    assert "is ranked above" in verdict(DRILLING + "rank for utility", **entry).reason
+    assert words in verdict(DRILLING + "rank for utility", **entry | edit(entry)).reason
+
+
+def test_a_whole_list_of_derivatives_may_leave_out_none():
+    entry = bndsl.loads(MIXED).sensitivity("Y", evidence={"W": 2}).to_dict()
+    found = verdict(MIXED + "sensitivity Y | W = 2", **entry | without(entry, "s[b]", "exact", "parameters"))
+    assert found.reason == "the result leaves out the derivative in `s[b]`"
+
+
+@pytest.mark.parametrize(
+    ("text", "identified"),
+    [
+        pytest.param("hidden U\nU ~ N(0, 1)\nX ~ N(a·U, v)\nY ~ N(b·X + c·U, w)", False, id="hidden-confounder"),
+        pytest.param("hidden U\nX ~ N(a, v)\nU ~ N(c·X, u)\nY ~ N(b·U, w)", True, id="hidden-mediator"),
+        pytest.param("S ~ Bernoulli(0.5)\ninput X\nY ~ N(b[S]·X, w)", False, id="a-state-that-no-row-shows"),
+    ],
+)
+def test_whether_an_effect_is_identified_is_checked(text, identified):
+    data = bndsl.loads("S ~ Bernoulli(0)\nX ~ N(0, 1)\nY ~ N(2·X, 1)").sample(100, seed=0)
+    result = bndsl.loads(text).learn(data).model.effect("X", "Y")
+    for claim in (True, False):
+        found = verify(result.problem, result.to_dict() | {"identified": claim}, Sampling())
+        assert found.status == ("agree" if claim == identified else "disagree")
 
 
 def test_a_disagreement_names_the_number_with_both_values():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -21,8 +22,10 @@ from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, St
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_grammar.diagnostics import Error
 
 _TOLERANCE = 1e-6
+_NEGLIGIBLE = 1e-100  # relative to the answer: what is left of the infinitesimals in `answer_gradient`
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,10 +59,9 @@ def derivatives(
     for done, (name, parameter) in enumerate(used.items()):
         report_progress("Differentiating", done / len(used))
         differentiate = answer.in_probabilities if parameter.kind.is_probability else answer.in_numbers
-        sensitivities += [
-            Derivative(parameter, index, float(parameters[name][index]), derivative)
-            for index, derivative in differentiate(parameter, gradient[name])
-        ]
+        for index, derivative in differentiate(parameter, gradient[name]):
+            derivative = 0.0 if abs(derivative) < _NEGLIGIBLE * (abs(answer.value) or 1) else derivative
+            sensitivities.append(Derivative(parameter, index, float(parameters[name][index]), derivative))
     return answer.value, sensitivities
 
 
@@ -101,11 +103,12 @@ class _Answer:
                     continue
                 direction, size = _direction(parameter, values, index)
                 along = partial(self._along, parameter.name, direction)
-                # A rate of 0 that is written in place is structure, as in zero inflation.
-                if parameter.kind is Kind.POSITIVE and size < SMALL_RATE and (size or not parameter.literal):
-                    yield index, _extrapolated(partial(_forward, along), 1.0)
-                elif size:
-                    yield index, _extrapolated(partial(_central, along), size) if slope else 0.0
+                with suppress(Error):  # there is no derivative where a change makes the evidence impossible
+                    # A rate of 0 that is written in place is structure, as in zero inflation.
+                    if parameter.kind is Kind.POSITIVE and size < SMALL_RATE and (size or not parameter.literal):
+                        yield index, _extrapolated(partial(_forward, along), 1.0)
+                    elif size:
+                        yield index, _extrapolated(partial(_central, along), size) if slope else 0.0
 
     def _one_sided(self, name: str, direction: Floats, sign: int) -> float:
         """Take a one-sided difference of the change times p(evidence), which is a polynomial in the entry."""
