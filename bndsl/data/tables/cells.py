@@ -135,9 +135,8 @@ def _code_polars(column: Column, expected: Sequence[str]) -> CodedColumn:
         listed = column.dtype == pl.Enum
         known = column if listed else column.cast(pl.Enum(column.unique(maintain_order=True).drop_nulls().cast(str)))
         values = known.dtype.categories.to_list()
-    codes = known.to_physical()
-    codes = codes.fill_null(len(values)) if codes.has_nulls() else codes
-    return CodedColumn(codes.to_numpy().astype(np.intp), [*values, None])
+    codes = known.to_physical().to_numpy()  # with NaN for a null
+    return CodedColumn((np.fmin(codes, len(values)) if known.has_nulls() else codes).astype(np.intp), [*values, None])
 
 
 def _code_array(array: Any, expected: Sequence[str]) -> CodedColumn:

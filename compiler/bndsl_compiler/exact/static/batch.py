@@ -15,6 +15,7 @@ from bndsl_compiler.exact.static.likelihoods import describe_missing_parent, mis
 from bndsl_compiler.exact.static.mixtures import row_moments, tail_probabilities
 from bndsl_compiler.exact.static.partition import plan_row_groups
 from bndsl_compiler.exact.static.plan import Plan, plan_marginals
+from bndsl_compiler.exact.static.sparse import SparseTree, sparse_cost
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -30,18 +31,26 @@ def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> Floats:
     return row_marginals(network, parameters, rows, ()).logliks
 
 
-def row_marginals(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
+def row_marginals(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], may_be_sparse: bool = True
+) -> RowMarginals:
     """Return each target's marginal in each row. A row too extreme to resolve is marked like an impossible one."""
     numbers = sum(array.size for target in targets for array in _arrays(_allocate(network, target, 1)))
     require_memory(8 * numbers * rows.count, f"an answer for each of {rows.count:,} rows", hint="Name fewer targets.")
     found = {target.label: _allocate(network, target, rows.count) for target in targets}
     logliks = np.empty(rows.count)
     for index, group, plan in plan_row_groups(
-        network, rows, lambda pattern, count: plan_marginals(network, pattern, tuple(targets), count)
+        network,
+        rows,
+        lambda pattern, count: plan_marginals(network, pattern, tuple(targets), count),
+        stays_whole=lambda plan, group: may_be_sparse and sparse_cost(plan, group) is not None,
     ):
         start, activity = 0, "predicting" if targets else "scoring"
-        work = partial(_marginals, plan, parameters)
-        for chunk in map_chunks(work, group, plan.chunk_rows, activity, plan.chunk_size):
+        work, most = partial(_marginals, plan, parameters), plan.chunk_rows
+        if may_be_sparse and (cost := sparse_cost(plan, group)):
+            tree = SparseTree(plan, parameters, cost)
+            work, most = partial(_sparse_marginals, tree, plan, parameters), tree.chunk_rows
+        for chunk in map_chunks(work, group, most, activity, plan.chunk_size):
             run = slice(start, start := start + len(chunk.logliks))
             part = run if group is rows else index[run]
             logliks[part] = chunk.logliks
@@ -79,6 +88,10 @@ def row_marginals_where_exact(
             whole.fill(np.nan)
             whole[..., kept] = piece
     return RowMarginals(found, logliks, refused=refused)
+
+
+def _sparse_marginals(tree: SparseTree, plan: Plan, parameters: Parameters, rows: Rows) -> RowMarginals:
+    return tree.marginals(rows) or row_marginals(plan.network, parameters, rows, plan.targets, may_be_sparse=False)
 
 
 @np.errstate(over="ignore", invalid="ignore")  # these arise in a row so extreme that its likelihood is 0

@@ -32,9 +32,15 @@ class RowGroup(NamedTuple):
 
 
 def plan_row_groups(
-    network: Network, rows: Rows, planner: Callable[[ObservationPattern, int], Sequence[Plan]]
+    network: Network,
+    rows: Rows,
+    planner: Callable[[ObservationPattern, int], Sequence[Plan]],
+    stays_whole: Callable[[Plan, Rows], bool] = lambda *_: False,
 ) -> Iterator[RowGroup]:
-    """Yield each group of rows once for each plan that `planner` makes from its pattern and its number of rows."""
+    """Yield each group of rows once for each plan that `planner` makes from its pattern and its number of rows.
+
+    A group `stays_whole` if the caller can run its plans without paying for every combination in each row.
+    """
     pending = [(np.arange(rows.count), rows)] if rows.count else []
     while pending:
         index, group = pending.pop()
@@ -46,7 +52,7 @@ def plan_row_groups(
         }
         try:
             plans = planner(pattern, group.count)
-            name = _best_split(plans, observed_counts)
+            name = "" if all(stays_whole(plan, group) for plan in plans) else _best_split(plans, observed_counts)
         except TooLarge as refusal:
             if not (
                 name := max(

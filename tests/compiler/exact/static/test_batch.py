@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from bndsl_compiler.exact.learning.statistics.sufficient import learned_layouts
-from bndsl_compiler.exact.static import partition, plan
+from bndsl_compiler.exact.static import batch, partition, plan
 from bndsl_compiler.exact.static.batch import Expectation, row_logliks, row_marginals
 from bndsl_compiler.exact.static.condensing import condensed
 from bndsl_compiler.exact.static.errors import NotExact
@@ -63,6 +63,31 @@ def test_marginals_match_enumeration(seed, zeros, splitting):
             mean, cov = expected.moments(name)
             assert_allclose(found.marginals[name].mean[..., row], mean, **CLOSE)
             assert_allclose(found.marginals[name].cov[..., row], cov, **CLOSE)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_visiting_only_the_open_cells_matches_enumeration(seed, both_modes, monkeypatch):
+    monkeypatch.setattr(batch, "sparse_cost", lambda *_: 1.0)
+    rng = np.random.default_rng(seed)
+    truth = random_network(rng, 6, 0, zeros=0.3)
+    whole, other = truth.sample(rng, 8), truth.sample(rng, 8)
+    columns = with_holes(whole, rng, 0.4) | {"Q1": other["Q1"]}  # always observed, and so at times impossible
+    del columns["Q2"]
+    found = row_marginals(*compiled(truth.text()), Rows(8, columns), targets(truth.nodes))
+    for row in range(8):
+        expected = posterior(truth, row_of(columns, row))
+        assert found.logliks[row] == pytest.approx(expected.log_evidence)
+        for name in truth.nodes:
+            probs = expected.probs(name) if expected.log_evidence > -np.inf else np.nan
+            assert_allclose(found.marginals[name][:, row], probs, **CLOSE)
+
+
+def test_visiting_only_the_open_cells_loses_no_tiny_probability(monkeypatch):
+    monkeypatch.setattr(batch, "sparse_cost", lambda *_: 1.0)
+    lines = [f"{name} ~ Bernoulli([1e-200, 2e-200][Q])" for name in "AB"]
+    network, parameters = compiled("\n".join(["Q ~ Bernoulli(0.5)", *lines]))
+    found = row_marginals(network, parameters, rows_of(A=[1, 0], B=[1, -1]), targets(["Q"]))
+    assert_allclose(found.marginals["Q"], [[0.2, 0.5], [0.8, 0.5]])
 
 
 def enumerated_moments(truth, rows, name, layout):
