@@ -9,13 +9,12 @@ from functools import partial
 import numpy as np
 
 from bndsl.verification.answer import Answer
-from bndsl.verification.learning.analysis import local_rows
-from bndsl.verification.learning.identification import Identified, identified
+from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.identification import Identified
 from bndsl.verification.loglik import check_claimed_loglik, wrong_count
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.summands import Unchecked
 
 TITLES = {"loglik": "log likelihood", "aic": "AIC", "bic": "BIC"}
@@ -32,9 +31,9 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if answer["approximate"]:
         return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
     report_progress("checking the log likelihood")
-    rows = local_rows(network, problem.data)
+    analysis = FitAnalysis.at_values(network, problem.data, parameters)
     try:
-        likelihood = Likelihood(network, parameters, rows)
+        likelihood, rows = analysis.likelihood, analysis.rows
         if not likelihood.summands and not answer["loglik"].value:
             raise Unchecked("the rows give no value of any node")
     except Unchecked as reason:
@@ -47,7 +46,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         if answer["identification_tested"].value is False:
             raise Unchecked("the parameters were too many to test which of them the data identifies")
         if any(answer[key] for key in _COUNTED):
-            found = identified(network, parameters, rows, likelihood)
+            found = analysis.identified
     except Unchecked as reason:
         doubt = str(reason)
     return _check_criteria(verdict, answer, loglik, rows.total_weight, found, doubt)

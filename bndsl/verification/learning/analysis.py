@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from bndsl.verification.learning.identification import Identified, identified
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Parameters
 from bndsl_compiler.ir.priors import weak_priors
@@ -49,16 +50,16 @@ class FitAnalysis:
         network: Network, data: Data, fit: Fit, for_chains: bool, rounding: Parameters | None = None
     ) -> FitAnalysis:
         """Return the analysis that the checks of `learn` and of the steps after it have in common."""
-        found = _latest.get(data)
-        if not (
-            found
-            and found.network is network
-            and found.for_chains >= for_chains
-            and bool(found.fit.iterations) == bool(fit.iterations)
-            and all(np.array_equal(v, fit.parameters[name], equal_nan=True) for name, v in found.fit.parameters.items())
-        ):
-            found = _latest[data] = FitAnalysis(network, local_rows(network, data), fit, for_chains, rounding or {})
+        found = _latest_at(network, data, fit.parameters)
+        if not (found and found.for_chains >= for_chains and bool(found.fit.iterations) == bool(fit.iterations)):
+            found = _latest[data] = FitAnalysis(network, _local_rows(network, data), fit, for_chains, rounding or {})
         return found
+
+    @staticmethod
+    def at_values(network: Network, data: Data, parameters: Parameters) -> FitAnalysis:
+        """Return an analysis at values that need not be a maximum. It is that of `learn`, if they are its values."""
+        fit = Fit(parameters, np.nan, 0, False)
+        return _latest_at(network, data, parameters) or FitAnalysis(network, _local_rows(network, data), fit)
 
     @cached_property
     def likelihood(self) -> Likelihood:
@@ -72,7 +73,7 @@ class FitAnalysis:
     def curvature(self) -> Curvature:
         density, sample = self.density, None
         if self._hessians_afforded < 2 and not self.network.dynamic and self.rows.count > 2 * _SAMPLE_ROWS:
-            rows = subsample(self.network, self.rows)
+            rows = _subsample(self.network, self.rows)
             weights = np.ones(rows.count) if rows.weights is None else rows.weights
             rows = replace(rows, weights=weights * self.rows.total_weight / weights.sum())
             likelihood = Likelihood(self.network, self.fit.parameters, rows)
@@ -98,6 +99,10 @@ class FitAnalysis:
         return unidentified_entries(self.density, self.curvature) if examined else {}
 
     @cached_property
+    def identified(self) -> Identified:
+        return identified(self.network, self.fit.parameters, _subsample(self.network, self.rows), self.likelihood)
+
+    @cached_property
     def rounding_error(self) -> float:
         """A bound on how much the rounding of hand-worked values can change the objective or the log likelihood."""
         if not any(map(np.any, self.rounding.values())) or not (density := self.density).size:
@@ -120,13 +125,20 @@ class FitAnalysis:
         return _HESSIAN_WORK / max(self.likelihood.work * max(map(len, self.density.blocks)), 1)
 
 
-def local_rows(network: Network, data: Data) -> Rows | SplitRows:
+def _latest_at(network: Network, data: Data, parameters: Parameters) -> FitAnalysis | None:
+    if (found := _latest.get(data)) is None or found.network is not network:
+        return None
+    same = all(np.array_equal(value, parameters[name], equal_nan=True) for name, value in found.fit.parameters.items())
+    return found if same else None
+
+
+def _local_rows(network: Network, data: Data) -> Rows | SplitRows:
     """Return the rows, in memory if they are there already. A series always is."""
     source = data.source
     return source if isinstance(source, Rows) or not (source.original or network.dynamic) else data.rows
 
 
-def subsample(network: Network, rows: Rows | SplitRows) -> Rows:
+def _subsample(network: Network, rows: Rows | SplitRows) -> Rows:
     """Return the rows, or a seeded choice of them if they are many."""
     if not isinstance(rows, Rows):
         return rows.sample(network)

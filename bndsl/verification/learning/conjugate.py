@@ -76,7 +76,12 @@ class _Comparison:
         for name, claimed in self.claimed.items():
             if (heavy := np.isfinite(claimed) & ~self._tested[name]).any():
                 parameter = self.analysis.network.parameters[name]
-                least, most = moments_from_interval(parameter, claimed[2], claimed[3], self._moments[name])
+                # The maximum is a multiple of the posterior's scale matrix, unless `regularize` has moved it.
+                tested_mean = np.where(self._tested[name][0], claimed[0], np.nan)
+                proportional = tested_mean if parameter.regularizer else self.analysis.fit.parameters[name]
+                least, most = moments_from_interval(
+                    parameter, claimed[2], claimed[3], self._moments[name], proportional
+                )
                 slack = rounding(claimed[:2]) + rounding(claimed[2:]).sum(axis=0)
                 for k, *index in np.argwhere(
                     heavy[:2] & ((claimed[:2] < least - slack) | (claimed[:2] > most + slack))

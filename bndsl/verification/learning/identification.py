@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bndsl.verification.learning.analysis import subsample
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Structure
@@ -20,10 +18,8 @@ from bndsl_compiler.sampling.posterior.density import Density
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, Unchecked
 from bndsl_grammar.diagnostics import Error
 
-if TYPE_CHECKING:
-    from bndsl.data.streaming.split import SplitRows
-
 _MOST_WORK = 1e9
+_WORTH_COMPILING = 5e7  # the work that filling a batch with copies of one point may waste
 _LARGEST_BLOCK = 1000  # coordinates
 _FEWEST_ROWS = 400  # of a simulated data set
 _ROWS_PER_COLUMN = 30
@@ -45,10 +41,13 @@ class Identified:
 
 
 @np.errstate(all="ignore")
-def identified(network: Network, parameters: Parameters, rows: Rows | SplitRows, likelihood: Likelihood) -> Identified:
-    """Find what the rows alone identify near these values. An entry that no row uses is not counted."""
+def identified(network: Network, parameters: Parameters, sample: Rows, likelihood: Likelihood) -> Identified:
+    """Find what the rows alone identify near these values. An entry that no row uses is not counted.
+
+    `likelihood` is that of all the rows, and `sample` is a choice of them.
+    """
     plain = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
-    rng, sample, plain_network = np.random.default_rng(0), subsample(network, rows), replace(network, parameters=plain)
+    rng, plain_network = np.random.default_rng(0), replace(network, parameters=plain)
     if not likelihood.learned:
         return Identified(0, 0)
     values = _off_zero(network, parameters, sample, rng)
@@ -58,12 +57,6 @@ def identified(network: Network, parameters: Parameters, rows: Rows | SplitRows,
     interior = _flattened(density) + 0.1 * rng.normal(size=density.size) * density.is_log_scale
     if not any(summand.has_latent for summand in likelihood.summands):
         return _of_complete_rows(density, interior)
-    columns = max(map(len, density.blocks))
-    if (
-        columns > _LARGEST_BLOCK
-        or columns * likelihood.work * likelihood.batch * sample.count / rows.count > _MOST_WORK
-    ):
-        raise Unchecked(f"finding the rank of the information would take too long for {columns:,} parameters")
     return _of_incomplete_rows(network, values, density, interior, sample, rng)
 
 
@@ -110,17 +103,26 @@ def _of_incomplete_rows(
     engine may simulate the sets: it cannot add to the rank.
     """
     values, columns = {**values, **density.values(interior)}, max(map(len, density.blocks))
+    too_long = Unchecked(f"finding the rank of the information would take too long for {columns:,} parameters")
+    if columns > _LARGEST_BLOCK:
+        raise too_long
+    simulated = _simulated(network, values, rows, columns, rng)
+    first = Likelihood(network, values, simulated)
+    if columns * first.work > _MOST_WORK:
+        raise too_long
+    one_at_a_time = columns * first.work * first.batch > _WORTH_COMPILING
 
     def scores(data: Rows, count: int) -> Iterator[Floats]:
         for done in range(count):
             report_progress("counting the parameters", done / count)
             weighted = replace(data, weights=rng.exponential(size=data.count))
-            own = Density(density.network, density.origin, Likelihood(network, values, weighted), {})
+            likelihood = Likelihood(network, values, weighted, one_at_a_time=one_at_a_time)
+            own = Density(density.network, density.origin, likelihood, {})
             found, places = np.zeros(density.size), [density.slices[name] for name in own.slices]
             found[np.r_[*places]] = _gradients(own, interior[None, np.r_[*places]])[0]
             yield found
 
-    found = np.array([*scores(_simulated(network, values, rows, columns, rng), columns + 4)])
+    found = np.array([*scores(simulated, columns + 4)])
     typical = np.sqrt((found**2).mean(axis=0))
     errors = np.where(density.is_log_scale, 0.1, np.divide(1, typical, where=typical > 0, out=np.zeros(density.size)))
     gradients = np.abs(_gradients(density, errors * rng.normal(size=(4, density.size)))).max(axis=0)

@@ -14,7 +14,6 @@ from bndsl.data.datasets import Data
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
-from bndsl.verification.learning.identification import identified
 from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.learning.posterior import posterior_verdict
 from bndsl.verification.learning.truth import check_truth
@@ -141,7 +140,7 @@ def _check_unidentified(analysis: FitAnalysis, answer: Answer) -> Verdict:
     penalised = any(parameter.prior or parameter.regularizer for parameter in declared.values())
     flat = analysis.density.size and any(subspace.directions.size for subspace in analysis.curvature.flat)
     if claimed or penalised or flat:
-        found = identified(analysis.network, analysis.fit.parameters, analysis.rows, analysis.likelihood)
+        found = analysis.identified
         if names := sorted(found.surely_open - claimed):
             return Verdict(Status.DISAGREE, f"other values of {listing(names)} fit as well, which the answer omits")
         if names := sorted(claimed - found.possibly_open):

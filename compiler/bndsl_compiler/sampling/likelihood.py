@@ -40,10 +40,17 @@ class Likelihood:
 
     Values and data are arguments of the compiled code, and the loop over chunks is outside it. So other values, and
     any table of roughly the same size, reuse it. The code is quick to compile, or with `for_chains` quick to run.
+    It takes several sets of values at once where that pays, unless the caller has only `one_at_a_time`.
     """
 
     def __init__(
-        self, network: Network, parameters: Parameters, rows: Rows | SplitTable, *, for_chains: bool = False
+        self,
+        network: Network,
+        parameters: Parameters,
+        rows: Rows | SplitTable,
+        *,
+        for_chains: bool = False,
+        one_at_a_time: bool = False,
     ) -> None:
         network, parameters = hoist_numbers(network, parameters)
         if network.dynamic:
@@ -66,7 +73,7 @@ class Likelihood:
         self.work = chunk_work * max((summand.count for summand in self.summands), default=0)  # for one set of values
         batch = np.clip(padded_size(int(_CALL_WORK // max(chunk_work, 1))), *_BATCHES)
         batched = self.learned and chunk_work <= _MOST_BATCHED and (for_chains or not network.dynamic)
-        self.batch = int(batch) if batched else 1
+        self.batch = int(batch) if batched and not one_at_a_time else 1
         terms = tuple(summand.evaluate for summand in self.summands)
         self._compiled = compiled(
             _values_and_gradients,

@@ -96,6 +96,15 @@ def test_the_posterior_of_few_rows_is_checked_in_full():
     assert verdict_of(LINE, regression_table(8)).status is Status.AGREE
 
 
+@pytest.mark.parametrize("rows", [7, 12])
+def test_a_covariance_of_few_rows_is_checked_off_its_diagonal(rows):
+    fit = learned("Y : real[2]\nY ~ N(m, S)", regression_table(rows))
+    assert fit.verify().status is Status.AGREE
+    for key in ("mean", "sd"):
+        verdict = with_posterior(fit, "S", key, lambda s, key=key: s[key] + 0.3 * s["sd"] * (1 - np.eye(2)))
+        assert verdict.status is Status.DISAGREE
+
+
 def test_many_rows_are_compared_by_importance_sampling(monkeypatch, no_chains):
     monkeypatch.setattr(conjugate, "_WEIGHTED_WORK", 1e6)
     fit = learned(LINE, regression_table(3000))

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from jax import Array
+from jax.scipy.linalg import solve_triangular
 
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Case, Network, Role, case_parameters
 from bndsl_compiler.ir.parameters import Parameter, Parameters, Regularizer
 from bndsl_compiler.sampling.counts import count_log_prob
-from bndsl_compiler.sampling.gaussians import TOLERANCE, assign, condition, from_noise
+from bndsl_compiler.sampling.gaussians import TOLERANCE, NoisePosterior, assign, condition, from_noise
 from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.matrices import is_definite
 from bndsl_compiler.sampling.penalties import row_penalty
@@ -201,7 +202,23 @@ def _log_density(local: Network, run: Callable[..., None], row: FactorRow, paren
         jnp.hstack([columns[name] for name in observed]) for columns in (row.values, row.is_observed)
     )
     terms = abs(means) + jnp.hstack([parent_terms[name] for name in observed]) if parent_terms else None
-    posterior = condition(means, jacobian, own, values, is_observed, terms=terms)
+    *constants, terms = jax.lax.stop_gradient((means, jacobian, own, values, is_observed, terms))
+    posterior = condition(*constants, terms=terms)
+    log_density = posterior.log_density + _first_order_change(means, jacobian, posterior)
     return jnp.where(
-        posterior.misses > 0, IMPOSSIBLE, posterior.log_density + POINT_MASS * (is_observed.sum() - posterior.densities)
+        posterior.misses > 0, IMPOSSIBLE, log_density + POINT_MASS * (is_observed.sum() - posterior.densities)
     )
+
+
+def _first_order_change(means: Array, jacobian: Array, posterior: NoisePosterior) -> Array:
+    """Return 0, with the gradient of the log density. Differentiating the conditioning itself takes far longer.
+
+    For the rows J that have a density, let P = (J Jᵀ)⁻¹ J, and let u be the posterior mean of the noise. The gradient
+    is P u for the means, and P u uᵀ - P for J.
+    """
+    basis, noise = posterior.basis, posterior.mean
+    has_density = (basis != 0).any(axis=1, keepdims=True)
+    cov_sqrt = jnp.where(has_density, jax.lax.stop_gradient(jacobian) @ basis.T, np.eye(len(basis)))
+    inverse = solve_triangular(cov_sqrt, basis, trans="T", lower=True)
+    linear = (inverse @ noise) @ (means + jacobian @ noise) - (inverse * jacobian).sum()
+    return linear - jax.lax.stop_gradient(linear)

@@ -129,6 +129,8 @@ class Packer:
     def shape(self, work: int) -> tuple[int, int]:
         """Return the groups and the rows in each of a chunk that costs about `work`."""
         cost = self.cost
+        if self._most_keys == 1:  # each chunk repeats the group's own work, so its rows must outweigh that
+            work = max(work, 4 * cost.per_group)
         width = int(min(self._widest, max(1, work // cost.per_row)))
         if self._most_keys > 1 and not self._quadratic:
             width = min(width, max(8 * work // _CHUNK_WORK[0], cost.per_group // cost.per_row))
