@@ -33,6 +33,8 @@ class Counts:
                 states = sizes[variable]
             groups[-1].append(variable)
         self._bundles = [self._bundle(group) for group in groups]
+        self.variables = [variable for group in groups for variable in group]
+        self.starts = np.cumsum([0, *map(sizes.__getitem__, self.variables)])[:-1]  # of each one's states
 
     def _bundle(self, members: list[int]) -> _Bundle:
         shape = [self._sizes[member] for member in members]
@@ -69,6 +71,16 @@ class Counts:
             tables = joint @ bundle.indicators
             by_state = _x_log_x(tables).sum(axis=0) - _x_log_x(tables.reshape(size, count, -1).sum(axis=0)).sum(axis=0)
             out[bundle.members] = np.add.reduceat(by_state, bundle.starts)
+
+    def sums_with_each(self, cells: Ints, count: int, terms: Floats) -> Floats:
+        """Sum `terms`, (k, rows), by cell and by state of each variable: (k, cells, the states of all `variables`)."""
+        sums = []
+        for bundle in self._bundles:
+            width = len(bundle.indicators)
+            codes = cells * width + bundle.codes
+            joint = np.array([np.bincount(codes, term, count * width) for term in terms])
+            sums.append(joint.reshape(-1, width) @ bundle.indicators)
+        return np.hstack(sums).reshape(len(terms), count, -1)
 
 
 def _x_log_x(counts: Floats | Ints) -> Floats:

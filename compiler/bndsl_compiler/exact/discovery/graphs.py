@@ -41,10 +41,10 @@ class Ancestry:
 
     def change(self, graph: Sequence[Parents], child: int) -> None:
         """Follow a change to one node's parents. Among its descendants, those with fewer ancestors come first."""
-        bit = 1 << child
-        below = sorted((bits.bit_count(), node) for node, bits in enumerate(self._all) if bits & bit)
-        changed = {child} if self._update(child, graph[child]) else set()
-        for _, node in below if changed else ():
+        if not self._update(child, graph[child]):
+            return
+        bit, changed = 1 << child, {child}
+        for _, node in sorted([(bits.bit_count(), node) for node, bits in enumerate(self._all) if bits & bit]):
             if not changed.isdisjoint(graph[node]) and self._update(node, graph[node]):
                 changed.add(node)
 

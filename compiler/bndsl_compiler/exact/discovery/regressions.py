@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from bndsl_compiler.exact.discovery.counts import Counts
 from bndsl_compiler.exact.learning.statistics.scatter import padded_groups
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 NO_SCATTER = 1e-11  # a residual below this fraction of a column's scatter may be only rounding error
 _CONSTANT = 1e-22  # a standardised column with less variance than this in a cell is constant there
+_WELL_CONDITIONED = 1e-4  # the least share of a sum of squares that may be left by subtraction
 _ROWS_FOR_A_COEFFICIENT = 2  # with fewer, a cell overfits
 
 
@@ -67,6 +69,31 @@ def toggled_logliks(moments: CellMoments, child: int, parents: Sequence[int]) ->
     learnable[family[:-1]] = True
     residuals[:, family[:-1]] = residual * (1 + inverse[:, -1, :-1] ** 2 / (inverse[:, :-1, :-1] ** 2).sum(axis=1))
     return np.where(learnable, _logliks(moments, residuals), -np.inf)
+
+
+@np.errstate(all="ignore")
+def split_logliks(values: Floats, cells: Ints, weights: Floats, counts: Counts) -> Floats:
+    """Return the log likelihood with the cells split by each of `counts.variables`, or NaN where rounding could tell.
+
+    `values` is (columns, rows), with the child last. Gaussian elimination on the sums of products of [1, columns]
+    leaves the residual sum of squares as the last pivot.
+    """
+    totals = np.bincount(cells, weights)
+    centred = [column - (np.bincount(cells, weights * column) / totals)[cells] for column in values]
+    design = np.array([np.ones(len(cells)), *centred])
+    first, second = np.triu_indices(len(design))
+    sums = counts.sums_with_each(cells, len(totals), design[first] * design[second] * weights)
+    grams = np.empty((len(design), len(design), *sums.shape[1:]))
+    grams[first, second] = grams[second, first] = sums
+    totals, accurate = sums[0], np.ones(sums.shape[1:], dtype=bool)
+    for squares in sums[first == second][1:]:
+        grams = grams[1:, 1:] - grams[1:, :1] * grams[:1, 1:] / grams[0, 0]
+        accurate &= grams[0, 0] > _WELL_CONDITIONED * squares + _CONSTANT * totals
+    logliks = np.where(accurate, -0.5 * totals * (np.log(2 * np.pi * grams[0, 0] / totals) + 1), np.nan)
+    logliks[totals + 1e-9 < _ROWS_FOR_A_COEFFICIENT * len(values)] = -np.inf
+    by_state = np.where(totals > 0, logliks, 0.0)
+    barred = np.logical_or.reduceat(np.isneginf(by_state).any(axis=0), counts.starts)
+    return np.where(barred, -np.inf, np.add.reduceat(by_state.sum(axis=0), counts.starts))
 
 
 def _factor(moments: CellMoments, family: list[int]) -> Floats | None:

@@ -16,6 +16,7 @@ from bndsl_compiler.exact.discovery.regressions import (
     CellMoments,
     moments_of,
     regression_loglik,
+    split_logliks,
     toggled_logliks,
 )
 from bndsl_compiler.ir.limits import memory_limit
@@ -73,21 +74,34 @@ class Scores:
 
     def _neighbours(self, child: int, parents: Parents) -> Floats:
         """Return the family's score with each variable added to the parents, or removed from them."""
-        scores, singly = np.full(len(self._size_of_each), -np.inf), parents
+        scores = np.full(len(self._size_of_each), -np.inf)
         if child in self._sizes:
             self._counts.logliks_with_each(child, parents, scores)
             scores -= self.penalty(child, parents) * self._size_of_each
+            scores[list(parents)] = np.nan
         else:
-            (indexes, regressors), singly = self._split(parents), parents.union(self._sizes)
-            moments = self._moments_by(indexes)
-            if moments and (logliks := toggled_logliks(moments, self._places[child], regressors)) is not None:
-                each = self.penalty(child, parents) / (len(regressors) + 2)
-                logliks[regressors] += 2 * each
-                scores[self._continuous], singly = logliks - each * (len(regressors) + 3), frozenset(self._sizes)
-        for other in singly:
+            self._score_regressions(child, parents, scores)
+        for other in np.flatnonzero(np.isnan(scores)).tolist():
             scores[other] = self.family(child, parents ^ {other})
         scores[child] = -np.inf
         return scores
+
+    def _score_regressions(self, child: int, parents: Parents, scores: Floats) -> None:
+        """Fill in the scores of a continuous child's neighbours, with NaN for those that must be found singly."""
+        (indexes, regressors), place, penalty = self._split(parents), self._places[child], self.penalty(child, parents)
+        moments = self._moments_by(indexes)
+        if moments is None or (logliks := toggled_logliks(moments, place, regressors)) is None:
+            scores[[*parents, *self._sizes]] = np.nan
+            return
+        each = penalty / (len(regressors) + 2)
+        logliks[regressors] += 2 * each
+        scores[self._continuous] = logliks - each * (len(regressors) + 3)
+        if discrete := self._counts.variables:
+            values, cells = self._values.T[[*regressors, place]], self._counts.cells(indexes)[0]
+            weights = np.ones(len(cells)) if self._weights is None else self._weights
+            logliks = split_logliks(values, cells, weights, self._counts)
+            scores[discrete] = logliks - penalty * self._size_of_each[discrete]
+            scores[list(indexes)] = np.nan
 
     def _moments_by(self, indexes: Parents) -> CellMoments | None:
         """Return the statistics of each configuration, or None if one has a single row, as among very many."""

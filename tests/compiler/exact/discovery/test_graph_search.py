@@ -37,6 +37,8 @@ def test_scores_of_all_neighbours_at_once_equal_those_of_each_family(seed):
     table = graphs.random_table(rng, sizes, 120)
     variables = [Variable(name, tuple("abcdefghi"[:size]) or None) for name, size in zip(table, sizes, strict=True)]
     columns = {name: column[None] if column.dtype.kind == "f" else column for name, column in table.items()}
+    first, *_, last = columns.values()
+    last += rng.choice([0, 1e7]) * first  # so far apart that sums of squares about one mean would cancel
     scores = Scores(variables, Rows(120, columns, rng.uniform(0.5, 3, 120)))
     child = int(rng.integers(8))
     others = [other for other in range(5 if sizes[child] else 8) if other != child]
