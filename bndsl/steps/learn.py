@@ -98,18 +98,23 @@ class Fit(Result, Generic[AnyModel]):
         return self.data.count
 
     @property
+    def method(self) -> str:
+        """The name of the optimiser that ran, such as `closed form`, `Fisher scoring` or `EM`."""
+        return self.exact.method.value
+
+    @property
     def iterations(self) -> int:
-        """The number of EM iterations, which is 0 for an estimate in closed form."""
+        """The number of iterations, which is 0 for an estimate in closed form."""
         return self.exact.iterations
 
     @property
     def converged(self) -> bool:
-        """Whether EM converged before it reached the limit on iterations."""
+        """Whether the optimiser converged before it reached the limit on iterations."""
         return self.exact.converged
 
     @property
     def trace(self) -> list[float]:
-        """The objective before each EM iteration."""
+        """The objective before each iteration."""
         return list(self.exact.trace)
 
     @property
@@ -206,10 +211,10 @@ class Fit(Result, Generic[AnyModel]):
         return self._problem
 
     def _method(self) -> str:
-        if not self.iterations:
-            return "closed form"
+        if self.exact.method in (results.Method.CLOSED_FORM, results.Method.NEWTON):
+            return self.method
         starts = f", best of {self.exact.restarts} starts" if self.exact.restarts > 1 else ""
-        return counted(self.iterations, "iteration") + starts
+        return f"{counted(self.iterations, 'iteration')} of {self.method}{starts}"
 
     def _entries(self) -> Iterator[tuple[str, tuple[int, ...], str]]:
         for name, parameter in self.model.network.parameters.items():

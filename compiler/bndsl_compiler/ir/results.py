@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate, pairwise
 
@@ -98,17 +99,28 @@ class Path:
     approximate: str = ""
 
 
+class Method(StrEnum):
+    """The optimiser that made a fit."""
+
+    CLOSED_FORM = "closed form"
+    ALTERNATING = "weighted least squares"
+    NEWTON = "Newton's method"
+    SCORING = "Fisher scoring"
+    EM = "EM"
+
+
 @dataclass(frozen=True, eq=False)
 class Fit:
     parameters: Parameters
     loglik: float
     iterations: int = 0  # 0 for closed form
     converged: bool = True
-    trace: tuple[float, ...] = ()  # the objective before each EM step
+    trace: tuple[float, ...] = ()  # the objective before each step
     restarts: int = 0
     notes: tuple[str, ...] = ()  # sentences for the user: unobserved combinations, shared and anchored parameters
     caveats: tuple[Note, ...] = ()  # those of the notes that later answers must repeat
     approximate: str = ""
+    method: Method = Method.CLOSED_FORM
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Maximum likelihood and MAP estimation: one M step if the data is complete, and EM otherwise."""
+"""Maximum likelihood and MAP estimation: M steps alone if the data is complete, and else Fisher scoring or EM."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, row_
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import error
@@ -81,22 +81,24 @@ def _from_complete_rows(
     maximum = maximiser.step(problem, blank(network, supplied))
     diagnostics.check_determined(network, problem, maximum)
     _check_bounded(maximiser, problem, maximum)
-    if maximiser.needs_newton and not maximiser.alternates and maximum.solved and options.tolerance:
-        loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
-        objective = loglik + _penalty(maximiser, problem, maximum.parameters)
-        return maximum, Fit(maximum.parameters, loglik, 1, True, (objective,) if math.isfinite(objective) else ())
+    loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
+    if not (maximiser.alternates or maximiser.needs_newton):
+        return maximum, Fit(maximum.parameters, loglik)
     trace: list[float] = []
-    converged, distance = not (maximiser.alternates or maximiser.needs_newton), math.inf
+    converged, distance = False, math.inf
     while not converged and len(trace) < options.iterations:
-        loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
         trace.append(loglik + _penalty(maximiser, problem, maximum.parameters))
+        # Newton's method runs to its end within an M step, so one is enough unless a variance weights the rows.
+        if converged := not maximiser.alternates and maximum.solved and options.tolerance > 0:
+            break
         before, maximum = maximum, maximiser.step(problem, maximum.parameters)
         _check_bounded(maximiser, problem, maximum)
+        loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
         last, distance = distance, maximum.distance(before.parameters)
         converged = options.tolerance > 0 and settled(last, distance)
-    loglik = maximiser.loglik(problem, maximum.parameters) - statistics.log_factors / 2
     finite_trace = tuple(trace) if all(map(math.isfinite, trace)) else ()
-    return maximum, Fit(maximum.parameters, loglik, len(trace), converged, finite_trace)
+    method = Method.NEWTON if maximiser.needs_newton else Method.ALTERNATING
+    return maximum, Fit(maximum.parameters, loglik, len(trace), converged, finite_trace, method=method)
 
 
 def _check_bounded(maximiser: Maximiser, problem: Problem, maximum: Maximum) -> None:

@@ -8,7 +8,7 @@ from scipy.stats import multivariate_normal
 
 from bndsl_compiler.exact.learning.initialise.random_values import random_values
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
-from bndsl_compiler.exact.learning.scoring.likelihood import gaussian_likelihood
+from bndsl_compiler.exact.learning.scoring.choice import likelihood_for_scoring
 from bndsl_compiler.exact.learning.source import LocalRows
 from bndsl_grammar.diagnostics import Error
 from tests.compiler.exact.learning.fitting import declared, fitted, mixed_columns, program_of, rows_of
@@ -28,7 +28,8 @@ def likelihood_of(text, missing=0.25):
         )
     rows = rows_of(columns, np.repeat([1.0, 2.5, 0.5], [9, 2, 13]), [0, 9, 11, 24] if network.dynamic else None)
     values = random_values(network, program.parameters, (), rng)
-    return network, values, rows, gaussian_likelihood(Maximiser(network, program.parameters), program.parameters, rows)
+    maximiser = Maximiser(network, program.parameters)
+    return network, values, rows, likelihood_for_scoring(maximiser, program.parameters, LocalRows(rows))
 
 
 @pytest.mark.usefixtures("both_modes")
@@ -79,7 +80,9 @@ def test_the_static_information_is_the_variance_of_the_score():
     expected = 0
     for index in map(list, np.ndindex(3, 3, 3)):
         row = (np.append(values["m"], 0) + cov_sqrt @ points[index])[:, None]
-        coordinates, score_of = gaussian_likelihood(maximiser, values, rows_of({"Y": row[:2], "y": row[2]}))
+        coordinates, score_of = likelihood_for_scoring(
+            maximiser, values, LocalRows(rows_of({"Y": row[:2], "y": row[2]}))
+        )
         score = score_of(coordinates.numbers_of(values))
         expected += np.prod(weights[index] / weights.sum()) * np.outer(score.gradient, score.gradient)
     assert_allclose(score.information(), expected, atol=1e-10)

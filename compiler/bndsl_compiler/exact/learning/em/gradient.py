@@ -21,6 +21,7 @@ from bndsl_compiler.exact.learning.m_step.variances import (
     from_covariances,
     identity_matrix,
     in_whole_blocks,
+    is_diagonal,
     penalised,
     summed,
 )
@@ -47,6 +48,10 @@ class PositionTransform:
         """Flag one entry of the position for each degree of freedom."""
         chosen = self._free_entries()
         return chosen & (chosen.cumsum(axis=0) == 1) if self.parameter.tied else chosen
+
+    def movable(self) -> Flags:
+        """Flag at least the entries of the position that a step may change."""
+        return np.ones(self.shape, dtype=bool)
 
     def position(self, value: Floats) -> Floats:
         return by_cell(self.parameter, value)
@@ -106,6 +111,7 @@ class VarianceTransform(PositionTransform):
         self._free = free_pattern(parameter)
         self._identity, self._whole = identity_matrix(self._free.shape[-1]), bool(self._free.all())
         self._lower = np.tri(len(self._identity)) * self._free
+        self._diagonal = is_diagonal(parameter, value)
         self._recent: deque[tuple[Floats, Floats]] = deque(maxlen=3)
         self._factored = in_whole_blocks(self._free, covariances(parameter, value))[:, None, None]
         # A diagonal entry may pass through 0 to turn the column below it. A bound there would be a false maximum.
@@ -115,6 +121,9 @@ class VarianceTransform(PositionTransform):
 
     def entries(self, flags: Flags) -> Flags:
         return covariances(self.parameter, flags) > 0
+
+    def movable(self) -> Flags:
+        return self._free
 
     def position(self, value: Floats) -> Floats:
         cov_sqrt = self._cholesky(value)
@@ -136,15 +145,19 @@ class VarianceTransform(PositionTransform):
     def gradient(self, value: Floats, residuals: Residuals) -> tuple[Floats, Floats]:
         counts, squares = penalised(self.parameter, residuals)
         cov_sqrt = self._cholesky(value)
-        inverse_sqrt = 1 / cov_sqrt if len(self._identity) == 1 else np.asarray(np.linalg.inv(cov_sqrt))
+        if self._diagonal:
+            stds = cov_sqrt.diagonal(axis1=1, axis2=2)[..., None]
+            slopes = (squares.diagonal(axis1=1, axis2=2)[..., None] / stds**2 - counts[..., None]) / stds
+            if self.parameter.structure is Structure.SPHERICAL:
+                slopes = slopes.mean(axis=1, keepdims=True)
+            return slopes * self._free, np.broadcast_to(np.sqrt(counts[..., None]) / stds, self.shape)
+        inverse_sqrt = np.asarray(np.linalg.inv(cov_sqrt))
         grad = inverse_sqrt.mT @ (inverse_sqrt @ squares @ inverse_sqrt.mT - counts[..., None] * self._identity)
         inverse_stds = np.sqrt((inverse_sqrt * inverse_sqrt).sum(axis=1))
         scale = (np.sqrt(counts) * inverse_stds)[..., None]
         if self._whole:
             return grad * self._lower, scale.repeat(len(self._identity), axis=2)
         grad = np.where(self._factored, grad * self._lower, grad @ inverse_sqrt / 2)
-        if self.parameter.structure is Structure.SPHERICAL:
-            grad = grad.trace(axis1=1, axis2=2)[:, None, None] * self._identity / len(self._identity)
         return grad * self._free, scale * np.where(self._factored, 1, inverse_stds[:, None])
 
     def _cholesky(self, value: Floats) -> Floats:
@@ -153,8 +166,8 @@ class VarianceTransform(PositionTransform):
             if known is value:
                 return factor
         matrices = self._invertible(value)
-        scalar = len(self._identity) == 1 and matrices.min() > 0
-        factor = np.sqrt(matrices) if scalar else np.asarray(np.linalg.cholesky(matrices))
+        diagonal = self._diagonal and matrices.diagonal(axis1=1, axis2=2).min() > 0
+        factor = np.sqrt(matrices) if diagonal else np.asarray(np.linalg.cholesky(matrices))
         self._recent.append((value, factor))
         return factor
 

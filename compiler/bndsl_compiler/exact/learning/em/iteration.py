@@ -1,4 +1,4 @@
-"""One run of the optimiser: Fisher scoring where it applies, and otherwise EM with quasi-Newton acceleration.
+"""One run of the optimiser: Fisher scoring if `scoring.choice` says so, and else EM with quasi-Newton acceleration.
 
 In expectation-maximisation (Dempster, Laird and Rubin, 1977), `Point.statistics` is the E step and `Run._m_step` is the
 M step. A quasi-Newton step replaces an EM step only if it raises the objective. Where scoring finds no regular maximum,
@@ -25,8 +25,8 @@ from bndsl_compiler.exact.learning.em.quasi_newton import Iterate, QuasiNewton
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum, settled
 from bndsl_compiler.exact.learning.scoring.search import Scoring, Stalled
 from bndsl_compiler.ir.network import case_terms
-from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error
 
@@ -99,7 +99,8 @@ class Run:
             start = blank(maximiser.network, self._objective.supplied)
             point.maximum.diverging = maximiser.step(point.problem, start, expected=True).diverging
         converged, trace = self.has_converged(options.tolerance), tuple(self.trace)
-        return point, Fit(point.parameters, loglik, len(trace), converged, trace, approximate=approximate)
+        fit = Fit(point.parameters, loglik, len(trace), converged, trace, approximate=approximate)
+        return point, replace(fit, method=Method.SCORING if scoring else Method.EM)
 
     def branch(self, values: Parameters, tolerance: float) -> Run:
         """Start a run from other values. If they fit at least as well, it inherits this run's history."""
@@ -130,6 +131,11 @@ class Run:
     @cached_property
     def _transforms(self) -> dict[str, PositionTransform]:
         return transforms_of(self._maximiser, self._start)
+
+    @cached_property
+    def _movable(self) -> Flags:
+        """Flags for the entries of all positions, of which those of a diagonal covariance are mostly fixed."""
+        return np.concatenate([np.zeros(0, bool), *(own.movable() for own in self._transforms.values())], axis=None)
 
     @cached_property
     def _noiseless(self) -> Noiseless:
@@ -250,12 +256,13 @@ class Run:
         parts = [transform.position(values[name]) for name, transform in transforms.items()]
         parts += [gradients[name][0] for name in transforms]
         parts += [transform.position(stepped[name]) for name, transform in transforms.items()]
-        vectors = np.concatenate([np.zeros(0), *parts], axis=None).reshape(3, -1)
+        vectors = np.concatenate([np.zeros(0), *parts], axis=None).reshape(3, -1).compress(self._movable, axis=1)
         vectors[2] -= vectors[0]
         return Iterate(*(vectors if math.isfinite(vectors.sum()) else np.nan_to_num(vectors)))
 
-    def _moved(self, parameters: Parameters, move: Floats) -> Parameters:
-        values, start = {}, 0
+    def _moved(self, parameters: Parameters, direction: Floats) -> Parameters:
+        values, start, move = {}, 0, np.zeros(len(self._movable))
+        move[self._movable] = direction
         for name, transform in self._transforms.items():
             own = move[start : (start := start + math.prod(transform.shape))]
             values[name] = transform.moved(parameters[name], own.reshape(transform.shape))

@@ -8,8 +8,9 @@ from functools import cached_property
 
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum, Problem
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.exact.learning.scoring.likelihood import Likelihood, gaussian_likelihood
-from bndsl_compiler.exact.learning.source import EStep, LocalRows, RowSource
+from bndsl_compiler.exact.learning.scoring.choice import likelihood_for_scoring
+from bndsl_compiler.exact.learning.scoring.search import Likelihood
+from bndsl_compiler.exact.learning.source import EStep, RowSource
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.parameters import Floats, Parameters
 
@@ -28,11 +29,8 @@ class Objective:
 
     @cached_property
     def likelihood(self) -> Likelihood | None:
-        """None unless Fisher scoring applies, which needs all the rows in memory."""
-        source = self.source
-        rows = source.rows if isinstance(source, LocalRows) else source.sample(self.maximiser.network)
-        whole = rows.total_weight >= source.total_weight * (1 - 1e-12)
-        return gaussian_likelihood(self.maximiser, self.supplied, rows) if whole else None
+        """None unless Fisher scoring is the optimiser."""
+        return likelihood_for_scoring(self.maximiser, self.supplied, self.source)
 
 
 class Point:

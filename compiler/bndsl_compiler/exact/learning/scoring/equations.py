@@ -6,6 +6,7 @@ Correlated noise becomes further hidden variables, one for each column of its Ch
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ _Term = tuple[int, int, int, int, int, int]
 
 
 class Unsuitable(Exception):
-    """Scoring does not apply to this model and data, or would cost more than EM."""
+    """The model and its rows cannot be written as these equations."""
 
 
 class Score(NamedTuple):
@@ -65,6 +66,11 @@ class Equations:
             for case, applies in zip(cases, self._rows_of_cases(name, cases), strict=True):
                 if applies.any():
                     self._add_case(name, case, applies, places[self._first[name] :])
+
+    @cached_property
+    def term_table(self) -> Ints:
+        """The `terms` as an array with one row for each field."""
+        return np.array(self.terms).T
 
     def _rows_of_cases(self, name: str, cases: Sequence[Case]) -> list[Flags]:
         """Flag the rows in which each case applies. Cases for particular steps come before those for `[t]`."""

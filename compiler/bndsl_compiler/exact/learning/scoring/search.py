@@ -6,13 +6,14 @@ Scoring converges only linearly, since the information is not the Hessian. So ne
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.em.quasi_newton import Secants
+from bndsl_compiler.exact.learning.scoring.coordinates import Coordinates
 from bndsl_compiler.exact.learning.scoring.equations import Score
-from bndsl_compiler.exact.learning.scoring.likelihood import Likelihood
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 
 _MOST_CANCELLED = 1e13  # beyond this, a score has too few digits to steer by
@@ -26,6 +27,11 @@ _FEW = 50  # coordinates, whose information is cheap enough to compute in every 
 
 class Stalled(Exception):
     """Scoring finds no regular maximum from this start."""
+
+
+class Likelihood(NamedTuple):
+    coordinates: Coordinates
+    score: Callable[[Floats], Score | None]  # of the numbers; None where an observation has no density
 
 
 class _Curvature(NamedTuple):

@@ -17,30 +17,33 @@ from bndsl_compiler.exact.kernels.gaussian import LOG_SQRT_2PI
 from bndsl_compiler.exact.kernels.kalman_score import KNOWN, NOISE
 from bndsl_compiler.exact.learning.m_step.variances import identity_matrix
 from bndsl_compiler.exact.learning.scoring.coordinates import Coordinates
-from bndsl_compiler.exact.learning.scoring.equations import Equations, Score, Unsuitable
+from bndsl_compiler.exact.learning.scoring.equations import Equations, Score
 from bndsl_compiler.exact.learning.statistics.scatter import moment_sqrt, padded_groups, scatter_of
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-# The most pairs of learned terms, and the most multiplications in a product of matrices, over all the groups.
-_MAX_PAIRS, _MAX_PAIRS_OF_GROUPS, _MAX_PRODUCTS = 4e6, 2e5, 5e7
+
+def row_groups(equations: Equations) -> tuple[Ints, Ints]:
+    """Return one row of each group, and the group of each row."""
+    parent, _, multiplier, *_ = equations.term_table
+    factors = (equations.multipliers[place] for place in set(multiplier[parent != KNOWN].tolist()) - {0})
+    applies, missing = np.array(equations.applies), np.isnan(equations.observed)
+    keys = [*applies[~applies.all(axis=1)], *equations.cells[1:]]
+    keys += [np.unique(values, return_inverse=True)[1] for values in factors]
+    return group_rows([*keys, *missing[missing.any(axis=1)]], len(equations.steps))
 
 
 class StaticScore:
-    def __init__(self, equations: Equations, weights: Floats, coordinates: Coordinates) -> None:
+    def __init__(
+        self, equations: Equations, weights: Floats, coordinates: Coordinates, example: Ints, groups: Ints
+    ) -> None:
         variable, place, case, first, last = np.array(equations.lines).T
-        parent, _, multiplier, cell, start, stride = np.array(equations.terms).T
+        parent, _, multiplier, cell, start, stride = equations.term_table
         child, case = np.repeat(variable, last - first), np.repeat(case, last - first)
         applies, multipliers, cells = map(np.array, (equations.applies, equations.multipliers, equations.cells))
         values = np.array(equations.observed)
-        missing, known = np.isnan(values), parent == KNOWN
-        varying = [np.unique(multipliers[m], return_inverse=True)[1] for m in set(multiplier[~known].tolist()) - {0}]
-        keys = [*applies[~applies.all(axis=1)], *cells[1:], *varying, *missing[missing.any(axis=1)]]
-        example, groups = group_rows(keys, len(weights))
-        count, k, learned = len(example), equations.variables, int((coordinates.ids[start] >= 0).sum())
-        if count * learned**2 > (_MAX_PAIRS if count == 1 else _MAX_PAIRS_OF_GROUPS) or count * k**3 > _MAX_PRODUCTS:
-            raise Unsuitable
+        missing, known, count, k = np.isnan(values), parent == KNOWN, len(example), equations.variables
 
-        # The columns of `_matrix` are the variables that others read, then the known values, then the noise.
+        # The columns of the matrix are the variables that others read, then the known values, then the noise.
         self._read = np.flatnonzero(np.bincount(parent[parent >= 0], minlength=k))
         h, width = len(self._read), len(self._read) + len(multipliers) + 1
         column = np.where(known, h + multiplier, np.where(parent == NOISE, width - 1, self._read.searchsorted(parent)))
