@@ -94,6 +94,7 @@ class Filter:
                     own = [row for row, (node, _) in enumerate(rows) if node == name]
                     read = [rows.index((ref.name, ref.component or 0)) for ref in component_refs(network, term.parent)]
                     self._terms.append((term, tuple(states[ref] for ref in term.indexes), term.parent.lag, own, read))
+        self._last: tuple[Parameters, Complexes] = {}, np.zeros(0, dtype=complex)
         self._lags = 1 + max((lag for _, _, lag, _, _ in self._terms), default=0)
         self._degree = sum(
             max((lag for _, _, lag, _, read in self._terms if column in read), default=0)
@@ -110,6 +111,11 @@ class Filter:
 
     def zeros(self, values: Parameters) -> Complexes:
         """Return the zeros that all the outputs share, except those at 0, which are only delays."""
+        if values is not self._last[0]:  # the end of a run asks about one point several times
+            self._last = values, self._zeros(values)
+        return self._last[1]
+
+    def _zeros(self, values: Parameters) -> Complexes:
         noisy = self._sources[self._covariance(values).diagonal() > 0]
         outputs = self._size - self._inner
         if not 0 < len(noisy) <= outputs:

@@ -17,11 +17,10 @@ from bndsl_compiler.exact.learning.canonical.relabelling import (
 from bndsl_compiler.exact.learning.canonical.sort_keys import loadings, sort_keys
 from bndsl_compiler.exact.learning.canonical.symmetries import MAX_ENUMERATED_STATES, Symmetries, transposition
 from bndsl_compiler.exact.learning.degenerate.uninformed import blank
+from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.initialise.starts import never_observed
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.exact.learning.source import EStep
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
-from bndsl_compiler.ir.network import Network, Variable
+from bndsl_compiler.ir.network import Variable
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -29,18 +28,11 @@ from bndsl_grammar.diagnostics import listing
 
 
 class Labelling:
-    """Orders exchangeable states and chooses free signs. The results are `values`, `statistics` and `notes`."""
+    """Orders exchangeable states and chooses free signs. The results are `point` and `notes`."""
 
-    def __init__(
-        self,
-        network: Network,
-        supplied: Parameters,
-        sample: Rows,
-        e_step: EStep,
-        values: Parameters,
-        statistics: Statistics,
-    ) -> None:
-        self.values, self.statistics, self._e_step = values, statistics, e_step
+    def __init__(self, objective: Objective, sample: Rows, point: Point) -> None:
+        network, supplied = objective.maximiser.network, objective.supplied
+        self.point, self._objective = point, objective
         self.notes: list[Note] = []
         hidden = [v.name for v in never_observed(network, sample) if v.name not in sample.likelihoods]
         self._symmetries = Symmetries(network, hidden, (supplied, blank(network, supplied)))
@@ -51,13 +43,14 @@ class Labelling:
             self._order_states(group)
 
     def _choose_signs(self, variable: Variable) -> None:
-        chosen, values = {}, self.values
+        chosen, values = {}, self.point.parameters
         for component, label in enumerate(variable.labels):
             equivalent = self._equivalent(sign_flip(self._network, variable.name, component), values)
-            weights = loadings(self._network, values, self.statistics, variable.name, component)
-            if equivalent and (first := next(weights, None)):
+            if not equivalent:
+                continue
+            if first := next(loadings(self._network, values, self.point.statistics, variable.name, component), None):
                 chosen[label], values = first[0], values if first[1] > 0 else equivalent
-        if chosen and (values is self.values or self._accept(values)):
+        if chosen and (values is self.point.parameters or self._accept(values)):
             children = listing(list(dict.fromkeys(chosen.values())))
             text = f"The data leaves the sign of {listing(list(chosen))} open, so {children} rises with it."
             self.notes.append(Note(text, variables=(variable.name,)))
@@ -70,9 +63,10 @@ class Labelling:
         def permuted(order: Ints) -> Parameters | None:
             if (signatures[order] != signatures).any():
                 return None
-            return self._equivalent(permutation(network, names, order), self.values)
+            return self._equivalent(permutation(network, names, order), self.point.parameters)
 
-        keys = [f for variable in group for f in sort_keys(network, self.values, self.statistics, variable)]
+        values, statistics = self.point.parameters, self.point.statistics
+        keys = [key for variable in group for key in sort_keys(network, values, statistics, variable)]
         if not (keys := [key for key in keys if key.ranks.any()]):
             return
         ranks = np.argsort(np.lexsort([key.ranks for key in reversed(keys)]))
@@ -105,10 +99,10 @@ class Labelling:
 
     def _accept(self, equivalent: Parameters) -> bool:
         """Adopt the values if an E step confirms the objective. A row outside the sample may observe the variable."""
-        values = reanchored(self._network, equivalent)
-        statistics = self._e_step(values)
-        if same := math.isclose(statistics.objective, self.statistics.objective, rel_tol=1e-8, abs_tol=1e-6):
-            self.values, self.statistics = values, statistics
+        point = Point(self._objective, reanchored(self._network, equivalent))
+        before, after = self.point.statistics.objective, point.statistics.objective
+        if same := math.isclose(after, before, rel_tol=1e-8, abs_tol=1e-6):
+            self.point = point
         return same
 
 

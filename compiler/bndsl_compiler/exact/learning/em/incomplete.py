@@ -70,14 +70,12 @@ def _has_learned_weight(maximiser: Maximiser, parents: Collection[str]) -> bool:
 
 def _canonical(objective: Objective, sample: Rows, point: Point, fit: Fit) -> tuple[Point, Fit]:
     """Put exchangeable hidden states in order, and choose the signs of hidden Gaussians."""
-    network, maximum = objective.maximiser.network, point.maximum
-    labelling = Labelling(network, objective.supplied, sample, objective.e_step, point.parameters, point.statistics)
-    if labelling.values is not point.parameters:
-        point = Point(objective, labelling.values)
-        point.statistics = labelling.statistics
+    maximum, labelling = point.maximum, Labelling(objective, sample, point)
+    if labelling.point is not point:
+        point = labelling.point
         flagged = point.maximum if maximum.uninformed or maximum.undetermined else maximum
         point.maximum = replace(
-            maximum, parameters=dict(labelling.values), uninformed=flagged.uninformed, undetermined=flagged.undetermined
+            maximum, parameters=dict(point.parameters), uninformed=flagged.uninformed, undetermined=flagged.undetermined
         )
     return point, replace(fit, caveats=(*labelling.notes, *fit.caveats))
 
