@@ -198,7 +198,7 @@ def _by_row(network: Network, parameters: Parameters, rows: Rows, target: Target
     targets = [target] if target else []
     if network.dynamic:
         network, parameters = hoist_numbers(network, parameters)
-        subnets = plan_subnetworks(network, rows, [t.name for t in targets])
+        subnets = plan_subnetworks(network, parameters, rows, [t.name for t in targets])
         if (work := rows.count * total_work(subnets, targets)) > MOST_WORK:
             raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
         found = SeriesInference(subnets, targets, work=work).run(parameters, rows, smooth=bool(targets))

@@ -188,7 +188,8 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
     (network, parameters), targets = hoist_numbers(*problem.model.acting), problem.step.targets
     rows, ahead = with_steps_ahead(network, problem.data.rows, problem.step.horizon)
     network, one_set = indexed_by_set(network, drawn, size), {SET: np.zeros(rows.count, int)}
-    subnets = plan_subnetworks(network, replace(rows, columns={**rows.columns, **one_set}), {t.name for t in targets})
+    one_copy = replace(rows, columns={**rows.columns, **one_set})
+    subnets = plan_subnetworks(network, parameters, one_copy, {target.name for target in targets})
     if (work := size * rows.count * total_work(subnets, targets)) > 2 * MOST_WORK:
         raise Unchecked("filtering the series for each posterior draw would take too long")
     bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), size).cumsum())

@@ -99,14 +99,26 @@ class ClaimedMarginals:
         both = f"{self._table(found)[line, row]:.6g} in NumPyro and {self.values[line, row]:.6g} in the answer"
         return f"`{subject}` ({quantity}) is {both}"
 
-    def quantities(self, found: RowMarginals, loglik: float) -> Quantities:
-        """Return the numbers that are given, followed by the log likelihood."""
+    def quantities(self, found: RowMarginals, loglik: float, *, degenerate: bool) -> Quantities:
+        """Return the numbers that are given, followed by the log likelihood.
+
+        If the particles' paths are `degenerate`, every run may miss a history that matters in some row. A difference
+        is then evidence only if it is large beside the spread of that quantity in any row.
+        """
         scales, lines = self._scales(found), np.nonzero(self.given)[0]
         names = [f"`{self.lines[k].label}`" for k in lines] + ["the log likelihood"]
-        tables = self.values, scales.sigma, scales.tolerance, scales.rounding + rounding(self.values)
-        lasts = loglik, 1.0, _LOGLIK_TOLERANCE, float(rounding(loglik))
-        exact, sigma, tolerance, noise = (np.append(a[self.given], b) for a, b in zip(tables, lasts, strict=True))
-        return Quantities(names, exact, sigma, tolerance, noise)
+
+        def given(table: Floats, last: float) -> Floats:
+            return np.append(np.broadcast_to(table, self.given.shape)[self.given], last)
+
+        return Quantities(
+            names,
+            exact=given(self.values, loglik),
+            sigma=given(scales.sigma, 1.0),
+            tolerance=given(scales.tolerance, _LOGLIK_TOLERANCE),
+            rounding=given(scales.rounding + rounding(self.values), float(rounding(loglik))),
+            negligible=given(degenerate * scales.sigma.max(axis=1, keepdims=True) / 2, 0.0),
+        )
 
     def sampled(self, runs: Sequence[RowMarginals]) -> Floats:
         """Return each run's estimates, of shape (runs, quantities)."""

@@ -20,11 +20,12 @@ from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import SeriesStep
 from bndsl_compiler.sampling.series.inference import SeriesInference, row_work
-from bndsl_compiler.sampling.series.subnetworks import Subnetwork
+from bndsl_compiler.sampling.series.subnetworks import Subnetwork, merging_rows
 
 MOST_WORK = 300_000_000  # of one step's check: work is counted, not timed, so that one seed gives one output
 PARTICLE_BRANCHES = 1024  # the histories that a run weighs at each step
 RUNS = 16
+_COALESCED = 16  # steps, after which resampled histories may have few ancestors
 LOGLIK = ("log likelihood", "total")
 
 
@@ -49,6 +50,12 @@ class Passes:
         targets = [target for step in steps for target in step.targets]
         maximised = next(([t.name for t in step.targets] for step in steps if step.kind == "decode"), [])
         self.inference = SeriesInference(subnets, targets, maximised, window.rows.count * total_work(subnets, targets))
+
+    @property
+    def paths_degenerate(self) -> bool:
+        """Whether particles are resampled over so many steps in a row that a smoother sees few distinct histories."""
+        merges = (np.flatnonzero(merging_rows(s, self.window.rows)) for s in self.subnets if s.resamples)
+        return any(np.diff(rows, prepend=-1).max() > _COALESCED for rows in merges)
 
     def run(self, rows: Rows, *, smooth: bool = False, best: bool = False) -> RowMarginals:
         return self.inference.run(self.parameters, rows, self.rng, smooth=smooth, best=best)

@@ -65,14 +65,15 @@ class _MarginalCheck:
 
     def __init__(self, problem: Problem, answer: Answer, rng: np.random.Generator) -> None:
         assert problem.data
-        self.network, parameters = hoist_numbers(*problem.model.acting)
+        self.network, self.parameters = hoist_numbers(*problem.model.acting)
         self.step, self.answer = problem.step, answer
         self.smooth, targets = self.step.kind == "smooth", self.step.targets
         self.claims = answer["approximate"] or answer["exact"]
         rows, answered = with_steps_ahead(self.network, problem.data.rows, self.step.horizon)
         values, subnets = read_marginals(self.network, targets, self.claims, answered.sum()), self._plan(rows)
         window = choose_window(rows, MOST_WORK // total_work(subnets, targets), at_end=self.step.kind == "forecast")
-        self.passes = Passes(problem, parameters, window, subnets if window.whole else self._plan(window.rows), rng)
+        subnets = subnets if window.whole else self._plan(window.rows)
+        self.passes = Passes(problem, self.parameters, window, subnets, rng)
         self.reported = answered[window.indices]
         if window.cut and self.smooth:  # rows after the window matter most near its end
             self.reported[max(1, window.rows.count // 2) :] = False
@@ -105,7 +106,7 @@ class _MarginalCheck:
 
     def _plan(self, rows: Rows) -> list[Subnetwork]:
         targets = self.step.targets
-        subnets = plan_subnetworks(self.network, rows, {target.name for target in targets})
+        subnets = plan_subnetworks(self.network, self.parameters, rows, {target.name for target in targets})
         branching = [subnet.branches for subnet in subnets if subnet.histories > 1]
         costly = rows.count * total_work(subnets, targets) > MOST_WORK and max(branching, default=0) > PARTICLE_BRANCHES
         tails = self.smooth and branching and any(target.tail for target in targets)
@@ -144,7 +145,8 @@ class _MarginalCheck:
         if broken := self.claimed.broken_sum():
             return Status.DISAGREE, broken
         pooled = pooled_runs(runs)[0]
-        quantities = self.claimed.quantities(pooled, pooled.logliks.item() if math.isnan(self.loglik) else self.loglik)
+        loglik = pooled.logliks.item() if math.isnan(self.loglik) else self.loglik
+        quantities = self.claimed.quantities(pooled, loglik, degenerate=self.smooth and self.passes.paths_degenerate)
         ruling = judge(quantities, longer(), confirm)
         if ruling.status is Status.AGREE:
             return ruling.status, ruling.reason

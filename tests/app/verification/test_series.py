@@ -231,6 +231,22 @@ def test_particles_confirm_a_smoothed_tail_and_catch_a_fault():
         assert study.verdict(entry).status is Status.DISAGREE
 
 
+def test_particles_with_few_ancestors_do_not_blame_a_right_smoother():
+    model = bndsl.loads(
+        "hidden S : 1..2\nhidden e, x\nS[1] ~ Bernoulli(0.5)\nS[t] ~ Bernoulli(p[S[t-1]])\n"
+        "e[1] ~ N(0, 1)\ne[t] ~ N(0.4·e[t-1], 0.5)\nx[t] ~ N(mu[S[t]] + e[t], 0)\ny[t] ~ N(x[t], 0)\n"
+        "p = [0.1, 0.8]\nmu = [1.5, -1.5]"
+    )
+    result = model.smooth(model.sample(1, length=80, seed=0).select("y"), "e")
+    verdict = result.verify()
+    assert not result.approximate
+    assert "particles" in verdict.reason
+    assert verdict.status is not Status.DISAGREE
+    entry = result.to_dict()
+    entry["exact"]["e"]["mean"][20] += 4
+    assert verify(result.problem, entry, Sampling()).status is Status.DISAGREE
+
+
 @pytest.mark.parametrize("kind", ["filter", "decode"])
 def test_an_approximate_answer_gets_estimates_and_no_status(kind):
     study = Study("switching-level", kind, ["Z"], lengths=[40])

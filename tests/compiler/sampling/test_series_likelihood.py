@@ -46,11 +46,30 @@ def test_value_and_derivative_match_the_unrolled_network(monkeypatch, name, move
 
 
 def test_histories_grow_only_within_a_gap():
-    network, _ = model(MODELS["switching-autoregression"])
+    network, parameters = model(MODELS["switching-autoregression"])
     cells = np.ones(50)
-    assert plan_subnetworks(network, table(Y=cells))[0].histories == 1
+    assert plan_subnetworks(network, parameters, table(Y=cells))[0].histories == 1
     cells[[5, 20, 21, 22, 40, 41]] = np.nan
-    assert plan_subnetworks(network, table(Y=cells))[0].histories == 2**3
+    assert plan_subnetworks(network, parameters, table(Y=cells))[0].histories == 2**3
+
+
+@pytest.mark.parametrize(
+    ("output", "merges"),
+    [
+        pytest.param("mu[S[t-1]] - w[S[t]]·e[t]", True, id="lagged-state-and-weights"),
+        pytest.param("mu[S[t]] + e[t] + 0.5·e[t-1]", False, id="moving-average"),
+    ],
+)
+def test_histories_merge_where_a_noiseless_output_determines_the_hidden_gaussian(output, merges):
+    network, parameters = model(
+        "hidden S : 1..2; hidden e; S[1] ~ Cat(p); S[t] ~ Cat(A[S[t-1]]); e[1..2] ~ N(0, 1);"
+        f"e[t] ~ N(a·e[t-1] + b·e[t-2], v); Y[1] ~ N(e[1], 0); Y[t] ~ N({output}, 0)"
+    )
+    rows = replace(drawn(network, parameters, [8]), weights=np.ones(8))
+    assert (plan_subnetworks(network, parameters, rows)[0].histories == 1) == merges
+    rows.columns["Y"][0, 3] = np.nan
+    found = Likelihood(network, parameters, rows).loglik(parameters)
+    assert found == pytest.approx(unrolled_loglik(network, parameters, rows), rel=1e-9)
 
 
 def test_every_possible_history_may_survive_and_the_heavy_ones_must():

@@ -31,7 +31,7 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
 
     `tight` pads the rows less, which pays if the terms are evaluated many times.
     """
-    subnets = plan_subnetworks(network, rows)
+    subnets = plan_subnetworks(network, parameters, rows)
     if rows.count * sum(subnet.work for subnet in subnets) > _MOST_WORK:
         if any(subnet.histories > 1 for subnet in subnets):
             raise Unchecked("this is a switching model, whose discrete histories are too many to sum out")

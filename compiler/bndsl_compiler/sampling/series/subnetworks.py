@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.ir.distributions import UNDECIDED
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, UNDECIDED
 from bndsl_compiler.ir.graph import ancestors
-from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Ints
+from bndsl_compiler.ir.network import Case, Network, Ref, case_refs, case_terms
+from bndsl_compiler.ir.parameters import Flags, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.generator.bodies import carried
 from bndsl_compiler.sampling.static.factorisation import linked_groups, observed_mask
@@ -23,6 +23,7 @@ from bndsl_compiler.sampling.summands import Unchecked
 _MOST_NODES = 60  # compiling takes time in proportion
 _MOST_ROW_WORK = 4e6
 _MOST_HISTORIES = 2**30
+_MOST_REMEMBERED = 256  # combinations of past states, kept because they determine a hidden Gaussian
 _STEP_WORK = 60  # the overhead of one loop iteration, in array elements
 
 
@@ -53,6 +54,7 @@ class Subnetwork:
     choices: tuple[TimedVariable, ...]  # the step's own latent discrete values, except those that nothing reads
     observed: tuple[str, ...]  # the Gaussian nodes that some row observes
     switching: bool  # whether Gaussians that cross steps depend on the choices
+    determined_by: Mapping[str, str] = field(default_factory=dict)  # for a latent Gaussian, its noiseless child
     histories: int = 1
     resamples: bool = False  # whether there are fewer histories than exact inference needs
 
@@ -86,7 +88,9 @@ class Subnetwork:
         return _STEP_WORK * iterations + self.branches * (len(self.network.nodes) + noise * (measured + kept) ** 2)
 
 
-def plan_subnetworks(network: Network, rows: Rows, wanted: Collection[str] = ()) -> list[Subnetwork]:
+def plan_subnetworks(
+    network: Network, parameters: Parameters, rows: Rows, wanted: Collection[str] = ()
+) -> list[Subnetwork]:
     """Return the independent subnetworks, each with enough histories to be exact. Barren nodes are left out."""
     is_observed = {
         name: observed_mask(network, rows, name)
@@ -107,6 +111,7 @@ def plan_subnetworks(network: Network, rows: Rows, wanted: Collection[str] = ())
     latent -= network.non_gaussian.keys()
     groups = linked_groups({name: latent & {name, *network.parents[name]} for name in nodes})
     subnets = [_subnetwork(network, rows, group, latent.intersection(group)) for group in groups]
+    subnets = [_with_determined(subnet, parameters, latent) if subnet.switching else subnet for subnet in subnets]
     if widest := [subnet.branches for subnet in subnets if subnet.work > _MOST_ROW_WORK]:
         cause = f"{max(widest):,} combinations of states" if max(widest) > 1 else "so many continuous hidden variables"
         raise Unchecked(f"NumPyro would take too long over {cause} at each step")
@@ -165,6 +170,46 @@ def _subnetwork(network: Network, rows: Rows, nodes: list[str], latent: set[str]
     )
 
 
+def _with_determined(subnet: Subnetwork, parameters: Parameters, latent: set[str]) -> Subnetwork:
+    """Add to the interface the past states that, with a noiseless observation, determine its Gaussians.
+
+    In Hamilton's `y[t] ~ N(mu[S[t]] + e[t], 0)`, histories with the same `S[t]` have the same `e[t]`, and can merge.
+    """
+    network, states = subnet.network, list(subnet.states)
+    determined_by = {}
+    for name in subnet.observed:
+        parents = {_determined_parent(network, parameters, latent, name, case) for case in network.nodes[name]}
+        if len(parents) == 1 and (parent := parents.pop()):
+            determined_by[parent] = name
+    for timed in subnet.continuous:
+        cases = network.nodes[determined_by[timed.name]] if timed.name in determined_by else ()
+        for ref in (ref for case in cases for ref in case_refs(case)):
+            if TimedVariable(ref.name) in subnet.choices and not ref.step:
+                states += [TimedVariable(ref.name, lag) for lag in range(1, timed.lag + ref.lag + 1)]
+    states = list(dict.fromkeys(states))
+    if math.prod(subnet.sizes(states)) > _MOST_REMEMBERED:
+        return subnet
+    return replace(subnet, states=tuple(states), determined_by=determined_by)
+
+
+def _determined_parent(network: Network, parameters: Parameters, latent: set[str], name: str, case: Case) -> str | None:
+    """Return the one latent Gaussian of this step that a noiseless line reads, if the line can be solved for it."""
+    if case.distribution.role is not LINEAR_GAUSSIAN:
+        return None
+    noise, terms = (
+        case.distribution.noise.parameter,
+        [t for t in case_terms(case) if t.parent and t.parent.name in latent],
+    )
+    if network.parameters[noise].free.any() or np.any(parameters[noise]) or len(terms) != 1:
+        return None
+    (term,), own = terms, network.variables[name]
+    assert term.parent
+    parent = network.variables[term.parent.name]
+    alike = term.parent == Ref(parent.name) and parent.dynamic and parent.size == own.size
+    invertible = not term.coefficient or (own.size == 1 and np.all(parameters[term.coefficient]))
+    return parent.name if alike and invertible and term.scale and not term.factor else None
+
+
 def _histories(subnet: Subnetwork, rows: Rows) -> int:
     """Count the histories needed. Between two merging rows, each latent state that is dropped multiplies them."""
     if not subnet.switching:
@@ -180,4 +225,7 @@ def _histories(subnet: Subnetwork, rows: Rows) -> int:
 
 def _missing(subnet: Subnetwork, rows: Rows, timed: TimedVariable, steps: Ints) -> Flags:
     indices, reached = source_rows(timed, steps)
-    return reached & ~observed_mask(subnet.network, rows, timed.name)[:, indices].all(axis=0)
+    known = observed_mask(subnet.network, rows, timed.name).all(axis=0)
+    if timed.name in subnet.determined_by and not timed.step:
+        known |= observed_mask(subnet.network, rows, subnet.determined_by[timed.name]).all(axis=0)
+    return reached & ~known[indices]
