@@ -24,9 +24,11 @@ from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
 
 States = Mapping[str, Ints]
+Pair = tuple[Variable, Variable]
 _RUN = 16  # steps of a series that share a random number, so that its sampled states persist
 _LEAST_SPLIT = 4  # rows
-_MOST_SWAPS = 10
+_MOST_SWAPS, _MOST_EXCHANGES = 10, 200
+_REDRAWN = 4  # every so many moves of a pair, one of the two is imputed afresh
 
 
 def swaps(network: Network, supplied: Parameters, hidden: Sequence[Variable]) -> Iterator[tuple[Variable, Ints]]:
@@ -83,16 +85,15 @@ def moved_states(
                 yield states | {variable.name: merged}
 
     def exchanges() -> Iterator[States]:
-        while True:
-            first, second = pairs[rng.integers(len(pairs))]
-            if rng.random() < 0.25:
-                dropped = [first.name, second.name][rng.integers(2)]
-                yield {name: own for name, own in states.items() if name != dropped}
-                continue
-            cells = first.size * second.size
-            order = transposition(cells, *rng.choice(cells, 2, replace=False))
-            one, other = np.divmod(order[states[first.name] * second.size + states[second.name]], second.size)
-            yield states | {first.name: per_sequence(first, one), second.name: per_sequence(second, other)}
+        ranked = _ranked_exchanges(states, pairs, bool(swapped), rng)
+        for number in count(1):
+            if number % _REDRAWN == 0 or not ranked:
+                dropped = pairs[rng.integers(len(pairs))][rng.integers(2)]
+                yield {name: own for name, own in states.items() if name != dropped.name}
+            else:
+                pair, order = ranked.pop(0)
+                moved = zip(pair, _exchanged(states, pair, order), strict=True)
+                yield states | {variable.name: per_sequence(variable, own) for variable, own in moved}
 
     kinds = [split_and_merge(variable) for variable in shown if variable.size > 2] + [exchanges()] * 2 * bool(pairs)
     for number in rng.permutation(len(swapped))[:_MOST_SWAPS]:
@@ -132,3 +133,34 @@ def _ranked_pairs(probs: Floats, logliks: Floats) -> list[tuple[int, int]]:
     misfits = probs @ (logliks.max() - logliks)
     removal, split = losses.round(3).argsort().argsort(), (-misfits.round(3)).argsort().argsort()
     return sorted(permutations(range(len(probs)), 2), key=lambda pair: 1.5 * removal[pair[0]] + split[pair[1]])
+
+
+def _ranked_exchanges(
+    states: States, pairs: Sequence[Pair], told_apart: bool, rng: np.random.Generator
+) -> list[tuple[Pair, Ints]]:
+    """Return exchanges of two joint states of a pair. First come those that leave the two most nearly independent.
+
+    One that leaves their entropies as they are only renames them, which matters only if their states are `told_apart`.
+    """
+    exchanges = [(pair, cells) for pair in pairs for cells in combinations(range(pair[0].size * pair[1].size), 2)]
+    scored = []
+    for number in rng.permutation(len(exchanges))[:_MOST_EXCHANGES]:
+        pair, cells = exchanges[number]
+        order = transposition(pair[0].size * pair[1].size, *cells)
+        moved = zip(pair, _exchanged(states, pair, order), strict=True)
+        rise = round(sum(_entropy(v, own) - _entropy(v, states[v.name]) for v, own in moved), 6)
+        if rise or told_apart:
+            scored.append((rise, pair, order))
+    return [(pair, order) for _, pair, order in sorted(scored, key=lambda entry: entry[0])]
+
+
+def _exchanged(states: States, pair: Pair, order: Ints) -> tuple[Ints, Ints]:
+    first, second = pair
+    return np.divmod(order[states[first.name] * second.size + states[second.name]], second.size)
+
+
+def _entropy(variable: Variable, states: Ints) -> float:
+    """Return minus the log likelihood of the states as a Markov chain, or as independent draws if they are static."""
+    size, before = variable.size, np.roll(states, 1) * variable.dynamic
+    counts = np.bincount(before * size + states, minlength=size**2).reshape(size, size)
+    return float(-(counts * np.log(np.maximum(counts, 1) / np.maximum(counts.sum(axis=1, keepdims=True), 1))).sum())
