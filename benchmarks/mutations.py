@@ -1,10 +1,12 @@
 """The mutation test of the verdict: change one number of a gallery model's results, and verify them.
 
-python benchmarks/mutations.py [MODEL ...]
+python benchmarks/mutations.py [--sample N] [MODEL ...]
 
-Every number is changed in turn. The verdict must be `disagree`, unless it had listed that number as unchecked.
+Every number is changed in turn, or with `--sample` a seeded N of each step. The verdict must be `disagree`, unless it
+had listed that number as unchecked.
 """
 
+import argparse
 import copy
 import math
 import sys
@@ -37,9 +39,11 @@ def paths(value, path=()) -> Iterator[tuple]:
 
 def mutated(entry: dict, path: tuple, rng: np.random.Generator) -> dict:
     """Return a copy of the entry with one number changed by well over its tolerance."""
-    entry = copy.deepcopy(entry)
-    holder, sign = reduce(getitem, path[:-1], entry), rng.choice([-1, 1])
-    number = holder[path[-1]]
+    entry = holder = dict(entry)
+    for key in path[:-1]:  # a deep copy of a long series would take longer than its check
+        holder[key] = copy.copy(holder[key])
+        holder = holder[key]
+    number, sign = holder[path[-1]], rng.choice([-1, 1])
     if type(number) is int:
         holder[path[-1]] = number + 1
     elif {"probs", "prob", "weight"} & set(path):
@@ -63,14 +67,15 @@ def is_listed(path: tuple, verdict) -> bool:
     return any(f"{'/'.join(map(str, path))}/".startswith(f"{part.path}/") for part in verdict.unchecked)
 
 
-def main(names: list[str]) -> bool:
+def main(names: list[str], sample: int | None) -> bool:
     total: Counter[str] = Counter()
     print(f"{'':18}{'numbers':>10}{'disagree':>10}{'unchecked':>10}{'missed':>10}  CPU seconds")
     for name in names:
         model, start, rng = MODELS / f"{name}.bn", time.process_time(), np.random.default_rng(0)
         results, counts = bndsl.run(model, engine="exact").to_dict(), Counter[str]()
         for outcome, entry in zip(bndsl.verify(model, results).outcomes, results["steps"], strict=True):
-            for path in paths(entry):
+            numbers = list(paths(entry))
+            for path in (numbers[place] for place in sorted(rng.permutation(len(numbers))[:sample])):
                 kind = "unchecked"
                 if not is_listed(path, outcome.verdict):
                     status = verify(outcome.result.problem, mutated(entry, path, rng), Sampling()).status
@@ -89,4 +94,8 @@ def _figures(counts: Counter[str]) -> str:
 
 
 if __name__ == "__main__":
-    sys.exit(not main(sys.argv[1:] or sorted(path.stem for path in MODELS.glob("*.bn"))))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("models", nargs="*", default=sorted(path.stem for path in MODELS.glob("*.bn")))
+    parser.add_argument("--sample", type=int)
+    arguments = parser.parse_args()
+    sys.exit(not main(arguments.models, arguments.sample))
