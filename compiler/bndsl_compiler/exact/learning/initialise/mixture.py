@@ -35,7 +35,7 @@ class Constraint(NamedTuple):
 
     structure: Structure = Structure.FULL
     tied: bool = False
-    units: Floats | None = None  # the variances of the columns before they were standardised
+    units: Floats | float = 1.0  # the variances of the columns before they were standardised
 
 
 class Solution(NamedTuple):
@@ -66,7 +66,12 @@ class Mixture:
         self._first = 1 + len(regressors)  # the first feature's column
         self._chosen = rng.permutation(features.shape[1])[: max(effort.rows, 8 * count * len(self._columns))]
         self._points = points = self._columns[:, self._chosen]
-        self._products = (points[:, None] * points).reshape(-1, points.shape[1])
+        # Both steps are linear in the products of pairs of columns, of which a diagonal covariance needs few.
+        needed = np.tri(len(points), dtype=bool)
+        if constraint.structure is not Structure.FULL:
+            needed[self._first :, self._first :] = np.eye(len(features))
+        self._pairs = one, other = np.nonzero(needed)
+        self._products, self._halves = points[one] * points[other], np.where(one == other, 0.5, 1.0)
         self.has_all_rows = len(self._chosen) == features.shape[1]
 
     def from_seeds(self, seeds: int) -> list[Solution]:
@@ -101,8 +106,8 @@ class Mixture:
         effort, solutions, logliks = self._effort, list[Solution](), np.full(len(shares), -np.inf)
         for step in range(1, effort.steps + 1):
             whiten, offsets, collapsed = self._m_step(shares)
-            logs = offsets - (whiten.mT @ whiten).reshape(len(shares), self._count, -1) @ self._products / 2
-            shares, densities = _normalised(logs)
+            precisions = (whiten.mT @ whiten)[..., *self._pairs]
+            shares, densities = _normalised(offsets - (precisions * self._halves) @ self._products)
             before, logliks = logliks, densities.sum(axis=(1, 2)).round(6)
             gains, best = logliks - before, logliks.max(where=~collapsed, initial=best)
             going = (gains >= effort.tolerance) & (logliks + effort.horizon * gains > best) & ~collapsed
@@ -118,25 +123,30 @@ class Mixture:
 
     def _m_step(self, shares: Floats) -> tuple[Floats, Floats, Flags]:
         """Return each run's `whiten` and `offsets`, and whether only a vanishing prior keeps a variance above 0."""
-        size, first, prior = len(self._points), self._first, self._effort.prior
-        moments = (shares @ self._products.T).reshape(-1, self._count, size, size) + prior * np.eye(size)
-        sizes = moments[..., :1, :1]
-        roots = np.linalg.cholesky(moments / sizes)
-        whiten = np.linalg.inv(roots)[..., first:, :]
-        if self._constraint.tied or self._constraint.structure is not Structure.FULL:
-            own = roots[..., first:, first:]
-            whiten = np.linalg.solve(np.linalg.cholesky(self._constrained(own @ own.mT, sizes)), own @ whiten)
-        scales = whiten[..., first:].diagonal(0, 2, 3)
+        size, first, (one, other) = len(self._points), self._first, self._pairs
+        moments = np.zeros((*shares.shape[:2], size, size))
+        moments[..., one, other] = moments[..., other, one] = shares @ self._products.T
+        moments += self._effort.prior * np.eye(size)
+        sizes, cross = moments[..., :1, :1], moments[..., :first, first:]
+        weights = np.linalg.solve(moments[..., :first, :first], cross) if first > 1 else cross / sizes
+        inverse = self._inverse_roots(moments[..., first:, first:] - cross.mT @ weights, sizes)
+        whiten = np.empty_like(moments[..., first:, :])
+        whiten[..., :first], whiten[..., first:] = -inverse @ weights.mT, inverse
+        scales = inverse.diagonal(0, 2, 3)
         collapsed = (sizes[..., 0] < _LEAST_SQUARES * scales**2).any(axis=(1, 2))
         return whiten, np.log(sizes[..., 0]) + np.log(scales).sum(axis=2, keepdims=True), collapsed
 
-    def _constrained(self, covariances: Floats, sizes: Floats) -> Floats:
+    def _inverse_roots(self, scatters: Floats, sizes: Floats) -> Floats:
+        """Return the inverses of the Cholesky factors of the covariances that obey the constraint."""
         structure, tied, units = self._constraint
         if tied:
-            covariances = (covariances * sizes).sum(axis=1, keepdims=True) / sizes.sum(axis=1, keepdims=True)
-        if structure is Structure.SPHERICAL and units is not None:
-            return (covariances.diagonal(0, 2, 3) @ units)[..., None, None] * np.diag(1 / units) / len(units)
-        return covariances if structure is Structure.FULL else covariances * np.eye(covariances.shape[-1])
+            scatters, sizes = scatters.sum(axis=1, keepdims=True), sizes.sum(axis=1, keepdims=True)
+        if structure is Structure.FULL:
+            return np.linalg.inv(np.linalg.cholesky(scatters / sizes))
+        variances = scatters.diagonal(0, 2, 3) / sizes[..., 0]
+        if structure is Structure.SPHERICAL:
+            variances = (variances * units).mean(axis=2, keepdims=True) / units
+        return np.eye(variances.shape[-1]) / np.sqrt(variances[..., None])
 
 
 def mixture_clusters(features: Floats, regressors: Floats, count: int, rng: np.random.Generator) -> Ints:

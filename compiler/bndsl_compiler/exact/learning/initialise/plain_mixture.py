@@ -41,7 +41,6 @@ def plain_mixture(draft: Draft) -> Mixture | None:
     if len(features) + len(others) > _MAX_COLUMNS:
         return None
     units = np.concatenate([stds(rows.columns[name])[:, 0] for name in children]) ** 2
-    structure = structure if len(features) > 1 else Structure.FULL  # which is the same, and costs less
     return Mixture(features, others, variable.size, draft.rng, THOROUGH, Constraint(structure, tied, units))
 
 
