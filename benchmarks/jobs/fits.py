@@ -1,5 +1,7 @@
 """Whole fits with default settings on both sides, on data that ships with statsmodels and scikit-learn."""
 
+import logging
+
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
@@ -73,6 +75,17 @@ def mixture(points, size):
         return GaussianMixture(size, n_init=10, random_state=0).fit(points).score(points) * len(points)
 
     return whole_fit(MIXTURE.format(size, points.shape[1]), components(points), theirs, restarts=10)
+
+
+def hmm(y, size, starts, **options):
+    """The peer takes so many starts. Its default is to stop after ten steps, so it is allowed more."""
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
+
+    def theirs():
+        fits = (GaussianHMM(size, n_iter=1000, random_state=seed).fit(y[:, None]) for seed in range(starts))
+        return max(fit.score(y[:, None]) for fit in fits)
+
+    return whole_fit(REGIMES.format(size), {"y": y}, theirs, **options)
 
 
 def factors(points, size):
@@ -160,8 +173,11 @@ def _():
     return whole_fit(text, pd.DataFrame({"y": y}), lambda: sm.tsa.AutoReg(y, 2).fit(), values)
 
 
-@job("`learn` an HMM of three states: sunspots", "hmmlearn")
+@job("`learn` an HMM of three states, against one start: sunspots", "hmmlearn")
 def _():
-    y = table("sunspots").SUNACTIVITY.to_numpy()[:, None]
-    peer = GaussianHMM(3, n_iter=1000, random_state=0)  # its default is to stop after ten steps
-    return whole_fit(REGIMES.format(3), {"y": y}, lambda: peer.fit(y).score(y))
+    return hmm(table("sunspots").SUNACTIVITY.to_numpy(), 3, starts=1)
+
+
+@job("`learn` an HMM of three states from ten starts: sunspots", "hmmlearn")
+def _():
+    return hmm(table("sunspots").SUNACTIVITY.to_numpy(), 3, starts=10, restarts=10)
