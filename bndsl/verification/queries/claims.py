@@ -1,4 +1,4 @@
-"""What the checks of `query`, `joint` and `map` share: a part of an answer, and its comparison with estimates."""
+"""What the checks of `query`, `joint` and `map` share: a part of an answer, and its comparison with sums and draws."""
 
 from __future__ import annotations
 
@@ -13,35 +13,34 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bndsl.verification.agreement import PROBABILITY_TOLERANCE, ChainMeans, Quantities
+from bndsl.verification.analysis.comparison import difference
 from bndsl.verification.answer import rounding
-from bndsl.verification.queries.posterior import Events
 from bndsl.verification.record import Estimate, finite_or_none
 from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.sampling.queries.metropolis import Run
+from bndsl_compiler.sampling.summation.elimination import Scope
 
 Key = tuple[str, str]  # a subject and a quantity, as in `Verdict.estimates`
 Report = tuple[dict[str, Any], dict[Key, Estimate]]  # the sampler's JSON for a part, and its estimates
+Name = Callable[[int], str]  # of each of some numbers, as a sentence would say it
 
-RELATIVE_TOLERANCE = 0.1  # of a small probability
-SMALL = PROBABILITY_TOLERANCE / RELATIVE_TOLERANCE  # below this, the relative tolerance is the tighter one
-RARE = 0.01  # below this, the estimate that is shown is the importance sampler's
-NEGLIGIBLE = 0.25  # the share of its tolerance by which a number may differ from an estimate that has no error
+SUMMED_TOLERANCE = 0.01  # relative to a probability or a variance, and in standard deviations for a mean
+SMALL = 0.2  # a probability that the chains cannot compare to within a tenth of itself
 ROUNDING = 1e-9  # relative, of a probability or an identity
-ONLY_ROUGHLY = "small probabilities could be compared only to within 0.02, and not by importance sampling"
 
 _UNDERFLOW = 1e-290
 
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """Claimed numbers, with NaN where there is none, and their estimates by independent chains or groups."""
+    """Claimed numbers, with NaN where there is none, and their estimates by independent chains."""
 
-    name: Callable[[int], str]  # of each, as a sentence would say it
+    name: Name
     claimed: Floats
     means: Floats  # (chains, quantities)
     tolerance: Floats | float
     rounding: Floats | float = 0.0
-    sigma: Floats | float = 0.0  # the standard deviation of one draw; 0 for importance sampling
+    sigma: Floats | float = 0.0  # the standard deviation of one draw
     negligible: Floats | float = 0.0
     at_most: bool = False
     variances: Floats | None = None  # within each chain
@@ -60,50 +59,54 @@ class Comparison:
 class Claim(ABC):
     """One part of an answer, of which any number may be missing."""
 
-    events: Events | None = None  # those whose probabilities would sharpen the check
+    scope: Scope | None = None  # the discrete variables whose joint posterior `summed` needs
 
     def contradictions(self) -> Iterator[str]:
         """Describe the ways in which the part contradicts itself or the question."""
         return iter(())
 
     @abstractmethod
-    def weighed(self, probs: Floats) -> Iterable[Comparison]:
-        """Compare with the probabilities of the `events`, of shape (groups, events)."""
+    def summed(self, probs: Floats) -> Iterator[str]:
+        """Describe the numbers that differ from the NumPyro model's, given the flattened posterior of the `scope`."""
 
     @abstractmethod
-    def not_weighed(self) -> None:
-        """List what stays unchecked without those probabilities."""
+    def not_summed(self, reason: str) -> None:
+        """List what stays unchecked without that posterior."""
 
     @abstractmethod
-    def sampled(self, run: Run, probs: Floats | None) -> Iterable[Comparison]:
+    def sampled(self, run: Run) -> Iterable[Comparison]:
         """Compare with the chains."""
 
     @abstractmethod
-    def report(self, run: Run, probs: Floats | None) -> Report:
+    def report(self, run: Run) -> Report:
         """Return the sampler's own answer."""
 
 
-def frequencies(name: Callable[[int], str], claimed: Floats, means: Floats, at_most: bool = False) -> Comparison:
+def frequencies(name: Name, claimed: Floats, means: Floats, at_most: bool = False) -> Comparison:
     """Compare probabilities with the share of each chain's draws."""
     sigma, variances = np.sqrt(np.maximum(claimed * (1 - claimed), 0)), means * (1 - means)
     slack = ROUNDING + rounding(claimed)
     return Comparison(name, claimed, means, PROBABILITY_TOLERANCE, slack, sigma, at_most=at_most, variances=variances)
 
 
-def probabilities(
-    name: Callable[[int], str], claimed: Floats, probs: Floats, slack: Floats | None = None
-) -> Comparison:
-    """Compare probabilities with the importance sampler's. One draw of an event refutes a claim that it is 0."""
-    tolerance = np.clip(RELATIVE_TOLERANCE * np.minimum(claimed, 1 - claimed), 0, PROBABILITY_TOLERANCE)
-    slack = (rounding(claimed) if slack is None else slack) + ROUNDING * np.abs(claimed) + _UNDERFLOW
-    probs = np.where(claimed == 0, probs.mean(axis=0), probs)
-    return Comparison(name, claimed, probs, tolerance, slack, negligible=NEGLIGIBLE * tolerance)
+def differences(name: Name, claimed: ArrayLike, found: ArrayLike, allowed: ArrayLike) -> Iterator[str]:
+    """Describe the claimed number that is furthest from the one that was found, if any is further than allowed."""
+    claimed, found, allowed = map(np.ravel, np.broadcast_arrays(claimed, found, allowed))
+    distances = np.nan_to_num(np.abs(claimed - found))
+    if (wrong := distances > allowed).any():
+        at = int(np.where(wrong, distances / allowed, 0).argmax())
+        yield f"{name(at)} is {difference(found[at], claimed[at])}"
 
 
-def sharpened(estimate: Estimate, probs: Floats) -> Estimate:
-    """Replace the chains' estimate of a rare event with the importance sampler's, from groups of shape (groups,)."""
-    value, se = float(probs.mean()), float(probs.std(ddof=1) / np.sqrt(len(probs)))
-    return Estimate(value, max(se, ROUNDING * value), estimate.exact, RELATIVE_TOLERANCE * (estimate.exact or 0))
+def wrong_probabilities(name: Name, claimed: ArrayLike, probs: ArrayLike, slack: Floats | None = None) -> Iterator[str]:
+    """Compare probabilities with a tolerance that is relative, however near they are to 0 or 1."""
+    probs = np.asarray(probs)
+    tolerance = SUMMED_TOLERANCE * np.minimum(probs, np.abs(1 - probs)) + ROUNDING * probs + _UNDERFLOW
+    return differences(name, claimed, probs, tolerance + (rounding(claimed) if slack is None else slack))
+
+
+def only_roughly(reason: str) -> str:
+    return f"small probabilities were compared only to within {PROBABILITY_TOLERANCE}, since {reason}"
 
 
 def mixing(estimates: Iterable[Estimate]) -> dict[str, float | None]:
@@ -112,7 +115,7 @@ def mixing(estimates: Iterable[Estimate]) -> dict[str, float | None]:
     return {"rhat": max((x for x, _ in varying), default=None), "ess": min((x for _, x in varying), default=None)}
 
 
-def unequal(name: Callable[[int], str], claimed: ArrayLike, implied: ArrayLike, allowed: ArrayLike) -> Iterator[str]:
+def unequal(name: Name, claimed: ArrayLike, implied: ArrayLike, allowed: ArrayLike) -> Iterator[str]:
     """Describe the first number that differs from what other numbers of the answer imply."""
     claimed, implied = np.ravel(claimed), np.ravel(implied)
     for at in np.flatnonzero(np.abs(claimed - implied) > np.ravel(allowed))[:1]:

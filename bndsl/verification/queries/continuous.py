@@ -1,7 +1,7 @@
 """The checks of numeric answers: moments, quantiles, mixtures and tails.
 
-Where the strata can be listed and weighed, they give every number. The chains then check the means once more, and
-otherwise all that they can.
+Where the strata can be listed and their probabilities summed, they give every number. The chains then check the
+means once more, and otherwise all that they can.
 """
 
 from __future__ import annotations
@@ -14,22 +14,22 @@ from typing import Any
 import numpy as np
 
 from bndsl.render.marginals import QUANTILES
-from bndsl.verification.agreement import variance_tolerance
+from bndsl.verification.agreement import MEAN_TOLERANCE, variance_tolerance
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.queries.claims import (
-    NEGLIGIBLE,
-    ONLY_ROUGHLY,
-    RARE,
     SMALL,
+    SUMMED_TOLERANCE,
     Claim,
     Comparison,
+    Name,
     Report,
+    differences,
     frequencies,
     mixing,
-    probabilities,
-    sharpened,
+    only_roughly,
+    wrong_probabilities,
 )
-from bndsl.verification.queries.mixtures import Mixture, flattened, mixture_moments, moment_limits, moment_name
+from bndsl.verification.queries.mixtures import Mixture, flattened, mixture_moments, moment_name, moment_units
 from bndsl.verification.queries.strata import Strata, in_tail
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Tail, Target
@@ -38,14 +38,13 @@ from bndsl_compiler.sampling.queries.problem import QueryProblem
 
 _MOST_CORRELATED = 32  # components, past which the chains compare only variances
 _MOST_MATCHING = 2e9  # array elements
-_LEVEL_TOLERANCE, _SAMPLED_LEVEL_TOLERANCE, _NEGLIGIBLE_LEVEL = 0.0025, 0.01, 1e-4  # of the probability at a quantile
-_NO_STRATA = "the components of the NumPyro model could not be listed and weighed"
+_SUMMED_LEVEL, _SAMPLED_LEVEL = 2.5e-4, 0.01  # the tolerances of the probability beyond a quantile
 
 
 class _Numeric(Claim):
     def __init__(self, targets: Sequence[Target], answer: Answer, strata: Strata | None) -> None:
         self.targets, self.answer, self.strata = targets, answer, strata
-        self.events = strata.events if strata and answer else None
+        self.scope = strata.switches if strata and answer else None
 
     def values(self, run: Run) -> Floats:
         """Return the draws of the stacked targets, of shape (components, chains, draws)."""
@@ -59,25 +58,22 @@ class _Numeric(Claim):
 class TailClaim(_Numeric):
     def __init__(self, target: Target, tail: Tail, answer: Answer, strata: Strata | None) -> None:
         super().__init__([target], answer, strata)
-        self.target, self.tail, self.claimed = target, tail, answer["prob"].numbers((1,))
+        self.target, self.tail, self.claimed = target, tail, answer["prob"].stated((1,))
 
-    def weighed(self, probs: Floats) -> list[Comparison]:
+    def summed(self, probs: Floats) -> Iterator[str]:
         assert self.strata
-        within = probs @ self.strata.tail(self.target, self.tail) / probs.sum(axis=1).mean()
-        return [probabilities(self._name, self.claimed, within[:, None])]
+        return wrong_probabilities(self._name, self.claimed, probs @ self.strata.tail(self.target, self.tail))
 
-    def not_weighed(self) -> None:
+    def not_summed(self, reason: str) -> None:
         if self.claimed[0] < SMALL:
-            self.answer["prob"].unchecked(ONLY_ROUGHLY)
+            self.answer["prob"].unchecked(only_roughly(reason))
 
-    def sampled(self, run: Run, probs: Floats | None) -> list[Comparison]:
+    def sampled(self, run: Run) -> list[Comparison]:
         values = self.values(run)
         return [frequencies(self._name, self.claimed, in_tail(values, self.tail, self.scale(values)).mean(axis=2).T)]
 
-    def report(self, run: Run, probs: Floats | None) -> Report:
-        (estimate,) = found = self.sampled(run, probs)[0].estimates(run.length)
-        if probs is not None and self.claimed[0] < RARE:
-            estimate = sharpened(estimate, self.weighed(probs)[0].means[:, 0])
+    def report(self, run: Run) -> Report:
+        (estimate,) = found = self.sampled(run)[0].estimates(run.length)
         return {"prob": estimate.value, "se": estimate.se} | mixing(found), {(self.target.label, "prob"): estimate}
 
     def _name(self, _: int) -> str:
@@ -100,11 +96,14 @@ class Density(_Numeric):
         self.labels, size = [scalar.label for scalar in self.scalars], len(self.scalars)
         self.joint, self.vector = joint, joint or (targets[0].component is None and variables[0].components is not None)
         self.family = None if joint else problem.network.non_gaussian.get(targets[0].name)
-        self.claimed = flattened(answer["mean"].numbers((size,)), answer["cov"].numbers((size, size)))
-        self.quantiles = {key: answer["quantiles"][key].numbers((size,)) for key in QUANTILES}
+        self.claimed = flattened(answer["mean"].stated((size,)), answer["cov"].stated((size, size)))
+        self.quantiles = {key: answer["quantiles"][key].stated((size,)) for key in QUANTILES}
         self.mixture = Mixture.read(answer["mixture"], self.labels) if answer["mixture"] else None
+        self._summed_cov: Floats | None = None  # once `summed` has checked every number
 
     def contradictions(self) -> Iterator[str]:
+        if np.isinf(np.hstack([self.claimed, *self.quantiles.values()])).any():
+            yield f"a moment or a quantile of `{', '.join(self.labels)}` is not a finite number"
         if (listed := self.answer["components"]) and (labels := [label.value for label in listed]) != self.labels:
             yield f"the components are labelled {labels}, where the question has {self.labels}"
         for part in self.answer["mixture"]:
@@ -113,35 +112,37 @@ class Density(_Numeric):
         if self.mixture:
             yield from self.mixture.contradictions(self.claimed)
 
-    def weighed(self, probs: Floats) -> Iterator[Comparison]:
+    def summed(self, probs: Floats) -> Iterator[str]:
         assert self.strata
-        scale, shares = self.strata.scale(self.targets), probs / probs.sum(axis=1).mean()
-        tolerance, error = moment_limits(self._weighed_cov(probs), scale)
-        moments, slack = flattened(*mixture_moments(probs, *self._components)), error + rounding(self.claimed)
-        yield Comparison(self._name, self.claimed, moments, tolerance, slack, negligible=NEGLIGIBLE * tolerance)
+        components, scale = self.strata.components(self.targets), self.strata.scale(self.targets)
+        mean, self._summed_cov = mixture_moments(probs, *components)
+        units, error = moment_units(self._summed_cov, scale)
+        allowed = SUMMED_TOLERANCE * units + error + rounding(self.claimed)
+        yield from differences(self._name, self.claimed, flattened(mean, self._summed_cov), allowed)
         for name, i, tail, level in self._outside_quantiles(error):
-            outside = shares @ self.strata.tail(self.scalars[i], tail)[:, None]
-            yield Comparison(name, level, outside, _LEVEL_TOLERANCE, negligible=_NEGLIGIBLE_LEVEL, at_most=True)
-        if self.mixture and self.mixture.moments.size * probs.shape[1] > _MOST_MATCHING:
+            outside = probs @ self.strata.tail(self.scalars[i], tail)
+            yield from differences(name, level, np.fmax(outside, level), _SUMMED_LEVEL)
+        if self.mixture and self.mixture.moments.size * len(probs) > _MOST_MATCHING:
             self.answer["mixture"].unchecked("it has too many components to match one by one")
         elif self.mixture:
-            yield from self.mixture.compared(shares, *self._components, scale)
+            yield from self.mixture.differences(probs, *components, scale)
 
-    def not_weighed(self) -> None:
-        self.answer["mixture"].unchecked(_NO_STRATA)
+    def not_summed(self, reason: str) -> None:
+        self.answer["mixture"].unchecked(reason)
         if len(self.labels) > _MOST_CORRELATED:
             self.answer["cov"].unchecked("the chains compare only the diagonal of so large a matrix")
 
-    def sampled(self, run: Run, probs: Floats | None) -> Iterator[Comparison]:
+    def sampled(self, run: Run) -> Iterator[Comparison]:
         values, size = self.values(run), len(self.labels)
-        yield self._sampled_moments(values, probs, np.arange(size) if probs is not None else self._sampled_places)[0]
-        for name, i, tail, level in self._outside_quantiles(moment_limits(np.eye(size), self.scale(values))[1]):
+        places = self._sampled_places if self._summed_cov is None else np.arange(size)
+        yield self._sampled_moments(values, places)[0]
+        for name, i, tail, level in self._outside_quantiles(moment_units(np.eye(size), self.scale(values))[1]):
             outside = frequencies(name, level, in_tail(values[i], tail, 0).mean(axis=1)[:, None], at_most=True)
-            yield replace(outside, tolerance=_SAMPLED_LEVEL_TOLERANCE)
+            yield replace(outside, tolerance=_SAMPLED_LEVEL)
 
-    def report(self, run: Run, probs: Floats | None) -> Report:
+    def report(self, run: Run) -> Report:
         values, size = self.values(run), len(self.labels)
-        comparison, cov = self._sampled_moments(values, probs, self._sampled_places)
+        comparison, cov = self._sampled_moments(values, self._sampled_places)
         found = dict(zip(self._sampled_places.tolist(), comparison.estimates(run.length), strict=True))
         means, variances = [found[i] for i in range(size)], [found[size + i * (size + 1)] for i in range(size)]
         estimates = {(label, "mean"): estimate for label, estimate in zip(self.labels, means, strict=True)}
@@ -161,20 +162,12 @@ class Density(_Numeric):
         return json | mixing(found.values()), estimates
 
     @cached_property
-    def _components(self) -> tuple[Floats, Floats]:
-        assert self.strata
-        return self.strata.components(self.targets)
-
-    @cached_property
     def _sampled_places(self) -> Any:
         """The flattened moments that the chains estimate."""
         size = len(self.labels)
         return np.r_[:size, size + np.arange(0, size**2, 1 if size <= _MOST_CORRELATED else size + 1)]
 
-    def _weighed_cov(self, probs: Floats) -> Floats:
-        return mixture_moments(probs.mean(axis=0), *self._components)[1]
-
-    def _sampled_moments(self, values: Floats, probs: Floats | None, places: Any) -> tuple[Comparison, Floats]:
+    def _sampled_moments(self, values: Floats, places: Any) -> tuple[Comparison, Floats]:
         """Compare some of the flattened moments, with the means first. Also return the covariance of the draws."""
         size, origin = len(values), values[:, :1, :1]
         shift = (offsets := values - origin).mean(axis=(1, 2), keepdims=True)
@@ -187,18 +180,18 @@ class Density(_Numeric):
         sigma = np.sqrt(variances.mean(axis=0) + means.var(axis=0))
         means[:, :size] += (origin + shift).ravel()
         # The draws may miss a rare, far component that the strata or the claim include.
-        spread = np.fmax(cov, self.claimed[size:].reshape(size, size)) if probs is None else self._weighed_cov(probs)
+        summed = self._summed_cov
+        spread = np.fmax(cov, self.claimed[size:].reshape(size, size)) if summed is None else summed
         sigma[:size] = np.sqrt(np.abs(np.diag(spread)))
-        tolerance, error = (limit[places] for limit in moment_limits(spread, self.scale(values)))
-        if probs is None:
-            tolerance[size:] = np.maximum(tolerance[size:], variance_tolerance(0, sigma[size:]))
+        units, error = (limit[places] for limit in moment_units(spread, self.scale(values)))
+        tolerance = np.r_[MEAN_TOLERANCE * units[:size], variance_tolerance(units[size:], sigma[size:])]
         claimed = self.claimed[places]
         slack = error + rounding(claimed)
         return Comparison(
             lambda at: self._name(places[at]), claimed, means, tolerance, slack, sigma, variances=variances
         ), cov
 
-    def _outside_quantiles(self, error: Floats) -> Iterator[tuple[Any, int, Tail, Floats]]:
+    def _outside_quantiles(self, error: Floats) -> Iterator[tuple[Name, int, Tail, Floats]]:
         """Yield a name, a component, a tail and its largest possible probability, for both sides of each quantile."""
         for key, level in QUANTILES.items():
             slack = error[: len(self.labels)] + rounding(self.quantiles[key])

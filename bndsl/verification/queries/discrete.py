@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bndsl.verification.answer import Answer
+from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.queries.claims import (
-    ONLY_ROUGHLY,
-    RARE,
     SMALL,
     Claim,
     Comparison,
@@ -21,24 +17,22 @@ from bndsl.verification.queries.claims import (
     Report,
     frequencies,
     mixing,
-    probabilities,
-    sharpened,
+    only_roughly,
     sum_is_not_one,
+    wrong_probabilities,
 )
-from bndsl.verification.queries.posterior import Events
 from bndsl.verification.record import Estimate
-from bndsl_compiler.exact.static.query import most_probable
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Floats, Ints
-from bndsl_compiler.ir.questions import Question, Target
+from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.sampling.queries.conditioning import distinct
 from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.queries.problem import QueryProblem
-from bndsl_grammar.diagnostics import Error
+from bndsl_compiler.sampling.queries.summation import Summation
+from bndsl_compiler.sampling.summands import Unchecked
 
 _MOST_CELLS = 2000  # of a joint table that are compared with the chains, taking the most probable
-_MOST_RIVALS = 4096  # of the states of a `map`
-_SURELY_DRAWN = 30  # expected draws of a combination of states
+_TIED = 1e-6  # the relative difference within which states count as equally probable
 
 
 class _Discrete(Claim):
@@ -63,48 +57,34 @@ class Table(_Discrete):
         require_memory(32 * math.prod(self.shape), "the joint table", hint="Ask for fewer variables together.")
         self.claimed = self._read().ravel()
         self.compared = self._compared(first)
-        self.small = np.flatnonzero(self.claimed < SMALL)
-        if len(self.small):
-            states = np.unravel_index(self.small, self.shape)
-            self.events = Events(dict(zip(self.names, states, strict=True)), len(self.small))
+        self.scope = tuple(self.names) if answer else None
 
     def contradictions(self) -> Iterator[str]:
         return sum_is_not_one(f"the probabilities of `{', '.join(self.states)}`", self.claimed)
 
-    def weighed(self, probs: Floats) -> Iterable[Comparison]:
-        return [probabilities(lambda at: self._cell_name(self.small[at]), self.claimed[self.small], probs)]
+    def summed(self, probs: Floats) -> Iterator[str]:
+        return wrong_probabilities(self._cell_name, self.claimed, probs)
 
-    def not_weighed(self) -> None:
-        if len(self.small):
-            self.answer["probs"].unchecked(ONLY_ROUGHLY)
+    def not_summed(self, reason: str) -> None:
+        if (self.claimed < SMALL).any():
+            self.answer["probs"].unchecked(only_roughly(reason))
 
-    def sampled(self, run: Run, probs: Floats | None) -> list[Comparison]:
+    def sampled(self, run: Run) -> list[Comparison]:
         positions = np.full(len(self.claimed), len(self.compared))
         positions[self.compared] = np.arange(len(self.compared))
         shares = _shares(positions[self._cells(run)], len(self.compared))
         return [frequencies(lambda at: self._cell_name(self.compared[at]), self.claimed[self.compared], shares)]
 
-    def report(self, run: Run, probs: Floats | None) -> Report:
-        """Give the rare cells the importance sampler's estimates, and share out the rest as the chains do."""
-        table, found = self._frequencies(run), self.sampled(run, probs)[0].estimates(run.length)
-        estimates = dict(zip(self.compared.tolist(), found, strict=True))
-        if probs is not None:
-            is_rare = (self.claimed[self.small] < RARE) & (probs.mean(axis=0) < RARE)
-            rare, probs = self.small[is_rare], probs[:, is_rare]
-            table[rare] = 0
-            table *= max(0, 1 - probs.sum(axis=1).mean()) / (table.sum() or 1)
-            table[rare] = probs.mean(axis=0)
-            estimates = {cell: replace(estimate, value=float(table[cell])) for cell, estimate in estimates.items()}
-            for cell, groups in zip(rare.tolist(), probs.T, strict=True):
-                if cell in estimates:
-                    estimates[cell] = sharpened(estimates[cell], groups)
-        by_key = {self.key(np.unravel_index(cell, self.shape)): estimate for cell, estimate in estimates.items()}
-        return self._json(table, by_key) | mixing(found), by_key
+    def report(self, run: Run) -> Report:
+        found = self.sampled(run)[0].estimates(run.length)
+        keys = (self.key(np.unravel_index(cell, self.shape)) for cell in self.compared)
+        estimates = dict(zip(keys, found, strict=True))
+        return self._json(self._frequencies(run), estimates) | mixing(found), estimates
 
     def _read(self) -> Floats:
         (states,) = self.states.values()
         probs = self.answer["probs"]
-        return np.array([probs[state].number() for state in states])
+        return np.array([probs[state].stated() for state in states])
 
     def _compared(self, first: Run) -> Ints:
         return np.arange(len(self.claimed))
@@ -133,7 +113,7 @@ class JointTable(Table):
         yield from super().contradictions()
 
     def _read(self) -> Floats:
-        return self.answer["probs"].numbers(self.shape)
+        return self.answer["probs"].stated(self.shape)
 
     def _compared(self, first: Run) -> Ints:
         return np.sort(np.argsort(-np.fmax(self._frequencies(first), self.claimed), kind="stable")[:_MOST_CELLS])
@@ -143,51 +123,54 @@ class JointTable(Table):
 
 
 class Explanation(_Discrete):
-    """The most probable states. The first of the `candidates` is the claimed one, and the rest are its rivals."""
+    """The most probable states. The first of the `candidates` is the claimed one, and a second is its rival."""
 
-    def __init__(self, problem: QueryProblem, question: Question, answer: Answer, first: Run) -> None:
-        super().__init__(problem, question.targets, answer)
-        self.prob = answer["prob"].number()
+    def __init__(self, problem: QueryProblem, targets: Sequence[Target], answer: Answer, first: Run) -> None:
+        super().__init__(problem, targets, answer)
+        self.prob, self.sums = float(answer["prob"].stated()), Summation(problem, self.names)
+        self.scope = () if answer else None
         columns = [first.draws[name].ravel() for name in self.names]
         examples, numbers = distinct(columns, len(columns[0]))
-        order = np.argsort(-(counts := np.bincount(numbers)), kind="stable")[:_MOST_RIVALS]
-        visited, counts = np.stack([column[examples[order]] for column in columns], axis=1).astype(int), counts[order]
+        commonest = examples[np.argsort(-np.bincount(numbers), kind="stable")[:2]]
+        visited = np.stack([column[commonest] for column in columns], axis=1).astype(int)
         claimed = self._read() if answer["states"] else visited[0]
-        expected = np.fmin(self.prob * len(numbers), counts[0])
-        rivals = [visited[counts >= max(expected, 8) / 4]]
-        if expected < _SURELY_DRAWN and answer:
-            rivals += self._unvisited_rivals(problem, question, claimed)
-        others = np.concatenate(rivals)
-        others = others[np.sort(np.unique(others, axis=0, return_index=True)[1])]
-        self.candidates = np.vstack([claimed, others[(others != claimed).any(axis=1)]])
-        if answer:
-            self.events = Events(dict(zip(self.names, self.candidates.T, strict=True)), len(self.candidates))
+        self.candidates = [claimed, *visited[(visited != claimed).any(axis=1)][:1]]
 
-    def weighed(self, probs: Floats) -> Iterable[Comparison]:
-        best = probs[:, :1] if self.answer["states"] else probs[:, [probs.mean(axis=0).argmax()]]
-        yield probabilities(lambda _: self.name(self.candidates[0]), np.array([self.prob]), best)
-        bound = np.full(probs.shape[1] - 1, best.mean())
-        rivals = probabilities(self._rival_name, bound, probs[:, 1:], slack=np.zeros(len(bound)))
-        yield replace(rivals, at_most=True, negligible=1e-6 * bound)
+    def summed(self, probs: Floats) -> Iterator[str]:
+        name, own = self.name(self.candidates[0]), math.nan
+        try:
+            slack = rounding(self.prob) + self.sums.error * min(self.prob, 1)
+            if self.answer["states"]:
+                own = self.sums.probability(dict(zip(self.names, self.candidates[0].tolist(), strict=True)))
+                yield from wrong_probabilities(lambda _: name, self.prob, own, slack)
+            greatest = self.sums.greatest_probability(self.names)
+        except Unchecked as reason:
+            return self.not_summed(str(reason)) if math.isnan(own) else self._unproved(str(reason))
+        if own < (1 - _TIED - self.sums.error) * greatest:
+            yield f"{name} is {own:.6g} by NumPyro, where other states have {greatest:.6g}"
+        yield from wrong_probabilities(lambda _: "the greatest probability of any states", self.prob, greatest, slack)
 
-    def not_weighed(self) -> None:
+    def not_summed(self, reason: str) -> None:
+        self._unproved(reason)
+        if self.prob < SMALL:
+            self.answer["prob"].unchecked(only_roughly(reason))
+
+    def _unproved(self, reason: str) -> None:
         if not self.prob >= SMALL:
-            self.answer["prob"].unchecked(ONLY_ROUGHLY)
-            self.answer["states"].unchecked(ONLY_ROUGHLY)
+            self.answer["states"].unchecked(f"other states may be more probable, since {reason}")
 
-    def sampled(self, run: Run, probs: Floats | None) -> list[Comparison]:
-        """Compare the claimed states, and the rival that was drawn most often."""
+    def sampled(self, run: Run) -> list[Comparison]:
+        """Compare the claimed states, and the others that were drawn most often."""
         shares = [
             np.all([run.draws[name] == state for name, state in zip(self.names, states, strict=True)], axis=0).mean(1)
-            for states in self.candidates[:2]
+            for states in self.candidates
         ]
         prob = np.array([self.prob])
         own = frequencies(lambda _: self.name(self.candidates[0]), prob, shares[0][:, None])
         return [own, *(frequencies(self._rival_name, prob, rival[:, None], at_most=True) for rival in shares[1:])]
 
-    def report(self, run: Run, probs: Floats | None) -> Report:
-        found = [comparison.estimates(run.length)[0] for comparison in self.sampled(run, probs)]
-        estimate = sharpened(found[0], probs[:, 0]) if probs is not None and self.prob < RARE else found[0]
+    def report(self, run: Run) -> Report:
+        estimate, *_ = found = [comparison.estimates(run.length)[0] for comparison in self.sampled(run)]
         states = {label: own[i] for (label, own), i in zip(self.states.items(), self.candidates[0], strict=True)}
         json = {"states": states, "prob": estimate.value, "se": estimate.se} | mixing(found)
         return json, {self.key(self.candidates[0]): estimate}
@@ -201,22 +184,8 @@ class Explanation(_Discrete):
                 raise given[label].malformed(f"the name of a state of `{label}`, in quotes")
         return np.array([states.index(given[label].value) for label, states in self.states.items()])
 
-    def _unvisited_rivals(self, problem: QueryProblem, question: Question, claimed: Ints) -> list[Ints]:
-        """Return all combinations if they are few. Otherwise try each change of one state, and the exact engine's."""
-        if math.prod(self.shape) <= _MOST_RIVALS:
-            return [np.indices(self.shape).reshape(len(self.shape), -1).T]
-        self.answer["states"].unchecked(
-            "there are too many other states to try, though none that was tried is more probable"
-        )
-        places = np.arange(len(self.shape))
-        rivals = [np.where(places == at, np.arange(size)[:, None], claimed) for at, size in enumerate(self.shape)]
-        with suppress(Error):
-            offered = most_probable(problem.network, problem.parameters, question).states
-            rivals.append(np.array([[offered[name] for name in self.names]]))
-        return rivals
-
-    def _rival_name(self, at: int) -> str:
-        return f"{self.name(self.candidates[1 + at])}, which must not pass that of the `map`,"
+    def _rival_name(self, _: int) -> str:
+        return f"{self.name(self.candidates[1])}, which must not pass that of the `map`,"
 
 
 def _shares(events: Ints, count: int) -> Floats:

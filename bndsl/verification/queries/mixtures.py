@@ -8,19 +8,18 @@ from functools import cached_property
 
 import numpy as np
 
-from bndsl.verification.agreement import MEAN_TOLERANCE, variance_tolerance
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.queries.claims import (
-    NEGLIGIBLE,
     ROUNDING,
-    Comparison,
-    probabilities,
+    SUMMED_TOLERANCE,
+    differences,
     sum_is_not_one,
     unequal,
+    wrong_probabilities,
 )
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-_ALIKE = 0.01  # in tolerances; the weights of components as close as this are compared as one
+_ALIKE = 0.1  # in tolerances; the weights of components as close as this are compared as one
 _OF_SCALE = 1e-12  # the rounding error of a mean
 
 
@@ -36,22 +35,22 @@ def flattened(means: Floats, covs: Floats) -> Floats:
     return np.concatenate([means, covs.reshape(*covs.shape[:-2], -1)], axis=-1)
 
 
-def moment_limits(covs: Floats, scale: Floats) -> tuple[Floats, Floats]:
-    """Return the tolerance and the rounding error of each of the flattened moments."""
+def moment_units(covs: Floats, scale: Floats) -> tuple[Floats, Floats]:
+    """Return the unit of each flattened moment, which is a standard deviation or a product of two, and its error.
+
+    That is the rounding error of numbers whose size is `scale`.
+    """
     sd = np.sqrt(np.abs(np.diagonal(covs, axis1=-2, axis2=-1)))
     error = np.broadcast_to(_OF_SCALE * scale, sd.shape)
-    tolerance = flattened(MEAN_TOLERANCE * sd, variance_tolerance(_outer(sd, sd), 0))
-    return tolerance, flattened(error, _outer(sd + error, error) + _outer(error, sd))
+    return flattened(sd, _outer(sd, sd)), flattened(error, _outer(sd + error, error) + _outer(error, sd))
 
 
 def mixture_moments(weights: Floats, means: Floats, covs: Floats) -> tuple[Floats, Floats]:
-    """Return the mean and the covariance, for weights of shape (..., components) that need not sum to 1."""
-    used = np.atleast_2d(weights).any(axis=0)
-    weights, means, covs = weights[..., used] / weights.sum(axis=-1, keepdims=True), means[used], covs[used]
-    origin = means[np.atleast_2d(weights)[0].argmax()] if used.any() else 0
-    shift = weights @ (means - origin)
-    offsets = means - origin - shift[..., None, :]
-    return origin + shift, np.tensordot(weights, covs, 1) + (weights[..., None] * offsets).mT @ offsets
+    """Return the mean and the covariance, for weights that need not sum to 1."""
+    used, origin = weights != 0, means[weights.argmax()]
+    weights, offsets = weights[used] / weights.sum(), means[used] - origin
+    offsets -= (shift := weights @ offsets)
+    return origin + shift, np.tensordot(weights, covs[used], 1) + (weights * offsets.T) @ offsets
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +66,7 @@ class Mixture:
         parts = list(answer)
         if not parts:
             raise answer.malformed("a list of all the components")
-        return cls(labels, *(np.array([part[key].numbers(shape) for part in parts]) for key, shape in shapes.items()))
+        return cls(labels, *(np.array([part[key].stated(shape) for part in parts]) for key, shape in shapes.items()))
 
     def contradictions(self, moments: Floats) -> Iterator[str]:
         """Check the weights' sum, and the claimed moments by the law of total variance."""
@@ -78,36 +77,37 @@ class Mixture:
         own = flattened(
             errors, rounding(self.covs) + _outer(abs(offsets) + errors, errors) + _outer(errors, abs(offsets))
         )
-        tolerance, error = moment_limits(cov, self.weights @ np.abs(self.means))
+        units, error = moment_units(cov, self.weights @ np.abs(self.means))
         allowed = 2 * (rounding(self.weights) @ np.abs(about_mean) + self.weights @ own) + rounding(moments) + error
-        yield from unequal(
-            lambda at: moment_name(self.labels, at), moments, implied, allowed + 100 * ROUNDING * tolerance
-        )
+        yield from unequal(lambda at: moment_name(self.labels, at), moments, implied, allowed + 10 * ROUNDING * units)
 
     @cached_property
     def moments(self) -> Floats:
         return flattened(self.means, self.covs)
 
-    def compared(self, probs: Floats, means: Floats, covs: Floats, scale: Floats) -> Iterator[Comparison]:
+    def differences(self, probs: Floats, means: Floats, covs: Floats, scale: Floats) -> Iterator[str]:
         """Compare each component with the nearest stratum, and its weight with those of the strata nearest to it."""
-        strata, width = flattened(means, covs), self.moments.shape[1]
-        tolerance, error = moment_limits(np.nan_to_num(self.covs), scale)
-        units = tolerance + error + rounding(self.moments) + np.finfo(float).tiny
-        nearest, leaders, owners = self._matched(strata, units)
-        tolerance, error = moment_limits(covs[nearest], scale)
-        yield Comparison(
+        strata, (count, width) = flattened(means, covs), self.moments.shape
+        subject, slack = f"the mixture for `{', '.join(self.labels)}`", rounding(self.moments)
+
+        def allowed(covs: Floats) -> Floats:
+            units, error = moment_units(covs, scale)
+            return SUMMED_TOLERANCE * units + error + slack + np.finfo(float).tiny
+
+        nearest, leaders, owners = self._matched(strata, tolerances := allowed(np.nan_to_num(self.covs)))
+        yield from differences(
             lambda at: f"{moment_name(self.labels, at % width)} in component {1 + at // width} of its mixture",
-            self.moments.ravel(),
-            np.broadcast_to(strata[nearest].ravel(), (len(probs), self.moments.size)),
-            tolerance.ravel(),
-            (error + rounding(self.moments)).ravel(),
-            negligible=NEGLIGIBLE * tolerance.ravel(),
+            self.moments,
+            strata[nearest],
+            allowed(covs[nearest]),
         )
-        count = len(self.weights)
-        yield probabilities(
-            lambda at: f"the weight of component {1 + at} of the mixture for `{', '.join(self.labels)}`",
-            np.bincount(leaders, self.weights, count).astype(float),
-            np.array([np.bincount(leaders[owners], group, count) for group in probs]),
+        unmatched = (np.abs(strata - self.moments[owners]) > tolerances[owners]).any(axis=1)
+        if (lost := probs[unmatched].sum()) > ROUNDING + rounding(self.weights).sum():
+            yield f"{subject} lacks components that have a weight of {lost:.6g} by NumPyro"
+        yield from wrong_probabilities(
+            lambda at: f"the weight of component {1 + at} of {subject}",
+            np.bincount(leaders, self.weights, count),
+            np.bincount(leaders[owners], probs, count),
             np.bincount(leaders, rounding(self.weights), count).astype(float),
         )
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from bndsl.verification.queries.posterior import Events
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Tail, Target
 from bndsl_compiler.sampling.evaluation import count_moments, count_tail
@@ -31,14 +30,11 @@ _MOST_WORK, _MOST_NUMBERS = 1e10, 2**25  # array elements that are processed, an
 
 
 class Strata:
-    """The posterior of some numeric variables in each configuration of the `switches`, which is one of the `events`."""
+    """The posterior of some numeric variables in each configuration of the `switches`."""
 
-    def __init__(self, problem: QueryProblem, switches: Sequence[str], block: Block, names: Sequence[str]) -> None:
-        self.problem, self.block, self.names = problem, block, names
-        shape = [problem.free[name] for name in switches]
-        self.count = math.prod(shape)
-        states = np.indices(shape).reshape(len(shape), self.count)
-        self.events = Events(dict(zip(switches, states, strict=True)), self.count)
+    def __init__(self, problem: QueryProblem, switches: tuple[str, ...], block: Block, names: Sequence[str]) -> None:
+        self.problem, self.switches, self.block, self.names = problem, switches, block, names
+        self.count, self._states = int(_configurations(problem, switches)), problem.configurations(switches)
 
     def components(self, targets: Sequence[Target]) -> tuple[Floats, Floats]:
         """Return the means and the covariances of the stacked targets, with a first axis of configurations."""
@@ -76,7 +72,7 @@ class Strata:
     @cached_property
     def _gaussians(self) -> dict[str, Gaussian]:
         names = [name for name in self.names if name in self.block.spans]
-        return conditional_gaussians(self.problem, self.block, names, self.events.states, self.count) if names else {}
+        return conditional_gaussians(self.problem, self.block, names, self._states, self.count) if names else {}
 
     @cached_property
     def _counts(self) -> dict[str, Any]:
@@ -86,7 +82,7 @@ class Strata:
         def choose(name: str, distribution: Any) -> Any:
             if name in wanted:
                 found[name] = distribution
-            return self.events.states[name] if name in self.events.states else problem.fixed(name)
+            return self._states[name] if name in self._states else problem.fixed(name)
 
         if wanted := problem.free.keys() & self.names - problem.gaussians.keys():
             problem.run(choose)

@@ -1,11 +1,10 @@
-"""The verdict on `query`, `joint` and `map`."""
+"""The verdict on `query`, `joint` and `map`, from sums over the NumPyro model's densities and from its draws."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,26 +13,27 @@ from bndsl.core.state import prepared
 from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Ruling, judge
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.problem import Problem
-from bndsl.verification.queries.claims import NEGLIGIBLE, ROUNDING, Claim, Comparison, Key, Stack
+from bndsl.verification.queries.claims import ROUNDING, Claim, Comparison, Key, Stack
 from bndsl.verification.queries.continuous import Density, TailClaim
 from bndsl.verification.queries.discrete import Explanation, JointTable, Table
-from bndsl.verification.queries.posterior import Events, EventSampler, checked_query, exact_proposal
+from bndsl.verification.queries.posterior import checked_query, exact_proposal
 from bndsl.verification.queries.strata import find_strata
-from bndsl.verification.record import EVIDENCE, Estimate, Sampling, Status, Verdict, worst
+from bndsl.verification.record import EVIDENCE, Estimate, Sampling, Status, Verdict
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.steps import QueryStep
 from bndsl_compiler.sampling.queries.adaptation import adapted_proposal
 from bndsl_compiler.sampling.queries.importance import ImportanceSampler
 from bndsl_compiler.sampling.queries.metropolis import CHAINS, DRAWS, Run, runs
 from bndsl_compiler.sampling.queries.problem import QueryProblem
+from bndsl_compiler.sampling.queries.summation import Summation
 from bndsl_compiler.sampling.summands import Unchecked
 
 _EVIDENCE_TOLERANCE = 0.02
+_NEGLIGIBLE_EVIDENCE = 0.005  # a difference that is never flagged, since the estimate may have no variance
 _LEAST_EFFICIENCY = 0.1  # of an adapted proposal, whose chains may otherwise be biased
 # Without an exact answer, sample until three standard errors are half the tolerance of a mean.
 _WANTED_ESS = (6 / MEAN_TOLERANCE) ** 2
-_CONFIRMED = "in two separate runs"
+_NO_STRATA = "the components of the NumPyro model's mixture cannot be listed"
 
 
 @np.errstate(all="ignore")
@@ -41,7 +41,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     """Sample the question, and compare the answer with that. If the answer has no numbers, only sample."""
     step = problem.step
     answer.ignore("mcmc_log_evidence")
-    claims_something = bool(answer["exact"] or answer["log_evidence"])
+    claims_something = bool(answer["exact"]) or answer["log_evidence"].value is not None
     query = checked_query(*prepared(problem.model, step.question), step.question)
     width = sum(len(query.network.variables[name].labels) for name in query.names)
     require_memory(32.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
@@ -56,31 +56,22 @@ class _Sampled:
     """The chains of one question, and the parts of the answer that they check."""
 
     def __init__(self, query: QueryProblem, step: QueryStep, answer: Answer, sampling: Sampling, guided: bool) -> None:
-        self.query, self.kind, self.length, self.rng = (
-            query,
-            step.kind,
-            sampling.draws,
-            np.random.default_rng(sampling.seed),
-        )
+        self.query, self.kind, self.rng = query, step.kind, np.random.default_rng(sampling.seed)
         proposal = exact_proposal(query) if guided else None
         self.guided = proposal is not None
         self.sampler = ImportanceSampler(query, proposal or adapted_proposal(query, self.rng))
-        self.later = runs(self.sampler, self.rng, self.length)
+        self.later = runs(self.sampler, self.rng, sampling.draws)
         self.run = next(self.later)
-        self.log_evidence = answer["log_evidence"].numbers((1,))
+        self.log_evidence = answer["log_evidence"].stated((1,))
         self.claims = _claims(query, step, answer["exact"], self.run)
-        self.probs: Mapping[Events | None, Floats] = {}
 
     def compared(self) -> Verdict:
-        rulings = [ruling for ruling in (self._weigh(), self._judge_chains()) if ruling]
-        status = worst(ruling.status for ruling in rulings)
-        faults = (fault for claim in self.claims.values() for fault in claim.contradictions())
-        if status is not Status.DISAGREE and (fault := next(faults, None)):
+        if fault := next(self._faults(), None):
             return self._verdict(Status.DISAGREE, fault)
-        if status is None:
+        if not (ruling := self._judge_chains()):
             return self.alone()
-        reason = next(ruling.reason for ruling in rulings if ruling.status is status)
-        return self._verdict(status, f"{'within tolerance' if status is Status.AGREE else reason} ({self._method})")
+        reason = "within tolerance" if ruling.status is Status.AGREE else ruling.reason
+        return self._verdict(ruling.status, f"{reason} ({self._method})")
 
     def alone(self) -> Verdict:
         for doublings, _ in enumerate(self._runs()):
@@ -97,24 +88,20 @@ class _Sampled:
     def _method(self) -> str:
         return f"Metropolis, {len(self.run.log_evidence)} chains of {self.run.length:,} draws"
 
-    def _weigh(self) -> Ruling | None:
-        """Compare the numbers that depend on the probabilities of events, by importance sampling."""
-        tables = list(dict.fromkeys(claim.events for claim in self.claims.values() if claim.events))
-        sampler = EventSampler(self.query, tables if self.guided else [])
-
-        def stack(effort: int) -> Stack:
-            self.probs = dict(sampler.probabilities(self.run, self.rng, effort).items())
-            weighed = (claim for claim in self.claims.values() if claim.events in self.probs)
-            return Stack(part for claim in weighed for part in claim.weighed(self.probs[claim.events]))
-
-        first = stack(1)
+    def _faults(self) -> Iterator[str]:
+        """Describe the numbers that differ from the sums, and then those that contradict each other."""
+        if np.isinf(self.log_evidence).any():
+            yield "the log evidence is not a finite number"
+        scopes = [claim.scope for claim in self.claims.values() if claim.scope is not None]
+        sums = Summation(self.query, (name for scope in scopes for name in scope))
+        marginals = sums.marginals(scopes)
         for claim in self.claims.values():
-            if claim.events not in self.probs:
-                claim.not_weighed()
-        if not first:
-            return None
-        longer = ((stack(2**doublings) if doublings else first).chains() for doublings in count())
-        return judge(first.quantities(), longer, lambda: stack(4).chains(), f"{_CONFIRMED} of importance sampling")
+            if claim.scope in marginals:
+                yield from claim.summed(marginals[claim.scope])
+            else:
+                claim.not_summed(_NO_STRATA if claim.scope is None else sums.failure)
+        for claim in self.claims.values():
+            yield from claim.contradictions()
 
     def _judge_chains(self) -> Ruling | None:
         def confirm() -> ChainMeans | None:
@@ -127,7 +114,7 @@ class _Sampled:
         if not (first := self._stack(self.run)):
             return None
         longer = ((self._stack(run) if later else first).chains(run.length) for later, run in enumerate(self._runs()))
-        return judge(first.quantities(), longer, confirm, _CONFIRMED)
+        return judge(first.quantities(), longer, confirm, "in two separate runs")
 
     def _runs(self) -> Iterator[Run]:
         """Yield the run and then each longer one, which takes its place."""
@@ -136,20 +123,20 @@ class _Sampled:
             yield self.run
 
     def _stack(self, run: Run) -> Stack:
-        parts = (part for claim in self.claims.values() for part in claim.sampled(run, self.probs.get(claim.events)))
+        parts = (part for claim in self.claims.values() for part in claim.sampled(run))
         return Stack([self._evidence(run), *parts])
 
     def _evidence(self, run: Run) -> Comparison:
         claimed, tolerance = self.log_evidence, _EVIDENCE_TOLERANCE
         slack = rounding(claimed) + ROUNDING * np.abs(claimed)
         means = run.log_evidence[:, None]
-        return Comparison(lambda _: "the log evidence", claimed, means, tolerance, slack, 0, NEGLIGIBLE * tolerance)
+        return Comparison(lambda _: "the log evidence", claimed, means, tolerance, slack, 0, _NEGLIGIBLE_EVIDENCE)
 
     def _verdict(self, status: Status | None, reason: str) -> Verdict:
         estimates: dict[Key, Estimate] = {}
         json: dict[str, Any] = {}
         for label, claim in self.claims.items():
-            own, found = claim.report(self.run, self.probs.get(claim.events))
+            own, found = claim.report(self.run)
             json[label] = own
             estimates |= found
         (evidence,) = self._evidence(self.run).estimates(1)
@@ -166,7 +153,7 @@ def _claims(query: QueryProblem, step: QueryStep, exact: Answer, first: Run) -> 
     numeric = [target for target in targets if not query.is_discrete(target.name)]
     claims: dict[str, Claim] = {}
     if step.kind == "map":
-        return {"states": Explanation(query, step.question, exact, first)} if targets else {}
+        return {"states": Explanation(query, targets, exact, first)} if targets else {}
     if step.kind == "joint":
         if numeric:
             claims["moments"] = Density(query, numeric, exact, find_strata(query, [numeric])[0], joint=True)

@@ -8,17 +8,22 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 
-def elimination_order(scopes: Iterable[Collection[str]], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Return the size of each variable's clique table, in the order of elimination. A tie goes to the first seen."""
+def elimination_order(
+    scopes: Iterable[Collection[str]], sizes: Mapping[str, int], last: Collection[str] = ()
+) -> dict[str, int]:
+    """Return the size of each variable's clique table, in the order of elimination. A tie goes to the first seen.
+
+    The variables in `last` come after all the others.
+    """
     cliques: dict[str, set[str]] = defaultdict(set)
     for scope in scopes:
         for name in scope:
             cliques[name].update(scope)
     positions = {name: position for position, name in enumerate(cliques)}
     costs = {name: math.prod(map(sizes.__getitem__, clique)) for name, clique in cliques.items()}
-    heap, order = sorted((cost, positions[name], name) for name, cost in costs.items()), {}
+    heap, order = sorted((name in last, cost, positions[name], name) for name, cost in costs.items()), {}
     while heap:
-        cost, _, name = heapq.heappop(heap)
+        _, cost, _, name = heapq.heappop(heap)
         if costs.get(name) != cost:  # an entry from before the clique changed
             continue
         order[name] = costs.pop(name)
@@ -27,5 +32,5 @@ def elimination_order(scopes: Iterable[Collection[str]], sizes: Mapping[str, int
             cliques[neighbour] |= added
             cliques[neighbour].remove(name)
             costs[neighbour] = costs[neighbour] // sizes[name] * math.prod(map(sizes.__getitem__, added))
-            heapq.heappush(heap, (costs[neighbour], positions[neighbour], neighbour))
+            heapq.heappush(heap, (neighbour in last, costs[neighbour], positions[neighbour], neighbour))
     return order

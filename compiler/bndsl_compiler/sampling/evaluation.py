@@ -50,9 +50,16 @@ def numpy_model(network: Network, parameters: Parameters, inputs: dict[str, Any]
 
 def probabilities(distribution: Any) -> Floats:
     """Return the probabilities of a discrete site, of shape (states, draws) or (states, 1)."""
+    from_logits = isinstance(distribution, dist.CategoricalLogits)
+    probs = np.exp(log_probabilities(distribution)) if from_logits else distribution.probs
+    return np.ascontiguousarray(np.atleast_2d(probs).T)
+
+
+def log_probabilities(distribution: Any) -> Floats:
+    """Return the log probabilities of a discrete site, of shape (..., states)."""
     if isinstance(distribution, dist.CategoricalLogits):
-        return np.exp(_log_softmax(distribution))
-    return np.ascontiguousarray(np.atleast_2d(distribution.probs).T)
+        return distribution.logits - np.logaddexp.reduce(distribution.logits, axis=-1, keepdims=True)
+    return np.log(distribution.probs)
 
 
 def of_states(table: Floats, states: Any) -> Floats:
@@ -63,7 +70,7 @@ def of_states(table: Floats, states: Any) -> Floats:
 def log_probability(distribution: Any, values: Any) -> Floats:
     """Return the log probability of each draw's state or count."""
     if isinstance(distribution, dist.CategoricalLogits):
-        return of_states(_log_softmax(distribution), values)
+        return of_states(np.atleast_2d(log_probabilities(distribution)).T, values)
     if isinstance(distribution, dist.CategoricalProbs):
         return np.log(of_states(np.atleast_2d(distribution.probs).T, values))
     logs = _on_counts(counts.count_log_prob, distribution, values)
@@ -124,11 +131,6 @@ def _on_counts(method: Callable[..., Any], distribution: Any, values: Any, *stat
 
 def _applied(method: Any, static: Any, family: type, names: tuple[str, ...], values: Any, *arguments: Any) -> Any:
     return method(family(**dict(zip(names, arguments, strict=True))), values, *static)
-
-
-def _log_softmax(distribution: Any) -> Floats:
-    logits = np.ascontiguousarray(np.atleast_2d(distribution.logits).T)
-    return logits - np.logaddexp.reduce(logits, axis=0)
 
 
 @lru_cache(maxsize=8)

@@ -11,10 +11,13 @@ import pytest
 from scipy import special, stats
 
 import bndsl
+from bndsl.core.state import prepared
 from bndsl.verification.checks import verify
 from bndsl.verification.problem import Problem
 from bndsl.verification.queries import posterior, strata
 from bndsl.verification.record import EVIDENCE, Sampling, Status
+from bndsl_compiler.sampling.queries import summation
+from bndsl_compiler.sampling.queries.problem import prepare_query
 from tests.oracles import enumeration
 from tests.oracles.random_networks import random_network
 
@@ -135,6 +138,16 @@ def test_one_seed_gives_one_output_and_nothing_is_compiled():
             "input u\nG ~ Bernoulli(0)\nA ~ N(0, 1)\nB | G = 0 ~ N(A, 1)\nB | otherwise ~ N(log(u)·A, 1)",
             "query A | u = 0, G = 0, B = 1",
             id="log-of-zero-in-another-case",
+        ),
+        pytest.param(
+            "X : real[2]\nX ~ N([0, 0], [[1, 0], [0, 1]])\nK : 1..2\nK ~ Cat(softmax([0, 1] + [0, 3]·X.1))",
+            "query K | X.1 = -4",
+            id="softmax-of-an-observed-component",
+        ),
+        pytest.param(
+            "F ~ Bernoulli(0.5)\nA ~ N(0, [0, 1][F])\nB ~ N([0, 1e4][F], 1)",
+            "map F | A = 0, B = 1e4",
+            id="a-point-mass-outweighs-far-evidence",
         ),
         pytest.param("X[1] ~ N(0, 1)\nX[t] ~ N(X[t-1] + t, 1)", "query X[2] | X[3] = 1", id="named-steps"),
     ],
@@ -270,11 +283,49 @@ def test_without_strata_the_chains_check_the_moments_and_the_mixture_is_unchecke
         assert verdict.status is Status.DISAGREE
 
 
-def test_states_too_improbable_to_be_drawn_are_weighed():
-    right = verdict_on(COINS, "map")
-    assert (right.status, [part.path for part in right.unchecked]) == (Status.PARTIAL, ["exact/states"])
+def test_states_too_improbable_to_be_drawn_are_proved_the_best():
+    assert verdict_on(COINS, "map").status is Status.AGREE
     changes = {"exact/states/C3": "1", "exact/prob": 0.45 * 0.55**23}
     assert verdict_on(COINS, "map", changes).status is Status.DISAGREE
+
+
+def test_without_sums_small_probabilities_and_improbable_states_are_unchecked(monkeypatch):
+    monkeypatch.setattr(summation, "_MOST_CELLS", 0)
+    for text, step, paths in ((RARE, "query B", ["exact/B/probs"]), (COINS, "map", ["exact/states"])):
+        verdict = verdict_on(text, step)
+        assert (verdict.status, [part.path for part in verdict.unchecked]) == (Status.PARTIAL, paths)
+    assert verdict_on(RARE, "query B", {"exact/B/probs": {"no": 0.95, "yes": 0.05}}).status is Status.DISAGREE
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_sums_match_enumeration(seed, monkeypatch):
+    monkeypatch.setattr(summation, "_CHEAP_CELLS", 0)  # so that the scopes are split wherever that saves work
+    rng = np.random.default_rng(seed)
+    network = random_network(rng, discrete=5, zeros=0.3)
+    values = {name: column[:, 0] for name, column in network.sample(rng, 1).items() if name in ("X0", "X2")}
+    evidence = ", ".join(f"{name} = {v.tolist() if len(v) > 1 else v[0]}" for name, v in values.items())
+    model = bndsl.loads(f"{network.text()}query | {evidence}")
+    question = model.program.steps[0].question
+    problem = prepare_query(*prepared(model, question), question)
+    sums, expected = summation.Summation(problem, network.discrete), enumeration.posterior(network, values)
+    with np.errstate(all="ignore"):
+        found = sums.marginals([(name,) for name in network.discrete])
+        for name in network.discrete:
+            probs = found[name,]
+            assert probs == pytest.approx(expected.probs(name), rel=1e-8)
+            assert sums.probability({name: 1}) == pytest.approx(probs[1], rel=1e-8)
+            assert sums.greatest_probability([name]) == pytest.approx(probs.max(), rel=1e-8)
+
+
+def test_a_light_component_cannot_be_dropped():
+    text = "F ~ Bernoulli(1e-6)\nR ~ N([0, 1][F], 1)"
+    changes = {"exact/R": {"mixture": [{"weight": 1 - 1e-13, "mean": 0, "cov": 1}]}}
+    assert "lacks components" in verdict_on(text, "query R", changes).reason
+
+
+@pytest.mark.parametrize("path", ["log_evidence", "exact/F/probs/1", "exact/R/cov", "exact/R/mixture/0/mean"])
+def test_a_number_that_is_not_a_number_disagrees(path):
+    assert verdict_on(NEEDLE, "query F, R", {path: np.nan}).status is Status.DISAGREE
 
 
 def test_the_chains_stand_beside_the_exact_answer_and_a_fitted_model_says_so():

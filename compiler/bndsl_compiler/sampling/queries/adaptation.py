@@ -28,7 +28,7 @@ def adapted_proposal(problem: QueryProblem, rng: np.random.Generator) -> Proposa
     count, untempered = min(_DRAWS, sampler.batch_size), 0
     for done in range(int(min(_MOST_ROUNDS, _MOST_WORK / (1 + sampler.work(count)))) if free or noise else 0):
         report_progress("adapting the sampler", done / _MOST_ROUNDS)
-        batch = Batch(ImportanceSampler(problem, proposal), np.zeros(count, int), rng)
+        batch = Batch(ImportanceSampler(problem, proposal), count, rng)
         weights, power = _tempered(batch.weights)
         untempered += power == 1 and batch.weights.ranks.min() < IMPOSSIBLE_RANK
         proposal = _refitted(proposal, batch, weights * effective_share(weights) * count / weights.sum())

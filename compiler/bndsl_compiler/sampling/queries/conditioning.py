@@ -109,6 +109,21 @@ def condition_noise(
     return moved, *totals
 
 
+def log_densities(
+    problem: QueryProblem, blocks: Sequence[Block], switches: Mapping[str, Ints]
+) -> dict[Block, tuple[Floats, Ints]]:
+    """Return the log density of each block's observations and their number of `densities`, in each configuration."""
+    count = max(map(len, switches.values()))
+    found = {block: (np.zeros(count), np.zeros(count, int)) for block in blocks}
+    for chunk in _chunks(count, blocks):
+        maps = _affine_maps(problem, blocks, {name: column[chunk] for name, column in switches.items()})
+        for block, (logs, densities) in found.items():
+            posterior = _condition(problem, block, maps)
+            logs[chunk] = np.where(posterior.misses, -np.inf, posterior.log_density)
+            densities[chunk] = posterior.densities
+    return found
+
+
 def conditional_gaussians(
     problem: QueryProblem, block: Block, names: Iterable[str], switches: Mapping[str, Any], count: int
 ) -> dict[str, Gaussian]:

@@ -7,15 +7,14 @@ nodes forwards.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bndsl_compiler.ir.parameters import Floats, Ints
-from bndsl_compiler.ir.rows import MISSING_STATE
 from bndsl_compiler.sampling.evaluation import log_probability, numeric_value, of_states, probabilities
 from bndsl_compiler.sampling.queries.conditioning import (
     BATCH_NUMBERS,
@@ -45,39 +44,15 @@ class Weights(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-class MeanWeight(NamedTuple):
-    """For each event, an estimate of its probability jointly with the evidence."""
-
-    rank: Ints
-    log: Floats
-    errors: Floats  # (groups, events): each group's relative deviation from the estimate, to first order
-
-
-def mean_weight(weights: Weights) -> MeanWeight:
-    """Average weights of shape (groups, draws, events).
-
-    Dividing by the mean of the controls removes all variance if the informed proposal is the posterior, and leaves
-    the estimate consistent if it is not.
-    """
-    rank = weights.ranks.min(axis=(0, 1))
-    logs = np.where(weights.ranks == rank, weights.logs, -np.inf)
-    peak = logs.max(axis=(0, 1))
-    tops, bottoms = np.exp(logs - peak).mean(axis=1), weights.controls.mean(axis=1)
-    top, bottom = tops.mean(axis=0), bottoms.mean(axis=0)
-    return MeanWeight(rank, peak + np.log(top / bottom), tops / top - bottoms / bottom)
-
-
 @dataclass(frozen=True, eq=False)
 class ImportanceSampler:
     problem: QueryProblem
     proposal: Proposal
-    # Each event adds to the evidence a state for some variables. A column has `MISSING_STATE` in the other events.
-    events: Mapping[str, Ints] = field(default_factory=dict)
 
     @cached_property
     def upstream(self) -> set[str]:
         """The nodes that are proposed or observed. The others cannot affect the weights."""
-        return self.problem.upstream(self.events)
+        return self.problem.upstream()
 
     @cached_property
     def blocks(self) -> list[Block]:
@@ -118,45 +93,42 @@ class ImportanceSampler:
         batches = -(-draws // self.batch_size)
         return draws * each + batches * conditioning_work(problem, self.blocks, min(draws, self.batch_size))
 
-    def batches(self, events: Ints, rng: np.random.Generator) -> Iterator[Batch]:
-        """Make one draw for each of these event numbers, which are all 0 if there are no events."""
-        for part in np.array_split(events, -(-len(events) // self.batch_size)):
-            yield Batch(self, part, rng)
+    def batches(self, draws: int, rng: np.random.Generator) -> Iterator[Batch]:
+        for start in range(0, draws, self.batch_size):
+            yield Batch(self, min(self.batch_size, draws - start), rng)
 
 
 class Batch:
     """Weighted draws. `values` has each variable's states, of shape (draws,), or its values, (draws, components)."""
 
     @np.errstate(all="ignore")
-    def __init__(self, sampler: ImportanceSampler, events: Ints, rng: np.random.Generator) -> None:
-        self._sampler, self._problem, self._events, self._rng = sampler, sampler.problem, events, rng
-        problem, proposal, count = sampler.problem, sampler.proposal, len(events)
+    def __init__(self, sampler: ImportanceSampler, count: int, rng: np.random.Generator) -> None:
+        problem, proposal = sampler.problem, sampler.proposal
+        self._sampler, self._problem, self._rng = sampler, problem, rng
         self.count, self.values = count, dict(problem.observed)
         self.tilted: dict[str, Floats] = {}  # the probabilities with which `tilts` propose each state
         self._log_model, self._log_informed, self._log_defensive = np.zeros((3, count))
         self._ranks = np.zeros(count, int)
-        share = INFORMED_SHARE * proposal.usable[events]
-        self._informed = rng.random(count) < share
+        self._informed = rng.random(count) < INFORMED_SHARE
 
         self._from_tables: dict[str, Ints] = {}
         for table in proposal.tables:
-            self._from_tables |= table.draw(self._from_tables, events, rng)
+            self._from_tables |= table.draw(self._from_tables, count, rng)
         self.noise = self._draw_noise()
         self._conditioned = dict(self.noise)
         self._condition([block for block in sampler.blocks if not block.switches])
         if not sampler.upstream.isdisjoint(problem.free.keys() - problem.gaussians.keys()):
             problem.run(self._propose)
         for table in proposal.tables:
-            self._log_informed += table.log_probability(self.values, events)
+            self._log_informed += table.log_probability(self.values)
         self._condition([block for block in sampler.blocks if block.switches])
         problem.run(self._weigh)
         for name, weights in problem.likelihoods.items():
             self._add(np.log(weights[self.values[name]]))
-        for name, column in sampler.events.items():
-            self._ranks += IMPOSSIBLE_RANK * ((column[events] != MISSING_STATE) & (column[events] != self.values[name]))
 
-        log_proposal = np.logaddexp(np.log(share) + self._log_informed, np.log1p(-share) + self._log_defensive)
-        controls = np.where(share > 0, np.exp(self._log_informed - log_proposal), 1)
+        informed, defensive = np.log([INFORMED_SHARE, 1 - INFORMED_SHARE])
+        log_proposal = np.logaddexp(informed + self._log_informed, defensive + self._log_defensive)
+        controls = np.exp(self._log_informed - log_proposal)
         self.weights = Weights(self._ranks, self._log_model - log_proposal, controls)
 
     def column(self, name: str) -> Any:
@@ -195,14 +167,13 @@ class Batch:
         else:
             probs = probs + self._sampler.floor * (probs > 0)
         defensive = _normalised(probs * problem.likelihoods[name][:, None] if name in problem.likelihoods else probs)
-        held = self._sampler.events[name][self._events] if name in self._sampler.events else MISSING_STATE
-        states = np.where(held == MISSING_STATE, draw_states(defensive, uniforms), held)
+        states = draw_states(defensive, uniforms)
         if name in self._from_tables:
             states = np.where(self._informed, self._from_tables[name], states)
         elif name in (tilts := self._sampler.proposal.tilts):
             self.tilted[name] = _normalised(defensive * tilts[name][:, None])
             states = np.where(self._informed, draw_states(self.tilted[name], uniforms), states)
-        logs = np.log(np.where(held == MISSING_STATE, of_states(defensive, states), states == held))
+        logs = np.log(of_states(defensive, states))
         self._log_defensive += logs
         if name not in self._from_tables:
             self._log_informed += np.log(of_states(self.tilted[name], states)) if name in self.tilted else logs

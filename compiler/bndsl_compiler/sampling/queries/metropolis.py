@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.sampling.queries.adaptation import effective_share
-from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, ImportanceSampler, Weights, mean_weight
+from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, ImportanceSampler, Weights
 from bndsl_compiler.sampling.summands import Unchecked
 
 # By variable: states of the shape (chains, draws), or values of the shape (chains, draws, components).
@@ -30,7 +30,6 @@ class Run(NamedTuple):
     draws: Draws
     length: int  # of each chain
     log_evidence: Floats  # (chains,): the log of the mean weight, plus each chain's relative deviation from it
-    rank: int  # of the draws that fit the evidence
     efficiency: float  # the effective share of the proposals, which is near 1 where the chains mix at once
 
 
@@ -58,7 +57,7 @@ def _propose(sampler: ImportanceSampler, steps: int, rng: np.random.Generator) -
     """Return the proposals of all chains, one step after another along the first axis."""
     columns: dict[str, list[NDArray[Any]]] = {name: [] for name in sampler.problem.names}
     weights, done = [], 0
-    for batch in sampler.batches(np.zeros(steps * CHAINS, int), rng):
+    for batch in sampler.batches(steps * CHAINS, rng):
         report_progress("sampling", (done := done + batch.count) / (steps * CHAINS))
         weights.append(batch.weights)
         for name, parts in columns.items():
@@ -88,8 +87,18 @@ def _kept(sampler: ImportanceSampler, proposals: Draws, weights: Weights, visite
     logs = np.where(weights.ranks == best, weights.logs, -np.inf)
     if not logs.max() > _UNRESOLVED and any(map(sampler.problem.is_discrete, sampler.problem.free)):
         raise Unchecked("the sampler loses its precision on evidence so far from the model's means")
-    mean = mean_weight(Weights(*(array.reshape(-1, CHAINS).T[..., None] for array in weights)))
-    errors, index = mean.errors[in_support, 0], visited.T[in_support]
+    relative, index = np.exp(logs - logs.max()), visited.T[in_support]
     draws = {name: column[index] for name, column in proposals.items()}
-    efficiency = effective_share(np.exp(logs - logs.max()))
-    return Run(draws, len(visited), mean.log + errors - errors.mean(), int(best), efficiency)
+    log_evidence = logs.max() + _log_mean_weight(relative, weights.controls, in_support)
+    return Run(draws, len(visited), log_evidence, effective_share(relative))
+
+
+def _log_mean_weight(weights: Floats, controls: Floats, kept: Flags) -> Floats:
+    """Return the log of the mean weight, plus each kept chain's relative deviation from it, to first order.
+
+    Dividing by the mean of the controls removes all variance if the informed proposal is the posterior, and leaves
+    the estimate consistent if it is not.
+    """
+    tops, bottoms = (array.reshape(-1, CHAINS).mean(axis=0) for array in (weights, controls))
+    errors = (tops / tops.mean() - bottoms / bottoms.mean())[kept]
+    return np.log(tops.mean() / bottoms.mean()) + errors - errors.mean()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Likelihood, Observation, Question, intervened
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.sampling.evaluation import Choose, numpy_model
@@ -57,6 +58,11 @@ class QueryProblem:
         """Return the nodes among the evidence, these variables and the ancestors of both."""
         return ancestors(self.network, [*self.observed, *self.likelihoods, *names]) & self.network.nodes.keys()
 
+    def configurations(self, names: Sequence[str]) -> dict[str, Ints]:
+        """Return a column of states for each of these free variables, with a row for each combination."""
+        shape = [self.free[name] for name in names]
+        return dict(zip(names, np.indices(shape).reshape(len(shape), math.prod(shape)), strict=True))
+
     def clamped(self, name: str, values: Any) -> Any:
         """Put the observed components into values of shape (..., components)."""
         observed = self.observed.get(name)
@@ -76,7 +82,9 @@ class QueryProblem:
         variable = self.network.variables[name]
         if name not in self.free:
             return self.shaped(name, self.observed[name])
-        return np.zeros((), int) if variable.discrete else self.shaped(name, np.zeros(variable.size))
+        if variable.discrete:
+            return np.zeros((), int)
+        return self.shaped(name, self.clamped(name, np.zeros(variable.size)))
 
 
 def prepare_query(network: Network, parameters: Parameters, question: Question) -> QueryProblem:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+from bndsl_compiler.ir.parameters import Floats, Ints
 
 INFORMED_SHARE = 0.875
 
@@ -20,31 +20,28 @@ class Conditional:
 
     own: Mapping[str, int]  # each variable, with its number of states
     given: Mapping[str, int]
-    weights: Floats  # (own configurations, given configurations, events or 1); they need not sum to 1
+    weights: Floats  # (own configurations, given configurations); they need not sum to 1
 
     @cached_property
     def _totals(self) -> Floats:
         return self.weights.cumsum(axis=0)
 
-    def draw(self, states: Mapping[str, Ints], events: Ints, rng: np.random.Generator) -> dict[str, Ints]:
+    def draw(self, states: Mapping[str, Ints], count: int, rng: np.random.Generator) -> dict[str, Ints]:
         """Invert each draw's cumulative distribution by bisection."""
-        totals, columns = self._totals.reshape(len(self.weights), -1), self._columns(states, events)
-        goal = (1 - rng.random(len(events))) * totals[-1, columns]
-        low, high = np.zeros(len(events), int), np.full(len(events), len(totals) - 1)
+        totals, columns = self._totals, _flat_index(self.given, states)
+        goal = (1 - rng.random(count)) * totals[-1, columns]
+        low, high = np.zeros(count, int), np.full(count, len(totals) - 1)
         for _ in range((len(totals) - 1).bit_length()):
             middle = (low + high) // 2
             short = totals[middle, columns] < goal
             low, high = np.where(short, middle + 1, low), np.where(short, high, middle)
         return dict(zip(self.own, np.unravel_index(high, tuple(self.own.values())), strict=True))
 
-    def log_probability(self, states: Mapping[str, Ints], events: Ints) -> Floats:
+    def log_probability(self, states: Mapping[str, Ints]) -> Floats:
         """Return the log probability that `draw` gives these states. Where all weights are 0, it gives the first."""
-        rows, columns = _flat_index(self.own, states), self._columns(states, events)
-        weights, totals = self.weights.reshape(len(self.weights), -1)[rows, columns], self._totals[-1].ravel()[columns]
-        return np.log(np.where(totals > 0, weights / totals, rows == 0))
-
-    def _columns(self, states: Mapping[str, Ints], events: Ints) -> Ints:
-        return _flat_index(self.given, states) * self.weights.shape[2] + events % self.weights.shape[2]
+        rows, columns = _flat_index(self.own, states), _flat_index(self.given, states)
+        totals = self._totals[-1, columns]
+        return np.log(np.where(totals > 0, self.weights[rows, columns] / totals, rows == 0))
 
 
 class NoiseProposal(NamedTuple):
@@ -67,7 +64,6 @@ class Proposal:
     """
 
     tables: Sequence[Conditional] = ()  # in an order in which each one's `given` variables are already drawn
-    usable: Flags = field(default_factory=lambda: np.ones(1, bool))  # for each event, whether the tables can give it
     tilts: Mapping[str, Floats] = field(default_factory=dict)
     noise: NoiseProposal | None = None
 
