@@ -20,7 +20,7 @@ from bndsl_grammar.diagnostics import listing
 
 def posterior_verdict(analysis: FitAnalysis, exact: Answer, sampling: Sampling) -> Verdict:
     """Return a verdict whose status is None unless an exact posterior was compared."""
-    if not (exact or sampling.keep_draws):
+    if not (len(exact) or (sampling.keep_draws and analysis.density.origin)):
         return Verdict(None, "")
     network, labels = analysis.network, []
     try:

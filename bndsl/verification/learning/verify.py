@@ -45,7 +45,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if fit.approximate:
         return Verdict(None, f"not checked: the fit is approximate ({fit.approximate})")
     written = claimed_values(network, given, answer["parameters"])
-    for_chains = sampling.keep_draws or bool(answer["posterior"]["exact"])
+    for_chains = sampling.keep_draws or len(answer["posterior"]["exact"]) > 0
     analysis = FitAnalysis.shared(
         network, data, fit, for_chains, {name: rounding(value) for name, value in written.items()}
     )

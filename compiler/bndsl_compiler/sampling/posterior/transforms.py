@@ -76,7 +76,12 @@ def _numbered(free: Flags) -> Ints:
 
 def _scatter(points: Floats, coordinates: Ints) -> Floats:
     """Return each entry's coordinate, or 0 where it has none."""
-    return np.where(coordinates >= 0, points[:, np.maximum(coordinates, 0)], 0)
+    return np.hstack([points, np.zeros((len(points), 1))]).take(coordinates, axis=1)
+
+
+def _row_sums(table: Floats) -> Floats:
+    """Sum over the last axis, and keep it. Where that axis is short, a product is several times as fast as `sum`."""
+    return (table.reshape(-1, table.shape[-1]) @ np.ones(table.shape[-1])).reshape(*table.shape[:-1], 1)
 
 
 def _variances(parameter: Parameter, value: Floats, free: Flags) -> Transform:
@@ -131,6 +136,8 @@ class _Simplex(Transform):
         self.pivots = np.arange(origin.shape[-1]) == np.where(free, origin, -1).argmax(axis=-1, keepdims=True)
         self.coordinates = _numbered(self.free & ~self.pivots)
         self.log_odds = self._log_odds(origin)
+        self._odds = np.where(self.free | self.pivots, np.exp(self.log_odds), 0)
+        self._counts = self.free.sum(axis=-1).ravel()
         log_odds = self.log_odds[self.coordinates >= 0]
         super().__init__(len(log_odds), True)
         self.interior_step = np.maximum(np.log(_RARE) - log_odds, 0)
@@ -140,15 +147,14 @@ class _Simplex(Transform):
         return log_probs - (log_probs * self.pivots).sum(axis=-1, keepdims=True)
 
     def value(self, points: Floats) -> tuple[Floats, Floats]:
-        logits = np.where(self.free | self.pivots, self.log_odds, -1e30) + _scatter(points, self.coordinates)
-        logits -= logits.max(axis=-1, keepdims=True)
-        log_probs = logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
-        log_jacobian = np.where(self.free, log_probs, 0).reshape(len(points), -1).sum(axis=1)
-        return np.where(self.free, self.free_mass * np.exp(log_probs), self.origin), log_jacobian
+        odds = self._odds * np.exp(_scatter(points, self.coordinates))
+        totals = _row_sums(odds)
+        log_jacobian = points.sum(axis=1) - np.log(totals).reshape(len(points), -1) @ self._counts
+        return np.where(self.free, odds * (self.free_mass / totals), self.origin), log_jacobian
 
     def gradient(self, points: Floats, values: Floats, by_value: Floats, jacobian: bool) -> Floats:
         by_log = np.where(self.free, values * by_value + jacobian, 0)
-        return (by_log - by_log.sum(axis=-1, keepdims=True) * values / self.free_mass)[:, self.coordinates >= 0]
+        return (by_log - _row_sums(by_log) / self.free_mass * values)[:, self.coordinates >= 0]
 
     def point(self, values: Floats) -> Floats:
         return (self._log_odds(values) - self.log_odds)[:, self.coordinates >= 0]
