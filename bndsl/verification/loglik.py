@@ -28,8 +28,9 @@ def check_claimed_loglik(
 ) -> Verdict:
     """Check an answer that may be rounded or left out. `rounding_error` is what the rounding of its values can add."""
     found = loglik(None)
-    if answer:
-        return check_loglik(found, answer.number(), rows, loglik, lambda: float(answer.rounding) + rounding_error())
+    if answer.value is not None:
+        claimed = float(answer.stated())
+        return check_loglik(found, claimed, rows, loglik, lambda: float(answer.rounding) + rounding_error())
     if found == -math.inf:
         return Verdict(Status.DISAGREE, "the data is impossible under these values")
     return Verdict(None, "", json={"point": {"loglik": finite_or_none(found)}})

@@ -28,7 +28,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     network, parameters = problem.model.network, problem.model.program.parameters
     if fault := wrong_count(answer["rows"], problem.data.count):
         return Verdict(Status.DISAGREE, fault)
-    if answer["approximate"]:
+    if answer["approximate"] and network.dynamic:  # a table is never approximated
         return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
     report_progress("checking the log likelihood")
     analysis = FitAnalysis.at_values(network, problem.data, parameters)
@@ -65,10 +65,10 @@ def _check_criteria(
     allowed = 2 * abs(np.nan_to_num(answer["loglik"].number() - loglik)) + 2e-9 * max(abs(loglik), rows)
     estimates = {(TITLES["loglik"], ""): Estimate(loglik, 0, answer["loglik"].value)}
     for key, price in prices.items():
-        if answer[key]:
-            given = answer[key].number()
+        if answer[key].value is not None:
+            given = float(answer[key].stated())
             if math.isnan(claimed):
-                claimed = float(np.clip(round((given + 2 * loglik) / (price or 1)), found.least, found.most))
+                claimed = float(np.clip(np.round((given + 2 * loglik) / (price or 1)), found.least, found.most))
             value = price * claimed - 2 * loglik
             if abs(value - given) > allowed + answer[key].rounding:
                 return Verdict(

@@ -42,7 +42,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         or broken_constraint(network, given, fit.parameters)
     ):
         return Verdict(Status.DISAGREE, fault)
-    if fit.approximate:
+    if fit.approximate and network.dynamic:  # a table is never approximated
         return Verdict(None, f"not checked: the fit is approximate ({fit.approximate})")
     written = claimed_values(network, given, answer["parameters"])
     for_chains = sampling.keep_draws or len(answer["posterior"]["exact"]) > 0

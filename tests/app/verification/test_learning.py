@@ -92,6 +92,10 @@ def test_a_wrong_exact_posterior_disagrees(rows, name, key, change):
     assert f"`{name}`" in verdict.reason
 
 
+def test_a_model_with_nothing_to_learn_agrees():
+    assert verdict_of("y ~ N(1, 2)", TABLE).status is Status.AGREE
+
+
 def test_the_posterior_of_few_rows_is_checked_in_full():
     assert verdict_of(LINE, regression_table(8)).status is Status.AGREE
 
@@ -176,7 +180,8 @@ def test_the_counts_and_the_log_likelihood_are_checked():
     fit = learned(LINE, with_holes(TABLE, ["y"]))
     assert checked(fit).status is Status.AGREE
     holes = fit.to_dict()["missing"]["y"]
-    for changes in ({"loglik": fit.loglik + 1e-4}, {"rows": 59}, {"missing": {"y": holes + 1}}, {"missing": {}}):
+    logliks = ({"loglik": fit.loglik + 1e-4}, {"loglik": np.nan}, {"loglik": -1.5, "approximate": "GPB2"})
+    for changes in (*logliks, {"rows": 59}, {"missing": {"y": holes + 1}}, {"missing": {}}):
         assert checked(fit, **changes).status is Status.DISAGREE
 
 
