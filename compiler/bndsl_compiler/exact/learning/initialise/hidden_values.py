@@ -28,11 +28,12 @@ class ValueImputer:
             return self._least_squares(variable, loadings, noise)
         features, earlier, others = self._draft.groups(variable)
         features = residuals(features, np.concatenate([earlier, others]))
+        if not self._network.dynamic and len(features) > variable.size:
+            return _factor_scores(features, variable.size, attempt, rng) * self._noise_stds(variable)
         if variable.dynamic and (attempt or len(features) < variable.size):
             features = np.concatenate([np.roll(features, -lead, axis=1) for lead in range(variable.size + 1)])
         features = self._draft.per_sequence(variable, features)
-        directions = np.linalg.eigh(features @ features.T)[1][:, ::-1][:, : variable.size]
-        directions = directions * np.where(np.cos(np.arange(len(features))) @ directions < 0, -1, 1)
+        directions = _principal_axes(features @ features.T)[1][:, : variable.size]
         noise[: directions.shape[1]] += standardised(directions.T @ features)
         return self._draft.per_sequence(variable, standardised(noise)) * self._noise_stds(variable)
 
@@ -85,3 +86,27 @@ class ValueImputer:
         name = distribution.noise.parameter
         variances = covariances(self._network.parameters[name], self._supplied[name])[0].diagonal()[:, None]
         return np.sqrt(np.where(variances > 0, variances * (distribution.noise.scale or 1.0), 1.0))
+
+
+def _principal_axes(cov: Floats) -> tuple[Floats, Floats]:
+    """Return the eigenvalues in falling order, and eigenvectors whose signs do not depend on rounding."""
+    variances, axes = np.linalg.eigh(cov)
+    return variances[::-1], (axes * np.where(np.cos(np.arange(len(cov))) @ axes < 0, -1, 1))[:, ::-1]
+
+
+def _factor_scores(features: Floats, size: int, attempt: int, rng: np.random.Generator) -> Floats:
+    """Return principal components of weighted features, with about the noise of their posterior.
+
+    The first attempt weights each feature by how well the others predict it, as Jöreskog (1967) starts a factor
+    analysis. The second weights all alike, and later ones at random. Each tends to another maximum.
+    """
+    cov = features @ features.T / features.shape[1]
+    if attempt:
+        weights = np.exp(0.7 * (attempt > 1) * rng.standard_normal(len(cov)))
+    else:
+        weights = np.sqrt(np.linalg.inv(cov + 1e-4 * np.eye(len(cov))).diagonal())
+    variances, axes = _principal_axes(cov * weights * weights[:, None])
+    unexplained = max(variances[size:].mean(), 1e-4 * variances[0], 1e-12)
+    noise_stds = np.sqrt(unexplained / np.maximum(variances[:size, None], unexplained))
+    scores = standardised((axes[:, :size].T * weights) @ features)
+    return standardised(scores + noise_stds * rng.standard_normal(scores.shape))
