@@ -98,6 +98,7 @@ class Scoring:
             raise Stalled
         (trial, length), held = self._line_search(), self._curvature.held
         change = np.array([trial.position - self._position, self.score.gradient - trial.score.gradient])
+        as_predicted = abs(trial.score.loglik - self.score.loglik - self._slope / 2) < 0.05 * self._slope
         self._position, self.numbers, self.score = trial
         if length < 0.3:
             self._damping = max(30 * self._damping, 1e-6)
@@ -112,7 +113,7 @@ class Scoring:
         kept, self._kept = self._kept, np.where(self._positive, 0.1, np.nan)
         if len(held) and length >= 1:
             self._kept[held] = np.maximum(kept[held] ** 2, 1e-4)
-        reusable = len(self._secants) and length == 1 and len(kept) > _FEW and not self._damping
+        reusable = (len(self._secants) or as_predicted) and length == 1 and len(kept) > _FEW and not self._damping
         if not (reusable and self._aim(release=True) is held):
             self._plan(held)
 
@@ -179,6 +180,9 @@ class Scoring:
         if len(held):
             direction[held] = least[held]
             wanted[held] = not release or gradient[held] < scales[held] * (information[held] @ (scales * direction))
+        if len(secants) and gradient @ direction < 0:  # they know nothing of a variance's move to its bound
+            self._secants = Secants(_MEMORY)
+            return self._aim(release)
         self._direction, self._slope = direction, abs(float(gradient @ direction))
         flagged = wanted.nonzero()[0]
         return held if flagged.tolist() == held.tolist() else flagged
