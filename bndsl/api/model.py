@@ -167,13 +167,14 @@ class Model(ModelState):
     ) -> Fit[Model]:
         """Estimate the parameters by maximum likelihood, or by the posterior mode where there are priors.
 
-        The estimate is in closed form if one exists, and is otherwise found by expectation-maximisation (EM).
+        The estimate is in closed form if one exists. Otherwise Newton's method, Fisher scoring or
+        expectation-maximisation (EM) finds it, and the fit's `method` says which.
 
         Args:
             data: A path, a data frame or a dict of arrays. By default, the table of the model's first `data` step.
-            iterations: The maximum number of EM iterations.
-            restarts: The number of starting points for EM. By default, it depends on the model.
-            tolerance: The convergence tolerance of EM.
+            iterations: The maximum number of iterations.
+            restarts: The number of starting points. By default, it depends on the model.
+            tolerance: The gain per row at which a run stops. With 0, it takes plain EM steps.
             seed: The seed for the random starting points.
             scheduler: The address or client of a Dask cluster that does the work.
             **table: Options for reading the table; see `Model`.

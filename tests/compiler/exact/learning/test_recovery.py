@@ -64,7 +64,7 @@ def test_the_gradient_equals_finite_differences():
     text = """hidden K : 1..3; X, Y, U : real[2]; x ~ N(0, sd = s); K ~ Cat(softmax(g + V·x)); C : 1..3
     X ~ N(m[K] + w[K]·x, S[K]); tied w, S; prior m ~ N(1, 2); regularize S, weight = 0.1, entropic = true
     Y ~ N(W·X, 2·E[K]); spherical E; prior E ~ InvGamma(2, 1); U ~ N(Y, P); P = [[1, ?], [?, ?]]
-    B ~ Bernoulli(r[K]); prior r ~ Beta(2, 3); C ~ Cat(p); p = [?, 0.2, ?]"""
+    B ~ Bernoulli(r[K]); prior r ~ Beta(2, 3); C ~ Cat(p); p = [?, 0.2, ?]; D : real[2]; D ~ N(U, G[K]); diag G"""
     network, values, rows = simulated(text)
     maximiser, e_step = Maximiser(network, values), Expectation(network, rows)
     transforms = transforms_of(maximiser, values)

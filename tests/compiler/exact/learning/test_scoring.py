@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy.optimize import minimize
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, zscore
+from sklearn.decomposition import FactorAnalysis
 
 from bndsl_compiler.exact.learning.initialise.random_values import random_values
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
@@ -142,3 +144,12 @@ def test_parents_that_are_nearly_or_exactly_collinear():
     assert far.loglik == pytest.approx(near.loglik, abs=1e-5)
     with pytest.raises(Error, match="collinear"):
         fitted(text, columns | {"x": np.full(60, 2.0)}, bounds=bounds)
+
+
+@pytest.mark.parametrize(("name", "factors"), [("randhie", 2), ("anes96", 4)])
+def test_a_heywood_case_among_several_maxima(name, factors):
+    points = zscore(getattr(sm.datasets, name).load_pandas().data.to_numpy(float)[:3000])
+    text = f"hidden F : real[{factors}]; Y : real[{points.shape[1]}]; F ~ N(0, 1); Y ~ N(m + W·F, S); diag S"
+    fit, peer = fitted(text, {"Y": points.T}), FactorAnalysis(factors, random_state=0).fit(points)
+    assert fit.method == "Fisher scoring"
+    assert fit.loglik >= peer.loglike_[-1]

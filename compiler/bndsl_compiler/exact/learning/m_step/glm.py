@@ -12,6 +12,7 @@ import numpy as np
 from bndsl_compiler.exact.distributions import LIKELIHOODS, NUMERIC
 from bndsl_compiler.exact.distributions.categorical import Logistic
 from bndsl_compiler.exact.learning.m_step.design import Design
+from bndsl_compiler.exact.learning.m_step.least_squares import SUSPECT
 from bndsl_compiler.exact.learning.statistics.scatter import padded_groups
 from bndsl_compiler.exact.learning.statistics.sufficient import LikelihoodRows
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
@@ -91,6 +92,11 @@ class GLMRegression:
         self._expansions: dict[bytes, Expansion] = {}
         self._held = [batch for rows in data.held for batch in self._batches(rows)]
         data.held = []  # the batches take their place
+
+    @property
+    def columns_vary(self) -> bool:
+        """Whether no column is so nearly constant that it may be collinear with the intercept."""
+        return bool((self._data.spread > SUSPECT * np.abs(self._basis[0, 1:])).all())
 
     def block_ids(self) -> tuple[Ints, int]:
         unknown_ids = self.design.unknown_ids

@@ -51,6 +51,8 @@ def best_unconstrained(
 
 def _newton(glm: GLMRegression, parameters: Parameters, rough: bool) -> Floats | None:
     """Return the best weights by Newton's method with step halving, in the shape of `Design.matrix`."""
+    if not glm.columns_vary:
+        return None
     states, coefficients, last = glm.learned_states, glm.start(parameters), 0.0
     value, gradient, information = glm.expansion(coefficients)
     for _ in range(_NEWTON_STEPS):
@@ -64,7 +66,7 @@ def _newton(glm: GLMRegression, parameters: Parameters, rough: bool) -> Floats |
         step = np.zeros(coefficients.shape)
         step[:, states] = (inverse @ gradient[:, states].reshape(len(step), -1, 1)).reshape(step[:, states].shape)
         # Convergence is quadratic, so the last two steps foretell the next.
-        if (move := float(np.abs(step).max())) < 1e-7 or move**3 < 1e-9 * last**2:
+        if (move := float(np.abs(step).max())) < 1e-7 or (move < 1e-4 and move**3 < 1e-9 * last**2):
             return glm.unstandardised(coefficients + step)
         for halvings in range(_HALVINGS):
             if (trial := glm.expansion(moved := coefficients + step / 2**halvings)).value >= value - 1e-14 * abs(value):
