@@ -67,6 +67,12 @@ def test_gaussians_have_a_closed_form_and_a_copy_tells_all():
     assert ranking.to_dict()["infinite"] == ["Copy"]
 
 
+def test_evidence_separates_a_child_but_joins_a_spouse():
+    model = bndsl.loads("X ~ N(0, 1)\nSpouse ~ N(0, 1)\nSeen ~ N(X + Spouse, 1)\nChild ~ N(Seen, 1)")
+    assert dict(model.rank(None, "X", {"Seen": 1})) == {"Spouse": pytest.approx(-math.log2(0.75) / 2), "Child": 0}
+    assert dict(model.rank("Child", "X", {"Seen": 1})) == {"Child": 0}
+
+
 def test_a_point_mass_gives_its_state_away():
     model = bndsl.loads("Q ~ Bernoulli(0.5)\nX ~ N(0, v[Q])\nv = [0, 1]")
     assert model.rank("X", "Q")["X"] == pytest.approx(1)

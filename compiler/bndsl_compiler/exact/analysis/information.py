@@ -12,9 +12,10 @@ import numpy as np
 from bndsl_compiler.exact.analysis.entropy import Entropy, mixture_entropy
 from bndsl_compiler.exact.static.factors import scope_states
 from bndsl_compiler.exact.static.mixtures import whole_mixture
-from bndsl_compiler.exact.static.observation_pattern import evidence_row
+from bndsl_compiler.exact.static.observation_pattern import ObservationPattern, evidence_row
 from bndsl_compiler.exact.static.plan import plan_marginals
 from bndsl_compiler.exact.static.query import marginals, run_query
+from bndsl_compiler.ir.graph import connected_components
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -45,7 +46,7 @@ def mutual_information(
     return _with_continuous(network, parameters, about, question, before)
 
 
-def given_state(question: Question, name: str, state: int) -> Question:
+def _given_state(question: Question, name: str, state: int) -> Question:
     others = (item for item in question.evidence if not (isinstance(item, Observation) and item.name == name))
     return replace(question, evidence=(*others, Observation(name, state)))
 
@@ -58,7 +59,7 @@ def _from_states(
     states = np.flatnonzero(probs).tolist()
     if len(states) == 1:
         return {target.label: Information(0.0) for target in question.targets}
-    after = [marginals(network, parameters, given_state(question, discrete.name, s)).marginals for s in states]
+    after = [marginals(network, parameters, _given_state(question, discrete.name, s)).marginals for s in states]
     found = {}
     for target in question.targets:
         own, given = before[target.label], [answer[target.label] for answer in after]
@@ -81,12 +82,14 @@ def _with_continuous(
 ) -> dict[str, Information]:
     """One run of inference gives the joint posterior of a continuous variable with each of the targets."""
     (row, pattern), found, own = evidence_row(question.evidence), {}, before[about.label]
-    entropy = _entropy(about, own, own)
-    for plan in plan_marginals(apply_do(network, question.evidence), pattern, question.targets, beside=about):
+    entropy, network = _entropy(about, own, own), apply_do(network, question.evidence)
+    connected = _connected(network, pattern, about.name)
+    targets = tuple(target for target in question.targets if target.name in connected)
+    for plan in plan_marginals(network, pattern, targets, beside=about):
         inference, collected = run_query(plan, parameters, row, question.evidence)
         beliefs = collected.beliefs()
         for number, target in enumerate(plan.targets):
-            report_progress("Ranking", len(found) / len(question.targets))
+            report_progress("Ranking", len(found) / len(targets))
             marginal, scope = before[target.label], plan.sources[number].scope
             if isinstance(marginal, Moments):
                 both = whole_mixture(inference.mixture(number, beliefs))
@@ -98,7 +101,15 @@ def _with_continuous(
             joints = [joint for s in range(np.size(marginal)) if (joint := beliefs[scope] * (states == s)).any()]
             after = [whole_mixture(inference.mixture(number, {scope: joint / joint.sum()})) for joint in joints]
             found[target.label] = _entropy_lost(about, entropy, own, after, np.array([j.sum() for j in joints]))
-    return {target.label: found[target.label] for target in question.targets}
+    return {target.label: found.get(target.label, Information(0.0)) for target in question.targets}
+
+
+def _connected(network: Network, pattern: ObservationPattern, name: str) -> set[str]:
+    """Return the variables that stay connected to this one when each observed variable is cut from its children."""
+    always = pattern.always_observed
+    cut = {n for n, v in network.variables.items() if n in always or all((n, i) in always for i in range(v.size))}
+    edges = ((parent, child) for child in network.nodes for parent in network.parents[child] if parent not in cut)
+    return next(set(names) for names in connected_components(network.variables, edges) if name in names)
 
 
 def _shared(one: Entropy, other: Entropy, both: Entropy) -> Information:

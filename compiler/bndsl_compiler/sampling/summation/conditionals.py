@@ -23,6 +23,7 @@ from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.static.factors import subnetwork
 from bndsl_compiler.sampling.summands import Arrays, Unchecked
 from bndsl_compiler.sampling.summation.elimination import Scope
+from bndsl_compiler.sampling.summation.renaming import numbered
 
 # Known values by variable: states (rows,), or components (rows, size) with NaN for the unknown. `rows` may be 1.
 Known = Mapping[str, Any]
@@ -81,19 +82,27 @@ class Conditional:
         parents, and a square root of its covariance; a utility has the first two. A count has the log probability of
         its value, its mean and the probability of each tail.
         """
-        site, values = self.site, _values([self.site], parameters)
+        site, values = self.site, self._values(parameters)
         if any(case.distribution.role is LIKELIHOOD for case in site.network.nodes.get(site.name, ())):
-            return compiled(_traced, site)(values, self.cells, self.count)
+            return self._run(_traced, values)
         return _arrays(site, numpy_model(site.network, values, self.cells), self.cells, self.count, np)
 
+    def pull_back(self, parameters: Parameters, gradients: list[Floats]) -> dict[str, Floats]:
+        """Turn gradients in the arrays of `read` into gradients in the parameters, by automatic differentiation."""
+        values = self._values(parameters)
+        return dict(zip(values, self._run(_pulled_back, values, gradients), strict=True))
 
-def parameter_gradients(
-    conditionals: Sequence[Conditional], gradients: list[list[Floats]], parameters: Parameters
-) -> dict[str, Floats]:
-    """Turn gradients in the arrays of `Conditional.read` into gradients in the parameters, by autodiff."""
-    sites = [conditional.site for conditional in conditionals]
-    cells = [(conditional.cells, conditional.count) for conditional in conditionals]
-    return compiled(_pulled_back, sites)(_values(sites, parameters), cells, gradients)
+    def _values(self, parameters: Parameters) -> dict[str, Floats]:
+        return {name: np.asarray(parameters[name], float) for name in self.site.network.parameters}
+
+    def _run(self, function: Callable[..., list[Any]], values: Arrays, *rest: Any) -> list[Floats]:
+        """Call `function(site, values, cells, count, *rest)`, compiled once for all sites of this form."""
+        site, (network, names) = self.site, numbered(self.site.network)
+        scope, linear = (tuple(names[name] for name in own) for own in (site.scope, site.linear))
+        renamed = ({names[name]: array for name, array in own.items()} for own in (values, self.cells))
+        return compiled(function, Site(network, names[site.name], scope, linear, site.tails))(
+            *renamed, self.count, *rest
+        )
 
 
 def perturbed(array: Floats, rng: np.random.Generator | None) -> Floats:
@@ -131,15 +140,10 @@ def _cells(site: Site, known: Known) -> dict[str, Any]:
     return cells
 
 
-def _values(sites: Sequence[Site], parameters: Parameters) -> dict[str, Floats]:
-    return {name: np.asarray(parameters[name], float) for site in sites for name in site.network.parameters}
-
-
 def _traced(site: Site, values: Arrays, cells: Arrays, count: Any) -> list[Any]:
     """Run the model under JAX, which gradients and the methods of some distributions need."""
-    placeholders = {name: np.zeros(parameter.shape) for name, parameter in site.network.parameters.items()}
-    model, own = model_function(site.network, placeholders), {name: values[name] for name in placeholders}
-    return _arrays(site, lambda choose: assign(choose)(model)(cells, own), cells, count, jax.numpy)
+    model = model_function(site.network)
+    return _arrays(site, lambda choose: assign(choose)(model)(cells, values), cells, count, jax.numpy)
 
 
 def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any, xp: Any) -> list[Any]:
@@ -179,8 +183,6 @@ def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any
     return [*affine(mean, size), spread(root[:1] if root.ndim == 5 else root, (size, size))[0]]
 
 
-def _pulled_back(sites: Sequence[Site], values: Arrays, cells: Sequence[Any], gradients: Sequence[Any]) -> Any:
-    def arrays(values: Arrays) -> list[list[Any]]:
-        return [_traced(site, values, *own) for site, own in zip(sites, cells, strict=True)]
-
-    return jax.vjp(arrays, values)[1](gradients)[0]
+def _pulled_back(site: Site, values: Arrays, cells: Arrays, count: Any, gradients: list[Any]) -> list[Any]:
+    [found] = jax.vjp(lambda own: _traced(site, own, cells, count), values)[1](gradients)
+    return [found[name] for name in site.network.parameters]

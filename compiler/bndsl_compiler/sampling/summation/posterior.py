@@ -17,7 +17,6 @@ from bndsl_compiler.sampling.summation.conditionals import (
     Conditional,
     NoClosedForm,
     is_known,
-    parameter_gradients,
 )
 from bndsl_compiler.sampling.summation.elimination import Elimination, Table, aligned, require_room
 from bndsl_compiler.sampling.summation.factors import CountFactor, DiscreteFactor, Factor, GaussianFactor, of_values
@@ -95,14 +94,16 @@ class Posterior:
         answer = self.expectation(target)[0, quantity]
         tables[home] = tables[home]._replace(values=self.factors[home].expectation(target)[..., quantity] - answer)
         total, others = self._plan.run(tables, range(len(tables)))
-        conditionals, gradients = [], []
+        found: dict[str, Floats] = {}
         for number, (factor, table) in enumerate(zip(self.factors, tables, strict=True)):
             rest = others[number]
             excess = rest.values + table.values - total.values[0]
             own = (target, quantity) if number == home else None
-            conditionals += factor.conditionals
-            gradients += factor.gradients(rest.logs - total.logs[0], excess, own)
-        return parameter_gradients(conditionals, gradients, self.query.parameters)
+            in_arrays = factor.gradients(rest.logs - total.logs[0], excess, own)
+            for conditional, gradients in zip(factor.conditionals, in_arrays, strict=True):
+                for name, gradient in conditional.pull_back(self.query.parameters, gradients).items():
+                    found[name] = found.get(name, 0) + gradient
+        return found
 
     @cached_property
     def _tables(self) -> list[Table]:
