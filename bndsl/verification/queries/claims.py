@@ -82,6 +82,11 @@ class Claim(ABC):
         """Return the sampler's own answer."""
 
 
+def named(name: str) -> Name:
+    """Name a single number."""
+    return lambda _: name
+
+
 def frequencies(name: Name, claimed: Floats, means: Floats, at_most: bool = False) -> Comparison:
     """Compare probabilities with the share of each chain's draws."""
     sigma, variances = np.sqrt(np.maximum(claimed * (1 - claimed), 0)), means * (1 - means)

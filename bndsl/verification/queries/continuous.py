@@ -26,6 +26,7 @@ from bndsl.verification.queries.claims import (
     differences,
     frequencies,
     mixing,
+    named,
     only_roughly,
     wrong_probabilities,
 )
@@ -195,11 +196,11 @@ class Density(_Numeric):
         """Yield a name, a component, a tail and its largest possible probability, for both sides of each quantile."""
         for key, level in QUANTILES.items():
             slack = error[: len(self.labels)] + rounding(self.quantiles[key])
-            for i in np.flatnonzero(~np.isnan(self.quantiles[key])):
+            for i in np.flatnonzero(~np.isnan(self.quantiles[key])).tolist():
                 value = self.quantiles[key][i]
                 for side, operator, sign, most in (("below", "<", -1, level), ("above", ">", 1, 1 - level)):
                     name = f"the probability {side} {value:.6g}, the {key} quantile of `{self.labels[i]}`,"
-                    yield lambda _, name=name: name, i, Tail(operator, value + sign * slack[i]), np.array([most])
+                    yield named(name), i, Tail(operator, value + sign * slack[i]), np.array([most])
 
     def _name(self, at: int) -> str:
         return moment_name(self.labels, at)

@@ -17,6 +17,7 @@ from bndsl.verification.queries.claims import (
     Report,
     frequencies,
     mixing,
+    named,
     only_roughly,
     sum_is_not_one,
     wrong_probabilities,
@@ -142,13 +143,13 @@ class Explanation(_Discrete):
             slack = rounding(self.prob) + self.sums.error * min(self.prob, 1)
             if self.answer["states"]:
                 own = self.sums.probability(dict(zip(self.names, self.candidates[0].tolist(), strict=True)))
-                yield from wrong_probabilities(lambda _: name, self.prob, own, slack)
+                yield from wrong_probabilities(named(name), self.prob, own, slack)
             greatest = self.sums.greatest_probability(self.names)
         except Unchecked as reason:
             return self.not_summed(str(reason)) if math.isnan(own) else self._unproved(str(reason))
         if own < (1 - _TIED - self.sums.error) * greatest:
             yield f"{name} is {own:.6g} by NumPyro, where other states have {greatest:.6g}"
-        yield from wrong_probabilities(lambda _: "the greatest probability of any states", self.prob, greatest, slack)
+        yield from wrong_probabilities(named("the greatest probability of any states"), self.prob, greatest, slack)
 
     def not_summed(self, reason: str) -> None:
         self._unproved(reason)
@@ -166,7 +167,7 @@ class Explanation(_Discrete):
             for states in self.candidates
         ]
         prob = np.array([self.prob])
-        own = frequencies(lambda _: self.name(self.candidates[0]), prob, shares[0][:, None])
+        own = frequencies(named(self.name(self.candidates[0])), prob, shares[0][:, None])
         return [own, *(frequencies(self._rival_name, prob, rival[:, None], at_most=True) for rival in shares[1:])]
 
     def report(self, run: Run) -> Report:

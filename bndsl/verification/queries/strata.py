@@ -59,13 +59,13 @@ class Strata:
         if target.name in self._gaussians:
             found = self._gaussians[target.name]
         else:
-            mean, std = self.problem.observed.get(target.name), np.zeros(1)
             if target.name in self._counts:
                 mean, variance = (moment[..., None] for moment in count_moments(self._counts[target.name]))
-                std = np.sqrt(variance)
+            else:
+                mean, variance = self.problem.observed[target.name], np.zeros(1)
             mean = np.broadcast_to(mean, (self.count, np.shape(mean)[-1]))
             cov_sqrt = np.zeros((*mean.shape, max(1, self.block.size)))
-            cov_sqrt[..., 0] = std
+            cov_sqrt[..., 0] = np.sqrt(variance)
             found = Gaussian(mean, cov_sqrt, np.abs(mean))
         return found if target.component is None else Gaussian(*(array[:, [target.component]] for array in found))
 
@@ -77,7 +77,7 @@ class Strata:
     @cached_property
     def _counts(self) -> dict[str, Any]:
         """The distribution of each count that is not observed."""
-        problem, found = self.problem, {}
+        problem, found = self.problem, dict[str, Any]()
 
         def choose(name: str, distribution: Any) -> Any:
             if name in wanted:

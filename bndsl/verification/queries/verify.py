@@ -13,7 +13,7 @@ from bndsl.core.state import prepared
 from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Ruling, judge
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.problem import Problem
-from bndsl.verification.queries.claims import ROUNDING, Claim, Comparison, Key, Stack
+from bndsl.verification.queries.claims import ROUNDING, Claim, Comparison, Key, Stack, named
 from bndsl.verification.queries.continuous import Density, TailClaim
 from bndsl.verification.queries.discrete import Explanation, JointTable, Table
 from bndsl.verification.queries.posterior import checked_query, exact_proposal
@@ -130,7 +130,7 @@ class _Sampled:
         claimed, tolerance = self.log_evidence, _EVIDENCE_TOLERANCE
         slack = rounding(claimed) + ROUNDING * np.abs(claimed)
         means = run.log_evidence[:, None]
-        return Comparison(lambda _: "the log evidence", claimed, means, tolerance, slack, 0, _NEGLIGIBLE_EVIDENCE)
+        return Comparison(named("the log evidence"), claimed, means, tolerance, slack, 0, _NEGLIGIBLE_EVIDENCE)
 
     def _verdict(self, status: Status | None, reason: str) -> Verdict:
         estimates: dict[Key, Estimate] = {}

@@ -77,7 +77,7 @@ def log_probability(distribution: Any, values: Any) -> Floats:
     return np.where(logs > IMPOSSIBLE, logs, -np.inf)
 
 
-def numeric_value(distribution: Any, noise: Floats) -> Any:
+def numeric_value(distribution: Any, noise: Any) -> Any:
     """Return a numeric site's value for standard normal noise of shape (..., components)."""
     if isinstance(distribution, dist.MultivariateNormal):
         return distribution.loc + np.matvec(distribution.scale_tril, noise)

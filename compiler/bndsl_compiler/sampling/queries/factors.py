@@ -74,7 +74,7 @@ def block_tables(problem: QueryProblem, others: Sequence[Table]) -> list[Table]:
     require_room(sum(cells))
     if sum(conditioning_work(problem, [block], n) for block, n in zip(blocks, cells, strict=True)) > _MOST_WORK:
         raise Unchecked("conditioning the Gaussian nodes in each configuration would take too long")
-    found = {}
+    found: dict[Block, tuple[Floats, Ints]] = {}
     for group, switches in _compatible_groups(problem, blocks):
         found |= log_densities(problem, group, switches)
     every = [*(table.logs for table in others), *(logs for logs, _ in found.values())]
@@ -104,7 +104,7 @@ def _compatible_groups(problem: QueryProblem, blocks: Sequence[Block]) -> Iterat
 
 def _axes(problem: QueryProblem, scopes: Mapping[str, Scope]) -> dict[str, int]:
     """Colour the free discrete variables greedily, so that no two in one scope share an axis."""
-    neighbours = defaultdict(set)
+    neighbours: dict[str, set[str]] = defaultdict(set)
     for scope in scopes.values():
         for name in scope:
             neighbours[name].update(scope)

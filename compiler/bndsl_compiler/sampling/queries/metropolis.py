@@ -40,7 +40,7 @@ def runs(sampler: ImportanceSampler, rng: np.random.Generator, draws: int | None
     warm_up = _ADAPTED_WARM_UP if sampler.proposal.tilts or sampler.proposal.noise else _WARM_UP
     length = draws or DRAWS
     proposals, weights = _propose(sampler, warm_up + length, rng)
-    visited = np.arange(CHAINS)[None]
+    visited: Ints = np.arange(CHAINS)[None]
     while True:
         visited = _extended(visited, weights, rng)
         run = _kept(sampler, proposals, weights, visited[warm_up:])
