@@ -15,6 +15,7 @@ from functools import partial
 import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.invertibility import filters
+from bndsl_compiler.exact.learning.degenerate.diagnostics import Collapse
 from bndsl_compiler.exact.learning.degenerate.uninformed import unset
 from bndsl_compiler.exact.learning.em.iteration import Run, after_two_em_steps
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
@@ -154,18 +155,28 @@ class _Search:
         return False
 
     def _try(self, start: Start, is_fresh: bool) -> None:
-        loglik = start.solution.loglik if start.solution else math.nan
-        outcome = next((outcome for known, outcome in self._known if abs(known - loglik) < self._same), None)
-        if outcome is None and not self._starts.is_hopeless(start):
-            run = self._begun(start.values())
-            outcome = self._advanced(run, racing=not self._unique and self._wanted != 1)
-            self._known.append((loglik, outcome))
-            self._steps += 1 + len(run.trace)
-            if run.on_boundary:
-                self._unique = _has_one_maximum(self._network, self._imputed, on_boundary=True)
-        self._record(outcome, _RETURNS if is_fresh else 1)
+        self._record(self._outcome(start), _RETURNS if is_fresh else 1)
         if self._best_at == self.count:
             self._starts.best = start.solution
+
+    def _outcome(self, start: Start) -> Run | Error | None:
+        """Return where a start leads, or None if it is not worth running."""
+        for loglik, earlier in self._known:
+            if start.solution and abs(start.solution.loglik - loglik) < self._same:
+                return earlier
+        if self._starts.is_hopeless(start):
+            return None
+        try:
+            run = self._begun(start.values())
+        except Collapse as collapse:
+            return collapse
+        outcome = self._advanced(run, racing=not self._unique and self._wanted != 1)
+        self._steps += 1 + len(run.trace)
+        if start.solution:
+            self._known.append((start.solution.loglik, outcome))
+        if run.on_boundary:
+            self._unique = _has_one_maximum(self._network, self._imputed, on_boundary=True)
+        return outcome
 
     def _begun(self, values: Parameters) -> Run:
         objective = self._objective
@@ -212,7 +223,6 @@ class _Search:
         return self._runs[0].point.objective - run.point.objective if self._runs else -math.inf
 
     def _record(self, outcome: Run | Error | None, arrivals: int) -> None:
-        """Count a start. Its outcome is None if it was not worth running."""
         self.count += 1
         if isinstance(outcome, Error):
             self.failures.append(outcome)

@@ -87,16 +87,9 @@ class Mixture:
         """Return the run from each row's cluster. It is given up if it cannot reach the log likelihood `best`."""
         return self._solutions(self._indicators(clusters[None, self._chosen]), best)[0]
 
-    def clusters(self, solution: Solution) -> Ints:
-        """Return each row's most probable cluster."""
-        return np.asarray(self._log_joints(solution).round(6).argmax(axis=0))
-
     def responsibilities(self, solution: Solution) -> Floats:
         """Return the probability of each cluster in each row, with shape (clusters, rows)."""
-        return _normalised(self._log_joints(solution))[0]
-
-    def _log_joints(self, solution: Solution) -> Floats:
-        return solution.offsets - ((solution.whiten @ self._columns) ** 2).sum(axis=1) / 2
+        return _normalised(solution.offsets - ((solution.whiten @ self._columns) ** 2).sum(axis=1) / 2)[0]
 
     def _indicators(self, clusters: Ints) -> Floats:
         return 1.0 * (clusters[:, None] == np.arange(self._count)[:, None])
@@ -152,7 +145,7 @@ class Mixture:
 def mixture_clusters(features: Floats, regressors: Floats, count: int, rng: np.random.Generator) -> Ints:
     """Return each row's cluster in the best of several short runs. A weak prior keeps any from collapsing."""
     mixture = Mixture(features, regressors, count, rng, ROUGH, Constraint())
-    return mixture.clusters(mixture.from_seeds(LEAST_SEEDS)[0])
+    return np.asarray(mixture.responsibilities(mixture.from_seeds(LEAST_SEEDS)[0]).round(6).argmax(axis=0))
 
 
 def _normalised(logs: Floats) -> tuple[Floats, Floats]:

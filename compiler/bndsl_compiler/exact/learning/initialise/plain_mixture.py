@@ -14,7 +14,8 @@ from bndsl_compiler.ir.network import Network, Ref, Term, case_terms, parameter_
 from bndsl_compiler.ir.parameters import Kind, Structure
 from bndsl_compiler.ir.rows import is_missing
 
-_MAX_COLUMNS = 40
+_MAX_COLUMNS, _MAX_STATES = 40, 32
+_MAX_CELLS = 512  # in the copies of one row, since a start is fitted to a copy for each state
 
 
 def plain_mixture(draft: Draft) -> Mixture | None:
@@ -25,6 +26,9 @@ def plain_mixture(draft: Draft) -> Mixture | None:
     (variable,) = draft.hidden.values()
     children = draft.children[variable.name]
     if not variable.discrete or network.parents[variable.name] or variable.name in rows.columns or not children:
+        return None
+    cells = variable.size * sum(column.size for column in rows.columns.values()) / rows.count
+    if variable.size > _MAX_STATES or cells > _MAX_CELLS:
         return None
     if not _are_unconstrained(network, [variable.name, *children]):
         return None

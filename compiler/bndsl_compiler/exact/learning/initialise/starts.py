@@ -73,8 +73,7 @@ class Starts:
             self._hidden, self._informed_rows = seldom_observed(network, rows), informed_rows(network, rows)
             self._draft = partial(Draft, self._network, rows, self._hidden, rng=rng)
             self._mixture = plain_mixture(self._draft({}))
-            if not self._mixture:
-                self._swaps = list(swaps(self._network, supplied, self._hidden))
+            self._swaps = list(swaps(self._network, supplied, self._hidden))
 
     @property
     def swap_count(self) -> int:
@@ -88,11 +87,8 @@ class Starts:
         if mixture := self._mixture:
             for _ in range(_BATCHES):
                 for solution in mixture.from_seeds(max(LEAST_SEEDS, together))[:together]:
-                    if solution.collapsed:  # the general engine judges whether it does
-                        draft = self._draft({self._hidden[0].name: mixture.clusters(solution)})
-                        yield Start(partial(self._of_completed, completed(draft, self._supplied, 0), 0.0))
-                    else:
-                        yield Start(partial(self._at_solution, mixture, solution), solution)
+                    # What looks like a collapse may be a tight cluster, which only the general engine can resolve.
+                    yield Start(partial(self._at_solution, mixture, solution), None if solution.collapsed else solution)
         for attempt in count(_BATCHES if self._mixture else 0):
             yield self._from_rows(completed(self._draft({}), self._supplied, attempt), _SPREAD if attempt else 0.0)
 
