@@ -54,9 +54,11 @@ def identified(network: Network, parameters: Parameters, sample: Rows, likelihoo
     density = Density(plain_network, values, likelihood, {})
     if not density.size:
         return Identified(0, 0)
-    interior = _flattened(density) + 0.1 * rng.normal(size=density.size) * density.is_log_scale
+    interior, noise = _flattened(density), 0.1 * rng.normal(size=density.size)
     if not any(summand.has_latent for summand in likelihood.summands):
-        return _of_complete_rows(density, interior)
+        return _of_complete_rows(density, interior + noise * density.is_log_scale)
+    # Rates and variances get no noise, so that two components of a mixture which coincide still do.
+    interior += noise * density.is_of_kind(Kind.PROBABILITY, Kind.PROBABILITIES)
     return _of_incomplete_rows(network, values, density, interior, sample, rng)
 
 
@@ -172,7 +174,9 @@ def _off_zero(network: Network, values: Parameters, rows: Rows, rng: np.random.G
     values, simulated = dict(values), None
     for name, parameter in network.parameters.items():
         if parameter.kind is Kind.POSITIVE:
-            values[name] = np.where(parameter.free & (values[name] < _SMALL_RATE), _SMALL_RATE, values[name])
+            values[name] = np.where(
+                parameter.free & (values[name] < _SMALL_RATE), values[name] + _SMALL_RATE, values[name]
+            )
     noises = {
         case.distribution.noise.parameter: node
         for node, cases in network.nodes.items()

@@ -320,6 +320,20 @@ def test_unidentified_parameters_get_no_interval():
     assert verdict.json["posterior"]["mcmc"] is None
 
 
+@pytest.mark.parametrize(
+    ("text", "values", "count"),
+    [
+        pytest.param("y ~ Poisson(r[K])", "r = [3, 3]", 1, id="rates"),
+        pytest.param("y ~ N(m[K], v[K])", "m = [3, 3]\nv = [2, 2]", 2, id="gaussians"),
+    ],
+)
+def test_components_that_coincide_count_as_one(text, values, count):
+    model = bndsl.loads(f"hidden K : 1..2\nK ~ Cat(p)\n{text}\np = [0.3, 0.7]\n{values}")
+    score = model.score({"y": np.arange(50) % 7})
+    assert score.free_parameters == count
+    assert score.verify().status is Status.AGREE
+
+
 def test_a_hessian_that_costs_too_much_is_listed_as_unchecked(monkeypatch):
     monkeypatch.setattr(analysis, "_LARGEST_BLOCK", 2)
     fit = learned(LINE, TABLE)
