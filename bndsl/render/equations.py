@@ -52,13 +52,25 @@ def equation_blocks(network: Network, parameters: Parameters) -> list[Block]:
     return blocks + [Text(f"{name} = {array_text(parameters[name])}", "code") for name in others]
 
 
+def written_lines(network: Network) -> list[Block]:
+    """Return the lines that have a learned parameter, as they were written."""
+    cases = (case for cases in network.nodes.values() for case in cases)
+    learned = (case for case in cases if any(network.parameters[name].free.any() for name in case_parameters(case)))
+    lines = dict.fromkeys(_on_one_line(case.span.text) for case in learned if case.span)
+    return [Grid("l", (), [[line] for line in lines])]
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split()).replace("( ", "(").replace(", )", ")")
+
+
 @dataclass(frozen=True)
 class _Writer:
     network: Network
     parameters: Parameters
 
     def case_blocks(self, variable: Variable, case: Case) -> list[Block]:
-        title = Text(" ".join(case.span.text.split()) if case.span else variable.name, "code")
+        title = Text(_on_one_line(case.span.text) if case.span else variable.name, "code")
         indexes = case.distribution.indexes
         sizes = [self.network.variables[ref.name].size for ref in indexes]
         combinations = [dict(zip(indexes, s, strict=True)) for s in islice(product(*map(range, sizes)), _MOST_LINES)]

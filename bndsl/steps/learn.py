@@ -13,7 +13,7 @@ from bndsl.core.state import AnyModel, ModelState
 from bndsl.data.datasets import Data
 from bndsl.render.arviz import LabelledDraws
 from bndsl.render.blocks import Block, Grid, Text, notes
-from bndsl.render.equations import equation_blocks
+from bndsl.render.equations import equation_blocks, written_lines
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import relevant_notes
@@ -162,10 +162,11 @@ class Fit(Result, Generic[AnyModel]):
             blocks.append(Text(f"Approximate: the E step is {self.exact.approximate}.", "inconclusive"))
         blocks += notes(self.data.notes)
         if verdict and (table := self._interval_table(verdict)):
-            blocks.append(table)
+            blocks += [*written_lines(self.model.network), table]
         else:
             blocks += equation_blocks(self.model.network, self.exact.parameters)
             blocks += self._recovery_blocks() if self.truth else []
+            blocks += notes(["`--json` has the 95% intervals."] if verdict and verdict.estimates else [])
         if self.unidentified:
             blocks.append(Text(unidentified_sentence(self.unidentified), "inconclusive"))
         untested = [] if self._identification.tested else [f"{UNTESTED}."]

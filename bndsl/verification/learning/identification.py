@@ -155,7 +155,8 @@ def _rank(density: Density, scores: Floats, used: Flags, threshold: float) -> tu
     rank, weights = 0, np.zeros(density.size)
     for block in density.blocks:
         if len(places := block[used[block]]):
-            lengths = np.linalg.norm(scores[:, places], axis=0)
+            # A score without units that is far under 1 may be all rounding error, which must not be scaled up.
+            lengths = np.maximum(np.linalg.norm(scores[:, places], axis=0), density.is_log_scale[places])
             _, singular, vectors = np.linalg.svd(scores[:, places] / (lengths + (lengths == 0)), full_matrices=False)
             rank += int((singular > threshold).sum())
             weights[places] = np.linalg.norm(vectors[singular <= threshold], axis=0)

@@ -20,8 +20,10 @@ from bndsl_grammar.diagnostics import listing
 
 def posterior_verdict(analysis: FitAnalysis, exact: Answer, sampling: Sampling) -> Verdict:
     """Return a verdict whose status is None unless an exact posterior was compared."""
-    if not (len(exact) or (sampling.keep_draws and analysis.density.origin)):
+    if not (len(exact) or analysis.density.origin):
         return Verdict(None, "")
+    if not (len(exact) or sampling.keep_draws):
+        return Verdict(None, "", notes=("For 95% intervals from MCMC, add `--json` or `-o report.html`.",))
     network, labels = analysis.network, []
     try:
         labels = [

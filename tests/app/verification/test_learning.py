@@ -71,7 +71,8 @@ def test_exact_posterior_agrees_with_mcmc():
     assert ("mu[c, 1]", "mean") not in verdict.estimates
     assert verdict.estimates["p[a]", "mean"].exact == pytest.approx(31 / 63)
     assert verdict.draws["S"].shape[2:] == (3, 2, 2)
-    (table,) = (block for block in fit.blocks(verdict) if hasattr(block, "rows"))
+    lines, table = (block for block in fit.blocks(verdict) if hasattr(block, "rows"))
+    assert lines.rows == [["Q ~ Cat(p)"], ["Y ~ N(mu[Q] + W[Q]·x, S[Q])"]]
     assert [row[:2] for row in table.rows if row[0] == "p[a]"] == [["p[a]", "0.5"]]
 
 
