@@ -1,22 +1,29 @@
 """Peak memory on large tables, and the gain from a second thread.
 
-    python benchmarks/scale.py [memory] [threads]
+    python benchmarks/scale.py [--rows N] [--only {memory,threads}]
 
-`memory` writes about 1 GB of temporary files. `threads` measures wall time, so it needs two idle cores.
+Memory is measured on N rows and on ten times as many, which by default writes about 1 GB of temporary files.
+Threads are measured in wall time, so they need two idle cores.
 """
 
+import argparse
+import math
 import os
 import subprocess
 import sys
 import tempfile
+import time
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
-from choosing import run_chosen
-from workloads import incomplete_chain, many_sequences, mixture_of_gaussians, seconds_by_threads
+import numpy as np
+import polars as pl
 
 import bndsl
 from bndsl.data.tables.writing import write_batches
 
+EM_STEPS = 6
 TRUTH = """
 K : {a, b, c}
 Z : {low, high}
@@ -48,27 +55,74 @@ def peak_mebibytes(command, folder):
     return float(subprocess.run(words, cwd=folder, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def memory():
+def memory(rows):
     peaks = {name: [] for name in COMMANDS}
     with tempfile.TemporaryDirectory() as folder:
         for name, text in {"truth": TRUTH, "blank": BLANK, "hidden": HIDDEN, "softmax": SOFTMAX}.items():
             Path(folder, f"{name}.bn").write_text(text, encoding="utf-8")
-        for millions in (1, 10):
+        for batches in (1, 10):
             for name in ("rows.csv", "rows.parquet"):
-                write_batches((bndsl.loads(TRUTH).sample(10**6, seed=k) for k in range(millions)), Path(folder, name))
+                write_batches((bndsl.loads(TRUTH).sample(rows, seed=k) for k in range(batches)), Path(folder, name))
             for name, command in COMMANDS.items():
                 peaks[name].append(peak_mebibytes(command, folder))
     for name, (small, large) in peaks.items():
-        print(f"{name:<24} 1 million rows {small:4.0f} MiB; 10 million {large:4.0f} MiB; {large / small:.2f}×")
+        print(f"{name:<24} {rows:,} rows {small:4.0f} MiB; ten times as many {large:4.0f} MiB; {large / small:.2f}×")
     print("target for learn: under 2×, and under 1,024 MiB")
+
+
+def random_model(text):
+    return bndsl.run(bndsl.loads(f"{text}\nrandom"), engine="exact").model
+
+
+def mixture_of_gaussians(count):
+    model = random_model("hidden Z : 1..8\nX : real[8]\nZ ~ Cat(p)\nX ~ N(m[Z], S[Z])")
+    return f"8 Gaussians, 8 dimensions, {count:,} rows", model, model.sample(count).drop("Z")
+
+
+def incomplete_chain(count):
+    """Return a chain in which each node has the two before it as parents, and rows with missing values."""
+    lines = (f"V{k} : 1..3\nV{k} ~ Cat(p{k}[{', '.join(f'V{j}' for j in range(max(k - 2, 0), k))}])" for k in range(30))
+    model, rng = random_model("\n".join(lines).replace("[]", "")), np.random.default_rng(0)
+    full = model.sample(count).cast(pl.Int64)
+    incomplete = pl.DataFrame(column.scatter(np.flatnonzero(rng.random(count) < 0.2), None) for column in full)
+    return f"30 discrete nodes, a fifth missing, {count:,} rows", model, incomplete
+
+
+def many_sequences(count):
+    model = random_model("hidden S : 1..8\nS[1] ~ Cat(p)\nS[t] ~ Cat(A[S[t-1]])\nX[t] ~ N(m[S[t]], v[S[t]])")
+    return f"an HMM, {count:,} sequences of 1,000 steps", model, model.sample(count, length=1000).drop("S")
+
+
+def seconds_by_threads(model, frame, threads=(1, 2), repeats=5):
+    """Return the wall time of one more EM step from the true values, for each number of threads."""
+    least, traces = defaultdict(lambda: math.inf), set()
+    reading = {"by": "sequence"} if "sequence" in frame.columns else {}
+    for count, steps in list(product(threads, (1, 1 + EM_STEPS))) * repeats:
+        with bndsl.limits(threads=count):
+            start = time.perf_counter()
+            traces.add(tuple(model.learn(frame, iterations=steps, tolerance=0, **reading).trace))
+            least[count, steps] = min(least[count, steps], time.perf_counter() - start)
+    assert len(traces) == 2, "the number of threads changed the result"
+    return [(least[count, 1 + EM_STEPS] - least[count, 1]) / EM_STEPS for count in threads]
 
 
 def threads():
     for name, model, frame in (mixture_of_gaussians(500_000), incomplete_chain(200_000), many_sequences(1100)):
-        one, two = seconds_by_threads(model, frame, (1, 2)).values()
+        one, two = seconds_by_threads(model, frame)
         print(f"one EM step, {name:<48} one thread {one * 1e3:.0f} ms; two {two * 1e3:.0f} ms; {one / two:.2f}×")
-    print(f"target: 1.6×; the machine's load is {os.getloadavg()[0]:.1f}")
+    print(f"the machine's load is {os.getloadavg()[0]:.1f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rows", type=int, default=10**6, metavar="N")
+    parser.add_argument("--only", choices=("memory", "threads"))
+    options = parser.parse_args()
+    if options.only != "threads":
+        memory(options.rows)
+    if options.only != "memory":
+        threads()
 
 
 if __name__ == "__main__":
-    run_chosen(memory, threads)
+    main()

@@ -20,12 +20,13 @@ def discrete_chain(length):
     return bndsl.loads("\n".join(["V0 ~ Bernoulli(0.3)", *lines])), {f"V{length - 1}": 1}
 
 
-def linked_columns(count, rows=1000):
-    """Return columns of which each depends on two earlier ones."""
+def linked_columns(count, discrete=0.0, rows=1000):
+    """Return columns of which each depends on two earlier ones. The first, a share of them, are `discrete`."""
     rng, columns = np.random.default_rng(0), []
     for number in range(count):
         parents = rng.choice(number, min(number, 2), replace=False)
-        columns.append(rng.normal(size=rows) + sum(rng.choice([-0.6, 0.6]) * columns[parent] for parent in parents))
+        column = rng.normal(size=rows) + sum(rng.choice([-0.6, 0.6]) * columns[parent] for parent in parents)
+        columns.append(column.round().clip(-1, 1) if number < discrete * count else column)
     return pl.DataFrame({f"X{number}": column for number, column in enumerate(columns)})
 
 
@@ -74,6 +75,12 @@ def _(count):
 @growth("`discover`, whose search grows with the pairs: columns", 10, 100, allowed=110)
 def _(count):
     frame = linked_columns(count)
+    return lambda: bndsl.discover(frame)
+
+
+@growth("`discover`, half of them discrete: columns", 10, 100, allowed=110)
+def _(count):
+    frame = linked_columns(count, discrete=0.5)
     return lambda: bndsl.discover(frame)
 
 

@@ -42,7 +42,8 @@ class CodedColumn(NamedTuple):
 
 def library(data: object) -> str:
     """Return the package that defines an object's class, or the pandas or polars class that it extends."""
-    return _library_of(type(data))
+    kind: type = type(data)
+    return _library_of(kind)
 
 
 @lru_cache(maxsize=64)

@@ -46,11 +46,11 @@ def row_marginals(
         stays_whole=lambda plan, group: may_be_sparse and sparse_cost(plan, group) is not None,
     ):
         start, activity = 0, "predicting" if targets else "scoring"
-        work, most = partial(_marginals, plan, parameters), plan.chunk_rows
+        work, most, size = partial(_marginals, plan, parameters), plan.chunk_rows, plan.chunk_size
         if may_be_sparse and (cost := sparse_cost(plan, group)):
             tree = SparseTree(plan, parameters, cost)
-            work, most = partial(_sparse_marginals, tree, plan, parameters), tree.chunk_rows
-        for chunk in map_chunks(work, group, most, activity, plan.chunk_size):
+            work, most, size = partial(_sparse_marginals, tree, plan, parameters), tree.chunk_rows, tree.chunk_size
+        for chunk in map_chunks(work, group, most, activity, size):
             run = slice(start, start := start + len(chunk.logliks))
             part = run if group is rows else index[run]
             logliks[part] = chunk.logliks

@@ -41,7 +41,7 @@ def condensed(network: Network, rows: Rows, pattern: ObservationPattern) -> Rows
         return rows
     weights = np.ones(rows.count) if rows.weights is None else rows.weights
     if not numeric:
-        return replace(rows.take(first), weights=np.bincount(groups, weights))
+        return replace(rows.take(first), weights=np.bincount(groups, weights).astype(float))
 
     sizes, order = np.bincount(groups), np.argsort(groups, kind="stable")
     ends, width = np.cumsum(sizes), sum(map(len, numeric.values()))

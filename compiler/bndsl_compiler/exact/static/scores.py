@@ -152,7 +152,7 @@ def _gaussian_products(
 ) -> tuple[_Products, Floats]:
     """Return the weighted second moments of a Gaussian's family, and the precision of its noise."""
     offset, matrix, noise_sqrt = linear_gaussian(family, parameters, states, Reader(inference.given), needed)
-    singular = ~noise_sqrt.any(axis=-2).all(axis=-1)[..., None, None]
+    singular = ~noise_sqrt.any(axis=-2, keepdims=True).all(axis=-1, keepdims=True)
     noise_sqrt = np.where(singular, np.eye(family.variable.size), noise_sqrt)
     units = np.abs(noise_sqrt).max(axis=-1, keepdims=True)
     whitener = np.linalg.inv(noise_sqrt / units) / units.mT

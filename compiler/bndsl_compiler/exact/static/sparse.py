@@ -82,6 +82,7 @@ class SparseTree:
         for start, target, source in zip(self._results, plan.targets, plan.sources, strict=False):
             groups[3 * tree.home(source.scope) + 2].append(_Operand(start, (target.name,), numbers[target.name]))
         self._cliques = _laid_out(tree.outlines, groups, sizes)
+        self.chunk_size = 8 * (offsets[-1] + tree.cells + _NUMBERS_AT_ONCE) + 4 * int(self._cliques.place_starts[-1])
 
     def marginals(self, rows: Rows) -> RowMarginals | None:
         """Return the marginals, or None if some product of probabilities needs logarithms."""
