@@ -191,7 +191,7 @@ class Continuous:
     def _for_users(self, values: Floats, own_axes: int) -> Any:
         if not self.vector:
             return plain(values[(0,) * own_axes])
-        return np.moveaxis(values, -1, 0) if values.ndim > own_axes else values
+        return values.transpose(-1, *range(own_axes)) if values.ndim > own_axes else values
 
     def _component(self, i: int) -> Moments:
         one, parts = slice(i, i + 1), self.moments.components

@@ -145,9 +145,9 @@ class NumberParser:
         if self._matrix_is_finite(values, raw) or _is_finite(values):
             return values, True
         infinite: Any = np.isinf(values)
-        diagnostics += raw.cell_diagnostics(
-            position, infinite.reshape(raw.count, -1).any(axis=1), "is not a finite number"
-        )
+        if infinite.any():
+            rows = infinite.reshape(raw.count, -1).any(axis=1)
+            diagnostics += raw.cell_diagnostics(position, rows, "is not a finite number")
         return values, False
 
     def _matrix_is_finite(self, values: Floats, raw: RawTable) -> bool:

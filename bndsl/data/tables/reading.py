@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ def _read_whole(source: object, schema: TableSchema) -> ParsedTable:
     converter = Converter(schema, raw_blocks.__iter__)
     table = _assemble([converter.convert(raw) for raw in raw_blocks], converter)
     require_rows(table.rows.count, schema, raw_blocks[0].header_place)
-    return replace(table, notes=(*notes, *table.notes))
+    return replace(table, notes=(*notes, *table.notes)) if notes else table
 
 
 def read_batches(
@@ -176,7 +177,7 @@ def _with_new_states(
     """
     rows, found = arranged.rows, {}
     columns, bounds = dict(rows.columns), rows.sequence_bounds
-    starts = np.cumsum([0, *(block.raw.count for block in blocks)]).tolist()
+    starts = list(accumulate((block.raw.count for block in blocks), initial=0))
     for name in dict.fromkeys(name for block in blocks for name, cells in block.new_states.items() if cells):
         pairs = zip(blocks, starts, strict=False)
         cells = {start + row: text for block, start in pairs for row, text in block.new_states.get(name, {}).items()}
