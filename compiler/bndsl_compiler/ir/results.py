@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -94,9 +94,22 @@ class Path:
     """The Viterbi path: the jointly most probable states of a series."""
 
     states: Mapping[str, Ints]  # (rows,)
-    loglik: float  # of the data
-    log_prob: float  # of the path, given the data
+    score: Callable[[], tuple[float, float]]  # finds the two logs below, which can take longer than the path did
     approximate: str = ""
+
+    @cached_property
+    def _logs(self) -> tuple[float, float]:
+        return self.score()
+
+    @property
+    def loglik(self) -> float:
+        """The log likelihood of the data."""
+        return self._logs[0]
+
+    @property
+    def log_prob(self) -> float:
+        """The log probability of the path, given the data."""
+        return self._logs[1]
 
 
 class Method(StrEnum):

@@ -83,6 +83,11 @@ def test_a_first_compilation_reports_progress_from_a_worker_thread_and_is_cached
     assert printed(FOLLOW, tmp_path) == "0"
 
 
+def test_kernels_are_interpreted_where_numba_is_switched_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")
+    assert printed(FOLLOW, tmp_path) == "0"
+
+
 @pytest.mark.parametrize("obstacle", ["no-folder", "read-only-folder", "full-disk"])
 def test_kernels_run_where_nothing_can_be_written(obstacle, tmp_path, monkeypatch):
     cache = tmp_path / "cache"

@@ -94,7 +94,7 @@ class _Sampler:
             others = {name: column for name, column in self.columns.items() if name not in names}
             everywhere = dict.fromkeys(names, np.ones(self.count, dtype=bool))
             slices = TwoSlice(loop, Rows(self.count, others, bounds=self.slices.rows.bounds), everywhere)
-            part = part_of(slices, list(slices.phases))
+            part = part_of(slices.structure, list(slices.phases))
             if part.states <= _MOST_STATES:
                 (self._draw_states if part.choices else self._draw_gaussians)(slices, part)
                 return

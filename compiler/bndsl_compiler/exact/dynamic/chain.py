@@ -65,13 +65,14 @@ class _Product:
     ) -> None:
         self.factors, self.wanted = factors, [factor for factor in factors if factor.wanted]
         self.maximised = {slot.name for f in factors for slot in f.scope if slot.name in decoded and slot not in kept}
-        scopes = [_names(factor.scope) for factor in factors if factor.informative]
-        wanted = list(dict.fromkeys(_names(factor.scope) for factor in self.wanted))
-        named = dict(zip(_names(tuple(sizes)), sizes.values(), strict=True))
-        self.tree = plan_tree(scopes, named, wanted, self.maximised, rows, _names(kept))
-        by_row = any(factor.by_row for factor in factors)
-        self.row_cells = self.tree.cells - (0 if by_row else cells(kept, sizes))
-        self._whole = len(factors) == 1 and factors[0].informative and factors[0].scope == kept  # so it needs no tree
+        scopes = [factor.scope for factor in factors if factor.informative]
+        self.tree, self.cells = None, cells(kept, sizes)  # one factor over the kept slots needs no tree
+        if scopes != [kept] or any(factor.scope != kept for factor in self.wanted):
+            wanted = list(dict.fromkeys(_names(factor.scope) for factor in self.wanted))
+            named = dict(zip(_names(tuple(sizes)), sizes.values(), strict=True))
+            self.tree = plan_tree(list(map(_names, scopes)), named, wanted, self.maximised, rows, _names(kept))
+            self.cells = self.tree.cells
+        self.row_cells = self.cells - (0 if any(factor.by_row for factor in factors) else cells(kept, sizes))
 
     def evaluate(
         self,
@@ -85,15 +86,16 @@ class _Product:
         tables, moments = [], {}
         for factor in self.factors:
             table, moments[factor] = factor.evaluate(parameters, penalties, columns)
-            if (level := _level(table.values)) is not None:
+            if factor.marks is None and (level := _level(table.values)) is not None:  # a lookup is never far
                 if factor not in levels:
                     levels[factor] = np.zeros(factor.slices.rows.count)
                 levels[factor][columns.at] = take_rows(level, columns.of_row)
                 table = table._replace(values=table.values - level)
             if factor.informative:
                 tables.append(table)
-        collected, (logs, densities) = None, tables[0] if self._whole else (np.zeros(0), None)
-        if not self._whole:
+        if self.tree is None:
+            collected, (logs, densities) = None, tables[0]
+        else:
             collected = collect_to_kept(self.tree, tables, self.maximised)
             logs, densities = collected.log_total, collected.densities
             collected = replace(collected, log_total=np.zeros(0), densities=None)
@@ -115,7 +117,7 @@ class Chain:
     """The engine for one independent part of a series. `decode` maximises over the `decoded` variables."""
 
     def __init__(self, slices: TwoSlice, part: Part, request: Request, decoded: Collection[str] = ()) -> None:
-        self.slices, self.request = slices, request
+        self.slices, self.request, self._decoded = slices, request, decoded
         self.before, self.after = part.discrete, handed_on(part.discrete)
         count, gaussians = slices.rows.count, [name for name in part.names if slices.is_gaussian(name)]
         subject = f"following {listing(part.choices or part.names)} through {count:,} steps"
@@ -124,7 +126,7 @@ class Chain:
         factors: list[StepFactor] = [
             *(NodeFactor(slices, name, request) for name in part.names if not slices.is_gaussian(name)),
             *(EvidenceFactor(slices, name, request) for name in part.choices),
-            *(GaussianFactor(slices, names, request) for names in linked(slices, gaussians, set(gaussians))),
+            *(GaussianFactor(slices, own, request) for own in linked(slices.structure, gaussians, set(gaussians))),
         ]
         factors = [factor for factor in factors if factor.informative or factor.wanted]
         sizes = {slot: slices.size(slot) for slot in (*self.before, *map(Ref, part.choices))}
@@ -172,12 +174,15 @@ class Chain:
         return Outcome(sum(parts[1:], logliks), parts=parts)
 
     @np.errstate(all="ignore")
-    def decode(self, parameters: Parameters) -> tuple[dict[str, Ints], str]:
-        """Return the best path of the whole interface and of the other `decoded` variables. It is not approximate."""
-        start, kept = None, []
-        for at, model, evaluated in self._models(parameters, {}, {}):
+    def decode(self, parameters: Parameters) -> tuple[dict[str, Ints], float]:
+        """Return the `decoded` variables along the best path of them and the interface, and log p(path, data)."""
+        start, kept, levels, log_joint = None, [], dict[StepFactor, Floats](), 0.0
+        for at, model, evaluated in self._models(parameters, {}, levels):
             search = Viterbi(model, start) if self.before else None
-            start = search.scores if search else None
+            if search:
+                start, log_joint = search.scores, log_joint + search.log_joint
+            else:
+                log_joint += model.tables[0].values.take(evaluated[0].columns.numbers).sum()
             kept.append((at, search, evaluated))
         found, last = list[dict[str, Ints]](), None
         for at, search, evaluated in reversed(kept):
@@ -188,7 +193,8 @@ class Chain:
                 if own.collected and product.maximised:
                     states = own.collected.best(own.columns.numbers, states)
             found.append(states)
-        return {name: np.concatenate([states[name] for states in reversed(found)]) for name in found[0]}, ""
+        whole = {name: np.concatenate([states[name] for states in reversed(found)]) for name in self._decoded}
+        return whole, log_joint + sum(level.sum() for level in levels.values())
 
     def _models(
         self, parameters: Parameters, penalties: Penalties, levels: dict[StepFactor, Floats]
@@ -210,7 +216,7 @@ class Chain:
         row_cells = max(tables, messages, *(factor.row_cells for factor in self._factors))
         length = min(_MOST_PIECE, max(_PIECE_CELLS // row_cells, min(_LEAST_PIECE, 16 * _PIECE_CELLS // row_cells), 1))
         kept = count if whole else min(count, length)
-        largest = max(product.tree.cells for product in self.products)
+        largest = max(product.cells for product in self.products)
         size = 8.0 * (4 * largest + kept * (messages + row_cells) + 4 * min(count, length) * row_cells)
         return length + length // 4, size  # a few steps more make no second piece
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from bndsl_compiler.exact.dynamic.beliefs import Request
+from bndsl_compiler.exact.dynamic.beliefs import Outcome, Request
 from bndsl_compiler.exact.dynamic.chain import Chain
 from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.marginals import require_resolved, row_marginals
@@ -41,11 +42,16 @@ def decode_series(network: Network, parameters: Parameters, rows: Rows, targets:
     names = list(dict.fromkeys(target.name for target in targets))
     network = substituted(network, parameters, rows)
     slices = TwoSlice(network, rows, dict.fromkeys(names, np.ones(rows.count, dtype=bool)))
-    plain = TwoSlice(network, rows, {})
-    logliks, approximate, _ = Inference(plain, Request()).run(parameters)
-    far = logliks.min() < FAR
-    states, methods = {name: rows.columns[name] for name in names if name not in slices.latent}, [approximate]
-    for part in independent_parts(slices):
+    parts = independent_parts(slices.structure)
+    states = {name: rows.columns[name] for name in names if name not in slices.latent}
+    if len(parts) == 1 and not (parts[0].continuous or _also_maximised(slices, parts[0], names)):
+        engine = Chain(slices, parts[0], Request(), [name for name in names if name not in states])
+        found, log_joint = engine.decode(slices.with_constants(parameters))
+        if log_joint > FAR:  # then no row is impossible or far out, so the likelihood can wait until it is read
+            return Path(states | found, partial(_log_probabilities, network, parameters, rows, states | found))
+    logliks, approximate, _ = _filtered(network, parameters, rows)
+    far, methods = logliks.min() < FAR, [approximate]
+    for part in parts:
         if own := [name for name in names if name in part.choices]:
             found, method = _best_path(network, parameters, slices, part, own, 0)
             for trial in TRIALS if far else ():
@@ -53,14 +59,36 @@ def decode_series(network: Network, parameters: Parameters, rows: Rows, targets:
                 require_resolved(np.any([found[name] != other[name] for name in own], axis=0), logliks, slices)
             states |= {name: found[name] for name in own}
             methods.append(method)
-    weights = np.ones(rows.count) if rows.weights is None else rows.weights
-    if far:
-        shares = _far_log_shares(parameters, slices, states, logliks)
-    else:
-        decoded = TwoSlice(network, replace(rows, columns={**rows.columns, **states}), {})
-        shares = Inference(decoded, Request()).run(parameters).logliks - logliks
-    log_prob = min(0.0, float(shares @ weights))
-    return Path(states, float(logliks @ weights), log_prob, " and ".join(dict.fromkeys(filter(None, methods))))
+    shares = _far_log_shares(parameters, slices, states, logliks) if far else None
+    scores = partial(_log_probabilities, network, parameters, rows, states, logliks, shares)
+    return Path(states, scores, " and ".join(dict.fromkeys(filter(None, methods))))
+
+
+def _filtered(network: Network, parameters: Parameters, rows: Rows) -> Outcome:
+    return Inference(TwoSlice(network, rows, {}), Request()).run(parameters)
+
+
+def _log_probabilities(
+    network: Network,
+    parameters: Parameters,
+    rows: Rows,
+    states: dict[str, Ints],
+    logliks: Floats | None = None,
+    shares: Floats | None = None,
+) -> tuple[float, float]:
+    """Return log p(data) and log p(path | data). The terms of each, row by row, may be known already."""
+    if logliks is None:
+        logliks = _filtered(network, parameters, rows).logliks
+    if shares is None:
+        shares = _filtered(network, parameters, replace(rows, columns={**rows.columns, **states})).logliks - logliks
+    return rows.weighted_sum(logliks), min(0.0, rows.weighted_sum(shares))
+
+
+def _also_maximised(slices: TwoSlice, part: Part, names: list[str]) -> list[str]:
+    """Return the variables other than the targets that the part's engine cannot sum out."""
+    maximised = part.choices if part.continuous else [slot.name for slot in part.discrete]
+    owners = dict.fromkeys(slices.structure.holders.get(name, name) for name in maximised)
+    return [name for name in owners if name not in names]
 
 
 def _far_log_shares(parameters: Parameters, slices: TwoSlice, states: dict[str, Ints], logliks: Floats) -> Floats:
@@ -90,9 +118,7 @@ def _far_log_shares(parameters: Parameters, slices: TwoSlice, states: dict[str, 
 def _best_path(
     network: Network, parameters: Parameters, slices: TwoSlice, part: Part, names: list[str], trial: int
 ) -> tuple[dict[str, Ints], str]:
-    rows = slices.timeline.rows
-    maximised = part.choices if part.continuous else [slot.name for slot in part.discrete]
-    others = [name for name in dict.fromkeys(slices.holders.get(name, name) for name in maximised) if name not in names]
+    rows, others = slices.timeline.rows, _also_maximised(slices, part, names)
     if others and len(names) == 1 and not network.variables[names[0]].dynamic:
         target, everywhere = Target(names[0], names[0]), np.ones(rows.count, dtype=bool)
         found = row_marginals(network, parameters, replace(rows, weights=None), [target], True, everywhere)
@@ -100,10 +126,12 @@ def _best_path(
         return {target.name: slices.timeline.repeated(probs.argmax(axis=0))}, found.approximate
     if others and (exact := _by_unrolling(network, parameters, rows, names)):
         return exact, ""
-    request = Request(trial=trial)
-    engine = Switching(slices, part, request) if part.continuous else Chain(slices, part, request, names)
-    with np.errstate(all="ignore"):
-        states, method = engine.decode(slices.with_constants(parameters))
+    request, parameters = Request(trial=trial), slices.with_constants(parameters)
+    if part.continuous:
+        with np.errstate(all="ignore"):
+            states, method = Switching(slices, part, request).decode(parameters)
+    else:
+        states, method = Chain(slices, part, request, names).decode(parameters)[0], ""
     if others:
         method = f"{method or 'Viterbi'} over {listing(others)} as well"
     return states, method

@@ -20,7 +20,7 @@ def describe_method(network: Network, parameters: Parameters, rows: Rows | None 
     """Return one sentence. Without `rows`, assume that every variable but the hidden ones is observed."""
     rows = rows or _complete_rows(network)
     try:
-        parts = independent_parts(TwoSlice(substituted(network, parameters, rows), rows, {}))
+        parts = independent_parts(TwoSlice(substituted(network, parameters, rows), rows, {}).structure)
     except NotExact:
         return (
             "There is none on a series, since a count is hidden, "

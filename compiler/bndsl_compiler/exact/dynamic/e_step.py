@@ -10,7 +10,8 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Belief, Request
 from bndsl_compiler.exact.dynamic.inference import Inference
-from bndsl_compiler.exact.dynamic.two_slice import Phase, RowIndex, TwoSlice, take_rows
+from bndsl_compiler.exact.dynamic.structure import Phase
+from bndsl_compiler.exact.dynamic.two_slice import RowIndex, TwoSlice, take_rows
 from bndsl_compiler.exact.learning.statistics.accumulate import ContinuousPosterior, accumulate
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts, row_penalties

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,16 +14,9 @@ from bndsl_compiler.exact.distributions import TABLES
 from bndsl_compiler.exact.dynamic.beliefs import NO_COV, NO_MEAN, Belief, Penalties, Request
 from bndsl_compiler.exact.dynamic.frontier import Slots, cells
 from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
-from bndsl_compiler.exact.dynamic.two_slice import (
-    RowIndex,
-    TwoSlice,
-    assembled,
-    count_of,
-    distinct_columns,
-    examples,
-    take_rows,
-)
+from bndsl_compiler.exact.dynamic.two_slice import RowIndex, TwoSlice, assembled, count_of, take_rows
 from bndsl_compiler.exact.gaussian.matrices import gram
+from bndsl_compiler.exact.gaussian.systems import group_rows
 from bndsl_compiler.exact.node_scope import States, case_numbers, log_likelihood, log_table
 from bndsl_compiler.exact.static.propagation import LogTable
 from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE
@@ -49,8 +44,8 @@ def columns_of(factors: Sequence[StepFactor], at: slice) -> TableColumns:
 
 
 def _distinct(marks: Sequence[np.ndarray], at: slice) -> TableColumns:
-    labels = distinct_columns(np.array([mark[at] for mark in marks], dtype=int).reshape(-1, count_of(at)))[1]
-    return TableColumns(at, at.start + examples(labels), labels)
+    first, labels = group_rows([mark[at] for mark in marks], count_of(at))
+    return TableColumns(at, at.start + first, labels)
 
 
 def node_logs(slices: TwoSlice, name: str, parameters: Parameters, assumed: States, at: RowIndex) -> Floats:
@@ -120,9 +115,18 @@ class StepFactor(ABC):
         self.slices, self.names, self.scope, self.wanted = slices, tuple(names), scope, wanted
         self.sizes = {slot: slices.size(slot) for slot in scope}
         self.shape, self.row_cells = tuple(self.sizes.values()), cells(scope, self.sizes)
-        self.grid = dict(zip(scope, np.indices((*self.shape, 1), sparse=True), strict=False))
-        self._states = dict(zip(scope, np.indices(self.shape).reshape(len(scope), self.row_cells, 1), strict=True))
         self._continuous: Slots = ()
+
+    @cached_property
+    def grid(self) -> States:
+        """Every combination of the states, with an axis for each slot and then one for the rows."""
+        return dict(zip(self.scope, np.indices((*self.shape, 1), sparse=True), strict=False))
+
+    @cached_property
+    def _states(self) -> States:
+        """The same, each of shape (combinations, 1)."""
+        states = np.indices(self.shape).reshape(len(self.scope), math.prod(self.shape), 1)
+        return dict(zip(self.scope, states, strict=True))
 
     @property
     def by_row(self) -> bool:

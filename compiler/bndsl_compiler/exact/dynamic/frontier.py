@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,12 @@ def cells(slots: Iterable[Ref], sizes: Sizes) -> int:
 
 def plan_frontier(scopes: Sequence[Slots], before: Slots, after: Slots, sizes: Sizes) -> Frontier:
     """Plan the step from the interface `before` to `after`. Factors that read only `after` are left to the emission."""
+    return _planned(tuple(scopes), before, after, tuple(sizes.items()))
+
+
+@lru_cache(maxsize=8)
+def _planned(scopes: tuple[Slots, ...], before: Slots, after: Slots, counts: tuple[tuple[Ref, int], ...]) -> Frontier:
+    sizes = dict(counts)
     groups, transitions = _grouped(scopes, before, after, sizes), list[Transition]()
     products, sources, frontier, start = [np.zeros((0, 4), dtype=int)], [], before, 0
 

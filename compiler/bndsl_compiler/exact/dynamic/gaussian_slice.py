@@ -9,7 +9,8 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Penalties, Request
 from bndsl_compiler.exact.dynamic.parts import handed_on
-from bndsl_compiler.exact.dynamic.two_slice import Group, Phase, RowIndex, TwoSlice, assembled, count_of, take_rows
+from bndsl_compiler.exact.dynamic.structure import Phase
+from bndsl_compiler.exact.dynamic.two_slice import Group, RowIndex, TwoSlice, assembled, count_of, take_rows
 from bndsl_compiler.exact.gaussian.conditioning import State, condition, log_density, no_state
 from bndsl_compiler.exact.gaussian.systems import Equation, Member, System, equation_of, noise_penalty, system_of
 from bndsl_compiler.exact.kernels.kalman import OVERFLOW, SERIES_TOLERANCE

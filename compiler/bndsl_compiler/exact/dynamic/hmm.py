@@ -17,9 +17,9 @@ from bndsl_compiler.exact.dynamic.frontier import Frontier, dense_frontier
 from bndsl_compiler.exact.dynamic.two_slice import take_rows
 from bndsl_compiler.exact.exponentials import exponentiate
 from bndsl_compiler.exact.kernels.compilation import run_kernel
-from bndsl_compiler.exact.kernels.forward_backward import TINY, Posteriors, Probabilities, Tables, backward, forward
-from bndsl_compiler.exact.kernels.plain_hmm import plain_backward, plain_forward, unrolled
-from bndsl_compiler.exact.kernels.viterbi import follow, viterbi
+from bndsl_compiler.exact.kernels.forward_backward import Posteriors, Probabilities, Tables, backward, forward
+from bndsl_compiler.exact.kernels.plain_hmm import TINY, plain_backward, plain_forward, unrolled
+from bndsl_compiler.exact.kernels.viterbi import follow, plain_viterbi, viterbi
 from bndsl_compiler.exact.static.propagation import LogTable
 from bndsl_compiler.ir.parameters import Floats, Ints
 
@@ -31,6 +31,9 @@ class HMM(NamedTuple):
     places: Ints  # as from `Frontier.places`
     tables: Sequence[LogTable]  # of each transition, and then of the emission
     columns: Sequence[Ints | None]  # of each table, at each step; None where each step has its own
+
+    def has_point_masses(self, start: LogTable) -> bool:
+        return any(table.densities is not None for table in (*self.tables, start))
 
 
 def dense_hmm(transitions: LogTable) -> HMM:
@@ -44,7 +47,8 @@ def dense_hmm(transitions: LogTable) -> HMM:
 class ForwardBackward:
     """The constructor runs the forward pass, which gives `logliks`: log p(y_t | y_1:t-1), of shape (steps,).
 
-    With `only_last`, `filtered` is asked only about the last step, which allows the faster kernels of a plain HMM.
+    With `only_last`, `filtered` is asked only about the last step, and before the one call of `backward`. That allows
+    the faster kernels of a plain HMM.
     """
 
     def __init__(self, model: HMM, start: LogTable | None = None, only_last: bool = False) -> None:
@@ -53,7 +57,7 @@ class ForwardBackward:
         self._operations, states = len(model.places) * model.frontier.operations, model.frontier.schedule.states
         # The first step of a sequence reads no interface, so any distribution will do before it.
         start = start or LogTable(np.full(states, -math.log(states)))
-        point_masses, likelihoods = any(own.densities is not None for own in (*model.tables, start)), None
+        point_masses, likelihoods = model.has_point_masses(start), None
         if only_last and model.frontier.plain and not point_masses:
             likelihoods = self._plain_forward(start)
         self._plain = likelihoods is not None
@@ -115,8 +119,12 @@ class ForwardBackward:
             transposed[span] = matrices[span].reshape(-1, *transition.shape[1:]).mT.ravel()
         found = Posteriors(np.zeros(tables.emissions.probs.shape), np.zeros(len(matrices)), np.zeros(len(matrices)))
         if self._plain:
-            inputs = unrolled(states), transposed, tables.places, self._alphas, self._predictions, weights, smooth
+            size = unrolled(states)
+            deferred = -1 if size else int(tables.places[-1, 0])  # with many states, BLAS sums the usual matrix's pairs
+            inputs = size, transposed, tables.places, self._alphas, self._predictions, weights, smooth, deferred
             run_kernel(2 * self._operations, plain_backward, *inputs, found.marginals, found.factored, scratch)
+            if not size:
+                found.factored[deferred : deferred + states**2] = (self._alphas[:-1].T @ self._predictions).ravel()
         else:
             arguments = schedule, tables, transposed, self._messages, weights, smooth, found, scratch
             run_kernel(3 * self._operations, backward, *arguments)
@@ -127,17 +135,28 @@ class ForwardBackward:
 
 
 class Viterbi:
-    """The constructor runs the forward pass. `scores` is the `start` of any steps that follow."""
+    """The constructor runs the forward pass. `scores` is the `start` of any steps that follow.
+
+    `log_joint` is the log of the best path's weight, less that of the best state at the `start`.
+    """
 
     def __init__(self, model: HMM, start: LogTable | None = None) -> None:
-        schedule = model.frontier.schedule
-        states, scores = schedule.states, np.zeros((2, len(schedule.sources)))
-        if start is not None:
-            scores[0, :states], scores[1, :states] = start.values, 0.0 if start.densities is None else start.densities
+        schedule, (tables, peaks) = model.frontier.schedule, _laid_out(model, with_probs=False)
+        states, operations = schedule.states, len(model.places) * model.frontier.operations
+        scores, start = np.zeros((3, len(schedule.sources))), start or LogTable(np.zeros(states))
+        scores[0, :states], scores[1, :states] = start.values, 0.0 if start.densities is None else start.densities
         self._pointers = np.empty((len(model.places), states), dtype=int)
-        arguments = schedule, _laid_out(model, False)[0], scores, np.empty(scores.shape[1], dtype=int), self._pointers
-        self._best = run_kernel(4 * len(model.places) * model.frontier.operations, viterbi, *arguments)
-        self.scores = LogTable(*scores[:, :states])
+        if model.frontier.plain and not model.has_point_masses(start):
+            inputs = unrolled(states), tables.transitions.logs.reshape(-1, states, states), tables.emissions.logs
+            self._best, log = run_kernel(operations, plain_viterbi, *inputs, tables.places, scores, self._pointers)
+            self.scores = LogTable(scores[0, :states])
+        else:
+            origins = np.empty(len(schedule.sources), dtype=int)
+            self._best, log = run_kernel(4 * operations, viterbi, schedule, tables, scores, origins, self._pointers)
+            self.scores = LogTable(*scores[:2, :states])
+        for own, columns in zip(peaks, model.columns, strict=True):
+            log += (own if columns is None else own.take(columns)).sum()
+        self.log_joint = float(log)
 
     def path(self, last: int | None = None) -> Ints:
         """Return the best state before the first step and after each. If more steps follow, they fix the `last`."""

@@ -20,7 +20,7 @@ class Inference:
     def __init__(self, slices: TwoSlice, request: Request) -> None:
         self.slices, self.request = slices, request
         reuse_memory()
-        self.engines = [_engine(slices, part, request) for part in independent_parts(slices)]
+        self.engines = [_engine(slices, part, request) for part in independent_parts(slices.structure)]
         self.size = sum(engine.size for engine in self.engines)
 
     @property

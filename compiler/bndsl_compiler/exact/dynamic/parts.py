@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
+from bndsl_compiler.exact.dynamic.structure import Structure
 from bndsl_compiler.exact.dynamic.two_slice import TwoSlice
 from bndsl_compiler.ir.graph import connected_components
 from bndsl_compiler.ir.network import Ref
@@ -23,24 +25,25 @@ class Part:
     states: int  # of the discrete interface
 
 
-def independent_parts(slices: TwoSlice) -> list[Part]:
+@lru_cache(maxsize=8)
+def independent_parts(structure: Structure) -> tuple[Part, ...]:
     """Return the connected components. The nodes that touch no latent variable make one part together."""
-    groups = linked(slices, list(slices.phases), slices.latent)
-    observed = [name for group in groups if slices.latent.isdisjoint(group) for name in group]
-    groups = [group for group in groups if not slices.latent.isdisjoint(group)]
-    return [part_of(slices, group) for group in (observed, *groups) if group]
+    groups = linked(structure, list(structure.phases), structure.latent)
+    observed = [name for group in groups if structure.latent.isdisjoint(group) for name in group]
+    groups = [group for group in groups if not structure.latent.isdisjoint(group)]
+    return tuple(part_of(structure, group) for group in (observed, *groups) if group)
 
 
-def part_of(slices: TwoSlice, names: Sequence[str]) -> Part:
-    read = slices.slots_read(names)
+def part_of(structure: Structure, names: Sequence[str]) -> Part:
+    read = structure.slots_read(names)
     interface = tuple(dict.fromkeys(_at_lag(slot, lag) for slot in read for lag in range(1, slot.lag + 1)))
-    discrete = tuple(slot for slot in interface if slices.is_discrete(slot.name))
+    discrete = tuple(slot for slot in interface if structure.is_discrete(slot.name))
     return Part(
         names=tuple(names),
-        choices=tuple(name for name in names if name in slices.latent and slices.is_discrete(name)),
+        choices=tuple(name for name in names if name in structure.latent and structure.is_discrete(name)),
         discrete=discrete,
-        continuous=tuple(slot for slot in interface if not slices.is_discrete(slot.name)),
-        states=math.prod(map(slices.size, discrete)),
+        continuous=tuple(slot for slot in interface if not structure.is_discrete(slot.name)),
+        states=math.prod(map(structure.size, discrete)),
     )
 
 
@@ -56,9 +59,9 @@ def _at_lag(slot: Ref, lag: int) -> Ref:
 def slot_states(slices: TwoSlice, slots: Sequence[Ref], numbers: Ints) -> dict[Ref, Ints]:
     """Return the state of each discrete slot, from the number of their combination."""
     states = {}
-    for slot in reversed(slots):
+    for slot in reversed(slots[1:]):
         numbers, states[slot] = np.divmod(numbers, slices.size(slot))
-    return states
+    return states | dict.fromkeys(slots[:1], numbers)
 
 
 def state_number(slices: TwoSlice, slots: Sequence[Ref], states: Mapping[Ref, Ints]) -> Ints:
@@ -68,8 +71,8 @@ def state_number(slices: TwoSlice, slots: Sequence[Ref], states: Mapping[Ref, In
     return number
 
 
-def linked(slices: TwoSlice, names: Sequence[str], links: set[str]) -> list[list[str]]:
+def linked(structure: Structure, names: Sequence[str], links: set[str]) -> list[list[str]]:
     """Group the nodes, in order, so that each is with the `links` that it reads."""
-    parents = {name: {slot.name: None for slot in slices.slots_read([name])} for name in names}
+    parents = {name: {slot.name: None for slot in structure.slots_read([name])} for name in names}
     reads = ((parent, name) for name in names for parent in parents[name] if parent in links)
     return connected_components(names, reads)

@@ -39,12 +39,12 @@ def series_logliks(network: Network, parameters: Parameters, rows: Rows) -> tupl
 
 def filter_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Return the filtered marginals p(z_t | y_1:t) of the targets in each row."""
-    return row_marginals(network, parameters, replace(rows, weights=None), targets, False, np.ones(rows.count, bool))
+    return row_marginals(network, parameters, _unweighted(rows), targets, False, np.ones(rows.count, bool))
 
 
 def smooth_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Return the smoothed marginals p(z_t | y_1:T) of the targets in each row."""
-    return row_marginals(network, parameters, replace(rows, weights=None), targets, True, np.ones(rows.count, bool))
+    return row_marginals(network, parameters, _unweighted(rows), targets, True, np.ones(rows.count, bool))
 
 
 def forecast_series(
@@ -65,3 +65,7 @@ def forecast_series(
         raise NotExact(replace(refusal.cause, message=message, hint=hint)) from None
     marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
     return RowMarginals(marginals, sums_by(origins, found.logliks * ~ahead, rows.count), found.approximate)
+
+
+def _unweighted(rows: Rows) -> Rows:
+    return rows if rows.weights is None else replace(rows, weights=None)

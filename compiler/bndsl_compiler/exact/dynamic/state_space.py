@@ -9,8 +9,8 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Penalties
 from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
-from bndsl_compiler.exact.dynamic.two_slice import Phase, RowIndex, distinct_columns, examples
-from bndsl_compiler.exact.gaussian.systems import noise_penalty
+from bndsl_compiler.exact.dynamic.structure import Phase
+from bndsl_compiler.exact.gaussian.systems import group_rows, noise_penalty
 from bndsl_compiler.exact.kernels.kalman import Equations, Steps
 from bndsl_compiler.exact.node_scope import States, case_numbers, component_refs, noise_cov_sqrts, term_coefficient
 from bndsl_compiler.exact.reading import Reader
@@ -50,7 +50,7 @@ class StateSpacePlan:
         keys = [self._spread(line, states) for line in self._lines for states in line.states.values()]
         for line, own in zip(self._lines, factors, strict=True):
             keys += [self._spread(line, np.unique(values, return_inverse=True)[1]) for values in own.values()]
-        kinds = distinct_columns(np.array([slices.timeline.epochs, *keys]))[1] if keys else slices.timeline.epochs
+        kinds = group_rows([slices.timeline.epochs, *keys], slices.rows.count)[1] if keys else slices.timeline.epochs
         kinds = kinds.astype(np.int32, copy=False)
         self.kinds, self._q = int(kinds.max()) + 1, len(self._inputs)
         require_memory(64.0 * self.kinds * self._k * (self._k + self._q), f"the matrices of {len(kinds):,} steps")
@@ -137,8 +137,8 @@ class StateSpacePlan:
     def _place(self, line: _Line, factors: dict[int, Floats], kinds: Ints) -> None:
         """Plan the blocks of a line, whose rows are of these `kinds`."""
         (phase, case, _, states), places, k = line, self._nodes.places, self._k
-        present = np.bincount(kinds).nonzero()[0]
-        chosen: RowIndex = examples(kinds)[present] if states or factors else slice(0)
+        chosen = group_rows([kinds], len(kinds))[0]
+        present = kinds[chosen].astype(np.int64)
         states = {ref: own[chosen] for ref, own in states.items()}
         scales = {key: np.broadcast_to(own, len(kinds))[chosen, None, None] for key, own in factors.items()}
         first, size = places[Ref(phase.family.variable.name, component=0)], phase.family.variable.size

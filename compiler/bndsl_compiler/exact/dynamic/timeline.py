@@ -52,6 +52,13 @@ class Timeline:
         """Repeat each sequence's value in all of its rows."""
         return values.repeat(self.lengths, axis=-1)
 
+    def in_epochs(self, marked: Flags) -> tuple[bool, ...]:
+        """Return whether each epoch has a row that is marked."""
+        count = len(self.epoch_starts)
+        if marked.all():
+            return (True,) * count
+        return tuple((np.bincount(self.epochs[marked], minlength=count) > 0).tolist())
+
     def needed(self, wanted: Mapping[str, Flags]) -> dict[str, Flags]:
         """Return, for each variable, the rows in which it is `wanted` or is an ancestor of a value that is."""
         nowhere = np.zeros(self.rows.count, dtype=bool)

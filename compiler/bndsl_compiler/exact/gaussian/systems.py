@@ -161,16 +161,23 @@ def noise_penalty(family: NodeScope, penalties: Mapping[str, Floats], states: St
 
 
 def group_rows(keys: Sequence[np.ndarray], count: int) -> tuple[Ints, Ints]:
-    """Return one row of each group that shares all its keys, and each row's group."""
+    """Return the first row of each group that shares all its keys, and each row's group. No key is negative."""
     labels, span = np.zeros(count, dtype=np.int64), 1
     for key in keys if count > 1 else ():
-        if (top := int(key.max())) != key.min():
+        if (top := int(key.max())) and top != key.min():
             if span * (top + 1) >= 2**62:
                 labels, span = np.unique(labels, return_inverse=True)[1], count
-            labels, span = labels * (top + 1) + key, span * (top + 1)
+            labels *= top + 1
+            labels += key
+            span *= top + 1
     if span == 1:
         return labels[:1], labels
-    return np.unique(labels.astype(np.min_scalar_type(span)), return_index=True, return_inverse=True)[1:]
+    if span > 4 * count:
+        return np.unique(labels.astype(np.min_scalar_type(span)), return_index=True, return_inverse=True)[1:]
+    first = np.full(span, count)
+    first[labels[::-1]] = np.arange(count - 1, -1, -1)  # of repeated places, the last is kept
+    used = first < count
+    return (first, labels) if used.all() else (first[used], (used.cumsum() - 1).take(labels))
 
 
 def _at(matrix: Floats, rows: Ints) -> Floats:

@@ -71,7 +71,7 @@ def run_kernel(operations: float, function: Callable[[*Arguments], R], *argument
         return _interpret(function, arguments)
     if key not in _ready:
         with _lock:
-            _ready[key] = _load_or_compile(_dispatcher(function), arguments)
+            _ready[key] = _load_or_compile(function, arguments)
     return _ready[key](*arguments)
 
 
@@ -137,9 +137,13 @@ def _dispatcher(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-def _load_or_compile(compiled: Any, arguments: tuple[object, ...]) -> Any:
+def _load_or_compile(function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
     import numba
     from numba.core import event
+
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        return lambda *arguments: _interpret(function, arguments)
+    compiled = _dispatcher(function)
 
     class Progress(event.Listener):
         """Reports after every compiler pass, since a display may ignore what it hears in the first moments."""

@@ -12,11 +12,10 @@ import math
 from typing import NamedTuple
 
 from bndsl_compiler.exact.kernels.compilation import in_place_kernel, kernel
-from bndsl_compiler.exact.kernels.plain_hmm import LEAST_SUM
+from bndsl_compiler.exact.kernels.plain_hmm import LEAST_SUM, TINY
 from bndsl_compiler.exact.kernels.products import add_outer, multiply_stored
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-TINY = 1e-280  # a smaller probability is held as its logarithm
 _LOG_TINY = math.log(TINY)
 _TRUSTED = 1e-250  # a sum this large loses no digit by leaving out the tiny terms
 

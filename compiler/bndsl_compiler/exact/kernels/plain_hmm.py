@@ -7,7 +7,7 @@ With transition matrix A and emission likelihoods b_t, the two passes are (compa
 where α_t is the filtered and γ_t the smoothed distribution. No β is computed, and α_t is stored up to a factor,
 which cancels. The two-slice marginal is ξ_t[i, j] = α_t[i]·A[i, j]·γ_t+1[j] / predicted_t+1[j].
 
-A probability that underflows does no harm if every state is likely enough at the next step or the one after it, since
+Dropping a tiny probability does no harm if every state is likely enough at the next step or the one after it, since
 the error is then far below rounding. Otherwise the forward pass gives up, and `forward_backward.py` takes over. That
 describes the arguments, and takes about three times as long.
 """
@@ -19,9 +19,9 @@ from bndsl_compiler.exact.kernels.products import add_outer, local_vector, multi
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 LEAST_SUM = 1e-20  # a message is normalised only once its sum is below this, or above its inverse
-_LEAST_LIKELIHOOD = 1e-100  # of a step, relative to that of its best state
-_LIKELY = 1e-150
-_UNDERFLOW = 1e-300
+TINY = 1e-280  # a smaller probability is dropped here, and is held as its logarithm in `forward_backward.py`
+_LEAST_LIKELIHOOD = 1e-80  # of a step, relative to that of its best state
+_LIKELY = 1e-100  # far above TINY / _LEAST_LIKELIHOOD², to which a dropped probability can grow in two steps
 _MOST_UNROLLED = 8  # states
 
 
@@ -50,8 +50,9 @@ def plain_forward(
         column, total, least = places[t][1], 0.0, 1.0
         multiply_stored(alpha, matrices, places[t][0], predicted, states, states)
         for state in range(states):
-            alpha[state] = predicted[state] * emissions[state][column]
-            total, least = total + alpha[state], min(least, predicted[state])
+            joint = predicted[state] * emissions[state][column]
+            alpha[state] = joint if joint >= TINY else 0.0  # arithmetic on subnormal numbers is slow
+            total, least = total + joint, min(least, predicted[state])
         if not total > _LEAST_LIKELIHOOD or (doubtful and least < _LIKELY):
             return False
         likelihoods[t], previous, doubtful = total / previous, total, least < _LIKELY
@@ -73,29 +74,39 @@ def plain_backward(
     predictions: Floats,
     weights: Floats,
     smooth: bool,
+    deferred: int,
     marginals: Floats,
     factored: Floats,
     scratch: Floats,
 ) -> None:
-    """Add each step's γ_t to `marginals`, and its ξ_t / A to `factored`, times its weight."""
+    """Add each step's γ_t to `marginals`, and its ξ_t / A to `factored`, times its weight.
+
+    The sum for the matrix that starts at `deferred` is left to the caller, unless that is -1: `predictions` is
+    overwritten so that the sum is alphas[:-1]ᵀ·predictions.
+    """
     states, gamma = len(size) or len(marginals), local_vector(size, scratch[0])
     ratios, sums = local_vector(size, scratch[1]), local_vector(size, scratch[2])
     for state in range(states):
         gamma[state] = scratch[0][state]
     for t in range(len(places) - 1, -1, -1):
         predicted, alpha, matrix, column, total = predictions[t], alphas[t], places[t][0], places[t][1], 0.0
+        for state in range(0 if smooth else states):
+            gamma[state] = alphas[t + 1][state]
         for state in range(states):
-            if not smooth:
-                gamma[state] = alphas[t + 1][state]
             total += gamma[state]
         weight = (weights[t] if len(weights) else 1.0) / total  # so that rounding does not build up over the steps
         for state in range(states):
-            posterior = gamma[state]
-            ratios[state] = posterior * (1 / max(predicted[state], _UNDERFLOW))
-            marginals[state][column] += weight * posterior
+            marginals[state][column] += weight * gamma[state]
+        for state in range(states):
+            ratios[state] = gamma[state] * (1 / max(predicted[state], TINY))
         multiply_stored(ratios, transposed, matrix, sums, states, states)
         for state in range(states):
-            gamma[state], sums[state] = alpha[state] * sums[state], alpha[state] * weight
-        add_outer(sums, factored, matrix, ratios, states, states)
+            gamma[state] = alpha[state] * sums[state]
+        if matrix != deferred:
+            for state in range(states):
+                sums[state] = alpha[state] * weight
+            add_outer(sums, factored, matrix, ratios, states, states)
+        for state in range(states if deferred >= 0 else 0):
+            predicted[state] = ratios[state] * weight if matrix == deferred else 0.0
     for state in range(states):
         scratch[0][state] = gamma[state]

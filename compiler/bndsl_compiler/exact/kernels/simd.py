@@ -1,7 +1,7 @@
 """What numba compiles in place of the functions of `products.py`: the same sums, for several entries at once.
 
 A *tile* is a few rows by a few columns of the result, which are summed in vector registers. No sum is reordered, and no
-multiplication is fused with an addition.
+multiplication is fused with an addition. The vectors are LLVM's own, which it splits to fit any processor.
 """
 
 from __future__ import annotations

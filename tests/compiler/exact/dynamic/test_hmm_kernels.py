@@ -81,6 +81,8 @@ def test_both_modes_give_the_same_bits_and_match_enumeration(shape, hazard):
             continue
         pairs, (every, weights) = paths.pair_posteriors(*whole), paths.weighed_paths(*whole)
         assert_array_equal(path, every[weights.argmax()])
+        with np.errstate(all="ignore"):
+            assert Viterbi(hmm).log_joint == pytest.approx(whole[0, range(len(logliks)), path[:-1], path[1:]].sum())
         assert_allclose(first, pairs[0].sum(axis=1), atol=1e-10)
         assert_allclose(smoothed.reshape(len(first), -1).T, pairs.sum(axis=1), atol=1e-10)
         assert_allclose(filtered[..., 1].ravel(), paths.pair_posteriors(*whole[:, :2])[1].sum(axis=0), atol=1e-10)
@@ -110,6 +112,16 @@ def test_the_plain_kernels_are_right_or_give_up(states, levels, both_modes):
         assert_allclose(np.moveaxis(found, -1, 0), paths.pair_posteriors(*whole), atol=1e-10)
         plain += first._plain + second._plain
     assert plain >= 3
+
+
+@pytest.mark.parametrize("columns", [[0, 1, 1], [1, 0, 1]], ids=str)
+def test_the_pairs_of_steps_that_share_a_wide_table_add_up(columns, both_modes):
+    rng, plan, weights = np.random.default_rng(0), frontier.dense_frontier(9), np.array([2.0, 3, 5])
+    moves, outputs, columns = rng.normal(size=(9, 9, 2)), rng.normal(size=(9, 3)), np.array(columns)
+    hmm = HMM(plan, plan.places([columns, np.arange(3)]), [LogTable(moves), LogTable(outputs)], [columns, None])
+    (found, _), _ = ForwardBackward(hmm, only_last=True).backward(weights)
+    pairs = paths.pair_posteriors(np.moveaxis(moves[..., columns] + outputs, -1, 0), np.zeros((3, 9, 9)))
+    assert_allclose(found, np.einsum("tij,t,tc->ijc", pairs, weights, np.eye(2)[columns]), atol=1e-12)
 
 
 @pytest.mark.parametrize("piece", [1, 100])
