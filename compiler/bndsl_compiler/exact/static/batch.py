@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -13,10 +13,11 @@ from bndsl_compiler.exact.static.e_step import Expectation
 from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.likelihoods import describe_missing_parent, missing_parents
 from bndsl_compiler.exact.static.mixtures import row_moments, tail_probabilities
+from bndsl_compiler.exact.static.observation_pattern import ObservationPattern
 from bndsl_compiler.exact.static.partition import plan_row_groups
 from bndsl_compiler.exact.static.plan import Plan, plan_marginals
 from bndsl_compiler.exact.static.sparse import SparseTree, sparse_cost
-from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.limits import memory_limit, require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Target
@@ -42,7 +43,7 @@ def row_marginals(
     for index, group, plan in plan_row_groups(
         network,
         rows,
-        lambda pattern, count: plan_marginals(network, pattern, tuple(targets), count),
+        partial(_cached_plans, network, tuple(targets), memory_limit()),
         stays_whole=lambda plan, group: may_be_sparse and sparse_cost(plan, group) is not None,
     ):
         start, activity = 0, "predicting" if targets else "scoring"
@@ -88,6 +89,14 @@ def row_marginals_where_exact(
             whole.fill(np.nan)
             whole[..., kept] = piece
     return RowMarginals(found, logliks, refused=refused)
+
+
+@lru_cache(maxsize=8)
+def _cached_plans(
+    network: Network, targets: tuple[Target, ...], memory: int, pattern: ObservationPattern, count: int
+) -> list[Plan]:
+    """Folds and batches ask for the same few plans many times. A plan also depends on the `memory` allowed."""
+    return plan_marginals(network, pattern, targets, count)
 
 
 def _sparse_marginals(tree: SparseTree, plan: Plan, parameters: Parameters, rows: Rows) -> RowMarginals:
