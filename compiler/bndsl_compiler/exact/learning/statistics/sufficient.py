@@ -28,6 +28,7 @@ from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameters
 
 _MOST_PARTS = 64
+_SMALL = 2**14  # numbers, up to which it is quicker to give every row to every cell than to regroup the rows
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -72,6 +73,8 @@ class Statistics:
         cov_sum: Floats | None = None,  # in place of `cov`: Σ weights·cov, (k, continuous, continuous)
     ) -> None:
         """Add a Gaussian's rows. `cov_sum` needs a layout without factors, and `cells` without an axis of rows."""
+        if cells is not None and cells.ndim == 2 and len(weights) == 1 and layout.cell_count * mean.size < _SMALL:
+            weights, cells = weights * (cells == np.arange(layout.cell_count)[:, None]), None
         frequencies = weights
         if layout.noise_factor is not None:
             factor = factors[layout.noise_factor]
