@@ -51,7 +51,7 @@ class LikelihoodData:
             variances.append(np.vecdot(centred, centred) / sizes[-1])
         self.cells = np.flatnonzero(np.bincount(np.concatenate([np.zeros(0, dtype=int), *numbers])))
         if sizes:
-            self.count = np.bincount(np.concatenate(numbers), np.concatenate(totals))[self.cells]
+            self.count = np.bincount(np.concatenate(numbers), np.concatenate(totals)).astype(float)[self.cells]
             shares = np.array(sizes) / sum(sizes)
             self.shift = shares @ np.array(means)  # from the origin to the mean
             self.spread = np.sqrt(shares @ (np.array(variances) + (np.array(means) - self.shift) ** 2))

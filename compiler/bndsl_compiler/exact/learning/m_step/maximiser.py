@@ -188,9 +188,10 @@ class Maximiser:
         unknowns, current = self.unknowns, dict(maximum.parameters)
         parts: list[Part] = [part for part in problem.parts.values() if len(part.design.learned_columns)]
         parts += self.priors
-        if parts and (found := self._solver.unconstrained(parts, current, rough)):
-            maximum.parameters.update(found)
-            maximum.precisions.append(lambda: unknowns.spread(self._solver.solution(parts, current | found).norms))
+        if parts and (direct := self._solver.unconstrained(parts, current, rough)):
+            current.update(direct)
+            maximum.parameters.update(direct)
+            maximum.precisions.append(lambda: unknowns.spread(self._solver.solution(parts, current).norms))
             maximum.rank = unknowns.count
             return
         used = np.zeros(unknowns.count, dtype=bool)
