@@ -19,7 +19,7 @@ from scipy.special import ndtr
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Unchecked
 from bndsl_compiler.sampling.summation.conditionals import (
     Conditional,
     is_known,
@@ -28,6 +28,9 @@ from bndsl_compiler.sampling.summation.conditionals import (
 from bndsl_compiler.sampling.summation.elimination import Scope, Table, aligned, union
 from bndsl_compiler.sampling.summation.linear import Conditioned
 from bndsl_compiler.sampling.summation.query import Query
+
+_MOST_WORK = 2e9  # entries of square roots that observations update, for one row
+_PRODUCT_COST = 0.02  # of one term of a matrix product, in those units
 
 
 class Factor(ABC):
@@ -131,6 +134,9 @@ class GaussianFactor(Factor):
     @cached_property
     def conditioned(self) -> Conditioned:
         known = {name: self.query.known[name] for name in (*self._constants, *self._own) if name in self.query.known}
+        observations = sum(np.count_nonzero(~np.isnan(known[name][0])) for name in self._own if name in known)
+        if self.cells * (observations + self.size * _PRODUCT_COST) > _MOST_WORK:
+            raise Unchecked(f"conditioning {self.size:,} coupled Gaussians would take too long")
         rows = max(len(array) for array in (*known.values(), *(arrays[0] for arrays in self.arrays)))
         offset, values = np.zeros((2, rows, *self.shape, self.size))
         weights, root = np.zeros((2, *offset.shape, self.size))
