@@ -111,8 +111,8 @@ def _left_out(
             continue
         # Entries that are bound together have one derivative, which is listed once.
         lacking[name] &= np.isfinite(slope) & ~np.isin(slope, slope[~lacking[name]])
-        for index in np.argwhere(lacking[name] & (abs(np.nan_to_num(slope) * value) > max(least, _FLOOR))):
-            yield written_label(parameter, tuple(index))
+        for place in np.argwhere(lacking[name] & (abs(np.nan_to_num(slope) * value) > max(least, _FLOOR))):
+            yield written_label(parameter, tuple(place))
 
 
 @np.errstate(invalid="ignore", over="ignore")

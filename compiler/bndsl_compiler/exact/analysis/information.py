@@ -81,7 +81,7 @@ def _with_continuous(
     network: Network, parameters: Parameters, about: Target, question: Question, before: Mapping[str, Marginal]
 ) -> dict[str, Information]:
     """One run of inference gives the joint posterior of a continuous variable with each of the targets."""
-    (row, pattern), found, own = evidence_row(question.evidence), {}, before[about.label]
+    (row, pattern), found, own = evidence_row(question.evidence), dict[str, Information](), before[about.label]
     entropy, network = _entropy(about, own, own), apply_do(network, question.evidence)
     connected = _connected(network, pattern, about.name)
     targets = tuple(target for target in question.targets if target.name in connected)

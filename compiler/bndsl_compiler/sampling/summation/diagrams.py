@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, term_refs
@@ -98,7 +99,7 @@ class Diagram:
         return [*self.chances.values(), *self.utilities, *observed]
 
 
-def narrowed(scope: Scope, array: Floats | Ints) -> tuple[Scope, Floats | Ints]:
+def narrowed(scope: Scope, array: NDArray[Any]) -> tuple[Scope, NDArray[Any]]:
     """Drop the variables on which an array of shape (rows, *scope, ...) does not depend."""
     for axis, name in reversed(list(enumerate(scope, 1))):
         if (array == array.take([0], axis)).all():

@@ -150,7 +150,7 @@ class GaussianFactor(Factor):
             )
             if name in known:
                 values[..., span] = aligned(known[name], (), self.scope)
-                observed += list(span.start + np.flatnonzero(~np.isnan(known[name][0])))
+                observed += (span.start + np.flatnonzero(~np.isnan(known[name][0]))).tolist()
         return Conditioned(offset, weights, root, values, observed)
 
     @property

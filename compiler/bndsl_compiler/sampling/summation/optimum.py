@@ -87,7 +87,7 @@ class _Group:
         for first in range(0, self.count, batch):
             report_progress("trying every strategy", first / self.count)
             values.append(self._responses(policies, np.arange(first, min(first + batch, self.count)))[0])
-        return self._responses(policies, np.concatenate(values).argmax(keepdims=True))[1]
+        return self._responses(policies, np.concatenate(values).argmax(0, keepdims=True))[1]
 
     def _responses(self, policies: Mapping[str, Policy], numbers: Ints) -> tuple[Any, dict[str, Policy]]:
         """Return the expected utility and the policies of the strategies with these numbers."""
@@ -107,7 +107,8 @@ class _Group:
 def _relevance(diagram: Diagram, fixed: Mapping[str, Scope]) -> dict[str, _Relevance]:
     """Drop irrelevant observations until none is left. Utilities are nodes of the graph too, under their numbers."""
     parents: dict[Any, Scope] = {name: table.scope[:-1] for name, table in diagram.chances.items()}
-    parents |= {**diagram.sees, **fixed, **dict(enumerate(table.scope for table in diagram.utilities))}
+    parents |= {**diagram.sees, **fixed}
+    parents |= enumerate(table.scope for table in diagram.utilities)
     decisions = [name for name in diagram.sees if name not in fixed]
     if len(decisions) * len(parents) > _MOST_VISITS:
         raise Unchecked("there are too many decisions")
