@@ -31,7 +31,8 @@ def paths(value, path=()) -> Iterator[tuple]:
     """Yield the keys of each number."""
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if key not in NOT_RESULTS or path:
+            of_a_fit = len(path) == 2 and path[0] == "fits"
+            if key not in NOT_RESULTS or (path and not of_a_fit):
                 yield from paths(item, (*path, key))
     elif type(value) in (int, float):
         yield path
