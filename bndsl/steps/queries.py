@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from bndsl.engines.choice import DETERMINISTIC, NOT_RUN, choose
 from bndsl.engines.protocol import Engine, QuestionKind, Task
 from bndsl.render.arviz import LabelledDraws
 from bndsl.render.blocks import Block, Text, notes
-from bndsl.render.distributions import sampled_blocks
+from bndsl.render.distributions import probability_panel, sampled_blocks
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
@@ -23,9 +23,12 @@ from bndsl.verification.problem import Problem
 from bndsl.verification.record import EVIDENCE, Verdict
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Axis, Floats
-from bndsl_compiler.ir.questions import Question, Target, intervened
+from bndsl_compiler.ir.questions import Question, intervened
 from bndsl_compiler.ir.steps import LearnStep, QueryStep, RandomStep
 from bndsl_grammar.diagnostics import Diagnostic, Error
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 POINT_ESTIMATES = "This uses the point estimates of the learned parameters."
 
@@ -152,13 +155,14 @@ class Sampled(QuestionResult):
             return blocks
         estimates = {key: (estimate.value, estimate.se) for key, estimate in verdict.estimates.items()}
         evidence = estimates.pop(EVIDENCE, None)
-        numeric = {label for target in self.question.targets for label in self._numeric_labels(target)}
         closing = [f"log evidence {number(evidence[0], 1e-2)} ± {evidence[1]:.4f}"] if evidence else []
-        return [*blocks, *sampled_blocks(estimates, numeric), *notes(closing + self.own_notes())]
+        return [*blocks, *sampled_blocks(estimates, self._numeric_labels), *notes(closing + self.own_notes())]
 
-    def _numeric_labels(self, target: Target) -> tuple[str, ...]:
-        variable = self.network.variables[target.name]
-        return () if variable.discrete or target.tail else target.labels(variable)
+    @cached_property
+    def _numeric_labels(self) -> set[str]:
+        variables = self.network.variables
+        numeric = (target for target in self.question.targets if not (variables[target.name].discrete or target.tail))
+        return {label for target in numeric for label in target.labels(variables[target.name])}
 
     def columns(self) -> Mapping[str, Any]:
         return {}
@@ -166,5 +170,16 @@ class Sampled(QuestionResult):
     def panels(self, verdict: Verdict | None = None) -> Iterable[Panel]:
         from bndsl.render.plots.density import density_panel
 
+        tables: dict[str, dict[str, float]] = {}
+        for (subject, quantity), value in sampled_values(verdict).items():
+            if subject not in self._numeric_labels and (subject, quantity) != EVIDENCE:
+                tables.setdefault(subject, {})[quantity] = value
         draws = self._continuous_draws(verdict)
-        return [density_panel(label, None, values) for label, values in draws.items() if np.ptp(values)]
+        densities = [density_panel(label, None, values) for label, values in draws.items() if np.ptp(values)]
+        return [*(probability_panel(subject, probs) for subject, probs in tables.items()), *densities]
+
+    def plot(
+        self, only: str | Sequence[str] | None = None, *, verdict: Verdict | None = None, **options: Any
+    ) -> Figure:
+        """Plot the sampler's estimates. Without a `verdict`, this runs the sampler."""
+        return super().plot(only, verdict=verdict or self.verify(), **options)

@@ -64,13 +64,16 @@ class _Sampled:
         self.run = next(self.later)
         self.log_evidence = answer["log_evidence"].stated((1,))
         self.claims = _claims(query, step, answer["exact"], self.run)
+        self.has_sums = False
 
     def compared(self) -> Verdict:
         if fault := next(self._faults(), None):
             return self._verdict(Status.DISAGREE, fault)
         if not (ruling := self._judge_chains()):
             return self.alone()
-        reason = "within tolerance" if ruling.status is Status.AGREE else ruling.reason
+        reason = ruling.reason
+        if ruling.status is Status.AGREE:
+            reason = f"within tolerance of NumPyro's {'sums and ' if self.has_sums else ''}draws"
         return self._verdict(ruling.status, f"{reason} ({self._method})")
 
     def alone(self) -> Verdict:
@@ -95,6 +98,7 @@ class _Sampled:
         scopes = [claim.scope for claim in self.claims.values() if claim.scope is not None]
         sums = Summation(self.query, (name for scope in scopes for name in scope))
         marginals = sums.marginals(scopes)
+        self.has_sums = not marginals.keys().isdisjoint(scopes)
         for claim in self.claims.values():
             if claim.scope in marginals:
                 yield from claim.summed(marginals[claim.scope])

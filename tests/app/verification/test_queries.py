@@ -328,6 +328,11 @@ def test_a_number_that_is_not_a_number_disagrees(path):
     assert verdict_on(NEEDLE, "query F, R", {path: np.nan}).status is Status.DISAGREE
 
 
+def test_a_question_that_is_only_sampled_can_be_plotted():
+    (result,) = bndsl.run(bndsl.loads(f"{NEEDLE}\nquery F, R, R > 1"), engine="mcmc").results
+    assert len(result.plot().axes) == 3
+
+
 def test_the_chains_stand_beside_the_exact_answer_and_a_fitted_model_says_so():
     run = bndsl.run(bndsl.loads("A ~ Bernoulli(p)\np = 0.3\nlearned p\nquery A"))
     (entry,) = run.to_dict()["steps"]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.sampling.queries.adaptation import effective_share
@@ -39,6 +40,9 @@ def runs(sampler: ImportanceSampler, rng: np.random.Generator, draws: int | None
         raise Unchecked(f"the {len(sampler.problem.network.nodes):,} nodes that matter would take too long to sample")
     warm_up = _ADAPTED_WARM_UP if sampler.proposal.tilts or sampler.proposal.noise else _WARM_UP
     length = draws or DRAWS
+    variables = (sampler.problem.network.variables[name] for name in sampler.problem.names)
+    if 2 * CHAINS * (warm_up + length) * sum(1 if v.discrete else 8 * v.size for v in variables) > memory_limit():
+        raise Unchecked("the draws of so many targets would take more memory than `--memory` allows")
     proposals, weights = _propose(sampler, warm_up + length, rng)
     visited: Ints = np.arange(CHAINS)[None]
     while True:
