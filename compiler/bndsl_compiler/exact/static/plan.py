@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
 from bndsl_compiler.exact.node_scope import node_scope_of
@@ -116,14 +117,17 @@ def plan_inference(
     always, variables = pattern.always_observed, network.variables
     relevant = ancestors(network, [*pattern.observed, *queried_names(queries, maximised)])
     require_inputs(network, relevant, pattern)
-    nodes = [name for name in network.nodes if name in relevant]
     counts = network.non_gaussian.keys() & relevant
-    discrete = [plan_factor(network, n, pattern) for n in nodes if variables[n].states is not None or n in counts]
-    factors, likelihood_factors = [f for f in discrete if not f.is_likelihood], [f for f in discrete if f.is_likelihood]
+    factors, likelihood_factors, continuous = list[DiscreteFactor](), list[DiscreteFactor](), []
+    for name in filter(relevant.__contains__, network.nodes):
+        if variables[name].states is None and name not in counts:
+            continuous.append(name)
+        else:
+            factor = plan_factor(network, name, pattern)
+            (likelihood_factors if factor.is_likelihood else factors).append(factor)
     soft = sorted(
         [n for n in pattern.observed if variables[n].discrete and (n not in always or n in pattern.with_likelihood)]
     )
-    continuous = [name for name in nodes if variables[name].states is None and name not in counts]
     must_observe = _must_observe(network, likelihood_factors, continuous if counts else [], queries, pattern)
     if counts:  # the Gaussian blocks read counts from the rows, and never hold them
         pattern = pattern._replace(always_observed=always | {(name, 0) for name in counts})
@@ -202,7 +206,7 @@ def marginal_query(network: Network, pattern: ObservationPattern, target: Target
         return JointQuery(
             tuple(ref.name for ref in node_scope_of(network, target.name).discrete), count_node=target.name
         )
-    return joint_query(network, [target])
+    return JointQuery((target.name,)) if network.variables[target.name].discrete else joint_query(network, [target])
 
 
 def _must_observe(
@@ -226,9 +230,7 @@ def _plan_continuous(
 ) -> tuple[list[Block], dict[Block, list[list[int]]], list[AnswerSource]]:
     """Return the evidence blocks, each block's groups of queried components, and the source of each answer."""
     always = pattern.always_observed
-    sources = [
-        AnswerSource(tuple([name for name in dict.fromkeys(query.discrete) if name not in always])) for query in queries
-    ]
+    sources = [AnswerSource(tuple(filterfalse(always.__contains__, dict.fromkeys(q.discrete)))) for q in queries]
     if not names:
         return [], {}, sources
     informed = ancestors(network, pattern.observed)
