@@ -92,8 +92,8 @@ def _check_information(
     comparison = Comparison(recompute)
     errors = -stdtrit(REPLICATES - 1, _SIGNIFICANCE / (2 * max(len(targets), 1)))
     allowed = np.array([errors * found.se + _ACCURACY[min(found.dimensions, 2)] for found in comparison.found])
-    # Entropies from covariances lose digits as a correlation nears 1.
-    allowed += np.minimum(1e-15 * 4.0 ** np.array([found.bits for found in comparison.found]), _MOST_ERROR)
+    # Entropies lose digits as a correlation nears 1.
+    allowed += np.minimum(1e-14 * 2.0 ** np.array([found.bits for found in comparison.found]), _MOST_ERROR)
     comparison.compare(
         scores, lambda found: [own.bits for own in found], lambda i: f"the information in `{targets[i].label}`", allowed
     )

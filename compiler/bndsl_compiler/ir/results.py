@@ -21,6 +21,7 @@ class Components:
     covs: Floats  # (k, size, size)
     family: str = ""  # of components that are not Gaussian, which `arguments` then define
     arguments: Floats | None = None  # (k,)
+    cov_sqrts: Floats | None = None  # (k, size, any): of Gaussians; they keep twice the digits of a thin direction
 
 
 @dataclass(frozen=True, eq=False)

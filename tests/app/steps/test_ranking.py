@@ -92,6 +92,16 @@ gush = [0.2, 0]
 """
 
 
+@pytest.mark.parametrize("variance", [1e10, 1e14, 1e17])
+def test_a_precise_reading_under_a_vague_prior_has_finite_information(variance):
+    model = bndsl.loads(f"X ~ N(0, {variance})\nY ~ N(X, 1e-3)\nZ ~ N(X, 1)\nCopy ~ N(3·X, 0)")
+    ranking = model.rank(about="X")
+    expected = {name: math.log2(1 + variance / noise) / 2 for name, noise in (("Y", 1e-3), ("Z", 1))}
+    assert dict(ranking) == pytest.approx(expected | {"Copy": math.inf}, abs=1e-4)
+    assert ranking.verify().status == "agree"
+    assert model.rank(about="X", evidence={"Z": 2})["Copy"] == math.inf
+
+
 def test_the_value_of_information_is_that_of_the_textbook():
     assert dict(bndsl.loads(DRILLING).rank()) == pytest.approx({"Oil": 35, "Seismic": 12.5, "Gusher": 0})
 

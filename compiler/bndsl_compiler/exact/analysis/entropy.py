@@ -11,7 +11,7 @@ import numpy as np
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.results import Components
 
-_FLAT = 1e-13  # a smaller eigenvalue of a correlation matrix is only rounding error
+_FLAT = 1e-11  # a smaller singular value of a correlation matrix's square root is only rounding error
 _SAME = 1e-9
 _KNOTS = np.array([-9, -6, -4, -2.5, -1.25, 0, 1.25, 2.5, 4, 6, 9])  # in standard deviations
 _CELLS = 2**20
@@ -29,10 +29,11 @@ def mixture_entropy(mixture: Components, units: Floats) -> Entropy:
 
     Components with the same affine support share a density there, and the others are mutually singular.
     """
-    means, covs = (mixture.means - mixture.means[0]) / units, mixture.covs / units / units[:, None]
+    assert mixture.cov_sqrts is not None
+    means, cov_sqrts = (mixture.means - mixture.means[0]) / units, mixture.cov_sqrts / units[:, None]
     groups: list[tuple[Floats, Floats, list[int]]] = []
-    for k, cov in enumerate(covs):
-        basis = _span(cov)
+    for k, cov_sqrt in enumerate(cov_sqrts):
+        basis = _span(cov_sqrt)
         for other, origin, members in groups:
             spanning = np.column_stack([basis, means[k] - origin])
             if other.shape == basis.shape and np.allclose(other @ (other.T @ spanning), spanning, 0, _SAME):
@@ -43,42 +44,44 @@ def mixture_entropy(mixture: Components, units: Floats) -> Entropy:
     nats, dimensions, integrated = 0.0, 0.0, False
     for basis, origin, members in groups:
         mass = float(mixture.weights[members].sum())
-        within = Components(
-            mixture.weights[members] / mass, (means[members] - origin) @ basis, basis.T @ covs[members] @ basis
-        )
-        nats += mass * (_density_entropy(within) - math.log(mass))
+        triangles = np.linalg.qr(cov_sqrts[members].mT @ basis, mode="r").mT
+        within = _density_entropy(mixture.weights[members] / mass, (means[members] - origin) @ basis, triangles)
+        nats += mass * (within - math.log(mass))
         dimensions += mass * basis.shape[1]
         integrated |= basis.shape[1] > 0 and len(members) > 1
     return Entropy(nats, dimensions, integrated)
 
 
-def _span(cov: Floats) -> Floats:
+def _span(cov_sqrt: Floats) -> Floats:
     """Return an orthonormal basis of the covariance's range."""
-    stds = np.sqrt(cov.diagonal())
+    stds = np.linalg.norm(cov_sqrt, axis=1, keepdims=True)
     scale = np.where(stds > 0, stds, 1)
-    values, vectors = np.linalg.eigh(cov / scale / scale[:, None])
-    kept = values > _FLAT
-    return np.eye(len(cov)) if kept.all() else np.linalg.qr(vectors[:, kept] * scale[:, None])[0]
+    vectors, values, _ = np.linalg.svd(cov_sqrt / scale, full_matrices=False)
+    kept = vectors[:, values > _FLAT]
+    return np.eye(len(kept)) if kept.shape[1] == len(kept) else np.linalg.qr(kept * scale)[0]
 
 
-def _density_entropy(mixture: Components) -> float:
-    """Use the closed form for one component, quadrature in one dimension, and otherwise quasi-Monte Carlo."""
-    count, size = mixture.means.shape
-    cov_sqrts = np.linalg.cholesky(mixture.covs)
-    log_volumes = np.log(math.sqrt(2 * math.pi) * np.einsum("kii->ki", cov_sqrts)).sum(axis=1)
+def _density_entropy(weights: Floats, means: Floats, cov_sqrts: Floats) -> float:
+    """Use the closed form for one component, quadrature in one dimension, and otherwise quasi-Monte Carlo.
+
+    The square roots are triangular and invertible.
+    """
+    count, size = means.shape
+    pivots = np.abs(np.einsum("kii->ki", cov_sqrts))
+    log_volumes = np.log(math.sqrt(2 * math.pi) * pivots).sum(axis=1)
     if count == 1 or size == 0:
         return float(log_volumes[0]) + size / 2
-    whiten, log_peaks = np.linalg.inv(cov_sqrts), np.log(mixture.weights) - log_volumes
+    whiten, log_peaks = np.linalg.inv(cov_sqrts), np.log(weights) - log_volumes
 
     def log_density(points: Floats) -> Floats:
         logs = []
         for chunk in np.array_split(points, 1 + points.size * count // _CELLS):
-            z = (chunk - mixture.means[:, None]) @ whiten.swapaxes(1, 2)
+            z = (chunk - means[:, None]) @ whiten.swapaxes(1, 2)
             logs.append(np.logaddexp.reduce(log_peaks[:, None] - (z**2).sum(axis=2) / 2, axis=0))
         return np.concatenate(logs)
 
     if size == 1:
-        return _by_quadrature(log_density, mixture.means[:, 0], np.sqrt(mixture.covs[:, 0, 0]))
+        return _by_quadrature(log_density, means[:, 0], pivots[:, 0])
     from scipy.special import ndtri
     from scipy.stats import qmc
 
@@ -87,9 +90,9 @@ def _density_entropy(mixture: Components) -> float:
     # Each component's own density has a known mean, so only what the others add to it is integrated.
     excess = [
         (log_density(mean + z @ cov_sqrt.T) + (z**2).sum(axis=1) / 2).mean()
-        for mean, cov_sqrt in zip(mixture.means, cov_sqrts, strict=True)
+        for mean, cov_sqrt in zip(means, cov_sqrts, strict=True)
     ]
-    return size / 2 - float(mixture.weights @ excess)
+    return size / 2 - float(weights @ excess)
 
 
 def _by_quadrature(log_density: Callable[[Floats], Floats], means: Floats, stds: Floats) -> float:

@@ -26,8 +26,9 @@ def row_moments(mixture: Mixture) -> Moments:
 def whole_mixture(mixture: Mixture) -> Moments:
     """Return the moments of the only row, and its distinct components where there are not too many to list."""
     weights, means, covs = mixture.weights[:, 0], mixture.gaussians.mean[..., 0], mixture.gaussians.cov[:, 0]
+    sqrts = mixture.gaussians.cov_sqrt[:, 0]
     if len(weights) == 1:
-        return Moments(means[0], covs[0], Components(np.ones(1), means, covs))
+        return Moments(means[0], covs[0], Components(np.ones(1), means, covs, cov_sqrts=sqrts))
     moments = row_moments(mixture)
     kept = np.flatnonzero(weights)
     means, covs = means[kept % len(means)], covs[kept % len(covs)]
@@ -36,7 +37,8 @@ def whole_mixture(mixture: Mixture) -> Moments:
     if len(first) <= MIXTURE_COMPONENTS:
         weights = np.bincount(groups, weights[kept]).astype(float)
         order = np.lexsort((means[first, 0], -weights))
-        components = Components(weights[order], means[first[order]], covs[first[order]])
+        listed = first[order]
+        components = Components(weights[order], means[listed], covs[listed], cov_sqrts=sqrts[kept[listed] % len(sqrts)])
     return Moments(moments.mean[..., 0], moments.cov[..., 0], components)
 
 
