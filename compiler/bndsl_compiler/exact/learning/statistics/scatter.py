@@ -48,7 +48,8 @@ def scatter_of(cells: Ints, count: Floats | None, weights: Floats, values: Float
         cells, count, weight, weights = cells[used], count[used], weight[used], weights[used]
         values = values if len(values) == 1 else values[used]
         cov_sum = None if cov_sum is None else cov_sum[used]
-    if len(values) == 1 and len(cells) > 3 and values.shape[1] < 4 * len(cells) and weights.shape[1] > 500:
+    columns = values.shape[1]
+    if len(values) == 1 and len(cells) > min(3, columns) and columns < 4 * len(cells) and weights.shape[1] > 500:
         mean, sqrt, accurate = _about_one_centre(weights, weight, values[0], cov_sum)
         if accurate.all():
             return Scatter(cells, count, weight, mean, sqrt)
