@@ -106,6 +106,21 @@ def _(states, steps):
     return Race(lambda: model.decode(data), lambda: peer_hmm(model).predict(data["y"][:, None]), check)
 
 
+@job("`score`: an HMM of 4 states, 30,000 steps", "hmmlearn")
+def _():
+    data = simulated(model := hmm(4), 30_000)
+    return Race(lambda: model.score(data).loglik, lambda: peer_hmm(model).score(data["y"][:, None]))
+
+
+@job("`smooth`: an HMM of 4 states, 30,000 steps in sequences of {:,}", "hmmlearn", (100, 30_000))
+def _(length):
+    data = simulated(model := hmm(4), 30_000) | {"id": np.arange(30_000) // length}
+    return Race(
+        lambda: np.column_stack(list(model.smooth(data, by="id")["S"].probs.values())),
+        lambda: peer_hmm(model).predict_proba(data["y"][:, None], [length] * (30_000 // length)),
+    )
+
+
 @job(
     "`smooth`, a tenth missing: {} states, {:,} steps",
     "statsmodels",
