@@ -140,7 +140,7 @@ class _Share:
             found = take_rows(belief.cov[:, slots[:, None], slots], self._places)
         cov: Floats = found
         if self._observed:
-            cov = np.zeros((len(found), size, size, 1 if pooled else np.shape(found)[-1]))
+            cov = np.zeros((len(found), size, size, 1 if pooled else cov.shape[-1]))
             cov[:, hidden[:, None], hidden] = found
         return ContinuousPosterior(mean, None, cov[..., 0]) if pooled else ContinuousPosterior(mean, cov)
 
