@@ -10,21 +10,20 @@ import numpy as np
 from bndsl_compiler.exact.learning.initialise.features import Draft, stds
 from bndsl_compiler.exact.learning.initialise.mixture import THOROUGH, Constraint, Mixture
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Network, Ref, Term, case_terms, parameter_uses
+from bndsl_compiler.ir.network import Network, Ref, Term, Variable, case_terms, parameter_uses
 from bndsl_compiler.ir.parameters import Kind, Structure
-from bndsl_compiler.ir.rows import is_missing
+from bndsl_compiler.ir.rows import Rows, is_missing
 
 _MAX_COLUMNS, _MAX_STATES = 40, 32
 _MAX_CELLS = 512  # in the copies of one row, since a start is fitted to a copy for each state
 
 
-def plain_mixture(draft: Draft) -> Mixture | None:
+def plain_mixture(network: Network, rows: Rows, hidden: Sequence[Variable], rng: np.random.Generator) -> Mixture | None:
     """Return the mixture whose likelihood is the network's up to a constant, if there is one."""
-    network, rows = draft.network, draft.rows
-    if len(draft.hidden) != 1 or network.dynamic or rows.weights is not None or rows.likelihoods:
+    if len(hidden) != 1 or network.dynamic or rows.weights is not None or rows.likelihoods:
         return None
-    (variable,) = draft.hidden.values()
-    children = draft.children[variable.name]
+    (variable,) = hidden
+    children = [name for name in network.nodes if variable.name in network.parents[name]]
     if not variable.discrete or network.parents[variable.name] or variable.name in rows.columns or not children:
         return None
     cells = variable.size * sum(column.size for column in rows.columns.values()) / rows.count
@@ -41,11 +40,12 @@ def plain_mixture(draft: Draft) -> Mixture | None:
     columns = [rows.columns.get(name) for name in (*children, *regressors)]
     if any(column is None or is_missing(column).any() for column in columns):
         return None
+    draft = Draft(network, rows, hidden, {}, rng)
     features, others = (draft.features(map(Ref, some)) for some in (children, regressors))
     if len(features) + len(others) > _MAX_COLUMNS:
         return None
     units = np.concatenate([stds(rows.columns[name])[:, 0] for name in children]) ** 2
-    return Mixture(features, others, variable.size, draft.rng, THOROUGH, Constraint(structure, tied, units))
+    return Mixture(features, others, variable.size, rng, THOROUGH, Constraint(structure, tied, units))
 
 
 def _are_unconstrained(network: Network, nodes: Sequence[str]) -> bool:

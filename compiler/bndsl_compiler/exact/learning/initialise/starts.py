@@ -72,7 +72,7 @@ class Starts:
             self._maximiser = Maximiser(self._network, supplied)
             self._hidden, self._informed_rows = seldom_observed(network, rows), informed_rows(network, rows)
             self._draft = partial(Draft, self._network, rows, self._hidden, rng=rng)
-            self._mixture = plain_mixture(self._draft({}))
+            self._mixture = plain_mixture(self._network, rows, self._hidden, rng)
             self._swaps = list(swaps(self._network, supplied, self._hidden))
 
     @property
