@@ -37,7 +37,7 @@ def completed(draft: Draft, supplied: Parameters, attempt: int) -> Rows:
 
 def _shuffled_siblings(draft: Draft, variables: list[Variable]) -> list[Variable]:
     """Shuffle each run of discrete variables that have the same children."""
-    shuffled = []
+    shuffled: list[Variable] = []
     for children, run in groupby(variables, lambda variable: variable.discrete and draft.children[variable.name]):
         siblings = list(run)
         shuffled += [siblings[k] for k in draft.rng.permutation(len(siblings))] if children else siblings

@@ -99,7 +99,7 @@ class Mixture:
         effort, solutions, logliks = self._effort, list[Solution](), np.full(len(shares), -np.inf)
         for step in range(1, effort.steps + 1):
             whiten, offsets, collapsed = self._m_step(shares)
-            precisions = (whiten.mT @ whiten)[..., *self._pairs]
+            precisions = (whiten.mT @ whiten)[..., self._pairs[0], self._pairs[1]]
             shares, densities = _normalised(offsets - (precisions * self._halves) @ self._products)
             before, logliks = logliks, densities.sum(axis=(1, 2)).round(6)
             gains, best = logliks - before, logliks.max(where=~collapsed, initial=best)
@@ -126,7 +126,7 @@ class Mixture:
         whiten = np.empty_like(moments[..., first:, :])
         whiten[..., :first], whiten[..., first:] = -inverse @ weights.mT, inverse
         scales = inverse.diagonal(0, 2, 3)
-        collapsed = (sizes[..., 0] < _LEAST_SQUARES * scales**2).any(axis=(1, 2))
+        collapsed = (sizes[..., 0] / scales**2).min(axis=(1, 2)) < _LEAST_SQUARES
         return whiten, np.log(sizes[..., 0]) + np.log(scales).sum(axis=2, keepdims=True), collapsed
 
     def _inverse_roots(self, scatters: Floats, sizes: Floats) -> Floats:

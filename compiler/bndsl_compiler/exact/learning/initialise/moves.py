@@ -121,7 +121,7 @@ def _marginals(
 
 
 def _sampled(probs: Floats, dynamic: bool, rng: np.random.Generator) -> Ints:
-    rows = probs.shape[1]
+    rows: int = probs.shape[1]
     uniform = rng.random(rows)[np.arange(rows) // (_RUN if dynamic else 1)]
     return np.asarray((probs.cumsum(axis=0)[:-1] < uniform).sum(axis=0))
 
