@@ -41,7 +41,7 @@ def posterior_verdict(analysis: FitAnalysis, exact: Answer, sampling: Sampling) 
 
 
 def _described(analysis: FitAnalysis, sampling: Sampling) -> Verdict:
-    sample = sample_posterior(analysis, sampling)
+    sample = sample_posterior(analysis, sampling, brief=True)
     summaries = {name: summarise(draws, analysis.unidentified[name]) for name, draws in sample.values.items()}
     if not sample.by_chains:
         summaries = {name: replace(summary, rhat=summary.rhat + np.nan) for name, summary in summaries.items()}

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _CHAIN_WORK = 2e8  # the draws of all chains, times the work of one evaluation
 _FEWEST_CHAINS = 16
 _DRAWS, _NORMAL_DRAWS = 2048, 4096  # of all chains
+_BRIEF_SHARE, _FEWEST_BRIEF_DRAWS = 1 / 8, 768  # of the work and of all chains, where they only describe a fit
 _MAX_DENSITY_RHAT = 1.1  # the R-hat of the log density
 _MAX_ENTRY_RHAT = 1.2  # the R-hat of an entry, after relabelling
 _MAX_DIVERGENT = 0.02  # the largest acceptable fraction of divergent transitions
@@ -65,11 +66,11 @@ def new_chains(analysis: FitAnalysis, rng: np.random.Generator) -> Chains:
 
 
 @np.errstate(all="ignore")
-def sample_posterior(analysis: FitAnalysis, sampling: Sampling) -> PosteriorSample:
-    """Sample by HMC if it is affordable. Unidentified directions stay at the fit."""
-    key = sampling.seed, sampling.draws
+def sample_posterior(analysis: FitAnalysis, sampling: Sampling, *, brief: bool = False) -> PosteriorSample:
+    """Sample by HMC if it is affordable, with fewer draws if `brief`. Unidentified directions stay at the fit."""
+    key = sampling.seed, sampling.draws, brief
     if key not in analysis.samples:
-        analysis.samples[key] = _sampled(analysis, sampling)
+        analysis.samples[key] = _sampled(analysis, sampling, brief)
     return analysis.samples[key]
 
 
@@ -77,12 +78,14 @@ def chain_note(chains: int, draws: int) -> str:
     return f"The intervals are from Hamiltonian Monte Carlo: {chains} chains of {draws:,} draws."
 
 
-def _sampled(analysis: FitAnalysis, sampling: Sampling) -> PosteriorSample:
+def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool) -> PosteriorSample:
     density, rng = analysis.density, np.random.default_rng(sampling.seed)
     normal = density.values(analysis.approximation.draw((_FEWEST_CHAINS, _NORMAL_DRAWS // _FEWEST_CHAINS), rng))
     if (affordable := affordable_draws(analysis)) < _DRAWS / 2:
         note = "The intervals are from a normal approximation on all the rows, as MCMC would take too long."
         return PosteriorSample(normal, False, note)
+    if brief:
+        affordable = max(_BRIEF_SHARE * affordable, _FEWEST_BRIEF_DRAWS)
     chains = new_chains(analysis, rng)
     draws = chains.draw(max(4, sampling.draws or max(32, math.ceil(min(affordable, _DRAWS) / chains.count))))
     rhat, diverged = float(split_gelman_rubin(draws.log_density)), draws.diverged.mean()
