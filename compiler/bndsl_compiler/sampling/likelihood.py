@@ -23,7 +23,7 @@ from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays, Summand
 
 _CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
 _BATCHES = (16, 256)
-_CALLS, _CHAIN_CALLS = 5, 200  # roughly, of a full batch
+_CALLS, _CHAIN_CALLS = 5, 700  # roughly, of a full batch
 _MOST_BATCHED = 2**18  # the work of a chunk
 
 
