@@ -7,6 +7,7 @@ inconclusive.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -30,6 +31,16 @@ _SLACK = 1e-12
 def variance_tolerance(variance: ArrayLike, sigma: ArrayLike) -> Floats:
     """Return 10% of the variance, or more if `sigma`, the standard deviation of squared residuals, is large."""
     return np.maximum(0.1 * np.asarray(variance), 0.07 * np.asarray(sigma))
+
+
+def difference(found: float, given: float) -> str:
+    """Return both values, with enough digits to tell them apart."""
+    digits = (
+        6
+        if math.isinf(found - given)
+        else next((n for n in range(6, 17) if f"{found:.{n - 1}g}" != f"{given:.{n - 1}g}"), 17)
+    )
+    return f"{found:.{digits}g} by NumPyro and {given:.{digits}g} in the result"
 
 
 @dataclass(frozen=True, eq=False)

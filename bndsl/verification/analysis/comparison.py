@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, wraps
@@ -11,6 +10,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bndsl.verification.agreement import difference
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
@@ -100,13 +100,3 @@ def or_unchecked(check: _Check) -> _Check:
             return Verdict(None, str(reason))
 
     return guarded
-
-
-def difference(found: float, given: float) -> str:
-    """Return both values, with enough digits to tell them apart."""
-    digits = (
-        6
-        if math.isinf(found - given)
-        else next((n for n in range(6, 17) if f"{found:.{n - 1}g}" != f"{given:.{n - 1}g}"), 17)
-    )
-    return f"{found:.{digits}g} by NumPyro and {given:.{digits}g} in the result"

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from bndsl.verification.analysis.comparison import Comparison, difference, or_unchecked
+from bndsl.verification.agreement import difference
+from bndsl.verification.analysis.comparison import Comparison, or_unchecked
 from bndsl.verification.analysis.policies import read_policies, rules_of
 from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Problem

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bndsl.verification.agreement import PROBABILITY_TOLERANCE, ChainMeans, Quantities
-from bndsl.verification.analysis.comparison import difference
+from bndsl.verification.agreement import PROBABILITY_TOLERANCE, ChainMeans, Quantities, difference
 from bndsl.verification.answer import rounding
 from bndsl.verification.record import Estimate, finite_or_none
 from bndsl_compiler.ir.parameters import Flags, Floats
