@@ -132,9 +132,9 @@ class _Share:
         for place, ref in self._observed:
             mean[:, place] = self._reader.cells(ref)
         if pooled := self._pooled and belief.cov.shape[-1] > 1:  # summing first saves a copy of every row's covariance
-            spread = np.zeros(belief.weights.shape)
+            spread: Floats = np.zeros(belief.weights.shape)
             spread[:, self._places] = weights
-            found = summed_products(belief.cov.reshape(len(belief.cov), -1, spread.shape[-1]), spread[:, None])
+            found = summed_products(belief.cov.reshape(len(belief.cov), -1, spread.shape[1]), spread[:, None])
             found = found.reshape(-1, *belief.cov.shape[1:3], 1)[:, slots[:, None], slots]
         else:
             found = take_rows(belief.cov[:, slots[:, None], slots], self._places)
