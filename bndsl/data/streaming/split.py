@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -115,7 +114,6 @@ class _SplitEStep:
     rows: SplitRows
     network: Network
     observed: frozenset[str]
-    size: float = math.inf
 
     def __call__(self, parameters: Parameters) -> Statistics:
         return _merged(self.rows.map(partial(_expect, self.network, self.observed, parameters))) or Statistics()

@@ -20,8 +20,6 @@ _MAX_SAMPLE_ROWS = 30_000
 class EStep(Protocol):
     """Maps parameter values to the expected sufficient statistics and the objective."""
 
-    size: float  # the bytes that a call needs; infinite if calls must not overlap
-
     def __call__(self, parameters: Parameters) -> Statistics: ...
 
 
