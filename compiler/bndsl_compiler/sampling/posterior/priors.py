@@ -23,7 +23,7 @@ def log_prior(parameter: Parameter, prior: Prior, values: Floats, free: Flags) -
     first = (0,) * len(parameter.indexes) if parameter.tied else ()
     a, b = (np.asarray(prior.arguments[place][first]) for place in (0, -1))
     if prior.family == "InvWishart":
-        free, size = free.any(axis=(-2, -1)), values.shape[-1]
+        free, size = np.asarray(free.any(axis=(-2, -1))), values.shape[-1]
         logdet, inverse = logdet_and_inverse(np.where(free[..., None, None], values, np.eye(size)))
         terms = -(free * ((a + size + 1) * logdet + (inverse * b).sum(axis=(-2, -1)))) / 2
         gradient = (inverse @ b @ inverse - (a + size + 1)[..., None, None] * inverse) / 2
