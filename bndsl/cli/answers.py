@@ -74,9 +74,8 @@ def _answer(
         with showing_progress():
             result.save_report(arguments.output)
         emit([Text(f"Wrote {arguments.output}.", "quiet")])
-    doubtful = any(
-        outcome.unchecked or outcome.status is Status.INCONCLUSIVE or not getattr(outcome.result, "converged", True)
-        for outcome in (*earlier, *outcomes)
+    doubtful = result.verdict in (Status.PARTIAL, Status.INCONCLUSIVE) or any(
+        outcome.unchecked or not getattr(outcome.result, "converged", True) for outcome in (*earlier, *outcomes)
     )
     failed = result.verdict is Status.DISAGREE or (arguments.strict and doubtful)
     return ExitStatus.DISAGREE if failed else ExitStatus.DONE

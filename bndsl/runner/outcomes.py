@@ -91,10 +91,10 @@ class RunLog:
     def verdict(self) -> Status | None:
         """The worst status among the steps that MCMC checked, or None if it checked none.
 
-        It is `partial` rather than `agree` if any number of any step is unchecked.
+        It is `partial` rather than `agree` if nothing could be compared in some other step.
         """
-        status = worst(outcome.status for outcome in self.outcomes)
-        return Status.PARTIAL if status is Status.AGREE and any(o.unchecked for o in self.outcomes) else status
+        statuses = [outcome.status for outcome in self.outcomes]
+        return Status.PARTIAL if worst(statuses) is Status.AGREE and None in statuses else worst(statuses)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `bndsl run --json` prints."""
@@ -115,8 +115,9 @@ class RunLog:
         tallies = [f"{statuses.count(s)} {s or 'not compared'}" for s in (*Status, None) if s in statuses]
         summary = counted(len(statuses), "step") + (f" ({', '.join(tallies)})" if len(tallies) > 1 else " compared")
         if verdict is Status.PARTIAL:
-            short = [outcome for outcome in self.outcomes if outcome.unchecked]
-            parts = [f"{listing((part.path for part in o.unchecked), most=3)} of {o.label}" for o in short]
+            short = [outcome for outcome in self.outcomes if outcome.status is not Status.AGREE]
+            paths = [listing((part.path for part in o.unchecked), most=3) if o.status else "all" for o in short]
+            parts = [f"{path} of {outcome.label}" for path, outcome in zip(paths, short, strict=True)]
             summary += f". Unchecked: {_abridged(parts, '; ')}"
         elif verdict is not Status.AGREE:
             summary += f". See {_abridged([o.label for o in self.outcomes if o.status is verdict], ', ')}"
