@@ -124,7 +124,7 @@ class Interval:
         """Return the table of bounds. A forecast has a row for each of its `steps`, and a verdict adds its bounds."""
         labels = [(*label, step) for t in self.targets for label in quantity_labels(self.network, t) for step in steps]
         sides = (self.bounds.lower, self.bounds.upper)
-        columns = [[end for t in self.targets for end in side[t.label].ravel()] for side in sides]
+        columns = [[float(end) for t in self.targets for end in side[t.label].ravel()] for side in sides]
         estimates = verdict.estimates.items() if verdict else ()
         sampled = [[e.value for key, e in estimates if key[1] == f"{side} bound"] for side in ("lower", "upper")]
         header = ["", "", "", f"{self.bounds.level * 100:g}% from", "to"]

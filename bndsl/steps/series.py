@@ -174,7 +174,7 @@ class Series(SeriesResult):
         found = verdict.json.get("mcmc") if verdict and not verdict.json.get("mcmc_window") else None
         if not found:
             return "", {}
-        last = {}
+        last: dict[str, float] = {}
         for label, marginal in self.marginals.items():
             own = found[label]
             if isinstance(marginal, Continuous):

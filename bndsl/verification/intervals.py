@@ -71,7 +71,7 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if abs((claimed := interval["level"].number()) - level) > 1e-9:
         return Verdict(Status.DISAGREE, f"the interval's level is {level:g} in the step and {claimed:g} in the answer")
     lower, upper = (_read_bounds(problem, interval[side]) for side in ("lower", "upper"))
-    if not (count := np.count_nonzero(~np.isnan([lower.values, upper.values]))):
+    if not (count := int((~np.isnan([lower.values, upper.values])).sum())):
         return Verdict(None, "")
     if broken := _broken_identity(lower, upper, total=float(not isinstance(problem.step, EffectStep))):
         return Verdict(Status.DISAGREE, broken)

@@ -225,7 +225,7 @@ def _histories(subnet: Subnetwork, rows: Rows) -> int:
 
 def _missing(subnet: Subnetwork, rows: Rows, timed: TimedVariable, steps: Ints) -> Flags:
     indices, reached = source_rows(timed, steps)
-    known = observed_mask(subnet.network, rows, timed.name).all(axis=0)
+    known = observed_mask(subnet.network, rows, timed.name).min(axis=0)
     if timed.name in subnet.determined_by and not timed.step:
-        known |= observed_mask(subnet.network, rows, subnet.determined_by[timed.name]).all(axis=0)
+        known |= observed_mask(subnet.network, rows, subnet.determined_by[timed.name]).min(axis=0)
     return reached & ~known[indices]
