@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -50,6 +50,13 @@ def incomplete_only(network: Network, complete_cases: Maximum, maximum: Maximum)
         if weak.any() and not _index_flags(parameter, uninformed | ~learned_entries(parameter)).all():
             text = f"Only rows with missing values inform {listing(_cells(parameter, weak))}."
             yield Note(text, {name: _index_flags(parameter, weak)})
+
+
+def open_signs(variable: str, children: Mapping[str, str]) -> Note:
+    """Say how the signs were chosen. `children` maps each component's label to that of the child that rises with it."""
+    rising = listing(list(dict.fromkeys(children.values())))
+    text = f"The data leaves the sign of {listing(list(children))} open, so {rising} rises with it."
+    return Note(text, variables=(variable,))
 
 
 def single_sample_variance(name: str) -> Note:

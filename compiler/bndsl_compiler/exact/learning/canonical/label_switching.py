@@ -19,6 +19,7 @@ from bndsl_compiler.exact.learning.canonical.symmetries import MAX_ENUMERATED_ST
 from bndsl_compiler.exact.learning.degenerate.uninformed import blank
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.initialise.starts import never_observed
+from bndsl_compiler.exact.learning.notes import open_signs
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
 from bndsl_compiler.ir.network import Variable
 from bndsl_compiler.ir.notes import Note
@@ -51,9 +52,7 @@ class Labelling:
             if first := next(loadings(self._network, values, self.point.statistics, variable.name, component), None):
                 chosen[label], values = first[0], values if first[1] > 0 else equivalent
         if chosen and (values is self.point.parameters or self._accept(values)):
-            children = listing(list(dict.fromkeys(chosen.values())))
-            text = f"The data leaves the sign of {listing(list(chosen))} open, so {children} rises with it."
-            self.notes.append(Note(text, variables=(variable.name,)))
+            self.notes.append(open_signs(variable.name, chosen))
 
     def _order_states(self, group: list[Variable]) -> None:
         network, names, lead = self._network, frozenset(v.name for v in group), group[0]

@@ -43,7 +43,9 @@ def from_incomplete_rows(
     hidden = {variable.name for variable in never_observed(network, sample)}
     continuous = {name for name in hidden if not network.variables[name].discrete}
     boundary = list(boundary_notes(objective, point)) if fit.converged and continuous else []
-    if hidden > continuous or _has_learned_weight(objective.maximiser, continuous):
+    if point.sign_notes is not None:
+        fit = replace(fit, caveats=(*point.sign_notes, *fit.caveats))
+    elif hidden > continuous or _has_learned_weight(objective.maximiser, continuous):
         point, fit = _canonical(objective, sample, point, fit)
     informed, maximum, caveats = Statistics(), point.maximum, list(fit.caveats)
     if not maximum.regular or any(variable.discrete for variable in network.variables.values()):

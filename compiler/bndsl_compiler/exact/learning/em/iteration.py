@@ -91,6 +91,7 @@ class Run:
             point.maximum = Maximum(dict(point.parameters), regular=True)
         if scoring:
             point.vanishing = scoring.coordinates.parts(scoring.numbers, scoring.vanishing)
+            point.sign_notes = factors.sign_notes(scoring.numbers) if (factors := self._objective.factors) else None
             loglik, approximate = point.objective if scoring.rounding < 1e-11 * abs(point.objective) else math.nan, ""
         else:
             regularized = any(parameter.regularizer for parameter in maximiser.network.parameters.values())
@@ -119,9 +120,12 @@ class Run:
         return not self._plain and not self._accelerated and max(self.gains[-3:]) < tolerance
 
     @property
-    def on_boundary(self) -> bool:
-        """Whether scoring has taken a variance to 0."""
-        return bool(self._scoring and self._scoring.vanishing.any())
+    def contested(self) -> bool:
+        """Whether scoring has taken a variance to 0, or the number of factors is in doubt."""
+        if not (scoring := self._scoring):
+            return False
+        factors = self._objective.factors
+        return bool(scoring.vanishing.any() or (factors and factors.in_doubt(scoring.numbers)))
 
     def _begin_em(self, start: Parameters) -> None:
         self.point, self._scoring = Point(self._objective, start, Maximum(dict(start))), None
@@ -144,7 +148,7 @@ class Run:
     def _is_regular(self, scoring: Scoring) -> bool:
         """Return whether the rows inform every coordinate, and leave open at most weights on hidden variables."""
         network, flags = self._maximiser.network, scoring.open_coordinates()
-        if flags.any():
+        if flags.any() and not self._objective.factors:
             terms = (term for cases in network.nodes.values() for case in cases for term in case_terms(case))
             on_hidden = [(t.coefficient, bool(t.parent and network.variables[t.parent.name].hidden)) for t in terms]
             for name, ids in self._maximiser.unknowns.ids.items():
@@ -160,7 +164,9 @@ class Run:
             return
         self.trace.append(self.point.objective)
         self.gains.append((scoring.score.loglik - self.point.objective) / self._rows)
-        self.point = Point(self._objective, partial(scoring.coordinates.values, scoring.numbers, self._start))
+        factors = self._objective.factors
+        values = factors.values if factors else partial(scoring.coordinates.values, fixed=self._start)
+        self.point = Point(self._objective, partial(values, scoring.numbers))
         self.point.objective = scoring.score.loglik
 
     def _check_collapse(self) -> None:

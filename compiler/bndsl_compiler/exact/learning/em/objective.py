@@ -9,9 +9,11 @@ from functools import cached_property
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum, Problem
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
 from bndsl_compiler.exact.learning.scoring.choice import likelihood_for_scoring
+from bndsl_compiler.exact.learning.scoring.factors import FactorScore
 from bndsl_compiler.exact.learning.scoring.search import Likelihood
 from bndsl_compiler.exact.learning.source import EStep, RowSource
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
+from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Floats, Parameters
 
 
@@ -32,6 +34,11 @@ class Objective:
         """None unless Fisher scoring is the optimiser."""
         return likelihood_for_scoring(self.maximiser, self.supplied, self.source)
 
+    @property
+    def factors(self) -> FactorScore | None:
+        """The likelihood, if it is that of a factor analysis with its weights profiled out."""
+        return self.likelihood.score if self.likelihood and isinstance(self.likelihood.score, FactorScore) else None
+
 
 class Point:
     """Parameter values. Whatever else is asked of them is computed on first use."""
@@ -42,6 +49,7 @@ class Point:
         self._objective, self._values = objective, values
         self.m_step: Maximum | None = None  # the M step from this point, once a run has taken it
         self.vanishing: list[tuple[str, int, Floats]] | None = None  # the parts of covariances that are best at 0
+        self.sign_notes: list[Note] | None = None  # if the optimiser has chosen the signs of the hidden variables
         if maximum:
             self.maximum = maximum
 

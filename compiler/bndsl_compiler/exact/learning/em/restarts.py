@@ -20,6 +20,7 @@ from bndsl_compiler.exact.learning.degenerate.uninformed import unset
 from bndsl_compiler.exact.learning.em.iteration import Run, after_two_em_steps
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.em.reflections import better_reflection, invertible_run
+from bndsl_compiler.exact.learning.initialise.factor_starts import FactorStarts
 from bndsl_compiler.exact.learning.initialise.starts import Start, Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.initialise.symmetry import check_symmetry
 from bndsl_compiler.ir.network import Network, Variable, case_terms
@@ -65,12 +66,12 @@ def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random
     return point, replace(fit, restarts=search.count, notes=tuple(notes))
 
 
-def _has_one_maximum(network: Network, imputed: Sequence[Variable], on_boundary: bool = False) -> bool:
+def _has_one_maximum(network: Network, imputed: Sequence[Variable], contested: bool = False) -> bool:
     """Return whether one start will do: no state is hidden, and no weight on a hidden series is learned.
 
-    A factor model that ends `on_boundary`, in a Heywood case, often has other such maxima.
+    A factor model whose maximum is `contested`, as in a Heywood case, often has others.
     """
-    series = {variable.name for variable in imputed if variable.dynamic or on_boundary}
+    series = {variable.name for variable in imputed if variable.dynamic or contested}
     terms = (term for cases in network.nodes.values() for case in cases for term in case_terms(case))
     weights = (term.coefficient for term in terms if term.coefficient and term.parent and term.parent.name in series)
     return not (any(v.discrete for v in imputed) or any(network.parameters[name].free.any() for name in weights))
@@ -82,7 +83,8 @@ class _Search:
         network, supplied, source = objective.maximiser.network, objective.supplied, objective.source
         self._network, self._sample = network, source.sample(network)
         self._hidden, self._imputed = never_observed(network, self._sample), seldom_observed(network, self._sample)
-        self._starts = Starts(network, supplied, self._sample, rng)
+        factors = objective.factors if options.tolerance else None
+        self._starts = FactorStarts(factors, rng) if factors else Starts(network, supplied, self._sample, rng)
         self._wanted = options.restarts if unset(network, supplied) else 1
         self._unique = _has_one_maximum(network, self._imputed)
         self.ma_filters = list(filters(network, {variable.name for variable in self._hidden}))
@@ -174,8 +176,8 @@ class _Search:
         self._steps += 1 + len(run.trace)
         if start.solution:
             self._known.append((start.solution.loglik, outcome))
-        if run.on_boundary:
-            self._unique = _has_one_maximum(self._network, self._imputed, on_boundary=True)
+        if run.contested:
+            self._unique = _has_one_maximum(self._network, self._imputed, contested=True)
         return outcome
 
     def _begun(self, values: Parameters) -> Run:

@@ -1,1 +1,1 @@
-"""Fisher scoring on the likelihood of a network whose nodes are all Gaussian. Start at `likelihood.py`."""
+"""Fisher scoring on the likelihood of a network whose nodes are all Gaussian. Start at `choice.py`."""

@@ -6,12 +6,15 @@ EM may take hundreds, but the cost of a step grows faster with the number of par
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, in_whole_blocks, is_diagonal
 from bndsl_compiler.exact.learning.scoring.coordinates import Coordinates
 from bndsl_compiler.exact.learning.scoring.equations import Equations, Unsuitable
+from bndsl_compiler.exact.learning.scoring.factors import FactorScore
 from bndsl_compiler.exact.learning.scoring.search import Likelihood
 from bndsl_compiler.exact.learning.scoring.series import SeriesScore
 from bndsl_compiler.exact.learning.scoring.static import StaticScore, row_groups
@@ -23,6 +26,7 @@ from bndsl_compiler.ir.parameters import Parameters
 _FEW_COORDINATES, _MAX_OPERATIONS = 12, 5e7
 # The most pairs of learned terms, and the most multiplications in a product of matrices, over all groups of rows.
 _MAX_PAIRS, _MAX_PAIRS_OF_GROUPS, _MAX_PRODUCTS = 4e6, 2e5, 5e7
+_MAX_FACTOR_COLUMNS = 1000
 
 
 def likelihood_for_scoring(maximiser: Maximiser, supplied: Parameters, source: RowSource) -> Likelihood | None:
@@ -43,6 +47,10 @@ def likelihood_for_scoring(maximiser: Maximiser, supplied: Parameters, source: R
         score = SeriesScore(equations, weights, coordinates)
         pays = coordinates.count <= _FEW_COORDINATES or score.operations <= _MAX_OPERATIONS
         return Likelihood(coordinates, score) if pays else None
+    if len(equations.observed) <= _MAX_FACTOR_COLUMNS:
+        with suppress(Unsuitable):
+            factors = FactorScore(network, equations, weights, coordinates, supplied)
+            return Likelihood(factors.coordinates, factors)
     examples, groups = row_groups(equations)
     pairs = len(examples) * np.count_nonzero(coordinates.ids[equations.term_table[4]] >= 0) ** 2
     products = len(examples) * equations.variables**3

@@ -6,6 +6,8 @@ variance. So the only constraint is that each variance is positive, and a covari
 
 from __future__ import annotations
 
+from copy import copy
+
 import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
@@ -45,6 +47,14 @@ class Coordinates:
         self._learned = np.flatnonzero(self.ids >= 0)
         self._sources = self.ids[self._learned]
         self._learned_names = list(maximiser.learned)
+
+    def of_variances(self) -> Coordinates:
+        """Return the same layout, with only the scalar variances as coordinates."""
+        fewer, kept = copy(self), self.positive[self._sources]
+        fewer.ids = np.append(np.where(self.positive, self.positive.cumsum() - 1, -1), -1)[self.ids]
+        fewer.positive, fewer._learned = self.positive[self.positive], self._learned[kept]
+        fewer.count, fewer._sources = len(fewer.positive), fewer.ids[fewer._learned]
+        return fewer
 
     def numbers_of(self, values: Parameters) -> Floats:
         numbers = np.ones(len(self.ids))

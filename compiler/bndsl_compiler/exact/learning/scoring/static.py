@@ -88,7 +88,7 @@ class StaticScore:
         cov = (on_observed * noise.mT) @ on_observed.mT
         if self._seen is not None:
             cov = np.where(self._seen & self._seen.mT, cov, identity_matrix(len(observed)))
-        if (whitener := _inverse_cholesky(cov)) is None:
+        if (whitener := inverse_cholesky(cov)) is None:
             return None
         precisions = whitener.diagonal(axis1=1, axis2=2)
         if self._seen is not None:
@@ -142,7 +142,7 @@ def _moment_sqrts(groups: Ints, count: int, weights: Floats, values: Floats) -> 
     return sqrt
 
 
-def _inverse_cholesky(matrices: Floats) -> Floats | None:
+def inverse_cholesky(matrices: Floats) -> Floats | None:
     """Return the inverses of the Cholesky factors, or None if a matrix is singular."""
     from scipy.linalg.lapack import dpotrf, dtrtri
 
