@@ -164,8 +164,12 @@ class Fit(Result, Generic[AnyModel]):
         if verdict and (table := self._interval_table(verdict)):
             blocks += [*written_lines(self.model.network), table]
         else:
-            blocks += equation_blocks(self.model.network, self.exact.parameters)
-            blocks += self._recovery_blocks() if self.truth else []
+            recovery = self._recovery_blocks() if self.truth else []
+            if verdict and len(recovery) == 1:  # the table is whole, so the equations would repeat it
+                blocks += written_lines(self.model.network)
+            else:
+                blocks += equation_blocks(self.model.network, self.exact.parameters)
+            blocks += recovery
             blocks += notes(["`--json` has the 95% intervals."] if verdict and verdict.estimates else [])
         if self.unidentified:
             blocks.append(Text(unidentified_sentence(self.unidentified), "inconclusive"))

@@ -23,7 +23,7 @@ def posterior_verdict(analysis: FitAnalysis, exact: Answer, sampling: Sampling) 
     if not (len(exact) or analysis.density.origin):
         return Verdict(None, "")
     if not (len(exact) or sampling.keep_draws):
-        return Verdict(None, "", notes=("For 95% intervals from MCMC, add `--json` or `-o report.html`.",))
+        return Verdict(None, "", notes=("For 95% intervals from MCMC, add `--json` or `--report out.html`.",))
     network, labels = analysis.network, []
     try:
         labels = [
