@@ -5,23 +5,21 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
 from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.record import Sampling
-from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.sampling.posterior.hmc import Chains
 from bndsl_compiler.sampling.posterior.label_switching import relabelled
 from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_grammar.diagnostics import listing
 
 if TYPE_CHECKING:
-    from bndsl.data.datasets import Data
+    pass
 
 _CHAIN_WORK = 2e8  # the draws of all chains, times the work of one evaluation
 _FEWEST_CHAINS = 16
@@ -37,23 +35,6 @@ class PosteriorSample:
     values: Mapping[str, Floats]  # (chains, draws, *shape)
     by_chains: bool  # False if the draws are from the Laplace approximation
     note: str
-
-
-class Trained(Protocol):
-    """The record of a `learn` step."""
-
-    @property
-    def network(self) -> Network: ...
-    @property
-    def data(self) -> Data: ...
-    @property
-    def fit(self) -> Fit: ...
-
-
-def chain_draws(training: Trained, sampling: Sampling) -> Mapping[str, Floats]:
-    """Return NumPyro's posterior draws of the parameters that vary. Those from the check of `learn` are reused."""
-    analysis = FitAnalysis.shared(training.network, training.data, training.fit, for_chains=True)
-    return sample_posterior(analysis, sampling).values
 
 
 def affordable_draws(analysis: FitAnalysis) -> float:

@@ -44,9 +44,9 @@ def check_truth(analysis: FitAnalysis, truth: Parameters, answer: Answer) -> Ver
             index = np.unravel_index(order[(alien if alien.any() else wrong).argmax()], ours.shape)
             both = f"{claimed[name][index]:.12g}, where the simulation had {truth[name][index]:.12g}"
             return Verdict(Status.DISAGREE, f"the true `{entry_label(named[name], tuple(map(int, index)))}` is {both}")
-    ours, theirs = analysis.likelihood.loglik(claimed), analysis.likelihood.loglik(truth)
-    if abs(ours - theirs) > _ROUNDING * max(abs(theirs), analysis.rows.total_weight):
-        both = f"{ours:.12g}, and those of the simulation give {theirs:.12g}"
+    of_claim, of_truth = analysis.likelihood.loglik(claimed), analysis.likelihood.loglik(truth)
+    if abs(of_claim - of_truth) > _ROUNDING * max(abs(of_truth), analysis.rows.total_weight):
+        both = f"{of_claim:.12g}, and those of the simulation give {of_truth:.12g}"
         return Verdict(Status.DISAGREE, f"the true values of the answer give the log likelihood {both}")
     return Verdict(None, "")
 

@@ -55,8 +55,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
             verdicts.append(verdict)
             if verdict.status not in (Status.AGREE, None):
                 return replace(verdict, json=_joined_json(verdicts))
-    except Unchecked as reason:
-        return Verdict(None, f"not checked: {reason}")
+    except Unchecked as cause:
+        return Verdict(None, f"not checked: {cause}")
     *others, last = [verdict.reason.removeprefix("NumPyro finds ") for verdict in verdicts if verdict.reason] or [""]
     reason = f"NumPyro finds {', '.join(others)}{' and ' * bool(others)}{last}" if last else "not checked: no maximum"
     return replace(verdicts[-1], status=worst(v.status for v in verdicts), reason=reason, json=_joined_json(verdicts))

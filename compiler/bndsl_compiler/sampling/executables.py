@@ -54,7 +54,7 @@ def compiled(function: Callable[..., Any], *static: Any, work: float = 0) -> Cal
         leaves, tree = jax.tree.flatten(arrays)
         leaves = [np.asarray(leaf) for leaf in leaves]
         shapes = tuple((leaf.shape, leaf.dtype.str) for leaf in leaves)
-        arrays = tree.unflatten(leaves)
+        arrays = jax.tree.unflatten(tree, leaves)
         with double_precision():
             if (tree, shapes) not in by_shapes:
                 device = chosen_device()
@@ -121,7 +121,8 @@ def _read(path: Path) -> Any:
     if b"lapack_" in content:
         _load_lapack()
     device = chosen_device()
-    return deserialize_and_load(*pickle.loads(content), backend=device.client, execution_devices=[device])
+    code, inputs, outputs = pickle.loads(content)
+    return deserialize_and_load(code, inputs, outputs, backend=device.client, execution_devices=[device])
 
 
 def _write(path: Path, executable: Any) -> None:

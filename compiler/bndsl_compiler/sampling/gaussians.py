@@ -38,10 +38,6 @@ class NoisePosterior(NamedTuple):
             jnp.zeros(()), jnp.zeros((), int), jnp.zeros((), int), jnp.zeros(noise), jnp.zeros((observations, noise))
         )
 
-    def project(self, noise: Array) -> Array:
-        """Remove the observed directions from the last axis."""
-        return noise - (noise @ self.basis.T) @ self.basis
-
 
 class assign(Messenger):
     """An effect handler that takes each sample site's value from `choose(name, distribution)`."""

@@ -44,7 +44,7 @@ def mixture_entropy(mixture: Components, units: Floats) -> Entropy:
     nats, dimensions, integrated = 0.0, 0.0, False
     for basis, origin, members in groups:
         mass = float(mixture.weights[members].sum())
-        triangles = np.linalg.qr(cov_sqrts[members].mT @ basis, mode="r").mT
+        triangles = np.linalg.qr(cov_sqrts[members].mT @ basis).R.mT
         within = _density_entropy(mixture.weights[members] / mass, (means[members] - origin) @ basis, triangles)
         nats += mass * (within - math.log(mass))
         dimensions += mass * basis.shape[1]

@@ -1,9 +1,10 @@
 """Runs a kernel as plain Python while the work is small, and compiled by numba once it is not.
 
 Loading numba takes about half a second, and compiling a kernel that is not in the cache takes some seconds. The
-command, which will soon end, interprets a kernel until that has taken about as long (the ski-rental rule). Any other
-process is likely to go on, so it compiles every kernel once it has done more than a little work. Both modes do the same
-arithmetic in the same order, so they give the same bits.
+command, which will soon end, interprets until that has taken about as long as loading would (the ski-rental rule). It
+compiles only its busiest kernels, which later runs then load. Any other process is likely to go on, so it compiles
+every kernel once it has done more than a little work. Both modes do the same arithmetic in the same order, so they give
+the same bits.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ Mode = Literal["compiled", "interpreted"]
 # Python interprets about ten million operations a second.
 _LITTLE_WORK = 2.5e5
 _WORTH_LOADING = 2e6
-_WORTH_COMPILING = 1.5e7
+_WORTH_COMPILING = 2.5e6  # of one kernel
 
 _unregistered: list[Callable[..., Any]] = []
 _options: dict[Callable[..., Any], dict[str, Any]] = {}

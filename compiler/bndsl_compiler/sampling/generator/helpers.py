@@ -71,7 +71,7 @@ def cholesky(covariance: jax.Array) -> jax.Array:
     index = jnp.arange(covariance.shape[-1])
     rounding = 8 * len(index) * jnp.finfo(covariance.dtype).eps
 
-    def peel(rest: jax.Array, k: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def peel(rest: jax.Array, k: jax.Array | int) -> tuple[jax.Array, jax.Array]:
         pivot = rest[..., k, k, None]
         noisy = pivot > rounding * covariance[..., k, k, None]
         column = jnp.where(noisy & (index >= k), rest[..., k] / jnp.sqrt(jnp.where(noisy, pivot, 1)), 0)

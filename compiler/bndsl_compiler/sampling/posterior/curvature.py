@@ -122,8 +122,8 @@ def hessian_products(
 
 def _first_lengths(density: Density) -> Floats:
     """Guess each coordinate's standard error. A coefficient's has its units."""
-    sizes = [np.abs(density.origin[name]).max() or 1.0 for name in density.transforms]
-    sizes = np.repeat(sizes, [transform.size for transform in density.transforms.values()])
+    largest = [np.abs(density.origin[name]).max() or 1.0 for name in density.transforms]
+    sizes = np.repeat(largest, [transform.size for transform in density.transforms.values()])
     return np.where(density.is_log_scale, 0.1, 0.02 * sizes)
 
 

@@ -94,7 +94,7 @@ class Chains:
         log_ratio = np.nan_to_num(np.where(finite, end.log_density - start.log_density - kinetic, -np.inf), nan=-np.inf)
         acceptance = np.exp(log_ratio.clip(max=0))
         state = _chosen(rng.random(acceptance.shape) < acceptance, owners, end, start)
-        return state, acceptance, (log_ratio < -_DIVERGENT).any(axis=1)
+        return state, acceptance, np.asarray((log_ratio < -_DIVERGENT).any(axis=1))
 
     def _state_at(self, position: Floats) -> _State:
         values, gradients = self.density.at(self.approximation.points(position), posterior=True)

@@ -202,8 +202,7 @@ def _log_density(local: Network, run: Callable[..., None], row: FactorRow, paren
         jnp.hstack([columns[name] for name in observed]) for columns in (row.values, row.is_observed)
     )
     terms = abs(means) + jnp.hstack([parent_terms[name] for name in observed]) if parent_terms else None
-    *constants, terms = jax.lax.stop_gradient((means, jacobian, own, values, is_observed, terms))
-    posterior = condition(*constants, terms=terms)
+    posterior = condition(*jax.lax.stop_gradient((means, jacobian, own, values, is_observed, None, terms)))
     log_density = posterior.log_density + _first_order_change(means, jacobian, posterior)
     return jnp.where(
         posterior.misses > 0, IMPOSSIBLE, log_density + POINT_MASS * (is_observed.sum() - posterior.densities)

@@ -111,7 +111,8 @@ class Packer:
         table = Table(np.vstack(keys, dtype=np.int32), cells, weights)
         used = np.vstack([observed_mask(network, rows, name) for name in self._nodes]).max(axis=0)
         if not used.all():  # a row that observes no node adds 0, but a table needs one
-            table = Table(*(array[..., np.flatnonzero(used) if used.any() else [0]] for array in table))
+            kept = np.flatnonzero(used) if used.any() else [0]
+            table = Table(table.keys[:, kept], cells[:, kept], weights[kept])
         return self.compressed(table)
 
     def compressed(self, table: Table) -> Table:
@@ -124,7 +125,7 @@ class Packer:
             return table
         labels = _labels([*keys, *cells], len(weights))
         _, origins, inverse = np.unique(labels, return_index=True, return_inverse=True)
-        return Table(keys[:, origins], cells[:, origins], np.bincount(inverse, weights))
+        return Table(keys[:, origins], cells[:, origins], np.asarray(np.bincount(inverse, weights), float))
 
     def shape(self, work: int) -> tuple[int, int]:
         """Return the groups and the rows in each of a chunk that costs about `work`."""
@@ -181,7 +182,7 @@ def pack(packers: Sequence[Packer], parts: Callable[[], Iterator[Rows]], *, spli
         for packer in packers:
             table = packer.table(rows)
             if earlier := kept.pop(packer, None):
-                table = packer.compressed(Table(*map(np.hstack, zip(earlier, table, strict=True))))
+                table = packer.compressed(Table._make(map(np.hstack, zip(earlier, table, strict=True))))
             if packer in streamed or (split and table.cells.size + table.keys.size > _MOST_KEPT // len(packers)):
                 streamed[packer] = streamed.get(packer, 0) + _count(table, *packer.shape(_CHUNK_WORK[-1]))
             else:
