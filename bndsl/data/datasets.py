@@ -78,7 +78,7 @@ class DataSource:
             from bndsl.data.streaming.spilling import spill_to_disk
 
             held, table = spill_to_disk(self.batches(model, absent_ok=absent_ok), model.network)
-        if table.states or not model.unset.keys().isdisjoint(table.unused_columns):
+        if table.states or any(name in model.unset for name in table.unused_columns):
             model = with_schema(model, Schema(table.states, tuple(table.unused_columns)))
         return model, Data(held, table, options=self.options).on(self.cluster, model.network)
 

@@ -141,13 +141,22 @@ def raw_frame(source: Any) -> RawTable:
     if isinstance(source, Mapping):
         return _raw_dict(source)
     if library(source) == "pandas" and source.ndim == 2:
-        names, columns = list(source.columns), [column for _, column in source.items()]
+        source = source.copy(deep=False)  # while this is kept, pandas copies an array before the user can change it
+        names, columns = source.columns.tolist(), _pandas_columns(source)
         # A named index is a column that `set_index` moved.
         levels = [name for name in source.index.names if name is not None and name not in names]
         columns += [source.index.get_level_values(name).to_series() for name in levels]
         return RawTable(tuple(map(str, names + levels)), columns.__getitem__, len(source), source)
     frame = source if library(source) == "polars" and hasattr(source, "to_series") else as_polars(source)
     return RawTable(tuple(frame.columns), polars_columns(frame), frame.height, source)
+
+
+def _pandas_columns(frame: Any) -> list[Column]:
+    """Return the bare arrays of a frame of numbers, since making a series takes longer than reading a small column."""
+    arrays = list(frame._iter_column_arrays()) if hasattr(frame, "_iter_column_arrays") else []
+    if arrays and all(isinstance(array, np.ndarray) and array.dtype.kind in "fiu" for array in arrays):
+        return arrays
+    return [column for _, column in frame.items()]
 
 
 def as_polars(source: Any) -> Any:

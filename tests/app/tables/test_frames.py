@@ -134,6 +134,13 @@ def test_floats_are_not_copied(make):
     assert not column.flags.writeable
 
 
+def test_a_later_edit_of_a_pandas_frame_leaves_the_rows_as_they_were():
+    frame = pd.DataFrame({"x": [1.5, 2.0]})
+    table = read(frame, static(X))
+    frame.loc[0, "x"] = 9.0
+    assert cells(table) == {"x": [1.5, 2]}
+
+
 def test_a_dict_of_arrays_needs_no_frame_library():
     code = (
         "import sys, numpy as np; from tests.app.tables.models import *;"
