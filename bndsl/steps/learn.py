@@ -57,7 +57,7 @@ def restore(problem: Problem, answer: Answer) -> ModelState:
 
 
 def _fitted(model: AnyModel, data: Data, options: LearnOptions, exact: results.Fit) -> AnyModel:
-    fixed = {name: WHOLE for name, parameter in model.network.parameters.items() if not parameter.free.any()}
+    fixed = {name: WHOLE for name, parameter in model.network.parameters.items() if not parameter.any_free}
     kept = [note for note in relevant_notes(model.program.notes, fixed) if note.subjects]
     start = earlier.start if (earlier := training_of(model)) else model.program
     training = Training(model.network, data, exact, start, options, kept)
@@ -208,7 +208,7 @@ class Fit(Result, Generic[AnyModel]):
 
     def chains(self, draws: Mapping[str, Any]) -> LabelledDraws:
         for name, parameter in self.model.network.parameters.items():
-            if name in draws and parameter.free.any():
+            if name in draws and parameter.any_free:
                 yield name, np.asarray(draws[name]), parameter.axes
 
     @property

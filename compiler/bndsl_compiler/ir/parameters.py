@@ -90,6 +90,10 @@ class Parameter:
     def shape(self) -> tuple[int, ...]:
         return tuple(len(axis.labels) for axis in self.axes)
 
+    @cached_property
+    def any_free(self) -> bool:
+        return bool(self.free.any())
+
 
 def entry_label(parameter: Parameter, index: tuple[int, ...]) -> str:
     """Return an entry's label, such as `W[calm, 1, 2]`."""

@@ -82,7 +82,7 @@ def _structure_notes(network: Network) -> Iterator[str]:
             if case.distribution.link is Link.SOFTMAX:
                 softmaxes.update(term.coefficient for term in case_terms(case))
     shared = defaultdict(list)
-    learned = {name: p for name in users if (p := network.parameters[name]).free.any()}
+    learned = {name: p for name in users if (p := network.parameters[name]).any_free}
     for name in learned:
         if len(users[name]) > 1:
             shared[tuple(users[name])].append(name)

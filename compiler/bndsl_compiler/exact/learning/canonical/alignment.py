@@ -34,7 +34,7 @@ def align(network: Network, truth: Parameters, learned: Parameters) -> Parameter
     hidden = [name for name, variable in network.variables.items() if variable.hidden or variable.auxiliary]
     symmetries = Symmetries(network, hidden, [blank(network, truth)])
     best, improved = _anchored(symmetries.network, truth), True
-    free = {name: learned[name] for name, parameter in network.parameters.items() if parameter.free.any()}
+    free = {name: learned[name] for name, parameter in network.parameters.items() if parameter.any_free}
 
     def candidates() -> Iterator[list[Move] | None]:
         for variable in symmetries.continuous:

@@ -107,9 +107,7 @@ def _summaries(network: Network, statistics: Statistics, node: str) -> Iterator[
             squares = (scatter.sqrt**2).sum(axis=(0, 1)) + scatter.weight @ (scatter.mean - mean) ** 2
             yield _CaseSummary(number, layout, scatter.cells, scatter.count, mean, squares / scatter.weight.sum())
         elif key in statistics.likelihoods and len((softmax := LikelihoodData(statistics.likelihoods[key])).cells):
-            yield _CaseSummary(
-                number, layout, softmax.cells, softmax.count, softmax.origin + softmax.shift, softmax.spread**2
-            )
+            yield _CaseSummary(number, layout, softmax.cells, softmax.count, softmax.mean, softmax.spread**2)
 
 
 def _child_keys(

@@ -97,7 +97,7 @@ def _linked_groups(network: Network, hidden: list[Variable]) -> Iterator[list[Va
             for axis, user in enumerate([ref.name for ref in indexes] + [node] * of_states):
                 if user in sizes and fixed_link:
                     linked[node, sizes[user]].add(user)
-                elif user in sizes and parameter.free.any() and not (parameter.tied and axis < len(indexes)):
+                elif user in sizes and parameter.any_free and not (parameter.tied and axis < len(indexes)):
                     linked[name, axis].add(user)
     for group in connected_components(sizes, (pair for names in linked.values() for pair in pairwise(names))):
         yield [variable for name, variable in network.variables.items() if name in group]

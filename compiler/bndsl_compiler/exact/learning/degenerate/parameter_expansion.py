@@ -73,9 +73,7 @@ def expanded(network: Network, supplied: Parameters, scales: list[Scale]) -> tup
 def _free_scale(network: Network, supplied: Parameters, node: str, own: set[str]) -> Iterator[Scale]:
     parameters, size, cases = network.parameters, network.variables[node].size, network.nodes[node]
     distributions = [case.distribution for case in cases if case.distribution.role is LINEAR_GAUSSIAN]
-    fixed = [
-        n for n, distribution in enumerate(distributions) if not parameters[distribution.noise.parameter].free.any()
-    ]
+    fixed = [n for n, distribution in enumerate(distributions) if not parameters[distribution.noise.parameter].any_free]
     if (
         len(fixed) != 1
         or len(distributions) < 2
@@ -93,13 +91,13 @@ def _free_scale(network: Network, supplied: Parameters, node: str, own: set[str]
         return
     may_be_diagonal = len(noises) == 1 and is_diagonal(parameters[first], supplied[first])
     for noise in (parameters[name] for name in noises):
-        diagonal = may_be_diagonal and noise.structure is Structure.DIAGONAL and not noise.indexes and noise.free.any()
+        diagonal = may_be_diagonal and noise.structure is Structure.DIAGONAL and not noise.indexes and noise.any_free
         if not (free_pattern(noise).all() or diagonal) or free_pattern(noise).shape[-1] != size:
             return
     inward, outward = [], []
     for child, term in ((child, t) for child, cs in network.nodes.items() for case in cs for t in case_terms(case)):
         name, reads = term.coefficient, bool(term.parent and term.parent.name == node)
-        zero = not term.scale or (name and not (parameters[name].free.any() or supplied[name].any()))
+        zero = not term.scale or (name and not (parameters[name].any_free or supplied[name].any()))
         if zero or not (reads or child == node):
             continue
         if reads and size > 1 and term.parent and term.parent.component is not None:

@@ -41,7 +41,7 @@ def noiseless_components(variance: Parameter, value: Floats) -> Flags:
     """Flag the components whose variance is fixed at 0 or whose fixed covariance is singular, shape (cells, size)."""
     fixed = covariances(variance, np.where(variance.free, np.nan, value))
     noiseless = fixed.diagonal(axis1=1, axis2=2) == 0
-    if not variance.free.any():
+    if not variance.any_free:
         rank = covariance_sqrt(fixed).any(axis=1).sum(axis=1)
         noiseless |= (rank < (~noiseless).sum(axis=1))[:, None]
     return noiseless

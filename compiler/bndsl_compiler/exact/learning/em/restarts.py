@@ -74,7 +74,7 @@ def _has_one_maximum(network: Network, imputed: Sequence[Variable], contested: b
     series = {variable.name for variable in imputed if variable.dynamic or contested}
     terms = (term for cases in network.nodes.values() for case in cases for term in case_terms(case))
     weights = (term.coefficient for term in terms if term.coefficient and term.parent and term.parent.name in series)
-    return not (any(v.discrete for v in imputed) or any(network.parameters[name].free.any() for name in weights))
+    return not (any(v.discrete for v in imputed) or any(network.parameters[name].any_free for name in weights))
 
 
 class _Search:

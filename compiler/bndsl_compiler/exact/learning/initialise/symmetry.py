@@ -87,7 +87,7 @@ def _symmetric_pairs(
 
 def _can_differ(network: Network, name: str, variable: Variable) -> bool:
     parameter = network.parameters[name]
-    return bool(parameter.free.any()) and not (parameter.tied and variable.discrete)
+    return parameter.any_free and not (parameter.tied and variable.discrete)
 
 
 def _still_symmetric(maximum: Maximum, pieces: Sequence[Sequence[Piece]], first: int, second: int | None) -> bool:

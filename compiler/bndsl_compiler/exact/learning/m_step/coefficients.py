@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.m_step.design import Unknowns, any_free, by_cell, learned_entries
+from bndsl_compiler.exact.learning.m_step.design import Unknowns, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.least_squares import LeastSquares, LeastSquaresSolution, connected
 from bndsl_compiler.exact.learning.m_step.regression import Regression
@@ -140,7 +140,7 @@ def weighted_cases(network: Network, parameters: Parameters, cases: Mapping[Key,
     for number, layout in enumerate(cases.values()):
         distribution = layout.case.distribution
         for term in case_terms(layout.case):
-            if term.coefficient and any_free(coefficient := network.parameters[term.coefficient]):
+            if term.coefficient and (coefficient := network.parameters[term.coefficient]).any_free:
                 pairing = None
                 if distribution.role is LINEAR_GAUSSIAN:
                     pairing = _variance_pairing(network, parameters, term, distribution.noise, layout.size)

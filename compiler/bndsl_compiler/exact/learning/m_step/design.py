@@ -39,11 +39,6 @@ def all_free(parameter: Parameter) -> bool:
     return bool(parameter.free.all())
 
 
-@per_parameter
-def any_free(parameter: Parameter) -> bool:
-    return bool(parameter.free.any())
-
-
 def learned_entries(parameter: Parameter) -> Flags:
     return parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
 
@@ -74,7 +69,7 @@ class Unknowns:
         self.ids: dict[str, Ints] = {}  # in each parameter's shape; -1 where an entry is fixed or anchored
         self.count, self.all_free = 0, True  # whether no coefficient is partly fixed
         for name, parameter in network.parameters.items():
-            if parameter.kind is Kind.COEFFICIENT and any_free(parameter):
+            if parameter.kind is Kind.COEFFICIENT and parameter.any_free:
                 ids, count = _numbered(parameter)
                 self.ids[name] = np.asarray(np.maximum(ids + self.count, -1))
                 self.count += count

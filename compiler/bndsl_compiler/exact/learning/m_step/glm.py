@@ -5,9 +5,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bndsl_compiler.exact.distributions import LIKELIHOODS, NUMERIC
 from bndsl_compiler.exact.distributions.categorical import Logistic
@@ -37,34 +38,36 @@ class LikelihoodData:
         held = [part for part in parts if isinstance(part, LikelihoodRows) and len(part.cells)]
         self.held = [joined(held)] if held else []
         self.stored = [part for part in parts if not isinstance(part, LikelihoodRows)]
-        numbers, totals, means, variances = [], [], [], []
-        sizes: list[int] = []
+        totals: NDArray[Any] = np.zeros(0)  # the weight of each cell
+        size, origin, moments = 0, np.zeros(0), np.zeros((2, 1))
         for rows in chain(self.held, (fetch() for fetch in self.stored)):
-            if not sizes:
-                self.origin = rows.columns[:, 0].copy()
-            centred = rows.columns - self.origin[:, None]
-            numbers.append(np.flatnonzero(np.bincount(rows.cells)))
-            totals.append(np.bincount(rows.cells, rows.weights)[numbers[-1]])
-            sizes.append(len(rows.cells))
-            means.append(centred.mean(axis=1))
-            centred -= means[-1][:, None]
-            variances.append(np.vecdot(centred, centred) / sizes[-1])
-        self.cells = np.flatnonzero(np.bincount(np.concatenate([np.zeros(0, dtype=int), *numbers])))
-        if sizes:
-            self.count = np.bincount(np.concatenate(numbers), np.concatenate(totals)).astype(float)[self.cells]
-            shares = np.array(sizes) / sum(sizes)
-            self.shift = shares @ np.array(means)  # from the origin to the mean
-            self.spread = np.sqrt(shares @ (np.array(variances) + (np.array(means) - self.shift) ** 2))
+            origin = origin if size else rows.columns[:, 0].copy()  # sums about one of the rows lose few digits
+            offsets, size = rows.columns - origin[:, None], size + len(rows.cells)
+            moments = moments + np.array([offsets.sum(axis=1), np.vecdot(offsets, offsets)])
+            one_cell = len(totals) <= 1 and not rows.cells.any()
+            own = rows.weights.sum(keepdims=True) if one_cell else np.bincount(rows.cells, rows.weights, len(totals))
+            own[: len(totals)] += totals
+            totals = own
+        self.cells = totals.nonzero()[0]
+        if size:
+            shift, squares = moments / size
+            self.count, self.mean = totals[self.cells], origin + shift
+            self.spread = np.sqrt(np.maximum(squares - shift**2, 0.0))
 
 
 class _Batch(NamedTuple):
     """The rows of some cells, padded to one length with rows of weight 0."""
 
-    places: Ints  # (cells,): among the design's cells
+    places: Ints | slice  # (cells,): among the design's cells
     columns: Floats  # (cells, width, rows), standardised
     weights: Floats  # (cells, 1, rows)
     response: Floats  # (cells, size, rows)
     offset: Floats  # (cells, 1 or 0, rows)
+
+
+def _blocks(places: Ints | slice, arrays: Sequence[Floats]) -> Iterator[_Batch]:
+    for start in range(0, arrays[0].shape[-1], _BLOCK):
+        yield _Batch(places, *(array[..., start : start + _BLOCK] for array in arrays))
 
 
 class Expansion(NamedTuple):
@@ -83,7 +86,7 @@ class GLMRegression:
         self.design, self.count, self._data = design, data.count, data
         self.argument = distribution.arguments[0]
         self._basis = np.diag(np.append(1.0, data.spread))  # [1, columns] = standard columns · basis
-        self._basis[0, 1:] = data.origin + data.shift
+        self._basis[0, 1:] = data.mean
         self._learned_basis = self._basis[:, design.learned_columns] * design.learned_scales
         first = int((design.unknown_ids >= 0).any(axis=(0, 2)).argmax())
         self.learned_states = slice(first, None)  # those after any anchored one
@@ -181,21 +184,20 @@ class GLMRegression:
     def _expand(self, coefficients: Floats) -> Expansion:
         (cells, size, width), states = coefficients.shape, self.learned_states
         side = (size - states.start) * width
+        learned = slice(states.start - size, None)  # from the end, since a logistic has no row for its first state
         value, gradient, information = 0.0, np.zeros((cells, size, width)), np.zeros((cells, side, side))
-        for (places, columns, weights, *_), eta, y in self._predictors(coefficients):
+        for (places, columns, weights, _, _), eta, y in self._predictors(coefficients):
             logs, score, diagonal, rank_one = self._family.expansion(eta, y)
-            learned = slice(states.start - size, None)  # from the end, since a logistic has no row for its first state
             value += float(np.vdot(weights, logs))
             gradient[places, states] += (weights * score[:, learned]) @ columns.mT
-            part = np.zeros((len(eta), side, side))
             if rank_one is not None:
                 products = (rank_one[:, learned] * np.sqrt(weights))[:, :, None] * columns[:, None]
                 products = products.reshape(len(eta), side, -1)
-                part -= products @ products.mT
-            for state, row_weights in enumerate((diagonal[:, learned] * weights).swapaxes(0, 1)):
+                information[places] -= products @ products.mT
+            row_weights = diagonal[:, learned] * weights
+            for state in range(size - states.start):
                 span = slice(state * width, (state + 1) * width)
-                part[:, span, span] += (columns * row_weights[:, None]) @ columns.mT
-            information[places] += part
+                information[places, span, span] += (columns * row_weights[:, state, None]) @ columns.mT
         return Expansion(value, gradient, information)
 
     def _parameter_cells(self) -> Ints:
@@ -203,26 +205,23 @@ class GLMRegression:
 
     def _batches(self, rows: LikelihoodRows) -> Iterator[_Batch]:
         data, standard = self._data, np.empty((self.design.width, len(rows.cells)))
-        standard[0], centred = 1.0, np.subtract(rows.columns, data.origin[:, None], out=standard[1:])
-        centred -= data.shift[:, None]
-        centred /= np.where(data.spread > 0, data.spread, 1)[:, None]
+        standard[0], centred = 1.0, np.subtract(rows.columns, data.mean[:, None], out=standard[1:])
+        centred *= 1 / np.where(data.spread > 0, data.spread, 1)[:, None]
         if len(data.cells) == 1:
-            yield _Batch(
-                data.cells * 0, standard[None], rows.weights[None, None], rows.response[None], rows.offset[None]
-            )
+            arrays = standard, rows.weights[None], rows.response, rows.offset
+            yield from _blocks(slice(1), [array[None] for array in arrays])
             return
         for cells, members, real in padded_groups(rows.cells):
             columns, response, offset = (
                 np.take(array, members, axis=1).swapaxes(0, 1) for array in (standard, rows.response, rows.offset)
             )
             weights = (rows.weights[members] * real)[:, None]
-            yield _Batch(np.searchsorted(self.design.cells, cells), columns, weights, response, offset)
+            yield from _blocks(np.searchsorted(self.design.cells, cells), [columns, weights, response, offset])
 
     def _all_batches(self) -> Iterator[_Batch]:
-        stored = (batch for fetch in self._data.stored for batch in self._batches(fetch()))
-        for places, *arrays in chain(self._held, stored):
-            for start in range(0, arrays[0].shape[-1], _BLOCK):
-                yield _Batch(places, *(array[..., start : start + _BLOCK] for array in arrays))
+        yield from self._held
+        for fetch in self._data.stored:
+            yield from self._batches(fetch())
 
     def _predictors(self, coefficients: Floats) -> Iterator[tuple[_Batch, Floats, Floats]]:
         """Yield each batch with the family's linear predictor and response, (cells, size, rows)."""

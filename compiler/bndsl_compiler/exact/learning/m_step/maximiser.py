@@ -23,7 +23,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate.variance_collapse import Shrinkage
 from bndsl_compiler.exact.learning.m_step.coefficients import Coefficients, NormalPrior, Part, weighted_cases
-from bndsl_compiler.exact.learning.m_step.design import Design, Unknowns, any_free, index_shape
+from bndsl_compiler.exact.learning.m_step.design import Design, Unknowns, index_shape
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression, LikelihoodData
 from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.tables import (
@@ -112,7 +112,7 @@ class Maximiser:
 
     def __init__(self, network: Network, parameters: Parameters) -> None:
         self.network, self.unknowns = network, Unknowns(network)
-        self.learned = {name: parameter for name, parameter in network.parameters.items() if any_free(parameter)}
+        self.learned = {name: parameter for name, parameter in network.parameters.items() if parameter.any_free}
         cases = learned_layouts(network)
         # In a weighted case the best coefficients depend on the variance; in a coupled one it is also not diagonal.
         self._weighted = weighted_cases(network, parameters, cases)

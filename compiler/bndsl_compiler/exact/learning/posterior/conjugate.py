@@ -117,7 +117,7 @@ def conjugate_posterior(network: Network, rows: Rows | RowSource, fit: Fit) -> C
 
 
 def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugatePosterior:
-    learned = {name: parameter for name, parameter in network.parameters.items() if parameter.free.any()}
+    learned = {name: parameter for name, parameter in network.parameters.items() if parameter.any_free}
     maximiser, values = Maximiser(network, fit.parameters), fit.parameters
     unknowns, problem = maximiser.unknowns, maximiser.problem(statistics)
     regressions = _regressions(network, statistics, values, unknowns)
@@ -154,7 +154,7 @@ def _regressions(network: Network, statistics: Statistics, values: Parameters, u
             raise _NotConjugate
         if distribution.role is LINEAR_GAUSSIAN and (scatter := statistics.scatter(key)):
             variance = network.parameters[distribution.noise.parameter]
-            known = not variance.free.any()
+            known = not variance.any_free
             coupled = known and not is_diagonal(variance, values[variance.name])
             found.append(Regression(network, Design(layout, scatter.cells, unknowns.ids), scatter, known, coupled))
             if (key in weighted and not known) or np.isnan(found[-1].loglik(values)):

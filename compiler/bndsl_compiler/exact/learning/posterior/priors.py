@@ -20,7 +20,7 @@ def log_prior(network: Network, parameters: Parameters) -> float:
     """Return the log prior density of the learned parameters, with the entropic terms. Tied cells count once."""
     total = 0.0
     for name, parameter in network.parameters.items():
-        if (parameter.prior or (parameter.regularizer and parameter.regularizer.entropic)) and parameter.free.any():
+        if (parameter.prior or (parameter.regularizer and parameter.regularizer.entropic)) and parameter.any_free:
             match parameter.kind:
                 case Kind.COEFFICIENT:
                     cells = _normal(parameter, parameters[name])

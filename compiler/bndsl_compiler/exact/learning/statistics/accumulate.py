@@ -65,9 +65,8 @@ def accumulate(
     if layout.case.distribution.role is LIKELIHOOD:
         offset = np.zeros((0, reader.count))
         if layout.case.distribution.link is Link.SOFTMAX:
-            cells, by_state = _by_own_state(cells, _flattened(states[Ref(key[0])], combinations), layout.size, weights)
-            weights = by_state.sum(axis=1)
-            response = by_state / np.where(weights > 0, weights, 1.0)[:, None]
+            own = _flattened(states[Ref(key[0])], combinations)
+            cells, weights, response = _by_own_state(cells, own, layout.size, weights)
         else:
             response = reader.cells(Ref(key[0]))[None]
             if (multiplier := argument_multiplier(layout.case, reader, weights > 0)).size > 1 or multiplier[0] != 1:
@@ -93,12 +92,14 @@ def _squeezed(cells: Ints) -> Ints:
     return cells[:, 0] if cells.shape[1] == 1 else cells
 
 
-def _by_own_state(cells: Ints, own: Ints, size: int, weights: Floats) -> tuple[Ints, Floats]:
-    """Return the distinct cells of a softmax node, and their weights with an axis for its own state."""
+def _by_own_state(cells: Ints, own: Ints, size: int, weights: Floats) -> tuple[Ints, Floats, Floats]:
+    """Return the distinct cells of a softmax node, their weights, and the share of each of its own states."""
     count = weights.shape[1]
     if len(cells) == 1:
-        return cells, ((own == np.arange(size)[:, None]) * weights)[None]
+        return cells, weights, np.equal(own, np.arange(size)[:, None], out=np.empty((1, size, count)))
     _, first, groups = np.unique(cells[:, 0], return_index=True, return_inverse=True)
     places = (groups[:, None] * size + own) * count + np.arange(count)
     sums = np.bincount(places.ravel(), weights.ravel(), len(first) * size * count)
-    return cells[first], sums.astype(float, copy=False).reshape(-1, size, count)
+    by_state = sums.astype(float, copy=False).reshape(-1, size, count)
+    totals = by_state.sum(axis=1)
+    return cells[first], totals, by_state / np.where(totals > 0, totals, 1.0)[:, None]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class _Collector:
         self._network, self._rows, self._whole = network, rows, whole
         self._layouts: Mapping[Key, Layout] = layouts(network)
         self._statistics = Statistics()
-        self._has_missing = cache(lambda name: name not in rows.columns or is_missing(rows.columns[name]).any())
+        self._gaps: dict[str, bool] = {}
 
     def collect(self) -> Statistics | None:
         columns = self._rows.columns
@@ -54,8 +54,16 @@ class _Collector:
                         return None
         return self._statistics
 
+    def _has_missing(self, name: str) -> bool:
+        if name not in self._gaps:
+            column = self._rows.columns.get(name)
+            self._gaps[name] = column is None or bool(is_missing(column).any())
+        return self._gaps[name]
+
     @cached_property
     def _chunks(self) -> list[Rows]:
+        if self._rows.count <= _CHUNK:
+            return [self._rows]
         return [self._rows.take(slice(start, start + _CHUNK)) for start in range(0, self._rows.count, _CHUNK)]
 
     def _case_groups(self, name: str) -> Iterator[tuple[Sequence[Case], Reader]]:
@@ -86,7 +94,8 @@ class _Collector:
             return False
         if not cases or not guarded.count:
             return True
-        numbers = case_numbers(node_scope_of(self._network, name, cases), {ref: guarded.cells(ref) for ref in guards})
+        states = {ref: guarded.cells(ref) for ref in guards}
+        numbers = case_numbers(node_scope_of(self._network, name, cases), states) if cases[1:] else np.zeros(1, int)
         for number, case in enumerate(self._network.nodes[name]):
             place = next((place for place, holding in enumerate(cases) if holding is case), -1)
             if (applies := numbers == place).any():

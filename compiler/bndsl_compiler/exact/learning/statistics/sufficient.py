@@ -160,7 +160,7 @@ class Statistics:
 @lru_cache(maxsize=8)
 def learned_layouts(network: Network) -> Mapping[Key, Layout]:
     """Return the cases that have something to learn. No other needs statistics."""
-    learned = {name for name, parameter in network.parameters.items() if parameter.free.any()}
+    learned = {name for name, parameter in network.parameters.items() if parameter.any_free}
     return {key: layout for key, layout in layouts(network).items() if learned & set(case_parameters(layout.case))}
 
 
@@ -168,7 +168,7 @@ def row_penalties(network: Network, parameters: Parameters) -> dict[str, Floats]
     """Return what each regularized variance subtracts from a row's log density, in the shape of its indexes."""
     penalties = {}
     for name, parameter in network.parameters.items():
-        if parameter.regularizer and parameter.regularizer.weight and parameter.free.any():
+        if parameter.regularizer and parameter.regularizer.weight and parameter.any_free:
             value = parameters[name]
             if parameter.kind is Kind.VARIANCE and parameter.own_axes:
                 trace = np.linalg.inv(value).trace(axis1=-2, axis2=-1)
