@@ -18,6 +18,8 @@ _LEAST_SHARE = 1e-4  # of a column's variance
 
 
 class FactorStarts(Starts):
+    """These need no imputed rows, and there are no hidden states to move."""
+
     def __init__(self, factors: FactorScore, rng: np.random.Generator) -> None:
         self._factors, self._rng, self._swaps, self._mixture, self.best = factors, rng, [], None, None
 

@@ -111,9 +111,8 @@ class FactorScore:
     def in_doubt(self, numbers: Floats) -> bool:
         """Return whether the rows show more factors than the model has, or fewer. There may then be other maxima."""
         weakest, further = 1 - self._eigenvectors(numbers[self._noise_places])[1][-2:]  # the eigenvalues' reciprocals
-        of_noise = (
-            1 + np.sqrt(len(self.cov) / self._count)
-        ) ** 2  # its largest eigenvalue (Marchenko and Pastur, 1967)
+        # The largest eigenvalue of pure noise (Marchenko and Pastur, 1967).
+        of_noise = (1 + np.sqrt(len(self.cov) / self._count)) ** 2
         return len(self._sharing) > 1 and not weakest * _CLEAR**2 < 1 / of_noise < further * _CLEAR
 
     def sign_notes(self, numbers: Floats) -> list[Note]:
@@ -141,12 +140,9 @@ class FactorScore:
             shares, vectors, *_, failed = dsygvx(noise.T, (self.cov + noise).T, range="I", iu=wanted)
             if failed:
                 raise np.linalg.LinAlgError
-            signal = np.maximum(1 - shares[:wanted], 0.5)
-            self._last = (
-                variances.tobytes(),
-                (self.cov @ vectors / np.sqrt(signal))[:, :-1],
-                np.minimum(2 - 1 / signal, 1),
-            )
+            signal = np.maximum(1 - shares[:wanted], 0.5)  # λ / (1 + λ); a factor with λ below 1 has no weights
+            axes = self.cov @ vectors / np.sqrt(signal)
+            self._last = variances.tobytes(), axes[:, :-1], np.minimum(2 - 1 / signal, 1)
         return self._last[1:]
 
 
