@@ -96,11 +96,15 @@ def factors(points, size):
 
 
 def regression(frame, line, peer, **options):
-    """The column `y` depends on all the others, through the `{}` of the model's line."""
-    inputs = frame.drop(columns="y")
+    """The column `y` depends on all the others, through the `{}` of the model's line. Both start from the frame."""
+    inputs = list(frame.columns.drop("y"))
     text = f"input {', '.join(inputs)}\n{line.format(linear(inputs))}"
-    y, design = frame.y.to_numpy(), sm.add_constant(inputs.to_numpy(float))
-    return whole_fit(text, frame, lambda: peer(y, design).fit(**options).llf)
+
+    def theirs():  # the peer is quicker on arrays than on frames or formulas
+        design = sm.add_constant(frame[inputs].to_numpy(float))
+        return peer(frame["y"].to_numpy(), design).fit(**options).llf
+
+    return whole_fit(text, frame, theirs)
 
 
 @job("`learn` a local level: the Nile", "statsmodels")

@@ -152,10 +152,9 @@ def raw_frame(source: Any) -> RawTable:
 
 
 def _pandas_columns(frame: Any) -> list[Column]:
-    """Return the bare arrays of a frame of numbers, since making a series takes longer than reading a small column."""
-    arrays = list(frame._iter_column_arrays()) if hasattr(frame, "_iter_column_arrays") else []
-    if arrays and all(isinstance(array, np.ndarray) and array.dtype.kind in "fiu" for array in arrays):
-        return arrays
+    """Return the bare arrays of a frame of floats, since making a series takes longer than reading a small column."""
+    if set(frame.dtypes.tolist()) == {np.dtype(float)}:
+        return list(frame.to_numpy().T)
     return [column for _, column in frame.items()]
 
 

@@ -58,7 +58,8 @@ class Study:
         path[change] = (path[change] + 1) % 2
         given = replace(self.rows, columns={**self.rows.columns, name: path})
         joint = engine.series_logliks(*self.model.acting, given)[0].sum()
-        return replace(result, exact=replace(result.exact, states={name: path}, log_prob=joint - result.loglik)).entry()
+        other = replace(result.exact, states={name: path}, score=lambda: (result.loglik, joint - result.loglik))
+        return replace(result, exact=other).entry()
 
 
 def paths_to_numbers(value, path=()):
