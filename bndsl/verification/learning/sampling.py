@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
@@ -18,13 +17,10 @@ from bndsl_compiler.sampling.posterior.label_switching import relabelled
 from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_grammar.diagnostics import listing
 
-if TYPE_CHECKING:
-    pass
-
 _CHAIN_WORK = 2e8  # the draws of all chains, times the work of one evaluation
 _FEWEST_CHAINS = 16
 _DRAWS, _NORMAL_DRAWS = 2048, 4096  # of all chains
-_BRIEF_SHARE, _FEWEST_BRIEF_DRAWS = 1 / 8, 768  # of the work and of all chains, where they only describe a fit
+_BRIEF_SHARE, _FEWEST_BRIEF_DRAWS = 1 / 8, 512  # of the work and of all chains, where they only describe a fit
 _MAX_DENSITY_RHAT = 1.1  # the R-hat of the log density
 _MAX_ENTRY_RHAT = 1.2  # the R-hat of an entry, after relabelling
 _MAX_DIVERGENT = 0.02  # the largest acceptable fraction of divergent transitions

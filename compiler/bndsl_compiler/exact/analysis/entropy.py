@@ -83,16 +83,23 @@ def _density_entropy(weights: Floats, means: Floats, cov_sqrts: Floats) -> float
     if size == 1:
         return _by_quadrature(log_density, means[:, 0], pivots[:, 0])
     from scipy.special import ndtri
-    from scipy.stats import qmc
 
-    power = int(np.clip(math.log2(_WORK / count**2 / size), 4, 15))
-    z = ndtri(qmc.Sobol(size, rng=np.random.default_rng(0)).random_base2(power).clip(1e-16, 1 - 1e-16))
+    z = ndtri(_even_points(size, 2 ** int(np.clip(math.log2(_WORK / count**2 / size), 4, 15))))
     # Each component's own density has a known mean, so only what the others add to it is integrated.
     excess = [
         (log_density(mean + z @ cov_sqrt.T) + (z**2).sum(axis=1) / 2).mean()
         for mean, cov_sqrt in zip(means, cov_sqrts, strict=True)
     ]
     return size / 2 - float(weights @ excess)
+
+
+def _even_points(size: int, count: int) -> Floats:
+    """Return a low-discrepancy set in the open unit cube, of shape (count, size)."""
+    if size == 2:  # the golden ratio's lattice is as accurate here, and SciPy's `stats` takes long to import
+        return (np.arange(count)[:, None] + 0.5) * [1 / count, (math.sqrt(5) - 1) / 2] % 1
+    from scipy.stats import qmc
+
+    return np.asarray(qmc.Sobol(size, rng=np.random.default_rng(0)).random(count).clip(1e-16, 1 - 1e-16))
 
 
 def _by_quadrature(log_density: Callable[[Floats], Floats], means: Floats, stds: Floats) -> float:
