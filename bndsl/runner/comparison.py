@@ -22,6 +22,8 @@ def status_text(status: Status | None, reason: str) -> Text:
 def verdict_blocks(verdict: Verdict) -> list[Block]:
     """Return the lines that follow a step's answer."""
     unchecked = _unchecked_lines(verdict.unchecked) if verdict.status is Status.PARTIAL else []
+    if verdict.status is None and verdict.unchecked:
+        unchecked = [Text(f"Unchecked: {listing((part.path for part in verdict.unchecked), most=4)}.", "partial")]
     return [*notes(verdict.notes), status_text(verdict.status, verdict.reason), *unchecked]
 
 
@@ -32,13 +34,23 @@ def _unchecked_lines(parts: Sequence[Unchecked]) -> list[Block]:
     return [Text(f"Unchecked: {listing(paths[reason], most=4)}, since {reason}.", "partial") for reason in paths]
 
 
-def comparison_blocks(verdict: Verdict, title: str = "exact") -> list[Block]:
-    """Return a table of the estimates beside the numbers that they check, which stand under `title`."""
+def comparison_blocks(verdict: Verdict) -> list[Block]:
+    """Return a table of the estimates beside the exact numbers that they check."""
     entries = list(verdict.estimates.items())
+    return _table(entries, "exact", "MCMC" if any(estimate.se for _, estimate in entries) else "NumPyro")
+
+
+def given_blocks(verdict: Verdict) -> list[Block]:
+    """Return a table of a saved result's numbers beside those that decided: the sums, or else the estimates."""
+    given = [(key, estimate) for key, estimate in verdict.estimates.items() if estimate.exact is not None]
+    entries = [(key, e if e.summed is None else Estimate(e.summed, 0, e.exact, e.tolerance)) for key, e in given]
+    return _table(entries, "given", "NumPyro")
+
+
+def _table(entries: _Entries, checked: str, checking: str) -> list[Block]:
     shown = _furthest_apart(entries)
     rows = [_row(key, estimate) for key, estimate in shown]
-    sampled = any(estimate.se for _, estimate in entries)
-    titles = ("", "", title, "MCMC" if sampled else "NumPyro", "± se", "R-hat")
+    titles = ("", "", checked, checking, "± se", "R-hat")
     header = [title if any(row[i] for row in rows) else "" for i, title in enumerate(titles)]
     more = [f"These are the {len(shown)} furthest apart, of {len(entries):,}."] if len(shown) < len(entries) else []
     return [Grid("llrrrr", header, without_repeats(rows)), *notes(more)] if rows else []
@@ -56,6 +68,6 @@ def _furthest_apart(entries: _Entries) -> _Entries:
 
 
 def _row(key: tuple[str, str], estimate: Estimate) -> list[str]:
-    se = estimate.se or 0
+    se = estimate.se if (estimate.se or 0) > 1e-12 * abs(estimate.value or 0) else 0  # less is rounding error
     figures = ["" if value is None else number(value, 10 * se) for value in (estimate.exact, estimate.value)]
     return [*key, *figures, number(se, digits=2) if se else "", f"{estimate.rhat:.2f}" if estimate.rhat else ""]

@@ -12,7 +12,7 @@ from bndsl.render.terminal import plain_text
 from bndsl.runner.comparison import status_text, verdict_blocks
 from bndsl.steps.result import Result, strict_json
 from bndsl.verification.record import Sampling, Status, Unchecked, Verdict, worst
-from bndsl_compiler.ir.network import success_states
+from bndsl_compiler.ir.network import Network, success_states
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.steps import Step
 from bndsl_grammar.diagnostics import Error, counted, listing
@@ -27,6 +27,7 @@ class Outcome:
     step: Step
     result: Result
     verdict: Verdict | None = None
+    saved: bool = False  # whether the result was handed in to be verified
 
     @property
     def title(self) -> str:
@@ -91,19 +92,16 @@ class RunLog:
     def verdict(self) -> Status | None:
         """The worst status among the steps that MCMC checked, or None if it checked none.
 
-        It is `partial` rather than `agree` if nothing could be compared in some other step.
+        It is `partial` rather than `agree` if nothing could be compared in some other step, and rather than None if
+        nothing could be compared in saved results.
         """
-        statuses = [outcome.status for outcome in self.outcomes]
+        statuses = [outcome.status or (Status.PARTIAL if outcome.saved else None) for outcome in self.outcomes]
         return Status.PARTIAL if worst(statuses) is Status.AGREE and None in statuses else worst(statuses)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the document that `bndsl run --json` prints."""
         verdict = self.verdict and self.verdict.value
-        success = [
-            {"variable": name, "line": line, "state": state}
-            for name in self.model.network.variables
-            for line, state in success_states(self.model.network, name).items()
-        ]
+        success = success_entries(self.model.network)
         document = {"steps": [outcome.to_dict() for outcome in self.outcomes], "success": success, "verdict": verdict}
         return document | {"seed": self.seed} | ({} if self.question is None else {"question": self.question})
 
@@ -113,10 +111,11 @@ class RunLog:
             return []
         statuses = [outcome.status for outcome in self.outcomes]
         tallies = [f"{statuses.count(s)} {s or 'not compared'}" for s in (*Status, None) if s in statuses]
-        summary = counted(len(statuses), "step") + (f" ({', '.join(tallies)})" if len(tallies) > 1 else " compared")
+        alike = " compared" if any(statuses) else " not compared"
+        summary = counted(len(statuses), "step") + (f" ({', '.join(tallies)})" if len(tallies) > 1 else alike)
         if verdict is Status.PARTIAL:
             short = [outcome for outcome in self.outcomes if outcome.status is not Status.AGREE]
-            paths = [listing((part.path for part in o.unchecked), most=3) if o.status else "all" for o in short]
+            paths = [listing((part.path for part in o.unchecked), most=3) if o.unchecked else "all" for o in short]
             parts = [f"{path} of {outcome.label}" for path, outcome in zip(paths, short, strict=True)]
             summary += f". Unchecked: {_abridged(parts, '; ')}"
         elif verdict is not Status.AGREE:
@@ -126,6 +125,15 @@ class RunLog:
     def __repr__(self) -> str:
         steps = (block for outcome in self.outcomes for block in outcome.blocks())
         return plain_text([*self.preface, *steps, *self.closing_blocks()])
+
+
+def success_entries(network: Network) -> list[dict[str, Any]]:
+    """Return the state that each `Bernoulli` or `NoisyOr` counts as success, as the JSON lists it."""
+    return [
+        {"variable": name, "line": line, "state": state}
+        for name in network.variables
+        for line, state in success_states(network, name).items()
+    ]
 
 
 def _abridged(parts: Sequence[str], separator: str) -> str:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from bndsl.core.files import PathLike, require_regular_file
 from bndsl.render.blocks import Block
-from bndsl.runner.comparison import comparison_blocks
-from bndsl.runner.outcomes import Outcome
+from bndsl.runner.comparison import given_blocks
+from bndsl.runner.outcomes import Outcome, success_entries
 from bndsl.runner.registry import entry_of
 from bndsl.runner.runner import Runner
 from bndsl.runner.state import RunState
@@ -20,8 +20,9 @@ from bndsl.steps.result import Result
 from bndsl.verification.answer import Answer, MalformedAnswer
 from bndsl.verification.checks import CHECKED, NO_RESULTS
 from bndsl.verification.problem import Problem
-from bndsl.verification.record import Sampling, Status, Verdict
+from bndsl.verification.record import Sampling, Status, Unchecked, Verdict
 from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.steps import Step
 from bndsl_grammar.diagnostics import Error, counted, error, listing
 
@@ -35,6 +36,7 @@ class SavedResults:
     entries: Sequence[Mapping[str, Any]]
     seed: int | None  # of the run, from which its simulated rows and its folds follow
     question: str | None  # if they come from `bndsl query`
+    success: Sequence[Mapping[str, Any]] = ()  # the states that they take a `Bernoulli` to count
 
     @classmethod
     def read(cls, source: PathLike | Mapping[str, Any]) -> SavedResults:
@@ -50,7 +52,10 @@ class SavedResults:
             raise error("`seed` must be a whole number, 0 or more", place=name)
         if not isinstance(question, str | None):
             raise error('`question` must be text, such as "A | B = b"', place=name)
-        return cls(name, entries, seed, question)
+        success = document.get("success") or []
+        if not isinstance(success, list) or not all(isinstance(item, Mapping) for item in success):
+            raise error("`success` must be a list of objects, each with a `variable` and its `state`", place=name)
+        return cls(name, entries, seed, question, success)
 
     def outcomes(self, runner: Runner[Any]) -> Iterator[Outcome]:
         """Yield each entry as the outcome of its step, not yet verified.
@@ -59,6 +64,9 @@ class SavedResults:
         """
         steps = runner.steps if self.question is None else runner.steps_for(self.question)
         runner.require_table_used(steps)
+        self._require_same_success(runner.model.network)
+        if self.question is not None:
+            self._require_no_other_line(steps, runner.steps)
         entries = self._by_position(steps)
         needed = [i for i in range(max(entries) + 1) if i in entries or entry_of(steps[i]).writes != "nothing"]
         earlier: list[SavedResult] = []
@@ -76,7 +84,25 @@ class SavedResults:
 
         given = {place: partial(take, entries[i]) for place, i in enumerate(needed) if i in entries}
         performed = runner.perform([steps[i] for i in needed], given)
-        return (outcome for outcome in performed if isinstance(outcome.result, SavedResult))
+        return (replace(outcome, saved=True) for outcome in performed if isinstance(outcome.result, SavedResult))
+
+    def _require_same_success(self, network: Network) -> None:
+        own = [(item["variable"], item["state"]) for item in success_entries(network)]
+        for name, state in ((item.get("variable"), item.get("state")) for item in self.success):
+            if (name, state) not in own:
+                states = listing(dict.fromkeys(s for variable, s in own if variable == name)) or "no state"
+                message = (
+                    f"`success` says that `{name}` counts `{state}` as success, but in the model it counts {states}"
+                )
+                raise error(message, hint="Are these the results of another model?", place=self.name)
+
+    def _require_no_other_line(self, asked: Sequence[Step], written: Sequence[Step]) -> None:
+        """Refuse an entry that names a step of the model which the `question` replaces."""
+        kept, every = ([(s.keyword, s.span.line) for s in steps if s.span] for steps in (asked, written))
+        for keyword, line in ((entry["step"], entry.get("line")) for entry in self.entries):
+            if (keyword, line) in every and (keyword, line) not in kept:
+                message = f"an entry answers the `{keyword}` on line {line}, but the file has a `question` of its own"
+                raise error(message, hint="Remove the `question` or the `line`.", place=self.name)
 
     def _by_position(self, steps: Sequence[Step]) -> dict[int, Mapping[str, Any]]:
         """Pair each entry with a step of its keyword: by line or, where the lines do not fit, in order."""
@@ -94,7 +120,11 @@ class SavedResults:
                 found = f"{counted(len(entries), 'result')} of `{keyword}`"
                 hint = "Are these the results of another model?"
                 if len(entries) < len(lines):
-                    hint = f"Give each its `line` in the model: {listing(map(str, lines.values()), 'or')}."
+                    choices = listing(map(str, lines.values()), "or")
+                    hint = f"Give each its `line` in the model: {choices}."
+                    if stray := [e["line"] for e in entries if e.get("line") not in (None, *lines.values())]:
+                        message = f"the model has no `{keyword}` on line {json.dumps(stray[0], default=str)}"
+                        raise error(message, hint=f"The `line` must be {choices}.", place=self.name)
                 message = f"there {'is' if len(entries) == 1 else 'are'} {found}, and the model has"
                 raise error(f"{message} {counted(len(positions), 'such step')}", hint=hint, place=self.name)
         return paired
@@ -126,7 +156,7 @@ class SavedResult(Result):
         return [note for note in saved if isinstance(note, str)] if isinstance(saved, list) else []
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        return comparison_blocks(verdict, "given") if verdict else []
+        return given_blocks(verdict) if verdict else []
 
     def columns(self) -> Mapping[str, Any]:
         raise error("a saved result has no frame", hint="`to_dict()` gives it as it was saved.")
@@ -146,6 +176,9 @@ class SavedResult(Result):
                 return self._not_compared(f"it rests on the result of `{faulty.keyword}`, which is wrong")
             raise
         self.disagrees = verdict.status is Status.DISAGREE
+        if verdict.status is None and not verdict.unchecked:  # it has no numbers, but may have states or actions
+            given = (key for key, value in self.entry().items() if value is not None)
+            return replace(verdict, unchecked=tuple(Unchecked(key, verdict.reason) for key in given))
         return verdict
 
     def _not_compared(self, reason: str) -> Verdict:
@@ -158,7 +191,8 @@ def _parsed(path: PathLike) -> Any:
     try:
         return json.loads(file.read_bytes(), object_pairs_hook=_without_repeated_keys)
     except json.JSONDecodeError as cause:
-        raise error(f"this is not JSON: {cause.msg}", hint=_SHAPE, place=f"{path}:{cause.lineno}") from None
+        place = f"{path}:{cause.lineno}:{cause.colno}"
+        raise error(f"this is not JSON: {cause.msg}", hint=_SHAPE, place=place) from None
     except (ValueError, RecursionError) as cause:
         raise error(f"cannot read this as JSON: {cause}", hint=_SHAPE, place=str(path)) from None
 

@@ -98,7 +98,13 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         reminder = "A query sees only its own evidence. For the steps of the data, use `smooth`."
         closing = self._closing(verdict) + notes([reminder] if self.ignores_data else [])
         tables = marginal_blocks(self.marginals, sampled_values(verdict))
-        return tables + (self.interval.blocks(verdict) if self.interval else []) + closing
+        if self.interval:
+            if any(isinstance(marginal, Continuous) for marginal in self.marginals.values()):
+                tables += notes(
+                    ["The range above is the variable's spread. The one below is the uncertainty of its mean."]
+                )
+            tables += self.interval.blocks(verdict)
+        return tables + closing
 
     def columns(self) -> Mapping[str, Any]:
         rows: list[tuple[Any, ...]] = []

@@ -142,4 +142,5 @@ def _worst(quantities: Quantities, chains: ChainMeans, among: Flags) -> str:
     at = int(np.argmax(np.where(among, excess, -1)))
     value, se = chains.value[at], chains.standard_error(quantities.sigma)[at]
     bound = "at most " if np.broadcast_to(quantities.at_most, among.shape)[at] else ""
-    return f"{quantities.names[at]} is {value:.6g} ± {se:.2g} sampled and {bound}{quantities.exact[at]:.6g} exact"
+    error = f" ± {se:.2g}" if se > _SLACK * abs(value) else ""
+    return f"{quantities.names[at]} is {value:.6g}{error} sampled and {bound}{quantities.exact[at]:.6g} in the result"

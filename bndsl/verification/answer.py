@@ -32,7 +32,7 @@ class Answer:
     value: Any  # looking at this marks nothing
     path: _Path = ()
     _marks: dict[_Path, str] = field(default_factory=dict)  # why a part is unchecked, or "" if it is no result
-    _read: set[_Path] = field(default_factory=set)
+    _read: dict[_Path, bool] = field(default_factory=dict)  # whether the part was given
 
     def __getitem__(self, key: str | int) -> Answer:
         if isinstance(key, str):
@@ -73,10 +73,11 @@ class Answer:
         """
         found = self._array()
         if shape is not None:
-            if self and [n for n in found.shape if n != 1] != [n for n in shape if n != 1]:
-                raise self.malformed(f"{' × '.join(map(str, shape))} numbers" if math.prod(shape) != 1 else "a number")
+            lengths = [n for n in shape if n != 1]
+            if self and [n for n in found.shape if n != 1] != lengths:
+                raise self.malformed(f"{' × '.join(map(str, lengths))} numbers" if lengths else "a number")
             found = found.reshape(shape) if self else np.full(shape, np.nan)
-        self._read.add(self.path)
+        self._read[self.path] = bool(self)
         return found
 
     def stated(self, shape: tuple[int, ...] = ()) -> Floats:
@@ -114,7 +115,7 @@ class Answer:
         If nothing was `compared`, those that were read are included.
         """
         listed = [Unchecked("/".join(map(str, path)), why) for path, why in self._marks.items() if why]
-        settled = self._marks.keys() | (self._read if compared else set())
+        settled = self._marks.keys() | {path for path, given in self._read.items() if compared or not given}
         above = {path[:end] for path in settled for end in range(len(path))} | {self.path}
         return (*listed, *(Unchecked(part.place, reason) for part in self._unread(settled, above)))
 
@@ -138,7 +139,8 @@ class Answer:
 def rounding(numbers: Any) -> Floats:
     """Return half a unit in the last digit of each number, which is 0 for one written at full precision.
 
-    A number counts as having at least three digits, so 0.5 stands for 0.500 and not for 0.54.
+    A number counts as having at least three digits, so 0.5 stands for 0.500 and not for 0.54. Zeros before the
+    decimal point are digits too. From 0.001 up, four decimals are enough, since bndsl prints probabilities so.
     """
     numbers = np.abs(np.nan_to_num(np.asarray(numbers, float)))
     found = np.zeros(numbers.shape)
@@ -148,7 +150,8 @@ def rounding(numbers: Any) -> Floats:
             unit = leading * 10.0 ** (1 - digits)
             scaled = numbers / unit
             found = np.where(np.abs(scaled - np.round(scaled)) <= 1e-15 * scaled, unit / 2, found)
-    return found
+        four_decimals = (numbers >= 0.001) & (np.round(numbers, 4) == numbers)
+    return np.clip(found, 5e-5 * four_decimals, 0.5)
 
 
 def _is_list(value: Any) -> bool:

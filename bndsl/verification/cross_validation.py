@@ -12,7 +12,7 @@ import numpy as np
 
 from bndsl.data.folds import Folds, fold_start
 from bndsl.verification.analysis.comparison import Comparison, or_unchecked
-from bndsl.verification.answer import Answer
+from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
 from bndsl.verification.learning.maximum import check_maximum
@@ -71,17 +71,22 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         if len(answer["fits"]) != len(held_out):
             raise answer["fits"].malformed(f"a list of {len(held_out):,} fits, one for each fold")
         fits = [claimed_fit(problem, fit) for fit in answer["fits"]]
-        for fold, fit in enumerate(answer["fits"]):
-            stated = claimed_values(network, problem.model.program.parameters, fit["parameters"])
+        written = [claimed_values(network, problem.model.program.parameters, f["parameters"]) for f in answer["fits"]]
+        for fold, stated in enumerate(written):
             if broken := broken_constraint(network, problem.model.program.parameters, stated):
                 return Verdict(Status.DISAGREE, f"in the fit without fold {fold + 1}, {broken}")
         analyses = [
-            FitAnalysis(network, _weighted(rows, weights - own), fit) for own, fit in zip(held_out, fits, strict=True)
+            FitAnalysis(network, _weighted(rows, weights - own), fit, written=stated)
+            for own, fit, stated in zip(held_out, fits, written, strict=True)
         ]
     if fault := wrong_count(answer["rows"], rows.count) or wrong_count(answer["folds"], len(analyses)):
         return Verdict(Status.DISAGREE, fault)
     comparison = Comparison(partial(_totals, network, rows, fits, held_out, analyses, step.target))
     _compare(comparison, answer, network, step.target, rows.total_weight)
+    if comparison.faults and analyses and all(map(_is_rounded_throughout, analyses)):
+        nearby = [_totals(network, rows, own, held_out, analyses, step.target, None) for own in _unrounded(analyses)]
+        comparison = Comparison(comparison.recompute)
+        _compare(comparison, answer, network, step.target, rows.total_weight, nearby)
     verdict = comparison.verdict()
     if verdict.status is Status.DISAGREE:
         return verdict
@@ -95,8 +100,15 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
 
 
 def _compare(
-    comparison: Comparison[_Sums], answer: Answer, network: Network, target: Target | None, rows: float
+    comparison: Comparison[_Sums],
+    answer: Answer,
+    network: Network,
+    target: Target | None,
+    rows: float,
+    nearby: Sequence[_Sums] = (),
 ) -> None:
+    """`nearby` holds the sums under other fits that the rounded ones may stand for."""
+
     def metrics(sums: _Sums) -> dict[str, float]:
         if not target or not sums.scored:
             return {"loglik": sums.loglik}
@@ -107,11 +119,26 @@ def _compare(
 
     for key, found in metrics(comparison.found).items():
         given, allowed = answer[key].stated(), 1e-9 * (rows if key == "loglik" else key == "log_loss")
+        changes = [abs(metrics(sums)[key] - found) for sums in nearby]
+        allowed += 3 * max(filter(math.isfinite, changes), default=0)
         comparison.compare(given, lambda sums, key=key: metrics(sums)[key], f"`{key}`", allowed)  # type: ignore[misc]
         comparison.show(key, "total", found, float(given))
     if (impossible := answer["impossible_rows"]) and impossible.number() != comparison.found.impossible:
         both = f"{comparison.found.impossible:g} by NumPyro and {impossible.number():g} in the result"
         comparison.faults.append(f"the number of impossible rows is {both}")
+
+
+def _is_rounded_throughout(analysis: FitAnalysis) -> bool:
+    """Beside a value at full precision, a short one such as 0.25 is exact."""
+    values = (analysis.written[name] for name in analysis.density.transforms)
+    return all(((rounding(value) > 0) | (value == 0)).all() for value in values)
+
+
+def _unrounded(analyses: Sequence[FitAnalysis]) -> Iterator[list[Fit]]:
+    """Yield a few sets of fits, each value of which is off by its rounding."""
+    rng = np.random.default_rng(0)
+    for _ in range(8):
+        yield [next(map(analysis.moved, analysis.corners(1, rng)), analysis).fit for analysis in analyses]
 
 
 def _check_fits(problem: Problem, answer: Answer, analyses: Sequence[FitAnalysis], sampling: Sampling) -> Verdict:

@@ -35,9 +35,10 @@ from bndsl_compiler.sampling.summation.posterior import expectations
 from bndsl_compiler.sampling.summation.query import Query
 from bndsl_grammar.diagnostics import counted
 
-_MOST_DRAWS = 2048
+_MOST_DRAWS, _MOST_DRAWS_FOR_EXACT = 2048, 8192
 _MOST_ROWS = 10_000_000  # of inputs, over all the draws
 _ANSWER_DRAWS = 500  # the independent draws that an answer's bounds must be worth; bndsl takes twice as many
+_EXACT_ANSWER_DRAWS = 10_000  # the same, for bounds that name no `method` of sampling
 _SIGNIFICANCE = 1e-5  # over all the bounds of a step
 _FEWEST_BEYOND = 4  # of the answer's draws, for a bound that is too far out to be recognised
 
@@ -59,9 +60,12 @@ def with_interval(verdict: Verdict, problem: Problem, answer: Answer, sampling: 
     except Unchecked as cause:
         answer["interval"].unchecked(str(cause))
         return verdict
-    if verdict.status is None and own.status is not Status.DISAGREE:  # the other numbers were read, but not compared
-        return verdict
-    reason = own.reason if own.status is Status.DISAGREE else "; ".join(filter(None, [verdict.reason, own.reason]))
+    if verdict.status is None and own.status is not Status.DISAGREE:
+        others = {part.path.partition("/")[0] for part in answer.left_unchecked("", compared=False)} - {"interval"}
+        if others or own.status is None:  # those numbers may have been read, but were not compared
+            return verdict
+    decides = own.status is Status.DISAGREE or verdict.status is None
+    reason = own.reason if decides else "; ".join(filter(None, [verdict.reason, own.reason]))
     estimates = {**verdict.estimates, **own.estimates}
     return replace(verdict, status=worst([verdict.status, own.status]), reason=reason, estimates=estimates)
 
@@ -76,14 +80,15 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if broken := _broken_identity(lower, upper, total=float(not isinstance(problem.step, EffectStep))):
         return Verdict(Status.DISAGREE, broken)
     report_progress("checking the interval")
-    chains, comparable = _posterior_draws(problem, sampling)
-    values = _values_at_draws(problem, chains)
+    is_exact = not interval["method"]
+    chains, comparable = _posterior_draws(problem, sampling, more=is_exact)
+    values, worth = _values_at_draws(problem, chains, more=is_exact), _EXACT_ANSWER_DRAWS if is_exact else _ANSWER_DRAWS
     tail, draws = (1 - level) / 2, values.reshape(-1, len(lower.names))
     if not np.isfinite(draws).all():
         raise Unchecked("the answer is not finite for some posterior draws")
     faults, estimates = [], {}
     for side, sign, bounds in (("lower", 1, lower), ("upper", -1, upper)):
-        least, found, most = _plausible_quantiles(sign * values, tail, _SIGNIFICANCE / (2 * count))
+        least, found, most = _plausible_quantiles(sign * values, tail, _SIGNIFICANCE / (2 * count), worth)
         slack = rounding(bounds.values) + 1e-9 * np.abs(draws).max(axis=0) + 1e-14
         wrong = (sign * bounds.values < least - slack) | (sign * bounds.values > most + slack)
         for k in np.flatnonzero(~np.isnan(bounds.values)):
@@ -98,6 +103,8 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         return Verdict(Status.DISAGREE, faults[0], estimates)
     if tail * _ANSWER_DRAWS < _FEWEST_BEYOND:
         interval.unchecked("at so high a level, the draws are too few to tell whether an interval is too wide")
+    elif is_exact and len(draws) < _MOST_DRAWS_FOR_EXACT / 2:
+        interval.unchecked("the draws are too few to tell these bounds from those of a nearby level")
     matched = "matches" if count == 1 else "match"
     return Verdict(Status.AGREE, f"{counted(count, 'bound')} {matched} {len(draws):,} posterior draws", estimates)
 
@@ -142,7 +149,7 @@ def _broken_identity(lower: _Bounds, upper: _Bounds, total: float) -> str:
     return ""
 
 
-def _posterior_draws(problem: Problem, sampling: Sampling) -> tuple[Parameters, bool]:
+def _posterior_draws(problem: Problem, sampling: Sampling, more: bool) -> tuple[Parameters, bool]:
     """Return draws that are independent of the answer's, and whether they are of the same distribution."""
     training: Any = problem.model.training
     if training is None:
@@ -150,20 +157,29 @@ def _posterior_draws(problem: Problem, sampling: Sampling) -> tuple[Parameters, 
     network, data, fit = training.network, training.data, training.fit
     is_exact = conjugate_posterior(network, data.source, fit) is not None
     seed = sampling.seed + (not is_exact and sampling.seed == problem.seed)  # else the answer's own chains would repeat
-    sample = sample_posterior(FitAnalysis.shared(network, data, fit, for_chains=True), replace(sampling, seed=seed))
+    analysis = FitAnalysis.shared(network, data, fit, for_chains=True)
+    sample = sample_posterior(
+        analysis, replace(sampling, seed=seed), most=_MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS
+    )
     return sample.values, sample.by_chains or not is_exact
 
 
-def _values_at_draws(problem: Problem, chains: Parameters) -> Floats:
+def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats:
     """Return the step's quantities at each draw, of shape (chains, draws, quantities)."""
     if not chains:
         raise Unchecked("NumPyro drew no parameters")
     count, length = next(iter(chains.values())).shape[:2]
-    kept = np.linspace(0, length - 1, min(length, -(-_MOST_DRAWS // count))).round().astype(int)
+    most = _MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS
+    kept = np.linspace(0, length - 1, min(length, -(-most // count))).round().astype(int)
     drawn = {name: values[:, kept].reshape(-1, *values.shape[2:]) for name, values in chains.items()}
     step, size = problem.step, count * len(kept)
     answer = _forecasts if isinstance(step, SeriesStep) else _effects if isinstance(step, EffectStep) else _marginals
-    return answer(problem, drawn, size).reshape(count, len(kept), -1)
+    try:
+        return answer(problem, drawn, size).reshape(count, len(kept), -1)
+    except Unchecked:
+        if not more:
+            raise
+        return _values_at_draws(problem, chains, more=False)
 
 
 def _marginals(problem: Problem, drawn: Parameters, size: int) -> Floats:
@@ -200,16 +216,19 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
     return np.vstack(means).reshape(-1, size, rows.count)[..., ahead].swapaxes(0, 1)
 
 
-def _plausible_quantiles(values: Floats, tail: float, significance: float) -> tuple[Floats, Floats, Floats]:
+def _plausible_quantiles(
+    values: Floats, tail: float, significance: float, worth: int = _ANSWER_DRAWS
+) -> tuple[Floats, Floats, Floats]:
     """Return each quantity's quantile at `tail`, between the least and the most that another sample's may be.
 
-    The count of independent draws below another sample's order statistic is beta-binomial, whatever their distribution.
-    Where that count may be 0, the other quantile may lie as far beyond the least draw as that does from the median.
+    That sample is `worth` so many independent draws. The count of independent draws below its order statistic is
+    beta-binomial, whatever their distribution. Where that count may be 0, the other quantile may lie as far beyond the
+    least draw as that does from the median.
     """
     draws = values.reshape(-1, values.shape[-1])
-    size, rank = _effective_size(values, tail), tail * (_ANSWER_DRAWS - 1) + 1
+    size, rank = _effective_size(values, tail), tail * (worth - 1) + 1
     below = np.arange(size + 1)
-    logs = betaln(below + rank, size - below + _ANSWER_DRAWS + 1 - rank) - betaln(below + 1, size - below + 1)
+    logs = betaln(below + rank, size - below + worth + 1 - rank) - betaln(below + 1, size - below + 1)
     fewest, most = np.searchsorted(np.exp(logs - np.logaddexp.reduce(logs)).cumsum(), [significance, 1 - significance])
     levels = [max(fewest - 1, 0) / size, tail, min(most + 1, size) / size, 0.5]
     least, found, highest, median = np.quantile(draws, levels, axis=0)

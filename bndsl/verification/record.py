@@ -39,6 +39,7 @@ class Estimate:
     tolerance: float | None = None
     rhat: float | None = None
     ess: float | None = None
+    summed: float | None = None  # the same quantity without Monte Carlo error, where sums gave it
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,8 +69,9 @@ class Comparison(Generic[_Found]):
         change = abs(np.nan_to_num(select(self._perturbed), posinf=0) - found)
         return np.asarray(excess > np.minimum(_PERTURBATIONS * change, _MOST_ROUNDING * (1 + abs(found))) + 1e-300)
 
-    def show(self, subject: str, quantity: str, found: Any, given: Any, se: Any = 0.0) -> None:
-        self.estimates[subject, quantity] = Estimate(float(found), float(se), None if np.isnan(given) else float(given))
+    def show(self, subject: str, quantity: str, found: Any, given: Any, se: Any = 0.0, allowed: Any = 0.0) -> None:
+        exact = None if np.isnan(given) else float(given)
+        self.estimates[subject, quantity] = Estimate(float(found), float(se), exact, float(allowed) or None)
 
     def verdict(self, also: str = "", json: Mapping[str, Any] | None = None) -> Verdict:
         """`also` is a clause on what else was checked."""

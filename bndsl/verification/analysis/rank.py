@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import Any
 
 import numpy as np
@@ -46,14 +46,16 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     candidates = _candidates(problem)
     if unknown := [label for label in given if label not in candidates]:
         raise answer["exact"][unknown[0]].malformed("the score of a candidate")
-    targets, scores = [candidates[label] for label in given], np.array(list(given.values()))
+    order_alone = bool(answer["order"]) and not given
+    asked = dict.fromkeys(candidates, math.nan) if order_alone else given
+    targets, scores = [candidates[label] for label in asked], np.array(list(asked.values()))
     if problem.step.about:
         verdict = _check_information(problem, targets, scores, answer, sampling)
     else:
         verdict = _check_values(problem, targets, scores, answer)
     if verdict.status is not Status.DISAGREE and (fault := _order_fault(answer["order"], candidates, given)):
         return replace(verdict, status=Status.DISAGREE, reason=fault)
-    return verdict
+    return _with_order(verdict, answer["order"]) if order_alone and verdict.status is not Status.DISAGREE else verdict
 
 
 def _candidates(problem: Problem) -> dict[str, Target]:
@@ -70,12 +72,26 @@ def _order_fault(answer: Answer, candidates: Iterable[str], scores: Mapping[str,
     if answer and sorted(order) != sorted(candidates):
         return "the order does not list each candidate exactly once"
     if not scores:
-        answer.unchecked("no scores are given")
         return ""
     if lacking := [label for label in order if label not in scores]:
         return f"the result leaves out the score of {listing(lacking)}"
     wrong = ((one, other) for one, other in pairwise(order) if scores[one] < scores[other])
     return next((f"`{a}` ({scores[a]:.6g}) is ranked above `{b}` ({scores[b]:.6g})" for a, b in wrong), "")
+
+
+def _with_order(verdict: Verdict, answer: Answer) -> Verdict:
+    """Judge an order that has no scores by NumPyro's. Candidates that tie may stand in either order."""
+    found = {label: estimate for (label, _), estimate in verdict.estimates.items()}
+    order = [label for item in answer if (label := str(item.value)) in found]
+    if len(order) < len(answer) or any(3 * found[label].se > _MOST_ERROR for label in order):
+        answer.unchecked("NumPyro could not compute every score closely")
+    for a, b in combinations(order, 2):
+        if found[a].value + (found[a].tolerance or 0) < found[b].value - (found[b].tolerance or 0):
+            reason = (
+                f"`{a}` is ranked above `{b}`, but NumPyro scores them {found[a].value:.6g} and {found[b].value:.6g}"
+            )
+            return replace(verdict, status=Status.DISAGREE, reason=reason)
+    return replace(verdict, status=Status.AGREE, reason="the order is that of the scores from NumPyro's densities")
 
 
 def _check_information(
@@ -97,8 +113,8 @@ def _check_information(
     comparison.compare(
         scores, lambda found: [own.bits for own in found], lambda i: f"the information in `{targets[i].label}`", allowed
     )
-    for target, found, score in zip(targets, comparison.found, scores, strict=True):
-        comparison.show(target.label, "bits", found.bits, score, found.se)
+    for target, found, score, error in zip(targets, comparison.found, scores, allowed, strict=True):
+        comparison.show(target.label, "bits", found.bits, score, found.se, error)
         if 3 * found.se > _MOST_ERROR:
             answer["exact"][target.label].unchecked("its integral could be estimated only roughly")
     return comparison.verdict()
@@ -136,5 +152,5 @@ def _check_values(problem: Problem, targets: list[Target], scores: Floats, answe
     )
     for name, value, score in zip(names, after, scores, strict=True):
         if not math.isnan(value):
-            comparison.show(name, "utility", value - before, score)
+            comparison.show(name, "utility", value - before, score, allowed=1e-9 * (abs(value) + abs(before)))
     return comparison.verdict()

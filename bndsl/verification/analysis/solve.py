@@ -51,7 +51,9 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     claimed = comparison.numbers(answer["expected_utility"], _expected_utility, "the expected utility")
     for name, options in answer["options"].items():
         _check_options(comparison, network, name, policies[name].scope, options)
-    proof = _check_optimality(comparison, network, diagram, policies, answer)
+    # A policy claims to be optimal unless the answer denies it.
+    optimal = bool(answer["optimal"].value if answer["optimal"] else given)
+    proof = _check_optimality(comparison, network, diagram, policies, answer, optimal)
     totals = _simulate(network, model.program.parameters, policies, sampling)
     mean, se = float(totals.mean()), float(totals.std(ddof=1)) / math.sqrt(totals.size)
     # The empirical Bernstein bound allows for a loss so rare that no run met it.
@@ -102,9 +104,10 @@ def _check_optimality(
     diagram: Diagram,
     policies: Mapping[str, Policy],
     answer: Answer,
+    optimal: bool,
 ) -> str:
     """Check `optimal` and `bound` against each change of one policy, and then against the best strategy."""
-    optimal, bound, found = bool(answer["optimal"].value), answer["bound"], comparison.found
+    bound, found = answer["bound"], comparison.found
     if not optimal and not bound:
         return ""
     value = best = _expected_utility(found)
@@ -122,7 +125,7 @@ def _check_optimality(
         proof = "no strategy does better" if optimal else "no strategy exceeds the bound"
     except Unchecked as reason:
         proof = "no change of one policy does better" if optimal else ""
-        for part in (answer["optimal"], bound) if optimal else (bound,):
+        for part in (answer["optimal"] or answer["policy"] or answer["options"], bound) if optimal else (bound,):
             part.unchecked(f"the proof was not repeated, since {reason}")
     if optimal and (comparison.exceeds(best - value, _expected_utility) or better):
         better.insert(

@@ -10,9 +10,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from bndsl.verification.answer import rounding
 from bndsl.verification.learning.identification import Identified, identified
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.priors import weak_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
@@ -42,17 +43,17 @@ class FitAnalysis:
     rows: Rows | SplitRows
     fit: Fit
     for_chains: bool = False  # whether the posterior will be sampled
-    rounding: Parameters = field(default_factory=dict)  # of hand-worked values
+    written: Parameters = field(default_factory=dict)  # the values as an answer gives them, which may be rounded
     samples: dict[Any, Any] = field(default_factory=dict, init=False)  # of the posterior, by the sampler's options
 
     @staticmethod
     def shared(
-        network: Network, data: Data, fit: Fit, for_chains: bool, rounding: Parameters | None = None
+        network: Network, data: Data, fit: Fit, for_chains: bool, written: Parameters | None = None
     ) -> FitAnalysis:
         """Return the analysis that the checks of `learn` and of the steps after it have in common."""
         found = _latest_at(network, data, fit.parameters)
         if not (found and found.for_chains >= for_chains and bool(found.fit.iterations) == bool(fit.iterations)):
-            found = _latest[data] = FitAnalysis(network, _local_rows(network, data), fit, for_chains, rounding or {})
+            found = _latest[data] = FitAnalysis(network, _local_rows(network, data), fit, for_chains, written or {})
         return found
 
     @staticmethod
@@ -102,22 +103,37 @@ class FitAnalysis:
     def identified(self) -> Identified:
         return identified(self.network, self.fit.parameters, _subsample(self.network, self.rows), self.likelihood)
 
+    def moved(self, point: Floats) -> FitAnalysis:
+        """Return the analysis at a point in the coordinates of `density`."""
+        values = {**self.fit.parameters, **self.density.values(point)}
+        return replace(self, fit=replace(self.fit, parameters=values), written={})
+
+    @cached_property
+    def is_rounded(self) -> bool:
+        return any(name in self.written and rounding(self.written[name]).any() for name in self.density.transforms)
+
+    def corners(self, count: int, rng: np.random.Generator) -> Floats:
+        """Return at most `count` points at which each value is off by its rounding, with a random sign."""
+        if self.is_rounded:
+            moved = {
+                name: value + rounding(self.written[name]) * rng.choice([-1, 1], (count, *value.shape))
+                for name, value in self.density.origin.items()
+            }
+            with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
+                return self.density.points(moved)
+        return np.zeros((0, self.density.size))
+
     @cached_property
     def rounding_error(self) -> float:
         """A bound on how much the rounding of hand-worked values can change the objective or the log likelihood."""
-        if not any(map(np.any, self.rounding.values())) or not (density := self.density).size:
+        if not len(corners := self.corners(16, np.random.default_rng(0))):
             return 0.0
-        rng, changes = np.random.default_rng(0), [0.0]
-        moved = {
-            name: value + self.rounding.get(name, 0) * rng.choice([-1, 1], (16, *value.shape))
-            for name, value in density.origin.items()
-        }
-        with suppress(np.linalg.LinAlgError):
-            points = np.vstack([np.zeros(density.size), density.points(moved)])
-            logliks = self.likelihood.evaluate(density.values(points)).logliks
-            for found in (logliks, density.at(points, posterior=False).values):
-                change = np.abs(found - found[0])
-                changes.append(np.where(change < self.rows.total_weight, change, 0).max(axis=0).sum())
+        density, changes = self.density, []
+        points = np.vstack([np.zeros(density.size), corners])
+        logliks = self.likelihood.evaluate(density.values(points)).logliks
+        for found in (logliks, density.at(points, posterior=False).values):
+            change = np.abs(found - found[0])
+            changes.append(np.where(change < self.rows.total_weight, change, 0).max(axis=0).sum())
         return 4 * float(max(changes))
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 
 from bndsl.verification.agreement import MEAN_TOLERANCE
 from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.rounded import beyond_rounding, climbed
 from bndsl.verification.record import Status, Verdict, finite_or_none
 from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.steps import LearnOptions
@@ -66,6 +67,12 @@ def _judged(analysis: FitAnalysis, start: Parameters, options: LearnOptions) -> 
     def fault(ascent: Ascent, step: str, hint: str = "") -> Verdict:
         return replace(_fault(analysis, options, ascent, step, hint), json=json)
 
+    if predicted > least and analysis.is_rounded and (top := climbed(analysis)) is not analysis:
+        if stray := beyond_rounding(analysis.written, top, math.sqrt(2 * least)):
+            return replace(_not_a_maximum(analysis, options, stray), json=json)
+        # Where the maximum is a ridge, the answer may stand for another of its points, so only the gain can judge it.
+        if not any(map(np.any, top.unidentified.values())):
+            return _judged(top, start, options)
     if predicted > least and predicted > (least := (least**0.5 + analysis.rounding_error**0.5) ** 2):
         ascent = line_search(density, curvature, newton[None], least)
         json["gain"] = finite_or_none(ascent.gain)
@@ -89,6 +96,10 @@ def _judged(analysis: FitAnalysis, start: Parameters, options: LearnOptions) -> 
 
 def _fault(analysis: FitAnalysis, options: LearnOptions, ascent: Ascent, step: str, hint: str = "") -> Verdict:
     reason = f"{step} raises the objective by {ascent.gain:.2g}, and takes {_largest_move(analysis, ascent)}"
+    return _not_a_maximum(analysis, options, reason, hint)
+
+
+def _not_a_maximum(analysis: FitAnalysis, options: LearnOptions, reason: str, hint: str = "") -> Verdict:
     if analysis.fit.iterations and analysis.density.size and _tolerance_explains(analysis, options):
         return Verdict(Status.INCONCLUSIVE, f"learning stopped short: {reason}; try a lower `tolerance`")
     return Verdict(Status.DISAGREE, f"the fit is not a maximum: {reason}{hint}")

@@ -43,11 +43,13 @@ def new_chains(analysis: FitAnalysis, rng: np.random.Generator) -> Chains:
 
 
 @np.errstate(all="ignore")
-def sample_posterior(analysis: FitAnalysis, sampling: Sampling, *, brief: bool = False) -> PosteriorSample:
+def sample_posterior(
+    analysis: FitAnalysis, sampling: Sampling, *, brief: bool = False, most: int = _DRAWS
+) -> PosteriorSample:
     """Sample by HMC if it is affordable, with fewer draws if `brief`. Unidentified directions stay at the fit."""
-    key = sampling.seed, sampling.draws, brief
+    key = sampling.seed, sampling.draws, brief, most
     if key not in analysis.samples:
-        analysis.samples[key] = _sampled(analysis, sampling, brief)
+        analysis.samples[key] = _sampled(analysis, sampling, brief, most)
     return analysis.samples[key]
 
 
@@ -55,7 +57,7 @@ def chain_note(chains: int, draws: int) -> str:
     return f"The intervals are from Hamiltonian Monte Carlo: {chains} chains of {draws:,} draws."
 
 
-def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool) -> PosteriorSample:
+def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool, most: int) -> PosteriorSample:
     density, rng = analysis.density, np.random.default_rng(sampling.seed)
     normal = density.values(analysis.approximation.draw((_FEWEST_CHAINS, _NORMAL_DRAWS // _FEWEST_CHAINS), rng))
     if (affordable := affordable_draws(analysis)) < _DRAWS / 2:
@@ -64,7 +66,7 @@ def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool) -> Posterio
     if brief:
         affordable = max(_BRIEF_SHARE * affordable, _FEWEST_BRIEF_DRAWS)
     chains = new_chains(analysis, rng)
-    draws = chains.draw(max(4, sampling.draws or max(32, math.ceil(min(affordable, _DRAWS) / chains.count))))
+    draws = chains.draw(max(4, sampling.draws or max(32, math.ceil(min(affordable, most) / chains.count))))
     rhat, diverged = float(split_gelman_rubin(draws.log_density)), draws.diverged.mean()
     if not (rhat < _MAX_DENSITY_RHAT and diverged < _MAX_DIVERGENT):
         raise Unchecked(f"the chains did not mix (R-hat of the log density {rhat:.2f}, {diverged:.0%} divergent)")

@@ -16,6 +16,7 @@ from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
 from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.learning.posterior import posterior_verdict
+from bndsl.verification.learning.rounded import climbed
 from bndsl.verification.learning.truth import check_truth
 from bndsl.verification.loglik import check_claimed_loglik, wrong_count
 from bndsl.verification.problem import Problem
@@ -46,9 +47,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         return Verdict(None, f"not checked: the fit is approximate ({fit.approximate})")
     written = claimed_values(network, given, answer["parameters"])
     for_chains = sampling.keep_draws or len(answer["posterior"]["exact"]) > 0
-    analysis = FitAnalysis.shared(
-        network, data, fit, for_chains, {name: rounding(value) for name, value in written.items()}
-    )
+    analysis = FitAnalysis.shared(network, data, fit, for_chains, written)
     verdicts: list[Verdict] = []
     try:
         for verdict in _comparisons(problem, answer, analysis, fit.converged, sampling):
@@ -68,7 +67,15 @@ def _comparisons(
     assert problem.data
     report_progress("checking the log likelihood")
     given, loglik = problem.model.program.parameters, partial(analysis.likelihood.loglik, analysis.fit.parameters)
-    yield check_claimed_loglik(answer["loglik"], loglik, analysis.rows.total_weight, lambda: analysis.rounding_error)
+
+    def rounding_error() -> float:
+        """The answer may give the log likelihood of its values before they were rounded."""
+        if not (converged and analysis.is_rounded):
+            return analysis.rounding_error
+        at_maximum = analysis.likelihood.loglik(climbed(analysis).fit.parameters)
+        return max(analysis.rounding_error, 1.001 * abs(at_maximum - loglik()))
+
+    yield check_claimed_loglik(answer["loglik"], loglik, analysis.rows.total_weight, rounding_error)
     yield _check_unused(analysis, given)
     if answer["truth"] and problem.data.truth:
         yield check_truth(analysis, problem.data.truth, answer["truth"])

@@ -59,6 +59,7 @@ class Claim(ABC):
     """One part of an answer, of which any number may be missing."""
 
     scope: Scope | None = None  # the discrete variables whose joint posterior `summed` needs
+    beyond_chains = False  # whether it states something that only `summed` can confirm
 
     def contradictions(self) -> Iterator[str]:
         """Describe the ways in which the part contradicts itself or the question."""
@@ -127,7 +128,7 @@ def unequal(name: Name, claimed: ArrayLike, implied: ArrayLike, allowed: ArrayLi
 
 
 def sum_is_not_one(subject: str, probs: Floats) -> Iterator[str]:
-    if abs(probs.sum() - 1) > ROUNDING + rounding(probs[probs != 1]).sum():
+    if abs(probs.sum() - 1) > ROUNDING + rounding(probs).sum():
         yield f"{subject} sum to {probs.sum():.10g}, not 1"
 
 

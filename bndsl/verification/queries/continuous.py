@@ -60,10 +60,12 @@ class TailClaim(_Numeric):
     def __init__(self, target: Target, tail: Tail, answer: Answer, strata: Strata | None) -> None:
         super().__init__([target], answer, strata)
         self.target, self.tail, self.claimed = target, tail, answer["prob"].stated((1,))
+        self._summed: float | None = None
 
     def summed(self, probs: Floats) -> Iterator[str]:
         assert self.strata
-        return wrong_probabilities(self._name, self.claimed, probs @ self.strata.tail(self.target, self.tail))
+        self._summed = float(probs @ self.strata.tail(self.target, self.tail))
+        return wrong_probabilities(self._name, self.claimed, self._summed)
 
     def not_summed(self, reason: str) -> None:
         if self.claimed[0] < SMALL:
@@ -75,7 +77,8 @@ class TailClaim(_Numeric):
 
     def report(self, run: Run) -> Report:
         (estimate,) = found = self.sampled(run)[0].estimates(run.length)
-        return {"prob": estimate.value, "se": estimate.se} | mixing(found), {(self.target.label, "prob"): estimate}
+        estimates = {(self.target.label, "prob"): replace(estimate, summed=self._summed)}
+        return {"prob": estimate.value, "se": estimate.se} | mixing(found), estimates
 
     def _name(self, _: int) -> str:
         return f"the probability of `{self.target.label}`"
@@ -100,7 +103,8 @@ class Density(_Numeric):
         self.claimed = flattened(answer["mean"].stated((size,)), answer["cov"].stated((size, size)))
         self.quantiles = {key: answer["quantiles"][key].stated((size,)) for key in QUANTILES}
         self.mixture = Mixture.read(answer["mixture"], self.labels) if answer["mixture"] else None
-        self._summed_cov: Floats | None = None  # once `summed` has checked every number
+        self.beyond_chains = self.mixture is not None
+        self._summed: Floats | None = None  # the flattened moments, once `summed` has checked every number
 
     def contradictions(self) -> Iterator[str]:
         if np.isinf(np.hstack([self.claimed, *self.quantiles.values()])).any():
@@ -116,10 +120,10 @@ class Density(_Numeric):
     def summed(self, probs: Floats) -> Iterator[str]:
         assert self.strata
         components, scale = self.strata.components(self.targets), self.strata.scale(self.targets)
-        mean, self._summed_cov = mixture_moments(probs, *components)
-        units, error = moment_units(self._summed_cov, scale)
+        mean, cov = mixture_moments(probs, *components)
+        self._summed, (units, error) = flattened(mean, cov), moment_units(cov, scale)
         allowed = SUMMED_TOLERANCE * units + error + rounding(self.claimed)
-        yield from differences(self._name, self.claimed, flattened(mean, self._summed_cov), allowed)
+        yield from differences(self._name, self.claimed, self._summed, allowed)
         for name, i, tail, level in self._outside_quantiles(error):
             outside = probs @ self.strata.tail(self.scalars[i], tail)
             yield from differences(name, level, np.fmax(outside, level), _SUMMED_LEVEL)
@@ -135,7 +139,7 @@ class Density(_Numeric):
 
     def sampled(self, run: Run) -> Iterator[Comparison]:
         values, size = self.values(run), len(self.labels)
-        places = self._sampled_places if self._summed_cov is None else np.arange(size)
+        places = self._sampled_places if self._summed is None else np.arange(size)
         yield self._sampled_moments(values, places)[0]
         for name, i, tail, level in self._outside_quantiles(moment_units(np.eye(size), self.scale(values))[1]):
             outside = frequencies(name, level, in_tail(values[i], tail, 0).mean(axis=1)[:, None], at_most=True)
@@ -145,6 +149,8 @@ class Density(_Numeric):
         values, size = self.values(run), len(self.labels)
         comparison, cov = self._sampled_moments(values, self._sampled_places)
         found = dict(zip(self._sampled_places.tolist(), comparison.estimates(run.length), strict=True))
+        if self._summed is not None:
+            found = {at: replace(estimate, summed=float(self._summed[at])) for at, estimate in found.items()}
         means, variances = [found[i] for i in range(size)], [found[size + i * (size + 1)] for i in range(size)]
         estimates = {(label, "mean"): estimate for label, estimate in zip(self.labels, means, strict=True)}
         for at, estimate in found.items():
@@ -181,8 +187,8 @@ class Density(_Numeric):
         sigma = np.sqrt(variances.mean(axis=0) + means.var(axis=0))
         means[:, :size] += (origin + shift).ravel()
         # The draws may miss a rare, far component that the strata or the claim include.
-        summed = self._summed_cov
-        spread = np.fmax(cov, self.claimed[size:].reshape(size, size)) if summed is None else summed
+        moments = np.fmax(cov.ravel(), self.claimed[size:]) if self._summed is None else self._summed[size:]
+        spread = moments.reshape(size, size)
         sigma[:size] = np.sqrt(np.abs(np.diag(spread)))
         units, error = (limit[places] for limit in moment_units(spread, self.scale(values)))
         tolerance = np.r_[MEAN_TOLERANCE * units[:size], variance_tolerance(units[size:], sigma[size:])]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -59,11 +60,13 @@ class Table(_Discrete):
         self.claimed = self._read().ravel()
         self.compared = self._compared(first)
         self.scope = tuple(self.names) if answer else None
+        self._summed: Floats | None = None
 
     def contradictions(self) -> Iterator[str]:
         return sum_is_not_one(f"the probabilities of `{', '.join(self.states)}`", self.claimed)
 
     def summed(self, probs: Floats) -> Iterator[str]:
+        self._summed = probs
         return wrong_probabilities(self._cell_name, self.claimed, probs)
 
     def not_summed(self, reason: str) -> None:
@@ -78,6 +81,8 @@ class Table(_Discrete):
 
     def report(self, run: Run) -> Report:
         found = self.sampled(run)[0].estimates(run.length)
+        if self._summed is not None:
+            found = [replace(e, summed=p) for e, p in zip(found, self._summed[self.compared].tolist(), strict=True)]
         keys = (self.key(np.unravel_index(cell, self.shape)) for cell in self.compared)
         estimates = dict(zip(keys, found, strict=True))
         return self._json(self._frequencies(run), estimates) | mixing(found), estimates
@@ -107,14 +112,23 @@ class Table(_Discrete):
 
 class JointTable(Table):
     def contradictions(self) -> Iterator[str]:
-        given = self.answer["states"]
-        listed = {label: [state.value for state in states] for label, states in given.items()}
-        if given and list(listed.items()) != [(label, list(states)) for label, states in self.states.items()]:
-            yield f"the table's axes are labelled {listed}, where the model has {self.states}"
+        if not self._labels_fit():
+            yield f"the table's axes are labelled {self._axes()}, where the model has {self.states}"
         yield from super().contradictions()
 
     def _read(self) -> Floats:
-        return self.answer["probs"].stated(self.shape)
+        """Return the table in the order of the question and the model, whichever order its labels give."""
+        axes = self._axes() if self._labels_fit() else self.states
+        table = self.answer["probs"].stated(tuple(map(len, axes.values())))
+        table = table.transpose([list(axes).index(label) for label in self.states])
+        return table[np.ix_(*([axes[label].index(state) for state in own] for label, own in self.states.items()))]
+
+    def _axes(self) -> Mapping[str, Sequence[str]]:
+        return {label: [str(s.value) for s in states] for label, states in self.answer["states"].items()} or self.states
+
+    def _labels_fit(self) -> bool:
+        axes = self._axes()
+        return axes.keys() == self.states.keys() and all(sorted(axes[k]) == sorted(self.states[k]) for k in axes)
 
     def _compared(self, first: Run) -> Ints:
         return np.sort(np.argsort(-np.fmax(self._frequencies(first), self.claimed), kind="stable")[:_MOST_CELLS])
@@ -129,7 +143,8 @@ class Explanation(_Discrete):
     def __init__(self, problem: QueryProblem, targets: Sequence[Target], answer: Answer, first: Run) -> None:
         super().__init__(problem, targets, answer)
         self.prob, self.sums = float(answer["prob"].stated()), Summation(problem, self.names)
-        self.scope = () if answer else None
+        self.scope, self.beyond_chains = () if answer else None, bool(answer["states"])
+        self._summed: float | None = None
         columns = [first.draws[name].ravel() for name in self.names]
         examples, numbers = distinct(columns, len(columns[0]))
         commonest = examples[np.argsort(-np.bincount(numbers), kind="stable")[:2]]
@@ -143,6 +158,7 @@ class Explanation(_Discrete):
             slack = rounding(self.prob) + self.sums.error * min(self.prob, 1)
             if self.answer["states"]:
                 own = self.sums.probability(dict(zip(self.names, self.candidates[0].tolist(), strict=True)))
+                self._summed = own
                 yield from wrong_probabilities(named(name), self.prob, own, slack)
             greatest = self.sums.greatest_probability(self.names)
         except Unchecked as reason:
@@ -174,7 +190,7 @@ class Explanation(_Discrete):
         estimate, *_ = found = [comparison.estimates(run.length)[0] for comparison in self.sampled(run)]
         states = {label: own[i] for (label, own), i in zip(self.states.items(), self.candidates[0], strict=True)}
         json = {"states": states, "prob": estimate.value, "se": estimate.se} | mixing(found)
-        return json, {self.key(self.candidates[0]): estimate}
+        return json, {self.key(self.candidates[0]): replace(estimate, summed=self._summed)}
 
     def _read(self) -> Ints:
         given = self.answer["states"]

@@ -64,16 +64,18 @@ class _Sampled:
         self.run = next(self.later)
         self.log_evidence = answer["log_evidence"].stated((1,))
         self.claims = _claims(query, step, answer["exact"], self.run)
-        self.has_sums = False
+        self.summed: list[Claim] = []
 
     def compared(self) -> Verdict:
         if fault := next(self._faults(), None):
             return self._verdict(Status.DISAGREE, fault)
         if not (ruling := self._judge_chains()):
-            return self.alone()
+            if any(claim.beyond_chains for claim in self.summed):
+                return self._verdict(Status.AGREE, "within tolerance of NumPyro's sums")
+            return self._verdict(None, "nothing could be compared; the keys must be those of `bndsl run --json`")
         reason = ruling.reason
         if ruling.status is Status.AGREE:
-            reason = f"within tolerance of NumPyro's {'sums and ' if self.has_sums else ''}draws"
+            reason = f"within tolerance of NumPyro's {'sums and ' if self.summed else ''}draws"
         return self._verdict(ruling.status, f"{reason} ({self._method})")
 
     def alone(self) -> Verdict:
@@ -98,7 +100,7 @@ class _Sampled:
         scopes = [claim.scope for claim in self.claims.values() if claim.scope is not None]
         sums = Summation(self.query, (name for scope in scopes for name in scope))
         marginals = sums.marginals(scopes)
-        self.has_sums = not marginals.keys().isdisjoint(scopes)
+        self.summed = [claim for claim in self.claims.values() if claim.scope in marginals]
         for claim in self.claims.values():
             if claim.scope in marginals:
                 yield from claim.summed(marginals[claim.scope])

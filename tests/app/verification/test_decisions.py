@@ -115,7 +115,7 @@ def test_later_steps_follow_the_saved_policy():
     model = bndsl.loads(OIL.text + "effect Oil on Drill")
     policy = {"Test": "yes", "Drill": [["yes", "no", "no", "no"], ["no"] * 4]}  # drill only after a diffuse pattern
     steps = [
-        {"step": "solve", "policy": policy, "expected_utility": -22.5},
+        {"step": "solve", "policy": policy, "expected_utility": -22.5, "optimal": False},
         {"step": "effect", "exact": {"wet": {"yes": -0.3}, "soaking": {"yes": -0.5}}},
     ]
     assert [outcome.verdict.status for outcome in bndsl.verify(model, {"steps": steps}).outcomes] == ["agree"] * 2

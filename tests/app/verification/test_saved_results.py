@@ -97,13 +97,14 @@ def test_a_wrong_fit_disagrees_whatever_later_steps_make_of_it(verify, value):
 @pytest.mark.parametrize(
     ("results", "message"),
     [
-        ('{"steps": [\n}', "r.json:2: error: this is not JSON"),
+        ('{"steps": [\n}', "r.json:2:1: error: this is not JSON"),
         ("[" * 100_000, "cannot read this as JSON"),
         ('{"steps": [], "steps": []}', "the key `steps` stands twice"),
         ([], "no list of `steps`"),
         ({"steps": [3]}, "entry 1 of `steps` does not name its `step`"),
         ({"steps": [{"step": "learn"}]}, "1 result of `learn`, and the model has 0 such steps"),
         ({"steps": [ill(0.154)]}, "Give each its `line` in the model: `5` or `6`"),
+        ({"steps": [ill(0.154, line=4)]}, "the model has no `query` on line 4"),
         ({"steps": [ill("high", line=5)]}, "r.json: error: in the result of `query`, `exact/Ill/probs/yes` must be"),
         ({"steps": [{"step": "query", "line": 5, "exact": [1]}]}, "`exact` must be an object"),
         ({"steps": [ill(0.154, line=5)], "seed": -1}, "`seed` must be a whole number"),
@@ -126,3 +127,4 @@ def test_what_is_not_read_is_listed_at_its_highest_path():
 
 def test_rounding_is_half_a_unit_in_the_last_of_at_least_three_digits():
     assert rounding([0.5, 0.7079, -3992.42, 0, 1 / 3, np.nan]) == pytest.approx([5e-4, 5e-5, 5e-3, 0, 0, 0])
+    assert rounding([2000, 170, 0.0042, 0.00421, 0.0004]) == pytest.approx([0.5, 0.5, 5e-5, 5e-6, 5e-7])
