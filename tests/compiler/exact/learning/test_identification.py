@@ -66,3 +66,26 @@ def test_units_change_nothing(unit):
     network, values, rows = simulated(FACTORS.format(2, 6, "diag"))
     values = {**values, "m": (values["m"] + 1e4) * unit, "W": values["W"] * unit, "S": values["S"] * unit**2}
     assert identify(network, values, replace(rows, columns={"X": (rows.columns["X"] + 1e4) * unit})).count == 23
+
+
+PANEL = "input x; hidden u : real[2]; u ~ N(m, G); y[t] ~ N(u.1 + u.2·x[t], v)"
+TREND = (
+    "hidden l, s; l[1] ~ N(0, 9); s[1] ~ N(0, 9); l[t] ~ N(l[t-1] + s[t-1], a); s[t] ~ N(s[t-1], b); y[t] ~ N(l[t], v)"
+)
+MOVING = "hidden e; e[t] ~ N(0, v); y[1] ~ N(0, 9); y[t] ~ N(c + e[t] + w·e[t-1], 0)"
+
+
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        pytest.param("hidden u; u ~ N(0, s); y[t] ~ N(a + u, v); s = 1e-12; a = 0; v = 1", 3, id="random-intercept"),
+        pytest.param(f"{PANEL}; m = [0, 0]; G = [[1e-13, 0], [0, 1e-25]]; v = 1", 6, id="random-slope"),
+        pytest.param(f"{TREND}; a = 1e-14; b = 1e-18; v = 1", 3, id="straight-trend"),
+        pytest.param(f"{MOVING}; c = 0; w = -1; v = 1", 3, id="unit-root"),
+    ],
+)
+def test_a_singular_point_does_not_lower_the_count(text, count):
+    program, (x, y) = program_of(text), np.random.default_rng(0).normal(size=(2, 60))
+    rows = rows_of({"y": y} | ({"x": 1e6 * x} if "input" in text else {}), bounds=range(0, 61, 10))
+    found = identify(program.network, program.parameters, rows)
+    assert (found.count, found.unidentified) == (count, ())

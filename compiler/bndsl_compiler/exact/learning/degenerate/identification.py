@@ -13,13 +13,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.degenerate.regular_point import regular_point
 from bndsl_compiler.exact.learning.degenerate.row_scores import set_scores
 from bndsl_compiler.exact.learning.em.gradient import PositionTransform, gradient, transforms_of
 from bndsl_compiler.exact.learning.em.noiseless import Noiseless
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
-from bndsl_compiler.exact.learning.m_step.regression import Regression
-from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows
-from bndsl_compiler.exact.learning.m_step.variances import covariances, widened
 from bndsl_compiler.exact.learning.source import (
     LocalRows,
     RowSource,
@@ -32,7 +30,7 @@ from bndsl_compiler.exact.learning.source import (
 from bndsl_compiler.exact.learning.statistics.informed import informed_statistics, without_negligible
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Structure
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
@@ -106,8 +104,9 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
         count = sum(int(flags.sum()) for flags in to_test.values())
         null = None
         if 0 < count <= _MAX_TESTED:
-            nearby = _interior(maximiser, statistics, parameters)
-            null = _null_space(maximiser, transforms, nearby, source.sample(network), to_test)
+            sample = source.sample(network)
+            nearby = regular_point(maximiser, maximiser.problem(statistics), parameters, sample)
+            null = _null_space(maximiser, transforms, nearby, sample, to_test)
     if null is None:
         return replace(by_statistics, tested=not count)
     owners = np.repeat(list(to_test), [flags.sum() for flags in to_test.values()])
@@ -171,27 +170,6 @@ def _null_directions(scores: Floats, information: Floats, least: float) -> Float
         if len(singular) == count or singular[size // 4] > _CLEAR_INFORMATION:
             return directions[singular < least] @ basis.T
         size *= 4
-
-
-def _interior(maximiser: Maximiser, statistics: Statistics, parameters: Parameters) -> Parameters:
-    """Return nearby values that are off the boundary, where the score would vanish even for an identified entry."""
-    values, rng = dict(parameters), np.random.default_rng(0)
-    problem = maximiser.problem(statistics)
-    nodes = {part.noise.parameter: key[0] for key, part in problem.parts.items() if isinstance(part, Regression)}
-    for name, parameter in maximiser.learned.items():
-        if parameter.kind.is_probability:
-            cells, states = free_states(parameter).shape
-            noise = rng.uniform(0.05, 0.4, (1 if parameter.tied else cells, states)) / states
-            values[name] = shared_out(parameter, values[name], table_rows(parameter, values[name]) + noise)
-        elif parameter.kind is Kind.POSITIVE:
-            values[name] = np.where(parameter.free & (values[name] < 0.01), values[name] + 0.01, values[name])
-        elif name in nodes:
-            variances = covariances(parameter, values[name]).diagonal(axis1=1, axis2=2)
-            added = 0.05 * variances + 1e-3 * problem.spread(nodes[name], parameters)
-            if parameter.structure is Structure.SPHERICAL or not parameter.own_axes:
-                added = added.mean(axis=1, keepdims=True)
-            values[name] = np.where(parameter.free, widened(parameter, values[name], added), values[name])
-    return values
 
 
 def _simulated(
