@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters, Structure
+from bndsl_compiler.ir.network import Network, case_terms
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 from bndsl_compiler.sampling.likelihood import Likelihood
@@ -24,6 +24,7 @@ _LARGEST_BLOCK = 1000  # coordinates
 _FEWEST_ROWS = 400  # of a simulated data set
 _ROWS_PER_COLUMN = 30
 _SMALL_RATE = 0.01
+_NOTICEABLE, _MOST_ENLARGEMENTS = 0.01, 16  # a change in the log likelihood, and the trials to find one
 _ROUNDS = 4
 # Between each pair of thresholds, rounding or a convention decides, and the count is only bounded.
 _SINGULAR = (1e-11, 1e-6)  # a singular value of the normalised scores
@@ -50,7 +51,7 @@ def identified(network: Network, parameters: Parameters, sample: Rows, likelihoo
     rng, plain_network = np.random.default_rng(0), replace(network, parameters=plain)
     if not likelihood.learned:
         return Identified(0, 0)
-    values = _off_zero(network, parameters, sample, rng)
+    values = _off_unit_circle(network, _off_zero(network, parameters, sample, likelihood, rng), sample)
     density = Density(plain_network, values, likelihood, {})
     if not density.size:
         return Identified(0, 0)
@@ -170,7 +171,9 @@ def _gradients(density: Density, points: Floats) -> Floats:
     return gradients
 
 
-def _off_zero(network: Network, values: Parameters, rows: Rows, rng: np.random.Generator) -> Parameters:
+def _off_zero(
+    network: Network, values: Parameters, rows: Rows, likelihood: Likelihood, rng: np.random.Generator
+) -> Parameters:
     """Raise each learned rate and variance a little, since the score of its logarithm vanishes at 0."""
     values, simulated = dict(values), None
     for name, parameter in network.parameters.items():
@@ -193,13 +196,45 @@ def _off_zero(network: Network, values: Parameters, rows: Rows, rng: np.random.G
             added = 1e-3 * np.where(spread > 0, spread, 1)
             if parameter.structure is Structure.SPHERICAL or not parameter.own_axes:
                 added = np.full(added.shape if parameter.own_axes else (), added.mean())
-            value = values[name]
-            if parameter.kind is Kind.STD:
-                raised = np.sqrt(value**2 + added)
-            else:
-                raised = value + (np.diag(added) if parameter.own_axes else added)
-            values[name] = np.where(parameter.free, raised, value)
+            if node not in rows.columns:
+                added = _noticeable(parameter, values, added, likelihood)
+            values[name] = _raised(parameter, values[name], added)
     return values
+
+
+def _noticeable(parameter: Parameter, values: Parameters, added: Floats, likelihood: Likelihood) -> Floats:
+    """Enlarge each addition to a hidden node's variance until it changes the likelihood, if any size of it does.
+
+    The node's own spread is no guide where its variance is nearly 0.
+    """
+    before, enlarged = likelihood.loglik(values), np.array(added)
+    for place in np.ndindex(added.shape):
+        for factor in 100.0 ** np.arange(_MOST_ENLARGEMENTS):
+            trial = np.array(added)
+            trial[place] *= factor
+            if parameter.structure is Structure.SPHERICAL:
+                trial[...] = trial[place]
+            after = likelihood.loglik({**values, parameter.name: _raised(parameter, values[parameter.name], trial)})
+            if abs(after - before) > _NOTICEABLE:
+                enlarged[place] = trial[place]
+                break
+    return enlarged
+
+
+def _raised(parameter: Parameter, value: Floats, added: Floats) -> Floats:
+    if parameter.kind is Kind.STD:
+        return np.where(parameter.free, np.sqrt(value**2 + added), value)
+    return np.where(parameter.free, value + (np.diag(added) if parameter.own_axes else added), value)
+
+
+def _off_unit_circle(network: Network, values: Parameters, rows: Rows) -> Parameters:
+    """Shrink the weights on hidden series, since a moving average with a unit root has a singular information."""
+    shrunk = dict(values)
+    for term in (term for cases in network.nodes.values() for case in cases for term in case_terms(case)):
+        name, parent = term.coefficient, term.parent
+        if name and parent and network.variables[parent.name].dynamic and parent.name not in rows.columns:
+            shrunk[name] = values[name] * np.where(network.parameters[name].free, 0.95 ** (1 + parent.lag), 1)
+    return shrunk
 
 
 def _simulated(network: Network, values: Parameters, rows: Rows, columns: int, rng: np.random.Generator) -> Rows:

@@ -335,6 +335,22 @@ def test_components_that_coincide_count_as_one(text, values, count):
     assert score.verify().status is Status.AGREE
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        pytest.param("hidden u\nu ~ N(0, s)\ny[t] ~ N(c + u, v)\ns = 1e-13", id="a-variance-at-0"),
+        pytest.param(
+            "hidden e\ne[t] ~ N(0, v)\ny[1] ~ N(0, 9)\ny[t] ~ N(c + e[t] + w·e[t-1], 0)\nw = -1", id="unit-root"
+        ),
+    ],
+)
+def test_a_singular_point_does_not_lower_the_count(text):
+    table = {"y": np.random.default_rng(0).normal(size=40), "id": np.arange(40) // 10}
+    score = bndsl.loads(f"{text}\nc = 0\nv = 1").score(table, by="id")
+    assert checked(score, free_parameters=3).status is Status.AGREE
+    assert checked(score, free_parameters=2, aic=score.aic - 2, bic=None).status is Status.DISAGREE
+
+
 def test_a_hessian_that_costs_too_much_is_listed_as_unchecked(monkeypatch):
     monkeypatch.setattr(analysis, "_LARGEST_BLOCK", 2)
     fit = learned(LINE, TABLE)
