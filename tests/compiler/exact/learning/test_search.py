@@ -5,7 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.datasets import load_iris, load_wine
 from sklearn.mixture import GaussianMixture
+from statsmodels.datasets import macrodata, nile
 
+from bndsl_grammar.diagnostics import Error
 from tests.compiler.exact.learning.fitting import fitted
 
 IRIS = load_iris().data
@@ -97,3 +99,51 @@ def test_a_maximum_that_was_found_only_once_has_a_note():
 )
 def test_a_maximum_that_the_starts_agree_on_has_none(text, restarts):
     assert not found_once(fitted(text, {"X": IRIS.T}, restarts=restarts))
+
+
+def arma(ar, ma):
+    terms = [f"a{lag}·y[t-{lag}]" for lag in range(1, ar + 1)] + [f"w{lag}·e[t-{lag}]" for lag in range(1, ma + 1)]
+    return f"hidden e; e[t] ~ N(0, v); y[1..{max(ar, ma)}] ~ N(0, 1e6); y[t] ~ N(c + e[t] + {' + '.join(terms)}, 0)"
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("series", "highest"),
+    [
+        pytest.param(lambda table: table.infl, -464.201, id="inflation"),
+        pytest.param(lambda table: 100 * np.diff(np.log(table.m1)), -312.354, id="money"),
+    ],
+)
+def test_an_arma_model_reaches_the_highest_of_its_maxima(series, highest, seed):
+    """That of money is the one nearest to statsmodels' estimates, and that of inflation the best of 80 starts."""
+    fit = fitted(arma(2, 2), {"y": series(macrodata.load_pandas().data)}, seed=seed)
+    assert fit.loglik == pytest.approx(highest, abs=1e-3)
+
+
+def test_a_small_arma_model_takes_two_starts():
+    assert fitted(arma(1, 1), {"y": nile.load_pandas().data.volume}).restarts == 2
+
+
+def test_starts_agree_on_a_unit_root():
+    fit = fitted(arma(0, 1), {"y": np.diff(np.random.default_rng(0).normal(size=100))}, seed=4)
+    assert fit.parameters["w1"] == pytest.approx(-1, abs=1e-3)
+    assert not found_once(fit)
+
+
+def test_restarts_share_the_variance_among_the_components_in_other_ways():
+    """One maximum has a fixed slope, at -74.9757, and the higher one, which statsmodels finds, a smooth level."""
+    slope, level, noise = np.random.default_rng(25).normal(size=(3, 40))
+    y = np.cumsum(np.cumsum(0.1 * slope) + 0.3 * level) + noise
+    text = "hidden L, G; L[1] ~ N(0, 1e6); G[1] ~ N(0, 1e6); L[t] ~ N(L[t-1] + G[t-1], a); G[t] ~ N(G[t-1], b)"
+    assert fitted(f"{text}; y[t] ~ N(L[t], r)", {"y": y}, seed=1, restarts=10).loglik == pytest.approx(
+        -74.9736, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["q", "r"])
+def test_a_variance_that_starts_at_zero_is_named_as_the_cause(name):
+    text = f"hidden L; L[1] ~ N(0, 1e7); L[t] ~ N(L[t-1], q); y[t] ~ N(L[t], r); {name} = 0"
+    columns = {"y": nile.load_pandas().data.volume}
+    with pytest.raises(Error, match=f"(?s)`{name}` starts with a variance of 0.*clamp {name}"):
+        fitted(text, columns)
+    assert fitted(f"{text}; clamp {name}", columns).converged

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -10,9 +10,9 @@ from bndsl_compiler.exact.learning.m_step.design import by_cell, index_shape
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum, Problem
 from bndsl_compiler.exact.learning.m_step.regression import Regression
-from bndsl_compiler.exact.learning.m_step.variances import free_pattern
+from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, is_bounded
 from bndsl_compiler.ir.network import Network, Ref, Term, case_parameters, input_refs
-from bndsl_compiler.ir.parameters import Parameter
+from bndsl_compiler.ir.parameters import Parameter, Parameters
 from bndsl_grammar.diagnostics import Diagnostic, Error, error, listing
 
 _ONCE_HINT = "Write a number in its place, such as 1e6 for a vague start, or give more sequences with `by`."
@@ -69,6 +69,17 @@ def collapse(parameter: Parameter, cell: int = 0) -> Error:
     )
     causes = "An outlier, a constant column, repeated rows or too many hidden states can cause this."
     return Collapse(Diagnostic(message, parameter.span, f"{_variance_hint(parameter)}\n{causes}"))
+
+
+def check_positive_start(learned: Iterable[Parameter], supplied: Parameters) -> None:
+    """Refuse a learned variance that is given as 0. EM cannot leave that start, which looks like a collapse."""
+    for parameter in (p for p in learned if p.kind.is_variance and not is_bounded(p)):
+        name = parameter.name
+        zeros = ((covariances(parameter, supplied[name]) == 0) & free_pattern(parameter)).diagonal(axis1=1, axis2=2)
+        if zeros.any():
+            cell = cell_name(parameter, int(zeros.any(axis=1).argmax()))
+            hint = f"Start it above 0, or give it no value. To keep the value as given, write `clamp {name}`."
+            raise error(f"`{cell}` starts with a variance of 0, which EM would never leave", parameter.span, hint)
 
 
 def one_sequence(network: Network, names: Sequence[str], consequence: Collapse | None = None) -> Error:

@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.invertibility import filters
-from bndsl_compiler.exact.learning.degenerate.diagnostics import Collapse
+from bndsl_compiler.exact.learning.degenerate.diagnostics import Collapse, check_positive_start
 from bndsl_compiler.exact.learning.degenerate.uninformed import unset
 from bndsl_compiler.exact.learning.em.iteration import Run, after_two_em_steps
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
@@ -32,7 +32,8 @@ from bndsl_grammar.diagnostics import Error
 
 _FIRST_STARTS = 3  # that come before any move
 _MOST_TOGETHER = 16  # starts that come before any move, where the user gives their number
-_MOST_RUNS, _MOST_RUNS_WITHOUT_STATES = 60, 4
+_MOST_RUNS = 60
+_FEW_RUNS = 4  # the most with no hidden states, and fewer than two lag weights
 _MOST_FAILURES = 10  # with no success
 _MOST_PATIENCE = 30  # runs
 _QUICK_STEPS = 15  # of a run where the states are well separated; overlapping states take more, and have more maxima
@@ -42,6 +43,7 @@ _RUN_STEPS = 300  # the most that a run takes during the search
 _LEAST_STEPS, _MOST_STEPS, _STEPS_TIMES_ROWS = 250, 2500, 1e7  # the budget of a search
 _HORIZON = 50  # a run is given up if it would need more steps than this at its present gain
 _SAME = 0.01  # objectives this close belong to one maximum
+_CLOSE = 50  # times that: a run this close to the best may be on its way there
 _ROUNDING = 1e-8  # per row
 
 
@@ -87,6 +89,9 @@ class _Search:
         self._starts = FactorStarts(factors, rng) if factors else Starts(network, supplied, self._sample, rng)
         self._wanted = options.restarts if unset(network, supplied) else 1
         self._unique = _has_one_maximum(network, self._imputed)
+        self._has_states = any(variable.discrete for variable in self._imputed)
+        weights = self._starts.weight_count
+        self._weight_pairs = weights * (weights - 1)  # the maxima of an ARMA model multiply with its order
         self.ma_filters = list(filters(network, {variable.name for variable in self._hidden}))
         self._rows = rows = source.total_weight
         self._same = max(min(_SAME, 1e-4 * rows), _ROUNDING * rows, 10 * options.tolerance * rows)
@@ -120,19 +125,20 @@ class _Search:
             if isinstance(best := self._advanced(run, racing=False), Run):
                 return best
             self.failures.append(best)
+        if isinstance(self.failures[0], Collapse):
+            check_positive_start(self._objective.maximiser.learned.values(), self._objective.supplied)
         raise self.failures[0]
 
     def _is_over(self) -> bool:
         if self._wanted:
             return self.count >= self._wanted
-        has_states = any(variable.discrete for variable in self._imputed)
-        if self.count >= (_MOST_RUNS if has_states else _MOST_RUNS_WITHOUT_STATES):
+        if self.count >= (_MOST_RUNS if self._has_states else min(_MOST_RUNS, _FEW_RUNS + 2 * self._weight_pairs)):
             return True
         if not self._runs:
             return self.count >= _MOST_FAILURES
         if self._unique or (self.count >= _FIRST_STARTS and self._steps >= self._budget()):
             return True
-        return self.found_again and self.count - self._best_at >= (self._patience() if has_states else 0)
+        return self.found_again and self.count - self._best_at >= self._patience()
 
     def _budget(self) -> float:
         """Return the most steps of all runs together. Steps cost more on many rows, and in a switching model."""
@@ -141,7 +147,9 @@ class _Search:
         return min(max(_LEAST_STEPS, affordable), _MOST_STEPS, 10 * self._options.iterations)
 
     def _patience(self) -> float:
-        """Return how many runs must follow the best. More states, a slower run and other maxima each call for more."""
+        """Return how many runs must follow the best. More states or weights, or other maxima, call for more."""
+        if not self._has_states:
+            return min(self._weight_pairs / (2 if self._unanimous else 1), _MOST_PATIENCE)
         states = math.prod(v.size for v in self._imputed if v.discrete and not v.auxiliary)
         steps = len(self._runs[0].trace) + (self._starts.best.steps / _PLAIN_STEPS if self._starts.best else 0)
         patience = max(_FIRST_STARTS, states * (states - 1)) * steps / _QUICK_STEPS / (2 if self._unanimous else 1)
@@ -205,6 +213,8 @@ class _Search:
                     reflect_at = 2 * len(run.trace) + 3
         except Error as failure:
             return failure
+        if racing and self._gap(run) > _CLOSE * self._same:
+            return run
         for ma_filter in self.ma_filters:
             run = invertible_run(ma_filter, run, options, _ROUNDING * self._rows)
         return run
@@ -218,8 +228,7 @@ class _Search:
             return bool(gains.max() < self._same / 100)
         if gap <= self._same:
             return bool(gains[-1] < 3 * self._same)
-        # Close to the best, a slow run is likely to be on its way there.
-        return bool(gap > _HORIZON * gains.max() * (1 if gap > 50 * self._same else 5))
+        return bool(gap > _HORIZON * gains.max() * (1 if gap > _CLOSE * self._same else 5))
 
     def _gap(self, run: Run) -> float:
         return self._runs[0].point.objective - run.point.objective if self._runs else -math.inf

@@ -19,6 +19,7 @@ from bndsl_compiler.exact.learning.initialise.imputation import completed
 from bndsl_compiler.exact.learning.initialise.mixture import LEAST_SEEDS, THOROUGH, Mixture, Solution
 from bndsl_compiler.exact.learning.initialise.moves import moved_states, swaps
 from bndsl_compiler.exact.learning.initialise.plain_mixture import plain_mixture
+from bndsl_compiler.exact.learning.initialise.series_starts import SeriesStarts
 from bndsl_compiler.exact.learning.m_step.design import index_shape
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows, total_counts
@@ -58,6 +59,8 @@ class Start(NamedTuple):
 
 
 class Starts:
+    weight_count = 0  # of the lag weights that each later start draws at random
+
     def __init__(self, network: Network, supplied: Parameters, rows: Rows, rng: np.random.Generator) -> None:
         if unset(network, supplied):
             supplied = _with_exact_coefficients(network, supplied, rows)
@@ -74,6 +77,8 @@ class Starts:
             self._draft = partial(Draft, self._network, rows, self._hidden, rng=rng)
             self._mixture = plain_mixture(self._network, rows, self._hidden, rng)
             self._swaps = list(swaps(self._network, supplied, self._hidden))
+            self._series = SeriesStarts(network, supplied, self._hidden)
+            self.weight_count = self._series.weight_count
 
     @property
     def swap_count(self) -> int:
@@ -90,7 +95,9 @@ class Starts:
                     # What looks like a collapse may be a tight cluster, which only the general engine can resolve.
                     yield Start(partial(self._at_solution, mixture, solution), None if solution.collapsed else solution)
         for attempt in count(_BATCHES if self._mixture else 0):
-            yield self._from_rows(completed(self._draft({}), self._supplied, attempt), _SPREAD if attempt else 0.0)
+            yield (
+                self._later(attempt) if attempt else self._from_rows(completed(self._draft({}), self._supplied, 0), 0.0)
+            )
 
     def near(self, values: Parameters) -> Iterator[Start]:
         """Yield starts that each differ from a fit by one move of its hidden states, the most promising first."""
@@ -102,6 +109,14 @@ class Starts:
         if not (start.solution and self.best and self._mixture and self._mixture.has_all_rows):
             return False
         return self.best.loglik - start.solution.loglik > max(_CLEAR_GAP, THOROUGH.horizon * start.solution.gain)
+
+    def _later(self, attempt: int) -> Start:
+        if self.weight_count:
+            drawn = self._series.with_weights(self._rng)
+            start = next(Starts(self._network, drawn, self._rows, self._rng).fresh(1))
+        else:
+            start = self._from_rows(completed(self._draft({}), self._supplied, attempt), _SPREAD)
+        return start._replace(values=partial(self._series.with_other_shares, start.values, self._rng))
 
     def _from_rows(self, rows: Rows, spread: float) -> Start:
         if (mixture := self._mixture) and mixture.has_all_rows:
