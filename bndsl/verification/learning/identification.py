@@ -51,7 +51,7 @@ def identified(network: Network, parameters: Parameters, sample: Rows, likelihoo
     rng, plain_network = np.random.default_rng(0), replace(network, parameters=plain)
     if not likelihood.learned:
         return Identified(0, 0)
-    values = _off_unit_circle(network, _off_zero(network, parameters, sample, likelihood, rng), sample)
+    values = _off_unit_circle(network, _off_zero(network, parameters, sample, likelihood), sample)
     density = Density(plain_network, values, likelihood, {})
     if not density.size:
         return Identified(0, 0)
@@ -171,11 +171,9 @@ def _gradients(density: Density, points: Floats) -> Floats:
     return gradients
 
 
-def _off_zero(
-    network: Network, values: Parameters, rows: Rows, likelihood: Likelihood, rng: np.random.Generator
-) -> Parameters:
+def _off_zero(network: Network, values: Parameters, rows: Rows, likelihood: Likelihood) -> Parameters:
     """Raise each learned rate and variance a little, since the score of its logarithm vanishes at 0."""
-    values, simulated = dict(values), None
+    values = dict(values)
     for name, parameter in network.parameters.items():
         if parameter.kind is Kind.POSITIVE:
             values[name] = np.where(
@@ -189,11 +187,13 @@ def _off_zero(
     }
     for name, node in noises.items():
         if (parameter := network.parameters[name]).free.any() and np.isfinite(values[name]).all():
-            if node not in rows.columns:
-                simulated = simulated or _drawn(network, values, rows, rng)
-            cells = np.ma.masked_invalid((rows if node in rows.columns else simulated or rows).columns[node])
-            spread = np.ma.filled(cells.var(axis=1), 0)
-            added = 1e-3 * np.where(spread > 0, spread, 1)
+            if node in rows.columns:
+                spread = np.ma.filled(np.ma.masked_invalid(rows.columns[node]).var(axis=1), 0)
+                added = 1e-3 * np.where(spread > 0, spread, 1)
+            else:
+                own = values[name].diagonal(0, -2, -1) if len(parameter.own_axes) == 2 else values[name]
+                own = own.reshape(-1, own.shape[-1] if parameter.own_axes else 1).max(axis=0)
+                added = 1e-3 * np.where(own > 0, own, 1e-9) ** (2 if parameter.kind is Kind.STD else 1)
             if parameter.structure is Structure.SPHERICAL or not parameter.own_axes:
                 added = np.full(added.shape if parameter.own_axes else (), added.mean())
             if node not in rows.columns:
@@ -205,7 +205,7 @@ def _off_zero(
 def _noticeable(parameter: Parameter, values: Parameters, added: Floats, likelihood: Likelihood) -> Floats:
     """Enlarge each addition to a hidden node's variance until it changes the likelihood, if any size of it does.
 
-    The node's own spread is no guide where its variance is nearly 0.
+    The node's own spread is no guide: it vanishes with its variance, and a vague first step swamps it.
     """
     before, enlarged = likelihood.loglik(values), np.array(added)
     for place in np.ndindex(added.shape):

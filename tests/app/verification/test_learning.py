@@ -340,6 +340,11 @@ def test_components_that_coincide_count_as_one(text, values, count):
     [
         pytest.param("hidden u\nu ~ N(0, s)\ny[t] ~ N(c + u, v)\ns = 1e-13", id="a-variance-at-0"),
         pytest.param(
+            "hidden l, g\nl[1] ~ N(0, 1e12)\ng[1] ~ N(0, 1e12)\nl[t] ~ N(l[t-1] + g[t-1], v)\ng[t] ~ N(g[t-1], c)\n"
+            "y[t] ~ N(l[t], r)\nr = 1",
+            id="a-vague-start",
+        ),
+        pytest.param(
             "hidden e\ne[t] ~ N(0, v)\ny[1] ~ N(0, 9)\ny[t] ~ N(c + e[t] + w·e[t-1], 0)\nw = -1", id="unit-root"
         ),
     ],
