@@ -13,7 +13,7 @@ import numpy as np
 from bndsl.verification.answer import rounding
 from bndsl.verification.learning.identification import Identified, identified
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters
 from bndsl_compiler.ir.priors import weak_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
@@ -105,7 +105,12 @@ class FitAnalysis:
 
     def moved(self, point: Floats) -> FitAnalysis:
         """Return the analysis at a point in the coordinates of `density`."""
-        values = {**self.fit.parameters, **self.density.values(point)}
+        values = dict(self.fit.parameters)
+        for name, value in self.density.values(point).items():
+            # The coordinates only come near a probability of 0 or 1, which must stay one.
+            bounded = self.network.parameters[name].kind is not Kind.COEFFICIENT
+            stays = bounded & np.isin(values[name], (0, 1)) & (np.abs(value - values[name]) < 1e-12)
+            values[name] = np.where(stays, values[name], value)
         return replace(self, fit=replace(self.fit, parameters=values), written={})
 
     @cached_property

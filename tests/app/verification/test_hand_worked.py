@@ -54,6 +54,12 @@ def test_the_rounding_of_correlated_coefficients_does_not_excuse_a_wrong_varianc
         assert checked(LINE, "learn", {"x": YEAR, "y": Y}, **entry).verdict == status
 
 
+@pytest.mark.parametrize(("shares", "status"), [([0.571, 0.429, 0], "agree"), ([0.5, 0.375, 0.125], "disagree")])
+def test_rounded_probabilities_may_include_a_zero(shares, status):
+    model, data = "K : {a, b, c}\nK ~ Cat(p)\nlearn\n", {"K": list("aaaabbb")}
+    assert checked(model, "learn", data, parameters={"p": shares}).verdict == status
+
+
 def test_a_rounded_cross_validation_agrees_until_a_value_is_changed():
     model, data = "y ~ N(m, v)\nscore folds = 3\n", {"y": Y}
     (entry,) = rounded(bndsl.run(bndsl.loads(model), data=data, engine="exact").to_dict()["steps"], 4)
