@@ -125,7 +125,10 @@ def equation_of(
     if offset.ndim == 2:
         offset, weights, noise_sqrt = offset[None], weights[None], noise_sqrt[None]
     offset, singular = offset.swapaxes(1, 2), not noise_sqrt.any(axis=-2).all()
-    equation = Equation(member.parents, offset, weights[..., member.inner], noise_sqrt, singular)
+    parents, inner = list(dict.fromkeys(member.parents)), weights[..., member.inner]
+    if len(parents) < len(member.parents):  # such as `X[t-1]` and `X[1]` at step 2, whose weights add up
+        inner = inner @ np.equal.outer(member.parents, parents)
+    equation = Equation(parents, offset, inner, noise_sqrt, singular)
     if not member.outer:
         return equation
     known = np.array([reader.cells(ref) for _, ref in member.outer])

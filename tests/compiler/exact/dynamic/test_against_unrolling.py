@@ -35,7 +35,7 @@ from tests.compiler.exact.dynamic.support import (
     targets,
     unrolled_marginals,
 )
-from tests.compiler.exact.dynamic.zoo import MODELS, SWITCHING, random_text
+from tests.compiler.exact.dynamic.zoo import MODELS, SWITCH, SWITCHING, random_text
 
 NAMED = pytest.mark.parametrize("name", MODELS)
 
@@ -97,6 +97,16 @@ def test_marginals(name, holes):
     check_smoothing_and_filtering(
         network, parameters, drawn(network, parameters, [5, 1, 3] if holes else [4], holes=holes)
     )
+
+
+def test_a_fixed_step_that_is_also_read_as_a_lag():
+    """`X[1]` is `X[t]` at step 1, and `X[t-1]` at step 2."""
+    network, parameters = model(
+        SWITCH + "hidden X; X[1] ~ N(m, 1); X[t] ~ N(a·X[t-1] + b·X[1], q); Y[t] ~ N(c[Z[t]] + X[t] + w·X[1], r)"
+    )
+    for length in 1, 4:
+        check_smoothing_and_filtering(network, parameters, drawn(network, parameters, [length]))
+    check_learning(network, parameters, weighted(network, parameters, 0.2))
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in SWITCHING][::2])
