@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import bndsl
@@ -38,6 +39,14 @@ SEEN_CHAIN = "hidden step : 0..1\nstep[t] ~ Bernoulli(0.5)\ny[t] ~ N([0, 10][ste
 def test_a_path_does_not_change_state_between_sequences():
     path = bndsl.loads(SEEN_CHAIN).decode({"id": [1, 1, 2, 2, 2], "y": [0.0, 0, 10, 10, 0]}, by="id")
     assert "1 change of state" in repr(path)
+
+
+def test_a_path_keeps_its_scores_when_the_arrays_change_later():
+    data = {"y": np.array([10.0, 0]), "n": np.array([2.0, 2])}
+    path = bndsl.loads(SEEN_CHAIN).decode(data, weight="n")
+    data["y"][:], data["n"][:] = 5, 1
+    assert path.loglik == pytest.approx(4 * np.log(0.5 / np.sqrt(2 * np.pi)))
+    assert path.to_dict()["log_prob"] == pytest.approx(0)
 
 
 def test_a_variable_keeps_its_column_beside_the_index():
