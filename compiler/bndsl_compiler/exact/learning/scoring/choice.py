@@ -52,7 +52,7 @@ def likelihood_for_scoring(maximiser: Maximiser, supplied: Parameters, source: R
             factors = FactorScore(network, equations, weights, coordinates, supplied)
             return Likelihood(factors.coordinates, factors)
     examples, groups = row_groups(equations)
-    pairs = len(examples) * np.count_nonzero(coordinates.ids[equations.term_table[4]] >= 0) ** 2
+    pairs = len(examples) * np.count_nonzero(coordinates.ids[equations.term_table.start] >= 0) ** 2
     products = len(examples) * equations.variables**3
     if pairs > (_MAX_PAIRS if len(examples) == 1 else _MAX_PAIRS_OF_GROUPS) or products > _MAX_PRODUCTS:
         return None

@@ -20,15 +20,19 @@ from bndsl_compiler.exact.learning.m_step.variances import (
 )
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters, Structure
 
+_SINGULAR = 1e-14  # a pivot below this share of its variance is a rounding error
+
 
 class Coordinates:
-    """Lays all parameters out as `numbers`, of which the first is 1, and numbers the learned ones.
+    """Lays all parameters out as `numbers`, of which the first is 1, and gives each learned one a coordinate.
 
+    The values of the learned ones form a `position`, in which tied entries share a coordinate.
     A variance takes (cells, size, size) numbers, which are a diagonal matrix unless it is `correlated`.
     """
 
     def __init__(self, maximiser: Maximiser, supplied: Parameters) -> None:
-        self._parameters, self.count = maximiser.network.parameters, maximiser.unknowns.count
+        self._parameters = maximiser.network.parameters
+        self.count = maximiser.unknowns.count  # of the coordinates: the coefficients, to which `_numbered` adds
         self.places: dict[str, slice] = {}
         self.correlated: set[str] = set()
         ids, variances, size = [np.full(1, -1)], [], 1
@@ -41,7 +45,8 @@ class Coordinates:
             else:
                 own = maximiser.unknowns.ids.get(name, np.full(parameter.shape, -1))
             ids.append(own.ravel())
-            self.places[name] = slice(size, size := size + own.size)
+            self.places[name] = slice(size, size + own.size)
+            size += own.size
         self.ids: Ints = np.concatenate(ids)  # the coordinate of each number, or -1
         self.positive = np.bincount([i for i in variances if i >= 0], minlength=self.count) > 0
         self._learned = np.flatnonzero(self.ids >= 0)
@@ -50,10 +55,13 @@ class Coordinates:
 
     def of_variances(self) -> Coordinates:
         """Return the same layout, with only the scalar variances as coordinates."""
-        fewer, kept = copy(self), self.positive[self._sources]
-        fewer.ids = np.append(np.where(self.positive, self.positive.cumsum() - 1, -1), -1)[self.ids]
-        fewer.positive, fewer._learned = self.positive[self.positive], self._learned[kept]
-        fewer.count, fewer._sources = len(fewer.positive), fewer.ids[fewer._learned]
+        fewer = copy(self)
+        renumbered = np.where(self.positive, self.positive.cumsum() - 1, -1)
+        fewer.ids = np.append(renumbered, -1)[self.ids]  # an id of -1 picks the appended -1
+        fewer.positive = self.positive[self.positive]
+        fewer.count = len(fewer.positive)
+        fewer._learned = self._learned[self.positive[self._sources]]
+        fewer._sources = fewer.ids[fewer._learned]
         return fewer
 
     def numbers_of(self, values: Parameters) -> Floats:
@@ -117,6 +125,7 @@ class Coordinates:
         return parameter.shape[-1] if parameter.own_axes else 1
 
     def _numbered(self, name: str) -> Ints:
+        """Give new coordinates to the free entries of a variance. Return them, with -1 for its other entries."""
         parameter = self._parameters[name]
         free = free_pattern(parameter)
         free = np.tril(free) if name in self.correlated else free
@@ -124,7 +133,8 @@ class Coordinates:
         if parameter.structure is Structure.SPHERICAL:
             distinct = np.asarray(distinct.any(axis=(1, 2), keepdims=True))
         counts = distinct.cumsum()
-        first, self.count = self.count, self.count + int(counts[-1])
+        first = self.count
+        self.count += int(counts[-1])
         return np.where(free, counts.reshape(distinct.shape) + (first - 1), -1)
 
 
@@ -132,7 +142,7 @@ def _packed(matrices: Floats) -> Floats:
     """Return the Cholesky factors of covariances that may be singular, with the last entry squared."""
     rest, packed = matrices.copy(), np.zeros_like(matrices)
     for j in range(matrices.shape[-1]):
-        pivots = np.where(rest[:, j, j] > 1e-14 * matrices[:, j, j], rest[:, j, j], np.inf)
+        pivots = np.where(rest[:, j, j] > _SINGULAR * matrices[:, j, j], rest[:, j, j], np.inf)
         packed[:, j:, j] = rest[:, j:, j] / np.sqrt(pivots)[:, None]
         rest -= packed[:, :, j, None] * packed[:, None, :, j]
     packed[:, -1, -1] **= 2

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -19,17 +20,40 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
 
-_Term = tuple[int, int, int, int, int, int]
-
 
 class Unsuitable(Exception):
     """The model and its rows cannot be written as these equations."""
 
 
+class _Term(NamedTuple):
+    """Its weight is a scale · multipliers[multiplier] · numbers[start + stride · cells[cell]]. Each default gives 1."""
+
+    parent: int  # a variable, KNOWN or NOISE
+    lag: int = 0
+    multiplier: int = 0
+    cell: int = 0
+    start: int = 0
+    stride: int = 0
+
+
+_ScaledTerm = tuple[_Term, float]
+
+
+class TermTable(NamedTuple):
+    """The fields of all the terms, each of shape (terms,)."""
+
+    parent: Ints
+    lag: Ints
+    multiplier: Ints
+    cell: Ints
+    start: Ints
+    stride: Ints
+
+
 class Score(NamedTuple):
     loglik: float
-    gradient: Floats
-    information: Callable[[], Floats]
+    gradient: Floats  # (coordinates,)
+    information: Callable[[], Floats]  # (coordinates, coordinates), computed only where it is needed
     cancelled: float  # the factor by which subtraction has magnified rounding errors
 
 
@@ -47,30 +71,37 @@ class Equations:
         self.lines: list[tuple[int, int, int, int, int]] = []
         self.terms: list[_Term] = []
         self.scales: list[float] = []
-        self._columns: dict[Hashable, int] = {}
-        self._first: dict[str, int] = {}
-        self._complete: dict[str, list[bool]] = {}
-        self.variables, places = 0, []
+        self.variables = 0  # the number of scalar variables
+        self._columns: dict[Hashable, int] = {}  # the place of each multiplier or cell that has been computed
+        self._first: dict[str, int] = {}  # the scalar variable of each node's first component
+        self._complete: dict[str, list[bool]] = {}  # whether each component is observed in every row
+        self._places: list[int] = []  # of each component in `observed`, or -1
         for name in network.nodes:
-            size, column = network.variables[name].size, rows.columns.get(name)
-            self._first[name], self.variables = self.variables, self.variables + size
-            gaps = [rows.count] * size if column is None else np.isnan(column).sum(axis=1).tolist()
-            self._complete[name] = [not count for count in gaps]
-            for component, absent in enumerate(count == rows.count for count in gaps):
-                places.append(-1 if absent else len(self.observed))
-                if column is not None and not absent:
-                    self.observed.append(column[component])
+            self._add_variables(name)
         if not self.observed:
             raise Unsuitable
         for name, cases in network.nodes.items():
             for case, applies in zip(cases, self._rows_of_cases(name, cases), strict=True):
                 if applies.any():
-                    self._add_case(name, case, applies, places[self._first[name] :])
+                    self._add_case(name, case, applies)
 
     @cached_property
-    def term_table(self) -> Ints:
-        """The `terms` as an array with one row for each field."""
-        return np.array(self.terms).T
+    def term_table(self) -> TermTable:
+        return TermTable(*np.fromiter(chain.from_iterable(self.terms), int).reshape(len(self.terms), -1).T)
+
+    def _add_variables(self, name: str) -> None:
+        """Add a scalar variable for each component of a node."""
+        size, column, rows = self._network.variables[name].size, self._rows.columns.get(name), self._rows.count
+        self._first[name] = self.variables
+        self.variables += size
+        gaps = [rows] * size if column is None else np.isnan(column).sum(axis=1).tolist()
+        self._complete[name] = [count == 0 for count in gaps]
+        for component, count in enumerate(gaps):
+            if column is None or count == rows:
+                self._places.append(-1)
+            else:
+                self._places.append(len(self.observed))
+                self.observed.append(column[component])
 
     def _rows_of_cases(self, name: str, cases: Sequence[Case]) -> list[Flags]:
         """Flag the rows in which each case applies. Cases for particular steps come before those for `[t]`."""
@@ -82,38 +113,49 @@ class Equations:
                 holds = holds & (self.steps >= steps.start) & (self.steps < steps.stop)
             for condition in cases[number].guard:
                 holds = holds & np.isin(self._read(condition.ref, holds), condition.states)
-            found[number], left = holds, left & ~holds
+            found[number] = holds
+            left = left & ~holds
         return found
 
-    def _add_case(self, name: str, case: Case, applies: Flags, places: Sequence[int]) -> None:
+    def _add_case(self, name: str, case: Case, applies: Flags) -> None:
+        """Add a line for each component of a node: the terms of its mean, and last its noise."""
         size, noise, coordinates = self._network.variables[name].size, case.distribution.noise, self._coordinates
         self.applies.append(applies)
-        sums: list[list[tuple[_Term, float]]] = [[] for _ in range(size)]
-        for term in case.distribution.terms:
-            parents, cell = self._parents(term, applies), self._cell(term.indexes, applies)
-            width = len(parents)
-            for i, own in enumerate(sums):
-                if term.coefficient is not None:
-                    start = coordinates.places[term.coefficient].start + i * width
-                    own += [((*parents[j], cell, start + j, size * width), term.scale) for j in range(width)]
-                else:
-                    own += [((*p, 0, 0, 0), term.scale) for p in (parents[i : i + 1] if width == size else parents)]
+        means = self._mean_terms(case, size, applies)
         start, side = coordinates.places[noise.parameter].start, coordinates.size(noise.parameter)
         factor, cell = self._multiplier(None, noise.factor, applies), self._cell(noise.indexes, applies)
         if factor and (self.multipliers[factor] < 0)[applies].any():
             raise Unsuitable
-        noises = [((NOISE, 0, factor, cell, start + i % side * (side + 1), side**2), noise.scale) for i in range(size)]
+        diagonal = (start + i % side * (side + 1) for i in range(size))
+        noises = [(_Term(NOISE, 0, factor, cell, entry, side**2), noise.scale) for entry in diagonal]
         if noise.parameter in coordinates.correlated:
-            shocks, self.variables = self.variables, self.variables + size - 1
-            for j in range(size - 1):
-                self._add_line(shocks + j, -1, [((NOISE, 0, factor, 0, 0, 0), noise.scale)])
+            for j in range(size - 1):  # a hidden variable, whose weights are column j of the Cholesky factor
+                self._add_line(self.variables, -1, [(_Term(NOISE, multiplier=factor), noise.scale)])
                 for i in range(j, size):
-                    sums[i].append(((shocks + j, 0, 0, cell, start + i * size + j, size**2), 1.0))
-            noises[:-1] = [((NOISE, 0, 0, 0, 0, 0), 0.0)] * (size - 1)
-        for i, own in enumerate(sums):
-            self._add_line(self._first[name] + i, places[i], [*own, noises[i]])
+                    means[i].append((_Term(self.variables, cell=cell, start=start + i * size + j, stride=size**2), 1.0))
+                noises[j] = _Term(NOISE), 0.0
+                self.variables += 1
+        for i, mean in enumerate(means):
+            variable = self._first[name] + i
+            self._add_line(variable, self._places[variable], [*mean, noises[i]])
 
-    def _add_line(self, variable: int, place: int, own: Sequence[tuple[_Term, float]]) -> None:
+    def _mean_terms(self, case: Case, size: int, applies: Flags) -> list[list[_ScaledTerm]]:
+        """Return the terms of the mean of each component."""
+        means: list[list[_ScaledTerm]] = [[] for _ in range(size)]
+        for term in case.distribution.terms:
+            parents, cell = self._parents(term, applies), self._cell(term.indexes, applies)
+            width = len(parents)
+            for i, mean in enumerate(means):
+                if term.coefficient is not None:  # row i of a matrix of shape (size, width)
+                    start = self._coordinates.places[term.coefficient].start + i * width
+                    mean += [(_Term(*parents[j], cell, start + j, size * width), term.scale) for j in range(width)]
+                elif width == size:
+                    mean.append((_Term(*parents[i]), term.scale))
+                else:
+                    mean += [(_Term(*parent), term.scale) for parent in parents]
+        return means
+
+    def _add_line(self, variable: int, place: int, own: Sequence[_ScaledTerm]) -> None:
         self.lines.append((variable, place, len(self.applies) - 1, len(self.terms), len(self.terms) + len(own)))
         self.terms += [term for term, _ in own]
         self.scales += [scale for _, scale in own]

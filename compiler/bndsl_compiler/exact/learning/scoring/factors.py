@@ -14,7 +14,7 @@ from bndsl_compiler.exact.kernels.kalman_score import KNOWN, NOISE
 from bndsl_compiler.exact.learning.notes import open_signs
 from bndsl_compiler.exact.learning.scoring.coordinates import Coordinates
 from bndsl_compiler.exact.learning.scoring.equations import Equations, Score, Unsuitable
-from bndsl_compiler.exact.learning.scoring.static import inverse_cholesky
+from bndsl_compiler.exact.learning.scoring.static import inverse_cholesky, summed_pairs
 from bndsl_compiler.exact.learning.statistics.scatter import moment_sqrt, scatter_of
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.notes import Note
@@ -36,16 +36,18 @@ class FactorScore:
         variable, place, _, _, last = np.array(equations.lines).T
         self._labels = [(name, label) for name in network.nodes for label in network.variables[name].labels]
         written = [span.start if (span := network.nodes[name][0].span) else 0 for name, _ in self._labels]
-        order = np.argsort(np.take(written, variable), kind="stable")
+        order = np.argsort(np.take(written, variable), kind="stable")  # the lines, in the order of the model's text
         observed, hidden = order[place[order] >= 0], np.flatnonzero(place < 0)
         self._children, self._factors = variable[observed], variable[hidden]
         places, known = _weight_places(equations, observed, self._factors)
-        noises = equations.term_table[4][last - 1]  # the last term of a line is its noise
-        self._weight_places, self._noise_places = places[:, len(known) :], noises[observed]
+        noises = equations.term_table.start[last - 1]  # the last term of a line is its noise
+        self._weight_places = places[:, len(known) :]  # of W among the numbers, (columns, factors)
+        self._noise_places = noises[observed]  # of Ψ, (columns,)
 
         self._supplied, self._numbers = supplied, coordinates.numbers_of(supplied)
         self.coordinates = coordinates.of_variances()
-        self._ids, self._factor_stds = self.coordinates.ids[self._noise_places], np.sqrt(self._numbers[noises[hidden]])
+        self._ids = self.coordinates.ids[self._noise_places]  # the coordinate of each column's variance
+        self._factor_stds = np.sqrt(self._numbers[noises[hidden]])
         each_once = np.array_equal(np.sort(coordinates.ids[places], axis=None), np.flatnonzero(~coordinates.positive))
         unstarted = np.isnan(coordinates.position(self._numbers)).all()
         if not (each_once and unstarted and (self._ids >= 0).all() and (self._factor_stds > 0).all()):
@@ -53,11 +55,12 @@ class FactorScore:
         self._sharing = np.bincount(self._ids)  # how many columns have each variance
 
         columns = np.array([*equations.multipliers[1:], *(equations.observed[own] for own in place[observed])])
-        self._numbers[places[:, : len(known)]], residuals = _regression(columns, weights, known, len(observed))
+        coefficients, residuals = _regression(columns, weights, known, len(observed))
+        self._numbers[places[:, : len(known)]] = coefficients
         self._count = float(weights.sum())
         self._sqrt = residuals.T / np.sqrt(self._count)
-        self.cov: Floats = self._sqrt @ self._sqrt.T
-        self._last: tuple[bytes, Floats, Floats] | None = None
+        self.cov: Floats = self._sqrt @ self._sqrt.T  # S
+        self._last: tuple[bytes, Floats, Floats] | None = None  # the latest argument and result of `_eigenvectors`
 
     def __call__(self, numbers: Floats) -> Score | None:
         variances, n = numbers[self._noise_places], self._count
@@ -77,11 +80,10 @@ class FactorScore:
         gradient = n / 2 * (np.vecdot(adjoint, adjoint) - np.vecdot(whitener.T, whitener.T))
 
         def information() -> Floats:
+            """It is n/2 times the squared entries of the precision, once the factors' axes are projected out."""
             basis = whitener @ axes[:, strengths[:-1] > 0]
             projected = whitener - basis @ (basis.T @ whitener)
-            pairs, size = n / 2 * (projected.T @ projected) ** 2, self.coordinates.count
-            places = self._ids[:, None] * size + self._ids
-            return np.asarray(np.bincount(places.ravel(), pairs.ravel(), size**2), float).reshape(size, size)
+            return summed_pairs(n / 2 * (projected.T @ projected) ** 2, self._ids, self.coordinates.count)
 
         score = np.asarray(np.bincount(self._ids, gradient, self.coordinates.count), float)
         cancelled = float((cov.diagonal() * whitener.diagonal() ** 2).max())
@@ -92,6 +94,7 @@ class FactorScore:
         return self.values_at(numbers[self._noise_places])
 
     def values_at(self, variances: Floats) -> Parameters:
+        """Return these variances of the columns, with their best weights."""
         numbers, loadings = self._numbers.copy(), self.loadings(variances)
         signs = np.sign(loadings[self._leading(loadings)].diagonal())
         numbers[self._weight_places] = loadings * signs / self._factor_stds
@@ -110,10 +113,12 @@ class FactorScore:
 
     def in_doubt(self, numbers: Floats) -> bool:
         """Return whether the rows show more factors than the model has, or fewer. There may then be other maxima."""
-        weakest, further = 1 - self._eigenvectors(numbers[self._noise_places])[1][-2:]  # the eigenvalues' reciprocals
+        _, strengths = self._eigenvectors(numbers[self._noise_places])
+        weakest, further = 1 - strengths[-2:]  # 1/λ of the last factor, and of the one that would come next
         # The largest eigenvalue of pure noise (Marchenko and Pastur, 1967).
         of_noise = (1 + np.sqrt(len(self.cov) / self._count)) ** 2
-        return len(self._sharing) > 1 and not weakest * _CLEAR**2 < 1 / of_noise < further * _CLEAR
+        is_clear = weakest * _CLEAR**2 < 1 / of_noise < further * _CLEAR
+        return len(self._sharing) > 1 and not is_clear  # with one shared variance, there is only one maximum
 
     def sign_notes(self, numbers: Floats) -> list[Note]:
         chosen: dict[str, dict[str, str]] = {}
@@ -153,9 +158,12 @@ def _weight_places(equations: Equations, observed: Ints, factors: Ints) -> tuple
     """
     _, place, _, first, last = np.array(equations.lines).T
     parent, _, multiplier, _, start, _ = equations.term_table
-    lengths, in_factor_mean = (last - first - 1)[observed], np.repeat(place < 0, last - first) & (parent != NOISE)
-    is_plain = (np.array(equations.scales) == ~in_factor_mean).all() and not multiplier[parent != KNOWN].any()
-    if not (is_plain and 0 < len(factors) < len(observed)) or np.ptp(lengths):
+    lengths = (last - first - 1)[observed]  # the number of terms in each mean
+    in_factor_mean = np.repeat(place < 0, last - first) & (parent != NOISE)
+    has_plain_scales = (np.array(equations.scales) == np.where(in_factor_mean, 0.0, 1.0)).all()
+    if not has_plain_scales or multiplier[parent != KNOWN].any():
+        raise Unsuitable
+    if not 0 < len(factors) < len(observed) or np.ptp(lengths):
         raise Unsuitable
     columns = np.where(parent == KNOWN, multiplier, len(equations.multipliers) + parent)
     terms = first[observed, None] + np.arange(lengths[0])
@@ -174,7 +182,8 @@ def _regression(columns: Floats, weights: Floats, known: Ints, size: int) -> tup
     sqrt = moment_sqrt(scatter_of(np.zeros(1, dtype=int), None, weights[None], columns[None], None))[0]
     regressors, targets = sqrt[:, known], sqrt[:, -size:]
     basis, triangle = np.linalg.qr(regressors)
-    residuals = targets - basis @ (explained := basis.T @ targets)
+    explained = basis.T @ targets
+    residuals = targets - basis @ explained
     lengths = np.linalg.norm(sqrt, axis=0)
     unexplained = np.append(np.abs(triangle.diagonal()), np.linalg.norm(residuals, axis=0))
     if not (unexplained > _COLLINEAR * np.append(lengths[known], lengths[-size:])).all():

@@ -13,11 +13,12 @@ from bndsl_compiler.ir.parameters import Floats
 
 class SeriesScore:
     def __init__(self, equations: Equations, weights: Floats, coordinates: Coordinates) -> None:
-        depths = np.zeros(equations.variables, dtype=np.int64)
-        for parent, lag, *_ in equations.terms:
-            if parent >= 0:
-                depths[parent] = max(depths[parent], lag + 1)
-        self._size, self._count = int(depths.sum()) + 1, coordinates.count + 1
+        depths = np.zeros(equations.variables, dtype=np.int64)  # how many values of each variable the state keeps
+        for term in equations.terms:
+            if term.parent >= 0:
+                depths[term.parent] = max(depths[term.parent], term.lag + 1)
+        self._size = int(depths.sum()) + 1  # of the state, with its spare place
+        self._count = coordinates.count + 1  # a value and its derivatives
         self._model = kernels.Model(
             np.array(equations.lines, dtype=np.int64),
             np.array(equations.terms, dtype=np.int64),
@@ -36,8 +37,14 @@ class SeriesScore:
 
     def __call__(self, numbers: Floats) -> Score | None:
         size, count = self._size, self._count
-        shapes = (size, count), (size, size, count), (size, count), (count,), (len(self._model.slots),)
-        state, totals, lower = kernels.State(*map(np.zeros, shapes)), np.zeros(count), np.zeros((count - 1, count - 1))
+        state = kernels.State(
+            mean=np.zeros((size, count)),
+            cov=np.zeros((size, size, count)),
+            row=np.zeros((size, count)),
+            gain=np.zeros(count),
+            peaks=np.zeros(len(self._model.slots)),
+        )
+        totals, lower = np.zeros(count), np.zeros((count - 1, count - 1))
         cancelled = run_kernel(2 * self.operations, kernels.kalman_score, self._model, numbers, state, totals, lower)
         if cancelled == np.inf:
             return None
