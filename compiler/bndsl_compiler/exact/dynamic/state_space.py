@@ -18,6 +18,8 @@ from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Argument, Case, InputExpr, Ref, Term
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 
+_NOISE = -1  # stands for the noise among the numbers of a case's terms
+
 
 class _Line(NamedTuple):
     """A case of a node, in the rows where it applies."""
@@ -41,27 +43,27 @@ class StateSpacePlan:
     """Steps are of one kind if they share their epoch, observed discrete parents, and factors of a weight or noise."""
 
     def __init__(self, nodes: GaussianSlice, reported: Sequence[int]) -> None:
-        self._nodes, self._network = nodes, nodes.slices.network
-        slices, self._k = nodes.slices, len(nodes.slots)
+        slices = nodes.slices
+        self._nodes, self._network = nodes, slices.network
         self._variables = np.array(nodes.observed, dtype=np.int64), np.array(reported, dtype=np.int64)
         self._lines = [line for name in nodes.names for line in self._lines_of(name)]
         self._inputs: dict[tuple[Ref | None, InputExpr | None], Floats] = {(None, None): np.ones(slices.rows.count)}
         factors = [self._read(line) for line in self._lines]
-        keys = [self._spread(line, states) for line in self._lines for states in line.states.values()]
-        for line, own in zip(self._lines, factors, strict=True):
-            keys += [self._spread(line, np.unique(values, return_inverse=True)[1]) for values in own.values()]
-        kinds = group_rows([slices.timeline.epochs, *keys], slices.rows.count)[1] if keys else slices.timeline.epochs
-        kinds = kinds.astype(np.int32, copy=False)
-        self.kinds, self._q = int(kinds.max()) + 1, len(self._inputs)
+        kinds = self._kinds_of_steps(factors)
+        self.kinds = int(kinds.max()) + 1
+        self._k, self._q = len(nodes.slots), len(self._inputs)  # the numbers of variables and of inputs
         require_memory(64.0 * self.kinds * self._k * (self._k + self._q), f"the matrices of {len(kinds):,} steps")
 
-        self._weights, self._input_weights, self._noises = list[_Block](), list[_Block](), list[_Block]()
+        self._weights: list[_Block] = []
+        self._input_weights: list[_Block] = []
+        self._noises: list[_Block] = []
         self._unused = np.zeros((self.kinds, self._k, self._k))  # any noise will do for a node that nothing reads
         self._unused.reshape(self.kinds, -1)[:, nodes.size * (self._k + 1) :: self._k + 1] = 1.0
         for line, own in zip(self._lines, factors, strict=True):
             self._place(line, own, kinds[line.reader.at])
 
-        repeats, missing = np.zeros(len(kinds), dtype=bool), np.isnan(nodes.values)
+        missing = np.isnan(nodes.values)
+        repeats = np.zeros(len(kinds), dtype=bool)  # whether a step has the kind and the gaps of the one before
         repeats[1:] = (kinds[1:] == kinds[:-1]) & (missing[:, 1:] == missing[:, :-1]).all(axis=0)
         inputs = np.ascontiguousarray(np.array(list(self._inputs.values())).T)
         self.steps = Steps(np.ascontiguousarray(nodes.values.T), inputs, kinds, repeats)
@@ -94,6 +96,15 @@ class StateSpacePlan:
                 total[reader.at] += noise_penalty(phase.family, penalties, states) * counted[reader.at]
         return total
 
+    def _kinds_of_steps(self, factors: Sequence[dict[int, Floats]]) -> Ints:
+        """Return the kind of each step, given the factors that `_read` found for each line."""
+        slices = self._nodes.slices
+        keys = [self._spread(line, states) for line in self._lines for states in line.states.values()]
+        for line, own in zip(self._lines, factors, strict=True):
+            keys += [self._spread(line, np.unique(values, return_inverse=True)[1]) for values in own.values()]
+        kinds = group_rows([slices.timeline.epochs, *keys], slices.rows.count)[1] if keys else slices.timeline.epochs
+        return kinds.astype(np.int32, copy=False)
+
     def _values(self, block: _Block, parameters: Parameters) -> Floats:
         source, states, scales, entries = block
         if isinstance(source, Term):
@@ -119,15 +130,17 @@ class StateSpacePlan:
                     yield _Line(phase, case, own, slices.states(phase, own, {}))
 
     def _read(self, line: _Line) -> dict[int, Floats]:
-        """Fill in the line's inputs. Return the factors of its weights, by the number of the term; -1 is the noise."""
-        (phase, case, reader, _), slices, factors = line, self._nodes.slices, {}
+        """Fill in the line's inputs. Return the factors of its weights and its noise, by the number of the term."""
+        phase, case, reader, _ = line
+        slices, factors = self._nodes.slices, {}
         needed, noise = slices.needed[phase.family.variable.name][reader.at], case.distribution.noise
         if noise.factor is not None:
-            factors[-1] = np.sqrt(reader.multiplier(noise.factor, case.span, needed))
+            factors[_NOISE] = np.sqrt(reader.multiplier(noise.factor, case.span, needed))
         for number, term in enumerate(case.distribution.terms):
             factor = None if term.factor is None else reader.evaluate(term.factor, term.span, needed)
             if term.parent and term.parent.name in slices.latent:
-                factors |= {} if factor is None else {number: factor}
+                if factor is not None:
+                    factors[number] = factor
             elif term.parent or factor is not None:
                 for ref in self._parents(term):
                     column = self._inputs.setdefault((ref, term.factor), np.zeros(slices.rows.count))
@@ -136,19 +149,21 @@ class StateSpacePlan:
 
     def _place(self, line: _Line, factors: dict[int, Floats], kinds: Ints) -> None:
         """Plan the blocks of a line, whose rows are of these `kinds`."""
-        (phase, case, _, states), places, k = line, self._nodes.places, self._k
-        chosen = group_rows([kinds], len(kinds))[0]
+        phase, case, _, states = line
+        places, k = self._nodes.places, self._k
+        chosen = group_rows([kinds], len(kinds))[0]  # one row of each kind
         present = kinds[chosen].astype(np.int64)
         states = {ref: own[chosen] for ref, own in states.items()}
         scales = {key: np.broadcast_to(own, len(kinds))[chosen, None, None] for key, own in factors.items()}
         first, size = places[Ref(phase.family.variable.name, component=0)], phase.family.variable.size
-        rows, inputs = present[:, None, None] * k + np.arange(first, first + size)[:, None], list(self._inputs)
+        rows = present[:, None, None] * k + np.arange(first, first + size)[:, None]  # of the stacked matrices
+        inputs = list(self._inputs)
 
         def entries(width: int, columns: Iterable[int]) -> Ints:
             return rows * width + np.fromiter(columns, dtype=np.int64)
 
         own = entries(k, range(first, first + size))
-        self._noises.append(_Block(case.distribution.noise, states, scales.get(-1), own))
+        self._noises.append(_Block(case.distribution.noise, states, scales.get(_NOISE), own))
         for number, term in enumerate(case.distribution.terms):
             if term.parent and term.parent.name in self._nodes.slices.latent:
                 columns = (places[phase.slots[ref]] for ref in component_refs(self._network, term.parent))

@@ -27,6 +27,7 @@ from bndsl_compiler.ir.network import (
     Ref,
     StepNumber,
     Term,
+    Variable,
     case_refs,
     case_terms,
 )
@@ -60,8 +61,9 @@ def substituted(network: Network, parameters: Parameters, rows: Rows, wanted: Co
 
 @lru_cache(maxsize=8)
 def _substituted(network: Network, zeros: frozenset[str], latent: frozenset[str], wanted: frozenset[str]) -> Network:
-    variables, nodes = network.variables, dict(network.nodes)
-    states = {name for name in latent if variables[name].discrete}
+    """`zeros` are the variances that are fixed at 0, and `latent` are the variables that some row lacks."""
+    states = {name for name in latent if network.variables[name].discrete}
+    nodes = dict(network.nodes)
     determined: list[str] = []
     switching = set(states)  # the states, and the determined nodes that depend on them
     while states and (found := _next_determined(network, nodes, zeros, latent - states, determined)):
@@ -70,15 +72,9 @@ def _substituted(network: Network, zeros: frozenset[str], latent: frozenset[str]
         if any(ref.name in switching for cases in changed.values() for case in cases for ref in case_refs(case)):
             switching.add(name)
         nodes |= changed
-    if not (reads := _lagged_reads(nodes, determined)) or switching.isdisjoint(ref.name for ref in reads):
+    if switching.isdisjoint(ref.name for ref in _lagged_reads(nodes, determined)):
         return network
-    copies = dict(variables)
-    while reads:  # a copy may itself read the lags of nodes that were determined before it
-        ref = max(reads, key=lambda ref: determined.index(ref.name))
-        nodes[_copy_name(ref)] = _lagged_copy(nodes[ref.name], ref.lag, reads[ref], network)
-        copies[_copy_name(ref)] = replace(variables[ref.name], name=_copy_name(ref), hidden=True, auxiliary=True)
-        nodes = {name: tuple(_reading_copy(case, ref) for case in cases) for name, cases in nodes.items()}
-        reads = _lagged_reads(nodes, determined)
+    nodes, variables = _with_lagged_copies(network, nodes, determined)
     refs = [ref for cases in nodes.values() for case in cases for ref in case_refs(case)]
     lags = {name: max((ref.lag for ref in refs if ref.name == name), default=0) for name in states}
     if math.prod(variables[name].size ** lag for name, lag in lags.items()) > _MOST_STATES:
@@ -88,8 +84,20 @@ def _substituted(network: Network, zeros: frozenset[str], latent: frozenset[str]
         order = [name for name in topological_order(_parents_within_step(nodes)) if name not in unread]
     except CycleError:  # two nodes read each other's fixed steps
         return network
-    copies = {name: variable for name, variable in copies.items() if name not in unread}
-    return replace(network, variables=copies, nodes={name: nodes[name] for name in order})
+    variables = {name: variable for name, variable in variables.items() if name not in unread}
+    return replace(network, variables=variables, nodes={name: nodes[name] for name in order})
+
+
+def _with_lagged_copies(network: Network, nodes: Nodes, determined: list[str]) -> tuple[Nodes, dict[str, Variable]]:
+    """Replace each lag of a determined node by an auxiliary node that recomputes it. Return the nodes and variables."""
+    variables = dict(network.variables)
+    while reads := _lagged_reads(nodes, determined):  # a copy may read the lags of nodes that were determined before it
+        ref = max(reads, key=lambda ref: determined.index(ref.name))
+        copy = _copy_name(ref)
+        variables[copy] = replace(variables[ref.name], name=copy, hidden=True, auxiliary=True)
+        nodes = nodes | {copy: _lagged_copy(nodes[ref.name], ref.lag, reads[ref], network)}
+        nodes = {name: tuple(_reading_copy(case, ref) for case in cases) for name, cases in nodes.items()}
+    return nodes, variables
 
 
 def _next_determined(
@@ -98,22 +106,28 @@ def _next_determined(
     """Return one more hidden Gaussian that is determined, with the nodes that say how."""
     unknown, variables = hidden - set(determined), network.variables
     for name, cases in nodes.items():
-        gaussians = [case.distribution for case in cases if case.distribution.role is LINEAR_GAUSSIAN]
-        noiseless = sum(gaussian.noise.parameter in zeros for gaussian in gaussians) == len(cases)
+        distributions = (case.distribution for case in cases)
+        noiseless = all(own.role is LINEAR_GAUSSIAN and own.noise.parameter in zeros for own in distributions)
         if name in determined or not (noiseless and variables[name].dynamic):
             continue
         terms = [[t for t in case_terms(case) if t.parent and t.parent.name in unknown] for case in cases]
-        if name in hidden:
-            if not any(terms):
-                return name, {name: cases}
-        elif len(parents := {term.parent.name for own in terms for term in own if term.parent}) == 1:
-            (parent,), others = parents, _parents_within_step(nodes)
-            bare = all(len(own) == 1 and own[0] == Term(own[0].scale or 1, parent=Ref(parent)) for own in terms)
-            alike = variables[parent].dynamic and variables[parent].size == variables[name].size
-            direct = parent not in reachable(set(others[name]) - {parent}, others)  # else reversal would make a cycle
-            if bare and alike and direct and parent not in network.non_gaussian:
+        parents = {term.parent.name for own in terms for term in own if term.parent}
+        if name in hidden and not parents:
+            return name, {name: cases}
+        if name not in hidden and len(parents) == 1:
+            (parent,) = parents
+            is_multiple = all(len(own) == 1 and own[0] == Term(own[0].scale or 1, parent=Ref(parent)) for own in terms)
+            if is_multiple and _is_reversible(network, nodes, parent, name):
                 return parent, _reversed(nodes, parent, name)
     return None
+
+
+def _is_reversible(network: Network, nodes: Nodes, parent: str, child: str) -> bool:
+    """Return whether the parent is a Gaussian series of the child's size, and reversing the arc makes no cycle."""
+    variables, parents = network.variables, _parents_within_step(nodes)
+    alike = variables[parent].dynamic and variables[parent].size == variables[child].size
+    only_path = parent not in reachable(set(parents[child]) - {parent}, parents)
+    return alike and only_path and parent not in network.non_gaussian
 
 
 def _reversed(nodes: Nodes, parent: str, child: str) -> Nodes:

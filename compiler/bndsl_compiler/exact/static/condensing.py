@@ -18,13 +18,12 @@ from bndsl_compiler.exact.node_scope import node_scope_of
 from bndsl_compiler.exact.static.observation_pattern import ObservationPattern
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.rows import Rows
 
 _ROWS_WORTH_A_SIMPLEX = 50
-_LEAST_SPREAD = (
-    1e-4  # of a column given those before it, as a share of its size; rounding the corners costs 1e-12 of it
-)
+# The least spread of a column given those before it, as a share of its size. Rounding the corners costs 1e-12 of it.
+_LEAST_SPREAD = 1e-4
 
 
 def condensed(network: Network, rows: Rows, pattern: ObservationPattern) -> Rows:
@@ -42,21 +41,28 @@ def condensed(network: Network, rows: Rows, pattern: ObservationPattern) -> Rows
     weights = np.ones(rows.count) if rows.weights is None else rows.weights
     if not numeric:
         return replace(rows.take(first), weights=np.bincount(groups, weights).astype(float))
+    return _with_simplexes(rows, numeric, groups, weights)
 
+
+def _with_simplexes(rows: Rows, numeric: dict[str, Floats], groups: Ints, weights: Floats) -> Rows:
+    """Keep d + 1 rows of each large group, with the corners of its simplex in their `numeric` columns."""
     sizes, order = np.bincount(groups), np.argsort(groups, kind="stable")
     ends, width = np.cumsum(sizes), sum(map(len, numeric.values()))
-    kept, weights, simplexes = np.ones(rows.count, dtype=bool), weights.copy(), []
+    kept, weights = np.ones(rows.count, dtype=bool), weights.copy()
+    simplexes = []
     for group in np.flatnonzero(sizes > width + _ROWS_WORTH_A_SIMPLEX):
         members = order[ends[group] - sizes[group] : ends[group]]
         values = np.concatenate([cells if len(sizes) == 1 else cells[:, members] for cells in numeric.values()])
         observed = ~np.isnan(values[:, 0])
         if (corners := _simplex(values if observed.all() else values[observed], weights[members])) is not None:
             chosen, dropped = np.split(members, [corners.shape[1]])
-            weights[chosen], kept[dropped] = weights[members].sum() / len(chosen), False
+            weights[chosen] = weights[members].sum() / len(chosen)
+            kept[dropped] = False
             simplexes.append((chosen, observed, corners))
     if not simplexes:
         return rows
-    fewer, places = replace(rows, weights=weights).take(np.flatnonzero(kept)), np.cumsum(kept) - 1
+    fewer = replace(rows, weights=weights).take(np.flatnonzero(kept))
+    places = np.cumsum(kept) - 1  # of the kept rows among the fewer
     values = np.concatenate([fewer.columns[name] for name in numeric])
     for chosen, observed, corners in simplexes:
         values[np.ix_(observed, places[chosen])] = corners

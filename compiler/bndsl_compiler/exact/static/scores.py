@@ -95,10 +95,9 @@ def node_scores(
     """Return the scores of each use of a `wanted` parameter. The `weights` are over the scope of query `number`."""
     plan, rows, network = inference.plan, inference.given, family.network
     states = scope_states(plan.queries[number].discrete, plan.sources[number].scope, network, rows)
-    reader, needed = (
-        filled_parents(family, Reader(rows)) if family.is_likelihood else Reader(rows),
-        possible(states, rows),
-    )
+    reader = filled_parents(family, Reader(rows)) if family.is_likelihood else Reader(rows)
+    needed = possible(states, rows)
+    # The gradient is in the weights of the node's linear predictor: (*batch, size, 1 + parents).
     if plan.queries[number].columns:
         products, precision = _gaussian_products(inference, number, family, parameters, states, needed, weights, tilt)
         gradient = _summed(products, lambda left, right: left.residuals.mT @ right.regressors)
@@ -110,6 +109,7 @@ def node_scores(
     places = {ref: place for place, ref in enumerate(family.continuous, 1)}
 
     def uses(case: Case, applies: Flags) -> Iterator[tuple[str, tuple[Ref, ...], Floats]]:
+        """Yield the name, the indexes and the scores, (*batch, entries), of each use of a parameter in a case."""
         distribution, first = case.distribution, case.distribution.arguments[0]
         for term in (term for term in distribution.terms if term.coefficient in wanted):
             refs = component_refs(network, term.parent) if term.parent else []
@@ -129,12 +129,14 @@ def node_scores(
             rates = parameters[first.parameter][tuple(states[ref] for ref in first.indexes)][..., None]
             yield first.parameter, first.indexes, np.where(rates < SMALL_RATE, np.nan, gradient[..., 0] / rates)
 
-    found, numbers = [], case_numbers(family, states)
+    found = []
+    numbers = case_numbers(family, states)
     for place, case in enumerate(family.cases):
-        for name, indexes, scores in uses(case, applies := numbers == place):
+        applies = numbers == place
+        for name, indexes, scores in uses(case, applies):
             scores = np.where(applies[..., None], scores, 0.0) if len(family.cases) > 1 else scores
             scores = _by_cell(network.parameters[name], [states[ref] for ref in indexes], scores, weights.shape)
-            if network.parameters[name].kind is Kind.STD:
+            if network.parameters[name].kind is Kind.STD:  # the chain rule from the variance
                 scores *= 2 * parameters[name].reshape(scores.shape[1], -1)[:, : scores.shape[2]]
             found.append((name, scores))
     return found
@@ -158,7 +160,8 @@ def _gaussian_products(
     whitener = np.linalg.inv(noise_sqrt / units) / units.mT
     precision = whitener.mT @ whitener
     stds = precision.diagonal(axis1=-2, axis2=-1)[..., None, :] ** -0.5
-    count, (gaussians, system) = len(family.continuous), inference.gaussians(number)
+    count = len(family.continuous)
+    gaussians, system = inference.gaussians(number)
 
     def part(values: Floats, constant: float, largest: float) -> _Part:
         """`values` has the shape (combinations, rows, width, the query's columns)."""

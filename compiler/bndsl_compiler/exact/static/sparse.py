@@ -24,15 +24,17 @@ from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
 _CELLS_WORTH_AN_OPERAND = 8  # the kernel's fixed cost for a table or a message
-_CELLS_WORTH_LOADING, _CELLS_WORTH_LOADING_IN_A_COMMAND = 2e7, 1e9  # numba
+_CELLS_WORTH_LOADING, _CELLS_WORTH_LOADING_IN_A_COMMAND = 2e7, 1e9  # less work does not repay loading numba
 _MOST_CELLS = 2**22  # of a node's whole table, which is otherwise formed only for each row's own parents
 _NUMBERS_AT_ONCE = 2**18
+_SAMPLED_ROWS = 256  # from which the cost is estimated
+_GROUPS = 3  # of operands in each clique: its own message and tables, the messages that it receives, and its targets
 
 
 class _Operand(NamedTuple):
-    offset: int
+    offset: int  # among the values, or for a target among the results
     scope: Scope
-    sender: int = 0
+    sender: int = 0  # the clique that sends a message, or the variable of a target
 
 
 def sparse_cost(plan: Plan, rows: Rows) -> float | None:
@@ -40,7 +42,8 @@ def sparse_cost(plan: Plan, rows: Rows) -> float | None:
     least = _CELLS_WORTH_LOADING_IN_A_COMMAND if limits.short_lived else _CELLS_WORTH_LOADING
     if plan.cells * rows.count < least or rows.likelihoods or not _has_only_tables(plan):
         return None
-    step, cost, places = 1 + rows.count // 256, 0.0, 0
+    step = 1 + rows.count // _SAMPLED_ROWS
+    cost, places = 0.0, 0
     missing = {name: cells[::step] == MISSING_STATE for name, cells in rows.columns.items() if cells.ndim == 1}
     for clique in plan.tree.cliques:
         sizes = zip(clique.scope, clique.shape, strict=True)
@@ -63,7 +66,9 @@ class SparseTree:
     """A plan and its tables, laid out for the kernel. `cost` is what `sparse_cost` gave."""
 
     def __init__(self, plan: Plan, parameters: Parameters, cost: float) -> None:
-        tree, self._labels, self._cost = plan.tree, [target.label for target in plan.targets], cost
+        tree = plan.tree
+        self._cost = cost
+        self._labels = [target.label for target in plan.targets]
         names = [*(name for factor in plan.factors for name in factor.axes), *(t.name for t in plan.targets)]
         sizes = self._sizes = {name: plan.network.variables[name].size for name in names}
         numbers = {name: number for number, name in enumerate(sizes)}
@@ -74,13 +79,13 @@ class SparseTree:
         self._results = _starts([sizes[target.name] for target in plan.targets])
         self.chunk_rows = max(256, _NUMBERS_AT_ONCE // (self._results[-1] + len(sizes)))
 
-        groups: list[list[_Operand]] = []  # three for each clique
+        groups: list[list[_Operand]] = []
         for number, clique in enumerate(tree.cliques):
             own = [_Operand(offsets[t], plan.factors[t].axes) for t in clique.tables if t < len(tables)]
             sent, *received = [_Operand(offsets[len(tables) + c], separators[c], c) for c in (number, *clique.children)]
             groups += [[sent, *own], received, []]
         for start, target, source in zip(self._results, plan.targets, plan.sources, strict=False):
-            groups[3 * tree.home(source.scope) + 2].append(_Operand(start, (target.name,), numbers[target.name]))
+            groups[_GROUPS * tree.home(source.scope) + 2].append(_Operand(start, (target.name,), numbers[target.name]))
         self._cliques = _laid_out(tree.outlines, groups, sizes)
         self.chunk_size = 8 * (offsets[-1] + tree.cells + _NUMBERS_AT_ONCE) + 4 * int(self._cliques.place_starts[-1])
 
@@ -109,7 +114,7 @@ class SparseTree:
 def _laid_out(cliques: Sequence[Outline], groups: Sequence[Sequence[_Operand]], sizes: Mapping[str, int]) -> Cliques:
     numbers = {name: number for number, name in enumerate(sizes)}
     operands = [operand for group in groups for operand in group]
-    homes = [cliques[place // 3].scope for place, group in enumerate(groups) for _ in group]
+    homes = [cliques[place // _GROUPS].scope for place, group in enumerate(groups) for _ in group]
     strides = [
         {name: _cells(operand.scope[axis + 1 :], sizes) for axis, name in enumerate(operand.scope)}
         for operand in operands

@@ -86,7 +86,7 @@ def _assignment(network: Network, names: frozenset[str], size: int, truth: Param
     costs = np.zeros((size, size))
     for node, cases in network.nodes.items():
         for name, indexes, of_states in (use for case in cases for use in case_uses(case)):
-            users = [ref.name for ref in indexes] + [node] * of_states
+            users = [ref.name for ref in indexes] + ([node] if of_states else [])
             if len(axes := [axis for axis, user in enumerate(users) if user in names]) == 1:
                 ours, theirs = (np.moveaxis(v[name], axes[0], 0).reshape(size, -1) for v in (learned, truth))
                 costs += np.abs(ours[:, None] - theirs).mean(axis=-1) / _scale(ours)

@@ -92,7 +92,9 @@ def permutation(network: Network, names: frozenset[str], order: Ints) -> list[Mo
                 return None  # a parent's components stand for the states
             for (name, indexes, of_states), (other, *_) in zip(case_uses(target), case_uses(source), strict=True):
                 own = of_states and node in names
-                axes = [axis for axis, ref in enumerate(indexes) if ref.name in names] + [len(indexes)] * own
+                axes = [axis for axis, ref in enumerate(indexes) if ref.name in names]
+                if own:
+                    axes.append(len(indexes))
                 parameter = network.parameters[name]
                 logits = own and parameter.kind is Kind.COEFFICIENT
                 moves.append(Move(name, other, _reordering(parameter, axes, order), logits))

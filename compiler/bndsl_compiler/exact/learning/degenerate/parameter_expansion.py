@@ -106,6 +106,8 @@ def _free_scale(network: Network, supplied: Parameters, node: str, own: set[str]
             continue  # a map cancels with its inverse
         if name is None or name not in own or not learned_entries(parameters[name]).all():
             return
-        inward += [name] * (child == node)
-        outward += [name] * reads
+        if child == node:
+            inward.append(name)
+        if reads:
+            outward.append(name)
     yield Scale(node, first, tuple(noises), tuple(inward), tuple(outward))

@@ -113,7 +113,8 @@ def _on_original_scales(
     caveats = [note for note in fit.caveats if note.text not in restored]
     for scale in scales:
         values, unbounded = scale.restored(network, supplied, values)
-        caveats += [notes.unbounded_scale(scale.node, scale.noises[0])] * unbounded
+        if unbounded:
+            caveats.append(notes.unbounded_scale(scale.node, scale.noises[0]))
     return replace(maximum, parameters=values), replace(fit, parameters=values, loglik=math.nan, caveats=tuple(caveats))
 
 

@@ -31,12 +31,15 @@ from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error
 
 _INITIAL_EM_STEPS = 3  # far from a maximum, EM steps gain the most
-_COLLAPSE_CHECKS = 3  # steps between them
+_COLLAPSE_INTERVAL = 3  # steps between two checks for a collapsing variance
 _MAX_ALTERNATIONS = 200
 _FAR = 0.5  # a larger predicted gain means that the objective is not yet quadratic
 _TRUST = 4  # the factor by which a step may then promise more than the last one gained, or than EM's
-_MOST_ROWS = 1e4  # a gain per row counts no more, so that a large table stops as few standard errors short
+_MOST_TRIALS = 8  # in one line search
+_LINEAR_GAIN = 0.85  # a step that gains a larger share of what its slope predicts is lengthened
+_MOST_ROWS = 1e4  # gains are divided by no more rows than this, so that a large table stops as near its maximum
 _ROUNDING = 1e-14  # relative to the objective; a smaller gain is lost to rounding
+_ACCURATE = 1e-11  # the relative rounding error up to which scoring's log likelihood is reported
 
 
 class Run:
@@ -62,40 +65,25 @@ class Run:
             report(self)
             if self._scoring:
                 self._scoring_step(self._scoring)
-                continue
-            accelerate = not self._plain and len(self.trace) >= _INITIAL_EM_STEPS and max(self.gains[-2:]) >= tolerance
-            if accelerate and len(self.trace) % _COLLAPSE_CHECKS == 0:
-                self._check_collapse()
-            accelerated = self._quasi_newton_step() if accelerate else None
-            point, self._accelerated = accelerated or self._em_step(), accelerated is not None
-            self.gains.append((point.objective - self.point.objective) / self._rows)
-            # An approximate E step may lower the objective. A fall within rounding stands, since its sign is chance.
-            fell = point.objective < self.point.objective - _ROUNDING * abs(point.objective)
-            if self._plain or not fell or not self.trace:
-                self.trace.append(self.point.objective)
-                self.point = point
+            else:
+                self._em_iteration(tolerance)
 
     def finish(self, options: LearnOptions) -> tuple[Point, Fit]:
         """Return the last point and the fit, whose `loglik` is NaN if it must be computed apart."""
-        maximiser, point = self._maximiser, self.point
-        if (scoring := self._scoring) and not self._is_regular(scoring):
-            # The M step tells collinear parents from a ridge, and resolves directions that the information loses.
-            diagnostics.check_determined(maximiser.network, point.problem, point.maximum)
-            stepped = {name: point.m_step.parameters[name] for name in maximiser.unknowns.ids if point.m_step}
-            gap = point.maximum.distance({**point.parameters, **stepped})
-            if self.has_converged(options.tolerance) and gap**2 > 1e-3 + 1e3 * options.tolerance * self._rows:
-                self._scoring, self.gains = None, [*self.gains, math.inf]
-                self.iterate(options.iterations, options.tolerance, lambda _: None)
-                return self.finish(options)
-        elif scoring:
-            point.maximum = Maximum(dict(point.parameters), regular=True)
+        if self._scoring and self._is_regular(self._scoring):
+            self.point.maximum = Maximum(dict(self.point.parameters), regular=True)
+        elif self._scoring:
+            self._confirm_by_em(options)
+        maximiser, point, scoring = self._maximiser, self.point, self._scoring
         if scoring:
             point.vanishing = scoring.coordinates.parts(scoring.numbers, scoring.vanishing)
             point.sign_notes = factors.sign_notes(scoring.numbers) if (factors := self._objective.factors) else None
-            loglik, approximate = point.objective if scoring.rounding < 1e-11 * abs(point.objective) else math.nan, ""
+            loglik = point.objective if scoring.rounding < _ACCURATE * abs(point.objective) else math.nan
+            approximate = ""
         else:
             regularized = any(parameter.regularizer for parameter in maximiser.network.parameters.values())
-            loglik, approximate = math.nan if regularized else point.statistics.objective, point.statistics.approximate
+            loglik = math.nan if regularized else point.statistics.objective
+            approximate = point.statistics.approximate
         if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
             start = blank(maximiser.network, self._objective.supplied)
             point.maximum.diverging = maximiser.step(point.problem, start, expected=True).diverging
@@ -110,7 +98,8 @@ class Run:
             if not self._scoring:
                 run.point.maximum = replace(self.point.maximum, parameters=dict(values))
             run.trace, run.gains, run._accelerated = list(self.trace), list(self.gains), self._accelerated
-            run.gains += [gain / self._rows] * (gain > tolerance)
+            if gain > tolerance:
+                run.gains.append(gain / self._rows)
         return run
 
     def has_converged(self, tolerance: float) -> bool:
@@ -128,9 +117,12 @@ class Run:
         return bool(scoring.vanishing.any() or (factors and factors.in_doubt(scoring.numbers)))
 
     def _begin_em(self, start: Parameters) -> None:
-        self.point, self._scoring = Point(self._objective, start, Maximum(dict(start))), None
+        self._scoring = None
+        self.point = Point(self._objective, start, Maximum(dict(start)))
         self.trace, self.gains = [], [math.inf]
-        self._newton, self._accelerated, self._collapse_monitor = QuasiNewton(), False, CollapseMonitor()
+        self._newton = QuasiNewton()
+        self._accelerated = False  # whether the last step was a quasi-Newton step
+        self._collapse_monitor = CollapseMonitor()
 
     @cached_property
     def _transforms(self) -> dict[str, PositionTransform]:
@@ -150,11 +142,25 @@ class Run:
         network, flags = self._maximiser.network, scoring.open_coordinates()
         if flags.any() and not self._objective.factors:
             terms = (term for cases in network.nodes.values() for case in cases for term in case_terms(case))
-            on_hidden = [(t.coefficient, bool(t.parent and network.variables[t.parent.name].hidden)) for t in terms]
+            elsewhere = {t.coefficient for t in terms if not (t.parent and network.variables[t.parent.name].hidden)}
             for name, ids in self._maximiser.unknowns.ids.items():
-                if (name, False) not in on_hidden:
+                if name not in elsewhere:
                     flags[ids[ids >= 0]] = False
         return scoring.informed and not flags.any()
+
+    def _confirm_by_em(self, options: LearnOptions) -> None:
+        """Go on with EM if an M step would still move the coefficients from where scoring has converged.
+
+        The M step tells collinear parents from a ridge, and resolves directions that the information loses.
+        """
+        maximiser, point = self._maximiser, self.point
+        diagnostics.check_determined(maximiser.network, point.problem, point.maximum)
+        stepped = {name: point.m_step.parameters[name] for name in maximiser.unknowns.ids if point.m_step}
+        gap = point.maximum.distance({**point.parameters, **stepped})
+        if self.has_converged(options.tolerance) and gap**2 > 1e-3 + 1e3 * options.tolerance * self._rows:
+            self._scoring = None
+            self.gains = [*self.gains, math.inf]
+            self.iterate(options.iterations, options.tolerance, lambda _: None)
 
     def _scoring_step(self, scoring: Scoring) -> None:
         try:
@@ -168,6 +174,21 @@ class Run:
         values = factors.values if factors else partial(scoring.coordinates.values, fixed=self._start)
         self.point = Point(self._objective, partial(values, scoring.numbers))
         self.point.objective = scoring.score.loglik
+
+    def _em_iteration(self, tolerance: float) -> None:
+        """Take a quasi-Newton step if one is due and gains, and otherwise a step of EM."""
+        accelerate = not self._plain and len(self.trace) >= _INITIAL_EM_STEPS and max(self.gains[-2:]) >= tolerance
+        if accelerate and len(self.trace) % _COLLAPSE_INTERVAL == 0:
+            self._check_collapse()
+        accelerated = self._quasi_newton_step() if accelerate else None
+        point = accelerated or self._em_step()
+        self._accelerated = accelerated is not None
+        self.gains.append((point.objective - self.point.objective) / self._rows)
+        # An approximate E step may lower the objective. A fall within rounding stands, since its sign is chance.
+        fell = point.objective < self.point.objective - _ROUNDING * abs(point.objective)
+        if self._plain or not fell or not self.trace:
+            self.trace.append(self.point.objective)
+            self.point = point
 
     def _check_collapse(self) -> None:
         for name, cell in self._collapse_monitor.collapsed(self._m_step(self.point).shrinkages):
@@ -237,7 +258,7 @@ class Run:
             known = max(float(iterate.em_step @ iterate.gradient), self.gains[-1] * self._rows)
             predicted = min(promised, max(_TRUST * known, _FAR))
             direction = direction * (predicted / promised if promised else 0.0)
-            for _ in range(8):
+            for _ in range(_MOST_TRIALS):
                 if not length * predicted > _ROUNDING * abs(current.objective):
                     break
                 trial = self._trial(maximum, self._moved(current.parameters, length * direction))
@@ -245,7 +266,7 @@ class Run:
                 if trial and trial.objective > (best or current).objective:
                     self._m_step(trial)  # raises if a variance collapses there
                     best = trial
-                if best and (best is not trial or length < 1 or ratio < 0.85 or predicted * length > 4 * _FAR):
+                if best and (best is not trial or length < 1 or ratio < _LINEAR_GAIN or predicted * length > 4 * _FAR):
                     break
                 length *= 4 if best else max(0.1, 0.5 / (1 - ratio))
         if not best:
@@ -263,15 +284,17 @@ class Run:
         parts += [gradients[name][0] for name in transforms]
         parts += [transform.position(stepped[name]) for name, transform in transforms.items()]
         vectors = np.concatenate([np.zeros(0), *parts], axis=None).reshape(3, -1).compress(self._movable, axis=1)
-        vectors[2] -= vectors[0]
+        vectors[2] -= vectors[0]  # the rows are now the position, the gradient and EM's step
         return Iterate(*(vectors if math.isfinite(vectors.sum()) else np.nan_to_num(vectors)))
 
     def _moved(self, parameters: Parameters, direction: Floats) -> Parameters:
-        values, start, move = {}, 0, np.zeros(len(self._movable))
+        move = np.zeros(len(self._movable))
         move[self._movable] = direction
+        values, start = {}, 0
         for name, transform in self._transforms.items():
-            own = move[start : (start := start + math.prod(transform.shape))]
-            values[name] = transform.moved(parameters[name], own.reshape(transform.shape))
+            stop = start + math.prod(transform.shape)
+            values[name] = transform.moved(parameters[name], move[start:stop].reshape(transform.shape))
+            start = stop
         return values
 
 

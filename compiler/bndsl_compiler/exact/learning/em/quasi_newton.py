@@ -22,7 +22,8 @@ class Secants:
     """
 
     def __init__(self, memory: int) -> None:
-        self._memory, self.changes = memory, np.zeros((0, 2, 0))
+        self._memory = memory
+        self.changes = np.zeros((0, 2, 0))  # (steps, vectors, coordinates)
         self._inverse = np.zeros((0, 0))  # of the upper triangle of the steps' products with the falls
 
     def __len__(self) -> int:
@@ -32,10 +33,11 @@ class Secants:
         """Record a change, unless it shows no curvature."""
         if not (product := float(change[0] @ change[1])) > 0:
             return
-        first = int(len(self) == self._memory)
+        first = 1 if len(self) == self._memory else 0  # a full memory drops its oldest step
         changes = np.concatenate([self.changes[first:], change[None]]) if len(self) else change[None]
         inverse = np.zeros((len(changes), len(changes)))
-        inverse[:-1, :-1], inverse[-1, -1] = self._inverse[first:, first:], 1 / product
+        inverse[:-1, :-1] = self._inverse[first:, first:]
+        inverse[-1, -1] = 1 / product
         inverse[:-1, -1] = inverse[:-1, :-1] @ (changes[:-1, 0] @ change[1]) / -product
         self.changes, self._inverse = changes, inverse
 
@@ -64,7 +66,9 @@ class QuasiNewton:
 
     def direction(self, current: Iterate) -> Floats:
         """Return an ascent direction, with the EM step as the preconditioned gradient."""
-        last, self._last, secants = self._last, np.array(current) * [[-1.0], [1.0], [1.0]], self._secants
+        secants, last = self._secants, self._last
+        # With the position negated, one subtraction gives the step and the falls in the other two.
+        self._last = np.array(current) * [[-1.0], [1.0], [1.0]]
         if last is not None:
             secants.add(last - self._last)
         if len(secants):

@@ -21,7 +21,7 @@ class FactorStarts(Starts):
     """These need no imputed rows, and there are no hidden states to move."""
 
     def __init__(self, factors: FactorScore, rng: np.random.Generator) -> None:
-        self._factors, self._rng, self._swaps, self._mixture, self.best = factors, rng, [], None, None
+        self._factors, self._rng = factors, rng
 
     def fresh(self, together: int) -> Iterator[Start]:
         return (Start(partial(self._of_attempt, attempt)) for attempt in count())
@@ -36,10 +36,12 @@ class FactorStarts(Starts):
         Jöreskog (1967) starts, and later ones have random shares.
         """
         factors, whole = self._factors, self._factors.cov.diagonal()
-        if attempt == 1:
+        if attempt == 0:
+            variances = whole
+        elif attempt == 1:
             variances = 1 / np.linalg.inv(factors.cov + np.diag(_LEAST_SHARE * whole)).diagonal()
         else:
-            variances = whole * (self._rng.uniform(0.05, 1, len(whole)) ** 2 if attempt else 1.0)
+            variances = whole * self._rng.uniform(0.05, 1, len(whole)) ** 2
         return factors.values_at(self._improved(factors.pooled(variances)))
 
     def _improved(self, variances: Floats) -> Floats:
@@ -51,9 +53,10 @@ class FactorStarts(Starts):
         for _ in range(_MOST_STEPS):
             weighted = loadings.T / variances
             posterior_cov = dposv(identity + weighted @ loadings, identity)[1]
-            regression = posterior_cov @ weighted
+            regression = posterior_cov @ weighted  # of the factors on the columns
             cross = cov @ regression.T
-            loadings = cross @ dtrtri(dpotrf(posterior_cov + regression @ cross)[0])[0]
+            factor_cov = posterior_cov + regression @ cross
+            loadings = cross @ dtrtri(dpotrf(factor_cov)[0])[0]  # rescaled to independent factors of variance 1
             unexplained = np.fmax(whole - np.vecdot(loadings, loadings), _LEAST_SHARE * whole)
             before, variances = variances, self._factors.pooled(unexplained)
             if np.abs(variances / before - 1).max() < _SETTLED:

@@ -16,6 +16,8 @@ from bndsl_compiler.ir.rows import Rows, is_missing
 
 _MAX_FEATURES = 256
 _MAX_INDICATORS = 32  # a variable with more states gets random coordinates for each
+_COORDINATES = 8
+_INDICATOR = 1.4  # about √2, so that two states are as far apart as the two values of a standardised coin
 
 
 class Draft:
@@ -58,8 +60,7 @@ class Draft:
         for name, lag in dict.fromkeys((ref.name, ref.lag) for ref in refs if ref.name in self.columns):
             column, size = np.roll(self.columns[name], lag, axis=-1), self.network.variables[name].size
             if column.ndim == 1:
-                many = size > _MAX_INDICATORS
-                column = (self.rng.standard_normal((8, size)) / 3 if many else 1.4 * np.eye(size))[:, column]
+                column = self._state_features(size)[:, column]
                 parts.append(column - column.mean(axis=1, keepdims=True))
             else:
                 parts.append(standardised(column))
@@ -74,6 +75,12 @@ class Draft:
         starts, lengths = self.rows.sequence_bounds[:-1], np.diff(self.rows.sequence_bounds)
         each = values[starts] if values.ndim == 1 else np.add.reduceat(values, starts, axis=1) / lengths
         return np.repeat(each, lengths, axis=-1)
+
+    def _state_features(self, size: int) -> Floats:
+        """Return the features of each state of a discrete variable, (features, states)."""
+        if size > _MAX_INDICATORS:
+            return self.rng.standard_normal((_COORDINATES, size)) / 3
+        return _INDICATOR * np.eye(size)
 
     def _hot_deck(self, name: str) -> np.ndarray:
         """Fill each missing value from a random row, or in a series by carrying the last observation forward."""

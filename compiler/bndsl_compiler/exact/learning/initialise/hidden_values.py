@@ -11,6 +11,9 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Variable, case_terms
 from bndsl_compiler.ir.parameters import Floats, Parameters
 
+_SPREAD = 0.7  # the noise on the logs of the features' random weights
+_LEAST_SHARE = 1e-4  # of a variance that counts as unexplained
+
 
 class ValueImputer:
     def __init__(self, draft: Draft, supplied: Parameters) -> None:
@@ -38,6 +41,7 @@ class ValueImputer:
         return self._draft.per_sequence(variable, standardised(noise)) * self._noise_stds(variable)
 
     def _least_squares(self, variable: Variable, loadings: dict[str, tuple[Floats, Floats]], noise: Floats) -> Floats:
+        """Solve the children's equations for the variable in each row, add noise, and keep their residuals."""
         targets, matrices = [], []
         for child, (matrix, factor) in loadings.items():
             column = self._unexplained.setdefault(child, self._draft.columns[child])
@@ -49,9 +53,8 @@ class ValueImputer:
         scales = np.abs(np.concatenate(matrices)).max(axis=0)
         scales = np.where(scales > 0, scales, scales.max())
         estimate = np.linalg.pinv(np.concatenate(matrices) / scales) @ np.concatenate(targets) / scales[:, None]
-        spread = (np.diff(estimate, prepend=estimate[:, :1]) if variable.dynamic else estimate).std(
-            axis=1, keepdims=True
-        )
+        innovations = np.diff(estimate, prepend=estimate[:, :1]) if variable.dynamic else estimate
+        spread = innovations.std(axis=1, keepdims=True)
         estimate = self._draft.per_sequence(variable, estimate + noise * np.where(spread > 0, spread, spread.max()))
         for child, (matrix, factor) in loadings.items():
             self._unexplained[child] = self._unexplained[child] - matrix @ estimate * factor
@@ -91,7 +94,9 @@ class ValueImputer:
 def _principal_axes(cov: Floats) -> tuple[Floats, Floats]:
     """Return the eigenvalues in falling order, and eigenvectors whose signs do not depend on rounding."""
     variances, axes = np.linalg.eigh(cov)
-    return variances[::-1], (axes * np.where(np.cos(np.arange(len(cov))) @ axes < 0, -1, 1))[:, ::-1]
+    reference = np.cos(np.arange(len(cov)))  # any direction to which no axis is likely to be orthogonal
+    axes = axes * np.where(reference @ axes < 0, -1, 1)
+    return variances[::-1], axes[:, ::-1]
 
 
 def _factor_scores(features: Floats, size: int, attempt: int, rng: np.random.Generator) -> Floats:
@@ -101,12 +106,12 @@ def _factor_scores(features: Floats, size: int, attempt: int, rng: np.random.Gen
     analysis. The second weights all alike, and later ones at random. Each tends to another maximum.
     """
     cov = features @ features.T / features.shape[1]
-    if attempt:
-        weights = np.exp(0.7 * (attempt > 1) * rng.standard_normal(len(cov)))
+    if attempt == 0:
+        weights = np.sqrt(np.linalg.inv(cov + _LEAST_SHARE * np.eye(len(cov))).diagonal())
     else:
-        weights = np.sqrt(np.linalg.inv(cov + 1e-4 * np.eye(len(cov))).diagonal())
+        weights = np.exp(rng.normal(0, _SPREAD if attempt > 1 else 0, len(cov)))
     variances, axes = _principal_axes(cov * weights * weights[:, None])
-    unexplained = max(variances[size:].mean(), 1e-4 * variances[0], 1e-12)
+    unexplained = max(variances[size:].mean(), _LEAST_SHARE * variances[0], 1e-12)
     noise_stds = np.sqrt(unexplained / np.maximum(variances[:size, None], unexplained))
     scores = standardised((axes[:, :size].T * weights) @ features)
     return standardised(scores + noise_stds * rng.standard_normal(scores.shape))

@@ -18,11 +18,13 @@ def k_means(features: Floats, count: int, rng: np.random.Generator, thorough: bo
     If `thorough`, it is the best of three runs. Otherwise it is two iterations, which gives more varied starts.
     """
     points = features[:, rng.permutation(features.shape[1])[: max(_SUBSAMPLE_ROWS, 20 * count)]]
-    centres = k_means_plus_plus(points, count, rng, *((3, 4) if thorough else (1, 1)))
-    for _ in range(10 if thorough else 2):
+    tries, candidates, iterations = (3, 4, 10) if thorough else (1, 1, 2)
+    centres = k_means_plus_plus(points, count, rng, tries, candidates)
+    for _ in range(iterations):
         distances = squared_distances(centres, points)
         members = distances.argmin(axis=1)[:, None] == np.arange(count)[:, None]
-        sizes, before = members.sum(axis=2, keepdims=True), centres
+        sizes = members.sum(axis=2, keepdims=True)
+        before = centres
         centres = np.where(sizes > 0, members @ points.T / np.maximum(sizes, 1), centres)
         if (centres == before).all():
             break
@@ -35,7 +37,8 @@ def k_means_plus_plus(points: Floats, count: int, rng: np.random.Generator, trie
 
     A point is sampled with probability proportional to its squared distance from the nearest centre so far.
     """
-    seeds, each = [rng.integers(points.shape[1], size=tries)], np.arange(tries)
+    each = np.arange(tries)
+    seeds = [rng.integers(points.shape[1], size=tries)]
     nearest = squared_distances(points.T[seeds[0]], points)[:, None]
     for _ in range(count - 1):
         cumulative = nearest.cumsum(axis=2)

@@ -15,7 +15,8 @@ from bndsl_compiler.exact.learning.initialise.k_means import k_means_plus_plus, 
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Structure
 
 LEAST_SEEDS = 8
-_LEAST_SQUARES = 1e-5  # a cluster with a smaller sum of squares has collapsed
+_COLLAPSED = 1e-5  # a cluster with a smaller sum of squares has collapsed
+_LEAST_LOG = -50  # of a responsibility; a smaller one would slow the arithmetic
 
 
 class Effort(NamedTuple):
@@ -63,25 +64,26 @@ class Mixture:
     ) -> None:
         self._count, self._rng, self._effort, self._constraint = count, rng, effort, constraint
         self._columns = np.concatenate([np.ones((1, features.shape[1])), regressors, features])
-        self._first = 1 + len(regressors)  # the first feature's column
+        self._first_feature = 1 + len(regressors)
         self._chosen = rng.permutation(features.shape[1])[: max(effort.rows, 8 * count * len(self._columns))]
         self._points = points = self._columns[:, self._chosen]
         # Both steps are linear in the products of pairs of columns, of which a diagonal covariance needs few.
         needed = np.tri(len(points), dtype=bool)
         if constraint.structure is not Structure.FULL:
-            needed[self._first :, self._first :] = np.eye(len(features))
+            needed[self._first_feature :, self._first_feature :] = np.eye(len(features))
         self._pairs = one, other = np.nonzero(needed)
-        self._products, self._halves = points[one] * points[other], np.where(one == other, 0.5, 1.0)
+        self._products = points[one] * points[other]  # (pairs, rows)
+        self._halves = np.where(one == other, 0.5, 1.0)  # the weight of each pair in half of a quadratic form
         self.has_all_rows = len(self._chosen) == features.shape[1]
 
     def from_seeds(self, seeds: int) -> list[Solution]:
         """Return the runs from so many random seedings, the best first and those that collapsed last."""
         points = self._points
-        centres = k_means_plus_plus(points, self._count, self._rng, seeds, 2)
-        shares = self._indicators(squared_distances(centres, points).argmin(axis=1))
-        if self._first > 1:  # half of the runs start from regressions through a few random rows
-            shares[::2] = self._rng.random(shares[::2].shape) < (len(points) + 1) / points.shape[1]
-        return self._solutions(shares, -math.inf)
+        centres = k_means_plus_plus(points, self._count, self._rng, tries=seeds, candidates=2)
+        probs = self._indicators(squared_distances(centres, points).argmin(axis=1))
+        if self._first_feature > 1:  # half of the runs start from regressions through a few random rows
+            probs[::2] = self._rng.random(probs[::2].shape) < (len(points) + 1) / points.shape[1]
+        return self._solutions(probs, -math.inf)
 
     def from_clusters(self, clusters: Ints, best: float) -> Solution:
         """Return the run from each row's cluster. It is given up if it cannot reach the log likelihood `best`."""
@@ -94,15 +96,18 @@ class Mixture:
     def _indicators(self, clusters: Ints) -> Floats:
         return 1.0 * (clusters[:, None] == np.arange(self._count)[:, None])
 
-    def _solutions(self, shares: Floats, best: float) -> list[Solution]:
+    def _solutions(self, probs: Floats, best: float) -> list[Solution]:
         """Run EM from responsibilities of shape (runs, clusters, rows). A run leaves the arrays when it ends."""
-        effort, solutions, logliks = self._effort, list[Solution](), np.full(len(shares), -np.inf)
+        effort = self._effort
+        solutions: list[Solution] = []
+        logliks = np.full(len(probs), -np.inf)
         for step in range(1, effort.steps + 1):
-            whiten, offsets, collapsed = self._m_step(shares)
+            whiten, offsets, collapsed = self._m_step(probs)
             precisions = (whiten.mT @ whiten)[..., self._pairs[0], self._pairs[1]]
-            shares, densities = _normalised(offsets - (precisions * self._halves) @ self._products)
+            probs, densities = _normalised(offsets - (precisions * self._halves) @ self._products)
             before, logliks = logliks, densities.sum(axis=(1, 2)).round(6)
-            gains, best = logliks - before, logliks.max(where=~collapsed, initial=best)
+            gains = logliks - before
+            best = logliks.max(where=~collapsed, initial=best)
             going = (gains >= effort.tolerance) & (logliks + effort.horizon * gains > best) & ~collapsed
             if (ended := ~going | (step == effort.steps)).any():
                 solutions += [
@@ -111,14 +116,14 @@ class Mixture:
                 ]
                 if ended.all():
                     break
-                shares, logliks = shares[going], logliks[going]
+                probs, logliks = probs[going], logliks[going]
         return sorted(solutions, key=lambda solution: (solution.collapsed, -solution.loglik))
 
-    def _m_step(self, shares: Floats) -> tuple[Floats, Floats, Flags]:
+    def _m_step(self, probs: Floats) -> tuple[Floats, Floats, Flags]:
         """Return each run's `whiten` and `offsets`, and whether only a vanishing prior keeps a variance above 0."""
-        size, first, (one, other) = len(self._points), self._first, self._pairs
-        moments = np.zeros((*shares.shape[:2], size, size))
-        moments[..., one, other] = moments[..., other, one] = shares @ self._products.T
+        size, first, (one, other) = len(self._points), self._first_feature, self._pairs
+        moments = np.zeros((*probs.shape[:2], size, size))
+        moments[..., one, other] = moments[..., other, one] = probs @ self._products.T
         moments += self._effort.prior * np.eye(size)
         sizes, cross = moments[..., :1, :1], moments[..., :first, first:]
         weights = np.linalg.solve(moments[..., :first, :first], cross) if first > 1 else cross / sizes
@@ -126,7 +131,7 @@ class Mixture:
         whiten = np.empty_like(moments[..., first:, :])
         whiten[..., :first], whiten[..., first:] = -inverse @ weights.mT, inverse
         scales = inverse.diagonal(0, 2, 3)
-        collapsed = (sizes[..., 0] / scales**2).min(axis=(1, 2)) < _LEAST_SQUARES
+        collapsed = (sizes[..., 0] / scales**2).min(axis=(1, 2)) < _COLLAPSED
         return whiten, np.log(sizes[..., 0]) + np.log(scales).sum(axis=2, keepdims=True), collapsed
 
     def _inverse_roots(self, scatters: Floats, sizes: Floats) -> Floats:
@@ -152,7 +157,7 @@ def _normalised(logs: Floats) -> tuple[Floats, Floats]:
     """Return the responsibilities, in the place of `logs`, and each row's log density."""
     peaks = logs.max(axis=-2, keepdims=True)
     logs -= peaks
-    shares = np.exp(np.maximum(logs, -50, out=logs), out=logs)  # a smaller share would slow the arithmetic
-    totals = shares.sum(axis=-2, keepdims=True)
-    shares /= totals
-    return shares, np.log(totals) + peaks
+    probs = np.exp(np.maximum(logs, _LEAST_LOG, out=logs), out=logs)
+    totals = probs.sum(axis=-2, keepdims=True)
+    probs /= totals
+    return probs, np.log(totals) + peaks

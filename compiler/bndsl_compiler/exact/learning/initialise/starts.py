@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -34,6 +34,7 @@ from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
 _SHUFFLED_WEIGHT = 0.002  # the weight of a copy of the rows whose imputed states are random
 _SPREAD = 0.5  # the noise on the logs of the tables of a fresh start
+_SELDOM = 0.3  # the largest share of rows that observe a discrete parent which is imputed like a hidden one
 _BATCHES = 2  # of runs side by side, in a plain mixture
 _CLEAR_GAP = 0.3  # between the log likelihoods of two of its maxima
 
@@ -45,8 +46,11 @@ def never_observed(network: Network, rows: Rows) -> list[Variable]:
 def seldom_observed(network: Network, rows: Rows) -> list[Variable]:
     """Return the variables to impute from their children: hidden ones, and discrete parents that most rows lack."""
     parents = {parent for parents in network.parents.values() for parent in parents}
-    variables = (network.variables[name] for name in network.nodes)
-    return [v for v in variables if _observed_fraction(rows, v.name) <= 0.3 * (v.discrete and v.name in parents)]
+    return [
+        network.variables[name]
+        for name in network.nodes
+        if _observed_fraction(rows, name) <= (_SELDOM if network.variables[name].discrete and name in parents else 0)
+    ]
 
 
 def _observed_fraction(rows: Rows, name: str) -> float:
@@ -60,13 +64,15 @@ class Start(NamedTuple):
 
 class Starts:
     weight_count = 0  # of the lag weights that each later start draws at random
+    best: Solution | None = None  # that of the best run's start, which the search keeps up to date
+    _mixture: Mixture | None = None
+    _swaps: Sequence[tuple[Variable, Ints]] = ()
 
     def __init__(self, network: Network, supplied: Parameters, rows: Rows, rng: np.random.Generator) -> None:
         if unset(network, supplied):
             supplied = _with_exact_coefficients(network, supplied, rows)
-        self._supplied, self._rows, self._unset, self._rng = supplied, rows, unset(network, supplied), rng
-        self._mixture, self._swaps = None, list[tuple[Variable, Ints]]()
-        self.best: Solution | None = None  # that of the best run's start, which the search keeps up to date
+        self._supplied, self._rows, self._rng = supplied, rows, rng
+        self._unset = unset(network, supplied)
         if self._unset:
             parameters = {
                 name: replace(p, free=p.free & np.isnan(supplied[name])) for name, p in network.parameters.items()
@@ -94,15 +100,14 @@ class Starts:
                 for solution in mixture.from_seeds(max(LEAST_SEEDS, together))[:together]:
                     # What looks like a collapse may be a tight cluster, which only the general engine can resolve.
                     yield Start(partial(self._at_solution, mixture, solution), None if solution.collapsed else solution)
-        for attempt in count(_BATCHES if self._mixture else 0):
-            yield (
-                self._later(attempt) if attempt else self._from_rows(completed(self._draft({}), self._supplied, 0), 0.0)
-            )
+        else:
+            yield self._from_rows(completed(self._draft({}), self._supplied, attempt=0), spread=0.0)
+        yield from map(self._later, count(_BATCHES if mixture else 1))
 
     def near(self, values: Parameters) -> Iterator[Start]:
         """Yield starts that each differ from a fit by one move of its hidden states, the most promising first."""
         for states in moved_states(self._draft, values, self._swaps):
-            yield self._from_rows(completed(self._draft(states), self._supplied, 2), 0.0)
+            yield self._from_rows(completed(self._draft(states), self._supplied, attempt=2), spread=0.0)
 
     def is_hopeless(self, start: Start) -> bool:
         """Return whether the start is known to lie at a lower maximum than the best run's."""
@@ -174,15 +179,16 @@ class Starts:
         found = {}
         for variable in self._hidden:
             for case in self._network.nodes[variable.name]:
-                if (distribution := case.distribution).role is LINEAR_GAUSSIAN and (
-                    name := distribution.noise.parameter
-                ) in collapsed:
-                    parameter, spread = self._network.parameters[name], rows.columns[variable.name].var(axis=1)
-                    if not parameter.own_axes or parameter.structure is Structure.SPHERICAL:
-                        spread = spread.mean(keepdims=True)
-                    if spread.all():
-                        wide = widened(parameter, np.zeros(parameter.shape), spread[None])
-                        found[name] = np.where(np.isnan(values[name]), wide, values[name])
+                if case.distribution.role is not LINEAR_GAUSSIAN:
+                    continue
+                if (name := case.distribution.noise.parameter) not in collapsed:
+                    continue
+                parameter, spread = self._network.parameters[name], rows.columns[variable.name].var(axis=1)
+                if not parameter.own_axes or parameter.structure is Structure.SPHERICAL:
+                    spread = spread.mean(keepdims=True)
+                if spread.all():
+                    wide = widened(parameter, np.zeros(parameter.shape), spread[None])
+                    found[name] = np.where(np.isnan(values[name]), wide, values[name])
         return found
 
     def _informed(self, rows: Rows) -> Rows:

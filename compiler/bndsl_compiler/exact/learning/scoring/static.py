@@ -60,7 +60,8 @@ class StaticScore:
     def __call__(self, numbers: Floats) -> Score | None:
         h, n = len(self._parents), self._counts
         entries = (self._scales * numbers[self._places]).ravel()
-        matrix = np.bincount(self._entries.ravel(), entries, math.prod(self._shape)).reshape(self._shape)
+        sums = np.bincount(self._entries.ravel(), entries, math.prod(self._shape))
+        matrix = np.asarray(sums, float).reshape(self._shape)
         offsets, noise = matrix[..., h:-1], matrix[..., -1:]
         effects = self._total_effects(matrix)
         on_observed, on_parents = effects.take(self._observed, axis=1), effects.take(self._parents, axis=1)
@@ -87,9 +88,9 @@ class StaticScore:
         variable, _, case, first, last = np.array(equations.lines).T
         parent, _, multiplier, cell, start, stride = equations.term_table
         children, cases = np.repeat(variable, last - first), np.repeat(case, last - first)
-        applies, multipliers, cells = (
-            np.array(table)[:, examples].T for table in (equations.applies, equations.multipliers, equations.cells)
-        )
+        applies = np.array(equations.applies)[:, examples].T
+        multipliers = np.array(equations.multipliers)[:, examples].T
+        cells = np.array(equations.cells)[:, examples].T
         k, known = equations.variables, parent == KNOWN
         self._parents = np.flatnonzero(np.bincount(parent[parent >= 0], minlength=k))
         h = len(self._parents)
