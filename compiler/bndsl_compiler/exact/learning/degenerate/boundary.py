@@ -78,10 +78,10 @@ def _candidates(maximiser: Maximiser, e_step: EStep, maximum: Maximum) -> Iterat
         )
         for cell, matrix in enumerate(covariances(parameter, halved[parameter.name])[: 1 if parameter.tied else None]):
             if sums.counts[cell] > 0 and not uninformed[cell].any():
-                for part in _parts(parameter, matrix, free[cell], sums.squares[cell] / sums.counts[cell]):
+                for part, factor in _parts(parameter, matrix, free[cell], sums.squares[cell] / sums.counts[cell]):
                     # The M step's relative change to this part is less than one row's contribution.
-                    if abs(part[1] - 1) * sums.counts[cell] < 1:
-                        yield parameter, cell, 2 * part[0]
+                    if abs(factor - 1) * sums.counts[cell] < 1:
+                        yield parameter, cell, 2 * part
 
 
 def _halved(parameter: Parameter, value: Floats) -> Floats:

@@ -39,10 +39,12 @@ class LikelihoodData:
         self.held = [joined(held)] if held else []
         self.stored = [part for part in parts if not isinstance(part, LikelihoodRows)]
         totals: NDArray[Any] = np.zeros(0)  # the weight of each cell
-        size, origin, moments = 0, np.zeros(0), np.zeros((2, 1))
+        size = 0  # the number of rows
+        origin, moments = np.zeros(0), np.zeros((2, 1))  # the columns' sums and sums of squares about the origin
         for rows in chain(self.held, (fetch() for fetch in self.stored)):
             origin = origin if size else rows.columns[:, 0].copy()  # sums about one of the rows lose few digits
-            offsets, size = rows.columns - origin[:, None], size + len(rows.cells)
+            size += len(rows.cells)
+            offsets = rows.columns - origin[:, None]
             moments = moments + np.array([offsets.sum(axis=1), np.vecdot(offsets, offsets)])
             one_cell = len(totals) <= 1 and not rows.cells.any()
             own = rows.weights.sum(keepdims=True) if one_cell else np.bincount(rows.cells, rows.weights, len(totals))
@@ -155,7 +157,8 @@ class GLMRegression:
 
     def equations(self, parameters: Parameters) -> tuple[Floats, Floats]:
         """Return one Newton step as least squares: a square root of each cell's information, and the targets."""
-        design, (_, gradient, information) = self.design, self.expansion(self.standardised(parameters))
+        design = self.design
+        _, gradient, information = self.expansion(self.standardised(parameters))
         eigenvalues, vectors = np.linalg.eigh(information)
         kept = eigenvalues > 1e-13 * np.maximum(eigenvalues[:, -1:], 1e-2 * self.count[:, None])
         scales = np.sqrt(np.where(kept, eigenvalues, 1.0))
@@ -178,7 +181,8 @@ class GLMRegression:
     def expansion(self, coefficients: Floats) -> Expansion:
         """Take one pass over the rows. A step of Newton's method asks about each point several times."""
         if (key := coefficients.tobytes()) not in self._expansions:
-            self._expansions = {**dict(list(self._expansions.items())[-1:]), key: self._expand(coefficients)}
+            latest = dict(list(self._expansions.items())[-1:])
+            self._expansions = latest | {key: self._expand(coefficients)}
         return self._expansions[key]
 
     def _expand(self, coefficients: Floats) -> Expansion:
@@ -205,7 +209,8 @@ class GLMRegression:
 
     def _batches(self, rows: LikelihoodRows) -> Iterator[_Batch]:
         data, standard = self._data, np.empty((self.design.width, len(rows.cells)))
-        standard[0], centred = 1.0, np.subtract(rows.columns, data.mean[:, None], out=standard[1:])
+        standard[0] = 1.0
+        centred = np.subtract(rows.columns, data.mean[:, None], out=standard[1:])
         centred *= 1 / np.where(data.spread > 0, data.spread, 1)[:, None]
         if len(data.cells) == 1:
             arrays = standard, rows.weights[None], rows.response, rows.offset

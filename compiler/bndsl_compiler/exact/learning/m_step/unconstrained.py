@@ -23,10 +23,10 @@ def is_unconstrained(parts: Sequence[Regression | GLMRegression], unknowns: Unkn
     """Return whether the weights are the unknowns, one for one, but for a softmax's anchored state."""
     ids: list[Ints] = []
     for part in parts:
-        own, first = part.design.unknown_ids, part.learned_states.start if isinstance(part, GLMRegression) else 0
+        first = part.learned_states.start if isinstance(part, GLMRegression) else 0
         if not part.design.learns_every_column or first > 1:
             return False
-        ids.append(own[:, first:])
+        ids.append(part.design.unknown_ids[:, first:])
     numbers = np.sort(np.concatenate(ids, axis=None))
     return unknowns.all_free and np.array_equal(numbers, np.arange(unknowns.count))
 
@@ -53,7 +53,8 @@ def _newton(glm: GLMRegression, parameters: Parameters, rough: bool) -> Floats |
     """Return the best weights by Newton's method with step halving, in the shape of `Design.matrix`."""
     if not glm.columns_vary:
         return None
-    states, coefficients, last = glm.learned_states, glm.start(parameters), 0.0
+    states, coefficients = glm.learned_states, glm.start(parameters)
+    last = 0.0  # the size of the previous step, unless it was halved
     value, gradient, information = glm.expansion(coefficients)
     for _ in range(_NEWTON_STEPS):
         try:
@@ -69,11 +70,15 @@ def _newton(glm: GLMRegression, parameters: Parameters, rough: bool) -> Floats |
         if (move := float(np.abs(step).max())) < 1e-7 or (move < 1e-4 and move**3 < 1e-9 * last**2):
             return glm.unstandardised(coefficients + step)
         for halvings in range(_HALVINGS):
-            if (trial := glm.expansion(moved := coefficients + step / 2**halvings)).value >= value - 1e-14 * abs(value):
+            moved = coefficients + step / 2**halvings
+            trial = glm.expansion(moved)
+            if trial.value >= value - 1e-14 * abs(value):
                 break
         else:
             return None
-        coefficients, (value, gradient, information), last = moved, trial, 0.0 if halvings else move
+        coefficients = moved
+        value, gradient, information = trial
+        last = 0.0 if halvings else move
         if rough:
             return glm.unstandardised(coefficients)
     return None

@@ -36,7 +36,7 @@ class _Term(NamedTuple):
     stride: int = 0
 
 
-_ScaledTerm = tuple[_Term, float]
+_ScaledTerm = tuple[tuple[int, ...], float]  # the fields of a `_Term`, and its scale
 
 
 class TermTable(NamedTuple):
@@ -69,7 +69,7 @@ class Equations:
         self.multipliers: list[Floats] = [np.ones(rows.count)]
         self.cells: list[Ints] = [np.zeros(rows.count, dtype=np.int64)]
         self.lines: list[tuple[int, int, int, int, int]] = []
-        self.terms: list[_Term] = []
+        self.terms: list[tuple[int, ...]] = []
         self.scales: list[float] = []
         self.variables = 0  # the number of scalar variables
         self._columns: dict[Hashable, int] = {}  # the place of each multiplier or cell that has been computed
@@ -146,9 +146,9 @@ class Equations:
             parents, cell = self._parents(term, applies), self._cell(term.indexes, applies)
             width = len(parents)
             for i, mean in enumerate(means):
-                if term.coefficient is not None:  # row i of a matrix of shape (size, width)
+                if term.coefficient is not None:  # row i of a matrix, as plain tuples since there may be thousands
                     start = self._coordinates.places[term.coefficient].start + i * width
-                    mean += [(_Term(*parents[j], cell, start + j, size * width), term.scale) for j in range(width)]
+                    mean += [((*parents[j], cell, start + j, size * width), term.scale) for j in range(width)]
                 elif width == size:
                     mean.append((_Term(*parents[i]), term.scale))
                 else:

@@ -14,9 +14,9 @@ from bndsl_compiler.ir.parameters import Floats
 class SeriesScore:
     def __init__(self, equations: Equations, weights: Floats, coordinates: Coordinates) -> None:
         depths = np.zeros(equations.variables, dtype=np.int64)  # how many values of each variable the state keeps
-        for term in equations.terms:
-            if term.parent >= 0:
-                depths[term.parent] = max(depths[term.parent], term.lag + 1)
+        for parent, lag, *_ in equations.terms:
+            if parent >= 0:
+                depths[parent] = max(depths[parent], lag + 1)
         self._size = int(depths.sum()) + 1  # of the state, with its spare place
         self._count = coordinates.count + 1  # a value and its derivatives
         self._model = kernels.Model(
