@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.numbers import number
-from bndsl.verification.record import Estimate, Status, Unchecked, Verdict
+from bndsl.verification.record import Estimate, Status, UncheckedPart, Verdict
 from bndsl_grammar.diagnostics import listing
 
 _MAX_ROWS = 40
@@ -27,7 +27,7 @@ def verdict_blocks(verdict: Verdict) -> list[Block]:
     return [*notes(verdict.notes), status_text(verdict.status, verdict.reason), *unchecked]
 
 
-def _unchecked_lines(parts: Sequence[Unchecked]) -> list[Block]:
+def _unchecked_lines(parts: Sequence[UncheckedPart]) -> list[Block]:
     paths: dict[str, list[str]] = {}
     for part in parts:
         paths.setdefault(part.reason, []).append(part.path)

@@ -11,7 +11,7 @@ from bndsl.render.blocks import Block, Text
 from bndsl.render.terminal import plain_text
 from bndsl.runner.comparison import status_text, verdict_blocks
 from bndsl.steps.result import Result, strict_json
-from bndsl.verification.record import Sampling, Status, Unchecked, Verdict, worst
+from bndsl.verification.record import Sampling, Status, UncheckedPart, Verdict, worst
 from bndsl_compiler.ir.network import Network, success_states
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.steps import Step
@@ -46,7 +46,7 @@ class Outcome:
         return self.verdict.status if self.verdict else None
 
     @property
-    def unchecked(self) -> tuple[Unchecked, ...]:
+    def unchecked(self) -> tuple[UncheckedPart, ...]:
         return self.verdict.unchecked if self.verdict else ()
 
     def blocks(self) -> list[Block]:

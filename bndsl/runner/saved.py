@@ -20,7 +20,7 @@ from bndsl.steps.result import Result
 from bndsl.verification.answer import Answer, MalformedAnswer
 from bndsl.verification.checks import CHECKED, NO_RESULTS
 from bndsl.verification.problem import Problem
-from bndsl.verification.record import Sampling, Status, Unchecked, Verdict
+from bndsl.verification.record import Sampling, Status, UncheckedPart, Verdict
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.steps import Step
@@ -178,7 +178,7 @@ class SavedResult(Result):
         self.disagrees = verdict.status is Status.DISAGREE
         if verdict.status is None and not verdict.unchecked:  # it has no numbers, but may have states or actions
             given = (key for key, value in self.entry().items() if value is not None)
-            return replace(verdict, unchecked=tuple(Unchecked(key, verdict.reason) for key in given))
+            return replace(verdict, unchecked=tuple(UncheckedPart(key, verdict.reason) for key in given))
         return verdict
 
     def _not_compared(self, reason: str) -> Verdict:

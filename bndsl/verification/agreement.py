@@ -21,11 +21,11 @@ from bndsl_compiler.ir.parameters import Flags, Floats
 
 PROBABILITY_TOLERANCE = 0.02
 MEAN_TOLERANCE = 0.1  # in standard deviations
-DOUBLINGS = 3
+DOUBLINGS = 3  # of the chains' length, before the result is inconclusive
 
 _SIGNIFICANCE = 1e-4  # the family-wise error rate of one run
-_LEAST_FLAGGED = 0.025  # in standard deviations
-_SLACK = 1e-12
+_LEAST_FLAGGED = 0.025  # in standard deviations; a smaller difference is never a disagreement
+_SLACK = 1e-12  # the relative rounding error that is always allowed
 
 
 def variance_tolerance(variance: ArrayLike, sigma: ArrayLike) -> Floats:
@@ -35,11 +35,10 @@ def variance_tolerance(variance: ArrayLike, sigma: ArrayLike) -> Floats:
 
 def difference(found: float, given: float) -> str:
     """Return both values, with enough digits to tell them apart."""
-    digits = (
-        6
-        if math.isinf(found - given)
-        else next((n for n in range(6, 17) if f"{found:.{n - 1}g}" != f"{given:.{n - 1}g}"), 17)
-    )
+    digits = 6
+    if not math.isinf(found - given):
+        while digits < 17 and f"{found:.{digits - 1}g}" == f"{given:.{digits - 1}g}":
+            digits += 1
     return f"{found:.{digits}g} by NumPyro and {given:.{digits}g} in the result"
 
 
@@ -90,6 +89,8 @@ class ChainMeans:
 
 @dataclass(frozen=True, eq=False)
 class Ruling:
+    """The outcome of the test."""
+
     status: Status
     reason: str  # a clause, in lower case and with no full stop
     chains: ChainMeans  # the last run that was judged
@@ -115,7 +116,8 @@ def judge(
     """
     for chains in islice(runs, 1 + DOUBLINGS):
         if confirm and flagged(quantities, chains).any():
-            second, confirm = confirm(), None
+            second = confirm()
+            confirm = None  # a second attempt would raise the error rate
             if second and (flags := flagged(quantities, second)).any():
                 return Ruling(Status.DISAGREE, f"{_worst(quantities, second, flags)}, {confirmed}", chains)
         close = _within_tolerance(quantities, chains)
@@ -137,6 +139,7 @@ def _margin(quantities: Quantities, chains: ChainMeans) -> Floats:
 
 
 def _worst(quantities: Quantities, chains: ChainMeans, among: Flags) -> str:
+    """Describe the quantity, among those flagged, that exceeds its tolerance by the largest factor."""
     with np.errstate(all="ignore"):
         excess = _margin(quantities, chains) / (quantities.tolerance + quantities.slack)
     at = int(np.argmax(np.where(among, excess, -1)))

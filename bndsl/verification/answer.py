@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from bndsl.verification.record import Unchecked
+from bndsl.verification.record import UncheckedPart
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_grammar.diagnostics import Diagnostic, Error
 
@@ -29,10 +30,11 @@ class Answer:
     cannot be added to an entry and pass for verified.
     """
 
-    value: Any  # looking at this marks nothing
+    value: Any  # reading it directly does not count as a check
     path: _Path = ()
-    _marks: dict[_Path, str] = field(default_factory=dict)  # why a part is unchecked, or "" if it is no result
-    _read: dict[_Path, bool] = field(default_factory=dict)  # whether the part was given
+    # All the parts of an entry share these two records.
+    _marks: dict[_Path, str] = field(default_factory=dict)  # why a part is unchecked, or "" if it is ignored
+    _read: dict[_Path, bool] = field(default_factory=dict)  # for each part that was read, whether it was given
 
     def __getitem__(self, key: str | int) -> Answer:
         if isinstance(key, str):
@@ -81,12 +83,16 @@ class Answer:
         return found
 
     def stated(self, shape: tuple[int, ...] = ()) -> Floats:
-        """As `numbers`, but only null leaves a number out. An infinity stays, and NaN becomes one, to match nothing."""
+        """Like `numbers`, but only null means that a number is left out.
+
+        An infinity is kept. A NaN in the entry becomes an infinity, so that it matches no finite number.
+        """
         found = self.numbers(shape)
         if self.value is None or not np.isnan(found).any():
             return found
         cells = np.resize(np.array(self.value, object), shape)
-        return np.where(np.isnan(found) & (cells != np.array(None)), np.where(cells == -np.inf, -np.inf, np.inf), found)
+        not_finite = np.isnan(found) & (cells != np.array(None))
+        return np.where(not_finite, np.where(cells == -np.inf, -np.inf, np.inf), found)
 
     def number(self) -> float:
         """Return the one number, or NaN if it is not given, and mark it as checked."""
@@ -103,23 +109,24 @@ class Answer:
             self._marks[self.path] = reason
 
     def ignore(self, *keys: str) -> None:
-        """Set aside these keys, or else this whole part, as no result: a count of iterations, say."""
+        """Mark these keys, or else this whole part, as needing no check. A count of iterations is an example."""
         self._marks.update({(*self.path, key): "" for key in keys} if keys else {self.path: ""})
 
     def malformed(self, expected: str) -> Error:
         return MalformedAnswer(Diagnostic(f"`{self.place}` must be {expected}"))
 
-    def left_unchecked(self, reason: str, compared: bool = True) -> tuple[Unchecked, ...]:
+    def left_unchecked(self, reason: str, compared: bool = True) -> tuple[UncheckedPart, ...]:
         """Return the parts listed by `unchecked`, and then, with this reason, the numbers that nothing has read.
 
         If nothing was `compared`, those that were read are included.
         """
-        listed = [Unchecked("/".join(map(str, path)), why) for path, why in self._marks.items() if why]
+        listed = [UncheckedPart("/".join(map(str, path)), why) for path, why in self._marks.items() if why]
         settled = self._marks.keys() | {path for path, given in self._read.items() if compared or not given}
         above = {path[:end] for path in settled for end in range(len(path))} | {self.path}
-        return (*listed, *(Unchecked(part.place, reason) for part in self._unread(settled, above)))
+        return (*listed, *(UncheckedPart(part.place, reason) for part in self._unread(settled, above)))
 
     def _unread(self, settled: set[_Path], above: set[_Path]) -> Iterator[Answer]:
+        """Yield the largest parts that hold numbers and nothing settled. `above` holds the settled parts' ancestors."""
         if self.path in settled:
             return
         if self.path in above:
@@ -136,7 +143,7 @@ class Answer:
         return np.where(np.isfinite(found), found, np.nan)
 
 
-def rounding(numbers: Any) -> Floats:
+def rounding(numbers: ArrayLike) -> Floats:
     """Return half a unit in the last digit of each number, which is 0 for one written at full precision.
 
     A number counts as having at least three digits, so 0.5 stands for 0.500 and not for 0.54. Zeros before the
@@ -154,11 +161,11 @@ def rounding(numbers: Any) -> Floats:
     return np.clip(found, 5e-5 * four_decimals, 0.5)
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> bool:
     return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _has_number(value: Any) -> bool:
+def _has_number(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "fiu" and bool(np.isfinite(value).any())
     if isinstance(value, Mapping):

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
 from bndsl.verification.answer import Answer
-from bndsl.verification.problem import Problem
+from bndsl.verification.problem import Check, Problem
 from bndsl.verification.record import Sampling, Status, Verdict
-
-Check = Callable[[Problem, Answer, Sampling], Verdict]
 
 # For each step, the module of this package whose `check` verifies it. A run imports only those that it needs.
 _MODULES = {
@@ -48,6 +46,7 @@ def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Ve
         verdict = with_interval(verdict, problem, answer, sampling)
     if verdict.status is None:
         return replace(verdict, unchecked=answer.left_unchecked(verdict.reason, compared=False))
-    agrees = verdict.status is Status.AGREE
-    unchecked = answer.left_unchecked("no check covers it" if agrees else "the check ended before it")
-    return replace(verdict, status=Status.PARTIAL if agrees and unchecked else verdict.status, unchecked=unchecked)
+    if verdict.status is not Status.AGREE:
+        return replace(verdict, unchecked=answer.left_unchecked("the check ended before it"))
+    unchecked = answer.left_unchecked("no check covers it")
+    return replace(verdict, status=Status.PARTIAL if unchecked else Status.AGREE, unchecked=unchecked)

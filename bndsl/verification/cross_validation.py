@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl.data.folds import Folds, fold_start
-from bndsl.verification.analysis.comparison import Comparison, or_unchecked
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.loglik import wrong_count
 from bndsl.verification.problem import Problem
@@ -32,10 +32,10 @@ from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.series.inference import SeriesInference
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
-from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_compiler.sampling.summation.conditionals import perturbed
-from bndsl_compiler.sampling.summation.posterior import Posterior, in_batches
+from bndsl_compiler.sampling.summation.inference import Posterior, in_batches
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_FITS = 50
 _MOST_FACTORS = 50_000  # the nodes, times the patterns of missing cells
@@ -60,8 +60,9 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if answer["approximate"]:
         return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
     weights = np.ones(rows.count) if rows.weights is None else rows.weights
+    given = problem.model.program.parameters
     if step.folds is None:
-        fits, held_out, analyses = [Fit(problem.model.program.parameters, math.nan)], [weights], []
+        fits, held_out, analyses = [Fit(given, math.nan)], [weights], []
     else:
         held_out = list(Folds(rows, network.dynamic, step.folds, problem.seed).held_out())
         if not np.allclose(sum(held_out), weights, rtol=1e-9, atol=0):
@@ -71,9 +72,9 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         if len(answer["fits"]) != len(held_out):
             raise answer["fits"].malformed(f"a list of {len(held_out):,} fits, one for each fold")
         fits = [claimed_fit(problem, fit) for fit in answer["fits"]]
-        written = [claimed_values(network, problem.model.program.parameters, f["parameters"]) for f in answer["fits"]]
+        written = [claimed_values(network, given, fit["parameters"]) for fit in answer["fits"]]
         for fold, stated in enumerate(written):
-            if broken := broken_constraint(network, problem.model.program.parameters, stated):
+            if broken := broken_constraint(network, given, stated):
                 return Verdict(Status.DISAGREE, f"in the fit without fold {fold + 1}, {broken}")
         analyses = [
             FitAnalysis(network, _weighted(rows, weights - own), fit, written=stated)
@@ -107,20 +108,23 @@ def _compare(
     rows: float,
     nearby: Sequence[_Sums] = (),
 ) -> None:
-    """`nearby` holds the sums under other fits that the rounded ones may stand for."""
+    """Compare each metric. `nearby` holds the sums under other fits that the rounded ones may stand for."""
 
     def metrics(sums: _Sums) -> dict[str, float]:
         if not target or not sums.scored:
             return {"loglik": sums.loglik}
         if not network.variables[target.name].discrete:
             return {"loglik": sums.loglik, "rmse": math.sqrt(sums.loss / sums.scored)}
-        accuracy = np.clip(np.nan_to_num(answer["accuracy"].number()), *np.divide(sums[3:5], sums.scored))
+        # Ties may be broken either way, so any accuracy between these two is right.
+        least, most = sums.sure_hits / sums.scored, sums.possible_hits / sums.scored
+        accuracy = np.clip(np.nan_to_num(answer["accuracy"].number()), least, most)
         return {"loglik": sums.loglik, "accuracy": accuracy, "log_loss": sums.loss / sums.scored}
 
+    rounding_errors = {"loglik": 1e-9 * rows, "log_loss": 1e-9}
     for key, found in metrics(comparison.found).items():
-        given, allowed = answer[key].stated(), 1e-9 * (rows if key == "loglik" else key == "log_loss")
+        given = answer[key].stated()
         changes = [abs(metrics(sums)[key] - found) for sums in nearby]
-        allowed += 3 * max(filter(math.isfinite, changes), default=0)
+        allowed = rounding_errors.get(key, 0.0) + 3 * max(filter(math.isfinite, changes), default=0)
         comparison.compare(given, lambda sums, key=key: metrics(sums)[key], f"`{key}`", allowed)  # type: ignore[misc]
         comparison.show(key, "total", found, float(given))
     if (impossible := answer["impossible_rows"]) and impossible.number() != comparison.found.impossible:
@@ -129,7 +133,7 @@ def _compare(
 
 
 def _is_rounded_throughout(analysis: FitAnalysis) -> bool:
-    """Beside a value at full precision, a short one such as 0.25 is exact."""
+    """Return whether every value looks rounded. Beside one at full precision, a short one such as 0.25 is exact."""
     values = (analysis.written[name] for name in analysis.density.transforms)
     return all(((rounding(value) > 0) | (value == 0)).all() for value in values)
 
@@ -137,14 +141,20 @@ def _is_rounded_throughout(analysis: FitAnalysis) -> bool:
 def _unrounded(analyses: Sequence[FitAnalysis]) -> Iterator[list[Fit]]:
     """Yield a few sets of fits, each value of which is off by its rounding."""
     rng = np.random.default_rng(0)
+
+    def moved(analysis: FitAnalysis) -> Fit:
+        corners = analysis.corners(1, rng)
+        return analysis.moved(corners[0]).fit if len(corners) else analysis.fit
+
     for _ in range(8):
-        yield [next(map(analysis.moved, analysis.corners(1, rng)), analysis).fit for analysis in analyses]
+        yield [moved(analysis) for analysis in analyses]
 
 
 def _check_fits(problem: Problem, answer: Answer, analyses: Sequence[FitAnalysis], sampling: Sampling) -> Verdict:
     """Check that each fit maximises the objective on the rows of the other folds, and so has not seen its own."""
     assert problem.data
-    (start, options), checked = fold_start(problem.model, problem.data.rows), 0
+    start, options = fold_start(problem.model, problem.data.rows)
+    checked = 0
     chosen = np.random.default_rng(sampling.seed).permutation(len(analyses))[:_MOST_FITS]
     for fold, analysis in enumerate(analyses):
         report_progress("checking the folds", fold / len(analyses))
@@ -186,18 +196,21 @@ def _totals(
 
     A fold's log likelihood is that of all the rows less that of the others, which needs no more compiled code.
     """
-    sums, whole = np.zeros(len(_Sums._fields)), Likelihood(network, fits[0].parameters, rows)
+    sums = np.zeros(len(_Sums._fields))
+    whole = Likelihood(network, fits[0].parameters, rows)
     real = [name for name, cells in rows.columns.items() if cells.ndim > 1 and not network.variables[name].is_count]
     rows = replace(rows, columns={**rows.columns, **{name: perturbed(rows.columns[name], rng) for name in real}})
     for fold, (fit, weights) in enumerate(zip(fits, held_out, strict=True)):
         if not (own := _weighted(rows, weights)).count:
             continue
-        weights, impossible = weights[weights > 0], 0.0
+        weights = weights[weights > 0]
+        impossible = 0.0
         if (loglik := whole.loglik(fit.parameters, rng)) == -np.inf:
             impossible = float(np.ceil(weights) @ np.isneginf(_by_row(network, fit.parameters, own, None)[0]))
         elif training:
             loglik -= training[fold].likelihood.loglik(fit.parameters)
-        sums += [loglik, impossible, *(_errors(network, fit.parameters, own, target) @ weights if target else [0] * 4)]
+        errors = _errors(network, fit.parameters, own, target) @ weights if target else np.zeros(4)
+        sums += [loglik, impossible, *errors]
     return _Sums(*sums.tolist())
 
 
@@ -205,13 +218,15 @@ def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target
     """Return the last four of `_Sums` for each row, of shape (4, rows)."""
     if target.name not in rows.columns:
         return np.zeros((4, rows.count))
-    truth, own = rows.columns[target.name], slice(None) if target.component is None else [target.component]
+    truth = rows.columns[target.name]
+    own = slice(None) if target.component is None else [target.component]
     columns = {name: cells for name, cells in rows.columns.items() if name != target.name}
     if target.component is not None:
         columns[target.name] = np.where(np.c_[: len(truth)] == target.component, np.nan, truth)
     logliks, predicted = _by_row(network, parameters, replace(rows, columns=columns), target)
-    observed, possible, zeros = ~is_missing(truth[own]), logliks > -np.inf, np.zeros(rows.count)
+    observed, possible = ~is_missing(truth[own]), logliks > -np.inf
     if not network.variables[target.name].discrete:
+        zeros = np.zeros(rows.count)
         squares = np.where(observed, np.where(possible, (predicted - truth[own]) ** 2, np.inf), 0)
         return np.array([observed.sum(axis=0), zeros, zeros, squares.sum(axis=0)])
     is_true = np.c_[: len(predicted)] == truth

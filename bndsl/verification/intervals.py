@@ -12,7 +12,7 @@ from scipy.special import betaln
 
 from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.sampling import sample_posterior
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict, worst
@@ -30,14 +30,14 @@ from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_compiler.sampling.series.inference import SeriesInference
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
-from bndsl_compiler.sampling.summands import Unchecked
-from bndsl_compiler.sampling.summation.posterior import expectations
+from bndsl_compiler.sampling.summation.inference import expectations
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import counted
 
 _MOST_DRAWS, _MOST_DRAWS_FOR_EXACT = 2048, 8192
 _MOST_ROWS = 10_000_000  # of inputs, over all the draws
-_ANSWER_DRAWS = 500  # the independent draws that an answer's bounds must be worth; bndsl takes twice as many
+_ANSWER_DRAWS = 500  # the effective sample size that an answer's bounds must have; bndsl draws twice as many
 _EXACT_ANSWER_DRAWS = 10_000  # the same, for bounds that name no `method` of sampling
 _SIGNIFICANCE = 1e-5  # over all the bounds of a step
 _FEWEST_BEYOND = 4  # of the answer's draws, for a bound that is too far out to be recognised
@@ -77,18 +77,22 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     lower, upper = (_read_bounds(problem, interval[side]) for side in ("lower", "upper"))
     if not (count := int((~np.isnan([lower.values, upper.values])).sum())):
         return Verdict(None, "")
-    if broken := _broken_identity(lower, upper, total=float(not isinstance(problem.step, EffectStep))):
+    total = 0.0 if isinstance(problem.step, EffectStep) else 1.0  # of two probabilities, or of their changes
+    if broken := _broken_identity(lower, upper, total):
         return Verdict(Status.DISAGREE, broken)
     report_progress("checking the interval")
     is_exact = not interval["method"]
     chains, comparable = _posterior_draws(problem, sampling, more=is_exact)
-    values, worth = _values_at_draws(problem, chains, more=is_exact), _EXACT_ANSWER_DRAWS if is_exact else _ANSWER_DRAWS
+    values, effective_draws = (
+        _values_at_draws(problem, chains, more=is_exact),
+        _EXACT_ANSWER_DRAWS if is_exact else _ANSWER_DRAWS,
+    )
     tail, draws = (1 - level) / 2, values.reshape(-1, len(lower.names))
     if not np.isfinite(draws).all():
         raise Unchecked("the answer is not finite for some posterior draws")
     faults, estimates = [], {}
     for side, sign, bounds in (("lower", 1, lower), ("upper", -1, upper)):
-        least, found, most = _plausible_quantiles(sign * values, tail, _SIGNIFICANCE / (2 * count), worth)
+        least, found, most = _plausible_quantiles(sign * values, tail, _SIGNIFICANCE / (2 * count), effective_draws)
         slack = rounding(bounds.values) + 1e-9 * np.abs(draws).max(axis=0) + 1e-14
         wrong = (sign * bounds.values < least - slack) | (sign * bounds.values > most + slack)
         for k in np.flatnonzero(~np.isnan(bounds.values)):
@@ -115,13 +119,19 @@ def _read_bounds(problem: Problem, answer: Answer) -> _Bounds:
         assert problem.data
         targets, rows = step.targets, step.horizon * (len(problem.data.rows.sequence_bounds) - 1)
     else:
-        network, targets, rows = unroll(network, step.question.length), step.question.targets, 1
+        network = unroll(network, step.question.length)
+        targets, rows = step.question.targets, 1
     parts = [("", target, answer[target.label]) for target in targets]
     if isinstance(step, EffectStep):
         settings = (network.variables[step.cause.name].states or ("", "+1"))[1:]
-        parts = [(f"{s}: ", t, answer[s][t.label] if targets[1:] else answer[s]) for s in settings for t in targets]
+        parts = [
+            (f"{setting}: ", target, answer[setting][target.label] if len(targets) > 1 else answer[setting])
+            for setting in settings
+            for target in targets
+        ]
     names: list[str] = []
-    values, pairs = [np.zeros(0)], list[tuple[int, int]]()
+    values = [np.zeros(0)]
+    pairs: list[tuple[int, int]] = []
     for setting, target, part in parts:
         if len(network.variables[target.name].states or ()) == 2:
             pairs += [(len(names) + row, len(names) + rows + row) for row in range(rows)]
@@ -140,7 +150,7 @@ def _quantities(network: Network, target: Target, part: Answer, rows: int) -> It
 
 
 def _broken_identity(lower: _Bounds, upper: _Bounds, total: float) -> str:
-    """Of a variable with two states, the lower bound of each state fixes the upper bound of the other."""
+    """Check each variable with two states, where the lower bound of one state fixes the upper bound of the other."""
     for one, other in (order for pair in lower.pairs for order in (pair, pair[::-1])):
         ends = np.array([lower.values[one], upper.values[other]])
         if abs(ends.sum() - total) > 1e-9 + rounding(ends).sum():
@@ -156,11 +166,10 @@ def _posterior_draws(problem: Problem, sampling: Sampling, more: bool) -> tuple[
         raise Unchecked("no `learn` step gave the parameters a posterior")
     network, data, fit = training.network, training.data, training.fit
     is_exact = conjugate_posterior(network, data.source, fit) is not None
-    seed = sampling.seed + (not is_exact and sampling.seed == problem.seed)  # else the answer's own chains would repeat
+    if not is_exact and sampling.seed == problem.seed:  # the answer's own chains must not be repeated
+        sampling = replace(sampling, seed=sampling.seed + 1)
     analysis = FitAnalysis.shared(network, data, fit, for_chains=True)
-    sample = sample_posterior(
-        analysis, replace(sampling, seed=seed), most=_MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS
-    )
+    sample = sample_posterior(analysis, sampling, most=_MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS)
     return sample.values, sample.by_chains or not is_exact
 
 
@@ -170,12 +179,11 @@ def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats
         raise Unchecked("NumPyro drew no parameters")
     count, length = next(iter(chains.values())).shape[:2]
     most = _MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS
-    kept = np.linspace(0, length - 1, min(length, -(-most // count))).round().astype(int)
+    kept = np.linspace(0, length - 1, min(length, math.ceil(most / count))).round().astype(int)
     drawn = {name: values[:, kept].reshape(-1, *values.shape[2:]) for name, values in chains.items()}
-    step, size = problem.step, count * len(kept)
-    answer = _forecasts if isinstance(step, SeriesStep) else _effects if isinstance(step, EffectStep) else _marginals
+    recompute = {SeriesStep: _forecasts, EffectStep: _effects}.get(type(problem.step), _marginals)
     try:
-        return answer(problem, drawn, size).reshape(count, len(kept), -1)
+        return recompute(problem, drawn, count * len(kept)).reshape(count, len(kept), -1)
     except Unchecked:
         if not more:
             raise
@@ -183,7 +191,8 @@ def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats
 
 
 def _marginals(problem: Problem, drawn: Parameters, size: int) -> Floats:
-    (network, parameters), question = problem.model.acting, problem.step.question
+    network, parameters = problem.model.acting
+    question = problem.step.question
     network = indexed_by_set(unroll(network, question.length), drawn, size)
     query = Query.of(network, {**parameters, **drawn}, question.evidence).given({SET: np.arange(size)})
     return np.hstack([expectations(query, target) for target in question.targets])
@@ -201,10 +210,11 @@ def _effects(problem: Problem, drawn: Parameters, size: int) -> Floats:
 def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
     """Filter one copy of the data for each draw."""
     assert problem.data
-    (network, parameters), targets = hoist_numbers(*problem.model.acting), problem.step.targets
+    network, parameters = hoist_numbers(*problem.model.acting)
+    targets = problem.step.targets
     rows, ahead = with_steps_ahead(network, problem.data.rows, problem.step.horizon)
-    network, one_set = indexed_by_set(network, drawn, size), {SET: np.zeros(rows.count, int)}
-    one_copy = replace(rows, columns={**rows.columns, **one_set})
+    network = indexed_by_set(network, drawn, size)
+    one_copy = replace(rows, columns={**rows.columns, SET: np.zeros(rows.count, int)})
     subnets = plan_subnetworks(network, parameters, one_copy, {target.name for target in targets})
     if (work := size * rows.count * total_work(subnets, targets)) > 2 * MOST_WORK:
         raise Unchecked("filtering the series for each posterior draw would take too long")
@@ -217,18 +227,19 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
 
 
 def _plausible_quantiles(
-    values: Floats, tail: float, significance: float, worth: int = _ANSWER_DRAWS
+    values: Floats, tail: float, significance: float, effective_draws: int = _ANSWER_DRAWS
 ) -> tuple[Floats, Floats, Floats]:
     """Return each quantity's quantile at `tail`, between the least and the most that another sample's may be.
 
-    That sample is `worth` so many independent draws. The count of independent draws below its order statistic is
-    beta-binomial, whatever their distribution. Where that count may be 0, the other quantile may lie as far beyond the
-    least draw as that does from the median.
+    The other sample has `effective_draws` independent draws. The count of independent draws below its order statistic
+    is beta-binomial, whatever their distribution. Where that count may be 0, the other quantile may lie as far beyond
+    the least draw as that does from the median.
     """
     draws = values.reshape(-1, values.shape[-1])
-    size, rank = _effective_size(values, tail), tail * (worth - 1) + 1
+    size = _effective_size(values, tail)
+    rank = tail * (effective_draws - 1) + 1
     below = np.arange(size + 1)
-    logs = betaln(below + rank, size - below + worth + 1 - rank) - betaln(below + 1, size - below + 1)
+    logs = betaln(below + rank, size - below + effective_draws + 1 - rank) - betaln(below + 1, size - below + 1)
     fewest, most = np.searchsorted(np.exp(logs - np.logaddexp.reduce(logs)).cumsum(), [significance, 1 - significance])
     levels = [max(fewest - 1, 0) / size, tail, min(most + 1, size) / size, 0.5]
     least, found, highest, median = np.quantile(draws, levels, axis=0)
@@ -238,11 +249,11 @@ def _plausible_quantiles(
 
 
 def _effective_size(values: Floats, tail: float) -> int:
-    """Return the independent draws that the chains are worth in the tail, from the variance among chains."""
+    """Return the effective sample size of the chains in the tail, from the variance among them."""
     count, length = values.shape[:2]
     shares = (values < np.quantile(values, max(tail, 0.1), axis=(0, 1))).mean(axis=1)
-    varies = (mean := shares.mean(axis=0)) > 0
-    inflation = (
-        (shares.var(axis=0, ddof=1)[varies] * length / (mean * (1 - mean))[varies]).mean() if varies.any() else 1
-    )
+    mean = shares.mean(axis=0)
+    if not (varies := mean > 0).any():
+        return math.ceil(count * length / 1.5)
+    inflation = (shares.var(axis=0, ddof=1)[varies] * length / (mean * (1 - mean))[varies]).mean()
     return math.ceil(count * length / max(1.0, 1.5 * inflation))

@@ -16,15 +16,16 @@ _MOST_ROUNDING = 1e-3  # for each row
 
 def wrong_count(answer: Answer, count: int) -> str:
     """Return a clause that says how the answer differs from a count in the data, if it gives one that does."""
-    wrong = answer and answer.number() != count
-    return f"`{answer.place}` is {count:,} in the data and {answer.number():,.12g} in the answer" if wrong else ""
+    if not answer or answer.number() == count:
+        return ""
+    return f"`{answer.place}` is {count:,} in the data and {answer.number():,.12g} in the answer"
 
 
 def check_claimed_loglik(
     answer: Answer,
     loglik: Callable[[np.random.Generator | None], float],
     rows: float,
-    rounding_error: Callable[[], float] = float,
+    rounding_error: Callable[[], float] = lambda: 0.0,
 ) -> Verdict:
     """Check an answer that may be rounded or left out. `rounding_error` is what the rounding of its values can add."""
     found = loglik(None)
@@ -41,7 +42,7 @@ def check_loglik(
     exact: float,
     rows: float,
     perturbed: Callable[[np.random.Generator], float],
-    allowed: Callable[[], float] = float,
+    allowed: Callable[[], float] = lambda: 0.0,
 ) -> Verdict:
     """Compare to within rounding, which `perturbed` measures by changing the last digits of the data.
 

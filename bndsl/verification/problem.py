@@ -1,12 +1,15 @@
-"""The inputs of a step, which are all that its check knows besides the answer."""
+"""The inputs of a step, which are all that its check knows besides the answer, and the signature of a check."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
+from bndsl.verification.answer import Answer
+from bndsl.verification.record import Sampling, Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,3 +18,6 @@ class Problem:
     step: Any  # an `ir.steps.Step`, of the kind that the check expects
     data: Data | None = None
     seed: int = 0  # of the step itself, as for its folds; the sampler has its own
+
+
+Check = Callable[[Problem, Answer, Sampling], Verdict]

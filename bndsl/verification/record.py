@@ -43,7 +43,7 @@ class Estimate:
 
 
 @dataclass(frozen=True, slots=True)
-class Unchecked:
+class UncheckedPart:
     """A part of a step's entry that the verdict does not cover."""
 
     path: str  # its keys, joined by slashes, such as "exact/X/mixture"
@@ -59,7 +59,7 @@ class Verdict:
     json: Mapping[str, Any] = field(default_factory=dict)  # the keys that the sampler adds to the step's entry
     draws: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # by name, of shape (chains, draws, ...)
     notes: tuple[str, ...] = ()
-    unchecked: tuple[Unchecked, ...] = ()  # filled in by `checks.verify`
+    unchecked: tuple[UncheckedPart, ...] = ()  # filled in by `checks.verify`
 
 
 def finite_or_none(numbers: ArrayLike) -> Any:

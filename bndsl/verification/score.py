@@ -9,13 +9,13 @@ from functools import partial
 import numpy as np
 
 from bndsl.verification.answer import Answer
-from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.identification import Identified
 from bndsl.verification.loglik import check_claimed_loglik, wrong_count
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 TITLES = {"loglik": "log likelihood", "aic": "AIC", "bic": "BIC"}
 _COUNTED = ("free_parameters", "aic", "bic")
@@ -41,7 +41,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     verdict = check_claimed_loglik(answer["loglik"], partial(likelihood.loglik, parameters), rows.total_weight)
     if verdict.status not in (Status.AGREE, None) or (loglik := verdict.json["point"]["loglik"]) is None:
         return verdict
-    found, doubt = Identified(0, sum(int(p.free.sum()) for p in network.parameters.values())), ""
+    found = Identified(least=0, most=sum(int(parameter.free.sum()) for parameter in network.parameters.values()))
+    doubt = ""
     try:
         if answer["identification_tested"].value is False:
             raise Unchecked("the parameters were too many to test which of them the data identifies")
@@ -55,37 +56,32 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
 def _check_criteria(
     verdict: Verdict, answer: Answer, loglik: float, rows: float, found: Identified, doubt: str
 ) -> Verdict:
-    prices, claimed = {"aic": 2.0, "bic": math.log(rows)}, answer["free_parameters"].number()
+    """Check the number of parameters, AIC and BIC. `doubt` says why NumPyro did not count the parameters, if so."""
+    penalties = {"aic": 2.0, "bic": math.log(rows)}  # for each parameter
+    claimed = answer["free_parameters"].number()
     span = f"{found.least:,}" if found.least == found.most else f"from {found.least:,} to {found.most:,}"
     if answer["free_parameters"] and not (claimed.is_integer() and found.least <= claimed <= found.most):
-        return Verdict(
-            Status.DISAGREE, f"`free_parameters` is {claimed:g}, and NumPyro counts {span}", json=verdict.json
-        )
+        reason = f"`free_parameters` is {claimed:g}, and NumPyro counts {span}"
+        return Verdict(Status.DISAGREE, reason, json=verdict.json)
     # The answer's own log likelihood, which agreed, may differ from NumPyro's by more than the last digits.
     allowed = 2 * abs(np.nan_to_num(answer["loglik"].number() - loglik)) + 2e-9 * max(abs(loglik), rows)
     estimates = {(TITLES["loglik"], ""): Estimate(loglik, 0, answer["loglik"].value)}
-    for key, price in prices.items():
-        if answer[key].value is not None:
-            given = float(answer[key].stated())
-            if math.isnan(claimed):
-                claimed = float(np.clip(np.round((given + 2 * loglik) / (price or 1)), found.least, found.most))
-            value = price * claimed - 2 * loglik
-            if abs(value - given) > allowed + answer[key].rounding:
-                return Verdict(
-                    Status.DISAGREE,
-                    f"{TITLES[key]} is {value:.12g} in NumPyro and {given:.12g} in the answer",
-                    json=verdict.json,
-                )
-            estimates[TITLES[key], ""] = Estimate(value, 0, given)
+    for key, penalty in penalties.items():
+        if answer[key].value is None:
+            continue
+        given = float(answer[key].stated())
+        if math.isnan(claimed):  # take the number of parameters that the criterion implies
+            claimed = float(np.clip(np.round((given + 2 * loglik) / (penalty or 1)), found.least, found.most))
+        value = penalty * claimed - 2 * loglik
+        if abs(value - given) > allowed + answer[key].rounding:
+            reason = f"{TITLES[key]} is {value:.12g} in NumPyro and {given:.12g} in the answer"
+            return Verdict(Status.DISAGREE, reason, json=verdict.json)
+        estimates[TITLES[key], ""] = Estimate(value, 0, given)
     if math.isnan(claimed):
         return replace(verdict, estimates=estimates)
     if doubt or found.least < found.most:
         for key in _COUNTED:
             answer[key].unchecked(doubt or f"NumPyro can only bound the number of parameters, {span}")
         return replace(verdict, estimates={key: e for key, e in estimates.items() if key[0] == TITLES["loglik"]})
-    return replace(
-        verdict,
-        status=Status.AGREE,
-        reason="NumPyro finds the same log likelihood and number of parameters",
-        estimates=estimates,
-    )
+    reason = "NumPyro finds the same log likelihood and number of parameters"
+    return replace(verdict, status=Status.AGREE, reason=reason, estimates=estimates)

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from bndsl.verification.analysis.comparison import Comparison, or_unchecked
 from bndsl.verification.analysis.identifiability import wrong_identified
 from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer
+from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.problem import Problem
-from bndsl.verification.queries.posterior import posterior_draws
+from bndsl.verification.queries.sampling import query_draws
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Observation
@@ -27,9 +27,10 @@ _WITH_COUNTS, _OTHERWISE = (1e-7, 1e-14), (1e-9, 0.0)  # the relative and absolu
 @or_unchecked
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     interventions = Interventions.of(problem)
-    start, names = interventions.start(given_start := answer["start"].number()), interventions.names
+    given_start = answer["start"].number()
+    start = interventions.start(given_start)
     comparison = Comparison(partial(interventions.levels, start))
-    cause, described = interventions.cause, interventions.quantities
+    cause, names, described = interventions.cause, interventions.names, interventions.quantities
 
     def under(setting: int) -> str:
         return f"`{cause} = {names[setting]}`" if interventions.is_discrete else f"`{cause} + {setting}`"
@@ -46,8 +47,10 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     )
     given = np.array([_read(interventions, answer["levels"][name]) for name in names])
     comparison.compare(given, lambda levels: levels, lambda i, j: f"`{described[j]}` under {under(i)}", allowed)
-    if (claim := answer["identified"]) and not comparison.faults:
-        comparison.faults += filter(None, [wrong_identified(claim, problem.model.training, interventions, start)])
+    if answer["identified"] and not comparison.faults:
+        fault = wrong_identified(answer["identified"], problem.model.training, interventions, start)
+        if fault:
+            comparison.faults.append(fault)
     sampled = None if comparison.faults else _sampled_changes(interventions, start, sampling)
     found, errors = sampled or (comparison.found[1:] - comparison.found[0], np.zeros(changes.shape))
     mcmc: dict[str, Any] = {}
@@ -60,9 +63,11 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
 
 def _read(interventions: Interventions, answer: Answer) -> Floats:
     """Read the quantities of all the outcomes under one setting."""
-    targets, numbers = interventions.question.targets, []
+    targets = interventions.question.targets
+    numbers = []
     for target in targets:
-        part, variable = answer[target.label] if targets[1:] else answer, interventions.network.variables[target.name]
+        part = answer[target.label] if len(targets) > 1 else answer
+        variable = interventions.network.variables[target.name]
         if variable.states:
             numbers += [part[state].number() for state in variable.states]
         else:
@@ -72,19 +77,18 @@ def _read(interventions: Interventions, answer: Answer) -> Floats:
 
 def _sampled_changes(interventions: Interventions, start: float, sampling: Sampling) -> tuple[Floats, Floats] | None:
     """Sample each `do` with common random numbers. Return the mean changes and their standard errors, if it can."""
-    question, means = interventions.question, []
+    network, question = interventions.network, interventions.question
     if interventions.inputs[0] or not 1 < len(interventions.names) <= _MOST_SAMPLED:
         return None
+    means = []
     for [value] in interventions.values(start):
         setting = Observation(interventions.cause, tuple(value) if value.ndim else int(value), intervention=True)
-        asked, rng = replace(question, evidence=(*question.evidence, setting)), np.random.default_rng(sampling.seed)
-        runs = posterior_draws(interventions.network, interventions.parameters, asked, rng, sampling.draws)
-        if (draws := next(runs, None)) is None:
+        asked = replace(question, evidence=(*question.evidence, setting))
+        rng = np.random.default_rng(sampling.seed)
+        if (draws := next(query_draws(network, interventions.parameters, asked, rng, sampling.draws), None)) is None:
             return None
-        by_chain = (
-            [of_values(interventions.network, t, own).mean(0) for own in draws[t.name]] for t in question.targets
-        )
-        means.append(np.hstack(list(by_chain)))
+        by_target = [[of_values(network, t, chain).mean(0) for chain in draws[t.name]] for t in question.targets]
+        means.append(np.hstack(by_target))
     chains = min(map(len, means))
     changes = np.array([own[:chains] - means[0][:chains] for own in means[1:]])
     return changes.mean(1), changes.std(1, ddof=1) / math.sqrt(chains)

@@ -15,11 +15,11 @@ import numpy as np
 
 from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer
-from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import case_parameters
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _AS_GOOD = 2e-6  # a difference in log likelihood per row
 _CLOSED_FORM_NOISE, _EM_NOISE = 1e-9, 2e-3  # in the effect, relative to the outcome's standard deviation

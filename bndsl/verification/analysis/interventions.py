@@ -20,7 +20,7 @@ from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.ir.transforms.parameter_sets import SET
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows, unroll
 from bndsl_compiler.sampling.summation.conditionals import NoClosedForm, is_known
-from bndsl_compiler.sampling.summation.posterior import Posterior, expectations
+from bndsl_compiler.sampling.summation.inference import Posterior, expectations
 from bndsl_compiler.sampling.summation.query import Query
 
 
@@ -36,7 +36,8 @@ class Interventions:
 
     @classmethod
     def of(cls, problem: Problem) -> Interventions:
-        (network, parameters), question = problem.model.acting, problem.step.question
+        network, parameters = problem.model.acting
+        question = problem.step.question
         data = problem.data.inputs(problem.model.network) if problem.data else None
         if data and network.dynamic:
             data = sequences_as_rows(network, data, question.length)
@@ -94,11 +95,14 @@ class Interventions:
 
         If the network is indexed by sets of parameters, there is a leading axis for them.
         """
-        (inputs, weights), values = self.inputs, self.values(start)
+        inputs, weights = self.inputs
+        values = self.values(start)
         known = {name: np.concatenate([column] * len(values)) for name, column in inputs.items()}
         known[self.cause] = np.concatenate([np.broadcast_to(v, (len(weights), *v.shape[1:])) for v in values])
-        sets = [self.network.variables[SET].size] if SET in self.network.variables else []
-        for size in sets:
+        sets = []  # the shape of that leading axis
+        if SET in self.network.variables:
+            size = self.network.variables[SET].size
+            sets = [size]
             known = {name: np.concatenate([column] * size) for name, column in known.items()}
             known[SET] = np.arange(size).repeat(len(values) * len(weights))
         query = replace(self._query.given(known), perturbation=perturbation)
@@ -111,7 +115,8 @@ class Interventions:
         That of a count is taken to be a Poisson's.
         """
         known = self.inputs[0] | {self.cause: self.values(start)[0]}
-        query, found = self._query.given({name: column[:1] for name, column in known.items()}), []
+        query = self._query.given({name: column[:1] for name, column in known.items()})
+        found = []
         for target in self.question.targets:
             posterior = Posterior(query, [target])
             [means] = posterior.expectation(target)

@@ -23,7 +23,9 @@ def read_policies(network: Network, answer: Answer) -> dict[str, Policy]:
     policies = {}
     for name in (name for name in network.nodes if name in network.open_decisions):
         sees, options = network.parents[name], answer["options"][name]
-        heeds = tuple(item.value for item in options["heeds"]) if options["heeds"] else sees if options else ()
+        heeds = sees if options else ()
+        if options["heeds"]:
+            heeds = tuple(item.value for item in options["heeds"])
         if not all(seen in sees and heeds.count(seen) == 1 for seen in heeds):
             raise options["heeds"].malformed(f"a list of what `{name}` sees")
         if answer["policy"][name]:

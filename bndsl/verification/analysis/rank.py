@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from bndsl.verification.analysis.comparison import Comparison, or_unchecked
 from bndsl.verification.answer import Answer
+from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl_compiler.ir.graph import ancestors
@@ -20,12 +20,12 @@ from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Observation, Target
 from bndsl_compiler.ir.transforms.unroll import unroll
-from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_compiler.sampling.summation.diagrams import Diagram
 from bndsl_compiler.sampling.summation.elimination import union
 from bndsl_compiler.sampling.summation.information import REPLICATES, Information, mutual_information
 from bndsl_compiler.sampling.summation.optimum import best_strategy
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
 _SIGNIFICANCE = 1e-7
@@ -75,8 +75,10 @@ def _order_fault(answer: Answer, candidates: Iterable[str], scores: Mapping[str,
         return ""
     if lacking := [label for label in order if label not in scores]:
         return f"the result leaves out the score of {listing(lacking)}"
-    wrong = ((one, other) for one, other in pairwise(order) if scores[one] < scores[other])
-    return next((f"`{a}` ({scores[a]:.6g}) is ranked above `{b}` ({scores[b]:.6g})" for a, b in wrong), "")
+    for a, b in pairwise(order):
+        if scores[a] < scores[b]:
+            return f"`{a}` ({scores[a]:.6g}) is ranked above `{b}` ({scores[b]:.6g})"
+    return ""
 
 
 def _with_order(verdict: Verdict, answer: Answer) -> Verdict:
@@ -87,9 +89,8 @@ def _with_order(verdict: Verdict, answer: Answer) -> Verdict:
         answer.unchecked("NumPyro could not compute every score closely")
     for a, b in combinations(order, 2):
         if found[a].value + (found[a].tolerance or 0) < found[b].value - (found[b].tolerance or 0):
-            reason = (
-                f"`{a}` is ranked above `{b}`, but NumPyro scores them {found[a].value:.6g} and {found[b].value:.6g}"
-            )
+            both = f"{found[a].value:.6g} and {found[b].value:.6g}"
+            reason = f"`{a}` is ranked above `{b}`, but NumPyro scores them {both}"
             return replace(verdict, status=Status.DISAGREE, reason=reason)
     return replace(verdict, status=Status.AGREE, reason="the order is that of the scores from NumPyro's densities")
 
@@ -97,17 +98,18 @@ def _with_order(verdict: Verdict, answer: Answer) -> Verdict:
 def _check_information(
     problem: Problem, targets: list[Target], scores: Floats, answer: Answer, sampling: Sampling
 ) -> Verdict:
-    (network, values), question = problem.model.acting, problem.step.question
+    network, values = problem.model.acting
+    question = problem.step.question
     query = Query.of(unroll(network, question.length), values, question.evidence)
 
     def recompute(perturbation: np.random.Generator | None) -> list[Information]:
-        own, rng = replace(query, perturbation=perturbation), np.random.default_rng(sampling.seed)
-        found = mutual_information(own, problem.step.about, targets, rng)
+        rng = np.random.default_rng(sampling.seed)
+        found = mutual_information(replace(query, perturbation=perturbation), problem.step.about, targets, rng)
         return [found[target.label] for target in targets]
 
     comparison = Comparison(recompute)
-    errors = -stdtrit(REPLICATES - 1, _SIGNIFICANCE / (2 * max(len(targets), 1)))
-    allowed = np.array([errors * found.se + _ACCURACY[min(found.dimensions, 2)] for found in comparison.found])
+    t_quantile = -stdtrit(REPLICATES - 1, _SIGNIFICANCE / (2 * max(len(targets), 1)))
+    allowed = np.array([t_quantile * found.se + _ACCURACY[min(found.dimensions, 2)] for found in comparison.found])
     # Entropies lose digits as a correlation nears 1.
     allowed += np.minimum(1e-14 * 2.0 ** np.array([found.bits for found in comparison.found]), _MOST_ERROR)
     comparison.compare(
@@ -122,7 +124,8 @@ def _check_information(
 
 def _check_values(problem: Problem, targets: list[Target], scores: Floats, answer: Answer) -> Verdict:
     problem.model.require_values()
-    network, names = unroll(problem.model.network, problem.step.question.length), [t.name for t in targets]
+    network = unroll(problem.model.network, problem.step.question.length)
+    names = [target.name for target in targets]
     evidence: dict[str, Any] = {e.name: e.value for e in problem.step.question.evidence if isinstance(e, Observation)}
     if len(evidence) < len(problem.step.question.evidence) or network.open_decisions & ancestors(network, evidence):
         raise Unchecked("the evidence must be states that are known before any decision")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from bndsl.render.numbers import number
-from bndsl.verification.analysis.comparison import Comparison, or_unchecked
 from bndsl.verification.answer import Answer
+from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.exact.analysis.api import with_numbers_as_parameters
@@ -19,7 +19,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure, written_label
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_compiler.sampling.matrices import is_definite
-from bndsl_compiler.sampling.summation.posterior import Posterior, require_possible
+from bndsl_compiler.sampling.summation.inference import Posterior, require_possible
 from bndsl_compiler.sampling.summation.query import Query
 
 _Entry = tuple[str, tuple[int, ...]]
@@ -37,8 +37,10 @@ class _Found(NamedTuple):
 
 @or_unchecked
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
-    (network, values), question = problem.model.acting, problem.step.question
-    [target], quantity = question.targets, problem.step.state or 0
+    network, values = problem.model.acting
+    question = problem.step.question
+    [target] = question.targets
+    quantity = problem.step.state or 0
     query = Query.of(unroll(network, question.length), values, question.evidence)
     network, values = with_numbers_as_parameters(query.network, values)
     query = replace(query, network=network, parameters=_with_positive_rates(network, values))
@@ -52,7 +54,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         derivatives = [slopes[name][index] if name in slopes else 0.0 for name, index in entries.values()]
         return _Found(posterior.expectation(target)[0, quantity], np.array(derivatives), slopes)
 
-    comparison, labels = Comparison(recompute), list(entries)
+    comparison = Comparison(recompute)
+    labels = list(entries)
     value, derivatives, slopes = comparison.found
     comparison.show("answer", "", value, comparison.numbers(answer["value"], lambda found: found.value, "the answer"))
     at = np.array([values[name][index] for name, index in entries.values()])
@@ -69,7 +72,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if answer["parameters"]:  # only a whole result has them
         listed = compress(entries.values(), ~np.isnan(given))
         left_out = _left_out(network, values, slopes, listed, _RELATIVE * elasticity)
-        comparison.faults += [f"the result leaves out the derivative in `{label}`" for label in islice(left_out, 1)]
+        if (first := next(left_out, None)) is not None:
+            comparison.faults.append(f"the result leaves out the derivative in `{first}`")
     for label, found, claimed in zip(labels, derivatives, given, strict=True):
         comparison.show(label, "derivative", found, claimed)
     return comparison.verdict()

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from bndsl.verification.agreement import difference
-from bndsl.verification.analysis.comparison import Comparison, or_unchecked
 from bndsl.verification.analysis.policies import read_policies, rules_of
 from bndsl.verification.answer import Answer
+from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.check.utilities import decision_length
@@ -23,10 +22,10 @@ from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.transforms.policies import with_policies
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_compiler.sampling.policy_simulation import total_utilities
-from bndsl_compiler.sampling.summands import Unchecked
-from bndsl_compiler.sampling.summation.diagrams import Diagram, Evaluation, Policy
+from bndsl_compiler.sampling.summation.diagrams import Diagram, Policy, StrategyValue
 from bndsl_compiler.sampling.summation.elimination import UNIT, Scope, Table, product
 from bndsl_compiler.sampling.summation.optimum import best_strategy
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _RUNS, _FEWEST_RUNS = 2**16, 2**10
 _MOST_DRAWS = 2**24  # of all nodes together
@@ -58,28 +57,25 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     mean, se = float(totals.mean()), float(totals.std(ddof=1)) / math.sqrt(totals.size)
     # The empirical Bernstein bound allows for a loss so rare that no run met it.
     reach = sum(np.ptp(table.values) + 1e-9 * abs(table.values).max() * totals.size for table in diagram.utilities)
-    if (
-        abs(mean - _expected_utility(comparison.found))
-        > math.sqrt(2 * _LOG_ODDS) * se + 3 * _LOG_ODDS * reach / totals.size
-    ):
-        comparison.faults.append(
-            f"the mean utility of {totals.size:,} simulated runs is {difference(mean, float(claimed))}"
-        )
+    allowed = math.sqrt(2 * _LOG_ODDS) * se + 3 * _LOG_ODDS * reach / totals.size
+    if abs(mean - _expected_utility(comparison.found)) > allowed:
+        both = difference(mean, float(claimed))
+        comparison.faults.append(f"the mean utility of {totals.size:,} simulated runs is {both}")
     comparison.show("utility", "mean", mean, float(claimed), se)
     verdict = comparison.verdict(proof, {"mcmc": {"expected_utility": mean, "se": se, "draws": totals.size}})
     return replace(verdict, draws={"utility": totals[None]})
 
 
-def _expected_utility(evaluation: Evaluation) -> float:
+def _expected_utility(evaluation: StrategyValue) -> float:
     return float(evaluation.expected_utility[0])
 
 
 def _check_options(
-    comparison: Comparison[Evaluation], network: Network, name: str, scope: Scope, options: Answer
+    comparison: Comparison[StrategyValue], network: Network, name: str, scope: Scope, options: Answer
 ) -> None:
     heeds = tuple(options["heeds"].value) if options["heeds"] else network.parents[name]
 
-    def heeded(evaluation: Evaluation) -> Table:
+    def heeded(evaluation: StrategyValue) -> Table:
         utilities = evaluation.utilities[name]
         logs = np.broadcast_to(evaluation.log_chances[name][..., None], utilities.shape)
         return product(Table((*scope, name), logs, utilities), UNIT, (*heeds, name))
@@ -99,7 +95,7 @@ def _check_options(
 
 
 def _check_optimality(
-    comparison: Comparison[Evaluation],
+    comparison: Comparison[StrategyValue],
     network: Network,
     diagram: Diagram,
     policies: Mapping[str, Policy],
@@ -117,7 +113,8 @@ def _check_optimality(
         gains = utilities - np.take_along_axis(utilities, actions[..., None], -1)
         best = max(best, value + float((chances * gains.max(-1)).sum()))
         gains *= (chances > _NEGLIGIBLE)[..., None]
-        for _, *index, action in np.argwhere(comparison.exceeds(gains, partial(_utilities, name)))[:1]:
+        if (improves := comparison.exceeds(gains, partial(_utilities, name))).any():
+            _, *index, action = np.argwhere(improves)[0]
             change = f"`{_states(network, [name], [action])}`{_when(network, scope, index)}"
             better.append(f"choosing {change} would gain {gains[0, *index, action]:.6g} there")
     try:
@@ -125,39 +122,40 @@ def _check_optimality(
         proof = "no strategy does better" if optimal else "no strategy exceeds the bound"
     except Unchecked as reason:
         proof = "no change of one policy does better" if optimal else ""
-        for part in (answer["optimal"] or answer["policy"] or answer["options"], bound) if optimal else (bound,):
-            part.unchecked(f"the proof was not repeated, since {reason}")
+        unproved = f"the proof was not repeated, since {reason}"
+        if optimal:
+            (answer["optimal"] or answer["policy"] or answer["options"]).unchecked(unproved)
+        bound.unchecked(unproved)
     if optimal and (comparison.exceeds(best - value, _expected_utility) or better):
-        better.insert(
-            0, f"it is worth {value:.7g}, and another is worth {best:.7g}" * (f"{value:.7g}" != f"{best:.7g}")
-        )
-        comparison.faults.append(f"the policy is not optimal: {', and '.join(filter(None, better[:2]))}")
+        worth = [f"it is worth {value:.7g}, and another is worth {best:.7g}"]
+        clauses = better[:1] if f"{value:.7g}" == f"{best:.7g}" else worth + better[:1]
+        comparison.faults.append(f"the policy is not optimal: {', and '.join(clauses)}")
     elif optimal:
         comparison.numbers(bound, _expected_utility, "the bound")
     elif comparison.exceeds(best - bound.number() - bound.rounding, _expected_utility):
         comparison.faults.append(f"the bound is {bound.number():.7g}, and a strategy is worth {best:.7g}")
-    comparison.count += not optimal or not bound
+    if not (optimal and bound):  # otherwise the bound has been counted above
+        comparison.count += 1
     return proof
 
 
-def _utilities(name: str, evaluation: Evaluation) -> Floats:
+def _utilities(name: str, evaluation: StrategyValue) -> Floats:
     return evaluation.utilities[name]
 
 
-def _states(network: Network, names: Any, index: Any) -> str:
+def _states(network: Network, names: Iterable[str], index: Iterable[int]) -> str:
     return ", ".join(f"{n} = {(network.variables[n].states or ())[i]}" for n, i in zip(names, index, strict=True))
 
 
-def _when(network: Network, scope: Scope, index: Any) -> str:
+def _when(network: Network, scope: Scope, index: Iterable[int]) -> str:
     return f" when `{_states(network, scope, index)}`" if scope else ""
 
 
 def _simulate(network: Network, parameters: Parameters, policies: Mapping[str, Policy], sampling: Sampling) -> Floats:
     report_progress("simulating the policy")
     acting, tables = with_policies(network, 0, rules_of(policies))
-    runs = (
-        32 * sampling.draws
-        if sampling.draws
-        else int(np.clip(_MOST_DRAWS // len(network.nodes or [0]), _FEWEST_RUNS, _RUNS))
-    )
+    if sampling.draws:
+        runs = 32 * sampling.draws
+    else:
+        runs = int(np.clip(_MOST_DRAWS // max(len(network.nodes), 1), _FEWEST_RUNS, _RUNS))
     return total_utilities(acting, {**parameters, **tables}, runs, np.random.default_rng(sampling.seed))

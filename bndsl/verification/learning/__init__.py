@@ -1,1 +1,1 @@
-"""The verdict on `learn` and `score`. It starts in `verify.py`."""
+"""The verdict on `learn`, which starts in `verify.py`. The checks of `score` and of intervals use its parts."""

@@ -32,12 +32,11 @@ def claimed_fit(problem: Problem, answer: Answer) -> Fit:
         raise answer["converged"].malformed("true or false")
     if answer["iterations"]:
         iterations = int(answer["iterations"].number())
-    else:
+    else:  # only whether there were any matters, and complete data needs none
         iterations = int(problem.data is None or source_of(problem.data.source).complete(network) is None)
     approximate = str(answer["approximate"].value or "")
-    return Fit(
-        values, answer["loglik"].number(), iterations, converged is None or bool(converged), approximate=approximate
-    )
+    converged = converged is None or bool(converged)
+    return Fit(values, answer["loglik"].number(), iterations, converged, approximate=approximate)
 
 
 def claimed_values(network: Network, given: Parameters, answer: Answer) -> dict[str, Floats]:

@@ -9,15 +9,15 @@ import numpy as np
 
 from bndsl.verification.agreement import MEAN_TOLERANCE, ChainMeans, Quantities, Ruling, judge
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.estimates import SampledSummary, estimates, summarise
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.heavy_tails import moments_from_interval
-from bndsl.verification.learning.sampling import PosteriorSample, affordable_draws, chain_note, new_chains
+from bndsl.verification.learning.sampling import affordable_draws, new_chains
 from bndsl.verification.learning.summaries import SUMMARY_KEYS, summary_json
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl_compiler.exact.learning.posterior.conjugate import ConjugatePosterior, conjugate_posterior
 from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _WORDS = ("mean", "standard deviation", "2.5% quantile", "97.5% quantile")
 _MOMENTS_NEEDED = np.array([4, 8, 0, 0])  # for each summary's Monte Carlo error to be near normal
@@ -37,27 +37,27 @@ def check_summaries(analysis: FitAnalysis, answer: Answer, sampling: Sampling) -
     network, rng = analysis.network, np.random.default_rng(sampling.seed)
     if not (exact := conjugate_posterior(network, analysis.rows, analysis.fit)):
         raise Unchecked("this posterior has no closed form")
-    comparison = _Comparison(analysis, answer, exact)
-    if fault := comparison.check_heavy_tails():
+    claims = _ClaimedPosterior(analysis, answer, exact)
+    if fault := claims.check_heavy_tails():
         return Verdict(Status.DISAGREE, fault)
     if by_chains := affordable_draws(analysis) >= _DRAWS:
-        ruling, draws = _by_chains(comparison, exact, sampling, rng)
-        analysis.samples[sampling.seed, sampling.draws] = PosteriorSample(draws, True, chain_note(*comparison.shape))
-        sampler = "{} chains of {:,} draws".format(*comparison.shape)
+        ruling, draws = _by_chains(claims, exact, sampling, rng)
+        sampler = "{} chains of {:,} draws".format(*claims.shape)
     else:
-        ruling, draws = _by_weights(comparison, rng), {}
+        ruling, draws = _by_weights(claims, rng), {}
         sampler = "importance sampling, as MCMC would take too long"
-    json = {"mcmc" if by_chains else "approximate": summary_json(network, comparison.summaries)}
-    found = estimates(network, comparison.summaries, comparison.claimed)
+    json = {"mcmc" if by_chains else "approximate": summary_json(network, claims.summaries)}
+    found = estimates(network, claims.summaries, claims.claimed)
     reason = "the same posterior" if ruling.status is Status.AGREE else ruling.reason
     return Verdict(ruling.status, f"{reason} ({sampler})", found, json, draws)
 
 
-class _Comparison:
+class _ClaimedPosterior:
     """The numbers that the answer claims, by parameter in the shape (4, *shape), and which of them draws can test."""
 
     def __init__(self, analysis: FitAnalysis, answer: Answer, exact: ConjugatePosterior) -> None:
-        self.analysis, self.answer, declared = analysis, answer, analysis.network.parameters
+        self.analysis, self.answer = analysis, answer
+        declared = analysis.network.parameters
         self.claimed = {
             name: np.stack([answer[name][key].numbers(declared[name].shape) for key in SUMMARY_KEYS])
             for name, _ in answer.items()
@@ -72,24 +72,22 @@ class _Comparison:
         self.shape = (0, 0)  # of the draws behind `summaries`
 
     def check_heavy_tails(self) -> str:
-        """Hold the moments that draws cannot test to the interval, which they can. Return a fault, if there is one."""
+        """Compare the moments that draws cannot test with the interval, which they can. Describe a fault, if any."""
         for name, claimed in self.claimed.items():
-            if (heavy := np.isfinite(claimed) & ~self._tested[name]).any():
-                parameter = self.analysis.network.parameters[name]
-                # The maximum is a multiple of the posterior's scale matrix, unless `regularize` has moved it.
-                tested_mean = np.where(self._tested[name][0], claimed[0], np.nan)
-                proportional = tested_mean if parameter.regularizer else self.analysis.fit.parameters[name]
-                least, most = moments_from_interval(
-                    parameter, claimed[2], claimed[3], self._moments[name], proportional
-                )
-                slack = rounding(claimed[:2]) + rounding(claimed[2:]).sum(axis=0)
-                for k, *index in np.argwhere(
-                    heavy[:2] & ((claimed[:2] < least - slack) | (claimed[:2] > most + slack))
-                ):
-                    place = (k, *index)
-                    both = f"{claimed[place]:.6g}, but its interval implies {(least + most)[place] / 2:.3g}"
-                    return f"{self._name(name, place)} is {both}"
-                self._list_unchecked(name, heavy[:2] & np.isnan(least), "too few rows inform it to test this moment")
+            if not (heavy := np.isfinite(claimed) & ~self._tested[name]).any():
+                continue
+            parameter = self.analysis.network.parameters[name]
+            moments, (lower, upper) = claimed[:2], claimed[2:]
+            # The maximum is a multiple of the posterior's scale matrix, unless `regularize` has moved it.
+            tested_mean = np.where(self._tested[name][0], moments[0], np.nan)
+            proportional = tested_mean if parameter.regularizer else self.analysis.fit.parameters[name]
+            least, most = moments_from_interval(parameter, lower, upper, self._moments[name], proportional)
+            slack = rounding(moments) + (rounding(lower) + rounding(upper))
+            if (wrong := heavy[:2] & ((moments < least - slack) | (moments > most + slack))).any():
+                place = tuple(np.argwhere(wrong)[0])
+                both = f"{claimed[place]:.6g}, but its interval implies {(least + most)[place] / 2:.3g}"
+                return f"{self._name(name, place)} is {both}"
+            self._list_unchecked(name, heavy[:2] & np.isnan(least), "too few rows inform it to test this moment")
         return ""
 
     def summarised(self, points: Floats, weights: Floats | None = None) -> dict[str, SampledSummary]:
@@ -103,11 +101,14 @@ class _Comparison:
 
     def adopt(self, points: Floats, weights: Floats | None = None) -> ChainMeans:
         """Make these the draws that are reported. The first ones settle which numbers are compared."""
-        first, self.summaries, self.shape = not self.summaries, self.summarised(points, weights), points.shape[:2]
-        for name, tested in self._tested.items() if first else ():
-            varies = np.isfinite(self.summaries[name].sigma) if name in self.summaries else np.zeros_like(tested)
-            self._list_unchecked(name, tested & ~varies, "the sampler holds it at its learned value")
-            tested &= varies
+        is_first = not self.summaries
+        self.summaries = self.summarised(points, weights)
+        self.shape = points.shape[:2]
+        if is_first:
+            for name, tested in self._tested.items():
+                varies = np.isfinite(self.summaries[name].sigma) if name in self.summaries else np.zeros_like(tested)
+                self._list_unchecked(name, tested & ~varies, "the sampler holds it at its learned value")
+                tested &= varies
         if not any(map(np.any, self._tested.values())):
             raise Unchecked("the rows are too few for it to be sampled")
         return self.means(self.summaries, points)
@@ -133,33 +134,37 @@ class _Comparison:
 
 
 def _by_chains(
-    comparison: _Comparison, exact: ConjugatePosterior, sampling: Sampling, rng: np.random.Generator
+    claims: _ClaimedPosterior, exact: ConjugatePosterior, sampling: Sampling, rng: np.random.Generator
 ) -> tuple[Ruling, dict[str, Floats]]:
-    density, chains = comparison.analysis.density, new_chains(comparison.analysis, rng)
+    """Judge by Hamiltonian Monte Carlo. Also return the draws."""
+    density = claims.analysis.density
+    chains = new_chains(claims.analysis, rng)
     points = chains.draw(sampling.draws or math.ceil(_DRAWS / chains.count)).points
-    first = comparison.adopt(points)
+    first = claims.adopt(points)
 
     def runs() -> Iterator[ChainMeans]:
         nonlocal points
         yield first
         while 2 * points.size <= _MOST_KEPT:
             points = np.concatenate([points, chains.draw(points.shape[1]).points], axis=1)
-            yield comparison.adopt(points)
+            yield claims.adopt(points)
 
     def confirm() -> ChainMeans:
         """Run chains from exact posterior draws. They start stationary, so poor mixing cannot bias them."""
         count = chains.count * math.ceil(_DRAWS / _CONFIRMING_DRAWS / chains.count)
         drawn = chains.draw_from(density.points(exact.draw(count, rng)), _DISCARDED + _CONFIRMING_DRAWS)
-        return comparison.means(comparison.summarised(kept := drawn.points[:, _DISCARDED:]), kept)
+        kept = drawn.points[:, _DISCARDED:]
+        return claims.means(claims.summarised(kept), kept)
 
-    return judge(comparison.quantities(), runs(), confirm), density.values(points)
+    return judge(claims.quantities(), runs(), confirm), density.values(points)
 
 
-def _by_weights(comparison: _Comparison, rng: np.random.Generator) -> Ruling:
+def _by_weights(claims: _ClaimedPosterior, rng: np.random.Generator) -> Ruling:
     """Correct the Laplace approximation by importance sampling. With many rows it is close, so few weights suffice."""
-    analysis = comparison.analysis
+    analysis = claims.analysis
     density, approximation, work = analysis.density, analysis.approximation, analysis.likelihood.work
-    weighted, draws = int(np.clip(_WEIGHTED_WORK / work / _GROUPS, 2, 64)), 2 * _DRAWS // _GROUPS
+    draws = 2 * _DRAWS // _GROUPS  # in each group
+    weighted = int(np.clip(_WEIGHTED_WORK / work / _GROUPS, 2, 64))  # of those draws
     if weighted * _GROUPS * work > _MOST_WEIGHTED_WORK or _GROUPS * draws * density.size > _MOST_KEPT:
         raise Unchecked("sampling it would take too long")
     blocks = np.repeat(np.eye(len(approximation.sizes)), approximation.sizes, axis=0)
@@ -177,10 +182,10 @@ def _by_weights(comparison: _Comparison, rng: np.random.Generator) -> Ruling:
 
     def confirm() -> ChainMeans:
         points, weights = sample()
-        return comparison.means(comparison.summarised(points, weights), points)
+        return claims.means(claims.summarised(points, weights), points)
 
-    first = comparison.adopt(*sample())
-    ruling = judge(comparison.quantities(), [first], confirm, "in two independent samples")
+    first = claims.adopt(*sample())
+    ruling = judge(claims.quantities(), [first], confirm, "in two independent samples")
     if ruling.status is Status.INCONCLUSIVE:
         raise Unchecked("sampling it precisely enough would take too long")
     return ruling

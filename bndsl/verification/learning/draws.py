@@ -38,9 +38,9 @@ def posterior_draws(
 
 
 def _sampled(network: Network, rows: Rows, fit: Fit, sampling: Sampling) -> tuple[Parameters, str]:
-    from bndsl.verification.learning.analysis import FitAnalysis
+    from bndsl.verification.learning.fit_analysis import FitAnalysis
     from bndsl.verification.learning.sampling import sample_posterior
-    from bndsl_compiler.sampling.summands import Unchecked
+    from bndsl_compiler.sampling.unchecked import Unchecked
 
     try:
         sample = sample_posterior(FitAnalysis(network, rows, fit, for_chains=True), sampling)

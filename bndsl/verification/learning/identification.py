@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,8 @@ from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.posterior.curvature import measure_curvature
 from bndsl_compiler.sampling.posterior.density import Density
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Unchecked
+from bndsl_compiler.sampling.summands import IMPOSSIBLE
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import Error
 
 _MOST_WORK = 1e9
@@ -37,8 +39,8 @@ class Identified:
 
     least: int
     most: int
-    surely_open: frozenset[str] = frozenset()
-    possibly_open: frozenset[str] = frozenset()
+    surely_unidentified: frozenset[str] = frozenset()
+    possibly_unidentified: frozenset[str] = frozenset()
 
 
 @np.errstate(all="ignore")
@@ -48,14 +50,15 @@ def identified(network: Network, parameters: Parameters, sample: Rows, likelihoo
     `likelihood` is that of all the rows, and `sample` is a choice of them.
     """
     plain = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
-    rng, plain_network = np.random.default_rng(0), replace(network, parameters=plain)
+    rng = np.random.default_rng(0)
     if not likelihood.learned:
         return Identified(0, 0)
     values = _off_unit_circle(network, _off_zero(network, parameters, sample, likelihood), sample)
-    density = Density(plain_network, values, likelihood, {})
+    density = Density(replace(network, parameters=plain), values, likelihood, {})
     if not density.size:
         return Identified(0, 0)
-    interior, noise = _flattened(density), 0.1 * rng.normal(size=density.size)
+    interior = _flattened(density)
+    noise = 0.1 * rng.normal(size=density.size)
     if not any(summand.has_latent for summand in likelihood.summands):
         return _of_complete_rows(density, interior + noise * density.is_log_scale)
     # Rates and variances get no noise, so that two components of a mixture which coincide still do.
@@ -105,7 +108,8 @@ def _of_incomplete_rows(
     The score of any data set is orthogonal to every direction in which the distribution is constant. So the exact
     engine may simulate the sets: it cannot add to the rank.
     """
-    values, columns = {**values, **density.values(interior)}, max(map(len, density.blocks))
+    values = {**values, **density.values(interior)}
+    columns = max(map(len, density.blocks))
     too_long = Unchecked(f"finding the rank of the information would take too long for {columns:,} parameters")
     if columns > _LARGEST_BLOCK:
         raise too_long
@@ -121,8 +125,9 @@ def _of_incomplete_rows(
             weighted = replace(data, weights=rng.exponential(size=data.count))
             likelihood = Likelihood(network, values, weighted, one_at_a_time=one_at_a_time)
             own = Density(density.network, density.origin, likelihood, {})
-            found, places = np.zeros(density.size), [density.slices[name] for name in own.slices]
-            found[np.r_[*places]] = _gradients(own, interior[None, np.r_[*places]])[0]
+            places = np.r_[*(density.slices[name] for name in own.slices)]
+            found = np.zeros(density.size)
+            found[places] = _gradients(own, interior[None, places])[0]
             yield found
 
     found = np.array([*scores(simulated, columns + 4)])
@@ -131,23 +136,24 @@ def _of_incomplete_rows(
     gradients = np.abs(_gradients(density, errors * rng.normal(size=(4, density.size)))).max(axis=0)
     lightest = 1.0 if rows.weights is None else rows.weights[rows.weights > 0].min()
     usage = np.nan_to_num(gradients * np.exp(density.interior_step) / typical / lightest)
-    # A direction may be open only because the first data set lacks a rare event, so others must confirm it.
-    most, weights = _rank(density, found, usage > _USED[0], _SINGULAR[0])
+    maybe_used, surely_used = (usage > threshold for threshold in _USED)
+    # A direction may be flat only because the first data set lacks a rare event, so others must confirm it.
+    most, weights = _rank(density, found, maybe_used, _SINGULAR[0])
     for _ in range(_ROUNDS):
-        if not (nullity := int((usage > _USED[0]).sum()) - most):
+        if not (nullity := int(maybe_used.sum()) - most):
             break
         count = min(nullity + 1, len(found))
-        found = np.vstack(
-            [found, *scores(rows, count), *scores(_simulated(network, values, rows, columns, rng), count)]
-        )
-        before, (most, weights) = most, _rank(density, found, usage > _USED[0], _SINGULAR[0])
+        found = np.vstack([found, *scores(rows, count)])
+        found = np.vstack([found, *scores(_simulated(network, values, rows, columns, rng), count)])
+        before = most
+        most, weights = _rank(density, found, maybe_used, _SINGULAR[0])
         if most == before:
             break
     else:
-        most, weights = int((usage > _USED[0]).sum()), 0 * weights
-    least = _rank(density, found, usage > _USED[1], _SINGULAR[1])[0]
-    surely = np.minimum(weights, _rank(density, found, usage > _USED[1], _SINGULAR[0])[1]) > 0.01
-    possibly = (_rank(density, found, usage > _USED[0], _SINGULAR[1])[1] > 1e-6) | (usage <= _USED[1])
+        most, weights = int(maybe_used.sum()), 0 * weights
+    least = _rank(density, found, surely_used, _SINGULAR[1])[0]
+    surely = np.minimum(weights, _rank(density, found, surely_used, _SINGULAR[0])[1]) > 0.01
+    possibly = (_rank(density, found, maybe_used, _SINGULAR[1])[1] > 1e-6) | ~surely_used
     return Identified(least, most, frozenset(density.names(surely)), frozenset(density.names(possibly)))
 
 
@@ -239,15 +245,13 @@ def _off_unit_circle(network: Network, values: Parameters, rows: Rows) -> Parame
 
 def _simulated(network: Network, values: Parameters, rows: Rows, columns: int, rng: np.random.Generator) -> Rows:
     """Return new values in the rows' observed cells. A small table is first repeated."""
-    copies, bounds = -(-max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns) // rows.count), rows.sequence_bounds
-    starts = (bounds[:-1] + rows.count * np.arange(copies)[:, None]).ravel()
-    rows = rows.take(
-        np.tile(np.arange(rows.count), copies), np.append(starts, copies * rows.count) if network.dynamic else None
-    )
+    copies = math.ceil(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns) / rows.count)
+    starts = (rows.sequence_bounds[:-1] + rows.count * np.arange(copies)[:, None]).ravel()
+    bounds = np.append(starts, copies * rows.count) if network.dynamic else None
+    rows = rows.take(np.tile(np.arange(rows.count), copies), bounds)
     drawn = _drawn(network, values, rows, rng).columns
-    return replace(
-        rows, columns={name: np.where(is_missing(c), missing_value(c), drawn[name]) for name, c in rows.columns.items()}
-    )
+    masked = {name: np.where(is_missing(old), missing_value(old), drawn[name]) for name, old in rows.columns.items()}
+    return replace(rows, columns=masked)
 
 
 def _drawn(network: Network, values: Parameters, inputs: Rows, rng: np.random.Generator) -> Rows:

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from bndsl.verification.agreement import MEAN_TOLERANCE
-from bndsl.verification.learning.analysis import FitAnalysis
-from bndsl.verification.learning.rounded import beyond_rounding, climbed
+from bndsl.verification.learning.fit_analysis import FitAnalysis
+from bndsl.verification.learning.rounded import at_nearby_maximum, beyond_rounding
 from bndsl.verification.record import Status, Verdict, finite_or_none
 from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.steps import LearnOptions
@@ -22,7 +22,7 @@ from bndsl_compiler.sampling.posterior.ascent import (
     newton_step,
 )
 from bndsl_compiler.sampling.posterior.transforms import is_singular
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
 _DEFAULTS = LearnOptions()
@@ -46,16 +46,17 @@ def check_maximum(analysis: FitAnalysis, start: Parameters, options: LearnOption
         return _fault(analysis, options, ascent, "a step away from 0")
     if density.size and (names := density.names(analysis.curvature.unexamined)):
         raise Unchecked(f"the Hessian costs too much, and the maximum in {listing(names)} was sought only uphill")
-    if names := [
-        name for name, value in density.origin.items() if is_singular(density.network.parameters[name], value)
-    ]:
+    declared = density.network.parameters
+    if names := [name for name, value in density.origin.items() if is_singular(declared[name], value)]:
         raise Unchecked(f"the likelihood has no derivatives where {listing(names)} is singular")
     return verdict
 
 
 def _judged(analysis: FitAnalysis, start: Parameters, options: LearnOptions) -> Verdict:
-    density, curvature, iterated = analysis.density, analysis.curvature, analysis.fit.iterations > 0
-    least = _NEAR if iterated else _CLOSED_FORM_TOLERANCE**2 / 2
+    """Try a Newton step, then the directions that are not concave, and then steps away from the boundary."""
+    density, curvature = analysis.density, analysis.curvature
+    iterated = analysis.fit.iterations > 0
+    least = _NEAR if iterated else _CLOSED_FORM_TOLERANCE**2 / 2  # the gain that counts as a fault
     newton = newton_step(curvature.identified, curvature.gradient)
     predicted = float(newton @ curvature.gradient) / 2
     json = {
@@ -67,28 +68,30 @@ def _judged(analysis: FitAnalysis, start: Parameters, options: LearnOptions) -> 
     def fault(ascent: Ascent, step: str, hint: str = "") -> Verdict:
         return replace(_fault(analysis, options, ascent, step, hint), json=json)
 
-    if predicted > least and analysis.is_rounded and (top := climbed(analysis)) is not analysis:
-        if stray := beyond_rounding(analysis.written, top, math.sqrt(2 * least)):
+    if predicted > least and analysis.is_rounded and (maximum := at_nearby_maximum(analysis)) is not analysis:
+        if stray := beyond_rounding(analysis.written, maximum, math.sqrt(2 * least)):
             return replace(_not_a_maximum(analysis, options, stray), json=json)
         # Where the maximum is a ridge, the answer may stand for another of its points, so only the gain can judge it.
-        if not any(map(np.any, top.unidentified.values())):
-            return _judged(top, start, options)
-    if predicted > least and predicted > (least := (least**0.5 + analysis.rounding_error**0.5) ** 2):
+        if not any(map(np.any, maximum.unidentified.values())):
+            return _judged(maximum, start, options)
+    if predicted > least:  # only now is it worth measuring what the rounding of the values explains
+        least = (least**0.5 + analysis.rounding_error**0.5) ** 2
+    if predicted > least:
         ascent = line_search(density, curvature, newton[None], least)
         json["gain"] = finite_or_none(ascent.gain)
         if ascent.gain > least:
             return fault(ascent, "a Newton step")
-    least, hint = max(least, _NEAR), "; try other starting values, or more `restarts`" * iterated
+    least = max(least, _NEAR)
+    hint = "; try other starting values, or more `restarts`" if iterated else ""
     doubtful = np.vstack([subspace.embedded(density.size)[:2] for subspace in curvature.doubtful])
     if (ascent := line_search(density, curvature, np.vstack([doubtful, -doubtful]), least)).gain > least:
         json["saddle"] = True
         return fault(ascent, "a step from this saddle or ridge", hint)
     linear = linear_step(density, curvature)
-    if (
-        linear @ curvature.gradient > least
-        and (ascent := line_search(density, curvature, linear[None], least)).gain > least
-    ):
-        return fault(ascent, "a step along the gradient")
+    if linear @ curvature.gradient > least:
+        ascent = line_search(density, curvature, linear[None], least)
+        if ascent.gain > least:
+            return fault(ascent, "a step along the gradient")
     if (ascent := from_boundary(density, curvature, start)).gain > least:
         return fault(ascent, "a step away from 0", hint)
     return Verdict(Status.AGREE, "a maximum there" if iterated else "a zero gradient", json=json)

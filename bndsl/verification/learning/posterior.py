@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from bndsl.verification.answer import Answer
-from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.conjugate import check_summaries
 from bndsl.verification.learning.estimates import estimates, summarise
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.sampling import sample_posterior
 from bndsl.verification.learning.summaries import distinct_entries, summary_json
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.ir.parameters import entry_label
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
 
@@ -24,7 +24,8 @@ def posterior_verdict(analysis: FitAnalysis, exact: Answer, sampling: Sampling) 
         return Verdict(None, "")
     if not (len(exact) or sampling.keep_draws):
         return Verdict(None, "", notes=("For 95% intervals from MCMC, add `--json` or `--report out.html`.",))
-    network, labels = analysis.network, []
+    network = analysis.network
+    labels = []
     try:
         labels = [
             entry_label(network.parameters[name], tuple(index))

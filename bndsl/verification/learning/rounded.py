@@ -9,7 +9,7 @@ import numpy as np
 
 from bndsl.verification.agreement import difference
 from bndsl.verification.answer import rounding
-from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl_compiler.ir.parameters import Floats, Parameters, entry_label
 from bndsl_compiler.sampling.posterior.ascent import line_search, newton_step
 
@@ -18,7 +18,7 @@ _LEAST_GAIN = 1e-10
 _DIFFERENCE = 1e-3  # in standard errors
 
 
-def climbed(analysis: FitAnalysis) -> FitAnalysis:
+def at_nearby_maximum(analysis: FitAnalysis) -> FitAnalysis:
     """Return the analysis at the nearby maximum, or at the fit if the Hessian costs too much."""
     for _ in range(_MOST_STEPS):
         density, curvature = analysis.density, analysis.curvature
@@ -32,15 +32,17 @@ def climbed(analysis: FitAnalysis) -> FitAnalysis:
     return analysis
 
 
-def beyond_rounding(written: Parameters, top: FitAnalysis, tolerance: float) -> str:
+def beyond_rounding(written: Parameters, maximum: FitAnalysis, tolerance: float) -> str:
     """Describe an identified entry that is off by more than its own rounding and `tolerance` standard errors."""
-    for name, errors in _standard_errors(top).items():
-        given, found = written[name], top.fit.parameters[name]
+    for name, errors in _standard_errors(maximum).items():
+        given, found = written[name], maximum.fit.parameters[name]
         allowed = rounding(given) + tolerance * errors + 1e-9 * np.abs(found)
-        excess = np.where(top.unidentified.get(name, False), 0, np.abs(given - found) - allowed)
+        excess = np.where(maximum.unidentified.get(name, False), 0, np.abs(given - found) - allowed)
         if (excess > 0).any():
             index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
-            return f"`{entry_label(top.network.parameters[name], index)}` is {difference(found[index], given[index])}"
+            return (
+                f"`{entry_label(maximum.network.parameters[name], index)}` is {difference(found[index], given[index])}"
+            )
     return ""
 
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
 
-from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.record import Sampling
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.sampling.posterior.hmc import Chains
 from bndsl_compiler.sampling.posterior.label_switching import relabelled
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
 _CHAIN_WORK = 2e8  # the draws of all chains, times the work of one evaluation
@@ -53,10 +53,6 @@ def sample_posterior(
     return analysis.samples[key]
 
 
-def chain_note(chains: int, draws: int) -> str:
-    return f"The intervals are from Hamiltonian Monte Carlo: {chains} chains of {draws:,} draws."
-
-
 def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool, most: int) -> PosteriorSample:
     density, rng = analysis.density, np.random.default_rng(sampling.seed)
     normal = density.values(analysis.approximation.draw((_FEWEST_CHAINS, _NORMAL_DRAWS // _FEWEST_CHAINS), rng))
@@ -82,4 +78,5 @@ def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool, most: int) 
     shown = {name: ~analysis.unidentified[name] & (np.ptp(drawn, axis=(0, 1)) > 0) for name, drawn in values.items()}
     if unmixed := [n for n, drawn in values.items() if (split_gelman_rubin(drawn) > _MAX_ENTRY_RHAT)[shown[n]].any()]:
         raise Unchecked(f"the chains drift apart in {listing(unmixed)}, as when the data sets no bound on it")
-    return PosteriorSample(values, True, chain_note(*shape))
+    note = "The intervals are from Hamiltonian Monte Carlo: {} chains of {:,} draws.".format(*shape)
+    return PosteriorSample(values, True, note)

@@ -50,7 +50,8 @@ def distinct_entries(parameter: Parameter) -> Flags:
     """Flag the entries that repeat no other, as tied cells, lower triangles and spherical variances do."""
     indices = np.indices(parameter.shape)
     own = indices[len(parameter.indexes) :]
-    distinct = ~indices[: len(parameter.indexes) * parameter.tied].any(axis=0)
+    tied_axes = len(parameter.indexes) if parameter.tied else 0
+    distinct = ~indices[:tied_axes].any(axis=0)
     if parameter.structure is Structure.SPHERICAL:
         return np.asarray(distinct & ~own.any(axis=0))
     if parameter.kind is Kind.VARIANCE and len(own) == 2:

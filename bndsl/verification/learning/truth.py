@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.claims import broken_constraint
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.record import Status, Verdict
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameters, entry_label
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from bndsl.data.datasets import Data
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.analysis import FitAnalysis
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.learning.posterior import posterior_verdict
-from bndsl.verification.learning.rounded import climbed
+from bndsl.verification.learning.rounded import at_nearby_maximum
 from bndsl.verification.learning.truth import check_truth
 from bndsl.verification.loglik import check_claimed_loglik, wrong_count
 from bndsl.verification.problem import Problem
@@ -25,7 +25,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
 
@@ -35,7 +35,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     assert problem.data
     answer.ignore("iterations", "trace")
     answer["posterior"].ignore("mcmc", "approximate")
-    network, data, given = problem.model.network, problem.data, problem.model.program.parameters
+    network, given = problem.model.network, problem.model.program.parameters
+    data = problem.data
     fit = claimed_fit(problem, answer)
     if fault := (
         wrong_count(answer["rows"], data.count)
@@ -56,9 +57,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
                 return replace(verdict, json=_joined_json(verdicts))
     except Unchecked as cause:
         return Verdict(None, f"not checked: {cause}")
-    *others, last = [verdict.reason.removeprefix("NumPyro finds ") for verdict in verdicts if verdict.reason] or [""]
-    reason = f"NumPyro finds {', '.join(others)}{' and ' * bool(others)}{last}" if last else "not checked: no maximum"
-    return replace(verdicts[-1], status=worst(v.status for v in verdicts), reason=reason, json=_joined_json(verdicts))
+    status = worst(verdict.status for verdict in verdicts)
+    return replace(verdicts[-1], status=status, reason=_joined_reason(verdicts), json=_joined_json(verdicts))
 
 
 def _comparisons(
@@ -66,13 +66,14 @@ def _comparisons(
 ) -> Iterator[Verdict]:
     assert problem.data
     report_progress("checking the log likelihood")
-    given, loglik = problem.model.program.parameters, partial(analysis.likelihood.loglik, analysis.fit.parameters)
+    given = problem.model.program.parameters
+    loglik = partial(analysis.likelihood.loglik, analysis.fit.parameters)
 
     def rounding_error() -> float:
-        """The answer may give the log likelihood of its values before they were rounded."""
+        """Allow for an answer that gives the log likelihood of its values before they were rounded."""
         if not (converged and analysis.is_rounded):
             return analysis.rounding_error
-        at_maximum = analysis.likelihood.loglik(climbed(analysis).fit.parameters)
+        at_maximum = analysis.likelihood.loglik(at_nearby_maximum(analysis).fit.parameters)
         return max(analysis.rounding_error, 1.001 * abs(at_maximum - loglik()))
 
     yield check_claimed_loglik(answer["loglik"], loglik, analysis.rows.total_weight, rounding_error)
@@ -98,26 +99,36 @@ def _comparisons(
     yield posterior_verdict(analysis, answer["posterior"]["exact"], sampling)
 
 
+def _joined_reason(verdicts: list[Verdict]) -> str:
+    findings = [verdict.reason.removeprefix("NumPyro finds ") for verdict in verdicts if verdict.reason]
+    if not findings:
+        return "not checked: no maximum"
+    *others, last = findings
+    return f"NumPyro finds {', '.join(others)} and {last}" if others else f"NumPyro finds {last}"
+
+
 def _joined_json(verdicts: list[Verdict]) -> dict[str, Any]:
     json: dict[str, Any] = {}
-    for key, part in (item for verdict in verdicts for item in verdict.json.items()):
-        json[key] = json.get(key, {}) | part
+    for verdict in verdicts:
+        for key, part in verdict.json.items():
+            json[key] = json.get(key, {}) | part
     return json
 
 
 def _wrong_missing(network: Network, data: Data, answer: Answer) -> str:
     """Count the missing cells of each column that has a value in some row, or that the answer names."""
-    counts, count_in = Counter[str](), partial(_missing_cells, network)
+    count_in = partial(_missing_cells, network)
+    counts: Counter[str] = Counter()
     for part in [count_in(data.source)] if isinstance(data.source, Rows) else data.source.map(count_in):
         counts.update(part)
     claimed = dict(answer.items())
-    faults = (wrong_count(part, counts[label]) for label, part in claimed.items())
-    left_out = (
+    faults = [wrong_count(part, counts[label]) for label, part in claimed.items()]
+    faults += [
         f"`{answer.place}` leaves out `{label}`, which is missing in {count:,} of the rows"
         for label, count in counts.items()
         if answer and label not in claimed and 0 < count < data.count
-    )
-    return next(filter(None, [*faults, *left_out]), "")
+    ]
+    return next(filter(None, faults), "")
 
 
 def _missing_cells(network: Network, rows: Rows) -> dict[str, int]:
@@ -131,25 +142,29 @@ def _missing_cells(network: Network, rows: Rows) -> dict[str, int]:
 def _check_unused(analysis: FitAnalysis, given: Parameters) -> Verdict:
     """Check that the parameters on which the objective does not depend kept the values that they had."""
     for name, parameter in analysis.network.parameters.items():
+        if name in analysis.density.origin:
+            continue
         value = analysis.fit.parameters[name]
-        if name not in analysis.density.origin:
-            for index in map(tuple, np.argwhere(np.abs(value - given[name]) > rounding(value) + 1e-9 * np.abs(value))):
-                both = f"{value[index]:.12g}, but no row informs it, and it was {given[name][index]:.12g}"
-                return Verdict(Status.DISAGREE, f"`{entry_label(parameter, index)}` is {both}")
+        changed = np.argwhere(np.abs(value - given[name]) > rounding(value) + 1e-9 * np.abs(value))
+        if len(changed):
+            index = tuple(changed[0])
+            both = f"{value[index]:.12g}, but no row informs it, and it was {given[name][index]:.12g}"
+            return Verdict(Status.DISAGREE, f"`{entry_label(parameter, index)}` is {both}")
     return Verdict(None, "")
 
 
 def _check_unidentified(analysis: FitAnalysis, answer: Answer) -> Verdict:
-    claimed, declared = {part.value for part in answer if isinstance(part.value, str)}, analysis.network.parameters
+    """Check the list of the parameters that the data does not identify."""
+    claimed = {part.value for part in answer if isinstance(part.value, str)}
     if len(claimed) != len(answer):
         raise answer.malformed("a list of the names of parameters")
     # At a maximum of the likelihood itself, the Hessian shows when there is nothing to find.
-    penalised = any(parameter.prior or parameter.regularizer for parameter in declared.values())
+    penalised = any(parameter.prior or parameter.regularizer for parameter in analysis.network.parameters.values())
     flat = analysis.density.size and any(subspace.directions.size for subspace in analysis.curvature.flat)
     if claimed or penalised or flat:
         found = analysis.identified
-        if names := sorted(found.surely_open - claimed):
+        if names := sorted(found.surely_unidentified - claimed):
             return Verdict(Status.DISAGREE, f"other values of {listing(names)} fit as well, which the answer omits")
-        if names := sorted(claimed - found.possibly_open):
+        if names := sorted(claimed - found.possibly_unidentified):
             return Verdict(Status.DISAGREE, f"the data identifies {listing(names)}, which the answer denies")
     return Verdict(None, "")

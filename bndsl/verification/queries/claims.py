@@ -31,7 +31,7 @@ _UNDERFLOW = 1e-290
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class ChainComparison:
     """Claimed numbers, with NaN where there is none, and their estimates by independent chains."""
 
     name: Name
@@ -51,7 +51,8 @@ class Comparison:
         sigma = np.sqrt(within + self.means.var(axis=0)) * (within > 0)
         se = chains.standard_error(np.fmax(sigma, self.sigma))
         ess = (sigma / chains.standard_error(sigma)) ** 2
-        columns = chains.value, se, self.claimed, self.tolerance, sigma / np.sqrt(within), np.where(ess, ess, np.nan)
+        rhat = sigma / np.sqrt(within)
+        columns = chains.value, se, self.claimed, self.tolerance, rhat, np.where(ess, ess, np.nan)
         return [Estimate(*row) for row in zip(*map(finite_or_none, np.broadcast_arrays(*columns)), strict=True)]
 
 
@@ -59,7 +60,7 @@ class Claim(ABC):
     """One part of an answer, of which any number may be missing."""
 
     scope: Scope | None = None  # the discrete variables whose joint posterior `summed` needs
-    beyond_chains = False  # whether it states something that only `summed` can confirm
+    needs_sums = False  # whether it states something that only `summed` can confirm
 
     def contradictions(self) -> Iterator[str]:
         """Describe the ways in which the part contradicts itself or the question."""
@@ -74,7 +75,7 @@ class Claim(ABC):
         """List what stays unchecked without that posterior."""
 
     @abstractmethod
-    def sampled(self, run: Run) -> Iterable[Comparison]:
+    def sampled(self, run: Run) -> Iterable[ChainComparison]:
         """Compare with the chains."""
 
     @abstractmethod
@@ -87,11 +88,13 @@ def named(name: str) -> Name:
     return lambda _: name
 
 
-def frequencies(name: Name, claimed: Floats, means: Floats, at_most: bool = False) -> Comparison:
+def frequencies(name: Name, claimed: Floats, means: Floats, at_most: bool = False) -> ChainComparison:
     """Compare probabilities with the share of each chain's draws."""
     sigma, variances = np.sqrt(np.maximum(claimed * (1 - claimed), 0)), means * (1 - means)
     slack = ROUNDING + rounding(claimed)
-    return Comparison(name, claimed, means, PROBABILITY_TOLERANCE, slack, sigma, at_most=at_most, variances=variances)
+    return ChainComparison(
+        name, claimed, means, PROBABILITY_TOLERANCE, slack, sigma, at_most=at_most, variances=variances
+    )
 
 
 def differences(name: Name, claimed: ArrayLike, found: ArrayLike, allowed: ArrayLike) -> Iterator[str]:
@@ -123,7 +126,8 @@ def mixing(estimates: Iterable[Estimate]) -> dict[str, float | None]:
 def unequal(name: Name, claimed: ArrayLike, implied: ArrayLike, allowed: ArrayLike) -> Iterator[str]:
     """Describe the first number that differs from what other numbers of the answer imply."""
     claimed, implied = np.ravel(claimed), np.ravel(implied)
-    for at in np.flatnonzero(np.abs(claimed - implied) > np.ravel(allowed))[:1]:
+    if (wrong := np.abs(claimed - implied) > np.ravel(allowed)).any():
+        at = int(wrong.argmax())
         yield f"{name(at)} is {claimed[at]:.10g}, where the rest of the answer implies {implied[at]:.10g}"
 
 
@@ -132,10 +136,10 @@ def sum_is_not_one(subject: str, probs: Floats) -> Iterator[str]:
         yield f"{subject} sum to {probs.sum():.10g}, not 1"
 
 
-class Stack(Sequence[str]):
+class StackedComparisons(Sequence[str]):
     """The numbers that several comparisons claim, as one list. As a sequence, it gives their names on demand."""
 
-    def __init__(self, parts: Iterable[Comparison]) -> None:
+    def __init__(self, parts: Iterable[ChainComparison]) -> None:
         self.parts = list(parts)
         self._starts = list(accumulate((len(part.claimed) for part in self.parts), initial=0))
         self.given: Flags = ~np.isnan(self._column("claimed"))

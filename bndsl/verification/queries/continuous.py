@@ -1,7 +1,8 @@
 """The checks of numeric answers: moments, quantiles, mixtures and tails.
 
-Where the strata can be listed and their probabilities summed, they give every number. The chains then check the
-means once more, and otherwise all that they can.
+A stratum is one configuration of the discrete variables on which a target depends. Where the strata can be listed and
+their probabilities summed, they give every number, and the chains check only the means and the quantiles again.
+Otherwise the chains check all that they can.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.queries.claims import (
     SMALL,
     SUMMED_TOLERANCE,
+    ChainComparison,
     Claim,
-    Comparison,
     Name,
     Report,
     differences,
@@ -32,7 +34,7 @@ from bndsl.verification.queries.claims import (
 )
 from bndsl.verification.queries.mixtures import Mixture, flattened, mixture_moments, moment_name, moment_units
 from bndsl.verification.queries.strata import Strata, in_tail
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.questions import Tail, Target
 from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.queries.problem import QueryProblem
@@ -42,7 +44,7 @@ _MOST_MATCHING = 2e9  # array elements
 _SUMMED_LEVEL, _SAMPLED_LEVEL = 2.5e-4, 0.01  # the tolerances of the probability beyond a quantile
 
 
-class _Numeric(Claim):
+class _NumericClaim(Claim):
     def __init__(self, targets: Sequence[Target], answer: Answer, strata: Strata | None) -> None:
         self.targets, self.answer, self.strata = targets, answer, strata
         self.scope = strata.switches if strata and answer else None
@@ -56,10 +58,11 @@ class _Numeric(Claim):
         return self.strata.scale(self.targets) if self.strata else np.abs(values).max(axis=(1, 2))
 
 
-class TailClaim(_Numeric):
+class TailClaim(_NumericClaim):
     def __init__(self, target: Target, tail: Tail, answer: Answer, strata: Strata | None) -> None:
         super().__init__([target], answer, strata)
-        self.target, self.tail, self.claimed = target, tail, answer["prob"].stated((1,))
+        self.target, self.tail = target, tail
+        self.claimed = answer["prob"].stated((1,))
         self._summed: float | None = None
 
     def summed(self, probs: Floats) -> Iterator[str]:
@@ -71,20 +74,20 @@ class TailClaim(_Numeric):
         if self.claimed[0] < SMALL:
             self.answer["prob"].unchecked(only_roughly(reason))
 
-    def sampled(self, run: Run) -> list[Comparison]:
+    def sampled(self, run: Run) -> list[ChainComparison]:
         values = self.values(run)
         return [frequencies(self._name, self.claimed, in_tail(values, self.tail, self.scale(values)).mean(axis=2).T)]
 
     def report(self, run: Run) -> Report:
-        (estimate,) = found = self.sampled(run)[0].estimates(run.length)
+        (estimate,) = self.sampled(run)[0].estimates(run.length)
         estimates = {(self.target.label, "prob"): replace(estimate, summed=self._summed)}
-        return {"prob": estimate.value, "se": estimate.se} | mixing(found), estimates
+        return {"prob": estimate.value, "se": estimate.se} | mixing([estimate]), estimates
 
     def _name(self, _: int) -> str:
         return f"the probability of `{self.target.label}`"
 
 
-class Density(_Numeric):
+class MomentsClaim(_NumericClaim):
     """The moments of stacked targets, with their mixture and the quantiles of each component."""
 
     def __init__(
@@ -97,13 +100,15 @@ class Density(_Numeric):
             for target, variable in zip(targets, variables, strict=True)
             for i, label in enumerate(target.labels(variable))
         ]
-        self.labels, size = [scalar.label for scalar in self.scalars], len(self.scalars)
-        self.joint, self.vector = joint, joint or (targets[0].component is None and variables[0].components is not None)
+        self.labels = [scalar.label for scalar in self.scalars]
+        size = len(self.labels)
+        self.joint = joint
+        self.vector = joint or (targets[0].component is None and variables[0].components is not None)
         self.family = None if joint else problem.network.non_gaussian.get(targets[0].name)
         self.claimed = flattened(answer["mean"].stated((size,)), answer["cov"].stated((size, size)))
         self.quantiles = {key: answer["quantiles"][key].stated((size,)) for key in QUANTILES}
         self.mixture = Mixture.read(answer["mixture"], self.labels) if answer["mixture"] else None
-        self.beyond_chains = self.mixture is not None
+        self.needs_sums = self.mixture is not None
         self._summed: Floats | None = None  # the flattened moments, once `summed` has checked every number
 
     def contradictions(self) -> Iterator[str]:
@@ -119,9 +124,11 @@ class Density(_Numeric):
 
     def summed(self, probs: Floats) -> Iterator[str]:
         assert self.strata
-        components, scale = self.strata.components(self.targets), self.strata.scale(self.targets)
+        components = self.strata.components(self.targets)
+        scale = self.strata.scale(self.targets)
         mean, cov = mixture_moments(probs, *components)
-        self._summed, (units, error) = flattened(mean, cov), moment_units(cov, scale)
+        self._summed = flattened(mean, cov)
+        units, error = moment_units(cov, scale)
         allowed = SUMMED_TOLERANCE * units + error + rounding(self.claimed)
         yield from differences(self._name, self.claimed, self._summed, allowed)
         for name, i, tail, level in self._outside_quantiles(error):
@@ -137,7 +144,7 @@ class Density(_Numeric):
         if len(self.labels) > _MOST_CORRELATED:
             self.answer["cov"].unchecked("the chains compare only the diagonal of so large a matrix")
 
-    def sampled(self, run: Run) -> Iterator[Comparison]:
+    def sampled(self, run: Run) -> Iterator[ChainComparison]:
         values, size = self.values(run), len(self.labels)
         places = self._sampled_places if self._summed is None else np.arange(size)
         yield self._sampled_moments(values, places)[0]
@@ -169,21 +176,22 @@ class Density(_Numeric):
         return json | mixing(found.values()), estimates
 
     @cached_property
-    def _sampled_places(self) -> Any:
+    def _sampled_places(self) -> Ints:
         """The flattened moments that the chains estimate."""
         size = len(self.labels)
         return np.r_[:size, size + np.arange(0, size**2, 1 if size <= _MOST_CORRELATED else size + 1)]
 
-    def _sampled_moments(self, values: Floats, places: Any) -> tuple[Comparison, Floats]:
+    def _sampled_moments(self, values: Floats, places: Ints) -> tuple[ChainComparison, Floats]:
         """Compare some of the flattened moments, with the means first. Also return the covariance of the draws."""
         size, origin = len(values), values[:, :1, :1]
-        shift = (offsets := values - origin).mean(axis=(1, 2), keepdims=True)
+        offsets = values - origin
+        shift = offsets.mean(axis=(1, 2), keepdims=True)
         offsets -= shift
-        cov = (flat := offsets.reshape(size, -1)) @ flat.T / flat.shape[1]
+        flat = offsets.reshape(size, -1)
+        cov = flat @ flat.T / flat.shape[1]
         products = (offsets[i] * offsets[j] for i, j in zip(*np.divmod(places[size:] - size, size), strict=True))
-        means, variances = np.array(
-            [(x.mean(axis=1), x.var(axis=1)) for p in (offsets, products) for x in p]
-        ).T.swapaxes(0, 1)
+        by_quantity = np.array([(draws.mean(axis=1), draws.var(axis=1)) for draws in chain(offsets, products)])
+        means, variances = by_quantity.transpose(1, 2, 0)  # each of shape (chains, quantities)
         sigma = np.sqrt(variances.mean(axis=0) + means.var(axis=0))
         means[:, :size] += (origin + shift).ravel()
         # The draws may miss a rare, far component that the strata or the claim include.
@@ -194,9 +202,11 @@ class Density(_Numeric):
         tolerance = np.r_[MEAN_TOLERANCE * units[:size], variance_tolerance(units[size:], sigma[size:])]
         claimed = self.claimed[places]
         slack = error + rounding(claimed)
-        return Comparison(
-            lambda at: self._name(places[at]), claimed, means, tolerance, slack, sigma, variances=variances
-        ), cov
+
+        def name(at: int) -> str:
+            return self._name(places[at])
+
+        return ChainComparison(name, claimed, means, tolerance, slack, sigma, variances=variances), cov
 
     def _outside_quantiles(self, error: Floats) -> Iterator[tuple[Name, int, Tail, Floats]]:
         """Yield a name, a component, a tail and its largest possible probability, for both sides of each quantile."""

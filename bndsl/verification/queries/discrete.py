@@ -12,8 +12,8 @@ import numpy as np
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.queries.claims import (
     SMALL,
+    ChainComparison,
     Claim,
-    Comparison,
     Key,
     Report,
     frequencies,
@@ -28,30 +28,30 @@ from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.sampling.queries.conditioning import distinct
+from bndsl_compiler.sampling.queries.marginals import Summation
 from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.queries.problem import QueryProblem
-from bndsl_compiler.sampling.queries.summation import Summation
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_CELLS = 2000  # of a joint table that are compared with the chains, taking the most probable
 _TIED = 1e-6  # the relative difference within which states count as equally probable
 
 
-class _Discrete(Claim):
+class _DiscreteClaim(Claim):
     def __init__(self, problem: QueryProblem, targets: Sequence[Target], answer: Answer) -> None:
         self.answer, self.names = answer, [target.name for target in targets]
         self.states = {target.label: problem.network.variables[target.name].states or () for target in targets}
         self.shape = tuple(problem.network.variables[name].size for name in self.names)
 
-    def key(self, combination: Iterable[Any]) -> Key:
+    def key(self, combination: Iterable[int | np.integer]) -> Key:
         chosen = (states[state] for states, state in zip(self.states.values(), combination, strict=True))
         return ", ".join(self.states), ", ".join(chosen)
 
-    def name(self, combination: Iterable[Any]) -> str:
+    def name(self, combination: Iterable[int | np.integer]) -> str:
         return "the probability of `{} = {}`".format(*self.key(combination))
 
 
-class Table(_Discrete):
+class MarginalClaim(_DiscreteClaim):
     """The probability of each combination of states. A cell is a combination's number in the flattened table."""
 
     def __init__(self, problem: QueryProblem, targets: Sequence[Target], answer: Answer, first: Run) -> None:
@@ -73,7 +73,7 @@ class Table(_Discrete):
         if (self.claimed < SMALL).any():
             self.answer["probs"].unchecked(only_roughly(reason))
 
-    def sampled(self, run: Run) -> list[Comparison]:
+    def sampled(self, run: Run) -> list[ChainComparison]:
         positions = np.full(len(self.claimed), len(self.compared))
         positions[self.compared] = np.arange(len(self.compared))
         shares = _shares(positions[self._cells(run)], len(self.compared))
@@ -110,7 +110,9 @@ class Table(_Discrete):
         return self.name(np.unravel_index(cell, self.shape))
 
 
-class JointTable(Table):
+class JointClaim(MarginalClaim):
+    """The table of a `joint`, whose axes are labelled and may be in any order."""
+
     def contradictions(self) -> Iterator[str]:
         if not self._labels_fit():
             yield f"the table's axes are labelled {self._axes()}, where the model has {self.states}"
@@ -137,23 +139,27 @@ class JointTable(Table):
         return {"probs": table.reshape(self.shape).tolist(), "se": {"probs": max(e.se for e in estimates.values())}}
 
 
-class Explanation(_Discrete):
+class MapClaim(_DiscreteClaim):
     """The most probable states. The first of the `candidates` is the claimed one, and a second is its rival."""
 
     def __init__(self, problem: QueryProblem, targets: Sequence[Target], answer: Answer, first: Run) -> None:
         super().__init__(problem, targets, answer)
-        self.prob, self.sums = float(answer["prob"].stated()), Summation(problem, self.names)
-        self.scope, self.beyond_chains = () if answer else None, bool(answer["states"])
+        self.prob = float(answer["prob"].stated())
+        self.sums = Summation(problem, self.names)
+        self.scope = () if answer else None
+        self.needs_sums = bool(answer["states"])
         self._summed: float | None = None
         columns = [first.draws[name].ravel() for name in self.names]
         examples, numbers = distinct(columns, len(columns[0]))
         commonest = examples[np.argsort(-np.bincount(numbers), kind="stable")[:2]]
         visited = np.stack([column[commonest] for column in columns], axis=1).astype(int)
         claimed = self._read() if answer["states"] else visited[0]
-        self.candidates = [claimed, *visited[(visited != claimed).any(axis=1)][:1]]
+        rivals = visited[(visited != claimed).any(axis=1)]
+        self.candidates = [claimed, rivals[0]] if len(rivals) else [claimed]
 
     def summed(self, probs: Floats) -> Iterator[str]:
-        name, own = self.name(self.candidates[0]), math.nan
+        name = self.name(self.candidates[0])
+        own = math.nan  # NumPyro's probability of the claimed states
         try:
             slack = rounding(self.prob) + self.sums.error * min(self.prob, 1)
             if self.answer["states"]:
@@ -162,7 +168,11 @@ class Explanation(_Discrete):
                 yield from wrong_probabilities(named(name), self.prob, own, slack)
             greatest = self.sums.greatest_probability(self.names)
         except Unchecked as reason:
-            return self.not_summed(str(reason)) if math.isnan(own) else self._unproved(str(reason))
+            if math.isnan(own):
+                self.not_summed(str(reason))
+            else:
+                self._unproved(str(reason))
+            return
         if own < (1 - _TIED - self.sums.error) * greatest:
             yield f"{name} is {own:.6g} by NumPyro, where other states have {greatest:.6g}"
         yield from wrong_probabilities(named("the greatest probability of any states"), self.prob, greatest, slack)
@@ -176,7 +186,7 @@ class Explanation(_Discrete):
         if not self.prob >= SMALL:
             self.answer["states"].unchecked(f"other states may be more probable, since {reason}")
 
-    def sampled(self, run: Run) -> list[Comparison]:
+    def sampled(self, run: Run) -> list[ChainComparison]:
         """Compare the claimed states, and the others that were drawn most often."""
         shares = [
             np.all([run.draws[name] == state for name, state in zip(self.names, states, strict=True)], axis=0).mean(1)
@@ -187,7 +197,8 @@ class Explanation(_Discrete):
         return [own, *(frequencies(self._rival_name, prob, rival[:, None], at_most=True) for rival in shares[1:])]
 
     def report(self, run: Run) -> Report:
-        estimate, *_ = found = [comparison.estimates(run.length)[0] for comparison in self.sampled(run)]
+        found = [comparison.estimates(run.length)[0] for comparison in self.sampled(run)]
+        estimate = found[0]
         states = {label: own[i] for (label, own), i in zip(self.states.items(), self.candidates[0], strict=True)}
         json = {"states": states, "prob": estimate.value, "se": estimate.se} | mixing(found)
         return json, {self.key(self.candidates[0]): replace(estimate, summed=self._summed)}

@@ -49,7 +49,8 @@ def mixture_moments(weights: Floats, means: Floats, covs: Floats) -> tuple[Float
     """Return the mean and the covariance, for weights that need not sum to 1."""
     used, origin = weights != 0, means[weights.argmax()]
     weights, offsets = weights[used] / weights.sum(), means[used] - origin
-    offsets -= (shift := weights @ offsets)
+    shift = weights @ offsets
+    offsets -= shift
     return origin + shift, np.tensordot(weights, covs[used], 1) + (weights * offsets.T) @ offsets
 
 
@@ -87,14 +88,17 @@ class Mixture:
 
     def differences(self, probs: Floats, means: Floats, covs: Floats, scale: Floats) -> Iterator[str]:
         """Compare each component with the nearest stratum, and its weight with those of the strata nearest to it."""
-        strata, (count, width) = flattened(means, covs), self.moments.shape
-        subject, slack = f"the mixture for `{', '.join(self.labels)}`", rounding(self.moments)
+        strata = flattened(means, covs)
+        count, width = self.moments.shape
+        subject = f"the mixture for `{', '.join(self.labels)}`"
+        slack = rounding(self.moments)
 
         def allowed(covs: Floats) -> Floats:
             units, error = moment_units(covs, scale)
             return SUMMED_TOLERANCE * units + error + slack + np.finfo(float).tiny
 
-        nearest, leaders, owners = self._matched(strata, tolerances := allowed(np.nan_to_num(self.covs)))
+        tolerances = allowed(np.nan_to_num(self.covs))
+        nearest, leaders, owners = self._matched(strata, tolerances)
         yield from differences(
             lambda at: f"{moment_name(self.labels, at % width)} in component {1 + at // width} of its mixture",
             self.moments,
@@ -119,7 +123,8 @@ class Mixture:
         for number, (own, unit) in enumerate(zip(self.moments[..., None], units[..., None], strict=True)):
             distances = np.fmax.reduce(np.abs(strata - own) / unit, initial=0)
             nearest[number] = distances.argmin()
-            owners[distances < least], least = number, np.minimum(least, distances)
+            owners[distances < least] = number
+            least = np.minimum(least, distances)
             alike = np.fmax.reduce(np.abs(listed[:, : number + 1] - own) / unit, initial=0) <= _ALIKE
             leaders[number] = number if alike.argmax() == number else leaders[alike.argmax()]
         return nearest, leaders, owners

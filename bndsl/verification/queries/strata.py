@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.special import ndtr
 
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.ir.questions import Tail, Target
 from bndsl_compiler.sampling.evaluation import count_moments, count_tail
 from bndsl_compiler.sampling.queries.conditioning import (
@@ -34,7 +34,8 @@ class Strata:
 
     def __init__(self, problem: QueryProblem, switches: tuple[str, ...], block: Block, names: Sequence[str]) -> None:
         self.problem, self.switches, self.block, self.names = problem, switches, block, names
-        self.count, self._states = int(_configurations(problem, switches)), problem.configurations(switches)
+        self.count = int(_configurations(problem, switches))
+        self._states = problem.configurations(switches)
 
     def components(self, targets: Sequence[Target]) -> tuple[Floats, Floats]:
         """Return the means and the covariances of the stacked targets, with a first axis of configurations."""
@@ -77,14 +78,16 @@ class Strata:
     @cached_property
     def _counts(self) -> dict[str, Any]:
         """The distribution of each count that is not observed."""
-        problem, found = self.problem, dict[str, Any]()
+        problem = self.problem
+        wanted = problem.free.keys() & (self.names - problem.gaussians.keys())
+        found: dict[str, Any] = {}
 
         def choose(name: str, distribution: Any) -> Any:
             if name in wanted:
                 found[name] = distribution
             return self._states[name] if name in self._states else problem.fixed(name)
 
-        if wanted := problem.free.keys() & self.names - problem.gaussians.keys():
+        if wanted:
             problem.run(choose)
         return found
 
@@ -107,25 +110,26 @@ def find_strata(problem: QueryProblem, groups: Sequence[Sequence[Target]]) -> li
         if (counts and len(free) > 1) or _configurations(problem, switches) > _MOST_CONFIGURATIONS:
             keys.append(None)
             continue
-        keys.append(key := tuple(sorted(switches)))
+        key = tuple(sorted(switches))
+        keys.append(key)
         nodes.setdefault(key, set()).update(*(block.spans for block in blocks))
         names.setdefault(key, {}).update(dict.fromkeys(target.name for target in targets))
-    found: dict[Any, Strata] = {}
+    found: dict[tuple[str, ...] | None, Strata] = {}
     for key, own in nodes.items():
         block = block_of(problem, (name for name in problem.gaussians if name in own))
-        count, width = int(_configurations(problem, key)), sum(problem.network.variables[n].size for n in names[key])
-        if conditioning_work(problem, [block], count) <= _MOST_WORK and (
-            max(count * width, block.size) * max(width, block.size) <= _MOST_NUMBERS
-        ):
+        count = int(_configurations(problem, key))
+        width = sum(problem.network.variables[name].size for name in names[key])
+        kept = max(count * width, block.size) * max(width, block.size)
+        if conditioning_work(problem, [block], count) <= _MOST_WORK and kept <= _MOST_NUMBERS:
             found[key] = Strata(problem, key, block, list(names[key]))
     return [found.get(key) for key in keys]
 
 
-def in_tail(values: Floats, tail: Tail, scale: Floats | float) -> Any:
+def in_tail(values: Floats, tail: Tail, scale: Floats | float) -> Flags:
     """Flag the values in the tail. One within rounding error of the threshold counts as equal to it."""
     on_threshold = np.abs(values - tail.threshold) <= _ON_THRESHOLD * scale
     return _SIDES[tail.operator](np.where(on_threshold, tail.threshold, values), tail.threshold)
 
 
-def _configurations(problem: QueryProblem, switches: Any) -> float:
+def _configurations(problem: QueryProblem, switches: Iterable[str]) -> float:
     return math.prod(float(problem.free[name]) if problem.is_discrete(name) else math.inf for name in switches)

@@ -13,20 +13,20 @@ from bndsl.core.state import prepared
 from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Ruling, judge
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.problem import Problem
-from bndsl.verification.queries.claims import ROUNDING, Claim, Comparison, Key, Stack, named
-from bndsl.verification.queries.continuous import Density, TailClaim
-from bndsl.verification.queries.discrete import Explanation, JointTable, Table
-from bndsl.verification.queries.posterior import checked_query, exact_proposal
+from bndsl.verification.queries.claims import ROUNDING, ChainComparison, Claim, Key, StackedComparisons, named
+from bndsl.verification.queries.continuous import MomentsClaim, TailClaim
+from bndsl.verification.queries.discrete import JointClaim, MapClaim, MarginalClaim
+from bndsl.verification.queries.sampling import checked_query, exact_proposal
 from bndsl.verification.queries.strata import find_strata
 from bndsl.verification.record import EVIDENCE, Estimate, Sampling, Status, Verdict
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.steps import QueryStep
 from bndsl_compiler.sampling.queries.adaptation import adapted_proposal
 from bndsl_compiler.sampling.queries.importance import ImportanceSampler
+from bndsl_compiler.sampling.queries.marginals import Summation
 from bndsl_compiler.sampling.queries.metropolis import CHAINS, DRAWS, Run, runs
 from bndsl_compiler.sampling.queries.problem import QueryProblem
-from bndsl_compiler.sampling.queries.summation import Summation
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _EVIDENCE_TOLERANCE = 0.02
 _NEGLIGIBLE_EVIDENCE = 0.005  # a difference that is never flagged, since the estimate may have no variance
@@ -46,31 +46,36 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     width = sum(len(query.network.variables[name].labels) for name in query.names)
     require_memory(32.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
     try:
-        sampled = _Sampled(query, step, answer, sampling, claims_something)
-        return sampled.compared() if claims_something else sampled.alone()
+        chains = _QueryCheck(query, step, answer, sampling, guided=claims_something)
+        return chains.compared() if claims_something else chains.sampled_only()
     except Unchecked as failure:
         return Verdict(Status.INCONCLUSIVE if claims_something else None, str(failure), json={"mcmc": None})
 
 
-class _Sampled:
-    """The chains of one question, and the parts of the answer that they check."""
+class _QueryCheck:
+    """The chains of one question, and the parts of the answer that they check.
+
+    If `guided`, the exact engine's posterior serves as the proposal, where it has one.
+    """
 
     def __init__(self, query: QueryProblem, step: QueryStep, answer: Answer, sampling: Sampling, guided: bool) -> None:
-        self.query, self.kind, self.rng = query, step.kind, np.random.default_rng(sampling.seed)
+        self.query, self.kind = query, step.kind
+        self.rng = np.random.default_rng(sampling.seed)
         proposal = exact_proposal(query) if guided else None
         self.guided = proposal is not None
         self.sampler = ImportanceSampler(query, proposal or adapted_proposal(query, self.rng))
-        self.later = runs(self.sampler, self.rng, sampling.draws)
-        self.run = next(self.later)
+        self.longer_runs = runs(self.sampler, self.rng, sampling.draws)
+        self.run = next(self.longer_runs)
         self.log_evidence = answer["log_evidence"].stated((1,))
         self.claims = _claims(query, step, answer["exact"], self.run)
         self.summed: list[Claim] = []
 
     def compared(self) -> Verdict:
+        """Compare the answer with the sums, and then with the chains."""
         if fault := next(self._faults(), None):
             return self._verdict(Status.DISAGREE, fault)
         if not (ruling := self._judge_chains()):
-            if any(claim.beyond_chains for claim in self.summed):
+            if any(claim.needs_sums for claim in self.summed):
                 return self._verdict(Status.AGREE, "within tolerance of NumPyro's sums")
             return self._verdict(None, "nothing could be compared; the keys must be those of `bndsl run --json`")
         reason = ruling.reason
@@ -78,7 +83,8 @@ class _Sampled:
             reason = f"within tolerance of NumPyro's {'sums and ' if self.summed else ''}draws"
         return self._verdict(ruling.status, f"{reason} ({self._method})")
 
-    def alone(self) -> Verdict:
+    def sampled_only(self) -> Verdict:
+        """Lengthen the chains until their estimates are precise enough to stand for an answer."""
         for doublings, _ in enumerate(self._runs()):
             verdict = self._verdict(None, f"sampled only, with no exact answer to compare ({self._method})")
             drawn = len(self.run.log_evidence) * self.run.length
@@ -119,31 +125,36 @@ class _Sampled:
 
         if not (first := self._stack(self.run)):
             return None
-        longer = ((self._stack(run) if later else first).chains(run.length) for later, run in enumerate(self._runs()))
+        first_run = self.run
+        longer = ((first if run is first_run else self._stack(run)).chains(run.length) for run in self._runs())
         return judge(first.quantities(), longer, confirm, "in two separate runs")
 
     def _runs(self) -> Iterator[Run]:
         """Yield the run and then each longer one, which takes its place."""
         yield self.run
-        for self.run in self.later:  # noqa: B020
-            yield self.run
+        for run in self.longer_runs:
+            self.run = run
+            yield run
 
-    def _stack(self, run: Run) -> Stack:
+    def _stack(self, run: Run) -> StackedComparisons:
         parts = (part for claim in self.claims.values() for part in claim.sampled(run))
-        return Stack([self._evidence(run), *parts])
+        return StackedComparisons([self._evidence(run), *parts])
 
-    def _evidence(self, run: Run) -> Comparison:
-        claimed, tolerance = self.log_evidence, _EVIDENCE_TOLERANCE
-        slack = rounding(claimed) + ROUNDING * np.abs(claimed)
-        means = run.log_evidence[:, None]
-        return Comparison(named("the log evidence"), claimed, means, tolerance, slack, 0, _NEGLIGIBLE_EVIDENCE)
+    def _evidence(self, run: Run) -> ChainComparison:
+        return ChainComparison(
+            named("the log evidence"),
+            claimed=self.log_evidence,
+            means=run.log_evidence[:, None],
+            tolerance=_EVIDENCE_TOLERANCE,
+            rounding=rounding(self.log_evidence) + ROUNDING * np.abs(self.log_evidence),
+            negligible=_NEGLIGIBLE_EVIDENCE,
+        )
 
     def _verdict(self, status: Status | None, reason: str) -> Verdict:
         estimates: dict[Key, Estimate] = {}
         json: dict[str, Any] = {}
         for label, claim in self.claims.items():
-            own, found = claim.report(self.run)
-            json[label] = own
+            json[label], found = claim.report(self.run)
             estimates |= found
         (evidence,) = self._evidence(self.run).estimates(1)
         if self.query.observed.keys() & self.query.network.nodes or self.query.likelihoods:
@@ -159,17 +170,19 @@ def _claims(query: QueryProblem, step: QueryStep, exact: Answer, first: Run) -> 
     numeric = [target for target in targets if not query.is_discrete(target.name)]
     claims: dict[str, Claim] = {}
     if step.kind == "map":
-        return {"states": Explanation(query, targets, exact, first)} if targets else {}
+        return {"states": MapClaim(query, targets, exact, first)} if targets else {}
     if step.kind == "joint":
         if numeric:
-            claims["moments"] = Density(query, numeric, exact, find_strata(query, [numeric])[0], joint=True)
-        return claims | ({"probs": JointTable(query, discrete, exact, first)} if discrete else {})
+            claims["moments"] = MomentsClaim(query, numeric, exact, find_strata(query, [numeric])[0], joint=True)
+        if discrete:
+            claims["probs"] = JointClaim(query, discrete, exact, first)
+        return claims
     for target, strata in zip(numeric, find_strata(query, [[target] for target in numeric]), strict=True):
         if target.tail:
             claims[target.label] = TailClaim(target, target.tail, exact[target.label], strata)
         else:
-            claims[target.label] = Density(query, [target], exact[target.label], strata, joint=False)
-    claims |= {target.label: Table(query, [target], exact[target.label], first) for target in discrete}
+            claims[target.label] = MomentsClaim(query, [target], exact[target.label], strata, joint=False)
+    claims |= {target.label: MarginalClaim(query, [target], exact[target.label], first) for target in discrete}
     return {target.label: claims[target.label] for target in targets}
 
 

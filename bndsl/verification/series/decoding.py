@@ -21,7 +21,7 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.sampling.series.inference import can_maximise, with_particles
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
 _PATH = ("path", "log probability")
@@ -61,7 +61,8 @@ class _PathCheck:
     def __init__(self, problem: Problem, answer: Answer, rng: np.random.Generator) -> None:
         assert problem.data
         self.network, parameters = hoist_numbers(*problem.model.acting)
-        self.answer, self.claims = answer, answer["approximate"] or answer["exact"]
+        self.answer = answer
+        self.claims = answer["approximate"] or answer["exact"]
         rows, targets = problem.data.rows, problem.step.targets
         states = {t.name: _read_path(self.network.variables[t.name], self.claims[t.label], rows.count) for t in targets}
         subnets = plan_subnetworks(self.network, parameters, _with_path_evidence(self.network, rows, states, 1.0))
@@ -70,14 +71,14 @@ class _PathCheck:
         window = choose_window(rows, MOST_WORK // total_work(subnets, targets))
         if window.cut:
             raise Unchecked(f"NumPyro would take too long over a path of {rows.sequence_bounds[1]:,} steps")
-        self.passes, self.rows = Passes(problem, parameters, window, subnets, rng), window.rows
+        self.passes = Passes(problem, parameters, window, subnets, rng)
+        self.rows = window.rows
         self.states = {name: path[window.indices] for name, path in states.items()}
         self.complete = all(self.claims[target.label] for target in targets)
         if not window.whole:
+            reason = f"the data is so long that only the path of its first {window.rows.count:,} rows was checked"
             for part in (self.claims, answer["loglik"], answer["log_prob"]):
-                part.unchecked(
-                    f"the data is so long that only the path of its first {window.rows.count:,} rows was checked"
-                )
+                part.unchecked(reason)
         self.loglik = float(answer["loglik"].stated()) if window.whole else math.nan
         self.log_prob = math.nan
 
@@ -93,13 +94,15 @@ class _PathCheck:
 
     def verdict(self) -> Verdict:
         provable = can_maximise(self.passes.subnets, self.states)
-        free, clamped = self.passes.run(self._rows(1.0), smooth=not provable), self.passes.run(self._rows(0.0))
+        free = self.passes.run(self._rows(1.0), smooth=not provable)
+        clamped = self.passes.run(self._rows(0.0))
         loglik = self.rows.weighted_sum(free.logliks)
         likelihood = self.passes.compare_loglik(self._rows(1.0), loglik, self.loglik)
         status, reason = likelihood.status, likelihood.reason
         # Where the two log likelihoods differ by rounding alone, so may the probabilities of paths.
         lost = 0.0 if math.isnan(self.loglik) or rounding(self.loglik) > _TIE else abs(loglik - self.loglik)
-        slack, joint = _TIE + _ROUNDING * np.abs(free.logliks).sum() + lost, clamped.logliks
+        slack = _TIE + _ROUNDING * np.abs(free.logliks).sum() + lost
+        joint = clamped.logliks
         if status is Status.AGREE and provable:
             joint = self.passes.run(self._rows(1.0), best=True).logliks
             status, reason = self._against(joint, clamped, slack)
@@ -129,7 +132,8 @@ class _PathCheck:
 
     def _bounded(self, free: RowMarginals, clamped: RowMarginals) -> tuple[Status, str]:
         """Bound every other path's probability by the marginal probability of a state in which it differs."""
-        penalised, alternatives = self.passes.run(self._rows(_TINY_WEIGHT), smooth=True), np.zeros(self.rows.count)
+        penalised = self.passes.run(self._rows(_TINY_WEIGHT), smooth=True)
+        alternatives = np.zeros(self.rows.count)
         for name, path in self.states.items():
             off = np.c_[: self.network.variables[name].size] != path
             if (off * np.asarray(penalised.marginals[name]) > _TINY_WEIGHT * (1 + _TIE)).any():
@@ -152,6 +156,7 @@ class _PathCheck:
         return Verdict(status, f"{reason or 'nothing was compared'} ({self.passes.describe(RUNS)})", estimates, json)
 
     def _rows(self, off_path: float) -> Rows:
+        """Return the rows with the states left free, if `off_path` is 1, or clamped to the path, if it is 0."""
         return _with_path_evidence(self.network, self.rows, self.states, off_path)
 
     def _by_sequence(self, logliks: Floats) -> Floats:

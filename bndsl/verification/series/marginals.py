@@ -76,7 +76,8 @@ class ClaimedMarginals:
 
     def excess(self, found: RowMarginals) -> Floats:
         """Return each difference divided by its tolerance, for two deterministic computations."""
-        scales, differences = self._scales(found), np.where(self.given, np.abs(self._table(found) - self.values), 0)
+        scales = self._scales(found)
+        differences = np.where(self.given, np.abs(self._table(found) - self.values), 0)
         allowed = scales.strict + scales.rounding
         beyond = differences > allowed
         allowed[beyond] += rounding(self.values[beyond])
@@ -128,9 +129,10 @@ class ClaimedMarginals:
     def estimates(self, found: RowMarginals, errors: RowMarginals, *, worst: bool) -> dict[tuple[str, str], Estimate]:
         """Return estimates for the last row, the furthest one if `worst`, and the first and middle if they fit."""
         lines = [k for k, line in enumerate(self.lines) if not line.quantity.startswith("covariance with ")]
-        last, sampled = len(self.rows) - 1, bool(errors.logliks.any())
+        last = len(self.rows) - 1
+        sampled = bool(errors.logliks.any())
         furthest = [int(self._distances(found, sampled).max(axis=0).argmax())] if worst else []
-        rows = list(dict.fromkeys([last, *furthest, 0, last // 2]))[: max(1 + worst, _MOST_SHOWN // len(lines))]
+        rows = list(dict.fromkeys([last, *furthest, 0, last // 2]))[: max(1 + len(furthest), _MOST_SHOWN // len(lines))]
         tables = self._table(found), self._table(errors), self.values, self._scales(found).tolerance
         cells = [(k, row) for row in sorted(rows) for k in lines if self.given[k, row]]
         return {self._key(*cell): Estimate(*(float(table[cell]) for table in tables)) for cell in cells}
@@ -142,7 +144,8 @@ class ClaimedMarginals:
         return distances if sampled else np.where(self.excess(found) > 1, distances, -1)
 
     def _key(self, number: int, row: int) -> tuple[str, str]:
-        line, (step, sequence) = self.lines[number], self.window.position(self.rows[row])
+        line = self.lines[number]
+        step, sequence = self.window.position(self.rows[row])
         name = step_name(line.variable, step) if self.network.variables[line.variable].dynamic else line.variable
         return line.label.replace(line.variable, name, 1) + sequence, line.quantity
 
@@ -182,7 +185,8 @@ def pooled_runs(runs: Sequence[RowMarginals]) -> tuple[RowMarginals, RowMarginal
     def pooled(values: Sequence[Floats]) -> tuple[Floats, Floats]:
         return np.mean(values, axis=0), np.std(values, axis=0) / np.sqrt(max(1, len(values) - 1))
 
-    runs, averages, errors = _about_common_means(runs), {}, {}
+    runs = _about_common_means(runs)
+    averages, errors = {}, {}
     for label in runs[0].marginals:
         own = [run.marginals[label] for run in runs]
         if moments := [one for one in own if isinstance(one, Moments)]:
@@ -223,6 +227,7 @@ def _moment_scales(marginal: Moments) -> Iterator[Floats]:
     tolerance = MEAN_TOLERANCE * sds
     yield np.array(np.broadcast_arrays(sds, tolerance, _STRICTNESS * tolerance, noise))
     scale, widest = sds * sds[:, None], sds.max(axis=1, keepdims=True)
-    sigma, noise = np.hypot(scale, marginal.cov), noise * noise[:, None] + 1e-15 * widest * widest[:, None]
+    sigma = np.hypot(scale, marginal.cov)
+    noise = noise * noise[:, None] + 1e-15 * widest * widest[:, None]
     tolerance = variance_tolerance(scale, sigma)
     yield np.array(np.broadcast_arrays(sigma, tolerance, _STRICTNESS * tolerance, noise)).reshape(4, -1, sds.shape[1])

@@ -1,4 +1,4 @@
-"""Runs NumPyro's passes over a window of a series, for both marginals and paths."""
+"""Runs NumPyro's filter, smoother or Viterbi pass over a window of a series, once or as repeated particle runs."""
 
 from __future__ import annotations
 

@@ -24,9 +24,9 @@ from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.sampling.series.inference import with_particles
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, plan_subnetworks
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
-# particles can prove a disagreement only if the log likelihood's standard deviation is below this
+# Particles can prove a disagreement only if the standard deviation of their log likelihood is below this.
 _MAX_LOGLIK_STD = 0.5
 
 
@@ -47,16 +47,20 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
 
 
 def _wrong_index(problem: Problem, index: Answer) -> str:
+    """Describe the first label of a row that differs from the data's, if there is one."""
     assert problem.data
-    for title, cells in row_index(problem.data, problem.step.horizon).items() if index else ():
-        if column := index[title]:
-            if not isinstance(column.value, list | np.ndarray) or len(column) != len(cells):
-                raise column.malformed(f"a list of {len(cells):,} items")
-            if not np.array_equal(column.value, cells):
-                for row, (claimed, cell) in enumerate(zip(column.value, cells, strict=True)):
-                    if str(claimed) != str(cell) and not np.array_equal(claimed, cell):
-                        return f"`{column.place}/{row}` is {cell} in the data and {claimed} in the answer"
-            column.ignore()
+    if not index:
+        return ""
+    for title, cells in row_index(problem.data, problem.step.horizon).items():
+        if not (column := index[title]):
+            continue
+        if not isinstance(column.value, list | np.ndarray) or len(column) != len(cells):
+            raise column.malformed(f"a list of {len(cells):,} items")
+        if not np.array_equal(column.value, cells):
+            for row, (claimed, cell) in enumerate(zip(column.value, cells, strict=True)):
+                if str(claimed) != str(cell) and not np.array_equal(claimed, cell):
+                    return f"`{column.place}/{row}` is {cell} in the data and {claimed} in the answer"
+        column.ignore()
     return ""
 
 
@@ -67,21 +71,23 @@ class _MarginalCheck:
         assert problem.data
         self.network, self.parameters = hoist_numbers(*problem.model.acting)
         self.step, self.answer = problem.step, answer
-        self.smooth, targets = self.step.kind == "smooth", self.step.targets
+        self.smooth = self.step.kind == "smooth"
+        targets = self.step.targets
         self.claims = answer["approximate"] or answer["exact"]
         rows, answered = with_steps_ahead(self.network, problem.data.rows, self.step.horizon)
-        values, subnets = read_marginals(self.network, targets, self.claims, answered.sum()), self._plan(rows)
+        values = read_marginals(self.network, targets, self.claims, answered.sum())
+        subnets = self._plan(rows)
         window = choose_window(rows, MOST_WORK // total_work(subnets, targets), at_end=self.step.kind == "forecast")
         subnets = subnets if window.whole else self._plan(window.rows)
         self.passes = Passes(problem, self.parameters, window, subnets, rng)
         self.reported = answered[window.indices]
         if window.cut and self.smooth:  # rows after the window matter most near its end
             self.reported[max(1, window.rows.count // 2) :] = False
-        self.covered = (answered.cumsum() - 1)[window.indices[self.reported]]
-        self.claimed = ClaimedMarginals(self.network, targets, values[:, self.covered], window, self.reported)
+        covered = (answered.cumsum() - 1)[window.indices[self.reported]]  # the answer's rows that are compared
+        self.claimed = ClaimedMarginals(self.network, targets, values[:, covered], window, self.reported)
         self.loglik = float(answer["loglik"].stated()) if window.whole else math.nan
-        if len(self.covered) < values.shape[1]:
-            self.claims.unchecked(f"the series is so long that only its first {len(self.covered):,} rows were compared")
+        if len(covered) < values.shape[1]:
+            self.claims.unchecked(f"the series is so long that only its first {len(covered):,} rows were compared")
         if not window.whole:
             answer["loglik"].unchecked("the series is too long for NumPyro")
 
@@ -124,8 +130,9 @@ class _MarginalCheck:
             return likelihood.status, likelihood.reason
         if self.claimed.excess(found).max() > 1:
             return Status.DISAGREE, self.claimed.furthest(found)
-        count = self.claimed.given.sum() + (not math.isnan(self.loglik))
-        return Status.AGREE, f"NumPyro finds the same {f'{count:,} numbers' if count > 1 else 'number'}"
+        count = self.claimed.given.sum() + (0 if math.isnan(self.loglik) else 1)
+        numbers = f"{count:,} numbers" if count > 1 else "number"
+        return Status.AGREE, f"NumPyro finds the same {numbers}"
 
     def _judge_particles(self, runs: list[RowMarginals]) -> tuple[Status, str]:
         """Judge the runs, and add to them if they are too few."""
@@ -153,9 +160,8 @@ class _MarginalCheck:
         pooled = pooled_runs(runs)[0]
         furthest = self.claimed.furthest(pooled, sampled=True)
         if flagged(quantities, ruling.chains)[-1]:
-            furthest = (
-                f"the log likelihood is {pooled.logliks.item():.6g} in NumPyro and {self.loglik:.6g} in the answer"
-            )
+            both = f"{pooled.logliks.item():.6g} in NumPyro and {self.loglik:.6g} in the answer"
+            furthest = f"the log likelihood is {both}"
         cause = "and fresh runs differ too" if ruling.status is Status.DISAGREE else "and the particles are too few"
         return ruling.status, f"{furthest}, {cause}"
 
@@ -164,10 +170,10 @@ class _MarginalCheck:
             marginals = answer.marginals
             return {t.label: user_marginal(self.network, t, marginals[t.label]).to_dict() for t in self.step.targets}
 
-        standard_errors = entries(errors) if errors else {}
-        return {
-            label: own | ({"se": standard_errors[label]} if errors else {}) for label, own in entries(found).items()
-        }
+        if not errors:
+            return entries(found)
+        standard_errors = entries(errors)
+        return {label: own | {"se": standard_errors[label]} for label, own in entries(found).items()}
 
 
 def _particles_are_reliable(quantities: Quantities, runs: ChainMeans) -> bool:

@@ -49,5 +49,5 @@ def choose_window(rows: Rows, most: int, *, at_end: bool = False) -> Window:
     if bounds[1] <= most:
         bounds = bounds[bounds <= most]
         return Window(rows, rows.take(slice(bounds[-1]), bounds), np.arange(bounds[-1]))
-    indices = np.arange(most) + at_end * (bounds[1] - most)
+    indices = np.arange(most) + (bounds[1] - most if at_end else 0)
     return Window(rows, rows.take(indices), indices, cut=True)

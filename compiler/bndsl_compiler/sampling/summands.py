@@ -15,10 +15,6 @@ POINT_MASS = 1e6  # stands for the infinite log density at a point mass
 CHUNK_CELLS = 2**21  # the most array elements to evaluate at a time
 
 
-class Unchecked(Exception):
-    """NumPyro cannot make this check in reasonable time or memory. The message gives the reason."""
-
-
 @dataclass(frozen=True, slots=True, eq=False)
 class Summand:
     """One term of the log likelihood."""

@@ -14,7 +14,7 @@ from bndsl.steps.learn import restore
 from bndsl.steps.result import strict_json
 from bndsl.verification.answer import Answer
 from bndsl.verification.checks import verify
-from bndsl.verification.learning import analysis, conjugate, sampling
+from bndsl.verification.learning import conjugate, fit_analysis, sampling
 from bndsl.verification.learning.draws import posterior_draws
 from bndsl.verification.record import Sampling, Status
 from bndsl_compiler.exact.learning.api import source_of
@@ -211,12 +211,12 @@ def test_a_streamed_fit_is_checked_on_all_its_rows(monkeypatch, tmp_path, text):
     monkeypatch.setattr(datasets, "SMALL_TABLE", 2**14)
     monkeypatch.setattr(packing, "_MOST_KEPT", 100)
     monkeypatch.setattr(packing, "_CHUNK_WORK", (2**11,))
-    monkeypatch.setattr(analysis, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(fit_analysis, "_SAMPLE_ROWS", 100)
     table = regression_table(3000) | mixture_table(3000)
     np.savetxt(path := tmp_path / "large.csv", np.c_[table["x"], table["y"]], delimiter=",", header="x,y", comments="")
     fit = learned(text, path)
     assert hasattr(fit.data.source, "parts")
-    monkeypatch.setattr(analysis, "_HESSIAN_WORK", 2.2e5)
+    monkeypatch.setattr(fit_analysis, "_HESSIAN_WORK", 2.2e5)
     assert checked(fit).status is Status.AGREE
     assert checked(fit, **moved(fit, v=lambda v: 1.02 * v)).status is Status.DISAGREE
 
@@ -357,7 +357,7 @@ def test_a_singular_point_does_not_lower_the_count(text):
 
 
 def test_a_hessian_that_costs_too_much_is_listed_as_unchecked(monkeypatch):
-    monkeypatch.setattr(analysis, "_LARGEST_BLOCK", 2)
+    monkeypatch.setattr(fit_analysis, "_LARGEST_BLOCK", 2)
     fit = learned(LINE, TABLE)
     verdict = fit.verify()
     assert verdict.status is Status.PARTIAL

@@ -14,9 +14,10 @@ import bndsl
 from bndsl.core.state import prepared
 from bndsl.verification.checks import verify
 from bndsl.verification.problem import Problem
-from bndsl.verification.queries import posterior, strata
+from bndsl.verification.queries import sampling as query_sampling
+from bndsl.verification.queries import strata
 from bndsl.verification.record import EVIDENCE, Sampling, Status
-from bndsl_compiler.sampling.queries import summation
+from bndsl_compiler.sampling.queries import marginals
 from bndsl_compiler.sampling.queries.problem import prepare_query
 from tests.oracles import enumeration
 from tests.oracles.random_networks import random_network
@@ -244,8 +245,10 @@ def proposal_from(monkeypatch):
     """Plant a fault in the exact engine, which then proposes as if a parameter had another value."""
 
     def plant(**values):
-        right = posterior.Inference
-        monkeypatch.setattr(posterior, "Inference", lambda plan, own, *a, **k: right(plan, {**own, **values}, *a, **k))
+        right = query_sampling.Inference
+        monkeypatch.setattr(
+            query_sampling, "Inference", lambda plan, own, *a, **k: right(plan, {**own, **values}, *a, **k)
+        )
 
     return plant
 
@@ -290,7 +293,7 @@ def test_states_too_improbable_to_be_drawn_are_proved_the_best():
 
 
 def test_without_sums_small_probabilities_and_improbable_states_are_unchecked(monkeypatch):
-    monkeypatch.setattr(summation, "_MOST_CELLS", 0)
+    monkeypatch.setattr(marginals, "_MOST_CELLS", 0)
     for text, step, paths in ((RARE, "query B", ["exact/B/probs"]), (COINS, "map", ["exact/states"])):
         verdict = verdict_on(text, step)
         assert (verdict.status, [part.path for part in verdict.unchecked]) == (Status.PARTIAL, paths)
@@ -299,7 +302,7 @@ def test_without_sums_small_probabilities_and_improbable_states_are_unchecked(mo
 
 @pytest.mark.parametrize("seed", range(4))
 def test_sums_match_enumeration(seed, monkeypatch):
-    monkeypatch.setattr(summation, "_CHEAP_CELLS", 0)  # so that the scopes are split wherever that saves work
+    monkeypatch.setattr(marginals, "_CHEAP_CELLS", 0)  # so that the scopes are split wherever that saves work
     rng = np.random.default_rng(seed)
     network = random_network(rng, discrete=5, zeros=0.3)
     values = {name: column[:, 0] for name, column in network.sample(rng, 1).items() if name in ("X0", "X2")}
@@ -307,7 +310,7 @@ def test_sums_match_enumeration(seed, monkeypatch):
     model = bndsl.loads(f"{network.text()}query | {evidence}")
     question = model.program.steps[0].question
     problem = prepare_query(*prepared(model, question), question)
-    sums, expected = summation.Summation(problem, network.discrete), enumeration.posterior(network, values)
+    sums, expected = marginals.Summation(problem, network.discrete), enumeration.posterior(network, values)
     with np.errstate(all="ignore"):
         found = sums.marginals([(name,) for name in network.discrete])
         for name in network.discrete:

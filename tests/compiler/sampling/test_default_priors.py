@@ -13,7 +13,7 @@ from numpyro.infer.util import constrain_fn, potential_energy, unconstrain_fn
 from scipy import stats
 
 import bndsl
-from bndsl.verification.learning.analysis import FitAnalysis
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl_compiler.sampling.executables import double_precision
 from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.source import numpyro_source

@@ -13,7 +13,7 @@ from bndsl_compiler.sampling.queries.importance import ImportanceSampler
 from bndsl_compiler.sampling.queries.metropolis import runs
 from bndsl_compiler.sampling.queries.problem import prepare_query
 from bndsl_compiler.sampling.queries.proposal import Proposal
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 from tests.compiler.exact.dynamic.support import model, table
 from tests.compiler.exact.static.helpers import question
 

@@ -12,7 +12,7 @@ from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.posterior.label_switching import relabelled
 from bndsl_compiler.sampling.posterior.transforms import transform_of
 from bndsl_compiler.sampling.static import packing
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 MIXED = """
 A : {a, b}

@@ -16,7 +16,7 @@ from bndsl_compiler.sampling.series import likelihood
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.series.weights import Weights, survival_probs
 from bndsl_compiler.sampling.source import numpyro_source
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 from tests.compiler.exact.dynamic.support import drawn, model, sequences, table, unrolled_marginals
 from tests.compiler.exact.dynamic.zoo import MODELS
 

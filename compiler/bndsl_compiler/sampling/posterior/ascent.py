@@ -39,10 +39,12 @@ def linear_step(density: Density, curvature: Curvature) -> Floats:
 def line_search(density: Density, curvature: Curvature, steps: Floats, least: float) -> Ascent:
     """Try the steps, of shape (steps, size), at shorter and shorter lengths, until one gains more than `least`."""
     best = Ascent(0.0, density, np.zeros(density.size))
-    shortest = min(0.01, least / max(np.abs(steps @ curvature.gradient).max(initial=0), least))
+    if not len(steps):
+        return best
+    shortest = min(0.01, least / max(np.abs(steps @ curvature.gradient).max(), least))
     lengths = np.unique([0.3, 0.1, *np.geomspace(shortest, 1, _LENGTHS)])[::-1]
-    at_once = max(1, density.likelihood.batch // max(1, len(steps)))
-    for start in range(0, len(lengths) * bool(len(steps)), at_once):
+    at_once = max(1, density.likelihood.batch // len(steps))
+    for start in range(0, len(lengths), at_once):
         points = (lengths[start : start + at_once, None, None] * steps).reshape(-1, density.size)
         best = max(best, _best(density, curvature.objective, points), key=lambda ascent: ascent.gain)
         if best.gain > least:
@@ -93,11 +95,12 @@ def _held(density: Density, start: Parameters) -> Flags:
 
 
 def _climbed(density: Density, chosen: Flags, slopes: Floats) -> Ascent:
+    """Raise the steepest of the chosen coordinates, one at a time, over many orders of magnitude."""
     best = Ascent(0.0, density, np.zeros(density.size))
-    order = np.argsort(-slopes, kind="stable")
-    by_block = [order[(chosen & (density.owners == k))[order]][:_MOST_AT_BOUNDARY] for k in range(len(density.blocks))]
     if not chosen.any():
         return best
+    order = np.argsort(-slopes, kind="stable")
+    by_block = [order[(chosen & (density.owners == k))[order]][:_MOST_AT_BOUNDARY] for k in range(len(density.blocks))]
     points = np.zeros((max(map(len, by_block)), len(_LADDER), density.size))
     for places in by_block:
         points[np.arange(len(places)), :, places] = _LADDER

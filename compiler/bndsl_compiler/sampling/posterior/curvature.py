@@ -10,7 +10,7 @@ import numpy as np
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.sampling.posterior.density import Density
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _DIFFERENCE = 1e-3  # of a direction, which is about one standard error long
 _COLUMNS_AT_ONCE = 128
@@ -60,8 +60,9 @@ def measure_curvature(density: Density, most: int, sample: Density | None = None
 
     The Hessian is that of `sample`, if there is one. The gradient and every trial step use all the rows.
     """
-    origin, is_log_scale, cheap = np.zeros(density.size), density.is_log_scale, sample or density
-    (objective,), (gradient,) = density.at(origin[None], posterior=False)
+    is_log_scale = density.is_log_scale
+    cheap = sample or density
+    (objective,), (gradient,) = density.at(np.zeros((1, density.size)), posterior=False)
     if not np.isfinite(gradient).all():
         raise Unchecked("the objective has no derivatives there")
     lengths = _first_lengths(density)
@@ -72,22 +73,23 @@ def measure_curvature(density: Density, most: int, sample: Density | None = None
         for block in density.blocks
     ]
     uninformed, unexamined = np.zeros((2, density.size), dtype=bool)
-    information, identified, flat, doubtful = np.zeros(density.size), [], [], []
+    information = np.zeros(density.size)
+    identified, flat, doubtful = [], [], []
     for number, (subspace, hessian) in enumerate(zip(*_scaled_hessians(cheap, subspaces), strict=True)):
         block, directions = subspace.indices, subspace.directions
-        diagonal, squares = np.abs(hessian.diagonal()), (directions[is_log_scale[block]] ** 2).sum(axis=0)
+        diagonal = np.abs(hessian.diagonal())
+        squares = (directions[is_log_scale[block]] ** 2).sum(axis=0)
         kept = diagonal > _UNINFORMED * squares
         if len(block) <= most:
-            uninformed[block], information[block] = ~kept, np.nan_to_num(diagonal) / directions.diagonal() ** 2
+            uninformed[block] = ~kept
+            information[block] = np.nan_to_num(diagonal) / directions.diagonal() ** 2
         unexamined[block] = len(block) > most
         scale = np.maximum(diagonal, squares)[kept] ** -0.5
         if not np.isfinite(scaled := hessian[np.ix_(kept, kept)] * scale * scale[:, None]).all():
             raise Unchecked("the objective has no second derivatives there")
         eigenvalues, vectors = np.linalg.eigh((scaled + scaled.T) / 2)
-        units, strong = (
-            directions[:, kept] * scale @ vectors,
-            np.abs(eigenvalues) > (_WEAK_IN_SAMPLE if sample else _WEAK),
-        )
+        units = directions[:, kept] * scale @ vectors
+        strong = np.abs(eigenvalues) > (_WEAK_IN_SAMPLE if sample else _WEAK)
         steps = units / np.sqrt(np.where(strong, np.abs(eigenvalues), 1))
         curved = eigenvalues > 0
         if not strong.all():
@@ -136,7 +138,8 @@ def _scaled_hessians(density: Density, subspaces: list[Subspace]) -> tuple[list[
         for subspace, product in zip(subspaces, products, strict=True):
             curvature = np.nan_to_num(np.abs((subspace.directions * product).sum(axis=0)), nan=np.inf)
             unitless = subspace.directions[is_log_scale[subspace.indices]].any(axis=0)
-            again.append(wrong := ~unitless & ((curvature < 1e-3) | (curvature > 1e3)))
+            wrong = ~unitless & ((curvature < 1e-3) | (curvature > 1e3))
+            again.append(wrong)
             subspace.directions[:, wrong] *= curvature[wrong].clip(1e-10, 1e20) ** -0.5
         if not any(map(np.any, again)):
             break

@@ -74,10 +74,12 @@ class Density:
         totals = np.stack([found.logliks[:, members].sum(axis=1) for members in self._members], axis=1)
         gradients = np.empty_like(points)
         for name, (value, log_jacobian) in moved.items():
-            parameter, own = declared[name], log_jacobian * posterior
+            parameter = declared[name]
+            own = log_jacobian * posterior  # the objective has no Jacobian term
             gradient = found.gradients[name] if name in found.gradients else np.zeros(values[name].shape)
             if name in losses:
-                (each_row, once), weights = losses[name], self._entropic.get(name, np.zeros(()))
+                each_row, once = losses[name]
+                weights = self._entropic.get(name, np.zeros(()))
                 axes = (..., *(None,) * len(parameter.own_axes))
                 own = own - (once.value * weights).reshape(count, -1).sum(axis=1)
                 gradient = gradient + found.penalty_gradients.get(name, np.zeros(()))[axes] * each_row.gradient
@@ -146,4 +148,5 @@ class Density:
     def _untied(self, name: str, array: np.ndarray, leading: int = 0) -> np.ndarray:
         """Take the first index of a tied parameter, and all of any other."""
         parameter = self.network.parameters[name]
-        return np.asarray(array[(slice(None),) * leading + (0,) * len(parameter.indexes) * parameter.tied])
+        first = (0,) * len(parameter.indexes) if parameter.tied else ()
+        return np.asarray(array[(slice(None),) * leading + first])

@@ -45,7 +45,8 @@ def _distances(
             size = network.variables[variable].size
             centres, scales = (np.moveaxis(array[name], axes[0], 0).reshape(size, -1) for array in (fitted, stds))
             drawn = np.moveaxis(values, 1 + axes[0], 1).reshape(len(values), size, -1)
-            precision = np.divide(1, scale := scales.mean(axis=0) ** 2, out=np.zeros_like(scale), where=scale > 0)
+            variance = scales.mean(axis=0) ** 2
+            precision = np.divide(1, variance, out=np.zeros_like(variance), where=variance > 0)
             distances = np.stack([(drawn - centre) ** 2 @ precision for centre in centres], axis=1)
             total = distances if total is None else total + distances
     return total
@@ -60,13 +61,11 @@ def _exchangeable(network: Network, variable: str, fitted: Parameters, loglik: C
     for order in (np.roll(states, 1), np.concatenate([[1, 0], states[2:]])):
         moved = {name: _permuted(network, name, value, variable, order) for name, value in fitted.items()}
         for name, parameter in network.parameters.items():
+            if not np.array_equal(moved[name][~parameter.free], fitted[name][~parameter.free], equal_nan=True):
+                return False
             arguments = parameter.prior.arguments if parameter.prior else ()
-            if not np.array_equal(moved[name][~parameter.free], fitted[name][~parameter.free], equal_nan=True) or any(
-                np.ptp(argument, axis=axis).any()
-                for argument in arguments
-                for axis in _axes(network, name, variable)
-                if axis < argument.ndim
-            ):
+            axes = _axes(network, name, variable)
+            if any(np.ptp(own, axis=axis).any() for own in arguments for axis in axes if axis < own.ndim):
                 return False
         if not np.isclose(loglik(moved), loglik(fitted), rtol=1e-9):
             return False

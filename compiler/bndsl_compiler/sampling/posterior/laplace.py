@@ -11,7 +11,7 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Kind
 from bndsl_compiler.sampling.posterior.ascent import newton_step
 from bndsl_compiler.sampling.posterior.curvature import Curvature, Subspace, hessian_products
 from bndsl_compiler.sampling.posterior.density import Density
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _LENGTHS = np.array([1.0, 0.3, 0.1, 0.01])
 
@@ -64,9 +64,8 @@ def laplace(density: Density, curvature: Curvature, steps: int) -> LaplaceApprox
     for _ in range(steps):
         (objective,), (gradient,) = density.at(point[None], posterior=True)
         whitened = []
-        for subspace, product in zip(
-            subspaces, hessian_products(density, point, subspaces, posterior=True), strict=True
-        ):
+        products = hessian_products(density, point, subspaces, posterior=True)
+        for subspace, product in zip(subspaces, products, strict=True):
             if not np.isfinite(hessian := subspace.directions.T @ product).all():
                 raise Unchecked("the posterior has no second derivatives at its mode")
             eigenvalues, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
@@ -107,5 +106,6 @@ def _combinations(subspaces: Sequence[Subspace], noise: Floats, size: int) -> Fl
     points, start = np.zeros((*noise.shape[:-1], size)), 0
     for subspace in subspaces:
         end = start + subspace.directions.shape[1]
-        points[..., subspace.indices], start = noise[..., start:end] @ subspace.directions.T, end
+        points[..., subspace.indices] = noise[..., start:end] @ subspace.directions.T
+        start = end
     return points

@@ -6,7 +6,7 @@ import numpy as np
 
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, Batch, ImportanceSampler, Weights
+from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, Batch, ImportanceSampler, ImportanceWeights
 from bndsl_compiler.sampling.queries.problem import QueryProblem
 from bndsl_compiler.sampling.queries.proposal import NoiseProposal, Proposal
 
@@ -25,12 +25,16 @@ def adapted_proposal(problem: QueryProblem, rng: np.random.Generator) -> Proposa
     size = sum(sampler.numeric.values())
     noise = NoiseProposal(np.zeros(size), np.eye(size)) if sampler.needs_provisional else None
     proposal = Proposal(tilts={name: np.ones(problem.free[name]) for name in free}, noise=noise)
-    count, untempered = min(_DRAWS, sampler.batch_size), 0
-    for done in range(int(min(_MOST_ROUNDS, _MOST_WORK / (1 + sampler.work(count)))) if free or noise else 0):
+    if not (free or noise):
+        return proposal
+    count = min(_DRAWS, sampler.batch_size)
+    untempered = 0  # the rounds whose weights needed no tempering
+    for done in range(int(min(_MOST_ROUNDS, _MOST_WORK / (1 + sampler.work(count))))):
         report_progress("adapting the sampler", done / _MOST_ROUNDS)
         batch = Batch(ImportanceSampler(problem, proposal), count, rng)
         weights, power = _tempered(batch.weights)
-        untempered += power == 1 and batch.weights.ranks.min() < IMPOSSIBLE_RANK
+        if power == 1 and batch.weights.ranks.min() < IMPOSSIBLE_RANK:
+            untempered += 1
         proposal = _refitted(proposal, batch, weights * effective_share(weights) * count / weights.sum())
         if untempered >= (1 if effective_share(weights) > _GOOD_SHARE and done else _FINAL_ROUNDS):
             break
@@ -42,7 +46,7 @@ def effective_share(weights: Floats) -> float:
     return float(weights.mean() ** 2 / (weights**2).mean())
 
 
-def _tempered(weights: Weights) -> tuple[Floats, float]:
+def _tempered(weights: ImportanceWeights) -> tuple[Floats, float]:
     """Raise the weights to the highest power, up to 1, that leaves enough useful draws. Return them and that power.
 
     Draws of a higher rank count only while there are too few of the lowest, and so lead towards the evidence.
@@ -51,7 +55,8 @@ def _tempered(weights: Weights) -> tuple[Floats, float]:
     kept = excess <= np.sort(excess)[:_FEWEST_KEPT][-1]
     logs = np.where(excess > 0, np.minimum(weights.logs, weights.logs[excess == 0].max()), weights.logs)
     logs = np.where(kept, logs - _PENALTY * (excess // IMPOSSIBLE_RANK + (excess > 0)), -np.inf)
-    logs, power = logs - logs.max(), 1.0
+    logs = logs - logs.max()
+    power = 1.0
     while effective_share(np.exp(power * logs)) < min(_LEAST_SHARE, kept.mean() / 2):
         power *= 0.7
     return np.exp(power * logs), power
@@ -68,6 +73,7 @@ def _refitted(proposal: Proposal, batch: Batch, weights: Floats) -> Proposal:
     if (old := proposal.noise) is None:
         return Proposal(tilts=tilts)
     noise = np.hstack([*batch.noise.values()])
-    mean, prior_count = weights @ noise / weights.sum(), 2.0 * noise.shape[1]
+    mean = weights @ noise / weights.sum()
+    prior_count = 2.0 * noise.shape[1]
     scatter = (weights * (noise - mean).T) @ (noise - mean) + prior_count * old.cov_sqrt @ old.cov_sqrt.T
     return Proposal(tilts=tilts, noise=NoiseProposal(mean, np.linalg.cholesky(scatter / (weights.sum() + prior_count))))

@@ -35,7 +35,7 @@ class Block:
     size: int
 
 
-class Conditioned(NamedTuple):
+class NoisePosterior(NamedTuple):
     """The posterior of a block's noise. Each array has a first axis of configurations of the switches."""
 
     log_density: Floats  # of the observations that have a density
@@ -187,7 +187,7 @@ def _affine_maps(problem: QueryProblem, blocks: Sequence[Block], switches: Mappi
     return maps
 
 
-def _condition(problem: QueryProblem, block: Block, maps: Mapping[str, _Affine]) -> Conditioned:
+def _condition(problem: QueryProblem, block: Block, maps: Mapping[str, _Affine]) -> NoisePosterior:
     """Condition on the observed components one at a time, by Gram-Schmidt orthogonalisation."""
     observed = [
         (name, component, value)
@@ -214,7 +214,7 @@ def _condition(problem: QueryProblem, block: Block, maps: Mapping[str, _Affine])
         densities += has_density
         terms = abs(value) + np.abs(offset) + np.abs(shift).sum(axis=-1)
         misses += ~has_density & (np.abs(residual) > TOLERANCE * terms)
-    return Conditioned(log_density, densities, misses, mean, basis)
+    return NoisePosterior(log_density, densities, misses, mean, basis)
 
 
 def _orthogonal(rows: Floats, basis: Floats) -> Floats:

@@ -34,13 +34,13 @@ _LARGEST_BATCH = 2**14
 _WORK_OF_A_STATE, _WORK_OF_A_COMPONENT = 30, 60  # in array elements, for each draw
 
 
-class Weights(NamedTuple):
+class ImportanceWeights(NamedTuple):
     ranks: Ints  # the number of densities, plus `IMPOSSIBLE_RANK` for each contradiction; a lower one always outweighs
     logs: Floats  # of the model's density over the proposal's
     controls: Floats  # the informed proposal's density over the whole proposal's, whose mean is known to be 1
 
     @classmethod
-    def joined(cls, parts: Iterable[Weights]) -> Weights:
+    def joined(cls, parts: Iterable[ImportanceWeights]) -> ImportanceWeights:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
@@ -129,7 +129,7 @@ class Batch:
         informed, defensive = np.log([INFORMED_SHARE, 1 - INFORMED_SHARE])
         log_proposal = np.logaddexp(informed + self._log_informed, defensive + self._log_defensive)
         controls = np.exp(self._log_informed - log_proposal)
-        self.weights = Weights(self._ranks, self._log_model - log_proposal, controls)
+        self.weights = ImportanceWeights(self._ranks, self._log_model - log_proposal, controls)
 
     def column(self, name: str) -> Any:
         variable, values = self._problem.network.variables[name], self.values[name]

@@ -12,8 +12,8 @@ from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.sampling.queries.adaptation import effective_share
-from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, ImportanceSampler, Weights
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, ImportanceSampler, ImportanceWeights
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 # By variable: states of the shape (chains, draws), or values of the shape (chains, draws, components).
 Draws = Mapping[str, NDArray[Any]]
@@ -54,22 +54,24 @@ def runs(sampler: ImportanceSampler, rng: np.random.Generator, draws: int | None
             return
         more, more_weights = _propose(sampler, length, rng)
         proposals = {name: np.concatenate([column, more[name]]) for name, column in proposals.items()}
-        weights, length = Weights.joined([weights, more_weights]), 2 * length
+        weights = ImportanceWeights.joined([weights, more_weights])
+        length *= 2
 
 
-def _propose(sampler: ImportanceSampler, steps: int, rng: np.random.Generator) -> tuple[Draws, Weights]:
+def _propose(sampler: ImportanceSampler, steps: int, rng: np.random.Generator) -> tuple[Draws, ImportanceWeights]:
     """Return the proposals of all chains, one step after another along the first axis."""
     columns: dict[str, list[NDArray[Any]]] = {name: [] for name in sampler.problem.names}
     weights, done = [], 0
     for batch in sampler.batches(steps * CHAINS, rng):
-        report_progress("sampling", (done := done + batch.count) / (steps * CHAINS))
+        done += batch.count
+        report_progress("sampling", done / (steps * CHAINS))
         weights.append(batch.weights)
         for name, parts in columns.items():
             parts.append(batch.column(name))
-    return {name: np.concatenate(parts) for name, parts in columns.items()}, Weights.joined(weights)
+    return {name: np.concatenate(parts) for name, parts in columns.items()}, ImportanceWeights.joined(weights)
 
 
-def _extended(visited: Ints, weights: Weights, rng: np.random.Generator) -> Ints:
+def _extended(visited: Ints, weights: ImportanceWeights, rng: np.random.Generator) -> Ints:
     """Accept or reject each further proposal. `visited` numbers the proposal that each chain holds at each step."""
     ranks, logs, _ = weights
     numbers = np.arange(len(ranks)).reshape(-1, CHAINS)[len(visited) :]
@@ -82,7 +84,7 @@ def _extended(visited: Ints, weights: Weights, rng: np.random.Generator) -> Ints
     return np.array(steps)
 
 
-def _kept(sampler: ImportanceSampler, proposals: Draws, weights: Weights, visited: Ints) -> Run:
+def _kept(sampler: ImportanceSampler, proposals: Draws, weights: ImportanceWeights, visited: Ints) -> Run:
     """Leave out the chains that began above the lowest rank, since they had not reached the posterior's support."""
     best = weights.ranks.min()
     in_support = weights.ranks[visited[0]] == best
@@ -91,7 +93,8 @@ def _kept(sampler: ImportanceSampler, proposals: Draws, weights: Weights, visite
     logs = np.where(weights.ranks == best, weights.logs, -np.inf)
     if not logs.max() > _UNRESOLVED and any(map(sampler.problem.is_discrete, sampler.problem.free)):
         raise Unchecked("the sampler loses its precision on evidence so far from the model's means")
-    relative, index = np.exp(logs - logs.max()), visited.T[in_support]
+    relative = np.exp(logs - logs.max())
+    index = visited.T[in_support]
     draws = {name: column[index] for name, column in proposals.items()}
     log_evidence = logs.max() + _log_mean_weight(relative, weights.controls, in_support)
     return Run(draws, len(visited), log_evidence, effective_share(relative))

@@ -15,7 +15,7 @@ INFORMED_SHARE = 0.875
 
 
 @dataclass(frozen=True, eq=False)
-class Conditional:
+class ConditionalTable:
     """A table from which the states of some variables are drawn, given those of others."""
 
     own: Mapping[str, int]  # each variable, with its number of states
@@ -63,7 +63,7 @@ class Proposal:
     It draws states from `tables`, and any others in proportion to their probabilities times their `tilts`.
     """
 
-    tables: Sequence[Conditional] = ()  # in an order in which each one's `given` variables are already drawn
+    tables: Sequence[ConditionalTable] = ()  # in an order in which each one's `given` variables are already drawn
     tilts: Mapping[str, Floats] = field(default_factory=dict)
     noise: NoiseProposal | None = None
 

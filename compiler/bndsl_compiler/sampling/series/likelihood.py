@@ -20,7 +20,8 @@ from bndsl_compiler.sampling.series.forward import FilteredMixture, forward, ini
 from bndsl_compiler.sampling.series.packing import SeriesRow, pack
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, plan_subnetworks, step_numbers
 from bndsl_compiler.sampling.static.factorisation import observed_mask
-from bndsl_compiler.sampling.summands import CHUNK_CELLS, Arrays, Summand, Unchecked
+from bndsl_compiler.sampling.summands import CHUNK_CELLS, Arrays, Summand
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_WORK = 3e8
 _LEAST_ROWS = 1024
@@ -41,7 +42,7 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
 
 
 @dataclass(frozen=True, eq=False)
-class _Likelihood:
+class _SubnetworkLikelihood:
     """The weighted log likelihood of a subnetwork. It is a dataclass so that it can be a key of compiled code."""
 
     step_model: StepModel
@@ -74,7 +75,7 @@ def _summand(subnet: Subnetwork, rows: Rows, has_evidence: dict[str, Flags], tig
     chunks = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), padded)
     work = subnet.work * len(padded.step)
     return Summand(
-        _Likelihood(StepModel(subnet)),
+        _SubnetworkLikelihood(StepModel(subnet)),
         [chunks],
         frozenset(network.parameters),
         work,

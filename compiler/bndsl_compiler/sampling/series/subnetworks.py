@@ -18,7 +18,7 @@ from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.generator.bodies import carried
 from bndsl_compiler.sampling.static.factorisation import linked_groups, observed_mask
 from bndsl_compiler.sampling.static.factors import subnetwork
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_NODES = 60  # compiling takes time in proportion
 _MOST_ROW_WORK = 4e6
@@ -84,7 +84,9 @@ class Subnetwork:
         """Estimate the number of array elements that one row processes."""
         kept, measured = sum(self.sizes(self.continuous)), sum(self.sizes(map(TimedVariable, self.observed)))
         noise = kept + sum(self.sizes(map(TimedVariable, self.numeric)))
-        iterations = (1 + measured + kept if kept else 1) if self.states or kept else 0
+        iterations = 1 if self.states else 0
+        if kept:
+            iterations = 1 + measured + kept
         return _STEP_WORK * iterations + self.branches * (len(self.network.nodes) + noise * (measured + kept) ** 2)
 
 

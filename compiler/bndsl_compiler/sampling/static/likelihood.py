@@ -18,7 +18,8 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.sampling.static.factorisation import Missingness, factorise
 from bndsl_compiler.sampling.static.factors import FactorRow, LogFactor
 from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays, Summand, Unchecked
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays, Summand
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_NODES = 250  # compiling takes time in proportion
 _MOST_WORK, _MOST_ROW_WORK = 1e9, 1000  # a table may exceed one of these
@@ -50,7 +51,7 @@ def static_summands(network: Network, parameters: Parameters, rows: Rows | Split
     summands = []
     for component, chunks in zip(components, packed, strict=True):
         factors = tuple(LogFactor.of(network, parameters, factor) for factor in component.factors)
-        evaluate = _Likelihood(factors, {name: network.variables[name].size for name in component.order})
+        evaluate = _ComponentLikelihood(factors, {name: network.variables[name].size for name in component.order})
         has_latent = len(component.factors) > 1 or component.factors[0].has_latent
         summands.append(Summand(evaluate, chunks, component.parameters, chunks.work, has_latent, chunks.count))
     if sum(summand.chunk_work * summand.count for summand in summands) > max(_MOST_WORK, _MOST_ROW_WORK * count):
@@ -63,7 +64,7 @@ def _weighted_rows(rows: Rows) -> Rows:
 
 
 @dataclass(frozen=True, eq=False)
-class _Likelihood:
+class _ComponentLikelihood:
     """The weighted log likelihood of one component."""
 
     factors: tuple[LogFactor, ...]

@@ -64,7 +64,7 @@ def component_cost(network: Network, component: FactorComponent) -> ComponentCos
     return ComponentCost(per_group, per_row)
 
 
-class Table(NamedTuple):
+class WeightedRows(NamedTuple):
     """Weighted rows, on the last axis. Those with the same keys may share a group."""
 
     keys: Ints  # the fields `states`, `is_observed` and `has_evidence` of `PackedRows`, stacked
@@ -76,7 +76,8 @@ class Packer:
     """The layout of one component's rows."""
 
     def __init__(self, network: Network, component: FactorComponent, cells: Missingness) -> None:
-        self.network, self.cost, variables = network, component_cost(network, component), network.variables
+        self.network, self.cost = network, component_cost(network, component)
+        variables = network.variables
         gaussians = [factor for factor in component.factors if not variables[factor.nodes[0]].discrete]
         parents = {name for factor in gaussians for name in factor.parents if variables[name].discrete}
         observed, self._nodes = cells.observed, component.nodes
@@ -91,15 +92,17 @@ class Packer:
 
         # Upper bounds on the distinct keys, and on the rows that compression leaves with each.
         varying = observed & cells.missing
-        flags = sum(variables[name].size if name in cells.partial else 1 for name in varying & {*self._masked})
-        flags = flags + len(self._penalised) * bool(varying) if len(self._nodes) > 1 or cells.partial else 0
+        flags = 0
+        if len(self._nodes) > 1 or cells.partial:
+            flags += sum(variables[name].size if name in cells.partial else 1 for name in varying & {*self._masked})
+            flags += len(self._penalised) if varying else 0
         self._most_keys = math.prod(variables[name].size for name in self._states) * 2**flags
         self._widest: float = 2 * sum(self._sizes) if self._quadratic else math.inf
         if all(variables[name].discrete for name in self._columns):
             seen = (name for name in self._columns if name in observed or name not in network.nodes)
             self._widest = math.prod(variables[name].size + (name in varying) for name in seen)
 
-    def table(self, rows: Rows) -> Table:
+    def table(self, rows: Rows) -> WeightedRows:
         """Return the component's part of the rows, compressed."""
         network = self.network
         has_evidence = rows_with_evidence(network, rows) if self._penalised else {}
@@ -108,24 +111,24 @@ class Packer:
         keys += [has_evidence[name] for name in self._penalised]
         cells = np.vstack([_column(network, rows, name) for name in self._columns], dtype=float)
         weights = np.ones(rows.count) if rows.weights is None else rows.weights
-        table = Table(np.vstack(keys, dtype=np.int32), cells, weights)
+        table = WeightedRows(np.vstack(keys, dtype=np.int32), cells, weights)
         used = np.vstack([observed_mask(network, rows, name) for name in self._nodes]).max(axis=0)
         if not used.all():  # a row that observes no node adds 0, but a table needs one
             kept = np.flatnonzero(used) if used.any() else [0]
-            table = Table(table.keys[:, kept], cells[:, kept], weights[kept])
+            table = WeightedRows(table.keys[:, kept], cells[:, kept], weights[kept])
         return self.compressed(table)
 
-    def compressed(self, table: Table) -> Table:
+    def compressed(self, table: WeightedRows) -> WeightedRows:
         """Return fewer rows with the same log likelihood, where there are such."""
         keys, cells, weights = table
         if self._quadratic:
             origins, cells, weights = _sigma_points(_labels(keys, len(weights)), cells, weights)
-            return Table(keys[:, origins], cells, weights)
+            return WeightedRows(keys[:, origins], cells, weights)
         if not self._whole_numbers or cells.max() >= 2**31:
             return table
         labels = _labels([*keys, *cells], len(weights))
         _, origins, inverse = np.unique(labels, return_index=True, return_inverse=True)
-        return Table(keys[:, origins], cells[:, origins], np.asarray(np.bincount(inverse, weights), float))
+        return WeightedRows(keys[:, origins], cells[:, origins], np.asarray(np.bincount(inverse, weights), float))
 
     def shape(self, work: int) -> tuple[int, int]:
         """Return the groups and the rows in each of a chunk that costs about `work`."""
@@ -138,7 +141,7 @@ class Packer:
         groups = max(1, work // cost.of(1, width))
         return min(groups, self._most_keys) if width == self._widest else groups, width
 
-    def chunks(self, table: Table, groups: int, width: int) -> Iterator[PackedRows]:
+    def chunks(self, table: WeightedRows, groups: int, width: int) -> Iterator[PackedRows]:
         variables = self.network.variables
         all_members, all_real = _groups(_labels(table.keys, len(table.weights)), width)
         for start in range(0, len(all_members), groups):
@@ -175,14 +178,15 @@ class Chunks:
 
 def pack(packers: Sequence[Packer], parts: Callable[[], Iterator[Rows]], *, split: bool) -> tuple[int, list[Chunks]]:
     """Return the number of rows, and each component's chunks. What a `split` table cannot keep is read again."""
-    kept: dict[Packer, Table] = {}
-    streamed, count = dict[Packer, int](), 0  # the number of chunks, or a little more
+    kept: dict[Packer, WeightedRows] = {}
+    streamed: dict[Packer, int] = {}  # the number of chunks, or a little more
+    count = 0
     for rows in filter(lambda rows: rows.count, parts()):
         count += rows.count
         for packer in packers:
             table = packer.table(rows)
             if earlier := kept.pop(packer, None):
-                table = packer.compressed(Table._make(map(np.hstack, zip(earlier, table, strict=True))))
+                table = packer.compressed(WeightedRows._make(map(np.hstack, zip(earlier, table, strict=True))))
             if packer in streamed or (split and table.cells.size + table.keys.size > _MOST_KEPT // len(packers)):
                 streamed[packer] = streamed.get(packer, 0) + _count(table, *packer.shape(_CHUNK_WORK[-1]))
             else:
@@ -204,9 +208,9 @@ def pack(packers: Sequence[Packer], parts: Callable[[], Iterator[Rows]], *, spli
     return count, list(map(chunks_of, packers))
 
 
-def _count(table: Table, groups: int, width: int) -> int:
+def _count(table: WeightedRows, groups: int, width: int) -> int:
     sizes = np.unique(_labels(table.keys, len(table.weights)), return_counts=True)[1]
-    return -(-int((-(-sizes // width)).sum()) // groups)
+    return math.ceil(np.ceil(sizes / width).sum() / groups)
 
 
 def _column(network: Network, rows: Rows, name: str) -> NDArray[Any]:

@@ -21,9 +21,10 @@ from bndsl_compiler.sampling.executables import compiled
 from bndsl_compiler.sampling.gaussians import assign
 from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.static.factors import subnetwork
-from bndsl_compiler.sampling.summands import Arrays, Unchecked
+from bndsl_compiler.sampling.summands import Arrays
 from bndsl_compiler.sampling.summation.elimination import Scope
 from bndsl_compiler.sampling.summation.renaming import numbered
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 # Known values by variable: states (rows,), or components (rows, size) with NaN for the unknown. `rows` may be 1.
 Known = Mapping[str, Any]

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
-from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_compiler.sampling.summation.conditionals import Conditional, perturbed
 from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, Table, aligned, require_room, union
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 
 class Policy(NamedTuple):
@@ -23,8 +23,11 @@ class Policy(NamedTuple):
     actions: Ints  # (rows, *scope)
 
 
-class Evaluation(NamedTuple):
-    """Arrays have a first axis of rows. In a situation that cannot arise, the utilities are 0."""
+class StrategyValue(NamedTuple):
+    """The expected utility of a strategy, and that of each action in each situation of a decision.
+
+    Arrays have a first axis of rows. In a situation that cannot arise, the utilities are 0.
+    """
 
     expected_utility: Floats
     log_chances: dict[str, Floats]  # by decision: of each situation
@@ -78,7 +81,7 @@ class Diagram:
 
     def evaluate(
         self, plan: Elimination, policies: Mapping[str, Policy], wanted: Collection[str], log_lapse: float = -np.inf
-    ) -> Evaluation:
+    ) -> StrategyValue:
         """Evaluate a strategy, and the options of the `wanted` decisions. `log_lapse` weighs the actions not chosen."""
         tables = []
         for name in self.sees:
@@ -92,7 +95,7 @@ class Diagram:
             logs, values = others[number][1:]
             log_chances[name] = logs[..., 0] - aligned(total.logs, (), policies[name].scope)
             utilities[name] = np.where(logs == -np.inf, 0, values)
-        return Evaluation(total.values, log_chances, utilities)
+        return StrategyValue(total.values, log_chances, utilities)
 
     def _tables(self) -> list[Table]:
         observed = (Table.of_probs((name,), np.eye(self.sizes[name])[[i]]) for name, i in self.evidence.items())
@@ -117,16 +120,17 @@ class _Means:
         self.weights: dict[str, dict[Scope, Floats]] = defaultdict(dict)
 
     def substitute(self, conditional: Conditional, weights: Mapping[Scope, Floats]) -> None:
-        site, (offset, slopes, *_) = conditional.site, conditional.read(self.parameters)
+        site = conditional.site
+        offset, slopes, *_ = conditional.read(self.parameters)
         for scope, weight in weights.items():
             wider = union([scope, site.scope])
             weight = aligned(weight, scope, wider)
             self.tables.append(Table.of_values(*narrowed(wider, np.vecdot(weight, aligned(offset, site.scope, wider)))))
-            passed, start = (weight[..., None] * aligned(slopes, site.scope, wider)).sum(-2), 0
+            passed = (weight[..., None] * aligned(slopes, site.scope, wider)).sum(-2)
+            end = 0
             for parent in site.linear:
-                own, array = narrowed(
-                    wider, passed[..., start : (start := start + self.network.variables[parent].size)]
-                )
+                start, end = end, end + self.network.variables[parent].size
+                own, array = narrowed(wider, passed[..., start:end])
                 if array.any():
                     key = tuple(sorted(own))
                     self.weights[parent][key] = self.weights[parent].get(key, 0) + aligned(array, own, key)

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.sampling.elimination_order import elimination_order
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 Scope = tuple[str, ...]
 

@@ -19,7 +19,7 @@ from scipy.special import ndtr
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Unchecked
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS
 from bndsl_compiler.sampling.summation.conditionals import (
     Conditional,
     is_known,
@@ -28,6 +28,7 @@ from bndsl_compiler.sampling.summation.conditionals import (
 from bndsl_compiler.sampling.summation.elimination import Scope, Table, aligned, union
 from bndsl_compiler.sampling.summation.linear import Conditioned
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_WORK = 2e9  # entries of square roots that observations update, for one row
 _PRODUCT_COST = 0.02  # of one term of a matrix product, in those units

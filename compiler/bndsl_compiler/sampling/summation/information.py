@@ -16,11 +16,12 @@ from scipy.special import logsumexp, ndtri, rel_entr
 
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.sampling.summands import CHUNK_CELLS, POINT_MASS, Unchecked
+from bndsl_compiler.sampling.summands import CHUNK_CELLS, POINT_MASS
 from bndsl_compiler.sampling.summation.conditionals import is_known
+from bndsl_compiler.sampling.summation.inference import Posterior, in_batches, require_possible
 from bndsl_compiler.sampling.summation.linear import Gaussians, Triangular
-from bndsl_compiler.sampling.summation.posterior import Posterior, in_batches, require_possible
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 REPLICATES = 16
 _POINTS = 1024  # from each component, in each replicate
@@ -38,7 +39,8 @@ def mutual_information(
     query: Query, about: Target, candidates: Sequence[Target], rng: np.random.Generator
 ) -> dict[str, Information]:
     """Return the information that each candidate holds on `about`, by the candidate's label."""
-    variables, found = query.network.variables, {target.label: Information(0.0) for target in candidates}
+    variables = query.network.variables
+    found = {target.label: Information(0.0) for target in candidates}
     if counts := [target.label for target in (about, *candidates) if target.name in query.network.non_gaussian]:
         raise Unchecked(f"`{counts[0]}` is a count")
     candidates = [target for target in candidates if not is_known(query.known, target.name)]
@@ -93,7 +95,7 @@ def _state_and_number(joint: Floats, parts: Gaussians, rng: np.random.Generator)
 
 
 def _between_numbers(weights: Floats, parts: Gaussians, size: int, rng: np.random.Generator) -> Information:
-    """The first `size` components are one variable, and the rest are the other."""
+    """Return the information between the first `size` components of a mixture and the rest."""
     [weights], parts = _distinct(weights, parts)
     spans = slice(None), slice(size), slice(size, None)
     both, *apart = (Triangular(Gaussians(*(array[:, span] for array in parts))) for span in spans)

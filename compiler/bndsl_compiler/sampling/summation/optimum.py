@@ -13,11 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bndsl_compiler.ir.graph import children_of, connected_components, reachable
-from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.sampling.summands import CHUNK_CELLS, Unchecked
+from bndsl_compiler.sampling.summands import CHUNK_CELLS
 from bndsl_compiler.sampling.summation.diagrams import Diagram, Policy
 from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, aligned
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _LOG_LAPSE = -100.0  # every action is taken this rarely, so that each situation that some strategy reaches is solved
 _TIE = 1e-13
@@ -65,7 +66,7 @@ def _on_scope(diagram: Diagram, policy: Policy | None, scope: Scope) -> Policy:
     return Policy(scope, np.broadcast_to(actions, (1, *(diagram.sizes[name] for name in scope))))
 
 
-def _improved(policy: Policy, utilities: Any) -> Policy:
+def _improved(policy: Policy, utilities: Floats) -> Policy:
     best, current = utilities.max(-1), np.take_along_axis(utilities, policy.actions[..., None], -1)[..., 0]
     return Policy(policy.scope, np.where(current >= best - _TIE * abs(best), policy.actions, utilities.argmax(-1)))
 
@@ -74,7 +75,8 @@ class _Group:
     """Tries every policy of all the decisions but one, which gives its best response to each."""
 
     def __init__(self, diagram: Diagram, plan: Elimination, names: Sequence[str], scopes: Mapping[str, Scope]) -> None:
-        self.diagram, self.plan, self.scopes, sizes = diagram, plan, scopes, diagram.sizes
+        self.diagram, self.plan, self.scopes = diagram, plan, scopes
+        sizes = diagram.sizes
         self.shapes = {name: tuple(sizes[seen] for seen in scopes[name]) for name in names}
         log_counts = {name: math.prod(self.shapes[name]) * math.log(sizes[name]) for name in names}
         *self.tried, self.last = sorted(names, key=log_counts.__getitem__)
@@ -89,7 +91,7 @@ class _Group:
             values.append(self._responses(policies, np.arange(first, min(first + batch, self.count)))[0])
         return self._responses(policies, np.concatenate(values).argmax(0, keepdims=True))[1]
 
-    def _responses(self, policies: Mapping[str, Policy], numbers: Ints) -> tuple[Any, dict[str, Policy]]:
+    def _responses(self, policies: Mapping[str, Policy], numbers: Ints) -> tuple[Floats, dict[str, Policy]]:
         """Return the expected utility and the policies of the strategies with these numbers."""
         own, rows = {}, len(numbers)
         for name in self.tried:
@@ -112,7 +114,9 @@ def _relevance(diagram: Diagram, fixed: Mapping[str, Scope]) -> dict[str, _Relev
     decisions = [name for name in diagram.sees if name not in fixed]
     if len(decisions) * len(parents) > _MOST_VISITS:
         raise Unchecked("there are too many decisions")
-    children, changed, found = children_of(parents), True, {}
+    children = children_of(parents)
+    found = {}
+    changed = True
     while changed:
         changed = False
         for name in reversed(decisions):
@@ -121,7 +125,8 @@ def _relevance(diagram: Diagram, fixed: Mapping[str, Scope]) -> dict[str, _Relev
             for seen in parents[name]:
                 if seen not in visited or seen in diagram.evidence:
                     children[seen].remove(name)
-                    parents[name], changed = tuple(other for other in parents[name] if other != seen), True
+                    parents[name] = tuple(other for other in parents[name] if other != seen)
+                    changed = True
             found[name] = _Relevance(parents[name], needed.intersection(decisions) - {name}, utilities)
     return found
 

@@ -15,8 +15,8 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.sampling.evaluation import log_probabilities, log_probability
 from bndsl_compiler.sampling.queries.conditioning import Block, conditioning_work, find_blocks, log_densities
 from bndsl_compiler.sampling.queries.problem import QueryProblem
-from bndsl_compiler.sampling.summands import Unchecked
 from bndsl_compiler.sampling.summation.elimination import Scope, Table, require_room
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_AXES = 28  # NumPy broadcasts up to 32
 _MOST_WORK = 3e10  # array elements

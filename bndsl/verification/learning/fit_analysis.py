@@ -1,4 +1,7 @@
-"""NumPyro's analysis of a fit, limited to a budget that counts work and never seconds."""
+"""NumPyro's likelihood, Hessian and Laplace approximation at a fit, which several checks share.
+
+Their cost is limited by counting work and never seconds, so that one seed gives one verdict.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.posterior.curvature import Curvature, measure_curvature
 from bndsl_compiler.sampling.posterior.density import Density
 from bndsl_compiler.sampling.posterior.laplace import LaplaceApproximation, laplace, unidentified_entries
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 if TYPE_CHECKING:
     from bndsl.data.datasets import Data
@@ -72,7 +75,8 @@ class FitAnalysis:
 
     @cached_property
     def curvature(self) -> Curvature:
-        density, sample = self.density, None
+        density = self.density
+        sample = None  # the density on fewer rows, where the Hessian on all of them costs too much
         if self._hessians_afforded < 2 and not self.network.dynamic and self.rows.count > 2 * _SAMPLE_ROWS:
             rows = _subsample(self.network, self.rows)
             weights = np.ones(rows.count) if rows.weights is None else rows.weights
@@ -90,7 +94,8 @@ class FitAnalysis:
         if self.curvature.unexamined.any():
             raise Unchecked(f"{self.density.size:,} parameters are too many for this data")
         steps = min(int(self._hessians_afforded), _NEWTON_STEPS)
-        if not sum((found := laplace(self.density, self.curvature, steps)).sizes):
+        found = laplace(self.density, self.curvature, steps)
+        if not sum(found.sizes):
             raise Unchecked("each parameter is either certain or not determined")
         return found
 
@@ -133,7 +138,8 @@ class FitAnalysis:
         """A bound on how much the rounding of hand-worked values can change the objective or the log likelihood."""
         if not len(corners := self.corners(16, np.random.default_rng(0))):
             return 0.0
-        density, changes = self.density, []
+        density = self.density
+        changes = []
         points = np.vstack([np.zeros(density.size), corners])
         logliks = self.likelihood.evaluate(density.values(points)).logliks
         for found in (logliks, density.at(points, posterior=False).values):

@@ -1,4 +1,4 @@
-"""Draws from the posterior of a question under the NumPyro model.
+"""Sets up the sampler for a question, and draws from its posterior under the NumPyro model.
 
 The exact engine's junction tree serves only as a proposal. Its draws are weighted by the NumPyro model's density, and
 mixed with others that do not depend on it, so a fault in that engine can slow the sampler but cannot bias it.
@@ -24,12 +24,12 @@ from bndsl_compiler.sampling.queries.adaptation import adapted_proposal
 from bndsl_compiler.sampling.queries.importance import ImportanceSampler
 from bndsl_compiler.sampling.queries.metropolis import Draws, runs
 from bndsl_compiler.sampling.queries.problem import QueryProblem, prepare_query
-from bndsl_compiler.sampling.queries.proposal import Conditional, Proposal
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.queries.proposal import ConditionalTable, Proposal
+from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import Error
 
 
-def posterior_draws(
+def query_draws(
     network: Network, parameters: Parameters, question: Question, rng: np.random.Generator, draws: int | None = None
 ) -> Iterator[Draws]:
     """Yield independent chains of equally weighted draws of the targets' variables, and then the same twice as long.
@@ -63,7 +63,7 @@ def exact_proposal(problem: QueryProblem) -> Proposal | None:
     for clique, potential in zip(collected.tree.cliques, collected.potentials, strict=False):
         sizes = list(zip(clique.scope, clique.shape, strict=True))
         own, given = dict(sizes[: clique.eliminated]), dict(sizes[clique.eliminated :])
-        tables.append(Conditional(own, given, potential.reshape(math.prod(own.values()), -1)))
+        tables.append(ConditionalTable(own, given, potential.reshape(math.prod(own.values()), -1)))
     return Proposal(tables[::-1]) if collected.log_total[0] > -np.inf else None
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.sampling.elimination_order import elimination_order
-from bndsl_compiler.sampling.queries.factors import block_tables, log_table, node_tables
 from bndsl_compiler.sampling.queries.problem import QueryProblem
-from bndsl_compiler.sampling.summands import Unchecked
+from bndsl_compiler.sampling.queries.tables import block_tables, log_table, node_tables
 from bndsl_compiler.sampling.summation.elimination import UNIT, Elimination, Scope, Table, product, require_room, union
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _CHEAP_CELLS, _MOST_CELLS = 2**21, 2**28  # of one elimination, and of all those for one question
 _UNRESOLVED = -1e11  # a log weight whose rounding error would show in a probability
