@@ -83,11 +83,10 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     report_progress("checking the interval")
     is_exact = not interval["method"]
     chains, comparable = _posterior_draws(problem, sampling, more=is_exact)
-    values, effective_draws = (
-        _values_at_draws(problem, chains, more=is_exact),
-        _EXACT_ANSWER_DRAWS if is_exact else _ANSWER_DRAWS,
-    )
-    tail, draws = (1 - level) / 2, values.reshape(-1, len(lower.names))
+    values = _values_at_draws(problem, chains, more=is_exact)
+    draws = values.reshape(-1, len(lower.names))
+    effective_draws = _EXACT_ANSWER_DRAWS if is_exact else _ANSWER_DRAWS
+    tail = (1 - level) / 2
     if not np.isfinite(draws).all():
         raise Unchecked("the answer is not finite for some posterior draws")
     faults, estimates = [], {}

@@ -35,7 +35,7 @@ class Block:
     size: int
 
 
-class NoisePosterior(NamedTuple):
+class BlockPosterior(NamedTuple):
     """The posterior of a block's noise. Each array has a first axis of configurations of the switches."""
 
     log_density: Floats  # of the observations that have a density
@@ -68,8 +68,10 @@ def find_blocks(problem: QueryProblem, nodes: Collection[str]) -> list[Block]:
 
 def block_of(problem: QueryProblem, names: Iterable[str]) -> Block:
     """Lay out the noise of Gaussian nodes that are given in topological order."""
-    end = 0
-    spans = {name: slice(end, end := end + problem.gaussians[name]) for name in names}
+    spans, end = {}, 0
+    for name in names:
+        spans[name] = slice(end, end + problem.gaussians[name])
+        end += problem.gaussians[name]
     parents = {parent for name in spans for parent in problem.network.parents[name]}
     switches = sorted(name for name in parents if name in problem.free and name not in problem.gaussians)
     return Block(spans, tuple(switches), end)
@@ -171,7 +173,8 @@ def _affine_maps(problem: QueryProblem, blocks: Sequence[Block], switches: Mappi
     """Express each node in its block's noise, with the observed values in place of its observed parents."""
     places = {name: (span, block.size) for block in blocks for name, span in block.spans.items()}
     directions = 1j * np.eye(max(block.size for block in blocks))[:, None]  # the blocks can share them
-    count, maps = max(map(len, switches.values()), default=1), {}
+    count = max(map(len, switches.values()), default=1)
+    maps = {}
 
     def choose(name: str, distribution: Any) -> Any:
         if name in places:
@@ -187,7 +190,7 @@ def _affine_maps(problem: QueryProblem, blocks: Sequence[Block], switches: Mappi
     return maps
 
 
-def _condition(problem: QueryProblem, block: Block, maps: Mapping[str, _Affine]) -> NoisePosterior:
+def _condition(problem: QueryProblem, block: Block, maps: Mapping[str, _Affine]) -> BlockPosterior:
     """Condition on the observed components one at a time, by Gram-Schmidt orthogonalisation."""
     observed = [
         (name, component, value)
@@ -214,7 +217,7 @@ def _condition(problem: QueryProblem, block: Block, maps: Mapping[str, _Affine])
         densities += has_density
         terms = abs(value) + np.abs(offset) + np.abs(shift).sum(axis=-1)
         misses += ~has_density & (np.abs(residual) > TOLERANCE * terms)
-    return NoisePosterior(log_density, densities, misses, mean, basis)
+    return BlockPosterior(log_density, densities, misses, mean, basis)
 
 
 def _orthogonal(rows: Floats, basis: Floats) -> Floats:

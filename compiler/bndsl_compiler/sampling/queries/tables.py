@@ -54,7 +54,8 @@ def node_tables(problem: QueryProblem, nodes: set[str]) -> dict[str, Table]:
         else:
             logs = log_probability(distribution, problem.fixed(name))[..., None]
         grid = np.broadcast_shapes(logs.shape, *((problem.free[n], *[1] * (1 + axes[n])) for n in scope))
-        scope += (name,) * (name in problem.free)
+        if name in problem.free:
+            scope += (name,)
         return log_table(scope, np.broadcast_to(logs, grid).reshape([problem.free[n] for n in scope]))
 
     problem.run(choose)

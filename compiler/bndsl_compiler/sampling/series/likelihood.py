@@ -59,28 +59,21 @@ class _SubnetworkLikelihood:
 
 
 def _summand(subnet: Subnetwork, rows: Rows, has_evidence: dict[str, Flags], tight: bool) -> Summand:
-    network, packed = subnet.network, pack(subnet, rows)
+    network = subnet.network
+    packed = pack(subnet, rows)
     packed = packed._replace(
         is_observed={name: flags for name, flags in packed.is_observed.items() if not flags.all()},
         has_evidence={name: flags for name, flags in has_evidence.items() if name in network.nodes},
     )
-    size, most = (
-        padded_size(rows.count, 128) if tight else _LEAST_ROWS,
-        padded_size(CHUNK_CELLS // (2 * subnet.work), 1),
-    )
+    size = padded_size(rows.count, 128) if tight else _LEAST_ROWS
     while size < rows.count:  # few lengths, so that new data seldom compiles again
         size *= 4
-    size = min(size, most)
+    size = min(size, padded_size(CHUNK_CELLS // (2 * subnet.work), 1))
     padded = packed.chunk(0, -(-rows.count // size) * size)
     chunks = jax.tree.map(lambda array: array.reshape(-1, size, *array.shape[1:]), padded)
     work = subnet.work * len(padded.step)
-    return Summand(
-        _SubnetworkLikelihood(StepModel(subnet)),
-        [chunks],
-        frozenset(network.parameters),
-        work,
-        bool(subnet.states or subnet.continuous or subnet.choices or packed.is_observed),
-    )
+    has_latent = bool(subnet.states or subnet.continuous or subnet.choices or packed.is_observed)
+    return Summand(_SubnetworkLikelihood(StepModel(subnet)), [chunks], frozenset(network.parameters), work, has_latent)
 
 
 def _rows_with_evidence(network: Network, rows: Rows) -> dict[str, Flags]:

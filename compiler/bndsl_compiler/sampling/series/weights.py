@@ -20,8 +20,8 @@ _LEAST_LOG_SHARE = -600.0
 
 
 class Weights(NamedTuple):
-    logs: Any
-    densities: Any
+    logs: Any  # a NumPy or JAX array, like the next
+    densities: Any  # the number of densities that were multiplied into each weight
 
     @property
     def possible(self) -> Array:

@@ -194,13 +194,13 @@ def _log_density(local: Network, run: Callable[..., None], row: FactorRow, paren
             return results[name]
 
         run(choose)
-        return (jnp.hstack([results[name] for name in observed]),) * 2
+        stacked = jnp.hstack([results[name] for name in observed])
+        return stacked, stacked  # the first is differentiated, and the second is returned as it is
 
     jacobian, means = jax.jacfwd(outcomes, has_aux=True)(jnp.zeros(max(ends.values())))
     own = jnp.stack([jacobian[k, place] for k, place in enumerate(np.concatenate([indices[n] for n in observed]))])
-    values, is_observed = (
-        jnp.hstack([columns[name] for name in observed]) for columns in (row.values, row.is_observed)
-    )
+    values = jnp.hstack([row.values[name] for name in observed])
+    is_observed = jnp.hstack([row.is_observed[name] for name in observed])
     terms = abs(means) + jnp.hstack([parent_terms[name] for name in observed]) if parent_terms else None
     posterior = condition(*jax.lax.stop_gradient((means, jacobian, own, values, is_observed, None, terms)))
     log_density = posterior.log_density + _first_order_change(means, jacobian, posterior)

@@ -98,12 +98,12 @@ class Conditional:
 
     def _run(self, function: Callable[..., list[Any]], values: Arrays, *rest: Any) -> list[Floats]:
         """Call `function(site, values, cells, count, *rest)`, compiled once for all sites of this form."""
-        site, (network, names) = self.site, numbered(self.site.network)
+        site = self.site
+        network, names = numbered(site.network)
         scope, linear = (tuple(names[name] for name in own) for own in (site.scope, site.linear))
         renamed = ({names[name]: array for name, array in own.items()} for own in (values, self.cells))
-        return compiled(function, Site(network, names[site.name], scope, linear, site.tails))(
-            *renamed, self.count, *rest
-        )
+        numbered_site = Site(network, names[site.name], scope, linear, site.tails)
+        return compiled(function, numbered_site)(*renamed, self.count, *rest)
 
 
 def perturbed(array: Floats, rng: np.random.Generator | None) -> Floats:
@@ -129,11 +129,13 @@ def _cells(site: Site, known: Known) -> dict[str, Any]:
     sizes = [variables[name].size for name in site.scope]
     grid = np.indices(sizes).reshape(len(sizes), 1, 1, math.prod(sizes))
     cells: dict[str, Any] = dict(zip(site.scope, grid, strict=True))
-    slopes, start = sum(variables[name].size for name in site.linear), 0
+    slopes = sum(variables[name].size for name in site.linear)
+    start = 0
     steps = _STEP * np.eye(1 + slopes, slopes, -1)[:, None, None]
     for name, variable in variables.items():
         if name in site.linear:
-            cells[name] = steps[..., start : (start := start + variable.size)]
+            cells[name] = steps[..., start : start + variable.size]
+            start += variable.size
         elif name not in (site.name, *site.scope):
             cells[name] = np.nan_to_num(known[name])[None, :, None]
         if name in cells and not variable.discrete and not variable.components:
@@ -169,7 +171,8 @@ def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any
 
     if not found:
         return affine(trace[site.name]["value"][..., None], 1)
-    [distribution], variable = found, variables[site.name]
+    [distribution] = found
+    variable = variables[site.name]
     if variable.discrete:
         return [spread(distribution.probs, (variable.size,))[0]]
     if site.name in site.network.non_gaussian:

@@ -89,17 +89,20 @@ class Elimination:
             for other in self.scopes[message]:
                 holders[other] -= bucket
                 holders[other].add(message)
-            finished += [] if self.scopes[message] else [message]
+            if not self.scopes[message]:
+                finished.append(message)
         self._join(finished)
 
     def run(self, tables: Sequence[Table], wanted: Collection[int] = ()) -> tuple[Table, dict[int, Table]]:
         """Return the total, and for each wanted table the product of all the others, summed onto its scope."""
-        found, leads_to_wanted = [*tables, UNIT], set(wanted)
+        found = [*tables, UNIT]
+        leads_to_wanted = set(wanted)
         for one, other in self.pairs:
             if one in leads_to_wanted or other in leads_to_wanted:
                 leads_to_wanted.add(len(found))
             found.append(product(found[one], found[other], self.scopes[len(found)]))
-        total, outside = found[-1], {len(found) - 1: UNIT}
+        total = found[-1]
+        outside = {len(found) - 1: UNIT}
         for pair in reversed(self.pairs):
             found.pop()
             above = outside.pop(len(found), UNIT)

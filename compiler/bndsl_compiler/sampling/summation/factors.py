@@ -20,11 +20,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS
-from bndsl_compiler.sampling.summation.conditionals import (
-    Conditional,
-    is_known,
-    perturbed,
-)
+from bndsl_compiler.sampling.summation.conditionals import Conditional, is_known, perturbed
 from bndsl_compiler.sampling.summation.elimination import Scope, Table, aligned, union
 from bndsl_compiler.sampling.summation.linear import Conditioned
 from bndsl_compiler.sampling.summation.query import Query
@@ -38,10 +34,11 @@ class Factor(ABC):
     """The factor of some nodes in the joint distribution of the discrete variables and the evidence."""
 
     def __init__(self, query: Query, conditionals: Sequence[Conditional]) -> None:
-        self.query, self.conditionals, self.name = query, conditionals, conditionals[0].site.name
+        self.query, self.conditionals = query, conditionals
+        self.name = conditionals[0].site.name
         self.variables = query.network.variables
         unknown_state = self.variables[self.name].discrete and self.name not in query.known
-        self.scope: Scope = union([*(c.site.scope for c in conditionals), [self.name] * unknown_state])
+        self.scope: Scope = union([*(c.site.scope for c in conditionals), [self.name] if unknown_state else []])
         self.shape = tuple(self.variables[name].size for name in self.scope)
 
     @property
@@ -103,7 +100,8 @@ class CountFactor(Factor):
         return self.arrays[0][self._position(target)][..., None]
 
     def gradients(self, rest: Floats, excess: Floats, own: tuple[Target, int] | None) -> list[list[Floats]]:
-        probs, found = np.exp(rest + self.table.logs), [np.zeros(array.shape) for array in self.arrays[0]]
+        probs = np.exp(rest + self.table.logs)
+        found = [np.zeros(array.shape) for array in self.arrays[0]]
         found[0] += probs * excess * (self.name in self.query.known)
         if own:
             found[self._position(own[0])] += probs
@@ -122,7 +120,8 @@ class GaussianFactor(Factor):
         names = [*constants, *(conditional.site.name for conditional in conditionals)]
         ends = list(accumulate(self.variables[name].size for name in names))
         spans = [(name, slice(end - self.variables[name].size, end)) for name, end in zip(names, ends, strict=True)]
-        self.size, self._constants, self._own = ends[-1], dict(spans[: len(constants)]), dict(spans[len(constants) :])
+        self.size = ends[-1]
+        self._constants, self._own = dict(spans[: len(constants)]), dict(spans[len(constants) :])
 
     @property
     def cells(self) -> int:
@@ -200,8 +199,10 @@ def of_values(network: Network, target: Target, value: Any) -> Floats:
 def _tail(target: Target, mean: Floats, std: Floats) -> tuple[Floats, Floats, Floats]:
     """Return a Gaussian's tail probability, and its derivatives in the mean and in the variance."""
     assert target.tail
-    sign, noisy = 1 if ">" in target.tail.operator else -1, std > 0
-    gap, std = sign * (mean - target.tail.threshold), np.where(noisy, std, 1)
+    sign = 1 if ">" in target.tail.operator else -1
+    gap = sign * (mean - target.tail.threshold)
+    noisy = std > 0
+    std = np.where(noisy, std, 1)
     density = noisy * np.exp(-((gap / std) ** 2) / 2) / (std * math.sqrt(2 * math.pi))
     certain = gap >= 0 if "=" in target.tail.operator else gap > 0
     return np.where(noisy, ndtr(gap / std), certain), sign * density, -density * gap / (2 * std**2)

@@ -1,4 +1,4 @@
-"""The posterior of a static network, with its Gaussians integrated out and its discrete variables summed out."""
+"""Exact inference in a static network, with its Gaussians integrated out and its discrete variables summed out."""
 
 from __future__ import annotations
 
@@ -13,11 +13,7 @@ from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Role, case_parameters
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.sampling.summation.conditionals import (
-    Conditional,
-    NoClosedForm,
-    is_known,
-)
+from bndsl_compiler.sampling.summation.conditionals import Conditional, NoClosedForm, is_known
 from bndsl_compiler.sampling.summation.elimination import Elimination, Table, aligned, require_room
 from bndsl_compiler.sampling.summation.factors import CountFactor, DiscreteFactor, Factor, GaussianFactor, of_values
 from bndsl_compiler.sampling.summation.linear import Gaussians
@@ -45,11 +41,16 @@ class Posterior:
         links = [(parent, name) for name in gaussians for parent in network.parents[name] if parent in unknown]
         joined = [target.name for target in targets if together and target.name in unknown]
         links += [(joined[0], name) for name in joined]
-        self.query, self.factors = query, list[Factor]()
+        self.query = query
+        self.factors: list[Factor] = []
         for group in connected_components(nodes, links):
-            alone = CountFactor if group[0] in network.non_gaussian else DiscreteFactor
-            kind = GaussianFactor if group[0] in gaussians else alone
-            self.factors.append(kind(query, [conditionals[name] for name in group]))
+            members = [conditionals[name] for name in group]
+            if group[0] in gaussians:
+                self.factors.append(GaussianFactor(query, members))
+            elif group[0] in network.non_gaussian:
+                self.factors.append(CountFactor(query, members))
+            else:
+                self.factors.append(DiscreteFactor(query, members))
         self.homes = {c.site.name: number for number, f in enumerate(self.factors) for c in f.conditionals}
         self._wanted = {self.homes[target.name] for target in targets if not is_known(known, target.name)}
         sizes = {name: network.variables[name].size for name in needed}
@@ -131,9 +132,8 @@ def expectations(query: Query, target: Target) -> Floats:
     """Return the target's expectation in each row, of shape (rows, quantities)."""
 
     def of_rows(rows: Sequence[int]) -> Posterior:
-        return Posterior(
-            query.given({k: v[rows[0] : rows[-1] + 1] for k, v in query.known.items() if len(v) > 1}), [target]
-        )
+        known = {name: values[rows[0] : rows[-1] + 1] for name, values in query.known.items() if len(values) > 1}
+        return Posterior(query.given(known), [target])
 
     found = []
     for _, posterior in in_batches(range(query.rows), of_rows):

@@ -39,7 +39,8 @@ class Conditioned:
         for i in range(1, size):
             response[..., i, :i] = (weights[..., i, None, :i] @ response[..., :i, :i])[..., 0, :]
         mean, terms = _times(response, offset), _times(abs(response), abs(offset))
-        spread = _flushed(response @ root, spread_terms := abs(response) @ abs(root))
+        spread_terms = abs(response) @ abs(root)
+        spread = _flushed(response @ root, spread_terms)
         self._root, self._prior_mean, self._prior_root = root, mean, spread
         self.log_density = np.zeros(offset.shape[:-1])
         self.point_masses: Ints = np.zeros(offset.shape[:-1], int)  # each outweighs any density
@@ -54,13 +55,15 @@ class Conditioned:
             density = -(z[..., 0] ** 2) / 2 - np.log(np.where(noisy, std * math.sqrt(2 * math.pi), 1))
             self.log_density += np.where(noisy | matches, density, -np.inf)
             self.point_masses += matches
-            self._whitened.append(whitened := response[..., i, :] * inverse)
+            whitened = response[..., i, :] * inverse
+            self._whitened.append(whitened)
             self._score += z * whitened
             gain, spread, spread_terms = _project_out(direction, spread, spread_terms)
             mean, terms = mean + gain * z, terms + abs(gain * z)
             response -= gain[..., None] * whitened[..., None, :]
             mean[..., i], spread[..., i, :], response[..., i, :] = values[..., i], 0, 0
-        self._response, self.posterior = response, Gaussians(mean, spread, terms, spread_terms)
+        self._response = response
+        self.posterior = Gaussians(mean, spread, terms, spread_terms)
 
     def gradients(
         self, of_log_density: Floats, component: int, of_mean: Floats, of_variance: Floats
@@ -111,7 +114,8 @@ def _project_out(direction: Floats, rows: Floats, terms: Floats) -> tuple[Floats
     """Return each row's coefficient on a unit vector, what is left of the rows, and the magnitude of its terms."""
     coefficients = _flushed(_times(rows, direction), _times(terms, abs(direction)))
     removed = _outer(coefficients, direction)
-    return coefficients, _flushed(rows - removed, terms := terms + abs(removed)), terms
+    terms = terms + abs(removed)
+    return coefficients, _flushed(rows - removed, terms), terms
 
 
 def _flushed(sums: Floats, terms: Floats) -> Floats:
