@@ -208,16 +208,19 @@ def _raw_dict(source: Mapping[Any, Any]) -> RawTable:
 
 
 def _dict_column(name: str, values: Any) -> Column:
-    if library(values) in ("pandas", "polars") and hasattr(values, "to_frame"):
-        return values.to_series() if hasattr(values, "to_series") else values  # a pandas index, or a series
+    """Copy what the caller could change in place, since a result may read its rows again later."""
+    if library(values) == "polars" and hasattr(values, "to_frame"):
+        return values
+    if library(values) == "pandas" and hasattr(values, "to_frame"):
+        return values.to_series() if hasattr(values, "to_series") else values.copy()  # an index, or a series
     if library(values) == "pandas" and getattr(values, "ndim", 0) == 1:  # such as a `Categorical`
         from pandas import Series
 
-        return Series(values, copy=False)
+        return Series(values, copy=True)
     if isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(float), np.nan) if values.dtype.kind in "iuf" else values.tolist()
     if hasattr(values, "__array__") and (array := np.asarray(values)).ndim in (1, 2):
-        return array[:, 0] if array.shape[1:] == (1,) else array
+        return np.copy(array[:, 0] if array.shape[1:] == (1,) else array)
     if not isinstance(values, list | tuple | range):
         raise error(f"column {listing([name])} must be a list or an array, with one item for each row")
     # NumPy would make text of a list that mixes text and numbers.

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 import bndsl
@@ -47,6 +48,14 @@ def test_a_path_keeps_its_scores_when_the_arrays_change_later():
     data["y"][:], data["n"][:] = 5, 1
     assert path.loglik == pytest.approx(4 * np.log(0.5 / np.sqrt(2 * np.pi)))
     assert path.to_dict()["log_prob"] == pytest.approx(0)
+
+
+@pytest.mark.parametrize("column", [np.array, pd.Series])
+def test_a_fit_keeps_its_answers_when_the_columns_change_later(column):
+    model, values = bndsl.loads("y[1] ~ N(0, 1)\ny[t] ~ N(w·y[t-1], v)"), [1.0, 3, 2, 5, 4, 1, 2]
+    fit = model.learn({"y": (y := column(values))})
+    y[:] = 0.0
+    assert fit.to_dict() == model.learn({"y": values}).to_dict()
 
 
 def test_a_variable_keeps_its_column_beside_the_index():

@@ -40,7 +40,7 @@ _UNROLLED_MEMORY = 2**27
 def decode_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> Path:
     """Return the targets' jointly most probable states, with every other latent variable summed out."""
     names = list(dict.fromkeys(target.name for target in targets))
-    network, rows = substituted(network, parameters, rows), _copied(rows)
+    network = substituted(network, parameters, rows)
     slices = TwoSlice(network, rows, dict.fromkeys(names, np.ones(rows.count, dtype=bool)))
     parts = independent_parts(slices.structure)
     states = {name: rows.columns[name] for name in names if name not in slices.latent}
@@ -62,13 +62,6 @@ def decode_series(network: Network, parameters: Parameters, rows: Rows, targets:
     shares = _far_log_shares(parameters, slices, states, logliks) if far else None
     scores = partial(_log_probabilities, network, parameters, rows, states, logliks, shares)
     return Path(states, scores, " and ".join(dict.fromkeys(filter(None, methods))))
-
-
-def _copied(rows: Rows) -> Rows:
-    """A path is scored later, and by then the caller may have changed the arrays that hold its numbers."""
-    numbers = {name: cells.copy() for name, cells in rows.columns.items() if cells.ndim == 2}
-    weights = None if rows.weights is None else rows.weights.copy()
-    return replace(rows, columns={**rows.columns, **numbers}, weights=weights)
 
 
 def _filtered(network: Network, parameters: Parameters, rows: Rows) -> Outcome:
