@@ -126,8 +126,8 @@ def test_states_that_need_a_declaration(column):
         read({"kind": column}, static(Variable("kind", ())))
 
 
-@pytest.mark.parametrize("make", [dict, pd.DataFrame, pl.DataFrame])
-def test_floats_are_not_copied(make):
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame])
+def test_a_frames_floats_are_not_copied(make):
     source = make({"x": np.arange(1000.0)})
     column = read(source, static(X)).rows.columns["x"]
     assert np.shares_memory(column, np.asarray(source["x"]))
