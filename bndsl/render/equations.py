@@ -17,7 +17,7 @@ from bndsl_compiler.ir.network import (
     Argument,
     Case,
     Distribution,
-    InputExpr,
+    Expression,
     Network,
     Operation,
     Ref,
@@ -155,7 +155,7 @@ class _Writer:
         text = f"diag({array_text(np.diag(value))})" if diagonal else array_text(value)
         return text if argument.factor is None else f"{text}·{self._expression(argument.factor)}"
 
-    def _expression(self, expression: InputExpr) -> str:
+    def _expression(self, expression: Expression) -> str:
         match expression:
             case Ref():
                 return ref_label(self.network.variables[expression.name], expression)

@@ -178,7 +178,7 @@ def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target
         observed = ~np.isnan(truth)
         squares = np.where(observed, np.nan_to_num((predicted.mean - truth) ** 2, nan=np.inf, posinf=np.inf), 0)
         return np.array([observed.sum(axis=0), np.zeros(rows.count), squares.sum(axis=0)])
-    if target.tail:
+    if target.range:
         raise error("`score` cannot take a tail as its target", hint=f"Name `{target.name}` itself.")
     observed, probs = truth != MISSING_STATE, np.nan_to_num(predicted)
     true_probs = probs[truth, np.arange(rows.count)]

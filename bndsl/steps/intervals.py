@@ -78,7 +78,7 @@ def quantity_labels(network: Network, target: Target) -> list[tuple[str, str]]:
     variable = network.variables[target.name]
     if variable.states:
         return [(target.label, state) for state in variable.states]
-    if target.tail:
+    if target.range:
         return [(target.label, "")]
     return [(label, "mean") for label in target.labels(variable)]
 
@@ -88,7 +88,7 @@ def labelled_values(network: Network, target: Target, values: Floats) -> Any:
     variable = network.variables[target.name]
     if variable.states:
         return {state: plain(value) for state, value in zip(variable.states, values, strict=True)}
-    if target.tail:
+    if target.range:
         return plain(values)
     return values.T if variable.components and target.component is None else plain(values[0])
 

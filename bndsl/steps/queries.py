@@ -119,7 +119,7 @@ class QuestionResult(Result):
         found: dict[str, Floats] = {}
         for target in self.question.targets:
             variable = self.network.variables[target.name]
-            if verdict and target.name in verdict.draws and not variable.discrete and not target.tail:
+            if verdict and target.name in verdict.draws and not variable.discrete and not target.range:
                 labels = (
                     dict(enumerate(variable.labels)) if target.component is None else {target.component: target.label}
                 )
@@ -162,7 +162,7 @@ class Sampled(QuestionResult):
     @cached_property
     def _numeric_labels(self) -> set[str]:
         variables = self.network.variables
-        numeric = (target for target in self.question.targets if not (variables[target.name].discrete or target.tail))
+        numeric = (target for target in self.question.targets if not (variables[target.name].discrete or target.range))
         return {label for target in numeric for label in target.labels(variables[target.name])}
 
     def columns(self) -> Mapping[str, Any]:

@@ -144,7 +144,7 @@ def _quantities(network: Network, target: Target, part: Answer, rows: int) -> It
     variable = network.variables[target.name]
     if variable.states:
         return ((f"{target.label} = {state}", part[state].stated((rows,))) for state in variable.states)
-    labels = (target.label,) if target.tail else target.labels(variable)
+    labels = (target.label,) if target.range else target.labels(variable)
     return zip(labels, part.stated((rows, len(labels))).T, strict=True)
 
 

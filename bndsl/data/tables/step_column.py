@@ -8,7 +8,7 @@ import numpy as np
 
 from bndsl.data.tables.conversion import Converter, EncodedBlock
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import InputExpr, Network, Operation, StepNumber, case_terms
+from bndsl_compiler.ir.network import Expression, Network, Operation, StepNumber, case_terms
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Diagnostic
@@ -41,7 +41,7 @@ def check_step_column(rows: Rows, source_rows: Ints | None, blocks: list[Encoded
             raise block.raw.cell_error(position, row, problem, _HINT)
 
 
-def _factors(network: Network) -> Iterator[InputExpr | None]:
+def _factors(network: Network) -> Iterator[Expression | None]:
     for case in (case for cases in network.nodes.values() for case in cases):
         yield from (term.factor for term in case_terms(case))
         if case.distribution.role is LINEAR_GAUSSIAN:
@@ -49,7 +49,7 @@ def _factors(network: Network) -> Iterator[InputExpr | None]:
     yield from (term.factor for utility in network.utilities for term in utility.terms)
 
 
-def _has_step_number(expression: InputExpr | None) -> bool:
+def _has_step_number(expression: Expression | None) -> bool:
     if isinstance(expression, Operation):
         return any(map(_has_step_number, expression.operands))
     return isinstance(expression, StepNumber)

@@ -58,7 +58,7 @@ class Interventions:
         for target in self.question.targets:
             variable = self.network.variables[target.name]
             by_state = [f"{target.label} = {state}" for state in variable.states or ()]
-            labels += by_state or ([target.label] if target.tail else target.labels(variable))
+            labels += by_state or ([target.label] if target.range else target.labels(variable))
         return labels
 
     def start(self, given: float = math.nan) -> float:
@@ -120,7 +120,7 @@ class Interventions:
         for target in self.question.targets:
             posterior = Posterior(query, [target])
             [means] = posterior.expectation(target)
-            if target.tail or self.network.variables[target.name].discrete or is_known(query.known, target.name):
+            if target.range or self.network.variables[target.name].discrete or is_known(query.known, target.name):
                 found.append(np.ones(means.shape))
             elif target.name in self.network.non_gaussian:
                 found.append(np.sqrt(means))

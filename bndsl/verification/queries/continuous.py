@@ -35,7 +35,8 @@ from bndsl.verification.queries.claims import (
 from bndsl.verification.queries.mixtures import Mixture, flattened, mixture_moments, moment_name, moment_units
 from bndsl.verification.queries.strata import Strata, in_tail
 from bndsl_compiler.ir.parameters import Floats, Ints
-from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.queries.problem import QueryProblem
 
@@ -59,7 +60,7 @@ class _NumericClaim(Claim):
 
 
 class TailClaim(_NumericClaim):
-    def __init__(self, target: Target, tail: Tail, answer: Answer, strata: Strata | None) -> None:
+    def __init__(self, target: Target, tail: Range, answer: Answer, strata: Strata | None) -> None:
         super().__init__([target], answer, strata)
         self.target, self.tail = target, tail
         self.claimed = answer["prob"].stated((1,))
@@ -208,7 +209,7 @@ class MomentsClaim(_NumericClaim):
 
         return ChainComparison(name, claimed, means, tolerance, slack, sigma, variances=variances), cov
 
-    def _outside_quantiles(self, error: Floats) -> Iterator[tuple[Name, int, Tail, Floats]]:
+    def _outside_quantiles(self, error: Floats) -> Iterator[tuple[Name, int, Range, Floats]]:
         """Yield a name, a component, a tail and its largest possible probability, for both sides of each quantile."""
         for key, level in QUANTILES.items():
             slack = error[: len(self.labels)] + rounding(self.quantiles[key])
@@ -216,7 +217,7 @@ class MomentsClaim(_NumericClaim):
                 value = self.quantiles[key][i]
                 for side, operator, sign, most in (("below", "<", -1, level), ("above", ">", 1, 1 - level)):
                     name = f"the probability {side} {value:.6g}, the {key} quantile of `{self.labels[i]}`,"
-                    yield named(name), i, Tail(operator, value + sign * slack[i]), np.array([most])
+                    yield named(name), i, Range.tail(operator, value + sign * slack[i]), np.array([most])
 
     def _name(self, at: int) -> str:
         return moment_name(self.labels, at)

@@ -11,7 +11,8 @@ import numpy as np
 from scipy.special import ndtr
 
 from bndsl_compiler.ir.parameters import Flags, Floats
-from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.evaluation import count_moments, count_tail
 from bndsl_compiler.sampling.queries.conditioning import (
     Block,
@@ -47,7 +48,7 @@ class Strata:
         """Return, for each component of the targets, the size of the numbers from which it is computed."""
         return np.hstack([np.nan_to_num(self._gaussian(target).scale).max(axis=0) for target in targets])
 
-    def tail(self, target: Target, tail: Tail) -> Floats:
+    def tail(self, target: Target, tail: Range) -> Floats:
         """Return the probability of the tail of a scalar or of one component, in each configuration."""
         if target.name in self._counts:
             return np.broadcast_to(count_tail(self._counts[target.name], tail), self.count)
@@ -125,7 +126,7 @@ def find_strata(problem: QueryProblem, groups: Sequence[Sequence[Target]]) -> li
     return [found.get(key) for key in keys]
 
 
-def in_tail(values: Floats, tail: Tail, scale: Floats | float) -> Flags:
+def in_tail(values: Floats, tail: Range, scale: Floats | float) -> Flags:
     """Flag the values in the tail. One within rounding error of the threshold counts as equal to it."""
     on_threshold = np.abs(values - tail.threshold) <= _ON_THRESHOLD * scale
     return _SIDES[tail.operator](np.where(on_threshold, tail.threshold, values), tail.threshold)

@@ -178,8 +178,8 @@ def _claims(query: QueryProblem, step: QueryStep, exact: Answer, first: Run) -> 
             claims["probs"] = JointClaim(query, discrete, exact, first)
         return claims
     for target, strata in zip(numeric, find_strata(query, [[target] for target in numeric]), strict=True):
-        if target.tail:
-            claims[target.label] = TailClaim(target, target.tail, exact[target.label], strata)
+        if target.range:
+            claims[target.label] = TailClaim(target, target.range, exact[target.label], strata)
         else:
             claims[target.label] = MomentsClaim(query, [target], exact[target.label], strata, joint=False)
     claims |= {target.label: MarginalClaim(query, [target], exact[target.label], first) for target in discrete}

@@ -56,7 +56,7 @@ def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, 
         variable, own = network.variables[target.name], answer[target.label]
         if variable.states:
             blocks += [read(own["probs"][state]) for state in variable.states]
-        elif target.tail:
+        elif target.range:
             blocks.append(read(own["prob"]))
         else:
             size = len(target.labels(variable))
@@ -165,7 +165,7 @@ class ClaimedMarginals:
             claimed = self.values[start : start + len(probs)]  # particles may all miss a rare state
             sigma = np.sqrt(np.fmax(np.maximum(probs * (1 - probs), 0), claimed * (1 - claimed)))
             strict = np.minimum(_STRICTNESS * PROBABILITY_TOLERANCE, _RELATIVE * probs)
-            least = _ROUNDING if target.tail and self.network.variables[target.name].is_count else _SMALLEST
+            least = _ROUNDING if target.range and self.network.variables[target.name].is_count else _SMALLEST
             blocks.append(np.array(np.broadcast_arrays(sigma, PROBABILITY_TOLERANCE, strict, least)))
         return _Scales(*np.concatenate(blocks, axis=1))
 
@@ -211,7 +211,7 @@ def _about_common_means(runs: Sequence[RowMarginals]) -> list[RowMarginals]:
 
 def _lines(network: Network, target: Target) -> Iterator[_Line]:
     name, variable = target.name, network.variables[target.name]
-    if variable.states or target.tail:
+    if variable.states or target.range:
         yield from (_Line(name, target.label, state) for state in variable.states or ["prob"])
         return
     labels = target.labels(variable)

@@ -115,7 +115,7 @@ class _MarginalCheck:
         subnets = plan_subnetworks(self.network, self.parameters, rows, {target.name for target in targets})
         branching = [subnet.branches for subnet in subnets if subnet.histories > 1]
         costly = rows.count * total_work(subnets, targets) > MOST_WORK and max(branching, default=0) > PARTICLE_BRANCHES
-        tails = self.smooth and branching and any(target.tail for target in targets)
+        tails = self.smooth and branching and any(target.range for target in targets)
         return with_particles(subnets, PARTICLE_BRANCHES) if costly or tails else subnets
 
     def _runs(self) -> list[RowMarginals]:

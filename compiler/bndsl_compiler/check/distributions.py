@@ -25,7 +25,7 @@ from bndsl_compiler.ir.distributions import (
     Signature,
     Support,
 )
-from bndsl_compiler.ir.network import Argument, Distribution, InputExpr, Operation, Ref, Term, Variable, ref_label
+from bndsl_compiler.ir.network import Argument, Distribution, Expression, Operation, Ref, Term, Variable, ref_label
 from bndsl_compiler.ir.parameters import Axis, Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import counted, error, outdated
@@ -181,7 +181,7 @@ class RightSide(NamedTuple):
         return Argument(self.shapes.literal(value, Kind.VARIANCE, (), axes, name, node.span), factor=summand.factor)
 
 
-def _multiplied_inputs(factor: InputExpr | None) -> Iterator[Ref]:
+def _multiplied_inputs(factor: Expression | None) -> Iterator[Ref]:
     if isinstance(factor, Ref):
         yield factor
     elif isinstance(factor, Operation) and factor.operator == "*":

@@ -15,7 +15,8 @@ from bndsl_compiler.check.states import component_number, unexpected_time_index
 from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import TIME, Network, Origin, Role, Variable
-from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Tail, Target
+from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
 
@@ -54,7 +55,7 @@ class TargetSpec(NamedTuple):
     """A target as the user named it, before the number of steps is known."""
 
     place: Place
-    tail: Tail | None = None
+    tail: Range | None = None
     tail_text: str = ""
 
     def target(self, name: str) -> Target:
@@ -92,7 +93,7 @@ def tail_of(place: Place, operator: str, threshold: float, text: str) -> TargetS
     if variable.size > 1 and place.component is None:
         hint = f"Name a component, as in `{variable.labels[0]} {operator} {text}`."
         raise error(f"`{variable.name}` is a vector, so it has no single tail", place.span, hint)
-    return TargetSpec(place, Tail(operator, threshold), f" {operator} {text}")
+    return TargetSpec(place, Range.tail(operator, threshold), f" {operator} {text}")
 
 
 def observation(place: Place, value: int | tuple[float, ...], intervention: bool, text: str) -> EvidenceSpec:

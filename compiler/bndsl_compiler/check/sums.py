@@ -9,7 +9,7 @@ from bndsl_compiler.check.constants import FUNCTIONS, calculate, constant, finit
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, mention
-from bndsl_compiler.ir.network import InputExpr, Operation, Ref, Role, StepNumber
+from bndsl_compiler.ir.network import Expression, Operation, Ref, Role, StepNumber
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Span
@@ -32,14 +32,14 @@ class CheckedTerm(NamedTuple):
     scale: float = 1.0
     coefficient: Coefficient | None = None
     parent: Ref | None = None  # never a scalar input: that is a factor
-    factors: tuple[InputExpr, ...] = ()
+    factors: tuple[Expression, ...] = ()
 
     @property
     def known(self) -> bool:
         return self.coefficient is None and self.parent is None
 
     @property
-    def factor(self) -> InputExpr | None:
+    def factor(self) -> Expression | None:
         return _balanced("*", self.factors) if self.factors else None
 
 
@@ -146,7 +146,7 @@ def _of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:
     return CheckedTerm(span, parent=ref)
 
 
-def _of_known(known: InputExpr, span: Span) -> CheckedTerm:
+def _of_known(known: Expression, span: Span) -> CheckedTerm:
     return CheckedTerm(span, known) if isinstance(known, float) else CheckedTerm(span, factors=(known,))
 
 
@@ -168,7 +168,7 @@ def _product(node: syntax.Product, line: Line) -> list[CheckedTerm]:
     return product
 
 
-def _divided(summand: CheckedTerm, divisor: InputExpr, span: Span) -> CheckedTerm:
+def _divided(summand: CheckedTerm, divisor: Expression, span: Span) -> CheckedTerm:
     if isinstance(divisor, float):
         return summand._replace(span=span, scale=calculate("/", (summand.scale, divisor), span))
     return summand._replace(span=span, factors=(*summand.factors, Operation("/", (1.0, divisor))))
@@ -205,9 +205,9 @@ def _power(node: syntax.Power, line: Line) -> CheckedTerm:
     return _of_known(_operate("^", (_known(base, node), exponent), node.span), node.span)
 
 
-def _known(summands: list[CheckedTerm], node: syntax.Expression) -> InputExpr:
+def _known(summands: list[CheckedTerm], node: syntax.Expression) -> Expression:
     """Return the summands as one scalar that is known in each row."""
-    parts: list[InputExpr] = []
+    parts: list[Expression] = []
     for summand in summands:
         if summand.coefficient:
             name = summand.coefficient.span.text
@@ -223,12 +223,12 @@ def _known(summands: list[CheckedTerm], node: syntax.Expression) -> InputExpr:
     return finite(sum(numbers), node.span) if len(numbers) == len(parts) else _balanced("+", parts)
 
 
-def _operate(sign: str, operands: tuple[InputExpr, ...], span: Span) -> InputExpr:
+def _operate(sign: str, operands: tuple[Expression, ...], span: Span) -> Expression:
     numbers = tuple(operand for operand in operands if isinstance(operand, float))
     return calculate(sign, numbers, span) if len(numbers) == len(operands) else Operation(sign, operands)
 
 
-def _balanced(sign: str, operands: Sequence[InputExpr]) -> InputExpr:
+def _balanced(sign: str, operands: Sequence[Expression]) -> Expression:
     """Join the operands in a balanced tree, since the back ends walk it by recursion."""
     if len(operands) == 1:
         return operands[0]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.ir.network import InputExpr, Operation, Ref, StepNumber, input_refs
+from bndsl_compiler.ir.network import Expression, Operation, Ref, StepNumber, input_refs
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error, error
@@ -56,7 +56,7 @@ class Reader:
             return column[..., self.at.start - ref.lag : self.at.stop - ref.lag]
         return column if self.at is None and not ref.lag else column[..., self.indexes() - ref.lag]
 
-    def evaluate(self, expression: InputExpr, span: Span | None = None, needed: Flags | bool = True) -> Floats:
+    def evaluate(self, expression: Expression, span: Span | None = None, needed: Flags | bool = True) -> Floats:
         """Evaluate arithmetic on inputs, (rows or 1,). It must be finite wherever it is `needed` (rows last)."""
         with np.errstate(all="ignore"):
             values = self._evaluate(expression)
@@ -68,7 +68,7 @@ class Reader:
         return np.where(finite, values, 0.0)
 
     def multiplier(
-        self, expression: InputExpr, span: Span | None = None, needed: Flags | bool = True, noun: str = "variance"
+        self, expression: Expression, span: Span | None = None, needed: Flags | bool = True, noun: str = "variance"
     ) -> Floats:
         """Evaluate the factor of an argument that cannot be negative."""
         values = self.evaluate(expression, span, needed)
@@ -76,7 +76,7 @@ class Reader:
             raise self.diagnostic(expression, wrong, f"this {noun} is negative", span)
         return np.maximum(values, 0.0)
 
-    def diagnostic(self, expression: InputExpr, wrong: Flags, problem: str, span: Span | None) -> Error:
+    def diagnostic(self, expression: Expression, wrong: Flags, problem: str, span: Span | None) -> Error:
         """Return the error for the first row that is `wrong`, with the inputs that made it so."""
         position = int(wrong.reshape(-1, wrong.shape[-1]).any(axis=0).argmax())
         inputs = {ref.name: self.cells(ref).reshape(-1)[position] for ref in input_refs(expression)}
@@ -87,7 +87,7 @@ class Reader:
         hint = "Correct the input, or write an expression that holds for all its values."
         return error(f"{problem} where {where}" if where else problem, span, hint, place)
 
-    def _evaluate(self, expression: InputExpr) -> Floats:
+    def _evaluate(self, expression: Expression) -> Floats:
         match expression:
             case Ref():
                 return self.cells(expression).reshape(-1)

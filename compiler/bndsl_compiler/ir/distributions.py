@@ -23,12 +23,14 @@ class InferenceRole(Enum):
     LINEAR_GAUSSIAN = "linear Gaussian"  # can be integrated out in closed form
     LIKELIHOOD = "likelihood"  # becomes a table for each row once its continuous parents are observed
     UNDECIDED = "undecided"  # a decision that has no policy yet
+    GIVEN = "given"  # steps that are conditioned on: always observed, and with nothing to add to the likelihood
 
 
 TABLE = InferenceRole.TABLE
 LINEAR_GAUSSIAN = InferenceRole.LINEAR_GAUSSIAN
 LIKELIHOOD = InferenceRole.LIKELIHOOD
 UNDECIDED = InferenceRole.UNDECIDED
+GIVEN = InferenceRole.GIVEN
 
 
 class Link(Enum):
@@ -36,6 +38,8 @@ class Link(Enum):
 
     IDENTITY = ""
     LOG = "exp"
+    LOGIT = "logistic"
+    PROBIT = "Phi"
     SOFTMAX = "softmax"
 
 
@@ -45,6 +49,9 @@ class Support(Enum):
     STATES = "a state"
     REAL = "a number"
     COUNT = "a whole number from 0 up"
+    POSITIVE = "a number above 0"
+    NON_NEGATIVE = "a number from 0 up"
+    UNIT = "a number between 0 and 1"
 
     def excludes(self, values: Floats) -> Flags:
         """Flag the numbers that are outside the support. A missing value (NaN) is not."""
@@ -53,6 +60,12 @@ class Support(Enum):
                 return np.zeros(values.shape, dtype=bool)
             case Support.COUNT:
                 return (values < 0) | (values > np.floor(values))
+            case Support.POSITIVE:
+                return values <= 0
+            case Support.NON_NEGATIVE:
+                return values < 0
+            case Support.UNIT:
+                return (values <= 0) | (values >= 1)
             case _:
                 assert_never(self)
 
@@ -64,29 +77,83 @@ class Signature:
     name: str
     constraint: Kind  # the kind of a parameter that is written as the whole argument
     links: tuple[Link, ...] = ()  # under which it may be a sum of terms instead
+    named: bool = False  # must be written `name = …`, since conventions differ
 
 
 @dataclass(frozen=True)
 class Family:
+    word: str  # what a model writes after `~`. Families with one word differ in the names of their arguments
     role: InferenceRole
     support: Support
     arguments: tuple[Signature, ...]
-    numpyro: str  # the callable that a generated module applies to the arguments
+    numpyro: str = ""  # the callable that a generated module applies to the arguments
 
+
+_LINKS = (Link.LOG, Link.LOGIT, Link.PROBIT)
+
+
+def _real(name: str) -> Signature:
+    return Signature(name, Kind.COEFFICIENT, (Link.IDENTITY, *_LINKS))
+
+
+def _positive(name: str, named: bool = True) -> Signature:
+    return Signature(name, Kind.POSITIVE, _LINKS, named)
+
+
+def _numeric(word: str, support: Support, *arguments: Signature, numpyro: str = "") -> Family:
+    return Family(word, LIKELIHOOD, support, arguments, numpyro)
+
+
+_PROBABILITY = Signature("probability", Kind.PROBABILITY, _LINKS)
+_VARIANCE = Signature("variance", Kind.VARIANCE, _LINKS)  # a `Kind.STD` parameter is squared first
+_SUM = (Link.IDENTITY,)
 
 FAMILIES: Mapping[str, Family] = {
     "Cat": Family(
-        TABLE, Support.STATES, (Signature("probabilities", Kind.PROBABILITIES, (Link.SOFTMAX,)),), "dist.Categorical"
+        "Cat",
+        TABLE,
+        Support.STATES,
+        (Signature("probabilities", Kind.PROBABILITIES, (Link.SOFTMAX,)),),
+        "dist.Categorical",
     ),
-    "Bernoulli": Family(TABLE, Support.STATES, (Signature("probability", Kind.PROBABILITY),), "bernoulli"),
+    "Bernoulli": Family("Bernoulli", TABLE, Support.STATES, (_PROBABILITY,), "bernoulli"),
+    # The cuts are an `ordered` parameter, with one entry fewer than the variable has states.
+    "Ordinal": Family(
+        "Ordinal",
+        LIKELIHOOD,
+        Support.STATES,
+        (Signature("predictor", Kind.COEFFICIENT, _SUM), Signature("cuts", Kind.COEFFICIENT)),
+    ),
+    # `Trip := Gauge > 15`: in its success state where the value lies in the distribution's `range`.
+    "Within": Family("", LIKELIHOOD, Support.STATES, (Signature("value", Kind.COEFFICIENT, _SUM),)),
+    # `input Y[1..4]`. The support is that of the variable's other cases, and the one argument is empty.
+    "Given": Family("", GIVEN, Support.REAL, ()),
     "N": Family(
+        "N",
         LINEAR_GAUSSIAN,
         Support.REAL,
-        (Signature("mean", Kind.COEFFICIENT, (Link.IDENTITY,)), Signature("variance", Kind.VARIANCE)),
+        (Signature("mean", Kind.COEFFICIENT, _SUM), Signature("variance", Kind.VARIANCE)),
         "dist.Normal",
     ),
-    "Poisson": Family(LIKELIHOOD, Support.COUNT, (Signature("rate", Kind.POSITIVE, (Link.LOG,)),), "dist.Poisson"),
+    # A scalar Gaussian that is censored, has a link of a variable, or is one case beside another family.
+    "Normal": _numeric("N", Support.REAL, _real("mean"), _VARIANCE),
+    "Binomial": _numeric("Binomial", Support.COUNT, Signature("trials", Kind.COEFFICIENT, _SUM), _PROBABILITY),
+    "Poisson": _numeric("Poisson", Support.COUNT, _positive("rate", named=False), numpyro="dist.Poisson"),
+    "NegBinomial": _numeric("NegBinomial", Support.COUNT, _positive("mean"), _positive("shape")),
+    "StudentT": _numeric("StudentT", Support.REAL, _positive("df", named=False), _real("location"), _positive("scale")),
+    "LogNormal": _numeric("LogNormal", Support.POSITIVE, _real("location"), _VARIANCE),
+    "Gamma": _numeric("Gamma", Support.POSITIVE, _positive("shape"), _positive("mean")),
+    "GammaByRate": _numeric("Gamma", Support.POSITIVE, _positive("shape"), _positive("rate")),
+    "Exponential": _numeric("Exponential", Support.NON_NEGATIVE, _positive("mean")),
+    "ExponentialByRate": _numeric("Exponential", Support.NON_NEGATIVE, _positive("rate")),
+    "Weibull": _numeric("Weibull", Support.POSITIVE, _positive("shape"), _positive("scale")),
+    "Beta": _numeric("Beta", Support.UNIT, _positive("a", named=False), _positive("b", named=False)),
+    "Uniform": _numeric("Uniform", Support.REAL, _real("low"), _real("high")),
 }
 
-# Every word that may follow `~`, with the family that the checker turns it into.
-DISTRIBUTION_WORDS = {**{name: name for name in FAMILIES}, "Normal": "N", "NoisyOr": "Bernoulli"}
+# Every word that may follow `~`, with the first family that the checker may turn it into.
+DISTRIBUTION_WORDS = {
+    **{family.word: name for name, family in reversed(list(FAMILIES.items())) if family.word},
+    "Normal": "N",
+    "NoisyOr": "Bernoulli",
+}

@@ -18,6 +18,7 @@ from bndsl_compiler.ir.distributions import (
     Support,
 )
 from bndsl_compiler.ir.parameters import Parameter
+from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.spans import Span
 
 TIME = "t"  # the dimension along which a dynamic variable repeats
@@ -56,6 +57,7 @@ class Variable:
     unordered: bool = field(default=False, compare=False)  # its states were sorted, as no line gives their order
     origin: Origin | None = field(default=None, compare=False)  # set on the copies that unrolling makes
     support: Support = Support.REAL  # of a numeric variable
+    period: int = 0  # of the auxiliary input `t % period`, which has no column: its state is that remainder
 
     @property
     def template(self) -> str:
@@ -104,13 +106,30 @@ class StepNumber:
 
 
 @dataclass(frozen=True)
+class Along:
+    """An index that runs with one of the indexes of the derived parameter in whose formula it stands."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A parameter within an expression. `index` covers its first axes, and the value keeps the others."""
+
+    parameter: str
+    index: tuple[int | Along, ...] = ()  # states or components, counted from 0
+
+
+@dataclass(frozen=True)
 class Operation:
-    operator: str  # + - * / ^ with two operands; neg, abs, cos, exp, log, sin or sqrt with one
-    operands: tuple[InputExpr, ...]
+    operator: str  # a key of `expressions.OPERATORS`; "list" stacks its operands along a new first axis
+    operands: tuple[Expression, ...]
 
 
-# Arithmetic on numbers and inputs, with a value in each row. It refers to numeric inputs or their components.
-InputExpr = float | Ref | StepNumber | Operation
+# Arithmetic on numbers, parameters and inputs. A `Ref` is a numeric input or one of its components.
+# As a *factor* it has a scalar value in each row, except that the factor of a vector's covariance may be a matrix.
+# As the *formula* of a derived parameter it reads no input.
+Expression = float | Ref | StepNumber | Entry | Operation
 
 
 @dataclass(frozen=True)
@@ -125,7 +144,7 @@ class Term:
     coefficient: str | None = None  # a key of `Parameters`
     indexes: tuple[Ref, ...] = ()  # discrete variables, in the order written
     parent: Ref | None = None  # a continuous variable (perhaps an input) or component
-    factor: InputExpr | None = None
+    factor: Expression | None = None
     span: Span | None = field(default=None, compare=False)
 
 
@@ -139,9 +158,25 @@ class Argument:
     parameter: str = ""  # a key of `Parameters`; empty where the argument is a sum of terms
     indexes: tuple[Ref, ...] = ()
     scale: float = 1.0
-    factor: InputExpr | None = None
+    factor: Expression | None = None
     terms: tuple[Term, ...] = ()  # the linear predictor
     link: Link = Link.IDENTITY
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A discrete variable is in one of these states, numbered from 0."""
+
+    ref: Ref
+    states: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Censoring:
+    """Where the condition holds, the recorded value is a lower bound on the variable, or with `below` an upper one."""
+
+    condition: Condition
+    below: bool = False
 
 
 @dataclass(frozen=True)
@@ -151,12 +186,15 @@ class Distribution:
     family: str  # a key of `FAMILIES`; empty for a decision that has no policy yet
     arguments: tuple[Argument, ...]
     success: int = 1  # the state that a single probability belongs to
+    censoring: tuple[Censoring, ...] = ()
+    range: Range | None = None  # of the family "Within"
     role: InferenceRole = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         role = FAMILIES[self.family].role if self.family else UNDECIDED
-        # A table under a link depends on the values in each row, and so it is a likelihood.
-        object.__setattr__(self, "role", LIKELIHOOD if role is TABLE and self.arguments[0].terms else role)
+        # A table under a link, or with a factor, depends on the values in each row, and so it is a likelihood.
+        by_row = role is TABLE and (self.arguments[0].terms or self.arguments[0].factor is not None)
+        object.__setattr__(self, "role", LIKELIHOOD if by_row else role)
 
     @classmethod
     def categorical(cls, parameter: str, indexes: tuple[Ref, ...] = ()) -> Distribution:
@@ -202,7 +240,7 @@ class Distribution:
         return tuple([term for argument in self.arguments for term in argument.terms])
 
     @property
-    def factors(self) -> tuple[InputExpr, ...]:
+    def factors(self) -> tuple[Expression, ...]:
         """All the arithmetic on inputs that multiplies a term or an argument."""
         parts: tuple[Term | Argument, ...] = (*self.terms, *self.arguments)
         return tuple([part.factor for part in parts if part.factor is not None])
@@ -214,18 +252,10 @@ class Distribution:
         return tuple({ref: None for part in parts for ref in part.indexes})
 
     def map_arguments(self, change: Callable[[Argument], Argument]) -> Distribution:
-        return Distribution(self.family, tuple(map(change, self.arguments)), self.success)
+        return replace(self, arguments=tuple(map(change, self.arguments)))
 
     def map_terms(self, change: Callable[[Term], Term]) -> Distribution:
         return self.map_arguments(lambda argument: replace(argument, terms=tuple(map(change, argument.terms))))
-
-
-@dataclass(frozen=True)
-class Condition:
-    """A discrete variable is in one of these states, numbered from 0."""
-
-    ref: Ref
-    states: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -307,12 +337,20 @@ def ref_label(variable: Variable, ref: Ref) -> str:
     return label
 
 
-def input_refs(expression: InputExpr | None) -> Iterator[Ref]:
+def input_refs(expression: Expression | None) -> Iterator[Ref]:
     if isinstance(expression, Ref):
         yield expression
     elif isinstance(expression, Operation):
         for operand in expression.operands:
             yield from input_refs(operand)
+
+
+def expression_parameters(expression: Expression | None) -> Iterator[str]:
+    if isinstance(expression, Entry):
+        yield expression.parameter
+    elif isinstance(expression, Operation):
+        for operand in expression.operands:
+            yield from expression_parameters(operand)
 
 
 def term_refs(term: Term) -> Iterator[Ref]:
@@ -330,6 +368,8 @@ def case_refs(case: Case) -> Iterator[Ref]:
     """Yield every variable that the case reads, perhaps more than once."""
     for condition in case.guard:
         yield condition.ref
+    for censoring in case.distribution.censoring:
+        yield censoring.condition.ref
     for argument in case.distribution.arguments:
         for term in argument.terms:
             yield from term_refs(term)
@@ -344,6 +384,8 @@ def parameter_uses(case: Case) -> Iterator[tuple[str, tuple[Ref, ...]]]:
         yield from ((term.coefficient, term.indexes) for term in argument.terms if term.coefficient)
         if argument.parameter:
             yield argument.parameter, argument.indexes
+    for factor in case.distribution.factors:
+        yield from ((name, ()) for name in expression_parameters(factor))
 
 
 def case_parameters(case: Case) -> Iterator[str]:

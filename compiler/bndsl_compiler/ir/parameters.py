@@ -6,17 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bndsl_grammar.spans import Span
 
+if TYPE_CHECKING:
+    from bndsl_compiler.ir.network import Expression
+
 Floats = NDArray[np.float64]
 Ints = NDArray[np.integer]
 Flags = NDArray[np.bool_]
 
 # A value for every parameter of a network, each of its full shape. NaN marks an entry that has no value yet.
+# Whatever changes a value recomputes the derived ones, by `expressions.with_derived`.
 Parameters = Mapping[str, Floats]
 
 
@@ -78,6 +83,8 @@ class Parameter:
     literal: bool = False  # written in place: fixed, and its name is never shown
     structure: Structure = Structure.FULL
     tied: bool = False  # one value for every index
+    ordered: bool = False  # increasing along its last axis
+    formula: Expression | None = None  # of a derived parameter, which has no free entry and follows those that it reads
     prior: Prior | None = None
     regularizer: Regularizer | None = None
     span: Span | None = field(default=None, repr=False, compare=False)  # its first use

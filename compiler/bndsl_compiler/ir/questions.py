@@ -6,22 +6,17 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bndsl_compiler.ir.network import Origin, Variable
+from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.spans import Span
 
 
-@dataclass(frozen=True)
-class Tail:
-    operator: str  # one of < <= > >=
-    threshold: float
-
-
 class Target(NamedTuple):
-    """A queried variable, component or tail. It is a tuple so that it hashes quickly, as a key of cached plans."""
+    """A queried variable, component or range. It is a tuple so that it hashes quickly, as a key of cached plans."""
 
     label: str  # its key in results: "Y", "X.2", "Y > 3"
     name: str
     component: int | None = None
-    tail: Tail | None = None
+    range: Range | None = None
 
     def labels(self, variable: Variable) -> tuple[str, ...]:
         """Return the labels of the components that it covers."""
@@ -51,8 +46,20 @@ class Likelihood:
     origin: Origin | None = field(default=None, compare=False)  # where `name` is one step of a dynamic variable
 
 
-# A variable or component has at most one observation, but may have likelihoods as well.
-Evidence = tuple[Observation | Likelihood, ...]
+@dataclass(frozen=True)
+class Within:
+    """A numeric variable or component lies in a range: `Y > 2`, `9 < X.1 < 12`."""
+
+    name: str
+    range: Range
+    component: int = 0
+    text: str = field(default="", compare=False)
+    span: Span | None = field(default=None, compare=False)
+    origin: Origin | None = field(default=None, compare=False)  # where `name` is one step of a dynamic variable
+
+
+# A variable or component has at most one observation or range, but may have likelihoods as well.
+Evidence = tuple[Observation | Likelihood | Within, ...]
 
 
 @dataclass(frozen=True)

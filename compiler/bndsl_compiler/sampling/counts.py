@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.scipy.special import ndtr
 
-from bndsl_compiler.ir.questions import Tail
 from bndsl_compiler.sampling.summands import IMPOSSIBLE
 
 _LARGEST = 2.0**52
@@ -39,8 +38,8 @@ def count_from_noise(distribution: Any, noise: Array) -> Array:
     return jax.lax.while_loop(lambda bounds: (bounds[1] - bounds[0] > 1).any(), halved, (low, high))[1]
 
 
-def count_tail(distribution: Any, tail: Tail, value: Array, observed: Array | bool) -> Array:
+def count_tail(distribution: Any, operator: str, threshold: Any, value: Array, observed: Array | bool) -> Array:
     """Return the tail's probability, which is 0 or 1 where the `value` is `observed`."""
-    last = jnp.floor(tail.threshold) if tail.operator in (">", "<=") else jnp.ceil(tail.threshold) - 1
+    last = jnp.floor(threshold) if operator in (">", "<=") else jnp.ceil(threshold) - 1
     below = jnp.where(observed, value <= last, jnp.where(last < 0, 0.0, distribution.cdf(jnp.maximum(last, 0))))
-    return 1 - below if ">" in tail.operator else below
+    return 1 - below if ">" in operator else below

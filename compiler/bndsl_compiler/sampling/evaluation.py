@@ -20,7 +20,7 @@ import numpyro.distributions as dist
 
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.questions import Tail
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling import counts
 from bndsl_compiler.sampling.executables import compiled, double_precision
 from bndsl_compiler.sampling.gaussians import assign, from_noise
@@ -90,7 +90,7 @@ def count_moments(distribution: Any) -> tuple[Floats, Floats]:
     return _on_counts(_mean, distribution, 0.0), _on_counts(_variance, distribution, 0.0)
 
 
-def count_tail(distribution: Any, tail: Tail) -> Floats:
+def count_tail(distribution: Any, tail: Range) -> Floats:
     return _on_counts(_tail, distribution, tail.threshold, tail.operator)
 
 
@@ -111,7 +111,7 @@ def _variance(distribution: Any, _: Any) -> Any:
 
 def _tail(distribution: Any, threshold: Any, operator: str) -> Any:
     """Far above the mean, where 1 - cdf has no digits left, sum the probabilities by the midpoint rule."""
-    probs = counts.count_tail(distribution, Tail(operator, threshold), threshold, False)
+    probs = counts.count_tail(distribution, operator, threshold, threshold, False)
     if "<" in operator:
         return probs
     last = jnp.floor(threshold) if operator == ">" else jnp.ceil(threshold) - 1

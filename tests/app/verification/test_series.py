@@ -16,14 +16,15 @@ from bndsl.verification.record import Sampling, Status
 from bndsl.verification.series import decoding
 from bndsl.verification.series import verify as marginals
 from bndsl_compiler.exact.dynamic import series as engine
-from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.steps import SeriesStep
 from bndsl_compiler.sampling import executables
 from tests.compiler.exact.dynamic.support import chance_variables, drawn, model, targets
 from tests.compiler.exact.dynamic.zoo import MODELS
 
 HORIZON = 3
-ABOVE = Target("X > 0.5", "X", tail=Tail(">", 0.5))
+ABOVE = Target("X > 0.5", "X", range=Range.tail(">", 0.5))
 
 
 class Study:

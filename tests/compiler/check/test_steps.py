@@ -6,7 +6,8 @@ import pytest
 from bndsl_compiler.check.python_values import evidence_from_values, target_specs_from_names, targets_from_names
 from bndsl_compiler.check.questions import assemble
 from bndsl_compiler.ir import steps
-from bndsl_compiler.ir.questions import Likelihood, Observation, Question, Tail, Target
+from bndsl_compiler.ir.questions import Likelihood, Observation, Question, Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.diagnostics import Error
 from tests.compiler.check.reading import COIN, DIE, PAIR, WALK, checked
 
@@ -41,7 +42,7 @@ def step(text):
         (STATIC + "query Y, Y with interval = 0.9", steps.QueryStep("query", Question(named("Y")), 0.9)),
         (
             STATIC + "query X.2>=-1.50",
-            steps.QueryStep("query", Question((Target("X.2 >= -1.50", "X", 1, Tail(">=", -1.5)),))),
+            steps.QueryStep("query", Question((Target("X.2 >= -1.50", "X", 1, Range.tail(">=", -1.5)),))),
         ),
         (STATIC + "effect u on Y, Q", steps.EffectStep(*named("u"), Question(named("Y", "Q")))),
         (STATIC + "rank for Q", steps.RankStep(*named("Q"), Question(named("R", "X", "Y", "B", "a.b")))),

@@ -107,7 +107,7 @@ def _conditional_answer(
     inference: Inference, beliefs: dict[Scope, Floats], target: Target, state: int | None
 ) -> tuple[Floats, ...]:
     """Return g over the scope of the last query. For a Gaussian, add its first two derivatives in the target's mean."""
-    plan, number, tail = inference.plan, len(inference.plan.queries) - 1, target.tail
+    plan, number, tail = inference.plan, len(inference.plan.queries) - 1, target.range
     query, scope = plan.queries[number], plan.sources[number].scope
     shape = beliefs[scope].shape
     if query.count_node:

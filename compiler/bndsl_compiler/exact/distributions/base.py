@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_compiler.ir.questions import Tail
+from bndsl_compiler.ir.ranges import Range
 
 _LARGEST_COUNT = 2.0**52  # above this, floats cannot hold every whole number
 
@@ -59,7 +59,7 @@ class CountGLM(GLM):
     def rate_statistics(self, offset: Floats, y: Floats) -> tuple[Floats, Floats]:
         """Return (a, b) such that, where the argument is θ·exp(offset), `log_prob` is a·log θ - b·θ + constant."""
 
-    def tail(self, argument: Floats, tail: Tail) -> Floats:
+    def tail(self, argument: Floats, tail: Range) -> Floats:
         last = np.floor(tail.threshold) if tail.operator in (">", "<=") else np.ceil(tail.threshold) - 1
         if last < 0:
             return np.full(argument.shape, float(tail.operator[0] == ">"))

@@ -10,7 +10,7 @@ from bndsl_compiler.exact.distributions import NUMERIC
 from bndsl_compiler.exact.distributions.base import count_quantile
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_compiler.ir.questions import Tail
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.results import Components, Moments
 
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
@@ -38,7 +38,7 @@ class CountMixture:
         missing = np.isnan(self.observed)
         return Moments(np.where(missing, mean, self.observed)[None], np.where(missing, variance, 0.0)[None, None])
 
-    def tail(self, tail: Tail) -> Floats:
+    def tail(self, tail: Range) -> Floats:
         """Return the tail's probability in each row."""
         probs = np.minimum((self.weights * NUMERIC[self.family].tail(self.arguments, tail)).sum(axis=0), 1.0)
         return np.where(np.isnan(self.observed), probs, _COMPARISONS[tail.operator](self.observed, tail.threshold))

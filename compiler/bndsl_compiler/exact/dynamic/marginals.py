@@ -42,7 +42,7 @@ def row_marginals(
     slices = [TwoSlice(network, g, {t.name: share for t in targets}) for g, share in zip(groups, shares, strict=True)]
     cells = sum(slices[0].size(Ref(t.name)) ** (1 if slices[0].is_discrete(t.name) else 2) + 1 for t in targets)
     require_memory(8.0 * cells * rows.count, f"the answer for {rows.count:,} steps")
-    names, mixtures = frozenset(target.name for target in targets), any(target.tail for target in targets)
+    names, mixtures = frozenset(target.name for target in targets), any(target.range for target in targets)
     plans = [Inference(own, Request(names & own.latent, smooth=smooth, mixtures=mixtures)) for own in slices]
     found = map_threads(partial(_resolved_marginals, parameters, targets), plans, max(plan.size for plan in plans))
     return joined_marginals(list(found))
@@ -104,7 +104,7 @@ class _Answer:
     @cached_property
     def first(self) -> Floats:
         """The probabilities or the means. They are allocated late, so as to reuse memory that the engine has freed."""
-        return np.zeros((1 if self.target.tail else len(self.components), self.slices.rows.count))
+        return np.zeros((1 if self.target.range else len(self.components), self.slices.rows.count))
 
     @cached_property
     def cov(self) -> Floats:
@@ -123,7 +123,7 @@ class _Answer:
         places = [held[component] for component in self.components]
         own = slice(places[0], places[-1] + 1) if places == list(range(places[0], places[-1] + 1)) else places
         mean, cov = belief.mean[:, own], belief.cov[:, own][:, :, own]
-        if self.target.tail:
+        if self.target.range:
             self._add_up(belief.at, self._tail(belief.weights, mean, cov))
             return
         at = belief.at
@@ -138,7 +138,7 @@ class _Answer:
 
     def take_count(self, belief: Belief, parameters: Parameters) -> None:
         """Take a count's marginal from the posterior of its discrete parents."""
-        name, slices, tail, parts = self.target.name, self.slices, self.target.tail, []
+        name, slices, tail, parts = self.target.name, self.slices, self.target.range, []
         for places, reader, (phase,) in slices.split([name], belief.at):
             missing = (slices.needed[name] & ~slices.observed[name][0])[reader.at]
             if not (phase and missing.any()):
@@ -164,22 +164,22 @@ class _Answer:
             observed, column = self.slices.observed[name], self.slices.rows.columns[name]
             if self.discrete:
                 np.copyto(self.first, column == np.arange(len(self.first))[:, None], where=observed)
-            elif self.target.tail:
+            elif self.target.range:
                 exact = self._tail(np.ones((1, 1)), column[None, self.components], np.zeros((1, 1, 1, 1)))
                 np.copyto(self.first, exact, where=observed[self.components])
             else:
                 observed = observed[self.components]
                 np.copyto(self.first, column[self.components], where=observed)
                 self.cov[observed | observed[:, None]] = 0.0
-        if self.discrete or self.target.tail:
+        if self.discrete or self.target.range:
             probs = np.minimum(self.first, 1.0, out=self.first)
             return probs if self.discrete else probs[0]
         return Moments(self.first, self.cov)
 
     def _tail(self, weights: Floats, mean: Floats, cov: Floats) -> Floats:
-        assert self.target.tail
+        assert self.target.range
         stds = np.sqrt(np.maximum(cov, 0.0)).transpose(0, 3, 1, 2)
-        return tail_probabilities(Mixture(weights, Gaussians(mean, stds), None), self.target.tail)[None]
+        return tail_probabilities(Mixture(weights, Gaussians(mean, stds), None), self.target.range)[None]
 
     def _add_up(self, at: RowIndex, probs: Floats) -> None:
         if not isinstance(at, slice):

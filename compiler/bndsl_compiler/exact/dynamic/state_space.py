@@ -15,7 +15,7 @@ from bndsl_compiler.exact.kernels.kalman import Equations, Steps
 from bndsl_compiler.exact.node_scope import States, case_numbers, component_refs, noise_cov_sqrts, term_coefficient
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Argument, Case, InputExpr, Ref, Term
+from bndsl_compiler.ir.network import Argument, Case, Expression, Ref, Term
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 
 _NOISE = -1  # stands for the noise among the numbers of a case's terms
@@ -47,7 +47,7 @@ class StateSpacePlan:
         self._nodes, self._network = nodes, slices.network
         self._variables = np.array(nodes.observed, dtype=np.int64), np.array(reported, dtype=np.int64)
         self._lines = [line for name in nodes.names for line in self._lines_of(name)]
-        self._inputs: dict[tuple[Ref | None, InputExpr | None], Floats] = {(None, None): np.ones(slices.rows.count)}
+        self._inputs: dict[tuple[Ref | None, Expression | None], Floats] = {(None, None): np.ones(slices.rows.count)}
         factors = [self._read(line) for line in self._lines]
         kinds = self._kinds_of_steps(factors)
         self.kinds = int(kinds.max()) + 1

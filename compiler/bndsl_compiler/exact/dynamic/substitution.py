@@ -21,7 +21,7 @@ from bndsl_compiler.ir.network import (
     Argument,
     Case,
     Distribution,
-    InputExpr,
+    Expression,
     Network,
     Operation,
     Ref,
@@ -174,7 +174,7 @@ def _lagged_copy(cases: Sequence[Case], lag: int, first: int, network: Network) 
     def earlier(ref: Ref) -> Ref:
         return replace(ref, lag=ref.lag + lag) if network.variables[ref.name].dynamic and ref.step is None else ref
 
-    def earlier_input(factor: InputExpr) -> InputExpr:
+    def earlier_input(factor: Expression) -> Expression:
         if isinstance(factor, Operation):
             return replace(factor, operands=tuple(map(earlier_input, factor.operands)))
         if isinstance(factor, StepNumber):

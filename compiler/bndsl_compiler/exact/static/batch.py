@@ -112,12 +112,12 @@ def _marginals(plan: Plan, parameters: Parameters, rows: Rows) -> RowMarginals:
     for number, target in enumerate(plan.targets):
         if plan.queries[number].count_node:
             counts = inference.count_mixture(number, beliefs)
-            found[target.label] = counts.tail(target.tail) if target.tail else counts.moments()
+            found[target.label] = counts.tail(target.range) if target.range else counts.moments()
         elif plan.queries[number].discrete:
             found[target.label] = inference.probabilities(number, beliefs)
         else:
             mixture = inference.mixture(number, beliefs)
-            found[target.label] = tail_probabilities(mixture, target.tail) if target.tail else row_moments(mixture)
+            found[target.label] = tail_probabilities(mixture, target.range) if target.range else row_moments(mixture)
     logliks = collected.log_total
     if plan.targets and (unresolved := inference.unresolved(collected)).any():
         logliks = np.where(unresolved, -np.inf, logliks)
@@ -127,8 +127,8 @@ def _marginals(plan: Plan, parameters: Parameters, rows: Rows) -> RowMarginals:
 def _allocate(network: Network, target: Target, count: int) -> Floats | Moments:
     variable = network.variables[target.name]
     size = variable.size if target.component is None else 1
-    if variable.discrete or target.tail:
-        return np.empty(count if target.tail else (size, count))
+    if variable.discrete or target.range:
+        return np.empty(count if target.range else (size, count))
     return Moments(np.empty((size, count)), np.empty((size, size, count)))
 
 

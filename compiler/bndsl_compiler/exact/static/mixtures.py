@@ -10,7 +10,7 @@ from bndsl_compiler.exact.gaussian.matrices import moment_match
 from bndsl_compiler.exact.static.inference import Mixture
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_compiler.ir.questions import Tail
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.results import Components, Moments
 
 _ALIKE = 2.0**-36  # components are one where they differ by less than this share of their own stds
@@ -42,7 +42,7 @@ def whole_mixture(mixture: Mixture) -> Moments:
     return Moments(moments.mean[..., 0], moments.cov[..., 0], components)
 
 
-def tail_probabilities(mixture: Mixture, tail: Tail) -> Floats:
+def tail_probabilities(mixture: Mixture, tail: Range) -> Floats:
     """Return a scalar's tail, (rows,). Each Gaussian's tail is taken directly, so it keeps its digits far out."""
     means, stds = mixture.gaussians.mean[:, 0], np.sqrt(_covs(mixture)[:, 0, 0])
     beyond = means - tail.threshold if tail.operator[0] == ">" else tail.threshold - means

@@ -96,11 +96,11 @@ def _inferred_marginals(plan: Plan, parameters: Parameters, evidence: Evidence) 
     for number, target in enumerate(plan.targets):
         if plan.queries[number].count_node:
             counts = inference.count_mixture(number, beliefs)
-            found[target.label] = float(counts.tail(target.tail)[0]) if target.tail else counts.listed()
+            found[target.label] = float(counts.tail(target.range)[0]) if target.range else counts.listed()
         elif plan.queries[number].discrete:
             found[target.label] = inference.probabilities(number, beliefs)[:, 0]
-        elif target.tail:
-            found[target.label] = float(tail_probabilities(inference.mixture(number, beliefs), target.tail)[0])
+        elif target.range:
+            found[target.label] = float(tail_probabilities(inference.mixture(number, beliefs), target.range)[0])
         else:
             found[target.label] = whole_mixture(inference.mixture(number, beliefs))
     return found, collected.log_total[0]

@@ -14,7 +14,8 @@ from bndsl_compiler.ir.network import (
     TIME,
     Argument,
     Case,
-    InputExpr,
+    Condition,
+    Expression,
     Network,
     Operation,
     Origin,
@@ -99,18 +100,18 @@ class _AtStep:
     def refs(self, refs: tuple[Ref, ...]) -> tuple[Ref, ...]:
         return tuple(map(self.ref, refs))
 
-    def input_expr(self, input_expr: InputExpr) -> InputExpr:
-        match input_expr:
+    def expression(self, expression: Expression) -> Expression:
+        match expression:
             case Ref():
-                return self.ref(input_expr)
+                return self.ref(expression)
             case StepNumber():
                 return float(self.step)
             case Operation(operator, operands):
-                return Operation(operator, tuple(map(self.input_expr, operands)))
-        return input_expr
+                return Operation(operator, tuple(map(self.expression, operands)))
+        return expression
 
-    def factor(self, factor: InputExpr | None) -> InputExpr | None:
-        return None if factor is None else self.input_expr(factor)
+    def factor(self, factor: Expression | None) -> Expression | None:
+        return None if factor is None else self.expression(factor)
 
     def terms(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
         return tuple(
@@ -124,6 +125,12 @@ class _AtStep:
         indexes, factor = self.refs(argument.indexes), self.factor(argument.factor)
         return Argument(argument.parameter, indexes, argument.scale, factor, self.terms(argument.terms), argument.link)
 
+    def condition(self, condition: Condition) -> Condition:
+        return Condition(self.ref(condition.ref), condition.states)
+
     def case(self, case: Case) -> Case:
-        guard = tuple(replace(condition, ref=self.ref(condition.ref)) for condition in case.guard)
-        return Case(case.distribution.map_arguments(self.argument), guard, span=case.span)
+        distribution = case.distribution.map_arguments(self.argument)
+        if distribution.censoring:
+            censoring = (replace(one, condition=self.condition(one.condition)) for one in distribution.censoring)
+            distribution = replace(distribution, censoring=tuple(censoring))
+        return Case(distribution, tuple(map(self.condition, case.guard)), span=case.span)

@@ -11,7 +11,7 @@ from bndsl_compiler.ir.network import (
     Argument,
     Case,
     Distribution,
-    InputExpr,
+    Expression,
     Network,
     Operation,
     Ref,
@@ -144,7 +144,7 @@ class SiteWriter:
         text = f"{function}({text})" if function else text
         return f"{text}[{', '.join(map(self.whole, indexes))}]" if indexes else text
 
-    def _factor(self, factor: InputExpr) -> str:
+    def _factor(self, factor: Expression) -> str:
         """Return the factor, masked where its case does not apply, since `log(0)` would make the gradient NaN."""
         if self.applies is None:
             return self._expression(factor)
@@ -153,7 +153,7 @@ class SiteWriter:
             "jnp.where", " & ".join([own, *(f"~({other})" for other in earlier)]), self._expression(factor), "1.0"
         )
 
-    def _expression(self, expression: InputExpr) -> str:
+    def _expression(self, expression: Expression) -> str:
         match expression:
             case Ref():
                 return self._value(expression)

@@ -117,7 +117,11 @@ class StepModel:
             is_observed = row.is_observed[name][0] if name in row.is_observed else True
             logs.append(jnp.where(is_observed & self._drawn(name, row), count_log_prob(drawn[name], value), 0))
             tails = (target for target in self.targets if target.name == name)
-            marginals |= {t.label: count_tail(drawn[name], t.tail, value, is_observed) for t in tails if t.tail}
+            marginals |= {
+                t.label: count_tail(drawn[name], t.range.operator, t.range.threshold, value, is_observed)
+                for t in tails
+                if t.range
+            }
         return StepConditional(sum(logs, jnp.zeros(())), marginals, *map(Affine, offsets, jacobian))
 
     def _run(

@@ -124,7 +124,7 @@ def _chunk(
 ) -> tuple[FilteredMixture, Message, tuple[Array, Summaries]]:
     """Pass a belief forward over the rows, and a message back."""
     belief, (logliks, records) = forward(step_model, values, {}, rows, belief, uniforms[0], maximised, best)
-    futures = uniforms[1] if any(target.tail for target in step_model.targets) else None
+    futures = uniforms[1] if any(target.range for target in step_model.targets) else None
     grouping = BranchOrder(step_model.subnet, maximised)
     message, summaries = smoothed(step_model, grouping, records, message, rows.last, futures)
     return belief, message, (logliks, summaries)

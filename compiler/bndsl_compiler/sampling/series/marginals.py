@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
-from bndsl_compiler.ir.questions import Tail
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.series.conditionals import StepModel
 from bndsl_compiler.sampling.series.forward import BranchOrder, StepRecord
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable
@@ -81,15 +81,15 @@ def _summaries(step_model: StepModel, step_record: StepRecord, probs: Array, *mo
             totals = (probs[:, None] * jax.lax.collapse(step_record.branches.probs[target.name], 0, 2)).sum(0)
             found[target.label] = totals / totals.sum()
             continue
-        if target.tail and target.name in subnet.network.non_gaussian:
+        if target.range and target.name in subnet.network.non_gaussian:
             found[target.label] = probs @ step_record.branches.probs[target.label].ravel()
             continue
         mean, cov = (jax.lax.collapse(array, 0, 2) for array in moments)
         indices = np.flatnonzero(owners == target.name).tolist()
         indices = indices if target.component is None else [indices[target.component]]
         own = slice(indices[0], indices[-1] + 1)
-        if target.tail:
-            found[target.label] = (probs * _tail(target.tail, mean[:, own.start], cov[:, own.start, own.start])).sum()
+        if target.range:
+            found[target.label] = (probs * _tail(target.range, mean[:, own.start], cov[:, own.start, own.start])).sum()
         else:
             found[target.label] = _moment_match(probs, mean[:, own], cov[:, own, own])
     return found
@@ -102,7 +102,7 @@ def _moment_match(shares: Array, means: Array, covs: Array) -> tuple[Array, Arra
     return mean, (shares[..., None, None] * (covs + offsets[..., None] * offsets[..., None, :])).sum(-3)
 
 
-def _tail(tail: Tail, mean: Array, variance: Array) -> Array:
+def _tail(tail: Range, mean: Array, variance: Array) -> Array:
     beyond = (mean - tail.threshold) * (1 if ">" in tail.operator else -1)
     rounding, std = _ROUNDING * abs(mean), jnp.sqrt(jnp.maximum(variance, 0))
     surely = beyond >= -rounding if "=" in tail.operator else beyond > rounding

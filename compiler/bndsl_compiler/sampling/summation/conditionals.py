@@ -14,7 +14,7 @@ from numpyro import handlers
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network, Role, Term, Utility, case_refs, term_refs
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.questions import Tail
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.counts import count_log_prob, count_tail
 from bndsl_compiler.sampling.evaluation import Choose, numpy_model
 from bndsl_compiler.sampling.executables import compiled
@@ -44,7 +44,7 @@ class Site:
     name: str
     scope: Scope  # the discrete parents that are not known
     linear: tuple[str, ...]  # the numeric parents of a Gaussian or a utility, other than inputs
-    tails: tuple[Tail, ...] = ()  # of a count
+    tails: tuple[Range, ...] = ()  # of a count
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class Conditional:
     count: Floats  # (rows,): the value of an observed count
 
     @classmethod
-    def of_node(cls, network: Network, name: str, known: Known, tails: Sequence[Tail] = ()) -> Conditional:
+    def of_node(cls, network: Network, name: str, known: Known, tails: Sequence[Range] = ()) -> Conditional:
         cases, variable = network.nodes[name], network.variables[name]
         local = subnetwork(network, [name], network.parents[name])
         gaussian = not variable.discrete and name not in network.non_gaussian
@@ -178,7 +178,7 @@ def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any
     if site.name in site.network.non_gaussian:
         batch = np.broadcast_shapes(batch, (len(count), 1))
         shape = (batch[1], *shape[1:])
-        tails = [count_tail(distribution, tail, count, False) for tail in site.tails]
+        tails = [count_tail(distribution, tail.operator, tail.threshold, count, False) for tail in site.tails]
         parts = [count_log_prob(distribution, count[:, None]), distribution.mean, *tails]
         return [spread(part)[0] for part in parts]
     size = variable.size

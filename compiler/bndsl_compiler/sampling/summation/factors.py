@@ -108,7 +108,7 @@ class CountFactor(Factor):
         return [found]
 
     def _position(self, target: Target) -> int:
-        return 2 + self.conditionals[0].site.tails.index(target.tail) if target.tail else 1
+        return 2 + self.conditionals[0].site.tails.index(target.range) if target.range else 1
 
 
 class GaussianFactor(Factor):
@@ -159,7 +159,7 @@ class GaussianFactor(Factor):
         return Table(self.scope, logs + POINT_MASS * (point_masses - point_masses.max()), np.zeros((1, *self.shape)))
 
     def expectation(self, target: Target) -> Floats:
-        return _tail(target, *self._moments(target))[0] if target.tail else self._moments(target)[0]
+        return _tail(target, *self._moments(target))[0] if target.range else self._moments(target)[0]
 
     def gradients(self, rest: Floats, excess: Floats, own: tuple[Target, int] | None) -> list[list[Floats]]:
         probs = np.exp(rest + self.table.logs)
@@ -167,7 +167,7 @@ class GaussianFactor(Factor):
         if own:
             target, quantity = own
             component, of_mean = self.components(target)[quantity], probs
-            if target.tail:
+            if target.range:
                 of_mean, of_variance = (probs * slope[..., 0] for slope in _tail(target, *self._moments(target))[1:])
         offset, weights, root = self.conditioned.gradients(probs * excess, component, of_mean, of_variance)
         found = []
@@ -193,16 +193,16 @@ def of_values(network: Network, target: Target, value: Any) -> Floats:
     if variable.discrete:
         return np.eye(variable.size)[value]
     value = value if target.component is None else value[:, [target.component]]
-    return _tail(target, value, np.zeros(1))[0] if target.tail else value
+    return _tail(target, value, np.zeros(1))[0] if target.range else value
 
 
 def _tail(target: Target, mean: Floats, std: Floats) -> tuple[Floats, Floats, Floats]:
     """Return a Gaussian's tail probability, and its derivatives in the mean and in the variance."""
-    assert target.tail
-    sign = 1 if ">" in target.tail.operator else -1
-    gap = sign * (mean - target.tail.threshold)
+    assert target.range
+    sign = 1 if ">" in target.range.operator else -1
+    gap = sign * (mean - target.range.threshold)
     noisy = std > 0
     std = np.where(noisy, std, 1)
     density = noisy * np.exp(-((gap / std) ** 2) / 2) / (std * math.sqrt(2 * math.pi))
-    certain = gap >= 0 if "=" in target.tail.operator else gap > 0
+    certain = gap >= 0 if "=" in target.range.operator else gap > 0
     return np.where(noisy, ndtr(gap / std), certain), sign * density, -density * gap / (2 * std**2)

@@ -33,7 +33,7 @@ class Posterior:
         nodes = [name for name in network.nodes if name in needed]
         _require_closed_form(query, nodes, targets)
         conditionals = {
-            name: Conditional.of_node(network, name, known, [t.tail for t in targets if t.name == name and t.tail])
+            name: Conditional.of_node(network, name, known, [t.range for t in targets if t.name == name and t.range])
             for name in nodes
         }
         gaussians = {name for name in nodes if not (network.variables[name].discrete or name in network.non_gaussian)}

@@ -16,7 +16,8 @@ from bndsl_compiler.exact.dynamic.series import (
     smooth_series,
 )
 from bndsl_compiler.exact.static.errors import NotExact
-from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.diagnostics import Error
 from tests.compiler.exact.dynamic.support import drawn, model, table, targets
 from tests.compiler.exact.dynamic.test_against_unrolling import check_learning, weighted
@@ -29,7 +30,7 @@ GATED = "D : 1..2; Y[1] ~ N(0, 1); Y[t] ~ N(Y[t-1], 1); D[t] ~ Cat(softmax(b + V
 
 def test_components_tails_and_given_targets():
     network, parameters = model("input U; Y : real[2]; Y[t] ~ N([0, 1]·U[t], [[1, 0.5], [0.5, 1]])")
-    asked = [Target("Y.2", "Y", 1), Target("tail", "Y", 1, Tail(">", 2)), *targets("U")]
+    asked = [Target("Y.2", "Y", 1), Target("tail", "Y", 1, Range.tail(">", 2)), *targets("U")]
     found = smooth_series(network, parameters, table(U=[1.0, 2.0], Y=[[2.0, NAN], [NAN, 3.0]]), asked).marginals
     assert_allclose([found["Y.2"].mean[0], found["Y.2"].cov[0, 0]], [[2, 3], [0.75, 0]])
     assert_allclose(found["tail"], [0.5, 1])

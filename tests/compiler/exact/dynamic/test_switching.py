@@ -13,7 +13,8 @@ from bndsl_compiler.exact.dynamic.series import (
     smooth_series,
 )
 from bndsl_compiler.exact.learning.learn import learn
-from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.steps import LearnOptions
 from tests.compiler.exact.dynamic.support import drawn, model, table, targets
 from tests.compiler.exact.dynamic.zoo import MODELS
@@ -89,6 +90,6 @@ def test_short_gaps_and_a_far_forecast_stay_exact_in_a_long_autoregression():
 def test_a_tail_comes_from_the_whole_mixture():
     values = {"pi": [0.5, 0.5], "A": [[0.5, 0.5], [0.5, 0.5]], "mu": [0, 10], "w": [1, 1], "v": [1, 1]}
     network, parameters = model(MODELS["switching-autoregression"], **values)
-    found = forecast_series(network, parameters, table(Y=[0.0]), [Target("tail", "Y", None, Tail(">", 21))], 3)
+    found = forecast_series(network, parameters, table(Y=[0.0]), [Target("tail", "Y", None, Range.tail(">", 21))], 3)
     expected = np.array([1, 3, 3, 1]) / 8 @ norm.sf(21, [0, 10, 20, 30], np.sqrt(3))
     assert (found.marginals["tail"][-1], found.approximate) == (pytest.approx(expected), "")

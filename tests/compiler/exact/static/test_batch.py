@@ -10,7 +10,8 @@ from bndsl_compiler.exact.static.batch import Expectation, row_logliks, row_marg
 from bndsl_compiler.exact.static.condensing import condensed
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.static.observation_pattern import pattern_of_rows
-from bndsl_compiler.ir.questions import Tail, Target
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
 from tests.compiler.exact.static.helpers import compiled, row_of, rows_of, targets
@@ -50,7 +51,7 @@ def normal(x, mean, variance):
 def test_marginals_match_enumeration(seed, zeros, splitting):
     truth, rows = table(seed, zeros=zeros)
     network, parameters = compiled(truth.text())
-    tail = Target("tail", truth.continuous[0], 0, Tail(">", 0.3))
+    tail = Target("tail", truth.continuous[0], 0, Range.tail(">", 0.3))
     found = row_marginals(network, parameters, rows, (*targets(truth.nodes), tail))
     assert_allclose(row_logliks(network, parameters, rows), found.logliks, **CLOSE)
     for row in range(rows.count):

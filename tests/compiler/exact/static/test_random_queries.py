@@ -7,7 +7,8 @@ from numpy.testing import assert_allclose
 from bndsl_compiler.exact.static import filtering
 from bndsl_compiler.exact.static.flat import FlatTree
 from bndsl_compiler.exact.static.query import joint, marginals, most_probable
-from bndsl_compiler.ir.questions import Question, Tail, Target
+from bndsl_compiler.ir.questions import Question, Target
+from bndsl_compiler.ir.ranges import Range
 from tests.compiler.exact.static.helpers import compiled, evidence, question, scene
 from tests.oracles.enumeration import posterior
 from tests.oracles.random_networks import random_network
@@ -98,7 +99,11 @@ def test_map_matches_enumeration(seed):
 def test_components_and_tails_match_enumeration(seed):
     _, truth, told = scene(seed)
     name, expected = truth.continuous[-1], posterior(truth, *told)
-    asked = (Target("whole", name), Target("above", name, 0, Tail(">", 0.3)), Target("below", name, 0, Tail("<=", 0.3)))
+    asked = (
+        Target("whole", name),
+        Target("above", name, 0, Range.tail(">", 0.3)),
+        Target("below", name, 0, Range.tail("<=", 0.3)),
+    )
     found = marginals(*compiled(truth.text()), Question(asked, evidence(*told))).marginals
     above = expected.above(name, 0, 0.3)
     assert_allclose([found["above"], found["below"]], [above, 1 - above], **CLOSE)

@@ -15,7 +15,7 @@ import numpy as np
 from bndsl_compiler.exact.kernels.kalman_score import KNOWN, NOISE
 from bndsl_compiler.exact.learning.scoring.coordinates import Coordinates
 from bndsl_compiler.exact.reading import Reader
-from bndsl_compiler.ir.network import Case, InputExpr, Network, Ref, Term
+from bndsl_compiler.ir.network import Case, Expression, Network, Ref, Term
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
@@ -174,7 +174,7 @@ class Equations:
                 found.append((self._first[name] + j, parent.lag, self._multiplier(None, term.factor, applies)))
         return found
 
-    def _multiplier(self, known: Ref | None, factor: InputExpr | None, applies: Flags) -> int:
+    def _multiplier(self, known: Ref | None, factor: Expression | None, applies: Flags) -> int:
         """Return the place among the `multipliers` of the product of an observed value and arithmetic on inputs."""
         if known is None and factor is None:
             return 0
@@ -211,7 +211,7 @@ class Equations:
         values[applies] = found
         return values
 
-    def _evaluate(self, factor: InputExpr, applies: Flags) -> Floats:
+    def _evaluate(self, factor: Expression, applies: Flags) -> Floats:
         try:
             return self._reader(applies).evaluate(factor)
         except (Error, KeyError):  # the E step knows whether these rows matter, and how to report them

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from bndsl_compiler.exact.node_scope import component_refs
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, TABLE, UNDECIDED
-from bndsl_compiler.ir.network import Case, InputExpr, Network, Ref, case_terms
+from bndsl_compiler.ir.network import Case, Expression, Network, Ref, case_terms
 
 Key = tuple[str, int]  # a node's name, and the number of one of its cases, counted from 0
 
@@ -29,7 +29,7 @@ class Layout:
     continuous: tuple[
         Ref, ...
     ]  # single components, a scalar's numbered 0: of parents and inputs, then a Gaussian's own
-    factors: tuple[InputExpr, ...]  # every distinct factor of a term or of the variance
+    factors: tuple[Expression, ...]  # every distinct factor of a term or of the variance
     columns: tuple[tuple[int | None, int | None], ...]  # places in `continuous` and in `factors`; None stands for 1
     term_columns: tuple[tuple[int, ...] | None, ...]  # the columns that each term multiplies; None for the constant
     noise_factor: int | None  # a place in `factors`
@@ -54,13 +54,13 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
     distribution, terms = case.distribution, case_terms(case)
     scope = list(distribution.indexes)
     continuous: dict[Ref, int] = {}
-    factors: dict[InputExpr, int] = {}
+    factors: dict[Expression, int] = {}
     columns: dict[tuple[int | None, int | None], int] = {}
 
-    def factor_place(factor: InputExpr | None) -> int | None:
+    def factor_place(factor: Expression | None) -> int | None:
         return None if factor is None else factors.setdefault(factor, len(factors))
 
-    def columns_of(parent: Ref | None, factor: InputExpr | None) -> tuple[int, ...] | None:
+    def columns_of(parent: Ref | None, factor: Expression | None) -> tuple[int, ...] | None:
         if parent is None and factor is None:
             return None
         refs = component_refs(network, parent) if parent else []

@@ -1,0 +1,117 @@
+"""Evaluates expressions, and with them the map from the free parameters to the derived ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from bndsl_compiler.ir.network import Along, Entry, Expression, Operation, Ref, StepNumber, expression_parameters
+from bndsl_compiler.ir.parameters import Floats, Parameter, Parameters
+
+Leaf = Callable[[Ref | StepNumber], Floats]
+
+
+def evaluate(expression: Expression, parameters: Parameters, leaf: Leaf | None = None) -> Floats:
+    """Evaluate a factor, with the shape (*own axes, rows or 1). `leaf` reads an input or the step number, (rows,)."""
+    return _Evaluation(parameters, leaf, np.zeros((0, 1), dtype=int))(expression)
+
+
+def with_derived(declared: Mapping[str, Parameter], parameters: Parameters) -> Parameters:
+    """Return the values with each derived parameter recomputed. It is NaN where it reads a value that is unset."""
+    derived = [parameter for parameter in declared.values() if parameter.formula is not None]
+    values = dict(parameters) if derived else parameters
+    for parameter in derived:
+        assert parameter.formula is not None and isinstance(values, dict)
+        indexes = parameter.shape[: len(parameter.indexes)]
+        cells = np.indices(indexes).reshape(len(indexes), int(np.prod(indexes)))
+        found = np.moveaxis(_Evaluation(values, None, cells)(parameter.formula), -1, 0)
+        own = parameter.shape[len(indexes) :]
+        found = found.reshape(len(found), *(own if found[0].size > 1 else [1] * len(own)))
+        values[parameter.name] = np.broadcast_to(found, (cells.shape[1], *own)).reshape(parameter.shape)
+    return values
+
+
+def with_sources(declared: Mapping[str, Parameter], names: Iterable[str]) -> set[str]:
+    """Return these parameters, and every one from which any of them is derived."""
+    found = set(names)
+    for name in reversed(list(declared)):
+        if name in found:
+            found.update(expression_parameters(declared[name].formula))
+    return found
+
+
+class _Evaluation:
+    """The last axis of every array runs over the rows, or over the `cells` (indexes, cells) of a derived parameter."""
+
+    def __init__(self, parameters: Parameters, leaf: Leaf | None, cells: np.ndarray) -> None:
+        self._parameters, self._leaf, self._cells = parameters, leaf, cells
+
+    @np.errstate(all="ignore")
+    def __call__(self, expression: Expression) -> Floats:
+        match expression:
+            case Operation(operator, operands):
+                return OPERATORS[operator](*map(self, operands))
+            case Entry(name, index):
+                places = [self._cells[part.axis] if isinstance(part, Along) else np.array([part]) for part in index]
+                values = np.asarray(self._parameters[name])
+                return np.moveaxis(values[tuple(places)], 0, -1) if places else values[..., None]
+            case Ref() | StepNumber():
+                assert self._leaf
+                return self._leaf(expression)
+        return np.array([expression], dtype=float)
+
+
+def _on_matrices(function: Callable[[Floats, Floats], Floats]) -> Callable[[Floats, Floats], Floats]:
+    """Apply a function of two stacks of matrices. A vector is a row on the left, and a column on the right."""
+
+    def applied(left: Floats, right: Floats) -> Floats:
+        left, right = np.moveaxis(left, -1, 0), np.moveaxis(right, -1, 0)
+        found = function(left[:, None] if left.ndim == 2 else left, right[..., None] if right.ndim == 2 else right)
+        added = tuple(axis for axis, operand in ((1, left), (2, right)) if operand.ndim == 2)
+        return np.moveaxis(found.squeeze(added), 0, -1)
+
+    return applied
+
+
+def _solve(matrices: Floats, right: Floats) -> Floats:
+    try:
+        return np.asarray(np.linalg.solve(matrices, right))
+    except np.linalg.LinAlgError:
+        return np.nan * (matrices @ right)
+
+
+def _lyapunov(transitions: Floats, noises: Floats) -> Floats:
+    """Solve P = A·P·Aᵀ + Q by doubling (Smith, 1968). The result is NaN unless A is stable."""
+    for _ in range(60):
+        noises, transitions = noises + transitions @ noises @ transitions.mT, transitions @ transitions
+    return np.where(np.abs(transitions).max(axis=(1, 2), keepdims=True) < 1e-100, noises, np.nan)
+
+
+def _normal_cdf(values: Floats) -> Floats:
+    from scipy.special import ndtr
+
+    return ndtr(values)
+
+
+OPERATORS: Mapping[str, Callable[..., Floats]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": np.divide,
+    "^": np.power,
+    "neg": np.negative,
+    "abs": np.abs,
+    "cos": np.cos,
+    "exp": np.exp,
+    "log": np.log,
+    "sin": np.sin,
+    "sqrt": np.sqrt,
+    "logistic": lambda values: 1 / (1 + np.exp(-values)),
+    "Phi": _normal_cdf,
+    "list": lambda *operands: np.stack(np.broadcast_arrays(*operands)),
+    "transpose": lambda matrices: matrices.swapaxes(0, 1),
+    "@": _on_matrices(np.matmul),
+    "solve": _on_matrices(_solve),
+    "lyapunov": _on_matrices(_lyapunov),
+}

@@ -1,0 +1,39 @@
+"""An interval of numbers, as a target (`9 < X < 12`), as evidence, or as the condition of a derived variable."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from bndsl_compiler.ir.parameters import Flags, Floats
+
+
+@dataclass(frozen=True)
+class Range:
+    """Whether an end is included matters to a count, and to a point mass."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    includes_low: bool = False
+    includes_high: bool = False
+
+    @classmethod
+    def tail(cls, operator: str, threshold: float) -> Range:
+        """Return the numbers that satisfy one of < <= > >=."""
+        if operator[0] == ">":
+            return cls(low=threshold, includes_low=operator == ">=")
+        return cls(high=threshold, includes_high=operator == "<=")
+
+    def contains(self, values: Floats) -> Flags:
+        above = values >= self.low if self.includes_low else values > self.low
+        return above & (values <= self.high if self.includes_high else values < self.high)
+
+    @property
+    def operator(self) -> str:
+        assert math.isinf(self.low) or math.isinf(self.high)
+        return "<" + "=" * self.includes_high if math.isinf(self.low) else ">" + "=" * self.includes_low
+
+    @property
+    def threshold(self) -> float:
+        assert math.isinf(self.low) or math.isinf(self.high)
+        return self.high if math.isinf(self.low) else self.low
