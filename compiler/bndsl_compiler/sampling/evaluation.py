@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from scipy import special
 
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -137,7 +138,7 @@ def _applied(method: Any, static: Any, family: type, names: tuple[str, ...], val
 def _load(source: str) -> Callable[..., Any]:
     module: dict[str, Any] = {"__name__": "numpyro_model"}
     exec(compile(source, "<NumPyro model>", "exec", dont_inherit=True), module)
-    module["jnp"] = np
+    module["jnp"], module["special"] = np, special
     module["jax"] = _overridden(jax, lax=_overridden(jax.lax, scan=_scan))
     module["dist"] = _overridden(dist, MultivariateNormal=_MultivariateNormal)
     module["numpyro"] = _overridden(numpyro, plate_stack=lambda *_: nullcontext())  # broadcasting does its work

@@ -12,8 +12,9 @@ import numpy as np
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.sampling.generator.bodies import model_body
+from bndsl_compiler.sampling.generator.formulas import FormulaWriter
 from bndsl_compiler.sampling.generator.priors import prior_lines
-from bndsl_compiler.sampling.generator.text import Identifiers, indented, mapping, numbers, string, strings
+from bndsl_compiler.sampling.generator.text import Identifiers, array, call, indented, mapping, numbers, string, strings
 
 _HEAD = '''"""A NumPyro model, written by bndsl.
 
@@ -47,7 +48,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
-import numpyro.distributions as dist'''
+import numpyro.distributions as dist
+from jax.scipy import special'''
 
 _STATIC = '''def model(data=None, parameters=None, rows=None, learned=None):
     """`data` maps names to columns of shape (rows,), or (rows, components); it must hold the inputs.
@@ -68,7 +70,8 @@ _DYNAMIC = '''def model(data=None, parameters=None, rows=None, steps=None, learn
 _DEFAULT_STEPS = 10
 
 _RESERVED = """STATES COMPONENTS SERIES NODES STEPS PARAMETERS Any warnings defaultdict jax jnp np numpyro dist scan
-model parameter_values data parameters learned rows steps values given shape step past now t start columns series"""
+special model parameter_values with_derived data parameters learned rows steps values given shape step past now t start
+columns series"""
 
 
 def numpyro_source(network: Network, parameters: Parameters) -> str:
@@ -77,11 +80,13 @@ def numpyro_source(network: Network, parameters: Parameters) -> str:
     Each site has the name of its variable in the network.
     """
     identifiers = Identifiers([*_RESERVED.split(), *_helpers()])
-    named = [name for name, parameter in network.parameters.items() if not parameter.literal]
+    derived = [name for name, parameter in network.parameters.items() if parameter.formula is not None]
+    named = [name for name, parameter in network.parameters.items() if not parameter.literal and name not in derived]
     body = [
         "given, shape = observations(data), row_shape(data, rows)",
         "values = parameter_values(parameters, learned, given)",
-        *(f"{identifiers.of(name)} = values[{string(name)}]" for name in named),
+        *(["values = with_derived(values)"] if derived else []),
+        *(f"{identifiers.of(name)} = values[{string(name)}]" for name in (*named, *derived)),
         "",
         *model_body(network, parameters, identifiers),
     ]
@@ -93,7 +98,8 @@ def numpyro_source(network: Network, parameters: Parameters) -> str:
         ]
     )
     functions = [model, _parameter_values(network, parameters, named)]
-    called = set(re.findall(r"(\w+)\(", "\n".join(functions)))
+    functions += [_with_derived(network, parameters, derived)] if derived else []
+    called = _called_helpers("\n".join(functions))
     functions += [text for name, text in _helpers().items() if name in called]
     head = _HEAD + ("\nfrom numpyro.contrib.control_flow import scan" if network.dynamic else "")
     return "\n\n\n".join([f"{head}\n\n{_constants(network, parameters, named)}", *functions]) + "\n"
@@ -129,6 +135,29 @@ def _parameter_values(network: Network, parameters: Parameters, named: list[str]
             lines += prior_lines(network.parameters[name], parameters[name], new_site)
     lines.append("return {name: jnp.asarray(value, float) for name, value in values.items()}")
     return "\n".join(["def parameter_values(parameters=None, learned=None, given=()):", *indented(lines)])
+
+
+def _with_derived(network: Network, parameters: Parameters, derived: list[str]) -> str:
+    def value(name: str) -> str:
+        written = network.parameters[name].literal and name not in derived
+        return array(parameters[name]) if written else f"values[{string(name)}]"
+
+    lines = ['"""Add the parameters that are functions of the others."""', "values = dict(values)"]
+    for name in derived:
+        parameter = network.parameters[name]
+        writer = FormulaWriter(network.parameters, value, indexes=parameter.shape[: len(parameter.indexes)])
+        formula = call("jnp.asarray", writer.formula(parameter))
+        site = formula if parameter.literal else call("numpyro.deterministic", string(name), formula)
+        lines.append(f"{value(name)} = {site}")
+    return "\n".join(["def with_derived(values):", *indented([*lines, "return values"])])
+
+
+def _called_helpers(text: str) -> set[str]:
+    """Return the helpers that the text calls, and those that they call in turn."""
+    called: set[str] = set()
+    while more := set(re.findall(r"(?<![\w.])(\w+)\(", text)) & _helpers().keys() - called:
+        called, text = called | more, "\n".join(_helpers()[name] for name in more)
+    return called
 
 
 @cache

@@ -14,7 +14,7 @@ from bndsl_compiler.sampling.generator.text import Identifiers, bracketed, call,
 def model_body(network: Network, parameters: Parameters, identifiers: Identifiers) -> list[str]:
     sites = SiteWriter(network, parameters, identifiers, lambda ref: identifiers.of(ref.name))
     inputs = [variable for variable in network.variables.values() if variable.role is Role.INPUT]
-    lines = [f'{identifiers.of(v.name)} = given[{string(v.name)}]["obs"]' for v in inputs if not v.dynamic]
+    lines = [f"{identifiers.of(v.name)} = {_input(network, v)}" for v in inputs if not v.dynamic]
     static = [sites.node(name) for name in network.nodes if not network.variables[name].dynamic]
     if network.dynamic:
         lines += _in_plate(network, static)
@@ -29,6 +29,25 @@ def carried(network: Network) -> tuple[dict[str, int], list[tuple[str, int]]]:
     refs += _utility_refs(utility for utility in network.utilities if utility.dynamic)
     lags = {ref.name: ref.lag for ref in sorted(refs, key=lambda ref: ref.lag) if ref.lag}
     return lags, sorted({(ref.name, ref.step) for ref in refs if ref.step and ref.name in network.nodes})
+
+
+def _input(network: Network, variable: Variable) -> str:
+    """Return an input's value. One that only censors may be left out, and then it is in no state."""
+    if variable.period and variable.dynamic:
+        return f"t % {variable.period}"
+    if variable.period and variable.origin:
+        return str(variable.origin.index % variable.period)
+    column = f"given[{string(variable.name)}]"
+    return f'{column}.get("obs", -1)' if _only_censors(network, variable.name) else f'{column}["obs"]'
+
+
+def _only_censors(network: Network, name: str) -> bool:
+    cases = [case for cases in network.nodes.values() for case in cases]
+    if not any(one.condition.ref.name == name for case in cases for one in case.distribution.censoring):
+        return False
+    uncensored = (replace(case, distribution=replace(case.distribution, censoring=())) for case in cases)
+    refs = [*(ref for case in uncensored for ref in case_refs(case)), *_utility_refs(network.utilities)]
+    return all(ref.name != name for ref in refs)
 
 
 def _in_plate(network: Network, lines: list[str]) -> list[str]:
@@ -78,7 +97,7 @@ class _Scan:
         lines = ["t, given = now", *([bracketed("[", past + kept, "] = past")] if past + kept else [])]
         for name, variable in self.variables.items():
             if variable.role is Role.INPUT:
-                lines.append(f'{self.identifier(name)} = given[{string(name)}]["obs"]')
+                lines.append(f"{self.identifier(name)} = {_input(self.network, variable)}")
         sites = []
         for name in self.network.nodes:
             if name in self.variables:
@@ -120,6 +139,8 @@ class _Scan:
         return lines
 
     def _in_step(self, ref: Ref) -> str:
+        if ref.step and (period := self.network.variables[ref.name].period):
+            return str(ref.step % period)
         if ref.step and ref.name not in self.network.nodes:
             return f'columns[{string(ref.name)}]["obs"][{ref.step - 1}]'
         if ref.step:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from jax.scipy import special
 
 STATES: dict[str, tuple[str, ...]] = {}
 COMPONENTS: dict[str, tuple[str, ...]] = {}
@@ -60,10 +61,184 @@ def first_case(*cases: tuple[Any, Any]) -> Any:
     return chosen
 
 
-def bernoulli(prob: Any, success: int = 1) -> Any:
-    """Return a distribution over two states, of which the one numbered `success` has this probability."""
+class Cases(dist.Distribution):
+    """From pairs (condition, distribution), the first distribution whose condition holds. They may differ in kind."""
+
+    pytree_data_fields = ("conditions", "parts")
+
+    def __init__(self, *cases: tuple[Any, Any]) -> None:
+        self.conditions, self.parts = zip(*cases, strict=True)
+        super().__init__(np.broadcast_shapes(*map(np.shape, self.conditions), *(p.batch_shape for p in self.parts)))
+
+    @property
+    def support(self) -> Any:
+        if self.parts[0].support.is_discrete:
+            return dist.constraints.nonnegative_integer
+        positive = all(part.support is dist.constraints.positive for part in self.parts)
+        return dist.constraints.positive if positive else dist.constraints.real
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return self._chosen([part.expand(self.batch_shape).sample(key, sample_shape) for part in self.parts])
+
+    def log_prob(self, value: Any) -> Any:
+        return self._chosen(
+            [p.log_prob(value) if hasattr(p, "above") else within_support(p, value) for p in self.parts]
+        )
+
+    def _chosen(self, values: list) -> Any:
+        return jnp.select(self.conditions[:-1], values[:-1], values[-1])
+
+
+class Censored(dist.Distribution):
+    """Where `above` holds, the variable is at least the recorded value, and where `below` holds it is at most that.
+
+    A draw is of the variable itself, and is never cut off.
+    """
+
+    pytree_data_fields = ("base_dist", "above", "below")
+
+    def __init__(self, base_dist: Any, above: Any = None, below: Any = None) -> None:
+        self.base_dist, self.above, self.below = base_dist, above, below
+        super().__init__(np.broadcast_shapes(base_dist.batch_shape, np.shape(above), np.shape(below)))
+
+    @property
+    def support(self) -> Any:
+        return self.base_dist.support
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return self.base_dist.expand(self.batch_shape).sample(key, sample_shape)
+
+    def log_prob(self, value: Any) -> Any:
+        logs = within_support(self.base_dist, value)
+        for holds, side in ((self.below, -1), (self.above, 1)):
+            if holds is not None:
+                logs = jnp.where(holds, log_tail(self.base_dist, value, side), logs)
+        return logs
+
+
+def within_support(distribution: Any, value: Any) -> Any:
+    """Return the log density, which outside the support is -inf and has no gradient."""
+    value = value + jnp.zeros(distribution.batch_shape)
+    inside = value >= 0 if isinstance(distribution, dist.Exponential) else distribution.support(value)
+    logs = distribution.log_prob(jnp.where(inside, value, distribution.support.feasible_like(value)))
+    return jnp.where(inside, logs, -np.inf)
+
+
+def log_tail(distribution: Any, value: Any, side: int) -> Any:
+    """Return log P(X ≥ value) if `side` is 1, and log P(X ≤ value) if it is -1, without forming 1 - cdf."""
+    d, above = distribution, side > 0
+
+    def log(probability: Any) -> Any:
+        return jnp.where(probability > 0, jnp.log(jnp.where(probability > 0, probability, 1)), -np.inf)
+
+    if isinstance(d, dist.Normal):
+        return special.log_ndtr(side * (d.loc - value) / d.scale)
+    if isinstance(d, dist.StudentT):
+        return log_beta_cdf(d.df / 2, d.df / 2, 2 * jnp.arcsinh(side * (d.loc - value) / d.scale / jnp.sqrt(d.df)))
+    if isinstance(d, dist.Uniform):
+        return log(jnp.minimum(1, (d.high - value if above else value - d.low) / (d.high - d.low)))
+    if isinstance(d, dist.BinomialProbs | dist.BinomialLogits):
+        count = value if above else d.total_count - value
+        return log_beta_cdf(count, d.total_count - count + 1, side * d.logits)
+    if isinstance(d, dist.NegativeBinomial2):
+        shapes = (value, d.concentration) if above else (d.concentration, value + 1)
+        return log_beta_cdf(*shapes, -side * jnp.log(d.rate))
+    if isinstance(d, dist.Poisson):
+        rate = jnp.maximum(d.rate, np.finfo(np.float32).tiny)  # the gradient at 0 would be NaN
+        if above:
+            return jnp.where(value > 0, log((d.rate > 0) * special.gammainc(jnp.maximum(value, 1.0), rate)), 0)
+        return log(special.gammaincc(value + 1.0, rate))
+    inside = (value > 0) & (value < (1 if isinstance(d, dist.Beta) else np.inf))
+    x = jnp.where(inside, value, 0.5)
+    if isinstance(d, dist.Beta):
+        logs = log_beta_cdf(*(d.concentration0, d.concentration1)[::side], -side * special.logit(x))
+    elif isinstance(d, dist.LogNormal):
+        logs = special.log_ndtr(side * (d.loc - jnp.log(x)) / d.scale)
+    elif isinstance(d, dist.Gamma):
+        logs = log((special.gammaincc if above else special.gammainc)(d.concentration, d.rate * x))
+    else:
+        hazard = (x / d.scale) ** d.concentration if isinstance(d, dist.Weibull) else d.rate * x
+        logs = -hazard if above else log(-jnp.expm1(-hazard))
+    return jnp.where(inside, logs, jnp.where((value <= 0) == above, 0, -np.inf))
+
+
+def log_beta_cdf(a: Any, b: Any, logit: Any) -> Any:
+    """Return the log of the incomplete beta function by its continued fraction, which has a gradient in `a` and `b`."""
+    edge = jnp.where(a > 0, -np.inf, 0)
+    inside = (a > 0) & (b > 0)
+    a, b = jnp.where(inside, a, 1.0), jnp.where(inside, b, 1.0)
+    flip = special.expit(logit) > (a + 1) / (a + b + 2)
+    a, b, logit = jnp.where(flip, b, a), jnp.where(flip, a, b), jnp.where(flip, -logit, logit)
+    x = special.expit(logit)
+
+    def level(rest: Any, m: Any) -> tuple[Any, None]:
+        even = 1 + (m + 1) * (b - m - 1) * x / ((a + 2 * m + 1) * (a + 2 * m + 2) * rest)
+        return 1 - (a + m) * (a + b + m) * x / ((a + 2 * m) * (a + 2 * m + 1) * even), None
+
+    fraction = jax.lax.scan(level, jnp.ones_like(x), jnp.arange(200.0)[::-1])[0]
+    logs = special.gammaln(a + b) - special.gammaln(a + 1) - special.gammaln(b) - jnp.log(fraction)
+    logs -= a * jnp.logaddexp(0, -logit) + b * jnp.logaddexp(0, logit)
+    return jnp.where(inside, jnp.where(flip, jnp.log(-jnp.expm1(logs)), logs), edge)
+
+
+class Uniform(dist.Uniform):
+    """NumPyro's own has the same density outside its bounds, unless it validates its arguments."""
+
+    def log_prob(self, value: Any) -> Any:
+        return jnp.where((self.low <= value) & (value <= self.high), -jnp.log(self.high - self.low), -np.inf)
+
+
+def gamma_by_mean(shape: Any, mean: Any) -> Any:
+    return dist.Gamma(shape, rate=shape / mean)
+
+
+def bernoulli(prob: Any = None, success: int = 1, logits: Any = None) -> Any:
+    """Return a distribution over two states, of which the one numbered `success` has this probability or log odds."""
+    if prob is None:
+        return dist.Categorical(logits=jnp.where(np.arange(2) == success, jnp.expand_dims(logits, -1), 0.0))
     prob = jnp.expand_dims(prob, -1)
     return dist.Categorical(jnp.where(np.arange(2) == success, prob, 1 - prob))
+
+
+def within(value: Any, low: float, high: float, includes_low: bool, includes_high: bool, success: int = 1) -> Any:
+    """Return a distribution that is certain of the state `success` where the value is in the range."""
+    inside = (value >= low if includes_low else value > low) & (value <= high if includes_high else value < high)
+    return bernoulli(1.0 * inside, success)
+
+
+def probit_logits(predictor: Any) -> Any:
+    """Return the log odds of the probability Φ(predictor)."""
+    return special.log_ndtr(predictor) - special.log_ndtr(-predictor)
+
+
+def ordinal(predictor: Any, cuts: Any) -> Any:
+    """Return the proportional odds model, P(Y ≤ k) = logistic(cuts[k] - predictor), with no cancellation."""
+    above = jnp.expand_dims(predictor, -1) - cuts
+    gaps = jnp.log(-jnp.expm1(-jnp.diff(cuts))) + 0 * above[..., 1:]
+    none = jnp.zeros_like(above[..., :1])
+    logits = jnp.concatenate([none, gaps, none], -1) - jnp.concatenate([jnp.logaddexp(0, above), none], -1)
+    return dist.Categorical(logits=logits - jnp.concatenate([none, jnp.logaddexp(0, -above)], -1))
+
+
+def stacked(*parts: Any, axis: int = -1) -> Any:
+    return jnp.stack(jnp.broadcast_arrays(*parts), axis)
+
+
+def reshaped(value: Any, axes: int, shape: tuple[int, ...]) -> Any:
+    """Give the last `axes` axes another shape."""
+    return value.reshape(value.shape[:-axes] + shape)
+
+
+def lyapunov(transition: Any, noise: Any) -> Any:
+    """Return the stationary covariance P = A·P·Aᵀ + Q. It is NaN unless A is stable."""
+    size = transition.shape[-1]
+    operator = reshaped(transition[..., :, None, :, None] * transition[..., None, :, None, :], 4, (size**2,) * 2)
+
+    def solved(right: Any) -> Any:
+        flat = jnp.linalg.solve(np.eye(size**2) - operator, reshaped(right, 2, (size**2, 1)))
+        return reshaped(flat, 2, (size, size))
+
+    return jnp.where(jnp.linalg.eigvalsh(solved(np.eye(size)))[..., :1, None] > 0, solved(noise), np.nan)
 
 
 def cholesky(covariance: jax.Array) -> jax.Array:
@@ -123,6 +298,27 @@ class Improper(dist.ImproperUniform):
             )
         transform = dist.biject_to(self.support)
         return transform(jax.random.normal(key, transform.inverse_shape(self.shape(sample_shape))))
+
+
+class Ordered(dist.Distribution):
+    """A prior that is cut down to rising values along its last axis. A draw is exact if the entries share a prior."""
+
+    pytree_data_fields = ("base_dist",)
+    pytree_aux_fields = ("positive",)
+
+    def __init__(self, base_dist: Any, positive: bool = False) -> None:
+        self.base_dist, self.positive = base_dist, positive
+        super().__init__(base_dist.batch_shape[:-1], base_dist.batch_shape[-1:])
+
+    @property
+    def support(self) -> Any:
+        return dist.constraints.positive_ordered_vector if self.positive else dist.constraints.ordered_vector
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        return jnp.sort(self.base_dist.sample(key, sample_shape))
+
+    def log_prob(self, value: Any) -> Any:
+        return self.base_dist.log_prob(value).sum(-1)
 
 
 def fill(known: np.ndarray, drawn: jax.Array) -> jax.Array:

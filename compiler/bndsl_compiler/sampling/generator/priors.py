@@ -26,7 +26,11 @@ def prior_lines(parameter: Parameter, value: Floats, new_site: Callable[[str], s
     known = np.where(np.isnan(value) if np.isnan(value).any() else parameter.free, np.nan, value)
     if parameter.anchored is not None:
         known = np.where(parameter.anchored & np.isnan(known), 0, known)
-    lines = _Draw(replace(parameter, free=np.isnan(known)), known, new_site).lines()
+    draw = _Draw(replace(parameter, free=np.isnan(known)), known, new_site)
+    lines = draw.lines()
+    if parameter.ordered and not draw.in_order:
+        rising = f"(jnp.diff(values[{string(parameter.name)}]) >= 0).all()"
+        lines.append(call("numpyro.factor", draw.site("order"), f"jnp.where({rising}, 0.0, -np.inf)"))
     return [f"if values.get({string(parameter.name)}) is None:", *indented(lines)]
 
 
@@ -45,11 +49,18 @@ class _Draw:
             return [*self._prior(), f"{target}numpyro.sample({string(name)}, prior)"]
         lines = ["drawn = jnp.zeros(0)"]  # only entries off the diagonal are unknown
         if self._unknown.any():
-            lines = [*self._prior(), f"drawn = numpyro.sample({self._site('free')}, prior)"]
+            lines = [*self._prior(), f"drawn = numpyro.sample({self.site('free')}, prior)"]
         return [*lines, *steps, f"{target}numpyro.deterministic({string(name)}, drawn)"]
 
-    def _site(self, part: str) -> str:
+    def site(self, part: str) -> str:
         return string(self.new_site(f"{self.parameter.name}.{part}"))
+
+    @property
+    def in_order(self) -> bool:
+        """Whether the site itself keeps the values in rising order. Otherwise a factor must."""
+        kind = self.parameter.kind
+        plain = not kind.is_probability and not (kind.is_variance and self.parameter.own_axes)
+        return self.parameter.ordered and plain and bool(self._unknown.ndim and self._unknown.all())
 
     @cached_property
     def _whole_matrices(self) -> bool:
@@ -101,7 +112,9 @@ class _Draw:
             lines = self._default_prior()
         if parameter.kind is Kind.STD:
             lines.append("prior = dist.TransformedDistribution(prior, dist.transforms.PowerTransform(0.5))")
-        if self._sampled(ones).ndim:
+        if self.in_order:
+            lines.append(f"prior = Ordered(prior{', positive=True' * (parameter.kind is not Kind.COEFFICIENT)})")
+        if self._sampled(ones).ndim > self.in_order:
             lines.append("prior = prior.to_event()")
         return lines
 
@@ -166,12 +179,12 @@ class _Draw:
             lines.append(call(f"drawn = {fill}", f"np.array({numbers(self._distinct(self.known))})", "drawn"))
         if self._correlated:
             known = f"np.array({numbers(self._one(self.known))})"
-            lines.append(call("drawn = fill_covariances", self._site("correlations"), known, "drawn"))
+            lines.append(call("drawn = fill_covariances", self.site("correlations"), known, "drawn"))
             if parameter.prior:
                 moving = self._one(parameter.free).any(axis=(-2, -1))
                 density = call("dist.InverseWishart", *(array(self._one(a)[moving]) for a in parameter.prior.arguments))
                 matrices = f"drawn[np.array({moving.tolist()})]"
-                lines.append(call("numpyro.factor", self._site("prior"), f"{density}.log_prob({matrices}).sum()"))
+                lines.append(call("numpyro.factor", self.site("prior"), f"{density}.log_prob({matrices}).sum()"))
         elif self._by_diagonal:
             lines.append(f"drawn = drawn[..., None] * jnp.eye({parameter.shape[-1]})")
         if parameter.tied or (self._spherical and not self._by_diagonal):

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags
@@ -114,5 +115,5 @@ def _component(network: Network, factors: Sequence[FactorSpec]) -> FactorCompone
     sizes = {name: network.variables[name].size for factor in factors for name in factor.scope}
     cells = elimination_order((factor.scope for factor in factors), sizes)
     cases = (case for factor in factors for node in factor.nodes for case in network.nodes[node])
-    parameters = frozenset(name for case in cases for name in case_parameters(case))
+    parameters = frozenset(with_sources(network.parameters, (name for case in cases for name in case_parameters(case))))
     return FactorComponent(tuple(factors), tuple(cells), 1 + sum(cells.values()), parameters)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Case, Network, Role, case_parameters
 from bndsl_compiler.ir.parameters import Parameter, Parameters, Regularizer
-from bndsl_compiler.sampling.counts import count_log_prob
+from bndsl_compiler.sampling.densities import log_density
 from bndsl_compiler.sampling.gaussians import TOLERANCE, NoisePosterior, assign, condition, from_noise
 from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.matrices import is_definite
@@ -59,7 +60,7 @@ class LogFactor:
         if local.variables[nodes[0]].discrete:
             return _log_prob(run, row)
         if nodes[0] in local.non_gaussian:
-            return _log_count(run, row)
+            return _log_numeric(run, row)
         penalty = sum(
             row.has_evidence[name] * row_penalty(local.nodes[name], penalties, lambda ref: row.values[ref.name])
             for name in nodes
@@ -82,8 +83,13 @@ def subnetwork(network: Network, nodes: Sequence[str], parents: Sequence[str]) -
     lines = {name: network.nodes[name] for name in nodes}
     inputs = {name: replace(network.variables[name], role=Role.INPUT, hidden=False) for name in parents}
     used = (name for cases in lines.values() for case in cases for name in case_parameters(case))
-    declared = {name: _bare(network.parameters[name]) for name in used}
-    return Network(inputs | {name: network.variables[name] for name in nodes}, lines, declared)
+    return Network(inputs | {name: network.variables[name] for name in nodes}, lines, bare_parameters(network, used))
+
+
+def bare_parameters(network: Network, names: Iterable[str]) -> dict[str, Parameter]:
+    """Return the structure of these parameters, and of those from which they are derived."""
+    needed = with_sources(network.parameters, names)
+    return {name: _bare(parameter) for name, parameter in network.parameters.items() if name in needed}
 
 
 def _bare(parameter: Parameter) -> Parameter:
@@ -107,12 +113,12 @@ def _log_prob(run: Callable[..., None], row: FactorRow) -> Array:
     return jnp.where(prob == 0, IMPOSSIBLE, jnp.log(jnp.where(prob == 0, 1, prob)))
 
 
-def _log_count(run: Callable[..., None], row: FactorRow) -> Array:
+def _log_numeric(run: Callable[..., None], row: FactorRow) -> Array:
     terms = []
 
     def choose(name: str, distribution: Any) -> Array:
         if name in row.is_observed:
-            terms.append(jnp.where(row.is_observed[name][0], count_log_prob(distribution, row.values[name][0]), 0))
+            terms.append(jnp.where(row.is_observed[name][0], log_density(distribution, row.values[name][0]), 0))
         return row.values[name][0]
 
     run(choose)
@@ -203,10 +209,8 @@ def _log_density(local: Network, run: Callable[..., None], row: FactorRow, paren
     is_observed = jnp.hstack([row.is_observed[name] for name in observed])
     terms = abs(means) + jnp.hstack([parent_terms[name] for name in observed]) if parent_terms else None
     posterior = condition(*jax.lax.stop_gradient((means, jacobian, own, values, is_observed, None, terms)))
-    log_density = posterior.log_density + _first_order_change(means, jacobian, posterior)
-    return jnp.where(
-        posterior.misses > 0, IMPOSSIBLE, log_density + POINT_MASS * (is_observed.sum() - posterior.densities)
-    )
+    total = posterior.log_density + _first_order_change(means, jacobian, posterior)
+    return jnp.where(posterior.misses > 0, IMPOSSIBLE, total + POINT_MASS * (is_observed.sum() - posterior.densities))
 
 
 def _first_order_change(means: Array, jacobian: Array, posterior: NoisePosterior) -> Array:
