@@ -85,7 +85,9 @@ def _lyapunov(transitions: Floats, noises: Floats) -> Floats:
     """Solve P = A·P·Aᵀ + Q by doubling (Smith, 1968). The result is NaN unless A is stable."""
     for _ in range(60):
         noises, transitions = noises + transitions @ noises @ transitions.mT, transitions @ transitions
-    return np.where(np.abs(transitions).max(axis=(1, 2), keepdims=True) < 1e-100, noises, np.nan)
+        if (settled := np.abs(transitions).max(axis=(1, 2), keepdims=True) < 1e-100).all():
+            break
+    return np.where(settled, noises, np.nan)
 
 
 def _normal_cdf(values: Floats) -> Floats:
@@ -94,6 +96,7 @@ def _normal_cdf(values: Floats) -> Floats:
     return ndtr(values)
 
 
+# Each also takes complex numbers, which is how learning differentiates them.
 OPERATORS: Mapping[str, Callable[..., Floats]] = {
     "+": np.add,
     "-": np.subtract,
@@ -101,7 +104,7 @@ OPERATORS: Mapping[str, Callable[..., Floats]] = {
     "/": np.divide,
     "^": np.power,
     "neg": np.negative,
-    "abs": np.abs,
+    "abs": lambda values: values * np.sign(values.real),
     "cos": np.cos,
     "exp": np.exp,
     "log": np.log,

@@ -2,6 +2,7 @@
 
 from bndsl_compiler.exact.learning.canonical.alignment import align
 from bndsl_compiler.exact.learning.degenerate.identification import Identification, identify
+from bndsl_compiler.exact.learning.derivatives.standard_errors import StandardErrors, standard_errors
 from bndsl_compiler.exact.learning.initialise.random_values import random_values
 from bndsl_compiler.exact.learning.learn import learn, without_learned_values
 from bndsl_compiler.exact.learning.m_step.glm import joined
@@ -14,6 +15,7 @@ __all__ = [
     "LikelihoodRows",
     "LocalRows",
     "RowSource",
+    "StandardErrors",
     "Statistics",
     "align",
     "identify",
@@ -22,6 +24,7 @@ __all__ = [
     "random_values",
     "sample_indexes",
     "source_of",
+    "standard_errors",
     "subsequences",
     "without_learned_values",
 ]

@@ -1,0 +1,263 @@
+"""The objective of any model as a function of its coordinates, with its gradient.
+
+By Fisher's identity, the gradient is that of the expected complete-data log likelihood, so one E step gives it for
+every parameter that a distribution reads. Derived parameters count as free there, and the chain rule leads on to their
+sources. The identity fails for a node without noise, and a parameter inside a factor has no sufficient statistics:
+those coordinates take central differences of the objective instead.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.gaussian.matrices import covariance_sqrt
+from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates, Slopes
+from bndsl_compiler.exact.learning.em.gradient import coefficient_gradients, gradient, transforms_of
+from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Problem
+from bndsl_compiler.exact.learning.m_step.tables import table_rows
+from bndsl_compiler.exact.learning.m_step.variances import covariances, penalised, summed
+from bndsl_compiler.exact.learning.posterior.priors import log_prior
+from bndsl_compiler.exact.learning.source import EStep, RowSource
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.expressions import evaluate, with_sources
+from bndsl_compiler.ir.network import Case, Network, case_parameters, expression_parameters
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_grammar.diagnostics import Error, error
+
+_ROUNDING = 1e-12  # by which a derived value may pass its bounds
+_PROBE_FALL = 0.01  # of the objective, over which a curvature is measured
+_MOST_PROBES = 24
+
+
+class Evaluation(NamedTuple):
+    value: float  # -inf where the values are not valid
+    gradient: Floats
+    information: Floats  # the rough size of the complete-data information's diagonal; 0 where differences are taken
+
+
+def all_cases(network: Network) -> Iterator[Case]:
+    return (case for cases in network.nodes.values() for case in cases)
+
+
+def read_parameters(network: Network) -> set[str]:
+    return {name for case in all_cases(network) for name in case_parameters(case)}
+
+
+def varying_derived(declared: Mapping[str, Parameter]) -> set[str]:
+    """Return the derived parameters that depend on a free one."""
+    found: set[str] = set()
+    for name, parameter in declared.items():
+        if any(source in found or declared[source].any_free for source in expression_parameters(parameter.formula)):
+            found.add(name)
+    return found
+
+
+def has_parametric_factor(case: Case, values: Parameters) -> bool:
+    """Return whether a factor reads a parameter or is a matrix, so that the M step cannot take the case."""
+    return any(
+        any(expression_parameters(factor)) or evaluate(factor, values, lambda _: np.ones(1)).ndim > 1
+        for factor in case.distribution.factors
+    )
+
+
+def with_freedom(network: Network, freed: Collection[str], held: Collection[str]) -> Network:
+    """Return the network with these parameters free or fixed, and with none derived."""
+
+    def changed(name: str, parameter: Parameter) -> Parameter:
+        if name in freed or name in held or parameter.formula is not None:
+            return replace(parameter, free=np.full(parameter.shape, name in freed and name not in held), formula=None)
+        return parameter
+
+    return replace(network, parameters={name: changed(name, p) for name, p in network.parameters.items()})
+
+
+def is_valid(parameter: Parameter, value: Floats) -> bool:
+    """Return whether a value that no chart guarantees meets its parameter's constraints."""
+    if not np.isfinite(value).all() or (parameter.ordered and value.ndim and (np.diff(value) < 0).any()):
+        return False
+    if parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2:
+        eigenvalues = np.linalg.eigvalsh(value)
+        return bool((eigenvalues >= -_ROUNDING * eigenvalues[..., -1:]).all())
+    if parameter.kind.is_probability:
+        return bool(((value >= 0) & (value <= 1 + _ROUNDING)).all())
+    return parameter.kind is Kind.COEFFICIENT or bool((value >= 0).all())
+
+
+class Surface:
+    """The log likelihood plus the log prior. `vanishing` names the variances that are too near 0 for the identity."""
+
+    def __init__(
+        self, network: Network, values: Parameters, source: RowSource, vanishing: Collection[str] = ()
+    ) -> None:
+        self.network, self.source = network, source
+        self.approximate = ""  # the E step's method, once it has run and unless it is exact
+        declared, read, varying = network.parameters, read_parameters(network), varying_derived(network.parameters)
+        parametric = [case for case in all_cases(network) if has_parametric_factor(case, values)]
+        noiseless = [case for case in all_cases(network) if _is_noiseless(declared, values, case, vanishing)]
+        held = {name for case in parametric for name in case_parameters(case)}
+        for parameter in (declared[name] for name in held):
+            if parameter.regularizer and parameter.regularizer.weight and parameter.any_free:
+                message = f"`{parameter.name}` cannot be regularized, since its line has a parameter in an expression"
+                raise error(message, parameter.span, f"Give it a prior: `prior {parameter.name} ~ InvGamma(1, 0.01)`.")
+        opaque = held | {name for case in noiseless for name in case_parameters(case)}
+        self.differenced = {name for name in with_sources(declared, opaque) if declared[name].any_free}
+        self._derived = (read & varying) - opaque
+        self._sources = with_sources(declared, self._derived) - self.differenced
+        self._checked = [p for name, p in declared.items() if name in read & varying or (p.any_free and _may_break(p))]
+        self._relaxed = with_freedom(network, self._derived, held)
+        self._maximiser = Maximiser(self._relaxed, values)
+        self._regularized = any(parameter.regularizer for parameter in declared.values())
+        self._problem: Problem | None = None  # of complete rows
+        self.counts: Mapping[str, Floats] = {}  # of their tables
+        if not (parametric or noiseless or self._regularized) and (statistics := source.complete(self._relaxed)):
+            self._problem = self._maximiser.problem(statistics)
+            self._constant = float(np.nan_to_num(-statistics.log_factors / 2))
+            self.counts = self._problem.counts
+
+    @property
+    def complete(self) -> bool:
+        """Whether one set of sufficient statistics serves at all values."""
+        return self._problem is not None
+
+    def value(self, values: Parameters) -> float:
+        """Return the objective, or -inf where the values are not valid."""
+        with suppress(Error, np.linalg.LinAlgError):
+            if all(is_valid(parameter, values[parameter.name]) for parameter in self._checked):
+                return self._with_prior(self._loglik(values), values)
+        return -math.inf
+
+    def evaluated(self, coordinates: Coordinates, point: Floats, steps: Floats) -> Evaluation:
+        """Return the objective and its gradient. `steps` are those of the central differences, or 0 to skip one."""
+        values, found = coordinates.values(point), np.zeros((2, len(point)))
+        differenced = coordinates.of(self.differenced)
+        value, slopes = (self.value(values), {}) if differenced.all() else self._slopes(values)
+        if value == -math.inf:
+            return Evaluation(value, *(found + np.nan))
+        for name, chart in coordinates.charts.items():
+            if name in slopes and name not in self.differenced:
+                found[:, coordinates.spans[name]] = chart.pulled(point[coordinates.spans[name]], slopes[name])
+        for place in np.flatnonzero(coordinates.of(self._sources)):
+            rates = coordinates.rates(point, np.arange(len(point)) == place)
+            for name in self._derived:
+                rate, parameter = rates[name], self.network.parameters[name]
+                if parameter.kind is Kind.PROBABILITY:
+                    rate = np.stack([-rate, rate], axis=-1)
+                found[:, place] += np.vdot(slopes[name][0], rate), np.vdot(slopes[name][1], rate * rate)
+        for place in np.flatnonzero(differenced & (steps > 0)):
+            below, above = self._beside(coordinates, point, place, steps[place])
+            sides = [side for side in (above - value, value - below) if math.isfinite(side)]
+            found[0, place] = sum(sides) / max(len(sides), 1) / steps[place]
+        return Evaluation(value, *found)
+
+    def units(self, coordinates: Coordinates, point: Floats) -> Floats:
+        """Return the rough standard error of each coordinate if the others were known, or 0 where there is none."""
+        value, _, information = self.evaluated(coordinates, point, np.zeros(len(point)))
+        units = np.where(information > 0, information, np.inf) ** -0.5
+        for place in np.flatnonzero(coordinates.of(self.differenced)) if math.isfinite(value) else ():
+            units[place] = self._probed(coordinates, point, place, value)
+        return units
+
+    def _probed(self, coordinates: Coordinates, point: Floats, place: int, value: float) -> float:
+        """Search for a step over which the objective's second difference is small, but well above rounding."""
+        wanted, step, limit = max(_PROBE_FALL, 1e-8 * abs(value)), 0.01 * abs(point[place]) or 0.01, math.inf
+        unit = 0.0
+        for _ in range(_MOST_PROBES):
+            fall = abs(2 * value - sum(self._beside(coordinates, point, place, step)))
+            if wanted / 30 < fall < wanted * 30:
+                return step / math.sqrt(fall)
+            if fall > wanted:
+                limit = step
+            elif limit < math.inf:
+                unit = step  # the objective is flat or straight up to the edge of the valid values
+            step *= min(max(math.sqrt(wanted / fall), 0.01), 100) if fall else 100
+            if step >= limit / 2:
+                if unit:
+                    break
+                step = limit / 10
+        return unit
+
+    def _beside(self, coordinates: Coordinates, point: Floats, place: int, step: float) -> tuple[float, float]:
+        move = step * (np.arange(len(point)) == place)
+        return self.value(coordinates.values(point - move)), self.value(coordinates.values(point + move))
+
+    @cached_property
+    def _e_step(self) -> EStep:
+        return self.source.expectation(self._relaxed)
+
+    @cached_property
+    def _without_statistics(self) -> EStep:
+        """With nothing to learn, an E step is the log likelihood, planned once."""
+        return self.source.expectation(with_freedom(self.network, (), self.network.parameters))
+
+    def _loglik(self, values: Parameters) -> float:
+        if self._problem:
+            return self._maximiser.loglik(self._problem, values) + self._constant
+        statistics = (self._e_step if self._regularized else self._without_statistics)(values)
+        self.approximate = statistics.approximate
+        return statistics.objective
+
+    def _with_prior(self, loglik: float, values: Parameters) -> float:
+        value = loglik + log_prior(self.network, values)
+        return value if math.isfinite(value) else -math.inf
+
+    def _slopes(self, values: Parameters) -> tuple[float, dict[str, Slopes]]:
+        with suppress(Error, np.linalg.LinAlgError):
+            if all(is_valid(parameter, values[parameter.name]) for parameter in self._checked):
+                if problem := self._problem:
+                    loglik = self._loglik(values)
+                else:
+                    statistics = self._e_step(values)
+                    problem, loglik = self._maximiser.problem(statistics), statistics.objective
+                    self.approximate = statistics.approximate
+                return self._with_prior(loglik, values), dict(self._by_identity(problem, values))
+        return -math.inf, {}
+
+    def _by_identity(self, problem: Problem, values: Parameters) -> Iterator[tuple[str, Slopes]]:
+        """Yield the slopes in the values themselves. EM's are in square roots, or in a matrix's Cholesky factor."""
+        maximiser = self._maximiser
+        learned = {name: p for name, p in maximiser.learned.items() if name not in self.differenced}
+        matrices = {name for name, p in learned.items() if p.kind is Kind.VARIANCE and len(p.own_axes) == 2}
+        residuals = maximiser.residuals(problem, values) if matrices else {}
+        for name in matrices:
+            counts, squares = penalised(learned[name], summed(learned[name], residuals[name]))
+            precision = np.linalg.inv(covariances(learned[name], values[name]))
+            diagonal, share = precision.diagonal(axis1=1, axis2=2), 2 * len(counts) if learned[name].tied else 2
+            slope = precision @ squares @ precision - counts[..., None] * precision
+            yield name, (slope / share, (counts * diagonal)[..., None] * diagonal[:, None] / share)
+        transforms = transforms_of(maximiser, values)
+        transforms = {name: transforms[name] for name in learned if name not in matrices}
+        found = gradient(maximiser, transforms, problem, values, coefficient_gradients(maximiser, problem, values))
+        for name, (slope, scale) in found.items():
+            parameter, value = learned[name], values[name]
+            if parameter.kind.is_variance:
+                slope, scale = (np.diagonal(own, axis1=1, axis2=2) for own in (slope, scale))
+            if parameter.kind not in (Kind.COEFFICIENT, Kind.STD):
+                value = table_rows(parameter, value) if parameter.kind.is_probability else value.reshape(slope.shape)
+                rate = 0.5 / np.sqrt(np.where(value > 0, value, np.inf))
+                slope, scale = slope * rate, scale * rate
+            yield name, (slope, scale * scale * (len(scale) if parameter.tied else 1))
+
+
+def _may_break(parameter: Parameter) -> bool:
+    """Return whether the chart may leave the valid values, as it may around fixed entries."""
+    return parameter.ordered or (
+        parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2 and not parameter.free.all()
+    )
+
+
+def _is_noiseless(
+    declared: Mapping[str, Parameter], values: Parameters, case: Case, vanishing: Collection[str]
+) -> bool:
+    if case.distribution.role is not LINEAR_GAUSSIAN:
+        return False
+    noise = case.distribution.noise
+    if not noise.scale or not with_sources(declared, [noise.parameter]).isdisjoint(vanishing):
+        return True
+    return not covariance_sqrt(covariances(declared[noise.parameter], values[noise.parameter])).any(axis=1).all()
