@@ -14,6 +14,7 @@ INFIXES = {
     **dict.fromkeys(("with", "on", "for", *DATA_CLAUSES), "CLAUSE"),
 }
 
+_OTHER_KEYWORDS = {"not", "censored", "below"}
 _AFTER_A_DEFINED_NAME = {"~", "=", ":", ":=", ",", "[", "NUMBERS", "COMPONENT"}
 _BEFORE_A_TEST = {":=", "(", "|", ",", "and", "or", "if"}
 
@@ -29,7 +30,7 @@ def mark_opener(tokens: list[Token]) -> None:
 def mark_keywords(tokens: list[Token]) -> None:
     """Mark the keywords after the first token."""
     for at, token in enumerate(tokens):
-        if at and (token.text in INFIXES or token.text == "not"):
+        if at and (token.text in INFIXES or token.text in _OTHER_KEYWORDS):
             token.kind = _kind(token.text, tokens[at - 1], tokens[at + 1 : at + 3])
 
 
@@ -38,7 +39,12 @@ def _kind(word: str, previous: Token, ahead: list[Token]) -> str:
     if word == "not":
         is_tested = kinds[0] == "NAME" and ahead[0].text == "in" and kinds[1] in ("{", "STATES", "NUMBER")
         return "not" if previous.kind in _BEFORE_A_TEST and kinds[0] in ("NAME", "(") and not is_tested else "NAME"
-    if previous.kind in OPERAND_ENDS:
+    if word == "censored":
+        opens_a_clause = previous.kind in OPERAND_ENDS and kinds[0] == "NAME" and ahead[0].text in ("if", "below")
+        return word if opens_a_clause else "NAME"
+    if word == "below":
+        return word if previous.kind == "censored" else "NAME"
+    if previous.kind in OPERAND_ENDS or (word == "if" and previous.kind in ("censored", "below")):
         return INFIXES[word]
     if previous.kind == "COMMAND" and previous.text == "data" and word in ("with", *DATA_CLAUSES):
         is_a_word = kinds[0] == "NAME" and (ahead[0].text not in INFIXES or kinds[1] == "COMPONENT")

@@ -20,13 +20,14 @@ _PRECEDENCE: dict[object, int] = {
     "and": _AND,
     "not": _NOT,
     syntax.Relation: _RELATION,
+    syntax.Chain: _RELATION,
     syntax.Range: _RANGE,
     syntax.Sum: _SUM,
     syntax.Product: _PRODUCT,
     syntax.Negative: _SIGNED,
     syntax.Power: _POWER,
 }
-_SPELLINGS = {"*": "·", "/": "/", "+": " + ", "-": " - "}
+_SPELLINGS = {"*": "·", "/": "/", "%": " % ", "+": " + ", "-": " - "}
 _Nested = syntax.List | syntax.NumberList | syntax.Map
 
 
@@ -57,9 +58,10 @@ def print_statement(statement: syntax.Statement) -> str:
         case syntax.Declaration(targets, domain, modifier):
             head = f"{modifier} {_comma_separated(targets)}".lstrip()
             return _after_head(f"{head} : ", domain, _RANGE) if domain else head
-        case syntax.Distribution(target, value, guard, otherwise):
+        case syntax.Distribution(target, value, guard, otherwise, censoring):
             case = " | otherwise" if otherwise else _after_bar(guard)
-            return _after_head(f"{_flat(target)}{case} ~ ", value, _SUM)
+            clauses = [f" censored{' below' * clause.below} if {_flat(clause.condition)}" for clause in censoring]
+            return _after_head(f"{_flat(target)}{case} ~ ", value, _SUM) + "".join(clauses)
         case syntax.Assignment(target, value):
             return _after_head(f"{_flat(target)} = ", value, _SUM)
         case syntax.Logical(target, value):
@@ -150,6 +152,8 @@ def _pieces(node: Expression) -> list[str]:
             return [f" {word} " * bool(at) + _flat(item, _precedence(node) + 1) for at, item in enumerate(operands)]
         case syntax.Relation(left, operator, right):
             return [f"{_flat(left, _SUM)} {operator} {_flat(right, _RANGE)}"]
+        case syntax.Chain((low, middle, high), (first, second)):
+            return [f"{_flat(low, _SUM)} {first} {_flat(middle, _SUM)} {second} {_flat(high, _SUM)}"]
         case syntax.Conditional(value, condition):
             return [f"{_flat(value, _SUM)} if {_flat(condition)}"]
         case syntax.Range(first, last):

@@ -143,7 +143,7 @@ class Sum(Node):
 @dataclass(eq=False, repr=False)
 class Product(Node):
     factors: tuple[Expression, ...]
-    operators: tuple[str, ...]  # "*" (however it was written) or "/", one for each factor; the first is "*"
+    operators: tuple[str, ...]  # "*" (however it was written), "/" or "%", one for each factor; the first is "*"
 
 
 @dataclass(eq=False, repr=False)
@@ -167,6 +167,14 @@ class Relation(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Chain(Node):
+    """`9 < X <= 12`"""
+
+    operands: tuple[Expression, Expression, Expression]
+    operators: tuple[str, str]
+
+
+@dataclass(eq=False, repr=False)
 class Logic(Node):
     operator: str  # "and" or "or", with two or more operands; "not", with one
     operands: tuple[Expression, ...]
@@ -181,7 +189,7 @@ class Conditional(Node):
 
 
 Expression = (Name | String | Number | Unknown | List | NumberList | Set | Map | Call | Index | Component | Range) | (
-    Sum | Product | Power | Negative | Relation | Logic | Conditional
+    Sum | Product | Power | Negative | Relation | Chain | Logic | Conditional
 )
 
 
@@ -195,6 +203,14 @@ class Declaration(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Censoring(Node):
+    """`censored if C = yes`, `censored below if C = yes`"""
+
+    condition: Expression
+    below: bool = False
+
+
+@dataclass(eq=False, repr=False)
 class Distribution(Node):
     """`Y[t] | Q = a, R in {b, c} ~ N(0, 1)`, `Y | otherwise ~ N(0, 1)`"""
 
@@ -202,6 +218,7 @@ class Distribution(Node):
     value: Expression
     guard: tuple[Expression, ...] = ()
     otherwise: bool = False
+    censoring: tuple[Censoring, ...] = ()
 
 
 @dataclass(eq=False, repr=False)
@@ -214,7 +231,7 @@ class Assignment(Node):
 
 @dataclass(eq=False, repr=False)
 class Logical(Node):
-    """`Down := Pump = failed or not Power = on`"""
+    """A derived variable or parameter: `Down := Pump = failed or not Power = on`, `indirect := a·b`."""
 
     target: Expression
     value: Expression
@@ -275,7 +292,7 @@ class Broken(Node):
 
 Statement = Declaration | Distribution | Assignment | Logical | Prior | Decision | Utility | Command | Broken
 
-SETTINGS = ("clamp", "diag", "spherical", "tied", "regularize", "horizon", "learned", "note")
+SETTINGS = ("clamp", "diag", "spherical", "tied", "ordered", "regularize", "horizon", "learned", "note")
 DATA_CLAUSES = ("by", "missing", "weight", "time", "format", "every", "sheet", "decimal", "encoding")
 STEPS = (
     *("data", "random", "simulate", "learn", "score", "query", "joint", "map"),

@@ -18,7 +18,7 @@ _CHARACTER_HINTS = {
     "÷": "For a quotient write `/`.",
     "²³": "For a power write `^`, as in `s^2`.",
     ";": "Put each statement on a line of its own, and commas between the items of a list.",
-    "%": "Write a share as a number, such as 0.05. A comment starts with `#`.",
+    "%": "Write a share as a number, such as 0.05, and a cycle as `t % 12`. A comment starts with `#`.",
     "&": "Put a comma between items of evidence, and `and` between the conditions of a logical variable.",
     "\\": "A statement continues on the next line while a bracket is open.",
     ".": "A component is written `X.1`, a range `1..3` and a number `0.5`.",
@@ -112,6 +112,8 @@ def _missing_separator_hint(tokens: list[Token], at: int) -> str:
         return "Put a comma at the end of the line before, or close its bracket."
     if previous.kind == "NUMBER" and re.fullmatch(r"_[0-9_]+", token.text):
         return "Write the number with no marks between its digits."
+    if token.text == "censored":
+        return "Say in which rows: `censored if C = yes`, or `censored below if C = yes`."
     if token.text == "not":
         return "Write `not` before the whole condition: `not Q = a`."
     if tokens[0].text == "data" and previous.kind == "NUMBER" and tokens[at - 2].text == "every":
@@ -135,7 +137,7 @@ def _operator_hint(tokens: list[Token], at: int) -> str:
     if kind == ":" and opened:
         return "A range is written `1..3`, and a map goes between braces: `{a: 0.3, b: 0.7}`."
     if kind == "if":
-        return "`if` belongs to the causes of a `NoisyOr`. A case reads `Y | Q = a ~ N(0, 1)`."
+        return "`if` belongs to `censored` and to the causes of a `NoisyOr`. A case reads `Y | Q = a ~ N(0, 1)`."
     if opened or tokens[0].kind == "COMMAND":
         return "Put a comma between items. Evidence follows one `|`, as in `query A | B = b, X = 1.5`."
     if kind == "|":

@@ -32,10 +32,12 @@ class TreeBuilder:
         return syntax.Declaration(children[1], children[2], children[0].kind)
 
     def distribution(self, children: Children) -> syntax.Statement:
-        target, guard, _, value = children
-        if guard == (syntax.Name("otherwise"),):
-            return syntax.Distribution(target, value, otherwise=True)
-        return syntax.Distribution(target, value, guard or ())
+        target, guard, _, value, *censoring = children
+        otherwise = guard == (syntax.Name("otherwise"),)
+        return syntax.Distribution(target, value, () if otherwise else guard or (), otherwise, tuple(censoring))
+
+    def censoring(self, children: Children) -> syntax.Censoring:
+        return syntax.Censoring(children[3], bool(children[1]), span=span_of(children))
 
     def assignment(self, children: Children) -> syntax.Statement:
         return syntax.Assignment(children[0], children[2])
@@ -77,6 +79,11 @@ class TreeBuilder:
     def relation(self, children: Children) -> Expression:
         left, sign, right = children
         return syntax.Relation(left, COMPARATORS.get(sign.text, sign.kind), right, span=span_of(children))
+
+    def chain(self, children: Children) -> Expression:
+        low, first, middle, second, high = children
+        operators = COMPARATORS[first.text], COMPARATORS[second.text]
+        return syntax.Chain((low, middle, high), operators, span=span_of(children))
 
     def conditional(self, children: Children) -> Expression:
         return syntax.Conditional(children[0], children[2], span=span_of(children))

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from bndsl_compiler.check.terms import Sum
 from bndsl_compiler.ir.network import Term
-from bndsl_compiler.ir.parameters import Flags, Parameter
+from bndsl_compiler.ir.parameters import Flags, Kind, Parameter
 
 
-def anchor(sums: Iterable[Sum], parameters: dict[str, Parameter]) -> None:
-    """Set `anchored` on the parameters that need it."""
+def anchor(sums: Iterable[Sum], parameters: dict[str, Parameter], in_expressions: Container[str]) -> None:
+    """Set `anchored` on the parameters that need it. One that an expression reads as well is not redundant."""
     uses: dict[str, list[tuple[Sum, Term]]] = defaultdict(list)
     for total in sums:
         for term in total.terms:
-            if term.coefficient and parameters[term.coefficient].free.any():
+            if term.coefficient and parameters[term.coefficient].free.any() and term.coefficient not in in_expressions:
                 uses[term.coefficient].append((total, term))
     masks = {name: _first_state(parameters[name]) for name, used in uses.items() if all(s.softmax for s, _ in used)}
+    for name, used in uses.items():
+        parameter = parameters[name]
+        beside_cuts = all(
+            s.cuts and parameters[s.cuts].free.all() and not t.parent and t.factor is None for s, t in used
+        )
+        if beside_cuts and parameter.indexes and parameter.free.all() and not parameter.tied:
+            masks[name] = np.arange(parameter.free.size).reshape(parameter.shape) == 0
     for name, mask in _second_terms(uses, parameters).items():
         masks[name] = masks.get(name, False) | mask
     for name, mask in masks.items():
@@ -44,7 +51,8 @@ def _second_terms(uses: Mapping[str, list[tuple[Sum, Term]]], parameters: Mappin
     companions = defaultdict(list)
     for name, used in uses.items():
         parameter = parameters[name]
-        if parameter.free.all() and not parameter.prior and all(term.scale for _, term in used):
+        is_open = parameter.kind is Kind.COEFFICIENT and parameter.free.all() and not parameter.prior
+        if is_open and all(term.scale for _, term in used):
             places = Counter((id(total), term.parent, term.factor) for total, term in used)
             if len(places) == len(used):
                 companions[frozenset(places)].append(name)

@@ -19,6 +19,8 @@ FUNCTIONS: dict[str, Callable[..., float]] = {
     "cos": math.cos,
     "exp": math.exp,
     "log": math.log,
+    "logistic": lambda x: 1 / (1 + math.exp(-x)) if x > 0 else math.exp(x) / (1 + math.exp(x)),
+    "Phi": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
     "sin": math.sin,
     "sqrt": math.sqrt,
 }
@@ -28,8 +30,12 @@ _OPERATORS: dict[str, Callable[..., float]] = {
     "*": operator.mul,
     "/": operator.truediv,
     "^": math.pow,
+    "neg": operator.neg,
     **FUNCTIONS,
 }
+OF_ANGLES = ("sin", "cos")
+PI = {"pi", "π"}  # the constant within an angle, and an ordinary name elsewhere
+_INVERSE_LINKS = {"logit": "logistic", "expit": "logistic", "inv_logit": "logistic", "probit": "Phi", "pnorm": "Phi"}
 _LARGEST_COUNT = 10**15
 
 
@@ -46,26 +52,36 @@ def finite(number: float, span: Span) -> float:
     return number
 
 
-def constant(node: syntax.Expression) -> float:
+def function_of(node: syntax.Expression) -> str:
+    """Return the key in `FUNCTIONS` of a call, or "" for anything else."""
+    name = node.function.text if isinstance(node, syntax.Call) else ""
+    return "logistic" if name == "sigmoid" else name if name in FUNCTIONS else ""
+
+
+def constant(node: syntax.Expression, in_angle: bool = False) -> float:
     """Evaluate a number, or arithmetic on numbers."""
     match node:
         case syntax.Number(text):
             return finite(float(text), node.span)
         case syntax.Negative(operand):
-            return -constant(operand)
+            return -constant(operand, in_angle)
         case syntax.Sum(operands, signs) | syntax.Product(operands, signs):
-            total = constant(operands[0])
+            total = constant(operands[0], in_angle)
             for sign, operand in zip(signs[1:], operands[1:], strict=True):
-                total = calculate(sign, (total, constant(operand)), node.span)
+                total = calculate(sign, (total, constant(operand, in_angle)), node.span)
             return total
         case syntax.Power(base, exponent):
-            return calculate("^", (constant(base), constant(exponent)), node.span)
-        case syntax.Call(function) if function.text in FUNCTIONS:
-            return calculate(function.text, (constant(only_argument(node)),), node.span)
+            return calculate("^", (constant(base, in_angle), constant(exponent, in_angle)), node.span)
+        case syntax.Call() if name := function_of(node):
+            return calculate(name, (constant(only_argument(node), in_angle or name in OF_ANGLES),), node.span)
         case syntax.Call():
             raise unknown_function(node)
+        case syntax.Name(text) if in_angle and text in PI:
+            return math.pi
         case syntax.Name() | syntax.Index() | syntax.Component():
-            hint = "A value, a list or a map holds only numbers. For a list that is partly learned, write `?`."
+            hint = (
+                "A value holds only numbers, and `?` for those to learn. To derive it from others, use `:=`."
+            )
             raise error(f"{quoted(node.span)} is a name, and a number is needed here", node.span, hint)
     raise error(f"a number is needed here, not {quoted(node.span)}", node.span, "Write a number, such as `0.5`.")
 
@@ -94,8 +110,8 @@ def unknown_function(call: syntax.Call) -> Error:
         "sum": "`sum` adds a range of steps in a mean, as in `sum(s[t-3..t-1])`.",
         "diag": "`diag([…])` is a whole square matrix.",
     }
-    if name in ("sigmoid", "logistic", "expit"):
-        hint = "For a logistic regression, write `Cat(softmax(b + V·X))`."
+    if name in _INVERSE_LINKS:
+        hint = f"Write the inverse of the link round the sum: `{_INVERSE_LINKS[name]}(a + b·X)`."
         return error(f"`{name}` is not a function", call.function.span, hint)
     if name in places:
         return error(f"`{name}` is not allowed here", call.function.span, places[name])

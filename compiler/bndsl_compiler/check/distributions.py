@@ -2,117 +2,260 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from itertools import pairwise, product
+from typing import TypeVar
 
 import numpy as np
 
-from bndsl_compiler.check.constants import only_argument
+from bndsl_compiler.check.constants import finite, function_of, only_argument
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
+from bndsl_compiler.check.formulas import Formula, parameter_of
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.naming import spread_named
-from bndsl_compiler.check.shapes import Shapes, reordered
+from bndsl_compiler.check.shapes import Axes, Shapes, reordered
+from bndsl_compiler.check.signatures import gaussian_arguments, matched_arguments
 from bndsl_compiler.check.states import axes_of
 from bndsl_compiler.check.success import success_state
-from bndsl_compiler.check.sums import CheckedTerm, Coefficient, expand, merged, split_exponentials, squared
-from bndsl_compiler.ir.distributions import (
-    DISTRIBUTION_WORDS,
-    FAMILIES,
-    LIKELIHOOD,
-    LINEAR_GAUSSIAN,
-    Link,
-    Signature,
-    Support,
+from bndsl_compiler.check.sums import (
+    CheckedTerm,
+    Coefficient,
+    as_product,
+    balanced,
+    expand,
+    multipliers,
+    negated,
+    product_of,
 )
-from bndsl_compiler.ir.network import Argument, Distribution, Expression, Operation, Ref, Term, Variable, ref_label
+from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, Link, Signature, Support
+from bndsl_compiler.ir.network import (
+    Along,
+    Argument,
+    Case,
+    Condition,
+    Distribution,
+    Entry,
+    Expression,
+    Operation,
+    Ref,
+    Term,
+    Variable,
+    ref_label,
+)
 from bndsl_compiler.ir.parameters import Axis, Kind
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import counted, error, outdated
+from bndsl_grammar.diagnostics import Error, counted, error, outdated
 from bndsl_grammar.spans import Edit
 
+_MOST_CASES = 1000
 
-class RightSide(NamedTuple):
-    line: Line
-    shapes: Shapes
-    own_axes: tuple[Axis, ...] = ()
+_Part = TypeVar("_Part", Term, Argument)
 
-    def distribution(self, call: syntax.Call, variable: Variable) -> Distribution:
+
+class RightSide:
+    def __init__(self, line: Line, shapes: Shapes, own_axes: Axes = ()) -> None:
+        self.line, self.shapes, self.own_axes = line, shapes, own_axes
+        self.factors = Formula(line, shapes)
+
+    def distribution(self, call: syntax.Call, variable: Variable, censored: bool = False) -> Distribution:
         word = call.function.text
         family = FAMILIES[name := DISTRIBUTION_WORDS[word]]
         if variable.discrete != (family.support is Support.STATES):
             kind, others = ("discrete", "`Cat` or `Bernoulli`") if variable.discrete else ("continuous", "`N`")
             hint = f"Use {others}, or change the line that makes it {kind}."
             raise error(f"`{variable.name}` is {kind}, so it cannot have `{word}`", call.function.span, hint)
-        if family.role is LIKELIHOOD and variable.components:
-            message = f"`{variable.name}` is a vector, so it cannot have `{word}`"
+        if variable.components and (name != "N" or censored):
+            message = f"`{variable.name}` is a vector, so it cannot {'be censored' if censored else f'have `{word}`'}"
             raise error(message, call.function.span, "Give each component a variable of its own.")
-        if family.role is LINEAR_GAUSSIAN:
-            return self._gaussian(call)
-        success, (signature,) = 1, family.arguments
-        if signature.constraint is Kind.PROBABILITY:
+        if name in ("N", "LogNormal"):
+            return self._gaussian(call, "Normal" if censored and name == "N" else name)
+        success = 1
+        if name == "Bernoulli":
             success, call = success_state(variable, call), replace(call, keywords=())
-        elif not call.arguments and [option.left.span.text for option in call.keywords] == [signature.name]:
-            call = replace(call, arguments=(call.keywords[0].right,), keywords=())
-        return Distribution(name, (self._argument(only_argument(call), signature),), success)
+        name, nodes = matched_arguments(call)
+        pairs = zip(nodes, FAMILIES[name].arguments, strict=True)
+        distribution = Distribution(name, tuple(gather(lambda pair: self._argument(*pair, variable), pairs)), success)
+        if name == "Uniform":
+            _check_bounds(distribution, call)
+        return distribution
 
     def bernoulli(self, node: syntax.Expression, success: int) -> Distribution:
-        return Distribution("Bernoulli", (self._probabilities(node, Kind.PROBABILITY),), success)
+        return Distribution("Bernoulli", (self._constrained(node, FAMILIES["Bernoulli"].arguments[0]),), success)
+
+    def exactly(self, node: syntax.Expression) -> Distribution:
+        """Return the distribution of a variable that is this sum, with no noise."""
+        return Distribution.gaussian(self.terms(node), self._noise(syntax.Number("0", span=node.span), False))
 
     def terms(self, node: syntax.Expression) -> tuple[Term, ...]:
         return tuple(gather(self._term, expand(node, self.line)))
 
-    def _argument(self, node: syntax.Expression, signature: Signature) -> Argument:
-        if signature.constraint is Kind.POSITIVE:
-            return self._positive(node, signature.name)
-        for link in signature.links:
-            if isinstance(node, syntax.Call) and node.function.text == link.value:
-                return Argument(terms=self.terms(only_argument(node)), link=link)
-        return self._probabilities(node, signature.constraint)
+    def cases(self, distribution: Distribution, guard: tuple[Condition, ...] = ()) -> list[Case]:
+        """Return one case, or one for each state of the variables that index a parameter within a factor."""
+        refs = self.factors.refs
+        places = sorted({place for factor in distribution.factors for place in _places(factor)}) if refs else []
+        counts = [self.line.variable(refs[place]).size for place in places]
+        if math.prod(counts) > _MOST_CASES:
+            message = f"this line needs {math.prod(counts):,} cases, and the limit is {_MOST_CASES:,}"
+            hint = "Where parameters and inputs share a function, each combination of the indexes is a case. Use fewer."
+            raise error(message, hint=hint)
+        cases = []
+        for states in product(*(range(count or 1) for count in counts)):
+            chosen = dict(zip(places, states, strict=True))
+            conditions = tuple(Condition(refs[place], (state,)) for place, state in chosen.items())
+            cases.append(Case(_at_states(distribution, chosen) if chosen else distribution, guard + conditions))
+        return cases
 
-    def _positive(self, node: syntax.Expression, noun: str) -> Argument:
-        """Read a positive parameter or `exp(sum)`, either of which numbers and inputs may multiply."""
-        exponent, (summand, *others) = split_exponentials(node, self.line)
-        name, coefficient = self.line.name, summand.coefficient
-        if others or summand.parent or (coefficient and (exponent or coefficient.squared)):
-            hint = "Write one parameter, such as `r[Q]`, or `exp(a + b·x)`. Only numbers and inputs may multiply it."
-            if others and not exponent:
-                hint = f"A sum may be negative. Write `exp({' '.join(node.span.text.split())})`."
-            raise error(f"{quoted(node.span)} cannot be the {noun} of `{name}`", node.span, hint)
-        if summand.scale < 0:
-            raise error(f"the {noun} of `{name}` cannot be negative", node.span, "Write 0 or more.")
-        if exponent:
-            terms = tuple(gather(self._term, exponent))
-            return Argument(scale=summand.scale, factor=summand.factor, terms=terms, link=Link.LOG)
-        if coefficient:
-            parameter = self.shapes.use(coefficient, Kind.POSITIVE, (), name)
-            return Argument(parameter, coefficient.indexes, summand.scale, summand.factor)
-        literal = self.shapes.literal(np.array(summand.scale), Kind.POSITIVE, (), (), name, node.span)
-        return Argument(literal, factor=summand.factor)
+    def _argument(self, node: syntax.Expression, signature: Signature, variable: Variable) -> Argument:
+        if signature.name == "cuts":
+            return self._cuts(node, variable)
+        if signature.name == "trials":
+            return self._trials(node)
+        if signature.constraint is Kind.COEFFICIENT:
+            return self._linked(node, signature) or Argument(terms=self.terms(node))
+        if isinstance(node, syntax.Call) and node.function.text == "softmax" and Link.SOFTMAX in signature.links:
+            return Argument(terms=self.terms(only_argument(node)), link=Link.SOFTMAX)
+        argument = self._constrained(node, signature)
+        may_vanish = signature.constraint is not Kind.POSITIVE or (variable.is_count and signature.name != "shape")
+        if not may_vanish and not (argument.scale and self.shapes.values.get(argument.parameter, np.ones(1)).all()):
+            raise error(f"the {signature.name} of `{variable.name}` cannot be 0", node.span, "Write a number above 0.")
+        return argument
 
-    def _probabilities(self, node: syntax.Expression, kind: Kind) -> Argument:
-        summand, *others = merged(expand(node, self.line), node)
-        coefficient = summand.coefficient
-        if others or summand.parent or summand.factors or (coefficient and (summand.scale != 1 or coefficient.squared)):
-            hint = (
-                "Write numbers or one parameter, as in `p[A, B]`. For continuous parents, use `Cat(softmax(b + V·X))`."
-            )
-            raise error(f"{quoted(node.span)} cannot be used as a probability", node.span, hint)
-        coefficient = coefficient or Coefficient(node, (), node.span)
-        axes = self.own_axes if kind is Kind.PROBABILITIES else ()
-        return Argument(self.shapes.use(coefficient, kind, axes, self.line.name), coefficient.indexes)
+    def _linked(self, node: syntax.Expression, signature: Signature, of_variables: bool = False) -> Argument | None:
+        """Read a product such as `years·exp(a + b·x)`. With `of_variables`, a link of inputs alone does not count."""
+        parts = list(multipliers(node))
+        sums: dict[Link, dict[int, list[CheckedTerm]]] = {}
+        for place, (sign, part) in enumerate(parts):
+            link = next((link for link in signature.links if link.value and link.value == function_of(part)), None)
+            if link and isinstance(part, syntax.Call) and (link is Link.LOG or (sign == "*" and link not in sums)):
+                summands = expand(only_argument(part), self.line)
+                if not all(summand.known for summand in summands):
+                    sums.setdefault(link, {})[place] = summands if sign == "*" else negated(summands)
+        totals = {link: [summand for part in found.values() for summand in part] for link, found in sums.items()}
+        needed = [link for link, summands in totals.items() if any(summand.parent for summand in summands)]
+        if not (links := needed if needed or of_variables else list(sums)):
+            return None
+        if self.own_axes:
+            hint = "Give each component a variable of its own."
+            raise error(f"`{self.line.name}` is a vector, so it cannot have a link of a variable", node.span, hint)
+        rest = as_product([part for at, part in enumerate(parts) if at not in sums[links[0]]], node.span, self.line)
+        self._check_multiplier(rest, node, signature)
+        kind = Kind.COEFFICIENT if signature.constraint is Kind.COEFFICIENT else Kind.POSITIVE
+        terms = tuple(gather(self._term, totals[links[0]]))
+        return Argument(
+            scale=rest.scale, factor=self._factor(rest, rest.coefficients, kind), terms=terms, link=links[0]
+        )
 
-    def _gaussian(self, call: syntax.Call) -> Distribution:
+    def _constrained(self, node: syntax.Expression, signature: Signature) -> Argument:
+        """Read an argument that must be positive, or be one or several probabilities."""
+        if linked := self._linked(node, signature):
+            return linked
+        kind, summands = signature.constraint, expand(node, self.line)
+        weighted = [summand for summand in summands if summand.coefficients]
+        is_predictor = isinstance(node, syntax.Sum) and all(summand.linear for summand in summands)
+        if any(summand.parent for summand in summands) or (
+            is_predictor and (len(weighted) > 1 or any(summand.factors for summand in weighted))
+        ):
+            raise self._needs_a_link(node, signature)
+        whole = as_product(list(multipliers(node)), node.span, self.line)
+        if kind is Kind.PROBABILITIES and whole.by_row:
+            raise self._needs_a_link(node, signature)
+        if kind.is_probability and not whole.by_row and (whole.scale != 1 or not whole.coefficients):
+            written = Coefficient(node, None if whole.coefficients else node)  # a table has no scale
+            return Argument(*parameter_of(written, kind, self.own_axes, self.line, self.shapes))
+        self._check_multiplier(whole, node, signature)
+        if kind is Kind.PROBABILITY and all(coefficient.by_row for coefficient in whole.coefficients):
+            one = self.shapes.literal(np.array(1.0), kind, (), (), self.line.name, node.span)
+            return Argument(one, (), whole.scale, self._factor(whole, whole.coefficients, kind))
+        return self._scaled(whole, kind, self.own_axes)
+
+    def _check_multiplier(self, whole: CheckedTerm, node: syntax.Expression, signature: Signature) -> None:
+        if whole.parent:
+            raise self._needs_a_link(node, signature)
+        if whole.scale < 0 and signature.constraint is not Kind.COEFFICIENT:
+            message = f"the {signature.name} of `{self.line.name}` cannot be negative"
+            raise error(message, node.span, "Write 0 or more.")
+
+    def _needs_a_link(self, node: syntax.Expression, signature: Signature) -> Error:
+        kind, text = signature.constraint, " ".join(node.span.text.split())
+        if kind is Kind.PROBABILITIES:
+            hint = "Write numbers or parameters, as in `p[A, B]`. For continuous parents, use `Cat(softmax(b + V·X))`."
+        elif any(function_of(part) for _, part in multipliers(node)):
+            hint = "Only numbers, parameters and inputs may multiply a link. Put the variable inside it."
+        elif kind is Kind.PROBABILITY:
+            hint = f"It may lie outside 0 to 1. Write `logistic({text})` or `Phi({text})`."
+        else:
+            hint = f"It may be negative. Write `exp({text})`."
+        if kind.is_probability:
+            return error(f"{quoted(node.span)} cannot be used as a probability", node.span, hint)
+        return error(f"{quoted(node.span)} cannot be the {signature.name} of `{self.line.name}`", node.span, hint)
+
+    def _scaled(self, whole: CheckedTerm, kind: Kind, axes: Axes) -> Argument:
+        """Return a product as scale · factor · parameter. With no parameter, the scale becomes a literal."""
+        fixed = [coefficient for coefficient in whole.coefficients if not coefficient.by_row]
+        varying = [coefficient for coefficient in whole.coefficients if coefficient.by_row]
+        factor = self._factor(whole, varying, Kind.POSITIVE if kind is Kind.PROBABILITY else kind)
+        if fixed:
+            return Argument(*self._parameter(fixed, kind, axes), whole.scale, factor)
+        return Argument(self._number(whole.scale, kind, axes, whole), factor=factor)
+
+    def _number(self, number: float, kind: Kind, axes: Axes, whole: CheckedTerm) -> str:
+        name = self.line.name
+        shape = self.shapes.reserve(f"the variance of `{name}`", axes, whole.span) if axes else ()
+        value = np.diag(np.full(shape[0], number)) if shape else np.array(number)
+        return self.shapes.literal(value, kind, (), axes, name, whole.span)
+
+    def _parameter(self, coefficients: Sequence[Coefficient], kind: Kind, axes: Axes) -> tuple[str, tuple[Ref, ...]]:
+        first, *others = coefficients
+        whole = first if first.plain and not others else Coefficient(product_of(coefficients))
+        return parameter_of(whole, kind, axes, self.line, self.shapes)
+
+    def _factor(self, summand: CheckedTerm, coefficients: Sequence[Coefficient], kind: Kind) -> Expression | None:
+        """Return the product of a summand's inputs and these of its coefficients."""
+        lowered = (self.factors.lower(product_of(coefficients), (), kind),) if coefficients else ()
+        return balanced("*", parts) if (parts := summand.factors + lowered) else None
+
+    def _trials(self, node: syntax.Expression) -> Argument:
+        summands = expand(node, self.line)
+        number = 0.0 if any(summand.by_row for summand in summands) else sum(summand.scale for summand in summands)
+        if not all(summand.known for summand in summands) or number < 0 or number % 1:
+            hint = "Write a whole number or an input. If it is a column of the data, declare it with `input`."
+            raise error(f"{quoted(node.span)} cannot be the number of trials of `{self.line.name}`", node.span, hint)
+        return Argument(terms=tuple(map(self._term, summands)))
+
+    def _cuts(self, node: syntax.Expression, variable: Variable) -> Argument:
+        name, states = variable.name, variable.states or ()
+        if len(states) == 1 or (variable.unordered and not all(state.lstrip("+-").isdecimal() for state in states)):
+            hint = f"Declare them from the lowest to the highest, as in `{name} : {{low, medium, high}}`."
+            raise error(f"`Ordinal` needs two or more states of `{name}`, in a known order", hint=hint)
+        (first, *others), axis = expand(node, self.line), Axis(name, tuple(map("|".join, pairwise(states))))
+        if any(summand.by_row for summand in (first, *others)):
+            hint = "Write a parameter, a list, or arithmetic on them. Variables belong in the first argument."
+            raise error(f"{quoted(node.span)} cannot be the cuts of `{name}`", node.span, hint)
+        is_plain = not others and first.scale == 1 and first.linear and first.coefficients
+        written = (
+            first.coefficients[0] if is_plain else Coefficient(node, None if others or first.coefficients else node)
+        )
+        cuts, indexes = parameter_of(written, Kind.COEFFICIENT, (axis,), self.line, self.shapes)
+        self.shapes.parameters[cuts] = replace(self.shapes.parameters[cuts], ordered=True)
+        return Argument(cuts, indexes)
+
+    def _gaussian(self, call: syntax.Call, family: str) -> Distribution:
         mean, spread, is_std = gaussian_arguments(call)
+        signatures = FAMILIES["Normal"].arguments
         diagnostics = Diagnostics()
         with diagnostics.collect(call.span):
-            terms = self.terms(mean)
+            centre = self._linked(mean, signatures[0], family == "N") or Argument(terms=self.terms(mean))
         with diagnostics.collect(call.span):
-            noise = self._noise(spread, is_std)
-            if not call.keywords:
+            linked = self._linked(spread, signatures[1], family == "N")
+            if linked and is_std:
+                noise = _squared_link(linked, spread)
+            elif not (noise := linked or self._noise(spread, is_std)).terms and not call.keywords:
                 self._require_variance(noise, spread)
         diagnostics.raise_any()
-        return Distribution.gaussian(terms, noise)
+        has_link = noise.terms or centre.link is not Link.IDENTITY
+        return Distribution("Normal" if family == "N" and has_link else family, (centre, noise))
 
     def _require_variance(self, noise: Argument, node: syntax.Expression) -> None:
         """Refuse a second argument with no keyword, which is a variance, if its name says otherwise."""
@@ -130,23 +273,23 @@ class RightSide(NamedTuple):
                 raise outdated(message, node.span, hint, "a variance", edit)
 
     def _term(self, summand: CheckedTerm) -> Term:
-        parent, factor, coefficient = summand.parent, summand.factor, summand.coefficient
+        fixed = [coefficient for coefficient in summand.coefficients if not coefficient.by_row]
+        varying = [coefficient for coefficient in summand.coefficients if coefficient.by_row]
+        parent, factor = summand.parent, self._factor(summand, varying, Kind.COEFFICIENT)
         if parent is None and isinstance(factor, Ref):
             parent, factor = factor, None
         parent_axes = axes_of(self.line.variable(parent)) if parent and parent.component is None else ()
-        if coefficient is None:
+        if not fixed:
             if parent and not self._fits_without_weight(parent_axes, summand):
                 return Term(0.0, span=summand.span)
             return Term(summand.scale, None, (), parent, factor, summand.span)
-        if coefficient.squared:
-            hint = "A coefficient cannot be squared here. If it is a column of the data, declare it with `input`."
-            raise error(f"{quoted(summand.span)} is not linear", summand.span, hint)
         axes = self.own_axes + parent_axes
-        if coefficient.follows_parent and len(axes) == 2:
-            hint = "Write the matrix first, as in `W·X`: it has a row for each entry of the result."
-            raise error(f"the matrix {quoted(coefficient.span)} stands after its vector", summand.span, hint)
-        name = self.shapes.use(coefficient, Kind.COEFFICIENT, axes, self.line.name)
-        return Term(summand.scale, name, coefficient.indexes, parent, factor, summand.span)
+        for late in (c for c in fixed if c.follows_parent and len(axes) == 2):
+            if (late.plain and len(fixed) == 1) or self.factors.shape(late.node):
+                hint = "Write the matrix first, as in `W·X`: it has a row for each entry of the result."
+                raise error(f"the matrix {quoted(late.span)} stands after its vector", summand.span, hint)
+        name, indexes = self._parameter(fixed, Kind.COEFFICIENT, axes)
+        return Term(summand.scale, name, indexes, parent, factor, summand.span)
 
     def _fits_without_weight(self, parent_axes: tuple[Axis, ...], summand: CheckedTerm) -> bool:
         """Return whether the identity can be the weight. If it cannot, anything but 0 times the parent is an error."""
@@ -162,23 +305,70 @@ class RightSide(NamedTuple):
         return size == parent_size
 
     def _noise(self, node: syntax.Expression, is_std: bool) -> Argument:
-        noun, name = "standard deviation" if is_std else "variance", self.line.name
-        summand, *others = merged(expand(node, self.line), node)
-        if others or summand.parent:
-            hint = "Write one number or parameter, such as `v[Q]`. Numbers and inputs may multiply it."
-            raise error(f"{quoted(node.span)} cannot be a {noun}", node.span, hint)
-        if summand.scale < 0:
-            raise error(f"the {noun} of `{name}` cannot be negative", node.span, "Write 0 or more.")
+        signature = Signature("standard deviation" if is_std else "variance", Kind.VARIANCE)
+        if any(summand.parent for summand in expand(node, self.line)):
+            raise self._needs_a_link(node, signature)
+        whole, square = as_product(list(multipliers(node)), node.span, self.line), self.own_axes * 2
+        self._check_multiplier(whole, node, signature)
         if is_std:
-            summand = squared(summand, node.span)
-        if coefficient := summand.coefficient:
-            kind, axes = (Kind.STD, self.own_axes) if coefficient.squared else (Kind.VARIANCE, self.own_axes * 2)
-            parameter = self.shapes.use(coefficient, kind, axes, name)
-            return Argument(parameter, coefficient.indexes, summand.scale, summand.factor)
-        axes = self.own_axes * 2
-        shape = self.shapes.reserve(f"the variance of `{name}`", axes, node.span) if axes else ()
-        value = np.diag(np.full(shape[0], summand.scale)) if shape else np.array(summand.scale)
-        return Argument(self.shapes.literal(value, Kind.VARIANCE, (), axes, name, node.span), factor=summand.factor)
+            fixed = not all(coefficient.by_row for coefficient in whole.coefficients)
+            root = self._scaled(whole, Kind.STD, self.own_axes) if fixed else None
+            factor = root.factor if root else self._factor(whole, whole.coefficients, Kind.STD)
+            scale = finite(whole.scale * whole.scale, node.span)
+            root = replace(root, scale=scale) if root else Argument(self._number(scale, Kind.VARIANCE, square, whole))
+            return replace(root, factor=None if factor is None else Operation("^", (factor, 2.0)))
+        fixed_parts = [coefficient for coefficient in whole.coefficients if not coefficient.by_row]
+        varying = [coefficient for coefficient in whole.coefficients if coefficient.by_row]
+        if (
+            square
+            and varying
+            and ((shape := self.factors.shape(product_of(varying))) or (shape is None and not fixed_parts))
+        ):
+            matrix = self.factors.lower(product_of(whole.coefficients), square, Kind.VARIANCE)
+            identity = self._number(1.0, Kind.VARIANCE, square, whole)
+            return Argument(identity, (), whole.scale, balanced("*", (*whole.factors, matrix)))
+        if len(fixed_parts) == 1 and fixed_parts[0].squared:
+            std = parameter_of(fixed_parts[0], Kind.STD, self.own_axes, self.line, self.shapes)
+            return Argument(*std, whole.scale, self._factor(whole, varying, Kind.VARIANCE))
+        return self._scaled(whole, Kind.VARIANCE, square)
+
+
+def _squared_link(std: Argument, node: syntax.Expression) -> Argument:
+    """Turn `sd = exp(η)` into the variance `exp(2·η)`."""
+    if std.link is not Link.LOG:
+        raise error(f"{quoted(node.span)} cannot be a standard deviation", node.span, "Use `exp`, or write `var =`.")
+    terms = tuple(replace(term, scale=2 * term.scale) for term in std.terms)
+    factor = None if std.factor is None else Operation("^", (std.factor, 2.0))
+    return replace(std, scale=finite(std.scale * std.scale, node.span), factor=factor, terms=terms)
+
+
+def _check_bounds(uniform: Distribution, call: syntax.Call) -> None:
+    if all(not term.coefficient and not term.parent and term.factor is None for term in uniform.terms):
+        low, high = (sum(term.scale for term in argument.terms) for argument in uniform.arguments)
+        if low >= high:
+            raise error(f"`Uniform` cannot run from {low:g} to {high:g}", call.span, "Write the lower bound first.")
+
+
+def _places(factor: Expression) -> Iterator[int]:
+    if isinstance(factor, Entry):
+        yield from (index.axis for index in factor.index if isinstance(index, Along))
+    elif isinstance(factor, Operation):
+        for operand in factor.operands:
+            yield from _places(operand)
+
+
+def _at_states(distribution: Distribution, states: Mapping[int, int]) -> Distribution:
+    """Replace each index that runs along a variable with that variable's state."""
+
+    def fixed(factor: Expression) -> Expression:
+        if isinstance(factor, Entry):
+            return replace(factor, index=tuple(states[i.axis] if isinstance(i, Along) else i for i in factor.index))
+        return replace(factor, operands=tuple(map(fixed, factor.operands))) if isinstance(factor, Operation) else factor
+
+    def changed(part: _Part) -> _Part:
+        return part if part.factor is None else replace(part, factor=fixed(part.factor))
+
+    return distribution.map_terms(changed).map_arguments(changed)
 
 
 def _multiplied_inputs(factor: Expression | None) -> Iterator[Ref]:
@@ -187,20 +377,3 @@ def _multiplied_inputs(factor: Expression | None) -> Iterator[Ref]:
     elif isinstance(factor, Operation) and factor.operator == "*":
         for operand in factor.operands:
             yield from _multiplied_inputs(operand)
-
-
-def gaussian_arguments(call: syntax.Call) -> tuple[syntax.Expression, syntax.Expression, bool]:
-    """Return the mean, the spread, and whether the spread is a standard deviation."""
-    family = call.function.text
-    hint = f"Write `{family}(0, sd = 2)` for a standard deviation, or `{family}(0, var = 4)` for a variance."
-    match call.arguments, call.keywords:
-        case (mean, variance), () if family == "N":
-            return mean, variance, False
-        case (_, spread), ():
-            message = "`Normal` needs `sd =` or `var =`, since readers take its second argument either way"
-            raise error(message, spread.span, hint)
-        case (mean,), (syntax.Relation(syntax.Name("sd" | "var" as keyword), _, spread),):
-            return mean, spread, keyword == "sd"
-        case (_,), (option,):
-            raise error(f"{quoted(option.left.span)} is not an option of `{family}`", option.left.span, hint)
-    raise error(f"`{family}` takes a mean, and one variance or standard deviation", call.span, hint)

@@ -6,10 +6,13 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from bndsl_compiler.check.constants import OF_ANGLES, PI, whole_number
 from bndsl_compiler.check.diagnostics import already_reported, gather, quoted
+from bndsl_compiler.check.domains import check_count
 from bndsl_compiler.check.mentions import Mention, counts_from_t, lag_of, mention, numbered_steps, time_index
 from bndsl_compiler.check.states import chosen_states, component_number, unexpected_time_index
 from bndsl_compiler.check.variables import Scope
+from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.network import Condition, Ref, Role, Variable
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
@@ -26,6 +29,13 @@ class Line(NamedTuple):
     steps: range | None = None
     first_step: float = math.inf  # from which the line must not reach back before step 1
     utility: bool = False
+    in_angle: bool = False  # within `sin` or `cos`
+
+    def within(self, function: str) -> Line:
+        return self._replace(in_angle=True) if function in OF_ANGLES else self
+
+    def is_pi(self, node: syntax.Expression) -> bool:
+        return self.in_angle and isinstance(node, syntax.Name) and node.text in PI - self.scope.variables.keys()
 
     def variable(self, ref: Ref) -> Variable:
         return self.scope.variables[ref.name]
@@ -69,6 +79,8 @@ class Line(NamedTuple):
         return [Ref(first.name, first.lag - offset, None, first.component) for offset in range(count)]
 
     def discrete_ref(self, node: syntax.Expression, use: str) -> Ref:
+        if isinstance(node, syntax.Product) and node.operators == ("*", "%"):
+            return self._cycle(node)
         found = mention(node)
         if found is None:
             hint = "Name a discrete variable. To give one state a distribution of its own, write `Y | Q = a ~ …`."
@@ -77,9 +89,9 @@ class Line(NamedTuple):
             raise self.undefined(found, " : {a, b}")
         variable = self.scope.variables[found.name]
         if not variable.discrete:
-            hint = "Only a discrete variable can. A continuous one enters a mean or a `softmax`, as in `w·X`."
-            if variable.is_count:
-                hint = f"Only a variable with states can. A step may ask for a tail, as in `query {found.name} > 0`."
+            hint = "Only a discrete variable can. A continuous one enters a mean or a link, as in `w·X`."
+            if variable.is_count or use != "an index":
+                hint = f"Only a variable with states can. Derive one, as in `High := {node.span.text} > 0`."
             if variable.role is Role.INPUT:
                 hint = f"If it has states, list them: `input {found.name} : {{a, b}}`."
             raise error(f"`{found.name}` is {variable.described}, so it cannot be {use}", node.span, hint)
@@ -110,6 +122,19 @@ class Line(NamedTuple):
         if owner := self.scope.owners_of_states.get(name):
             hint = f"`{name}` is a state of `{owner}`. Index by `{owner}`, or write a case: `| {owner} = {name}`."
         return error(f"no line declares or defines the variable `{name}`", found.span, hint)
+
+    def _cycle(self, node: syntax.Product) -> Ref:
+        """Return the auxiliary input that `t % 12` stands for."""
+        if not self.dynamic or "t" in self.scope.variables:
+            hint = f"A cycle counts the steps of a line such as `{self.name}[t] ~ …`."
+            raise error(f"`t` is not the number of a step here, so {quoted(node.span)} has no meaning", node.span, hint)
+        period = whole_number(node.factors[1], "the length of a cycle", least=2)
+        check_count(period, limits.STATES, "states", node.span)
+        name, states = f"t % {period}", tuple(map(str, range(period)))
+        cycle = Variable(name, states, role=Role.INPUT, auxiliary=True, dynamic=True, span=node.span, period=period)
+        if not self.scope.variables.setdefault(name, cycle).period:
+            raise error(f"`{name}` is also the name of a variable", node.span, "Rename the variable.")
+        return Ref(name)
 
     def _time(self, found: Mention, variable: Variable) -> syntax.Expression:
         name = found.name

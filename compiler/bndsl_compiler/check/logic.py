@@ -1,4 +1,4 @@
-"""Lowers `:=` and `NoisyOr` to ordinary cases. A chain of auxiliary variables keeps their cost linear."""
+"""Lowers `:=`, `NoisyOr` and the conditions of censoring. A chain of auxiliary variables keeps their cost linear."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from bndsl_compiler.check.comparisons import is_comparison, is_constant, read_comparison
+from bndsl_compiler.check.derived import is_condition
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.distributions import RightSide
 from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.states import axes_of, other_states, true_state
 from bndsl_compiler.check.success import logical_state, success_state
-from bndsl_compiler.ir.network import Case, Condition, Distribution, Ref, Variable
+from bndsl_compiler.ir.network import Argument, Case, Censoring, Condition, Distribution, Ref, Variable, term_refs
 from bndsl_compiler.ir.parameters import Flags, Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
@@ -44,8 +46,31 @@ class Lowering:
     auxiliaries: dict[str, tuple[Case, ...]] = field(default_factory=dict)
 
     def logical(self, line: syntax.Logical) -> list[Case]:
+        if not self.variable.discrete and not is_condition(line.value):
+            return self.side.cases(self.side.exactly(line.value))
         success = logical_state(self.variable, line)
+        if within := self._within(line.value):
+            return self.side.cases(replace(within, success=success))
         return [Case(self._truth_table(self._formula(line.value), self.variable, success))]
+
+    def censoring(self, clauses: Sequence[syntax.Censoring]) -> tuple[Censoring, ...]:
+        found: list[Censoring] = []
+        for clause in clauses:
+            name = self.variable.name
+            if self.variable.discrete:
+                raise error(f"`{name}` is discrete, so it cannot be censored", clause.span, "Remove this part.")
+            condition = self._formula(clause.condition)
+            if not isinstance(condition, Condition) or self.side.line.variable(condition.ref).hidden:
+                hint = "Test one column that says which rows are censored, as in `censored if C = yes`."
+                raise error(f"{quoted(clause.condition.span)} cannot censor `{name}`", clause.condition.span, hint)
+            has_states = self.side.line.variable(condition.ref).states
+            for other in found:
+                overlaps = has_states and set(other.condition.states) & set(condition.states)
+                if other.below == clause.below or other.condition.ref != condition.ref or overlaps:
+                    hint = "Write one clause for each direction, with different states of one variable."
+                    raise error(f"`{name}` could be censored twice in one row", clause.span, hint)
+            found.append(Censoring(condition, clause.below))
+        return tuple(found)
 
     def noisy_or(self, call: syntax.Call) -> list[Case]:
         """Build a noisy-OR as a chain: a link is on if the one before it is, or if its own cause is on and fires."""
@@ -60,7 +85,7 @@ class Lowering:
         for number, (prob, guard) in enumerate(causes, 1):
             on = success if number == len(causes) else 1
             earlier = [Case(Distribution.bernoulli(self._always, (), on), (self._auxiliary(cases),))] if cases else []
-            cases = [*earlier, Case(replace(prob, success=on), guard)]
+            cases = [*earlier, *self.side.cases(replace(prob, success=on), guard)]
             if guard:
                 cases.append(Case(Distribution.bernoulli(self._never, (), on)))
         return cases
@@ -78,14 +103,55 @@ class Lowering:
             operands = gather(lambda operand: self._formula(operand, negated), node.operands)
             return _Junction((node.operator == "and") != negated, tuple(operands))
         line = self.side.line
-        condition = self._holds(node) if mention(node) else line.condition(node)
+        if within := self._within(node):
+            condition = self._auxiliary(self.side.cases(within))
+        elif isinstance(node, syntax.Chain):
+            halves = (
+                syntax.Relation(node.operands[i], node.operators[i], node.operands[i + 1], span=node.span)
+                for i in (0, 1)
+            )
+            return self._formula(syntax.Logic("and", tuple(halves), span=node.span), negated)
+        elif isinstance(node, syntax.Relation) and node.operator == "!=" and self._is_count(node.left):
+            return self._formula(replace(node, operator="="), not negated)
+        else:
+            condition = self._holds(node) if mention(node) else line.condition(node)
         ref = condition.ref
         return Condition(ref, other_states(line.variable(ref), condition.states)) if negated else condition
+
+    def _within(self, node: syntax.Expression) -> Distribution | None:
+        """Return the distribution of one comparison of numbers, such as `Gauge > 15` or `A <= B`."""
+        if isinstance(node, syntax.Relation) and node.operator == "=" and self._is_count(node.left):
+            node = syntax.Chain((node.right, node.left, node.right), ("<=", "<="), span=node.span)
+        if not is_comparison(node) or (
+            isinstance(node, syntax.Chain) and not all(map(is_constant, node.operands[::2]))
+        ):
+            return None
+        if isinstance(node, syntax.Relation):
+            if (variable := self._named(node.left)) and variable.discrete:
+                return None
+            if not is_constant(node.left) and not is_constant(node.right):
+                difference = syntax.Sum((node.left, node.right), ("+", "-"), span=node.span)
+                node = replace(node, left=difference, right=syntax.Number("0"))
+        subject, bounds = read_comparison(node)
+        terms = self.side.terms(subject)
+        if not any(map(list, map(term_refs, terms))) and all(term.factor is None for term in terms):
+            found = next(filter(None, map(mention, syntax.walk(subject))), None)
+            if found and found.name not in self.side.line.scope.values.keys() | self.side.line.scope.formulas.keys():
+                raise self.side.line.undefined(found)
+        return Distribution("Within", (Argument(terms=terms),), range=bounds.range)
+
+    def _named(self, node: syntax.Expression) -> Variable | None:
+        return self.side.line.scope.variables.get(found.name) if (found := mention(node)) else None
+
+    def _is_count(self, node: syntax.Expression) -> bool:
+        return bool((variable := self._named(node)) and variable.is_count)
 
     def _holds(self, node: syntax.Expression) -> Condition:
         """Return the condition for a variable written alone, which stands for its state `1`, `yes` or `true`."""
         ref = self.side.line.discrete_ref(node, "tested in a condition")
         variable = self.side.line.variable(ref)
+        if not variable.states:  # they wait for data
+            return Condition(ref, (0,))
         state = true_state(variable)
         if state is None or variable.size != 2:
             hint = f"Name the state that is meant: `{node.span.text} = …`."

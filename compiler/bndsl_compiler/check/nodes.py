@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
 from bndsl_compiler.check.diagnostics import Diagnostics, gather
@@ -13,8 +14,9 @@ from bndsl_compiler.check.logic import Lowering
 from bndsl_compiler.check.mentions import defined_steps, mention, names_in
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.states import axes_of
-from bndsl_compiler.check.variables import Definition
-from bndsl_compiler.ir.network import Case, Condition, Distribution, Ref, Variable
+from bndsl_compiler.check.variables import Definition, GivenSteps
+from bndsl_compiler.ir.distributions import LIKELIHOOD, InferenceRole
+from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, Ref, Variable
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 
@@ -79,8 +81,9 @@ class _NodeBuilder:
             hint = f"Add a line for `{name}[t]`, which holds at every step that has no line of its own."
             self.diagnostics.add(f"`{name}` has no line for step {self._first_other_step}", headings[-1].span, hint)
         ordered = sorted(self._lines, key=lambda line: (line[0].steps is None, line[0].otherwise))
+        roles = {case.distribution.role for _, cases in ordered for case in cases}
         return tuple(
-            Case(case.distribution, guard, heading.steps, heading.span)
+            Case(_beside(case.distribution, roles), guard, heading.steps, heading.span)
             for heading, cases in ordered
             for case in cases
             if (guard := _conjunction(heading.guard + case.guard)) is not None
@@ -98,13 +101,28 @@ class _NodeBuilder:
         variable = self.variable
         if isinstance(definition, syntax.Decision):
             return [Case(Distribution.undecided(line.discrete_refs(definition.sees, "seen by a decision")))]
-        side = RightSide(line, self.shapes, axes_of(variable))
+        if isinstance(definition, GivenSteps):
+            return [Case(Distribution("Given", (Argument(),)))]
+        call = definition.value
+        word = call.function.text if isinstance(call, syntax.Call) else ""
+        side = RightSide(line, self.shapes, axes_of(variable) if word == "Cat" or not variable.discrete else ())
         lowering = Lowering(side, variable, definition.span, self._own_steps, self.auxiliaries)
         if isinstance(definition, syntax.Logical):
             return lowering.logical(definition)
-        call = definition.value
-        assert isinstance(call, syntax.Call)
-        return lowering.noisy_or(call) if call.function.text == "NoisyOr" else [Case(side.distribution(call, variable))]
+        censoring = lowering.censoring(definition.censoring)
+        if not isinstance(call, syntax.Call):
+            raise error("`stationary` is not available")
+        if word == "NoisyOr":
+            return lowering.noisy_or(call)
+        distribution = side.distribution(call, variable, bool(censoring))
+        return side.cases(replace(distribution, censoring=censoring) if censoring else distribution)
+
+
+def _beside(distribution: Distribution, roles: set[InferenceRole]) -> Distribution:
+    """A Gaussian case cannot be integrated out if another case of its variable cannot."""
+    return (
+        replace(distribution, family="Normal") if distribution.family == "N" and LIKELIHOOD in roles else distribution
+    )
 
 
 def first_step_outside(ranges: Iterable[range]) -> int:

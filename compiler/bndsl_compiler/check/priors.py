@@ -8,10 +8,10 @@ from typing import assert_never
 import numpy as np
 
 from bndsl_compiler.check.diagnostics import quoted
-from bndsl_compiler.check.distributions import gaussian_arguments
 from bndsl_compiler.check.ranges import covariance, positive
 from bndsl_compiler.check.shapes import KIND_NAMES
-from bndsl_compiler.check.values import ValueReader
+from bndsl_compiler.check.signatures import gaussian_arguments
+from bndsl_compiler.check.values import ValueReader, nested_sizes
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Prior, Structure
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import counted, error
@@ -92,23 +92,10 @@ def _form(family: str) -> str:
 
 def _read_for_every_index(reader: ValueReader, node: syntax.Expression) -> Floats:
     """Read a value, repeating a single row or matrix for every state of the indexes."""
-    if _depth(node) != len(reader.own_axes):
+    if len(nested_sizes(node)) != len(reader.own_axes):
         return reader.read(node)
     shape = [len(axis.labels) for axis in reader.indexes + reader.own_axes]
     return np.broadcast_to(reader._replace(indexes=()).read(node), shape).copy()
-
-
-def _depth(node: syntax.Expression) -> int:
-    match node:
-        case syntax.NumberList():
-            return 1
-        case syntax.List(items):
-            return 1 + max(map(_depth, items), default=0)
-        case syntax.Map(entries):
-            return 1 + max(_depth(entry.value) for entry in entries)
-        case syntax.Call(syntax.Name("diag")):
-            return 2
-    return 0
 
 
 def _scale_matrix(matrix: Floats, node: syntax.Expression, what: str) -> Floats:

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from bndsl_compiler.check.anchors import anchor
 from bndsl_compiler.check.commands import CommandParts
+from bndsl_compiler.check.completion import completed, used_parameters
 from bndsl_compiler.check.constants import whole_number
 from bndsl_compiler.check.diagnostics import Diagnostics
+from bndsl_compiler.check.formulas import define
+from bndsl_compiler.check.mentions import names_in
 from bndsl_compiler.check.misspellings import check_spelling
 from bndsl_compiler.check.nodes import build_nodes
 from bndsl_compiler.check.notes import check_learned, check_note
@@ -43,20 +46,22 @@ def check(tree: syntax.File, schema: Schema | None = None) -> Program:
 
 def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Program, Diagnostics]:
     """Check a file without raising. After errors the program is partial: enough for an editor, not to run."""
-    diagnostics = Diagnostics(tree.diagnostics)
-    scope = find_variables(tree, schema.states, diagnostics)
+    network, shapes, diagnostics = _network(tree, schema)
+    if shapes.has_formulas:
+        network, shapes, diagnostics = _network(tree, schema, shapes)
+    scope = shapes.scope
     if not scope.variables and not diagnostics.failed:
         diagnostics.add("the model has no variables", tree.span, "Define one, as in `X ~ N(0, 1)`.")
         return Program(Network({}, {}, {}), {}, ()), diagnostics
-    shapes = Shapes(scope)
-    horizon = _horizon(tree, scope, diagnostics)
-    nodes = in_order(build_nodes(shapes, diagnostics), scope.variables, diagnostics)
-    utilities = build_utilities(tree, shapes, horizon, diagnostics)
     settings = Settings(tree, shapes, diagnostics)
-    network = Network(scope.variables, nodes, shapes.parameters, utilities, horizon)
-    sums = list(sums_of(network))
-    check_spelling(sums, shapes.parameters, settings.described, schema.columns, scope, diagnostics)
-    anchor(sums, shapes.parameters)
+    sums = [*sums_of(network), *shapes.inner_sums]
+    check_spelling(tree, network, sums, settings.described, schema.columns, shapes, diagnostics)
+    values = {name: settings.values[name] for name in shapes.parameters}
+    if shapes.has_formulas:
+        settings.fix_unused(used_parameters(network))
+    with diagnostics.collect():
+        values = values if diagnostics.failed else dict(completed(network, values))
+    anchor(sums, shapes.parameters, shapes.in_expressions)
     steps, reading = _with_shared_clauses(_steps(tree, network, scope, diagnostics), diagnostics)
     notes, learned = [], []
     for command in _commands(tree, ("note", "learned")) if not diagnostics.failed else ():
@@ -67,8 +72,24 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
                 learned += check_learned(command, network)
     if any(variable.states == () for variable in scope.variables.values()):
         steps = [step for step in steps if isinstance(step, DataStep)]
-    values = {name: settings.values[name] for name in shapes.parameters if name in settings.values}
     return Program(network, values, tuple(steps), reading, tuple(notes), tuple(learned)), diagnostics
+
+
+def _network(tree: syntax.File, schema: Schema, first: Shapes | None = None) -> tuple[Network, Shapes, Diagnostics]:
+    diagnostics = Diagnostics(tree.diagnostics)
+    scope = find_variables(tree, schema.states, diagnostics)
+    shapes = Shapes(scope, first)
+    if not scope.variables and not diagnostics.failed:
+        return Network({}, {}, {}), shapes, diagnostics
+    horizon = _horizon(tree, scope, diagnostics)
+    nodes = in_order(build_nodes(shapes, diagnostics), scope.variables, diagnostics)
+    utilities = build_utilities(tree, shapes, horizon, diagnostics)
+    for name, line in scope.formulas.items():
+        with diagnostics.collect(line.span):
+            define(name, shapes, reported=True)
+        if name not in shapes.parameters:
+            scope.in_invalid_lines |= names_in(line)
+    return Network(scope.variables, nodes, shapes.parameters, utilities, horizon), shapes, diagnostics
 
 
 def _commands(tree: syntax.File, keywords: tuple[str, ...]) -> list[syntax.Command]:

@@ -61,7 +61,8 @@ def _declarations(tree: syntax.File, network: Network) -> Iterator[Edit]:
     for name in scope.unordered:
         if states := network.variables[name].states:
             declaration = syntax.Declaration((syntax.Name(name),), syntax.Set(tuple(map(state_node, states))))
-            start = scope.definitions[name][0].span.start
+            first = (scope.definitions[name] or [scope.variables[name]])[0].span or tree.span
+            start = next(line.span.start for line in tree.statements if line.span.end >= first.end)
             yield Edit(start, start, f"{print_statement(declaration)}\n")
 
 
@@ -77,7 +78,7 @@ def _values(tree: syntax.File, program: Program, parameters: Parameters) -> Iter
     added = []
     for name, parameter in program.network.parameters.items():
         value = np.asarray(parameters[name])
-        if parameter.literal or not value.size or np.isnan(value).any():
+        if parameter.literal or parameter.formula is not None or not value.size or np.isnan(value).any():
             continue
         complete = [line for line in lines[name] if not _has_unknowns(line)]
         if complete and np.array_equal(value, value_reader(parameter).read(complete[0].value)):
@@ -172,7 +173,7 @@ def _value_syntax(value: Floats, parameter: Parameter, network: Network) -> synt
             return syntax.Number(repr(float(part)))
         if diagonal and len(axes) == 2:
             return syntax.Call(syntax.Name("diag"), (nested(part.diagonal(), axes[1:]),))
-        if network.variables[axes[0].variable].discrete:
+        if network.variables[axes[0].variable].states == axes[0].labels:
             pairs = zip(axes[0].labels, part, strict=True)
             return syntax.Map(tuple(syntax.Entry(state_node(state), nested(row, axes[1:])) for state, row in pairs))
         if len(axes) == 1:
@@ -190,7 +191,11 @@ def _is_obsolete(step: syntax.Statement, network: Network, parameters: Parameter
         sampled = names_in(step) or network.parameters
         return not any(np.isnan(parameters[name]).any() for name in sampled)
     if step.keyword == "effect":  # it averages over the data's inputs
-        inputs = {name for name, variable in network.variables.items() if variable.role is Role.INPUT}
+        inputs = {
+            name
+            for name, variable in network.variables.items()
+            if variable.role is Role.INPUT and not variable.auxiliary
+        }
         if not inputs <= names_in(step):
             return True
     return step.keyword in _DATA_STEPS or any(clause.keyword == "with" for clause in step.clauses)

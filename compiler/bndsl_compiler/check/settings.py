@@ -1,4 +1,4 @@
-"""Applies the statements about parameters: values, `clamp`, `diag`, `spherical`, `tied`, `regularize` and `prior`."""
+"""Applies the statements about parameters: values, constraints such as `clamp` and `tied`, and priors."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bndsl_compiler.check.commands import CommandParts
+from bndsl_compiler.check.completion import check_order
 from bndsl_compiler.check.constants import constant
 from bndsl_compiler.check.diagnostics import Diagnostics, already_reported, quoted
 from bndsl_compiler.check.mentions import mention, names_in
@@ -24,7 +25,7 @@ from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
 
-_CONSTRAINTS = ("diag", "spherical", "tied", "regularize")
+_CONSTRAINTS = ("diag", "spherical", "tied", "ordered", "regularize")
 
 
 class Settings:
@@ -55,6 +56,12 @@ class Settings:
             if name not in self.values:
                 self.values[name] = np.full(parameter.shape, np.nan)
 
+    def fix_unused(self, used: Container[str]) -> None:
+        """Fix the parameters that only a reported one reads, since no data informs them."""
+        for name, parameter in list(self.parameters.items()):
+            if name not in used:
+                self._update(parameter, free=np.zeros(parameter.shape, bool))
+
     @cached_property
     def _speller(self) -> SpellChecker:
         return SpellChecker([name for name, parameter in self.parameters.items() if not parameter.literal])
@@ -69,11 +76,14 @@ class Settings:
         if name in self.scope.variables:
             hint = f"Name one of its parameters. Evidence goes in a step, as in `query | {name} = …`."
             raise error(f"`{name}` is a variable, and only a parameter can have {what}", node.span, hint)
+        if line := self.scope.formulas.get(name):
+            hint = f"Line {line.span.line} computes it. Give {what} to the parameters that it reads."
+            raise error(f"`{name}` is derived, so it cannot have {what}", node.span, hint)
         if name not in self.parameters or self.parameters[name].literal:
             if name in self.scope.in_invalid_lines or name in self.scope.unresolved:
                 raise already_reported()
             self.scope.in_invalid_lines.add(name)
-            hint = f"Use it, or remove it. If it is a variable, define it with `~`: `{name} ~ N(…, 0)` adds no noise."
+            hint = "Use it, or remove it. If it is a variable, define it with `~`, or with `:=` for no noise."
             hint = self._speller.suggest(name, hint)
             raise error(f"`{name}` has {what}, but no line uses it", node.span, hint)
         if not isinstance(node, syntax.Name):
@@ -93,6 +103,9 @@ class Settings:
                 parameter = self._parameter(node, "a constraint")
                 if keyword == "tied":
                     self._update(parameter, tied=bool(parameter.indexes))
+                elif keyword == "ordered":
+                    _require_orderable(parameter, node.span)
+                    self._update(parameter, ordered=True)
                 elif not parameter.kind.is_variance:
                     hint = f"To fix some of its entries, give it a value with `?`: `{parameter.name} = diag([?, ?])`."
                     message = f"`{keyword}` is for a variance, and `{parameter.name}` is {KIND_NAMES[parameter.kind]}"
@@ -160,6 +173,18 @@ def value_reader(parameter: Parameter, unordered: Container[str] = ()) -> ValueR
     )
 
 
+def _require_orderable(parameter: Parameter, span: Span) -> None:
+    name, kind = parameter.name, parameter.kind
+    if not parameter.axes:
+        hint = f"It orders the entries of a parameter such as `{name}[Z]`."
+        raise error(f"`ordered` needs several numbers, and `{name}` is one", span, hint)
+    if kind is Kind.PROBABILITIES or (kind is Kind.VARIANCE and parameter.own_axes):
+        what = KIND_NAMES[kind] if kind is Kind.PROBABILITIES else "a covariance"
+        raise error(
+            f"`{name}` is {what}, which cannot be `ordered`", span, "Order a mean, a rate or a scalar variance."
+        )
+
+
 def _regularizer(parts: CommandParts) -> Regularizer:
     weight = constant(parts.options["weight"]) if "weight" in parts.options else 0.0
     if weight < 0:
@@ -171,6 +196,8 @@ def check_constraints(parameter: Parameter, value: Floats, span: Span) -> None:
     name, structure = parameter.name, parameter.structure
     if not value.size:
         return
+    if parameter.ordered:
+        check_order(parameter, value, span)
     if parameter.tied and not _all_alike(value, value[(0,) * len(parameter.indexes)]):
         hint = "Give every state the same value; one number or one `diag([…])` fills them all."
         raise error(f"`{name}` is tied, but its value differs from state to state", span, hint)

@@ -1,11 +1,13 @@
-"""Expands an expression into summands, each linear in one parameter and in one variable."""
+"""Expands an expression into summands, each linear in one variable."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from bndsl_compiler.check.constants import FUNCTIONS, calculate, constant, finite, only_argument, unknown_function
+from bndsl_compiler.check.constants import calculate, constant, finite, function_of, only_argument, unknown_function
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, mention
@@ -18,29 +20,43 @@ _MOST_SUMMANDS = 100_000
 
 
 class Coefficient(NamedTuple):
-    """A parameter's name, or a list or map written in place, with its indexes."""
+    """A multiplier that is not known from the row alone: a parameter, a list or map, or arithmetic on them."""
 
-    value: str | syntax.Expression
-    indexes: tuple[Ref, ...]
-    span: Span
-    squared: bool = False
+    node: syntax.Expression
+    value: str | syntax.Expression | None = None  # a name, or numbers written in place; None for arithmetic
+    indexes: tuple[Ref, ...] = ()
+    squared: bool = False  # `node` is the square of `value`
     follows_parent: bool = False  # written `X·W`
+    by_row: bool = False  # arithmetic that reads an input too
+
+    @property
+    def span(self) -> Span:
+        return self.node.span
+
+    @property
+    def plain(self) -> bool:
+        return self.value is not None and not self.squared
 
 
 class CheckedTerm(NamedTuple):
     span: Span
     scale: float = 1.0
-    coefficient: Coefficient | None = None
+    coefficients: tuple[Coefficient, ...] = ()  # in the order written, since they may be matrices
     parent: Ref | None = None  # never a scalar input: that is a factor
-    factors: tuple[Expression, ...] = ()
+    factors: tuple[Expression, ...] = ()  # arithmetic on inputs alone
 
     @property
     def known(self) -> bool:
-        return self.coefficient is None and self.parent is None
+        return not self.coefficients and self.parent is None
 
     @property
-    def factor(self) -> Expression | None:
-        return _balanced("*", self.factors) if self.factors else None
+    def linear(self) -> bool:
+        """Whether it is linear in its parameter."""
+        return len(self.coefficients) < 2 and all(coefficient.plain for coefficient in self.coefficients)
+
+    @property
+    def by_row(self) -> bool:
+        return bool(self.parent or self.factors) or any(coefficient.by_row for coefficient in self.coefficients)
 
 
 def expand(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
@@ -48,95 +64,137 @@ def expand(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
         case syntax.Number():
             return [CheckedTerm(node.span, constant(node))]
         case syntax.Negative(operand):
-            return _negated(expand(operand, line))
+            return negated(expand(operand, line))
         case syntax.Sum(terms, signs):
             parts = zip(signs, gather(lambda term: expand(term, line), terms), strict=True)
-            return [summand for sign, part in parts for summand in (_negated(part) if sign == "-" else part)]
+            return [summand for sign, part in parts for summand in (negated(part) if sign == "-" else part)]
         case syntax.Product():
             return _product(node, line)
         case syntax.Power():
             return [_power(node, line)]
         case syntax.Call(syntax.Name("sum")):
-            return [_of_variable(ref, node.span, line) for ref in line.summed_refs(only_argument(node))]
-        case syntax.Call(function) if function.text in FUNCTIONS:
-            argument = _known(expand(only_argument(node), line), node)
-            return [_of_known(_operate(function.text, (argument,), node.span), node.span)]
+            return [of_variable(ref, node.span, line) for ref in line.summed_refs(only_argument(node))]
+        case syntax.Call() if function := function_of(node):
+            return [_applied(function, [expand(only_argument(node), line.within(function))], node)]
     found = mention(node)
     if found and line.names_variable(found):
-        return [_of_variable(line.ref(found), node.span, line)]
+        return [of_variable(line.ref(found), node.span, line)]
     if line.dynamic and is_word(node, "t"):
         return [CheckedTerm(node.span, factors=(StepNumber(),))]
-    return [CheckedTerm(node.span, coefficient=_parameter(found, line) if found else _literal(node, line))]
+    if line.is_pi(node):
+        return [CheckedTerm(node.span, math.pi)]
+    return [CheckedTerm(node.span, coefficients=(_parameter(node, found, line),))] if found else _list(node, line)
 
 
-def split_exponentials(node: syntax.Expression, line: Line) -> tuple[list[CheckedTerm], list[CheckedTerm]]:
-    """Split a product such as `years·exp(a + b·x)` into the exponent's summands and those of the other factors.
-
-    An exponential of numbers and inputs alone stays among the other factors.
-    """
-    exponent: list[CheckedTerm] = []
-    others: list[tuple[str, syntax.Expression]] = [("*", syntax.Number("1", span=node.span))]
-    for operator, factor in _factors(node):
-        if isinstance(factor, syntax.Call) and factor.function.text == "exp":
-            summands = expand(only_argument(factor), line)
-            if not all(summand.known for summand in summands):
-                exponent += summands if operator == "*" else _negated(summands)
-                continue
-        others.append((operator, factor))
-    operators, factors = zip(*others, strict=True)
-    return exponent, _product(syntax.Product(factors, operators, span=node.span), line)
+def as_product(parts: Sequence[tuple[str, syntax.Expression]], span: Span, line: Line) -> CheckedTerm:
+    """Multiply the parts that `multipliers` yields into one summand, without multiplying out their sums."""
+    product = CheckedTerm(span)
+    for (sign, node), part in zip(parts, gather(lambda part: expand(part[1], line), parts), strict=True):
+        if sign == "/":
+            product = _divided(product, part, node, span)
+        else:
+            product = _times(product, part[0] if len(part) == 1 else _applied("", [part], node), span)
+    return product
 
 
-def _factors(node: syntax.Expression, operator: str = "*") -> Iterator[tuple[str, syntax.Expression]]:
+def multipliers(node: syntax.Expression, sign: str = "*") -> Iterator[tuple[str, syntax.Expression]]:
+    """Yield the factors of nested products, each with "*" or "/"."""
     if not isinstance(node, syntax.Product):
-        yield operator, node
+        yield sign, node
         return
+    if "%" in node.operators:
+        hint = "Use it as an index, which gives each state a number of its own: `season[t % 12]`."
+        raise error(f"{quoted(node.span)} is a cycle of states, so it cannot be used as a number", node.span, hint)
     for inner, factor in zip(node.operators, node.factors, strict=True):
-        yield from _factors(factor, "*" if inner == operator else "/")
+        yield from multipliers(factor, "*" if inner == sign else "/")
 
 
-def squared(summand: CheckedTerm, span: Span) -> CheckedTerm:
-    coefficient = summand.coefficient
-    if summand.parent or (coefficient and coefficient.squared):
-        raise _not_linear(span)
-    factor = summand.factor
-    return CheckedTerm(
-        span,
-        finite(summand.scale * summand.scale, span),
-        coefficient and coefficient._replace(squared=True),
-        factors=() if factor is None else (Operation("^", (factor, 2.0)),),
-    )
+def product_of(coefficients: Sequence[Coefficient]) -> syntax.Expression:
+    nodes = tuple(coefficient.node for coefficient in coefficients)
+    span = Span(nodes[0].span.source, min(n.span.start for n in nodes), max(n.span.end for n in nodes))
+    return nodes[0] if len(nodes) == 1 else syntax.Product(nodes, ("*",) * len(nodes), span=span)
 
 
-def merged(summands: list[CheckedTerm], node: syntax.Expression) -> list[CheckedTerm]:
-    """Merge a sum of numbers and inputs into one summand, and return any other sum as it is."""
-    if len(summands) > 1 and all(summand.known for summand in summands):
-        return [_of_known(_known(summands, node), node.span)]
-    return summands
+def negated(summands: list[CheckedTerm]) -> list[CheckedTerm]:
+    return [summand._replace(scale=-summand.scale) for summand in summands]
 
 
-def _parameter(found: Mention, line: Line) -> Coefficient:
+def cells(node: syntax.Expression) -> Iterator[syntax.Expression]:
+    """Yield the entries of nested lists and maps, except those of lists of plain numbers."""
+    match node:
+        case syntax.List(items) | syntax.Call(syntax.Name("diag"), items):
+            for item in items:
+                yield from cells(item)
+        case syntax.Map(entries):
+            for entry in entries:
+                yield from cells(entry.value)
+        case syntax.NumberList() | syntax.Number():
+            pass
+        case _:
+            yield node
+
+
+def split_list(node: syntax.Expression) -> tuple[syntax.Expression, tuple[syntax.Expression, ...]] | None:
+    """Return the list, map or `diag` that the node is, and its indexes. Any other expression gives None."""
+    value, indexes = (node.base, node.indexes) if isinstance(node, syntax.Index) else (node, ())
+    match value:
+        case syntax.List() | syntax.NumberList() | syntax.Map() | syntax.Call(syntax.Name("diag")):
+            return value, indexes
+    return None
+
+
+def misplaced(node: syntax.Expression) -> Error:
+    """Return the error for an expression that is not arithmetic."""
+    if isinstance(node, syntax.Call):
+        return unknown_function(node)
+    if isinstance(node, syntax.Unknown):
+        return error("`?` stands only in the value of a parameter", node.span, "Write a name here to learn it.")
+    hint = "Write a number, a list, a map, a parameter or a continuous variable."
+    return error(f"{quoted(node.span)} cannot stand in a distribution or a utility", node.span, hint)
+
+
+def _parameter(node: syntax.Expression, found: Mention, line: Line) -> Coefficient:
     timed = (isinstance(index, syntax.Range) or counts_from_t(index) for index in found.indexes)
     numbered = line.dynamic and [type(index) for index in found.indexes] == [syntax.Number]
     if found.component is not None or numbered or (any(timed) and "t" not in line.scope.variables):
         raise line.undefined(found)
-    return Coefficient(found.name, line.discrete_refs(found.indexes), found.span)
+    return Coefficient(node, found.name, line.discrete_refs(found.indexes))
 
 
-def _literal(node: syntax.Expression, line: Line) -> Coefficient:
-    value, indexes = (node.base, node.indexes) if isinstance(node, syntax.Index) else (node, ())
-    match value:
-        case syntax.List() | syntax.NumberList() | syntax.Map() | syntax.Call(syntax.Name("diag")):
-            return Coefficient(value, line.discrete_refs(indexes), node.span)
-        case syntax.Call():
-            raise unknown_function(value)
-        case syntax.Unknown():
-            raise error("`?` stands only in the value of a parameter", node.span, "Write a name here to learn it.")
-    hint = "Write a number, a list, a map, a parameter or a continuous variable."
-    raise error(f"{quoted(node.span)} cannot stand in a distribution or a utility", node.span, hint)
+def _list(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
+    """Expand a list. Each entry that reads a variable becomes a summand of its own, times a list of zeros and ones."""
+    if not (parts := split_list(node)):
+        raise misplaced(node)
+    value, refs = parts[0], line.discrete_refs(parts[1])
+    written = list(dict.fromkeys(cell for cell in cells(value) if not isinstance(cell, syntax.Unknown)))
+    entries = dict(zip(written, gather(lambda cell: expand(cell, line), written), strict=True))
+    varying = [cell for cell in written if any(summand.by_row for summand in entries[cell])]
+
+    def part(chosen: syntax.Expression | None, named: bool = False) -> CheckedTerm:
+        kept = _masked(value, chosen, varying) if varying else value
+        indexed = replace(node, base=kept) if isinstance(node, syntax.Index) else kept
+        return CheckedTerm(node.span, coefficients=(Coefficient(indexed, None if named else kept, refs),))
+
+    named = any(not summand.known for cell in written if cell not in varying for summand in entries[cell])
+    scaled = (_times(part(cell), s, node.span) for cell in varying for s in _merged(entries[cell], cell))
+    return [part(None, named), *scaled]
 
 
-def _of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:
+def _masked(
+    node: syntax.Expression, chosen: syntax.Expression | None, varying: list[syntax.Expression]
+) -> syntax.Expression:
+    """Return a list with 1 for the `chosen` entry and 0 elsewhere, or else with 0 for the `varying` entries."""
+    match node:
+        case syntax.List() | syntax.NumberList():
+            return syntax.List(tuple(_masked(item, chosen, varying) for item in node.items), span=node.span)
+        case syntax.Call(syntax.Name("diag"), items):
+            return replace(node, arguments=tuple(_masked(item, chosen, varying) for item in items))
+        case syntax.Map(entries):
+            return replace(node, entries=tuple(replace(e, value=_masked(e.value, chosen, varying)) for e in entries))
+    return syntax.Number(str(int(node == chosen)), span=node.span) if chosen or node in varying else node
+
+
+def of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:
     variable = line.variable(ref)
     if variable.discrete:
         hint = f"Use it as an index, which gives each state a number of its own: `b[{span.text}]`."
@@ -146,96 +204,90 @@ def _of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:
     return CheckedTerm(span, parent=ref)
 
 
-def _of_known(known: Expression, span: Span) -> CheckedTerm:
-    return CheckedTerm(span, known) if isinstance(known, float) else CheckedTerm(span, factors=(known,))
-
-
-def _negated(summands: list[CheckedTerm]) -> list[CheckedTerm]:
-    return [summand._replace(scale=-summand.scale) for summand in summands]
+def _merged(summands: list[CheckedTerm], node: syntax.Expression) -> list[CheckedTerm]:
+    """Merge a sum of numbers and inputs into one summand, and return any other sum as it is."""
+    merges = len(summands) > 1 and all(summand.known for summand in summands)
+    return [_applied("", [summands], node)] if merges else summands
 
 
 def _product(node: syntax.Product, line: Line) -> list[CheckedTerm]:
-    parts = gather(lambda factor: merged(expand(factor, line), factor), node.factors)
+    next(multipliers(node))  # refuses a cycle
+    parts = gather(lambda factor: _merged(expand(factor, line), factor), node.factors)
     product = parts[0]
-    for sign, part in zip(node.operators[1:], parts[1:], strict=True):
+    for sign, factor, part in zip(node.operators[1:], node.factors[1:], parts[1:], strict=True):
         if sign == "/":
-            product = [_divided(summand, _known(part, node), node.span) for summand in product]
+            product = [_divided(summand, part, factor, node.span) for summand in product]
             continue
         if (count := len(product) * len(part)) > _MOST_SUMMANDS:
             message = f"this product has {count:,} terms, and the limit is {_MOST_SUMMANDS:,}"
             raise error(message, node.span, "Give one of its sums a variable of its own.")
-        product = [_times(left, right, node.span, line) for left in product for right in part]
+        product = [_times(left, right, node.span) for left in product for right in part]
     return product
 
 
-def _divided(summand: CheckedTerm, divisor: Expression, span: Span) -> CheckedTerm:
-    if isinstance(divisor, float):
-        return summand._replace(span=span, scale=calculate("/", (summand.scale, divisor), span))
-    return summand._replace(span=span, factors=(*summand.factors, Operation("/", (1.0, divisor))))
+def _divided(summand: CheckedTerm, divisor: list[CheckedTerm], node: syntax.Expression, span: Span) -> CheckedTerm:
+    if any(part.parent for part in divisor):
+        raise not_linear(span)
+    if not any(part.by_row or part.coefficients for part in divisor):
+        number = finite(sum(part.scale for part in divisor), span)
+        return summand._replace(span=span, scale=calculate("/", (summand.scale, number), span))
+    inverse = syntax.Product((syntax.Number("1", span=node.span), node), ("*", "/"), span=node.span)
+    return _times(summand, _applied("/", [[CheckedTerm(span)], divisor], inverse), span)
 
 
-def _times(left: CheckedTerm, right: CheckedTerm, span: Span, line: Line) -> CheckedTerm:
-    if left.coefficient and right.coefficient:
-        raise _two_coefficients(left.coefficient, right.coefficient, line)
+def _times(left: CheckedTerm, right: CheckedTerm, span: Span) -> CheckedTerm:
     if left.parent and right.parent:
-        raise _not_linear(span)
-    coefficient = left.coefficient or right.coefficient
-    if left.parent and right.coefficient:
-        coefficient = right.coefficient._replace(follows_parent=True)
+        raise not_linear(span)
+    later = tuple(c._replace(follows_parent=True) for c in right.coefficients) if left.parent else right.coefficients
     scale = finite(left.scale * right.scale, span)
-    return CheckedTerm(span, scale, coefficient, left.parent or right.parent, left.factors + right.factors)
-
-
-def _two_coefficients(left: Coefficient, right: Coefficient, line: Line) -> Error:
-    suspects = [(c.value, c.span) for c in (right, left) if isinstance(c.value, str) and not c.indexes]
-    if not suspects:
-        message = f"{quoted(left.span)} and {quoted(right.span)} are both coefficients, so their product is not linear"
-        return error(message, right.span, "A term has one coefficient. Give the product a name of its own.")
-    name, span = next((suspect for suspect in suspects if line.scope.spell_checker.nearest(suspect[0])), suspects[0])
-    hint = f"A term has one coefficient. If `{name}` is a column of the data, add `input {name}`."
-    both = "parameters" if isinstance(left.value, str) and isinstance(right.value, str) else "coefficients"
-    message = f"{quoted(left.span)} and {quoted(right.span)} are both {both}, and a term cannot multiply two"
-    return error(message, span, line.scope.suggest(name, hint))
+    return CheckedTerm(
+        span, scale, left.coefficients + later, left.parent or right.parent, left.factors + right.factors
+    )
 
 
 def _power(node: syntax.Power, line: Line) -> CheckedTerm:
-    base, exponent = expand(node.base, line), _known(expand(node.exponent, line), node)
-    if exponent == 2.0 and len(base) == 1 and base[0].coefficient:
-        return squared(base[0], node.span)
-    return _of_known(_operate("^", (_known(base, node), exponent), node.span), node.span)
+    base, exponent = expand(node.base, line), expand(node.exponent, line)
+    first = base[0]
+    is_square = [summand[1:] for summand in exponent] == [CheckedTerm(node.span, 2.0)[1:]]
+    if not (is_square and len(base) == 1 and first.coefficients and first.linear and not first.parent):
+        return _applied("^", [base, exponent], node)
+    (root,) = first.coefficients
+    square = root._replace(node=replace(node, base=root.node), squared=True)
+    factors = (Operation("^", (balanced("*", first.factors), 2.0)),) if first.factors else ()
+    return CheckedTerm(node.span, finite(first.scale * first.scale, node.span), (square,), factors=factors)
 
 
-def _known(summands: list[CheckedTerm], node: syntax.Expression) -> Expression:
-    """Return the summands as one scalar that is known in each row."""
-    parts: list[Expression] = []
-    for summand in summands:
-        if summand.coefficient:
-            name = summand.coefficient.span.text
-            hint = f"Only numbers and inputs can stand there. If `{name}` is a column of the data, add `input {name}`."
-            hint = "For the circle's constant, write 3.141592653589793." if name in ("pi", "π") else hint
-            message = f"{quoted(node.span)} is not linear in the coefficient {quoted(summand.coefficient.span)}"
-            raise error(message, summand.coefficient.span, hint)
-        if summand.parent:
-            raise _not_linear(node.span)
-        scale = () if summand.scale == 1 and summand.factors else (summand.scale,)
-        parts.append(_balanced("*", scale + summand.factors))
+def _applied(operator: str, operands: list[list[CheckedTerm]], node: syntax.Expression) -> CheckedTerm:
+    """Return the one summand that `node` is: an operator applied to sums or, with no operator, one sum."""
+    summands = [summand for operand in operands for summand in operand]
+    if any(summand.parent for summand in summands):
+        raise not_linear(node.span)
+    if not all(summand.known for summand in summands):
+        return CheckedTerm(node.span, coefficients=(Coefficient(node, by_row=any(s.by_row for s in summands)),))
+    values = tuple(_known(operand, node.span) for operand in operands)
+    value = operate(operator, values, node.span) if operator else values[0]
+    return CheckedTerm(node.span, value) if isinstance(value, float) else CheckedTerm(node.span, factors=(value,))
+
+
+def _known(summands: list[CheckedTerm], span: Span) -> Expression:
+    parts = [balanced("*", (() if s.scale == 1 and s.factors else (s.scale,)) + s.factors) for s in summands]
     numbers = [part for part in parts if isinstance(part, float)]
-    return finite(sum(numbers), node.span) if len(numbers) == len(parts) else _balanced("+", parts)
+    return finite(sum(numbers), span) if len(numbers) == len(parts) else balanced("+", parts)
 
 
-def _operate(sign: str, operands: tuple[Expression, ...], span: Span) -> Expression:
+def operate(sign: str, operands: tuple[Expression, ...], span: Span) -> Expression:
     numbers = tuple(operand for operand in operands if isinstance(operand, float))
     return calculate(sign, numbers, span) if len(numbers) == len(operands) else Operation(sign, operands)
 
 
-def _balanced(sign: str, operands: Sequence[Expression]) -> Expression:
+def balanced(sign: str, operands: Sequence[Expression]) -> Expression:
     """Join the operands in a balanced tree, since the back ends walk it by recursion."""
     if len(operands) == 1:
         return operands[0]
     middle = (len(operands) + 1) // 2
-    return Operation(sign, (_balanced(sign, operands[:middle]), _balanced(sign, operands[middle:])))
+    return Operation(sign, (balanced(sign, operands[:middle]), balanced(sign, operands[middle:])))
 
 
-def _not_linear(span: Span) -> Error:
+def not_linear(span: Span) -> Error:
     hint = "A term is a coefficient times one variable. Only scalar inputs can be multiplied, divided or transformed."
     return error(f"{quoted(span)} is not linear", span, hint)

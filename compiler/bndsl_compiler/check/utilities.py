@@ -30,7 +30,10 @@ def build_utilities(
             with diagnostics.collect(statement.span):
                 line = _utility_line(statement, shapes)
                 headings[line.name].append(Heading(line.steps, (), False, statement.span))
-                terms = RightSide(line, shapes).terms(statement.value)
+                terms = (side := RightSide(line, shapes)).terms(statement.value)
+                if side.factors.refs:
+                    hint = "Give the expression a variable of its own, with `:=`."
+                    raise error("in a utility, an indexed parameter cannot share a function with an input", hint=hint)
                 utility = Utility(line.name, terms, line.dynamic, line.steps, statement.span)
                 with diagnostics.collect(statement.target.span):
                     _check_within_horizon(utility, horizon)

@@ -36,7 +36,7 @@ class ValueReader(NamedTuple):
     def _read(self, node: syntax.Expression, depth: int) -> Floats:
         if depth < len(self.indexes) and isinstance(node, Nested):
             axis = self.indexes[depth]
-            parts = gather(lambda item: self._read(item, depth + 1), self._items(node, axis))
+            parts = gather(lambda item: self._read(item, depth + 1), self.items(node, axis))
             return np.array(parts) if axis.labels else np.empty(self._shape(depth))
         block = self._block(node)
         if self.rule and block.size:
@@ -58,7 +58,7 @@ class ValueReader(NamedTuple):
         shape = len(rows.labels), len(columns.labels)
         size = f"{shape[0]}×{shape[1]}"
         if isinstance(node, Nested):
-            items = self._items(node, rows)
+            items = self.items(node, rows)
             if not self.entrywise and not all(isinstance(item, Nested) for item in items):
                 each = f" for each state of {listing(axis.variable for axis in self.indexes)}" if self.indexes else ""
                 hint = "Write a list of rows, or `diag([…])` for a diagonal matrix."
@@ -83,7 +83,7 @@ class ValueReader(NamedTuple):
             finite(max(map(abs, numbers)), node.span)
             return np.array(numbers)
         if isinstance(node, Nested):
-            return np.array(gather(self._number, self._items(node, axis)))
+            return np.array(gather(self._number, self.items(node, axis)))
         return np.full(len(axis.labels), self._number(node))
 
     def _number(self, node: syntax.Expression) -> float:
@@ -99,7 +99,7 @@ class ValueReader(NamedTuple):
             raise error(f"{self.what} {extent}, so {quoted(node.span)} has a level too many", node.span, hint)
         return constant(node)
 
-    def _items(self, node: Nested, axis: Axis) -> Sequence[syntax.Expression]:
+    def items(self, node: Nested, axis: Axis) -> Sequence[syntax.Expression]:
         """Return the items of a list or a map, in the order of the axis."""
         if not isinstance(node, syntax.Map):
             items = node.items
@@ -129,3 +129,17 @@ class ValueReader(NamedTuple):
                 f"{self.what} has {counted(length, 'entry', 'entries')} here, but `{name}` needs {len(axis.labels):,}"
             )
             raise error(message, node.span, f"Write one for each of {listing(axis.labels)}, in that order.")
+
+
+def nested_sizes(node: syntax.Expression) -> tuple[int, ...]:
+    """Return the length of each level of a written value."""
+    match node:
+        case syntax.NumberList(texts):
+            return (len(texts),)
+        case syntax.List(items):
+            return (len(items), *max(map(nested_sizes, items), key=len, default=()))
+        case syntax.Map(entries):
+            return (len(entries), *max((nested_sizes(entry.value) for entry in entries), key=len))
+        case syntax.Call(syntax.Name("diag")):
+            return (nested_sizes(only_argument(node))[:1] or (1,)) * 2
+    return ()

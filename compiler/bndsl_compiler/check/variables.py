@@ -3,24 +3,43 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from bndsl_compiler.check.constants import state_text
+from bndsl_compiler.check.derived import derived_parameters, is_condition
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
 from bndsl_compiler.check.domains import Domain, Domains, check_count, distinct_labels
-from bndsl_compiler.check.mentions import Mention, mention, names_in
+from bndsl_compiler.check.mentions import Mention, defined_steps, is_word, mention, names_in
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.states import sorted_states
 from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, Support
 from bndsl_compiler.ir.network import Role, Variable
+from bndsl_compiler.ir.parameters import Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error, listing
 from bndsl_grammar.spans import Span
 
-Definition = syntax.Distribution | syntax.Logical | syntax.Decision
+_NESTED_SUPPORTS = (Support.UNIT, Support.POSITIVE, Support.NON_NEGATIVE, Support.COUNT, Support.REAL)
+_KINDS_OF_PRIORS = {
+    **dict.fromkeys(("N", "Normal"), Kind.COEFFICIENT),
+    **dict.fromkeys(("InvGamma", "InvWishart"), Kind.VARIANCE),
+    "Beta": Kind.PROBABILITY,
+    "Dirichlet": Kind.PROBABILITIES,
+}
+
+
+@dataclass(eq=False, repr=False)
+class GivenSteps(syntax.Node):
+    """One target of `input Y[1..4]`, where other lines give `Y` a distribution."""
+
+    target: syntax.Expression
+
+
+Definition = syntax.Distribution | syntax.Logical | syntax.Decision | GivenSteps
 
 
 @dataclass(eq=False, repr=False)
@@ -29,6 +48,9 @@ class Scope:
 
     variables: dict[str, Variable] = field(default_factory=dict)
     definitions: dict[str, list[Definition]] = field(default_factory=dict)
+    formulas: dict[str, syntax.Logical] = field(default_factory=dict)  # the lines of the derived parameters
+    values: dict[str, syntax.Expression] = field(default_factory=dict)
+    kinds_of_priors: dict[str, Kind] = field(default_factory=dict)
     unordered: set[str] = field(default_factory=set)  # variables whose states the file does not put in order
     unresolved: set[str] = field(default_factory=set)  # an error hides what these are, so their uses are not checked
     in_invalid_lines: set[str] = field(default_factory=set)  # named in a line that could not be checked
@@ -59,28 +81,41 @@ class _Symbol:
     span: Span
     modifier: str = ""
     domain: Domain | None = None
-    declaration: syntax.Statement | None = None
+    declaration: syntax.Node | None = None
     dynamic: bool = False
     definitions: list[Definition] = field(default_factory=list)
+    has_states: bool = False  # an input that is an index or is tested, or a `:=` variable that is a condition
 
 
 def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]], diagnostics: Diagnostics) -> Scope:
     scope = Scope()
     symbols: dict[str, _Symbol] = {}
     domains = Domains()
+    scope.formulas = derived_parameters(tree, diagnostics)
+    defined = {found.name for s in tree.statements if isinstance(s, Definition) and (found := mention(s.target))}
     for statement in tree.statements:
-        if isinstance(statement, syntax.Declaration | Definition):
+        if (
+            isinstance(statement, syntax.Logical)
+            and (found := mention(statement.target))
+            and found.name in scope.formulas
+        ):
+            continue
+        if isinstance(statement, syntax.Assignment) and isinstance(statement.target, syntax.Name):
+            scope.values[statement.target.text] = statement.value
+        elif isinstance(statement, syntax.Prior) and isinstance(call := statement.value, syntax.Call):
+            if kind := _KINDS_OF_PRIORS.get(call.function.text):
+                scope.kinds_of_priors |= {name: kind for target in statement.targets for name in names_in(target)}
+        elif isinstance(statement, syntax.Declaration | Definition):
             before = len(diagnostics.found)
             with diagnostics.collect():
-                _record(statement, symbols, domains)
+                _record(statement, symbols, domains, defined)
             if len(diagnostics.found) > before:
                 _record_invalid_line(statement, names_in(statement), scope)
         elif isinstance(statement, syntax.Broken):
             _record_invalid_line(statement, {name.text for name in statement.names}, scope)
     scope.unresolved -= {name for name, symbol in symbols.items() if symbol.domain}
-    _mark_dynamic_inputs(tree, symbols)
-    assignments = (statement for statement in tree.statements if isinstance(statement, syntax.Assignment))
-    values = {line.target.text: line.value for line in assignments if isinstance(line.target, syntax.Name)}
+    _mark_inputs(tree, symbols)
+    _mark_conditions(symbols)
     undeclared = SpellChecker([name for name, symbol in symbols.items() if symbol.definitions and not symbol.domain])
     for name, symbol in symbols.items():
         if name not in scope.unresolved:
@@ -89,7 +124,7 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
                 if variable.states == ():
                     scope.unordered.add(name)
                     variable = _with_found_states(
-                        variable, _keys_of_values(symbol, values) or data_states.get(name, ())
+                        variable, _keys_of_values(symbol, scope.values) or data_states.get(name, ())
                     )
                 scope.variables[name], scope.definitions[name] = variable, symbol.definitions
         if name not in scope.variables:
@@ -109,11 +144,13 @@ def _record_invalid_line(statement: syntax.Statement, names: set[str], scope: Sc
         scope.unresolved |= (names & words or names) - {"t"}
 
 
-def _record(statement: syntax.Declaration | Definition, symbols: dict[str, _Symbol], domains: Domains) -> None:
+def _record(
+    statement: syntax.Declaration | Definition, symbols: dict[str, _Symbol], domains: Domains, defined: set[str]
+) -> None:
     targets = statement.targets if isinstance(statement, syntax.Declaration) else (statement.target,)
     written = statement.domain if isinstance(statement, syntax.Declaration | syntax.Decision) else None
     domain = written and domains.read(written)
-    for target in gather(_target, targets):
+    for node, target in zip(targets, gather(_target, targets), strict=True):
         symbol = symbols.setdefault(target.name, _Symbol(target.span))
         symbol.dynamic |= bool(target.indexes)
         if (
@@ -127,6 +164,8 @@ def _record(statement: syntax.Declaration | Definition, symbols: dict[str, _Symb
             symbol.domain, symbol.declaration = domain, statement
         if not isinstance(statement, syntax.Declaration):
             symbol.definitions.append(statement)
+        elif statement.modifier == "input" and target.name in defined and defined_steps(target):
+            symbol.definitions.append(GivenSteps(node, span=statement.span))
         elif statement.modifier and symbol.modifier not in ("", statement.modifier):
             hint = "An input is always observed, and a hidden variable never is. Keep one of the two."
             raise error(f"`{target.name}` is both `input` and `hidden`", target.span, hint)
@@ -134,7 +173,7 @@ def _record(statement: syntax.Declaration | Definition, symbols: dict[str, _Symb
             symbol.modifier = statement.modifier or symbol.modifier
 
 
-def _repeats_a_decision(one: syntax.Statement, other: syntax.Statement, same_states: bool) -> bool:
+def _repeats_a_decision(one: syntax.Node, other: syntax.Node, same_states: bool) -> bool:
     """Return whether this is a decision's line with the same options, which may be repeated."""
     return same_states and syntax.Decision in (type(one), type(other))
 
@@ -150,14 +189,58 @@ def _target(node: syntax.Expression) -> Mention:
     return target
 
 
-def _mark_dynamic_inputs(tree: syntax.File, symbols: dict[str, _Symbol]) -> None:
-    """Mark the inputs that are used with a time index as dynamic, since they have no line to show it."""
+def _mark_inputs(tree: syntax.File, symbols: dict[str, _Symbol]) -> None:
+    """Mark the inputs whose uses show that they are dynamic or discrete, since they have no line to show it."""
     inputs = {name: symbol for name, symbol in symbols.items() if not symbol.definitions}
-    if inputs and any(symbol.dynamic for symbol in symbols.values()):
-        for statement in tree.statements:
-            for node in syntax.walk(statement) if isinstance(statement, Definition | syntax.Utility) else ():
-                if isinstance(node, syntax.Index) and isinstance(node.base, syntax.Name) and node.base.text in inputs:
-                    inputs[node.base.text].dynamic = True
+    dynamic = any(symbol.dynamic for symbol in symbols.values())
+    for statement in tree.statements if inputs else ():
+        for node in syntax.walk(statement) if isinstance(statement, Definition | syntax.Utility) else ():
+            if dynamic and isinstance(node, syntax.Index) and (found := mention(node)) and found.name in inputs:
+                inputs[found.name].dynamic = True
+            for found in filter(None, map(mention, _needing_states(node, symbols))):
+                if found.name in inputs and found.component is None:
+                    inputs[found.name].has_states = True
+
+
+def _needing_states(node: syntax.Node, variables: Container[str]) -> Sequence[syntax.Expression]:
+    """Return the parts of a node that only a discrete variable can be."""
+    match node:
+        case syntax.Index(base, indexes) if not (isinstance(base, syntax.Name) and base.text in variables):
+            return indexes
+        case syntax.Decision(sees=tests) | syntax.Distribution(guard=tests) | syntax.Logic(operands=tests):
+            pass
+        case syntax.Censoring(test) | syntax.Conditional(_, test):
+            tests = (test,)
+        case syntax.Logical(value=syntax.Relation() as test):
+            tests = (test,)
+        case _:
+            return ()
+    return [t.left if isinstance(t, syntax.Relation) and t.operator in ("=", "!=", "in") else t for t in tests]
+
+
+def _mark_conditions(symbols: dict[str, _Symbol]) -> None:
+    """Mark the `:=` variables that are true or false. `A := B` is so if `B` is discrete."""
+    copies = defaultdict(list)
+    for symbol in symbols.values():
+        for line in symbol.definitions:
+            if isinstance(line, syntax.Logical):
+                symbol.has_states |= is_condition(line.value)
+                if (found := mention(line.value)) and found.name in symbols:
+                    copies[found.name].append(symbol)
+    pending = [name for name in copies if _is_discrete(symbols[name])]
+    names = {id(symbol): name for name, symbol in symbols.items()} if pending else {}
+    while pending:
+        for symbol in copies.pop(pending.pop(), ()):
+            symbol.has_states = True
+            pending.append(names[id(symbol)])
+
+
+def _is_discrete(symbol: _Symbol) -> bool:
+    if symbol.domain:
+        return symbol.domain.states is not None
+    calls = (line.value for line in symbol.definitions if isinstance(line, syntax.Distribution))
+    words = (DISTRIBUTION_WORDS.get(call.function.text) for call in calls if isinstance(call, syntax.Call))
+    return symbol.has_states or any(word and FAMILIES[word].support is Support.STATES for word in words)
 
 
 def _variable(name: str, symbol: _Symbol, scope: Scope, undeclared: SpellChecker) -> Variable:
@@ -179,23 +262,41 @@ def _variable(name: str, symbol: _Symbol, scope: Scope, undeclared: SpellChecker
         if not symbol.domain or not symbol.domain.states:
             hint = f"List them, as in `decision {name} : {{yes, no}}`."
             raise error(f"the decision `{name}` needs a set of options", symbol.span, hint)
-    states, components = symbol.domain or (_implied_states(symbol.definitions, families), None)
-    hidden, support = symbol.modifier == "hidden", _support(name, symbol.definitions, families)
-    return Variable(name, states, components, role, hidden, dynamic=symbol.dynamic, span=symbol.span, support=support)
+    hidden = symbol.modifier == "hidden"
+    if hidden and (given := next((line for line in symbol.definitions if isinstance(line, GivenSteps)), None)):
+        hint = "An input is always observed, and a hidden variable never is. Keep one of the two."
+        raise error(f"`{name}` is both `input` and `hidden`", given.target.span, hint)
+    states, components = symbol.domain or (_implied_states(symbol, families), None)
+    return Variable(
+        name,
+        states,
+        components,
+        role,
+        hidden,
+        dynamic=symbol.dynamic,
+        span=symbol.span,
+        support=_support(name, symbol.definitions, families) if states is None else Support.REAL,
+        derived=set(families) == {":="},
+    )
 
 
 def _support(name: str, definitions: list[Definition], families: list[str]) -> Support:
-    """Return a numeric variable's support. Its lines must share a family, since their densities are compared."""
-    pairs = zip(families, definitions, strict=True)
-    numeric = [(f, line) for f, line in pairs if f in FAMILIES and FAMILIES[f].support is not Support.STATES]
+    """Return the union of the supports of a numeric variable's lines. A probability and a density do not compare."""
+    pairs = zip(("N" if family == ":=" else family for family in families), definitions, strict=True)
+    numeric = [(FAMILIES[f], line) for f, line in pairs if f in FAMILIES and FAMILIES[f].support is not Support.STATES]
     for family, line in numeric[1:]:
-        if family != numeric[0][0]:
-            message = f"`{name}` is `{family}` here, but `{numeric[0][0]}` on line {numeric[0][1].span.line}"
-            raise error(message, line.span, "Use one family in all the lines of a variable.")
-    return FAMILIES[numeric[0][0]].support if numeric else Support.REAL
+        first, first_line = numeric[0]
+        if (family.support is Support.COUNT) != (first.support is Support.COUNT):
+            message = f"`{name}` is `{family.word}` here, but `{first.word}` on line {first_line.span.line}"
+            raise error(message, line.span, "The lines of a variable must be all counts, or all continuous.")
+    return max((family.support for family, _ in numeric), key=_NESTED_SUPPORTS.index, default=Support.REAL)
 
 
 def _family(definition: Definition) -> str:
+    if isinstance(definition, GivenSteps):
+        return "input"
+    if is_word(getattr(definition, "value", definition), "stationary") and isinstance(definition, syntax.Distribution):
+        return "stationary"
     if not isinstance(definition, syntax.Distribution):
         return ":=" if isinstance(definition, syntax.Logical) else "decision"
     value = definition.value
@@ -204,18 +305,19 @@ def _family(definition: Definition) -> str:
         return DISTRIBUTION_WORDS[value.function.text]
     hint = f"The distributions are {listing(f'{name}(…)' for name in DISTRIBUTION_WORDS)}."
     hint = SpellChecker(DISTRIBUTION_WORDS).suggest(function.span.text, hint) if function is not value else hint
-    if function.span.text in ("Dirichlet", "Beta", "InvGamma", "InvWishart"):
+    if function.span.text in _KINDS_OF_PRIORS:
         hint = f"It can be the prior of a parameter: `prior {definition.span.text.splitlines()[0]}`."
     raise error(f"{quoted(function.span)} is not a distribution", function.span, hint)
 
 
-def _implied_states(definitions: list[Definition], families: list[str]) -> tuple[str, ...] | None:
-    for argument in _cat_arguments(definitions):
+def _implied_states(symbol: _Symbol, families: list[str]) -> tuple[str, ...] | None:
+    for argument in _cat_arguments(symbol.definitions):
         if isinstance(argument, syntax.Map):
             return distinct_labels(
                 tuple(entry.key for entry in argument.entries), limits.STATES, "states", argument.span
             )
-    if not families or (families[0] in FAMILIES and FAMILIES[families[0]].support is not Support.STATES):
+    first = next((FAMILIES[family] for family in families if family in FAMILIES), None)
+    if not (first.support is Support.STATES if first else symbol.has_states):
         return None
     if ":=" in families:
         return ("no", "yes")

@@ -57,6 +57,7 @@ class Variable:
     unordered: bool = field(default=False, compare=False)  # its states were sorted, as no line gives their order
     origin: Origin | None = field(default=None, compare=False)  # set on the copies that unrolling makes
     support: Support = Support.REAL  # of a numeric variable
+    derived: bool = False  # defined by `:=`, so the data need not have a column for it
     period: int = 0  # of the auxiliary input `t % period`, which has no column: its state is that remainder
 
     @property

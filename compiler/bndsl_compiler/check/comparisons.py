@@ -1,0 +1,64 @@
+"""Reads a comparison with numbers, such as `Y > 2` or `9 < X <= 12`, as a range."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from bndsl_compiler.check.constants import constant
+from bndsl_compiler.check.diagnostics import quoted
+from bndsl_compiler.ir.ranges import Range
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.printer import print_expression
+from bndsl_grammar.spans import Span
+
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+
+
+class Bounds(NamedTuple):
+    """A range, and the text that stands before and after its subject in a label."""
+
+    range: Range
+    before: str = ""
+    after: str = ""
+
+
+def is_comparison(node: syntax.Expression) -> bool:
+    return isinstance(node, syntax.Chain) or (isinstance(node, syntax.Relation) and node.operator in MIRRORED)
+
+
+def is_constant(node: syntax.Expression) -> bool:
+    try:
+        constant(node)
+    except Error:
+        return False
+    return True
+
+
+def read_comparison(node: syntax.Expression) -> tuple[syntax.Expression, Bounds]:
+    """Return what a comparison is about, and its bounds."""
+    if isinstance(node, syntax.Chain):
+        (first, subject, last), (before, after) = node.operands, node.operators
+        if before[0] != after[0] or before == "!=":
+            raise error(f"{quoted(node.span)} is not a range", node.span, "Write it as in `9 < X <= 12`.")
+        tails = Range.tail(MIRRORED[before], constant(first)), Range.tail(after, constant(last))
+        return subject, Bounds(overlap(*tails, node.span), f"{_text(first)} {before} ", f" {after} {_text(last)}")
+    assert isinstance(node, syntax.Relation)
+    left, operator, right = node.left, node.operator, node.right
+    if is_constant(left) and not is_constant(right):
+        return right, Bounds(Range.tail(MIRRORED[operator], constant(left)), before=f"{_text(left)} {operator} ")
+    return left, Bounds(Range.tail(operator, constant(right)), after=f" {operator} {_text(right)}")
+
+
+def overlap(one: Range, other: Range, span: Span | None) -> Range:
+    """Return the numbers that lie in both ranges, of which there must be some."""
+    low, excludes_low = max((part.low, not part.includes_low) for part in (one, other))
+    high, includes_high = min((part.high, part.includes_high) for part in (one, other))
+    if low > high or (low == high and (excludes_low or not includes_high)):
+        message = f"this range is impossible: no number lies above {low:g} and below {high:g}"
+        raise error(message, span, "Correct one of the bounds.")
+    return Range(low, high, not excludes_low, includes_high)
+
+
+def _text(node: syntax.Expression) -> str:
+    return node.text if isinstance(node, syntax.Number) else node.span.text or print_expression(node)
