@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
-from bndsl_compiler.exact.distributions.base import GLM, TableFamily
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.exact.distributions.base import GLM, Eta, Expansion, TableFamily, Univariate, quietly, weighted_moments
+from bndsl_compiler.exact.distributions.links import Scale
+from bndsl_compiler.exact.distributions.special import log1mexp, logistic, softplus, times
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
 
 class Categorical(TableFamily):
@@ -39,10 +43,74 @@ class Logistic(GLM):
         return self.expansion(eta, y)[0]
 
     def expansion(self, eta: Floats, y: Floats) -> tuple[Floats, Floats, Floats, None]:
-        odds = np.exp(np.minimum(eta, 700.0))
+        logs, (score,), ((information,),) = BinaryLogit().expansion((eta,), y)
+        return logs, score, information, None
+
+
+class BinaryLogit(Univariate):
+    """A Bernoulli variable under a link. `y` is 1 for a success and 0 for a failure, or a proportion."""
+
+    scales = (Scale.LOGIT,)
+
+    def valid(self, eta: Eta) -> Flags:
+        return ~np.isnan(eta[0])
+
+    @quietly
+    def log_prob(self, eta: Eta, y: Floats) -> Floats:
+        return -times(y, softplus(-eta[0])) - times(1 - y, softplus(eta[0]))
+
+    @quietly
+    def expansion(self, eta: Eta, y: Floats) -> Expansion:
+        logit = np.clip(eta[0], -1e300, 1e300)
+        odds = np.exp(np.minimum(logit, 700.0))
         total = 1 + odds
         probs = odds / total
-        return y * eta - np.maximum(np.log(total), eta), y - probs, probs / total, None
+        return Expansion(y * logit - np.maximum(np.log(total), logit), (y - probs,), ((probs / total,),))
+
+    def start(self, y: Floats, weights: Floats) -> tuple[float, ...]:
+        mean = min(max(weighted_moments(y, weights)[0], 1e-3), 1 - 1e-3)
+        return (math.log(mean / (1 - mean)),)
+
+
+class Ordinal(Univariate):
+    """Proportional odds (McCullagh, 1980). `eta` is the predictor and the cuts `around` a state, so `y` is not read."""
+
+    scales = (Scale.REAL, Scale.REAL, Scale.REAL)
+
+    def around(self, cuts: Floats, states: Ints) -> tuple[Floats, Floats]:
+        """Return the cuts below and above each state."""
+        ends = np.concatenate([[-np.inf], cuts, [np.inf]])
+        return ends[states], ends[states + 1]
+
+    def log_table(self, predictor: Floats, cuts: Floats) -> Floats:
+        """Return the log probabilities (..., states), from the cuts (..., states - 1)."""
+        end = np.full((*cuts.shape[:-1], 1), np.inf)
+        eta = predictor[..., None], np.concatenate([-end, cuts], axis=-1), np.concatenate([cuts, end], axis=-1)
+        return self.log_prob(eta, end)
+
+    def valid(self, eta: Eta) -> Flags:
+        return np.isfinite(eta[0]) & (eta[1] <= eta[2])
+
+    @quietly
+    def log_prob(self, eta: Eta, y: Floats) -> Floats:
+        predictor, lower, upper = eta
+        return log1mexp(np.minimum(lower - upper, 0.0)) - softplus(predictor - upper) - softplus(lower - predictor)
+
+    @quietly
+    def expansion(self, eta: Eta, y: Floats) -> Expansion:
+        predictor, lower, upper = eta
+        below, above, gap = logistic(lower - predictor), logistic(predictor - upper), 1 / np.expm1(upper - lower)
+        at_lower, at_upper, tie = below * (1 - below), above * (1 - above), gap * (1 + gap)
+        triangle = at_lower + at_upper, -at_lower, -at_upper, at_lower + tie, -tie, at_upper + tie
+        return Expansion.of(self.log_prob(eta, y), (below - above, -below - gap, above + gap), triangle)
+
+    def start(self, y: Floats, weights: Floats) -> tuple[float, ...]:
+        return (0.0,)
+
+    def start_cuts(self, counts: Floats) -> Floats:
+        """Return increasing cuts that fit the count of each state, where the predictor is 0."""
+        totals = np.cumsum(np.where(counts > 0, counts, 1e-3 * counts.sum() or 1.0))
+        return Scale.LOGIT.eta(totals[:-1] / totals[-1])
 
 
 def log_softmax(logits: Floats, axis: int) -> Floats:
