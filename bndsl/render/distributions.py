@@ -11,6 +11,7 @@ import numpy as np
 from bndsl.render.blocks import Bar, Block, Cell, Grid, Spark, without_repeats
 from bndsl.render.marginals import QUANTILES, Categorical, Continuous, Distribution, TailProbability
 from bndsl.render.numbers import number, probability
+from bndsl.render.plots.density_curve import shown_span
 from bndsl.render.plots.panel import Panel
 from bndsl_compiler.ir.parameters import Floats
 
@@ -80,20 +81,25 @@ def _error(se: float) -> str:
 
 def _density_row(label: str, marginal: Continuous, sampled: Sampled) -> Sequence[Cell]:
     mean, sd, parts = marginal.mean, marginal.sd, marginal.moments.components
-    row: tuple[str, ...] = (label, number(mean, sd, 5 if sd else 10), number(sd))
+    unit, digits = sd if math.isfinite(sd) else 0.0, 5 if sd else 10
+    row: tuple[str, ...] = (label, "undefined" if math.isnan(mean) else number(mean, unit, digits), number(sd))
     if sampled:
         own_mean, own_sd = sampled.get((label, "mean"), math.nan), math.sqrt(sampled.get((label, "variance"), math.nan))
-        row = (*row[:2], number(own_mean, sd, 5 if sd else 10), row[2], number(own_sd))
-    if parts is None or sd == 0:
+        row = (*row[:2], number(own_mean, unit, digits), row[2], number(own_sd))
+    if not (parts or marginal.moments.curves) or sd == 0:
         return *row, "", "", "", "too many components to list" if sd else "certain"
     low, lower, upper, high = marginal.quantile([0.001, *QUANTILES.values(), 0.999])
-    half_step = (high - low) / (_SPARK_WIDTH - 1) / 2 or sd
+    if marginal.moments.curves:
+        low, high = shown_span(low, lower, upper, high)
+    half_step = (high - low) / (_SPARK_WIDTH - 1) / 2 or unit
     edges = np.linspace(low - half_step, high + half_step, _SPARK_WIDTH + 1)
-    if parts.family:  # each bar holds the same number of whole numbers
+    if marginal.whole:  # each bar holds the same number of whole numbers
         edges = np.arange(low - 1, high + (step := np.ceil((high - low + 1) / _SPARK_WIDTH)), step)
     masses = np.diff(marginal.cdf(edges))
-    kind = f"mixture of {len(parts.weights):,}" if len(parts.weights) > 1 else parts.family
-    return *row, number(lower, sd), number(upper, sd), Spark(masses / (masses.max() or 1)), kind
+    kind = (
+        "" if not parts else f"mixture of {len(parts.weights):,}" if len(parts.weights) > 1 else "".join(parts.families)
+    )
+    return *row, number(lower, unit), number(upper, unit), Spark(masses / (masses.max() or 1)), kind
 
 
 def marginal_panels(marginals: Mapping[str, Distribution], draws: Mapping[str, Floats]) -> Iterator[Panel]:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bndsl.render.plots.panel import Panel
-from bndsl_compiler.exact.distributions.mixture import CountMixture
+from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats
@@ -61,7 +61,7 @@ class TailProbability:
 
 
 class Gaussian(NamedTuple):
-    """One component of a Gaussian mixture, with its `weight`, `mean` and `cov`."""
+    """One component of a mixture, with its `weight`, `mean` and `cov`."""
 
     weight: float
     mean: Any
@@ -70,18 +70,29 @@ class Gaussian(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Continuous:
-    """The marginal of a continuous variable, which is a mixture of Gaussians.
+    """The marginal of a numeric variable.
 
-    Its moments are floats for a scalar, and arrays for a vector.
+    Its moments are floats for a scalar, and arrays for a vector. With a heavy tail they may be infinite, and a mean that
+    is undefined is NaN.
     """
 
     moments: Moments
     labels: tuple[str, ...]
     vector: bool
-    least: float = -math.inf  # the least possible value, which is 0 for a count
+    support: Support = Support.REAL
 
     def __repr__(self) -> str:
         return f"Continuous(mean={self.mean!r}, cov={self.cov!r})"
+
+    @property
+    def whole(self) -> bool:
+        """Whether the variable is a count."""
+        return self.support is Support.COUNT
+
+    @property
+    def least(self) -> float:
+        """A bound below which no value lies."""
+        return -math.inf if self.support is Support.REAL else 0.0
 
     @property
     def mean(self) -> Any:
@@ -111,14 +122,16 @@ class Continuous:
     def components(self) -> dict[str, Continuous]:
         """Return the marginal of each component of a vector, by a label such as `X.1`."""
         return {
-            label: Continuous(self._component(i), (label,), False, self.least) for i, label in enumerate(self.labels)
+            label: Continuous(self._component(i), (label,), False, self.support) for i, label in enumerate(self.labels)
         }
 
     def pdf(self, x: ArrayLike) -> Any:
         """Return the density at `x`, whose last axis holds a vector's components. For a count it is the probability."""
-        parts, points = self._listed(), np.asarray(x, dtype=float)
-        if parts.family:
-            return plain(CountMixture.of(parts).pmf(points))
+        points = np.asarray(x, dtype=float)
+        if self.moments.curves:
+            self._require_scalar("pdf")
+            return plain(self.moments.curves[0].pdf(points[..., 0] if self.vector else points))
+        parts = self._listed()
         if self.vector:
             return plain(_vector_density(parts, points))
         z, sds = _standardised(parts, points)
@@ -129,9 +142,10 @@ class Continuous:
 
     def cdf(self, x: ArrayLike) -> Any:
         """Return the probability that a scalar is at most `x`."""
-        parts = self._scalar_parts("cdf")
-        if parts.family:
-            return plain(CountMixture.of(parts).cdf(np.asarray(x, dtype=float)))
+        self._require_scalar("cdf")
+        if self.moments.curves:
+            return plain(self.moments.curves[0].cdf(np.asarray(x, dtype=float)))
+        parts = self._listed()
         z, _ = _standardised(parts, np.asarray(x, dtype=float))
         return plain(np.minimum(_erfc(-z / math.sqrt(2)) / 2 @ parts.weights, 1))
 
@@ -139,12 +153,13 @@ class Continuous:
         """Return the smallest value whose `cdf` is at least `q`, for levels `q` strictly between 0 and 1."""
         from statistics import NormalDist
 
-        parts, levels = self._scalar_parts("quantile"), np.asarray(q, dtype=float)
+        self._require_scalar("quantile")
+        levels = np.asarray(q, dtype=float)
         if not np.all((levels > 0) & (levels < 1)):
             raise error(f"a quantile's level must lie between 0 and 1, and {levels.tolist()} does not")
-        if parts.family:
-            return plain(CountMixture.of(parts).quantile(levels))
-        z = np.vectorize(NormalDist().inv_cdf, otypes=[float])(levels)
+        if self.moments.curves:
+            return plain(self.moments.curves[0].quantile(levels))
+        parts, z = self._listed(), np.vectorize(NormalDist().inv_cdf, otypes=[float])(levels)
         each = parts.means[:, 0] + z[..., None] * np.sqrt(parts.covs[:, 0, 0])
         low, high = each.min(axis=-1), each.max(axis=-1)  # the mixture's quantile lies among its components'
         for _ in range(64 if len(parts.weights) > 1 else 0):
@@ -157,7 +172,7 @@ class Continuous:
 
     def shown_quantiles(self) -> dict[str, Any] | None:
         """Return the 2.5% and 97.5% quantiles, in the shape of `mean`; or None if the mixture is too large to list."""
-        if self.moments.components is None:
+        if not (self.moments.components or self.moments.curves):
             return None
         ends = np.array([part.quantile([*QUANTILES.values()]) for part in self.components().values()])
         return {key: self._for_users(values, 1) for key, values in zip(QUANTILES, ends.T, strict=True)}
@@ -177,15 +192,17 @@ class Continuous:
             if self.moments.mean.ndim > 1:
                 yield band_panel(name, StepAxis(len(part.mean)), part.mean, part.sd, least=self.least)
             else:
-                yield density_panel(name, part.moments, draws.get(name))
+                yield density_panel(name, part.moments, draws.get(name), self.whole)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the marginal as it appears in JSON."""
         entry: dict[str, Any] = {"mean": self.mean, "cov": self.cov}
         if self.moments.mean.ndim == 1:
             entry["mixture"] = [gaussian._asdict() for gaussian in self.mixture] if self.mixture else None
-            if self.mixture and (family := self._listed().family):
-                entry["mixture"] = [{**component, "family": family} for component in entry["mixture"]]
+            if self.mixture and (families := self._listed().families):
+                entry["mixture"] = [
+                    {**one, "family": name} for one, name in zip(entry["mixture"], families, strict=True)
+                ]
         return entry
 
     def _for_users(self, values: Floats, own_axes: int) -> Any:
@@ -196,7 +213,8 @@ class Continuous:
     def _component(self, i: int) -> Moments:
         one, parts = slice(i, i + 1), self.moments.components
         parts = parts and replace(parts, means=parts.means[:, one], covs=parts.covs[:, one, one])
-        return Moments(self.moments.mean[one], self.moments.cov[one, one], parts)
+        curves = self.moments.curves and self.moments.curves[one]
+        return Moments(self.moments.mean[one], self.moments.cov[one, one], parts, curves)
 
     def _listed(self) -> Components:
         if self.moments.components is None:
@@ -205,11 +223,10 @@ class Continuous:
             raise error(message, hint=f"Ask for a tail instead, such as `{self.labels[0]} > 3`.")
         return self.moments.components
 
-    def _scalar_parts(self, method: str) -> Components:
+    def _require_scalar(self, method: str) -> None:
         if len(self.labels) > 1:
             hint = f'Take a component first: `.components()["{self.labels[0]}"]`.'
             raise error(f"`{method}` needs a scalar, and this is a vector", hint=hint)
-        return self._listed()
 
 
 Distribution = Categorical | Continuous | TailProbability
@@ -231,7 +248,7 @@ def user_marginal(network: Network, target: Target, marginal: Marginal) -> Distr
         return Categorical(dict(zip(variable.states, probs)))  # noqa: B905 (the keyword is slow)
     if isinstance(marginal, Moments):
         if target.component is not None or not variable.components:
-            return Continuous(marginal, (target.label,), vector=False, least=0.0 if variable.is_count else -math.inf)
+            return Continuous(marginal, (target.label,), vector=False, support=variable.support)
         return Continuous(marginal, variable.labels, vector=True)
     return TailProbability(plain(marginal))
 

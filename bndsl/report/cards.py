@@ -133,7 +133,7 @@ def _percentage(p: float) -> str:
 
 
 def _curve(marginal: Continuous) -> list[_Line]:
-    if not marginal.sd or (outline := density_curve(marginal.moments, points=48)) is None:
+    if not marginal.sd or (outline := density_curve(marginal.moments, 48, marginal.whole)) is None:
         return []
     low, high, floor = outline.x[0], outline.x[-1], _CURVE_HEIGHT - 2
 

@@ -21,16 +21,17 @@ _BINS = 48
 _MAX_LABELLED_ATOMS = 6
 
 
-def density_panel(name: str, moments: Moments | None, draws: Floats | None) -> Panel:
+def density_panel(name: str, moments: Moments | None, draws: Floats | None, whole: bool = False) -> Panel:
     """Return the panel of a scalar's exact density, over a histogram of the sampler's draws. Either may be absent."""
-    bare = moments is not None and (not moments.cov.any() or (moments.components is None and draws is None))
-    return Panel(name, partial(_density, moments, draws), repeats_table=bare)
+    bare = moments is not None and (
+        not moments.cov.any() or not (moments.components or moments.curves or draws is not None)
+    )
+    return Panel(name, partial(_density, moments, draws, whole), repeats_table=bare)
 
 
-def _density(marginal: Moments | None, draws: Floats | None, axes: Axes) -> None:
-    curve = marginal and density_curve(marginal, points=240)
-    is_count = marginal and marginal.components and marginal.components.family
-    draws = None if is_count else draws  # they all lie on the stems
+def _density(marginal: Moments | None, draws: Floats | None, whole: bool, axes: Axes) -> None:
+    curve = marginal and density_curve(marginal, 240, whole)
+    draws = None if whole and curve else draws  # they all lie on the stems
     if draws is not None:
         _histogram(draws.ravel(), marginal if curve else None, list(curve.atoms) if curve else [], axes)
     if curve:

@@ -1,4 +1,4 @@
-"""Evaluates a mixture's density on a grid that resolves its narrow components."""
+"""Evaluates a marginal's density on a grid that resolves its narrow parts."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.exact.distributions.mixture import CountMixture
+from bndsl_compiler.exact.distributions.mixture import FamilyMixture
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_compiler.ir.results import Moments
+from bndsl_compiler.ir.results import Curve, Moments
 
 _SHOWN_WEIGHT = 0.999
 _REACH = 3.6  # in standard deviations
@@ -29,15 +29,12 @@ class DensityCurve(NamedTuple):
         return self.smooth_weight / tallest, {x: weight / tallest for x, weight in self.atoms.items()}
 
 
-def density_curve(moments: Moments, points: int) -> DensityCurve | None:
-    """Return the density curve of a scalar, or None if only its moments are known."""
+def density_curve(moments: Moments, points: int, whole: bool = False) -> DensityCurve | None:
+    """Return the density curve of a scalar, or None if only its moments are known. A count is `whole`."""
+    if moments.curves:
+        return (_stems if whole else _traced)(moments.curves[0], points)
     if moments.components is None:
         return None
-    if moments.components.family:  # a count has a stem at each of up to `points` whole numbers
-        mixture = CountMixture.of(moments.components)
-        low, high = mixture.quantile(np.array([1 - _SHOWN_WEIGHT, _SHOWN_WEIGHT]))
-        counts, x = np.unique(np.linspace(low, high, points).round()), np.array([low - 0.5, high + 0.5])
-        return DensityCurve(x, np.zeros(2), dict(zip(counts.tolist(), mixture.pmf(counts).tolist(), strict=True)), 0.0)
     weights, means, sds = _gaussians(moments)
     x, smooth = grid_for(moments, points, _AROUND_A_SPIKE), sds > 0
     with np.errstate(over="ignore"):
@@ -49,15 +46,47 @@ def density_curve(moments: Moments, points: int) -> DensityCurve | None:
     return DensityCurve(x, heights @ (weights[smooth] / sds[smooth]) / np.sqrt(2 * np.pi), atoms, weights[smooth].sum())
 
 
+def shown_span(least: float, lower: float, upper: float, most: float) -> tuple[float, float]:
+    """Return two extreme quantiles, drawn in towards two inner ones where a heavy tail would flatten the picture."""
+    reach = (upper - lower) or np.inf
+    return max(least, lower - reach), min(most, upper + reach)
+
+
+def _span(curve: Curve) -> tuple[float, float]:
+    return shown_span(*curve.quantile(np.array([1 - _SHOWN_WEIGHT, 0.025, 0.975, _SHOWN_WEIGHT])).tolist())
+
+
+def _stems(curve: Curve, points: int) -> DensityCurve:
+    """Return a stem at each of up to `points` whole numbers."""
+    low, high = _span(curve)
+    counts, x = np.unique(np.linspace(low, high, points).round()), np.array([low - 0.5, high + 0.5])
+    return DensityCurve(x, np.zeros(2), dict(zip(counts.tolist(), curve.pdf(counts).tolist(), strict=True)), 0.0)
+
+
+def _traced(curve: Curve, points: int) -> DensityCurve:
+    """Return the mean density of narrow bins, which unlike the density itself is finite at the end of a support."""
+    atoms = curve.atoms() if isinstance(curve, FamilyMixture) else {}
+    edges = _even_grid(*_span(curve), points)
+    smooth = curve.cdf(edges) - sum(weight * (edges >= x) for x, weight in atoms.items())
+    density = np.maximum(np.diff(smooth), 0.0) / np.diff(edges)
+    shown = {x: weight for x, weight in atoms.items() if edges[0] <= x <= edges[-1]}
+    return DensityCurve((edges[:-1] + edges[1:]) / 2, density, shown, max(1 - sum(atoms.values()), 0.0))
+
+
+def _even_grid(low: float, high: float, points: int) -> Floats:
+    margin = 0.03 * (high - low) or max(abs(low) * 1e-3, 1)
+    return np.linspace(low - margin, high + margin, points)
+
+
 def grid_for(moments: Moments, points: int, offsets: Floats) -> Floats:
-    """Return an even grid over most of the mass, refined at `offsets` standard deviations from narrow components."""
+    """Return an even grid over most of the mass, refined at `offsets` standard deviations from narrow Gaussians."""
+    if moments.curves:
+        return _even_grid(*_span(moments.curves[0]), points)
     weights, means, sds = _gaussians(moments)
     count = int(np.searchsorted(np.cumsum(weights), _SHOWN_WEIGHT)) + 1
     means, sds = means[:count], sds[:count]
-    low, high = (means - _REACH * sds).min(), (means + _REACH * sds).max()
-    margin = 0.03 * (high - low) or max(abs(low) * 1e-3, 1)
-    even, step = np.linspace(low - margin, high + margin, points, retstep=True)
-    narrow = np.flatnonzero((sds > 0) & (sds < step))[:_MAX_DETAILED]
+    even = _even_grid((means - _REACH * sds).min(), (means + _REACH * sds).max(), points)
+    narrow = np.flatnonzero((sds > 0) & (sds < even[1] - even[0]))[:_MAX_DETAILED]
     return np.union1d(even, np.clip(means[narrow, None] + sds[narrow, None] * offsets, even[0], even[-1]))
 
 

@@ -1,34 +1,19 @@
-"""Reads a node's parents from the rows, at any lag, and evaluates arithmetic on inputs."""
+"""Reads a node's parents from the rows, at any lag, and evaluates arithmetic on inputs and parameters."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.ir.network import Expression, Operation, Ref, StepNumber, input_refs
-from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+from bndsl_compiler.ir.expressions import evaluate
+from bndsl_compiler.ir.network import Expression, Ref, StepNumber, input_refs
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Span
-
-_OPERATORS: dict[str, Callable[..., Floats]] = {
-    "+": np.add,
-    "-": np.subtract,
-    "*": np.multiply,
-    "/": np.divide,
-    "^": np.power,
-    "neg": np.negative,
-    "abs": np.abs,
-    "cos": np.cos,
-    "exp": np.exp,
-    "log": np.log,
-    "sin": np.sin,
-    "sqrt": np.sqrt,
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,46 +41,56 @@ class Reader:
             return column[..., self.at.start - ref.lag : self.at.stop - ref.lag]
         return column if self.at is None and not ref.lag else column[..., self.indexes() - ref.lag]
 
-    def evaluate(self, expression: Expression, span: Span | None = None, needed: Flags | bool = True) -> Floats:
-        """Evaluate arithmetic on inputs, (rows or 1,). It must be finite wherever it is `needed` (rows last)."""
-        with np.errstate(all="ignore"):
-            values = self._evaluate(expression)
+    def evaluate(
+        self,
+        expression: Expression,
+        span: Span | None = None,
+        needed: Flags | bool = True,
+        parameters: Parameters | None = None,
+    ) -> Floats:
+        """Evaluate a factor, (*own axes, rows or 1). It must be finite wherever it is `needed` (rows last)."""
+        values = evaluate(expression, parameters or {}, self._leaf)
         finite = np.isfinite(values)
         if finite.all():
             return values
-        if (wrong := ~finite & needed).any():
+        if (wrong := ~finite.reshape(-1, finite.shape[-1]).all(axis=0) & needed).any():
             raise self.diagnostic(expression, wrong, "this arithmetic has no finite value", span)
         return np.where(finite, values, 0.0)
 
     def multiplier(
-        self, expression: Expression, span: Span | None = None, needed: Flags | bool = True, noun: str = "variance"
+        self,
+        expression: Expression,
+        span: Span | None = None,
+        needed: Flags | bool = True,
+        noun: str = "variance",
+        parameters: Parameters | None = None,
     ) -> Floats:
-        """Evaluate the factor of an argument that cannot be negative."""
-        values = self.evaluate(expression, span, needed)
+        """Evaluate the scalar factor of an argument that cannot be negative."""
+        return self.non_negative(self.evaluate(expression, span, needed, parameters), expression, span, needed, noun)
+
+    def non_negative(
+        self, values: Floats, expression: Expression, span: Span | None, needed: Flags | bool, noun: str
+    ) -> Floats:
         if (wrong := (values < 0) & needed).any():
             raise self.diagnostic(expression, wrong, f"this {noun} is negative", span)
         return np.maximum(values, 0.0)
 
     def diagnostic(self, expression: Expression, wrong: Flags, problem: str, span: Span | None) -> Error:
         """Return the error for the first row that is `wrong`, with the inputs that made it so."""
-        position = int(wrong.reshape(-1, wrong.shape[-1]).any(axis=0).argmax())
-        inputs = {ref.name: self.cells(ref).reshape(-1)[position] for ref in input_refs(expression)}
+        position = _first_row(wrong)
+        inputs = {ref.name: self._leaf(ref)[position] for ref in input_refs(expression)}
         where = " and ".join(f"`{name}` is {value:g}" for name, value in inputs.items())
-        place = self.rows.place(int(self.indexes()[position])) if self.placed else ""
-        if place and span:
+        if (place := self.place(wrong)) and span:
             problem = f"{problem.replace('this', 'the', 1)} in `{span.text}`"
         hint = "Correct the input, or write an expression that holds for all its values."
         return error(f"{problem} where {where}" if where else problem, span, hint, place)
 
-    def _evaluate(self, expression: Expression) -> Floats:
-        match expression:
-            case Ref():
-                return self.cells(expression).reshape(-1)
-            case StepNumber():
-                return self.indexes() - self._starts() + 1.0
-            case Operation(operator, operands):
-                return _OPERATORS[operator](*map(self._evaluate, operands))
-        return np.array([expression], dtype=float)
+    def place(self, wrong: Flags) -> str:
+        """Return the place of the first row that is `wrong` anywhere in a batch."""
+        return self.rows.place(int(self.indexes()[_first_row(wrong)])) if self.placed else ""
+
+    def _leaf(self, leaf: Ref | StepNumber) -> Floats:
+        return self.cells(leaf).reshape(-1) if isinstance(leaf, Ref) else self.indexes() - self._starts() + 1.0
 
     def indexes(self) -> Ints:
         if isinstance(self.at, slice):
@@ -106,6 +101,16 @@ class Reader:
         """Return the first row of each row's sequence."""
         bounds = self.rows.sequence_bounds
         return bounds[np.searchsorted(bounds, self.indexes(), side="right") - 1]
+
+
+def first_value(values: Floats, wrong: Flags) -> float:
+    """Return a value that is `wrong`, from the row that `Reader.place` names."""
+    values, wrong = (array[..., _first_row(wrong)] for array in np.broadcast_arrays(values, wrong))
+    return float(values[wrong][0])
+
+
+def _first_row(wrong: Flags) -> int:
+    return int(wrong.reshape(-1, wrong.shape[-1]).any(axis=0).argmax())
 
 
 NO_INPUTS = Reader(Rows(1, {}), placed=False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate, pairwise
+from typing import Protocol
 
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
@@ -14,23 +15,36 @@ from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 
 @dataclass(frozen=True, eq=False)
 class Components:
-    """The Gaussians of a mixture, in order of decreasing weight. None has weight 0."""
+    """The components of a mixture, in order of decreasing weight. None has weight 0."""
 
     weights: Floats  # (k,)
     means: Floats  # (k, size)
     covs: Floats  # (k, size, size)
-    family: str = ""  # of components that are not Gaussian, which `arguments` then define
-    arguments: Floats | None = None  # (k,)
+    families: tuple[str, ...] = ()  # the word for each, unless they are all whole Gaussians
     cov_sqrts: Floats | None = None  # (k, size, any): of Gaussians; they keep twice the digits of a thin direction
+
+
+class Curve(Protocol):
+    """The distribution of a scalar. For a count, `pdf` is the probability."""
+
+    def pdf(self, x: Floats) -> Floats: ...
+
+    def cdf(self, x: Floats) -> Floats: ...
+
+    def quantile(self, level: Floats) -> Floats: ...
 
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """A continuous marginal. In results over rows, both arrays have a last axis of rows."""
+    """A numeric marginal. In results over rows, both arrays have a last axis of rows.
+
+    With a heavy tail, a mean or a variance may be infinite. A mean that is undefined is NaN.
+    """
 
     mean: Floats  # (size,)
     cov: Floats  # (size, size)
     components: Components | None = None  # None over rows, and past `limits.MIXTURE_COMPONENTS`
+    curves: tuple[Curve, ...] | None = None  # of each scalar in it, where it is not a finite mixture of Gaussians
 
 
 # A marginal is the probability of each state, of shape (states,), continuous moments, or a tail probability.
@@ -62,6 +76,8 @@ class DiscreteMarginals(Mapping[str, Floats]):
 class Marginals:
     marginals: Mapping[str, Marginal]  # by the target's label
     log_evidence: float
+    approximate: str = ""  # the method's name, where the answer is not exact
+    error: float | None = None  # that method's estimate of its error
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +85,8 @@ class Joint:
     probs: Floats | None  # an axis for each discrete target, in order
     moments: Moments | None  # of the continuous targets, stacked in order
     log_evidence: float
+    approximate: str = ""
+    error: float | None = None
 
 
 @dataclass(frozen=True)
@@ -78,6 +96,8 @@ class Explanation:
     states: Mapping[str, int]
     prob: float
     log_evidence: float
+    approximate: str = ""
+    error: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +108,7 @@ class RowMarginals:
     logliks: Floats  # each row's, unweighted; in a series, conditional on the earlier rows
     approximate: str = ""  # the method's name, where the answer is not exact
     refused: Mapping[int, str] = field(default_factory=dict)  # by row, why it has no exact answer; its numbers are NaN
+    error: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+from bndsl_compiler.ir.ranges import Range
 
 MISSING_STATE = -1
 
@@ -40,6 +41,7 @@ class Rows:
     likelihoods: Mapping[str, Floats] = field(default_factory=dict)  # soft evidence, of shape (states, rows)
     origin: str = ""  # the file's name, for messages
     lines: Ints | None = None  # each row's line in that file
+    ranges: Mapping[tuple[str, int], Range] = field(default_factory=dict)  # by variable and component, for every row
 
     @property
     def total_weight(self) -> float:

@@ -111,9 +111,7 @@ def _conditional_answer(
     query, scope = plan.queries[number], plan.sources[number].scope
     shape = beliefs[scope].shape
     if query.count_node:
-        counts = inference.count_mixture(number, beliefs)
-        each = replace(counts, weights=np.ones(1), arguments=counts.arguments.T)
-        return ((each.tail(tail) if tail else each.moments().mean).reshape(shape),)
+        return (inference.family_mixture(number, beliefs).by_component(tail).reshape(shape),)
     if query.discrete:
         return (1.0 * (scope_states(query.discrete, scope, plan.network, inference.rows)[Ref(target.name)] == state),)
     gaussians, _ = inference.gaussians(number)

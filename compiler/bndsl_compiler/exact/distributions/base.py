@@ -152,10 +152,19 @@ class Numeric(Univariate):
         """Return the log likelihood of a censored value: log P(Y ≥ y), or log P(Y ≤ y) if `below`."""
         return self.log_cdf(eta, y) if below else self.log_sf(eta, self.before(eta, y))
 
-    @quietly
     def tail_expansion(self, eta: Eta, y: Floats, below: bool) -> Expansion:
-        """Expand `log_tail` by differences of fourth order, as incomplete gamma and beta functions need."""
-        centre, density, axis = self.log_tail(eta, y, below), self.expansion(eta, y), range(len(eta))
+        return self._by_differences(lambda moved: self.log_tail(moved, y, below), eta, y)
+
+    def range_expansion(self, eta: Eta, within: Range) -> Expansion:
+        end = np.array(within.low if math.isfinite(within.low) else within.high)
+        return self._by_differences(
+            lambda moved: self.log_within(moved, within), eta, np.round(end) if self.whole else end
+        )
+
+    @quietly
+    def _by_differences(self, logs: Callable[[Eta], Floats], eta: Eta, y: Floats) -> Expansion:
+        """Expand by differences of fourth order, as incomplete gamma and beta functions need. `y` sets the steps."""
+        centre, density, axis = logs(eta), self.expansion(eta, y), range(len(eta))
         steps = []
         for i, scale in enumerate(self.scales):
             bend = np.abs(density.information[i][i]) + (density.score[i] ** 2 if scale is Scale.REAL else 1.0)
@@ -165,8 +174,7 @@ class Numeric(Univariate):
             if any(np.isinf(steps[i]).all() for i in moved):  # the density does not depend on it
                 return np.zeros(1), np.zeros(1)
             a, b, c, d = (
-                self.log_tail([eta[i] + by * steps[i] if i in moved else eta[i] for i in axis], y, below) - centre
-                for by in (-2, -1, 1, 2)
+                logs([eta[i] + by * steps[i] if i in moved else eta[i] for i in axis]) - centre for by in (-2, -1, 1, 2)
             )
             return (8 * (c - b) - (d - a)) / 12, (16 * (b + c) - (a + d)) / 12
 

@@ -6,7 +6,15 @@ import math
 
 import numpy as np
 
-from bndsl_compiler.exact.distributions.base import GLM, Eta, Expansion, TableFamily, Univariate, quietly, weighted_moments
+from bndsl_compiler.exact.distributions.base import (
+    GLM,
+    Eta,
+    Expansion,
+    TableFamily,
+    Univariate,
+    quietly,
+    weighted_moments,
+)
 from bndsl_compiler.exact.distributions.links import Scale
 from bndsl_compiler.exact.distributions.special import log1mexp, logistic, softplus, times
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints

@@ -118,7 +118,9 @@ class NegBinomial(Count):
         listed = k.size == 1 and y.size > 0 and y.min() >= 0 and y.max() < y.size
         counts, at = (np.arange(y.max() + 1), y.astype(np.intp)) if listed else (y, ...)
         shape = k.reshape(()) if listed else k
-        ratio, first, second = (part[at] for part in (log_gamma_ratio(shape, counts), *log_gamma_ratio_slopes(shape, counts)))
+        ratio, first, second = (
+            part[at] for part in (log_gamma_ratio(shape, counts), *log_gamma_ratio_slopes(shape, counts))
+        )
         logs, rest, total = np.log1p(odds), 1 / (1 + odds), k + y
         share = odds * rest
         expected = total * share

@@ -1,72 +1,160 @@
-"""The marginal of a count: a finite mixture of its family, with a component for each state of its discrete parents."""
+"""The marginal of a numeric node that is not linear Gaussian: a finite mixture of families, perhaps truncated."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from bndsl_compiler.exact.distributions import NUMERIC
-from bndsl_compiler.exact.distributions.base import count_quantile
+from bndsl_compiler.exact.distributions.base import Eta, Numeric, quietly
+from bndsl_compiler.ir.distributions import FAMILIES
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.results import Components, Moments
 
-_COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
+_LARGEST_FLOAT = np.array(np.inf).view(np.int64) - 1  # as its place among the floats from 0 up
 
 
 @dataclass(frozen=True, eq=False)
-class CountMixture:
-    """A mixture for each row. A row that observes the count has a point mass instead."""
+class Part:
+    """The components of one family. Every array broadcasts to (components, rows)."""
 
-    family: str
-    weights: Floats  # (components, rows)
-    arguments: Floats  # (components, rows)
-    observed: Floats | float = np.nan  # (rows,); NaN where the count is missing
+    name: str  # a key of `NUMERIC`
+    weights: Floats
+    eta: Eta
+    bounds: tuple[Floats, Floats] | None = None  # each component is conditioned on low < Y ≤ high
+
+    @property
+    def family(self) -> Numeric:
+        return NUMERIC[self.name]
+
+    @cached_property
+    def log_mass(self) -> Floats | float:
+        return self.family.log_between(self.eta, *self.bounds) if self.bounds else 0.0
+
+    def moments(self) -> tuple[Floats, Floats]:
+        whole = self.family.moments(self.eta)
+        if not self.bounds:
+            return whole
+        (low, high), (mean, variance) = self.bounds, self.family.moments_between(self.eta, *self.bounds)
+        uncut = (low == -np.inf) & (high == np.inf)
+        return np.where(uncut, whole[0], np.clip(mean, low, high)), np.where(uncut, whole[1], variance)
+
+    def clipped(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+        return (np.maximum(low, self.bounds[0]), np.minimum(high, self.bounds[1])) if self.bounds else (low, high)
+
+    def between(self, low: Floats, high: Floats) -> Floats:
+        return np.exp(self.family.log_between(self.eta, *self.clipped(low, high)) - self.log_mass)
+
+    def within(self, within: Range) -> Floats:
+        return self.between(*self.family.bounds(self.eta, within))
+
+    def density(self, y: Floats) -> Floats:
+        found = np.exp(self.family.log_prob(self.eta, y) - self.log_mass)
+        found = np.where(self.family.is_point(self.eta) & (found > 0), np.inf, found)
+        return np.where((self.bounds[0] < y) & (y <= self.bounds[1]), found, 0.0) if self.bounds else found
+
+    def distinct(self) -> Part:
+        """Return the components of the only row that have any weight, with equal ones merged."""
+        table = np.concatenate(np.broadcast_arrays(self.weights, *self.eta, *(self.bounds or ())), axis=1)
+        table = table[table[:, 0] > 0]
+        cells, groups = np.unique(table[:, 1:], axis=0, return_inverse=True)
+        columns, size = tuple(cells.T[..., None]), len(self.eta)
+        weights = np.bincount(groups.ravel(), table[:, 0]).astype(float)[:, None]
+        return Part(self.name, weights, columns[:size], (columns[size], columns[size + 1]) if self.bounds else None)
+
+
+@dataclass(frozen=True, eq=False)
+class FamilyMixture:
+    """A mixture for each row. Its `pdf`, `cdf` and `quantile` are for a mixture of one row."""
+
+    parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, components: Components) -> CountMixture:
-        assert components.arguments is not None
-        return cls(components.family, components.weights[:, None], components.arguments[:, None])
+    def of_family(cls, name: str, weights: Floats, eta: Eta) -> FamilyMixture:
+        return cls((Part(name, weights, eta),))
 
+    @classmethod
+    def joined(cls, mixtures: Iterable[FamilyMixture]) -> FamilyMixture:
+        return cls(tuple(part for mixture in mixtures for part in mixture.parts))
+
+    @quietly
     def moments(self) -> Moments:
         """Return the mean (1, rows) and the variance (1, 1, rows), by the law of total variance."""
-        means, variances = NUMERIC[self.family].moments(self.arguments)
-        mean = (self.weights * means).sum(axis=0)
-        variance = (self.weights * (variances + (means - mean) ** 2)).sum(axis=0)
-        missing = np.isnan(self.observed)
-        return Moments(np.where(missing, mean, self.observed)[None], np.where(missing, variance, 0.0)[None, None])
+        each = {part: part.moments() for part in self.parts}
+        mean = self._average(lambda part: each[part][0])
+        variance = self._average(lambda part: each[part][1] + (each[part][0] - mean) ** 2)
+        return Moments(mean[None], np.where(np.isfinite(mean), variance, np.inf)[None, None])
 
-    def tail(self, tail: Range) -> Floats:
-        """Return the tail's probability in each row."""
-        probs = np.minimum((self.weights * NUMERIC[self.family].tail(self.arguments, tail)).sum(axis=0), 1.0)
-        return np.where(np.isnan(self.observed), probs, _COMPARISONS[tail.operator](self.observed, tail.threshold))
+    def probability(self, within: Range) -> Floats:
+        """Return the probability of a range in each row."""
+        return np.minimum(self._average(lambda part: part.within(within)), 1.0)
 
-    # The rest are for a mixture of one row that does not observe the count.
+    @quietly
+    def by_component(self, within: Range | None) -> Floats:
+        """Return each component's mean, or its probability of a range. The parts must share out the same components."""
+        answers = (part.within(within) if within else part.moments()[0] for part in self.parts)
+        return np.asarray(sum(np.where(p.weights > 0, one, 0.0) for p, one in zip(self.parts, answers, strict=True)))
 
+    def truncated(self, within: Range) -> FamilyMixture:
+        """Condition each component on a range. The weights must be conditioned on it already."""
+        bounded = (replace(part, bounds=part.clipped(*part.family.bounds(part.eta, within))) for part in self.parts)
+        return FamilyMixture(tuple(bounded))
+
+    @quietly
     def listed(self) -> Moments:
-        """Return the moments, with the distinct components unless there are too many."""
-        kept, moments, components = self.weights[:, 0] > 0, self.moments(), None
-        arguments, groups = np.unique(self.arguments[kept, 0], return_inverse=True)
-        if len(arguments) <= MIXTURE_COMPONENTS:
-            weights = np.bincount(groups, self.weights[kept, 0]).astype(float)
-            order = np.argsort(-weights, kind="stable")
-            means, variances = NUMERIC[self.family].moments(arguments[order])
+        """Return the marginal of the only row, with its distinct components unless there are too many."""
+        mixture = FamilyMixture(tuple(part.distinct() for part in self.parts if part.weights.any()))
+        moments, components = mixture.moments(), None
+        families = [FAMILIES[part.name].word for part in mixture.parts for _ in part.weights]
+        if len(families) <= MIXTURE_COMPONENTS:
+            table = np.concatenate([np.hstack(np.broadcast_arrays(p.weights, *p.moments())) for p in mixture.parts])
+            order = np.argsort(-table[:, 0], kind="stable")
+            weights, means, variances = table[order].T
             components = Components(
-                weights[order], means[:, None], variances[:, None, None], self.family, arguments[order]
+                weights, means[:, None], variances[:, None, None], tuple(families[i] for i in order)
             )
-        return Moments(moments.mean[..., 0], moments.cov[..., 0], components)
+        return Moments(moments.mean[..., 0], moments.cov[..., 0], components, (mixture,))
 
-    @np.errstate(all="ignore")
-    def pmf(self, y: Floats) -> Floats:
-        probs = np.exp(NUMERIC[self.family].log_prob(np.log(self.arguments[:, 0]), y[..., None]))
-        return np.where((y < 0) | (y > np.floor(y)) | np.isinf(y), 0.0, probs @ self.weights[:, 0])
+    def atoms(self) -> dict[float, float]:
+        """Return the probability of each point mass that stands beside the densities."""
+        found: dict[float, float] = {}
+        for part in self.parts:
+            points, places, weights = np.broadcast_arrays(part.family.is_point(part.eta), part.eta[0], part.weights)
+            for place, weight in zip(places[points].tolist(), weights[points].tolist(), strict=True):
+                found[place] = found.get(place, 0.0) + weight
+        return found
 
-    def cdf(self, y: Floats) -> Floats:
-        probs = NUMERIC[self.family].cdf(self.arguments[:, 0], np.floor(np.clip(y, 0, 1e300))[..., None])
-        return np.where(y < 0, 0.0, np.minimum(probs @ self.weights[:, 0], 1.0))
+    def pdf(self, x: Floats) -> Floats:
+        """Return the density, which is infinite at a point mass. For a count it is the probability."""
+        return self._average(lambda part: part.density(np.ravel(x))).reshape(np.shape(x))
+
+    def cdf(self, x: Floats) -> Floats:
+        probs = self._average(lambda part: part.between(np.array(-np.inf), np.ravel(x)))
+        return np.minimum(probs, 1.0).reshape(np.shape(x))
 
     def quantile(self, level: Floats) -> Floats:
-        moments = self.moments()
-        return count_quantile(self.cdf, level, moments.mean[0, 0], moments.cov[0, 0, 0])
+        """Return the least float whose `cdf` reaches the level, by bisection of the floats in their order."""
+        first = self.parts[0]
+        if len(self.parts) == first.weights.size == 1 and not first.bounds:
+            return first.family.quantile([np.reshape(one, ()) for one in first.eta], level)
+
+        def value(place: np.ndarray) -> Floats:
+            return np.sign(place) * np.asarray(np.abs(place)).view(np.float64)
+
+        low, high = np.full(np.shape(level), -_LARGEST_FLOAT), np.full(np.shape(level), _LARGEST_FLOAT)
+        while (low + 1 < high).any():
+            middle = (low >> 1) + (high >> 1) + (low & high & 1)
+            reached = self.cdf(value(middle)) >= level
+            low, high = np.where(reached, low, middle), np.where(reached, middle, high)
+        return value(high)
+
+    @quietly
+    def _average(self, of_part: Callable[[Part], Floats]) -> Floats:
+        """A component of no weight adds nothing, even where its answer is infinite or undefined."""
+        terms = (np.where(part.weights > 0, part.weights * of_part(part), 0.0).sum(axis=0) for part in self.parts)
+        return np.asarray(sum(terms))

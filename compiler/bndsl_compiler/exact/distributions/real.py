@@ -63,7 +63,9 @@ class Normal(Numeric):
         hazard = math.sqrt(2 / math.pi) / erfcx(z / math.sqrt(2))
         bend = hazard * (hazard - z)
         mixed = (bend * z + hazard) / 2
-        return Expansion.of(log_ndtr(-z), (hazard * unit, hazard * z / 2), (bend * unit**2, mixed * unit, mixed * z / 2))
+        return Expansion.of(
+            log_ndtr(-z), (hazard * unit, hazard * z / 2), (bend * unit**2, mixed * unit, mixed * z / 2)
+        )
 
     @quietly
     def moments(self, eta: Eta) -> tuple[Floats, Floats]:
@@ -143,7 +145,9 @@ class StudentT(Numeric):
         """Both come from integration by parts. Where that divides by 0, at df = 1 or 2, they are the limits."""
         df, scale, mass = np.exp(eta[0]), np.exp(eta[2]), self.log_between(eta, low, high)
         a, b = (low - eta[1]) / scale, (high - eta[1]) / scale
-        at_a, at_b = (np.where(np.isinf(z), 0.0, (df + z * z) * np.exp(self._log_standard(df, z) - mass)) for z in (a, b))
+        at_a, at_b = (
+            np.where(np.isinf(z), 0.0, (df + z * z) * np.exp(self._log_standard(df, z) - mass)) for z in (a, b)
+        )
         cauchy = (np.log1p(b * b) - np.log1p(a * a)) / (2 * math.pi * np.exp(mass))
         first = np.where(np.abs(df - 1) < 1e-8, cauchy, (at_a - at_b) / (df - 1))
         limit = (np.arcsinh(b / math.sqrt(2)) - np.arcsinh(a / math.sqrt(2))) / np.exp(mass) - 2

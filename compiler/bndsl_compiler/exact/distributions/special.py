@@ -101,7 +101,10 @@ def log_incomplete_beta(a: Floats, b: Floats, x: Floats, rest: Floats) -> Floats
 
     def near(a: Floats, b: Floats, x: Floats, rest: Floats) -> Floats:
         found, small = np.empty(x.shape), x <= 0.5
-        found[small], found[~small] = betainc(a[small], b[small], x[small]), betaincc(b[~small], a[~small], rest[~small])
+        found[small], found[~small] = (
+            betainc(a[small], b[small], x[small]),
+            betaincc(b[~small], a[~small], rest[~small]),
+        )
         return found
 
     def far(a: Floats, b: Floats, x: Floats, rest: Floats) -> Floats:

@@ -15,7 +15,7 @@ from bndsl_compiler.exact.dynamic.logs import runs_of
 from bndsl_compiler.exact.dynamic.substitution import substituted
 from bndsl_compiler.exact.dynamic.two_slice import RowIndex, TwoSlice, assembled, count_of, take_rows
 from bndsl_compiler.exact.gaussian.matrices import moment_match, moment_match_runs
-from bndsl_compiler.exact.node_scope import count_mixture
+from bndsl_compiler.exact.node_scope import numeric_mixture
 from bndsl_compiler.exact.precision import FAR, RESOLUTION, TRIALS, changed
 from bndsl_compiler.exact.sequences import joined_marginals, sequence_groups
 from bndsl_compiler.exact.static.filtering import Gaussians
@@ -146,9 +146,11 @@ class _Answer:
                 continue
             states, weights = slices.states(phase, reader, belief.states, places), take_rows(belief.weights, places)
             total = weights.sum(axis=0)
-            mixture = count_mixture(phase.family, parameters, states, reader, weights / np.fmax(total, 1e-300), missing)
+            mixture = numeric_mixture(
+                phase.family, parameters, states, reader, weights / np.fmax(total, 1e-300), missing
+            )
             moments = mixture.moments()
-            probs = total * mixture.tail(tail) if tail else np.zeros(reader.count)
+            probs = total * mixture.probability(tail) if tail else np.zeros(reader.count)
             parts.append((places, np.array([moments.mean[0], moments.cov[0, 0], probs])))
         mean, variance, probs = assembled(parts, count_of(belief.at))
         if tail:

@@ -1,4 +1,4 @@
-"""Operations on batches of small matrices and Gaussians. Except in `covariance_sqrt`, the batch is the last axis."""
+"""Operations on batches of small matrices and Gaussians. After the first two, the batch is the last axis."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 
 _EPSILON = float(np.finfo(float).eps)
+_ROUNDING = 1e-10  # in a correlation
 _CLEAR_PIVOT = 1e-3  # a component that keeps this share of its std, given those before it, is far from a point mass
 
 
@@ -29,6 +30,15 @@ def covariance_sqrt(covariance: Floats) -> Floats:
     variances, directions = np.linalg.eigh(correlations)
     variances = np.where(variances > 4 * _EPSILON * covariance.shape[-1] * variances[..., -1:], variances, 0.0)
     return stds[..., :, None] * directions * np.sqrt(variances)[..., None, :]
+
+
+def is_covariance(matrices: Floats) -> Flags:
+    """Flag the matrices (..., n, n) that are symmetric and positive semidefinite, up to rounding in any units."""
+    stds = np.sqrt(np.abs(matrices.diagonal(axis1=-2, axis2=-1)))
+    units = np.where(stds > 0, stds, 1.0)
+    scaled = matrices / units[..., :, None] / units[..., None, :]
+    symmetric = np.abs(scaled - scaled.mT).max(axis=(-2, -1)) <= _ROUNDING
+    return np.asarray(symmetric & (np.linalg.eigvalsh(scaled)[..., 0] >= -_ROUNDING))
 
 
 def matvec(matrices: Floats, vectors: Floats) -> Floats:

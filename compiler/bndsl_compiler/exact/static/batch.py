@@ -111,8 +111,8 @@ def _marginals(plan: Plan, parameters: Parameters, rows: Rows) -> RowMarginals:
     found: dict[str, Floats | Moments] = {}
     for number, target in enumerate(plan.targets):
         if plan.queries[number].count_node:
-            counts = inference.count_mixture(number, beliefs)
-            found[target.label] = counts.tail(target.range) if target.range else counts.moments()
+            counts = inference.family_mixture(number, beliefs)
+            found[target.label] = counts.probability(target.range) if target.range else counts.moments()
         elif plan.queries[number].discrete:
             found[target.label] = inference.probabilities(number, beliefs)
         else:

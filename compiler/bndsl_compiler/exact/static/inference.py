@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.exact.distributions.mixture import CountMixture
+from bndsl_compiler.exact.distributions.mixture import FamilyMixture
 from bndsl_compiler.exact.gaussian.systems import System
-from bndsl_compiler.exact.node_scope import count_mixture, node_scope_of
+from bndsl_compiler.exact.node_scope import node_scope_of, numeric_mixture, recorded
 from bndsl_compiler.exact.precision import FAR, TRIALS, changed, perturbed
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import Block
@@ -109,17 +108,13 @@ class Inference:
         weights = beliefs[scope].reshape(block.combinations if block else 1, -1, beliefs[scope].shape[-1])
         return Mixture(weights[:, 0] if weights.shape[1] == 1 else weights.sum(axis=1), *self.gaussians(number))
 
-    def count_mixture(self, number: int, beliefs: dict[Scope, Floats]) -> CountMixture:
-        """Return the posterior of a queried count."""
-        query, scope, rows = self.plan.queries[number], self.plan.sources[number].scope, self.given
+    def family_mixture(self, number: int, beliefs: dict[Scope, Floats]) -> FamilyMixture:
+        """Return the posterior of a queried numeric likelihood node."""
+        query, scope = self.plan.queries[number], self.plan.sources[number].scope
         node = node_scope_of(self.plan.network, query.count_node)
-        states = scope_states(query.discrete, scope, node.network, rows)
-        observed = (
-            rows.columns[query.count_node][0] if query.count_node in rows.columns else np.full(rows.count, np.nan)
-        )
+        states, missing = scope_states(query.discrete, scope, node.network, self.given), recorded(node, self._reader)
         reader = filled_parents(node, self._reader)
-        mixture = count_mixture(node, self._parameters, states, reader, beliefs[scope], np.isnan(observed))
-        return replace(mixture, observed=observed)
+        return numeric_mixture(node, self._parameters, states, reader, beliefs[scope], np.isnan(missing))
 
     def gaussians(self, number: int) -> tuple[Gaussians, System | None]:
         """Return a want's continuous components, observed ones included, for each combination of its block."""

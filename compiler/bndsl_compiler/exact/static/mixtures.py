@@ -1,4 +1,4 @@
-"""Summarises a mixture of Gaussians by its moments, its components and its tail probabilities."""
+"""Summarises a mixture of Gaussians by its moments, its components and the probability of a range."""
 
 from __future__ import annotations
 
@@ -42,15 +42,24 @@ def whole_mixture(mixture: Mixture) -> Moments:
     return Moments(moments.mean[..., 0], moments.cov[..., 0], components)
 
 
-def tail_probabilities(mixture: Mixture, tail: Range) -> Floats:
-    """Return a scalar's tail, (rows,). Each Gaussian's tail is taken directly, so it keeps its digits far out."""
+def tail_probabilities(mixture: Mixture, within: Range) -> Floats:
+    """Return the probability that a scalar lies in a range, (rows,)."""
     means, stds = mixture.gaussians.mean[:, 0], np.sqrt(_covs(mixture)[:, 0, 0])
-    beyond = means - tail.threshold if tail.operator[0] == ">" else tail.threshold - means
-    on_it = np.abs(beyond) <= _ON_THRESHOLD * abs(tail.threshold)
-    certain = np.where(on_it, tail.operator.endswith("="), beyond > 0)
-    with np.errstate(over="ignore", under="ignore"):
-        spread = _erfc(-beyond / np.where(stds > 0, stds, 1.0) / math.sqrt(2)) / 2
-    return np.minimum((mixture.weights * np.where(stds > 0, spread, certain)).sum(axis=0), 1.0)
+    return np.minimum((mixture.weights * range_probabilities(means, stds, within)).sum(axis=0), 1.0)
+
+
+@np.errstate(all="ignore")
+def range_probabilities(means: Floats, stds: Floats, within: Range) -> Floats:
+    """Return each Gaussian's probability of a range, as a difference within the smaller tail to keep its digits."""
+    points = means
+    for end in filter(math.isfinite, (within.low, within.high)):
+        points = np.where(np.abs(means - end) <= _ON_THRESHOLD * abs(end), end, points)
+    low, high = ((end - means) / np.where(stds > 0, stds, 1.0) / math.sqrt(2) for end in (within.low, within.high))
+    mirrored = low + high < 0
+    spread = _erfc(np.where(mirrored, -high, low))
+    if math.isfinite(within.high - within.low):
+        spread = spread - _erfc(np.where(mirrored, -low, high))
+    return np.where(stds > 0, spread / 2, within.contains(points))
 
 
 def _covs(mixture: Mixture) -> Floats:

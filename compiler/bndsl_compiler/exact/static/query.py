@@ -95,8 +95,8 @@ def _inferred_marginals(plan: Plan, parameters: Parameters, evidence: Evidence) 
     found: dict[str, Marginal] = {}
     for number, target in enumerate(plan.targets):
         if plan.queries[number].count_node:
-            counts = inference.count_mixture(number, beliefs)
-            found[target.label] = float(counts.tail(target.range)[0]) if target.range else counts.listed()
+            counts = inference.family_mixture(number, beliefs)
+            found[target.label] = float(counts.probability(target.range)[0]) if target.range else counts.listed()
         elif plan.queries[number].discrete:
             found[target.label] = inference.probabilities(number, beliefs)[:, 0]
         elif target.range:

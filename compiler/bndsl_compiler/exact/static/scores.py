@@ -5,7 +5,8 @@ weights they are the covariance of the score with an answer, which is the deriva
 
 A parameter's scores have the shape (rows, cells, entries), where a cell is a combination of its indexes and the entries
 are those of `own_entries`. A table has expected counts in their place, which are its scores times its probabilities.
-A score is NaN where the identity fails: at a rate of 0, and where a node has no noise or too little to resolve.
+A score is NaN where the identity fails: at a rate of 0, where a node has no noise or too little to resolve, where a
+parameter moves a threshold, and for a parameter within a factor.
 """
 
 from __future__ import annotations
@@ -17,24 +18,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.exact.distributions import NUMERIC
-from bndsl_compiler.exact.node_scope import (
-    NodeScope,
-    States,
-    case_numbers,
-    component_refs,
-    linear_gaussian,
-    log_table,
-    numeric_argument,
-)
+from bndsl_compiler.exact.node_scope import NodeScope, States, case_numbers, component_refs, linear_gaussian
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import column_of
 from bndsl_compiler.exact.static.equations import possible
 from bndsl_compiler.exact.static.factors import filled_parents, scope_states
 from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.plan import JointQuery
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, TABLE
-from bndsl_compiler.ir.network import Case, Ref
+from bndsl_compiler.exact.static.slopes import argument_slopes
+from bndsl_compiler.ir.distributions import LIKELIHOOD, LINEAR_GAUSSIAN, TABLE
+from bndsl_compiler.ir.network import Case, Ref, Term, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters, Structure
 
 SMALL_RATE = 1e-8  # below this, a score is lost to rounding
@@ -58,6 +51,7 @@ class _Part(NamedTuple):
     residuals: Floats  # (*batch, width, size), times the precision of the noise
 
 
+_Use = tuple[str, tuple[Ref, ...], Floats]  # a parameter, its indexes there, and its scores (*batch, entries)
 _Products = Sequence[tuple[Floats, _Part, _Part]]  # a weighted sum of products of parts is a second moment
 
 
@@ -103,37 +97,56 @@ def node_scores(
         gradient = _summed(products, lambda left, right: left.residuals.mT @ right.regressors)
     elif family.is_likelihood:
         values = np.array([np.ones(rows.count), *map(reader.cells, family.continuous)]).T[:, None]
-        slopes = _link_slopes(family, parameters, states, reader, needed)
-        gradient = np.where(weights[..., None] == 0, 0.0, weights[..., None] * slopes)[..., None] * values
 
     places = {ref: place for place, ref in enumerate(family.continuous, 1)}
 
-    def uses(case: Case, applies: Flags) -> Iterator[tuple[str, tuple[Ref, ...], Floats]]:
-        """Yield the name, the indexes and the scores, (*batch, entries), of each use of a parameter in a case."""
-        distribution, first = case.distribution, case.distribution.arguments[0]
-        for term in (term for term in distribution.terms if term.coefficient in wanted):
+    def of_terms(terms: Sequence[Term], gradient: Floats, applies: Flags) -> Iterator[_Use]:
+        for term in (term for term in terms if term.coefficient in wanted):
             refs = component_refs(network, term.parent) if term.parent else []
             scores = term.scale * gradient.take([places[ref] for ref in refs] or [0], axis=-1)
             if term.factor is not None:
-                scores = scores * reader.evaluate(term.factor, term.span, applies & needed)[:, None, None]
+                scores = scores * reader.evaluate(term.factor, term.span, applies, parameters)[:, None, None]
             yield str(term.coefficient), term.indexes, scores.reshape(*scores.shape[:-2], -1)
-        if distribution.role is LINEAR_GAUSSIAN and (noise := distribution.noise).parameter in wanted:
-            scores = noise.scale * _noise_scores(network.parameters[noise.parameter], products, precision)
-            if noise.factor is not None:
-                scores = scores * reader.multiplier(noise.factor, case.span, applies & needed)[:, None]
-            yield noise.parameter, noise.indexes, scores
-        elif distribution.role is TABLE and first.parameter in wanted:
+
+    def of_likelihood(case: Case, applies: Flags) -> Iterator[_Use]:
+        found = argument_slopes(family, case, parameters, states, reader, applies)
+        for argument, slopes in zip(case.distribution.arguments, found, strict=True):
+            slopes = np.where(weights[..., None] == 0, 0.0, weights[..., None] * slopes)
+            if argument.terms:
+                yield from of_terms(argument.terms, slopes[..., None] * values, applies)
+            elif argument.parameter in wanted:
+                kind = network.parameters[argument.parameter].kind
+                if kind in (Kind.POSITIVE, Kind.PROBABILITY):
+                    value = parameters[argument.parameter][tuple(states[ref] for ref in argument.indexes)][..., None]
+                    slopes = np.where(value < SMALL_RATE, np.nan, slopes)
+                    slopes = slopes * value * [0.0, 1.0] if kind is Kind.PROBABILITY else slopes  # as a table's counts
+                yield argument.parameter, argument.indexes, slopes
+
+    def uses(case: Case, applies: Flags) -> Iterator[_Use]:
+        distribution = case.distribution
+        if distribution.role is LIKELIHOOD:
+            yield from of_likelihood(case, applies)
+        elif distribution.role is LINEAR_GAUSSIAN:
+            yield from of_terms(distribution.terms, gradient, applies)
+            if (noise := distribution.noise).parameter in wanted:
+                scores = noise.scale * _noise_scores(network.parameters[noise.parameter], products, precision)
+                if noise.factor is not None:
+                    scores = (
+                        scores * reader.multiplier(noise.factor, case.span, applies, parameters=parameters)[:, None]
+                    )
+                yield noise.parameter, noise.indexes, scores
+        elif distribution.role is TABLE and (table := distribution.table).parameter in wanted:
             own = states[Ref(family.variable.name)][..., None] == np.arange(family.variable.size)
-            yield first.parameter, first.indexes, weights[..., None] * (own if distribution.success else own[..., ::-1])
-        elif first.parameter in wanted:
-            rates = parameters[first.parameter][tuple(states[ref] for ref in first.indexes)][..., None]
-            yield first.parameter, first.indexes, np.where(rates < SMALL_RATE, np.nan, gradient[..., 0] / rates)
+            yield table.parameter, table.indexes, weights[..., None] * (own if distribution.success else own[..., ::-1])
 
     found = []
     numbers = case_numbers(family, states)
     for place, case in enumerate(family.cases):
+        for name in (name for factor in case.distribution.factors for name in expression_parameters(factor)):
+            if name in wanted:
+                found.append((name, _unknown(network.parameters[name], weights.shape[-1])))
         applies = numbers == place
-        for name, indexes, scores in uses(case, applies):
+        for name, indexes, scores in uses(case, applies & needed):
             scores = np.where(applies[..., None], scores, 0.0) if len(family.cases) > 1 else scores
             scores = _by_cell(network.parameters[name], [states[ref] for ref in indexes], scores, weights.shape)
             if network.parameters[name].kind is Kind.STD:  # the chain rule from the variance
@@ -204,16 +217,9 @@ def _noise_scores(parameter: Parameter, products: _Products, precision: Floats) 
     return scores.sum(axis=-1, keepdims=True) if single else scores
 
 
-def _link_slopes(family: NodeScope, parameters: Parameters, states: States, reader: Reader, needed: Flags) -> Floats:
-    """Return the derivative of a softmax's or a count's log probability in its linear predictor, (*batch, size)."""
-    own = Ref(family.variable.name)
-    if family.variable.discrete:
-        probs = np.exp(log_table(family, parameters, states, reader, needed))
-        return (states[own][..., None] == np.arange(family.variable.size)) - probs
-    counts = reader.cells(own)[0] if own.name in reader.rows.columns else np.full(1, np.nan)
-    eta, _ = numeric_argument(family, parameters, states, reader, needed & ~np.isnan(counts))
-    slopes = NUMERIC[family.cases[0].distribution.family].expansion(eta, counts)[1]
-    return np.where(np.isnan(counts), 0.0, slopes)[..., None]
+def _unknown(parameter: Parameter, rows: int) -> Floats:
+    entries = 2 if parameter.kind is Kind.PROBABILITY else len(own_entries(parameter)[0]) if parameter.own_axes else 1
+    return np.full((rows, math.prod(parameter.shape[: len(parameter.indexes)]), entries), np.nan)
 
 
 def _by_cell(parameter: Parameter, indexes: Sequence[Ints], scores: Floats, batch: tuple[int, ...]) -> Floats:

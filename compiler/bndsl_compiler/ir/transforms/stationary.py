@@ -247,7 +247,9 @@ class _Chain(_Process):
         # The least float gives a uniform row in place of 0/0, where the earlier states cannot occur.
         positive = _plus(joint, float(np.finfo(float).tiny) * bool(indexes))
         summed = _apply("@", self.derived(positive, (kept, rest)), _list([1.0] * rest))
-        return Entry(self.derived(summed, self.axes(*self.window[:places])).parameter, tuple(map(Along, range(indexes))))
+        return Entry(
+            self.derived(summed, self.axes(*self.window[:places])).parameter, tuple(map(Along, range(indexes)))
+        )
 
     def _transitions(self, static: States) -> Expression:
         """Return the probability of each window (the column) given the one before it (the row)."""
@@ -307,7 +309,9 @@ class _Gaussians(_Process):
                 left = Operation("abs", (left,)) if self.size(ref) == 1 else _times(0.5, _plus(left, _transposed(left)))
                 variance = self.derived(left, self.axes(ref, ref), Kind.VARIANCE)
                 yield ref, Distribution.gaussian(tuple(terms), Argument(variance.parameter))
-            if self.is_first(ref) or not self._is_noiseless(lines[ref.name].noise):  # else the earlier ones determine it
+            if self.is_first(ref) or not self._is_noiseless(
+                lines[ref.name].noise
+            ):  # else the earlier ones determine it
                 earlier.append(ref)
 
     def _moments(
