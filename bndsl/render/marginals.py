@@ -72,8 +72,8 @@ class Gaussian(NamedTuple):
 class Continuous:
     """The marginal of a numeric variable.
 
-    Its moments are floats for a scalar, and arrays for a vector. With a heavy tail they may be infinite, and a mean that
-    is undefined is NaN.
+    Its moments are floats for a scalar, and arrays for a vector. With a heavy tail they may be infinite, and a mean
+    that is undefined is NaN.
     """
 
     moments: Moments

@@ -48,7 +48,7 @@ def assert_expands(expansion, logs, eta, units, varying):
         step = 1e-4 * units[i]
         above, below = ([value + sign * step * (j == i) for j, value in enumerate(eta)] for sign in (1, -1))
         assert_allclose(found.log_prob - expansion(above).log_prob, logs(eta) - logs(above), atol=1e-9)
-        assert_allclose(found.score[i] * units[i], (logs(above) - logs(below)) / 2e-4, rtol=2e-5, atol=1e-6)
+        assert_allclose((logs(above) - logs(below)) / 2e-4, found.score[i] * units[i] + 0 * logs(eta), 2e-5, 1e-6)
         for j in varying:
             change = (expansion(below).score[j] - expansion(above).score[j]) / 2e-4 * units[j]
             assert_allclose(

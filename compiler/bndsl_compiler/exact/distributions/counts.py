@@ -18,6 +18,7 @@ from bndsl_compiler.exact.distributions.base import (
 from bndsl_compiler.exact.distributions.categorical import BinaryLogit
 from bndsl_compiler.exact.distributions.links import Scale
 from bndsl_compiler.exact.distributions.special import (
+    antilog,
     log_gamma_ratio,
     log_gamma_ratio_slopes,
     log_incomplete_beta,
@@ -88,7 +89,7 @@ class Poisson(Count):
 
     @quietly
     def moments(self, eta: Eta) -> tuple[Floats, Floats]:
-        return (rate := np.exp(eta[0])), rate
+        return (rate := antilog(eta[0])), rate
 
     def log_partial_moment(self, eta: Eta, order: int, low: Floats, high: Floats) -> Floats:
         return order * eta[0] + self.log_between(eta, low - order, high - order)
@@ -137,7 +138,7 @@ class NegBinomial(Count):
 
     @quietly
     def moments(self, eta: Eta) -> tuple[Floats, Floats]:
-        return (mean := np.exp(eta[0])), mean + np.exp(2 * eta[0] - eta[1])
+        return (mean := antilog(eta[0])), mean + mean**2 / antilog(eta[1])
 
     def log_partial_moment(self, eta: Eta, order: int, low: Floats, high: Floats) -> Floats:
         k = np.exp(eta[1])

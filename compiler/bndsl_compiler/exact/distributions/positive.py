@@ -10,6 +10,7 @@ from bndsl_compiler.exact.distributions.base import Eta, Expansion, SizeBiased, 
 from bndsl_compiler.exact.distributions.links import Scale
 from bndsl_compiler.exact.distributions.real import Normal
 from bndsl_compiler.exact.distributions.special import (
+    antilog,
     log1mexp,
     log_incomplete_beta,
     log_incomplete_gamma,
@@ -105,7 +106,7 @@ class Gamma(SizeBiased):
 
     @quietly
     def moments(self, eta: Eta) -> tuple[Floats, Floats]:
-        return (mean := np.exp(self._log_mean(eta))), mean**2 * np.exp(-eta[0])
+        return (mean := antilog(self._log_mean(eta))), mean**2 / antilog(eta[0])
 
     def log_partial_moment(self, eta: Eta, order: int, low: Floats, high: Floats) -> Floats:
         k, log_mean = np.exp(eta[0]), self._log_mean(eta)
@@ -225,7 +226,7 @@ class Exponential(SizeBiased):
 
     @quietly
     def moments(self, eta: Eta) -> tuple[Floats, Floats]:
-        return (mean := np.exp(-self._sign * eta[0])), mean**2
+        return (mean := antilog(-self._sign * eta[0])), mean**2
 
     def log_partial_moment(self, eta: Eta, order: int, low: Floats, high: Floats) -> Floats:
         return Gamma().log_partial_moment((np.zeros(()), -self._sign * eta[0]), order, low, high)

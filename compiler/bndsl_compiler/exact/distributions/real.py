@@ -10,6 +10,7 @@ from bndsl_compiler.exact.distributions.base import Eta, Expansion, Numeric, qui
 from bndsl_compiler.exact.distributions.links import Scale
 from bndsl_compiler.exact.distributions.special import (
     LOG_SQRT_2PI,
+    antilog,
     log_gamma_ratio,
     log_gamma_ratio_slopes,
     log_incomplete_beta,
@@ -69,7 +70,7 @@ class Normal(Numeric):
 
     @quietly
     def moments(self, eta: Eta) -> tuple[Floats, Floats]:
-        return eta[0], np.exp(eta[1])
+        return eta[0], antilog(eta[1])
 
     @quietly
     def moments_between(self, eta: Eta, low: Floats, high: Floats) -> tuple[Floats, Floats]:

@@ -23,6 +23,14 @@ def logistic(x: Floats) -> Floats:
     return 1 / (1 + np.exp(-x))
 
 
+def antilog(logs: Floats) -> Floats:
+    """Return exp, but prefer a short decimal that has the very same log, so that a rate of 9 has the mean 9."""
+    found = np.exp(logs)
+    unit = 10.0 ** (12 - np.floor(np.log10(found)))
+    short = np.round(found * unit) / unit
+    return np.where(np.log(short) == logs, short, found)
+
+
 def softplus(x: Floats) -> Floats:
     """Return log(1 + exp(x))."""
     return np.maximum(x, 0.0) + np.log1p(np.exp(-np.abs(x)))
