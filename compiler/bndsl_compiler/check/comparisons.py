@@ -10,9 +10,8 @@ from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.printer import print_expression
-from bndsl_grammar.spans import Span
 
-MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 class Bounds(NamedTuple):
@@ -24,7 +23,7 @@ class Bounds(NamedTuple):
 
 
 def is_comparison(node: syntax.Expression) -> bool:
-    return isinstance(node, syntax.Chain) or (isinstance(node, syntax.Relation) and node.operator in MIRRORED)
+    return isinstance(node, syntax.Chain) or (isinstance(node, syntax.Relation) and node.operator in _MIRRORED)
 
 
 def is_constant(node: syntax.Expression) -> bool:
@@ -41,23 +40,23 @@ def read_comparison(node: syntax.Expression) -> tuple[syntax.Expression, Bounds]
         (first, subject, last), (before, after) = node.operands, node.operators
         if before[0] != after[0] or before == "!=":
             raise error(f"{quoted(node.span)} is not a range", node.span, "Write it as in `9 < X <= 12`.")
-        tails = Range.tail(MIRRORED[before], constant(first)), Range.tail(after, constant(last))
-        return subject, Bounds(overlap(*tails, node.span), f"{_text(first)} {before} ", f" {after} {_text(last)}")
+        both = overlap(Range.tail(_MIRRORED[before], constant(first)), Range.tail(after, constant(last)))
+        if both is None:
+            raise error(f"no number satisfies `{print_expression(node)}`", node.span, "Correct one of the bounds.")
+        return subject, Bounds(both, f"{_text(first)} {before} ", f" {after} {_text(last)}")
     assert isinstance(node, syntax.Relation)
     left, operator, right = node.left, node.operator, node.right
     if is_constant(left) and not is_constant(right):
-        return right, Bounds(Range.tail(MIRRORED[operator], constant(left)), before=f"{_text(left)} {operator} ")
+        return right, Bounds(Range.tail(_MIRRORED[operator], constant(left)), before=f"{_text(left)} {operator} ")
     return left, Bounds(Range.tail(operator, constant(right)), after=f" {operator} {_text(right)}")
 
 
-def overlap(one: Range, other: Range, span: Span | None) -> Range:
-    """Return the numbers that lie in both ranges, of which there must be some."""
+def overlap(one: Range, other: Range) -> Range | None:
+    """Return the numbers that lie in both ranges, or None if there are none."""
     low, excludes_low = max((part.low, not part.includes_low) for part in (one, other))
     high, includes_high = min((part.high, part.includes_high) for part in (one, other))
-    if low > high or (low == high and (excludes_low or not includes_high)):
-        message = f"this range is impossible: no number lies above {low:g} and below {high:g}"
-        raise error(message, span, "Correct one of the bounds.")
-    return Range(low, high, not excludes_low, includes_high)
+    is_empty = low > high or (low == high and (excludes_low or not includes_high))
+    return None if is_empty else Range(low, high, not excludes_low, includes_high)
 
 
 def _text(node: syntax.Expression) -> str:

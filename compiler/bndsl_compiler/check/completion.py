@@ -29,6 +29,10 @@ def completed(network: Network, values: Parameters) -> Parameters:
         if any(variable.states == () for variable in network.variables.values()):
             return values
         values, used = with_derived(declared, values), used_parameters(network)
+        if network.dynamic:
+            from bndsl_compiler.ir.transforms.stationary import require_stationary
+
+            require_stationary(network, values)
         for name in derived:
             sources = expression_parameters(declared[name].formula)
             if name in used and not any(np.isnan(values[source]).any() for source in sources):

@@ -79,9 +79,7 @@ def constant(node: syntax.Expression, in_angle: bool = False) -> float:
         case syntax.Name(text) if in_angle and text in PI:
             return math.pi
         case syntax.Name() | syntax.Index() | syntax.Component():
-            hint = (
-                "A value holds only numbers, and `?` for those to learn. To derive it from others, use `:=`."
-            )
+            hint = "A value holds only numbers, and `?` for those to learn. To derive it from others, use `:=`."
             raise error(f"{quoted(node.span)} is a name, and a number is needed here", node.span, hint)
     raise error(f"a number is needed here, not {quoted(node.span)}", node.span, "Write a number, such as `0.5`.")
 

@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from bndsl_compiler.check.constants import constant, only_argument
+from bndsl_compiler.check.comparisons import is_comparison, read_comparison
+from bndsl_compiler.check.constants import only_argument
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.mentions import mention, numbered_steps, time_index
-from bndsl_compiler.check.questions import EvidenceSpec, Place, TargetSpec, likelihood, locate, observation, tail_of
+from bndsl_compiler.check.questions import (
+    EvidenceSpec,
+    Place,
+    TargetSpec,
+    likelihood,
+    locate,
+    observation,
+    range_evidence,
+    range_target,
+)
 from bndsl_compiler.check.states import axes_of, chosen_states
 from bndsl_compiler.check.values import Nested, ValueReader
 from bndsl_compiler.ir.network import Network, Variable
@@ -16,7 +26,7 @@ from bndsl_grammar.diagnostics import Error, error, outdated
 from bndsl_grammar.printer import print_state
 from bndsl_grammar.spans import Edit
 
-_FORMS = "Evidence is `Q = a`, `X = 1.5`, `Q in {a, b}`, `Q ~ likelihood([0.8, 0.2])` or `do(X = 1)`."
+_FORMS = "Evidence is `Q = a`, `X = 1.5`, `X > 2`, `Q in {a, b}`, `Q ~ likelihood([0.8, 0.2])` or `do(X = 1)`."
 
 
 def read_place(node: syntax.Expression, network: Network) -> Place:
@@ -30,11 +40,10 @@ def read_place(node: syntax.Expression, network: Network) -> Place:
 
 
 def read_target(node: syntax.Expression, network: Network) -> TargetSpec:
-    if not isinstance(node, syntax.Relation) or node.operator not in ("<", "<=", ">", ">="):
+    if not is_comparison(node):
         return TargetSpec(read_place(node, network))
-    place, threshold = read_place(node.left, network), constant(node.right)
-    text = node.right.text if isinstance(node.right, syntax.Number) else node.right.span.text or repr(threshold)
-    return tail_of(place, node.operator, threshold, text)
+    subject, bounds = read_comparison(node)
+    return range_target(read_place(subject, network), bounds)
 
 
 def read_evidence(items: Iterable[syntax.Expression], network: Network) -> list[EvidenceSpec]:
@@ -49,11 +58,14 @@ def read_evidence(items: Iterable[syntax.Expression], network: Network) -> list[
 
 
 def _evidence_spec(node: syntax.Expression, intervention: bool, network: Network) -> EvidenceSpec:
+    text = " ".join(node.span.text.split())
+    if is_comparison(node):
+        subject, bounds = read_comparison(node)
+        return range_evidence(read_place(subject, network)._replace(span=node.span), bounds, text)
     if not isinstance(node, syntax.Relation):
         raise error(f"{quoted(node.span)} is not evidence", node.span, _FORMS)
     place = read_place(node.left, network)._replace(span=node.span)
-    variable, text = place.variable, " ".join(node.span.text.split())
-    text = f"do({text})" if intervention else text
+    variable, text = place.variable, f"do({text})" if intervention else text
     if not variable.discrete:
         return observation(place, _numbers(node, place), intervention, text)
     if node.operator == "~":
@@ -92,7 +104,7 @@ def _numbers(node: syntax.Relation, place: Place) -> tuple[float, ...]:
     name = variable.name
     if node.operator != "=":
         example = 2 if variable.is_count else 1.5
-        hint = f"Give it a number, as in `{name} = {example}`. A tail such as `{name} > 3` can only be asked for."
+        hint = f"Give it a number, as in `{name} = {example}`, or a range, as in `{name} > 0` or `2 <= {name} <= 5`."
         raise error(f"`{name}` is {variable.described}, so {quoted(node.span)} cannot be evidence", node.span, hint)
     if isinstance(value, syntax.Name | syntax.String | syntax.Unknown):
         hint = "Give it a number, or leave it out."

@@ -20,6 +20,8 @@ from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, R
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 
+_GIVEN = Case(Distribution("Given", (Argument(),)))
+
 
 def build_nodes(shapes: Shapes, diagnostics: Diagnostics) -> dict[str, tuple[Case, ...]]:
     """Return the cases of every variable, auxiliary ones included. A line with an error is left out."""
@@ -97,12 +99,21 @@ class _NodeBuilder:
             raise error(f"`{name}` has a time index on another line, so it needs one here", target.span, hint)
         return defined_steps(target)
 
+    def _stationary(self, definition: syntax.Distribution, line: Line) -> Case:
+        """Record these steps. Their case is a placeholder until all the `[t]` lines are known."""
+        name, starts = self.variable.name, self.shapes.scope.stationary
+        if not line.steps or name in starts or definition.guard or definition.otherwise or definition.censoring:
+            hint = f"Write one line with no condition, such as `{name}[1] ~ stationary` or `{name}[1..2] ~ stationary`."
+            raise error("`stationary` gives the first steps of a variable with time", definition.value.span, hint)
+        starts[name] = line.steps, definition.span
+        return _GIVEN
+
     def _cases(self, definition: Definition, line: Line) -> list[Case]:
         variable = self.variable
         if isinstance(definition, syntax.Decision):
             return [Case(Distribution.undecided(line.discrete_refs(definition.sees, "seen by a decision")))]
         if isinstance(definition, GivenSteps):
-            return [Case(Distribution("Given", (Argument(),)))]
+            return [_GIVEN]
         call = definition.value
         word = call.function.text if isinstance(call, syntax.Call) else ""
         side = RightSide(line, self.shapes, axes_of(variable) if word == "Cat" or not variable.discrete else ())
@@ -111,7 +122,7 @@ class _NodeBuilder:
             return lowering.logical(definition)
         censoring = lowering.censoring(definition.censoring)
         if not isinstance(call, syntax.Call):
-            raise error("`stationary` is not available")
+            return [self._stationary(definition, line)]
         if word == "NoisyOr":
             return lowering.noisy_or(call)
         distribution = side.distribution(call, variable, bool(censoring))

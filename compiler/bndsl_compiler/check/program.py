@@ -23,6 +23,7 @@ from bndsl_compiler.check.terms import sums_of
 from bndsl_compiler.check.utilities import build_utilities
 from bndsl_compiler.check.variables import Scope, find_variables
 from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.steps import DataStep, Program, Step, TableOptions
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
@@ -56,12 +57,16 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
     settings = Settings(tree, shapes, diagnostics)
     sums = [*sums_of(network), *shapes.inner_sums]
     check_spelling(tree, network, sums, settings.described, schema.columns, shapes, diagnostics)
-    values = {name: settings.values[name] for name in shapes.parameters}
+    values: Parameters = {name: settings.values[name] for name in shapes.parameters}
     if shapes.has_formulas:
         settings.fix_unused(used_parameters(network))
-    with diagnostics.collect():
-        values = values if diagnostics.failed else dict(completed(network, values))
     anchor(sums, shapes.parameters, shapes.in_expressions)
+    with diagnostics.collect():
+        values = values if diagnostics.failed else completed(network, values)
+        if scope.stationary and not diagnostics.failed:
+            from bndsl_compiler.ir.transforms.stationary import with_stationary
+
+            network, values = with_stationary(network, values, scope.stationary)
     steps, reading = _with_shared_clauses(_steps(tree, network, scope, diagnostics), diagnostics)
     notes, learned = [], []
     for command in _commands(tree, ("note", "learned")) if not diagnostics.failed else ():

@@ -29,6 +29,8 @@ def changed_values(program: Program, values: Mapping[str, Any]) -> dict[str, Flo
             raise error(f"`{name}` is not a parameter of the model", hint=hint)
         present = program.parameters[name]
         if not (isinstance(value, np.ndarray | float) and np.array_equal(value, present, equal_nan=True)):
+            if named[name].formula is not None:
+                raise error(f"`{name}` is derived, so it cannot be set", hint="Set the parameters that it reads.")
             # An array has the layout of `model.parameters`. A list may assume another order.
             needs_map = () if isinstance(value, np.ndarray) else unordered
             changed[name] = _checked(named[name], _as_syntax(name, value), present, needs_map)

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from bndsl_compiler.check.comparisons import Bounds, read_comparison
 from bndsl_compiler.check.questions import (
     EvidenceSpec,
     Place,
@@ -19,17 +20,20 @@ from bndsl_compiler.check.questions import (
     locate,
     observation,
     plain_targets,
-    tail_of,
+    range_evidence,
+    range_target,
 )
 from bndsl_compiler.check.states import axes_of, state_number, unknown_label
 from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.parameters import Axis
 from bndsl_compiler.ir.questions import Target
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error, error, listing
 
 Values = Mapping[str, Any] | None
 
-_TAIL = re.compile(r"(.*[^<>\s])\s*([<>]=?)\s*([-+]?[0-9.]+(?:[eE][-+]?[0-9]+)?)\s*")
+_BOUND = r"\s*([-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)\s*"
+_RANGE = re.compile(rf"(?:{_BOUND}([<>]=?))?(.*?)(?:([<>]=?){_BOUND})?", re.DOTALL)
 _STEP = re.compile(r"(.*)\[([1-9][0-9]{0,14})(?:\.\.([1-9][0-9]{0,14}))?\](.*)")
 _TRUTH_STATES = {True: ("true", "yes", "1"), False: ("false", "no", "0")}
 
@@ -75,14 +79,27 @@ def state_from_value(variable: Variable, value: object) -> int:
 
 
 def _target_spec(network: Network, key: str) -> TargetSpec:
-    if isinstance(key, str) and key not in network.variables and (tail := _TAIL.fullmatch(key)):
-        try:
-            threshold = float(tail[3])
-        except ValueError:
-            threshold = math.nan
-        if math.isfinite(threshold):
-            return tail_of(_place(network, tail[1]), tail[2], threshold, tail[3])
+    if isinstance(key, str) and key not in network.variables and (found := _range(key)):
+        return range_target(_place(network, found[0]), found[1])
     return TargetSpec(_place(network, key))
+
+
+def _range(text: str) -> tuple[str, Bounds] | None:
+    """Split text such as "9 < X < 12" or "> 2" into its subject and its bounds."""
+    found = _RANGE.fullmatch(text) if "<" in text or ">" in text else None
+    if not found or not (found[2] or found[4]):
+        return None
+    first, before, name, after, last = found.groups()
+    subject = syntax.Name(name.strip())
+    node: syntax.Expression = syntax.Chain((syntax.Number(first), subject, syntax.Number(last)), (before, after))
+    if not after:
+        node = syntax.Relation(syntax.Number(first), before, subject)
+    elif not before:
+        node = syntax.Relation(subject, after, syntax.Number(last))
+    try:
+        return subject.text, read_comparison(node)[1]
+    except Error as problem:  # there is no line to point at
+        raise error(f"`{text}` is not a range of numbers", hint=problem.diagnostics[0].hint) from None
 
 
 def _place(network: Network, key: str) -> Place:
@@ -113,6 +130,11 @@ def _evidence_spec(network: Network, key: str, value: Any, intervention: bool) -
     place = _place(network, key)
     variable = place.variable
     states = variable.states
+    if states is None and isinstance(value, str) and (found := _range(value)) and not intervention:
+        subject, bounds = found
+        if subject not in ("", key):
+            raise error(f"`{value}` is not a range of `{key}`", hint=f'Write it as in "> 2" or "9 < {key} < 12".')
+        return range_evidence(place, bounds, bounds.before + key + bounds.after)
     if states is None:
         numbers = _numbers(place, key, value)
         text = f"{key} = {numbers[0] if len(numbers) == 1 else list(numbers)}"

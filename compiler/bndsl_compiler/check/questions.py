@@ -10,14 +10,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from bndsl_compiler.check.comparisons import Bounds, overlap
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.states import component_number, unexpected_time_index
 from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import TIME, Network, Origin, Role, Variable
-from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Target
-from bndsl_compiler.ir.ranges import Range
-from bndsl_grammar.diagnostics import error
+from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Target, Within
+from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Span
 
 _BYTES_FOR_AN_ITEM = 4096  # as much as its node will take once the network is unrolled
@@ -55,14 +55,14 @@ class TargetSpec(NamedTuple):
     """A target as the user named it, before the number of steps is known."""
 
     place: Place
-    tail: Range | None = None
-    tail_text: str = ""
+    bounds: Bounds | None = None
 
     def target(self, name: str) -> Target:
-        return Target(self.place.label(name) + self.tail_text, name, self.place.component, self.tail)
+        within, before, after = self.bounds or (None, "", "")
+        return Target(before + self.place.label(name) + after, name, self.place.component, within)
 
 
-EvidenceSpec = tuple[Place, Observation | Likelihood]  # the item still has the variable's plain name
+EvidenceSpec = tuple[Place, Observation | Likelihood | Within]  # the item still has the variable's plain name
 
 
 def locate(network: Network, name: str, steps: range | None, component: str | None, span: Span | None) -> Place:
@@ -85,15 +85,27 @@ def locate(network: Network, name: str, steps: range | None, component: str | No
     return Place(variable, steps, None if component is None else component_number(variable, component, span), span)
 
 
-def tail_of(place: Place, operator: str, threshold: float, text: str) -> TargetSpec:
+def range_target(place: Place, bounds: Bounds) -> TargetSpec:
     variable = place.variable
     if variable.discrete:
         hint = f"Ask for `{variable.name}` itself to get the probability of each state."
         raise error(f"`{variable.name}` is discrete, so it has no tail", place.span, hint)
     if variable.size > 1 and place.component is None:
-        hint = f"Name a component, as in `{variable.labels[0]} {operator} {text}`."
+        hint = f"Name a component, as in `{bounds.before}{variable.labels[0]}{bounds.after}`."
         raise error(f"`{variable.name}` is a vector, so it has no single tail", place.span, hint)
-    return TargetSpec(place, Range.tail(operator, threshold), f" {operator} {text}")
+    return TargetSpec(place, bounds)
+
+
+def range_evidence(place: Place, bounds: Bounds, text: str) -> EvidenceSpec:
+    variable = place.variable
+    if variable.discrete:
+        hint = f"List its states, as in `{variable.name} in {{a, b}}`."
+        raise error(f"`{variable.name}` is discrete, so `{text}` cannot be evidence", place.span, hint)
+    if variable.role is Role.INPUT:
+        hint = f"Give it one number, or give `{variable.name}` a distribution."
+        raise error(f"`{variable.name}` is an input, so it must be given exactly", place.span, hint)
+    range_target(place, bounds)
+    return place, Within(variable.name, bounds.range, place.component or 0, text, place.span)
 
 
 def observation(place: Place, value: int | tuple[float, ...], intervention: bool, text: str) -> EvidenceSpec:
@@ -130,14 +142,15 @@ def last_step(places: Iterable[Place]) -> int:
 
 
 def assemble_evidence(evidence_specs: Iterable[EvidenceSpec], length: int, every_step: bool = False) -> Evidence:
-    """Unroll the evidence, and merge it into one observation for each variable and step.
+    """Unroll the evidence, and merge it into one observation or range for each component and step.
 
     An item that names no step holds at all of them, if it is an input or `every_step` is set.
     """
     observations: dict[str, Observation] = {}
+    ranges: dict[tuple[str, int], Within] = {}
     likelihoods = []
     for place, item in evidence_specs:
-        items: Sequence[Observation | Likelihood] = (item,)
+        items: Sequence[Observation | Likelihood | Within] = (item,)
         if place.variable.dynamic:
             throughout = every_step or place.variable.role is Role.INPUT
             if not place.steps and not throughout:
@@ -148,9 +161,32 @@ def assemble_evidence(evidence_specs: Iterable[EvidenceSpec], length: int, every
         for one in items:
             if isinstance(one, Likelihood):
                 likelihoods.append(one)
+            elif isinstance(one, Within):
+                key = one.name, one.component
+                ranges[key] = _narrowed(ranges[key], one) if key in ranges else one
             else:
                 observations[one.name] = _merged(observations[one.name], one) if one.name in observations else one
-    return (*observations.values(), *likelihoods)
+    informative = [item for item in ranges.values() if not _is_implied(item, observations.get(item.name))]
+    return (*observations.values(), *likelihoods, *informative)
+
+
+def _narrowed(first: Within, second: Within) -> Within:
+    if (both := overlap(first.range, second.range)) is None:
+        raise _conflict(first, second)
+    return replace(first, range=both, text=f"{first.text}, {second.text}")
+
+
+def _is_implied(item: Within, observed: Observation | None) -> bool:
+    if observed is None or isinstance(observed.value, int) or math.isnan(value := observed.value[item.component]):
+        return False
+    if not item.range.contains(np.array(value)):
+        raise _conflict(observed, item)
+    return True
+
+
+def _conflict(first: Observation | Within, second: Observation | Within, cause: str = "is impossible") -> Error:
+    message = f"the evidence {cause}: `{first.text}` conflicts with `{second.text}`"
+    return error(message, second.span, f"Give `{first.name}` once.")
 
 
 def _merged(first: Observation, second: Observation) -> Observation:
@@ -161,9 +197,9 @@ def _merged(first: Observation, second: Observation) -> Observation:
         if all(a == b or math.isnan(a) or math.isnan(b) for a, b in pairs):
             value = tuple(b if math.isnan(a) else a for a, b in pairs)
             return replace(first, value=value, text=f"{first.text}, {second.text}")
-    cause = "is impossible" if first.value != second.value else "both sets and observes a variable"
-    message = f"the evidence {cause}: `{first.text}` conflicts with `{second.text}`"
-    raise error(message, second.span, f"Give `{first.name}` once.")
+    raise _conflict(
+        first, second, "is impossible" if first.value != second.value else "both sets and observes a variable"
+    )
 
 
 def assemble(
@@ -210,7 +246,7 @@ def _check_target(kind: str, target: TargetSpec, observed: bool) -> None:
         subject = "a count" if variable.is_count else "a continuous variable"
         hint = f"Use `{'query' if kind == 'map' else 'smooth'}` for {subject}."
         raise error(f"`{kind}` finds states, and `{variable.name}` is {variable.described}", span, hint)
-    if target.tail and kind in ("joint", "rank", "score"):
+    if target.bounds and kind in ("joint", "rank", "score"):
         raise error(f"`{kind}` takes variables, not tails", span, "Use `query` for a tail probability.")
 
 

@@ -188,7 +188,7 @@ def _is_obsolete(step: syntax.Statement, network: Network, parameters: Parameter
     if not isinstance(step, syntax.Command) or (step.keyword == "data" and not step.arguments):
         return False
     if step.keyword == "random":
-        sampled = names_in(step) or network.parameters
+        sampled = names_in(step) or [name for name, p in network.parameters.items() if p.formula is None]
         return not any(np.isnan(parameters[name]).any() for name in sampled)
     if step.keyword == "effect":  # it averages over the data's inputs
         inputs = {

@@ -57,6 +57,9 @@ def _random(command: syntax.Command, network: Network) -> steps.RandomStep:
 
     def parameter(node: syntax.Expression) -> str:
         if isinstance(node, syntax.Name) and node.text in named:
+            if network.parameters[node.text].formula is not None:
+                hint = "Name the parameters that it reads."
+                raise error(f"`{node.text}` is derived, so it cannot be drawn", node.span, hint)
             return node.text
         hint = SpellChecker(sorted(named)).suggest(
             node.span.text, "`random` gives values to parameters; `simulate` samples data."

@@ -51,6 +51,7 @@ class Scope:
     formulas: dict[str, syntax.Logical] = field(default_factory=dict)  # the lines of the derived parameters
     values: dict[str, syntax.Expression] = field(default_factory=dict)
     kinds_of_priors: dict[str, Kind] = field(default_factory=dict)
+    stationary: dict[str, tuple[range, Span | None]] = field(default_factory=dict)  # first steps, and their line
     unordered: set[str] = field(default_factory=set)  # variables whose states the file does not put in order
     unresolved: set[str] = field(default_factory=set)  # an error hides what these are, so their uses are not checked
     in_invalid_lines: set[str] = field(default_factory=set)  # named in a line that could not be checked
@@ -295,11 +296,10 @@ def _support(name: str, definitions: list[Definition], families: list[str]) -> S
 def _family(definition: Definition) -> str:
     if isinstance(definition, GivenSteps):
         return "input"
-    if is_word(getattr(definition, "value", definition), "stationary") and isinstance(definition, syntax.Distribution):
-        return "stationary"
     if not isinstance(definition, syntax.Distribution):
         return ":=" if isinstance(definition, syntax.Logical) else "decision"
-    value = definition.value
+    if is_word(value := definition.value, "stationary"):
+        return "stationary"
     function = value.function if isinstance(value, syntax.Call) else value
     if isinstance(value, syntax.Call) and value.function.text in DISTRIBUTION_WORDS:
         return DISTRIBUTION_WORDS[value.function.text]

@@ -1,7 +1,7 @@
 """The signature of each family of distributions.
 
-`FAMILIES` drives the checker, the printed equations, the editor's words and the NumPyro sites. The numerics of a
-family are in `exact.distributions`.
+`FAMILIES` drives the checker, the printed equations and the editor's words. The numerics of a family are in
+`exact.distributions`.
 """
 
 from __future__ import annotations
@@ -86,7 +86,6 @@ class Family:
     role: InferenceRole
     support: Support
     arguments: tuple[Signature, ...]
-    numpyro: str = ""  # the callable that a generated module applies to the arguments
 
 
 _LINKS = (Link.LOG, Link.LOGIT, Link.PROBIT)
@@ -100,8 +99,8 @@ def _positive(name: str, named: bool = True) -> Signature:
     return Signature(name, Kind.POSITIVE, _LINKS, named)
 
 
-def _numeric(word: str, support: Support, *arguments: Signature, numpyro: str = "") -> Family:
-    return Family(word, LIKELIHOOD, support, arguments, numpyro)
+def _numeric(word: str, support: Support, *arguments: Signature) -> Family:
+    return Family(word, LIKELIHOOD, support, arguments)
 
 
 _PROBABILITY = Signature("probability", Kind.PROBABILITY, _LINKS)
@@ -109,14 +108,8 @@ _VARIANCE = Signature("variance", Kind.VARIANCE, _LINKS)  # a `Kind.STD` paramet
 _SUM = (Link.IDENTITY,)
 
 FAMILIES: Mapping[str, Family] = {
-    "Cat": Family(
-        "Cat",
-        TABLE,
-        Support.STATES,
-        (Signature("probabilities", Kind.PROBABILITIES, (Link.SOFTMAX,)),),
-        "dist.Categorical",
-    ),
-    "Bernoulli": Family("Bernoulli", TABLE, Support.STATES, (_PROBABILITY,), "bernoulli"),
+    "Cat": Family("Cat", TABLE, Support.STATES, (Signature("probabilities", Kind.PROBABILITIES, (Link.SOFTMAX,)),)),
+    "Bernoulli": Family("Bernoulli", TABLE, Support.STATES, (_PROBABILITY,)),
     # The cuts are an `ordered` parameter, with one entry fewer than the variable has states.
     "Ordinal": Family(
         "Ordinal",
@@ -133,12 +126,11 @@ FAMILIES: Mapping[str, Family] = {
         LINEAR_GAUSSIAN,
         Support.REAL,
         (Signature("mean", Kind.COEFFICIENT, _SUM), Signature("variance", Kind.VARIANCE)),
-        "dist.Normal",
     ),
     # A scalar Gaussian that is censored, has a link of a variable, or is one case beside another family.
     "Normal": _numeric("N", Support.REAL, _real("mean"), _VARIANCE),
     "Binomial": _numeric("Binomial", Support.COUNT, Signature("trials", Kind.COEFFICIENT, _SUM), _PROBABILITY),
-    "Poisson": _numeric("Poisson", Support.COUNT, _positive("rate", named=False), numpyro="dist.Poisson"),
+    "Poisson": _numeric("Poisson", Support.COUNT, _positive("rate", named=False)),
     "NegBinomial": _numeric("NegBinomial", Support.COUNT, _positive("mean"), _positive("shape")),
     "StudentT": _numeric("StudentT", Support.REAL, _positive("df", named=False), _real("location"), _positive("scale")),
     "LogNormal": _numeric("LogNormal", Support.POSITIVE, _real("location"), _VARIANCE),
