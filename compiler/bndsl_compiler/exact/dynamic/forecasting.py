@@ -20,10 +20,11 @@ def extended(network: Network, rows: Rows, names: set[str], horizon: int) -> tup
     Where the model has inputs, the trailing rows that hold nothing else are already steps ahead.
     """
     timeline, variables = Timeline(network, rows), network.variables
-    inputs = {name for name in rows.columns if variables[name].dynamic and variables[name].role is not Role.CHANCE}
+    columns = {name: c for name, c in rows.columns.items() if variables[name].dynamic and not variables[name].period}
+    inputs = {name for name in columns if variables[name].role is not Role.CHANCE}
     observed = np.zeros(rows.count, dtype=bool) if inputs else np.ones(rows.count, dtype=bool)
-    for name, column in rows.columns.items():
-        if variables[name].dynamic and name not in inputs:
+    for name, column in columns.items():
+        if name not in inputs:
             observed |= column != MISSING_STATE if column.ndim == 1 else ~np.isnan(column).all(axis=0)
     past = np.maximum.reduceat(timeline.steps * observed, timeline.starts)
     lengths = past + (horizon or max(1, int((timeline.lengths - past).min())))

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.ancestral_sampling import Columns, draw_columns
+from bndsl_compiler.exact.dynamic.timeline import Timeline, given_steps
+from bndsl_compiler.exact.dynamic.two_slice import missing_column
 from bndsl_compiler.exact.static.simulation import simulate
+from bndsl_compiler.ir.distributions import GIVEN
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Network, Variable
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Flags, Ints, Parameters
 from bndsl_compiler.ir.questions import Evidence, Observation
-from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.transforms.cycles import with_cycles
 from bndsl_compiler.ir.transforms.intervene import intervene, intervene_at_some_steps, regime_inputs
-from bndsl_compiler.ir.transforms.unroll import step_name, unroll
+from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import error
 
 
@@ -33,88 +40,91 @@ def simulate_series(
     require_memory(32.0 * count * length * (width + 2), f"simulating {count * length:,} steps")
     bounds = inputs.sequence_bounds if inputs and not length else np.arange(count + 1) * length
     total = int(bounds[-1])
-    given = {name: _missing(variable, total) for name, variable in network.variables.items()}
+    empty = {name: missing_column(variable, total) for name, variable in network.variables.items()}
+    given = dict(with_cycles(network, Rows(total, empty, bounds=bounds)).columns)
     if not total:
         return Rows(0, given, bounds=bounds)
-    outside = [name for name in given if name not in network.nodes or name in network.open_decisions]
-    cells = [(*((o.template, o.index) if (o := item.origin) else (item.name, 0)), item) for item in evidence]
-    for name, step, item in cells:
-        if isinstance(item, Observation) and (item.intervention or name in outside):
+    outside, early = _cells_not_drawn(network, bounds), []
+    for item in evidence:
+        name, step = (item.origin.template, item.origin.index) if item.origin else (item.name, 0)
+        is_input = name in outside and outside[name][max(step - 1, 0)]
+        if isinstance(item, Observation) and (item.intervention or is_input):
             column = given[name][..., slice(step - 1, None, length) if step else slice(None)]
             value = np.array(item.value)[..., None]
             np.copyto(column, value, where=~np.isnan(value))
+        if not is_input:
+            early.append((step, item))
     _take_inputs(network, given, outside, inputs, count, length)
-    observed_steps = [
-        step for name, step, item in cells if name not in outside and not getattr(item, "intervention", False)
-    ]
-    if observed_steps:
+    if observed_steps := [step for step, item in early if not getattr(item, "intervention", False)]:
         last = max(1, *observed_steps)
-        early = tuple(item for name, step, item in cells if step <= last and name not in outside)
-        _draw_first_steps(network, parameters, given, outside, early, count, last, rng)
+        _draw_first_steps(network, parameters, given, tuple(i for step, i in early if step <= last), count, last, rng)
     network_with, parameters, columns = _with_given_cells(network, parameters, given)
     columns = draw_columns(network_with, parameters, Rows(total, columns, bounds=bounds), rng)
     return Rows(total, {name: columns[name] for name in network.variables}, bounds=bounds)
 
 
-def _missing(variable: Variable, count: int) -> np.ndarray:
-    return np.full(count, MISSING_STATE) if variable.discrete else np.full((variable.size, count), np.nan)
-
-
-def _is_missing(column: np.ndarray) -> np.ndarray:
-    return column == MISSING_STATE if column.ndim == 1 else np.isnan(column)
+def _cells_not_drawn(network: Network, bounds: Ints) -> dict[str, Flags]:
+    """Return the rows in which each variable is an input, or a decision that has no policy."""
+    timeline = Timeline(network, Rows(int(bounds[-1]), {}, bounds=bounds))
+    names = (name for name in network.variables if name not in network.nodes or name in network.open_decisions)
+    cells = dict.fromkeys(names, np.ones(timeline.rows.count, dtype=bool))
+    for name, steps in given_steps(network):
+        cells[name] = timeline.at_steps(steps) | cells.get(name, False)
+    return cells
 
 
 def _take_inputs(
-    network: Network, given: Columns, names: list[str], inputs: Rows | None, count: int, length: int
+    network: Network, given: Columns, outside: Mapping[str, Flags], inputs: Rows | None, count: int, length: int
 ) -> None:
-    for name in (name for name in names if _is_missing(given[name]).any()):
+    for name, cells in outside.items():
+        if not (lacking := is_missing(given[name]) & cells).any():
+            continue
         if inputs and name in inputs.columns:
             column, bounds = inputs.columns[name], inputs.sequence_bounds
             if length:
-                dynamic = network.variables[name].dynamic
-                if not len(starts := bounds[:-1][np.diff(bounds) >= length * dynamic]):
-                    message = (
-                        f"the data gives the input `{name}` for only {np.diff(bounds).max():,} of {length:,} steps"
-                    )
+                steps = np.arange(length) * cells[:length] * network.variables[name].dynamic
+                if not len(starts := bounds[:-1][np.diff(bounds) > steps.max()]):
+                    most = np.diff(bounds).max()
+                    message = f"the data gives the input `{name}` for only {most:,} of {steps.max() + 1:,} steps"
                     raise error(message, hint="Lower the length, or give the input as evidence.")
-                column = column[..., (np.resize(starts, count)[:, None] + np.arange(length) * dynamic).ravel()]
-            np.copyto(given[name], column, where=_is_missing(given[name]))
-        if _is_missing(given[name]).any():
-            hint = f"Give it as evidence, as in `| {name} = …`, or put a `data` step with that column first."
-            raise error(f"to simulate, `{name}` needs a value at every step", hint=hint)
+                column = column[..., (np.resize(starts, count)[:, None] + steps).ravel()]
+            np.copyto(given[name], column, where=lacking)
+        if (is_missing(given[name]) & cells).any():
+            which, cell = ("every step", name) if cells.all() else ("each step that is an input", f"{name}[1]")
+            hint = f"Give it as evidence, as in `| {cell} = …`, or put a `data` step with that column first."
+            raise error(f"to simulate, `{name}` needs a value at {which}", hint=hint)
 
 
 def _draw_first_steps(
     network: Network,
     parameters: Parameters,
     given: Columns,
-    outside: list[str],
     evidence: Evidence,
     count: int,
     steps: int,
     rng: np.random.Generator,
 ) -> None:
     """Draw the steps up to the last evidence. No later step is its ancestor, so those need no conditioning."""
-    views: dict[str, tuple[str, np.ndarray]] = {}  # by unrolled name: the variable, and its cells in every sequence
-    for name, variable in network.variables.items():
-        column = given[name].reshape(*given[name].shape[:-1], count, -1)
-        if variable.dynamic:
-            views |= {step_name(name, step + 1): (name, column[..., step : step + 1]) for step in range(steps)}
-        else:
-            views[name] = name, column
-    inputs = Rows(count, {cell: view[..., 0] for cell, (name, view) in views.items() if name in outside})
-    drawn = simulate(unroll(network, steps), parameters, count, rng, evidence, inputs)
-    for cell, (_, view) in views.items():
-        view[...] = drawn.columns[cell][..., None]
+    unrolled = unroll(network, steps)
+    views = {}  # by unrolled name, its cells in every sequence
+    for cell, variable in unrolled.variables.items():
+        column = given[variable.template].reshape(*given[variable.template].shape[:-1], count, -1)
+        views[cell] = column[..., own.index - 1 : own.index] if (own := variable.origin) else column
+    drawn = unrolled.nodes.keys() - unrolled.open_decisions
+    inputs = Rows(count, {cell: view[..., 0] for cell, view in views.items() if cell not in drawn})
+    columns = simulate(unrolled, parameters, count, rng, evidence, inputs).columns
+    for cell, view in views.items():
+        view[...] = columns[cell][..., None]
 
 
 def _with_given_cells(network: Network, parameters: Parameters, given: Columns) -> tuple[Network, Parameters, Columns]:
     """Intervene on each variable at the steps for which it already has a value. Return the inputs' columns too."""
-    missing = {name: np.atleast_2d(_is_missing(column)).any(axis=0) for name, column in given.items()}
+    missing = {name: np.atleast_2d(is_missing(column)).any(axis=0) for name, column in given.items()}
     columns = {name: column for name, column in given.items() if not missing[name].any()}
     partial = [name for name in given if name not in columns and not missing[name].all()]
     network, constants = intervene_at_some_steps(intervene(network, columns), partial)
     for name in partial:
         is_set, value = regime_inputs(name)
         columns |= {is_set: np.where(missing[name], 0, 1), value: np.where(missing[name], 0, given[name])}
-    return network, {**parameters, **constants}, columns
+    nodes = {name: tuple(c for c in cases if c.distribution.role is not GIVEN) for name, cases in network.nodes.items()}
+    return replace(network, nodes=nodes), {**parameters, **constants}, columns

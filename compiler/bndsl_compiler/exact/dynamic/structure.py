@@ -6,17 +6,21 @@ latent static variable is copied from step to step, and so is one at a fixed ste
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from bndsl_compiler.exact.dynamic.timeline import lines_at
 from bndsl_compiler.exact.node_scope import NodeScope, node_scope_of
-from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
+from bndsl_compiler.ir.distributions import GIVEN
+from bndsl_compiler.ir.network import Case, Network, Ref, Role, case_refs
 from bndsl_compiler.ir.parameters import Floats
-from bndsl_compiler.ir.transforms.intervene import deterministic_copy
+from bndsl_compiler.ir.transforms.intervene import deterministic_copy, regime_inputs
 from bndsl_compiler.ir.transforms.unroll import step_name
 
 
@@ -81,6 +85,9 @@ class Structure:
                 carried = name in self.latent and not self._variables[name].dynamic
                 phases.append(distinct.setdefault((), self._copy(name, Ref(name, 1))) if carried else None)
                 continue
+            if lines[0].distribution.role is GIVEN:
+                phases.append(None if name in self.network.non_gaussian else self._given(name))
+                continue
             numbers = tuple(number for number, case in enumerate(cases) if any(case is line for line in lines))
             if numbers not in families:
                 families[numbers] = node_scope_of(self.network, name, lines)
@@ -112,6 +119,16 @@ class Structure:
         self.holders[holder] = name
         following, keeping = self._copy(holder, Ref(name)), self._copy(holder, Ref(holder, 1))
         return holder, [following if start <= step else keeping for start in self._pattern.steps[:-1]]
+
+    def _given(self, name: str) -> Phase:
+        """Return a phase that copies the node's own column, so that its observation has a likelihood of 1."""
+        source = regime_inputs(name)[1]
+        self._variables[source] = replace(self._variables[name], name=source, role=Role.INPUT)
+        copy, literal, value = deterministic_copy(self._variables[source], Ref(source))
+        self._parameters[literal.name] = literal
+        # A Gaussian of this variance has density 1 at its mean. A point mass would need the slower filter.
+        self.constants[literal.name] = value if self.is_discrete(name) else np.array(1 / (2 * math.pi))
+        return Phase(node_scope_of(self.network, name, [Case(copy)]), (), {})
 
     def _copy(self, name: str, source: Ref) -> Phase:
         copy, literal, value = deterministic_copy(self._variables[name], source)

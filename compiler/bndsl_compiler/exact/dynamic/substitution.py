@@ -47,7 +47,8 @@ def substituted(network: Network, parameters: Parameters, rows: Rows, wanted: Co
     zeros = frozenset(
         name
         for name, parameter in network.parameters.items()
-        if parameter.kind.is_variance and not (parameter.indexes or parameter.free.any()) and not parameters[name].any()
+        if parameter.kind.is_variance and parameter.formula is None
+        if not (parameter.indexes or parameter.any_free or parameters[name].any())
     )
     if not zeros:
         return network

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from itertools import count, pairwise
 
 import numpy as np
 
-from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
+from bndsl_compiler.ir.distributions import GIVEN
+from bndsl_compiler.ir.network import Case, Network, Ref, Role, case_refs
 from bndsl_compiler.ir.parameters import Flags, Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.unroll import cases_at
@@ -34,6 +36,19 @@ def lines_at(network: Network, name: str, step: int) -> tuple[Case, ...]:
     return cases_at(network.nodes[name], step) if network.variables[name].dynamic or step == 1 else ()
 
 
+def given_steps(network: Network) -> Iterator[tuple[str, range]]:
+    """Yield the steps that are conditioned on, as in `input Y[1..4]`."""
+    for name, cases in network.nodes.items():
+        yield from ((name, case.steps) for case in cases if case.steps and case.distribution.role is GIVEN)
+
+
+def value_refs(network: Network, case: Case) -> Iterator[Ref]:
+    """Yield what the node's value depends on. An input that only censors it matters only to an observation."""
+    censoring = case.distribution.censoring
+    kept = tuple(own for own in censoring if network.variables[own.condition.ref.name].role is not Role.INPUT)
+    return case_refs(replace(case, distribution=replace(case.distribution, censoring=kept)) if censoring else case)
+
+
 class Timeline:
     """Holds the step number and the epoch of each row."""
 
@@ -51,6 +66,14 @@ class Timeline:
     def repeated(self, values: np.ndarray) -> np.ndarray:
         """Repeat each sequence's value in all of its rows."""
         return values.repeat(self.lengths, axis=-1)
+
+    def at_steps(self, steps: range) -> Flags:
+        return (self.steps >= steps.start) & (self.steps < steps.stop)
+
+    def applying(self, name: str, case: Case) -> Flags:
+        """Return the rows at whose steps a case is among the node's lines."""
+        lines = (lines_at(self.network, name, step) for step in self.epoch_starts)
+        return np.array([any(line is case for line in own) for own in lines])[self.epochs]
 
     def in_epochs(self, marked: Flags) -> tuple[bool, ...]:
         """Return whether each epoch has a row that is marked."""
@@ -105,7 +128,7 @@ def _reads(network: Network, epochs: int) -> dict[tuple[str, Ref], Flags | None]
     for name in reversed(list(network.nodes)):
         for epoch, step in enumerate(epoch_starts(network)[:epochs]):
             for case in lines_at(network, name, step):
-                for ref in case_refs(case):
+                for ref in value_refs(network, case):
                     key = name, Ref(ref.name, ref.lag, ref.step)
                     found.setdefault(key, np.zeros(epochs, dtype=bool))[epoch] = True
     return {key: None if holds.all() else holds for key, holds in found.items()}

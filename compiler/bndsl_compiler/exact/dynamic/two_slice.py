@@ -11,15 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bndsl_compiler.exact.dynamic.structure import Pattern, Phase, structure_of
-from bndsl_compiler.exact.dynamic.timeline import Timeline
+from bndsl_compiler.exact.dynamic.timeline import Timeline, given_steps
 from bndsl_compiler.exact.node_scope import States, term_columns
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.errors import NotExactInSeries
 from bndsl_compiler.exact.static.likelihoods import describe_missing_parent
 from bndsl_compiler.ir.distributions import UNDECIDED
-from bndsl_compiler.ir.network import Case, Network, Ref, Role, case_terms
+from bndsl_compiler.ir.network import Case, Condition, Network, Ref, Role, Variable, case_terms
 from bndsl_compiler.ir.parameters import Flags, Ints, Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.transforms.cycles import with_cycles
+from bndsl_compiler.ir.transforms.intervene import regime_inputs
 from bndsl_grammar.diagnostics import Diagnostic, error
 
 RowIndex = slice | Ints  # some rows, or some places in an array
@@ -30,10 +32,12 @@ Group = tuple[RowIndex, Reader, list[Phase | None]]
 class TwoSlice:
     """Says what each node reads at each step, and what is latent. It reads no parameters, so it outlives an EM step."""
 
-    def __init__(self, network: Network, rows: Rows, wanted: Mapping[str, Flags]) -> None:
-        """`wanted` holds, for each target, the rows in which it is asked for."""
-        if absent := network.non_gaussian.keys() - rows.columns.keys():
-            rows = replace(rows, columns={**rows.columns, **dict.fromkeys(absent, np.full((1, rows.count), np.nan))})
+    def __init__(self, network: Network, rows: Rows, wanted: Mapping[str, Flags], exact: bool = True) -> None:
+        """`wanted` holds, for each target, the rows in which it is asked for.
+
+        Unless `exact`, a likelihood node may have Gaussian parents that are not observed, which no engine here allows.
+        """
+        rows = _with_empty_columns(network, with_cycles(network, rows))
         self.timeline = Timeline(network, rows)
         self.observed = {name: _observed(column) for name, column in rows.columns.items() if name in network.variables}
         self.needed = self.timeline.needed(self._sources(wanted))
@@ -41,13 +45,14 @@ class TwoSlice:
         latent = {name for name, needed in self.needed.items() if (needed & ~self.complete(name)).any()}
         latent = latent.union(rows.likelihoods) - network.non_gaussian.keys()  # a count is never held in a slot
         columns = {name: _filled(rows.columns[name], observed) for name, observed in self.observed.items()}
+        columns |= {regime_inputs(name)[1]: columns[name] for name, _ in given_steps(network)}
         self.rows = replace(rows, columns=columns)
         self._require_inputs(latent)
         self.structure = own = structure_of(network, self._pattern(latent))
         self.network, self.latent, self.phases, self.slots_read = own.network, own.latent, own.phases, own.slots_read
         self.size, self.is_discrete, self.is_gaussian = own.size, own.is_discrete, own.is_gaussian
         self.needed |= {holder: np.ones(rows.count, dtype=bool) for holder in own.holders}
-        self._require_observed_parents()
+        self._require_observed_parents(exact)
         self._splits: dict[tuple[int | str, ...], list[Group]] = {}
 
     def complete(self, name: str) -> Flags:
@@ -106,9 +111,34 @@ class TwoSlice:
         """Return, for each variable, the rows in which it is asked for or has evidence."""
         sources = {name: own if own.ndim == 1 else np.logical_or.reduce(own) for name, own in self.observed.items()}
         soft = {name: (weights != 1).any(axis=0) for name, weights in self.timeline.rows.likelihoods.items()}
-        for name, marked in (*wanted.items(), *soft.items()):
+        censoring = [
+            (own.condition.ref.name, self.timeline.read_by(own.condition.ref, sources[name] & applies))
+            for name, case, applies in self._censored_cases()
+            for own in case.distribution.censoring
+        ]
+        for name, marked in (*wanted.items(), *soft.items(), *censoring):
             sources[name] = marked | sources.get(name, False)
         return sources
+
+    def _censored_cases(self) -> Iterator[tuple[str, Case, Flags]]:
+        network = self.timeline.network
+        for name in network.non_gaussian:
+            censored = (case for case in network.nodes[name] if case.distribution.censoring)
+            yield from ((name, case, self.timeline.applying(name, case)) for case in censored)
+
+    def may_be_censored(self, name: str) -> Flags:
+        """Return the rows in which a recorded value is, or for all that is observed may be, only a bound."""
+        found = np.zeros(self.rows.count, dtype=bool)
+        for _, case, applies in (own for own in self._censored_cases() if own[0] == name):
+            reader = Reader(self.timeline.rows, rows := np.flatnonzero(applies))
+
+            def may_hold(condition: Condition, reader: Reader = reader) -> Flags:
+                return np.isin(reader.cells(condition.ref), (MISSING_STATE, *condition.states))
+
+            holds = np.any([may_hold(own.condition) for own in case.distribution.censoring], axis=0)
+            guard = [may_hold(condition) for condition in case.guard if condition.ref.name in self.observed]
+            found[rows] |= np.all([holds, *guard], axis=0)
+        return found
 
     def _pattern(self, latent: set[str]) -> Pattern:
         timeline, needed = self.timeline, []
@@ -126,8 +156,14 @@ class TwoSlice:
                 row = int((self.needed[name] & ~self.complete(name)).argmax())
                 hint = f"Fill it in, or give `{name}` a distribution in place of `input`."
                 raise error(f"the input `{name}` has no value", variable.span, hint, self.rows.place(row))
+        for name, steps in given_steps(self.timeline.network):
+            if (missing := self.needed[name] & self.timeline.at_steps(steps) & ~self.complete(name)).any():
+                row = int(missing.argmax())
+                message = f"`{name}[{self.timeline.steps[row]}]` is an input, and has no value"
+                hint = "Fill it in, or give those steps a distribution in place of `input`."
+                raise error(message, self.timeline.network.variables[name].span, hint, self.rows.place(row))
 
-    def _require_observed_parents(self) -> None:
+    def _require_observed_parents(self, exact: bool) -> None:
         """Refuse a missing continuous parent of a likelihood node, and a missing count that another node reads."""
         counts = self.network.non_gaussian
         for name, phases in self.phases.items():
@@ -136,13 +172,14 @@ class TwoSlice:
             lines = ((epoch, case) for epoch, phase in enumerate(phases) if phase for case in phase.family.cases)
             for epoch, case in lines if counts or not self.is_gaussian(name) else ():
                 for ref in term_columns(self.network, case_terms(case)):
-                    if ref.name in counts or (ref.name in self.latent and not self.is_gaussian(name)):
+                    if ref.name in counts or (exact and ref.name in self.latent and not self.is_gaussian(name)):
                         self._require_observed(name, ref, self.needed[name] & (self.timeline.epochs == epoch), case)
 
     def _require_observed(self, name: str, parent: Ref, readers: Flags, case: Case) -> None:
         missing = self.timeline.read_by(parent, readers)
         if parent.name in self.observed:
-            missing = missing & ~self.observed[parent.name][parent.component]
+            bounds = self.may_be_censored(parent.name) & (parent != Ref(name, component=0))
+            missing = missing & (bounds | ~self.observed[parent.name][parent.component])
         if missing.any():
             row = int(missing.argmax())
             message = f"there is no exact answer, since {describe_missing_parent(self.network, name, parent)}"
@@ -170,6 +207,19 @@ def assembled(parts: Sequence[tuple[RowIndex, NDArray[Any]]], count: int) -> NDA
 
 def count_of(at: RowIndex) -> int:
     return at.stop - at.start if isinstance(at, slice) else len(at)
+
+
+def _with_empty_columns(network: Network, rows: Rows) -> Rows:
+    """Add the columns that are read even where they hold nothing, and that the data lacks."""
+    cases = (case for name in network.non_gaussian for case in network.nodes[name])
+    names = {own.condition.ref.name for case in cases for own in case.distribution.censoring}
+    names.update(network.non_gaussian, dict(given_steps(network)))
+    empty = {name: missing_column(network.variables[name], rows.count) for name in names - rows.columns.keys()}
+    return replace(rows, columns={**rows.columns, **empty}) if empty else rows
+
+
+def missing_column(variable: Variable, count: int) -> NDArray[Any]:
+    return np.full(count, MISSING_STATE) if variable.discrete else np.full((variable.size, count), np.nan)
 
 
 def _observed(column: NDArray[Any]) -> Flags:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from numpy.typing import NDArray
 
+from bndsl_compiler.ir.distributions import GIVEN
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import (
     TIME,
@@ -20,6 +21,7 @@ from bndsl_compiler.ir.network import (
     Operation,
     Origin,
     Ref,
+    Role,
     StepNumber,
     Term,
     Utility,
@@ -27,6 +29,7 @@ from bndsl_compiler.ir.network import (
     term_refs,
 )
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.cycles import slice_name
 
 _BYTES_FOR_A_NODE = 4096
 
@@ -43,7 +46,10 @@ def cases_at(cases: Sequence[Case], step: int) -> tuple[Case, ...]:
 
 @lru_cache(maxsize=4)
 def unroll(network: Network, length: int) -> Network:
-    """Unroll the first `length` steps. Each copy records its `Origin`, and all copies share the same parameters."""
+    """Unroll the first `length` steps. Each copy records its `Origin`, and all copies share the same parameters.
+
+    A step that is given becomes an input. A cycle has no copies, since its state at each step is known.
+    """
     if not network.dynamic:
         return network
     require_memory(length * len(network.variables) * _BYTES_FOR_A_NODE, f"unrolling {length:,} steps")
@@ -52,19 +58,23 @@ def unroll(network: Network, length: int) -> Network:
     nodes = {name: cases for name, cases in network.nodes.items() if name not in dynamic}
     utilities = []
     for step in range(1, length + 1):
-        at = _AtStep(dynamic, step)
+        at = _AtStep(network.variables, step)
         for name, variable in network.variables.items():
-            if name in dynamic:
+            if name in dynamic and not variable.period:
                 origin = Origin(name, TIME, step)
                 variables[origin.name] = replace(variable, name=origin.name, dynamic=False, origin=origin)
         for name, cases in network.nodes.items():
             if name in dynamic:
-                nodes[step_name(name, step)] = tuple(map(at.case, cases_at(cases, step)))
+                copy, lines = step_name(name, step), cases_at(cases, step)
+                if lines[0].distribution.role is GIVEN:
+                    variables[copy] = replace(variables[copy], role=Role.INPUT)
+                else:
+                    nodes[copy] = at.cases(lines)
         own = {u.name for u in network.utilities if u.steps is not None and step in u.steps}
         for utility in network.utilities:
             if utility.dynamic and (utility.name not in own if utility.steps is None else step in utility.steps):
                 utilities.append(Utility(step_name(utility.name, step), at.terms(utility.terms), span=utility.span))
-    last = _AtStep(dynamic, length)
+    last = _AtStep(network.variables, length)
     utilities += [replace(u, terms=last.terms(u.terms)) for u in network.utilities if not u.dynamic]
     in_range = (u for u in utilities if all(ref.name in variables for term in u.terms for ref in term_refs(term)))
     return Network(variables, nodes, network.parameters, tuple(in_range))
@@ -78,10 +88,10 @@ def sequences_as_rows(network: Network, rows: Rows, length: int) -> Rows:
         return Rows(0, {})
     columns: dict[str, NDArray[Any]] = {}
     for name, cells in rows.columns.items():
-        if network.variables[name].dynamic:
-            columns |= {step_name(name, step + 1): cells[..., starts + step] for step in range(length)}
-        else:
+        if not network.variables[name].dynamic:
             columns[name] = cells[..., starts]
+        elif not network.variables[name].period:
+            columns |= {step_name(name, step + 1): cells[..., starts + step] for step in range(length)}
     return replace(rows.take(starts), columns=columns, likelihoods={})
 
 
@@ -89,16 +99,23 @@ def sequences_as_rows(network: Network, rows: Rows, length: int) -> Rows:
 class _AtStep:
     """Resolves a node's references to the copies that they mean at one step."""
 
-    dynamic: set[str]
+    variables: Mapping[str, Variable]
     step: int
 
     def ref(self, ref: Ref) -> Ref:
-        if ref.name not in self.dynamic:
+        if not self.variables[ref.name].dynamic:
             return ref
         return Ref(step_name(ref.name, ref.step or self.step - ref.lag), component=ref.component)
 
-    def refs(self, refs: tuple[Ref, ...]) -> tuple[Ref, ...]:
-        return tuple(map(self.ref, refs))
+    def state(self, ref: Ref) -> int | None:
+        """Return the state of a cycle, or None for any other variable."""
+        period = self.variables[ref.name].period
+        return (ref.step or self.step - ref.lag) % period if period else None
+
+    def indexed(self, parameter: str, indexes: tuple[Ref, ...]) -> tuple[str, tuple[Ref, ...]]:
+        """Return the parameter's slice at the states of any cycles, and the other indexes."""
+        others = tuple(self.ref(ref) for ref in indexes if self.state(ref) is None)
+        return parameter and slice_name(parameter, list(map(self.state, indexes))), others
 
     def expression(self, expression: Expression) -> Expression:
         match expression:
@@ -114,23 +131,35 @@ class _AtStep:
         return None if factor is None else self.expression(factor)
 
     def terms(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
-        return tuple(
-            replace(
-                t, indexes=self.refs(t.indexes), parent=t.parent and self.ref(t.parent), factor=self.factor(t.factor)
-            )
-            for t in terms
-        )
+        return tuple(map(self.term, terms))
+
+    def term(self, term: Term) -> Term:
+        coefficient, indexes = self.indexed(term.coefficient or "", term.indexes)
+        parent = term.parent and self.ref(term.parent)
+        return Term(term.scale, coefficient or None, indexes, parent, self.factor(term.factor), term.span)
 
     def argument(self, argument: Argument) -> Argument:
-        indexes, factor = self.refs(argument.indexes), self.factor(argument.factor)
-        return Argument(argument.parameter, indexes, argument.scale, factor, self.terms(argument.terms), argument.link)
+        parameter, indexes = self.indexed(argument.parameter, argument.indexes)
+        factor, terms = self.factor(argument.factor), self.terms(argument.terms)
+        return Argument(parameter, indexes, argument.scale, factor, terms, argument.link)
 
     def condition(self, condition: Condition) -> Condition:
         return Condition(self.ref(condition.ref), condition.states)
+
+    def cases(self, cases: Sequence[Case]) -> tuple[Case, ...]:
+        """Resolve the cases that the cycles leave possible, up to the first that always holds."""
+        found = []
+        for case in cases:
+            if all(self.state(own.ref) in (None, *own.states) for own in case.guard):
+                found.append(self.case(case))
+                if not found[-1].guard:
+                    break
+        return tuple(found)
 
     def case(self, case: Case) -> Case:
         distribution = case.distribution.map_arguments(self.argument)
         if distribution.censoring:
             censoring = (replace(one, condition=self.condition(one.condition)) for one in distribution.censoring)
             distribution = replace(distribution, censoring=tuple(censoring))
-        return Case(distribution, tuple(map(self.condition, case.guard)), span=case.span)
+        guard = (self.condition(own) for own in case.guard if self.state(own.ref) is None)
+        return Case(distribution, tuple(guard), span=case.span)
