@@ -311,7 +311,7 @@ class _Gaussians(_Process):
                 yield ref, Distribution.gaussian(tuple(terms), Argument(variance.parameter))
             if self.is_first(ref) or not self._is_noiseless(
                 lines[ref.name].noise
-            ):  # else the earlier ones determine it
+            ):  # else it adds nothing new
                 earlier.append(ref)
 
     def _moments(
