@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
+from bndsl.verification.answer import Answer
 from bndsl.verification.record import Status
 from bndsl_compiler.ir.parameters import Flags, Floats
 
@@ -25,7 +26,13 @@ DOUBLINGS = 3  # of the chains' length, before the result is inconclusive
 
 _SIGNIFICANCE = 1e-4  # the family-wise error rate of one run
 _LEAST_FLAGGED = 0.025  # in standard deviations; a smaller difference is never a disagreement
+_STATED_ERRORS = 5  # an approximation's own estimate of its error may be one standard error
 _SLACK = 1e-12  # the relative rounding error that is always allowed
+
+
+def stated_error(answer: Answer) -> float:
+    """Return how far an approximate answer admits that it may be off. That prevents `disagree`, and nothing else."""
+    return _STATED_ERRORS * float(np.nan_to_num(answer["error_estimate"].number())) if answer["approximate"] else 0.0
 
 
 def variance_tolerance(variance: ArrayLike, sigma: ArrayLike) -> Floats:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bndsl.verification.agreement import PROBABILITY_TOLERANCE, ChainMeans, Quantities, difference
-from bndsl.verification.answer import rounding
+from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.record import Estimate, finite_or_none
 from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.sampling.queries.metropolis import Run
+from bndsl_compiler.sampling.queries.problem import QueryProblem
 from bndsl_compiler.sampling.summation.elimination import Scope
 
 Key = tuple[str, str]  # a subject and a quantity, as in `Verdict.estimates`
@@ -56,11 +57,27 @@ class ChainComparison:
         return [Estimate(*row) for row in zip(*map(finite_or_none, np.broadcast_arrays(*columns)), strict=True)]
 
 
+@dataclass(frozen=True, eq=False)
+class Expectation:
+    """A small probability or a variance, which must be compared in proportion to its size."""
+
+    name: str
+    key: Key
+    part: Answer  # that holds it
+    estimate: Estimate  # by the chains, with the claimed value as `exact`
+    weighted: Callable[[], QueryProblem]  # the question, times the quantity whose posterior mean this is
+    is_probability: bool = True
+
+
 class Claim(ABC):
     """One part of an answer, of which any number may be missing."""
 
     scope: Scope | None = None  # the discrete variables whose joint posterior `summed` needs
     needs_sums = False  # whether it states something that only `summed` can confirm
+
+    def __init__(self, problem: QueryProblem, answer: Answer) -> None:
+        self.problem, self.answer = problem, answer
+        self.integrated: dict[Key, tuple[float, float]] = {}  # better estimates than the chains', with their errors
 
     def contradictions(self) -> Iterator[str]:
         """Describe the ways in which the part contradicts itself or the question."""
@@ -70,9 +87,13 @@ class Claim(ABC):
     def summed(self, probs: Floats) -> Iterator[str]:
         """Describe the numbers that differ from the NumPyro model's, given the flattened posterior of the `scope`."""
 
-    @abstractmethod
     def not_summed(self, reason: str) -> None:
-        """List what stays unchecked without that posterior."""
+        """List what stays unchecked without that posterior, other than the `expectations`."""
+        return
+
+    @abstractmethod
+    def expectations(self, run: Run) -> Iterator[Expectation]:
+        """Yield the numbers for which the tolerances of `sampled` are too wide, or its errors unreliable."""
 
     @abstractmethod
     def sampled(self, run: Run) -> Iterable[ChainComparison]:
@@ -81,6 +102,11 @@ class Claim(ABC):
     @abstractmethod
     def report(self, run: Run) -> Report:
         """Return the sampler's own answer."""
+
+    def best(self, key: Key, estimate: Estimate) -> Estimate:
+        """Return the chains' estimate, unless there is a better one."""
+        value, se = self.integrated.get(key, (estimate.value, estimate.se))
+        return replace(estimate, value=value, se=se)
 
 
 def named(name: str) -> Name:
@@ -111,6 +137,11 @@ def wrong_probabilities(name: Name, claimed: ArrayLike, probs: ArrayLike, slack:
     probs = np.asarray(probs)
     tolerance = SUMMED_TOLERANCE * np.minimum(probs, np.abs(1 - probs)) + ROUNDING * probs + _UNDERFLOW
     return differences(name, claimed, probs, tolerance + (rounding(claimed) if slack is None else slack))
+
+
+def is_small(estimate: Estimate) -> bool:
+    """Return whether a probability is `SMALL` as claimed, or else as sampled."""
+    return (estimate.value if estimate.exact is None else estimate.exact) < SMALL
 
 
 def only_roughly(reason: str) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -19,35 +19,42 @@ from bndsl.render.marginals import QUANTILES
 from bndsl.verification.agreement import MEAN_TOLERANCE, variance_tolerance
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.queries.claims import (
-    SMALL,
     SUMMED_TOLERANCE,
     ChainComparison,
     Claim,
+    Expectation,
     Name,
     Report,
     differences,
     frequencies,
+    is_small,
     mixing,
     named,
-    only_roughly,
     wrong_probabilities,
 )
 from bndsl.verification.queries.mixtures import Mixture, flattened, mixture_moments, moment_name, moment_units
-from bndsl.verification.queries.strata import Strata, in_tail
+from bndsl.verification.queries.strata import Strata
+from bndsl.verification.record import finite_or_none
+from bndsl_compiler.ir.distributions import FAMILIES
+from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
+from bndsl_compiler.sampling.quantiles import in_range
 from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.queries.problem import QueryProblem
 
 _MOST_CORRELATED = 32  # components, past which the chains compare only variances
 _MOST_MATCHING = 2e9  # array elements
+_WITHOUT_VARIANCE = 1e-4  # stands for a standard deviation that does not exist, relative to the mean
+_HEAVY_COVARIANCE = 5  # tolerances, within which heavy tails may explain a difference
 _SUMMED_LEVEL, _SAMPLED_LEVEL = 2.5e-4, 0.01  # the tolerances of the probability beyond a quantile
 
 
 class _NumericClaim(Claim):
-    def __init__(self, targets: Sequence[Target], answer: Answer, strata: Strata | None) -> None:
-        self.targets, self.answer, self.strata = targets, answer, strata
+    def __init__(self, problem: QueryProblem, targets: Sequence[Target], answer: Answer, strata: Strata | None) -> None:
+        super().__init__(problem, answer)
+        self.targets, self.strata = targets, strata
         self.scope = strata.switches if strata and answer else None
 
     def values(self, run: Run) -> Floats:
@@ -56,13 +63,18 @@ class _NumericClaim(Claim):
         return np.concatenate([np.moveaxis(part, -1, 0) for part in parts])
 
     def scale(self, values: Floats) -> Floats:
-        return self.strata.scale(self.targets) if self.strata else np.abs(values).max(axis=(1, 2))
+        return self.strata.scale(self.targets) if self.strata else np.quantile(np.abs(values), 0.99, axis=(1, 2))
+
+    def is_rounded(self, target: Target) -> bool:
+        """Whether the draws are sums, whose rounding error goes with their `scale`. Others may span many decades."""
+        return target.name not in self.problem.network.non_gaussian
 
 
 class TailClaim(_NumericClaim):
-    def __init__(self, target: Target, tail: Range, answer: Answer, strata: Strata | None) -> None:
-        super().__init__([target], answer, strata)
-        self.target, self.tail = target, tail
+    def __init__(self, problem: QueryProblem, target: Target, answer: Answer, strata: Strata | None) -> None:
+        super().__init__(problem, [target], answer, strata)
+        assert target.range
+        self.target, self.tail, self.key = target, target.range, (target.label, "prob")
         self.claimed = answer["prob"].stated((1,))
         self._summed: float | None = None
 
@@ -71,17 +83,19 @@ class TailClaim(_NumericClaim):
         self._summed = float(probs @ self.strata.tail(self.target, self.tail))
         return wrong_probabilities(self._name, self.claimed, self._summed)
 
-    def not_summed(self, reason: str) -> None:
-        if self.claimed[0] < SMALL:
-            self.answer["prob"].unchecked(only_roughly(reason))
+    def expectations(self, run: Run) -> Iterator[Expectation]:
+        if is_small(estimate := self.sampled(run)[0].estimates(run.length)[0]):
+            weighted = partial(self.problem.with_range, self.target.name, self.target.component or 0, self.tail)
+            yield Expectation(self._name(0), self.key, self.answer["prob"], estimate, weighted)
 
     def sampled(self, run: Run) -> list[ChainComparison]:
         values = self.values(run)
-        return [frequencies(self._name, self.claimed, in_tail(values, self.tail, self.scale(values)).mean(axis=2).T)]
+        inside = in_range(values, self.tail, self.scale(values) * self.is_rounded(self.target))
+        return [frequencies(self._name, self.claimed, inside.mean(axis=2).T)]
 
     def report(self, run: Run) -> Report:
-        (estimate,) = self.sampled(run)[0].estimates(run.length)
-        estimates = {(self.target.label, "prob"): replace(estimate, summed=self._summed)}
+        estimate = self.best(self.key, *self.sampled(run)[0].estimates(run.length))
+        estimates = {self.key: replace(estimate, summed=self._summed)}
         return {"prob": estimate.value, "se": estimate.se} | mixing([estimate]), estimates
 
     def _name(self, _: int) -> str:
@@ -94,7 +108,7 @@ class MomentsClaim(_NumericClaim):
     def __init__(
         self, problem: QueryProblem, targets: Sequence[Target], answer: Answer, strata: Strata | None, joint: bool
     ) -> None:
-        super().__init__(targets, answer, strata)
+        super().__init__(problem, targets, answer, strata)
         variables = [problem.network.variables[target.name] for target in targets]
         self.scalars = [
             Target(label, target.name, i if target.component is None else target.component)
@@ -105,8 +119,12 @@ class MomentsClaim(_NumericClaim):
         size = len(self.labels)
         self.joint = joint
         self.vector = joint or (targets[0].component is None and variables[0].components is not None)
-        self.family = None if joint else problem.network.non_gaussian.get(targets[0].name)
+        self.families = {case.distribution.family for case in problem.network.nodes.get(targets[0].name, ())}
         self.claimed = flattened(answer["mean"].stated((size,)), answer["cov"].stated((size, size)))
+        above = ancestors(problem.network, [target.name for target in targets]) & problem.free.keys()
+        self.is_linear = above.isdisjoint(problem.network.non_gaussian)
+        if not self.is_linear:  # then a moment may not exist
+            self.claimed[np.isinf(self.claimed)] = np.nan
         self.quantiles = {key: answer["quantiles"][key].stated((size,)) for key in QUANTILES}
         self.mixture = Mixture.read(answer["mixture"], self.labels) if answer["mixture"] else None
         self.needs_sums = self.mixture is not None
@@ -118,8 +136,8 @@ class MomentsClaim(_NumericClaim):
         if (listed := self.answer["components"]) and (labels := [label.value for label in listed]) != self.labels:
             yield f"the components are labelled {labels}, where the question has {self.labels}"
         for part in self.answer["mixture"]:
-            if part["family"] and part["family"].value != self.family:
-                yield f"`{self.labels[0]}` is a mixture of {self.family or 'Gaussian'}s, not of {part['family'].value}s"
+            if part["family"] and (word := part["family"].value) not in (FAMILIES[f].word for f in self.families):
+                yield f"`{self.labels[0]}` has no {word} among its distributions"
         if self.mixture:
             yield from self.mixture.contradictions(self.claimed)
 
@@ -129,7 +147,9 @@ class MomentsClaim(_NumericClaim):
         scale = self.strata.scale(self.targets)
         mean, cov = mixture_moments(probs, *components)
         self._summed = flattened(mean, cov)
-        units, error = moment_units(cov, scale)
+        for at in np.flatnonzero(np.isfinite(self.claimed) & ~np.isfinite(self._summed)).tolist():
+            yield f"{self._name(at)} does not exist by NumPyro, and is {self.claimed[at]:.6g} in the result"
+        units, error = moment_units(np.where(np.isfinite(cov), cov, (_WITHOUT_VARIANCE * scale) ** 2), scale)
         allowed = SUMMED_TOLERANCE * units + error + rounding(self.claimed)
         yield from differences(self._name, self.claimed, self._summed, allowed)
         for name, i, tail, level in self._outside_quantiles(error):
@@ -145,12 +165,35 @@ class MomentsClaim(_NumericClaim):
         if len(self.labels) > _MOST_CORRELATED:
             self.answer["cov"].unchecked("the chains compare only the diagonal of so large a matrix")
 
+    def expectations(self, run: Run) -> Iterator[Expectation]:
+        """Yield the variances that a tail may make up, unless the draws show that they are light."""
+        if self.is_linear:
+            return
+        size = len(self.labels)
+        places = np.r_[:size, size : size + size**2 : size + 1]
+        found = self._sampled_moments(self.values(run), places)[0].estimates(run.length)
+        for i, (scalar, mean, variance) in enumerate(zip(self.scalars, found, found[size:], strict=False)):
+            if variance.exact is None and mean.exact is not None:
+                self.answer["mean"].unchecked("draws cannot confirm a mean that has no variance")
+            if scalar.name in self.problem.free and variance.value:
+                centres = {scalar.name: (scalar.component or 0, mean.value)}
+                weighted, key = partial(replace, self.problem, centres=centres), (scalar.label, "variance")
+                yield Expectation(self._name(places[size + i]), key, self.answer["cov"], variance, weighted, False)
+
     def sampled(self, run: Run) -> Iterator[ChainComparison]:
         values, size = self.values(run), len(self.labels)
         places = self._sampled_places if self._summed is None else np.arange(size)
-        yield self._sampled_moments(values, places)[0]
+        if not self.is_linear:  # `expectations` covers the variances
+            variances = (self.claimed if self._summed is None else self._summed)[size :: size + 1]
+            covariances = places[size:][(places[size:] - size) % (size + 1) > 0]
+            places = np.r_[:size, covariances]
+        moments = self._sampled_moments(values, places)[0]
+        if not self.is_linear:
+            moments.claimed[:size][~np.isfinite(variances)] = np.nan
+            moments = replace(moments, negligible=moments.tolerance * (places >= size) * _HEAVY_COVARIANCE)
+        yield moments
         for name, i, tail, level in self._outside_quantiles(moment_units(np.eye(size), self.scale(values))[1]):
-            outside = frequencies(name, level, in_tail(values[i], tail, 0).mean(axis=1)[:, None], at_most=True)
+            outside = frequencies(name, level, in_range(values[i], tail, 0).mean(axis=1)[:, None], at_most=True)
             yield replace(outside, tolerance=_SAMPLED_LEVEL)
 
     def report(self, run: Run) -> Report:
@@ -159,6 +202,9 @@ class MomentsClaim(_NumericClaim):
         found = dict(zip(self._sampled_places.tolist(), comparison.estimates(run.length), strict=True))
         if self._summed is not None:
             found = {at: replace(estimate, summed=float(self._summed[at])) for at, estimate in found.items()}
+        for i, label in enumerate(self.labels):
+            found[size + i * (size + 1)] = variance = self.best((label, "variance"), found[size + i * (size + 1)])
+            cov[i, i] = variance.value if self.integrated else cov[i, i]
         means, variances = [found[i] for i in range(size)], [found[size + i * (size + 1)] for i in range(size)]
         estimates = {(label, "mean"): estimate for label, estimate in zip(self.labels, means, strict=True)}
         for at, estimate in found.items():
@@ -167,7 +213,8 @@ class MomentsClaim(_NumericClaim):
                 estimates[self.labels[i], "variance" if i == j else f"covariance with {self.labels[j]}"] = estimate
 
         def plain(numbers: Any) -> Any:
-            return np.asarray(numbers).tolist() if self.vector else np.asarray(numbers).item()
+            array = np.asarray(numbers, float)
+            return finite_or_none(array if self.vector else array.reshape(()))
 
         json = {"mean": plain([estimate.value for estimate in means]), "cov": plain(cov)}
         if not self.joint:
@@ -197,7 +244,7 @@ class MomentsClaim(_NumericClaim):
         means[:, :size] += (origin + shift).ravel()
         # The draws may miss a rare, far component that the strata or the claim include.
         moments = np.fmax(cov.ravel(), self.claimed[size:]) if self._summed is None else self._summed[size:]
-        spread = moments.reshape(size, size)
+        spread = np.where(np.isfinite(moments), moments, cov.ravel()).reshape(size, size)
         sigma[:size] = np.sqrt(np.abs(np.diag(spread)))
         units, error = (limit[places] for limit in moment_units(spread, self.scale(values)))
         tolerance = np.r_[MEAN_TOLERANCE * units[:size], variance_tolerance(units[size:], sigma[size:])]
@@ -212,7 +259,8 @@ class MomentsClaim(_NumericClaim):
     def _outside_quantiles(self, error: Floats) -> Iterator[tuple[Name, int, Range, Floats]]:
         """Yield a name, a component, a tail and its largest possible probability, for both sides of each quantile."""
         for key, level in QUANTILES.items():
-            slack = error[: len(self.labels)] + rounding(self.quantiles[key])
+            errors = error[: len(self.labels)] * list(map(self.is_rounded, self.scalars))
+            slack = errors + 1e-12 * np.abs(self.quantiles[key]) + rounding(self.quantiles[key])
             for i in np.flatnonzero(~np.isnan(self.quantiles[key])).tolist():
                 value = self.quantiles[key][i]
                 for side, operator, sign, most in (("below", "<", -1, level), ("above", ">", 1, 1 - level)):

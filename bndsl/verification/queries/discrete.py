@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,11 @@ from bndsl.verification.queries.claims import (
     SMALL,
     ChainComparison,
     Claim,
+    Expectation,
     Key,
     Report,
     frequencies,
+    is_small,
     mixing,
     named,
     only_roughly,
@@ -31,6 +34,7 @@ from bndsl_compiler.sampling.queries.conditioning import distinct
 from bndsl_compiler.sampling.queries.marginals import Summation
 from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.queries.problem import QueryProblem
+from bndsl_compiler.sampling.queries.tables import why_no_tables
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_CELLS = 2000  # of a joint table that are compared with the chains, taking the most probable
@@ -39,7 +43,8 @@ _TIED = 1e-6  # the relative difference within which states count as equally pro
 
 class _DiscreteClaim(Claim):
     def __init__(self, problem: QueryProblem, targets: Sequence[Target], answer: Answer) -> None:
-        self.answer, self.names = answer, [target.name for target in targets]
+        super().__init__(problem, answer)
+        self.names = [target.name for target in targets]
         self.states = {target.label: problem.network.variables[target.name].states or () for target in targets}
         self.shape = tuple(problem.network.variables[name].size for name in self.names)
 
@@ -50,6 +55,11 @@ class _DiscreteClaim(Claim):
     def name(self, combination: Iterable[int | np.integer]) -> str:
         return "the probability of `{} = {}`".format(*self.key(combination))
 
+    def expectation(self, combination: Any, part: Answer, estimate: Estimate) -> Expectation:
+        states = dict(zip(self.names, map(int, combination), strict=True))
+        weighted = partial(self.problem.with_states, states)
+        return Expectation(self.name(combination), self.key(combination), part, estimate, weighted)
+
 
 class MarginalClaim(_DiscreteClaim):
     """The probability of each combination of states. A cell is a combination's number in the flattened table."""
@@ -59,7 +69,7 @@ class MarginalClaim(_DiscreteClaim):
         require_memory(32 * math.prod(self.shape), "the joint table", hint="Ask for fewer variables together.")
         self.claimed = self._read().ravel()
         self.compared = self._compared(first)
-        self.scope = tuple(self.names) if answer else None
+        self.scope = tuple(self.names) if answer and not why_no_tables(problem, self.names) else None
         self._summed: Floats | None = None
 
     def contradictions(self) -> Iterator[str]:
@@ -70,8 +80,13 @@ class MarginalClaim(_DiscreteClaim):
         return wrong_probabilities(self._cell_name, self.claimed, probs)
 
     def not_summed(self, reason: str) -> None:
-        if (self.claimed < SMALL).any():
+        if len(self.compared) < len(self.claimed):
             self.answer["probs"].unchecked(only_roughly(reason))
+
+    def expectations(self, run: Run) -> Iterator[Expectation]:
+        for cell, estimate in zip(self.compared, self.sampled(run)[0].estimates(run.length), strict=True):
+            if is_small(estimate):
+                yield self.expectation(np.unravel_index(cell, self.shape), self.answer["probs"], estimate)
 
     def sampled(self, run: Run) -> list[ChainComparison]:
         positions = np.full(len(self.claimed), len(self.compared))
@@ -84,8 +99,12 @@ class MarginalClaim(_DiscreteClaim):
         if self._summed is not None:
             found = [replace(e, summed=p) for e, p in zip(found, self._summed[self.compared].tolist(), strict=True)]
         keys = (self.key(np.unravel_index(cell, self.shape)) for cell in self.compared)
-        estimates = dict(zip(keys, found, strict=True))
-        return self._json(self._frequencies(run), estimates) | mixing(found), estimates
+        estimates = {key: self.best(key, estimate) for key, estimate in zip(keys, found, strict=True)}
+        table = self._frequencies(run)
+        if self.integrated:
+            table[self.compared] = [estimate.value for estimate in estimates.values()]
+            estimates = {key: replace(e, value=e.value / float(table.sum())) for key, e in estimates.items()}
+        return self._json(table / table.sum(), estimates) | mixing(found), estimates
 
     def _read(self) -> Floats:
         (states,) = self.states.values()
@@ -146,7 +165,7 @@ class MapClaim(_DiscreteClaim):
         super().__init__(problem, targets, answer)
         self.prob = float(answer["prob"].stated())
         self.sums = Summation(problem, self.names)
-        self.scope = () if answer else None
+        self.scope = () if answer and not why_no_tables(problem, self.names) else None
         self.needs_sums = bool(answer["states"])
         self._summed: float | None = None
         columns = [first.draws[name].ravel() for name in self.names]
@@ -168,23 +187,21 @@ class MapClaim(_DiscreteClaim):
                 yield from wrong_probabilities(named(name), self.prob, own, slack)
             greatest = self.sums.greatest_probability(self.names)
         except Unchecked as reason:
-            if math.isnan(own):
-                self.not_summed(str(reason))
-            else:
-                self._unproved(str(reason))
+            if math.isnan(own) and self.prob < SMALL:
+                self.answer["prob"].unchecked(only_roughly(str(reason)))
+            self.not_summed(str(reason))
             return
         if own < (1 - _TIED - self.sums.error) * greatest:
             yield f"{name} is {own:.6g} by NumPyro, where other states have {greatest:.6g}"
         yield from wrong_probabilities(named("the greatest probability of any states"), self.prob, greatest, slack)
 
     def not_summed(self, reason: str) -> None:
-        self._unproved(reason)
-        if self.prob < SMALL:
-            self.answer["prob"].unchecked(only_roughly(reason))
-
-    def _unproved(self, reason: str) -> None:
         if not self.prob >= SMALL:
             self.answer["states"].unchecked(f"other states may be more probable, since {reason}")
+
+    def expectations(self, run: Run) -> Iterator[Expectation]:
+        if is_small(estimate := self.sampled(run)[0].estimates(run.length)[0]):
+            yield self.expectation(self.candidates[0], self.answer["prob"], estimate)
 
     def sampled(self, run: Run) -> list[ChainComparison]:
         """Compare the claimed states, and the others that were drawn most often."""

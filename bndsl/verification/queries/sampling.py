@@ -25,6 +25,7 @@ from bndsl_compiler.sampling.queries.importance import ImportanceSampler
 from bndsl_compiler.sampling.queries.metropolis import Draws, runs
 from bndsl_compiler.sampling.queries.problem import QueryProblem, prepare_query
 from bndsl_compiler.sampling.queries.proposal import ConditionalTable, Proposal
+from bndsl_compiler.sampling.queries.tables import why_no_tables
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import Error
 
@@ -36,8 +37,8 @@ def query_draws(
 
     The network is static or unrolled, and each chain first keeps `draws`. Nothing is yielded if sampling fails.
     """
-    problem = checked_query(network, parameters, question)
     with suppress(Unchecked):
+        problem = checked_query(network, parameters, question)
         sampler = ImportanceSampler(problem, exact_proposal(problem) or adapted_proposal(problem, rng))
         yield from (run.draws for run in runs(sampler, rng, draws))
 
@@ -52,6 +53,8 @@ def checked_query(network: Network, parameters: Parameters, question: Question) 
 
 def exact_proposal(problem: QueryProblem) -> Proposal | None:
     """Return the exact posterior of the states upstream of the evidence, or None if the exact engine has none."""
+    if problem.ranges or why_no_tables(problem):
+        return None
     row = _row(problem)
     try:
         plan = plan_inference(problem.network, pattern_of_rows(problem.network, row))

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from bndsl_compiler.ir.parameters import Flags, Floats
+from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
-from bndsl_compiler.sampling.evaluation import count_moments, count_tail
+from bndsl_compiler.sampling.quantiles import in_range, moments, range_probability
 from bndsl_compiler.sampling.queries.conditioning import (
     Block,
     Gaussian,
@@ -23,9 +23,9 @@ from bndsl_compiler.sampling.queries.conditioning import (
     find_blocks,
 )
 from bndsl_compiler.sampling.queries.problem import QueryProblem
+from bndsl_compiler.sampling.queries.tables import why_no_tables
+from bndsl_compiler.sampling.tails import intersection
 
-_SIDES = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
-_ON_THRESHOLD = 1e-14  # of a variable's scale
 _FEW_CONFIGURATIONS, _MOST_CONFIGURATIONS = 64, 2**16
 _MOST_WORK, _MOST_NUMBERS = 1e10, 2**25  # array elements that are processed, and that are kept
 
@@ -46,23 +46,26 @@ class Strata:
 
     def scale(self, targets: Sequence[Target]) -> Floats:
         """Return, for each component of the targets, the size of the numbers from which it is computed."""
-        return np.hstack([np.nan_to_num(self._gaussian(target).scale).max(axis=0) for target in targets])
+        return np.hstack([np.nan_to_num(self._gaussian(target).scale, posinf=0).max(axis=0) for target in targets])
 
     def tail(self, target: Target, tail: Range) -> Floats:
         """Return the probability of the tail of a scalar or of one component, in each configuration."""
-        if target.name in self._counts:
-            return np.broadcast_to(count_tail(self._counts[target.name], tail), self.count)
+        if site := self._sites.get(target.name):
+            given = self.problem.ranges.get(target.name, {0: Range()})[0]
+            both, whole = (range_probability(site, bounds) for bounds in (intersection(tail, given), given))
+            return np.broadcast_to(np.nan_to_num(both / whole), self.count)
         mean, cov_sqrt, scale = (array[:, 0] for array in self._gaussian(target))
-        beyond = mean - tail.threshold if ">" in tail.operator else tail.threshold - mean
         std = np.linalg.norm(cov_sqrt, axis=-1)
-        return np.nan_to_num(np.where(std > 0, ndtr(beyond / std), in_tail(mean, tail, scale)))
+        low, high = (tail.low - mean) / std, (tail.high - mean) / std
+        probs = np.where(low < 0, ndtr(high) - ndtr(low), ndtr(-low) - ndtr(-high))
+        return np.nan_to_num(np.where(std > 0, probs, in_range(mean, tail, scale)))
 
     def _gaussian(self, target: Target) -> Gaussian:
         if target.name in self._gaussians:
             found = self._gaussians[target.name]
         else:
-            if target.name in self._counts:
-                mean, variance = (moment[..., None] for moment in count_moments(self._counts[target.name]))
+            if target.name in self._sites:
+                mean, variance = (moment[..., None] for moment in self._moments[target.name])
             else:
                 mean, variance = self.problem.observed[target.name], np.zeros(1)
             mean = np.broadcast_to(mean, (self.count, np.shape(mean)[-1]))
@@ -77,8 +80,12 @@ class Strata:
         return conditional_gaussians(self.problem, self.block, names, self._states, self.count) if names else {}
 
     @cached_property
-    def _counts(self) -> dict[str, Any]:
-        """The distribution of each count that is not observed."""
+    def _moments(self) -> dict[str, tuple[Floats, Floats]]:
+        return {name: moments(site, self.problem.ranges.get(name, {}).get(0)) for name, site in self._sites.items()}
+
+    @cached_property
+    def _sites(self) -> dict[str, Any]:
+        """The distribution of each variable that is neither Gaussian nor observed."""
         problem = self.problem
         wanted = problem.free.keys() & (self.names - problem.gaussians.keys())
         found: dict[str, Any] = {}
@@ -105,10 +112,11 @@ def find_strata(problem: QueryProblem, groups: Sequence[Sequence[Target]]) -> li
         if _configurations(problem, {name for block in blocks for name in block.switches}) > _FEW_CONFIGURATIONS:
             # Other targets below these may have joined blocks that are otherwise apart.
             blocks = {b for b in find_blocks(problem, problem.upstream(free)) if not free.isdisjoint(b.spans)}
-        counts = free - whole.keys()
+        others = free - whole.keys()
         switches = {name for block in blocks for name in block.switches}
-        switches |= {parent for name in counts for parent in problem.network.parents[name] if parent in problem.free}
-        if (counts and len(free) > 1) or _configurations(problem, switches) > _MOST_CONFIGURATIONS:
+        switches |= {parent for name in others for parent in problem.network.parents[name] if parent in problem.free}
+        most = _MOST_CONFIGURATIONS if others.isdisjoint(problem.ranges) else _FEW_CONFIGURATIONS
+        if (others and len(free) > 1) or _configurations(problem, switches) > most or why_no_tables(problem, free):
             keys.append(None)
             continue
         key = tuple(sorted(switches))
@@ -124,12 +132,6 @@ def find_strata(problem: QueryProblem, groups: Sequence[Sequence[Target]]) -> li
         if conditioning_work(problem, [block], count) <= _MOST_WORK and kept <= _MOST_NUMBERS:
             found[key] = Strata(problem, key, block, list(names[key]))
     return [found.get(key) for key in keys]
-
-
-def in_tail(values: Floats, tail: Range, scale: Floats | float) -> Flags:
-    """Flag the values in the tail. One within rounding error of the threshold counts as equal to it."""
-    on_threshold = np.abs(values - tail.threshold) <= _ON_THRESHOLD * scale
-    return _SIDES[tail.operator](np.where(on_threshold, tail.threshold, values), tail.threshold)
 
 
 def _configurations(problem: QueryProblem, switches: Iterable[str]) -> float:

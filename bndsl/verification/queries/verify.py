@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from bndsl.core.state import prepared
-from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Ruling, judge
+from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, PROBABILITY_TOLERANCE, ChainMeans, Ruling, judge, stated_error
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.problem import Problem
 from bndsl.verification.queries.claims import ROUNDING, ChainComparison, Claim, Key, StackedComparisons, named
 from bndsl.verification.queries.continuous import MomentsClaim, TailClaim
 from bndsl.verification.queries.discrete import JointClaim, MapClaim, MarginalClaim
+from bndsl.verification.queries.expectations import refined, wrong_expectations
 from bndsl.verification.queries.sampling import checked_query, exact_proposal
 from bndsl.verification.queries.strata import find_strata
 from bndsl.verification.record import EVIDENCE, Estimate, Sampling, Status, Verdict
@@ -23,9 +24,11 @@ from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.steps import QueryStep
 from bndsl_compiler.sampling.queries.adaptation import adapted_proposal
 from bndsl_compiler.sampling.queries.importance import ImportanceSampler
+from bndsl_compiler.sampling.queries.integrals import Integrals
 from bndsl_compiler.sampling.queries.marginals import Summation
 from bndsl_compiler.sampling.queries.metropolis import CHAINS, DRAWS, Run, runs
 from bndsl_compiler.sampling.queries.problem import QueryProblem
+from bndsl_compiler.sampling.queries.tables import why_no_tables
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _EVIDENCE_TOLERANCE = 0.02
@@ -40,12 +43,12 @@ _NO_STRATA = "the components of the NumPyro model's mixture cannot be listed"
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     """Sample the question, and compare the answer with that. If the answer has no numbers, only sample."""
     step = problem.step
-    answer.ignore("mcmc_log_evidence")
-    claims_something = bool(answer["exact"]) or answer["log_evidence"].value is not None
-    query = checked_query(*prepared(problem.model, step.question), step.question)
-    width = sum(len(query.network.variables[name].labels) for name in query.names)
-    require_memory(32.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
+    answer.ignore("mcmc_log_evidence", "error_estimate")
+    claims_something = bool(answer["exact"] or answer["approximate"]) or answer["log_evidence"].value is not None
     try:
+        query = checked_query(*prepared(problem.model, step.question), step.question)
+        width = sum(len(query.network.variables[name].labels) for name in query.names)
+        require_memory(32.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
         chains = _QueryCheck(query, step, answer, sampling, guided=claims_something)
         return chains.compared() if claims_something else chains.sampled_only()
     except Unchecked as failure:
@@ -67,7 +70,9 @@ class _QueryCheck:
         self.longer_runs = runs(self.sampler, self.rng, sampling.draws)
         self.run = next(self.longer_runs)
         self.log_evidence = answer["log_evidence"].stated((1,))
-        self.claims = _claims(query, step, answer["exact"], self.run)
+        self.claims = _claims(query, step, answer["exact"] or answer["approximate"], self.run)
+        self.error = stated_error(answer)
+        self.integrals = Integrals(self.sampler, self.rng)
         self.summed: list[Claim] = []
 
     def compared(self) -> Verdict:
@@ -85,15 +90,16 @@ class _QueryCheck:
 
     def sampled_only(self) -> Verdict:
         """Lengthen the chains until their estimates are precise enough to stand for an answer."""
+        reason = "sampled only, with no exact answer to compare"
         for doublings, _ in enumerate(self._runs()):
-            verdict = self._verdict(None, f"sampled only, with no exact answer to compare ({self._method})")
-            drawn = len(self.run.log_evidence) * self.run.length
-            fewest = min([self.run.efficiency * drawn, *(e.ess for e in verdict.estimates.values() if e.ess)])
-            if fewest >= _WANTED_ESS:
-                return verdict
-            if doublings == DOUBLINGS:
+            sizes = [e.ess for e in self._verdict(None, reason).estimates.values() if e.ess]
+            fewest = min([self.run.efficiency * len(self.run.log_evidence) * self.run.length, *sizes])
+            if fewest >= _WANTED_ESS or doublings == DOUBLINGS:
                 break
-        return replace(verdict, notes=(f"The effective sample size is only {fewest:,.0f}, so trust few digits.",))
+        notes = [f"The effective sample size is only {fewest:,.0f}, so trust few digits."] * (fewest < _WANTED_ESS)
+        if self.query.likelihood_nodes or self.query.ranges:
+            notes += [note for claim in self.claims.values() for note in refined(claim, self.run, self.integrals)]
+        return replace(self._verdict(None, f"{reason} ({self._method})"), notes=tuple(notes))
 
     @property
     def _method(self) -> str:
@@ -110,8 +116,11 @@ class _QueryCheck:
         for claim in self.claims.values():
             if claim.scope in marginals:
                 yield from claim.summed(marginals[claim.scope])
-            else:
-                claim.not_summed(_NO_STRATA if claim.scope is None else sums.failure)
+                continue
+            reason = why_no_tables(self.query, self.query.names) or sums.failure or _NO_STRATA
+            claim.not_summed(reason)
+            integrals = self.integrals if self.query.likelihood_nodes or self.query.ranges else None
+            yield from wrong_expectations(claim, self.run, integrals, reason, self.error)
         for claim in self.claims.values():
             yield from claim.contradictions()
 
@@ -127,7 +136,11 @@ class _QueryCheck:
             return None
         first_run = self.run
         longer = ((first if run is first_run else self._stack(run)).chains(run.length) for run in self._runs())
-        return judge(first.quantities(), longer, confirm, "in two separate runs")
+        quantities = first.quantities()
+        # An approximation may be as far off as it admits, in standard deviations or in a probability.
+        admitted = self.error * np.maximum(quantities.sigma, quantities.tolerance <= PROBABILITY_TOLERANCE)
+        quantities = replace(quantities, negligible=np.maximum(quantities.negligible, admitted))
+        return judge(quantities, longer, confirm, "in two separate runs")
 
     def _runs(self) -> Iterator[Run]:
         """Yield the run and then each longer one, which takes its place."""
@@ -157,7 +170,7 @@ class _QueryCheck:
             json[label], found = claim.report(self.run)
             estimates |= found
         (evidence,) = self._evidence(self.run).estimates(1)
-        if self.query.observed.keys() & self.query.network.nodes or self.query.likelihoods:
+        if self.query.observed.keys() & self.query.network.nodes or self.query.likelihoods or self.query.ranges:
             estimates[EVIDENCE] = evidence
         mcmc = json if self.kind == "query" else _merged(list(json.values()))
         return Verdict(status, reason, estimates, {"mcmc": mcmc, "mcmc_log_evidence": evidence.value}, self.run.draws)
@@ -179,7 +192,7 @@ def _claims(query: QueryProblem, step: QueryStep, exact: Answer, first: Run) -> 
         return claims
     for target, strata in zip(numeric, find_strata(query, [[target] for target in numeric]), strict=True):
         if target.range:
-            claims[target.label] = TailClaim(target, target.range, exact[target.label], strata)
+            claims[target.label] = TailClaim(query, target, exact[target.label], strata)
         else:
             claims[target.label] = MomentsClaim(query, [target], exact[target.label], strata, joint=False)
     claims |= {target.label: MarginalClaim(query, [target], exact[target.label], first) for target in discrete}

@@ -17,8 +17,6 @@ import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
 
-from bndsl_compiler.sampling.counts import count_from_noise
-
 _ROUNDING = 1e-11  # a standard deviation below this fraction of its prior value is rounding error
 TOLERANCE = 1e-12  # for matching a point mass, relative to the residual's terms, as in the exact engine
 
@@ -52,11 +50,9 @@ class assign(Messenger):
 
 
 def from_noise(distribution: Any, noise: Any) -> Array:
-    """Return a numeric site's value for standard normal noise of shape (..., components)."""
+    """Return a Gaussian site's value for standard normal noise of shape (..., components)."""
     if isinstance(distribution, dist.Normal):
         return distribution.loc + distribution.scale * noise[..., 0]
-    if not isinstance(distribution, dist.MultivariateNormal):
-        return count_from_noise(distribution, noise[..., 0])
     return distribution.loc + (distribution.scale_tril * noise[..., None, :]).sum(-1)
 
 

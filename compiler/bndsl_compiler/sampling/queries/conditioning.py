@@ -1,4 +1,4 @@
-"""Rao-Blackwellisation: given the states and the counts, the Gaussian nodes are conditioned on the evidence exactly.
+"""Rao-Blackwellisation: given all other variables, the Gaussian nodes are conditioned on the evidence exactly.
 
 They are then an affine function of standard normal noise. One run of the model on imaginary noise finds that function
 with no cancellation (complex-step differentiation), and conditioning is an orthogonal projection of the noise. So zero
@@ -31,7 +31,7 @@ class Block:
     """Gaussian nodes that are independent of all others, given the evidence and the `switches`."""
 
     spans: Mapping[str, slice]  # each node's components of the block's noise, in topological order
-    switches: tuple[str, ...]  # the discrete variables and counts that the nodes read, unless observed
+    switches: tuple[str, ...]  # the variables that the nodes read, unless those are Gaussian or observed
     size: int
 
 
@@ -80,7 +80,7 @@ def block_of(problem: QueryProblem, names: Iterable[str]) -> Block:
 def conditioning_work(problem: QueryProblem, blocks: Sequence[Block], draws: int) -> float:
     """Return roughly how many array elements `condition_noise` processes for this many draws."""
     switches = {name for block in blocks for name in block.switches}
-    configurations = min(draws, math.prod(problem.free[name] if problem.is_discrete(name) else 99 for name in switches))
+    configurations = min(draws, math.prod(problem.free[n] if problem.is_discrete(n) else draws for n in switches))
     rows = [sum(problem.gaussians[name] for name in block.spans if name in problem.observed) for block in blocks]
     projection = sum(count**2 * block.size for count, block in zip(rows, blocks, strict=True))
     return configurations * (8 * _width(blocks) + projection)

@@ -1,21 +1,23 @@
 """Importance sampling: draws from a proposal, weighted by the density of the generated model.
 
-The ancestors of the evidence are proposed in one run of the model, with provisional values for the Gaussian nodes.
-Those that read the states are then conditioned given them. A last run weighs the draw, and samples the remaining
-nodes forwards.
+The ancestors of the evidence are proposed in one run of the model, each number as a function of standard normal noise.
+Gaussian nodes are conditioned as soon as all that they read is known, and have provisional values until then. A last
+run weighs the draw, and samples the remaining nodes forwards.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.ir.parameters import Floats, Ints
-from bndsl_compiler.sampling.evaluation import log_probability, numeric_value, of_states, probabilities
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
+from bndsl_compiler.ir.ranges import Range
+from bndsl_compiler.sampling.evaluation import Threshold, log_probability, numeric_value, of_states, probabilities
+from bndsl_compiler.sampling.quantiles import in_range, truncated_value
 from bndsl_compiler.sampling.queries.conditioning import (
     BATCH_NUMBERS,
     Block,
@@ -29,15 +31,16 @@ from bndsl_compiler.sampling.queries.proposal import INFORMED_SHARE, Proposal, d
 IMPOSSIBLE_RANK = 2**32
 
 _TOTAL_FLOOR = 0.05  # shared among the states that are proposed, so that a rare cause is found
-_SOFTMAX_FLOOR = 0.03  # for each state of a softmax node, since the evidence may move its parents far
+_LINK_FLOOR = 0.03  # for each state of a node under a link, since the evidence may move its parents far
 _LARGEST_BATCH = 2**14
-_WORK_OF_A_STATE, _WORK_OF_A_COMPONENT = 30, 60  # in array elements, for each draw
+_WORK_OF_A_STATE, _WORK_OF_A_COMPONENT, _WORK_OF_A_QUANTILE = 30, 60, 1000  # in array elements, for each draw
 
 
 class ImportanceWeights(NamedTuple):
     ranks: Ints  # the number of densities, plus `IMPOSSIBLE_RANK` for each contradiction; a lower one always outweighs
     logs: Floats  # of the model's density over the proposal's
     controls: Floats  # the informed proposal's density over the whole proposal's, whose mean is known to be 1
+    shortfalls: Floats  # how far the draw is from the ranges that the evidence sets; any is one contradiction
 
     @classmethod
     def joined(cls, parts: Iterable[ImportanceWeights]) -> ImportanceWeights:
@@ -68,11 +71,24 @@ class ImportanceSampler:
         return {name: problem.network.variables[name].size for name in sorted(free | linked)}
 
     @cached_property
-    def needs_provisional(self) -> bool:
-        """Whether the weights depend on the noise, which happens only through softmax nodes and counts."""
-        nodes, parents = self.problem.likelihood_nodes & self.upstream, self.problem.network.parents
-        unknown = self.numeric.keys() & self.problem.free.keys()
-        return any(not unknown.isdisjoint([name, *parents[name]]) for name in nodes)
+    def weighs_noise(self) -> bool:
+        """Whether the weights depend on the noise, as they do unless all that is unknown is linear and Gaussian."""
+        problem = self.problem
+        nodes, unknown = problem.likelihood_nodes & self.upstream, self.numeric.keys() & problem.free.keys()
+        read = {other for name in nodes for other in (name, *problem.network.parents[name])}
+        return not unknown.isdisjoint([*read, *problem.ranges, *problem.centres])
+
+    @cached_property
+    def held(self) -> set[str]:
+        """The numbers that keep their proposed values, since Gaussian nodes are conditioned given them."""
+        return {name for block in self.blocks for name in block.switches if not self.problem.is_discrete(name)}
+
+    @cached_property
+    def truncated(self) -> dict[str, Range]:
+        """The scalars that are drawn within the range that the evidence sets. Any other may miss its range."""
+        conditioned, variables = {name for block in self.blocks for name in block.spans}, self.problem.network.variables
+        scalars = (name for name in self.problem.ranges if name not in conditioned and not variables[name].components)
+        return {name: self.problem.ranges[name][0] for name in scalars}
 
     @cached_property
     def floor(self) -> float:
@@ -90,6 +106,9 @@ class ImportanceSampler:
         problem = self.problem
         states = sum(n if problem.network.parents[name] else 2 for name, n in problem.free.items())
         each = _WORK_OF_A_STATE * states + _WORK_OF_A_COMPONENT * sum(problem.gaussians.values())
+        each += _WORK_OF_A_QUANTILE * len(problem.network.non_gaussian.keys() & problem.free)
+        if noise := self.proposal.noise:
+            each += noise.scales.size // 4
         batches = -(-draws // self.batch_size)
         return draws * each + batches * conditioning_work(problem, self.blocks, min(draws, self.batch_size))
 
@@ -106,30 +125,34 @@ class Batch:
         problem, proposal = sampler.problem, sampler.proposal
         self._sampler, self._problem, self._rng = sampler, problem, rng
         self.count, self.values = count, dict(problem.observed)
-        self.tilted: dict[str, Floats] = {}  # the probabilities with which `tilts` propose each state
-        self._log_model, self._log_informed, self._log_defensive = np.zeros((3, count))
+        self.tilted: dict[str, Floats] = {}  # the probabilities with which each component's `tilts` propose each state
+        self._log_model, self._log_defensive, self._shortfalls = np.zeros((3, count))
+        self._log_informed = np.log(proposal.shares)[:, None].repeat(count, axis=1)  # (components, draws)
         self._ranks = np.zeros(count, int)
-        self._informed = rng.random(count) < INFORMED_SHARE
+        uniforms = rng.random(count) / INFORMED_SHARE
+        self._informed, self._components = uniforms < 1, proposal.shares.cumsum()[:-1].searchsorted(uniforms)
 
         self._from_tables: dict[str, Ints] = {}
         for table in proposal.tables:
             self._from_tables |= table.draw(self._from_tables, count, rng)
         self.noise = self._draw_noise()
-        self._conditioned = dict(self.noise)
-        self._condition([block for block in sampler.blocks if not block.switches])
-        if not sampler.upstream.isdisjoint(problem.free.keys() - problem.gaussians.keys()):
+        self._conditioned, self._waiting = dict(self.noise), sampler.blocks
+        self._provisional: set[str] = set()  # the nodes whose values will change when the last blocks are conditioned
+        self._condition()
+        if sampler.held or any(map(problem.is_discrete, sampler.upstream & problem.free.keys())):
             problem.run(self._propose)
         for table in proposal.tables:
             self._log_informed += table.log_probability(self.values)
-        self._condition([block for block in sampler.blocks if block.switches])
+        self._condition()
         problem.run(self._weigh)
-        for name, weights in problem.likelihoods.items():
-            self._add(np.log(weights[self.values[name]]))
+        self._weigh_evidence()
 
+        log_informed = np.logaddexp.reduce(self._log_informed)
+        self.responsibilities = np.nan_to_num(np.exp(self._log_informed - log_informed))  # of each component
         informed, defensive = np.log([INFORMED_SHARE, 1 - INFORMED_SHARE])
-        log_proposal = np.logaddexp(informed + self._log_informed, defensive + self._log_defensive)
-        controls = np.exp(self._log_informed - log_proposal)
-        self.weights = ImportanceWeights(self._ranks, self._log_model - log_proposal, controls)
+        log_proposal = np.logaddexp(informed + log_informed, defensive + self._log_defensive)
+        ranks, controls = self._ranks + IMPOSSIBLE_RANK * (self._shortfalls > 0), np.exp(log_informed - log_proposal)
+        self.weights = ImportanceWeights(ranks, self._log_model - log_proposal, controls, self._shortfalls)
 
     def column(self, name: str) -> Any:
         variable, values = self._problem.network.variables[name], self.values[name]
@@ -141,66 +164,115 @@ class Batch:
         numeric, steered = self._sampler.numeric, self._sampler.proposal.noise
         noise = self._rng.standard_normal((self.count, sum(numeric.values())))
         if steered:
-            noise = np.where(self._informed[:, None], steered.mean + noise @ steered.cov_sqrt.T, noise)
-            self._log_informed += steered.log_ratio(noise)
+            noise = np.where(self._informed[:, None], steered.draw(noise, self._components, self._rng), noise)
+            self._log_informed += steered.log_ratios(noise)
         return dict(zip(numeric, np.hsplit(noise, np.cumsum([*numeric.values()], dtype=int)), strict=False))
 
     def _propose(self, name: str, distribution: Any) -> Any:
-        problem = self._problem
-        if name not in problem.free:
+        problem, sampler = self._problem, self._sampler
+        if name not in problem.free or name not in sampler.upstream:
             return problem.fixed(name)
-        if name in self._sampler.upstream and problem.is_discrete(name):
-            self.values[name] = self._propose_states(name, probabilities(distribution))
+        may_move = not self._provisional.isdisjoint(problem.network.parents[name])
+        if problem.is_discrete(name):
+            is_settled = isinstance(distribution, Threshold) and not may_move
+            floor = _LINK_FLOOR if name in problem.likelihood_nodes and not is_settled else 0
+            self.values[name] = self._propose_states(name, probabilities(distribution), floor)
             return self.values[name]
-        if name not in self._sampler.upstream or not self._sampler.needs_provisional:
+        if not sampler.weighs_noise:
             return problem.fixed(name)
-        values = problem.clamped(name, problem.unshaped(name, numeric_value(distribution, self._conditioned[name])))
-        if name not in problem.gaussians:  # a count keeps its value while the Gaussians are conditioned
+        if self._waits(name):
+            self._condition()
+        values, log_mass = self._from_noise(name, distribution)
+        if name in sampler.held:
             self.values[name] = values
-            self._log_model -= np.nan_to_num(log_probability(distribution, values[:, 0]), neginf=0)
+            self._add(log_mass)
+            if may_move:  # `_weigh` adds the density at the parents' final values
+                self._log_model -= np.nan_to_num(log_probability(distribution, values[:, 0]), neginf=0)
+        elif may_move or self._waits(name):
+            self._provisional.add(name)
         return problem.shaped(name, values)
 
-    def _propose_states(self, name: str, probs: Floats) -> Ints:
+    def _propose_states(self, name: str, probs: Floats, floor: float) -> Ints:
         problem, uniforms = self._problem, self._rng.random(self.count)
-        if name in problem.likelihood_nodes:
-            probs = probs + _SOFTMAX_FLOOR
-        else:
-            probs = probs + self._sampler.floor * (probs > 0)
+        probs = np.nan_to_num(probs) + floor if floor else probs + self._sampler.floor * (probs > 0)
         defensive = _normalised(probs * problem.likelihoods[name][:, None] if name in problem.likelihoods else probs)
         states = draw_states(defensive, uniforms)
         if name in self._from_tables:
             states = np.where(self._informed, self._from_tables[name], states)
         elif name in (tilts := self._sampler.proposal.tilts):
-            self.tilted[name] = _normalised(defensive * tilts[name][:, None])
-            states = np.where(self._informed, draw_states(self.tilted[name], uniforms), states)
+            self.tilted[name] = np.array([_normalised(defensive * tilt[:, None]) for tilt in tilts[name]])
+            for component, tilted in enumerate(self.tilted[name]):
+                own = self._informed & (self._components == component)
+                states = np.where(own, draw_states(tilted, uniforms), states)
         logs = np.log(of_states(defensive, states))
         self._log_defensive += logs
-        if name not in self._from_tables:
-            self._log_informed += np.log(of_states(self.tilted[name], states)) if name in self.tilted else logs
+        if name in self.tilted:
+            self._log_informed += np.log([of_states(tilted, states) for tilted in self.tilted[name]])
+        elif name not in self._from_tables:
+            self._log_informed += logs
         return states
 
-    def _condition(self, blocks: Sequence[Block]) -> None:
-        if blocks:
+    def _from_noise(self, name: str, distribution: Any) -> tuple[Floats, Floats | None]:
+        """Return a numeric node's values, and the log probability of the range to which they were confined."""
+        problem, noise = self._problem, self._conditioned.get(name)
+        noise = self._rng.standard_normal((self.count, problem.free[name])) if noise is None else noise
+        if name in self._sampler.truncated:
+            values, log_mass = truncated_value(distribution, self._sampler.truncated[name], noise[:, 0])
+            return values[:, None], log_mass
+        return problem.clamped(name, problem.unshaped(name, numeric_value(distribution, noise))), None
+
+    def _waits(self, name: str) -> bool:
+        return any(name in block.spans for block in self._waiting)
+
+    def _condition(self) -> None:
+        """Condition the blocks whose switches all have their values."""
+        ready = {block: None for block in self._waiting if self.values.keys() >= set(block.switches)}
+        self._waiting = [block for block in self._waiting if block not in ready]
+        if ready:
             problem = self._problem
-            switches = {name: problem.shaped(name, self.values[name]) for block in blocks for name in block.switches}
-            moved, log_density, densities, misses = condition_noise(problem, blocks, switches, self.noise, self.count)
+            switches = {name: problem.shaped(name, self.values[name]) for block in ready for name in block.switches}
+            moved, logs, densities, misses = condition_noise(problem, list(ready), switches, self.noise, self.count)
             self._conditioned |= moved
-            self._add(log_density)
+            self._add(logs)
             self._ranks += densities + IMPOSSIBLE_RANK * misses
 
     def _weigh(self, name: str, distribution: Any) -> Any:
-        problem = self._problem
-        if name in self._sampler.upstream and name not in problem.gaussians:
-            self._add(log_probability(distribution, problem.shaped(name, self.values[name])))
-        elif problem.is_discrete(name):
+        problem, sampler = self._problem, self._sampler
+        if name in sampler.held:
+            if not self._provisional.isdisjoint(problem.network.parents[name]):
+                self._add(log_probability(distribution, self.values[name][:, 0]))
+        elif name in problem.free and not problem.is_discrete(name):
+            self.values[name], log_mass = self._from_noise(name, distribution)
+            self._add(log_mass)
+        elif name not in sampler.upstream:
             self.values[name] = draw_states(probabilities(distribution), self._rng.random(self.count))
-        elif name in problem.free:
-            noise = self._conditioned.get(name)
-            noise = self._rng.standard_normal((self.count, problem.free[name])) if noise is None else noise
-            self.values[name] = problem.clamped(name, problem.unshaped(name, numeric_value(distribution, noise)))
+        elif isinstance(distribution, Threshold):
+            missed = of_states(probabilities(distribution), self.values[name]) == 0
+            self._fall_short(distribution.value, distribution.range, missed)
+        elif name not in problem.gaussians:
+            self._add(log_probability(distribution, problem.shaped(name, self.values[name])))
         return problem.shaped(name, self.values[name])
 
-    def _add(self, logs: Floats) -> None:
+    def _weigh_evidence(self) -> None:
+        problem = self._problem
+        for name, weights in problem.likelihoods.items():
+            self._add(np.log(weights[self.values[name]]))
+        for name, ranges in problem.ranges.items():
+            for component, own in ranges.items():
+                values = self.values[name][..., component]
+                self._fall_short(values, own, ~in_range(values, own, 0 if name in self._sampler.truncated else None))
+        for name, (component, centre) in problem.centres.items():
+            self._add(2 * np.log(np.abs(self.values[name][..., component] - centre)))
+
+    def _fall_short(self, values: Floats, bounds: Range, missed: Flags) -> None:
+        """Record how far the draws that miss are from the nearer end of the range, in units of the typical distance."""
+        distances = np.fmin(np.abs(values - bounds.low), np.abs(values - bounds.high))
+        unit = np.nanmedian(distances)
+        self._shortfalls += np.where(missed, 1e-9 + np.fmin(distances / (unit or 1), 1e9), 0)
+
+    def _add(self, logs: Floats | None) -> None:
+        if logs is None:
+            return
         possible = logs > -np.inf
         self._log_model += np.where(possible, logs, 0)
         if not possible.all():

@@ -73,7 +73,7 @@ def _propose(sampler: ImportanceSampler, steps: int, rng: np.random.Generator) -
 
 def _extended(visited: Ints, weights: ImportanceWeights, rng: np.random.Generator) -> Ints:
     """Accept or reject each further proposal. `visited` numbers the proposal that each chain holds at each step."""
-    ranks, logs, _ = weights
+    ranks, logs = weights.ranks, weights.logs
     numbers = np.arange(len(ranks)).reshape(-1, CHAINS)[len(visited) :]
     thresholds = logs[numbers] + rng.exponential(size=numbers.shape)
     steps = list(visited)

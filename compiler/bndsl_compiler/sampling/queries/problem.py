@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from bndsl_compiler.ir.distributions import LIKELIHOOD
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
-from bndsl_compiler.ir.questions import Likelihood, Observation, Question, intervened
-from bndsl_compiler.ir.transforms.intervene import intervene
+from bndsl_compiler.ir.questions import Question
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.evaluation import Choose, numpy_model
+from bndsl_compiler.sampling.evidence import sorted_evidence
+from bndsl_compiler.sampling.tails import intersection
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +29,9 @@ class QueryProblem:
     names: tuple[str, ...]  # of the variables asked about
     observed: Mapping[str, Any]  # of nodes and inputs: a state, or every component, with NaN for those not observed
     likelihoods: Mapping[str, Floats]  # the soft evidence
+    ranges: Mapping[str, Mapping[int, Range]]  # the evidence that components lie in ranges
+    # A component and a number. Their squared difference weighs the draws as evidence would, to find a variance.
+    centres: Mapping[str, tuple[int, float]] = field(default_factory=dict)
 
     @cached_property
     def run(self) -> Callable[[Choose], None]:
@@ -47,7 +53,7 @@ class QueryProblem:
 
     @cached_property
     def likelihood_nodes(self) -> set[str]:
-        """The softmax nodes and the counts."""
+        """The nodes that are neither tables nor linear Gaussian."""
         nodes = self.network.nodes.items()
         return {name for name, cases in nodes if any(case.distribution.role is LIKELIHOOD for case in cases)}
 
@@ -56,7 +62,19 @@ class QueryProblem:
 
     def upstream(self, names: Iterable[str] = ()) -> set[str]:
         """Return the nodes among the evidence, these variables and the ancestors of both."""
-        return ancestors(self.network, [*self.observed, *self.likelihoods, *names]) & self.network.nodes.keys()
+        evidence = [*self.observed, *self.likelihoods, *self.ranges, *self.centres]
+        return ancestors(self.network, [*evidence, *names]) & self.network.nodes.keys()
+
+    def with_states(self, states: Mapping[str, int]) -> QueryProblem:
+        """Add the evidence that these variables have these states, in a form that leaves them free."""
+        marked = {name: np.eye(self.network.variables[name].size)[state] for name, state in states.items()}
+        more = {name: weights * self.likelihoods.get(name, 1.0) for name, weights in marked.items()}
+        return replace(self, likelihoods={**self.likelihoods, **more})
+
+    def with_range(self, name: str, component: int, bounds: Range) -> QueryProblem:
+        own = self.ranges.get(name, {})
+        both = intersection(bounds, own.get(component, Range()))
+        return replace(self, ranges={**self.ranges, name: {**own, component: both}})
 
     def configurations(self, names: Sequence[str]) -> dict[str, Ints]:
         """Return a column of states for each of these free variables, with a row for each combination."""
@@ -88,23 +106,15 @@ class QueryProblem:
 
 
 def prepare_query(network: Network, parameters: Parameters, question: Question) -> QueryProblem:
-    observed: dict[str, Any] = {}
-    likelihoods: dict[str, Floats] = {}
-    for item in question.evidence:
-        if isinstance(item, Likelihood):
-            likelihoods[item.name] = likelihoods.get(item.name, 1.0) * np.array(item.weights, float)
-        elif isinstance(item, Observation) and isinstance(item.value, tuple):
-            observed[item.name] = np.fmin(observed.get(item.name, np.nan), item.value)
-        else:
-            observed[item.name] = np.asarray(item.value)
-    network = intervene(network, intervened(question.evidence) | (network.open_decisions & observed.keys()))
+    network, observed, likelihoods, ranges = sorted_evidence(network, question.evidence)
     names = tuple(dict.fromkeys(target.name for target in question.targets))
-    relevant = _subnetwork(network, ancestors(network, [*names, *observed, *likelihoods]))
-    return QueryProblem(relevant, parameters, names, observed, likelihoods)
+    relevant = _subnetwork(network, ancestors(network, [*names, *observed, *likelihoods, *ranges]))
+    return QueryProblem(relevant, parameters, names, observed, likelihoods, ranges)
 
 
 def _subnetwork(network: Network, kept: set[str]) -> Network:
     variables = {name: variable for name, variable in network.variables.items() if name in kept}
     nodes = {name: cases for name, cases in network.nodes.items() if name in kept}
-    used = {name for cases in nodes.values() for case in cases for name in case_parameters(case)}
+    read = (name for cases in nodes.values() for case in cases for name in case_parameters(case))
+    used = with_sources(network.parameters, read)
     return Network(variables, nodes, {name: p for name, p in network.parameters.items() if name in used})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,6 +13,8 @@ import numpy as np
 from bndsl_compiler.ir.parameters import Floats, Ints
 
 INFORMED_SHARE = 0.875
+
+_LEAST_DF = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,27 +48,49 @@ class ConditionalTable:
 
 
 class NoiseProposal(NamedTuple):
-    """A normal distribution for the stacked noise of some nodes, in place of the standard one."""
+    """Student's t distributions for the stacked noise of some nodes, one for each component of a proposal.
 
-    mean: Floats
-    cov_sqrt: Floats  # lower triangular
+    Their tails are heavier than the standard normal noise that they replace, so the weights are bounded.
+    """
 
-    def log_ratio(self, noise: Floats) -> Floats:
-        """Return the log of its density over the standard normal one, for noise of shape (draws, components)."""
-        z = (noise - self.mean) @ np.linalg.inv(self.cov_sqrt).T
-        return ((noise**2).sum(axis=1) - (z**2).sum(axis=1)) / 2 - np.log(np.diag(self.cov_sqrt)).sum()
+    means: Floats  # (components, size)
+    scales: Floats  # (components, size, size): lower triangular
+
+    @property
+    def _df(self) -> int:
+        return _LEAST_DF + self.means.shape[1]
+
+    def draw(self, noise: Floats, components: Ints, rng: np.random.Generator) -> Floats:
+        """Turn standard normal noise of shape (draws, size) into a draw from each one's component."""
+        found = noise * np.sqrt(self._df / rng.chisquare(self._df, (len(noise), 1)))
+        for component, (mean, scale) in enumerate(zip(self.means, self.scales, strict=True)):
+            own = components == component
+            found[own] = mean + found[own] @ scale.T
+        return found
+
+    def log_ratios(self, noise: Floats) -> Floats:
+        """Return the log of each component's density over the standard normal one, of shape (components, draws)."""
+        df, size = self._df, noise.shape[1]
+        constant = math.lgamma((df + size) / 2) - math.lgamma(df / 2) - size / 2 * math.log(df / 2)
+        logs = []
+        for mean, scale in zip(self.means, self.scales, strict=True):
+            squares = (((noise - mean) @ np.linalg.inv(scale).T) ** 2).sum(axis=1)
+            logs.append(-(df + size) / 2 * np.log1p(squares / df) - np.log(np.diag(scale)).sum())
+        return np.array(logs) + constant + (noise**2).sum(axis=1) / 2
 
 
 @dataclass(frozen=True, eq=False)
 class Proposal:
     """The informed part of a defensive mixture (Hesterberg, 1995), whose other part is likelihood weighting.
 
-    It draws states from `tables`, and any others in proportion to their probabilities times their `tilts`.
+    It draws states from `tables`, and any others in proportion to their probabilities times their `tilts`. It may be
+    a mixture itself, whose components have their own tilts and noise.
     """
 
     tables: Sequence[ConditionalTable] = ()  # in an order in which each one's `given` variables are already drawn
-    tilts: Mapping[str, Floats] = field(default_factory=dict)
+    tilts: Mapping[str, Floats] = field(default_factory=dict)  # (components, states)
     noise: NoiseProposal | None = None
+    shares: Floats = field(default_factory=lambda: np.ones(1))  # of the components
 
 
 def draw_states(weights: Floats, uniforms: Floats) -> Ints:

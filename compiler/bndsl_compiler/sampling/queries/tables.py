@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -12,7 +12,9 @@ import numpy as np
 
 from bndsl_compiler.ir.network import case_refs
 from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.evaluation import log_probabilities, log_probability
+from bndsl_compiler.sampling.quantiles import range_probability
 from bndsl_compiler.sampling.queries.conditioning import Block, conditioning_work, find_blocks, log_densities
 from bndsl_compiler.sampling.queries.problem import QueryProblem
 from bndsl_compiler.sampling.summation.elimination import Scope, Table, require_room
@@ -27,8 +29,23 @@ def log_table(scope: Scope, logs: Floats) -> Table:
     return Table(scope, logs[None], np.zeros((1, *logs.shape)))
 
 
+def why_no_tables(problem: QueryProblem, names: Iterable[str] = ()) -> str:
+    """Say why the evidence and these variables need an integral that has no closed form, or return an empty string."""
+    network, nodes = problem.network, problem.upstream(names)
+    for name in (name for name in network.nodes if name in nodes):
+        if name in problem.ranges and name in problem.gaussians:
+            return f"the range of `{name}` has no closed form"
+        for ref in (ref for case in network.nodes[name] for ref in case_refs(case)):
+            is_linear = name in problem.gaussians and ref.name in problem.gaussians
+            if ref.name in problem.free and not (is_linear or problem.is_discrete(ref.name)):
+                values = problem.observed.get(ref.name)
+                if ref.component is None or values is None or np.isnan(values[ref.component]):
+                    return f"`{name}` has no closed form unless `{ref.name}` is given"
+    return ""
+
+
 def node_tables(problem: QueryProblem, nodes: set[str]) -> dict[str, Table]:
-    """Return the table of each discrete node and observed count among these, from one run of the model.
+    """Return the table of each of these nodes, none of which is Gaussian, from one run of the model.
 
     Each variable's states lie along an axis that the other parents of its children do not use, so a site's
     distribution broadcasts to all the combinations of its parents.
@@ -40,7 +57,6 @@ def node_tables(problem: QueryProblem, nodes: set[str]) -> dict[str, Table]:
 
     def choose(name: str, distribution: Any) -> Any:
         if name in nodes and name not in problem.gaussians:
-            _require_known_numbers(problem, name)
             tables[name] = table(name, distribution)
         return np.arange(problem.free[name]).reshape(-1, *[1] * axes[name]) if name in axes else problem.fixed(name)
 
@@ -50,11 +66,11 @@ def node_tables(problem: QueryProblem, nodes: set[str]) -> dict[str, Table]:
             logs = log_probabilities(distribution) + np.log(problem.likelihoods.get(name, 1))
             logs = logs if name in problem.free else logs[..., [problem.observed[name]]]
         elif name in problem.free:
-            raise Unchecked(f"the count `{name}` is not observed")
+            logs = np.log(range_probability(distribution, problem.ranges.get(name, {0: Range()})[0]))[..., None]
         else:
             logs = log_probability(distribution, problem.fixed(name))[..., None]
         grid = np.broadcast_shapes(logs.shape, *((problem.free[n], *[1] * (1 + axes[n])) for n in scope))
-        if name in problem.free:
+        if name in axes:
             scope += (name,)
         return log_table(scope, np.broadcast_to(logs, grid).reshape([problem.free[n] for n in scope]))
 
@@ -69,8 +85,6 @@ def block_tables(problem: QueryProblem, others: Sequence[Table]) -> list[Table]:
     tables, these and the `others`, could make up.
     """
     blocks = [block for block in find_blocks(problem, problem.upstream()) if block.switches]
-    if not all(problem.is_discrete(name) for block in blocks for name in block.switches):
-        raise Unchecked("a Gaussian node reads a count that is not observed")
     cells = [_cells(problem, block.switches) for block in blocks]
     require_room(sum(cells))
     if sum(conditioning_work(problem, [block], n) for block, n in zip(blocks, cells, strict=True)) > _MOST_WORK:
@@ -116,14 +130,6 @@ def _axes(problem: QueryProblem, scopes: Mapping[str, Scope]) -> dict[str, int]:
     if max(axes.values(), default=0) >= _MOST_AXES:
         raise Unchecked("too many variables have children in common")
     return axes
-
-
-def _require_known_numbers(problem: QueryProblem, name: str) -> None:
-    for ref in (ref for case in problem.network.nodes[name] for ref in case_refs(case)):
-        if ref.name in problem.free and not problem.is_discrete(ref.name):
-            values = problem.observed.get(ref.name)
-            if ref.component is None or values is None or np.isnan(values[ref.component]):
-                raise Unchecked(f"`{name}` has no closed form unless `{ref.name}` is given")
 
 
 def _discrete_parents(problem: QueryProblem, name: str) -> Scope:
