@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -64,6 +64,11 @@ class Quantities:
     @property
     def slack(self) -> Floats:
         return _SLACK * np.abs(self.exact) + self.rounding
+
+    def admitting(self, error: float) -> Quantities:
+        """Never flag a difference of this size: in a probability or a log likelihood, or else in units of `sigma`."""
+        units = np.maximum(self.sigma, np.isin(self.tolerance, (PROBABILITY_TOLERANCE, PROBABILITY_TOLERANCE / 2)))
+        return replace(self, negligible=np.maximum(self.negligible, error * units))
 
     def distance(self, values: Floats) -> Floats:
         return np.where(self.at_most, np.maximum(values - self.exact, 0), np.abs(values - self.exact))

@@ -20,6 +20,7 @@ from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.ir.transforms.parameter_sets import SET
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows, unroll
 from bndsl_compiler.sampling.summation.conditionals import NoClosedForm, is_known
+from bndsl_compiler.sampling.summation.factors import ScalarFactor
 from bndsl_compiler.sampling.summation.inference import Posterior, expectations
 from bndsl_compiler.sampling.summation.query import Query
 
@@ -110,10 +111,7 @@ class Interventions:
         return weights @ by_row.reshape(*sets, len(values), len(weights), -1)
 
     def stds(self, start: float) -> Floats:
-        """Return each quantity's scale under the first setting: 1 for a probability, or else a standard deviation.
-
-        That of a count is taken to be a Poisson's.
-        """
+        """Return each quantity's scale under the first setting: 1 for a probability, or else a standard deviation."""
         known = self.inputs[0] | {self.cause: self.values(start)[0]}
         query = self._query.given({name: column[:1] for name, column in known.items()})
         found = []
@@ -122,8 +120,9 @@ class Interventions:
             [means] = posterior.expectation(target)
             if target.range or self.network.variables[target.name].discrete or is_known(query.known, target.name):
                 found.append(np.ones(means.shape))
-            elif target.name in self.network.non_gaussian:
-                found.append(np.sqrt(means))
+            elif isinstance(factor := posterior.factors[posterior.homes[target.name]], ScalarFactor):
+                squares = factor.variance + (factor.expectation(target)[..., 0] - means) ** 2
+                found.append(np.sqrt([(posterior.weights(target.name) * squares).sum()]))
             else:
                 [weights], parts = posterior.mixture([target])
                 found.append(np.sqrt(weights @ ((parts.mean[0] - means) ** 2 + (parts.root[0] ** 2).sum(-1))))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bndsl.core.state import prepared
-from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, PROBABILITY_TOLERANCE, ChainMeans, Ruling, judge, stated_error
+from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Ruling, judge, stated_error
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.problem import Problem
 from bndsl.verification.queries.claims import ROUNDING, ChainComparison, Claim, Key, StackedComparisons, named
@@ -136,11 +136,7 @@ class _QueryCheck:
             return None
         first_run = self.run
         longer = ((first if run is first_run else self._stack(run)).chains(run.length) for run in self._runs())
-        quantities = first.quantities()
-        # An approximation may be as far off as it admits, in standard deviations or in a probability.
-        admitted = self.error * np.maximum(quantities.sigma, quantities.tolerance <= PROBABILITY_TOLERANCE)
-        quantities = replace(quantities, negligible=np.maximum(quantities.negligible, admitted))
-        return judge(quantities, longer, confirm, "in two separate runs")
+        return judge(first.quantities().admitting(self.error), longer, confirm, "in two separate runs")
 
     def _runs(self) -> Iterator[Run]:
         """Yield the run and then each longer one, which takes its place."""

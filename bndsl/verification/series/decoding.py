@@ -65,7 +65,8 @@ class _PathCheck:
         self.claims = answer["approximate"] or answer["exact"]
         rows, targets = problem.data.rows, problem.step.targets
         states = {t.name: _read_path(self.network.variables[t.name], self.claims[t.label], rows.count) for t in targets}
-        subnets = plan_subnetworks(self.network, parameters, _with_path_evidence(self.network, rows, states, 1.0))
+        free = _with_path_evidence(self.network, rows, states, 1.0)
+        subnets = plan_subnetworks(self.network, parameters, free, simulate=bool(answer["approximate"]))
         if answer["approximate"] and any(s.switching and s.branches > PARTICLE_BRANCHES for s in subnets):
             subnets = with_particles(subnets, PARTICLE_BRANCHES)
         window = choose_window(rows, MOST_WORK // total_work(subnets, targets))

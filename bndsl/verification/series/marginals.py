@@ -47,6 +47,8 @@ def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, 
 
     def read(part: Answer, *own: int) -> Floats:
         numbers = part.stated((count, *own)).reshape(count, -1).T
+        if target.name in network.non_gaussian and not target.range:  # a moment may not exist
+            return np.where(np.isinf(numbers), np.nan, numbers)
         if np.isnan(numbers).any():
             part.unchecked("some of its rows have no number")
         return numbers
@@ -165,7 +167,7 @@ class ClaimedMarginals:
             claimed = self.values[start : start + len(probs)]  # particles may all miss a rare state
             sigma = np.sqrt(np.fmax(np.maximum(probs * (1 - probs), 0), claimed * (1 - claimed)))
             strict = np.minimum(_STRICTNESS * PROBABILITY_TOLERANCE, _RELATIVE * probs)
-            least = _ROUNDING if target.range and self.network.variables[target.name].is_count else _SMALLEST
+            least = _ROUNDING if target.range and target.name in self.network.non_gaussian else _SMALLEST
             blocks.append(np.array(np.broadcast_arrays(sigma, PROBABILITY_TOLERANCE, strict, least)))
         return _Scales(*np.concatenate(blocks, axis=1))
 
@@ -222,12 +224,14 @@ def _lines(network: Network, target: Target) -> Iterator[_Line]:
 
 def _moment_scales(marginal: Moments) -> Iterator[Floats]:
     """Yield the `_Scales` of the means and of the covariances, each as an array of shape (4, lines, rows)."""
-    sds = np.sqrt(np.abs(marginal.cov.diagonal().T))
-    noise = _ROUNDING * (np.abs(marginal.mean) + sds).max(axis=1, keepdims=True)
+    mean, cov = (np.where(np.isfinite(moment), moment, 0) for moment in (marginal.mean, marginal.cov))
+    sds = np.sqrt(np.abs(cov.diagonal().T))
+    sds = np.where(np.isfinite(marginal.cov.diagonal().T), sds, 1e-4 * np.abs(mean))  # a variance may not exist
+    noise = _ROUNDING * (np.abs(mean) + sds).max(axis=1, keepdims=True)
     tolerance = MEAN_TOLERANCE * sds
     yield np.array(np.broadcast_arrays(sds, tolerance, _STRICTNESS * tolerance, noise))
     scale, widest = sds * sds[:, None], sds.max(axis=1, keepdims=True)
-    sigma = np.hypot(scale, marginal.cov)
+    sigma = np.hypot(scale, cov)
     noise = noise * noise[:, None] + 1e-15 * widest * widest[:, None]
     tolerance = variance_tolerance(scale, sigma)
     yield np.array(np.broadcast_arrays(sigma, tolerance, _STRICTNESS * tolerance, noise)).reshape(4, -1, sds.shape[1])

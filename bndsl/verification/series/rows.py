@@ -38,7 +38,7 @@ def with_steps_ahead(network: Network, rows: Rows, horizon: int) -> tuple[Rows, 
     if not horizon:
         return rows, np.ones(rows.count, bool)
     starts, ends = rows.sequence_bounds[:-1], rows.sequence_bounds[1:]
-    series = [name for name in rows.columns if network.variables[name].dynamic]
+    series = [name for name in rows.columns if network.variables[name].dynamic and not network.variables[name].period]
     outputs = [name for name in series if network.variables[name].role is Role.CHANCE]
     has_output = np.full(rows.count, outputs == series)
     for name in outputs:
@@ -50,5 +50,7 @@ def with_steps_ahead(network: Network, rows: Rows, horizon: int) -> tuple[Rows, 
     is_new = sources >= ends[sequence]
     longer = rows.take(np.minimum(sources, ends[sequence] - 1), bounds)
     blank = {name: np.where(is_new, missing_value(longer.columns[name]), longer.columns[name]) for name in series}
+    steps = np.arange(1, bounds[-1] + 1) - bounds[sequence]
+    blank |= {name: steps % variable.period for name, variable in network.variables.items() if variable.period}
     soft = {name: np.where(is_new, 1.0, weights) for name, weights in longer.likelihoods.items()}
     return replace(longer, columns={**longer.columns, **blank}, likelihoods=soft), sources >= next_rows[sequence]

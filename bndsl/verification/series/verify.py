@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bndsl.render.marginals import user_marginal
-from bndsl.verification.agreement import ChainMeans, Quantities, flagged, judge
+from bndsl.verification.agreement import ChainMeans, Quantities, flagged, judge, stated_error
 from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
@@ -31,9 +31,10 @@ _MAX_LOGLIK_STD = 0.5
 
 
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
-    """Compare a series' answer with NumPyro's. An approximate answer gets estimates beside it, and no status."""
+    """Compare a series' answer with NumPyro's. One by GPB2 gets estimates beside it, and no status."""
     rng = np.random.default_rng(sampling.seed)
     report_progress(f"checking `{problem.step.kind}`")
+    answer.ignore("error_estimate")
     if wrong := _wrong_index(problem, answer["index"]):
         return Verdict(Status.DISAGREE, wrong)
     try:
@@ -96,13 +97,15 @@ class _MarginalCheck:
         if math.isnan(self.loglik) and not claimed.given.any():
             return Verdict(None, "the answer has no number to compare")
         runs = self._runs()
-        if self.answer["approximate"]:
+        if self.answer["approximate"] and not any(subnet.simulated for subnet in passes.subnets):
             furthest = claimed.furthest(pooled_runs(runs)[0], sampled=True)
             status, reason = None, f"the answer is approximate, so it gets no verdict; at worst, {furthest}"
         else:
             status, reason = self._judge_particles(runs) if passes.sampled else self._judge(runs[0])
             if status is Status.DISAGREE and window.cut and self.step.kind != "filter":
                 status, reason = Status.INCONCLUSIVE, f"{reason}, which the rows left out may explain"
+            if status is Status.DISAGREE and self.answer["approximate"] and not self.answer["error_estimate"]:
+                status, reason = Status.INCONCLUSIVE, f"{reason}, which the approximation may explain"
         found, errors = pooled_runs(runs)
         estimates = claimed.estimates(found, errors, worst=status is not Status.AGREE)
         if not math.isnan(self.loglik):
@@ -112,8 +115,8 @@ class _MarginalCheck:
 
     def _plan(self, rows: Rows) -> list[Subnetwork]:
         targets = self.step.targets
-        subnets = plan_subnetworks(self.network, self.parameters, rows, {target.name for target in targets})
-        branching = [subnet.branches for subnet in subnets if subnet.histories > 1]
+        subnets = plan_subnetworks(self.network, self.parameters, rows, {t.name for t in targets}, simulate=True)
+        branching = [subnet.branches for subnet in subnets if subnet.histories > 1 and not subnet.simulated]
         costly = rows.count * total_work(subnets, targets) > MOST_WORK and max(branching, default=0) > PARTICLE_BRANCHES
         tails = self.smooth and branching and any(target.range for target in targets)
         return with_particles(subnets, PARTICLE_BRANCHES) if costly or tails else subnets
@@ -154,6 +157,7 @@ class _MarginalCheck:
         pooled = pooled_runs(runs)[0]
         loglik = pooled.logliks.item() if math.isnan(self.loglik) else self.loglik
         quantities = self.claimed.quantities(pooled, loglik, degenerate=self.smooth and self.passes.paths_degenerate)
+        quantities = quantities.admitting(stated_error(self.answer))
         ruling = judge(quantities, longer(), confirm)
         if ruling.status is Status.AGREE:
             return ruling.status, ruling.reason

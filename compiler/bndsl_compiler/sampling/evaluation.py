@@ -77,7 +77,7 @@ def of_states(table: Floats, states: Any) -> Floats:
 
 
 def log_probability(distribution: Any, values: Any) -> Floats:
-    """Return the log probability of each draw's state or count, or the log density of its value. It ignores censoring."""
+    """Return the log probability or density of each draw's value, which is taken not to be censored."""
     if isinstance(distribution, dist.CategoricalLogits):
         return of_states(np.atleast_2d(log_probabilities(distribution)).T, values)
     if isinstance(distribution, dist.CategoricalProbs):

@@ -46,7 +46,10 @@ class assign(Messenger):
 
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] == "sample":
-            msg["value"], msg["stop"] = self.choose(msg["name"], msg["fn"]), True
+            site = msg["fn"]
+            while isinstance(site, dist.ExpandedDistribution | dist.MaskedDistribution):  # by a plate, or given steps
+                site = site.base_dist
+            msg["value"], msg["stop"] = self.choose(msg["name"], site), True
 
 
 def from_noise(distribution: Any, noise: Any) -> Array:

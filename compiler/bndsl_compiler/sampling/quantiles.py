@@ -47,7 +47,9 @@ class _Law(NamedTuple):
         levels = np.maximum(np.minimum(below, above), _LEAST_LEVEL)
         for side, is_upper in ((~upper, False), (upper, True)):
             own, invert = self.at(side), self.family.isf if is_upper else self.family.ppf
-            found[side] = own._bisected(levels[side], is_upper) if self.is_count else invert(levels[side], *own.arguments)
+            found[side] = (
+                own._bisected(levels[side], is_upper) if self.is_count else invert(levels[side], *own.arguments)
+            )
         return found
 
     def _bisected(self, levels: Floats, upper: bool) -> Floats:

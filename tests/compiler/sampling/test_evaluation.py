@@ -8,9 +8,10 @@ from scipy import stats
 
 import bndsl
 from bndsl_compiler.ir.ranges import Range
-from bndsl_compiler.sampling.evaluation import count_tail, log_probability, numpy_model
+from bndsl_compiler.sampling.evaluation import log_probability, numpy_model
 from bndsl_compiler.sampling.executables import double_precision
 from bndsl_compiler.sampling.loading import model_function
+from bndsl_compiler.sampling.quantiles import range_probability
 
 EVERY_KIND = """
     Q, K : {a, b}
@@ -51,5 +52,5 @@ def test_every_site_has_the_density_that_numpyro_gives_it():
 
 @pytest.mark.parametrize(("rate", "threshold"), [(3, 4), (3, 40), (1e6, 1.01e6), (0, 0)])
 def test_an_upper_tail_keeps_its_digits(rate, threshold):
-    found = count_tail(dist.Poisson(np.array(float(rate))), Range.tail(">", threshold))
+    found = range_probability(dist.Poisson(np.array(float(rate))), Range.tail(">", threshold))
     assert found == pytest.approx(stats.poisson.sf(threshold, rate), rel=1e-3, abs=0)

@@ -49,9 +49,7 @@ def adapted_proposal(problem: QueryProblem, rng: np.random.Generator) -> Proposa
     return proposal
 
 
-def _mixture(
-    problem: QueryProblem, single: Proposal, batch: Batch, least: float, rng: np.random.Generator
-) -> Proposal:
+def _mixture(problem: QueryProblem, single: Proposal, batch: Batch, least: float, rng: np.random.Generator) -> Proposal:
     """Return a mixture, if one has an efficiency above the `least`. Its first component covers all the others."""
     weights, noise = _tempered(_relaxed(batch.weights))[0], np.hstack([*batch.noise.values()])
     affordable = int(effective_share(weights) * batch.count) // (_DRAWS_FOR_A_DIMENSION * noise.shape[1])

@@ -15,16 +15,18 @@ import numpy as np
 from jax import Array
 from numpyro.ops.pytree import PytreeTrace
 
+from bndsl_compiler.ir.distributions import GIVEN
 from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.rows import MISSING_STATE
-from bndsl_compiler.sampling.counts import count_log_prob, count_tail
+from bndsl_compiler.sampling.densities import log_density
 from bndsl_compiler.sampling.gaussians import assign, from_noise
 from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.penalties import row_penalty
 from bndsl_compiler.sampling.series.packing import SeriesRow
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable, carry_variables
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
+from bndsl_compiler.sampling.tails import mean_of, probability_of, variance_of
 
 _FEW_STATES = 8  # up to here a sum selects a probability faster than an index does, above all in a gradient
 
@@ -38,7 +40,7 @@ class Affine(NamedTuple):
 
 class StepConditional(NamedTuple):
     log_prob: Array  # of the choices and the discrete observations, less any penalties
-    probs: dict[str, Array]  # of each discrete variable that is wanted, and of each tail of a count by its label
+    summaries: dict[str, Any]  # of each target that is not Gaussian: its probabilities, or its mean and covariance
     observed: Affine  # the Gaussian nodes that some row observes
     outgoing: Affine  # the continuous state that the next step receives
     wanted: Affine
@@ -57,7 +59,9 @@ class StepModel:
 
     @cached_property
     def wanted(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(target.name for target in self.targets))
+        """The Gaussian nodes among the targets."""
+        gaussians = set(self.subnet.numeric) - self.subnet.network.non_gaussian.keys()
+        return tuple(dict.fromkeys(target.name for target in self.targets if target.name in gaussians))
 
     def conditionals(self, values: Arrays, penalties: Arrays, row: SeriesRow) -> StepConditional:
         """Return the step's conditional distributions. Each array starts with the axes (states, choices)."""
@@ -74,7 +78,8 @@ class StepModel:
         """Return the values of the observed Gaussian nodes, and a mask of those that count in this row."""
         names, variables = self.subnet.observed, self.subnet.network.variables
         is_observed = (
-            row.is_observed.get(name, np.ones(variables[name].size, bool)) & self._drawn(name, row) for name in names
+            row.is_observed.get(name, np.ones(variables[name].size, bool)) & self.has_density(name, row)
+            for name in names
         )
         return _joined([row.cells[TimedVariable(name)] for name in names]), _joined(list(is_observed)).astype(bool)
 
@@ -89,7 +94,7 @@ class StepModel:
             incoming = known | dict(zip(subnet.continuous, pieces, strict=False))
             noise = dict(zip(subnet.numeric, pieces[len(subnet.continuous) :], strict=False))
             drawn, now = self._run(values, row, incoming, noise)
-            wanted = [now[TimedVariable(name)] for name in self.wanted if name in noise]
+            wanted = [now[TimedVariable(name)] for name in self.wanted]
             groups = [drawn[name] for name in subnet.observed], [now[timed] for timed in subnet.continuous], wanted
             found = [_joined(group) for group in groups]
             return found, (found, drawn)
@@ -105,53 +110,51 @@ class StepModel:
             if timed.step:  # each of its states was carried from the start, with uniform probability
                 same = jnp.where(known[timed] == known[TimedVariable(timed.name)], math.log(size), IMPOSSIBLE)
                 logs.append(jnp.where(row.step == timed.step, same, 0))
-        marginals = {
-            name: jnp.where(
-                known[TimedVariable(name)] == MISSING_STATE, own, np.arange(len(own)) == known[TimedVariable(name)]
-            )
-            for name, own in probs.items()
-            if name in self.wanted
-        }
+        summaries = {}
         for name in subnet.network.non_gaussian:
-            value = row.cells[TimedVariable(name)][0]
-            is_observed = row.is_observed[name][0] if name in row.is_observed else True
-            logs.append(jnp.where(is_observed & self._drawn(name, row), count_log_prob(drawn[name], value), 0))
-            tails = (target for target in self.targets if target.name == name)
-            marginals |= {
-                t.label: count_tail(drawn[name], t.range.operator, t.range.threshold, value, is_observed)
-                for t in tails
-                if t.range
-            }
-        return StepConditional(sum(logs, jnp.zeros(())), marginals, *map(Affine, offsets, jacobian))
+            value, is_observed = row.cells[TimedVariable(name)], row.is_observed.get(name, [True])[0]
+            logs.append(jnp.where(is_observed & self.has_density(name, row), log_density(drawn[name], value[0]), 0))
+            own = (target for target in self.targets if target.name == name)
+            summaries |= {target.label: site_summary(target, drawn[name], value, is_observed) for target in own}
+        for label, name in ((target.label, target.name) for target in self.targets if target.name in probs):
+            state = known[TimedVariable(name)]
+            summaries[label] = jnp.where(state == MISSING_STATE, probs[name], np.arange(len(probs[name])) == state)
+        return StepConditional(sum(logs, jnp.zeros(())), summaries, *map(Affine, offsets, jacobian))
 
     def _run(
         self, values: Arrays, row: SeriesRow, incoming: Mapping[TimedVariable, Array], noise: Arrays
     ) -> tuple[dict[str, Array], dict[TimedVariable, Array]]:
-        """Return each site's probabilities, draw or (for a count) distribution, and the outgoing values."""
-        network, carry = self.subnet.network, carry_variables(self.subnet.network)
+        """Return each site's probabilities, its draw if it is Gaussian or else itself, and the outgoing values."""
+        network = self.subnet.network
         drawn: dict[str, Array] = {}
         now: dict[TimedVariable, Array] = {}
-
-        def value_of(timed: TimedVariable, among: Mapping[TimedVariable, Array] = incoming) -> Array:
-            return among[timed] if network.variables[timed.name].components else among[timed].reshape(())
 
         def choose(name: str, distribution: Any) -> Array:
             timed = TimedVariable(name)
             if name not in noise:
                 drawn[name] = distribution.probs
                 return jnp.maximum(incoming[timed], 0)
-            if name in network.non_gaussian:  # no node reads a missing count, so only its two moments are needed
-                std = jnp.sqrt(jax.lax.stop_gradient(distribution.variance))
-                drawn[name], value = distribution, distribution.mean + std * noise[name][0]
+            now[timed] = row.cells[timed]
+            if name in network.non_gaussian:  # no node reads one that is missing
+                drawn[name] = distribution
             else:
-                drawn[name] = value = from_noise(distribution, noise[name])
-            latent = jnp.where(self._drawn(name, row), value, incoming[timed])
-            now[timed] = (
-                jnp.where(row.is_observed[name], row.cells[timed], latent)
-                if name in row.is_observed
-                else row.cells[timed]
-            )
-            return value_of(timed, now)
+                drawn[name] = from_noise(distribution, noise[name])
+                latent = jnp.where(self._drawn(name, row), drawn[name], incoming[timed])
+                now[timed] = jnp.where(row.is_observed.get(name, True), now[timed], latent)
+            return now[timed] if network.variables[name].components else now[timed].reshape(())
+
+        carried = self.advance(values, row, incoming, choose)
+        return drawn, now | carried
+
+    def advance(
+        self, values: Arrays, row: SeriesRow, incoming: Mapping[TimedVariable, Array], choose: Callable[..., Array]
+    ) -> dict[TimedVariable, Array]:
+        """Run one step of the model, whose sites take their values from `choose`. Return the values that it carries."""
+        network, carry = self.subnet.network, carry_variables(self.subnet.network)
+        now: dict[TimedVariable, Array] = {}
+
+        def value_of(timed: TimedVariable) -> Array:
+            return incoming[timed] if network.variables[timed.name].components else incoming[timed].reshape(())
 
         inputs = {name: value_of(TimedVariable(name)) for name in network.variables if name not in network.nodes}
         data = {name: value for name, value in inputs.items() if not network.variables[name].dynamic}
@@ -168,7 +171,15 @@ class StepModel:
             self.model(data, {name: values[name] for name in network.parameters})
         for timed_variables, array in zip(carry, handler.carry, strict=True):
             now |= {timed: array if timed.step else array[timed.lag - 1] for timed in timed_variables}
-        return drawn, now
+        return now
+
+    def has_density(self, name: str, row: SeriesRow) -> Array | bool:
+        """Return whether the variable is sampled in this row, and is not conditioned on."""
+        found = self._drawn(name, row)
+        for case in self.subnet.network.nodes[name]:
+            if case.distribution.role is GIVEN and case.steps:
+                found &= (row.step < case.steps.start) | (row.step >= case.steps.stop)
+        return found
 
     def _drawn(self, name: str, row: SeriesRow) -> Array | bool:
         """Return whether the variable is sampled in this row. A static one is sampled only at the first step."""
@@ -179,7 +190,7 @@ class StepModel:
         probs = probs * row.likelihoods.get(name, 1)
         few = len(probs) <= _FEW_STATES
         prob = jnp.where(np.arange(len(probs)) == state, probs, 0).sum() if few else probs[state]
-        prob = jnp.where(self._drawn(name, row) & (state != MISSING_STATE), prob, 1)
+        prob = jnp.where(self.has_density(name, row) & (state != MISSING_STATE), prob, 1)
         possible = (prob != 0) & ((cell == MISSING_STATE) | (cell == state))
         return jnp.where(possible, jnp.log(jnp.where(possible, prob, 1)), IMPOSSIBLE)
 
@@ -190,7 +201,19 @@ class StepModel:
             return known[TimedVariable(ref.name, ref.lag, ref.step or 0)]
 
         chosen = row_penalty(self.subnet.network.nodes[name], penalties, state, row.step)
-        return jnp.where(self._drawn(name, row), chosen, 0)
+        return jnp.where(self.has_density(name, row), chosen, 0)
+
+
+def site_summary(target: Target, site: Any, value: Array, is_observed: Array | bool) -> Any:
+    """Return a numeric target's probability or moments: those of the value if it is observed or there is no site."""
+    value = value if target.component is None else value[target.component, None]
+    if target.range:
+        inside = target.range.contains(value[0]).astype(float)
+        return inside if site is None else jnp.where(is_observed, inside, probability_of(site, target.range))
+    certain = jnp.zeros((len(value), len(value)))
+    if site is None:
+        return value, certain
+    return jnp.where(is_observed, value, mean_of(site)), jnp.where(is_observed, certain, variance_of(site))
 
 
 class _OneStep(assign):

@@ -20,6 +20,7 @@ from bndsl_compiler.sampling.series.conditionals import StepModel
 from bndsl_compiler.sampling.series.forward import BranchOrder, FilteredMixture, forward, initial_belief
 from bndsl_compiler.sampling.series.marginals import Message, Summaries, final_message, smoothed
 from bndsl_compiler.sampling.series.packing import SeriesRow, pack
+from bndsl_compiler.sampling.series.particles import ParticlePasses
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
 
@@ -42,7 +43,10 @@ class SeriesInference:
         maximised: Collection[str] = (),
         work: float = 0,
     ) -> None:
-        self._passes = [_Passes(subnet, targets, maximised, work) for subnet in subnets]
+        self._passes = [
+            ParticlePasses(subnet, targets) if subnet.simulated else _Passes(subnet, targets, maximised, work)
+            for subnet in subnets
+        ]
 
     def run(
         self,
@@ -138,7 +142,9 @@ def row_work(subnets: Sequence[Subnetwork], targets: Sequence[Target]) -> int:
         continuous = sum(
             subnet.sizes([*subnet.continuous, *(timed for timed in wanted if timed.name in subnet.numeric)])
         )
-        total += subnet.work + subnet.branches * (2 + continuous**2 + sum(subnet.sizes(wanted)))
+        total += subnet.work + (not subnet.simulated) * subnet.branches * (
+            2 + continuous**2 + sum(subnet.sizes(wanted))
+        )
     return total
 
 
@@ -150,7 +156,7 @@ def with_particles(subnets: Sequence[Subnetwork], branches: int) -> list[Subnetw
             histories=max(2, min(subnet.histories, branches * subnet.histories // subnet.branches)),
             resamples=True,
         )
-        if subnet.switching
+        if subnet.switching and not subnet.simulated
         else subnet
         for subnet in subnets
     ]

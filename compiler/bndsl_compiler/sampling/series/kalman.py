@@ -44,7 +44,7 @@ class Branch(NamedTuple):
     densities: Array  # the number of observations with a density; one that matches a point mass outweighs any density
     mean: Array  # of the outgoing continuous state
     cov_sqrt: Array
-    probs: dict[str, Array]
+    summaries: dict[str, Any]
     backward: BackwardKernel | None  # only where a Gaussian is wanted
 
 
@@ -69,7 +69,7 @@ def kalman_step(
     terms = abs(step.observed.offsets) + abs(step.observed.jacobian[:, :count] * mean).sum(-1) if count else None
     posterior = condition(*observed, (observed.jacobian * own_noise).sum(-1), cells, is_observed, terms=terms)
     log_weight = jnp.where(posterior.misses > 0, IMPOSSIBLE, step.log_prob + posterior.log_density)
-    branch = Branch(log_weight, posterior.densities, mean, cov_sqrt, step.probs, None)
+    branch = Branch(log_weight, posterior.densities, mean, cov_sqrt, step.summaries, None)
     zeros: Any = np.zeros(count)
     basis: Any = np.zeros((0, len(owners)))
     if count:

@@ -72,18 +72,10 @@ def smoothed(
 def _summaries(step_model: StepModel, step_record: StepRecord, probs: Array, *moments: Array) -> Summaries:
     """Return each target's marginal, from each branch's probability and, if a Gaussian is wanted, its moments."""
     subnet = step_model.subnet
-    found: Summaries = {}
-    continuous = [name for name in step_model.wanted if name in subnet.numeric]
-    owners = np.repeat(continuous, subnet.sizes(map(TimedVariable, continuous)))
+    owners = np.repeat(step_model.wanted, subnet.sizes(map(TimedVariable, step_model.wanted)))
     probs = probs.ravel()
-    for target in step_model.targets:
-        if target.name not in continuous:
-            totals = (probs[:, None] * jax.lax.collapse(step_record.branches.probs[target.name], 0, 2)).sum(0)
-            found[target.label] = totals / totals.sum()
-            continue
-        if target.range and target.name in subnet.network.non_gaussian:
-            found[target.label] = probs @ step_record.branches.probs[target.label].ravel()
-            continue
+    found = pooled(probs, jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), step_record.branches.summaries))
+    for target in (target for target in step_model.targets if target.name in step_model.wanted):
         mean, cov = (jax.lax.collapse(array, 0, 2) for array in moments)
         indices = np.flatnonzero(owners == target.name).tolist()
         indices = indices if target.component is None else [indices[target.component]]
@@ -95,6 +87,16 @@ def _summaries(step_model: StepModel, step_record: StepRecord, probs: Array, *mo
     return found
 
 
+def pooled(weights: Array, summaries: Summaries) -> Summaries:
+    """Mix summaries along their first axis. One of weight 0 is left out, since it may not be finite."""
+
+    def mixed(summary: Any) -> Any:
+        kept = jax.tree.map(lambda array: jnp.where(weights > 0, array.T, 0).T, summary)
+        return _moment_match(weights, *kept) if isinstance(kept, tuple) else (weights * kept.T).sum(-1) / weights.sum()
+
+    return {label: mixed(summary) for label, summary in summaries.items()}
+
+
 def _moment_match(shares: Array, means: Array, covs: Array) -> tuple[Array, Array]:
     """Return the mean and covariance of a Gaussian mixture, whose components lie along the last axis of `shares`."""
     mean = (shares[..., None] * means).sum(-2)
@@ -102,8 +104,11 @@ def _moment_match(shares: Array, means: Array, covs: Array) -> tuple[Array, Arra
     return mean, (shares[..., None, None] * (covs + offsets[..., None] * offsets[..., None, :])).sum(-3)
 
 
-def _tail(tail: Range, mean: Array, variance: Array) -> Array:
-    beyond = (mean - tail.threshold) * (1 if ">" in tail.operator else -1)
+def _tail(bounds: Range, mean: Array, variance: Array) -> Array:
     rounding, std = _ROUNDING * abs(mean), jnp.sqrt(jnp.maximum(variance, 0))
-    surely = beyond >= -rounding if "=" in tail.operator else beyond > rounding
-    return jnp.where(std > rounding, ndtr(beyond / std), surely)
+    low, high = bounds.low - mean, bounds.high - mean
+    surely = (low <= rounding if bounds.includes_low else low < -rounding) & (
+        high >= -rounding if bounds.includes_high else high > rounding
+    )
+    probs = jnp.where(low < 0, ndtr(high / std) - ndtr(low / std), ndtr(-low / std) - ndtr(-high / std))
+    return jnp.where(std > rounding, probs, surely)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, UNDECIDED
+from bndsl_compiler.ir.distributions import LIKELIHOOD, LINEAR_GAUSSIAN, UNDECIDED
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Case, Network, Ref, case_refs, case_terms
 from bndsl_compiler.ir.parameters import Flags, Ints, Parameters
@@ -24,6 +24,7 @@ _MOST_NODES = 60  # compiling takes time in proportion
 _MOST_ROW_WORK = 4e6
 _MOST_HISTORIES = 2**30
 _MOST_REMEMBERED = 256  # combinations of past states, kept because they determine a hidden Gaussian
+_PARTICLES = 4096  # a power of two
 _STEP_WORK = 60  # the overhead of one loop iteration, in array elements
 
 
@@ -57,6 +58,12 @@ class Subnetwork:
     determined_by: Mapping[str, str] = field(default_factory=dict)  # for a latent Gaussian, its noiseless child
     histories: int = 1
     resamples: bool = False  # whether there are fewer histories than exact inference needs
+    latent: frozenset[str] = frozenset()  # of one that is `simulated`: the nodes that some row does not observe
+
+    @property
+    def simulated(self) -> bool:
+        """Whether it has no closed form, so that its histories are particles, which draw every hidden value."""
+        return bool(self.latent)
 
     def sizes(self, timed_variables: Iterable[TimedVariable]) -> list[int]:
         return [self.network.variables[timed.name].size for timed in timed_variables]
@@ -73,7 +80,7 @@ class Subnetwork:
 
     @property
     def particles(self) -> int:
-        return self.histories * math.prod(self.sizes(self.states))
+        return self.histories * (1 if self.simulated else math.prod(self.sizes(self.states)))
 
     @property
     def branches(self) -> int:
@@ -82,6 +89,8 @@ class Subnetwork:
     @property
     def work(self) -> int:
         """Estimate the number of array elements that one row processes."""
+        if self.simulated:
+            return self.histories * sum(self.sizes(map(TimedVariable, self.network.nodes)))
         kept, measured = sum(self.sizes(self.continuous)), sum(self.sizes(map(TimedVariable, self.observed)))
         noise = kept + sum(self.sizes(map(TimedVariable, self.numeric)))
         iterations = 1 if self.states else 0
@@ -91,9 +100,12 @@ class Subnetwork:
 
 
 def plan_subnetworks(
-    network: Network, parameters: Parameters, rows: Rows, wanted: Collection[str] = ()
+    network: Network, parameters: Parameters, rows: Rows, wanted: Collection[str] = (), *, simulate: bool = False
 ) -> list[Subnetwork]:
-    """Return the independent subnetworks, each with enough histories to be exact. Barren nodes are left out."""
+    """Return the independent subnetworks, each with enough histories to be exact. Barren nodes are left out.
+
+    If one has no closed form, it is `simulated`, provided that the caller allows that.
+    """
     is_observed = {
         name: observed_mask(network, rows, name)
         for name, cases in network.nodes.items()
@@ -106,18 +118,21 @@ def plan_subnetworks(
     if len(nodes) > _MOST_NODES:
         raise Unchecked(f"NumPyro would take too long to compile {len(nodes):,} nodes (the limit is {_MOST_NODES})")
     latent = {name for name in nodes if not is_observed[name].all()}
-    for name in nodes:
-        for parent in latent.intersection(network.parents[name]):
-            if not network.variables[parent].discrete and not network.non_gaussian.keys().isdisjoint((name, parent)):
-                raise Unchecked(f"NumPyro cannot integrate the missing values of `{parent}` out of `{name}`")
-    latent -= network.non_gaussian.keys()
+    numbers = {name for name in latent if not network.variables[name].discrete}
+    nonlinear = {n for n in nodes if any(case.distribution.role is LIKELIHOOD for case in network.nodes[n])}
+    hard = {n: p for n in nodes for p in network.parents[n] if p in numbers and not nonlinear.isdisjoint((n, p))}
+    if hard and not simulate:
+        name, parent = next(iter(hard.items()))
+        raise Unchecked(f"NumPyro cannot integrate the missing values of `{parent}` out of `{name}`")
     groups = linked_groups({name: latent & {name, *network.parents[name]} for name in nodes})
-    subnets = [_subnetwork(network, rows, group, latent.intersection(group)) for group in groups]
+    simulated = [_simulated(network, rows, group, latent) for group in groups if not hard.keys().isdisjoint(group)]
+    latent -= network.non_gaussian.keys()
+    subnets = [_subnetwork(network, rows, g, latent.intersection(g)) for g in groups if hard.keys().isdisjoint(g)]
     subnets = [_with_determined(subnet, parameters, latent) if subnet.switching else subnet for subnet in subnets]
     if widest := [subnet.branches for subnet in subnets if subnet.work > _MOST_ROW_WORK]:
         cause = f"{max(widest):,} combinations of states" if max(widest) > 1 else "so many continuous hidden variables"
         raise Unchecked(f"NumPyro would take too long over {cause} at each step")
-    return [replace(subnet, histories=_histories(subnet, rows)) for subnet in subnets]
+    return [*(replace(subnet, histories=_histories(subnet, rows)) for subnet in subnets), *simulated]
 
 
 def carry_variables(network: Network) -> list[list[TimedVariable]]:
@@ -172,6 +187,15 @@ def _subnetwork(network: Network, rows: Rows, nodes: list[str], latent: set[str]
     )
 
 
+def _simulated(network: Network, rows: Rows, nodes: list[str], latent: set[str]) -> Subnetwork:
+    for name in nodes:
+        if ((mask := observed_mask(network, rows, name)).any(axis=0) != mask.all(axis=0)).any():
+            raise Unchecked(f"particles cannot be conditioned on a part of the vector `{name}`")
+    own = latent.intersection(nodes)
+    subnet = _subnetwork(network, rows, nodes, own)
+    return replace(subnet, choices=(), switching=True, histories=_PARTICLES, resamples=True, latent=frozenset(own))
+
+
 def _with_determined(subnet: Subnetwork, parameters: Parameters, latent: set[str]) -> Subnetwork:
     """Add to the interface the past states that, with a noiseless observation, determine its Gaussians.
 
@@ -202,7 +226,7 @@ def _determined_parent(network: Network, parameters: Parameters, latent: set[str
         case.distribution.noise.parameter,
         [t for t in case_terms(case) if t.parent and t.parent.name in latent],
     )
-    if network.parameters[noise].free.any() or np.any(parameters[noise]) or len(terms) != 1:
+    if not noise or network.parameters[noise].free.any() or np.any(parameters[noise]) or len(terms) != 1:
         return None
     (term,), own = terms, network.variables[name]
     assert term.parent

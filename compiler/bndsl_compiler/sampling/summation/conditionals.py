@@ -12,18 +12,19 @@ import numpy as np
 from numpyro import handlers
 
 from bndsl_compiler.ir.distributions import LIKELIHOOD
-from bndsl_compiler.ir.network import Network, Role, Term, Utility, case_refs, term_refs
+from bndsl_compiler.ir.network import Network, Role, Term, Utility, case_refs, expression_parameters, term_refs
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.ranges import Range
-from bndsl_compiler.sampling.counts import count_log_prob, count_tail
+from bndsl_compiler.sampling.densities import log_density
 from bndsl_compiler.sampling.evaluation import Choose, numpy_model
 from bndsl_compiler.sampling.executables import compiled
 from bndsl_compiler.sampling.gaussians import assign
 from bndsl_compiler.sampling.loading import model_function
-from bndsl_compiler.sampling.static.factors import subnetwork
+from bndsl_compiler.sampling.static.factors import bare_parameters, subnetwork
 from bndsl_compiler.sampling.summands import Arrays
 from bndsl_compiler.sampling.summation.elimination import Scope
 from bndsl_compiler.sampling.summation.renaming import numbered
+from bndsl_compiler.sampling.tails import mean_of, probability_of, variance_of
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 # Known values by variable: states (rows,), or components (rows, size) with NaN for the unknown. `rows` may be 1.
@@ -44,7 +45,7 @@ class Site:
     name: str
     scope: Scope  # the discrete parents that are not known
     linear: tuple[str, ...]  # the numeric parents of a Gaussian or a utility, other than inputs
-    tails: tuple[Range, ...] = ()  # of a count
+    tails: tuple[Range, ...] = ()  # of a number that is not Gaussian
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,7 @@ class Conditional:
 
     site: Site
     cells: dict[str, Any]  # by parent, broadcasting to (1 + slopes, rows, combinations of the scope, *components)
-    count: Floats  # (rows,): the value of an observed count
+    value: Floats  # (rows,): of an observed number that is not Gaussian
 
     @classmethod
     def of_node(cls, network: Network, name: str, known: Known, tails: Sequence[Range] = ()) -> Conditional:
@@ -64,14 +65,13 @@ class Conditional:
         for ref in (ref for case in cases for ref in case_refs(case)):
             if ref.name not in (*site.scope, *site.linear) and not is_known(known, ref.name, ref.component):
                 raise NoClosedForm(f"`{name}` has no closed form unless `{ref.name}` is given")
-        count = known[name][:, 0] if name in network.non_gaussian and name in known else np.zeros(1)
-        return cls(replace(site, tails=tuple(tails)), _cells(site, known), count)
+        value = known[name][:, 0] if name in network.non_gaussian and name in known else np.full(1, np.nan)
+        return cls(replace(site, tails=tuple(tails)), _cells(site, known), value)
 
     @classmethod
     def of_utility(cls, network: Network, name: str, term: Term) -> Conditional:
         local = subnetwork(network, [], [ref.name for ref in term_refs(term)])
-        used = [network.parameters[term.coefficient]] if term.coefficient else []
-        declared = {parameter.name: replace(parameter, literal=False, prior=None) for parameter in used}
+        declared = bare_parameters(network, filter(None, [term.coefficient, *expression_parameters(term.factor)]))
         local = replace(local, parameters=declared, utilities=(Utility(name, (term,)),))
         site = _site(network, local, name, {}, True)
         return cls(site, _cells(site, {}), np.zeros(1))
@@ -80,13 +80,13 @@ class Conditional:
         """Return the arrays that define the distribution. Each has the leading axes (rows, *scope).
 
         A discrete node has its probabilities. A Gaussian has its offset, its weights on the components of the linear
-        parents, and a square root of its covariance; a utility has the first two. A count has the log probability of
-        its value, its mean and the probability of each tail.
+        parents, and a square root of its covariance; a utility has the first two. Any other number has the log
+        density of its value, its mean, the probability of each range, and its variance.
         """
         site, values = self.site, self._values(parameters)
         if any(case.distribution.role is LIKELIHOOD for case in site.network.nodes.get(site.name, ())):
             return self._run(_traced, values)
-        return _arrays(site, numpy_model(site.network, values, self.cells), self.cells, self.count, np)
+        return _arrays(site, numpy_model(site.network, values, self.cells), self.cells, self.value, np)
 
     def pull_back(self, parameters: Parameters, gradients: list[Floats]) -> dict[str, Floats]:
         """Turn gradients in the arrays of `read` into gradients in the parameters, by automatic differentiation."""
@@ -97,13 +97,13 @@ class Conditional:
         return {name: np.asarray(parameters[name], float) for name in self.site.network.parameters}
 
     def _run(self, function: Callable[..., list[Any]], values: Arrays, *rest: Any) -> list[Floats]:
-        """Call `function(site, values, cells, count, *rest)`, compiled once for all sites of this form."""
+        """Call `function(site, values, cells, value, *rest)`, compiled once for all sites of this form."""
         site = self.site
         network, names = numbered(site.network)
         scope, linear = (tuple(names[name] for name in own) for own in (site.scope, site.linear))
         renamed = ({names[name]: array for name, array in own.items()} for own in (values, self.cells))
         numbered_site = Site(network, names[site.name], scope, linear, site.tails)
-        return compiled(function, numbered_site)(*renamed, self.count, *rest)
+        return compiled(function, numbered_site)(*renamed, self.value, *rest)
 
 
 def perturbed(array: Floats, rng: np.random.Generator | None) -> Floats:
@@ -143,18 +143,18 @@ def _cells(site: Site, known: Known) -> dict[str, Any]:
     return cells
 
 
-def _traced(site: Site, values: Arrays, cells: Arrays, count: Any) -> list[Any]:
+def _traced(site: Site, values: Arrays, cells: Arrays, value: Any) -> list[Any]:
     """Run the model under JAX, which gradients and the methods of some distributions need."""
     model = model_function(site.network)
-    return _arrays(site, lambda choose: assign(choose)(model)(cells, values), cells, count, jax.numpy)
+    return _arrays(site, lambda choose: assign(choose)(model)(cells, values), cells, value, jax.numpy)
 
 
-def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any, xp: Any) -> list[Any]:
+def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, value: Any, xp: Any) -> list[Any]:
     """Run the model, and arrange what it gives. `xp` is the array library that it runs on."""
     variables, found = site.network.variables, []
 
     def keep(name: str, distribution: Any) -> Any:
-        found.append(getattr(distribution, "base_dist", distribution))  # a plate may have expanded it
+        found.append(distribution)
         return 0
 
     trace = handlers.trace(run).get_trace(keep)
@@ -176,10 +176,11 @@ def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any
     if variable.discrete:
         return [spread(distribution.probs, (variable.size,))[0]]
     if site.name in site.network.non_gaussian:
-        batch = np.broadcast_shapes(batch, (len(count), 1))
+        batch = np.broadcast_shapes(batch, (len(value), 1))
         shape = (batch[1], *shape[1:])
-        tails = [count_tail(distribution, tail.operator, tail.threshold, count, False) for tail in site.tails]
-        parts = [count_log_prob(distribution, count[:, None]), distribution.mean, *tails]
+        logs = log_density(distribution, xp.nan_to_num(value[:, None], nan=0.5 * (not variable.is_count)))
+        tails = [probability_of(distribution, tail) for tail in site.tails]
+        parts = [logs, mean_of(distribution), *tails, jax.lax.stop_gradient(variance_of(distribution))]
         return [spread(part)[0] for part in parts]
     size = variable.size
     mean = distribution.loc if variable.components else xp.expand_dims(distribution.loc, -1)
@@ -187,6 +188,6 @@ def _arrays(site: Site, run: Callable[[Choose], None], cells: Arrays, count: Any
     return [*affine(mean, size), spread(root[:1] if root.ndim == 5 else root, (size, size))[0]]
 
 
-def _pulled_back(site: Site, values: Arrays, cells: Arrays, count: Any, gradients: list[Any]) -> list[Any]:
-    [found] = jax.vjp(lambda own: _traced(site, own, cells, count), values)[1](gradients)
+def _pulled_back(site: Site, values: Arrays, cells: Arrays, value: Any, gradients: list[Any]) -> list[Any]:
+    [found] = jax.vjp(lambda own: _traced(site, own, cells, value), values)[1](gradients)
     return [found[name] for name in site.network.parameters]

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.sampling.evidence import sorted_evidence
 from bndsl_compiler.sampling.summation.conditionals import Conditional, perturbed
 from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, Table, aligned, require_room, union
-from bndsl_compiler.sampling.unchecked import Unchecked
 
 
 class Policy(NamedTuple):
@@ -47,6 +47,7 @@ class Diagram:
     @classmethod
     def of(cls, network: Network, parameters: Parameters, also: Collection[str] = ()) -> Diagram:
         """Read the decisions, the utilities, the discrete variables `also`, and their ancestors."""
+        network = sorted_evidence(network, ()).network
         terms = [(utility.name, term) for utility in network.utilities for term in utility.terms]
         read = [ref.name for _, term in terms for ref in term_refs(term)]
         needed = ancestors(network, [*network.open_decisions, *also, *read])
@@ -64,8 +65,6 @@ class Diagram:
             means.substitute(Conditional.of_utility(network, name, term), {(): np.ones((1, 1))})
         for name in reversed(nodes):
             if name in means.weights:
-                if name in network.non_gaussian:
-                    raise Unchecked(f"the utility depends on the count `{name}`")
                 means.substitute(Conditional.of_node(network, name, {}), means.weights.pop(name))
         return cls(sizes, chances, sees, means.tables, {})
 
@@ -122,6 +121,8 @@ class _Means:
     def substitute(self, conditional: Conditional, weights: Mapping[Scope, Floats]) -> None:
         site = conditional.site
         offset, slopes, *_ = conditional.read(self.parameters)
+        if site.name in site.network.non_gaussian:  # its second array is its mean, and it has no linear parents
+            offset, slopes = slopes[..., None], np.zeros((*slopes.shape, 1, 0))
         for scope, weight in weights.items():
             wider = union([scope, site.scope])
             weight = aligned(weight, scope, wider)

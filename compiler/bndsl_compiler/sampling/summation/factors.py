@@ -24,6 +24,7 @@ from bndsl_compiler.sampling.summation.conditionals import Conditional, is_known
 from bndsl_compiler.sampling.summation.elimination import Scope, Table, aligned, union
 from bndsl_compiler.sampling.summation.linear import Conditioned
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.tails import intersection
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_WORK = 2e9  # entries of square roots that observations update, for one row
@@ -89,26 +90,41 @@ class DiscreteFactor(Factor):
             return [[(slopes[..., None] if self.name in self.query.known else slopes) * self._likelihood]]
 
 
-class CountFactor(Factor):
+class ScalarFactor(Factor):
+    """A number that is not Gaussian. The first range of its site is the one that the evidence sets."""
+
+    @property
+    def variance(self) -> Floats:
+        return self.arrays[0][-1]
+
     @property
     def table(self) -> Table:
-        logs = self.arrays[0][0]
-        logs = np.where(logs > IMPOSSIBLE, logs, -np.inf) if self.name in self.query.known else np.zeros(logs.shape)
+        logs, _, mass, *_ = self.arrays[0]
+        with np.errstate(divide="ignore"):
+            logs = np.where(logs > IMPOSSIBLE, logs, -np.inf) if self.name in self.query.known else np.log(mass)
         return Table(self.scope, logs, np.zeros((1, *self.shape)))
 
     def expectation(self, target: Target) -> Floats:
-        return self.arrays[0][self._position(target)][..., None]
+        return (self.arrays[0][self._position(target)] / self._mass)[..., None]
 
     def gradients(self, rest: Floats, excess: Floats, own: tuple[Target, int] | None) -> list[list[Floats]]:
         probs = np.exp(rest + self.table.logs)
         found = [np.zeros(array.shape) for array in self.arrays[0]]
-        found[0] += probs * excess * (self.name in self.query.known)
+        if self.name in self.query.known:
+            found[0] += probs * excess
+        else:
+            found[2] += probs * (excess - (self.expectation(own[0])[..., 0] if own else 0)) / self._mass
         if own:
-            found[self._position(own[0])] += probs
+            found[self._position(own[0])] += probs / self._mass
         return [found]
 
+    @property
+    def _mass(self) -> Floats:
+        return np.where(self.arrays[0][2] > 0, self.arrays[0][2], 1)
+
     def _position(self, target: Target) -> int:
-        return 2 + self.conditionals[0].site.tails.index(target.range) if target.range else 1
+        ranges = self.conditionals[0].site.tails
+        return 2 + ranges.index(intersection(ranges[0], target.range)) if target.range else 1
 
 
 class GaussianFactor(Factor):
@@ -197,12 +213,12 @@ def of_values(network: Network, target: Target, value: Any) -> Floats:
 
 
 def _tail(target: Target, mean: Floats, std: Floats) -> tuple[Floats, Floats, Floats]:
-    """Return a Gaussian's tail probability, and its derivatives in the mean and in the variance."""
+    """Return the probability of a Gaussian's range, and its derivatives in the mean and in the variance."""
     assert target.range
-    sign = 1 if ">" in target.range.operator else -1
-    gap = sign * (mean - target.range.threshold)
     noisy = std > 0
     std = np.where(noisy, std, 1)
-    density = noisy * np.exp(-((gap / std) ** 2) / 2) / (std * math.sqrt(2 * math.pi))
-    certain = gap >= 0 if "=" in target.range.operator else gap > 0
-    return np.where(noisy, ndtr(gap / std), certain), sign * density, -density * gap / (2 * std**2)
+    low, high = (np.clip((end - mean) / std, -50, 50) for end in (target.range.low, target.range.high))
+    at_low, at_high = (noisy * np.exp(-(z**2) / 2) / (std * math.sqrt(2 * math.pi)) for z in (low, high))
+    probs = np.where(low < 0, ndtr(high) - ndtr(low), ndtr(-low) - ndtr(-high))
+    of_variance = (at_low * low - at_high * high) / (2 * std)
+    return np.where(noisy, probs, target.range.contains(mean)), at_low - at_high, of_variance

@@ -13,11 +13,13 @@ from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Role, case_parameters
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.summation.conditionals import Conditional, NoClosedForm, is_known
 from bndsl_compiler.sampling.summation.elimination import Elimination, Table, aligned, require_room
-from bndsl_compiler.sampling.summation.factors import CountFactor, DiscreteFactor, Factor, GaussianFactor, of_values
+from bndsl_compiler.sampling.summation.factors import DiscreteFactor, Factor, GaussianFactor, ScalarFactor, of_values
 from bndsl_compiler.sampling.summation.linear import Gaussians
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.tails import intersection
 
 _Item = TypeVar("_Item")
 
@@ -29,12 +31,11 @@ class Posterior:
 
     def __init__(self, query: Query, targets: Sequence[Target], together: bool = False) -> None:
         network, known = query.network, query.known
-        needed = ancestors(network, [*(target.name for target in targets), *known, *query.likelihoods])
+        needed = ancestors(network, [*(target.name for target in targets), *known, *query.likelihoods, *query.ranges])
         nodes = [name for name in network.nodes if name in needed]
         _require_closed_form(query, nodes, targets)
         conditionals = {
-            name: Conditional.of_node(network, name, known, [t.range for t in targets if t.name == name and t.range])
-            for name in nodes
+            name: Conditional.of_node(network, name, known, _ranges(query, name, targets)) for name in nodes
         }
         gaussians = {name for name in nodes if not (network.variables[name].discrete or name in network.non_gaussian)}
         unknown = {name for name in gaussians if not is_known(known, name)}
@@ -48,7 +49,7 @@ class Posterior:
             if group[0] in gaussians:
                 self.factors.append(GaussianFactor(query, members))
             elif group[0] in network.non_gaussian:
-                self.factors.append(CountFactor(query, members))
+                self.factors.append(ScalarFactor(query, members))
             else:
                 self.factors.append(DiscreteFactor(query, members))
         self.homes = {c.site.name: number for number, f in enumerate(self.factors) for c in f.conditionals}
@@ -74,7 +75,8 @@ class Posterior:
         if is_known(self.query.known, target.name):
             found = of_values(self.query.network, target, self.query.known[target.name])
             return np.broadcast_to(found, (self.query.rows, found.shape[1]))
-        parts = self.weights(target.name)[..., None] * self.factors[self.homes[target.name]].expectation(target)
+        weights = self.weights(target.name)[..., None]
+        parts = weights * np.where(weights > 0, self.factors[self.homes[target.name]].expectation(target), 0)
         return parts.sum(tuple(range(1, parts.ndim - 1)))
 
     def mixture(self, targets: Sequence[Target]) -> tuple[Floats, Gaussians]:
@@ -147,11 +149,21 @@ def require_possible(log_evidence: float) -> None:
         raise NoClosedForm("the evidence has probability 0 in the NumPyro model")
 
 
+def _ranges(query: Query, name: str, targets: Sequence[Target]) -> list[Range]:
+    """Return the range that the evidence sets for a node, and then its part in each range that is asked about."""
+    asked = (target.range for target in targets if target.name == name and target.range)
+    return [query.within(name), *(intersection(query.within(name), own) for own in asked)]
+
+
 def _require_closed_form(query: Query, nodes: Sequence[str], targets: Sequence[Target]) -> None:
     network = query.network
     for name in (target.name for target in targets):
         if network.variables[name].role is Role.INPUT and not is_known(query.known, name):
             raise NoClosedForm(f"nothing gives the input `{name}`")
+    whole = {target.name for target in targets if not target.range}
+    for name in query.ranges:
+        if name in whole or name not in network.non_gaussian:
+            raise NoClosedForm(f"the range of `{name}` leaves no closed form")
     for name in nodes:
         if name in network.open_decisions:
             raise NoClosedForm(f"the decision `{name}` has no policy")

@@ -41,8 +41,8 @@ def mutual_information(
     """Return the information that each candidate holds on `about`, by the candidate's label."""
     variables = query.network.variables
     found = {target.label: Information(0.0) for target in candidates}
-    if counts := [target.label for target in (about, *candidates) if target.name in query.network.non_gaussian]:
-        raise Unchecked(f"`{counts[0]}` is a count")
+    if others := [target.label for target in (about, *candidates) if target.name in query.network.non_gaussian]:
+        raise Unchecked(f"`{others[0]}` is neither discrete nor Gaussian")
     candidates = [target for target in candidates if not is_known(query.known, target.name)]
     if variables[about.name].discrete:
         return found | _given_each_state(query, about, candidates, rng)

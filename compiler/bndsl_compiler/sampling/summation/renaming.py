@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
-from bndsl_compiler.ir.network import Argument, Network, Ref, Term
+from bndsl_compiler.ir.network import Argument, Entry, Network, Ref, Term
 from bndsl_compiler.ir.parameters import Axis
 
-_NAMES = {Ref: "name", Term: "coefficient", Argument: "parameter"}  # the fields that refer to something by name
+# The fields that refer to something by name.
+_NAMES = {Ref: "name", Term: "coefficient", Argument: "parameter", Entry: "parameter"}
 
 
 def numbered(network: Network) -> tuple[Network, dict[str, str]]:
@@ -18,7 +19,13 @@ def numbered(network: Network) -> tuple[Network, dict[str, str]]:
     variables = {names[name]: replace(v, name=names[name], origin=None) for name, v in network.variables.items()}
     nodes = {names[name]: _renamed(cases, names) for name, cases in network.nodes.items()}
     parameters = {
-        names[name]: replace(p, name=names[name], indexes=_unnamed(p.indexes), own_axes=_unnamed(p.own_axes))
+        names[name]: replace(
+            p,
+            name=names[name],
+            indexes=_unnamed(p.indexes),
+            own_axes=_unnamed(p.own_axes),
+            formula=_renamed(p.formula, names),
+        )
         for name, p in network.parameters.items()
     }
     return Network(variables, nodes, parameters), names
