@@ -41,7 +41,7 @@ def _intervals(entries: Sequence[PlottedEntry], sampler: str, axes: Axes) -> Non
     rows, has_exact = np.arange(len(entries)), np.isfinite(exact).any()
     axes.plot(learned, rows, "o", color=INK, markersize=4, zorder=3, label="learned")
     if has_exact:
-        axes.hlines(rows, *np.transpose(exact), color=ACCENT, linewidth=3, alpha=0.7, label="exact 95%")
+        axes.hlines(rows, *np.transpose(exact), color=ACCENT, linewidth=3, alpha=0.7, label="95% interval")
     if np.isfinite(sampled).any():
         low, high = np.transpose(sampled)
         middle, below = (low + high) / 2, rows + 0.28 * has_exact

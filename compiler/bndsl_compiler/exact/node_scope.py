@@ -162,6 +162,17 @@ def log_likelihood(
     return np.where(needed, np.fmax(logs, -np.inf), 0.0)
 
 
+def require_moderate_arguments(
+    scope: NodeScope, parameters: Parameters, states: States, reader: Reader, needed: Flags
+) -> None:
+    """Raise an error where a link of a numeric likelihood node overflows."""
+    numbers = case_numbers(scope, states)
+    for number, case in enumerate(scope.cases):
+        if (applies := needed & (numbers == number)).any():
+            eta = case_eta(scope, case, parameters, states, reader, applies)
+            require_moderate(scope.variable.name, _family(case), eta, reader, applies, case.span)
+
+
 def density_counts(
     scope: NodeScope, parameters: Parameters, states: States, reader: Reader, needed: Flags | bool = True
 ) -> Floats | None:

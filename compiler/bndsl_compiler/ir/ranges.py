@@ -28,6 +28,13 @@ class Range:
         above = values >= self.low if self.includes_low else values > self.low
         return above & (values <= self.high if self.includes_high else values < self.high)
 
+    def written(self, label: str) -> str:
+        """Return the range as a model writes it, such as `9 < X <= 12`."""
+        if math.isinf(self.high):
+            return f"{label} >{'=' * self.includes_low} {self.low:.15g}"
+        start = f"{self.low:.15g} <{'=' * self.includes_low} " if math.isfinite(self.low) else ""
+        return f"{start}{label} <{'=' * self.includes_high} {self.high:.15g}"
+
     @property
     def operator(self) -> str:
         assert math.isinf(self.low) or math.isinf(self.high)

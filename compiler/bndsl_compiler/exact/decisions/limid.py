@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
+from bndsl_compiler.exact.decisions.likelihoods import expected_values
 from bndsl_compiler.exact.decisions.potentials import Potential, Scope, cells, sorted_potential, union
 from bndsl_compiler.exact.node_scope import NodeScope, linear_gaussian, linear_terms, node_scope_of, table, term_columns
 from bndsl_compiler.ir.distributions import UNDECIDED
@@ -16,6 +17,7 @@ from bndsl_compiler.ir.graph import ancestors, reachable
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Ref, Role, Term, term_refs
 from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.transforms.censoring import uncensored
 from bndsl_grammar.diagnostics import error, listing
 
 
@@ -59,6 +61,7 @@ class Limid:
 
 def limid_of(network: Network, parameters: Parameters, also: Iterable[str] = ()) -> Limid:
     """Build the LIMID of the decisions, the utilities, the variables `also`, and their ancestors."""
+    network = uncensored(network)
     sees = {name: c[0].distribution.sees for name, c in network.nodes.items() if c[0].distribution.role is UNDECIDED}
     terms = [term for utility in network.utilities for term in utility.terms]
     needed = ancestors(network, [*sees, *also, *(ref.name for term in terms for ref in term_refs(term))])
@@ -83,10 +86,10 @@ class _Builder:
 
     def cpt(self, name: str) -> Potential:
         family = self._node_scope(name)
-        if family.continuous:
-            message = f"`solve` cannot be exact, since the softmax node `{name}` reads `{family.continuous[0].name}`"
-            raise error(message, family.cases[0].span, "Let the softmax read discrete variables only.")
-        parents = self._potential(family.discrete, table(family, self.parameters, family.grid()), 1)
+        if family.is_likelihood:
+            parents = self._expected(family)
+        else:
+            parents = self._potential(family.discrete, table(family, self.parameters, family.grid()), 1)
         return Potential((*parents.scope, self.numbers[name]), parents.values)
 
     def utilities(self, terms: Sequence[Term]) -> list[Potential]:
@@ -113,8 +116,10 @@ class _Builder:
             if name in gradients:
                 family = self._node_scope(name)
                 if name in self.network.non_gaussian:
-                    message = f"`solve` cannot use `{name}`, which is {self.network.non_gaussian[name]}"
-                    raise error(message, family.cases[0].span, "Write the utility in terms of its mean.")
+                    means = self._expected(family)
+                    for unit in gradients.pop(name).potentials():
+                        tables.add(self._dot(unit, means, "...i,...i"))
+                    continue
                 node = linear_gaussian(family, self.parameters, family.grid())
                 intercepts = self._potential(family.discrete, node.offset, 1)
                 coefficients = self._potential(family.discrete, node.weights, 2)
@@ -125,6 +130,12 @@ class _Builder:
                         family.continuous,
                     )
         return tables.potentials()
+
+    def _expected(self, family: NodeScope) -> Potential:
+        def require_room(refs: Sequence[Ref]) -> None:
+            self.diagram.require_room([self.numbers[ref.name] for ref in refs], len(refs) + 16 * family.variable.size)
+
+        return self._potential(*expected_values(family, self.parameters, require_room), 1)
 
     def _node_scope(self, name: str) -> NodeScope:
         family = node_scope_of(self.network, name)

@@ -17,6 +17,7 @@ from bndsl_compiler.exact.distributions.special import (
     times,
 )
 from bndsl_compiler.ir.parameters import Flags, Floats
+from bndsl_compiler.ir.ranges import Range
 
 _ROUNDING = 1e-12  # a value this near a point mass, in proportion, is at it
 
@@ -192,6 +193,19 @@ class Uniform(Numeric):
     @quietly
     def log_side(self, eta: Eta, y: Floats, upper: bool) -> Floats:
         return np.log(np.clip((eta[1] - y if upper else y - eta[0]) / (eta[1] - eta[0]), 0.0, 1.0))
+
+    def tail_expansion(self, eta: Eta, y: Floats, below: bool) -> Expansion:
+        return self._between(eta, -math.inf, y) if below else self._between(eta, y, math.inf)
+
+    def range_expansion(self, eta: Eta, within: Range) -> Expansion:
+        return self._between(eta, within.low, within.high)
+
+    @quietly
+    def _between(self, eta: Eta, low: Floats | float, high: Floats | float) -> Expansion:
+        length, height = np.maximum(np.minimum(eta[1], high) - np.maximum(eta[0], low), 0.0), 1 / (eta[1] - eta[0])
+        left, right = (eta[0] > low) / length, (eta[1] < high) / length
+        triangle = left**2 - height**2, height**2 - left * right, right**2 - height**2
+        return Expansion.of(np.log(length * height), (height - left, right - height), triangle)
 
     def moments(self, eta: Eta) -> tuple[Floats, Floats]:
         return (eta[0] + eta[1]) / 2, (eta[1] - eta[0]) ** 2 / 12

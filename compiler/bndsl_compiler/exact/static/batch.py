@@ -77,7 +77,7 @@ def row_marginals_where_exact(
     ):
         for name, parent, wrong in missing_parents(plan, Reader(group), answering=True):
             if parent.name in rows.columns:
-                problem = f"no exact answer: {describe_missing_parent(network, name, parent)}"
+                problem = f"no exact answer: {describe_missing_parent(plan.network, name, parent)}"
                 refused |= dict.fromkeys(index[wrong].tolist(), problem)
     kept = np.delete(np.arange(rows.count), list(refused))
     exact = row_marginals(network, parameters, rows.take(kept), targets)
@@ -107,12 +107,13 @@ def _sparse_marginals(tree: SparseTree, plan: Plan, parameters: Parameters, rows
 def _marginals(plan: Plan, parameters: Parameters, rows: Rows) -> RowMarginals:
     inference = Inference(plan, parameters, rows)
     collected = inference.collect()
+    inference.require_moderate_links(collected)
     beliefs = collected.beliefs() if plan.targets else {}
     found: dict[str, Floats | Moments] = {}
     for number, target in enumerate(plan.targets):
         if plan.queries[number].count_node:
-            counts = inference.family_mixture(number, beliefs)
-            found[target.label] = counts.probability(target.range) if target.range else counts.moments()
+            marginal = inference.family_mixture(number, beliefs)
+            found[target.label] = marginal.probability(target.range) if target.range else marginal.moments()
         elif plan.queries[number].discrete:
             found[target.label] = inference.probabilities(number, beliefs)
         else:

@@ -14,15 +14,20 @@ from bndsl_compiler.exact.static.plan import plan_inference
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation
+from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Within
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.transforms.intervene import apply_do, intervene
 from bndsl_grammar.diagnostics import Error, error, listing
 
 
 def zero_rate_hint(network: Network) -> str:
-    """Return a sentence to append to the hint on impossible data, if the model has counts."""
-    return " A count above 0 is impossible at a rate of 0, as where its exposure is 0." if network.non_gaussian else ""
+    """Return what to append to the hint on impossible data, if the model has families that can rule a number out."""
+    families = {case.distribution.family for name in network.non_gaussian for case in network.nodes[name]}
+    hints = {
+        " A count above 0 is impossible at a rate of 0, as where its exposure is 0.": {"Poisson", "NegBinomial"},
+        " A `Uniform` variable must lie between its two ends.": {"Uniform"},
+    }
+    return "".join(hint for hint, causes in hints.items() if causes & families)
 
 
 def impossible_evidence(network: Network, parameters: Parameters, evidence: Evidence) -> Error:
@@ -34,7 +39,7 @@ def impossible_evidence(network: Network, parameters: Parameters, evidence: Evid
 
 
 def unresolved_evidence(evidence: Evidence) -> Error:
-    numbers = [item for item in evidence if isinstance(item, Observation) and isinstance(item.value, tuple)]
+    numbers = [item for item in evidence if isinstance(item, Within) or isinstance(getattr(item, "value", 0), tuple)]
     return error(f"the evidence is {TOO_FAR}", numbers[0].span if numbers else None, HINT)
 
 
@@ -95,15 +100,17 @@ def _minimal_conflict(network: Network, parameters: Parameters, settings: Eviden
     return () if inferred(conflict).overflowed() else conflict
 
 
-def _is_setting(network: Network, item: Observation | Likelihood) -> bool:
+def _is_setting(network: Network, item: Observation | Likelihood | Within) -> bool:
     """Return whether the item sets a value, as an input or an intervention does, rather than observing one."""
     return isinstance(item, Observation) and (item.name not in network.nodes or item.name in network.open_decisions)
 
 
-def _text(network: Network, item: Observation | Likelihood) -> str:
+def _text(network: Network, item: Observation | Likelihood | Within) -> str:
     variable = network.variables[item.name]
     if item.text:
         return item.text
+    if isinstance(item, Within):
+        return item.range.written(variable.labels[item.component])
     if isinstance(item, Likelihood):
         return f"{item.name} ~ likelihood([{', '.join(f'{weight:g}' for weight in item.weights)}])"
     if isinstance(item.value, tuple):

@@ -11,6 +11,7 @@ from bndsl_compiler.exact.static.plan import plan_marginals
 from bndsl_compiler.ir.limits import format_bytes
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_grammar.diagnostics import listing
 
 
@@ -41,6 +42,7 @@ class Cost:
 
 
 def cost(network: Network) -> Cost:
+    network, _ = settled(network, ())
     given = [v for name, v in network.variables.items() if name not in network.nodes or name in network.open_decisions]
     names = frozenset(variable.name for variable in given)
     always: set[str | Column] = {*names, *((v.name, c) for v in given if not v.discrete for c in range(v.size))}

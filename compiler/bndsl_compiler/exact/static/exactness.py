@@ -11,17 +11,18 @@ from bndsl_compiler.exact.static.observation_pattern import ObservationPattern, 
 from bndsl_compiler.exact.static.plan import Plan, joint_query, plan_inference, plan_marginals
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.questions import Question, Target
-from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.questions import Question, Target, Within
+from bndsl_compiler.ir.transforms.censoring import settled
 
 
 def why_not_exact(network: Network, question: Question, joint: bool = False) -> NotExact | None:
     """Return the error that inference would raise for an unobserved value that it cannot integrate out."""
-    if _is_conditional_gaussian(network):
+    if _is_conditional_gaussian(network) and Within not in map(type, question.evidence):
         return None
-    row, pattern = evidence_row(question.evidence)
+    network, evidence = settled(network, question.evidence)
+    row, pattern = evidence_row(evidence)
     try:
-        for plan in _plans(apply_do(network, question.evidence), pattern, question.targets, joint):
+        for plan in _plans(network, pattern, question.targets, joint):
             require_observed_parents(plan, Reader(row, placed=False), answering=True)
     except NotExact as cause:
         return cause
@@ -30,7 +31,7 @@ def why_not_exact(network: Network, question: Question, joint: bool = False) -> 
 
 @lru_cache(maxsize=16)
 def _plans(network: Network, pattern: ObservationPattern, targets: tuple[Target, ...], joint: bool) -> list[Plan]:
-    if joint and any(target.name in network.non_gaussian for target in targets):
+    if joint and any(target.name in network.non_gaussian or target.name in pattern.ranged for target in targets):
         return [plan_inference(network, pattern, [joint_query(network, [target]) for target in targets])]
     return plan_marginals(network, pattern, targets)
 

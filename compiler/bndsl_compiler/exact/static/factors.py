@@ -16,8 +16,9 @@ from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.equations import possible
 from bndsl_compiler.exact.static.junction_tree import Scope
 from bndsl_compiler.exact.static.observation_pattern import ObservationPattern
+from bndsl_compiler.exact.static.propagation import LogTable
 from bndsl_compiler.ir.network import Network, Ref
-from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 _ALL = slice(None)
@@ -50,7 +51,7 @@ def plan_factor(network: Network, name: str, pattern: ObservationPattern) -> Dis
 
 
 def factor_tables(factors: Sequence[DiscreteFactor], parameters: Parameters, reader: Reader) -> list[Floats]:
-    """Return each factor's probabilities, or for a softmax node their logarithms, with the shape (*scope, rows)."""
+    """Return each factor's probabilities, with the shape (*scope, rows)."""
     rows, tables = reader.rows, []
     states = None
     if rows.count == 1:  # then a plain slice will do
@@ -58,7 +59,8 @@ def factor_tables(factors: Sequence[DiscreteFactor], parameters: Parameters, rea
     for factor in factors:
         axes, scope, source = factor
         if not isinstance(source, str):
-            tables.append(_from_family(factor, source, parameters, reader))
+            grid = scope_states(axes, scope, source.network, rows)
+            tables.append(_over_scope(factor, source, grid, node_scope.table(source, parameters, grid)))
         elif len(scope) == len(axes):
             tables.append(parameters[source][..., None])
         elif states:
@@ -66,6 +68,27 @@ def factor_tables(factors: Sequence[DiscreteFactor], parameters: Parameters, rea
         else:
             tables.append(_by_row(factor, parameters[source], rows))
     return tables
+
+
+def likelihood_table(factor: DiscreteFactor, parameters: Parameters, reader: Reader) -> LogTable:
+    """Return a likelihood node's log probabilities or densities, with the shape (*scope, rows)."""
+    family, states, filled, needed = _likelihood_inputs(factor, reader)
+    if family.variable.discrete:
+        return LogTable(
+            _over_scope(factor, family, states, node_scope.log_table(family, parameters, states, filled, needed))
+        )
+    if not needed.any():
+        return LogTable(_over_scope(factor, family, states, np.zeros(1)))
+    logs = _over_scope(factor, family, states, node_scope.log_likelihood(family, parameters, states, filled, needed))
+    counts = node_scope.density_counts(family, parameters, states, filled, needed)
+    return LogTable(logs, None if counts is None else _over_scope(factor, family, states, counts))
+
+
+def require_moderate_links(factor: DiscreteFactor, parameters: Parameters, reader: Reader, where: Flags) -> None:
+    """Raise an error if a likelihood node's link overflows in one of these rows."""
+    family, states, filled, needed = _likelihood_inputs(factor, reader)
+    if not family.variable.discrete:
+        node_scope.require_moderate_arguments(family, parameters, states, filled, needed & where)
 
 
 def evidence_tables(sizes: Mapping[str, int], rows: Rows, always: Container[object]) -> list[Floats]:
@@ -98,7 +121,8 @@ def scope_states(names: Scope, scope: Scope, network: Network, rows: Rows) -> di
 def filled_parents(family: NodeScope, reader: Reader) -> Reader:
     """Return a reader with 0 for a likelihood node's missing parents, which occur only where the node is barren."""
     rows = reader.rows
-    filled = {ref.name: np.nan_to_num(rows.columns[ref.name]) for ref in family.continuous}
+    cells = {ref.name: rows.columns[ref.name] for ref in family.continuous}
+    filled = {name: np.nan_to_num(column) for name, column in cells.items() if np.isnan(column).any()}
     return replace(reader, rows=replace(rows, columns={**rows.columns, **filled}))
 
 
@@ -118,21 +142,24 @@ def _by_row(factor: DiscreteFactor, table: Floats, rows: Rows) -> Floats:
     return table.reshape(*free, -1).take(cells, axis=-1)
 
 
-def _from_family(factor: DiscreteFactor, family: NodeScope, parameters: Parameters, reader: Reader) -> Floats:
-    network, rows = family.network, reader.rows
-    states = scope_states(factor.axes, factor.scope, network, rows)
-    own = states.pop(Ref(family.variable.name), None)
-    if not factor.is_likelihood:
-        table = node_scope.table(family, parameters, states)
-    elif own is not None:
-        table = node_scope.log_table(family, parameters, states, filled_parents(family, reader), possible(states, rows))
-    elif family.variable.name in rows.columns:
-        reader = filled_parents(family, reader)
-        table = node_scope.log_likelihood(family, parameters, states, reader, possible(states, rows))
-    else:
-        table = np.zeros(1)
-    if own is not None:
+def _likelihood_inputs(factor: DiscreteFactor, reader: Reader) -> tuple[NodeScope, dict[Ref, Ints], Reader, Flags]:
+    """Return a likelihood node, its states, a reader of its parents, and where its numbers matter."""
+    family, rows = factor.source, reader.rows
+    assert isinstance(family, NodeScope)
+    states = scope_states(factor.axes, factor.scope, family.network, rows)
+    needed = possible({ref: states[ref] for ref in family.discrete}, rows)
+    if family.variable.discrete:
+        for ref in family.continuous:
+            needed = needed & ~np.isnan(reader.cells(ref))
+    elif (family.variable.name, 0) not in rows.ranges:
+        needed = needed & ~np.isnan(node_scope.recorded(family, reader))
+    return family, states, filled_parents(family, reader), needed
+
+
+def _over_scope(factor: DiscreteFactor, family: NodeScope, states: Mapping[Ref, Ints], table: Floats) -> Floats:
+    """Return a node's table at its own states, in the whole shape of the factor's scope."""
+    if (own := states.get(Ref(family.variable.name))) is not None:
         table = table[(None,) * (own.ndim + 1 - table.ndim)]
         table = np.take_along_axis(table, own[..., None], axis=-1)[..., 0]
-    shape = tuple([network.variables[name].size for name in factor.scope])
+    shape = tuple([family.network.variables[name].size for name in factor.scope])
     return table if table.shape[:-1] == shape else np.broadcast_to(table, (*shape, table.shape[-1]))

@@ -14,7 +14,14 @@ from bndsl_compiler.exact.precision import FAR, TRIALS, changed, perturbed
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import Block
 from bndsl_compiler.exact.static.equations import block_system
-from bndsl_compiler.exact.static.factors import evidence_tables, factor_tables, filled_parents, scope_states
+from bndsl_compiler.exact.static.factors import (
+    evidence_tables,
+    factor_tables,
+    filled_parents,
+    likelihood_table,
+    require_moderate_links,
+    scope_states,
+)
 from bndsl_compiler.exact.static.filtering import Gaussians, filter_system
 from bndsl_compiler.exact.static.junction_tree import Scope
 from bndsl_compiler.exact.static.likelihoods import require_observed_parents, with_missing_counts_as_zero
@@ -48,7 +55,7 @@ class Inference:
         self.plan, self.given, self.rows = plan, rows, with_missing_counts_as_zero(plan, rows)
         self._parameters, self._reader = parameters, reader
         self.tables = plain_tables(plan, parameters, reader)
-        self.log_tables = [LogTable(table) for table in factor_tables(plan.likelihood_factors, parameters, reader)]
+        self.log_tables = [likelihood_table(factor, parameters, reader) for factor in plan.likelihood_factors]
         reader = Reader(self.rows, placed=placed)
         self._systems = {block: block_system(block, parameters, reader) for block in plan.groups}
         self._conditioned = {block: filter_system(self._systems[block], plan.stages[block]) for block in plan.groups}
@@ -82,6 +89,12 @@ class Inference:
         answers = answers or beliefs
         found = answers(0)
         return far & np.any([changed(found, answers(trial)) for trial in TRIALS], axis=0)
+
+    def require_moderate_links(self, collected: Collected) -> None:
+        """Raise an error for a row that seems impossible because a link overflows."""
+        if (impossible := collected.log_total == -np.inf).any():
+            for factor in self.plan.likelihood_factors:
+                require_moderate_links(factor, self._parameters, self._reader, impossible)
 
     def overflowed(self) -> bool:
         """Whether some density is 0 only because its logarithm is too large for a float."""

@@ -1,8 +1,8 @@
 """Decides where a network with likelihood nodes, such as softmax nodes and counts, has an exact answer.
 
-A likelihood node becomes a table only once its continuous parents are observed, and a count that is missing cannot be
-integrated out of its children. Neither matters in a row where the child is barren: nothing at or below it is observed
-or queried.
+A likelihood node becomes a table only once its continuous parents are observed, and a numeric one that is missing or
+censored cannot be integrated out of its children. Neither matters in a row where the child is barren: nothing at or
+below it is observed or queried.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.static.plan import Plan, queried_names
 from bndsl_compiler.exact.static.relevance import rows_observing
+from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD
 from bndsl_compiler.ir.graph import descendants
 from bndsl_compiler.ir.network import Network, Ref
 from bndsl_compiler.ir.parameters import Flags
-from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.transforms.censoring import censoring_of
 from bndsl_grammar.diagnostics import Diagnostic
 
 
@@ -30,7 +32,8 @@ def require_observed_parents(plan: Plan, reader: Reader, answering: bool) -> Non
         place = rows.place(int(wrong.argmax())) if reader.placed else ""
         hints = []
         if parent.name in network.non_gaussian and parent.name != name:
-            hints.append("A count cannot be inferred exactly from an observed child, nor summed out of a queried one.")
+            noun = "A count" if network.variables[parent.name].is_count else "Such a variable"
+            hints.append(f"{noun} cannot be inferred exactly from an observed child, nor summed out of a queried one.")
         if not place:
             hints.append(f"Give `{network.variables[parent.name].labels[parent.component or 0]}` a value.")
         elif parent.name in rows.columns:
@@ -48,22 +51,42 @@ def missing_parents(plan: Plan, reader: Reader, answering: bool) -> Iterator[tup
         if parent.name in rows.columns:
             below = descendants(network, [name])
             queried = answering and not below.isdisjoint(queried_names(plan.queries, plan.maximised))
-            wrong = np.isnan(reader.cells(parent)) & (queried | rows_observing(below, rows))
+            unknown = np.isnan(reader.cells(parent)) | _perhaps_censored(network, parent.name, rows)
+            wrong = unknown & (queried | rows_observing(below, rows))
         if wrong.any():
             yield name, parent, wrong
 
 
+def _perhaps_censored(network: Network, name: str, rows: Rows) -> Flags:
+    flags = np.zeros(rows.count, dtype=bool)
+    for clause in censoring_of(network, name):
+        states = rows.columns.get(clause.condition.ref.name, MISSING_STATE)
+        flags |= np.isin(states, (*clause.condition.states, MISSING_STATE))
+    return flags
+
+
 def describe_missing_parent(network: Network, name: str, parent: Ref) -> str:
     label = network.variables[parent.name].labels[parent.component or 0]
+    unknown = "censored or not observed" if censoring_of(network, parent.name) else "not observed"
+    if parent.name not in network.non_gaussian:
+        noun = family_noun(network, name)
+        return f"`{name}` is {'an' if noun[0] in 'AEIO' else 'a'} {noun} of `{label}`, which is {unknown}"
+    noun = family_noun(network, parent.name)
+    which = "not observed exactly" if noun == "Gaussian" else f"{noun} and {unknown}"
     if name == parent.name and not parent.lag and not parent.step:
-        return f"`{name}` is {network.non_gaussian[name]} and not observed"
-    if parent.name in network.non_gaussian:
-        return f"`{name}` depends on `{label}`, which is {network.non_gaussian[parent.name]} and not observed"
-    return f"`{name}` is a {network.non_gaussian.get(name, 'softmax')} of `{label}`, which is not observed"
+        return f"`{name}` is {which}"
+    return f"`{name}` depends on `{label}`, which is {which}"
+
+
+def family_noun(network: Network, name: str) -> str:
+    """Return what a message calls a likelihood node. Of several families, it names one that is not Gaussian."""
+    found = [case.distribution.family for case in network.nodes[name] if case.distribution.role is LIKELIHOOD]
+    family = next((family for family in found if family != "Normal"), "Normal")
+    return {"Cat": "softmax", "Within": "comparison", "Normal": "Gaussian"}.get(family, FAMILIES[family].word)
 
 
 def with_missing_counts_as_zero(plan: Plan, rows: Rows) -> Rows:
-    """Fill in the counts that Gaussian nodes read. Any value serves, since such a child is barren in that row."""
+    """Fill in the numeric likelihood nodes that Gaussian nodes read. Any value serves, since such a child is barren in that row."""
     counts = {parent.name for _, parent in plan.must_observe} & plan.network.non_gaussian.keys()
     filled = {name: np.nan_to_num(rows.columns[name]) for name in counts}
     return replace(rows, columns={**rows.columns, **filled}) if filled else rows

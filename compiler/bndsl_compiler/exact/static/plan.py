@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from bndsl_compiler.exact.node_scope import node_scope_of
 from bndsl_compiler.exact.static.blocks import Block, Blocks, column_of
-from bndsl_compiler.exact.static.errors import TooLarge
+from bndsl_compiler.exact.static.errors import NotExact, TooLarge
 from bndsl_compiler.exact.static.factors import DiscreteFactor, plan_factor
 from bndsl_compiler.exact.static.filtering import STAGE_SIZE, Stage, plan_stages
 from bndsl_compiler.exact.static.junction_tree import BYTES_FOR_A_CELL, Scope, Tree, plan_tree
@@ -25,6 +25,8 @@ from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network, Ref
 from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.transforms.censoring import as_likelihoods, censoring_of, uncensored
+from bndsl_grammar.diagnostics import Diagnostic
 
 _CHUNK_CELLS = 9 * 2**19  # long calls let threads overlap; but a chunk must fit in what `reuse_memory` keeps
 _HEAVY_CELLS = 2**26  # above this size, check whether separate plans for the targets are cheaper
@@ -36,7 +38,7 @@ class JointQuery(NamedTuple):
 
     discrete: Scope = ()
     columns: tuple[Column, ...] = ()
-    count_node: str = ""  # a count whose marginal is wanted; `discrete` then holds its discrete parents
+    count_node: str = ""  # a numeric likelihood node whose marginal is wanted; `discrete` then holds its parents
 
 
 class AnswerSource(NamedTuple):
@@ -113,7 +115,7 @@ def plan_inference(
     rows: int = 1,
 ) -> Plan:
     """Plan for about `rows` rows. Raise `TooLarge`, naming the variables, if one row would not fit in memory."""
-    network = fix_decisions(network, pattern)
+    network = _with_ranges(fix_decisions(network, pattern), pattern)
     always, variables = pattern.always_observed, network.variables
     relevant = ancestors(network, [*pattern.observed, *queried_names(queries, maximised)])
     require_inputs(network, relevant, pattern)
@@ -166,6 +168,7 @@ def plan_marginals(
 
     With `beside`, each query is for the joint posterior of that and a target.
     """
+    network = _with_ranges(uncensored(network, pattern.observed), pattern)
 
     def plan_for(subset: tuple[Target, ...]) -> Plan:
         queries = [joint_query(network, [beside, t]) if beside else marginal_query(network, pattern, t) for t in subset]
@@ -202,7 +205,7 @@ def queried_names(queries: Sequence[JointQuery], maximised: Scope) -> list[str]:
 
 
 def marginal_query(network: Network, pattern: ObservationPattern, target: Target) -> JointQuery:
-    if target.name in network.non_gaussian and (target.name, 0) not in pattern.always_observed:
+    if target.name in network.non_gaussian and not _is_known(network, pattern, Ref(target.name)):
         return JointQuery(
             tuple(ref.name for ref in node_scope_of(network, target.name).discrete), count_node=target.name
         )
@@ -216,13 +219,28 @@ def _must_observe(
     queries: Sequence[JointQuery],
     pattern: ObservationPattern,
 ) -> list[tuple[str, Ref]]:
-    """List the values that may be missing but cannot be integrated out, each after the node that needs it."""
+    """List the values that may be missing or censored but cannot be integrated out, each after the node that needs it."""
     scopes = [factor.source for factor in likelihoods if not isinstance(factor.source, str)]
     pairs = [(scope.variable.name, ref) for scope in scopes for ref in scope.continuous]
     if counts := network.non_gaussian:
         pairs += [(n, ref) for n in gaussians for ref in node_scope_of(network, n).continuous if ref.name in counts]
         pairs += [(n, Ref(n, component=0)) for query in queries for n, _ in query.columns if n in counts]
-    return [(name, ref) for name, ref in pairs if column_of(ref) not in pattern.always_observed]
+    return [(name, ref) for name, ref in pairs if not _is_known(network, pattern, ref)]
+
+
+def _is_known(network: Network, pattern: ObservationPattern, ref: Ref) -> bool:
+    return column_of(ref) in pattern.always_observed and not censoring_of(network, ref.name)
+
+
+def _with_ranges(network: Network, pattern: ObservationPattern) -> Network:
+    """Make a likelihood node of each Gaussian that is known to lie in a range, since it is Gaussian no longer."""
+    names = frozenset(name for name in pattern.ranged if name in network.nodes and name not in network.non_gaussian)
+    for name in sorted(names):
+        if network.variables[name].components:
+            raise NotExact(
+                Diagnostic(f"there is no exact answer, since the evidence on the vector `{name}` is a range")
+            )
+    return as_likelihoods(network, names) if names else network
 
 
 def _plan_continuous(

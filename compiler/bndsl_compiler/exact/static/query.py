@@ -27,26 +27,28 @@ from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Evidence, Question, Target
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.transforms.censoring import settled
 
 
 def marginals(network: Network, parameters: Parameters, question: Question) -> Marginals:
-    network, pattern, parts = apply_do(network, question.evidence), pattern_of_evidence(question.evidence), []
+    network, evidence = settled(network, question.evidence)
+    pattern, parts = pattern_of_evidence(evidence), []
     for plan, shortcut in _cached_plans(network, pattern, question.targets, memory_limit()):
-        quick = shortcut and shortcut.marginals(parameters, question.evidence)
-        part, log_total = quick or _inferred_marginals(plan, parameters, question.evidence)
+        quick = shortcut and shortcut.marginals(parameters, evidence)
+        part, log_total = quick or _inferred_marginals(plan, parameters, evidence)
         parts.append(part)
     found = part if len(parts) == 1 else {label: one for part in parts for label, one in part.items()}
     return Marginals(found, _log_evidence(log_total, plan))
 
 
 def joint(network: Network, parameters: Parameters, question: Question) -> Joint:
-    row, pattern = evidence_row(question.evidence)
+    network, evidence = settled(network, question.evidence)
+    row, pattern = evidence_row(evidence)
     query = joint_query(network, question.targets)
     require_memory(8 * math.prod(network.variables[name].size for name in query.discrete), "this joint table")
     queries = [query._replace(columns=()), query._replace(discrete=())]
-    plan = plan_inference(apply_do(network, question.evidence), pattern, queries)
-    inference, collected = run_query(plan, parameters, row, question.evidence)
+    plan = plan_inference(network, pattern, queries)
+    inference, collected = run_query(plan, parameters, row, evidence)
     beliefs = collected.beliefs()
     probs = inference.probabilities(0, beliefs)[..., 0] if query.discrete else None
     moments = whole_mixture(inference.mixture(1, beliefs)) if query.columns else None
@@ -55,10 +57,11 @@ def joint(network: Network, parameters: Parameters, question: Question) -> Joint
 
 def most_probable(network: Network, parameters: Parameters, question: Question) -> Explanation:
     """Return the marginal MAP assignment: maximise over the targets, with every other variable summed out."""
-    row, pattern = evidence_row(question.evidence)
+    network, evidence = settled(network, question.evidence)
+    row, pattern = evidence_row(evidence)
     names = tuple(target.name for target in question.targets)
-    plan = plan_inference(apply_do(network, question.evidence), pattern, maximised=names)
-    inference, collected = run_query(plan, parameters, row, question.evidence)
+    plan = plan_inference(network, pattern, maximised=names)
+    inference, collected = run_query(plan, parameters, row, evidence)
 
     def explanation(trial: int) -> tuple[dict[str, int], float]:
         peak = inference.collect(set(plan.maximised), trial)
@@ -71,7 +74,7 @@ def most_probable(network: Network, parameters: Parameters, question: Question) 
         return [np.array([probability, *(best[name] for name in plan.maximised)])[:, None]]
 
     if inference.unresolved(collected, answers).any():
-        raise unresolved_evidence(question.evidence)
+        raise unresolved_evidence(evidence)
     best, prob = explanation(0)
     states = {name: best[name] if name in best else int(row.columns[name][0]) for name in names}
     return Explanation(states, prob, _log_evidence(collected.log_total[0], plan))
@@ -82,6 +85,7 @@ def run_query(plan: Plan, parameters: Parameters, row: Rows, evidence: Evidence)
     inference = Inference(plan, parameters, row, placed=False)
     collected = inference.collect()
     if collected.log_total[0] == -math.inf:
+        inference.require_moderate_links(collected)
         raise impossible_evidence(plan.network, parameters, evidence)
     if inference.unresolved(collected).any():
         raise unresolved_evidence(evidence)
@@ -95,8 +99,8 @@ def _inferred_marginals(plan: Plan, parameters: Parameters, evidence: Evidence) 
     found: dict[str, Marginal] = {}
     for number, target in enumerate(plan.targets):
         if plan.queries[number].count_node:
-            counts = inference.family_mixture(number, beliefs)
-            found[target.label] = float(counts.probability(target.range)[0]) if target.range else counts.listed()
+            marginal = inference.family_mixture(number, beliefs)
+            found[target.label] = float(marginal.probability(target.range)[0]) if target.range else marginal.listed()
         elif plan.queries[number].discrete:
             found[target.label] = inference.probabilities(number, beliefs)[:, 0]
         elif target.range:

@@ -18,8 +18,8 @@ def has_evidence(network: Network, pattern: ObservationPattern) -> bool:
 
 
 def rows_observing(names: set[str], rows: Rows) -> Flags:
-    """Flag the rows that have a value or a likelihood for any of the variables."""
-    observing = np.full(rows.count, not names.isdisjoint(rows.likelihoods))
+    """Flag the rows that have a value, a likelihood or a range for any of the variables."""
+    observing = np.full(rows.count, not names.isdisjoint([*rows.likelihoods, *(name for name, _ in rows.ranges)]))
     for name in names & rows.columns.keys():
         cells = rows.columns[name]
         observing |= cells != MISSING_STATE if cells.ndim == 1 else ~np.isnan(cells).all(axis=0)

@@ -131,9 +131,8 @@ def node_scores(
             if (noise := distribution.noise).parameter in wanted:
                 scores = noise.scale * _noise_scores(network.parameters[noise.parameter], products, precision)
                 if noise.factor is not None:
-                    scores = (
-                        scores * reader.multiplier(noise.factor, case.span, applies, parameters=parameters)[:, None]
-                    )
+                    factor = reader.evaluate(noise.factor, case.span, applies, parameters)
+                    scores = scores * (factor[:, None] if factor.ndim == 1 else np.nan)
                 yield noise.parameter, noise.indexes, scores
         elif distribution.role is TABLE and (table := distribution.table).parameter in wanted:
             own = states[Ref(family.variable.name)][..., None] == np.arange(family.variable.size)
