@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -17,19 +18,37 @@ def evaluate(expression: Expression, parameters: Parameters, leaf: Leaf | None =
     return _Evaluation(parameters, leaf, np.zeros((0, 1), dtype=int))(expression)
 
 
-def with_derived(declared: Mapping[str, Parameter], parameters: Parameters) -> Parameters:
-    """Return the values with each derived parameter recomputed. It is NaN where it reads a value that is unset."""
+def with_derived(declared: Mapping[str, Parameter], parameters: Parameters, sets: int | None = None) -> Parameters:
+    """Return the values with each derived parameter recomputed. It is NaN where it reads a value that is unset.
+
+    With `sets`, every value has a first axis of that length, over as many sets of values.
+    """
     derived = [parameter for parameter in declared.values() if parameter.formula is not None]
     values = dict(parameters) if derived else parameters
+    lead = () if sets is None else (sets,)
     for parameter in derived:
         assert parameter.formula is not None and isinstance(values, dict)
-        indexes = parameter.shape[: len(parameter.indexes)]
-        cells = np.indices(indexes).reshape(len(indexes), int(np.prod(indexes)))
-        found = np.moveaxis(_Evaluation(values, None, cells)(parameter.formula), -1, 0)
-        own = parameter.shape[len(indexes) :]
+        indexes, own = lead + parameter.shape[: len(parameter.indexes)], parameter.shape[len(parameter.indexes) :]
+        cells = np.indices(indexes).reshape(len(indexes), math.prod(indexes))
+        found = _rows_first(_Evaluation(values, None, cells, len(lead))(parameter.formula))
         found = found.reshape(len(found), *(own if found[0].size > 1 else [1] * len(own)))
-        values[parameter.name] = np.broadcast_to(found, (cells.shape[1], *own)).reshape(parameter.shape)
+        values[parameter.name] = np.broadcast_to(found, (cells.shape[1], *own)).reshape(indexes + own)
     return values
+
+
+def entries(expression: Expression) -> Iterator[Entry]:
+    if isinstance(expression, Entry):
+        yield expression
+    elif isinstance(expression, Operation):
+        for operand in expression.operands:
+            yield from entries(operand)
+
+
+def rewritten(expression: Expression, change: Callable[[Entry], Expression]) -> Expression:
+    """Return the expression with each of its parameters changed."""
+    if isinstance(expression, Operation):
+        return Operation(expression.operator, tuple(rewritten(operand, change) for operand in expression.operands))
+    return change(expression) if isinstance(expression, Entry) else expression
 
 
 def with_sources(declared: Mapping[str, Parameter], names: Iterable[str]) -> set[str]:
@@ -44,32 +63,44 @@ def with_sources(declared: Mapping[str, Parameter], names: Iterable[str]) -> set
 class _Evaluation:
     """The last axis of every array runs over the rows, or over the `cells` (indexes, cells) of a derived parameter."""
 
-    def __init__(self, parameters: Parameters, leaf: Leaf | None, cells: np.ndarray) -> None:
-        self._parameters, self._leaf, self._cells = parameters, leaf, cells
+    def __init__(self, parameters: Parameters, leaf: Leaf | None, cells: np.ndarray, lead: int = 0) -> None:
+        self._parameters, self._leaf = parameters, leaf
+        self._sets, self._cells = list(cells[:lead]), cells[lead:]
 
     @np.errstate(all="ignore")
     def __call__(self, expression: Expression) -> Floats:
+        return self._value(expression)
+
+    def _value(self, expression: Expression) -> Floats:
         match expression:
             case Operation(operator, operands):
-                return OPERATORS[operator](*map(self, operands))
+                return OPERATORS[operator](*map(self._value, operands))
             case Entry(name, index):
                 places = [self._cells[part.axis] if isinstance(part, Along) else np.array([part]) for part in index]
                 values = np.asarray(self._parameters[name])
-                return np.moveaxis(values[tuple(places)], 0, -1) if places else values[..., None]
+                return _rows_last(values[*self._sets, *places]) if self._sets or places else values[..., None]
             case Ref() | StepNumber():
                 assert self._leaf
                 return self._leaf(expression)
         return np.array([expression], dtype=float)
 
 
+def _rows_first(values: Floats) -> Floats:
+    return values.transpose(-1, *range(values.ndim - 1))
+
+
+def _rows_last(values: Floats) -> Floats:
+    return values.transpose(*range(1, values.ndim), 0)
+
+
 def _on_matrices(function: Callable[[Floats, Floats], Floats]) -> Callable[[Floats, Floats], Floats]:
     """Apply a function of two stacks of matrices. A vector is a row on the left, and a column on the right."""
 
     def applied(left: Floats, right: Floats) -> Floats:
-        left, right = np.moveaxis(left, -1, 0), np.moveaxis(right, -1, 0)
+        left, right = _rows_first(left), _rows_first(right)
         found = function(left[:, None] if left.ndim == 2 else left, right[..., None] if right.ndim == 2 else right)
         added = tuple(axis for axis, operand in ((1, left), (2, right)) if operand.ndim == 2)
-        return np.moveaxis(found.squeeze(added), 0, -1)
+        return _rows_last(found.squeeze(added))
 
     return applied
 

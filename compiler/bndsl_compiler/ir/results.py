@@ -142,6 +142,7 @@ class Method(StrEnum):
     NEWTON = "Newton's method"
     SCORING = "Fisher scoring"
     EM = "EM"
+    QUASI_NEWTON = "BFGS"
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,11 +12,19 @@ from bndsl_compiler.exact.learning.degenerate import diagnostics
 from bndsl_compiler.exact.learning.degenerate.uninformed import blank, filled, restore_uninformed, unset
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum, Problem, settled
 from bndsl_compiler.exact.learning.m_step.variances import summed
+from bndsl_compiler.exact.learning.nonlinear.structure import breaks_order, is_nonlinear
 from bndsl_compiler.exact.learning.notes import fit_caveats, fit_notes
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs, source_of, without_determined_lags
+from bndsl_compiler.exact.learning.source import (
+    RowSource,
+    check_decisions_observed,
+    decisions_as_inputs,
+    source_of,
+    without_determined_lags,
+)
 from bndsl_compiler.exact.learning.statistics.informed import informed_rows
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, row_penalties
+from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
@@ -38,25 +46,29 @@ def learn(
     if not source.total_weight > 0:
         raise error("the data has no rows to learn from", hint="Check the file, and its weights if it has any.")
     network = without_determined_lags(written, parameters, source)
-    maximiser = Maximiser(network, parameters)
     # Trial values may overflow or leave their range; every value that is kept has been checked.
     with np.errstate(all="ignore"):
         report_progress("learning")
-        if (statistics := source.complete(network)) is not None:
-            maximum, fit = _from_complete_rows(maximiser, parameters, statistics, options)
+        found = None
+        if not is_nonlinear(network, parameters):
+            found = _by_m_steps(declared, network, parameters, source, options, seed)
+        if found and not breaks_order(network, found[2].parameters):
+            statistics, maximum, fit = found
         else:
-            from bndsl_compiler.exact.learning.em.incomplete import from_incomplete_rows
-            from bndsl_compiler.exact.learning.em.objective import Objective
+            from bndsl_compiler.exact.learning.nonlinear.search import by_direct_search
 
-            objective = Objective(maximiser, parameters, source)
-            statistics, maximum, fit = from_incomplete_rows(declared, objective, options, np.random.default_rng(seed))
+            check_decisions_observed(declared, source)
+            rng, unordered = np.random.default_rng(seed), found[2].parameters if found else None
+            network, statistics, maximum, fit = by_direct_search(network, parameters, source, options, rng, unordered)
         values = filled(network, restore_uninformed(network, parameters, maximum), statistics, source)
         if missing := unset(network, values):
             raise diagnostics.no_rows(network, missing)
         loglik = fit.loglik if math.isfinite(fit.loglik) else source.loglik(network, values)
     notes = (*fit.notes, *(note.text for note in fit.caveats), *fit_notes(written, parameters, maximum))
     caveats = fit.caveats + fit_caveats(written, parameters, maximum)
-    return replace(fit, parameters=values, loglik=loglik, notes=notes, caveats=caveats)
+    return replace(
+        fit, parameters=with_derived(declared.parameters, values), loglik=loglik, notes=notes, caveats=caveats
+    )
 
 
 def without_learned_values(
@@ -69,8 +81,26 @@ def without_learned_values(
     network = decisions_as_inputs(network)
     informed = (node for node, flags in informed_rows(network, rows).items() if flags.any())
     names = {name for node in informed for case in network.nodes[node] for name in case_parameters(case)}
-    names &= set(learned)
-    return {**parameters, **{name: value for name, value in blank(network, parameters).items() if name in names}}
+    names = with_sources(network.parameters, names) & set(learned)
+    blanks = {name: value for name, value in blank(network, parameters).items() if name in names}
+    return with_derived(network.parameters, {**parameters, **blanks})
+
+
+def _by_m_steps(
+    declared: Network,
+    network: Network,
+    supplied: Parameters,
+    source: RowSource,
+    options: LearnOptions,
+    seed: int | np.random.Generator,
+) -> tuple[Statistics, Maximum, Fit]:
+    maximiser = Maximiser(network, supplied)
+    if (statistics := source.complete(network)) is not None:
+        return statistics, *_from_complete_rows(maximiser, supplied, statistics, options)
+    from bndsl_compiler.exact.learning.em.incomplete import from_incomplete_rows
+    from bndsl_compiler.exact.learning.em.objective import Objective
+
+    return from_incomplete_rows(declared, Objective(maximiser, supplied, source), options, np.random.default_rng(seed))
 
 
 def _from_complete_rows(

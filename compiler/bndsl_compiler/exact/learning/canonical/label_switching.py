@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -13,15 +14,19 @@ from bndsl_compiler.exact.learning.canonical.relabelling import (
     permutation,
     reanchored,
     sign_flip,
+    state_axes,
 )
-from bndsl_compiler.exact.learning.canonical.sort_keys import loadings, sort_keys
+from bndsl_compiler.exact.learning.canonical.sort_keys import SortKey, loadings, sort_keys
 from bndsl_compiler.exact.learning.canonical.symmetries import MAX_ENUMERATED_STATES, Symmetries, transposition
 from bndsl_compiler.exact.learning.degenerate.uninformed import blank
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.initialise.starts import never_observed
+from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
+from bndsl_compiler.exact.learning.nonlinear.structure import skeleton
 from bndsl_compiler.exact.learning.notes import open_signs
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.ir.network import Variable
+from bndsl_compiler.ir.expressions import with_derived
+from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -29,11 +34,14 @@ from bndsl_grammar.diagnostics import listing
 
 
 class Labelling:
-    """Orders exchangeable states and chooses free signs. The results are `point` and `notes`."""
+    """Orders exchangeable states and chooses free signs. The results are `point` and `notes`.
 
-    def __init__(self, objective: Objective, sample: Rows, point: Point) -> None:
-        network, supplied = objective.maximiser.network, objective.supplied
-        self.point, self._objective = point, objective
+    Where there are expressions, `model` has them, and the objective is that of its `skeleton`.
+    """
+
+    def __init__(self, objective: Objective, sample: Rows, point: Point, model: Network | None = None) -> None:
+        network, supplied = model or objective.maximiser.network, objective.supplied
+        self.point, self._objective, self._sample, self._model = point, objective, sample, model
         self.notes: list[Note] = []
         hidden = [v.name for v in never_observed(network, sample) if v.name not in sample.likelihoods]
         self._symmetries = Symmetries(network, hidden, (supplied, blank(network, supplied)))
@@ -43,13 +51,17 @@ class Labelling:
         for group in self._symmetries.groups:
             self._order_states(group)
 
+    @property
+    def _plain(self) -> Network:
+        return skeleton(self._network, self.point.parameters) if self._model else self._network
+
     def _choose_signs(self, variable: Variable) -> None:
         chosen, values = {}, self.point.parameters
         for component, label in enumerate(variable.labels):
             equivalent = self._equivalent(sign_flip(self._network, variable.name, component), values)
             if not equivalent:
                 continue
-            if first := next(loadings(self._network, values, self.point.statistics, variable.name, component), None):
+            if first := next(loadings(self._plain, values, self.point.statistics, variable.name, component), None):
                 chosen[label], values = first[0], values if first[1] > 0 else equivalent
         if chosen and (values is self.point.parameters or self._accept(values)):
             self.notes.append(open_signs(variable.name, chosen))
@@ -65,8 +77,15 @@ class Labelling:
             return self._equivalent(permutation(network, names, order), self.point.parameters)
 
         values, statistics = self.point.parameters, self.point.statistics
-        keys = [key for variable in group for key in sort_keys(network, values, statistics, variable)]
-        if not (keys := [key for key in keys if key.ranks.any()]):
+        declared = [
+            SortKey(name, np.argsort(np.argsort(values[name].reshape(-1, lead.size).mean(axis=0))) + 0.0)
+            for name, parameter in network.parameters.items()
+            if parameter.ordered and len(parameter.axes) - 1 in state_axes(parameter, names)
+        ]
+        found = (
+            key for variable in group for key in sort_keys(self._plain, values, statistics, self._sample, variable)
+        )
+        if not (keys := declared or [key for key in found if key.ranks.any()]):
             return
         ranks = np.argsort(np.lexsort([key.ranks for key in reversed(keys)]))
         order, classes = _best_order(ranks, lambda order: permuted(order) is not None)
@@ -77,7 +96,7 @@ class Labelling:
             if not (equivalent and self._accept(equivalent)):
                 return
         title = listing([v.name for v in group if not v.auxiliary] or [lead.name])
-        for states in classes:
+        for states in () if declared else classes:
             labels = [(lead.states or ())[state] for state in states]
             which = "the states" if len(states) == lead.size else f"the states {listing(labels)}"
             deciding = next((key for key in keys if np.ptp(key.ranks[states])), keys[0])
@@ -98,7 +117,13 @@ class Labelling:
 
     def _accept(self, equivalent: Parameters) -> bool:
         """Adopt the values if an E step confirms the objective. A row outside the sample may observe the variable."""
-        point = Point(self._objective, reanchored(self._network, equivalent))
+        objective, values = (
+            self._objective,
+            with_derived(self._network.parameters, reanchored(self._network, equivalent)),
+        )
+        if self._model:
+            objective = replace(objective, maximiser=Maximiser(skeleton(self._model, values), values))
+        point = Point(objective, values)
         before, after = self.point.statistics.objective, point.statistics.objective
         if same := math.isclose(after, before, rel_tol=1e-8, abs_tol=1e-6):
             self.point = point

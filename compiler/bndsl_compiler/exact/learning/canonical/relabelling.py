@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -12,8 +12,12 @@ from bndsl_compiler.exact.learning.m_step.design import Design, Unknowns, learne
 from bndsl_compiler.exact.learning.statistics.layout import layouts
 from bndsl_compiler.exact.node_scope import component_refs
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, TABLE, Link
+from bndsl_compiler.ir.expressions import entries, rewritten, with_sources
 from bndsl_compiler.ir.network import (
     Case,
+    Distribution,
+    Entry,
+    Expression,
     Network,
     Ref,
     case_parameters,
@@ -88,17 +92,71 @@ def permutation(network: Network, names: frozenset[str], order: Ints) -> list[Mo
         for target, source in ((cases[first], cases[second]) for first, second in sorted(pairs)):
             if target is not source and _form(network, target) != _form(network, source):
                 return None
+            for ours, theirs in zip(_entries(target), _entries(source), strict=True):
+                axes = state_axes(network.parameters[ours.parameter], names)
+                if theirs.index != tuple(order[i] if axis in axes else i for axis, i in enumerate(ours.index)):
+                    return None
             if node in names and any(not term.coefficient and term.parent for term in case_terms(target)):
                 return None  # a parent's components stand for the states
             for (name, indexes, of_states), (other, *_) in zip(case_uses(target), case_uses(source), strict=True):
                 own = of_states and node in names
+                parameter = network.parameters[name]
                 axes = [axis for axis, ref in enumerate(indexes) if ref.name in names]
                 if own:
                     axes.append(len(indexes))
-                parameter = network.parameters[name]
-                logits = own and parameter.kind is Kind.COEFFICIENT
-                moves.append(Move(name, other, _reordering(parameter, axes, order), logits))
+                elif not indexes:  # in a factor, it has no indexes of its own
+                    axes = state_axes(parameter, names)
+                change = _reordering(parameter, axes, order)
+                if node in names and not of_states and (order != np.arange(len(order))).any():
+                    if target.distribution.family != "Bernoulli" or not _is_odd(target.distribution):
+                        return None
+                    change = _negated(change)
+                moves.append(Move(name, other, change, own and parameter.kind is Kind.COEFFICIENT))
+    targets = {move.target for move in moves}
+    for parameter in (network.parameters[name] for name in sorted(with_sources(network.parameters, targets) - targets)):
+        if parameter.formula is None:
+            moves.append(
+                Move(parameter.name, parameter.name, _reordering(parameter, state_axes(parameter, names), order))
+            )
     return moves
+
+
+def state_axes(parameter: Parameter, names: Collection[str]) -> list[int]:
+    """Return the axes that run over the states of these variables."""
+    axes = parameter.axes[: len(parameter.indexes) + (parameter.kind is Kind.PROBABILITIES)]
+    return [place for place, axis in enumerate(axes) if axis.variable in names]
+
+
+def relabelled_into_order(network: Network, values: Parameters) -> Parameters:
+    """Permute the hidden states that an `ordered` parameter runs over. That is a symmetry only if nothing is fixed."""
+    for name, parameter in network.parameters.items():
+        variable = parameter.axes[-1].variable if parameter.ordered else ""
+        if len(parameter.axes) - 1 in state_axes(parameter, [variable]) and network.variables[variable].hidden:
+            order = np.argsort(values[name].reshape(-1, parameter.shape[-1]).mean(axis=0))
+            if after := moved(permutation(network, frozenset([variable]), order) or [], values):
+                kept = {
+                    n: np.where(
+                        learned_entries(p) if p.kind is not Kind.PROBABILITIES else p.free.all(), after[n], values[n]
+                    )
+                    for n, p in network.parameters.items()
+                }
+                values = kept
+    return values
+
+
+def _entries(case: Case) -> list[Entry]:
+    return [entry for factor in case.distribution.factors for entry in entries(factor)]
+
+
+def _is_odd(distribution: Distribution) -> bool:
+    """Return whether negating the coefficients exchanges the two states."""
+    (argument,) = distribution.arguments
+    plain = argument.scale == 1 and argument.factor is None and all(term.coefficient for term in argument.terms)
+    return plain and argument.link in (Link.LOGIT, Link.PROBIT)
+
+
+def _negated(change: Callable[[Floats], Floats]) -> Callable[[Floats], Floats]:
+    return lambda value: 0.0 - change(value)
 
 
 def sign_flip(network: Network, name: str, component: int) -> list[Move] | None:
@@ -148,19 +206,19 @@ def reanchored(network: Network, values: Parameters) -> Parameters:
     from scipy.sparse.linalg import lsqr
 
     unknowns, held = Unknowns(network), {**values, **zeroed}
-    entries, equations, unknown_ids, gaps, count = [], [], [], [], 0
+    scales, equations, unknown_ids, gaps, count = [], [], [], [], 0
     for layout in layouts(network).values():
         if zeroed.keys() & set(case_parameters(layout.case)):
             design = Design(layout, np.arange(layout.cell_count), unknowns.ids)
             gap = design.matrix(values) - design.matrix(held)
             cell, row, position = np.nonzero(design.unknown_ids >= 0)
-            entries.append(design.learned_scales[position])
+            scales.append(design.learned_scales[position])
             equations.append(count + np.ravel_multi_index((cell, row, design.learned_columns[position]), gap.shape))
             unknown_ids.append(design.unknown_ids[cell, row, position])
             gaps.append(gap.ravel())
             count += gap.size
     places = np.concatenate(equations), np.concatenate(unknown_ids)
-    system = coo_array((np.concatenate(entries), places), shape=(count, unknowns.count)).tocsr()
+    system = coo_array((np.concatenate(scales), places), shape=(count, unknowns.count)).tocsr()
     solution = lsqr(system, np.concatenate(gaps), atol=0, btol=0, conlim=0, iter_lim=100 + 10 * unknowns.count)
     return unknowns.moved(held, solution[0])
 
@@ -179,9 +237,15 @@ def _reordering(parameter: Parameter, axes: list[int], order: Ints) -> Callable[
 
 def _form(network: Network, case: Case) -> object:
     """Return a key that compares everything about a case's distribution except its parameters' names and values."""
-    unnamed = case.distribution.map_terms(lambda term: replace(term, coefficient=term.coefficient and "named"))
+
+    def blanked(factor: Expression | None) -> Expression | None:
+        return None if factor is None else rewritten(factor, lambda _: Entry(""))
+
+    unnamed = case.distribution.map_terms(
+        lambda term: replace(term, coefficient=term.coefficient and "named", factor=blanked(term.factor))
+    )
     declared = (network.parameters[name] for name in case_parameters(case))
     return (
-        unnamed.map_arguments(lambda argument: replace(argument, parameter="")),
+        unnamed.map_arguments(lambda argument: replace(argument, parameter="", factor=blanked(argument.factor))),
         [(p.kind, p.shape, p.structure, p.tied, p.regularizer) for p in declared],
     )

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,11 +19,17 @@ from bndsl_compiler.exact.learning.m_step.tables import table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.learning.statistics.layout import Layout, layouts
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, TABLE, Link
+from bndsl_compiler.exact.node_scope import node_scope_of, numeric_mixture, table
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.ir.distributions import LIKELIHOOD, LINEAR_GAUSSIAN, TABLE, Link
 from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
+from bndsl_compiler.ir.transforms.unroll import cases_at
+from bndsl_grammar.diagnostics import Error
 
 _TIE = 1e-4  # in standard deviations; EM leaves equal values at most about this far apart
+_MOST_ROWS = 200  # over which a child outside the Gaussian family is averaged
 _CENTRED = 0.25  # standard deviations from 0, within which the sign of a parent's mean is sampling noise
 
 
@@ -61,10 +68,16 @@ class _CaseSummary:
         ]
 
 
-def sort_keys(network: Network, values: Parameters, statistics: Statistics, variable: Variable) -> Iterator[SortKey]:
+def sort_keys(
+    network: Network, values: Parameters, statistics: Statistics, rows: Rows, variable: Variable
+) -> Iterator[SortKey]:
     """Yield each child's means, slopes and variances in turn, and last the probabilities of the states themselves."""
     for child in _children(network, variable.name):
-        if summaries := list(_summaries(network, statistics, child)):
+        distributions = [case.distribution for case in network.nodes[child]]
+        if any(own.role is LIKELIHOOD and own.link is not Link.SOFTMAX for own in distributions):
+            with suppress(Error):  # a state that does not occur in a row may have no valid distribution there
+                yield from _likelihood_keys(network, values, rows, variable, child)
+        elif summaries := list(_summaries(network, statistics, child)):
             yield from _child_keys(network, values, variable, child, summaries)
     tables = (counts for (node, _), counts in statistics.counts.items() if node == variable.name)
     frequencies = sum((counts.reshape(-1, variable.size).sum(axis=0) for counts in tables), np.zeros(variable.size))
@@ -98,7 +111,8 @@ def _children(network: Network, name: str) -> list[str]:
 
 def _summaries(network: Network, statistics: Statistics, node: str) -> Iterator[_CaseSummary]:
     for number in range(len(network.nodes[node])):
-        key, layout = (node, number), layouts(network)[node, number]
+        if (layout := layouts(network).get(key := (node, number))) is None:
+            continue
         if key in statistics.counts and (counts := statistics.counts[key].ravel()).any():
             cells = np.flatnonzero(counts)
             yield _CaseSummary(number, layout, cells, counts[cells], np.zeros(0), np.zeros(0))
@@ -128,18 +142,57 @@ def _child_keys(
     intercepts = averages.pop(("intercept", None), None)
     if intercepts is not None and np.ptp(intercepts, axis=0).max() <= _TIE:
         gradients = [
-            c for (kind, c), table in averages.items() if kind == "slope" and np.ptp(table, axis=0).max() > _TIE
+            c for (kind, c), found in averages.items() if kind == "slope" and np.ptp(found, axis=0).max() > _TIE
         ]
         if all(abs(moments[column][0]) < _CENTRED * moments[column][1] for column in gradients):
             del averages["mean", None]
     labels = network.variables[child].labels
     for kind in ("mean", "probabilities", "slope", "variance", "correlations"):
-        for table in (table for (own, _), table in averages.items() if own == kind):
-            for number, key_values in enumerate(table.T):
-                title = f"the {kind} of `{labels[number] if table.shape[1] == len(labels) else child}`"
-                if kind == "mean" and (states := network.variables[child].states):
-                    title += f", counting its states from `{states[0]}` up to `{states[-1]}`"
-                yield SortKey(title, key_values)
+        for found in (found for (own, _), found in averages.items() if own == kind):
+            for number, key_values in enumerate(found.T):
+                title = f"the {kind} of `{labels[number] if found.shape[1] == len(labels) else child}`"
+                yield SortKey(title + (_counting(network.variables[child]) if kind == "mean" else ""), key_values)
+
+
+def _counting(child: Variable) -> str:
+    return f", counting its states from `{child.states[0]}` up to `{child.states[-1]}`" if child.states else ""
+
+
+def _likelihood_keys(network: Network, values: Parameters, rows: Rows, variable: Variable, child: str) -> list[SortKey]:
+    """Average the child's mean and variance in each state over the rows, with what they lack filled in."""
+    own, cases, bounds = network.variables[child], network.nodes[child], rows.sequence_bounds
+    steps = np.arange(1, rows.count + 1) - np.repeat(bounds[:-1], np.diff(bounds))
+    step = min(max((case.steps.stop for case in cases if case.steps), default=1), steps.max())
+    scope = node_scope_of(network, child, cases_at(cases, step) if own.dynamic else cases)
+    columns, rng = dict(rows.columns), np.random.default_rng(0)
+    for parent in (network.variables[name] for name in network.parents[child]):
+        if parent.discrete:
+            column = columns.get(parent.name, np.full(rows.count, MISSING_STATE))
+            columns[parent.name] = np.where(is_missing(column), rng.integers(parent.size, size=rows.count), column)
+        else:
+            column = columns.get(parent.name, np.zeros((parent.size, rows.count)))
+            columns[parent.name] = np.where(
+                is_missing(column), np.nan_to_num(np.nanmean(column, axis=1))[:, None], column
+            )
+    at = np.flatnonzero(steps >= step)
+    reader = Reader(replace(rows, columns=columns), at[:: 1 + len(at) // _MOST_ROWS])
+    everywhere, moments = np.ones(reader.count, dtype=bool), []
+    for state in range(variable.size):
+        states = {ref: state * everywhere if ref.name == variable.name else reader.cells(ref) for ref in scope.discrete}
+        if own.discrete:
+            probabilities, numbers = table(scope, values, states, reader).mean(axis=0), np.arange(own.size)
+            moments.append((mean := probabilities @ numbers, probabilities @ (numbers - mean) ** 2))
+            continue
+        mixture = numeric_mixture(scope, values, states, reader, 1.0 * everywhere, everywhere)
+        found = mixture.moments()
+        centres = found.mean if np.isfinite(found.mean).all() else mixture.quantile(np.array([0.5]))
+        moments.append((centres.mean(), found.cov.mean()))
+    means, variances = np.array(moments).T
+    unit = np.sqrt(np.median(variances)) if 0 < np.median(variances) < np.inf else np.abs(means).max() or 1.0
+    return [
+        SortKey(f"the mean of `{child}`{_counting(own)}", means / unit),
+        SortKey(f"the variance of `{child}`", np.log(np.clip(variances, 1e-300, 1e300))),
+    ]
 
 
 def _pooled_moments(summaries: list[_CaseSummary]) -> dict[object, tuple[float, float]]:
@@ -188,10 +241,6 @@ def _cell_statistics(
             design.places(distribution.indexes)
         ]
         probabilities = rows[:, ::-1] if distribution.success == 0 else rows
-    elif (argument := distribution.arguments[0]).parameter:  # the rate of a count, on a scale that allows 0
-        rates = np.log1p(argument.scale * values[argument.parameter].ravel()[design.places(argument.indexes), None])
-        yield from ((("intercept", None), rates), (("mean", None), rates))
-        return
     else:
         means, stds = np.array([moments[column] for column in summary.columns]).reshape(-1, 2).T
         regressors, matrix = design.width - 1, design.matrix(values)
@@ -210,9 +259,6 @@ def _cell_statistics(
             yield ("variance", None), np.log(variances) * np.ones(size)
             if matrices.shape[-1] > 1:
                 yield ("correlations", None), correlations.reshape(len(matrices), -1)
-            return
-        if distribution.link is Link.LOG:
-            yield ("mean", None), np.log1p(argument.scale * np.exp(mean))
             return
         probabilities = np.exp(mean - np.logaddexp.reduce(mean, axis=1, keepdims=True))
     yield ("mean", None), probabilities @ np.arange(size)[:, None]

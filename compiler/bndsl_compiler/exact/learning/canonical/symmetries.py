@@ -12,6 +12,7 @@ import numpy as np
 from bndsl_compiler.exact.learning.canonical.relabelling import Move, case_uses, moved, nearly_equal, with_held_logits
 from bndsl_compiler.exact.learning.m_step.design import learned_entries
 from bndsl_compiler.ir.distributions import Link
+from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Network, Variable
 from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameters
@@ -75,9 +76,13 @@ class Symmetries:
             return None
         for name in softmaxes:
             values[name] = with_held_logits(parameters[name], values[name], before[name])
+        derived = {move.target: values[move.target] for move in moves if parameters[move.target].formula is not None}
         for name in targets:
             values[name] = np.where(parameters[name].free, values[name], before[name])
-        return values
+        # Their sources must move the derived values as the distributions need.
+        result = with_derived(parameters, values)
+        tolerances = {name: 1e-9 * np.abs(value).max() for name, value in derived.items()}
+        return result if all(np.abs(result[n] - value).max() <= tolerances[n] for n, value in derived.items()) else None
 
 
 def transposition(size: int, first: int, second: int) -> Ints:

@@ -207,7 +207,13 @@ class Coordinates:
         free = {name: chart.value(point[self.spans[name]]) for name, chart in self.charts.items()}
         return with_derived(self.declared, {**self._values, **free})
 
-    def rates(self, point: Floats, direction: Floats) -> Parameters:
-        """Return the directional derivative of every value."""
-        values = self.values(point + 1j * _COMPLEX_STEP * direction)
-        return {name: np.asarray(np.imag(value) / _COMPLEX_STEP) for name, value in values.items()}
+    def rates(self, point: Floats, directions: Floats) -> Parameters:
+        """Return the derivative of every value along each of the `directions` (directions, coordinates)."""
+        count, moved = len(directions), point + 1j * _COMPLEX_STEP * directions
+        values = {name: np.broadcast_to(value, (count, *np.shape(value))) for name, value in self._values.items()}
+        for name, chart in self.charts.items():
+            span = self.spans[name]
+            values[name] = np.full(values[name].shape, chart.value(point[span]), dtype=complex)
+            for number in np.flatnonzero(directions[:, span].any(axis=1)):
+                values[name][number] = chart.value(moved[number, span])
+        return {name: own.imag / _COMPLEX_STEP for name, own in with_derived(self.declared, values, count).items()}

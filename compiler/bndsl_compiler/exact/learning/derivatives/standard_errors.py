@@ -10,7 +10,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates
 from bndsl_compiler.exact.learning.derivatives.information import Information, Inverse
-from bndsl_compiler.exact.learning.derivatives.surface import Surface, all_cases, read_parameters
+from bndsl_compiler.exact.learning.derivatives.surface import Surface, at_maximum
 from bndsl_compiler.exact.learning.m_step.tables import (
     free_states,
     from_table_rows,
@@ -18,20 +18,20 @@ from bndsl_compiler.exact.learning.m_step.tables import (
     table_rows,
     total_counts,
 )
+from bndsl_compiler.exact.learning.nonlinear.structure import all_cases, is_nonlinear
 from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs, source_of, without_determined_lags
 from bndsl_compiler.exact.learning.statistics.layout import layouts
 from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import connected_components
 from bndsl_compiler.ir.network import Network, case_parameters, parameter_uses
-from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameter, Parameters
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_grammar.diagnostics import listing
 
 _BUDGET = 3e9  # operations, each of a few nanoseconds
 _PER_LINE, _PER_NUMBER = 1e5, 5  # the operations of a gradient: for each line of the model, and each number it reads
-_NEAR_BOUNDARY = 1e-4  # the most that the objective falls when a coordinate on the boundary is halved
 _INVOLVED = 1e-4  # the least share of an entry's gradient that lies along a ridge, if the entry is not identified
 
 
@@ -85,32 +85,13 @@ def standard_errors(
         reason = f"The standard errors of {listing(names)} were not computed, since that would take too long."
     inverses: list[Inverse] = []
     if not skipped.all():
-        surface, units = free_units(surface, coordinates, ~skipped)
-        regression = surface.complete and all(network.parameters[n].formula is None for n in read_parameters(network))
+        surface, units, _ = at_maximum(surface, coordinates, ~skipped)
+        regression = surface.complete and not is_nonlinear(network, values)
         groups = list(_groups(np.where(units > 0, labels, -1)))
         inverses = Information(surface, coordinates, units, groups).inverse(coordinates.origin, regression)
         found = _delta_method(coordinates, units, inverses, unidentified)
         errors |= {name: own for name, own in found.items() if name not in held}
     return StandardErrors(errors, reason, surface.approximate, coordinates, inverses, counts)
-
-
-def free_units(surface: Surface, coordinates: Coordinates, wanted: Flags) -> tuple[Surface, Floats]:
-    """Return a surface that is accurate at this maximum, and its units, with 0 on the boundary."""
-    origin = coordinates.origin
-    units = surface.units(coordinates, origin) * wanted
-    boundary = coordinates.bounded & (origin == 0)
-    variances = coordinates.of({name for name, p in coordinates.declared.items() if p.kind.is_variance})
-    # As a variance vanishes, so does its unit. Anything else is far from the boundary if many units away.
-    near = (np.abs(origin) < 3 * units) | (variances & (not surface.complete))
-    if len(doubtful := np.flatnonzero(coordinates.bounded & wanted & near & ~boundary)):
-        least = surface.value(coordinates.values(origin)) - _NEAR_BOUNDARY
-        for place in doubtful:
-            halved = np.where(np.arange(len(origin)) == place, origin / 2, origin)
-            boundary[place] = surface.value(coordinates.values(halved)) > least
-    if vanishing := [name for name, span in coordinates.spans.items() if (boundary & variances)[span].any()]:
-        surface = Surface(surface.network, coordinates.values(origin), surface.source, vanishing)
-        units = surface.units(coordinates, origin) * wanted
-    return surface, np.where(boundary, 0.0, units)
 
 
 def _plain_tables(surface: Surface) -> dict[Parameter, Floats]:
@@ -214,8 +195,8 @@ def _delta_method(
             move = np.zeros(len(origin))
             for inverse, own in zip(inverses, directions, strict=True):
                 move[inverse.blocks] = own[..., column] if column < own.shape[2] else 0.0
-            for name, rate in coordinates.rates(origin, move).items() if move.any() else ():
-                squares[name] += rate * rate
+            for name, rate in coordinates.rates(origin, move[None]).items() if move.any() else ():
+                squares[name] += rate[0] ** 2
         return {name: np.sqrt(own) for name, own in squares.items()}
 
     errors, ridges = norms([own.sqrt for own in inverses]), norms([own.null for own in inverses])

@@ -11,7 +11,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -23,17 +22,25 @@ from bndsl_compiler.exact.learning.em.gradient import coefficient_gradients, gra
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Problem
 from bndsl_compiler.exact.learning.m_step.tables import table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances, penalised, summed
+from bndsl_compiler.exact.learning.nonlinear.structure import (
+    all_cases,
+    has_parametric_factor,
+    is_valid,
+    read_parameters,
+    varying_derived,
+    with_freedom,
+)
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
 from bndsl_compiler.exact.learning.source import EStep, RowSource
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.expressions import evaluate, with_sources
-from bndsl_compiler.ir.network import Case, Network, case_parameters, expression_parameters
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.expressions import with_sources
+from bndsl_compiler.ir.network import Case, Network, case_parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters
 from bndsl_grammar.diagnostics import Error, error
 
-_ROUNDING = 1e-12  # by which a derived value may pass its bounds
 _PROBE_FALL = 0.01  # of the objective, over which a curvature is measured
 _MOST_PROBES = 24
+_NEAR_BOUNDARY = 1e-4  # the most that the objective falls when a coordinate on the boundary is halved
 
 
 class Evaluation(NamedTuple):
@@ -42,62 +49,15 @@ class Evaluation(NamedTuple):
     information: Floats  # the rough size of the complete-data information's diagonal; 0 where differences are taken
 
 
-def all_cases(network: Network) -> Iterator[Case]:
-    return (case for cases in network.nodes.values() for case in cases)
-
-
-def read_parameters(network: Network) -> set[str]:
-    return {name for case in all_cases(network) for name in case_parameters(case)}
-
-
-def varying_derived(declared: Mapping[str, Parameter]) -> set[str]:
-    """Return the derived parameters that depend on a free one."""
-    found: set[str] = set()
-    for name, parameter in declared.items():
-        if any(source in found or declared[source].any_free for source in expression_parameters(parameter.formula)):
-            found.add(name)
-    return found
-
-
-def has_parametric_factor(case: Case, values: Parameters) -> bool:
-    """Return whether a factor reads a parameter or is a matrix, so that the M step cannot take the case."""
-    return any(
-        any(expression_parameters(factor)) or evaluate(factor, values, lambda _: np.ones(1)).ndim > 1
-        for factor in case.distribution.factors
-    )
-
-
-def with_freedom(network: Network, freed: Collection[str], held: Collection[str]) -> Network:
-    """Return the network with these parameters free or fixed, and with none derived."""
-
-    def changed(name: str, parameter: Parameter) -> Parameter:
-        if name in freed or name in held or parameter.formula is not None:
-            return replace(parameter, free=np.full(parameter.shape, name in freed and name not in held), formula=None)
-        return parameter
-
-    return replace(network, parameters={name: changed(name, p) for name, p in network.parameters.items()})
-
-
-def is_valid(parameter: Parameter, value: Floats) -> bool:
-    """Return whether a value that no chart guarantees meets its parameter's constraints."""
-    if not np.isfinite(value).all() or (parameter.ordered and value.ndim and (np.diff(value) < 0).any()):
-        return False
-    if parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2:
-        eigenvalues = np.linalg.eigvalsh(value)
-        return bool((eigenvalues >= -_ROUNDING * eigenvalues[..., -1:]).all())
-    if parameter.kind.is_probability:
-        return bool(((value >= 0) & (value <= 1 + _ROUNDING)).all())
-    return parameter.kind is Kind.COEFFICIENT or bool((value >= 0).all())
-
-
 class Surface:
     """The log likelihood plus the log prior. `vanishing` names the variances that are too near 0 for the identity."""
 
     def __init__(
         self, network: Network, values: Parameters, source: RowSource, vanishing: Collection[str] = ()
     ) -> None:
-        self.network, self.source = network, source
+        self.network, self.source, self.vanishing = network, source, vanishing
         self.approximate = ""  # the E step's method, once it has run and unless it is exact
+        self.barrier = 0.0  # the weight of a log barrier, which keeps the derived values off their bounds
         declared, read, varying = network.parameters, read_parameters(network), varying_derived(network.parameters)
         parametric = [case for case in all_cases(network) if has_parametric_factor(case, values)]
         noiseless = [case for case in all_cases(network) if _is_noiseless(declared, values, case, vanishing)]
@@ -110,7 +70,12 @@ class Surface:
         self.differenced = {name for name in with_sources(declared, opaque) if declared[name].any_free}
         self._derived = (read & varying) - opaque
         self._sources = with_sources(declared, self._derived) - self.differenced
-        self._checked = [p for name, p in declared.items() if name in read & varying or (p.any_free and _may_break(p))]
+        self._checked = [
+            p for name, p in declared.items() if (name in read and name in varying) or (p.any_free and _may_break(p))
+        ]
+        self.walled = [
+            p for p in self._checked if p.formula is not None and p.kind is not Kind.COEFFICIENT and len(p.own_axes) < 2
+        ]
         self._relaxed = with_freedom(network, self._derived, held)
         self._maximiser = Maximiser(self._relaxed, values)
         self._regularized = any(parameter.regularizer for parameter in declared.values())
@@ -133,23 +98,26 @@ class Surface:
                 return self._with_prior(self._loglik(values), values)
         return -math.inf
 
-    def evaluated(self, coordinates: Coordinates, point: Floats, steps: Floats) -> Evaluation:
-        """Return the objective and its gradient. `steps` are those of the central differences, or 0 to skip one."""
+    def evaluated(self, coordinates: Coordinates, point: Floats, steps: Floats, least: float = -math.inf) -> Evaluation:
+        """Return the objective and, if it is above `least`, its gradient. `steps` are those of the differences."""
         values, found = coordinates.values(point), np.zeros((2, len(point)))
         differenced = coordinates.of(self.differenced)
         value, slopes = (self.value(values), {}) if differenced.all() else self._slopes(values)
-        if value == -math.inf:
+        if not value > least:
             return Evaluation(value, *(found + np.nan))
         for name, chart in coordinates.charts.items():
             if name in slopes and name not in self.differenced:
                 found[:, coordinates.spans[name]] = chart.pulled(point[coordinates.spans[name]], slopes[name])
-        for place in np.flatnonzero(coordinates.of(self._sources)):
-            rates = coordinates.rates(point, np.arange(len(point)) == place)
+        if len(sources := np.flatnonzero(coordinates.of(self._sources))):
+            rates = coordinates.rates(point, np.arange(len(point)) == sources[:, None])
             for name in self._derived:
-                rate, parameter = rates[name], self.network.parameters[name]
-                if parameter.kind is Kind.PROBABILITY:
-                    rate = np.stack([-rate, rate], axis=-1)
-                found[:, place] += np.vdot(slopes[name][0], rate), np.vdot(slopes[name][1], rate * rate)
+                parameter, rate, (slope, information) = self.network.parameters[name], rates[name], slopes[name]
+                if self.barrier and parameter in self.walled:
+                    slack = _slack(parameter, values[name])
+                    slope = slope + self.barrier / np.where(slack > 0, slack, np.inf).reshape(slope.shape)
+                rate = np.stack([-rate, rate], axis=-1) if parameter.kind is Kind.PROBABILITY else rate
+                rate = rate.reshape(len(sources), -1)
+                found[:, sources] += rate @ slope.ravel(), rate**2 @ information.ravel()
         for place in np.flatnonzero(differenced & (steps > 0)):
             below, above = self._beside(coordinates, point, place, steps[place])
             sides = [side for side in (above - value, value - below) if math.isfinite(side)]
@@ -205,6 +173,9 @@ class Surface:
 
     def _with_prior(self, loglik: float, values: Parameters) -> float:
         value = loglik + log_prior(self.network, values)
+        for parameter in self.walled if self.barrier else ():
+            slack = _slack(parameter, values[parameter.name])
+            value += self.barrier * float(np.log(slack[slack > 0]).sum())
         return value if math.isfinite(value) else -math.inf
 
     def _slopes(self, values: Parameters) -> tuple[float, dict[str, Slopes]]:
@@ -243,6 +214,35 @@ class Surface:
                 rate = 0.5 / np.sqrt(np.where(value > 0, value, np.inf))
                 slope, scale = slope * rate, scale * rate
             yield name, (slope, scale * scale * (len(scale) if parameter.tied else 1))
+
+
+class Regular(NamedTuple):
+    surface: Surface  # which stays accurate beside a vanishing variance
+    units: Floats  # 0 on the boundary, and where no row informs a coordinate
+    boundary: Flags
+
+
+def at_maximum(surface: Surface, coordinates: Coordinates, wanted: Flags | bool = True) -> Regular:
+    """Find which of the `wanted` coordinates are on the boundary at their origin."""
+    origin = coordinates.origin
+    units = surface.units(coordinates, origin) * wanted
+    boundary = coordinates.bounded & (origin == 0)
+    variances = coordinates.of({name for name, p in coordinates.declared.items() if p.kind.is_variance})
+    # As a variance vanishes, so does its unit. Anything else is far from the boundary if many units away.
+    near = (np.abs(origin) < 3 * units) | (variances & (not surface.complete))
+    if len(doubtful := np.flatnonzero(coordinates.bounded & wanted & near & ~boundary)):
+        least = surface.value(coordinates.values(origin)) - _NEAR_BOUNDARY
+        for place in doubtful:
+            halved = np.where(np.arange(len(origin)) == place, origin / 2, origin)
+            boundary[place] = surface.value(coordinates.values(halved)) > least
+    if vanishing := [name for name, span in coordinates.spans.items() if (boundary & variances)[span].any()]:
+        surface = Surface(surface.network, coordinates.values(origin), surface.source, vanishing)
+        units = surface.units(coordinates, origin) * wanted
+    return Regular(surface, np.where(boundary, 0.0, units), boundary)
+
+
+def _slack(parameter: Parameter, value: Floats) -> Floats:
+    return table_rows(parameter, value) if parameter.kind.is_probability else np.atleast_1d(value)
 
 
 def _may_break(parameter: Parameter) -> bool:

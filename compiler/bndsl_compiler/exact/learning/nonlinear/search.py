@@ -1,0 +1,237 @@
+"""Maximises the objective directly from several starts, and says what is irregular about the best maximum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.exact.learning.canonical.invertibility import filters
+from bndsl_compiler.exact.learning.canonical.label_switching import Labelling
+from bndsl_compiler.exact.learning.canonical.relabelling import relabelled_into_order
+from bndsl_compiler.exact.learning.degenerate import diagnostics
+from bndsl_compiler.exact.learning.degenerate.uninformed import blank
+from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates
+from bndsl_compiler.exact.learning.derivatives.surface import Surface, at_maximum
+from bndsl_compiler.exact.learning.em.objective import Objective, Point
+from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
+from bndsl_compiler.exact.learning.nonlinear.ascent import Ascent
+from bndsl_compiler.exact.learning.nonlinear.starts import NonlinearStarts, in_order
+from bndsl_compiler.exact.learning.nonlinear.structure import expression_sources, inner_parameters, skeleton
+from bndsl_compiler.exact.learning.source import RowSource
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
+from bndsl_compiler.ir.expressions import with_derived
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.notes import WHOLE, Note
+from bndsl_compiler.ir.parameters import Parameters, entry_label
+from bndsl_compiler.ir.results import Fit, Method
+from bndsl_compiler.ir.steps import LearnOptions
+from bndsl_grammar.diagnostics import Error, error, listing
+
+_LEAST_STARTS, _LEAST_WITH_STATES, _MOST_STARTS = 3, 5, 24
+_MOST_FAILURES = 3  # with no success
+_RUN_STEPS, _RUN_TOLERANCE = 200, 1e-4  # of a run during the search
+_SAME = 0.01  # objectives that are nearer belong to one maximum
+_MOST_ROWS = 1e4  # as for EM's tolerance
+_BARRIERS = (1e-1, 1e-3, 1e-5, 1e-7)
+
+
+def by_direct_search(
+    network: Network,
+    supplied: Parameters,
+    source: RowSource,
+    options: LearnOptions,
+    rng: np.random.Generator,
+    unordered: Parameters | None,
+) -> tuple[Network, Statistics, Maximum, Fit]:
+    """Return the `skeleton` at the maximum, its statistics, its diagnostics and the fit.
+
+    `unordered` is the maximum without the `ordered` constraints, if that is known.
+    """
+    search = _Search(network, supplied, source, options, rng)
+    search.run(unordered)
+    failures = search.failures
+    for run, start in search.runs[:3]:
+        try:
+            return search.finished(run, start)
+        except Error as failure:
+            failures.insert(0, failure)
+    raise failures[0]
+
+
+class _Search:
+    def __init__(
+        self, network: Network, supplied: Parameters, source: RowSource, options: LearnOptions, rng: np.random.Generator
+    ) -> None:
+        self._network, self._supplied, self._source, self._options = network, supplied, source, options
+        self._sample = source.sample(network)
+        self._starts = NonlinearStarts(network, supplied, self._sample, rng)
+        self._filters = list(filters(network, {variable.name for variable in self._starts.hidden}))
+        self._tolerance = options.tolerance * min(source.total_weight, _MOST_ROWS)
+        self._surface: Surface | None = None
+        self.runs: list[tuple[Ascent, Parameters]] = []  # each with its start, the best first
+        self.failures: list[Error] = []
+
+    @property
+    def _count(self) -> int:
+        return len(self.runs) + len(self.failures)
+
+    @property
+    def _arrivals(self) -> int:
+        return sum(abs(run.objective - self.runs[0][0].objective) < _SAME for run, _ in self.runs)
+
+    def run(self, unordered: Parameters | None) -> None:
+        while not self._is_over():
+            try:
+                if unordered and not self._count:
+                    start = in_order(self._network, relabelled_into_order(self._network, unordered))
+                else:
+                    start = self._starts.start(self._count)
+                run = self._begun(start)
+                run.run(min(_RUN_STEPS, self._options.iterations), _RUN_TOLERANCE)
+                if not run.converged:  # a variance that collapses would seem the best
+                    self._diagnosed(objective := self._objective(run.values), Point(objective, run.values))
+            except Error as failure:
+                self.failures.append(failure)
+                continue
+            self.runs = sorted([*self.runs, (run, start)], key=lambda pair: -pair[0].objective)
+
+    def finished(self, run: Ascent, start: Parameters) -> tuple[Network, Statistics, Maximum, Fit]:
+        """Take a run to convergence, and put its maximum in canonical form."""
+        network, surface, options, notes = self._network, self._surface, self._options, list[Note]()
+        assert surface
+        run.run(options.iterations, self._tolerance, newton=True)
+        if not run.converged and len(run.trace) < options.iterations and surface.walled:
+            run = self._along_the_wall(run, start, notes)
+        run = self._invertible(run)
+        objective = self._objective(run.values)
+        point = Point(objective, run.values)
+        if self._starts.hidden:
+            labelling = Labelling(objective, self._sample, point, network)
+            notes += labelling.notes
+            objective = self._objective(labelling.point.parameters)
+            point = Point(objective, labelling.point.parameters)
+        maximum = self._diagnosed(objective, point)
+        self._check_bounded(point.parameters, run.objective)
+        notes += self._irregular_entries(point.parameters) if run.converged else ()
+        fit = Fit(
+            point.parameters,
+            self._source.loglik(network, point.parameters),
+            len(run.trace),
+            run.converged,
+            tuple(run.trace),
+            self._count,
+            tuple(self._notes(run)),
+            tuple(notes),
+            surface.approximate,
+            Method.QUASI_NEWTON,
+        )
+        return objective.maximiser.network, point.statistics, maximum, fit
+
+    def _is_over(self) -> bool:
+        """Stop when the best maximum has been reached again. Starts that disagree call for more."""
+        if wanted := self._options.restarts if self._starts.unset else 1:
+            return self._count >= wanted
+        if not self.runs:
+            return self._count >= _MOST_FAILURES * (1 + 2 * bool(self._starts.hidden))
+        least = _LEAST_WITH_STATES if any(variable.discrete for variable in self._starts.hidden) else _LEAST_STARTS
+        unanimous = self._arrivals == len(self.runs)
+        return self._count >= _MOST_STARTS or (self._count >= least * (2 - unanimous) and self._arrivals > 1)
+
+    def _begun(self, values: Parameters) -> Ascent:
+        self._surface = self._surface or Surface(self._network, values, self._source)
+        run = Ascent(self._surface, self._network.parameters, values)
+        if not math.isfinite(run.objective):
+            self._source.loglik(self._network, values)  # raises an error that names the row
+            raise error("the values that `learn` starts from are not valid", hint="Change them, or leave them out.")
+        return run
+
+    def _along_the_wall(self, stalled: Ascent, start: Parameters, notes: list[Note]) -> Ascent:
+        """Reach a maximum at the bound of a derived value from inside, by a vanishing log barrier."""
+        surface, run = self._surface, self._begun(start)
+        assert surface
+        for surface.barrier in _BARRIERS:
+            run.run(self._options.iterations, max(self._tolerance, 1e-10), newton=True)
+        surface.barrier = 0.0
+        run.objective = surface.value(run.values)
+        if not run.converged or run.objective < stalled.objective - 1e-5:
+            return stalled
+        notes.append(Note("The maximum has an expression at the edge of its valid values; `learn` stops just short."))
+        return run
+
+    def _invertible(self, run: Ascent) -> Ascent:
+        """Prefer the invertible moving average, if it fits as well."""
+        for ma_filter in self._filters:
+            with suppress(Error, np.linalg.LinAlgError):
+                if values := ma_filter.invertible_equivalent(run.values, 0.0):
+                    other = self._begun(with_derived(self._network.parameters, values))
+                    other.run(self._options.iterations, self._tolerance, newton=True)
+                    if other.objective > run.objective - 1e-6:
+                        other.trace = [value for value in run.trace if value < other.objective] or other.trace
+                        run = other
+        return run
+
+    def _objective(self, values: Parameters) -> Objective:
+        return Objective(Maximiser(skeleton(self._network, values), values), self._supplied, self._source)
+
+    def _diagnosed(self, objective: Objective, point: Point) -> Maximum:
+        """Run the M step's checks on the parameters that are in no expression."""
+        maximiser, plain = objective.maximiser, objective.maximiser.network
+        maximum = maximiser.step(point.problem, point.parameters, expected=True)
+        for name, cells in maximum.collapsed.items():
+            raise diagnostics.collapse(plain.parameters[name], int(cells.argmax()))
+        if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
+            maximum.diverging = maximiser.step(point.problem, blank(plain, point.parameters), expected=True).diverging
+        for flagged in (maximum.uninformed, maximum.undetermined, maximum.diverging):
+            for name in expression_sources(self._network):
+                flagged.pop(name, None)
+        diagnostics.check_determined(plain, point.problem, maximum)
+        if maximum.diverging and not self._starts.hidden:
+            raise diagnostics.separation(plain, list(maximum.diverging))
+        return replace(maximum, parameters=dict(point.parameters))
+
+    def _check_bounded(self, values: Parameters, objective: float) -> None:
+        """Refuse a parameter that fits no worse when it is far larger, though it fits worse when far smaller."""
+        surface, declared = self._surface, self._network.parameters
+        assert surface
+
+        def fall(name: str, factor: float) -> float:
+            scaled = np.where(declared[name].free, factor * values[name], values[name])
+            return objective - surface.value(with_derived(declared, {**values, name: scaled}))
+
+        for name in sorted(inner_parameters(self._network)):
+            if not declared[name].kind.is_probability and fall(name, 10) < 1e-6 and fall(name, 1e-12) > 1e-3:
+                message = f"`{name}` would grow without bound, since a larger value always fits the data better"
+                raise error(message, declared[name].span, "Give it a `prior`, or simplify the expression.")
+
+    def _irregular_entries(self, values: Parameters) -> Iterator[Note]:
+        assert self._surface
+        coordinates, sources = Coordinates(self._network.parameters, values), expression_sources(self._network)
+        _, units, boundary = at_maximum(self._surface, coordinates)
+        for name, chart in coordinates.charts.items():
+            parameter, span = chart.parameter, coordinates.spans[name]
+            bound, uninformed = (
+                listing([entry_label(parameter, tuple(index)) for index in np.argwhere(chart.entries(flags[span]))])
+                if flags[span].any()
+                else ""
+                for flags in (boundary, (units == 0) & ~boundary)
+            )
+            if bound and (parameter.ordered or not parameter.kind.is_probability):
+                where = "equal to the entry before" if parameter.ordered else "at 0"
+                yield Note(f"The maximum has {bound} {where}, on the boundary.", {name: WHOLE})
+            if uninformed and name in sources:
+                yield Note(f"No row informs {uninformed}, so `learn` left what it started from.", {name: WHOLE})
+
+    def _notes(self, run: Ascent) -> Iterator[str]:
+        if failures := self.failures:
+            yield f"{len(failures)} of {self._count} starts were discarded: {failures[0].diagnostics[0].message}."
+        if not run.converged and len(run.trace) < self._options.iterations:
+            yield "The search stalled at the edge of an expression's valid values. A link such as `exp` has no edge."
+        elif run.converged and len(self.runs) > 1 and self._arrivals == 1:
+            yield (
+                f"Only one of {self._count} starts reached this maximum, so a higher one may exist. "
+                "Try another seed, more `restarts`, or values to start from."
+            )
