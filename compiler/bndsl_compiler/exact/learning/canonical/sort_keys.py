@@ -211,9 +211,9 @@ def _pooled_moments(summaries: list[_CaseSummary]) -> dict[object, tuple[float, 
 def _states_of_case(network: Network, variable: Variable, child: str, number: int) -> list[int]:
     """Return the variable's states in which the child's case can apply."""
     states: set[int] = set()
-    for refs, table in applicable_cases(network, child):
+    for refs, numbers in applicable_cases(network, child):
         for state in range(variable.size):
-            if np.any(table[tuple(state if ref.name == variable.name else slice(None) for ref in refs)] == number):
+            if np.any(numbers[tuple(state if ref.name == variable.name else slice(None) for ref in refs)] == number):
                 states.add(state)
     return sorted(states)
 
