@@ -1,0 +1,1 @@
+"""Numerical integration in static networks, where likelihood nodes have unobserved numeric parents."""

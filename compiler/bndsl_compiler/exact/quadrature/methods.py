@@ -1,0 +1,28 @@
+"""The names of the methods of integration, and how much work an integral may take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+QUADRATURE = "adaptive quadrature"
+LAPLACE = "Laplace's method with importance sampling"
+
+_MOST_NODES, _FEWEST_NODES = 4_000_000, 1000
+
+
+class Effort(NamedTuple):
+    """A rule is refined until its error estimate is below the `tolerance`, or it would pass about so many `nodes`."""
+
+    nodes: int = _MOST_NODES
+    tolerance: float = 1e-7
+    dimensions: int = 3  # beyond which importance sampling takes over
+
+    @classmethod
+    def shared(cls, nodes: float, rows: int) -> Effort:
+        """Return the effort for each row of a table that may take so many nodes in all."""
+        return cls(int(min(max(nodes / max(rows, 1), _FEWEST_NODES), _MOST_NODES)), 5e-7)
+
+
+def cruder(one: str, other: str) -> str:
+    """Return the name that an answer takes from two methods. An empty name is that of a closed form."""
+    return max(one, other, key=("", QUADRATURE, LAPLACE).index)
