@@ -1,0 +1,86 @@
+"""Finds the missing values that cannot be integrated out in closed form."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.node_scope import case_numbers, censored, node_scope_of
+from bndsl_compiler.exact.static.blocks import column_of
+from bndsl_compiler.exact.static.observation_pattern import Column
+from bndsl_compiler.exact.static.relevance import rows_observing
+from bndsl_compiler.ir.distributions import LIKELIHOOD
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Flags
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+
+
+class Gaps(NamedTuple):
+    """What each row leaves open. Only a node that matters counts: one with something observed or queried at or below it."""
+
+    gaussian: Flags  # a likelihood node lacks a Gaussian parent, or a Gaussian is known to lie in a range
+    other: Mapping[str, Flags]  # by numeric variable that is not Gaussian, parents first: a child lacks its value
+
+    @property
+    def rows(self) -> Flags:
+        return np.logical_or.reduce([self.gaussian, *self.other.values()])
+
+
+def find_gaps(network: Network, rows: Rows, queried: Collection[str] = ()) -> Gaps:
+    gaussian = np.full(rows.count, bool(gaussian_ranges(network, rows)))
+    other: dict[str, Flags] = {}
+    if links := nonlinear_links(network):
+        matters = relevant_rows(network, rows, queried)
+        for (name, component), children in links.items():
+            missing = np.isnan(rows.columns[name][component]) if name in rows.columns else np.ones(rows.count, bool)
+            if name in network.non_gaussian:
+                missing = missing | np.logical_or(*censored_rows(network, name, rows))
+            if missing.any() and (open_rows := missing & np.logical_or.reduce([matters[c] for c in children])).any():
+                if name in network.non_gaussian:
+                    other[name] = open_rows
+                else:
+                    gaussian |= open_rows
+    return Gaps(gaussian, {name: other[name] for name in network.nodes if name in other} if other else {})
+
+
+@lru_cache(maxsize=16)
+def nonlinear_links(network: Network) -> Mapping[Column, list[str]]:
+    """Return the children of each numeric component, where either it or the child is a likelihood node."""
+    likelihoods = {n for n, cases in network.nodes.items() if any(c.distribution.role is LIKELIHOOD for c in cases)}
+    links: dict[Column, list[str]] = {}
+    for name in network.nodes if likelihoods else ():
+        if name in likelihoods or not likelihoods.isdisjoint(network.parents[name]):
+            for ref in node_scope_of(network, name).continuous:
+                if ref.name in network.nodes and (name in likelihoods or ref.name in likelihoods):
+                    links.setdefault(column_of(ref), []).append(name)
+    return links
+
+
+def gaussian_ranges(network: Network, rows: Rows) -> tuple[Column, ...]:
+    return tuple(column for column in rows.ranges if column[0] not in network.non_gaussian)
+
+
+def relevant_rows(network: Network, rows: Rows, queried: Collection[str]) -> dict[str, Flags]:
+    """Flag for each node the rows in which it, or something below it, is observed or queried."""
+    everywhere = {*queried, *(name for name, _ in rows.ranges)}
+    found = {name: rows_observing({name}, rows) | (name in everywhere) for name in network.nodes}
+    for name in reversed(list(network.nodes)):
+        for parent in found.keys() & network.parents[name]:
+            found[parent] |= found[name]
+    return found
+
+
+def censored_rows(network: Network, name: str, rows: Rows) -> tuple[Flags, Flags]:
+    """Flag the rows whose recorded value is known to be a lower bound, and those in which it is an upper one."""
+    above = below = np.zeros(rows.count, dtype=bool)
+    if name in rows.columns and any(case.distribution.censoring for case in network.nodes[name]):
+        node, unknown = node_scope_of(network, name), np.full(rows.count, MISSING_STATE)
+        states = {ref: rows.columns.get(ref.name, unknown) for ref in node.discrete}
+        for number, case in enumerate(node.cases):
+            applies = (case_numbers(node, states) == number) & ~np.isnan(rows.columns[name][0])
+            over, under = censored(case, states)
+            above, below = above | (over & applies), below | (under & applies)
+    return above, below

@@ -1,0 +1,154 @@
+"""Runs a plan with sites on a batch of rows. A single query is a batch of one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from bndsl_compiler.exact.gaussian.matrices import moment_match
+from bndsl_compiler.exact.node_scope import numeric_mixture, recorded
+from bndsl_compiler.exact.quadrature.gaps import gaussian_ranges, relevant_rows
+from bndsl_compiler.exact.quadrature.groups import GroupPosterior, Priors
+from bndsl_compiler.exact.quadrature.methods import Effort, cruder
+from bndsl_compiler.exact.quadrature.plan import IntegralPlan
+from bndsl_compiler.exact.quadrature.sites import NodeSite
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.exact.static.blocks import Block
+from bndsl_compiler.exact.static.equations import possible
+from bndsl_compiler.exact.static.factors import scope_states
+from bndsl_compiler.exact.static.inference import Inference
+from bndsl_compiler.exact.static.junction_tree import Scope
+from bndsl_compiler.exact.static.propagation import LogTable
+from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.results import Moments
+from bndsl_compiler.ir.rows import Rows
+
+Beliefs = dict[Scope, Floats]
+
+
+class Integration(Inference):
+    """A site counts in the rows that observe something at or below it, and in all of them if that is `queried`."""
+
+    plan: IntegralPlan
+
+    def __init__(
+        self,
+        plan: IntegralPlan,
+        parameters: Parameters,
+        rows: Rows,
+        effort: Effort,
+        queried: Collection[str] = (),
+        placed: bool = True,
+        penalty: Callable[[Block], Floats] | None = None,
+    ) -> None:
+        assert plan.whole and plan.ones is not None
+        self.network, self.count = plan.whole, rows.count
+        sites = {site.name: site for group in plan.site_groups for site in group.sites if isinstance(site, NodeSite)}
+        taken = {*gaussian_ranges(self.network, rows), *((name, 0) for name in sites)}
+        absent = np.zeros((1, rows.count))
+        filled = {n: np.nan_to_num(rows.columns.get(n, absent)) for n in sites.keys() & self.network.non_gaussian.keys()}
+        ranges = {column: within for column, within in rows.ranges.items() if column not in taken}
+        skeleton = replace(rows, columns={**rows.columns, **filled}, ranges=ranges)
+        super().__init__(plan, {**parameters, **plan.ones}, skeleton, placed, penalty)
+        self.matters = relevant_rows(self.network, rows, queried)
+        self._watched = {query.count_node: sites[query.count_node] for query in plan.asked if query.count_node in sites}
+        rows = rows.take(slice(None)) if placed else replace(rows, lines=None)
+        self.posteriors: list[GroupPosterior] = []
+        for number, group in enumerate(plan.site_groups, len(plan.asked)):
+            priors, watched = self._priors(number), [site for site in self._watched.values() if site in group.sites]
+            found = GroupPosterior(group, priors, self.network, parameters, rows, self.matters, effort, watched)
+            self.posteriors.append(found)
+            self.log_tables.append(LogTable(self._dense(number, priors, found.log_integrals, -np.inf)))
+
+    @property
+    def method(self) -> str:
+        return reduce(cruder, (posterior.method for posterior in self.posteriors), "")
+
+    def errors(self, beliefs: Beliefs) -> Floats:
+        """Return each row's error estimate: that of its integrals, averaged over the posterior of their configurations."""
+        total = np.zeros(self.count)
+        for number, posterior in enumerate(self.posteriors):
+            total += np.bincount(posterior.priors.places, self.shares(number, beliefs) * posterior.errors, self.count)
+        return total
+
+    def shares(self, group: int, beliefs: Beliefs) -> Floats:
+        """Return the belief in the configuration of each of a group's integrals."""
+        return self._at(len(self.plan.asked) + group, self.posteriors[group].priors, beliefs)
+
+    def states(self, number: int, beliefs: Beliefs) -> Floats:
+        """Return the joint posterior of a query's discrete variables, with an axis for every row."""
+        probs = self.probabilities(number, beliefs)
+        return np.broadcast_to(probs, (*probs.shape[:-1], self.count))
+
+    def conditional_moments(self, number: int) -> tuple[Floats, Floats]:
+        """Return the mean (c, size, rows) and covariance (c, size, size, rows) of a query's columns in each configuration.
+
+        They are a linear function of each group's z, plus noise that no site informs.
+        """
+        plan, priors = self.plan, self._priors(number)
+        columns = plan.queries[number].columns
+        own = [columns.index(column) for column in plan.asked[number].columns]
+        mean, noise, cov = priors.mean[:, own], priors.cov_sqrt[:, own], 0.0
+        for group in plan.informing[number]:
+            posterior, query = self.posteriors[group], len(plan.asked) + group
+            numbers = self._dense(query, posterior.priors, np.arange(len(posterior.errors)), 0)
+            index = numbers[(*(priors.states[name] for name in plan.sources[query].scope), priors.places)]
+            parents = [columns.index(column) for column in posterior.group.query.columns]
+            axes = posterior.whitener[index] @ priors.cov_sqrt[:, parents]
+            gains, (z_mean, z_cov) = noise @ axes.mT, posterior.moments
+            mean = mean + np.einsum("isa,ia->is", gains, z_mean[index])
+            noise, cov = noise - gains @ axes, cov + gains @ z_cov[index] @ gains.mT
+        dense = (self._dense(number, priors, part, 0.0) for part in (mean, cov + noise @ noise.mT))
+        means, covs = (part.reshape(-1, self.count, *[len(own)] * axes) for axes, part in enumerate(dense, 1))
+        return np.moveaxis(means, 1, -1), np.moveaxis(covs, 1, -1)
+
+    def moments(self, number: int, beliefs: Beliefs) -> Moments:
+        """Return the mean (size, rows) and the covariance of a query's Gaussians, or of its numeric site."""
+        if site := self._watched.get(self.plan.asked[number].count_node):
+            return self._site_moments(site, beliefs)
+        weights = beliefs[self.plan.sources[number].scope]
+        weights = np.broadcast_to(weights, (*weights.shape[:-1], self.count)).reshape(-1, self.count)
+        return Moments(*moment_match(weights, *self.conditional_moments(number)))
+
+    @np.errstate(all="ignore")
+    def _site_moments(self, site: NodeSite, beliefs: Beliefs) -> Moments:
+        group, posterior = next(pair for pair in enumerate(self.posteriors) if site in pair[1].group.sites)
+        rows, owners = posterior.completed(self.shares(group, beliefs))
+        reader, places = Reader(rows, placed=posterior.rows.lines is not None), posterior.priors.places[owners]
+        states, missing = {ref: reader.cells(ref) for ref in site.node.discrete}, np.isnan(recorded(site.node, reader))
+        each = numeric_mixture(site.node, self._parameters, states, reader, np.ones(rows.count), missing).moments()
+        mean = np.bincount(places, rows.weights * each.mean[0], self.count)
+        squares = rows.weights * (each.cov[0, 0] + (each.mean[0] - mean[places]) ** 2)
+        variance = np.where(np.isfinite(mean), np.bincount(places, squares, self.count), np.inf)
+        return Moments(mean.astype(float)[None], variance[None, None])
+
+    def _priors(self, number: int) -> Priors:
+        scope, block, _ = self.plan.sources[number]
+        shape = (*(self.network.variables[name].size for name in scope), self.count)
+        allowed = np.broadcast_to(possible(scope_states(scope, scope, self.network, self.rows), self.rows), shape)
+        configurations, places = np.nonzero(allowed.reshape(-1, self.count))
+        states = dict(zip(scope, np.unravel_index(configurations, shape[:-1]) if scope else (), strict=True))
+        (mean, cov_sqrt), system = self.gaussians(number)
+        combinations = configurations // (allowed.size // self.count // (block.combinations if block else 1))
+        patterns = system.patterns[places] if system else places
+        return Priors(
+            configurations,
+            places,
+            states,
+            mean[combinations % len(mean), :, places % mean.shape[-1]],
+            cov_sqrt[combinations % len(cov_sqrt), patterns % cov_sqrt.shape[1]],
+        )
+
+    def _dense(self, number: int, priors: Priors, values: np.ndarray, elsewhere: float) -> np.ndarray:
+        """Lay out a value for each possible configuration as (*scope, rows, ...)."""
+        shape = [self.network.variables[name].size for name in self.plan.sources[number].scope]
+        dense = np.full((*shape, self.count, *values.shape[1:]), elsewhere)
+        dense[(*priors.states.values(), priors.places)] = values
+        return dense
+
+    def _at(self, number: int, priors: Priors, beliefs: Beliefs) -> Floats:
+        belief = beliefs[self.plan.sources[number].scope]
+        return belief[(*priors.states.values(), priors.places % belief.shape[-1])]
