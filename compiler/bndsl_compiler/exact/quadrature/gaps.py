@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.exact.gaussian.systems import group_rows
 from bndsl_compiler.exact.node_scope import case_numbers, censored, node_scope_of
 from bndsl_compiler.exact.static.blocks import column_of
 from bndsl_compiler.exact.static.observation_pattern import Column
 from bndsl_compiler.exact.static.relevance import rows_observing
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags
+from bndsl_compiler.ir.parameters import Flags, Ints
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
 
@@ -27,6 +28,13 @@ class Gaps(NamedTuple):
     @property
     def rows(self) -> Flags:
         return np.logical_or.reduce([self.gaussian, *self.other.values()])
+
+    def parts(self) -> Iterator[tuple[Ints, tuple[str, ...] | None]]:
+        """Yield the rows that lack the same `other` variables, and their names; or None, for the rows with no gap."""
+        first, kinds = group_rows([self.rows, *self.other.values()], len(self.gaussian))
+        for kind, row in enumerate(first):
+            names = tuple(name for name, flags in self.other.items() if flags[row])
+            yield np.flatnonzero(kinds == kind), names if names or self.gaussian[row] else None
 
 
 def find_gaps(network: Network, rows: Rows, queried: Collection[str] = ()) -> Gaps:

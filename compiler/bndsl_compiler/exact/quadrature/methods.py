@@ -8,6 +8,7 @@ QUADRATURE = "adaptive quadrature"
 LAPLACE = "Laplace's method with importance sampling"
 
 _MOST_NODES, _FEWEST_NODES = 4_000_000, 1000
+_MOST_DIMENSIONS = 3
 
 
 class Effort(NamedTuple):
@@ -15,12 +16,20 @@ class Effort(NamedTuple):
 
     nodes: int = _MOST_NODES
     tolerance: float = 1e-7
-    dimensions: int = 3  # beyond which importance sampling takes over
+    dimensions: int = _MOST_DIMENSIONS  # beyond which importance sampling takes over
 
     @classmethod
     def shared(cls, nodes: float, rows: int) -> Effort:
         """Return the effort for each row of a table that may take so many nodes in all."""
         return cls(int(min(max(nodes / max(rows, 1), _FEWEST_NODES), _MOST_NODES)), 5e-7)
+
+    def with_target(self) -> Effort:
+        """A target's own predictor does not count towards the limit, if a product rule can afford it."""
+        return self._replace(dimensions=_MOST_DIMENSIONS + (self.nodes >= 19 ** (_MOST_DIMENSIONS + 1)))
+
+    def inner(self) -> Effort:
+        """Return the effort for each node of an outer integral."""
+        return self._replace(nodes=max(self.nodes // 100, _FEWEST_NODES))
 
 
 def cruder(one: str, other: str) -> str:

@@ -7,8 +7,9 @@ configuration of the discrete variables. A group's table is the integral of its 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,10 @@ from bndsl_compiler.exact.static.plan import JointQuery, Plan, plan_inference, q
 from bndsl_compiler.exact.static.relevance import require_inputs
 from bndsl_compiler.ir.graph import ancestors, connected_components, reachable
 from bndsl_compiler.ir.network import Case, Distribution, Network, Role
-from bndsl_compiler.ir.parameters import Kind, Parameter, Parameters
+from bndsl_compiler.ir.parameters import Ints, Kind, Parameter, Parameters
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.limits import memory_limit
+from bndsl_compiler.exact.static.partition import plan_row_groups
 
 _CHUNK_NODES = 2**22
 
@@ -54,13 +58,29 @@ class IntegralPlan(Plan):
         return max(1, min(self.chunk_rows, _CHUNK_NODES // nodes))
 
 
-def plan_integration(
+def plan_rows(
+    network: Network, rows: Rows, queries: Sequence[JointQuery] = (), maximised: Scope = ()
+) -> Iterator[tuple[Ints, Rows, IntegralPlan]]:
+    """Yield the places of some of the rows, those rows, and their plan."""
+
+    def planner(pattern: ObservationPattern, count: int) -> list[Plan]:
+        size = 4 ** ((count - 1).bit_length() // 2)  # rounded, so that the plan is found again
+        return [_cached_plan(network, pattern, tuple(rows.ranges), tuple(queries), maximised, size, memory_limit())]
+
+    for places, some, plan in plan_row_groups(network, replace(rows, ranges={}), planner):
+        assert isinstance(plan, IntegralPlan)
+        yield places, replace(some, ranges=rows.ranges), plan
+
+
+@lru_cache(maxsize=32)
+def _cached_plan(
     network: Network,
     pattern: ObservationPattern,
-    ranges: Collection[Column],
-    queries: Sequence[JointQuery] = (),
-    maximised: Scope = (),
-    rows: int = 1,
+    ranges: tuple[Column, ...],
+    queries: tuple[JointQuery, ...],
+    maximised: Scope,
+    rows: int,
+    memory: int,
 ) -> IntegralPlan:
     """Plan as `plan_inference` does. `ranges` are the components that lie in a range, which `pattern` leaves out."""
     network = fix_decisions(network, pattern)

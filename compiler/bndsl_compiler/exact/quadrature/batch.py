@@ -1,0 +1,167 @@
+"""The log likelihood and the marginals of every row of a table: exact where the row allows, and else integrated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from bndsl_compiler.exact.quadrature.completion import complete
+from bndsl_compiler.exact.quadrature.gaps import find_gaps, nonlinear_links
+from bndsl_compiler.exact.quadrature.inference import Integration
+from bndsl_compiler.exact.quadrature.methods import Effort, cruder
+from bndsl_compiler.exact.quadrature.plan import IntegralPlan, plan_rows
+from bndsl_compiler.exact.static import batch
+from bndsl_compiler.exact.static.chunks import map_chunks
+from bndsl_compiler.exact.static.observation_pattern import ObservationPattern, pattern_of_rows
+from bndsl_compiler.exact.static.plan import marginal_query
+from bndsl_compiler.ir.graph import ancestors
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.ranges import Range
+from bndsl_compiler.ir.results import Moments, RowMarginals
+from bndsl_compiler.ir.rows import Rows
+
+TABLE_NODES = 1e7  # for all the rows of a table together, unless that leaves too few for each
+
+
+def row_logliks(network: Network, parameters: Parameters, rows: Rows, effort: Effort | None = None) -> Floats:
+    """Return each row's unweighted log likelihood, which is -inf for an impossible row."""
+    return row_marginals(network, parameters, rows, (), effort).logliks
+
+
+def row_marginals(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], effort: Effort | None = None
+) -> RowMarginals:
+    """Return each target's marginal in each row. The error estimate is the largest of any row."""
+    gaps = find_gaps(network, rows, [target.name for target in targets])
+    if not (count := np.count_nonzero(gaps.rows)):
+        return batch.row_marginals(network, parameters, rows, targets)
+    effort, parts = effort or Effort.shared(TABLE_NODES, count), []
+    whole = [target for target in targets if not target.range]
+    for index, names in gaps.parts():
+        some = rows if len(index) == rows.count else rows.take(index)
+        if names is None:
+            parts.append((index, batch.row_marginals(network, parameters, some, targets)))
+            continue
+        found = _completed(network, parameters, some, whole, names, effort) if names else None
+        found = found or _integrated(network, parameters, some, whole, effort)
+        parts.append((index, found))
+        for target in targets:
+            if target.range:
+                parts.append((index, range_probability(network, parameters, some, target, found.logliks, effort)))
+    return _assembled(parts, rows.count)
+
+
+def range_probability(
+    network: Network, parameters: Parameters, rows: Rows, target: Target, logliks: Floats, effort: Effort
+) -> RowMarginals:
+    """Return the likelihood with the target's range as further evidence, as a share of the `logliks` without it."""
+    assert target.range
+    column = target.name, target.component or 0
+    ranged = replace(rows, ranges={**rows.ranges, column: _common(target.range, rows.ranges.get(column, Range()))})
+    found = row_marginals(network, parameters, ranged, (), effort.with_target())
+    with np.errstate(invalid="ignore"):
+        probs = np.minimum(np.exp(found.logliks - logliks), 1.0)
+    return replace(found, marginals={target.label: probs}, logliks=logliks)
+
+
+def target_sets(network: Network, pattern: ObservationPattern, targets: Iterable[Target]) -> list[list[Target]]:
+    """Keep apart the targets that bring in different sites, so that their predictors do not add up.
+
+    The first set, which may be empty, has the targets that bring in none.
+    """
+    children = {child for children in nonlinear_links(network).values() for child in children}
+    unseen = {name for name in children if not {name, (name, 0)} & pattern.always_observed}
+    sets: dict[frozenset[str], list[Target]] = {frozenset(): []}
+    for target in targets:
+        sets.setdefault(frozenset(unseen & ancestors(network, [target.name])), []).append(target)
+    return list(sets.values())
+
+
+def _common(one: Range, other: Range) -> Range:
+    low, excludes_low = max((one.low, not one.includes_low), (other.low, not other.includes_low))
+    high, includes_high = min((one.high, one.includes_high), (other.high, other.includes_high))
+    return Range(low, high, not excludes_low, includes_high) if low <= high else Range(low, low)
+
+
+def _integrated(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], effort: Effort
+) -> RowMarginals:
+    pattern, parts = pattern_of_rows(network, replace(rows, ranges={})), []
+    for number, own in reversed(list(enumerate(target_sets(network, pattern, targets)))):
+        queries = [marginal_query(network, pattern, target) for target in own]
+        for index, some, plan in plan_rows(network, rows, queries):
+            work, start = partial(_marginals, plan, parameters, own, effort.with_target() if number else effort), 0
+            for chunk in map_chunks(work, some, plan.rows_at_once(effort), "predicting" if targets else ""):
+                parts.append((index[start : (start := start + len(chunk.logliks))], chunk))
+    return _assembled(parts, rows.count)
+
+
+@np.errstate(over="ignore", invalid="ignore")  # these arise in a row so extreme that its likelihood is 0
+def _marginals(
+    plan: IntegralPlan, parameters: Parameters, targets: Sequence[Target], effort: Effort, rows: Rows
+) -> RowMarginals:
+    inference = Integration(plan, parameters, rows, effort, [target.name for target in targets])
+    collected = inference.collect()
+    beliefs, found = collected.beliefs(), dict[str, Floats | Moments]()
+    for number, target in enumerate(targets):
+        if plan.queries[number].count_node:
+            found[target.label] = inference.family_mixture(number, beliefs).moments()
+        elif inference.network.variables[target.name].discrete:
+            found[target.label] = inference.probabilities(number, beliefs)
+        else:
+            found[target.label] = inference.moments(number, beliefs)
+    logliks = np.broadcast_to(collected.log_total, rows.count)
+    if targets:
+        logliks = np.where(inference.unresolved(collected), -np.inf, logliks)
+    return RowMarginals(found, logliks, inference.method, error=float(inference.errors(beliefs).max()))
+
+
+def _completed(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], names: Sequence[str], effort: Effort
+) -> RowMarginals:
+    """Average the marginals of the completed rows."""
+    inner = effort.inner()
+    done = complete(network, parameters, rows, names, lambda n, some: row_logliks(n, parameters, some, inner), effort)
+    weights, each = done.rows.weights, row_marginals(done.network, parameters, done.rows, targets, inner)
+
+    def average(values: Floats) -> Floats:
+        sums = np.zeros((*values.shape[:-1], rows.count))
+        np.add.at(sums, (..., done.owners), weights * values)
+        return sums
+
+    found: dict[str, Floats | Moments] = {}
+    for label, marginal in each.marginals.items():
+        if isinstance(marginal, Moments):
+            centred = marginal.mean - (mean := average(marginal.mean))[:, done.owners]
+            found[label] = Moments(mean, average(marginal.cov + centred * centred[:, None]))
+        else:
+            found[label] = average(marginal)
+    error = float(done.errors.max()) + (each.error or 0.0)
+    return RowMarginals(found, done.logliks, cruder(done.method, each.approximate), error=error)
+
+
+def _assembled(parts: Sequence[tuple[Ints, RowMarginals]], count: int) -> RowMarginals:
+    """Put the answers for some rows and targets together. A row's log likelihood is that of its last part."""
+    logliks, found = np.empty(count), dict[str, list[Floats]]()
+    for index, part in parts:
+        logliks[index] = part.logliks
+        for label, marginal in part.marginals.items():
+            pieces = list(_arrays(marginal))
+            if label not in found:
+                found[label] = [np.empty((*piece.shape[:-1], count)) for piece in pieces]
+            for whole, piece in zip(found[label], pieces, strict=True):
+                whole[..., index] = piece
+    for whole in (array for arrays in found.values() for array in arrays):
+        whole[..., logliks == -np.inf] = np.nan
+    marginals = {label: Moments(*arrays[:2]) if arrays[1:] else arrays[0] for label, arrays in found.items()}
+    method = reduce(cruder, (part.approximate for _, part in parts))
+    return RowMarginals(marginals, logliks, method, error=max(part.error or 0.0 for _, part in parts) if method else None)
+
+
+def _arrays(marginal: Floats | Moments) -> Iterator[Floats]:
+    yield from (marginal.mean, marginal.cov) if isinstance(marginal, Moments) else (marginal,)

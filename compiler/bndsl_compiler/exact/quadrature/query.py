@@ -1,0 +1,146 @@
+"""Answers to `query`, `joint` and `map`: exact where there is a closed form, and else integrated."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.exact.quadrature.batch import range_probability, target_sets
+from bndsl_compiler.exact.quadrature.curves import IntegratedCurve
+from bndsl_compiler.exact.quadrature.gaps import find_gaps
+from bndsl_compiler.exact.quadrature.inference import Integration
+from bndsl_compiler.exact.quadrature.methods import Effort, cruder
+from bndsl_compiler.exact.quadrature.plan import plan_rows
+from bndsl_compiler.exact.static import query
+from bndsl_compiler.exact.static.conflicts import unresolved_evidence
+from bndsl_compiler.exact.static.errors import NotExact
+from bndsl_compiler.exact.static.junction_tree import Scope
+from bndsl_compiler.exact.static.mixtures import whole_mixture
+from bndsl_compiler.exact.static.observation_pattern import pattern_of_rows, row_of
+from bndsl_compiler.exact.static.plan import JointQuery, joint_query, marginal_query
+from bndsl_compiler.exact.static.relevance import has_evidence
+from bndsl_compiler.ir.limits import require_memory
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Question
+from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals, Moments
+from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_grammar.diagnostics import Diagnostic, error
+
+_LARGEST_ERROR = 0.02  # beyond which the error estimate of importance sampling cannot be trusted either
+_LEAST_ERROR = 1e-12  # for the nodes that are dropped, and for rounding
+
+
+def can_integrate(network: Network, question: Question, joint: bool = False) -> bool:
+    """Return whether the question needs integration over Gaussians, and over nothing else."""
+    network, row = apply_do(network, question.evidence), row_of(question.evidence)
+    names = [target.name for target in question.targets]
+    gaps = find_gaps(network, row, names)
+    stacked = joint and not (network.non_gaussian.keys() - row.columns.keys()).isdisjoint(names)
+    return bool(gaps.gaussian[0]) and not gaps.other and not stacked
+
+
+def marginals(network: Network, parameters: Parameters, question: Question) -> Marginals:
+    if not can_integrate(network, question):
+        return query.marginals(network, parameters, question)
+    asked, found = _Asked(network, parameters, question), dict[str, Marginal]()
+    whole = [target for target in question.targets if not target.range]
+    for place, targets in enumerate(target_sets(asked.network, asked.pattern, whole)):
+        queries = [marginal_query(asked.network, asked.pattern, target) for target in targets]
+        run = _Run(asked, queries, [target.name for target in targets], Effort().with_target() if place else Effort())
+        found |= {target.label: run.marginal(number) for number, target in enumerate(targets)}
+    for target in question.targets:
+        if target.range:
+            share = range_probability(asked.network, parameters, asked.row, target, np.array([asked.log_total]), Effort())
+            found[target.label] = float(np.ravel(share.marginals[target.label])[0])
+            asked.note(share.approximate, share.error or 0.0)
+    return Marginals({target.label: found[target.label] for target in question.targets}, *asked.summary)
+
+
+def joint(network: Network, parameters: Parameters, question: Question) -> Joint:
+    if not can_integrate(network, question, joint=True):
+        return query.joint(network, parameters, question)
+    asked, wanted = _Asked(network, parameters, question), joint_query(network, question.targets)
+    require_memory(8 * math.prod(network.variables[name].size for name in wanted.discrete), "this joint table")
+    queries = [wanted._replace(columns=()), wanted._replace(discrete=())]
+    run = _Run(asked, queries, [target.name for target in question.targets], Effort())
+    probs = run.inference.probabilities(0, run.beliefs)[..., 0] if wanted.discrete else None
+    return Joint(probs, run.moments(1) if wanted.columns else None, *asked.summary)
+
+
+def most_probable(network: Network, parameters: Parameters, question: Question) -> Explanation:
+    if not can_integrate(network, question):
+        return query.most_probable(network, parameters, question)
+    asked, names = _Asked(network, parameters, question), tuple(target.name for target in question.targets)
+    run = _Run(asked, [], names, Effort(), maximised=names)
+    peak = run.inference.collect(set(run.inference.plan.maximised))
+    best = {name: int(state[0]) for name, state in peak.best(np.arange(1), {}).items()}
+    states = {name: best[name] if name in best else int(asked.row.columns[name][0]) for name in names}
+    return Explanation(states, math.exp(min(0.0, peak.log_share(run.collected)[0])), *asked.summary)
+
+
+class _Asked:
+    """A question, and what its runs have found of the evidence, the method and the error."""
+
+    def __init__(self, network: Network, parameters: Parameters, question: Question) -> None:
+        self.network, self.parameters = apply_do(network, question.evidence), parameters
+        self.evidence, self.row = question.evidence, row_of(question.evidence)
+        self.pattern = pattern_of_rows(self.network, replace(self.row, ranges={}))
+        self.log_total, self.method, self.error = math.nan, "", _LEAST_ERROR
+
+    def note(self, method: str, estimate: float) -> None:
+        self.method, self.error = cruder(self.method, method), max(self.error, estimate)
+        if not estimate < _LARGEST_ERROR:
+            hint = "Only a `query` step under `bndsl run` or `bndsl.run` can use the sampler."
+            raise NotExact(Diagnostic(f"there is no exact answer, and {method} is too imprecise here", hint=hint))
+
+    @property
+    def summary(self) -> tuple[float, str, float | None]:
+        observed = self.row.ranges or has_evidence(self.network, self.pattern)
+        return self.log_total if observed else 0.0, self.method, self.error if self.method else None
+
+
+class _Run:
+    """One pass of inference. The first for a question gives its evidence."""
+
+    def __init__(
+        self, asked: _Asked, queries: Sequence[JointQuery], names: Sequence[str], effort: Effort, maximised: Scope = ()
+    ) -> None:
+        [(_, _, plan)] = plan_rows(asked.network, asked.row, queries, maximised)
+        self._asked, self.inference = asked, Integration(plan, asked.parameters, asked.row, effort, names, placed=False)
+        self.collected = self.inference.collect()
+        if self.collected.log_total[0] == -math.inf:
+            hint = "Check the evidence, and the model's zero probabilities and zero variances."
+            span = asked.evidence[-1].span if asked.evidence else None
+            raise error("the evidence is impossible, or so far out that precision is lost", span, hint)
+        if self.inference.unresolved(self.collected).any():
+            raise unresolved_evidence(asked.evidence)
+        self.beliefs = self.collected.beliefs()
+        asked.note(self.inference.method, float(self.inference.errors(self.beliefs)[0]))
+        if math.isnan(asked.log_total):
+            asked.log_total = float(self.collected.log_total[0])
+
+    def marginal(self, number: int) -> Marginal:
+        plan = self.inference.plan
+        if plan.queries[number].count_node:
+            return self.inference.family_mixture(number, self.beliefs).listed()
+        if plan.asked[number].columns or plan.asked[number].count_node:
+            return self.moments(number)
+        return self.inference.probabilities(number, self.beliefs)[:, 0]
+
+    def moments(self, number: int) -> Moments:
+        asked, wanted = self._asked, self.inference.plan.asked[number]
+        if wanted.columns and not self.inference.plan.informing[number]:
+            return whole_mixture(self.inference.mixture(number, self.beliefs))
+        found = self.inference.moments(number, self.beliefs)
+        mean, cov = found.mean[..., 0], found.cov[..., 0]
+        curves = tuple(
+            IntegratedCurve(
+                asked.network, asked.parameters, asked.row, column, asked.log_total, mean[i], cov[i, i], asked.error
+            )
+            for i, column in enumerate(wanted.columns or [(wanted.count_node, 0)])
+        )
+        return Moments(mean, cov, curves=curves)
