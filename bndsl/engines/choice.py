@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from bndsl.engines.forward_backward import ForwardBackward
 from bndsl.engines.junction_tree import JunctionTree
-from bndsl.engines.protocol import Engine, Plan, Task, TaskKind
+from bndsl.engines.protocol import Engine, Plan, Refusal, Task, TaskKind
+from bndsl.engines.quadrature import Quadrature
+from bndsl_compiler.exact.static.errors import NotExact, TooLarge
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
+from bndsl_grammar.diagnostics import Error
 
 
 class Sampler(NamedTuple):
@@ -20,17 +24,18 @@ class Sampler(NamedTuple):
 
     method: str = "MCMC"
     kinds: Collection[TaskKind] = ("query", "joint", "map")
+    rescues: tuple[type[Error], ...] = (NotExact, TooLarge)  # the failures of another engine's plan that it takes over
 
     def plan(self, network: Network, task: Task) -> Plan:
         return Plan(self.method, lambda parameters, rows: None)
 
 
 NOT_RUN = "none"  # the method of a question that needs MCMC, in a run that has none
-DETERMINISTIC: Sequence[Engine] = (JunctionTree(), ForwardBackward())  # in order of preference
+DETERMINISTIC: Sequence[Engine] = (JunctionTree(), Quadrature(), ForwardBackward())  # in order of preference
 # The engines that a run may use, by the value of `--engine`.
 ENGINES: Mapping[str, Sequence[Engine]] = {
     "both": (*DETERMINISTIC, Sampler()),
-    "exact": (*DETERMINISTIC, Sampler(NOT_RUN)),
+    "exact": (*DETERMINISTIC, Sampler(NOT_RUN, rescues=(NotExact,))),
     "mcmc": (Sampler(),),
 }
 
@@ -40,12 +45,27 @@ def choose(network: Network, task: Task, engines: Sequence[Engine] = DETERMINIST
     refusal = None
     for engine in engines:
         if task.kind in engine.kinds:
-            plan = engine.plan(network, task)
+            plan: Plan | Refusal | None
+            try:
+                plan = engine.plan(network, task)
+            except TooLarge as failure:
+                if not (plan := _rescue(network, task, engines, failure)):
+                    raise
+                refusal = Refusal(failure)
             if isinstance(plan, Plan):
-                return plan._replace(refusal=refusal) if refusal else plan
+                plan.refusal, plan.fallback = refusal, partial(_rescue, network, task, engines)
+                return plan
             refusal = refusal or plan
     assert refusal
     raise refusal.error
+
+
+def _rescue(network: Network, task: Task, engines: Sequence[Engine], failure: Error) -> Plan | None:
+    """Return the sampler's plan for a question whose own is too large for memory, or turns out too imprecise."""
+    sampler = engines[-1]
+    if isinstance(sampler, Sampler) and task.kind in sampler.kinds and isinstance(failure, sampler.rescues):
+        return sampler.plan(network, task)
+    return None
 
 
 def row_posteriors(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:

@@ -17,7 +17,10 @@ _METHOD = "junction tree"
 
 
 class JunctionTree:
-    """Answers one question, or every row of a table. It refuses a question that has no closed-form answer."""
+    """Answers one question, or every row of a table. It refuses a question that has no closed-form answer.
+
+    A table goes by its rows, of which only those that have no closed form are integrated.
+    """
 
     kinds: Collection[TaskKind] = ("query", "joint", "map", "predict", "score")
 
@@ -26,7 +29,7 @@ class JunctionTree:
         if network.dynamic:
             return Refusal(error("the junction tree needs a static or unrolled network"))
         if task.kind in ("predict", "score"):
-            from bndsl_compiler.exact.static.batch import row_marginals
+            from bndsl_compiler.exact.quadrature.batch import row_marginals
 
             return Plan(_METHOD, lambda parameters, rows: row_marginals(network, parameters, rows, question.targets))
         if cause := why_not_exact(network, question, joint=task.kind == "joint"):

@@ -7,6 +7,7 @@ parameter values, any number of times. To add a method, write a class like `Junc
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from bndsl_compiler.ir.network import Network
@@ -41,16 +42,24 @@ class Refusal(NamedTuple):
     error: Error
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     """A task that an engine has accepted."""
 
     method: str
     compute: Callable[[Parameters, Any], Any]  # takes the parameter values and the rows, which a question lacks
     refusal: Refusal | None = None  # from a preferred engine, if one refused
+    fallback: Callable[[Error], Plan | None] | None = None  # finds another plan, if this one fails with that error
 
     def run(self, parameters: Parameters, rows: Rows | None = None) -> Answer:
         """Compute the answer. If the rows force an approximation, the answer names that as its method."""
-        value = self.compute(parameters, rows)
+        try:
+            value = self.compute(parameters, rows)
+        except Error as failure:
+            if not (self.fallback and (other := self.fallback(failure))):
+                raise
+            self.refusal = Refusal(failure)
+            return other.run(parameters, rows)
         return Answer(value, getattr(value, "approximate", "") or self.method)
 
 

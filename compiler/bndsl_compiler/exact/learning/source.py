@@ -9,6 +9,8 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.statistics.complete import available_statistics, complete_statistics
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
+from bndsl_compiler.exact.quadrature.gaps import lacks_censored_parent
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, Role, case_parameters
 from bndsl_compiler.ir.parameters import Ints, Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
@@ -62,7 +64,7 @@ class LocalRows:
         return self.rows
 
     def complete(self, network: Network) -> Statistics | None:
-        return complete_statistics(network, self.rows)
+        return None if lacks_censored_parent(network, self.rows) else complete_statistics(network, self.rows)
 
     def available(self, network: Network) -> Statistics:
         return available_statistics(network, self.rows)
@@ -72,9 +74,9 @@ class LocalRows:
             from bndsl_compiler.exact.dynamic.series import SeriesExpectation
 
             return SeriesExpectation(network, self.rows)
-        from bndsl_compiler.exact.static.batch import Expectation
+        from bndsl_compiler.exact.quadrature.e_step import expectation
 
-        return Expectation(network, self.rows, self.observed)
+        return expectation(network, self.rows, self.observed)
 
     def loglik(self, network: Network, parameters: Parameters) -> float:
         if network.dynamic:
@@ -82,7 +84,7 @@ class LocalRows:
 
             logliks = series_logliks(network, parameters, self.rows)[0]
         else:
-            from bndsl_compiler.exact.static.batch import row_logliks
+            from bndsl_compiler.exact.quadrature.batch import row_logliks
 
             logliks = row_logliks(network, parameters, self.rows)
         weights = np.ones(self.rows.count) if self.rows.weights is None else self.rows.weights
@@ -129,7 +131,8 @@ def decisions_as_inputs(network: Network) -> Network:
         return network
     variables = {name: replace(v, role=Role.INPUT) if name in decisions else v for name, v in network.variables.items()}
     nodes = {name: cases for name, cases in network.nodes.items() if name not in decisions}
-    used = {name for cases in nodes.values() for case in cases for name in case_parameters(case)}
+    read = (name for cases in nodes.values() for case in cases for name in case_parameters(case))
+    used = with_sources(network.parameters, read)
     held = {name: replace(p, free=np.zeros_like(p.free)) for name, p in network.parameters.items() if name not in used}
     return Network(variables, nodes, {**network.parameters, **held}, horizon=network.horizon)
 

@@ -24,6 +24,7 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.censoring import uncensored
 
 TABLE_NODES = 1e7  # for all the rows of a table together, unless that leaves too few for each
 
@@ -66,6 +67,9 @@ def range_probability(
     found = row_marginals(network, parameters, ranged, (), effort.with_target())
     with np.errstate(invalid="ignore"):
         probs = np.minimum(np.exp(found.logliks - logliks), 1.0)
+    if target.name in rows.columns and target.name in network.non_gaussian:  # there a range replaces the value
+        cells = rows.columns[target.name][0]
+        probs = np.where(np.isnan(cells), probs, target.range.contains(cells))
     return replace(found, marginals={target.label: probs}, logliks=logliks)
 
 
@@ -92,6 +96,7 @@ def _integrated(
     network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], effort: Effort
 ) -> RowMarginals:
     pattern, parts = pattern_of_rows(network, replace(rows, ranges={})), []
+    network = uncensored(network, pattern.observed)
     for number, own in reversed(list(enumerate(target_sets(network, pattern, targets)))):
         queries = [marginal_query(network, pattern, target) for target in own]
         for index, some, plan in plan_rows(network, rows, queries):
@@ -122,7 +127,12 @@ def _marginals(
 
 
 def _completed(
-    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], names: Sequence[str], effort: Effort
+    network: Network,
+    parameters: Parameters,
+    rows: Rows,
+    targets: Sequence[Target],
+    names: Sequence[str],
+    effort: Effort,
 ) -> RowMarginals:
     """Average the marginals of the completed rows."""
     inner = effort.inner()
@@ -160,7 +170,9 @@ def _assembled(parts: Sequence[tuple[Ints, RowMarginals]], count: int) -> RowMar
         whole[..., logliks == -np.inf] = np.nan
     marginals = {label: Moments(*arrays[:2]) if arrays[1:] else arrays[0] for label, arrays in found.items()}
     method = reduce(cruder, (part.approximate for _, part in parts))
-    return RowMarginals(marginals, logliks, method, error=max(part.error or 0.0 for _, part in parts) if method else None)
+    return RowMarginals(
+        marginals, logliks, method, error=max(part.error or 0.0 for _, part in parts) if method else None
+    )
 
 
 def _arrays(marginal: Floats | Moments) -> Iterator[Floats]:

@@ -77,8 +77,10 @@ def complete(
     """Complete the first of the variables, which every row lacks, and with a continuous one all those up to a count."""
     continuous = tuple(takewhile(lambda name: not network.variables[name].is_count, names))
     names = continuous or tuple(names[:1])
-    columns, exact = [(name, 0) for name in names], uncensored(network, names)
-    plain = replace(rows, weights=None, ranges={key: within for key, within in rows.ranges.items() if key not in columns})
+    columns, exact = [(name, 0) for name in names], _never_censored(network, names)
+    plain = replace(
+        rows, weights=None, ranges={key: within for key, within in rows.ranges.items() if key not in columns}
+    )
 
     def completed(owners: Ints, values: Floats) -> Rows:
         numbers = len(owners) * (1 + sum(np.size(cells) for cells in rows.columns.values()) / rows.count)
@@ -120,7 +122,10 @@ def _summed(outline: _Outline, log_joint: Callable[[Ints, Floats], Floats]) -> t
         tails = np.where([low > outline.low, high < outline.high], np.fmin(np.exp(edges - totals) * width, 1.0), 0.0)
         if not (wider := tails > 10 * _NEGLIGIBLE).any():
             break
-        lower, higher = np.maximum(low - width * wider[0], outline.low), np.minimum(high + width * wider[1], outline.high)
+        lower, higher = (
+            np.maximum(low - width * wider[0], outline.low),
+            np.minimum(high + width * wider[1], outline.high),
+        )
         added, low, high = [(lower, low - 1), (high + 1, higher)], lower, higher
     owners, values, logs = map(np.concatenate, zip(*parts or [(np.arange(0), low[:0], low[:0])], strict=True))
     return owners, values[None], logs, tails.sum(axis=0), QUADRATURE
@@ -135,7 +140,9 @@ def _integrated(
     size, count = centre.shape
 
     def values_at(owners: Ints, z: Floats) -> tuple[Floats, Floats]:
-        x, log_slope = _bounded(centre[:, owners] + 2 * scale[:, owners] * np.sinh(z / 2), low[:, owners], high[:, owners])
+        x, log_slope = _bounded(
+            centre[:, owners] + 2 * scale[:, owners] * np.sinh(z / 2), low[:, owners], high[:, owners]
+        )
         return x, (log_slope + np.log(scale[:, owners] * np.cosh(z / 2))).sum(axis=0)
 
     def log_ratio(sources: Ints, z: Floats) -> Floats:
@@ -180,7 +187,9 @@ def _outlines(network: Network, parameters: Parameters, rows: Rows, names: Seque
         else:
             offset, weights, _ = linear_gaussian(node, parameters, states, reader, allowed)
             means = sum((weights[..., i] * reader.cells(ref)[:, None] for i, ref in enumerate(node.continuous)), offset)
-            middle = np.nanmean(np.where(allowed[..., None], means, np.nan).reshape(-1, rows.count, means.shape[-1]), 0).T
+            middle = np.nanmean(
+                np.where(allowed[..., None], means, np.nan).reshape(-1, rows.count, means.shape[-1]), 0
+            ).T
         if name in names:
             settled = all(filled.columns[ref.name] is rows.columns.get(ref.name) for ref in node.continuous)
             found[name] = _Outline(quantiles, *_ends(network, rows, name, quantiles if settled else None))
@@ -208,7 +217,7 @@ def _ends(network: Network, rows: Rows, name: str, quantiles: Floats | None) -> 
 
 
 @lru_cache(maxsize=16)
-def uncensored(network: Network, names: tuple[str, ...]) -> Network:
+def _never_censored(network: Network, names: tuple[str, ...]) -> Network:
     """Let the variables' conditions for censoring never hold. They stay in place, so the statistics keep their layout."""
     nodes = dict(network.nodes)
     for name in names:

@@ -10,7 +10,6 @@ import numpy as np
 
 from bndsl_compiler.exact.distributions.base import count_quantile
 from bndsl_compiler.exact.quadrature.batch import range_probability, row_logliks
-from bndsl_compiler.exact.quadrature.completion import uncensored
 from bndsl_compiler.exact.quadrature.groups import with_values
 from bndsl_compiler.exact.quadrature.methods import Effort
 from bndsl_compiler.exact.static.observation_pattern import Column
@@ -45,8 +44,8 @@ class IntegratedCurve:
         inside &= ~self.network.variables[name].support.excludes(points)
         rows = replace(self.row, ranges=ranges).take(np.zeros(np.count_nonzero(inside), dtype=int))
         rows = with_values(self.network, rows, [self.column], points[None, inside])
-        network, heights = uncensored(self.network, (name,)), np.zeros(len(points))
-        logliks = row_logliks(network, self.parameters, rows, Effort.shared(_DENSITY_NODES, rows.count))
+        heights = np.zeros(len(points))
+        logliks = row_logliks(self.network, self.parameters, rows, Effort.shared(_DENSITY_NODES, rows.count))
         heights[inside] = np.exp(logliks - self.log_evidence)
         return heights.reshape(np.shape(x))
 
@@ -64,7 +63,9 @@ class IntegratedCurve:
             return float(x > 0), float(x < 0)
         upper = x > self.mean
         target = Target("", *self.column, Range.tail(">" if upper else "<=", x))
-        found = range_probability(self.network, self.parameters, self.row, target, np.array([self.log_evidence]), _EFFORT)
+        found = range_probability(
+            self.network, self.parameters, self.row, target, np.array([self.log_evidence]), _EFFORT
+        )
         tail = float(np.ravel(found.marginals[""])[0])
         return (1 - tail, tail) if upper else (tail, 1 - tail)
 

@@ -11,12 +11,15 @@ import numpy as np
 from bndsl_compiler.exact.gaussian.systems import group_rows
 from bndsl_compiler.exact.node_scope import case_numbers, censored, node_scope_of
 from bndsl_compiler.exact.static.blocks import column_of
+from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.static.observation_pattern import Column
 from bndsl_compiler.exact.static.relevance import rows_observing
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Ints
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.transforms.censoring import censoring_of
+from bndsl_grammar.diagnostics import Diagnostic
 
 
 class Gaps(NamedTuple):
@@ -44,14 +47,29 @@ def find_gaps(network: Network, rows: Rows, queried: Collection[str] = ()) -> Ga
         matters = relevant_rows(network, rows, queried)
         for (name, component), children in links.items():
             missing = np.isnan(rows.columns[name][component]) if name in rows.columns else np.ones(rows.count, bool)
-            if name in network.non_gaussian:
+            needed = np.logical_or.reduce([matters[child] for child in children])
+            if censoring_of(network, name):
                 missing = missing | np.logical_or(*censored_rows(network, name, rows))
-            if missing.any() and (open_rows := missing & np.logical_or.reduce([matters[c] for c in children])).any():
+                if (unsure := needed & ~missing & _is_unsure(network, name, rows)).any():
+                    message = f"`{children[0]}` depends on `{name}`, and it is not known whether that is censored"
+                    hint = "Fill in the cell that says so, or remove the value."
+                    raise NotExact(Diagnostic(message, hint=hint, place=rows.place(int(unsure.argmax()))))
+            if (open_rows := missing & needed).any():
                 if name in network.non_gaussian:
                     other[name] = open_rows
                 else:
                     gaussian |= open_rows
     return Gaps(gaussian, {name: other[name] for name in network.nodes if name in other} if other else {})
+
+
+def lacks_censored_parent(network: Network, rows: Rows) -> bool:
+    """Return whether a node reads a value that may be censored, so that rows with no missing cell are incomplete."""
+    censored = [name for name in network.non_gaussian if censoring_of(network, name)]
+    return any(
+        (name, 0) in nonlinear_links(network)
+        and (np.logical_or(*censored_rows(network, name, rows)) | _is_unsure(network, name, rows)).any()
+        for name in censored
+    )
 
 
 @lru_cache(maxsize=16)
@@ -92,3 +110,9 @@ def censored_rows(network: Network, name: str, rows: Rows) -> tuple[Flags, Flags
             over, under = censored(case, states)
             above, below = above | (over & applies), below | (under & applies)
     return above, below
+
+
+def _is_unsure(network: Network, name: str, rows: Rows) -> Flags:
+    """Flag the rows that do not say whether a value is censored."""
+    conditions = (rows.columns.get(one.condition.ref.name, MISSING_STATE) for one in censoring_of(network, name))
+    return np.logical_or.reduce([np.broadcast_to(states == MISSING_STATE, rows.count) for states in conditions])

@@ -126,7 +126,9 @@ class GroupPosterior:
 def with_values(network: Network, rows: Rows, columns: Sequence[Column], values: Floats) -> Rows:
     """Return the rows with these components set, from (columns, rows)."""
     filled = {
-        name: rows.columns[name].copy() if name in rows.columns else np.full((network.variables[name].size, rows.count), np.nan)
+        name: rows.columns[name].copy()
+        if name in rows.columns
+        else np.full((network.variables[name].size, rows.count), np.nan)
         for name in {name for name, _ in columns}
     }
     for (name, component), cells in zip(columns, values, strict=True):

@@ -49,7 +49,9 @@ class Integration(Inference):
         sites = {site.name: site for group in plan.site_groups for site in group.sites if isinstance(site, NodeSite)}
         taken = {*gaussian_ranges(self.network, rows), *((name, 0) for name in sites)}
         absent = np.zeros((1, rows.count))
-        filled = {n: np.nan_to_num(rows.columns.get(n, absent)) for n in sites.keys() & self.network.non_gaussian.keys()}
+        filled = {
+            n: np.nan_to_num(rows.columns.get(n, absent)) for n in sites.keys() & self.network.non_gaussian.keys()
+        }
         ranges = {column: within for column, within in rows.ranges.items() if column not in taken}
         skeleton = replace(rows, columns={**rows.columns, **filled}, ranges=ranges)
         super().__init__(plan, {**parameters, **plan.ones}, skeleton, placed, penalty)

@@ -20,14 +20,14 @@ from bndsl_compiler.exact.quadrature.sites import NodeSite, RangeSite, Site
 from bndsl_compiler.exact.static.blocks import column_of
 from bndsl_compiler.exact.static.junction_tree import Scope, plan_tree
 from bndsl_compiler.exact.static.observation_pattern import Column, ObservationPattern, fix_decisions
+from bndsl_compiler.exact.static.partition import plan_row_groups
 from bndsl_compiler.exact.static.plan import JointQuery, Plan, plan_inference, queried_names
 from bndsl_compiler.exact.static.relevance import require_inputs
 from bndsl_compiler.ir.graph import ancestors, connected_components, reachable
+from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Case, Distribution, Network, Role
 from bndsl_compiler.ir.parameters import Ints, Kind, Parameter, Parameters
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.limits import memory_limit
-from bndsl_compiler.exact.static.partition import plan_row_groups
 
 _CHUNK_NODES = 2**22
 
@@ -105,7 +105,9 @@ def _cached_plan(
     informing = [_informing(query, homes, links, always) for query in queries]
     nodes = {site.name: site for site in sites if isinstance(site, NodeSite)}
     extended = [
-        _joined([query._replace(count_node="") if query.count_node in nodes else query, *(groups[g].query for g in own)])
+        _joined(
+            [query._replace(count_node="") if query.count_node in nodes else query, *(groups[g].query for g in own)]
+        )
         for query, own in zip(queries, informing, strict=True)
     ]
     skeleton, ones = _without(network, nodes.values())

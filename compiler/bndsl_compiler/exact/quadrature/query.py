@@ -17,6 +17,7 @@ from bndsl_compiler.exact.quadrature.plan import plan_rows
 from bndsl_compiler.exact.static import query
 from bndsl_compiler.exact.static.conflicts import unresolved_evidence
 from bndsl_compiler.exact.static.errors import NotExact
+from bndsl_compiler.exact.static.exactness import why_not_exact
 from bndsl_compiler.exact.static.junction_tree import Scope
 from bndsl_compiler.exact.static.mixtures import whole_mixture
 from bndsl_compiler.exact.static.observation_pattern import pattern_of_rows, row_of
@@ -27,7 +28,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals, Moments
-from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_grammar.diagnostics import Diagnostic, error
 
 _LARGEST_ERROR = 0.02  # beyond which the error estimate of importance sampling cannot be trusted either
@@ -36,8 +37,10 @@ _LEAST_ERROR = 1e-12  # for the nodes that are dropped, and for rounding
 
 def can_integrate(network: Network, question: Question, joint: bool = False) -> bool:
     """Return whether the question needs integration over Gaussians, and over nothing else."""
-    network, row = apply_do(network, question.evidence), row_of(question.evidence)
-    names = [target.name for target in question.targets]
+    if not why_not_exact(network, question, joint):
+        return False
+    network, evidence = settled(network, question.evidence)
+    row, names = row_of(evidence), [target.name for target in question.targets]
     gaps = find_gaps(network, row, names)
     stacked = joint and not (network.non_gaussian.keys() - row.columns.keys()).isdisjoint(names)
     return bool(gaps.gaussian[0]) and not gaps.other and not stacked
@@ -54,7 +57,9 @@ def marginals(network: Network, parameters: Parameters, question: Question) -> M
         found |= {target.label: run.marginal(number) for number, target in enumerate(targets)}
     for target in question.targets:
         if target.range:
-            share = range_probability(asked.network, parameters, asked.row, target, np.array([asked.log_total]), Effort())
+            share = range_probability(
+                asked.network, parameters, asked.row, target, np.array([asked.log_total]), Effort()
+            )
             found[target.label] = float(np.ravel(share.marginals[target.label])[0])
             asked.note(share.approximate, share.error or 0.0)
     return Marginals({target.label: found[target.label] for target in question.targets}, *asked.summary)
@@ -86,8 +91,8 @@ class _Asked:
     """A question, and what its runs have found of the evidence, the method and the error."""
 
     def __init__(self, network: Network, parameters: Parameters, question: Question) -> None:
-        self.network, self.parameters = apply_do(network, question.evidence), parameters
-        self.evidence, self.row = question.evidence, row_of(question.evidence)
+        self.network, self.evidence = settled(network, question.evidence)
+        self.parameters, self.row = parameters, row_of(self.evidence)
         self.pattern = pattern_of_rows(self.network, replace(self.row, ranges={}))
         self.log_total, self.method, self.error = math.nan, "", _LEAST_ERROR
 

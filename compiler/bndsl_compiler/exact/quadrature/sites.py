@@ -158,7 +158,9 @@ class SiteCase:
     def _eta(self, predictors: Floats, reader: Reader, states: States, needed: Flags) -> Eta:
         """Return the arguments, with the axes (nodes, rows)."""
         by_argument = {
-            number: predictors[:, place.start].T if place.stop == place.start + 1 else predictors[:, place].transpose(2, 0, 1)
+            number: predictors[:, place.start].T
+            if place.stop == place.start + 1
+            else predictors[:, place].transpose(2, 0, 1)
             for number, place in self._places.items()
         }
         return node_scope.case_eta(self.node, self.case, self.given.parameters, states, reader, needed, by_argument)
@@ -180,7 +182,9 @@ class SiteCase:
                 scale = node_scope.argument_multiplier(self.case, reader, False, self.given.parameters, number)
                 marks[:, place.start] = to_predictor(Scale.REAL, distribution.arguments[number].link, ends / scale).T
                 if distribution.family == "Uniform" and not self._range and not distribution.censoring:
-                    bounds[:, place.start, 1 - number] = np.where(scale > 0, marks[:, place.start, 0], _EVERYWHERE[1 - number])
+                    bounds[:, place.start, 1 - number] = np.where(
+                        scale > 0, marks[:, place.start, 0], _EVERYWHERE[1 - number]
+                    )
         return (marks,) if distribution.family == "StudentT" else (marks, bounds)
 
     def _reading(self, sources: Ints | None) -> tuple[Reader, States]:
