@@ -12,7 +12,7 @@ SURVIVAL = (
     KIND + "input lost : {no, yes}\nT ~ Weibull(shape = 1.4, scale = s[K]) censored if lost = yes\ns = [200, 600]\n"
 )
 TIMES, PRIOR = stats.weibull_min(1.4, scale=np.array([200, 600])), np.array([0.3, 0.7])
-HURDLE = KIND + "Y ~ N(0, 0) if K = a\nY ~ Exponential(mean = 0.01) otherwise\n"
+HURDLE = KIND + "Y | K = a ~ N(0, 0)\nY | K = b ~ Exponential(mean = 0.01)\n"
 
 # Each right side, with its two components where x = 2 and c = [-0.5, 0.4].
 C = np.array([-0.5, 0.4])
@@ -50,7 +50,7 @@ def test_a_family_is_a_target_evidence_and_a_range(line):
     assert_allclose(found.quantile(found.cdf(y) - 1e-12), y)
     assert_allclose([*answer.marginals.values()][1].prob, (peer.cdf(high) - peer.cdf(low)) @ PRIOR)
     assert_allclose(probs(model.query("K", {"x": 2, "Y": y})["K"]), normalised(density * PRIOR))
-    ranged = model.query(["K", "Y"], f"x = 2, Y > {low}")
+    ranged = model.query(["K", "Y"], {"x": 2, "Y": f"> {low}"})
     assert_allclose(probs(ranged["K"]), normalised(peer.sf(low) * PRIOR))
     assert_allclose(ranged["Y"].cdf(high), 1 - peer.sf(high) @ PRIOR / (peer.sf(low) @ PRIOR))
     assert "mixture of 2" in str(ranged)
@@ -58,22 +58,23 @@ def test_a_family_is_a_target_evidence_and_a_range(line):
 
 def test_a_censored_value_in_a_question_is_a_range():
     model, survives = bndsl.loads(SURVIVAL), lambda t: TIMES.sf(t) @ PRIOR
-    for evidence in ("T > 365", "T = 365, lost = yes", "T > 365, lost = no"):
+    for evidence in ({"T": "> 365"}, {"T": 365, "lost": "yes"}, {"T": "> 365", "lost": "no"}):
         answer = model.query(["T", "T > 730"], evidence)
         assert_allclose(answer["T > 730"].prob, survives(730) / survives(365))
         assert_allclose(answer["T"].mean, 365 + integrate.quad(survives, 365, np.inf)[0] / survives(365))
         assert_allclose(survives(answer["T"].quantile(0.5)), survives(365) / 2)
         assert_allclose(answer.log_evidence, np.log(survives(365)))
-    for evidence in ("T = 365", "T = 365, lost = no"):
+    for evidence in ({"T": 365}, {"T": 365, "lost": "no"}):
         assert_allclose(probs(model.query("K", evidence)["K"]), normalised(TIMES.pdf(365) * PRIOR))
 
 
 def test_a_row_is_censored_or_not():
     model, rows = bndsl.loads(SURVIVAL), {"T": [365, 365, np.nan], "lost": ["yes", "no", "no"]}
     likelihoods = np.array([TIMES.sf(365), TIMES.pdf(365), [1, 1]]) * PRIOR
-    found = model.predict(rows, ["K", "T > 730"])
-    assert_allclose(found["K"].probs["a"], likelihoods[:, 0] / likelihoods.sum(axis=1))
-    assert_allclose(found["T > 730"].prob, TIMES.sf(730) @ PRIOR * np.array([1 / likelihoods[0].sum(), 0, 1]))
+    found, beyond = model.predict(rows), integrate.quad(lambda t: TIMES.sf(t) @ PRIOR, 365, np.inf)[0]
+    assert_allclose(found["K=a"], likelihoods[:, 0] / likelihoods.sum(axis=1))
+    assert_allclose(found["T.mean"], [365 + beyond / likelihoods[0].sum(), 365, TIMES.mean() @ PRIOR])
+    assert_allclose(found["loglik"], np.log(likelihoods.sum(axis=1)), atol=1e-15)
 
 
 def test_a_censored_gaussian_is_linear_again_where_nothing_is_censored():
@@ -81,13 +82,13 @@ def test_a_censored_gaussian_is_linear_again_where_nothing_is_censored():
     assert_allclose(model.query("X", {"Y": 7})["X"].mean, 1 + 8 / 25 * 5)
     assert_allclose(model.query("Y", {"Z": 7})["Y"].mean, 2 + 25 / 26 * 5)
     assert_allclose(
-        model.query("Y", "X = 1, Y = 0, low = yes")["Y"].mean, stats.truncnorm(-np.inf, -2 / 3, 2, 3).mean()
+        model.query("Y", {"X": 1, "Y": 0, "low": "yes"})["Y"].mean, stats.truncnorm(-np.inf, -2 / 3, 2, 3).mean()
     )
 
 
 def test_a_range_on_a_gaussian():
     model, peer = bndsl.loads(KIND + "Y ~ N(m[K], 4)\nm = [0, 3]\n"), stats.norm([0, 3], 2)
-    assert_allclose(probs(model.query("K", "1 < Y < 2")["K"]), normalised((peer.cdf(2) - peer.cdf(1)) * PRIOR))
+    assert_allclose(probs(model.query("K", {"Y": "1 < Y < 2"})["K"]), normalised((peer.cdf(2) - peer.cdf(1)) * PRIOR))
     answer = model.query(["40 < Y < 41", "-41 < Y < -40", "-1 < Y < 2"])
     expected = [peer.sf(40) - peer.sf(41), peer.cdf(-40) - peer.cdf(-41), peer.cdf(2) - peer.cdf(-1)]
     assert_allclose([one.prob for one in answer.marginals.values()], expected @ PRIOR, rtol=1e-10)
@@ -96,11 +97,11 @@ def test_a_range_on_a_gaussian():
 def test_a_point_mass_outweighs_a_density():
     model = bndsl.loads(HURDLE)
     assert [probs(model.query("K", {"Y": y})["K"]) for y in (0, 0.5)] == [[1, 0], [0, 1]]
-    assert_allclose(model.predict({"Y": [0, 0.5, np.nan]}, "K")["K"].probs["a"], [1, 0, 0.3])
+    assert_allclose(model.predict({"Y": [0, 0.5, np.nan]}, "K")["K=a"], [1, 0, 0.3])
     answer = model.query(["Y", "Y > 0", "Y >= 0", "Y < 0"])
     assert_allclose([answer[label].prob for label in ("Y > 0", "Y >= 0", "Y < 0")], [0.7, 1, 0])
     assert_allclose(answer["Y"].quantile([0.2, 0.65]), [0, 0.01 * np.log(2)])
-    assert_allclose([model.query("Y", given)["Y"].mean for given in ("Y > 0", "Y >= 0")], [0.01, 0.007])
+    assert_allclose([model.query("Y", {"Y": given})["Y"].mean for given in ("> 0", ">= 0")], [0.01, 0.007])
     assert answer["Y"].plot()
 
 
@@ -121,9 +122,9 @@ def test_a_heavy_tail_is_stated():
 
 
 def test_a_covariance_may_be_a_matrix_of_inputs():
-    model = bndsl.loads("input d\nX : R^2\nX ~ N([0, 0], q·[[d, 1], [1, 2]])\nq = 3\n")
-    assert_allclose(model.predict({"d": [1, 4], "X.2": [2, 2]}, "X")["X"].cov[:, 0, 0], [1.5, 10.5])
-    with pytest.raises(bndsl.Error, match=r"row 2.*positive semidefinite where `d` is 0\.1"):
+    model = bndsl.loads("input d\nX : real[2]\nX ~ N([0, 0], q·[[d, 1], [1, 2]])\nq = 3\n")
+    assert_allclose(model.predict({"d": [1, 4], "X.1": [np.nan] * 2, "X.2": [2, 2]})["X.1.sd"] ** 2, [1.5, 10.5])
+    with pytest.raises(bndsl.Error, match=r"row 2.*positive semidefinite .* where `d` is 0\.1"):
         model.predict({"d": [1, 0.1]}, "X")
 
 
@@ -135,14 +136,14 @@ def test_a_covariance_may_be_a_matrix_of_inputs():
         ("Binomial(9, (3 / x)·logistic(2))", 1, "probability of `Y` is not between 0 and 1"),
         ("Uniform(5, x)", 5.5, "low end of `Y` is 5, which is not below its high end, 3"),
         ("Gamma(shape = x - 3, mean = 1)", 1, "shape of `Y` is 0"),
-        ("Gamma(shape = 1, mean = x - 4)", 1, "is negative where `x` is 3"),
-        ("Poisson(exp(1800 - 300·x))", 1, "rate of `Y` overflows"),
-        ("Weibull(shape = 1, scale = exp(1800 - 300·x))", np.nan, "scale of `Y` overflows"),
+        ("Gamma(shape = 1, mean = x - 4)", 1, "mean is negative .* where `x` is 3"),
+        ("Poisson(exp(1800 - b·x))", 1, "rate of `Y` overflows"),
+        ("Weibull(shape = 1, scale = exp(1800 - b·x))", np.nan, "scale of `Y` overflows"),
     ],
 )
 def test_a_bad_argument_names_its_row(line, y, message):
     with pytest.raises(bndsl.Error, match=f"(?s)row 2.*{message}"):
-        bndsl.loads(f"input x\nY ~ {line}\n").predict({"x": [6, 3], "Y": [y, y]}, "Y")
+        bndsl.loads(f"input x\nY ~ {line}\n" + "b = 300\n" * ("b·" in line)).predict({"x": [6, 3], "Y": [y, y]})
 
 
 def test_a_utility_reads_a_mean():
@@ -160,5 +161,5 @@ price = [0, 4]
     ill = special.expit(np.array([-1, -3]) + 1.2)
     utilities = -10 * np.exp(0.6) * (1 - ill + ill * np.exp(1.5)) - [0, 4]
     assert_allclose(bndsl.loads(text).solve().expected_utility, utilities.max())
-    with pytest.raises(bndsl.Error, match="cannot be exact, since the .* reads `age`"):
+    with pytest.raises(bndsl.Error, match=r"cannot be exact, since the .* reads `age`"):
         bndsl.loads(text.replace("N(60, 0)", "N(60, 9)")).solve()

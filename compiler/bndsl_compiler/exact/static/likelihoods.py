@@ -86,7 +86,7 @@ def family_noun(network: Network, name: str) -> str:
 
 
 def with_missing_counts_as_zero(plan: Plan, rows: Rows) -> Rows:
-    """Fill in the numeric likelihood nodes that Gaussian nodes read. Any value serves, since such a child is barren in that row."""
+    """Fill in the likelihood nodes that Gaussians read. Any value serves, since such a child is barren in that row."""
     counts = {parent.name for _, parent in plan.must_observe} & plan.network.non_gaussian.keys()
     filled = {name: np.nan_to_num(rows.columns[name]) for name in counts}
     return replace(rows, columns={**rows.columns, **filled}) if filled else rows

@@ -219,7 +219,7 @@ def _must_observe(
     queries: Sequence[JointQuery],
     pattern: ObservationPattern,
 ) -> list[tuple[str, Ref]]:
-    """List the values that may be missing or censored but cannot be integrated out, each after the node that needs it."""
+    """List the values that may be unknown but cannot be integrated out, each after the node that needs it."""
     scopes = [factor.source for factor in likelihoods if not isinstance(factor.source, str)]
     pairs = [(scope.variable.name, ref) for scope in scopes for ref in scope.continuous]
     if counts := network.non_gaussian:
