@@ -133,7 +133,7 @@ def test_a_covariance_may_be_a_matrix_of_inputs():
     [
         ("Binomial(x, 0.5)", 4, "`Y` is 4, which is more than its 3 trials"),
         ("Binomial(x / 2, 0.5)", 1, "trials of `Y` is 1.5"),
-        ("Binomial(9, (3 / x)·logistic(2))", 1, "probability of `Y` is not between 0 and 1"),
+        ("Binomial(9, (7 - x)·logistic(2))", 1, "probability of `Y` is not between 0 and 1"),
         ("Uniform(5, x)", 5.5, "low end of `Y` is 5, which is not below its high end, 3"),
         ("Gamma(shape = x - 3, mean = 1)", 1, "shape of `Y` is 0"),
         ("Gamma(shape = 1, mean = x - 4)", 1, "mean is negative .* where `x` is 3"),

@@ -10,6 +10,7 @@ from scipy import integrate, special, stats
 
 from bndsl_compiler.exact.distributions import LIKELIHOODS, NUMERIC, ORDINAL, TABLES, UNIVARIATE
 from bndsl_compiler.exact.distributions.links import Scale, link_expansion, to_eta, to_predictor
+from bndsl_compiler.exact.distributions.truncation import truncated_moments
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, LIKELIHOOD, TABLE, Link
 from bndsl_compiler.ir.ranges import Range
 
@@ -151,6 +152,23 @@ def test_a_tail_too_small_for_a_float_keeps_its_digits(name, arguments, y, below
         expected = at + np.log(abs(y) * ratio[0])
     assert expected < -745
     assert_allclose(family.log_tail(eta, np.array(float(y)), below), expected, rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "low", "high", "mean", "variance"),
+    [
+        pytest.param("Exponential", (2,), 1e7, np.inf, 1e7 + 2, 4, id="memoryless"),
+        pytest.param("Normal", (0, 1), -np.inf, -1e4, -1e4 - 1e-4, 1e-8, id="far-below"),
+        pytest.param("Weibull", (1.4, 600), 300, 300.0001, 300.00005, 1e-8 / 12, id="narrow"),
+        pytest.param("StudentT", (1, 0, 1), 0, 1e-5, 5e-6, 1e-10 / 12, id="narrow-at-the-mode"),
+        pytest.param("NegBinomial", (3, 1), 1e6, 1e6 + 2, 1e6 + 10 / 7, 12 / 49, id="two-counts"),
+        pytest.param("Beta", (1, 0.5), 0.999, np.inf, 1 - 1e-3 / 3, 4e-6 / 45, id="singular-end"),
+    ],
+)
+def test_a_narrow_or_distant_range_keeps_its_variance(name, arguments, low, high, mean, variance):
+    family, eta, _ = build(name, arguments)
+    found = truncated_moments(family, eta, np.array([low], float), np.array([high], float))
+    assert_allclose([(found[0] - mean) / variance**0.5, found[1] / variance - 1], 0, atol=1e-6)
 
 
 def test_a_large_shape_approaches_the_limiting_family_smoothly():

@@ -10,6 +10,7 @@ import numpy as np
 
 from bndsl_compiler.exact.distributions import NUMERIC
 from bndsl_compiler.exact.distributions.base import Eta, Numeric, quietly
+from bndsl_compiler.exact.distributions.truncation import truncated_moments
 from bndsl_compiler.ir.distributions import FAMILIES
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.parameters import Floats
@@ -37,12 +38,7 @@ class Part:
         return self.family.log_between(self.eta, *self.bounds) if self.bounds else 0.0
 
     def moments(self) -> tuple[Floats, Floats]:
-        whole = self.family.moments(self.eta)
-        if not self.bounds:
-            return whole
-        (low, high), (mean, variance) = self.bounds, self.family.moments_between(self.eta, *self.bounds)
-        uncut = (low == -np.inf) & (high == np.inf)
-        return np.where(uncut, whole[0], np.clip(mean, low, high)), np.where(uncut, whole[1], variance)
+        return truncated_moments(self.family, self.eta, *self.bounds) if self.bounds else self.family.moments(self.eta)
 
     def clipped(self, low: Floats, high: Floats) -> tuple[Floats, Floats]:
         return (np.maximum(low, self.bounds[0]), np.minimum(high, self.bounds[1])) if self.bounds else (low, high)
