@@ -27,6 +27,7 @@ from bndsl_compiler.sampling.queries.conditioning import (
 )
 from bndsl_compiler.sampling.queries.problem import QueryProblem
 from bndsl_compiler.sampling.queries.proposal import INFORMED_SHARE, Proposal, draw_states
+from bndsl_compiler.sampling.summands import POINT_MASS
 
 IMPOSSIBLE_RANK = 2**32
 
@@ -82,6 +83,19 @@ class ImportanceSampler:
     def held(self) -> set[str]:
         """The numbers that keep their proposed values, since Gaussian nodes are conditioned given them."""
         return {name for block in self.blocks for name in block.switches if not self.problem.is_discrete(name)}
+
+    @cached_property
+    def pivots(self) -> dict[str, str]:
+        """For an observed sum with no noise and no Gaussian term, its last term, which must make up the difference."""
+        problem, network, found = self.problem, self.problem.network, {}
+        for block in self.blocks:
+            name, *others = block.spans
+            noises = [problem.parameters.get(case.distribution.noise.parameter, 1) for case in network.nodes[name]]
+            if block.switches and not others and block.size == 1 and not any(map(np.any, noises)):
+                last = network.variables[max(block.switches, key=list(network.nodes).index)]
+                if not (last.discrete or last.is_count):
+                    found[last.name] = name
+        return found
 
     @cached_property
     def truncated(self) -> dict[str, Range]:
@@ -180,6 +194,10 @@ class Batch:
             return self.values[name]
         if not sampler.weighs_noise:
             return problem.fixed(name)
+        if name in sampler.pivots:
+            self._solve(name, sampler.pivots[name])
+            self._add(None if may_move else log_probability(distribution, self.values[name][:, 0]))
+            return self.values[name][:, 0]
         if self._waits(name):
             self._condition()
         values, log_mass = self._from_noise(name, distribution)
@@ -221,6 +239,23 @@ class Batch:
             return values[:, None], log_mass
         return problem.clamped(name, problem.unshaped(name, numeric_value(distribution, noise))), None
 
+    def _solve(self, pivot: str, total: str) -> None:
+        """Give the pivot the value at which the total is as observed, and weigh by the Jacobian of that change."""
+        problem, means = self._problem, []
+
+        def choose(name: str, distribution: Any) -> Any:
+            if name == total:
+                means.append(distribution.loc)
+            if name == pivot:
+                return np.array(1j)  # the total's imaginary part is then its slope
+            return problem.shaped(name, self.values[name]) if name in self.values else problem.fixed(name)
+
+        problem.run(choose)
+        slope = np.where(means[0].imag == 0, np.nan, means[0].imag)
+        self.values[pivot] = np.broadcast_to((problem.observed[total] - means[0].real) / slope, self.count)[:, None]
+        self._add(-np.log(np.abs(slope)))
+        self._ranks += 1
+
     def _waits(self, name: str) -> bool:
         return any(name in block.spans for block in self._waiting)
 
@@ -250,7 +285,10 @@ class Batch:
             missed = of_states(probabilities(distribution), self.values[name]) == 0
             self._fall_short(distribution.value, distribution.range, missed)
         elif name not in problem.gaussians:
-            self._add(log_probability(distribution, problem.shaped(name, self.values[name])))
+            logs = log_probability(distribution, problem.shaped(name, self.values[name]))
+            on_point_mass = logs > POINT_MASS / 2
+            self._add(np.where(on_point_mass, 0, logs))
+            self._ranks += ~on_point_mass & (name in problem.network.non_gaussian)
         return problem.shaped(name, self.values[name])
 
     def _weigh_evidence(self) -> None:
