@@ -19,7 +19,8 @@ from bndsl.verification.record import Estimate, Sampling, Status, Verdict, worst
 from bndsl.verification.series.passes import MOST_WORK, total_work
 from bndsl.verification.series.rows import with_steps_ahead
 from bndsl_compiler.exact.learning.posterior.conjugate import conjugate_posterior
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.expressions import with_sources
+from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.questions import Target
@@ -30,13 +31,14 @@ from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_compiler.sampling.series.inference import SeriesInference
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
-from bndsl_compiler.sampling.summation.inference import expectations
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.summation.simulation import replicated_expectations
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import counted
 
 _MOST_DRAWS, _MOST_DRAWS_FOR_EXACT = 2048, 8192
 _MOST_ROWS = 10_000_000  # of inputs, over all the draws
+_MOST_SIMULATED = 2**25  # values of nodes, over all the draws
 _ANSWER_DRAWS = 500  # the effective sample size that an answer's bounds must have; bndsl draws twice as many
 _EXACT_ANSWER_DRAWS = 10_000  # the same, for bounds that name no `method` of sampling
 _SIGNIFICANCE = 1e-5  # over all the bounds of a step
@@ -49,6 +51,14 @@ class _Bounds(NamedTuple):
     names: list[str]
     values: Floats
     pairs: list[tuple[int, int]]  # of probabilities that sum to a constant
+
+
+class _Sets(NamedTuple):
+    """Some sets of parameter values, among which the network's input `SET` chooses."""
+
+    network: Network
+    parameters: Parameters
+    size: int
 
 
 def with_interval(verdict: Verdict, problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
@@ -83,7 +93,8 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     report_progress("checking the interval")
     is_exact = not interval["method"]
     chains, comparable = _posterior_draws(problem, sampling, more=is_exact)
-    values = _values_at_draws(problem, chains, more=is_exact)
+    values, errors = np.moveaxis(_values_at_draws(problem, chains, more=is_exact), -1, 0)
+    simulated = 6 * errors.mean(axis=(0, 1))  # the draws share their error, so it does not average out
     draws = values.reshape(-1, len(lower.names))
     effective_draws = _EXACT_ANSWER_DRAWS if is_exact else _ANSWER_DRAWS
     tail = (1 - level) / 2
@@ -92,7 +103,7 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     faults, estimates = [], {}
     for side, sign, bounds in (("lower", 1, lower), ("upper", -1, upper)):
         least, found, most = _plausible_quantiles(sign * values, tail, _SIGNIFICANCE / (2 * count), effective_draws)
-        slack = rounding(bounds.values) + 1e-9 * np.abs(draws).max(axis=0) + 1e-14
+        slack = rounding(bounds.values) + 1e-9 * np.abs(draws).max(axis=0) + 1e-14 + simulated
         wrong = (sign * bounds.values < least - slack) | (sign * bounds.values > most + slack)
         for k in np.flatnonzero(~np.isnan(bounds.values)):
             se, claim = float(most[k] - found[k]) / 5, float(bounds.values[k])
@@ -104,7 +115,9 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         raise Unchecked("MCMC would take too long, and a normal approximation gives other bounds")
     if faults:
         return Verdict(Status.DISAGREE, faults[0], estimates)
-    if tail * _ANSWER_DRAWS < _FEWEST_BEYOND:
+    if (simulated > draws.std(axis=0) / 2 + 1e-14).any():
+        interval.unchecked("NumPyro could integrate the answer of each posterior draw only roughly")
+    elif tail * _ANSWER_DRAWS < _FEWEST_BEYOND:
         interval.unchecked("at so high a level, the draws are too few to tell whether an interval is too wide")
     elif is_exact and len(draws) < _MOST_DRAWS_FOR_EXACT / 2:
         interval.unchecked("the draws are too few to tell these bounds from those of a nearby level")
@@ -173,7 +186,7 @@ def _posterior_draws(problem: Problem, sampling: Sampling, more: bool) -> tuple[
 
 
 def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats:
-    """Return the step's quantities at each draw, of shape (chains, draws, quantities)."""
+    """Return the step's quantities at each draw, of shape (chains, draws, quantities, 2): see `_precise`."""
     if not chains:
         raise Unchecked("NumPyro drew no parameters")
     count, length = next(iter(chains.values())).shape[:2]
@@ -182,28 +195,58 @@ def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats
     drawn = {name: values[:, kept].reshape(-1, *values.shape[2:]) for name, values in chains.items()}
     recompute = {SeriesStep: _forecasts, EffectStep: _effects}.get(type(problem.step), _marginals)
     try:
-        return recompute(problem, drawn, count * len(kept)).reshape(count, len(kept), -1)
+        return recompute(problem, drawn, count * len(kept)).reshape(count, len(kept), -1, 2)
     except Unchecked:
         if not more:
             raise
         return _values_at_draws(problem, chains, more=False)
 
 
+def _sets(network: Network, parameters: Parameters, drawn: Parameters, size: int) -> Iterator[_Sets]:
+    """Yield one network whose input `SET` chooses the draw, or one for each draw if an expression reads parameters."""
+    cases = [case for cases in network.nodes.values() for case in cases]
+    in_factors = (name for case in cases for f in case.distribution.factors for name in expression_parameters(f))
+    derived = (name for case in cases for name in case_parameters(case) if network.parameters[name].formula is not None)
+    if with_sources(network.parameters, [*in_factors, *derived]).isdisjoint(drawn):
+        reported = {name for name, parameter in network.parameters.items() if parameter.formula is not None}
+        unread = reported - with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
+        network = replace(network, parameters={n: p for n, p in network.parameters.items() if n not in unread})
+        yield _Sets(indexed_by_set(network, drawn, size), {**parameters, **drawn}, size)
+    elif size > _MOST_DRAWS:
+        raise Unchecked("computing each posterior draw by itself would take too long")
+    else:
+        network = indexed_by_set(network, (), 1)
+        for number in range(size):
+            report_progress("checking the interval", number / size)
+            yield _Sets(network, {**parameters, **{name: values[number] for name, values in drawn.items()}}, 1)
+
+
 def _marginals(problem: Problem, drawn: Parameters, size: int) -> Floats:
     network, parameters = problem.model.acting
-    question = problem.step.question
-    network = indexed_by_set(unroll(network, question.length), drawn, size)
-    query = Query.of(network, {**parameters, **drawn}, question.evidence).given({SET: np.arange(size)})
-    return np.hstack([expectations(query, target) for target in question.targets])
+    question, found = problem.step.question, []
+    query = Query.of(unroll(network, question.length), parameters, question.evidence)
+    for sets in _sets(query.network, parameters, drawn, size):
+        own = replace(query, network=sets.network, parameters=sets.parameters).given({SET: np.arange(sets.size)})
+        found.append(_precise(replicated_expectations(own, question.targets, _MOST_SIMULATED * sets.size // size)))
+    return np.concatenate(found)
+
+
+def _precise(replicates: Floats) -> Floats:
+    """Return the mean of the replicates, of shape (sets, ...), with its standard error along a new last axis."""
+    errors = replicates.std(axis=0) / math.sqrt(max(1, len(replicates) - 1))
+    return np.stack([replicates.mean(axis=0), errors], axis=-1)
 
 
 def _effects(problem: Problem, drawn: Parameters, size: int) -> Floats:
     fitted = Interventions.of(problem)
     if size * len(fitted.inputs[1]) > _MOST_ROWS:
         raise Unchecked("averaging over the inputs for each posterior draw would take too long")
-    network = indexed_by_set(fitted.network, drawn, size)
-    levels = replace(fitted, network=network, parameters={**fitted.parameters, **drawn}).levels(fitted.start())
-    return levels[:, 1:] - levels[:, :1]
+    start, found = fitted.start(), []
+    for sets in _sets(fitted.network, fitted.parameters, drawn, size):
+        own = replace(fitted, network=sets.network, parameters=sets.parameters)
+        levels = own.replicated_levels(start, draws=_MOST_SIMULATED * sets.size // size)
+        found.append(_precise(levels[:, :, 1:] - levels[:, :, :1]))
+    return np.concatenate(found)
 
 
 def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
@@ -212,17 +255,21 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
     network, parameters = hoist_numbers(*problem.model.acting)
     targets = problem.step.targets
     rows, ahead = with_steps_ahead(network, problem.data.rows, problem.step.horizon)
-    network = indexed_by_set(network, drawn, size)
     one_copy = replace(rows, columns={**rows.columns, SET: np.zeros(rows.count, int)})
-    subnets = plan_subnetworks(network, parameters, one_copy, {target.name for target in targets})
-    if (work := size * rows.count * total_work(subnets, targets)) > 2 * MOST_WORK:
-        raise Unchecked("filtering the series for each posterior draw would take too long")
-    bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), size).cumsum())
-    copies = rows.take(np.tile(np.arange(rows.count), size), bounds)
-    copies = replace(copies, columns={**copies.columns, SET: np.arange(size).repeat(rows.count)})
-    found = SeriesInference(subnets, targets, work=work).run({**parameters, **drawn}, copies).marginals
-    means = [own.mean if isinstance(own := found[target.label], Moments) else own for target in targets]
-    return np.vstack(means).reshape(-1, size, rows.count)[..., ahead].swapaxes(0, 1)
+    inference, found = None, []
+    for sets in _sets(network, parameters, drawn, size):
+        if not inference:
+            subnets = plan_subnetworks(sets.network, parameters, one_copy, {target.name for target in targets})
+            if (work := size * rows.count * total_work(subnets, targets)) > 2 * MOST_WORK:
+                raise Unchecked("filtering the series for each posterior draw would take too long")
+            inference = SeriesInference(subnets, targets, work=work)
+        bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), sets.size).cumsum())
+        copies = rows.take(np.tile(np.arange(rows.count), sets.size), bounds)
+        copies = replace(copies, columns={**copies.columns, SET: np.arange(sets.size).repeat(rows.count)})
+        marginals = inference.run(sets.parameters, copies).marginals
+        means = [own.mean if isinstance(own := marginals[target.label], Moments) else own for target in targets]
+        found.append(_precise(np.vstack(means).reshape(-1, sets.size, rows.count)[..., ahead].swapaxes(0, 1)[None]))
+    return np.concatenate(found)
 
 
 def _plausible_quantiles(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
+from bndsl.verification.agreement import stated_error
 from bndsl.verification.analysis.identifiability import wrong_identified
 from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer
@@ -19,9 +19,11 @@ from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Observation
 from bndsl_compiler.sampling.summation.factors import of_values
+from bndsl_compiler.sampling.summation.simulation import simulation_error
 
 _MOST_SAMPLED = 8  # settings
-_WITH_COUNTS, _OTHERWISE = (1e-7, 1e-14), (1e-9, 0.0)  # the relative and absolute error of an expectation
+_ROUGH = 0.02  # the error of an integral, relative to its size and its outcome's scale
+_NON_GAUSSIAN, _OTHERWISE = (1e-7, 1e-14), (1e-9, 0.0)  # the relative and absolute error of an expectation
 
 
 @or_unchecked
@@ -29,23 +31,32 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     interventions = Interventions.of(problem)
     given_start = answer["start"].number()
     start = interventions.start(given_start)
-    comparison = Comparison(partial(interventions.levels, start))
+    replicates = interventions.replicated_levels(start)
+    comparison = Comparison(lambda rng: interventions.levels(start, rng) if rng else replicates.mean(axis=0))
+    answer.ignore("error_estimate")
+    claims = answer["exact"] or answer["approximate"]
     cause, names, described = interventions.cause, interventions.names, interventions.quantities
 
     def under(setting: int) -> str:
         return f"`{cause} = {names[setting]}`" if interventions.is_discrete else f"`{cause} + {setting}`"
 
     comparison.compare(np.array(given_start), lambda _: start, f"the starting value of `{cause}`")
-    relative, absolute = _WITH_COUNTS if interventions.network.non_gaussian else _OTHERWISE
+    relative, absolute = _NON_GAUSSIAN if interventions.network.non_gaussian else _OTHERWISE
     allowed = relative * abs(comparison.found) + absolute
-    changes = np.array([_read(interventions, answer["exact"][name]) for name in names[1:]]).reshape(-1, len(described))
+    if admitted := stated_error(answer):
+        allowed += admitted * interventions.stds(start)
+    errors, change_errors = simulation_error(replicates), simulation_error(replicates[:, 1:] - replicates[:, :1])
+    if errors.any() and (errors > _ROUGH * interventions.stds(start) + _ROUGH * abs(comparison.found)).any():
+        claims.unchecked("NumPyro could integrate the outcomes only roughly")
+    changes = np.array([_read(interventions, claims[name]) for name in names[1:]]).reshape(-1, len(described))
     comparison.compare(
         changes,
         lambda levels: levels[1:] - levels[0],
         lambda i, j: f"the effect of {under(i + 1)} on `{described[j]}`",
-        allowed[1:] + allowed[0],
+        allowed[1:] + allowed[0] + change_errors,
     )
     given = np.array([_read(interventions, answer["levels"][name]) for name in names])
+    allowed += errors
     comparison.compare(given, lambda levels: levels, lambda i, j: f"`{described[j]}` under {under(i)}", allowed)
     if answer["identified"] and not comparison.faults:
         fault = wrong_identified(answer["identified"], problem.model.training, interventions, start)

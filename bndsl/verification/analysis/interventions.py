@@ -19,10 +19,11 @@ from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.ir.transforms.parameter_sets import SET
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows, unroll
-from bndsl_compiler.sampling.summation.conditionals import NoClosedForm, is_known
+from bndsl_compiler.sampling.summation.conditionals import NeedsIntegral, NoClosedForm, is_known
 from bndsl_compiler.sampling.summation.factors import ScalarFactor
-from bndsl_compiler.sampling.summation.inference import Posterior, expectations
+from bndsl_compiler.sampling.summation.inference import Posterior
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.summation.simulation import MOST_DRAWS, replicated_expectations, simulation_error
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +71,15 @@ class Interventions:
         try:
             query = Query.of(self.network, self.parameters, self.question.evidence)
             inputs, weights = self._inputs(query, [self.cause])
-            mean = float(weights @ expectations(query.given(inputs), Target(self.cause, self.cause))[:, 0])
+            means = replicated_expectations(query.given(inputs), [Target(self.cause, self.cause)])[..., 0] @ weights
         except NoClosedForm:
             return 0.0
+        mean, error = float(means.mean()), float(simulation_error(means))
+        if error and (given == 0 or abs(given - mean) <= error):  # any other engine's is an estimate too, or 0
+            return given
         if not variable.is_count:
             return mean
-        return given if given.is_integer() and abs(given - mean) < 0.5 + 1e-9 else float(math.floor(mean + 0.5))
+        return given if given.is_integer() and abs(given - mean) < 0.5 + 1e-9 + error else float(math.floor(mean + 0.5))
 
     @cached_property
     def inputs(self) -> tuple[dict[str, Any], Floats]:
@@ -96,6 +100,12 @@ class Interventions:
 
         If the network is indexed by sets of parameters, there is a leading axis for them.
         """
+        return self.replicated_levels(start, perturbation).mean(axis=0)
+
+    def replicated_levels(
+        self, start: float, perturbation: np.random.Generator | None = None, draws: int = MOST_DRAWS
+    ) -> Floats:
+        """Return the `levels` with a first axis of replicates, of which a closed form has only one."""
         inputs, weights = self.inputs
         values = self.values(start)
         known = {name: np.concatenate([column] * len(values)) for name, column in inputs.items()}
@@ -107,8 +117,8 @@ class Interventions:
             known = {name: np.concatenate([column] * size) for name, column in known.items()}
             known[SET] = np.arange(size).repeat(len(values) * len(weights))
         query = replace(self._query.given(known), perturbation=perturbation)
-        by_row = np.hstack([expectations(query, target) for target in self.question.targets])
-        return weights @ by_row.reshape(*sets, len(values), len(weights), -1)
+        by_row = replicated_expectations(query, self.question.targets, draws)
+        return weights @ by_row.reshape(len(by_row), *sets, len(values), len(weights), -1)
 
     def stds(self, start: float) -> Floats:
         """Return each quantity's scale under the first setting: 1 for a probability, or else a standard deviation."""
@@ -116,9 +126,16 @@ class Interventions:
         query = self._query.given({name: column[:1] for name, column in known.items()})
         found = []
         for target in self.question.targets:
-            posterior = Posterior(query, [target])
+            is_probability = bool(target.range) or self.network.variables[target.name].discrete
+            try:
+                posterior = Posterior(query, [target])
+            except NeedsIntegral:  # the mean's own size stands in
+                found.append(
+                    np.maximum(abs(replicated_expectations(query, [target]).mean(axis=(0, 1))), is_probability)
+                )
+                continue
             [means] = posterior.expectation(target)
-            if target.range or self.network.variables[target.name].discrete or is_known(query.known, target.name):
+            if is_probability or is_known(query.known, target.name):
                 found.append(np.ones(means.shape))
             elif isinstance(factor := posterior.factors[posterior.homes[target.name]], ScalarFactor):
                 squares = factor.variance + (factor.expectation(target)[..., 0] - means) ** 2

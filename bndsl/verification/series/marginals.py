@@ -13,11 +13,13 @@ from bndsl.verification.agreement import MEAN_TOLERANCE, PROBABILITY_TOLERANCE, 
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.record import Estimate
 from bndsl.verification.series.windows import Window
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.network import Network, Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Moments, RowMarginals
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.transforms.unroll import step_name
+from bndsl_compiler.sampling.static.factorisation import observed_mask
 
 _STRICTNESS = 0.01  # the fraction of a sampler's tolerance that two deterministic computations are allowed
 _RELATIVE = 1e-3  # what they are allowed in a small probability
@@ -42,11 +44,14 @@ class _Scales(NamedTuple):
     rounding: Floats
 
 
-def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, count: int) -> Floats:
-    """Return the table of an answer, of shape (lines, rows), with NaN for what it leaves out."""
+def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, rows: Rows) -> Floats:
+    """Return the table of an answer for these rows, of shape (lines, rows), with NaN for what it leaves out."""
 
     def read(part: Answer, *own: int) -> Floats:
-        numbers = part.stated((count, *own)).reshape(count, -1).T
+        numbers = part.stated((rows.count, *own)).reshape(rows.count, -1).T
+        if (censored := _may_be_censored(network, rows, target.name)).any():
+            part.unchecked("NumPyro does not compute its distribution in the rows where it is censored")
+            numbers = np.where(censored, np.nan, numbers)
         if target.name in network.non_gaussian and not target.range:  # a moment may not exist
             return np.where(np.isinf(numbers), np.nan, numbers)
         if np.isnan(numbers).any():
@@ -198,6 +203,15 @@ def pooled_runs(runs: Sequence[RowMarginals]) -> tuple[RowMarginals, RowMarginal
             averages[label], errors[label] = pooled([np.asarray(one) for one in own])  # type: ignore[assignment]
     loglik, error = pooled([run.logliks.sum(keepdims=True) for run in runs])
     return RowMarginals(averages, loglik), RowMarginals(errors, error)
+
+
+def _may_be_censored(network: Network, rows: Rows, name: str) -> Flags:
+    flags = np.zeros(rows.count, bool)
+    for condition in (one.condition for case in network.nodes.get(name, ()) for one in case.distribution.censoring):
+        ref, states = condition.ref, condition.states
+        column = rows.columns.get(ref.name) if ref == Ref(ref.name) else None
+        flags |= True if column is None else np.isin(column, [*states, MISSING_STATE])
+    return flags & observed_mask(network, rows, name).any(axis=0)
 
 
 def _about_common_means(runs: Sequence[RowMarginals]) -> list[RowMarginals]:

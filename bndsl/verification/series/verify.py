@@ -76,7 +76,7 @@ class _MarginalCheck:
         targets = self.step.targets
         self.claims = answer["approximate"] or answer["exact"]
         rows, answered = with_steps_ahead(self.network, problem.data.rows, self.step.horizon)
-        values = read_marginals(self.network, targets, self.claims, answered.sum())
+        values = read_marginals(self.network, targets, self.claims, rows.take(np.flatnonzero(answered)))
         subnets = self._plan(rows)
         window = choose_window(rows, MOST_WORK // total_work(subnets, targets), at_end=self.step.kind == "forecast")
         subnets = subnets if window.whole else self._plan(window.rows)

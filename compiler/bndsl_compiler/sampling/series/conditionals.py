@@ -25,7 +25,7 @@ from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.penalties import row_penalty
 from bndsl_compiler.sampling.series.packing import SeriesRow
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable, carry_variables
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays
 from bndsl_compiler.sampling.tails import mean_of, probability_of, variance_of
 
 _FEW_STATES = 8  # up to here a sum selects a probability faster than an index does, above all in a gradient
@@ -40,6 +40,7 @@ class Affine(NamedTuple):
 
 class StepConditional(NamedTuple):
     log_prob: Array  # of the choices and the discrete observations, less any penalties
+    densities: Array  # how many of those observations have a density, rather than a point mass
     summaries: dict[str, Any]  # of each target that is not Gaussian: its probabilities, or its mean and covariance
     observed: Affine  # the Gaussian nodes that some row observes
     outgoing: Affine  # the continuous state that the next step receives
@@ -110,16 +111,19 @@ class StepModel:
             if timed.step:  # each of its states was carried from the start, with uniform probability
                 same = jnp.where(known[timed] == known[TimedVariable(timed.name)], math.log(size), IMPOSSIBLE)
                 logs.append(jnp.where(row.step == timed.step, same, 0))
-        summaries = {}
+        summaries, densities = {}, jnp.zeros((), int)
         for name in subnet.network.non_gaussian:
             value, is_observed = row.cells[TimedVariable(name)], row.is_observed.get(name, [True])[0]
-            logs.append(jnp.where(is_observed & self.has_density(name, row), log_density(drawn[name], value[0]), 0))
+            counts, log = is_observed & self.has_density(name, row), log_density(drawn[name], value[0])
+            counts &= ~(log > POINT_MASS / 2)
+            logs.append(jnp.where(counts, log, 0))
+            densities += counts
             own = (target for target in self.targets if target.name == name)
             summaries |= {target.label: site_summary(target, drawn[name], value, is_observed) for target in own}
         for label, name in ((target.label, target.name) for target in self.targets if target.name in probs):
             state = known[TimedVariable(name)]
             summaries[label] = jnp.where(state == MISSING_STATE, probs[name], np.arange(len(probs[name])) == state)
-        return StepConditional(sum(logs, jnp.zeros(())), summaries, *map(Affine, offsets, jacobian))
+        return StepConditional(sum(logs, jnp.zeros(())), densities, summaries, *map(Affine, offsets, jacobian))
 
     def _run(
         self, values: Arrays, row: SeriesRow, incoming: Mapping[TimedVariable, Array], noise: Arrays

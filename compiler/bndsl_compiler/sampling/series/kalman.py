@@ -69,7 +69,7 @@ def kalman_step(
     terms = abs(step.observed.offsets) + abs(step.observed.jacobian[:, :count] * mean).sum(-1) if count else None
     posterior = condition(*observed, (observed.jacobian * own_noise).sum(-1), cells, is_observed, terms=terms)
     log_weight = jnp.where(posterior.misses > 0, IMPOSSIBLE, step.log_prob + posterior.log_density)
-    branch = Branch(log_weight, posterior.densities, mean, cov_sqrt, step.summaries, None)
+    branch = Branch(log_weight, posterior.densities + step.densities, mean, cov_sqrt, step.summaries, None)
     zeros: Any = np.zeros(count)
     basis: Any = np.zeros((0, len(owners)))
     if count:

@@ -24,7 +24,7 @@ from bndsl_compiler.sampling.series.conditionals import StepModel, site_summary
 from bndsl_compiler.sampling.series.marginals import Summaries, pooled
 from bndsl_compiler.sampling.series.packing import SeriesRow, pack
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays
 
 _Carry = dict[TimedVariable, Array]
 _ROWS_AT_ONCE = 32  # the rows are padded to a multiple, so that data of a similar size compiles nothing
@@ -84,6 +84,7 @@ def _passes(model: StepModel, smooth: bool, values: Arrays, rows: SeriesRow, see
         logs = jnp.fmax(moved.log_weight, IMPOSSIBLE)
         record = _Record(carry, weights, ancestors, moved.drawn, jax.nn.softmax(logs))
         loglik = jax.nn.logsumexp(logs) - np.log(count)
+        loglik -= POINT_MASS * jnp.maximum(jnp.round(loglik / POINT_MASS), 0)
         return (moved.outgoing, record.weights), (loglik, record if smooth else pooled(record.weights, moved.summaries))
 
     def backward(indices: Array, now: tuple[SeriesRow, _Record, Array]) -> tuple[Array, Summaries]:

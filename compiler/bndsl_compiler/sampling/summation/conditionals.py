@@ -37,6 +37,10 @@ class NoClosedForm(Unchecked):
     """The question has no exact answer in any engine. The message gives the reason."""
 
 
+class NeedsIntegral(NoClosedForm):
+    """The question has an answer, but only as an integral over unknown numbers."""
+
+
 @dataclass(frozen=True)
 class Site:
     """A node or a utility, in a network of its own whose inputs are its parents."""
@@ -64,7 +68,7 @@ class Conditional:
         site = _site(network, local, name, known, gaussian)
         for ref in (ref for case in cases for ref in case_refs(case)):
             if ref.name not in (*site.scope, *site.linear) and not is_known(known, ref.name, ref.component):
-                raise NoClosedForm(f"`{name}` has no closed form unless `{ref.name}` is given")
+                raise NeedsIntegral(f"`{name}` has no closed form unless `{ref.name}` is given")
         value = known[name][:, 0] if name in network.non_gaussian and name in known else np.full(1, np.nan)
         return cls(replace(site, tails=tuple(tails)), _cells(site, known), value)
 

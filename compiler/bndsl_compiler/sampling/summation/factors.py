@@ -208,7 +208,7 @@ def of_values(network: Network, target: Target, value: Any) -> Floats:
     variable = network.variables[target.name]
     if variable.discrete:
         return np.eye(variable.size)[value]
-    value = value if target.component is None else value[:, [target.component]]
+    value = value if target.component is None else value[..., [target.component]]
     return _tail(target, value, np.zeros(1))[0] if target.range else value
 
 

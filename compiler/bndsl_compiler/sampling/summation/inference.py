@@ -14,7 +14,7 @@ from bndsl_compiler.ir.network import Role, case_parameters
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
-from bndsl_compiler.sampling.summation.conditionals import Conditional, NoClosedForm, is_known
+from bndsl_compiler.sampling.summation.conditionals import Conditional, NeedsIntegral, NoClosedForm, is_known
 from bndsl_compiler.sampling.summation.elimination import Elimination, Table, aligned, require_room
 from bndsl_compiler.sampling.summation.factors import DiscreteFactor, Factor, GaussianFactor, ScalarFactor, of_values
 from bndsl_compiler.sampling.summation.linear import Gaussians
@@ -163,7 +163,7 @@ def _require_closed_form(query: Query, nodes: Sequence[str], targets: Sequence[T
     whole = {target.name for target in targets if not target.range}
     for name in query.ranges:
         if name in whole or name not in network.non_gaussian:
-            raise NoClosedForm(f"the range of `{name}` leaves no closed form")
+            raise NeedsIntegral(f"the range of `{name}` leaves no closed form")
     for name in nodes:
         if name in network.open_decisions:
             raise NoClosedForm(f"the decision `{name}` has no policy")
@@ -171,4 +171,4 @@ def _require_closed_form(query: Query, nodes: Sequence[str], targets: Sequence[T
             raise NoClosedForm(f"a parameter of `{name}` has no value")
         for parent in network.parents[name]:
             if parent in network.non_gaussian and parent not in query.known:
-                raise NoClosedForm(f"`{name}` has no closed form unless `{parent}` is given")
+                raise NeedsIntegral(f"`{name}` has no closed form unless `{parent}` is given")
