@@ -12,13 +12,13 @@ from numpyro import handlers
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.transforms.censoring import uncensored
 from bndsl_compiler.sampling.evaluation import numeric_value, numpy_model, probabilities
-from bndsl_compiler.sampling.evidence import sorted_evidence
 
 
 def total_utilities(network: Network, parameters: Parameters, runs: int, rng: np.random.Generator) -> Floats:
     """Return the total utility of each run, in a static network whose decisions have policies."""
-    network = sorted_evidence(network, ()).network
+    network = uncensored(network)
     needed = ancestors(network, [ref.name for u in network.utilities for term in u.terms for ref in term_refs(term)])
     variables = {name: variable for name, variable in network.variables.items() if name in needed}
     network = replace(network, variables=variables, nodes={n: c for n, c in network.nodes.items() if n in needed})

@@ -80,7 +80,7 @@ def truncated_value(distribution: Any, bounds: Range, noise: Floats) -> tuple[Fl
         below, mass, above = np.where(reached, below, 0), np.where(reached, mass, 1), np.where(reached, above, 0)
         found = law.quantile(below + mass * ndtr(noise), above + mass * ndtr(-noise))
         if law.family.name == "norm":
-            found = np.where(reached, found, law.arguments[0] + law.arguments[1] * noise)
+            found = np.where(reached & (mass < 1), found, law.arguments[0] + law.arguments[1] * noise)
         low, high = open_ends(bounds, law.is_count)
         inner = (low + 1, high) if law.is_count else (math.nextafter(low, high), math.nextafter(high, low))
         return np.where(reached, found.clip(*inner), found), np.log(mass)
@@ -154,7 +154,7 @@ def _law(site: Any) -> _Law:
         case dist.StudentT():
             return law(stats.t, site.df, site.loc, site.scale)
         case dist.LogNormal():
-            return law(stats.lognorm, site.scale, 0, np.exp(site.loc))
+            return law(stats.lognorm, np.maximum(site.scale, _LEAST_LEVEL), 0, np.exp(site.loc))
         case dist.Gamma():
             return law(stats.gamma, site.concentration, 0, np.divide(1, site.rate))
         case dist.Exponential():

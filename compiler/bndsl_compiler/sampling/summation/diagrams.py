@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
-from bndsl_compiler.sampling.evidence import sorted_evidence
+from bndsl_compiler.ir.transforms.censoring import uncensored
 from bndsl_compiler.sampling.summation.conditionals import Conditional, perturbed
 from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, Table, aligned, require_room, union
 
@@ -47,7 +47,7 @@ class Diagram:
     @classmethod
     def of(cls, network: Network, parameters: Parameters, also: Collection[str] = ()) -> Diagram:
         """Read the decisions, the utilities, the discrete variables `also`, and their ancestors."""
-        network = sorted_evidence(network, ()).network
+        network = uncensored(network)
         terms = [(utility.name, term) for utility in network.utilities for term in utility.terms]
         read = [ref.name for _, term in terms for ref in term_refs(term)]
         needed = ancestors(network, [*network.open_decisions, *also, *read])
