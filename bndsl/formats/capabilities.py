@@ -8,7 +8,8 @@ import numpy as np
 
 from bndsl.formats.file_network import Capabilities, NodeKind
 from bndsl.formats.recall import forgotten_in
-from bndsl_compiler.ir.network import Network, Role, Utility, Variable, case_refs, case_terms, term_refs
+from bndsl_compiler.ir.distributions import FAMILIES, GIVEN, LIKELIHOOD, Support
+from bndsl_compiler.ir.network import Case, Distribution, Network, Role, Utility, Variable, case_refs, term_refs
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_grammar.diagnostics import Diagnostic, listing
 
@@ -22,7 +23,9 @@ def kind_of(variable: Variable) -> NodeKind:
 def unsupported_features(network: Network, parameters: Parameters, capabilities: Capabilities) -> Iterator[Diagnostic]:
     found: dict[str, list[Variable | Utility]] = {}
     for variable in network.variables.values():
-        for feature in () if variable.auxiliary else _unsupported_in_variable(network, variable, capabilities):
+        for feature in (
+            () if variable.auxiliary else dict.fromkeys(_unsupported_in_variable(network, variable, capabilities))
+        ):
             found.setdefault(feature, []).append(variable)
     for utility in network.utilities:
         refs = [ref for term in utility.terms for ref in term_refs(term)]
@@ -39,13 +42,15 @@ def unsupported_features(network: Network, parameters: Parameters, capabilities:
     if capabilities.recall and not found:
         yield from _imperfect_recall(network, capabilities)
     hint = "Give values, or learn them as you convert: `bndsl learn MODEL -o OUT`."
-    if unset := [name for name in network.parameters if np.isnan(parameters[name]).any()]:
+    if unset := [
+        name for name, p in network.parameters.items() if p.formula is None and np.isnan(parameters[name]).any()
+    ]:
         message = f"{capabilities.title} cannot hold parameters with no value: {listing(unset, most=100)}"
         yield Diagnostic(message, network.parameters[unset[0]].span, hint)
 
 
 def _unsupported_in_variable(network: Network, variable: Variable, capabilities: Capabilities) -> Iterator[str]:
-    cases = network.nodes.get(variable.name, ())
+    cases = _with_links(network, variable.name)
     if kind_of(variable) not in capabilities.kinds:
         yield kind_of(variable).value
         return
@@ -53,12 +58,13 @@ def _unsupported_in_variable(network: Network, variable: Variable, capabilities:
         yield "variables whose states must come from data"
     if variable.role is Role.INPUT:
         yield "inputs, which have no distribution"
-    if variable.name in network.non_gaussian:
-        yield f"{network.non_gaussian[variable.name]} variables"
+    for case in cases:
+        if feature := _unsupported_distribution(case.distribution):
+            yield feature
+    if any(network.variables[ref.name].period for case in cases for ref in case_refs(case)):
+        yield "cycles"
     if variable.components:
         yield "vectors"
-    if variable.discrete and any(term.parent or term.factor is not None for case in cases for term in case_terms(case)):
-        yield "softmax nodes with continuous parents"
     if variable.dynamic and not capabilities.time:
         yield "variables in time"
     elif variable.dynamic and kind_of(variable) is not NodeKind.DISCRETE:
@@ -67,6 +73,37 @@ def _unsupported_in_variable(network: Network, variable: Variable, capabilities:
         ref.step and len(case.steps or ()) != 1 for case in cases for ref in case_refs(case)
     ):
         yield "variables that depend on a fixed step"
+
+
+def _with_links(network: Network, name: str) -> list[Case]:
+    """Return a variable's cases, and those of the auxiliary variables that its lines made."""
+    cases = list(network.nodes.get(name, ()))
+    seen = {name}
+    for case in cases:
+        links = {ref.name for ref in case_refs(case) if network.variables[ref.name].auxiliary} - seen
+        seen |= links
+        cases += [inner for link in sorted(links) for inner in network.nodes.get(link, ())]
+    return cases
+
+
+def _unsupported_distribution(distribution: Distribution) -> str:
+    family = distribution.family
+    if distribution.role is GIVEN:
+        return "steps that are inputs"
+    if distribution.censoring:
+        return "censored variables"
+    if distribution.role is not LIKELIHOOD:
+        return ""
+    if family == "Normal":  # with no link, it stands beside a case that is refused
+        return "Gaussians with a link" if any(argument.link.value for argument in distribution.arguments) else ""
+    if FAMILIES[family].support is not Support.STATES:
+        return f"{FAMILIES[family].word} variables"
+    if not distribution.factors and not any(term.parent for term in distribution.terms):
+        return ""  # it is a table
+    if family == "Within":
+        return "comparisons of numbers"
+    word = distribution.link.value or family
+    return f"{word} nodes with continuous parents" if distribution.terms else "probabilities that vary with an input"
 
 
 def _imperfect_recall(network: Network, capabilities: Capabilities) -> Iterator[Diagnostic]:

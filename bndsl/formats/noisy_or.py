@@ -65,7 +65,9 @@ def _causes(network: Network, parameters: Parameters, name: str, on: int) -> Ite
         lines: list[tuple[Condition | None, float]] = []
         for case in network.nodes[link]:
             match case.distribution:
-                case Distribution("Bernoulli", (Argument(parameter, ()),), state) if state == on and not case.guard[1:]:
+                case Distribution("Bernoulli", (Argument(parameter, (), 1.0, None, ()),), state) if (
+                    state == on and not case.guard[1:]
+                ):
                     lines.append((case.guard[0] if case.guard else None, float(parameters[parameter])))
                 case _:
                     raise _OtherForm

@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 from bndsl.core.state import ModelState
 from bndsl.render.overview import domain_text, shape_text, shown_parents, success_text, value_status
 from bndsl.steps.queries import require_values_of_queries
+from bndsl_compiler.check.constants import FUNCTIONS
 from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.program import Schema, check_despite_diagnostics
-from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS
+from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES
 from bndsl_compiler.ir.network import Role, Variable
 from bndsl_compiler.ir.parameters import Parameter
 from bndsl_grammar import syntax
@@ -23,7 +24,7 @@ from bndsl_grammar.quoting import name_text
 from bndsl_grammar.spans import Source, Span
 from bndsl_grammar.tokens import BRACKETS, CLOSERS, Token, token_lines
 
-_FUNCTIONS = (*DISTRIBUTION_WORDS, "softmax", "diag", "sum", "do", "likelihood", "real")
+_FUNCTIONS = (*DISTRIBUTION_WORDS, *FUNCTIONS, "stationary", "softmax", "diag", "sum", "do", "likelihood", "real")
 _PRIORS = ("Dirichlet", "Beta", "N", "InvGamma", "InvWishart")
 
 
@@ -79,6 +80,9 @@ class Outline:
         names += [Suggestion(print_name(name), "parameter", self._described(name)) for name in self._parameters]
         if not tokens:
             return names + [Suggestion(word, "keyword") for word in OPENERS]
+        if keywords := _keywords_after(tokens):
+            return [Suggestion(word, "keyword") for word in keywords]
+        names += [Suggestion(f"{argument} =", "keyword") for argument in _named_arguments(tokens)]
         return names + [Suggestion(word, "function") for word in (_PRIORS if tokens[0].text == "prior" else _FUNCTIONS)]
 
     def open_quote(self, offset: int) -> Span | None:
@@ -113,6 +117,7 @@ class Outline:
         if variable := self._variables.get(name):
             traits = {
                 "hidden": variable.hidden,
+                "derived": variable.derived and not variable.discrete,
                 variable.role.value: variable.role is not Role.CHANCE,
                 "at each step": variable.dynamic,
             }
@@ -175,6 +180,23 @@ class Outline:
         end = max([offset, *(line.span.end for line in self._tree.statements if line.span.start <= offset)])
         rest = Outline(self.source.text[: tokens[0].span.start] + self.source.text[end:])
         return rest._parameters.get(name_text(tokens[0].text))
+
+
+def _keywords_after(tokens: list[Token]) -> tuple[str, ...]:
+    """Return the words of a `censored` clause that may follow a whole distribution."""
+    if _open_brackets(tokens) or tokens[0].text in OPENERS or not any(token.kind == "~" for token in tokens):
+        return ()
+    if tokens[-1].kind == ")":
+        return ("censored if", "censored below if")
+    return ("if", "below if") if [token.text for token in tokens[-2:]] == [")", "censored"] else ()
+
+
+def _named_arguments(tokens: list[Token]) -> list[str]:
+    """Return the names that the arguments of a distribution need, where one of its arguments begins."""
+    brackets = _open_brackets(tokens)
+    word = tokens[brackets[-1] - 1].text if brackets and tokens[-1].kind in ("(", ",") else None
+    signatures = (signature for family in FAMILIES.values() if family.word == word for signature in family.arguments)
+    return list(dict.fromkeys(signature.name for signature in signatures if signature.named))
 
 
 def _names_an_option(tokens: list[Token], option: str) -> bool:

@@ -6,12 +6,14 @@ import numpy as np
 
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.ranges import RULES
-from bndsl_compiler.ir.expressions import with_derived, with_sources
+from bndsl_compiler.ir.expressions import evaluate, with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
+
+_SLACK = 1e-6
 
 
 def used_parameters(network: Network) -> set[str]:
@@ -26,8 +28,6 @@ def completed(network: Network, values: Parameters) -> Parameters:
     """Return the values with the derived ones recomputed. Each that the network uses must lie in its range."""
     declared = network.parameters
     if derived := [name for name, parameter in declared.items() if parameter.formula is not None]:
-        if any(variable.states == () for variable in network.variables.values()):
-            return values
         values, used = with_derived(declared, values), used_parameters(network)
         if network.dynamic:
             from bndsl_compiler.ir.transforms.stationary import require_stationary
@@ -41,6 +41,49 @@ def completed(network: Network, values: Parameters) -> Parameters:
     return values
 
 
+def check_forms(network: Network, values: Parameters) -> None:
+    """Refuse a table that adds up to 1, or a covariance that is symmetric, only at special values of what is free."""
+    declared, used = network.parameters, used_parameters(network)
+    probe, count = dict(values), 0
+    for name, parameter in declared.items():
+        # Multiples of the golden ratio stand in for random numbers: no two are alike.
+        generic = (0.1 + np.arange(count, count := count + parameter.free.size) * 0.618034 % 1 / 10).reshape(
+            parameter.shape
+        )
+        if parameter.kind is Kind.PROBABILITIES:
+            generic = generic / generic.sum(axis=-1, keepdims=True) if parameter.free.all() else values[name]
+        elif _is_covariance(parameter):
+            generic = generic + generic.mT
+        probe[name] = np.where(parameter.free, generic, values[name])
+    for name, value in (generic_values := with_derived(declared, probe)).items():
+        parameter = declared[name]
+        if parameter.formula is None or name not in used:
+            continue
+        if parameter.kind is Kind.PROBABILITIES and (np.abs(value.sum(axis=-1) - 1) > _SLACK).any():
+            hint = "Write the last entry as 1 minus the others, as in `[p, 1 - p]`."
+            raise error(f"the probabilities of {_subject(parameter)} need not add up to 1", parameter.span, hint)
+        if _is_covariance(parameter):
+            _require_symmetric(value, _subject(parameter), parameter.span)
+    for name, cases in network.nodes.items():
+        for case in cases if network.variables[name].components else ():
+            if case.distribution.family == "N" and (factor := case.distribution.noise.factor) is not None:
+                matrix = evaluate(factor, generic_values, lambda _: np.array([0.37]))[..., 0]
+                _require_symmetric(np.atleast_2d(matrix), f"the variance of `{name}`", case.span)
+
+
+def _is_covariance(parameter: Parameter) -> bool:
+    return parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2
+
+
+def _require_symmetric(matrices: Floats, what: str, span: Span | None) -> None:
+    if (np.abs(matrices - matrices.mT) > _SLACK * np.abs(matrices)).any():
+        raise error(
+            f"{what} is a covariance, but is not symmetric",
+            span,
+            "Write the same entries on both sides of the diagonal.",
+        )
+
+
 def check_order(parameter: Parameter, value: Floats, span: Span | None) -> None:
     """Refuse an `ordered` value that falls. Entries may be equal, as they are at a boundary."""
     if value.size and (value < np.fmax.accumulate(value, axis=-1)).any():
@@ -49,14 +92,13 @@ def check_order(parameter: Parameter, value: Floats, span: Span | None) -> None:
 
 
 def _check_range(parameter: Parameter, value: Floats) -> None:
-    what, kind = _subject(parameter), parameter.kind
+    what = _subject(parameter)
     if not np.isfinite(value).all():
         raise error(f"{what} has no finite value", parameter.span, "Check the values of the parameters that it reads.")
-    if rule := RULES[kind]:
+    if rule := RULES[parameter.kind]:
         node = syntax.List((), span=parameter.span or syntax.NOWHERE)
         for block in value.reshape(-1, *parameter.shape[len(parameter.indexes) :]):
-            is_rounding = kind is Kind.VARIANCE and block.ndim and np.allclose(block, block.T, 1e-9, 0)
-            rule(np.asarray((block + block.T) / 2 if is_rounding else block), node, what)
+            rule(np.asarray((block + block.T) / 2 if _is_covariance(parameter) else block), node, what)
 
 
 def _subject(parameter: Parameter) -> str:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, product
-from typing import TypeVar
+from itertools import pairwise
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.naming import spread_named
 from bndsl_compiler.check.shapes import Axes, Shapes, reordered
 from bndsl_compiler.check.signatures import gaussian_arguments, matched_arguments
+from bndsl_compiler.check.splitting import split_by_indexes
 from bndsl_compiler.check.states import axes_of
 from bndsl_compiler.check.success import success_state
 from bndsl_compiler.check.sums import (
@@ -31,12 +30,10 @@ from bndsl_compiler.check.sums import (
 )
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, Link, Signature, Support
 from bndsl_compiler.ir.network import (
-    Along,
     Argument,
     Case,
     Condition,
     Distribution,
-    Entry,
     Expression,
     Operation,
     Ref,
@@ -48,10 +45,6 @@ from bndsl_compiler.ir.parameters import Axis, Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, counted, error, outdated
 from bndsl_grammar.spans import Edit
-
-_MOST_CASES = 1000
-
-_Part = TypeVar("_Part", Term, Argument)
 
 
 class RightSide:
@@ -93,19 +86,7 @@ class RightSide:
 
     def cases(self, distribution: Distribution, guard: tuple[Condition, ...] = ()) -> list[Case]:
         """Return one case, or one for each state of the variables that index a parameter within a factor."""
-        refs = self.factors.refs
-        places = sorted({place for factor in distribution.factors for place in _places(factor)}) if refs else []
-        counts = [self.line.variable(refs[place]).size for place in places]
-        if math.prod(counts) > _MOST_CASES:
-            message = f"this line needs {math.prod(counts):,} cases, and the limit is {_MOST_CASES:,}"
-            hint = "Where parameters and inputs share a function, each combination of the indexes is a case. Use fewer."
-            raise error(message, hint=hint)
-        cases = []
-        for states in product(*(range(count or 1) for count in counts)):
-            chosen = dict(zip(places, states, strict=True))
-            conditions = tuple(Condition(refs[place], (state,)) for place, state in chosen.items())
-            cases.append(Case(_at_states(distribution, chosen) if chosen else distribution, guard + conditions))
-        return cases
+        return split_by_indexes(distribution, guard, self.factors.refs, self.line)
 
     def _argument(self, node: syntax.Expression, signature: Signature, variable: Variable) -> Argument:
         if signature.name == "cuts":
@@ -154,21 +135,25 @@ class RightSide:
         kind, summands = signature.constraint, expand(node, self.line)
         weighted = [summand for summand in summands if summand.coefficients]
         is_predictor = isinstance(node, syntax.Sum) and all(summand.linear for summand in summands)
+        is_predictor &= kind is not Kind.PROBABILITIES  # a mixture of tables
         if any(summand.parent for summand in summands) or (
             is_predictor and (len(weighted) > 1 or any(summand.factors for summand in weighted))
         ):
             raise self._needs_a_link(node, signature)
-        whole = as_product(list(multipliers(node)), node.span, self.line)
+        whole = self._whole(node, summands)
         if kind is Kind.PROBABILITIES and whole.by_row:
             raise self._needs_a_link(node, signature)
         if kind.is_probability and not whole.by_row and (whole.scale != 1 or not whole.coefficients):
             written = Coefficient(node, None if whole.coefficients else node)  # a table has no scale
             return Argument(*parameter_of(written, kind, self.own_axes, self.line, self.shapes))
         self._check_multiplier(whole, node, signature)
-        if kind is Kind.PROBABILITY and all(coefficient.by_row for coefficient in whole.coefficients):
+        if kind is Kind.PROBABILITY and not whole.fixed:
             one = self.shapes.literal(np.array(1.0), kind, (), (), self.line.name, node.span)
-            return Argument(one, (), whole.scale, self._factor(whole, whole.coefficients, kind))
+            return Argument(one, (), whole.scale, self._factor(whole, whole.varying, kind))
         return self._scaled(whole, kind, self.own_axes)
+
+    def _whole(self, node: syntax.Expression, summands: list[CheckedTerm]) -> CheckedTerm:
+        return summands[0] if len(summands) == 1 else as_product(list(multipliers(node)), node.span, self.line)
 
     def _check_multiplier(self, whole: CheckedTerm, node: syntax.Expression, signature: Signature) -> None:
         if whole.parent:
@@ -187,17 +172,14 @@ class RightSide:
             hint = f"It may lie outside 0 to 1. Write `logistic({text})` or `Phi({text})`."
         else:
             hint = f"It may be negative. Write `exp({text})`."
-        if kind.is_probability:
-            return error(f"{quoted(node.span)} cannot be used as a probability", node.span, hint)
-        return error(f"{quoted(node.span)} cannot be the {signature.name} of `{self.line.name}`", node.span, hint)
+        role = "used as a probability" if kind.is_probability else f"the {signature.name} of `{self.line.name}`"
+        return error(f"{quoted(node.span)} cannot be {role}", node.span, hint)
 
     def _scaled(self, whole: CheckedTerm, kind: Kind, axes: Axes) -> Argument:
         """Return a product as scale · factor · parameter. With no parameter, the scale becomes a literal."""
-        fixed = [coefficient for coefficient in whole.coefficients if not coefficient.by_row]
-        varying = [coefficient for coefficient in whole.coefficients if coefficient.by_row]
-        factor = self._factor(whole, varying, Kind.POSITIVE if kind is Kind.PROBABILITY else kind)
-        if fixed:
-            return Argument(*self._parameter(fixed, kind, axes), whole.scale, factor)
+        factor = self._factor(whole, whole.varying, kind)
+        if whole.fixed:
+            return Argument(*self._parameter(whole.fixed, kind, axes), whole.scale, factor)
         return Argument(self._number(whole.scale, kind, axes, whole), factor=factor)
 
     def _number(self, number: float, kind: Kind, axes: Axes, whole: CheckedTerm) -> str:
@@ -248,10 +230,11 @@ class RightSide:
         with diagnostics.collect(call.span):
             centre = self._linked(mean, signatures[0], family == "N") or Argument(terms=self.terms(mean))
         with diagnostics.collect(call.span):
-            linked = self._linked(spread, signatures[1], family == "N")
-            if linked and is_std:
-                noise = _squared_link(linked, spread)
-            elif not (noise := linked or self._noise(spread, is_std)).terms and not call.keywords:
+            if linked := self._linked(spread, signatures[1], family == "N"):
+                noise = _squared(linked, spread) if is_std else linked
+            else:
+                noise = self._noise(spread, is_std)
+            if not call.keywords and not linked:
                 self._require_variance(noise, spread)
         diagnostics.raise_any()
         has_link = noise.terms or centre.link is not Link.IDENTITY
@@ -273,9 +256,7 @@ class RightSide:
                 raise outdated(message, node.span, hint, "a variance", edit)
 
     def _term(self, summand: CheckedTerm) -> Term:
-        fixed = [coefficient for coefficient in summand.coefficients if not coefficient.by_row]
-        varying = [coefficient for coefficient in summand.coefficients if coefficient.by_row]
-        parent, factor = summand.parent, self._factor(summand, varying, Kind.COEFFICIENT)
+        fixed, parent, factor = summand.fixed, summand.parent, self._factor(summand, summand.varying, Kind.COEFFICIENT)
         if parent is None and isinstance(factor, Ref):
             parent, factor = factor, None
         parent_axes = axes_of(self.line.variable(parent)) if parent and parent.component is None else ()
@@ -306,36 +287,30 @@ class RightSide:
 
     def _noise(self, node: syntax.Expression, is_std: bool) -> Argument:
         signature = Signature("standard deviation" if is_std else "variance", Kind.VARIANCE)
-        if any(summand.parent for summand in expand(node, self.line)):
+        summands = expand(node, self.line)
+        if any(summand.parent for summand in summands):
             raise self._needs_a_link(node, signature)
-        whole, square = as_product(list(multipliers(node)), node.span, self.line), self.own_axes * 2
+        whole, square = self._whole(node, summands), self.own_axes * 2
         self._check_multiplier(whole, node, signature)
+        if is_std and whole.fixed:
+            return _squared(self._scaled(whole, Kind.STD, self.own_axes), node)
         if is_std:
-            fixed = not all(coefficient.by_row for coefficient in whole.coefficients)
-            root = self._scaled(whole, Kind.STD, self.own_axes) if fixed else None
-            factor = root.factor if root else self._factor(whole, whole.coefficients, Kind.STD)
-            scale = finite(whole.scale * whole.scale, node.span)
-            root = replace(root, scale=scale) if root else Argument(self._number(scale, Kind.VARIANCE, square, whole))
-            return replace(root, factor=None if factor is None else Operation("^", (factor, 2.0)))
-        fixed_parts = [coefficient for coefficient in whole.coefficients if not coefficient.by_row]
-        varying = [coefficient for coefficient in whole.coefficients if coefficient.by_row]
-        if (
-            square
-            and varying
-            and ((shape := self.factors.shape(product_of(varying))) or (shape is None and not fixed_parts))
-        ):
+            std = _squared(Argument(scale=whole.scale, factor=self._factor(whole, whole.varying, Kind.STD)), node)
+            return Argument(self._number(std.scale, Kind.VARIANCE, square, whole), factor=std.factor)
+        shape = self.factors.shape(product_of(whole.varying)) if square and whole.varying else ()
+        if shape or (shape is None and not whole.fixed):
             matrix = self.factors.lower(product_of(whole.coefficients), square, Kind.VARIANCE)
             identity = self._number(1.0, Kind.VARIANCE, square, whole)
             return Argument(identity, (), whole.scale, balanced("*", (*whole.factors, matrix)))
-        if len(fixed_parts) == 1 and fixed_parts[0].squared:
-            std = parameter_of(fixed_parts[0], Kind.STD, self.own_axes, self.line, self.shapes)
-            return Argument(*std, whole.scale, self._factor(whole, varying, Kind.VARIANCE))
+        if [coefficient.squared for coefficient in whole.fixed] == [True]:
+            root = parameter_of(whole.fixed[0], Kind.STD, self.own_axes, self.line, self.shapes)
+            return Argument(*root, whole.scale, self._factor(whole, whole.varying, Kind.VARIANCE))
         return self._scaled(whole, Kind.VARIANCE, square)
 
 
-def _squared_link(std: Argument, node: syntax.Expression) -> Argument:
-    """Turn `sd = exp(η)` into the variance `exp(2·η)`."""
-    if std.link is not Link.LOG:
+def _squared(std: Argument, node: syntax.Expression) -> Argument:
+    """Turn a standard deviation into a variance. A `Kind.STD` parameter is squared by the engines."""
+    if std.terms and std.link is not Link.LOG:
         raise error(f"{quoted(node.span)} cannot be a standard deviation", node.span, "Use `exp`, or write `var =`.")
     terms = tuple(replace(term, scale=2 * term.scale) for term in std.terms)
     factor = None if std.factor is None else Operation("^", (std.factor, 2.0))
@@ -347,28 +322,6 @@ def _check_bounds(uniform: Distribution, call: syntax.Call) -> None:
         low, high = (sum(term.scale for term in argument.terms) for argument in uniform.arguments)
         if low >= high:
             raise error(f"`Uniform` cannot run from {low:g} to {high:g}", call.span, "Write the lower bound first.")
-
-
-def _places(factor: Expression) -> Iterator[int]:
-    if isinstance(factor, Entry):
-        yield from (index.axis for index in factor.index if isinstance(index, Along))
-    elif isinstance(factor, Operation):
-        for operand in factor.operands:
-            yield from _places(operand)
-
-
-def _at_states(distribution: Distribution, states: Mapping[int, int]) -> Distribution:
-    """Replace each index that runs along a variable with that variable's state."""
-
-    def fixed(factor: Expression) -> Expression:
-        if isinstance(factor, Entry):
-            return replace(factor, index=tuple(states[i.axis] if isinstance(i, Along) else i for i in factor.index))
-        return replace(factor, operands=tuple(map(fixed, factor.operands))) if isinstance(factor, Operation) else factor
-
-    def changed(part: _Part) -> _Part:
-        return part if part.factor is None else replace(part, factor=fixed(part.factor))
-
-    return distribution.map_terms(changed).map_arguments(changed)
 
 
 def _multiplied_inputs(factor: Expression | None) -> Iterator[Ref]:

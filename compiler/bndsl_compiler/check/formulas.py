@@ -171,7 +171,7 @@ class Formula:
             return constant(node)
         if isinstance(node, syntax.Power):
             is_square = kind is Kind.VARIANCE and node.exponent == syntax.Number("2") and mention(node.base)
-            base = self.lower(node.base, axes, Kind.STD if is_square else kind if kind.is_probability else _REAL)
+            base = self.lower(node.base, axes, Kind.STD if is_square else kind if kind is Kind.PROBABILITY else _REAL)
             if len(axes) == 2:
                 raise error(f"{quoted(node.span)} raises a matrix to a power", node.span, "Write a product: `A·A`.")
             return operate("^", (base, self.lower(node.exponent)), node.span)
@@ -179,10 +179,11 @@ class Formula:
             inner, argument = replace(self, line=line.within(function)), only_argument(node)
             if function == "exp" and kind is Kind.PROBABILITY and (rate := _without_minus(argument)):
                 return operate("exp", (Operation("neg", (inner.lower(rate, axes, Kind.POSITIVE),)),), node.span)
-            needs_positive = function in ("log", "sqrt") and mention(argument)
-            return operate(
-                function, (inner.lower(argument, axes, Kind.POSITIVE if needs_positive else _REAL),), node.span
-            )
+            if function in ("log", "sqrt") and mention(argument):
+                kind = Kind.POSITIVE
+            else:
+                kind = Kind.VARIANCE if function == "sqrt" and kind in _SPREADS else _REAL
+            return operate(function, (inner.lower(argument, axes, kind),), node.span)
         if isinstance(node, syntax.Call) and node.function.text == "sum":
             return balanced("+", [self._input(ref, node) for ref in line.summed_refs(only_argument(node))])
         if found is None:
@@ -240,8 +241,6 @@ class Formula:
         return tuple(Along(self.refs.index(ref)) for ref in refs)
 
     def _sum(self, node: syntax.Sum, axes: Axes, kind: Kind) -> Expression:
-        if kind is Kind.PROBABILITIES:
-            kind = Kind.PROBABILITY
         is_complement = (
             kind is Kind.PROBABILITY and node.terms[0] == syntax.Number("1") and "+" not in node.operators[1:]
         )
@@ -286,9 +285,7 @@ class Formula:
         total: Expression = 1.0
         own: Axes = ()
         for sign, part, shape in zip(signs, nodes, found, strict=True):
-            # A multiplier of a probability may exceed 1, but `1 - p` says what `p` is.
-            alone = kind.is_probability and mention(part)
-            operand = self.lower(part, shape or (), Kind.POSITIVE if alone else kind)
+            operand = self.lower(part, shape or (), _kind_of_multiplier(part, shape or (), kind))
             if own and shape and sizes(own)[-1] != sizes(shape)[0]:
                 raise self._mismatch(part, shape, (own[-1], *shape[1:]))
             is_first = total == 1.0 and sign == "*"
@@ -375,6 +372,14 @@ def _chained(shapes: Sequence[Axes | None]) -> Axes:
     for axes in shapes:
         total = (*total[:-1], *axes[1:]) if total and axes else total or axes or ()
     return total
+
+
+def _kind_of_multiplier(node: syntax.Expression, axes: Axes, kind: Kind) -> Kind:
+    """A multiplier of a probability may exceed 1, unless it is a table or holds a complement such as `1 - p`."""
+    if not kind.is_probability or (axes and kind is Kind.PROBABILITIES):
+        return kind
+    subtracts = any(isinstance(part, syntax.Sum) and "-" in part.operators for part in syntax.walk(node))
+    return Kind.PROBABILITY if subtracts else Kind.POSITIVE
 
 
 def _without_minus(node: syntax.Expression) -> syntax.Expression | None:

@@ -16,7 +16,7 @@ from bndsl_compiler.check.distributions import RightSide
 from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.states import axes_of, other_states, true_state
 from bndsl_compiler.check.success import logical_state, success_state
-from bndsl_compiler.ir.network import Argument, Case, Censoring, Condition, Distribution, Ref, Variable, term_refs
+from bndsl_compiler.ir.network import Argument, Case, Censoring, Condition, Distribution, Ref, Role, Variable
 from bndsl_compiler.ir.parameters import Flags, Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
@@ -111,7 +111,7 @@ class Lowering:
                 for i in (0, 1)
             )
             return self._formula(syntax.Logic("and", tuple(halves), span=node.span), negated)
-        elif isinstance(node, syntax.Relation) and node.operator == "!=" and self._is_count(node.left):
+        elif isinstance(node, syntax.Relation) and node.operator == "!=" and self._takes_exact_values(node.left):
             return self._formula(replace(node, operator="="), not negated)
         else:
             condition = self._holds(node) if mention(node) else line.condition(node)
@@ -120,7 +120,7 @@ class Lowering:
 
     def _within(self, node: syntax.Expression) -> Distribution | None:
         """Return the distribution of one comparison of numbers, such as `Gauge > 15` or `A <= B`."""
-        if isinstance(node, syntax.Relation) and node.operator == "=" and self._is_count(node.left):
+        if isinstance(node, syntax.Relation) and node.operator == "=" and self._takes_exact_values(node.left):
             node = syntax.Chain((node.right, node.left, node.right), ("<=", "<="), span=node.span)
         if not is_comparison(node) or (
             isinstance(node, syntax.Chain) and not all(map(is_constant, node.operands[::2]))
@@ -134,17 +134,22 @@ class Lowering:
                 node = replace(node, left=difference, right=syntax.Number("0"))
         subject, bounds = read_comparison(node)
         terms = self.side.terms(subject)
-        if not any(map(list, map(term_refs, terms))) and all(term.factor is None for term in terms):
-            found = next(filter(None, map(mention, syntax.walk(subject))), None)
-            if found and found.name not in self.side.line.scope.values.keys() | self.side.line.scope.formulas.keys():
-                raise self.side.line.undefined(found)
+        if not any(term.parent or term.indexes or term.factor is not None for term in terms):
+            hint = "Compare a variable. If one of these names is a column of the data, declare it with `input`."
+            raise error(
+                f"{quoted(node.span)} reads no variable",
+                node.span,
+                self.side.line.scope.suggest(subject.span.text, hint),
+            )
         return Distribution("Within", (Argument(terms=terms),), range=bounds.range)
 
     def _named(self, node: syntax.Expression) -> Variable | None:
         return self.side.line.scope.variables.get(found.name) if (found := mention(node)) else None
 
-    def _is_count(self, node: syntax.Expression) -> bool:
-        return bool((variable := self._named(node)) and variable.is_count)
+    def _takes_exact_values(self, node: syntax.Expression) -> bool:
+        """Whether `=` can test it, as it can a count or a numeric input."""
+        variable = self._named(node)
+        return bool(variable and not variable.discrete and (variable.is_count or variable.role is Role.INPUT))
 
     def _holds(self, node: syntax.Expression) -> Condition:
         """Return the condition for a variable written alone, which stands for its state `1`, `yes` or `true`."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from bndsl_compiler.check.anchors import anchor
 from bndsl_compiler.check.commands import CommandParts
-from bndsl_compiler.check.completion import completed, used_parameters
+from bndsl_compiler.check.completion import check_forms, completed, used_parameters
 from bndsl_compiler.check.constants import whole_number
 from bndsl_compiler.check.diagnostics import Diagnostics
 from bndsl_compiler.check.formulas import define
@@ -48,7 +48,7 @@ def check(tree: syntax.File, schema: Schema | None = None) -> Program:
 def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Program, Diagnostics]:
     """Check a file without raising. After errors the program is partial: enough for an editor, not to run."""
     network, shapes, diagnostics = _network(tree, schema)
-    if shapes.has_formulas:
+    if shapes.has_formulas:  # an expression may read a parameter whose shape only a later line gives
         network, shapes, diagnostics = _network(tree, schema, shapes)
     scope = shapes.scope
     if not scope.variables and not diagnostics.failed:
@@ -57,16 +57,14 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
     settings = Settings(tree, shapes, diagnostics)
     sums = [*sums_of(network), *shapes.inner_sums]
     check_spelling(tree, network, sums, settings.described, schema.columns, shapes, diagnostics)
-    values: Parameters = {name: settings.values[name] for name in shapes.parameters}
     if shapes.has_formulas:
         settings.fix_unused(used_parameters(network))
     anchor(sums, shapes.parameters, shapes.in_expressions)
-    with diagnostics.collect():
-        values = values if diagnostics.failed else completed(network, values)
-        if scope.stationary and not diagnostics.failed:
-            from bndsl_compiler.ir.transforms.stationary import with_stationary
-
-            network, values = with_stationary(network, values, scope.stationary)
+    values: Parameters = {name: settings.values[name] for name in shapes.parameters}
+    waits = any(variable.states == () for variable in scope.variables.values())
+    if not (waits or diagnostics.failed):
+        with diagnostics.collect():
+            network, values = _with_derived(network, values, shapes)
     steps, reading = _with_shared_clauses(_steps(tree, network, scope, diagnostics), diagnostics)
     notes, learned = [], []
     for command in _commands(tree, ("note", "learned")) if not diagnostics.failed else ():
@@ -75,7 +73,7 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
                 notes.append(check_note(command, network))
             else:
                 learned += check_learned(command, network)
-    if any(variable.states == () for variable in scope.variables.values()):
+    if waits:
         steps = [step for step in steps if isinstance(step, DataStep)]
     return Program(network, values, tuple(steps), reading, tuple(notes), tuple(learned)), diagnostics
 
@@ -95,6 +93,17 @@ def _network(tree: syntax.File, schema: Schema, first: Shapes | None = None) -> 
         if name not in shapes.parameters:
             scope.in_invalid_lines |= names_in(line)
     return Network(scope.variables, nodes, shapes.parameters, utilities, horizon), shapes, diagnostics
+
+
+def _with_derived(network: Network, values: Parameters, shapes: Shapes) -> tuple[Network, Parameters]:
+    if shapes.has_formulas:
+        check_forms(network, values)
+    values = completed(network, values)
+    if not shapes.scope.stationary:
+        return network, values
+    from bndsl_compiler.ir.transforms.stationary import with_stationary
+
+    return with_stationary(network, values, shapes.scope.stationary)
 
 
 def _commands(tree: syntax.File, keywords: tuple[str, ...]) -> list[syntax.Command]:

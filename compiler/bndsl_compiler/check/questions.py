@@ -13,7 +13,7 @@ import numpy as np
 from bndsl_compiler.check.comparisons import Bounds, overlap
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.states import component_number, unexpected_time_index
-from bndsl_compiler.ir.distributions import Support
+from bndsl_compiler.ir.distributions import GIVEN, Support
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import TIME, Network, Origin, Role, Variable
 from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Target, Within
@@ -229,8 +229,18 @@ def assemble(
     for target in wanted:
         for name in target.place.names(length):
             _check_target(kind, target, name in observed)
+            if name not in observed and name in _given_steps(network, target.place.variable, length):
+                hint = "Give it as evidence, and ask about later steps."
+                raise error(f"`{name}` is an input, so it has no distribution to ask for", target.place.span, hint)
             targets[target.target(name)] = None
     return Question(tuple(targets), evidence, length)
+
+
+def _given_steps(network: Network, variable: Variable, length: int) -> set[str]:
+    """Return the copies of a variable that a line such as `input Y[1..4]` conditions on."""
+    cases = network.nodes.get(variable.name, ()) if variable.dynamic else ()
+    given = [case.steps for case in cases if case.steps and case.distribution.role is GIVEN]
+    return {Origin(variable.name, TIME, step).name for steps in given for step in steps[:length]}
 
 
 def _is_complete(item: Observation) -> bool:
@@ -256,6 +266,7 @@ def _all_unobserved(network: Network, kind: str, observed: set[str], length: int
         visible = [v for v in network.variables.values() if not v.auxiliary and v.role is not Role.INPUT]
         if network.dynamic:
             candidates = [(v, Target(name, name)) for v in visible for name in Place(v).names(length)]
+            observed = observed.union(*(_given_steps(network, variable, length) for variable in visible))
         else:
             candidates = _static_targets[network] = [(v, Target(v.name, v.name)) for v in visible]
     if kind in ("map", "rank"):

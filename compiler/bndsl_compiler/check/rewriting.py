@@ -56,14 +56,18 @@ def _insertion_below(statement: syntax.Statement, text: str) -> Edit:
 
 
 def _declarations(tree: syntax.File, network: Network) -> Iterator[Edit]:
-    """Declare the states that came from the data, above their variable's first line."""
+    """Declare the states that came from the data, above their variable's first line or below its `input`."""
     scope = find_variables(tree, {}, Diagnostics())
     for name in scope.unordered:
         if states := network.variables[name].states:
             declaration = syntax.Declaration((syntax.Name(name),), syntax.Set(tuple(map(state_node, states))))
-            first = (scope.definitions[name] or [scope.variables[name]])[0].span or tree.span
-            start = next(line.span.start for line in tree.statements if line.span.end >= first.end)
-            yield Edit(start, start, f"{print_statement(declaration)}\n")
+            if lines := scope.definitions[name]:
+                yield Edit(lines[0].span.start, lines[0].span.start, f"{print_statement(declaration)}\n")
+            else:
+                inputs = (line for line in tree.statements if isinstance(line, syntax.Declaration))
+                yield _insertion_below(
+                    next(line for line in inputs if name in names_in(line)), print_statement(declaration)
+                )
 
 
 def _values(tree: syntax.File, program: Program, parameters: Parameters) -> Iterator[Edit]:

@@ -50,13 +50,22 @@ class CheckedTerm(NamedTuple):
         return not self.coefficients and self.parent is None
 
     @property
+    def fixed(self) -> list[Coefficient]:
+        """The coefficients that are the same in every row."""
+        return [coefficient for coefficient in self.coefficients if not coefficient.by_row]
+
+    @property
+    def varying(self) -> list[Coefficient]:
+        return [coefficient for coefficient in self.coefficients if coefficient.by_row]
+
+    @property
     def linear(self) -> bool:
         """Whether it is linear in its parameter."""
         return len(self.coefficients) < 2 and all(coefficient.plain for coefficient in self.coefficients)
 
     @property
     def by_row(self) -> bool:
-        return bool(self.parent or self.factors) or any(coefficient.by_row for coefficient in self.coefficients)
+        return bool(self.parent or self.factors or self.varying)
 
 
 def expand(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
@@ -198,6 +207,8 @@ def of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:
     variable = line.variable(ref)
     if variable.discrete:
         hint = f"Use it as an index, which gives each state a number of its own: `b[{span.text}]`."
+        if variable.unordered and variable.role is Role.INPUT:
+            hint += " It has states because a line indexes by it or tests it."
         raise error(f"`{ref.name}` is discrete, so it cannot be used as a number", span, hint)
     if variable.role is Role.INPUT and (variable.components is None or ref.component is not None):
         return CheckedTerm(span, factors=(ref,))

@@ -85,6 +85,7 @@ class _Symbol:
     declaration: syntax.Node | None = None
     dynamic: bool = False
     definitions: list[Definition] = field(default_factory=list)
+    indexed: list[tuple[str, int]] = field(default_factory=list)  # an input's parameters, with its place in each
     has_states: bool = False  # an input that is an index or is tested, or a `:=` variable that is a condition
 
 
@@ -196,8 +197,12 @@ def _mark_inputs(tree: syntax.File, symbols: dict[str, _Symbol]) -> None:
     dynamic = any(symbol.dynamic for symbol in symbols.values())
     for statement in tree.statements if inputs else ():
         for node in syntax.walk(statement) if isinstance(statement, Definition | syntax.Utility) else ():
-            if dynamic and isinstance(node, syntax.Index) and (found := mention(node)) and found.name in inputs:
-                inputs[found.name].dynamic = True
+            if isinstance(node, syntax.Index) and (table := mention(node)):
+                if dynamic and table.name in inputs:
+                    inputs[table.name].dynamic = True
+                for place, index in enumerate(map(mention, table.indexes)):
+                    if index and index.name in inputs:
+                        inputs[index.name].indexed.append((table.name, place))
             for found in filter(None, map(mention, _needing_states(node, symbols))):
                 if found.name in inputs and found.component is None:
                     inputs[found.name].has_states = True
@@ -332,10 +337,11 @@ def _cat_arguments(definitions: list[Definition]) -> Iterable[syntax.Expression]
 
 
 def _keys_of_values(symbol: _Symbol, values: Mapping[str, syntax.Expression]) -> tuple[str, ...]:
-    """Return the states that key the value of the variable's own table, sorted as they would be from data."""
-    for table in filter(None, map(mention, _cat_arguments(symbol.definitions))):
-        value = values.get(table.name)
-        for _ in table.indexes:
+    """Return the states that key the value of its table, or of one that an input indexes, sorted as from data."""
+    tables = filter(None, map(mention, _cat_arguments(symbol.definitions)))
+    for name, depth in [*((table.name, len(table.indexes)) for table in tables), *symbol.indexed]:
+        value = values.get(name)
+        for _ in range(depth):
             if isinstance(value, syntax.Map):
                 value = value.entries[0].value
             else:
