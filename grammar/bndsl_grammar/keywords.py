@@ -31,14 +31,17 @@ def mark_keywords(tokens: list[Token]) -> None:
     """Mark the keywords after the first token."""
     for at, token in enumerate(tokens):
         if at and (token.text in INFIXES or token.text in _OTHER_KEYWORDS):
-            token.kind = _kind(token.text, tokens[at - 1], tokens[at + 1 : at + 3])
+            token.kind = _kind(token.text, tokens[at - 1], tokens[at + 1 : at + 4])
+        elif at and token.text == "%" and tokens[at - 1].text == "t":  # anywhere else it is a stray percent sign
+            token.kind = "%"
 
 
 def _kind(word: str, previous: Token, ahead: list[Token]) -> str:
     kinds = [*(token.kind for token in ahead), "", ""]
     if word == "not":
         is_tested = kinds[0] == "NAME" and ahead[0].text == "in" and kinds[1] in ("{", "STATES", "NUMBER")
-        return "not" if previous.kind in _BEFORE_A_TEST and kinds[0] in ("NAME", "(") and not is_tested else "NAME"
+        opens_a_test = kinds[0] in ("NAME", "NUMBER", "(") or kinds[:3] == ["-", "NUMBER", "COMPARATOR"]
+        return "not" if previous.kind in _BEFORE_A_TEST and opens_a_test and not is_tested else "NAME"
     if word == "censored":
         opens_a_clause = previous.kind in OPERAND_ENDS and kinds[0] == "NAME" and ahead[0].text in ("if", "below")
         return word if opens_a_clause else "NAME"

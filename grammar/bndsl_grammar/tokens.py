@@ -74,7 +74,7 @@ def token_lines(source: Source, whole_lists: bool = True) -> Iterator[list[Token
             continue
         text = match[group]
         if kind == "SIGN":
-            kind = text if text == "%" and line and line[-1].text == "t" else _SIGN_KINDS.get(text, "STRAY")
+            kind = _SIGN_KINDS.get(text, "STRAY")
             depth += (kind in BRACKETS) - (kind in CLOSERS)
             if depth > NESTING_LIMIT:  # the line will be refused, so spend no more time on it
                 matches = pattern.finditer(source.text, next(_LINE_END.finditer(source.text, match.end())).start())

@@ -6,6 +6,7 @@ from bndsl_grammar import syntax as s
 from bndsl_grammar.printer import print_comment, print_statement
 
 KEYWORDS = [*s.STEPS, *s.SETTINGS, "input", "hidden", "prior", "decision", "utility", "in", "on", "for", "with", "or"]
+KEYWORDS += ["censored", "below", "stationary"]
 KEYWORDS += ["and", "not", "if", "by", "time", "weight", "otherwise", "t", "N", "real", "likelihood"]
 TEXTS = [*KEYWORDS, "x", "μ", "年龄", "a·b", "1", "", "a b", '"`', "\n#", "\\u{a}", "C:\\"]
 DIGITS = ["0", "1", "-3", "0.5", ".5", "2.", "1e-7", "-2.5E+3"]
@@ -57,6 +58,7 @@ class Trees:
         return self.either(
             lambda: self.chain(s.Sum, "+-", inner),
             lambda: self.chain(s.Product, "*/", inner),
+            lambda: s.Index(self.name(), (s.Product((s.Name("t"), s.Number("12")), ("*", "%")),)),
             lambda: s.Power(inner(), inner()),
             lambda: s.Negative(no_number()),
             lambda: s.List(self.several(no_number, 0)),
@@ -76,7 +78,8 @@ class Trees:
 
     def condition(self, depth=2):
         if not depth or self.rng.random() < 0.3:
-            return self.relation()
+            between = s.Chain((self.number(), self.reference(), self.number()), ("<", "<="))
+            return self.rng.choice([self.relation(), self.relation(), between])
         word = self.rng.choice(["and", "or", "not"])
         return s.Logic(word, self.several(lambda: self.condition(depth - 1), 2)[: 1 if word == "not" else None])
 
@@ -85,6 +88,9 @@ class Trees:
             lambda: self.either(self.value, lambda: s.Conditional(self.number(), self.condition()))
         )
         return s.Call(s.Name("N"), arguments)
+
+    def censoring(self):
+        return s.Censoring(self.relation(), below=self.rng.random() < 0.5)
 
     def finding(self):
         soft = s.Relation(self.reference(), "~", s.Call(s.Name("likelihood"), (self.numbers(),)))
@@ -96,6 +102,7 @@ class Trees:
             lambda: s.Declaration(self.several(self.reference), self.value(), self.rng.choice(["", "input", "hidden"])),
             lambda: s.Distribution(self.reference(), self.distribution(), self.several(self.relation, 0)),
             lambda: s.Distribution(self.reference(), self.distribution(), otherwise=True),
+            lambda: s.Distribution(self.reference(), self.distribution(), censoring=self.several(self.censoring)),
             lambda: s.Assignment(self.reference(), self.value()),
             lambda: s.Logical(self.reference(), self.condition()),
             lambda: s.Prior(self.several(self.name), self.distribution()),

@@ -12,6 +12,7 @@ from bndsl_compiler.check.constants import finite, function_of, only_argument
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
 from bndsl_compiler.check.formulas import Formula, parameter_of
 from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.naming import spread_named
 from bndsl_compiler.check.shapes import Axes, Shapes, reordered
 from bndsl_compiler.check.signatures import gaussian_arguments, matched_arguments
@@ -45,6 +46,9 @@ from bndsl_compiler.ir.parameters import Axis, Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, counted, error, outdated
 from bndsl_grammar.spans import Edit
+
+_NOT_NEGATIVE = (Support.COUNT, Support.POSITIVE, Support.NON_NEGATIVE, Support.UNIT)
+_FITTING_SUPPORTS = {Kind.PROBABILITY: (Support.UNIT,), Kind.POSITIVE: _NOT_NEGATIVE, Kind.VARIANCE: _NOT_NEGATIVE}
 
 
 class RightSide:
@@ -103,6 +107,18 @@ class RightSide:
             raise error(f"the {signature.name} of `{variable.name}` cannot be 0", node.span, "Write a number above 0.")
         return argument
 
+    def _of_variable(self, node: syntax.Expression, signature: Signature) -> Argument | None:
+        """Read a multiple of a variable whose own distribution keeps it in range, such as `years·r` for a Gamma `r`."""
+        parts, variables = list(multipliers(node)), self.line.scope.variables
+        named = (variables.get(found.name) for sign, part in parts if sign == "*" and (found := mention(part)))
+        supports = _FITTING_SUPPORTS.get(signature.constraint, ())
+        if self.own_axes or not any(variable and variable.support in supports for variable in named):
+            return None
+        whole = as_product(parts, node.span, self.line)
+        self._check_multiplier(whole._replace(parent=None), node, signature)
+        factor = self._factor(whole, whole.coefficients, Kind.POSITIVE)
+        return Argument(terms=(Term(whole.scale, None, (), whole.parent, factor, node.span),))
+
     def _linked(self, node: syntax.Expression, signature: Signature, of_variables: bool = False) -> Argument | None:
         """Read a product such as `years·exp(a + b·x)`. With `of_variables`, a link of inputs alone does not count."""
         parts = list(multipliers(node))
@@ -130,8 +146,8 @@ class RightSide:
 
     def _constrained(self, node: syntax.Expression, signature: Signature) -> Argument:
         """Read an argument that must be positive, or be one or several probabilities."""
-        if linked := self._linked(node, signature):
-            return linked
+        if by_row := self._of_variable(node, signature) or self._linked(node, signature):
+            return by_row
         kind, summands = signature.constraint, expand(node, self.line)
         weighted = [summand for summand in summands if summand.coefficients]
         is_predictor = isinstance(node, syntax.Sum) and all(summand.linear for summand in summands)
@@ -201,8 +217,9 @@ class RightSide:
     def _trials(self, node: syntax.Expression) -> Argument:
         summands = expand(node, self.line)
         number = 0.0 if any(summand.by_row for summand in summands) else sum(summand.scale for summand in summands)
-        if not all(summand.known for summand in summands) or number < 0 or number % 1:
-            hint = "Write a whole number or an input. If it is a column of the data, declare it with `input`."
+        unknown = any(s.coefficients or (s.parent and not self.line.variable(s.parent).is_count) for s in summands)
+        if unknown or number < 0 or number % 1:
+            hint = "Write a whole number, an input or a count. If it is a column of the data, declare it with `input`."
             raise error(f"{quoted(node.span)} cannot be the number of trials of `{self.line.name}`", node.span, hint)
         return Argument(terms=tuple(map(self._term, summands)))
 
@@ -230,7 +247,7 @@ class RightSide:
         with diagnostics.collect(call.span):
             centre = self._linked(mean, signatures[0], family == "N") or Argument(terms=self.terms(mean))
         with diagnostics.collect(call.span):
-            if linked := self._linked(spread, signatures[1], family == "N"):
+            if linked := self._of_variable(spread, signatures[1]) or self._linked(spread, signatures[1], family == "N"):
                 noise = _squared(linked, spread) if is_std else linked
             else:
                 noise = self._noise(spread, is_std)
@@ -311,7 +328,11 @@ class RightSide:
 def _squared(std: Argument, node: syntax.Expression) -> Argument:
     """Turn a standard deviation into a variance. A `Kind.STD` parameter is squared by the engines."""
     if std.terms and std.link is not Link.LOG:
-        raise error(f"{quoted(node.span)} cannot be a standard deviation", node.span, "Use `exp`, or write `var =`.")
+        raise error(
+            f"{quoted(node.span)} cannot be a standard deviation",
+            node.span,
+            "Write it as `exp` of a sum, or use `var =`.",
+        )
     terms = tuple(replace(term, scale=2 * term.scale) for term in std.terms)
     factor = None if std.factor is None else Operation("^", (std.factor, 2.0))
     return replace(std, scale=finite(std.scale * std.scale, node.span), factor=factor, terms=terms)

@@ -272,7 +272,8 @@ class Formula:
         found = [self.shape(part) if sign == "*" else () for sign, part in zip(signs, nodes, strict=True)]
         arrays = [at for at, shape in enumerate(found) if shape]
         open_places = [at for at, shape in enumerate(found) if shape is None]
-        if sizes(known := _chained(found)) != sizes(axes) and open_places:
+        known = _chained(found)
+        if sizes(known) != sizes(axes) and open_places and (len(known), len(axes)) != (1, 2):
             at = open_places[-1]
             if not arrays:
                 found[at] = axes

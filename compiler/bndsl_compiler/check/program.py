@@ -99,11 +99,12 @@ def _with_derived(network: Network, values: Parameters, shapes: Shapes) -> tuple
     if shapes.has_formulas:
         check_forms(network, values)
     values = completed(network, values)
-    if not shapes.scope.stationary:
+    if not network.dynamic:
         return network, values
+    from bndsl_compiler.ir.transforms.cycles import with_cycle_slices
     from bndsl_compiler.ir.transforms.stationary import with_stationary
 
-    return with_stationary(network, values, shapes.scope.stationary)
+    return with_cycle_slices(*with_stationary(network, values, shapes.scope.stationary))
 
 
 def _commands(tree: syntax.File, keywords: tuple[str, ...]) -> list[syntax.Command]:

@@ -72,7 +72,7 @@ SORTED = "Q ~ Cat(p); p = {bad: 0.2, ok: 0.3, good: 0.5}; "
         ("D ~ Bernoulli(0.1, success = present)", "D : {present, …}"),
         ("D ~ Bernoulli(0.1, sucess = 1)", "Did you mean `success`"),
         ("D ~ NoisyOr(0.1, success = 1, success = 0)", "set twice"),
-        ("D : {a, b}; D ~ Cat(p, success = a)", "one argument"),
+        ("D : {a, b}; D ~ Cat(p, success = a)", "not an option"),
         ("A ~ Bernoulli(0.1); D : {pos, neg}; D := A", "{neg, pos}"),
         ("A : {on, off}; A ~ Bernoulli(0.1, success = on); D := A", "neither true nor false"),
         ("Y ~ N(m, 1); prior m ~ N(0, sd)", "a number is needed"),
