@@ -20,8 +20,8 @@ from bndsl_compiler.exact.learning.scoring.series import SeriesScore
 from bndsl_compiler.exact.learning.scoring.static import StaticScore, row_groups
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource
 from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN
-from bndsl_compiler.ir.transforms.cycles import with_cycles
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.transforms.cycles import with_cycles
 
 # A filter's work grows with the coordinates and an E step's does not, so a series with many must be short.
 _FEW_COORDINATES, _MAX_OPERATIONS = 12, 5e7
