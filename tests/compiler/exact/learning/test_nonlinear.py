@@ -1,4 +1,4 @@
-"""Learning with expressions and `ordered`, against SciPy's optimisers on likelihoods written out here, and statsmodels."""
+"""Learning with expressions and `ordered`, against statsmodels and SciPy's optimisers on plain likelihoods."""
 
 import numpy as np
 import pytest
@@ -141,6 +141,7 @@ def test_a_hidden_series_with_uneven_steps():
     assert_is_the_maximum(learned(text, {"dt": X[:30], "y": y}), "k q", loglik, [0.2, 1])
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnknownMarkWarning")
 def test_hamiltons_switching_autoregression():
     from statsmodels.tsa.regime_switching.tests.test_markov_autoregression import rgnp
 
