@@ -39,6 +39,7 @@ nav:
   - Guides:
       - tutorial.md
       - learning.md
+      - families.md
       - dynamic.md
       - decisions.md
       - analysis.md
