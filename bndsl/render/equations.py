@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice, product
 
 import numpy as np
@@ -13,6 +13,7 @@ from bndsl.render.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.render.distributions import probability_rows
 from bndsl.render.numbers import array_text, number, probability
 from bndsl_compiler.ir.distributions import TABLE, Link
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import (
     Argument,
     Case,
@@ -26,38 +27,71 @@ from bndsl_compiler.ir.network import (
     Variable,
     case_parameters,
     case_refs,
+    expression_parameters,
     ref_label,
 )
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameters
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameters, entry_label
 from bndsl_grammar.diagnostics import counted
 
 _MOST_LINES = 24
+_MOST_ROWS = 100
 _MOST_STATES = 10
 _ONE_LINE = 76
 
 _States = Mapping[Ref, int]
 
 
-def equation_blocks(network: Network, parameters: Parameters) -> list[Block]:
-    """Return every line of the model that has a named parameter."""
-    writer, blocks, shown = _Writer(network, parameters), [], set()
+def equation_blocks(network: Network, parameters: Parameters, without: Collection[str] = ()) -> list[Block]:
+    """Return every line of the model that has a named parameter, apart from those in `without`."""
+    writer, blocks, shown = _Writer(network, parameters), [], set(without)
     for name, variable in network.variables.items():
         for case in network.nodes.get(name, ()):
-            named = {p for p in case_parameters(case) if not network.parameters[p].literal}
-            lowered = variable.auxiliary or any(network.variables[ref.name].auxiliary for ref in case_refs(case))
-            if named and not lowered:
+            named = {p for p in _sources(network, case) if not network.parameters[p].literal}
+            if not named - set(without) or variable.auxiliary:
+                continue
+            if _fits_equations(network, case):
                 blocks += writer.case_blocks(variable, case)
-                shown |= named
+            elif named - shown:
+                blocks += writer.entry_blocks(case, named - shown)
+            shown |= named
     others = [name for name, parameter in network.parameters.items() if not parameter.literal and name not in shown]
     return blocks + [Text(f"{name} = {array_text(parameters[name])}", "code") for name in others]
 
 
-def written_lines(network: Network) -> list[Block]:
-    """Return the lines that have a learned parameter, as they were written."""
-    cases = (case for cases in network.nodes.values() for case in cases)
-    learned = (case for case in cases if any(network.parameters[name].free.any() for name in case_parameters(case)))
-    lines = dict.fromkeys(_on_one_line(case.span.text) for case in learned if case.span)
-    return [Grid("l", (), [[line] for line in lines])]
+def written_lines(network: Network, names: Collection[str]) -> list[Block]:
+    """Return the lines that depend on these parameters, as they were written."""
+    cases = [
+        case for cases in network.nodes.values() for case in cases if not _sources(network, case).isdisjoint(names)
+    ]
+    spans = sorted((case.span for case in cases if case.span), key=lambda span: span.start)
+    return [Grid("l", (), [[line] for line in dict.fromkeys(_on_one_line(span.text) for span in spans)])]
+
+
+def _sources(network: Network, case: Case) -> set[str]:
+    names = set(case_parameters(case))
+    in_formulas = any(network.parameters[name].formula is not None for name in names)
+    return with_sources(network.parameters, names) if in_formulas else names
+
+
+def _fits_equations(network: Network, case: Case) -> bool:
+    """Return whether an equation for each combination of states says it best.
+
+    It does not where the effects of several variables add up, or where the line has more than sums and links.
+    """
+    distribution = case.distribution
+    parts: tuple[Term | Argument, ...] = (*distribution.terms, *distribution.arguments)
+    return (
+        len({frozenset(part.indexes) for part in parts if part.indexes}) <= 1
+        and distribution.family in ("Cat", "Bernoulli", "N", "Poisson")
+        and not distribution.censoring
+        and not any(any(expression_parameters(factor)) or _is_matrix(factor) for factor in distribution.factors)
+        and not any(network.parameters[name].formula is not None for name in case_parameters(case))
+        and not any(network.variables[ref.name].auxiliary for ref in case_refs(case))
+    )
+
+
+def _is_matrix(factor: Expression) -> bool:
+    return isinstance(factor, Operation) and (factor.operator == "list" or any(map(_is_matrix, factor.operands)))
 
 
 def _on_one_line(text: str) -> str:
@@ -81,6 +115,17 @@ class _Writer:
             grid = Grid("ll", (), rows)
         more = math.prod(sizes) - len(combinations)
         return [title, grid, *notes([f"`--json` has {counted(more, 'more combination')}."] if more else [])]
+
+    def entry_blocks(self, case: Case, names: Collection[str]) -> list[Block]:
+        """Return the line, and a row for each of these parameters at each combination of its own indexes."""
+        rows = []
+        for parameter in (parameter for name, parameter in self.network.parameters.items() if name in names):
+            for cell in np.ndindex(parameter.shape[: len(parameter.indexes)]):
+                label = entry_label(replace(parameter, own_axes=()), cell)
+                rows.append((Text(label, "quiet"), array_text(self.parameters[parameter.name][cell])))
+        more = [f"`--json` has {counted(len(rows) - _MOST_ROWS, 'more row')}."] if len(rows) > _MOST_ROWS else []
+        title = [Text(_on_one_line(case.span.text), "code")] if case.span else []
+        return [*title, Grid("ll", (), rows[:_MOST_ROWS]), *notes(more)]
 
     def _table(self, variable: Variable, distribution: Distribution, combinations: Sequence[_States]) -> Grid:
         table = distribution.table
@@ -171,6 +216,7 @@ class _Writer:
                 return f"{self._expression(base)}^{number(exponent)}"
             case Operation(operator, operands):
                 return f"({f' {operator} '.join(map(self._expression, operands))})".replace(" * ", "·")
+        assert isinstance(expression, int | float)
         return number(expression)
 
     def _at(self, name: str, indexes: Sequence[Ref], states: _States) -> Floats:

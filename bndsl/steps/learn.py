@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
 import numpy as np
 
+from bndsl.core.readonly import read_only
 from bndsl.core.state import AnyModel, ModelState
 from bndsl.data.datasets import Data
 from bndsl.render.arviz import LabelledDraws
-from bndsl.render.blocks import Block, Grid, Text, notes
+from bndsl.render.blocks import Block, Text, notes
 from bndsl.render.equations import equation_blocks, written_lines
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import relevant_notes
+from bndsl.steps.coefficients import CoefficientTable, Ends, shown_entries, wald_interval
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.score import UNTESTED
 from bndsl.steps.training import Training, training_of, unidentified_sentence
@@ -28,14 +31,15 @@ from bndsl_compiler.exact.learning.api import learn as learn_parameters
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir import results
 from bndsl_compiler.ir.notes import WHOLE
-from bndsl_compiler.ir.parameters import Flags, Kind, Parameter, Parameters, Structure, entry_label
+from bndsl_compiler.ir.parameters import Parameter, Parameters, entry_label
 from bndsl_compiler.ir.steps import LearnOptions, LearnStep
 from bndsl_grammar.diagnostics import counted, error
 
 if TYPE_CHECKING:
-    from bndsl_compiler.exact.learning.api import Identification
+    from bndsl_compiler.exact.learning.api import Identification, StandardErrors
 
 _MAX_ROWS = 60
+_MAX_SCALAR_ROWS = 200
 _MAX_PLOTTED = 18
 
 
@@ -93,6 +97,49 @@ class Fit(Result, Generic[AnyModel]):
         return self.model.parameters
 
     @property
+    def derived(self) -> Mapping[str, Any]:
+        """The value of each derived parameter, by name."""
+        return self.model.derived
+
+    @property
+    def standard_errors(self) -> dict[str, Any]:
+        """The standard errors of the parameters and derived parameters, from the observed information.
+
+        Each has the shape of its value, with NaN where an entry is fixed, on a boundary or not identified.
+        """
+        return {name: read_only(self._errors.values[name]) for name in (*self.parameters, *self.derived)}
+
+    @property
+    def intervals(self) -> dict[str, dict[str, Any]]:
+        """The `lower` and `upper` ends of each 95% interval: exact where the posterior is conjugate, or else Wald's."""
+        ends = {name: self._intervals[name]._asdict() for name in (*self.parameters, *self.derived)}
+        return {name: {side: read_only(end) for side, end in sides.items()} for name, sides in ends.items()}
+
+    @cached_property
+    def _errors(self) -> StandardErrors:
+        from bndsl_compiler.exact.learning.api import standard_errors
+
+        with steady_sums(self.rows):
+            return standard_errors(self.model.network, self.exact, self.data.source, self.unidentified)
+
+    @cached_property
+    def _posterior(self) -> dict[str, Any] | None:
+        from bndsl.verification.learning.summaries import exact_posterior_summary
+
+        with steady_sums(self.rows):
+            return exact_posterior_summary(self.model.network, self.data.source, self.exact)
+
+    @cached_property
+    def _intervals(self) -> dict[str, Ends]:
+        exact, values, errors = self._posterior or {}, self.exact.parameters, self._errors.values
+        return {
+            name: Ends(*(np.array(exact[name][side], dtype=float) for side in Ends._fields))
+            if name in exact
+            else wald_interval(parameter, np.asarray(values[name]), np.asarray(errors[name]))
+            for name, parameter in self.model.network.parameters.items()
+        }
+
+    @property
     def rows(self) -> int:
         """The number of rows in the data."""
         return self.data.count
@@ -137,14 +184,12 @@ class Fit(Result, Generic[AnyModel]):
         return self.data.truth and align(self.model.network, self.data.truth, self.exact.parameters)
 
     def entry(self) -> dict[str, Any]:
-        from bndsl.verification.learning.summaries import exact_posterior_summary
-
-        with steady_sums(self.rows):
-            posterior = exact_posterior_summary(self.model.network, self.data.source, self.exact)
-        entry = {
-            key: getattr(self, key) for key in ("rows", "iterations", "converged", "loglik", "trace", "parameters")
+        keys = ("rows", "method", "iterations", "converged", "loglik", "trace", "parameters", "derived")
+        entry = {key: getattr(self, key) for key in (*keys, "standard_errors")}
+        entry["intervals"] = {
+            name: ends for name, ends in self.intervals.items() if name not in (self._posterior or ())
         }
-        entry |= {"posterior": {"exact": posterior, "mcmc": None}, "unidentified": self.unidentified}
+        entry |= {"posterior": {"exact": self._posterior, "mcmc": None}, "unidentified": self.unidentified}
         entry |= {
             "identification_tested": self._identification.tested,
             "missing": self.data.missing,
@@ -161,33 +206,27 @@ class Fit(Result, Generic[AnyModel]):
         if self.exact.approximate:
             blocks.append(Text(f"Approximate: the E step is {self.exact.approximate}.", "inconclusive"))
         blocks += notes(self.data.notes)
-        if verdict and (table := self._interval_table(verdict)):
-            blocks += [*written_lines(self.model.network), table]
-        else:
-            recovery = self._recovery_blocks() if self.truth else []
-            if verdict and len(recovery) == 1:  # the table is whole, so the equations would repeat it
-                blocks += written_lines(self.model.network)
-            else:
-                blocks += equation_blocks(self.model.network, self.exact.parameters)
-            blocks += recovery
-            blocks += notes(["`--json` has the 95% intervals."] if verdict and verdict.estimates else [])
+        blocks += self._estimate_blocks(verdict)
         if self.unidentified:
             blocks.append(Text(unidentified_sentence(self.unidentified), "inconclusive"))
         untested = [] if self._identification.tested else [f"{UNTESTED}."]
         return blocks + notes([*self.exact.notes, *untested])
 
     def columns(self) -> Mapping[str, Any]:
-        rows = [(label, float(self.exact.parameters[name][index])) for name, index, label in self._entries()]
-        return as_columns(("parameter", "value"), rows)
+        rows = []
+        for name in (*self.parameters, *self.derived):
+            parameter, value = self.model.network.parameters[name], self.exact.parameters[name]
+            arrays = value, self._errors.values[name], *self._intervals[name]
+            for index in np.ndindex(parameter.shape):
+                numbers = (float(array[index]) for array in arrays)
+                rows.append((entry_label(parameter, index), *(None if math.isnan(x) else x for x in numbers)))
+        return as_columns(("parameter", "value", "se", "lower", "upper"), rows)
 
     def panels(self, verdict: Verdict | None = None) -> Iterable[Panel]:
         from bndsl.render.plots.estimates import PlottedEntry, estimate_panel, trace_panel
-        from bndsl_compiler.exact.learning.posterior.conjugate import conjugate_posterior
 
         if len(self.trace) > 1:
             yield trace_panel(self.trace)
-        posterior = conjugate_posterior(self.model.network, self.data.source, self.exact)
-        exact = posterior.marginals() if posterior else {}
         sampler = "MCMC" if verdict and verdict.draws else "approximate"
 
         def entry(parameter: Parameter, index: tuple[int, ...]) -> PlottedEntry:
@@ -197,12 +236,13 @@ class Fit(Result, Generic[AnyModel]):
                 label=label.removeprefix(name)[1:-1],
                 learned=self.exact.parameters[name][index],
                 true=self.truth[name][index] if self.truth else np.nan,
-                exact=(exact[name].lower[index], exact[name].upper[index]) if name in exact else (np.nan, np.nan),
+                exact=(self._intervals[name].lower[index], self._intervals[name].upper[index]),
                 sampled=tuple(end.value if end else np.nan for end in ends),
             )
 
         for name, parameter in self.model.network.parameters.items():
-            if len(indexes := np.argwhere(_learned_entries(parameter))):
+            learned = np.True_ if parameter.anchored is None else ~parameter.anchored
+            if len(indexes := np.argwhere(shown_entries(parameter) & learned)):
                 entries = [entry(parameter, tuple(index)) for index in indexes[:_MAX_PLOTTED]]
                 yield estimate_panel(name, entries, len(indexes), sampler)
 
@@ -221,45 +261,28 @@ class Fit(Result, Generic[AnyModel]):
         starts = f", best of {self.exact.restarts} starts" if self.exact.restarts > 1 else ""
         return f"{counted(self.iterations, 'iteration')} of {self.method}{starts}"
 
-    def _entries(self) -> Iterator[tuple[str, tuple[int, ...], str]]:
-        for name, parameter in self.model.network.parameters.items():
-            if not parameter.literal:
-                yield from ((name, index, entry_label(parameter, index)) for index in np.ndindex(parameter.shape))
-
-    def _interval_table(self, verdict: Verdict) -> Grid | None:
-        """Return the learned values with their exact intervals and MCMC's, if those were compared and are few."""
-        declared, estimates = self.model.network.parameters, verdict.estimates
-        shown = {name: _learned_entries(parameter) for name, parameter in declared.items()}
-        compared = verdict.draws and any(estimate.exact is not None for estimate in estimates.values())
-        if not compared or sum(map(np.count_nonzero, shown.values())) > _MAX_ROWS:
-            return None
-        rows = []
-        for name, index, label in self._entries():
-            if shown[name][index]:
-                sd, lower, upper = (estimates.get((label, quantity)) for quantity in ("sd", "2.5%", "97.5%"))
-                values = [self.exact.parameters[name][index], self.truth[name][index] if self.truth else None]
-                values += [end and end.exact for end in (lower, upper)] + [end and end.value for end in (lower, upper)]
-                cells = ["" if x is None else number(float(x), sd.value if sd else 0, digits=4) for x in values]
-                rows.append([label, *cells])
-        return Grid("lrrrrrr", ("", "learned", "true" * bool(self.truth), "2.5%", "97.5%", "MCMC 2.5%", "97.5%"), rows)
-
-    def _recovery_blocks(self) -> list[Block]:
-        assert self.truth
-        rows = []
-        for name, index, label in self._entries():
-            parameter = self.model.network.parameters[name]
-            mirrored = parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2 and index[-2] > index[-1]
-            true, learned = float(self.truth[name][index]), float(self.exact.parameters[name][index])
-            if parameter.free[index] and not mirrored and (true or learned):
-                rows.append((label, number(true, digits=4), number(learned, digits=4)))
-        more = [f"`--json` has {counted(len(rows) - _MAX_ROWS, 'more row')}."] if len(rows) > _MAX_ROWS else []
-        return [Grid("lrr", ("", "true", "learned"), rows[:_MAX_ROWS]), *notes(more)]
+    def _estimate_blocks(self, verdict: Verdict | None) -> list[Block]:
+        """Return the coefficient table. In a large model, tables and vectors are shown as equations instead."""
+        network, values = self.model.network, self.exact.parameters
+        counts = {name: np.count_nonzero(shown_entries(parameter)) for name, parameter in network.parameters.items()}
+        names = [name for name, count in counts.items() if count]
+        if sum(counts.values()) > _MAX_ROWS and not self.truth:
+            names = [name for name in names if _is_scalar(network.parameters[name])]
+        others = [name for name, count in counts.items() if count and name not in names]
+        without = [name for name in network.parameters if name not in others] if any(counts.values()) else []
+        blocks = equation_blocks(network, values, without) if others or not names else []
+        if not names:
+            return blocks + notes(["`--json` has the standard errors and intervals."] * bool(others))
+        sampled = verdict.estimates if verdict and verdict.draws else {}
+        sampled = {key: estimate for key, estimate in sampled.items() if estimate.exact is not None}
+        table = CoefficientTable(network, values, self._errors.values, self._intervals, self.truth, sampled)
+        more = sum(counts[name] for name in names) - (most := _MAX_ROWS if self.truth else _MAX_SCALAR_ROWS)
+        remarks = [f"`--json` has {counted(more, 'more row')}."] if more > 0 else []
+        remarks += [self._errors.reason] if self._errors.reason else []
+        return [*blocks, *written_lines(network, names), table.grid(names, most), *notes(remarks)]
 
 
-def _learned_entries(parameter: Parameter) -> Flags:
-    from bndsl.verification.learning.summaries import distinct_entries
-
-    shown = parameter.free & distinct_entries(parameter)
-    if parameter.structure is Structure.DIAGONAL and len(parameter.own_axes) == 2:
-        return shown & np.eye(parameter.shape[-1], dtype=bool)
-    return shown if parameter.anchored is None else shown & ~parameter.anchored
+def _is_scalar(parameter: Parameter) -> bool:
+    """Return whether it holds one number for each index, or is a list of cuts or a softmax's weights."""
+    is_matrix = parameter.kind.is_variance and bool(parameter.own_axes)
+    return not (parameter.kind.is_probability or is_matrix or len(parameter.own_axes) > 1)
