@@ -18,6 +18,7 @@ from bndsl.core.files import PathLike, refuse_overwrite
 from bndsl.core.resources import whole_number
 from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data, DataSource, cluster_of
+from bndsl.engines.choice import ENGINES
 from bndsl.engines.protocol import QuestionKind, SeriesKind
 from bndsl.formats.reading import read_model
 from bndsl.render.terminal import printable
@@ -89,6 +90,11 @@ def _name(argument: str, target: Any) -> str:
     return target
 
 
+def _answered(result: Any, seed: int) -> Any:
+    """Run the sampler if the question was left to it."""
+    return result.answered(whole_number("seed", seed, least=0)) if result.exact is None else result
+
+
 def _checked(source: Source, folder: Path) -> Model:
     tree = parse(source)
     return Model(tree, check(tree), folder)
@@ -124,13 +130,14 @@ class Model(ModelState):
                 as they would be in a file.
             **more: Further values, as keywords.
         """
+        from bndsl_compiler.check.completion import completed
         from bndsl_compiler.check.python_parameters import changed_values
 
         self.require_states()
         if not isinstance(values, Mapping | None):
             raise error(f"`with_values` takes a dict from each parameter's name to its value, not {values!r}")
         changed = changed_values(self.program, {**(values or {}), **more})
-        parameters = {**self.program.parameters, **changed}
+        parameters = completed(self.network, {**self.program.parameters, **changed})
         unchanged = {}  # a note still holds for the combinations of states whose values stay
         for name, old in self.program.parameters.items():
             own_axes = range(len(self.network.parameters[name].indexes), np.ndim(old))
@@ -272,46 +279,53 @@ class Model(ModelState):
         """Compute the posterior marginal of each target.
 
         Args:
-            targets: The variables, components or tails to ask about. By default, every unobserved variable.
+            targets: The variables, components or ranges to ask about. By default, every unobserved variable.
             evidence: The observed values, by variable name.
             do: The values that variables are set to by intervention, by variable name.
             interval: The level of a credible interval over the learned parameters, such as 0.95.
-            seed: The seed for the posterior samples behind `interval`.
+            seed: The seed for the posterior samples behind `interval`, and for MCMC where nothing else can answer.
 
         Returns:
-            A mapping from each target to its marginal.
+            A mapping from each target to its marginal. Its `method` says how it was found.
         """
-        return query(self, self._question("query", targets, evidence, do), interval, seed)
+        question = self._question("query", targets, evidence, do)
+        return _answered(query(self, question, interval, seed, ENGINES["both"]), seed)
 
-    def joint(self, targets: Targets, evidence: Values = None, do: Values = None) -> JointPosterior:
+    def joint(self, targets: Targets, evidence: Values = None, do: Values = None, *, seed: int = 0) -> JointPosterior:
         """Compute the joint posterior of the targets.
 
         Args:
             targets: The variables or components to ask about.
             evidence: The observed values, by variable name.
             do: The values that variables are set to by intervention, by variable name.
+            seed: The seed for MCMC, where nothing else can answer.
 
         Returns:
             The joint probabilities of the discrete targets, and the mean and covariance of the continuous ones.
         """
         from bndsl.steps.joint import JointPosterior
 
-        return JointPosterior.ask(self, self._question("joint", targets, evidence, do))
+        return _answered(
+            JointPosterior.ask(self, self._question("joint", targets, evidence, do), ENGINES["both"]), seed
+        )
 
-    def map(self, targets: Targets = None, evidence: Values = None, do: Values = None) -> MostProbable:
+    def map(
+        self, targets: Targets = None, evidence: Values = None, do: Values = None, *, seed: int = 0
+    ) -> MostProbable:
         """Find the jointly most probable states of the targets, summing out other variables (marginal MAP).
 
         Args:
             targets: Discrete variables. By default, all that are unobserved.
             evidence: The observed values, by variable name.
             do: The values that variables are set to by intervention, by variable name.
+            seed: The seed for MCMC, where nothing else can answer.
 
         Returns:
             The states, and their posterior probability.
         """
         from bndsl.steps.map import MostProbable
 
-        return MostProbable.ask(self, self._question("map", targets, evidence, do))
+        return _answered(MostProbable.ask(self, self._question("map", targets, evidence, do), ENGINES["both"]), seed)
 
     def sample(
         self,

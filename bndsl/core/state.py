@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from bndsl.core.readonly import ReadOnlyDict, read_only
+from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import Note
@@ -55,8 +56,16 @@ class ModelState:
     @property
     def parameters(self) -> dict[str, Any]:
         """The value of each parameter, by name, with NaN where it is unset. It is read-only: see `with_values`."""
-        named = (name for name, parameter in self.network.parameters.items() if not parameter.literal)
-        return ReadOnlyDict({name: read_only(self.program.parameters[name]) for name in named})
+        return self._named(derived=False)
+
+    @property
+    def derived(self) -> dict[str, Any]:
+        """The value of each derived parameter, by name. It follows from `parameters`."""
+        return self._named(derived=True)
+
+    def _named(self, derived: bool) -> dict[str, Any]:
+        declared = (p for p in self.network.parameters.values() if not p.literal and (p.formula is not None) == derived)
+        return ReadOnlyDict({p.name: read_only(self.program.parameters[p.name]) for p in declared})
 
     @property
     def text(self) -> str:
@@ -82,7 +91,8 @@ class ModelState:
         if not self.program.undeclared and not np.isnan(np.concatenate([(), *values.values()], axis=None)).any():
             return {}
         declared = self.network.parameters
-        return {name: declared[name] for name in declared if not values[name].size or np.isnan(values[name]).any()}
+        written = (name for name, parameter in declared.items() if parameter.formula is None)
+        return {name: declared[name] for name in written if not values[name].size or np.isnan(values[name]).any()}
 
     @property
     def notes(self) -> tuple[Note, ...]:
@@ -91,6 +101,7 @@ class ModelState:
 
     def revalue(self, parameters: Parameters) -> Self:
         """Return a copy with these values for all the parameters. Unlike `with_values`, it does not check them."""
+        parameters = with_derived(self.network.parameters, parameters)
         return replace(self, program=replace(self.program, parameters=parameters), revalued=True, training=None)
 
     def require_states(self) -> None:
@@ -124,9 +135,5 @@ def prepared(model: ModelState, question: Question) -> tuple[Network, Parameters
 
 
 def _parameters_above(network: Network, names: Iterable[str]) -> set[str]:
-    return {
-        parameter
-        for name in ancestors(network, names)
-        for case in network.nodes.get(name, ())
-        for parameter in case_parameters(case)
-    }
+    cases = (case for name in ancestors(network, names) for case in network.nodes.get(name, ()))
+    return with_sources(network.parameters, (parameter for case in cases for parameter in case_parameters(case)))

@@ -11,6 +11,12 @@ from bndsl_compiler.ir.parameters import Floats, Parameter, Parameters, Structur
 from bndsl_grammar.diagnostics import listing
 
 _MAX_LISTED = 8
+_NUMBERS = {
+    Support.COUNT: "count",
+    Support.POSITIVE: "real, above 0",
+    Support.NON_NEGATIVE: "real, from 0",
+    Support.UNIT: "real, between 0 and 1",
+}
 
 
 def overview_blocks(network: Network, parameters: Parameters) -> list[Block]:
@@ -68,7 +74,7 @@ def domain_text(variable: Variable) -> str:
     if variable.states is not None:
         return f"{{{_listed(list(variable.states))}}}" if variable.states else "states from the data"
     if variable.components is None:
-        return "count" if variable.support is Support.COUNT else "real"
+        return _NUMBERS.get(variable.support, "real")
     numbered = variable.components == tuple(map(str, range(1, variable.size + 1)))
     return f"real[{variable.size if numbered else _listed(list(variable.components))}]"
 

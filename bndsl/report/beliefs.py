@@ -17,12 +17,14 @@ from bndsl.report.diagram import Diagram, DiagramNode, Shape, build_diagram
 from bndsl.report.graph import Drawing, svg_of
 from bndsl.report.layout import PAGE_WIDTH, can_lay_out
 from bndsl.steps.query import Posterior
+from bndsl_compiler.exact.quadrature.api import marginals
 from bndsl_compiler.exact.static.cost import cost
-from bndsl_compiler.exact.static.query import marginals
+from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.distributions import UNDECIDED
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Evidence, Observation, Question, Target, intervened
+from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_compiler.ir.transforms.unroll import step_name, unroll
 from bndsl_grammar.diagnostics import Error
 
@@ -46,7 +48,7 @@ def model_graph(model: ModelState, focus: Collection[str] = ()) -> str:
     when += ", at the learned values" * bool(model.training) + ", under the policy" * bool(model.strategy)
     caption = f"Each variable's marginal {when}." if found else ""
     if found and any(node.domain and names[node.name] not in found for node in diagram.nodes):
-        caption += " One that has no exact marginal by itself shows the values that it can take."
+        caption += " One that has no marginal by itself shows the values that it can take."
     return _figure(diagram, svg_of(diagram, contents), f"{caption} {extent}")
 
 
@@ -65,7 +67,7 @@ def evidence_graph(posterior: Posterior) -> str:
     if not found:
         return ""
     contents: dict[str, Content] = {node.name: found.get(node.name, node.domain) for node in diagram.nodes}
-    for item in _settled(evidence):
+    for item in _whole(evidence):
         states = network.variables[item.name].states
         value = states[item.value] if states and isinstance(item.value, int) else array_text(np.squeeze(item.value))
         contents[item.name] = f"{'set to' if item.intervention else '='} {value}"
@@ -87,17 +89,19 @@ def _drawable(diagram: Diagram, focus: Collection[str]) -> tuple[Diagram, str]:
 def _marginals(
     network: Network, parameters: Parameters, evidence: Evidence, names: Collection[str]
 ) -> dict[str, Distribution]:
-    """Return the marginals of those variables that have an exact one at a modest cost."""
+    """Return the marginals of those variables that have one without MCMC, at a modest cost."""
     if any(variable.states == () for variable in network.variables.values()):
         return {}
     with suppress(Error):
         price = _cost(network)
         if price.fits and price.cells <= _MOST_CELLS:
-            observed = {item.name for item in _settled(evidence)}
-            known = _answerable(network, parameters, observed, price.sampled) - observed
-            targets = tuple(Target(name, name) for name in names if name in known)
-            found = marginals(network, parameters, Question(targets, evidence)).marginals
-            return {target.name: user_marginal(network, target, found[target.name]) for target in targets}
+            observed = {item.name for item in _whole(evidence)}
+            for inexact in ((), price.sampled):  # leave out the likelihood nodes if integration cannot answer for all
+                known = _answerable(settled(network, evidence)[0], parameters, observed, inexact) - observed
+                targets = tuple(Target(name, name) for name in names if name in known)
+                with suppress(NotExact):
+                    found = marginals(network, parameters, Question(targets, evidence)).marginals
+                    return {target.name: user_marginal(network, target, found[target.name]) for target in targets}
     return {}
 
 
@@ -114,7 +118,7 @@ def _answerable(network: Network, parameters: Parameters, observed: set[str], in
     return known
 
 
-def _settled(evidence: Evidence) -> Sequence[Observation]:
+def _whole(evidence: Evidence) -> Sequence[Observation]:
     """Return the observations of whole variables."""
     return [item for item in evidence if isinstance(item, Observation) and not np.isnan(item.value).any()]
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from bndsl.core.state import ModelState
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Ref, parameter_uses
 from bndsl_compiler.ir.notes import Note, flagged_states
@@ -70,7 +71,14 @@ def used_entries(notes: Sequence[Note], network: Network, names: Iterable[str], 
     noted = {name for note in notes for name in note.subjects}
     rows, used = rows or Rows(1, {}), dict[str, Flags]()
     for case in (case for name in names if noted for case in network.nodes.get(name, ())):
-        if not (uses := [(name, refs) for name, refs in parameter_uses(case) if name in noted]):
+        declared, uses = network.parameters, list(parameter_uses(case))
+        # An expression may read any entry.
+        read = [
+            name for name, refs in uses if declared[name].formula is not None or len(refs) < len(declared[name].indexes)
+        ]
+        whole = noted & with_sources(declared, read) if read else set()
+        used |= {name: np.ones(declared[name].shape[: len(declared[name].indexes)], bool) for name in whole}
+        if not (uses := [(name, refs) for name, refs in uses if name in noted - whole]):
             continue
         applies = np.ones(rows.count, bool)
         for condition in case.guard:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,19 +16,21 @@ from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.intervals import labelled_values, quantity_labels, spread, training_for_interval, unidentified_blocks
+from bndsl.steps.queries import answer_entry, approximation_notes
 from bndsl.steps.query import query
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import Bounds, Quantities, training_of
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Verdict
-from bndsl_compiler.exact.analysis.api import Contrast, expectation, hidden_confounders
+from bndsl_compiler.exact.analysis.api import Contrast, Expectations, hidden_confounders
+from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Observation
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import EffectStep
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows
-from bndsl_grammar.diagnostics import counted, listing
+from bndsl_grammar.diagnostics import counted, error, listing
 
 
 def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) -> Effect:
@@ -43,16 +46,21 @@ def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) ->
         return {label: found[:, 1:] - found[:, :1] for label, found in levels.items()}
 
     # Plain queries come first even where inputs are averaged, as they can best say what is wrong with the evidence.
-    plain = [query(model, question).exact.marginals for question in contrast.questions()]
-    if contrast.averaged:
-        levels = {label: found[0] for label, found in contrast.levels([values]).items()}
+    plain = []
+    with suppress(NotExact):  # the engine for rows integrates over more
+        plain = [query(model, question).exact for question in contrast.questions()]
+    if contrast.averaged or not plain:
+        levels = Expectations.joined([contrast.levels([values])], lambda parts: parts[0][0])
     else:
-        levels = {label: np.stack([expectation(answer[label]) for answer in plain]) for label in plain[0]}
+        levels = Expectations.joined([Expectations.of(answer) for answer in plain], np.stack)
+    if endless := [label for label, found in levels.items() if not np.isfinite(found).all()]:
+        hint = f"Ask for a range instead, such as `{endless[0]} > 0`."
+        raise error(f"`{endless[0]}` has no finite mean, so there is no effect on its mean", hint=hint)
     result = Effect(model, problem, contrast, levels)
     if step.interval is not None:
         result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
     if training := training_of(model):
-        scales = {label: spread(marginal) for label, marginal in plain[0].items()}
+        scales = {label: spread(plain[0].marginals[label]) if plain else np.abs(levels[label][0]) for label in levels}
         if not network.variables[contrast.cause].discrete:  # a unit may be small: judge by the effect itself too
             for label, (before, after) in levels.items():
                 scales[label] = np.minimum(scales[label], np.abs(after - before) + 0.01 * scales[label])
@@ -75,11 +83,16 @@ class Effect(Result, Mapping[str, Any]):
     model: ModelState
     posed: Problem
     contrast: Contrast
-    levels: Quantities
+    levels: Expectations
     bounds: Bounds | None = None
     ambiguity: str = ""
     confounders: list[str] | None = None
     keyword = "effect"
+
+    @property
+    def method(self) -> str:
+        """The name of the inference method that gave the answer."""
+        return self.levels.approximate or "junction tree"
 
     @property
     def identified(self) -> bool | None:
@@ -119,7 +132,8 @@ class Effect(Result, Mapping[str, Any]):
     def entry(self) -> dict[str, Any]:
         contrast = self.contrast
         states = contrast.network.variables[contrast.cause].states
-        entry: dict[str, Any] = {"exact": dict(self), "levels": self._nested(self.levels, states or ("+0", "+1"))}
+        entry = answer_entry(dict(self), self.method, self.levels)
+        entry["levels"] = self._nested(self.levels, states or ("+0", "+1"))
         entry |= {} if states or contrast.cause in contrast.averaged else {"start": contrast.base}
         entry |= {"identified": self.identified, "warning": self.warning}
         if self.bounds:
@@ -190,6 +204,7 @@ class Effect(Result, Mapping[str, Any]):
             sentences.append(f"`{contrast.cause}` starts from {number(contrast.base)}{mean}.")
         if contrast.averaged and contrast.data:
             sentences.append(f"Averaged over {listing(contrast.averaged)} in {counted(contrast.data.count, 'row')}.")
+        sentences += approximation_notes(self.levels)
         return sentences + ([self.bounds.method] if self.bounds else [])
 
 

@@ -70,7 +70,10 @@ def one_by_one(answer: Callable[[Parameters], Quantities]) -> BatchAnswer:
 
 def spread(marginal: Marginal) -> Floats:
     """Return the scale against which a difference in the marginal's expectation is judged."""
-    return np.sqrt(np.einsum("ii...->i...", marginal.cov)) if isinstance(marginal, Moments) else np.ones(())
+    if not isinstance(marginal, Moments):
+        return np.ones(())
+    sds = np.sqrt(np.einsum("ii...->i...", marginal.cov))
+    return np.where(np.isfinite(sds), sds, np.abs(marginal.mean))
 
 
 def quantity_labels(network: Network, target: Target) -> list[tuple[str, str]]:

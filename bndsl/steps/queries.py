@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -13,10 +13,8 @@ from bndsl.core.state import ModelState, prepared
 from bndsl.engines.choice import DETERMINISTIC, NOT_RUN, choose
 from bndsl.engines.protocol import Engine, QuestionKind, Task
 from bndsl.render.arviz import LabelledDraws
-from bndsl.render.blocks import Block, Text, notes
-from bndsl.render.distributions import probability_panel, sampled_blocks
+from bndsl.render.blocks import Block, notes
 from bndsl.render.numbers import number
-from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result, strict_json
 from bndsl.verification.problem import Problem
@@ -26,9 +24,6 @@ from bndsl_compiler.ir.parameters import Axis, Floats
 from bndsl_compiler.ir.questions import Question, intervened
 from bndsl_compiler.ir.steps import LearnStep, QueryStep, RandomStep
 from bndsl_grammar.diagnostics import Diagnostic, Error
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 POINT_ESTIMATES = "This uses the point estimates of the learned parameters."
 
@@ -73,6 +68,8 @@ class QuestionResult(Result):
         plan = choose(network, Task(cls.kind, question), engines)
         exact, method = plan.run(parameters)
         if exact is None:
+            from bndsl.steps.sampled import Sampled
+
             why = ""
             if plan.refusal:
                 why = f"Left to the sampler: {plan.refusal.error.diagnostics[0].message}."
@@ -84,7 +81,11 @@ class QuestionResult(Result):
 
     @classmethod
     def _numbers(cls, model: ModelState, question: Question) -> Any:
-        return strict_json(cls.ask(model, question).entry()["exact"])
+        entry = cls.ask(model, question).entry()
+        return strict_json(entry["exact"] or entry["approximate"])
+
+    def _entry(self, answer: Mapping[str, Any]) -> dict[str, Any]:
+        return {"log_evidence": self.log_evidence, **answer_entry(answer, self.method, self.exact)}
 
     @property
     def log_evidence(self) -> float:
@@ -133,54 +134,32 @@ class QuestionResult(Result):
             evidence += f" (MCMC {number(sampled, 1e-2)})"
         given = {item.name for item in self.question.evidence}.difference(intervened(self.question.evidence))
         observed = any(name in self.network.nodes for name in given)  # an input has no probability
-        return notes([evidence] * observed + self.own_notes())
+        return notes([evidence] * observed + approximation_notes(self.exact) + self.own_notes())
+
+
+class Approximation(Protocol):
+    """A result of the compiler, with its method and that method's estimate of its error, unless it is a closed form."""
+
+    @property
+    def approximate(self) -> str: ...
+    @property
+    def error(self) -> float | None: ...
+
+
+def answer_entry(answer: Mapping[str, Any], method: str, found: Approximation) -> dict[str, Any]:
+    """Return the JSON keys of an answer. Only a closed form stands under `exact`."""
+    if found.approximate:
+        return {"method": method, "exact": None, "approximate": answer, "error_estimate": found.error}
+    return {"method": method, "exact": answer, "approximate": None}
+
+
+def approximation_notes(found: Approximation) -> list[str]:
+    if found.error is None:
+        return [f"Computed by {found.approximate}."] if found.approximate else []
+    size = "below 1e-09" if found.error < 1e-9 else f"of about {found.error:.1g}"
+    return [f"Computed by {found.approximate}, with an error {size}."] if found.approximate else []
 
 
 def sampled_values(verdict: Verdict | None) -> dict[tuple[str, str], float]:
     """Return the sampler's estimates, by subject and quantity."""
     return {key: e.value for key, e in verdict.estimates.items() if e.value is not None} if verdict else {}
-
-
-@dataclass(eq=False, repr=False)
-class Sampled(QuestionResult):
-    """The result of a question that is left to the sampler. Its estimates are in its verdict."""
-
-    why: str = ""
-
-    def entry(self) -> dict[str, Any]:
-        return {"log_evidence": None, "exact": None}
-
-    def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        blocks: list[Block] = [Text(self.why, "inconclusive")] if self.why else []
-        if not verdict or not verdict.estimates:
-            return blocks
-        estimates = {key: (estimate.value, estimate.se) for key, estimate in verdict.estimates.items()}
-        evidence = estimates.pop(EVIDENCE, None)
-        closing = [f"log evidence {number(evidence[0], 1e-2)} ± {evidence[1]:.4f}"] if evidence else []
-        return [*blocks, *sampled_blocks(estimates, self._numeric_labels), *notes(closing + self.own_notes())]
-
-    @cached_property
-    def _numeric_labels(self) -> set[str]:
-        variables = self.network.variables
-        numeric = (target for target in self.question.targets if not (variables[target.name].discrete or target.range))
-        return {label for target in numeric for label in target.labels(variables[target.name])}
-
-    def columns(self) -> Mapping[str, Any]:
-        return {}
-
-    def panels(self, verdict: Verdict | None = None) -> Iterable[Panel]:
-        from bndsl.render.plots.density import density_panel
-
-        tables: dict[str, dict[str, float]] = {}
-        for (subject, quantity), value in sampled_values(verdict).items():
-            if subject not in self._numeric_labels and (subject, quantity) != EVIDENCE:
-                tables.setdefault(subject, {})[quantity] = value
-        draws = self._continuous_draws(verdict)
-        densities = [density_panel(label, None, values) for label, values in draws.items() if np.ptp(values)]
-        return [*(probability_panel(subject, probs) for subject, probs in tables.items()), *densities]
-
-    def plot(
-        self, only: str | Sequence[str] | None = None, *, verdict: Verdict | None = None, **options: Any
-    ) -> Figure:
-        """Plot the sampler's estimates. Without a `verdict`, this runs the sampler."""
-        return super().plot(only, verdict=verdict or self.verify(), **options)

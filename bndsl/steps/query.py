@@ -20,6 +20,7 @@ from bndsl.verification.record import Verdict
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import Marginals
 from bndsl_compiler.ir.steps import DataStep, QueryStep
+from bndsl_grammar.diagnostics import error
 
 if TYPE_CHECKING:
     from bndsl.steps.intervals import Interval
@@ -44,6 +45,9 @@ def query(
             recompute = partial(expectations, network, question=question)
             result.step, result.seed = QueryStep("query", question, interval), seed
             result.interval = marginal_interval(model, network, question.targets, found, recompute, interval, seed)
+    elif interval is not None and result.why:
+        hint = "Leave out the interval. It would need a run of MCMC for each draw of the parameters."
+        raise error("this question has no interval, since only MCMC can answer it", hint=hint)
     return result
 
 
@@ -92,7 +96,7 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         for label, marginal in self.marginals.items():
             if isinstance(marginal, Continuous):
                 exact[label]["quantiles"] = marginal.shown_quantiles()
-        return {"log_evidence": self.log_evidence, "exact": exact, **(self.interval.entry() if self.interval else {})}
+        return self._entry(exact) | (self.interval.entry() if self.interval else {})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         reminder = "A query sees only its own evidence. For the steps of the data, use `smooth`."

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
 from bndsl_compiler.ir.distributions import UNDECIDED
-from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.network import Condition, Network, Role, input_refs, term_refs
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Evidence, Observation
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import SimulateStep
 from bndsl_grammar.diagnostics import error
@@ -19,6 +24,32 @@ def draw_rows(model: ModelState, step: SimulateStep, rng: np.random.Generator, i
     """Sample every variable, including the hidden ones."""
     model.require_values()
     network, parameters = model.acting
+    cases = [case for cases in network.nodes.values() for case in cases]
+    censoring = {one.condition: case for case in cases for one in case.distribution.censoring}
+    uncensored = _uncensored_inputs(network, list(censoring), step)
+    rows = _drawn(network, parameters, replace(step, evidence=step.evidence + uncensored), rng, inputs)
+    for condition, case in censoring.items():
+        if np.isin(rows.columns[condition.ref.name], condition.states).any():
+            message = "a censored row cannot be simulated, since the model does not say where it is cut off"
+            hint = f"Give `{condition.ref.name}` a state that does not censor, as evidence."
+            raise error(message, case.span, hint)
+    return rows
+
+
+def _uncensored_inputs(network: Network, conditions: Sequence[Condition], step: SimulateStep) -> Evidence:
+    """Set each input that censors, unless the evidence does, to a state under which the values are exact."""
+    given, evidence = {(item.origin.template if item.origin else item.name) for item in step.evidence}, []
+    for name in dict.fromkeys(condition.ref.name for condition in conditions):
+        censored = {state for condition in conditions if condition.ref.name == name for state in condition.states}
+        exact = set(range(network.variables[name].size)) - censored
+        if network.variables[name].role is Role.INPUT and name not in given and exact:
+            evidence.append(Observation(name, min(exact)))
+    return tuple(evidence)
+
+
+def _drawn(
+    network: Network, parameters: Parameters, step: SimulateStep, rng: np.random.Generator, inputs: Rows | None
+) -> Rows:
     if not network.dynamic:
         from bndsl_compiler.exact.static.simulation import simulate
 
@@ -42,16 +73,31 @@ def simulated_data(model: ModelState, step: SimulateStep, rng: np.random.Generat
 
 
 def random_inputs(network: Network, count: int, length: int, rng: np.random.Generator) -> Rows:
-    """Sample inputs and decisions for a recovery trial: from N(0, 1), or uniformly over their states."""
-    steps = length or 1
+    """Sample inputs and decisions for a recovery trial: from N(0, 1), or uniformly over their states.
+
+    An exposure or a number of trials is a whole number from 1 to 10.
+    """
+    steps, positive = length or 1, set(_sizes(network))
     columns = {}
     for name, variable in network.variables.items():
+        if variable.period:
+            continue
         if variable.role is Role.INPUT or any(c.distribution.role is UNDECIDED for c in network.nodes[name]):
             draws = count * steps if variable.dynamic else count
-            cells = (
-                rng.integers(variable.size, size=draws)
-                if variable.discrete
-                else rng.normal(size=(variable.size, draws))
-            )
+            cells: NDArray[Any]
+            if variable.discrete:
+                cells = rng.integers(variable.size, size=draws)
+            elif name in positive:
+                cells = 1.0 + rng.integers(10, size=(variable.size, draws))
+            else:
+                cells = rng.normal(size=(variable.size, draws))
             columns[name] = cells if variable.dynamic else cells.repeat(steps, axis=-1)
     return Rows(count * steps, columns, bounds=np.arange(count + 1) * steps if length else None)
+
+
+def _sizes(network: Network) -> Iterator[str]:
+    """Yield the inputs that multiply a whole argument, or that give a binomial's number of trials."""
+    for distribution in (case.distribution for cases in network.nodes.values() for case in cases):
+        yield from (ref.name for argument in distribution.arguments for ref in input_refs(argument.factor))
+        if distribution.family == "Binomial":
+            yield from (ref.name for term in distribution.arguments[0].terms for ref in term_refs(term))

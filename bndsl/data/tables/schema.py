@@ -16,6 +16,7 @@ from bndsl.data.tables.raw_table import RawTable, quote, raise_diagnostics
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Role, Variable, case_parameters
 from bndsl_compiler.ir.steps import TableOptions
+from bndsl_compiler.ir.transforms.censoring import uncensored
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_grammar.diagnostics import Diagnostic, error, listing
 
@@ -239,6 +240,8 @@ class _Matcher:
             return
         name = self.schema.spellings[label][0]
         near = self._similar_column(name)
+        if (variable.derived and not near) or self._censors_nothing(variable.name):
+            return
         if self.schema.absent_ok and variable.role is not Role.INPUT and variable.states != () and not near:
             self.mapping.absent.append(label)
             return
@@ -249,6 +252,14 @@ class _Matcher:
         if variable.role is Role.CHANCE and not self.schema.absent_ok:
             hint += f" If it was never observed, declare it `hidden {variable.name}`."
         self._report(f"the table has no column `{name}`" + (f" for `{label}`" if name != label else ""), hint)
+
+    def _censors_nothing(self, name: str) -> bool:
+        """Return whether the variable is an input that only censors, and only variables that have no column."""
+        network = self.schema.network
+        if network.variables[name].role is not Role.INPUT or not network.non_gaussian:
+            return False
+        before, after = (set().union(*n.parents.values()) for n in (network, uncensored(network, self.mapping.labels)))
+        return name in before - after
 
     def _columns_hint(self) -> str:
         names = [quote(name)[1:-1] for name in self.names if name]

@@ -3,7 +3,7 @@
 from bndsl_compiler.exact.analysis.confounding import hidden_confounders
 from bndsl_compiler.exact.analysis.effects import Contrast
 from bndsl_compiler.exact.analysis.equivalent_fits import EquivalentFits, equivalent_fits
-from bndsl_compiler.exact.analysis.expectations import expectation, expectations
+from bndsl_compiler.exact.analysis.expectations import Expectations, expectation, expectations
 from bndsl_compiler.exact.analysis.information import mutual_information
 from bndsl_compiler.exact.analysis.literals import with_numbers_as_parameters
 from bndsl_compiler.exact.analysis.sensitivity import Derivative, derivatives
@@ -12,6 +12,7 @@ __all__ = [
     "Contrast",
     "Derivative",
     "EquivalentFits",
+    "Expectations",
     "derivatives",
     "equivalent_fits",
     "expectation",

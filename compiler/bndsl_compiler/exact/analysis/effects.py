@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
-from bndsl_compiler.exact.analysis.expectations import expectation, expectations
-from bndsl_compiler.exact.static.query import marginals
+from bndsl_compiler.exact.analysis.expectations import Expectations, expectation, expectations
+from bndsl_compiler.exact.quadrature.api import marginals
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Role
-from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.questions import Observation, Question, Target, intervened
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Observation, Question, Target
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_grammar.diagnostics import Error
 
@@ -45,7 +46,7 @@ class Contrast:
         return [Observation(self.cause, (x,), True, f"do({self.cause} = {x:g})") for x in (self.base, self.base + 1)]
 
     def centred(self, parameters: Parameters) -> Contrast:
-        """Start from the cause's own mean, where it has one, since the effect through a softmax is not linear.
+        """Start from the cause's own mean, where it has one, since the effect through a link is not linear.
 
         A count starts from the whole number nearest its mean.
         """
@@ -64,10 +65,10 @@ class Contrast:
             mean = np.floor(mean + 0.5)
         return replace(self, base=mean.item()) if np.isfinite(mean).all() else self
 
-    def levels(self, sets: Sequence[Parameters]) -> dict[str, Floats]:
+    def levels(self, sets: Sequence[Parameters]) -> Expectations:
         """Return each outcome's expectation, with leading axes (parameter sets, interventions)."""
         answers = [self._answer(sets, setting) for setting in self.settings]
-        return {label: np.stack([answer[label] for answer in answers], axis=1) for label in answers[0]}
+        return Expectations.joined(answers, partial(np.stack, axis=1))
 
     def questions(self) -> list[Question]:
         """Return the query under each intervention. Inputs that are averaged take their values in the first row."""
@@ -81,7 +82,7 @@ class Contrast:
                 first.append(Observation(name, tuple(cell) if isinstance(cell, list) else cell))
         return [replace(self.question, evidence=(*self.question.evidence, *first, s)) for s in settings]
 
-    def _answer(self, sets: Sequence[Parameters], setting: Observation) -> dict[str, Floats]:
+    def _answer(self, sets: Sequence[Parameters], setting: Observation) -> Expectations:
         inputs = self._inputs if self.averaged else None
         if inputs and self.cause in inputs.columns:
             inputs = replace(inputs, columns={**inputs.columns, self.cause: inputs.columns[self.cause] + setting.value})
@@ -95,7 +96,7 @@ class Contrast:
     def _inputs_above(self, names: Sequence[str], also_set: Collection[str] = ()) -> list[str]:
         """Return the inputs that these variables or the evidence need, and that only the data supplies."""
         observed = {item.name for item in self.question.evidence}
-        mutilated = intervene(self.network, {*intervened(self.question.evidence), *also_set})
+        mutilated = intervene(settled(self.network, self.question.evidence)[0], also_set)
         needed = ancestors(mutilated, {*names, *observed}) - observed
         columns = self.data.columns if self.data else ()
         return [name for name in columns if name in needed and self.network.variables[name].role is Role.INPUT]

@@ -15,10 +15,9 @@ import numpy as np
 
 from bndsl_compiler.exact.node_scope import node_scope_of
 from bndsl_compiler.exact.static.factors import scope_states
-from bndsl_compiler.exact.static.filtering import Gaussians
-from bndsl_compiler.exact.static.inference import Inference, Mixture
+from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.junction_tree import Scope
-from bndsl_compiler.exact.static.mixtures import tail_probabilities
+from bndsl_compiler.exact.static.mixtures import range_probabilities
 from bndsl_compiler.exact.static.observation_pattern import evidence_row, fix_decisions
 from bndsl_compiler.exact.static.plan import marginal_query, plan_inference
 from bndsl_compiler.exact.static.propagation import LogTable, collect
@@ -119,8 +118,11 @@ def _conditional_answer(
     means, stds = (np.broadcast_to(array, math.prod(shape)).reshape(shape) for array in (means, stds))
     if not tail:
         return means, np.ones(1), np.zeros(1)
-    each_as_a_row = Gaussians(means.reshape(1, 1, -1), stds.reshape(1, -1, 1, 1))
-    z = (means - tail.threshold) / stds
-    density = (1 if tail.operator[0] == ">" else -1) * np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * stds)
-    probs = tail_probabilities(Mixture(np.ones(1), each_as_a_row, None), tail).reshape(shape)
-    return probs, np.where(stds > 0, density, 0.0), np.where(stds > 0, -z * density / stds, 0.0)
+    slopes, curvatures = np.zeros(shape), np.zeros(shape)
+    for sign, end in ((1, tail.low), (-1, tail.high)):
+        if math.isfinite(end):
+            z = (means - end) / stds
+            density = sign * np.exp(-(z**2) / 2) / (math.sqrt(2 * math.pi) * stds)
+            slopes += np.where(stds > 0, density, 0.0)
+            curvatures -= np.where(stds > 0, z * density / stds, 0.0)
+    return range_probabilities(means, stds, tail), slopes, curvatures

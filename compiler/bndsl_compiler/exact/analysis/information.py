@@ -22,7 +22,7 @@ from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.questions import Observation, Question, Target
 from bndsl_compiler.ir.results import Components, Marginal, Moments
-from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_grammar.diagnostics import error
 
 
@@ -39,6 +39,8 @@ def mutual_information(
         if family := network.non_gaussian.get(target.name):
             hint = "Name the candidates, and leave this variable out."
             raise error(f"`rank` has no entropy for `{target.label}`, which is {family}", hint=hint)
+    network, evidence = settled(network, question.evidence)
+    question = replace(question, evidence=evidence)
     everything = replace(question, targets=tuple(dict.fromkeys([about, *question.targets])))
     before = marginals(network, parameters, everything).marginals
     if network.variables[about.name].discrete:
@@ -82,7 +84,7 @@ def _with_continuous(
 ) -> dict[str, Information]:
     """One run of inference gives the joint posterior of a continuous variable with each of the targets."""
     (row, pattern), found, own = evidence_row(question.evidence), dict[str, Information](), before[about.label]
-    entropy, network = _entropy(about, own, own), apply_do(network, question.evidence)
+    entropy = _entropy(about, own, own)
     connected = _connected(network, pattern, about.name)
     targets = tuple(target for target in question.targets if target.name in connected)
     for plan in plan_marginals(network, pattern, targets, beside=about):
@@ -130,6 +132,9 @@ def _entropy(target: Target, marginal: Marginal, reference: Marginal) -> Entropy
 
 
 def _listed(target: Target, moments: Moments) -> Components:
+    if moments.curves:
+        hint = "Name the candidates, and leave this variable out."
+        raise error(f"`rank` has no entropy for `{target.label}`, which is not Gaussian under this evidence", hint=hint)
     if moments.components is None:
         message = f"`rank` cannot integrate over `{target.label}`, a mixture of over {MIXTURE_COMPONENTS:,} Gaussians"
         raise error(message, hint="List the other candidates, or give some of its discrete ancestors.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -16,12 +16,13 @@ from bndsl_compiler.exact.analysis.gradient import answer_gradient
 from bndsl_compiler.exact.analysis.literals import with_numbers_as_parameters
 from bndsl_compiler.exact.static.query import marginals
 from bndsl_compiler.exact.static.scores import SMALL_RATE, own_entries
+from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import ancestors
-from bndsl_compiler.ir.network import Network, case_parameters
+from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.ir.questions import Question
-from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.questions import Question, Within
+from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_grammar.diagnostics import Error
 
 _TOLERANCE = 1e-6
@@ -42,12 +43,18 @@ def derivatives(
     """Return the answer, and its derivative in each entry that can affect it.
 
     The rest of a table's row covaries proportionally, to keep its sum. Where `answer_gradient` has no derivative, as in
-    a node without noise, it is found by finite differences.
+    a node without noise or within an expression, it is found by finite differences.
     """
-    network, parameters = with_numbers_as_parameters(apply_do(network, question.evidence), parameters)
+    network, evidence = settled(network, question.evidence)
+    network, parameters = with_numbers_as_parameters(network, parameters)
+    question = replace(question, evidence=evidence)
     reached = ancestors(network, [question.targets[0].name, *(item.name for item in question.evidence)])
-    cases = (case for node, own in network.nodes.items() if node in reached for case in own)
-    used = {name: network.parameters[name] for case in cases for name in case_parameters(case)}
+    cases = [case for node, own in network.nodes.items() if node in reached for case in own]
+    factors = [factor for case in cases for factor in case.distribution.factors]
+    read = dict.fromkeys(name for case in cases for name in case_parameters(case))
+    sources = with_sources(network.parameters, read)
+    read |= dict.fromkeys(name for name in network.parameters if name in sources)
+    used = {name: network.parameters[name] for name in read if network.parameters[name].formula is None}
     # A table written in place, of only zeros and ones, is logic rather than a belief.
     logic = [
         p.name for p in used.values() if p.literal and p.kind.is_probability and not (parameters[p.name] % 1).any()
@@ -55,7 +62,12 @@ def derivatives(
     for name in logic:
         del used[name]
     answer = _Answer(network, parameters, question, state)
-    gradient, sensitivities = answer_gradient(network, parameters, question, state, used), []
+    gradient = {name: _unknown_scores(parameter) for name, parameter in used.items()}
+    if not any(isinstance(item, Within) for item in question.evidence):
+        formulas = [*(network.parameters[name].formula for name in read), *factors]
+        indirect = {name for formula in formulas for name in expression_parameters(formula)}
+        gradient |= answer_gradient(network, parameters, question, state, used.keys() - indirect)
+    sensitivities = []
     for done, (name, parameter) in enumerate(used.items()):
         report_progress("Differentiating", done / len(used))
         differentiate = answer.in_probabilities if parameter.kind.is_probability else answer.in_numbers
@@ -63,6 +75,13 @@ def derivatives(
             derivative = 0.0 if abs(derivative) < _NEGLIGIBLE * (abs(answer.value) or 1) else derivative
             sensitivities.append(Derivative(parameter, index, float(parameters[name][index]), derivative))
     return answer.value, sensitivities
+
+
+def _unknown_scores(parameter: Parameter) -> Floats:
+    """Return NaN in the shape of a parameter's partial derivatives, (cells, entries)."""
+    cells = math.prod(parameter.shape[: len(parameter.indexes)])
+    entries = 2 if parameter.kind is Kind.PROBABILITY else max([1, *map(len, own_entries(parameter))])
+    return np.full((cells, entries), np.nan)
 
 
 @dataclass
@@ -124,7 +143,8 @@ class _Answer:
         return self._moved(name, step * direction)[0]
 
     def _moved(self, name: str, shift: Floats) -> tuple[float, float]:
-        return self._at({**self.parameters, name: np.asarray(self.parameters[name] + shift)})
+        moved = {**self.parameters, name: np.asarray(self.parameters[name] + shift)}
+        return self._at(with_derived(self.network.parameters, moved))
 
     def _at(self, parameters: Parameters) -> tuple[float, float]:
         found = marginals(self.network, parameters, self.question)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.chunks import map_chunks
 from bndsl_compiler.exact.static.conflicts import impossible_row, unresolved_evidence
 from bndsl_compiler.exact.static.equations import block_system
+from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.static.filtering import draw_system
 from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.observation_pattern import (
@@ -31,15 +32,17 @@ from bndsl_compiler.exact.static.relevance import has_evidence, require_inputs
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Role
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
-from bndsl_compiler.ir.questions import Evidence
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+from bndsl_compiler.ir.questions import Evidence, Observation, Within
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.transforms.intervene import apply_do
+from bndsl_compiler.ir.transforms.censoring import settled
+from bndsl_grammar.diagnostics import error
 
 Columns = dict[str, NDArray[Any]]
 
 _CHUNK_NUMBERS = 2**20
 _TRIAL_DRAWS = 2**12
+_MOST_REJECTED = 2**29  # numbers that rejection sampling may need
 
 
 def simulate(
@@ -57,9 +60,64 @@ def simulate(
     """
     width = sum(1 if variable.discrete else variable.size for variable in network.variables.values())
     require_memory(16.0 * count * width, f"simulating {count:,} rows")
-    network = apply_do(network, evidence)
-    row, pattern = evidence_row(evidence)
-    outside = _outside_columns(network, pattern, inputs, count, rng)
+    network, evidence = settled(network, evidence)
+    ranges = tuple(item for item in evidence if isinstance(item, Within))
+    others = tuple(item for item in evidence if not isinstance(item, Within))
+    outside = _outside_columns(network, evidence_row(others)[1], inputs, count, rng)
+    try:
+        return _accepted(partial(_draw, network, parameters, others, rng), outside, ranges, width, rng)
+    except NotExact:
+        states = tuple(item for item in others if item.name in network.nodes and network.variables[item.name].discrete)
+        if not states:
+            raise
+        others = tuple(item for item in others if item not in states)
+        return _accepted(partial(_draw, network, parameters, others, rng), outside, ranges + states, width, rng)
+
+
+def _accepted(
+    draw: Callable[[Rows], Rows], outside: Rows, tests: Evidence, width: int, rng: np.random.Generator
+) -> Rows:
+    """Rejection sampling: draw each row again, with its own inputs, until it passes the tests."""
+    rows = draw(outside)
+    if not tests:
+        return rows
+    columns = {name: cells.copy() for name, cells in rows.columns.items()}
+    pending, tries, spent = np.flatnonzero(~_passes(rows, tests, rng)), 1, 0
+    while len(pending):
+        tries = max(1, min(2 * tries, _CHUNK_NUMBERS // (width * len(pending))))
+        spent += tries * len(pending) * width
+        done = rows.count - len(pending)
+        if spent * (len(pending) + done) > _MOST_REJECTED * (done + 1) and spent > _MOST_REJECTED // 20:
+            message = "this evidence is too rare to simulate: nearly every draw fails it"
+            raise error(message, tests[0].span, "Widen the range, or ask a `query` instead.")
+        places = np.tile(pending, tries)
+        fresh = draw(outside.take(places))
+        passed = np.flatnonzero(_passes(fresh, tests, rng))
+        filled, first = np.unique(places[passed], return_index=True)
+        for name, cells in columns.items():
+            cells[..., filled] = fresh.columns[name][..., passed[first]]
+        pending = np.setdiff1d(pending, filled, assume_unique=True)
+    return Rows(rows.count, columns)
+
+
+def _passes(rows: Rows, tests: Evidence, rng: np.random.Generator) -> Flags:
+    passes = np.ones(rows.count, dtype=bool)
+    for item in tests:
+        cells = rows.columns[item.name]
+        if isinstance(item, Within):
+            passes &= item.range.contains(cells[item.component])
+        elif isinstance(item, Observation):
+            passes &= cells == item.value
+        else:
+            passes &= rng.random(rows.count) * max(item.weights) < np.array(item.weights)[cells]
+    return passes
+
+
+def _draw(
+    network: Network, parameters: Parameters, evidence: Evidence, rng: np.random.Generator, outside: Rows
+) -> Rows:
+    """Draw a row for each row of inputs."""
+    count, (row, pattern) = outside.count, evidence_row(evidence)
     told = pattern_of_rows(network, outside)
     pattern = pattern._replace(
         observed=pattern.observed | told.observed, always_observed=pattern.always_observed | told.always_observed
