@@ -20,11 +20,11 @@ from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.nonlinear.ascent import Ascent
 from bndsl_compiler.exact.learning.nonlinear.starts import NonlinearStarts, in_order
-from bndsl_compiler.exact.learning.nonlinear.structure import expression_sources, inner_parameters, skeleton
+from bndsl_compiler.exact.learning.nonlinear.structure import all_cases, expression_sources, inner_parameters, skeleton
 from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
-from bndsl_compiler.ir.expressions import with_derived
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.expressions import with_derived, with_sources
+from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.results import Fit, Method
@@ -33,7 +33,7 @@ from bndsl_grammar.diagnostics import Error, error, listing
 
 _LEAST_STARTS, _LEAST_WITH_STATES, _MOST_STARTS = 3, 5, 24
 _MOST_FAILURES = 3  # with no success
-_RUN_STEPS, _RUN_TOLERANCE = 200, 1e-4  # of a run during the search
+_RUN_STEPS, _RUN_TOLERANCE = (50, 100, 200), 1e-4  # of a run during the search
 _SAME = 0.01  # objectives that are nearer belong to one maximum
 _MOST_ROWS = 1e4  # as for EM's tolerance
 _BARRIERS = (1e-1, 1e-3, 1e-5, 1e-7)
@@ -51,6 +51,11 @@ def by_direct_search(
 
     `unordered` is the maximum without the `ordered` constraints, if that is known.
     """
+    for case in all_cases(network):
+        read = with_sources(network.parameters, case_parameters(case))
+        if case.distribution.family == "Uniform" and read & expression_sources(network):
+            hint = "Write each bound as a plain parameter, and derive what you need from them with `:=`."
+            raise error("a bound of a `Uniform` that is an expression cannot be learned", case.span, hint)
     search = _Search(network, supplied, source, options, rng)
     search.run(unordered)
     failures = search.failures
@@ -69,6 +74,10 @@ class _Search:
         self._network, self._supplied, self._source, self._options = network, supplied, source, options
         self._sample = source.sample(network)
         self._starts = NonlinearStarts(network, supplied, self._sample, rng)
+        # A given start may lie on a plateau, or lead to the saddle of a product. With states, it also names them.
+        self._has_states = any(variable.discrete for variable in self._starts.hidden)
+        blanks, sources = blank(network, supplied), () if self._has_states else expression_sources(network)
+        self._later = NonlinearStarts(network, {**supplied, **{n: blanks[n] for n in sources}}, self._sample, rng)
         self._filters = list(filters(network, {variable.name for variable in self._starts.hidden}))
         self._tolerance = options.tolerance * min(source.total_weight, _MOST_ROWS)
         self._surface: Surface | None = None
@@ -89,15 +98,19 @@ class _Search:
                 if unordered and not self._count:
                     start = in_order(self._network, relabelled_into_order(self._network, unordered))
                 else:
-                    start = self._starts.start(self._count)
+                    start = (self._later if self._count else self._starts).start(self._count)
                 run = self._begun(start)
-                run.run(min(_RUN_STEPS, self._options.iterations), _RUN_TOLERANCE)
-                if not run.converged:  # a variance that collapses would seem the best
+                for steps in _RUN_STEPS:
+                    run.run(min(steps, self._options.iterations), _RUN_TOLERANCE)
+                    if run.converged:
+                        break
+                    # A run in which a variance collapses would go on for ever, and seem the best.
                     self._diagnosed(objective := self._objective(run.values), Point(objective, run.values))
             except Error as failure:
                 self.failures.append(failure)
                 continue
-            self.runs = sorted([*self.runs, (run, start)], key=lambda pair: -pair[0].objective)
+            # Among the runs to one maximum, the earliest comes first.
+            self.runs.insert(sum(other.objective > run.objective - _SAME for other, _ in self.runs), (run, start))
 
     def finished(self, run: Ascent, start: Parameters) -> tuple[Network, Statistics, Maximum, Fit]:
         """Take a run to convergence, and put its maximum in canonical form."""
@@ -133,11 +146,11 @@ class _Search:
 
     def _is_over(self) -> bool:
         """Stop when the best maximum has been reached again. Starts that disagree call for more."""
-        if wanted := self._options.restarts if self._starts.unset else 1:
+        if wanted := self._options.restarts if self._later.unset else 1:
             return self._count >= wanted
         if not self.runs:
             return self._count >= _MOST_FAILURES * (1 + 2 * bool(self._starts.hidden))
-        least = _LEAST_WITH_STATES if any(variable.discrete for variable in self._starts.hidden) else _LEAST_STARTS
+        least = _LEAST_WITH_STATES if self._has_states else _LEAST_STARTS
         unanimous = self._arrivals == len(self.runs)
         return self._count >= _MOST_STARTS or (self._count >= least * (2 - unanimous) and self._arrivals > 1)
 
@@ -228,6 +241,8 @@ class _Search:
     def _notes(self, run: Ascent) -> Iterator[str]:
         if failures := self.failures:
             yield f"{len(failures)} of {self._count} starts were discarded: {failures[0].diagnostics[0].message}."
+        for name in dict.fromkeys(own.source for own in self._filters if not own.invertible(run.values)):
+            yield f"The moving average of `{name}` is not invertible, since no invertible one fits as well."
         if not run.converged and len(run.trace) < self._options.iterations:
             yield "The search stalled at the edge of an expression's valid values. A link such as `exp` has no edge."
         elif run.converged and len(self.runs) > 1 and self._arrivals == 1:

@@ -19,8 +19,9 @@ from bndsl_compiler.exact.learning.scoring.search import Likelihood
 from bndsl_compiler.exact.learning.scoring.series import SeriesScore
 from bndsl_compiler.exact.learning.scoring.static import StaticScore, row_groups
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.transforms.cycles import with_cycles
 
 # A filter's work grows with the coordinates and an E step's does not, so a series with many must be short.
 _FEW_COORDINATES, _MAX_OPERATIONS = 12, 5e7
@@ -39,7 +40,7 @@ def likelihood_for_scoring(maximiser: Maximiser, supplied: Parameters, source: R
         return None
     coordinates = Coordinates(maximiser, supplied)
     try:
-        equations = Equations(network, rows, coordinates)
+        equations = Equations(network, with_cycles(network, rows), coordinates)
     except Unsuitable:
         return None
     weights = np.ones(rows.count) if rows.weights is None else rows.weights
@@ -62,7 +63,7 @@ def likelihood_for_scoring(maximiser: Maximiser, supplied: Parameters, source: R
 def _is_gaussian_density(maximiser: Maximiser, supplied: Parameters) -> bool:
     """Return whether every node is Gaussian, with no prior or penalty, and no learned block has a fixed entry."""
     learned, cases = maximiser.learned.values(), (case for own in maximiser.network.nodes.values() for case in own)
-    if not learned or any(case.distribution.role is not LINEAR_GAUSSIAN for case in cases):
+    if not learned or any(case.distribution.role not in (LINEAR_GAUSSIAN, GIVEN) for case in cases):
         return False
     if any(parameter.prior or parameter.regularizer for parameter in learned):
         return False

@@ -15,6 +15,7 @@ import numpy as np
 from bndsl_compiler.exact.kernels.kalman_score import KNOWN, NOISE
 from bndsl_compiler.exact.learning.scoring.coordinates import Coordinates
 from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.ir.distributions import GIVEN
 from bndsl_compiler.ir.network import Case, Expression, Network, Ref, Term
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.rows import Rows
@@ -82,7 +83,9 @@ class Equations:
             raise Unsuitable
         for name, cases in network.nodes.items():
             for case, applies in zip(cases, self._rows_of_cases(name, cases), strict=True):
-                if applies.any():
+                if applies.any() and case.distribution.role is GIVEN:
+                    self._add_given(name, applies)
+                elif applies.any():
                     self._add_case(name, case, applies)
 
     @cached_property
@@ -116,6 +119,13 @@ class Equations:
             found[number] = holds
             left = left & ~holds
         return found
+
+    def _add_given(self, name: str, applies: Flags) -> None:
+        """Set each component to its recorded value, with no noise and no observation."""
+        self.applies.append(applies)
+        for i in range(self._network.variables[name].size):
+            value = _Term(KNOWN, 0, self._multiplier(Ref(name, component=i), None, applies))
+            self._add_line(self._first[name] + i, -1, [(value, 1.0), (_Term(NOISE), 0.0)])
 
     def _add_case(self, name: str, case: Case, applies: Flags) -> None:
         """Add a line for each component of a node: the terms of its mean, and last its noise."""
