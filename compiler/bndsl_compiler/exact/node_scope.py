@@ -188,7 +188,7 @@ def density_counts(
         if _family(case) != "Normal":
             return (np.ones(1),)
         points = NUMERIC["Normal"].is_point(case_eta(scope, case, parameters, states, reader, applies))
-        return (1.0 - (points & applies & ~np.logical_or(*censored(case, states))),)
+        return (np.where(points & applies & ~np.logical_or(*censored(case, states)), 0.0, 1.0),)
 
     counts = _by_case(scope, states, needed, of_case, (0,))[0]
     return None if counts.all() else counts

@@ -53,7 +53,7 @@ class Reader:
         finite = np.isfinite(values)
         if finite.all():
             return values
-        if (wrong := ~finite.reshape(-1, finite.shape[-1]).all(axis=0) & needed).any():
+        if (wrong := np.asarray(~finite.reshape(-1, finite.shape[-1]).all(axis=0)) & needed).any():
             raise self.diagnostic(expression, wrong, "this arithmetic has no finite value", span)
         return np.where(finite, values, 0.0)
 

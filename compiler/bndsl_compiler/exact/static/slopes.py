@@ -38,9 +38,9 @@ def argument_slopes(
     if name == "Cat":
         return [(own[..., None] == np.arange(scope.variable.size)) - np.exp(case_log_table(case, eta))]
     if name == "Ordinal":
-        return [slopes * by[:, None] for slopes, by in zip(_ordinal_scores(*eta, own), multipliers, strict=True)]
+        return [slopes * by[:, None] for slopes, by in zip(_ordinal_scores(eta, own), multipliers, strict=True)]
     if scope.variable.discrete:
-        scores = UNIVARIATE[name].expansion(eta, 1.0 * (own == distribution.success)).score
+        scores: Eta = UNIVARIATE[name].expansion(eta, 1.0 * (own == distribution.success)).score
     else:
         scores = _numeric_scores(scope, case, eta, states, reader)
     found = []
@@ -63,7 +63,8 @@ def _numeric_scores(scope: NodeScope, case: Case, eta: Eta, states: States, read
     return scores
 
 
-def _ordinal_scores(predictor: Floats, cuts: Floats, own: Ints) -> tuple[Floats, Floats]:
+def _ordinal_scores(eta: Eta, own: Ints) -> tuple[Floats, Floats]:
+    predictor, cuts = eta
     places = np.arange(cuts.shape[-1])
     is_lower, is_upper = own[..., None] == places + 1, own[..., None] == places
     lower, upper = np.where(is_lower, cuts, -np.inf).max(axis=-1), np.where(is_upper, cuts, np.inf).min(axis=-1)

@@ -27,7 +27,7 @@ def settled(network: Network, evidence: Evidence) -> tuple[Network, Evidence]:
     if not censored:
         return network, evidence
     possible, items = _possible_states(evidence), list(evidence)
-    clauses = {name: ((),) * len(network.nodes[name]) for name in censored}
+    clauses: dict[str, _Clauses] = {name: ((),) * len(network.nodes[name]) for name in censored}
     for place, item in enumerate(evidence):
         if isinstance(item, Observation) and item.name in clauses and isinstance(item.value, tuple):
             holding = tuple(_first_holding(case, possible) for case in network.nodes[item.name])
