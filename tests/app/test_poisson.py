@@ -174,7 +174,7 @@ def test_an_autoregression_is_recovered_from_its_own_samples():
         ("hidden x\nx[t] ~ N(0, 1)\ny[t] ~ Poisson(exp(x[t]))\nsmooth x", "y\n1\n2\n", "Poisson of `x`"),
         ("y[1] ~ Poisson(2)\ny[t] ~ Poisson(exp(0.1·y[t-1]))\nforecast y, horizon = 2", "y\n1\n", "not observed"),
         (MIXTURE + "rank Y for K", "", "`rank` has no entropy"),
-        ("decision D : {a, b}\ny ~ Poisson([1, 2][D])\nutility U = y\nsolve", "", "which is Poisson"),
+        ("decision D : {a, b}\nx ~ N([1, 2][D], 1)\ny ~ Poisson(exp(x))\nutility U = y\nsolve", "", "reads `x`"),
     ],
 )
 def test_what_cannot_be_answered_says_why(command, text, table, words):

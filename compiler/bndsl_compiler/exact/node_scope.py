@@ -195,11 +195,18 @@ def density_counts(
 
 
 def numeric_mixture(
-    scope: NodeScope, parameters: Parameters, states: States, reader: Reader, weights: Floats, missing: Flags
+    scope: NodeScope,
+    parameters: Parameters,
+    states: States,
+    reader: Reader,
+    weights: Floats,
+    missing: Flags,
+    checked: Flags | bool = True,
 ) -> FamilyMixture:
     """Return a numeric likelihood node's marginal, from the posterior `weights` of the `states`.
 
     It has weight in the rows that are `missing`. Any other row has its recorded value, or what censoring says of it.
+    A link that overflows is an error where it is `checked`.
     """
     shape = np.broadcast_shapes(weights.shape, (reader.count,))
     y, numbers, parts = np.where(missing, np.nan, recorded(scope, reader)), case_numbers(scope, states), []
@@ -214,7 +221,7 @@ def numeric_mixture(
         known += np.where(uncertain | np.isnan(y), 0.0, own)
         if (needed := (own > 0) & uncertain).any():
             eta, name = case_eta(scope, case, parameters, states, reader, needed), _family(case)
-            require_moderate(scope.variable.name, name, eta, reader, needed, case.span)
+            require_moderate(scope.variable.name, name, eta, reader, needed & checked, case.span)
             bounds = None
             if (above | below).any():
                 bounds = flat(np.where(above, NUMERIC[name].before(eta, y), -np.inf)), flat(np.where(below, y, np.inf))
