@@ -134,7 +134,7 @@ def _summed(outline: _Outline, log_joint: Callable[[Ints, Floats], Floats]) -> t
 def _integrated(
     outlines: Sequence[_Outline], log_joint: Callable[[Ints, Floats], Floats], effort: Effort
 ) -> tuple[Ints, Floats, Floats, Floats, str]:
-    """Integrate over z, where the unbounded value is centre + scale · 2·sinh(z/2), which reaches far into heavy tails."""
+    """Integrate over z. The unbounded value is centre + scale · 2·sinh(z/2), which reaches far into heavy tails."""
     centre, scale = np.array([outline.placement() for outline in outlines]).swapaxes(0, 1)
     low, high = np.array([(outline.low, outline.high) for outline in outlines]).swapaxes(0, 1)
     size, count = centre.shape
@@ -199,7 +199,7 @@ def _outlines(network: Network, parameters: Parameters, rows: Rows, names: Seque
 
 
 def _ends(network: Network, rows: Rows, name: str, quantiles: Floats | None) -> tuple[Floats, Floats]:
-    """Return the least and the greatest value in each row. The `quantiles` are None if they depend on missing numbers."""
+    """Return each row's least and greatest value. The `quantiles` are None if they depend on missing numbers."""
     variable = network.variables[name]
     low = np.full(rows.count, -np.inf if variable.support is Support.REAL else 0.0)
     high = np.full(rows.count, 1.0 if variable.support is Support.UNIT else np.inf)
@@ -218,7 +218,7 @@ def _ends(network: Network, rows: Rows, name: str, quantiles: Floats | None) -> 
 
 @lru_cache(maxsize=16)
 def _never_censored(network: Network, names: tuple[str, ...]) -> Network:
-    """Let the variables' conditions for censoring never hold. They stay in place, so the statistics keep their layout."""
+    """Let the conditions for censoring never hold. They stay in place, so that the statistics keep their layout."""
     nodes = dict(network.nodes)
     for name in names:
         cases = []

@@ -23,7 +23,7 @@ from bndsl_grammar.diagnostics import Diagnostic
 
 
 class Gaps(NamedTuple):
-    """What each row leaves open. Only a node that matters counts: one with something observed or queried at or below it."""
+    """What each row leaves open. A child counts only if something at or below it is observed or queried."""
 
     gaussian: Flags  # a likelihood node lacks a Gaussian parent, or a Gaussian is known to lie in a range
     other: Mapping[str, Flags]  # by numeric variable that is not Gaussian, parents first: a child lacks its value

@@ -39,7 +39,7 @@ class Priors(NamedTuple):
 
 
 class GroupPosterior:
-    """`matters` flags the rows in which each site does. The nodes also serve for the moments of a site that is `watched`."""
+    """`matters` flags the rows in which each site counts. The nodes also resolve the moments of a `watched` site."""
 
     def __init__(
         self,
@@ -100,8 +100,8 @@ class GroupPosterior:
     def completed(self, shares: Floats, spread: bool = False) -> tuple[Rows, Ints]:
         """Return a row for each node, with the parents at their mean given z, and the integral that it belongs to.
 
-        The weights of an integral add up to its share. With `spread`, a node becomes two sigma points for each direction
-        that z leaves free. These have the parents' mean and covariance, and leave the predictors as they are.
+        The weights of an integral add up to its share. With `spread`, a node becomes two sigma points for each
+        direction that z leaves free. They have the parents' mean and covariance, and leave the predictors as they are.
         """
         sqrt, weights = self.priors.cov_sqrt, self.weights * shares[self.owners]
         axes = self.whitener @ sqrt
@@ -143,7 +143,7 @@ def ragged_range(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def _axes(factors: Sequence[Factor], cov_sqrt: Floats) -> tuple[Floats, Ints, list[Factor]]:
-    """Return the whitener (integrals, axes, parents), each integral's number of axes, and the factors as functions of z.
+    """Return the whitener (integrals, axes, parents), each integral's number of axes, and the factors in terms of z.
 
     This is Gram-Schmidt orthogonalisation of the predictors in their order, so the loadings are lower triangular.
     """

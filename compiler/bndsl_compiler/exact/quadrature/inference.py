@@ -70,7 +70,7 @@ class Integration(Inference):
         return reduce(cruder, (posterior.method for posterior in self.posteriors), "")
 
     def errors(self, beliefs: Beliefs) -> Floats:
-        """Return each row's error estimate: that of its integrals, averaged over the posterior of their configurations."""
+        """Return each row's error estimate: that of its integrals, averaged over their configurations."""
         total = np.zeros(self.count)
         for number, posterior in enumerate(self.posteriors):
             total += np.bincount(posterior.priors.places, self.shares(number, beliefs) * posterior.errors, self.count)
@@ -80,13 +80,8 @@ class Integration(Inference):
         """Return the belief in the configuration of each of a group's integrals."""
         return self._at(len(self.plan.asked) + group, self.posteriors[group].priors, beliefs)
 
-    def states(self, number: int, beliefs: Beliefs) -> Floats:
-        """Return the joint posterior of a query's discrete variables, with an axis for every row."""
-        probs = self.probabilities(number, beliefs)
-        return np.broadcast_to(probs, (*probs.shape[:-1], self.count))
-
     def conditional_moments(self, number: int) -> tuple[Floats, Floats]:
-        """Return the mean (c, size, rows) and covariance (c, size, size, rows) of a query's columns in each configuration.
+        """Return a query's mean (c, size, rows) and covariance (c, size, size, rows) in each configuration.
 
         They are a linear function of each group's z, plus noise that no site informs.
         """

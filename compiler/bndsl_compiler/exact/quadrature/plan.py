@@ -41,7 +41,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class IntegralPlan(Plan):
-    """Its `network` has no sites. Its `queries` are those that were asked, extended by their groups', then the groups'."""
+    """Its `network` has no sites. Its `queries` are those asked, each joined with its groups', and then the groups'."""
 
     whole: Network | None = None
     asked: Sequence[JointQuery] = ()
