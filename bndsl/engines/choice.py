@@ -12,7 +12,7 @@ from bndsl.engines.protocol import Engine, Plan, Refusal, Task, TaskKind
 from bndsl.engines.quadrature import Quadrature
 from bndsl_compiler.exact.static.errors import NotExact, TooLarge
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
@@ -73,10 +73,9 @@ def row_posteriors(network: Network, parameters: Parameters, rows: Rows, targets
     return choose(network, Task("predict", Question(tuple(targets)))).run(parameters, rows).value
 
 
-def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> tuple[Floats, str]:
-    """Return each row's unweighted log likelihood, shape (rows,), and the name of the approximation, if any."""
-    found = choose(network, Task("score", Question(()))).run(parameters, rows).value
-    return found.logliks, found.approximate
+def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> RowMarginals:
+    """Return each row's unweighted log likelihood, with the name and the error of the approximation, if any."""
+    return choose(network, Task("score", Question(()))).run(parameters, rows).value
 
 
 def describe_cost(network: Network, parameters: Parameters) -> str:

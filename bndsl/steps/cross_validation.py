@@ -19,12 +19,11 @@ from bndsl.render.numbers import number
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.predictor import without_targets
 from bndsl.steps.result import Result
-from bndsl.steps.score import Score
+from bndsl.steps.score import Score, approximation_of
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.learning.api import learn
-from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Fit, Moments
@@ -42,16 +41,20 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
     """
     network, rows = model.network, data.gathered("folds or a target")
     assigned = None if folds is None else Folds(rows, network.dynamic, folds, seed)
-    sums, fits, approximate = np.zeros(5), [], ""
+    sums, fits, parts = np.zeros(5), [], []
     for fit, held_out in _splits(model, rows, assigned, seed):
         fits.append(fit)
         if not held_out.count:
             continue
         parameters = fit.parameters
         weights = np.ones(held_out.count) if held_out.weights is None else held_out.weights
-        logliks, approximate = row_logliks(network, parameters, held_out)
+        parts.append(row_logliks(network, parameters, held_out))
+        logliks = parts[-1].logliks
         counts, loglik = weights > 0, held_out.weighted_sum(logliks)
-        errors = _errors(network, parameters, held_out, target) if target else np.zeros((3, held_out.count))
+        errors = np.zeros((3, held_out.count))
+        if target:
+            parts.append(row_posteriors(network, parameters, without_targets(held_out, [target]), [target]))
+            errors = _errors(parts[-1].marginals[target.label], held_out, target)
         sums += [loglik, float(np.ceil(weights)[np.isneginf(logliks)].sum()), *(errors[:, counts] @ weights[counts])]
     loglik, impossible, scored, hits, loss = sums.tolist()
     metrics = {"loglik": loglik}
@@ -63,6 +66,7 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
         metrics["rmse"] = math.sqrt(loss / scored)
     count, row_folds = (assigned.count, assigned.row_folds) if assigned else (None, None)
     step = ScoreStep(count if folds is None or isinstance(folds, Integral) else tuple(folds), target)
+    approximate, _ = approximation_of(parts)
     result = Validation(Problem(model, step, data, seed), metrics, count, row_folds, int(impossible), approximate, fits)
     return result if assigned else result.noted(Caveats(model, rows=rows, targets=()))
 
@@ -132,7 +136,9 @@ class Validation(Result):
             )
             for key, x in self.metrics.items()
         ]
-        blocks: list[Block] = [Grid("lrr", ("", "exact", "NumPyro") if found else (), rows)]
+        blocks: list[Block] = [
+            Grid("lrr", ("", "approximate" if self.approximate else "exact", "NumPyro") if found else (), rows)
+        ]
         if self.impossible:
             hint = "A prior such as `Dirichlet(2)` gives some probability to what the other rows never show."
             blocks.append(Text(f"{counted(self.impossible, 'row')} had a probability of 0. {hint}", "inconclusive"))
@@ -169,10 +175,9 @@ def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> It
         yield fit, held_out
 
 
-def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target) -> Floats:
+def _errors(predicted: Floats | Moments, rows: Rows, target: Target) -> Floats:
     """Return, with shape (3, rows), the count of the target's observed cells, the count correct, and the loss."""
     truth = rows.columns[target.name]
-    predicted = row_posteriors(network, parameters, without_targets(rows, [target]), [target]).marginals[target.label]
     if isinstance(predicted, Moments):
         truth = truth if target.component is None else truth[[target.component]]
         observed = ~np.isnan(truth)

@@ -14,6 +14,7 @@ from bndsl.data.tables.reading import ParsedTable
 from bndsl.data.tables.schema import normalise
 from bndsl.data.tables.writing import with_columns
 from bndsl.steps.predictor import Predictor, missing_variables, new_state_problems
+from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.results import RowMarginals
 
@@ -61,9 +62,9 @@ def _answered_batches(
 
 def partition_predictions(predictor: Predictor, partitions: Partitions) -> Iterator[Any]:
     """Yield a pandas frame for each partition."""
-    for frame, impossible, refused in partitions.map(_partition_work(predictor, partitions)):
+    for frame, impossible, approximate in partitions.map(_partition_work(predictor, partitions)):
         predictor.impossible += impossible
-        predictor.refused += refused
+        predictor.approximate = cruder(predictor.approximate, approximate)
         yield frame
 
 
@@ -76,19 +77,19 @@ def lazy_predictions(predictor: Predictor, partitions: Partitions) -> Any:
     return dd.from_delayed(frames, work(partitions.header())[0], partitions.divisions)
 
 
-def _partition_work(predictor: Predictor, partitions: Partitions) -> Callable[[ParsedTable], tuple[Any, int, int]]:
+def _partition_work(predictor: Predictor, partitions: Partitions) -> Callable[[ParsedTable], tuple[Any, int, str]]:
     _prepare(predictor, partitions.map(partial(_BatchSummary.of, predictor)))
     return partial(_predicted_partition, predictor)
 
 
-def _predicted_partition(predictor: Predictor, table: ParsedTable) -> tuple[Any, int, int]:
-    """Return the partition's predictions, and the numbers of its rows that have probability 0 and no exact answer."""
-    predictor = replace(predictor, impossible=0, refused=0)
+def _predicted_partition(predictor: Predictor, table: ParsedTable) -> tuple[Any, int, str]:
+    """Return the partition's predictions, the number of its rows that have probability 0, and any approximation."""
+    predictor = replace(predictor, impossible=0)
     columns = predictor.columns(table, predictor.posteriors()(table.rows))
     frame = with_columns(table, columns)
-    problem = frame.columns[list(columns).index("problem") - len(columns)]
-    frame = frame.astype({problem: "string"})  # one type whatever its cells, as Dask needs
-    return frame, predictor.impossible, predictor.refused
+    texts = frame.columns[list(columns).index("problem") - len(columns) :]
+    frame = frame.astype(dict.fromkeys(texts, "string"))  # one type whatever their cells, as Dask needs
+    return frame, predictor.impossible, predictor.approximate
 
 
 def _prepare(predictor: Predictor, summaries: Iterable[_BatchSummary]) -> None:

@@ -16,9 +16,9 @@ from bndsl.render.marginals import user_marginal
 from bndsl.steps.caveats import not_yet_said, note_sentences, relevant_notes, used_entries
 from bndsl.steps.series import marginal_columns
 from bndsl_compiler.check.python_values import targets_from_names
-from bndsl_compiler.exact.static.batch import row_marginals_where_exact
+from bndsl_compiler.exact.quadrature.gaps import find_gaps, nonlinear_links
+from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.exact.static.conflicts import row_problem
-from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.notes import Note
@@ -26,6 +26,7 @@ from bndsl_compiler.ir.parameters import Flags, Parameters
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.transforms.censoring import censoring_of
 from bndsl_grammar.diagnostics import error, listing
 
 Names = str | Sequence[str] | None
@@ -48,7 +49,7 @@ class Predictor:
     text_columns: TextColumns = field(default_factory=TextColumns)
     unanswered: int = 0  # the number of rows with an undeclared state
     impossible: int = 0  # the number of rows so far that have probability 0
-    refused: int = 0  # the number of rows so far that have no exact answer
+    may_integrate: bool = False  # whether some row may lack a closed form, so that every batch must say which
     approximate: str = ""
 
     @staticmethod
@@ -70,6 +71,10 @@ class Predictor:
         self.targets = self.asked or tuple(Target(name, name) for name in unknown)
         # In a series, a target with missing cells is imputed, so its other rows are evidence.
         self.withheld = [target for target in self.asked if not (self.network.dynamic and target.name in missing)]
+        if not self.network.dynamic:
+            lacking = {*missing, *(target.name for target in self.withheld)}
+            parents = {name for name, _ in nonlinear_links(self.network)}
+            self.may_integrate = any(name in lacking or censoring_of(self.network, name) for name in parents)
         self.table_notes, self.text_columns = list(table.notes), table.text_columns
         self.unanswered = len(new_state_problems(table, self.withheld))
         if absent := [name for name in table.absent if name not in {target.name for target in self.asked}]:
@@ -101,9 +106,6 @@ class Predictor:
         impossible = np.isneginf(found.logliks)
         columns["loglik"] = np.where(impossible, np.nan, found.logliks)
         problems: list[str | None] = [None] * rows.count
-        for row, problem in found.refused.items():
-            problems[row] = problem
-        self.refused += len(found.refused)
         if new_states := new_state_problems(table, self.withheld):
             answered = np.ones(rows.count, bool)
             for row, problem in new_states.items():
@@ -116,8 +118,11 @@ class Predictor:
             problems[row] = cause or "impossible under the model, or too far out to resolve"
             self.impossible += 1
         columns["problem"] = problems
-        if found.approximate:
-            self.approximate, columns["approximate"] = found.approximate, [found.approximate] * rows.count
+        if found.approximate or self.may_integrate:
+            self.approximate = cruder(self.approximate, found.approximate)
+            names = [target.name for target in self.targets]
+            rough = np.ones(rows.count, bool) if network.dynamic else find_gaps(network, rows, names).rows
+            columns["approximate"] = np.where(rough, found.approximate or None, None).tolist()  # type: ignore[call-overload]
         return columns
 
     @property
@@ -133,9 +138,6 @@ class Predictor:
                 "see the column `problem`."
                 + (" The answers for the other rows take such a cell as missing." if self.network.dynamic else "")
             )
-        if self.refused:
-            verb = "row has" if self.refused == 1 else "rows have"
-            notes.append(f"{self.refused:,} {verb} no exact answer, for lack of a cell: see the column `problem`.")
         if self.impossible:
             verb = "row is" if self.impossible == 1 else "rows are"
             cause = "impossible under the model, or too far out to resolve"
@@ -148,12 +150,7 @@ def _posteriors(
 ) -> RowMarginals:
     rows = without_targets(rows, withheld)
     with steady_sums(rows.count):
-        try:
-            return row_posteriors(network, parameters, rows, targets)
-        except NotExact:
-            if network.dynamic:  # the rows of a sequence depend on each other
-                raise
-            return row_marginals_where_exact(network, parameters, rows, targets)
+        return row_posteriors(network, parameters, rows, targets)
 
 
 def without_targets(rows: Rows, targets: Sequence[Target]) -> Rows:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,10 +19,12 @@ from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
+from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.exact.static.conflicts import zero_rate_hint
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import ScoreStep
 from bndsl_grammar.diagnostics import counted, error
@@ -38,6 +40,7 @@ class _Sum(NamedTuple):
 
     loglik: float
     approximate: str
+    error: float | None
     impossible: int
     place: str  # of the first impossible row
 
@@ -55,8 +58,14 @@ def score(model: ModelState, data: Data) -> Score:
             hint=hint,
             place=place,
         )
-    result = Score(model, data, sum(part.loglik for part in sums), max(part.approximate for part in sums))
+    result = Score(model, data, sum(part.loglik for part in sums), *approximation_of(sums))
     return result.noted(Caveats(model, rows=source if isinstance(source, Rows) else None, targets=()))
+
+
+def approximation_of(parts: Sequence[_Sum | RowMarginals]) -> tuple[str, float | None]:
+    """Return the method and the error estimate of a sum over independent parts of a table."""
+    errors = [part.error for part in parts if part.error is not None]
+    return reduce(cruder, (part.approximate for part in parts), ""), math.hypot(*errors) if errors else None
 
 
 def identification(model: ModelState, data: Data) -> Identification:
@@ -68,10 +77,11 @@ def identification(model: ModelState, data: Data) -> Identification:
 
 def _sum(network: Network, parameters: Parameters, rows: Rows) -> _Sum:
     with steady_sums(rows.count):
-        logliks, approximate = row_logliks(network, parameters, rows)
+        found = row_logliks(network, parameters, rows)
+        logliks, how = found.logliks, (found.approximate, found.error)
         if (impossible := np.flatnonzero(np.isneginf(logliks))).size:
-            return _Sum(-math.inf, approximate, impossible.size, rows.place(impossible[0]))
-        return _Sum(float(logliks.sum() if rows.weights is None else logliks @ rows.weights), approximate, 0, "")
+            return _Sum(-math.inf, *how, impossible.size, rows.place(impossible[0]))
+        return _Sum(float(logliks.sum() if rows.weights is None else logliks @ rows.weights), *how, 0, "")
 
 
 def _figure(value: float) -> str:
@@ -85,12 +95,14 @@ class Score(Result):
     Attributes:
         loglik: The log likelihood of the data.
         approximate: The name of the approximation used, or an empty string if the value is exact.
+        error_estimate: That approximation's estimate of the error in the log likelihood, if it has one.
     """
 
     model: ModelState
     data: Data
     loglik: float
     approximate: str
+    error_estimate: float | None = None
     keyword = "score"
 
     @property
@@ -118,7 +130,8 @@ class Score(Result):
     def entry(self) -> dict[str, Any]:
         entry = {key: getattr(self, key) for key in ("loglik", "aic", "bic", "free_parameters")}
         entry["identification_tested"] = self._identification.tested
-        return entry | {"rows": self.data.count, "approximate": self.approximate or None}
+        entry |= {"rows": self.data.count, "approximate": self.approximate or None}
+        return entry | ({"error_estimate": self.error_estimate} if self.approximate else {})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         figures = {"log likelihood": self.loglik, "AIC": self.aic, "BIC": self.bic}
@@ -127,7 +140,7 @@ class Score(Result):
             [name, _figure(value), _figure(estimates[name, ""].value) if (name, "") in estimates else ""]
             for name, value in figures.items()
         ]
-        grid = Grid("lrr", ("", "exact", "NumPyro") if estimates else (), rows)
+        grid = Grid("lrr", ("", "approximate" if self.approximate else "exact", "NumPyro") if estimates else (), rows)
         tested = self._identification.tested
         kind, caveat = ("identified", "") if tested else ("free", f" {UNTESTED}, so all of them were counted.")
         summary = f"{self.data.summary}; {counted(self.free_parameters, f'{kind} parameter')}.{caveat}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -37,7 +38,7 @@ def row_logliks(network: Network, parameters: Parameters, rows: Rows, effort: Ef
 def row_marginals(
     network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], effort: Effort | None = None
 ) -> RowMarginals:
-    """Return each target's marginal in each row. The error estimate is the largest of any row."""
+    """Return each target's marginal in each row. The error estimate is that of the total log likelihood."""
     gaps = find_gaps(network, rows, [target.name for target in targets])
     if not (count := np.count_nonzero(gaps.rows)):
         return batch.row_marginals(network, parameters, rows, targets)
@@ -123,7 +124,7 @@ def _marginals(
     logliks = np.broadcast_to(collected.log_total, rows.count)
     if targets:
         logliks = np.where(inference.unresolved(collected), -np.inf, logliks)
-    return RowMarginals(found, logliks, inference.method, error=float(inference.errors(beliefs).max()))
+    return RowMarginals(found, logliks, inference.method, error=_total_error(rows, inference.errors(beliefs)))
 
 
 def _completed(
@@ -151,8 +152,13 @@ def _completed(
             found[label] = Moments(mean, average(marginal.cov + centred * centred[:, None]))
         else:
             found[label] = average(marginal)
-    error = float(done.errors.max()) + (each.error or 0.0)
+    error = math.hypot(_total_error(rows, done.errors), each.error or 0.0)
     return RowMarginals(found, done.logliks, cruder(done.method, each.approximate), error=error)
+
+
+def _total_error(rows: Rows, errors: Floats) -> float:
+    """The errors of different rows are taken to be independent."""
+    return float(np.linalg.norm(errors if rows.weights is None else errors * rows.weights))
 
 
 def _assembled(parts: Sequence[tuple[Ints, RowMarginals]], count: int) -> RowMarginals:
@@ -171,7 +177,7 @@ def _assembled(parts: Sequence[tuple[Ints, RowMarginals]], count: int) -> RowMar
     marginals = {label: Moments(*arrays[:2]) if arrays[1:] else arrays[0] for label, arrays in found.items()}
     method = reduce(cruder, (part.approximate for _, part in parts))
     return RowMarginals(
-        marginals, logliks, method, error=max(part.error or 0.0 for _, part in parts) if method else None
+        marginals, logliks, method, error=math.hypot(*(part.error or 0.0 for _, part in parts)) if method else None
     )
 
 

@@ -59,7 +59,9 @@ class GroupPosterior:
         own = own.take(priors.places)
         own = replace(own, columns={**own.columns, **priors.states}, lines=None if rows.lines is None else own.lines)
         self.rows = with_values(network, own, columns, priors.mean.T)
-        given = Configurations(self.rows, {column: place for place, column in enumerate(columns)}, parameters)
+        given = Configurations(
+            self.rows, {column: place for place, column in enumerate(columns)}, parameters, priors.cov_sqrt
+        )
         factors = [f for site in group.sites for f in site.factors(given, matters[site.name][priors.places])]
         cases = [case for site in watched for case in site.cases(given)]
         squares = [case.factor(case.log_square, np.ones(count, dtype=bool)) for case in cases]

@@ -34,4 +34,4 @@ class Effort(NamedTuple):
 
 def cruder(one: str, other: str) -> str:
     """Return the name that an answer takes from two methods. An empty name is that of a closed form."""
-    return max(one, other, key=("", QUADRATURE, LAPLACE).index)
+    return max(one, other, key=lambda name: (bool(name), name != QUADRATURE, name))

@@ -13,7 +13,7 @@ from bndsl_compiler.exact import node_scope
 from bndsl_compiler.exact.distributions import NUMERIC, UNIVARIATE
 from bndsl_compiler.exact.distributions.base import Eta
 from bndsl_compiler.exact.distributions.links import Scale, to_predictor
-from bndsl_compiler.exact.distributions.validity import require_trials
+from bndsl_compiler.exact.distributions.validity import require_trials, valid_eta
 from bndsl_compiler.exact.node_scope import NodeScope, States
 from bndsl_compiler.exact.quadrature.integrand import Factor
 from bndsl_compiler.exact.reading import Reader
@@ -26,6 +26,7 @@ from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 
 _EVERYWHERE = (-np.inf, np.inf)
+_LIKELY = 4.75  # standard deviations, beyond which lies a probability of 1e-6
 
 
 class Configurations(NamedTuple):
@@ -34,6 +35,7 @@ class Configurations(NamedTuple):
     rows: Rows
     columns: Mapping[Column, int]  # the place of each of those Gaussians
     parameters: Parameters
+    cov_sqrt: Floats  # of those Gaussians, (integrals, columns, any width)
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class SiteCase:
     applies: Flags
 
     def factor(self, log: Callable[[Ints, Floats], Floats], matters: Flags) -> Factor:
-        rows, columns, parameters = self.given
+        rows, columns, parameters, _ = self.given
         node, count, (reader, states) = self.node, rows.count, self._reading(None)
         size = max((place.stop for place in self._places.values()), default=0)
         offset, loadings = np.zeros((count, size)), np.zeros((count, size, len(columns)))
@@ -119,6 +121,7 @@ class SiteCase:
                 if column_of(ref) in columns:
                     loadings[:, place, columns[column_of(ref)]] = weights[..., i]
         loadings[~(self.applies & matters)] = 0.0
+        self._require_valid(offset, loadings, self.applies & matters)
         return Factor(log, offset, loadings, *(self._marks(size) if size else ()))
 
     def log_likelihood(self, sources: Ints, predictors: Floats) -> Floats:
@@ -142,6 +145,22 @@ class SiteCase:
         mean, variance = NUMERIC[self._family].moments(eta)
         logs = np.broadcast_to(np.log(mean**2 + variance), predictors.shape[::-2]).T
         return np.where(self.applies[sources, None] & (logs < np.inf), logs, -np.inf)
+
+    def _require_valid(self, offset: Floats, loadings: Floats, needed: Flags) -> None:
+        """Refuse arguments that define no distribution at the mean or, in a question, at any likely value.
+
+        Elsewhere their likelihood is 0, so that learning can pass a probability such as exp(η) on its way.
+        """
+        if self.case.distribution.family not in UNIVARIATE.keys() - {"Ordinal"}:
+            return
+        probes, (reader, states) = offset[..., None], self._reading(None)
+        if not reader.placed:
+            spread = loadings @ self.given.cov_sqrt
+            sds = np.linalg.norm(spread, axis=2)[:, None]
+            steps = _LIKELY * spread @ spread.mT / np.where(sds > 0, sds, 1.0)
+            probes = np.concatenate([probes, probes + steps, probes - steps], axis=2)
+        eta = self._eta(probes, reader, states, needed)
+        valid_eta(self.node.variable.name, self._family, eta, reader, needed, self.case.span)
 
     def _log_probability(self, predictors: Floats, reader: Reader, states: States, needed: Flags, own: Ints) -> Floats:
         distribution = self.case.distribution
