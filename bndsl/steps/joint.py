@@ -64,7 +64,7 @@ class JointPosterior(QuestionResult):
         exact: dict[str, Any] = {"states": self.states, "probs": self.probs} if self.states else {}
         if self.continuous:
             exact |= {"components": self.continuous.labels, **self.continuous.to_dict()}
-        return {"log_evidence": self.log_evidence, "exact": exact}
+        return self._entry(exact)
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         blocks: list[Block] = []

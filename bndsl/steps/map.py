@@ -31,13 +31,14 @@ class MostProbable(QuestionResult):
         return self.exact.prob
 
     def entry(self) -> dict[str, Any]:
-        return {"log_evidence": self.log_evidence, "exact": {"states": self.states, "prob": self.prob}}
+        return self._entry({"states": self.states, "prob": self.prob})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         sampled, states = sampled_values(verdict), ", ".join(self.states.values())
         (_, *together), *_ = probability_rows({states: self.prob}, ", ".join(self.states), sampled)
         rows = [*self.states.items(), (Text("together", "quiet"), *together)]
-        grid = Grid("llrl", ("", "exact", "MCMC", ""), rows) if sampled else Grid("lll", (), rows)
+        title = "approximate" if self.exact.approximate else "exact"
+        grid = Grid("llrl", ("", title, "MCMC", ""), rows) if sampled else Grid("lll", (), rows)
         return [grid, *self._closing(verdict)]
 
     def columns(self) -> Mapping[str, Any]:

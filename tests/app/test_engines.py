@@ -9,7 +9,8 @@ from bndsl.engines.junction_tree import JunctionTree
 from bndsl.engines.protocol import Plan, Refusal, Task
 from bndsl.runner.registry import entry_of
 from bndsl_compiler.exact.static import query as static
-from bndsl_compiler.exact.static.errors import NotExact
+from bndsl_compiler.exact.static.errors import NotExact, TooLarge
+from bndsl_compiler.ir.limits import limit_memory
 from bndsl_compiler.ir.steps import Step
 
 SOFTMAX = """
@@ -61,19 +62,35 @@ def test_planning_refuses_just_the_questions_on_which_inference_would_fail(line,
 
 
 def test_the_first_engine_that_accepts_does_the_task():
-    class Quadrature:
+    class Guess:
         kinds = ("query",)
 
         def plan(self, network, task):
-            return Plan("quadrature", lambda parameters, rows: 0.5)
+            return Plan("guess", lambda parameters, rows: 0.5)
 
-    engines = (*DETERMINISTIC, Quadrature())
-    network, parameters, task = asked(SOFTMAX, "query Q")
-    assert choose(network, task, engines).run(parameters) == (0.5, "quadrature")
+    engines = (*DETERMINISTIC, Guess())
+    network, parameters, task = asked("K ~ Poisson(2)\nY ~ N(K, 1)", "query K | Y = 1")
+    assert choose(network, task, engines).run(parameters) == (0.5, "guess")
     assert choose(network, task, ENGINES["both"]).method == "MCMC"
     with pytest.raises(NotExact):
         choose(network, task)
-    assert choose(network, asked(SOFTMAX, "query X")[2], engines).method == "junction tree"
+    for line, method in ("query X", "junction tree"), ("query Q", "adaptive quadrature"):
+        network, parameters, task = asked(SOFTMAX, line)
+        assert choose(network, task, engines).run(parameters).method == method
+
+
+@pytest.mark.parametrize("child", ["", "K ~ Poisson(exp(Y))\n"], ids=["exact", "integrated"])
+def test_a_plan_too_large_for_memory_is_sampled_unless_the_engine_is_exact(child):
+    names = [f"Q{i}" for i in range(16)]
+    tables = "".join(f"{name} : {{a, b}}\n{name} ~ Cat([0.5, 0.5])\n" for name in names)
+    mean = " + ".join(f"[0, 1][{name}]" for name in names)
+    network, parameters, task = asked(f"{tables}Y ~ N({mean}, 1)\n{child}", f"query Q0 | {'K' if child else 'Y'} = 3")
+    with limit_memory(2**18):
+        plan = choose(network, task, ENGINES["both"])
+        assert plan.run(parameters) == (None, "MCMC")
+        assert isinstance(plan.refusal.error, TooLarge)
+        with pytest.raises(TooLarge):
+            choose(network, task, ENGINES["exact"]).run(parameters)
 
 
 @pytest.mark.parametrize(("keyword", "method"), [("smooth", "forward-backward"), ("decode", "Viterbi")])

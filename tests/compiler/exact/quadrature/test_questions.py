@@ -150,7 +150,9 @@ def test_three_predictors_and_a_barren_fourth():
     assert_allclose(found, summary(logs, 0.2**3, b, ndtr((b + c) / 2**0.5), ndtr(b + c - 1)), atol=1e-6)
 
 
-@pytest.mark.parametrize(("size", "method", "tolerance"), [(2, QUADRATURE, 1e-7), (3, QUADRATURE, 1e-7), (6, LAPLACE, 2e-3)])
+@pytest.mark.parametrize(
+    ("size", "method", "tolerance"), [(2, QUADRATURE, 1e-7), (3, QUADRATURE, 1e-7), (6, LAPLACE, 2e-3)]
+)
 def test_orthant_of_equally_correlated_gaussians(size, method, tolerance):
     model = bndsl.loads("F ~ N(0, 1)\n" + "".join(f"X{i} ~ N(F, 1)\n" for i in range(size)))
     answer = model.query("F", {f"X{i}": "> 0" for i in range(size)})
@@ -173,7 +175,9 @@ def test_many_parents_or_many_children_make_one_axis():
 
 def test_independent_groups_do_not_add_up():
     lines = "".join(f"X{i} ~ N(m[S], 1)\nY{i} ~ Poisson(exp(X{i}))\n" for i in range(6))
-    model = bndsl.loads("S : {a, b}\nS ~ Cat([0.5, 0.5])\nm = [0, 1]\n" + lines + "Total := X0 + X1 + X2 + X3 + X4 + X5")
+    model = bndsl.loads(
+        "S : {a, b}\nS ~ Cat([0.5, 0.5])\nm = [0, 1]\n" + lines + "Total := X0 + X1 + X2 + X3 + X4 + X5"
+    )
     each = np.array(
         [
             [by_quad(lambda x: normal(x, m) + k * x - np.exp(x), -9, 5)[:3] for k in range(6)]  # noqa: B023

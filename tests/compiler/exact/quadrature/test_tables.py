@@ -62,12 +62,16 @@ def several_covariates(rng, count=120):
         allowed = np.isnan(g[:, None, None]) | (g[:, None, None] == state)
         return logsumexp(logs, (0, 2, 3), allowed * np.array([1 - p, p])[state] * np.outer(WEIGHTS, WEIGHTS)).sum()
 
-    text = "G, Y : {no, yes}\nG ~ Bernoulli(p)\nU ~ N(m[G], v)\nX ~ N(w·U, s)\nY ~ Bernoulli(logistic(a[G] + b·U + c·X))"
+    text = (
+        "G, Y : {no, yes}\nG ~ Bernoulli(p)\nU ~ N(m[G], v)\nX ~ N(w·U, s)\nY ~ Bernoulli(logistic(a[G] + b·U + c·X))"
+    )
     return text, {"G": words(g), "U": u, "X": x, "Y": words(y)}, loglik
 
 
 def item_response(rng, count=400):
-    y = 1.0 * (rng.random((4, count)) < expit([[0], [1], [-1], [0.5]] + [[1], [1.5], [0.8], [1]] * rng.normal(size=count)))
+    y = 1.0 * (
+        rng.random((4, count)) < expit([[0], [1], [-1], [0.5]] + [[1], [1.5], [0.8], [1]] * rng.normal(size=count))
+    )
     y = np.array([holes(item, 0.1, rng) for item in y])
 
     def loglik(a0, b0, a1, b1, a2, b2, a3, b3):
@@ -171,14 +175,21 @@ CHAIN = "Y : {no, yes}\nK ~ Poisson(2)\nX ~ N(0.3·K, 1)\nY ~ Bernoulli(logistic
 
 
 def test_predict_fills_each_row_and_says_which_are_integrated():
-    table = {"K": [1, 1, None, None], "X": [0.5, None, None, 2], "Y": [None, "yes", "no", "no"], "V": [None, 3, None, 0]}
+    table = {
+        "K": [1, 1, None, None],
+        "X": [0.5, None, None, 2],
+        "Y": [None, "yes", "no", "no"],
+        "V": [None, 3, None, 0],
+    }
     found = bndsl.loads(CHAIN).predict(table)
     k, x = np.arange(30)[:, None], np.linspace(-9, 14, 461)
     prior = stats.poisson.pmf(k, 2) * stats.norm.pdf(x, 0.3 * k) * 0.05
     second, third = prior * (k == 1) * expit(x) * stats.poisson.pmf(3, np.exp(x / 2)), prior * expit(-x)
     assert_allclose(found["loglik"][1:3], np.log([second.sum(), third.sum()]), atol=1e-7)
     assert_allclose(found["X.mean"][1:3], [(one * x).sum() / one.sum() for one in (second, third)], atol=1e-7)
-    assert_allclose([found["K.mean"][2], found["V.mean"][2]], [(third * f).sum() / third.sum() for f in (k, np.exp(x / 2))])
+    assert_allclose(
+        [found["K.mean"][2], found["V.mean"][2]], [(third * f).sum() / third.sum() for f in (k, np.exp(x / 2))]
+    )
     assert list(found["approximate"]) == [None, *[QUADRATURE] * 3]
     tail = bndsl.loads(CHAIN).predict(table, "V > 1")
     assert_allclose(tail["V > 1"][2], (third * stats.poisson.sf(1, np.exp(x / 2))).sum() / third.sum(), atol=1e-7)
