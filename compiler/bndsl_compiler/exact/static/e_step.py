@@ -41,7 +41,7 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 
-class _Task(NamedTuple):
+class Task(NamedTuple):
     """One case whose statistics are needed. The plan's want of the same number supplies them."""
 
     key: Key
@@ -82,7 +82,7 @@ class Expectation:
             rows = condensed(network, rows, pattern)
         self._condensed = rows is not self._rows
         self._tasks = [
-            _Task(key, layout, node_scope_of(network, key[0])) for key, layout in layouts if key[0] in informed
+            Task(key, layout, node_scope_of(network, key[0])) for key, layout in layouts if key[0] in informed
         ]
         self._below = {task.key[0]: descendants(network, [task.key[0]]) for task in self._tasks if task.drops_out}
         wants = [task.want for task in self._tasks]
@@ -121,7 +121,7 @@ class Expectation:
     ) -> tuple[Statistics, Floats]:
         """Return a chunk's statistics, and the totals behind the pooled beliefs, which are read once for all chunks."""
         counting = {name: rows_observing(below, rows) for name, below in self._below.items()}
-        inference = Inference(plan, parameters, rows, penalty=partial(_penalty, penalties, counting, rows))
+        inference = Inference(plan, parameters, rows, penalty=partial(block_penalty, penalties, counting, rows))
         collected = inference.collect()
         logliks = (
             collected.log_total if len(collected.log_total) == rows.count else collected.log_total.repeat(rows.count)
@@ -156,7 +156,7 @@ class Expectation:
         return impossible_row(plan.network, parameters, rows, int(logliks.argmin()))
 
 
-def _add_pooled(statistics: Statistics, task: _Task, want: JointQuery, belief: Floats, rows: Rows) -> None:
+def _add_pooled(statistics: Statistics, task: Task, want: JointQuery, belief: Floats, rows: Rows) -> None:
     if len(task.family.cases) == 1 and len(task.layout.scope) == belief.ndim:
         statistics.add_counts(task.key, belief)
         return
@@ -183,7 +183,7 @@ def _continuous(gaussians: Gaussians, system: System | None, weights: Floats, by
     return ContinuousPosterior(mean, cov, cov_sum)
 
 
-def _penalty(penalties: Mapping[str, Floats], counting: Mapping[str, Flags], rows: Rows, block: Block) -> Floats:
+def block_penalty(penalties: Mapping[str, Floats], counting: Mapping[str, Flags], rows: Rows, block: Block) -> Floats:
     """Return what `regularize` takes from the log density of a block's nodes, (c, rows)."""
     total = np.zeros((1, 1))
     for family, *_ in block.members if penalties else ():

@@ -14,7 +14,7 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.canonical.relabelling import applicable_cases
 from bndsl_compiler.exact.learning.m_step.design import Design
-from bndsl_compiler.exact.learning.m_step.glm import LikelihoodData
+from bndsl_compiler.exact.learning.m_step.likelihood_rows import LikelihoodData
 from bndsl_compiler.exact.learning.m_step.tables import table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.learning.statistics.layout import Layout, layouts

@@ -35,10 +35,11 @@ def check_determined(network: Network, problem: Problem, maximum: Maximum) -> No
     if not maximum.undetermined or _lacks_anchor(network, problem, maximum):
         return
     for (node, _), part in problem.parts.items():
-        flagged, size = [], part.design.layout.size
-        for term, columns, places in part.design.learned_terms():
-            if (entries := maximum.undetermined.get(str(term.coefficient))) is not None:
-                flagged.append((term, np.asarray(entries.reshape(-1, size, len(columns))[places].any(axis=1))))
+        flagged = []
+        for own in part.design.learned_terms():
+            if (entries := maximum.undetermined.get(str(own.term.coefficient))) is not None:
+                by_column = entries.reshape(-1, own.size, len(own.columns))[own.places].any(axis=1)
+                flagged.append((own.term, np.asarray(by_column)))
         if (cells := np.flatnonzero(sum(flags.sum(axis=1) for _, flags in flagged))).size:
             terms = [words for term, flags in flagged for words in _collinear_terms(network, term, flags[cells[0]])]
             raise _collinear(network, node, part, int(cells[0]) if len(cells) < len(part.count) else None, terms)
@@ -125,7 +126,7 @@ def _lacks_anchor(network: Network, problem: Problem, maximum: Maximum) -> bool:
     }
     products = set()
     for (node, _), part in problem.parts.items():
-        for term, columns, places in part.design.learned_terms():
+        for term, columns, places, _ in part.design.learned_terms():
             if term.coefficient in unobserved:
                 unobserved[term.coefficient][places] = False
             if term.coefficient in maximum.undetermined:

@@ -2,7 +2,7 @@
 
 It is taken in transformed coordinates, called positions: coefficients as they are, the square roots of probabilities,
 and the Cholesky factors of covariances. A maximum on the boundary, which EM approaches ever more slowly, is an ordinary
-stationary point in these coordinates.
+stationary point in these coordinates. A shape, or another parameter that has no closed form, is taken by its log.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections import deque
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.m_step.design import all_free, by_cell, learned_entries
+from bndsl_compiler.exact.learning.m_step.design import Unknowns, all_free, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Problem
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows, total_counts
 from bndsl_compiler.exact.learning.m_step.variances import (
@@ -61,6 +61,28 @@ class PositionTransform:
 
     def _free_entries(self) -> Flags:
         return by_cell(self.parameter, learned_entries(self.parameter))
+
+
+class BoundTransform(PositionTransform):
+    """The bound of a uniform distribution lies at an extreme of the data, and no step moves it."""
+
+    def movable(self) -> Flags:
+        return np.zeros(self.shape, dtype=bool)
+
+
+class LinkTransform(PositionTransform):
+    """The position of a parameter that Newton's method maximises is its log, its log variance or its logit."""
+
+    def __init__(self, parameter: Parameter, value: Floats, unknowns: Unknowns) -> None:
+        super().__init__(parameter, value)
+        self._unknowns = unknowns
+
+    def position(self, value: Floats) -> Floats:
+        position = self._unknowns.position(self.parameter.name, value)
+        return by_cell(self.parameter, np.where(self.parameter.free, position, 0.0))
+
+    def moved(self, value: Floats, move: Floats) -> Floats:
+        return self._unknowns.stepped(self.parameter.name, value, move.reshape(value.shape) * self.parameter.free)
 
 
 class TableTransform(PositionTransform):
@@ -196,13 +218,18 @@ _TRANSFORMS = {
 
 
 def transforms_of(maximiser: Maximiser, parameters: Parameters) -> dict[str, PositionTransform]:
-    return {name: _TRANSFORMS[p.kind](p, parameters[name]) for name, p in maximiser.learned.items()}
+    def transform(name: str, parameter: Parameter) -> PositionTransform:
+        if name in maximiser.unknowns.scaled:
+            return LinkTransform(parameter, parameters[name], maximiser.unknowns)
+        return (BoundTransform if name in maximiser.bounds else _TRANSFORMS[parameter.kind])(parameter, parameters[name])
+
+    return {name: transform(name, parameter) for name, parameter in maximiser.learned.items()}
 
 
 def coefficient_gradients(maximiser: Maximiser, problem: Problem, parameters: Parameters) -> Floats:
     """Return the gradient and the diagonal of the complete-data information, with shape (2, unknowns)."""
     totals = np.zeros((2, maximiser.unknowns.count + 1))
-    for part in [*problem.parts.values(), *maximiser.priors]:
+    for part in maximiser.parts(problem, parameters):
         ids, grad, information = part.gradient(parameters)
         np.add.at(totals[0], ids, grad)
         np.add.at(totals[1], ids, information + 0 * ids)
@@ -229,7 +256,9 @@ def gradient(
             grad, scale = transform.gradient(parameters[name], summed(transform.parameter, residuals[name]))
         elif isinstance(transform, RateTransform):
             grad, scale = transform.gradient(parameters[name], problem.rate_statistics(transform.parameter))
+        elif isinstance(transform, BoundTransform):
+            grad, scale = np.zeros((2, *transform.shape))
         else:
-            grad, scale = transform.position(grads[name]), transform.position(scales[name])
+            grad, scale = by_cell(transform.parameter, grads[name]), by_cell(transform.parameter, scales[name])
         found[name] = (grad / len(grad), scale / len(grad)) if transform.parameter.tied else (grad, scale)
     return found

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.m_step.conjugate_terms import ConjugateTerms
 from bndsl_compiler.exact.learning.m_step.design import Unknowns, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
-from bndsl_compiler.exact.learning.m_step.least_squares import LeastSquares, LeastSquaresSolution, connected
+from bndsl_compiler.exact.learning.m_step.least_squares import SUSPECT, LeastSquares, LeastSquaresSolution, connected
 from bndsl_compiler.exact.learning.m_step.regression import Regression
-from bndsl_compiler.exact.learning.m_step.unconstrained import best_unconstrained, is_unconstrained
+from bndsl_compiler.exact.learning.m_step.scales import HUGE
+from bndsl_compiler.exact.learning.m_step.softmax import SoftmaxRegression
+from bndsl_compiler.exact.learning.m_step.unconstrained import LONGEST_STEP, ROUGH_STEP, best_unconstrained, is_unconstrained
 from bndsl_compiler.exact.learning.m_step.variances import is_diagonal
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.distributions import FAMILIES, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Argument, Network, Term, case_terms
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters
+from bndsl_grammar.diagnostics import Error, error
 
 _NEWTON_STEPS = 100
+_START_WEIGHT = 1e-3  # of the other parts, against the rough fit of a case that starts afresh
+_MOST_DENSE = 1000  # unknowns, up to which the whole Hessian is formed
 
 
 class NormalPrior:
@@ -44,14 +51,14 @@ class NormalPrior:
         return self._ids, self._weights * self.equations(parameters)[1], self._weights**2
 
 
-Part = Regression | GLMRegression | NormalPrior
+Part = Regression | GLMRegression | NormalPrior | ConjugateTerms
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class BestCoefficients:
     parameters: Parameters
     solution: LeastSquaresSolution  # of the first solve
-    diverging: Flags  # the unknowns that would grow without end, since a GLM's states are separated
+    diverging: Flags  # the unknowns that would grow without end, as where a GLM's states are separated
     solved: bool
 
 
@@ -63,6 +70,7 @@ class Coefficients:
         self._planned: list[object] = []
         self._plan: LeastSquares | None = None
         self._is_unconstrained: bool | None = None
+        self._variances: Parameters = {}  # the scaled parameters at the start of the present solve
 
     def plan(self, parts: Sequence[Part]) -> LeastSquares:
         self._forget_other_plans(parts)
@@ -73,46 +81,109 @@ class Coefficients:
 
     def solution(self, parts: Sequence[Part], parameters: Parameters) -> LeastSquaresSolution:
         """Return the least-squares step from these values."""
-        return self.plan(parts).solve(*zip(*(part.equations(parameters) for part in parts), strict=True))
+        equations = (part.equations(self._seen(part, parameters)) for part in parts)
+        return self.plan(parts).solve(*zip(*equations, strict=True))
 
     def unconstrained(self, parts: Sequence[Part], parameters: Parameters, rough: bool) -> dict[str, Floats] | None:
         """Return the best coefficients if they are those of ordinary regressions, and all are well determined."""
         self._forget_other_plans(parts)
-        cases = [part for part in parts if not isinstance(part, NormalPrior)]
+        cases = [part for part in parts if isinstance(part, Regression | GLMRegression)]
         if self._is_unconstrained is None:
             self._is_unconstrained = len(cases) == len(parts) and is_unconstrained(cases, self._unknowns)
         return best_unconstrained(cases, self._unknowns, parameters, rough) if self._is_unconstrained else None
 
-    def best(self, parts: Sequence[Part], parameters: Parameters, rough: bool) -> BestCoefficients:
-        """Return the coefficients that maximise the objective. With `rough`, stop after one Newton step."""
-        glms = [part for part in parts if isinstance(part, GLMRegression)]
-        diverging, stalled, solutions = np.zeros(self._unknowns.count, dtype=bool), 0, []
+    def best(self, parts: Sequence[Part], given: Parameters, rough: bool) -> BestCoefficients:
+        """Return the coefficients that maximise the objective. With `rough`, stop after one short Newton step."""
+        unknowns, glms = self._unknowns, [part for part in parts if isinstance(part, GLMRegression)]
+        parameters, loss = self._start(parts, glms, given)
+        diverging, stalled, solutions = np.zeros(unknowns.count, dtype=bool), 0, []
         rows = sum(glm.count.sum() for glm in glms)
-        loss = sum(part.loss(parameters) for part in parts) if glms else 0.0
-        for _ in range(1 if rough else _NEWTON_STEPS):
+        for _ in range(_NEWTON_STEPS):
             solutions.append(self.solution(parts, parameters))
-            moved = self._unknowns.moved(parameters, solutions[-1].values)
-            moves = [np.abs(glm.standardised(parameters) - glm.standardised(moved)) for glm in glms]
-            if solved := max((move.max() for move in moves), default=0) < 1e-7:
+            step = solutions[-1].values
+            if not all(glm.concave for glm in glms):
+                step = self._full_step(parts, parameters, solutions[-1])
+            longest = unknowns.longest(step)
+            step = step / max(1.0, longest / LONGEST_STEP)
+            moved = unknowns.moved(parameters, step)
+            moves = [glm.moves(parameters, moved) for glm in glms]
+            if solved := max((move.max() for move in moves), default=0) < 1e-7 and (bool(glms) or longest < 1e-7):
                 parameters = moved
                 break
             last_loss = loss
-            parameters, loss = self._descended(parts, parameters, moved, solutions[-1].values, loss)
+            parameters, loss = self._descended(parts, parameters, moved, step, loss)
             # At a maximum the steps vanish with the gain. Separated states gain ever less from steps of one length.
             stalled = stalled + 1 if last_loss - loss < 1e-10 * rows else 0
             if stalled == 3:
-                for glm, move in zip(glms, moves, strict=True):
-                    # A coefficient that shares a cell with a diverging one may itself have settled.
-                    parts_of_move = glm.contributions(solutions[-1].values)
-                    moving = parts_of_move > 1e-3 * parts_of_move.max(axis=2, keepdims=True, initial=0)
-                    unknown_ids = glm.design.unknown_ids[moving & (move.max(axis=2, keepdims=True) > 0.05)]
-                    diverging[unknown_ids[unknown_ids >= 0]] = True
+                diverging = _diverging(glms, moves, step)
                 break
-        flattened = solutions[-1].undetermined & ~solutions[0].undetermined  # as probabilities reached 0 or 1
-        return BestCoefficients(parameters, solutions[0], diverging | flattened, bool(solved))
+            if rough and (longest < ROUGH_STEP or (len(solutions) > 1 and unknowns.at_limit(parameters))):
+                break
+        diverging |= solutions[-1].undetermined & ~solutions[0].undetermined  # as probabilities reached 0 or 1
+        for name, (low, high) in unknowns.scaled.items() if diverging.any() else ():
+            ids = unknowns.ids[name]
+            limits = np.where(unknowns.position(name, parameters[name]) > 0, high, low)
+            limited = np.append(diverging, False)[ids] & np.isfinite(limits)
+            jump = np.where(limited, np.sign(limits) * np.inf, 0.0)
+            parameters = {**parameters, name: unknowns.stepped(name, parameters[name], jump)}
+            diverging[ids[limited]] = False
+        return BestCoefficients(parameters, solutions[0], diverging, bool(solved))
+
+    def _start(
+        self, parts: Sequence[Part], glms: Sequence[GLMRegression], given: Parameters
+    ) -> tuple[Parameters, float]:
+        """Return the values to start from, and their loss. A case that lacks a value starts at a rough fit."""
+        unknowns = self._unknowns
+        parameters: Parameters = {**given, **{name: unknowns.started(name, given[name]) for name in unknowns.ids}}
+        self._variances = {name: parameters[name] for name in unknowns.scaled}
+        if not (glms or unknowns.scaled):
+            return parameters, 0.0
+        plain = [glm for glm in glms if not isinstance(glm, SoftmaxRegression)]
+        if fresh := {glm for glm in plain if unknowns.any_unset(glm.design.names, given)}:
+            equations = [
+                part.start_equations(parameters, part in fresh)
+                if isinstance(part, GLMRegression)
+                else part.equations(parameters)
+                for part in parts
+            ]
+            kept = (
+                (blocks, targets) if part in fresh else (_START_WEIGHT * blocks, 0 * targets)
+                for part, (blocks, targets) in zip(parts, equations, strict=True)
+            )
+            parameters = unknowns.moved(parameters, self.plan(parts).solve(*zip(*kept, strict=True)).values)
+        parameters = unknowns.ordered(parameters)
+        for glm in plain:
+            if not glm.loss(parameters) < HUGE**0.5:
+                raise _no_start(glm)
+        return parameters, self._loss(parts, parameters)
+
+    def _full_step(self, parts: Sequence[Part], parameters: Parameters, solution: LeastSquaresSolution) -> Floats:
+        """Return the step of the whole Hessian if that is definite. That of one cell need not be, at a maximum."""
+        count, used = self._unknowns.count, self.plan(parts).used
+        if count > _MOST_DENSE or solution.undetermined.any():
+            return solution.values
+        norms, gradient = solution.norms[used], np.zeros(count + 1)
+        for part in parts:
+            np.add.at(gradient, *part.gradient(self._seen(part, parameters))[:2])
+        matrix = sum(dense_information(part, self._seen(part, parameters), count) for part in parts)
+        scaled, step = np.asarray(matrix)[used][:, used] / norms / norms[:, None], np.zeros(count)
+        with suppress(np.linalg.LinAlgError):
+            if np.linalg.cholesky(scaled).diagonal().min() > SUSPECT:
+                step[used] = np.linalg.solve(scaled, gradient[:-1][used] / norms) / norms
+                return step
+        return solution.values
+
+    def _seen(self, part: Part, parameters: Parameters) -> Parameters:
+        """A Gaussian's rows keep their weights, while `ConjugateTerms` speaks for a variance that moves."""
+        return {**parameters, **self._variances} if self._variances and isinstance(part, Regression) else parameters
+
+    def _loss(self, parts: Sequence[Part], parameters: Parameters) -> float:
+        return sum(part.loss(self._seen(part, parameters)) for part in parts)
 
     def _forget_other_plans(self, parts: Sequence[Part]) -> None:
-        designs: list[object] = [part if isinstance(part, NormalPrior) else part.design for part in parts]
+        designs = [
+            part.ids.tobytes() if isinstance(part, ConjugateTerms) else getattr(part, "design", part) for part in parts
+        ]
         if designs != self._planned:
             self._planned, self._plan, self._is_unconstrained = designs, None, None
 
@@ -121,10 +192,42 @@ class Coefficients:
     ) -> tuple[Parameters, float]:
         """Return `moved`, or a step halved until it does not raise the loss."""
         for halvings in range(1, 61):
-            if (trial := sum(part.loss(moved) for part in parts)) <= loss + 1e-14 * abs(loss):
+            if (trial := self._loss(parts, moved)) <= loss + 1e-14 * abs(loss):
                 return moved, trial
             moved = self._unknowns.moved(parameters, step / 2**halvings)
         return parameters, loss
+
+
+def dense_information(part: Part, parameters: Parameters, count: int) -> Floats:
+    """Return a part's observed information in all the unknowns, (count, count)."""
+    ids, height = part.block_ids()
+    if isinstance(part, GLMRegression):
+        matrices = part.information(parameters)
+    else:
+        blocks = part.equations(parameters)[0].reshape(len(ids), height, -1)
+        matrices = blocks.mT @ blocks
+    places = (ids + 1)[:, :, None] * (count + 1) + (ids + 1)[:, None]
+    sums = np.bincount(places.ravel(), matrices.ravel(), (count + 1) ** 2)
+    return sums.astype(float, copy=False).reshape(count + 1, -1)[1:, 1:]
+
+
+def _diverging(glms: Sequence[GLMRegression], moves: Sequence[Floats], step: Floats) -> Flags:
+    """Flag the unknowns behind the long moves of a step that gained nothing."""
+    diverging = np.zeros(len(step), dtype=bool)
+    for glm, move in zip(glms, moves, strict=True):
+        # A coefficient that shares a cell with a diverging one may itself have settled.
+        shares = glm.contributions(step)
+        moving = shares > 1e-3 * shares.max(axis=2, keepdims=True, initial=0)
+        ids = glm.design.unknown_ids[moving & (move.max(axis=2, keepdims=True) > (0.05 if glm.concave else 0.005))]
+        diverging[ids[ids >= 0]] = True
+    return diverging
+
+
+def _no_start(glm: GLMRegression) -> Error:
+    case = glm.design.layout.case
+    message = f"`learn` finds no values of this `{FAMILIES[case.distribution.family].word}` under which every row is possible"
+    hint = "Look for a link that overflows, a fixed argument of 0, or a probability that a multiplier takes above 1."
+    return error(message, case.span, hint)
 
 
 def weighted_cases(network: Network, parameters: Parameters, cases: Mapping[Key, Layout]) -> set[Key]:

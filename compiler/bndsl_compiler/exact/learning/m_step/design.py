@@ -1,19 +1,20 @@
-"""The design of a linear predictor: a linear function of the coefficients that are learned."""
+"""The design of a case's linear predictors: a linear function of the coefficients that are learned."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, wraps
 from operator import is_
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bndsl_compiler.exact.learning.m_step.scales import HUGE, constrained, in_order, learned_bounds, scaled_parameters, slope, unconstrained
 from bndsl_compiler.exact.learning.statistics.layout import Layout
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Network, Ref, Term, case_terms
+from bndsl_compiler.ir.network import Network, Ref, Term
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters
 
 Result = TypeVar("Result")
@@ -63,50 +64,133 @@ def _numbered(parameter: Parameter) -> tuple[Ints, int]:
 
 
 class Unknowns:
-    """The learned entries of every coefficient, numbered in one sequence. Tied entries share a number."""
+    """The entries that least squares or Newton's method learns, numbered in one sequence. Tied entries share a number.
+
+    They are those of the coefficients, and of the `scaled` parameters, which move on an unconstrained scale.
+    """
 
     def __init__(self, network: Network) -> None:
         self.ids: dict[str, Ints] = {}  # in each parameter's shape; -1 where an entry is fixed or anchored
         self.count, self.all_free = 0, True  # whether no coefficient is partly fixed
+        self.scaled, self._declared, bounds = scaled_parameters(network), network.parameters, learned_bounds(network)
         for name, parameter in network.parameters.items():
-            if parameter.kind is Kind.COEFFICIENT and parameter.any_free:
+            if (parameter.kind is Kind.COEFFICIENT or name in self.scaled) and parameter.any_free and name not in bounds:
                 ids, count = _numbered(parameter)
                 self.ids[name] = np.asarray(np.maximum(ids + self.count, -1))
                 self.count += count
                 self.all_free &= all_free(parameter)
+        uses = (case.distribution for cases in network.nodes.values() for case in cases)
+        self.cuts = self.ids.keys() & {own.arguments[1].parameter for own in uses if own.family == "Ordinal"}
 
     def spread(self, vector: NDArray[Any]) -> dict[str, NDArray[Any]]:
         """Spread a number for each unknown into the shapes of the parameters, with 0 at the other entries."""
         padded = np.concatenate([vector, np.zeros(1, dtype=vector.dtype)])
         return {name: np.asarray(padded[ids]) for name, ids in self.ids.items()}
 
+    def precision(self, parameters: Parameters, norms: Floats) -> dict[str, Floats]:
+        """Spread the inverse standard errors of the unknowns, and convert them to the parameters' own units."""
+        found = self.spread(norms)
+        slopes = {name: slope(self._declared[name].kind, parameters[name]) for name in self.scaled}
+        return found | {name: found[name] / np.where(own > 0, own, np.inf) for name, own in slopes.items()}
+
+    def values(self, positions: Floats) -> dict[str, Floats]:
+        """Return the parameters at these positions, whose last entry is ignored. Entries that are not learned get 0."""
+        positions[-1] = 0.0
+        values = {name: np.asarray(positions[ids]) for name, ids in self.ids.items()}
+        return values | {name: constrained(self._declared[name].kind, values[name]) for name in self.scaled}
+
     def moved(self, parameters: Parameters, step: Floats) -> Parameters:
         padded = np.concatenate([step, _ZERO])
-        return {**parameters, **{name: np.asarray(parameters[name] + padded[ids]) for name, ids in self.ids.items()}}
+        return {**parameters, **{name: self.stepped(name, parameters[name], padded[i]) for name, i in self.ids.items()}}
+
+    def position(self, name: str, value: Floats) -> Floats:
+        return unconstrained(self._declared[name].kind, value)
+
+    def ordered(self, parameters: Parameters) -> Parameters:
+        """Return the values with the cuts of every `Ordinal` in rising order."""
+        return {**parameters, **{name: in_order(parameters[name], self.ids[name] >= 0) for name in self.cuts}}
+
+    def stepped(self, name: str, value: Floats, step: Floats) -> Floats:
+        """Return one parameter's value after a step, which stops at its limits."""
+        if name not in self.scaled:
+            return np.asarray(value + step)
+        kind, (low, high) = self._declared[name].kind, self.scaled[name]
+        position = np.minimum(np.maximum(self.position(name, value) + step, low), high)
+        return np.where(step != 0, constrained(kind, position), value)
+
+    def longest(self, step: Floats) -> float:
+        """Return the largest step of a scaled parameter."""
+        padded = np.concatenate([step, _ZERO]) if self.scaled else step
+        return max((float(np.abs(padded[self.ids[name]]).max()) for name in self.scaled), default=0.0)
+
+    def at_limit(self, parameters: Parameters) -> dict[str, Flags]:
+        """Flag the learned entries that have reached a limit, in each parameter that has any."""
+        found = {}
+        for name, (low, high) in self.scaled.items():
+            position = self.position(name, parameters[name])
+            if (flags := ((position < low + 1) | (position > high - 1)) & (self.ids[name] >= 0)).any():
+                found[name] = np.asarray(flags)
+        return found
+
+    def is_unset(self, name: str, value: Floats) -> Flags:
+        """Flag the entries from which no step can start: those with no value, or at the end of their range."""
+        if name not in self.scaled:
+            return np.asarray(np.isnan(value))
+        return np.asarray(~(np.abs(self.position(name, value)) < HUGE) & (self.ids[name] >= 0))
+
+    def any_unset(self, names: Sequence[str], parameters: Parameters) -> bool:
+        if np.isnan(np.concatenate([_ZERO, *(parameters[name] for name in names if name in self.ids)], axis=None)).any():
+            return True
+        return any(self.is_unset(name, parameters[name]).any() for name in names if name in self.scaled)
+
+    def started(self, name: str, value: Floats) -> Floats:
+        """Return a value at position 0 where it is unset, or is anchored (held at 0 for identifiability)."""
+        parameter, held = self._declared[name], self.is_unset(name, value)
+        held = held if parameter.anchored is None else held | parameter.anchored
+        return np.where(held, constrained(parameter.kind, _ZERO)[0], value) if held.any() else value
+
+
+class Summand(NamedTuple):
+    """A term or a bare parameter in a design."""
+
+    term: Term
+    columns: list[int]
+    places: Ints  # its coefficient's cell for each cell of the case
+    rows: slice  # the linear predictors to which it adds
+
+    @property
+    def size(self) -> int:
+        return int(self.rows.stop - self.rows.start)
 
 
 class Design:
-    """The design of one case at some of its cells. The mean is `matrix`·[1, regressors]."""
+    """The design of one case at some of its cells. The linear predictors are `matrix`·[1, regressors]."""
 
     def __init__(self, layout: Layout, cells: Ints, ids: Mapping[str, Ints]) -> None:
         self.layout, self.cells, self._ids = layout, cells, ids
-        self.width = 1 + len(layout.columns) - layout.size * (layout.case.distribution.role is LINEAR_GAUSSIAN)
+        distribution = layout.case.distribution
+        self.width = 1 + len(layout.columns) - layout.size * (distribution.role is LINEAR_GAUSSIAN)
         self._states = dict(zip(layout.scope, np.unravel_index(cells, layout.shape or (1,)), strict=False))
         self._last: tuple[list[Floats], Floats] | None = None
         self._places: dict[tuple[Ref, ...], Ints] = {}
-        self._terms = [
-            (term, [0] if columns is None else [1 + column for column in columns], self.places(term.indexes))
-            for term, columns in zip(case_terms(layout.case), layout.term_columns, strict=True)
-        ]
-        self.names = list(dict.fromkeys(term.coefficient for term, _, _ in self._terms if term.coefficient))
-        learned = list(self.learned_terms())
-        self.learned_columns = np.array([column for _, columns, _ in learned for column in columns], dtype=int)
-        self.learned_scales = np.array([term.scale for term, columns, _ in learned for _ in columns])
+        self.terms: list[Summand] = []
+        term_columns = iter(layout.term_columns)
+        for argument, rows in zip(distribution.arguments, layout.spans, strict=False):
+            if argument.parameter in layout.kinds:
+                bare = Term(1.0, argument.parameter, argument.indexes)
+                self.terms.append(Summand(bare, [0], self.places(argument.indexes), rows))
+            for term, columns in zip(argument.terms, term_columns, strict=False):
+                own = [0] if columns is None else [1 + column for column in columns]
+                self.terms.append(Summand(term, own, self.places(term.indexes), rows))
+        self.names = list(dict.fromkeys(own.term.coefficient for own in self.terms if own.term.coefficient))
+        self._learned = [own for own in self.terms if own.term.coefficient in ids]
+        self.learned_columns = np.array([column for own in self._learned for column in own.columns], dtype=int)
+        self.learned_scales = np.array([own.term.scale for own in self._learned for _ in own.columns])
 
     @property
     def learns_every_column(self) -> bool:
         """Whether each column has one term, and that term is learned."""
-        learned = all(term.coefficient in self._ids and term.scale for term, _, _ in self._terms)
+        learned = all(own.term.coefficient in self._ids and own.term.scale for own in self.terms)
         return learned and sorted(self.learned_columns.tolist()) == list(range(self.width))
 
     def places(self, indexes: Sequence[Ref]) -> Ints:
@@ -118,25 +202,56 @@ class Design:
             self._places[key] = places
         return places
 
-    def learned_terms(self) -> Iterator[tuple[Term, list[int], Ints]]:
-        """Yield each term that is learned, with its columns and its coefficient's cell for each cell of the case."""
-        return (entry for entry in self._terms if entry[0].coefficient in self._ids)
+    def learned_terms(self) -> Sequence[Summand]:
+        return self._learned
 
     @cached_property
     def unknown_ids(self) -> Ints:
-        """Return the number of the unknown behind each learned weight, of shape (cells, size, learned columns)."""
-        parts = [
-            self._ids[str(term.coefficient)].reshape(-1, self.layout.size, len(columns)).take(places, axis=0)
-            for term, columns, places in self.learned_terms()
-        ]
-        return np.concatenate(parts, axis=2) if parts else np.zeros((len(self.cells), self.layout.size, 0), dtype=int)
+        """Return the number of the unknown behind each learned weight, (cells, predictors, learned columns)."""
+        found, start = np.full((len(self.cells), self.layout.height, len(self.learned_columns)), -1), 0
+        for own in self._learned:
+            ids = self._ids[str(own.term.coefficient)].reshape(-1, own.size, len(own.columns))
+            found[:, own.rows, start : (start := start + len(own.columns))] = ids.take(own.places, axis=0)
+        return found
+
+    @cached_property
+    def learned_weights(self) -> Ints:
+        """The places, in one cell of `unknown_ids`, that have an unknown in some cell."""
+        return (self.unknown_ids >= 0).any(axis=0).ravel().nonzero()[0]
+
+    @cached_property
+    def coverage(self) -> Ints:
+        """The number of terms that add to each entry of `matrix`, (predictors, width)."""
+        counts = [[0] * self.width for _ in range(self.layout.height)]
+        for _, columns, _, rows in self.terms:
+            for row in counts[rows]:
+                for column in columns:
+                    row[column] += 1
+        return np.array(counts)
+
+    @cached_property
+    def active(self) -> Flags:
+        """Flags for the entries of `matrix` that learning may change once the columns are centred."""
+        active = np.zeros((self.layout.height, self.width), dtype=bool)
+        if len(self.learned_weights):
+            rows, columns = np.divmod(self.learned_weights, len(self.learned_columns))
+            active[rows, self.learned_columns[columns]] = active[rows, 0] = True
+            if self.layout.case.distribution.family == "Cat":  # its states are differentiated together
+                active[rows[0] :] = active.any(axis=0)
+        return active
+
+    @cached_property
+    def active_entries(self) -> tuple[Ints, ...]:
+        return self.active.nonzero()
 
     def matrix(self, parameters: Parameters) -> Floats:
-        """Return the weights on [1, regressors], of shape (cells, size, width)."""
+        """Return the weights on [1, regressors], of shape (cells, predictors, width)."""
         values = [parameters[name] for name in self.names]
         if self._last and all(map(is_, values, self._last[0])):
             return self._last[1]
-        (sources, scales, targets), shape = self._gathering, (len(self.cells), self.layout.size, self.width)
+        if kinds := self.layout.kinds:
+            values = [unconstrained(kinds[n], parameters[n]) if n in kinds else parameters[n] for n in self.names]
+        (sources, scales, targets), shape = self._gathering, (len(self.cells), self.layout.height, self.width)
         sums = np.bincount(targets, np.concatenate([_ONE, *values], axis=None)[sources] * scales, math.prod(shape))
         self.remember(parameters, matrix := sums.astype(float, copy=False).reshape(shape))
         return matrix
@@ -148,19 +263,20 @@ class Design:
     @cached_property
     def _gathering(self) -> tuple[Ints, Floats, Ints]:
         """Each summand's place in [1, coefficients], its scale, and its place in `matrix`."""
-        size, starts, count = self.layout.size, dict[str, int](), 1
-        entries = np.arange(len(self.cells) * size * self.width).reshape(-1, size, self.width)
+        height, starts, count = self.layout.height, dict[str, int](), 1
+        entries = np.arange(len(self.cells) * height * self.width).reshape(-1, height, self.width)
         sources, scales, targets = [np.zeros(0, dtype=int)], [np.zeros(0)], [np.zeros(0, dtype=int)]
-        for term, columns, places in self._terms:
+        for term, columns, places, rows in self.terms:
+            size, theirs = rows.stop - rows.start, entries[:, rows]
             block = size * len(columns)
             if (name := term.coefficient) is None:
-                own = entries[:, np.arange(size), columns] if len(columns) == size else entries[:, :, columns]
+                own = theirs[:, np.arange(size), columns] if len(columns) == size else theirs[:, :, columns]
                 sources.append(np.zeros(own.size, dtype=int))
             else:
                 if name not in starts:
                     sizes = (self.layout.shape[self.layout.scope.index(ref)] for ref in term.indexes)
                     starts[name], count = count, count + block * math.prod(sizes)
-                own = entries.take(columns, axis=2)
+                own = theirs.take(columns, axis=2)
                 sources.append((block * places[:, None] + np.arange(starts[name], starts[name] + block)).ravel())
             targets.append(own.ravel())
             scales.append(np.full(own.size, term.scale))

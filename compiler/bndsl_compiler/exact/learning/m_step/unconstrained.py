@@ -15,18 +15,25 @@ from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 
+LONGEST_STEP = 3.0  # of a scaled parameter, whose log likelihood may be nearly linear far from its maximum
+ROUGH_STEP = 0.5  # a rough M step goes on after a longer one, which may lead to a limit or a collapse
 _NEWTON_STEPS, _HALVINGS = 20, 10
 _MOST_INFLATION = 1e8  # of a coefficient's variance, by collinearity or by separated states
 
 
 def is_unconstrained(parts: Sequence[Regression | GLMRegression], unknowns: Unknowns) -> bool:
-    """Return whether the weights are the unknowns, one for one, but for a softmax's anchored state."""
+    """Return whether the weights that are learned are the unknowns, one for one."""
     ids: list[Ints] = []
     for part in parts:
-        first = part.learned_states.start if isinstance(part, GLMRegression) else 0
-        if not part.design.learns_every_column or first > 1:
+        design = part.design
+        if isinstance(part, Regression):
+            plain, own = design.learns_every_column, design.unknown_ids
+        else:
+            own, side = part.block_ids()
+            plain = own.shape[1] == side and (design.coverage[design.active] == 1).all() and design.learned_scales.all()
+        if not plain:
             return False
-        ids.append(part.design.unknown_ids[:, first:])
+        ids.append(own)
     numbers = np.sort(np.concatenate(ids, axis=None))
     return unknowns.all_free and np.array_equal(numbers, np.arange(unknowns.count))
 
@@ -37,40 +44,44 @@ def best_unconstrained(
     """Return the best coefficients, or None if some are in doubt. With `rough`, a GLM takes only one Newton step."""
     values, matrices = np.zeros(unknowns.count + 1), []
     for part in parts:
-        matrix = part.least_squares() if isinstance(part, Regression) else _newton(part, parameters, rough)
+        matrix = part.least_squares() if isinstance(part, Regression) else _newton(part, unknowns, parameters, rough)
         if matrix is None:
             return None
         design = part.design
         values[design.unknown_ids] = matrix.take(design.learned_columns, axis=2) / design.learned_scales
         matrices.append(matrix)
-    best = {name: np.asarray(values[ids]) for name, ids in unknowns.ids.items()}
+    best = unknowns.values(values)
+    if unknowns.at_limit(best):
+        return None
     for part, matrix in zip(parts, matrices, strict=True):
-        part.design.remember(best, matrix)
+        part.design.remember({**parameters, **best}, matrix)
     return best
 
 
-def _newton(glm: GLMRegression, parameters: Parameters, rough: bool) -> Floats | None:
+def _newton(glm: GLMRegression, unknowns: Unknowns, parameters: Parameters, rough: bool) -> Floats | None:
     """Return the best weights by Newton's method with step halving, in the shape of `Design.matrix`."""
     if not glm.columns_vary:
         return None
-    states, coefficients = glm.learned_states, glm.start(parameters)
-    last = 0.0  # the size of the previous step, unless it was halved
+    design, (rows, columns) = glm.design, glm.design.active_entries
+    if fresh := unknowns.any_unset(design.names, parameters):
+        parameters = {**parameters, **unknowns.values(np.zeros(unknowns.count + 1))}
+        if all(name in unknowns.ids for name in design.names) and all(own.term.coefficient for own in design.terms):
+            design.remember(parameters, np.zeros((len(design.cells), design.layout.height, design.width)))
+    coefficients, units = glm.start(parameters, fresh), glm.units[rows, 0]
+    scaled = [own.rows.start for own in design.learned_terms() if own.term.coefficient in unknowns.scaled]
+    last = 0.0  # the size of the previous step, unless it was shortened
     value, gradient, information = glm.expansion(coefficients)
     for _ in range(_NEWTON_STEPS):
-        try:
-            inverse = np.linalg.inv(information)
-        except np.linalg.LinAlgError:
+        if (inverse := _inverse(information, glm.count[:, None] / units**2, glm.concave)) is None:
             return None
-        scale = np.maximum(information.diagonal(axis1=1, axis2=2), glm.count[:, None])
-        if not np.abs(inverse.diagonal(axis1=1, axis2=2) * scale).max() < _MOST_INFLATION:
-            return None
-        step = np.zeros(coefficients.shape)
-        step[:, states] = (inverse @ gradient[:, states].reshape(len(step), -1, 1)).reshape(step[:, states].shape)
+        change, step = (inverse @ gradient[..., None])[..., 0], np.zeros(coefficients.shape)
+        step[:, rows, columns] = change
         # Convergence is quadratic, so the last two steps foretell the next.
-        if (move := float(np.abs(step).max())) < 1e-7 or (move < 1e-4 and move**3 < 1e-9 * last**2):
+        if (move := float(np.abs(change / units).max())) < 1e-7 or (move < 1e-4 and move**3 < 1e-9 * last**2):
             return glm.unstandardised(coefficients + step)
+        longest = float(np.abs(step[:, scaled]).max()) if scaled else 0.0
         for halvings in range(_HALVINGS):
-            moved = coefficients + step / 2**halvings
+            moved = coefficients + step / (2**halvings * max(1.0, longest / LONGEST_STEP))
             trial = glm.expansion(moved)
             if trial.value >= value - 1e-14 * abs(value):
                 break
@@ -79,6 +90,21 @@ def _newton(glm: GLMRegression, parameters: Parameters, rough: bool) -> Floats |
         coefficients = moved
         value, gradient, information = trial
         last = 0.0 if halvings else move
-        if rough:
+        if rough and longest < ROUGH_STEP:
             return glm.unstandardised(coefficients)
     return None
+
+
+def _inverse(information: Floats, least: Floats, concave: bool) -> Floats | None:
+    """Invert the information, with its negative curvatures turned. Return None if it is nearly singular."""
+    scale = np.maximum(np.abs(information.diagonal(axis1=1, axis2=2)), least)
+    try:
+        if concave:
+            inverse = np.linalg.inv(information)
+        else:
+            units = scale[..., None] ** -0.5
+            eigenvalues, vectors = np.linalg.eigh(information * units * units.mT)
+            inverse = (vectors * units / np.abs(eigenvalues)[:, None]) @ (vectors * units).mT
+    except np.linalg.LinAlgError:
+        return None
+    return np.asarray(inverse) if np.abs(inverse.diagonal(axis1=1, axis2=2) * scale).max() < _MOST_INFLATION else None

@@ -29,7 +29,7 @@ from bndsl_compiler.exact.learning.posterior.conjugate_families import (
 )
 from bndsl_compiler.exact.learning.source import RowSource, source_of
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts
-from bndsl_compiler.ir.distributions import LIKELIHOOD, LINEAR_GAUSSIAN
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.priors import is_full_covariance, weak_priors
@@ -119,6 +119,8 @@ def conjugate_posterior(network: Network, rows: Rows | RowSource, fit: Fit) -> C
 def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugatePosterior:
     learned = {name: parameter for name, parameter in network.parameters.items() if parameter.any_free}
     maximiser, values = Maximiser(network, fit.parameters), fit.parameters
+    if maximiser.needs_newton or maximiser.bounds:
+        raise _NotConjugate
     unknowns, problem = maximiser.unknowns, maximiser.problem(statistics)
     regressions = _regressions(network, statistics, values, unknowns)
     priors = [NormalPrior(learned[name], ids) for name, ids in unknowns.ids.items() if learned[name].prior]
@@ -150,8 +152,6 @@ def _regressions(network: Network, statistics: Statistics, values: Parameters, u
     weighted = weighted_cases(network, values, cases)
     for key, layout in cases.items():
         distribution = layout.case.distribution
-        if distribution.role is LIKELIHOOD and not distribution.arguments[0].parameter:
-            raise _NotConjugate
         if distribution.role is LINEAR_GAUSSIAN and (scatter := statistics.scatter(key)):
             variance = network.parameters[distribution.noise.parameter]
             known = not variance.any_free
@@ -198,7 +198,7 @@ def _pairings(
     pairings: dict[str, _Pairing] = {}
     for regression in regressions:
         noise, design = regression.noise, regression.design
-        for term, _, places in design.learned_terms() if noise.parameter in learned else ():
+        for term, _, places, _ in design.learned_terms() if noise.parameter in learned else ():
             name = str(term.coefficient)
             cells = np.full(np.prod(unknowns.ids[name].shape[: len(term.indexes)], dtype=int), -1)
             pairing = pairings.setdefault(name, _Pairing(noise.parameter, cells))

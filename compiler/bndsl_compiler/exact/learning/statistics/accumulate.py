@@ -6,17 +6,18 @@ The static E step, the dynamic E step and complete rows all end here. A complete
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
-from bndsl_compiler.exact.node_scope import States, argument_multiplier
+from bndsl_compiler.exact.node_scope import States, argument_multiplier, censored
 from bndsl_compiler.exact.reading import Reader
-from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE, Link
-from bndsl_compiler.ir.network import Ref
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, TABLE
+from bndsl_compiler.ir.network import Case, Ref
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind
 
 
 class ContinuousPosterior(NamedTuple):
@@ -46,6 +47,9 @@ def accumulate(
     `weights` (*combinations, rows) is each row's frequency times the posterior probability that the case applies and
     the discrete variables have these `states`, which broadcast against it. Without `continuous`, the rows give those.
     """
+    if layout.case.distribution.family == "Within":  # it has no parameter, and only the engine can score it
+        statistics.log_factors = math.nan
+        return
     cells: Ints = np.zeros(1, dtype=int)
     for ref, size in zip(layout.scope, layout.shape, strict=True):
         cells = cells * size + states[ref]
@@ -62,26 +66,49 @@ def accumulate(
     mean, cov, cov_sum = continuous or ContinuousPosterior(
         np.array([reader.cells(ref) for ref in layout.continuous]).reshape(1, -1, reader.count)
     )
-    if layout.case.distribution.role is LIKELIHOOD:
-        offset = np.zeros((0, reader.count))
-        if layout.case.distribution.link is Link.SOFTMAX:
-            own = _flattened(states[Ref(key[0])], combinations)
-            cells, weights, response = _by_own_state(cells, own, layout.size, weights)
-        else:
-            response = reader.cells(Ref(key[0]))[None]
-            if (multiplier := argument_multiplier(layout.case, reader, weights > 0)).size > 1 or multiplier[0] != 1:
-                offset = np.broadcast_to(np.log(np.where(multiplier > 0, multiplier, 1.0)), (1, reader.count))
-                if (silent := (multiplier == 0) & (weights > 0)).any():  # no parameter bears on these rows
-                    weights, statistics.log_factors = np.where(silent, 0.0, weights), math.nan
-        cells = _squeezed(cells)
-        statistics.add_likelihood(key, layout, weights, response, mean[0], offset, cells=cells, factors=factors)
-    else:
+    if layout.case.distribution.role is not LIKELIHOOD:
         statistics.add_gaussian(
             key, layout, weights, mean, cov, cells=_squeezed(cells), factors=factors, cov_sum=cov_sum
         )
+        return
+    distribution, own = layout.case.distribution, Ref(key[0])
+    if distribution.family == "Ordinal":
+        response = np.broadcast_to(_flattened(states[own], combinations), weights.shape)[:, None].astype(float)
+    elif distribution.family in ("Cat", "Bernoulli"):
+        cells, weights, response = _by_own_state(cells, _flattened(states[own], combinations), layout.size, weights)
+        response = response if distribution.family == "Cat" else response[:, distribution.success, None]
+    else:
+        response = reader.cells(own)[None]
+    multipliers, silent = _multipliers(layout.case, reader, weights > 0)
+    if silent is not None:
+        weights, statistics.log_factors = np.where(silent, 0.0, weights), math.nan
+    sides = np.zeros((min(len(distribution.censoring), 1), *weights.shape), dtype=np.int8)
+    if distribution.censoring:
+        above, below = (_flattened(np.atleast_1d(flags), combinations) for flags in censored(layout.case, states))
+        sides[0] = np.where(above, 1, np.where(below, -1, 0))
+    cells = _squeezed(cells)
+    statistics.add_likelihood(key, layout, weights, response, mean[0], multipliers, sides, cells=cells, factors=factors)
 
 
-def _flattened(states: Ints, combinations: tuple[int, ...]) -> Ints:
+def _multipliers(case: Case, reader: Reader, needed: Flags) -> tuple[Floats, Flags | None]:
+    """Return the multipliers of the arguments that have a factor, and flags for any rows that a 0 makes certain.
+
+    No parameter bears on those, as where a count has no exposure.
+    """
+    found, silent = [], None
+    signatures = FAMILIES[case.distribution.family].arguments
+    for number, (argument, signature) in enumerate(zip(case.distribution.arguments, signatures, strict=True)):
+        if argument.factor is None and argument.scale:
+            continue
+        multiplier = argument_multiplier(case, reader, needed, number=number)
+        if argument.factor is not None:
+            found.append(np.broadcast_to(multiplier, reader.count))
+        if signature.constraint is not Kind.COEFFICIENT and (zero := (multiplier == 0) & needed).any():
+            silent = zero if silent is None else silent | zero
+    return np.array(found).reshape(len(found), reader.count), silent
+
+
+def _flattened(states: NDArray[Any], combinations: tuple[int, ...]) -> NDArray[Any]:
     """Return the states with the shape (combinations, rows or 1)."""
     if states.shape[:-1] != combinations:
         states = np.broadcast_to(states, (*combinations, states.shape[-1]))
@@ -93,7 +120,7 @@ def _squeezed(cells: Ints) -> Ints:
 
 
 def _by_own_state(cells: Ints, own: Ints, size: int, weights: Floats) -> tuple[Ints, Floats, Floats]:
-    """Return the distinct cells of a softmax node, their weights, and the share of each of its own states."""
+    """Return the distinct cells of a discrete node, their weights, and the share of each of its own states."""
     count = weights.shape[1]
     if len(cells) == 1:
         return cells, weights, np.equal(own, np.arange(size)[:, None], out=np.empty((1, size, count)))

@@ -12,11 +12,11 @@ from bndsl_compiler.exact.learning.statistics.accumulate import accumulate
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout, layouts
 from bndsl_compiler.exact.learning.statistics.shared_counts import add_plain_tables
 from bndsl_compiler.exact.learning.statistics.shared_gram import add_plain_cases
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts
 from bndsl_compiler.exact.node_scope import case_numbers, node_scope_of
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
+from bndsl_compiler.ir.network import Case, Distribution, Network, Ref, case_refs, expression_parameters
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.unroll import cases_at
@@ -43,8 +43,9 @@ class _Collector:
 
     def collect(self) -> Statistics | None:
         columns = self._rows.columns
-        nodes = [name for name in self._network.nodes if name in columns and (name, 0) in self._layouts]
-        first_cases = {} if self._network.dynamic else {(name, 0): self._layouts[name, 0] for name in nodes}
+        nodes = [name for name in self._network.nodes if name in columns and name not in self._network.open_decisions]
+        static = () if self._network.dynamic else nodes
+        first_cases = {(name, 0): self._layouts[name, 0] for name in static if (name, 0) in self._layouts}
         done = add_plain_cases(self._statistics, first_cases, self._rows)
         done |= add_plain_tables(self._statistics, first_cases, self._rows)
         for name in nodes:
@@ -98,7 +99,7 @@ class _Collector:
         numbers = case_numbers(node_scope_of(self._network, name, cases), states) if cases[1:] else np.zeros(1, int)
         for number, case in enumerate(self._network.nodes[name]):
             place = next((place for place, holding in enumerate(cases) if holding is case), -1)
-            if (applies := numbers == place).any():
+            if (name, number) in self._layouts and (applies := numbers == place).any():
                 if (whole := self._observing(_narrowed(guarded, applies), list(case_refs(case)))) is None:
                     return False
                 if whole.count:
@@ -122,13 +123,22 @@ class _Collector:
     def _add_case(self, key: Key, reader: Reader) -> None:
         layout, rows, statistics = self._layouts[key], reader.rows, self._statistics
         distribution, count = layout.case.distribution, reader.count
+        if key not in learned_layouts(self._network) and _needs_parameters(distribution):
+            statistics.log_factors = math.nan
+            return
         at = slice(None) if reader.at is None else reader.at
         weights = np.ones(count) if rows.weights is None else rows.weights[at]
         if distribution.role is LINEAR_GAUSSIAN and distribution.noise.factor is not None:
             factor = np.broadcast_to(reader.multiplier(distribution.noise.factor, layout.case.span), count)
             statistics.log_factors += layout.size * float(weights @ np.log(factor)) if factor.all() else math.nan
-        states = {ref: reader.cells(ref) for ref in (*layout.scope, Ref(key[0]))}
+        censors = (censoring.condition.ref for censoring in distribution.censoring)
+        states = {ref: reader.cells(ref) for ref in (*layout.scope, *censors, Ref(key[0]))}
         accumulate(statistics, key, layout, reader, weights, states)
+
+
+def _needs_parameters(distribution: Distribution) -> bool:
+    """Return whether a factor holds a parameter, so that the rows alone give no statistics."""
+    return any(any(expression_parameters(factor)) for factor in distribution.factors)
 
 
 def _narrowed(reader: Reader, kept: Flags) -> Reader:

@@ -6,10 +6,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 
 from bndsl_compiler.exact.node_scope import component_refs
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, TABLE, UNDECIDED
+from bndsl_compiler.ir.distributions import GIVEN, LIKELIHOOD, LINEAR_GAUSSIAN, TABLE, UNDECIDED
 from bndsl_compiler.ir.network import Case, Expression, Network, Ref, case_terms
+from bndsl_compiler.ir.parameters import Kind
 
 Key = tuple[str, int]  # a node's name, and the number of one of its cases, counted from 0
 
@@ -33,6 +35,13 @@ class Layout:
     columns: tuple[tuple[int | None, int | None], ...]  # places in `continuous` and in `factors`; None stands for 1
     term_columns: tuple[tuple[int, ...] | None, ...]  # the columns that each term multiplies; None for the constant
     noise_factor: int | None  # a place in `factors`
+    spans: tuple[slice, ...]  # the linear predictors of a Gaussian's mean, or of each argument of a likelihood node
+    kinds: Mapping[str, Kind]  # of a likelihood node's bare parameters
+
+    @property
+    def height(self) -> int:
+        """The number of linear predictors."""
+        return int(self.spans[-1].stop)
 
     @property
     def cell_count(self) -> int:
@@ -41,12 +50,12 @@ class Layout:
 
 @lru_cache(maxsize=8)
 def layouts(network: Network) -> Mapping[Key, Layout]:
-    """Return the layout of every case but a decision's."""
+    """Return the layout of every case that adds to the likelihood."""
     return {
         (name, number): _layout(network, name, case)
         for name, cases in network.nodes.items()
         for number, case in enumerate(cases)
-        if case.distribution.role is not UNDECIDED
+        if case.distribution.role not in (UNDECIDED, GIVEN)
     }
 
 
@@ -74,10 +83,15 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
         columns_of(Ref(name), None)
     elif distribution.role is TABLE:
         scope.append(Ref(name))
+    size, kinds = network.variables[name].size, {}
+    sizes = [size]
+    if distribution.role is LIKELIHOOD and distribution.family != "Cat":
+        sizes = [1, size - 1] if distribution.family == "Ordinal" else [1] * len(distribution.arguments)
+        kinds = {a.parameter: network.parameters[a.parameter].kind for a in distribution.arguments if a.parameter}
     distinct = tuple(dict.fromkeys(scope))
     return Layout(
         case=case,
-        size=network.variables[name].size,
+        size=size,
         scope=distinct,
         shape=tuple(network.variables[ref.name].size for ref in distinct),
         continuous=tuple(continuous),
@@ -85,4 +99,6 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
         columns=tuple(columns),
         term_columns=term_columns,
         noise_factor=noise_factor,
+        spans=tuple(slice(stop - own, stop) for own, stop in zip(sizes, accumulate(sizes), strict=True)),
+        kinds=kinds,
     )

@@ -38,8 +38,9 @@ class LikelihoodRows:
     cells: Ints  # (rows,)
     columns: Floats  # (columns, rows)
     weights: Floats  # (rows,)
-    response: Floats  # (size, rows): the value, or the share of each state
-    offset: Floats  # (1, rows): the log of what multiplies the argument; (0, rows) where nothing does
+    response: Floats  # (size, rows): the share of each state of a softmax or of success, a state's number, or the value
+    multipliers: Floats  # (arguments with a factor, rows): each one's scale times its factor
+    sides: Ints  # (1, rows): 1 where the value is a lower bound, -1 an upper one, else 0; (0, rows) with no censoring
 
     @property
     def nbytes(self) -> int:
@@ -98,21 +99,22 @@ class Statistics:
         weights: Floats,  # (k, rows)
         response: Floats,  # (k or 1, size, rows)
         values: Floats,  # (continuous, rows): all observed
-        offset: Floats,  # (1 or 0, rows)
+        multipliers: Floats,  # (arguments with a factor, rows)
+        sides: Ints,  # (1 or 0, k, rows)
         *,
         cells: Ints,
         factors: Sequence[Floats] = (),
     ) -> None:
         columns = _columns(layout, values[None], None, factors)[0][0] if layout.factors else values
         if len(weights) == 1 and weights.all():
-            rows = LikelihoodRows(
-                cells.ravel() + np.zeros(weights.size, dtype=int), columns, weights[0], response[0], offset
-            )
+            numbers = cells.ravel() + np.zeros(weights.size, dtype=int)
+            rows = LikelihoodRows(numbers, columns, weights[0], response[0], multipliers, sides[:, 0])
         else:
             cell, row = np.nonzero(weights)
             numbers = cells[cell] if cells.ndim == 1 else cells[cell, row]
             responses = np.ascontiguousarray(response[cell % len(response), :, row].T)
-            rows = LikelihoodRows(numbers, columns.take(row, axis=1), weights[cell, row], responses, offset[:, row])
+            columns, multipliers = columns.take(row, axis=1), multipliers.take(row, axis=1)
+            rows = LikelihoodRows(numbers, columns, weights[cell, row], responses, multipliers, sides[:, cell, row])
         self.likelihoods.setdefault(key, []).append(rows)
 
     def add_scatter(self, key: Key, scatter: Scatter) -> None:
