@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.degenerate.diagnostics import cell_name
-from bndsl_compiler.exact.learning.m_step.design import by_cell, learned_entries
+from bndsl_compiler.exact.learning.degenerate.diagnostics import cause_of_divergence, cell_name
+from bndsl_compiler.exact.learning.m_step.design import Unknowns, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum
+from bndsl_compiler.exact.learning.m_step.scales import LIMITING_FAMILIES, scaled_parameters
 from bndsl_compiler.exact.learning.m_step.tables import free_states, pseudo_counts
-from bndsl_compiler.ir.distributions import Link
+from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, Link
 from bndsl_compiler.ir.network import Network, case_parameters, case_terms
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Flags, Kind, Parameter, Parameters
@@ -132,9 +133,33 @@ def _boundary_notes(network: Network, maximum: Maximum) -> Iterator[Note]:
         )
     if names := list(maximum.diverging):
         text = f"The data is separated, so {listing(names)} would grow without bound. A `prior` prevents that."
+        if not cause_of_divergence(network, names).startswith(("the states", "the rows")):
+            text = f"The likelihood has no maximum at finite values of {listing(names)}. A `prior` or `clamp` prevents that."
         yield Note(text, dict.fromkeys(names, WHOLE))
+    yield from _limit_notes(network, maximum.parameters)
     if names := [name for name in maximum.undetermined if name not in maximum.diverging]:
         yield Note(f"Other values of {listing(names)} fit the rows as well as these.", dict.fromkeys(names, WHOLE))
+
+
+def _limit_notes(network: Network, values: Parameters) -> Iterator[Note]:
+    """Note the parameters whose likelihood rises all the way to the end of their range."""
+    for name, flags in (Unknowns(network).at_limit(values) if scaled_parameters(network) else {}).items():
+        parameter = network.parameters[name]
+        names = _cells(parameter, flags)
+        text = f"The maximum has {listing(names)} at the end of its range, and `learn` stops just short of it."
+        distributions = (case.distribution for cases in network.nodes.values() for case in cases)
+        for distribution in (own for own in distributions if own.role is LIKELIHOOD):
+            for argument, signature in zip(
+                distribution.arguments, FAMILIES[distribution.family].arguments, strict=True
+            ):
+                if argument.parameter == name and (
+                    limit := LIMITING_FAMILIES.get((distribution.family, signature.name))
+                ):
+                    text = (
+                        f"The likelihood rises as {listing(names)} {_verb(names, 'grows', 'grow')} without bound, so "
+                        f"`learn` stops at {values[name][flags].max():.0e}: a {limit} distribution fits as well."
+                    )
+        yield Note(text, {name: _index_flags(parameter, flags)})
 
 
 def _index_flags(parameter: Parameter, flags: Flags) -> Flags:

@@ -10,9 +10,11 @@ from bndsl_compiler.exact.learning.m_step.design import by_cell, index_shape
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum, Problem
 from bndsl_compiler.exact.learning.m_step.regression import Regression
+from bndsl_compiler.exact.learning.m_step.scales import LIMITING_FAMILIES
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, is_bounded
+from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, Support
 from bndsl_compiler.ir.network import Network, Ref, Term, case_parameters, input_refs
-from bndsl_compiler.ir.parameters import Parameter, Parameters
+from bndsl_compiler.ir.parameters import Kind, Parameter, Parameters
 from bndsl_grammar.diagnostics import Diagnostic, Error, error, listing
 
 _ONCE_HINT = "Write a number in its place, such as 1e6 for a vague start, or give more sequences with `by`."
@@ -46,9 +48,13 @@ def check_determined(network: Network, problem: Problem, maximum: Maximum) -> No
 
 
 def check_enough_rows(network: Network, problem: Problem, maximum: Maximum) -> None:
-    """Refuse a variance that is singular only because it has too few rows."""
+    """Refuse a variance that is singular only because it has too few rows, and any other spread that collapsed."""
+    likelihoods = (part for part in problem.parts.values() if isinstance(part, GLMRegression))
+    spreads = {name for part in likelihoods for name in part.design.names}
     for name, collapsed in maximum.collapsed.items():
         parameter = network.parameters[name]
+        if name in spreads:
+            raise collapse(parameter, int(collapsed.argmax()), network)
         counts, needed = np.zeros(len(collapsed)), np.zeros(len(collapsed))
         for part in problem.parts.values():
             if isinstance(part, Regression) and part.noise.parameter == name:
@@ -64,12 +70,16 @@ def check_enough_rows(network: Network, problem: Problem, maximum: Maximum) -> N
             raise error(f"{message}: it takes at least {needed[cell]:g}", parameter.span, hint)
 
 
-def collapse(parameter: Parameter, cell: int = 0) -> Error:
-    message = (
-        f"`{cell_name(parameter, cell)}` collapsed: it shrinks onto a few values, so the likelihood has no maximum"
-    )
+def collapse(parameter: Parameter, cell: int = 0, network: Network | None = None) -> Error:
+    """With the `network`, the message suits the spread of any family, and not only a linear Gaussian's variance."""
+    cases = (case for own in network.nodes.values() for case in own) if network else ()
+    users = [case.distribution for case in cases if parameter.name in case_parameters(case)]
+    what, hint = "it shrinks", _variance_hint(parameter)
+    if families := [FAMILIES[own.family].word for own in users if own.role is LIKELIHOOD]:
+        what, hint = f"its `{families[0]}` shrinks", _spread_hint(parameter)
+    message = f"`{cell_name(parameter, cell)}` collapsed: {what} onto a few values, so the likelihood has no maximum"
     causes = "An outlier, a constant column, repeated rows or too many hidden states can cause this."
-    return Collapse(Diagnostic(message, parameter.span, f"{_variance_hint(parameter)}\n{causes}"))
+    return Collapse(Diagnostic(message, parameter.span, f"{hint}\n{causes}"))
 
 
 def check_positive_start(learned: Iterable[Parameter], supplied: Parameters) -> None:
@@ -94,16 +104,37 @@ def one_sequence(network: Network, names: Sequence[str], consequence: Collapse |
 
 
 def separation(network: Network, names: Sequence[str]) -> Error:
-    if counts := [node for node in _users(network, names) if node in network.non_gaussian]:
-        message = f"{listing(counts)} is 0 in every row of some group, so {listing(names)} would grow without bound"
-        hint = f"A prior keeps a coefficient finite: `prior {names[-1]} ~ N(0, 100)`."
-        return error(message, network.parameters[names[0]].span, hint)
-    message = (
-        f"the states of {listing(_users(network, names))} are separated: the parents rule some out for certain, "
-        f"or no row shows them, so {listing(names)} would grow without bound"
+    """Explain why these parameters would grow without bound, though the likelihood stays finite."""
+    coefficients = [name for name in names if network.parameters[name].kind is Kind.COEFFICIENT]
+    ending = "would grow without bound" if coefficients else "would go to 0 or grow without bound"
+    if any(network.parameters[name].ordered for name in names):
+        ending += ", or two cuts would meet"
+    hint = f"Give it a value, and keep that with `clamp {names[-1]}`."
+    if coefficients:
+        hint = f"A prior keeps a coefficient finite: `prior {coefficients[-1]} ~ N(0, 100)`."
+    return error(
+        f"{cause_of_divergence(network, names)}, so {listing(names)} {ending}", network.parameters[names[0]].span, hint
     )
-    hint = f"A prior keeps a coefficient finite: `prior {names[-1]} ~ N(0, 100)`."
-    return error(message, network.parameters[names[0]].span, hint)
+
+
+def cause_of_divergence(network: Network, names: Sequence[str]) -> str:
+    nodes, wanted = _users(network, names), set(names)
+    if not (numeric := [node for node in nodes if node in network.non_gaussian]):
+        return (
+            f"the states of {listing(nodes)} are separated: the parents rule some out for certain, or no row shows them"
+        )
+    cases = (case for node in numeric for case in network.nodes[node] if wanted & set(case_parameters(case)))
+    distribution, subject = next(cases).distribution, listing(numeric)
+    family = FAMILIES[distribution.family]
+    for argument, signature in zip(distribution.arguments, family.arguments, strict=True):
+        limit = LIMITING_FAMILIES.get((distribution.family, signature.name))
+        if limit and wanted <= {term.coefficient for term in argument.terms}:
+            return f"in some rows of {subject}, a {limit} distribution fits better than any `{family.word}`"
+    causes = ["0"] * (family.support is Support.COUNT) + ["its number of trials"] * (distribution.family == "Binomial")
+    if causes := causes + ["censored"] * bool(distribution.censoring):
+        separated = "the rows are separated: " * (distribution.family == "Binomial")
+        return f"{separated}{subject} is {' or '.join(causes)} in every row of some group"
+    return f"the likelihood of {subject} has no maximum"
 
 
 def no_rows(network: Network, names: Sequence[str]) -> Error:
@@ -138,7 +169,9 @@ def _lacks_anchor(network: Network, problem: Problem, maximum: Maximum) -> bool:
 def _collinear_terms(network: Network, term: Term, flags: Sequence[bool]) -> Iterator[str]:
     if not any(flags):
         return
-    if term.factor is not None:
+    if network.parameters[str(term.coefficient)].kind is not Kind.COEFFICIENT:
+        yield f"`{term.coefficient}`"
+    elif term.factor is not None:
         names = "·".join(ref.name for ref in (*input_refs(term.factor), *filter(None, [term.parent])))
         yield f"`{term.span.text if term.span else names}`"
     elif term.parent is None:
@@ -177,6 +210,16 @@ def _collinear(
 def _variance_hint(parameter: Parameter) -> str:
     sharing = f", or share it with `tied {parameter.name}`" if parameter.indexes and not parameter.tied else ""
     return f"Keep it above 0 with `regularize {parameter.name}, weight = 0.01` (a variance in your units){sharing}."
+
+
+def _spread_hint(parameter: Parameter) -> str:
+    name = parameter.name
+    sharing = f", or share it with `tied {name}`" if parameter.indexes and not parameter.tied else ""
+    if parameter.kind is Kind.COEFFICIENT:
+        return f"Keep it finite with `prior {name} ~ N(0, 100)`{sharing}."
+    if parameter.kind.is_variance:
+        return f"Keep it above 0 with `prior {name} ~ InvGamma(1, 0.01)`{sharing}."
+    return f"Give it a value and keep that with `clamp {name}`{sharing}."
 
 
 def _lag(ref: Ref) -> str:

@@ -9,12 +9,13 @@ directions.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate.regular_point import regular_point
-from bndsl_compiler.exact.learning.degenerate.row_scores import set_scores
+from bndsl_compiler.exact.learning.degenerate.row_scores import has_row_scores, set_scores
 from bndsl_compiler.exact.learning.em.gradient import PositionTransform, gradient, transforms_of
 from bndsl_compiler.exact.learning.em.noiseless import Noiseless
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
@@ -29,8 +30,9 @@ from bndsl_compiler.exact.learning.source import (
 )
 from bndsl_compiler.exact.learning.statistics.informed import informed_statistics, without_negligible
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
+from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
@@ -41,7 +43,7 @@ _SCORES = 2**18  # without discrete variables, a set has fewer rows where they w
 _FIRST_DIRECTIONS, _SHIFT = 16, 1e-13
 _CLEAR_INFORMATION = 1e-4  # inverse iteration has converged where the directions that it leaves out have this much
 _NO_INFORMATION = 1e-8  # a smaller score, in complete-data standard deviations, is rounding error
-_NO_NOISELESS_INFORMATION = 1e-5  # the gradients of a node without noise are less accurate
+_NO_NOISELESS_INFORMATION = 1e-5  # the gradients of a node without noise, or from quadrature, are less accurate
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,9 +88,7 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
         }
         uninformed = tuple(name for name in transforms if name in whole.uninformed)
         others = sum(
-            int(informed_entries[name].sum())
-            for name in informed_entries
-            if unpenalised[name].kind is not Kind.COEFFICIENT
+            int(informed_entries[name].sum()) for name in informed_entries if name not in maximiser.unknowns.ids
         )
         by_statistics = Identification(whole.rank + others, tuple(whole.undetermined), uninformed)
         if complete:
@@ -128,27 +128,30 @@ def _null_space(
     network, rng = maximiser.network, np.random.default_rng(0)
     count = sum(int(flags.sum()) for flags in to_test.values())
     sets, noiseless = 8 + count * 9 // 8, Noiseless(maximiser, parameters)
-    if not (network.dynamic or noiseless.groups):
+    if not (network.dynamic or noiseless.groups) and has_row_scores(network):
         discrete = any(variable.discrete for variable in network.variables.values())
         least = _ROWS_IN_A_SET if discrete else min(max(_SCORES // (sets * count), 2), _ROWS_IN_A_SET)
-        simulated, complete, each = _simulated(network, parameters, rows, sets, least, rng)
-        scores, full = (set_scores(network, parameters, some, each, to_test) for some in (simulated, complete))
-        if np.isfinite(information := (full**2 + scores**2).sum(axis=0)).all():
-            return _null_directions(scores, information, _NO_INFORMATION)
+        simulated, complete, each = simulated_sets(network, parameters, rows, sets, least, rng)
+        with suppress(NotExact):
+            scores, full = (set_scores(network, parameters, some, each, to_test) for some in (simulated, complete))
+            if np.isfinite(information := (full**2 + scores**2).sum(axis=0)).all():
+                return _null_directions(scores, information, _NO_INFORMATION)
     if count * len(network.nodes) > _MAX_WORK:
         return None
-    simulated, _, each = _simulated(network, parameters, rows, sets, 1 if network.dynamic else _ROWS_IN_A_SET, rng)
+    simulated, _, each = simulated_sets(network, parameters, rows, sets, 1 if network.dynamic else _ROWS_IN_A_SET, rng)
     gradients, information, bounds = [], np.zeros(count), simulated.sequence_bounds
+    approximate = False
     for number in range(sets):
         report_progress("finding what the data identifies", number / sets)
         own = bounds[number * each : (number + 1) * each + 1]
         part = simulated.take(slice(own[0], own[-1]), own - own[0] if network.dynamic else None)
         e_step = LocalRows(part).expectation(network)
-        problem = maximiser.problem(e_step(parameters))
+        statistics = e_step(parameters)
+        problem, approximate = maximiser.problem(statistics), approximate or bool(statistics.approximate)
         found = gradient(maximiser, transforms, problem, parameters, noiseless.gradients(e_step, problem, parameters))
         gradients.append(np.concatenate([found[name][0][flags] for name, flags in to_test.items()]))
         information += np.concatenate([found[name][1][flags] for name, flags in to_test.items()]) ** 2
-    least_score = _NO_NOISELESS_INFORMATION if noiseless.groups else _NO_INFORMATION
+    least_score = _NO_NOISELESS_INFORMATION if noiseless.groups or approximate else _NO_INFORMATION
     return _null_directions(np.array(gradients), information, least_score)
 
 
@@ -172,7 +175,7 @@ def _null_directions(scores: Floats, information: Floats, least: float) -> Float
         size *= 4
 
 
-def _simulated(
+def simulated_sets(
     network: Network, parameters: Parameters, rows: Rows, sets: int, least: int, rng: np.random.Generator
 ) -> tuple[Rows, Rows, int]:
     """Return rows that cover the data's inputs and missing values, with new values and random weights.

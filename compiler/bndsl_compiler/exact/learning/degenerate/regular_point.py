@@ -35,6 +35,10 @@ def regular_point(maximiser: Maximiser, problem: Problem, parameters: Parameters
             cells, states = free_states(parameter).shape
             noise = rng.uniform(0.05, 0.4, (1 if parameter.tied else cells, states)) / states
             values[name] = shared_out(parameter, values[name], table_rows(parameter, values[name]) + noise)
+        elif name in maximiser.unknowns.scaled and parameter.kind is Kind.POSITIVE:
+            low, high = maximiser.unknowns.scaled[name]
+            moderate = values[name].clip(0.01 if low > -np.inf else 0, 100 if high < np.inf else np.inf)
+            values[name] = np.where(parameter.free, moderate, values[name])
         elif parameter.kind is Kind.POSITIVE:
             values[name] = np.where(parameter.free & (values[name] < 0.01), values[name] + 0.01, values[name])
         elif name in lags:

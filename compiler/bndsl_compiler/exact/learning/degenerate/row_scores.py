@@ -13,6 +13,7 @@ from bndsl_compiler.exact.static.observation_pattern import pattern_of_rows
 from bndsl_compiler.exact.static.partition import plan_row_groups
 from bndsl_compiler.exact.static.plan import plan_inference
 from bndsl_compiler.exact.static.scores import family_query, node_scores, own_entries
+from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters, Structure
@@ -20,6 +21,14 @@ from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows
 
 _NUMBERS_AT_ONCE = 2**19
+
+
+def has_row_scores(network: Network) -> bool:
+    """Return whether every likelihood node is a softmax or an uncensored Poisson."""
+    distributions = (case.distribution for cases in network.nodes.values() for case in cases)
+    return all(
+        own.family in ("Cat", "Poisson") and not own.censoring for own in distributions if own.role is LIKELIHOOD
+    )
 
 
 def set_scores(network: Network, parameters: Parameters, rows: Rows, each: int, tested: Mapping[str, Flags]) -> Floats:

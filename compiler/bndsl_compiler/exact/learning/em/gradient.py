@@ -221,7 +221,9 @@ def transforms_of(maximiser: Maximiser, parameters: Parameters) -> dict[str, Pos
     def transform(name: str, parameter: Parameter) -> PositionTransform:
         if name in maximiser.unknowns.scaled:
             return LinkTransform(parameter, parameters[name], maximiser.unknowns)
-        return (BoundTransform if name in maximiser.bounds else _TRANSFORMS[parameter.kind])(parameter, parameters[name])
+        return (BoundTransform if name in maximiser.bounds else _TRANSFORMS[parameter.kind])(
+            parameter, parameters[name]
+        )
 
     return {name: transform(name, parameter) for name, parameter in maximiser.learned.items()}
 

@@ -18,6 +18,7 @@ from bndsl_compiler.exact.learning.degenerate.uninformed import filled, restore_
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.em.restarts import best_of_restarts
 from bndsl_compiler.exact.learning.initialise.starts import never_observed
+from bndsl_compiler.exact.learning.m_step.bounds import check_observed
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.source import check_decisions_observed
 from bndsl_compiler.exact.learning.statistics.informed import informed_statistics, without_negligible
@@ -36,6 +37,9 @@ def from_incomplete_rows(
     network, source = objective.maximiser.network, objective.source
     check_decisions_observed(declared, source)
     sample = source.sample(network)
+    if objective.maximiser.bounds:
+        check_observed(network, sample)
+        objective = _with_bounds(objective)
     if options.tolerance:
         point, fit = _with_expansion(objective, sample, options, rng)
     else:  # plain EM steps on the model as written
@@ -58,6 +62,13 @@ def from_incomplete_rows(
     if indexes - hidden:
         caveats += notes.incomplete_only(network, _marked(objective, source.available(network), maximum), maximum)
     return informed, maximum, replace(fit, parameters=maximum.parameters, caveats=(*caveats, *boundary))
+
+
+def _with_bounds(objective: Objective) -> Objective:
+    """Start the bounds of uniform distributions at the extremes of all the rows, where they will stay."""
+    maximiser, supplied = objective.maximiser, objective.supplied
+    found = maximiser.step(maximiser.problem(objective.source.available(maximiser.network)), supplied, rough=True)
+    return replace(objective, supplied={**supplied, **{name: found.parameters[name] for name in maximiser.bounds}})
 
 
 def _has_learned_weight(maximiser: Maximiser, parents: Collection[str]) -> bool:

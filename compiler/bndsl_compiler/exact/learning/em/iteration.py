@@ -243,7 +243,7 @@ class Run:
             if maximum.collapsed or settled(distance, distance := maximum.distance(before.parameters)):
                 break
         for name, cells in maximum.collapsed.items():
-            raise diagnostics.collapse(maximiser.network.parameters[name], int(cells.argmax()))
+            raise diagnostics.collapse(maximiser.network.parameters[name], int(cells.argmax()), maximiser.network)
         point.m_step = maximum
         return point.m_step
 

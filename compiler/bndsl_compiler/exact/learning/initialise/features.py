@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.network import Network, Ref, Variable, case_refs, case_terms
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.rows import Rows, is_missing
@@ -63,7 +64,7 @@ class Draft:
                 column = self._state_features(size)[:, column]
                 parts.append(column - column.mean(axis=1, keepdims=True))
             else:
-                parts.append(standardised(column))
+                parts.append(standardised(_symmetric(self.network, name, column)))
             if (total := total + len(column)) > _MAX_FEATURES:
                 break
         return np.concatenate(parts)[: 4 * _MAX_FEATURES]
@@ -106,6 +107,28 @@ class Draft:
                 own = slice(None) if ref.component is None else [ref.component]
                 total += term.scale * np.roll(self.columns[ref.name][own], ref.lag, axis=1)
         return total - total.mean(axis=1, keepdims=True)
+
+
+def logs_of(column: Floats, support: Support) -> Floats:
+    """Return the logs of values from 0 up, with a little added where 0 may occur."""
+    if support is Support.POSITIVE:
+        return np.log(np.abs(column) + 1e-300)
+    return np.log(np.abs(column) + (0.5 if support is Support.COUNT else 1e-3 * np.abs(column).mean() or 1.0))
+
+
+def _symmetric(network: Network, name: str, column: Floats) -> Floats:
+    """Draw in the long tails of a family that is not Gaussian, so that they do not pass for clusters."""
+    if name not in network.non_gaussian:
+        return column
+    match support := network.variables[name].support:
+        case Support.COUNT:
+            return np.sqrt(np.abs(column))
+        case Support.UNIT:
+            return logs_of(column, Support.POSITIVE) - logs_of(1 - column, Support.POSITIVE)
+        case Support.REAL:
+            offsets = column - np.median(column)
+            return np.arcsinh(offsets / (3 * np.median(np.abs(offsets)) or np.abs(offsets).max() or 1.0))
+    return logs_of(column, support)
 
 
 def stds(columns: Floats) -> Floats:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.initialise.features import Draft, residuals, standardised, stds
+from bndsl_compiler.exact.learning.initialise.features import Draft, logs_of, residuals, standardised, stds
 from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.reading import Reader
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Variable, case_terms
+from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, LINEAR_GAUSSIAN, Link, Support
+from bndsl_compiler.ir.network import Distribution, Term, Variable, case_terms
 from bndsl_compiler.ir.parameters import Floats, Parameters
 
 _SPREAD = 0.7  # the noise on the logs of the features' random weights
@@ -44,7 +44,7 @@ class ValueImputer:
         """Solve the children's equations for the variable in each row, add noise, and keep their residuals."""
         targets, matrices = [], []
         for child, (matrix, factor) in loadings.items():
-            column = self._unexplained.setdefault(child, self._draft.columns[child])
+            column = self._unexplained.setdefault(child, self._response(child))
             if self._learns_intercept(child):
                 column = self._unexplained[child] = column - column.mean(axis=1, keepdims=True)
             units = stds(column)
@@ -67,7 +67,7 @@ class ValueImputer:
             cases, size = self._network.nodes[child], self._network.variables[child].size
             case = next((case for case in cases if case.steps is None), cases[0])
             matrix, factor = np.zeros((size, variable.size)), np.ones(1)
-            for term in case_terms(case) if case.distribution.role is LINEAR_GAUSSIAN else ():
+            for term in _location_terms(case.distribution):
                 if term.parent and term.parent.name == variable.name:
                     own = list(range(variable.size)) if term.parent.component is None else [term.parent.component]
                     weights = np.eye(size) if len(own) == size else np.ones((size, len(own)))
@@ -79,6 +79,11 @@ class ValueImputer:
                 loadings[child] = matrix, factor
         return loadings
 
+    def _response(self, name: str) -> Floats:
+        """Return a child's values on the scale of its linear predictor."""
+        column, support = self._draft.columns[name], self._network.variables[name].support
+        return column if support is Support.REAL else logs_of(column, support)
+
     def _learns_intercept(self, name: str) -> bool:
         terms = (term for case in self._network.nodes[name] for term in case_terms(case) if term.parent is None)
         return any(term.coefficient and np.isnan(self._supplied[term.coefficient]).any() for term in terms)
@@ -86,9 +91,26 @@ class ValueImputer:
     def _noise_stds(self, variable: Variable) -> Floats:
         """Return the standard deviations of the variable's noise where they are known, and 1 elsewhere."""
         distribution = self._network.nodes[variable.name][-1].distribution
+        if distribution.role is not LINEAR_GAUSSIAN:
+            return np.ones((variable.size, 1))
         name = distribution.noise.parameter
         variances = covariances(self._network.parameters[name], self._supplied[name])[0].diagonal()[:, None]
         return np.sqrt(np.where(variances > 0, variances * (distribution.noise.scale or 1.0), 1.0))
+
+
+def _location_terms(distribution: Distribution) -> tuple[Term, ...]:
+    """Return the terms of a sum that the values, or their logs, scatter about, if there is one."""
+    if distribution.role not in (LINEAR_GAUSSIAN, LIKELIHOOD):
+        return ()
+    family = FAMILIES[distribution.family]
+    plain = family.support is Support.REAL or distribution.family == "LogNormal"
+    names = (
+        ("mean", "location") if plain else ("mean", "rate") if family.support is Support.COUNT else ("mean", "scale")
+    )
+    for argument, signature in zip(distribution.arguments, family.arguments, strict=True):
+        if signature.name in names and argument.link is (Link.IDENTITY if plain else Link.LOG):
+            return argument.terms
+    return ()
 
 
 def _principal_axes(cov: Floats) -> tuple[Floats, Floats]:

@@ -7,11 +7,12 @@ from itertools import groupby
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.initialise.features import Draft
+from bndsl_compiler.exact.learning.initialise.features import Draft, standardised
 from bndsl_compiler.exact.learning.initialise.hidden_states import clusters, matched_to_labels
 from bndsl_compiler.exact.learning.initialise.hidden_values import ValueImputer
+from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.network import Variable
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 
@@ -23,8 +24,8 @@ def completed(draft: Draft, supplied: Parameters, attempt: int) -> Rows:
         variables = _shuffled_siblings(draft, variables)
     for variable in variables:
         name = variable.name
-        if name in draft.network.non_gaussian:  # it is barren wherever EM is exact, so any value will do
-            columns[name] = np.ones((1, rows.count))
+        if name in draft.network.non_gaussian:
+            columns[name] = _in_support(variable.support, standardised(imputer.values(variable, attempt)))
         elif variable.discrete:
             if name not in columns:
                 columns[name] = clusters(draft, variable, variable.size, attempt)
@@ -33,6 +34,14 @@ def completed(draft: Draft, supplied: Parameters, attempt: int) -> Rows:
         elif not variable.auxiliary:
             columns[name] = imputer.values(variable, attempt)
     return replace(rows, columns=columns, likelihoods={})
+
+
+def _in_support(support: Support, scores: Floats) -> Floats:
+    """Map standard scores to moderate values in the support, in the same order."""
+    if support in (Support.REAL, Support.UNIT):
+        return scores if support is Support.REAL else 1 / (1 + np.exp(-scores.clip(-5, 5)))
+    positive = np.exp(scores.clip(-5, 5) / 2)
+    return np.floor(2 * positive) if support is Support.COUNT else positive
 
 
 def _shuffled_siblings(draft: Draft, variables: list[Variable]) -> list[Variable]:

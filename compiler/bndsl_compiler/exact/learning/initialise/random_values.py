@@ -3,70 +3,127 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.m_step.scales import in_order
+from bndsl_compiler.exact.learning.derivatives.surface import is_valid
 from bndsl_compiler.exact.learning.m_step.design import Design, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.patterned import best_patterned
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, from_covariances
 from bndsl_compiler.exact.learning.statistics.layout import layouts
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, Link
-from bndsl_compiler.ir.network import Network, Ref, Term, case_terms
+from bndsl_compiler.ir.distributions import FAMILIES, TABLE, Link, Support
+from bndsl_compiler.ir.expressions import with_derived, with_sources
+from bndsl_compiler.ir.network import Network, Ref, expression_parameters
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
 
 _STATE_GAP = 3.0  # between the intercepts of two states; the noise has a standard deviation of about 0.6
 _MAX_SPECTRAL_RADIUS = 0.9
+_REDRAWS = 300
+_RANGES = {  # of the arguments that are neither a location nor a rate
+    ("NegBinomial", "shape"): (2.0, 6.0),
+    ("StudentT", "df"): (4.0, 8.0),
+    ("StudentT", "scale"): (0.4, 0.8),
+    ("Gamma", "shape"): (4.0, 10.0),
+    ("GammaByRate", "shape"): (4.0, 10.0),
+    ("Weibull", "shape"): (1.5, 3.0),
+    ("Uniform", "low"): (-3.0, -1.0),
+    ("Uniform", "high"): (1.0, 3.0),
+}
+
+
+@dataclass
+class _Roles:
+    """The uses of the parameters, which decide what values are sensible."""
+
+    intercepts: set[str | None] = field(default_factory=set)
+    linked: set[str | None] = field(default_factory=set)  # coefficients under a link
+    sticky: dict[str, int] = field(default_factory=dict)  # transition tables, with the axis of the previous state
+    recurrent: set[str | None] = field(default_factory=set)  # lag weights
+    ranges: dict[str | None, tuple[float, float]] = field(default_factory=dict)  # from `_RANGES`
+    in_factors: set[str] = field(default_factory=set)
 
 
 def random_values(
     network: Network, parameters: Parameters, names: Sequence[str], rng: np.random.Generator
 ) -> Parameters:
-    """Sample the free entries of the named parameters, or with no names every entry that has no value."""
-    intercepts, linked, sticky, recurrent = _roles(network)
-    values, sampled = dict(parameters), []
-    for name, parameter in network.parameters.items():
-        no_value = np.isnan(parameters[name])
-        if name not in names if names else not no_value.any():
-            continue
+    """Sample the free entries of the named parameters, or with no names every entry that has no value.
+
+    If a derived value is invalid, the coefficients behind it are drawn again, smaller and perhaps positive.
+    """
+    declared, roles = network.parameters, _roles(network)
+    sampled = [
         # A clamped parameter that has no value is sampled too, and learning then holds it fixed.
-        parameter = replace(parameter, free=np.asarray(no_value | (parameter.free & bool(names))))
-        match parameter.kind:
-            case Kind.COEFFICIENT:
-                value = _coefficient(parameter, name in intercepts, name in linked, rng)
-                values[name] = np.where(parameter.free, value * learned_entries(parameter), parameters[name]) + 0.0
-            case Kind.PROBABILITIES | Kind.PROBABILITY:
-                values[name] = shared_out(parameter, parameters[name], _table(parameter, sticky.get(name), rng))
-            case Kind.VARIANCE | Kind.STD:
-                values[name] = _variance(parameter, parameters[name], rng)
-            case Kind.POSITIVE:
-                values[name] = np.where(parameter.free, _rates(parameter, rng), parameters[name])
-            case _:
-                assert_never(parameter.kind)
-        sampled.append(parameter)
-    if shrinkable := [parameter for parameter in sampled if parameter.name in recurrent]:
+        replace(parameter, free=np.asarray(np.isnan(parameters[name]) | (parameter.free & bool(names))))
+        for name, parameter in declared.items()
+        if parameter.formula is None and (name in names if names else np.isnan(parameters[name]).any())
+    ]
+    values = {**parameters, **{p.name: _drawn(p, parameters[p.name], roles, rng) for p in sampled}}
+    if shrinkable := [parameter for parameter in sampled if parameter.name in roles.recurrent]:
         _stabilise(network, values, shrinkable)
-    return {name: np.asarray(value) for name, value in values.items()}
+    for attempt in range(_REDRAWS):
+        found = with_derived(declared, values)
+        derived = [parameter for parameter in declared.values() if parameter.formula is not None]
+        blamed = with_sources(declared, (p.name for p in derived if not is_valid(p, found[p.name])))
+        for parameter in (redrawn := [parameter for parameter in sampled if parameter.name in blamed]):
+            value = _drawn(parameter, parameters[parameter.name], roles, rng)
+            if parameter.kind is Kind.COEFFICIENT and not parameter.ordered:
+                changed = (np.abs(value) if rng.random() < 0.7 else value) * rng.uniform() ** (1 + attempt / 20)
+                value = np.where(parameter.free, changed, value)
+            values[parameter.name] = value
+        if not redrawn:
+            break
+    return {name: np.asarray(value) for name, value in with_derived(declared, values).items()}
 
 
-def _roles(network: Network) -> tuple[set[str | None], set[str | None], dict[str, int], set[str | None]]:
-    """Return the intercepts, coefficients under a link, transition tables (with their lag axis) and lag weights."""
-    intercepts, linked, sticky, recurrent = set(), set(), {}, set()
+def _drawn(parameter: Parameter, given: Floats, roles: _Roles, rng: np.random.Generator) -> Floats:
+    name = parameter.name
+    match parameter.kind:
+        case Kind.COEFFICIENT | Kind.POSITIVE if name in roles.ranges:
+            value = np.resize(rng.uniform(*roles.ranges[name], _distinct_cells(parameter)), parameter.shape)
+        case Kind.COEFFICIENT:
+            value = _coefficient(parameter, name in roles.intercepts, name in roles.linked, rng)
+            value = np.abs(value) if name in roles.in_factors else value
+        case Kind.POSITIVE:
+            value = _rates(parameter, rng)
+        case Kind.PROBABILITIES | Kind.PROBABILITY:
+            return shared_out(parameter, given, _table(parameter, roles.sticky.get(name), rng))
+        case Kind.VARIANCE | Kind.STD:
+            return _variance(parameter, given, rng)
+        case _:
+            assert_never(parameter.kind)
+    if not (parameter.ordered and value.ndim):
+        return np.where(parameter.free, value * learned_entries(parameter), given) + 0.0
+    value = np.sort(value, axis=-1)
+    if name not in roles.intercepts and parameter.kind is Kind.COEFFICIENT:  # cuts, between which no state is rare
+        places = (np.arange(value.shape[-1]) + 1 + value / 5) / (value.shape[-1] + 1)
+        value = np.log(places / (1 - places))
+    return in_order(np.where(parameter.free, value, given), parameter.free)
+
+
+def _roles(network: Network) -> _Roles:
+    roles = _Roles()
     for node, cases in network.nodes.items():
-        for case in cases:
-            terms: Sequence[Term] = case_terms(case)
-            intercepts |= {term.coefficient for term in terms if term.parent is None and term.factor is None}
-            if case.distribution.link is not Link.IDENTITY:
-                linked |= {term.coefficient for term in terms}
-            elif case.distribution.family == "Cat" and Ref(node, 1) in case.distribution.indexes:
-                sticky[case.distribution.table.parameter] = case.distribution.indexes.index(Ref(node, 1))
-            else:
-                recurrent |= {
-                    t.coefficient for t in terms if t.parent and t.parent.lag and t.parent.name in network.nodes
-                }
-    return intercepts, linked, sticky, recurrent
+        for distribution in (case.distribution for case in cases if case.distribution.family):
+            family = distribution.family
+            roles.in_factors.update(*map(expression_parameters, distribution.factors))
+            if family == "Cat" and distribution.role is TABLE and Ref(node, 1) in distribution.indexes:
+                roles.sticky[distribution.table.parameter] = distribution.indexes.index(Ref(node, 1))
+            for argument, signature in zip(distribution.arguments, FAMILIES[family].arguments, strict=False):
+                terms = argument.terms
+                own = {term.coefficient for term in terms if term.parent is None and term.factor is None}
+                own |= {argument.parameter} if signature.name != "cuts" else set()
+                roles.intercepts |= own
+                if argument.link is not Link.IDENTITY or family == "Ordinal":
+                    roles.linked |= {term.coefficient for term in terms}
+                    continue
+                if bounds := _RANGES.get((family, signature.name)):
+                    roles.ranges |= dict.fromkeys(own, bounds)
+                roles.recurrent |= {t.coefficient for t in terms if t.parent and t.parent.lag and t.parent.name in network.nodes}
+    return roles
 
 
 def _distinct_cells(parameter: Parameter) -> int:
@@ -140,11 +197,13 @@ def _spectral_radius(network: Network, values: Parameters) -> float:
     names = [name for name in network.nodes if network.variables[name].dynamic and not network.variables[name].discrete]
     sizes = [network.variables[name].size for name in names]
     starts, total = dict(zip(names, np.cumsum([0, *sizes]).tolist(), strict=False)), sum(sizes)
+    values = with_derived(network.parameters, values)
     options: dict[tuple[int, int, int], list[Floats]] = {}
     for (name, _), layout in layouts(network).items():
-        if name in starts and layout.case.steps is None and layout.case.distribution.role is LINEAR_GAUSSIAN:
+        if name in starts and layout.case.steps is None and network.variables[name].support is Support.REAL:
             design = Design(layout, np.arange(layout.cell_count), {})
-            matrix = np.nan_to_num(design.matrix(values))
+            location = layout.spans[layout.case.distribution.family == "StudentT"]
+            matrix = np.nan_to_num(design.matrix(values))[:, location]
             for column, (place, _) in enumerate(layout.columns[: design.width - 1], start=1):
                 if place is not None and (ref := layout.continuous[place]).name in starts and ref.step is None:
                     key = (ref.lag, starts[name], starts[ref.name] + (ref.component or 0))

@@ -23,6 +23,7 @@ from bndsl_compiler.exact.learning.initialise.series_starts import SeriesStarts
 from bndsl_compiler.exact.learning.m_step.design import index_shape
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows, total_counts
+from bndsl_compiler.exact.learning.m_step.univariate import UnivariateRegression
 from bndsl_compiler.exact.learning.m_step.variances import widened
 from bndsl_compiler.exact.learning.source import LocalRows
 from bndsl_compiler.exact.learning.statistics.complete import available_statistics
@@ -157,7 +158,13 @@ class Starts:
             key: own for key, own in statistics.scatters.items() if not network.variables[key[0]].auxiliary
         }
         problem = self._maximiser.problem(statistics)
-        maximum = self._maximiser.step(problem, self._supplied, expected=True)
+        unknowns, supplied = self._maximiser.unknowns, self._supplied
+        for part in (part for part in problem.parts.values() if isinstance(part, UnivariateRegression)):
+            if part.design.learned_terms():
+                part.drop_impossible(
+                    unknowns.ordered({**supplied, **{n: unknowns.started(n, supplied[n]) for n in unknowns.ids}})
+                )
+        maximum = self._maximiser.step(problem, supplied, expected=True)
         values = maximum.parameters
         for name, cells in maximum.collapsed.items():
             parameter = network.parameters[name]
@@ -167,9 +174,11 @@ class Starts:
         values |= self._fallback_variances(values, rows, maximum.collapsed)
         if missing := unset(network, values):
             singular = [network.parameters[name] for name in missing if name in maximum.collapsed]
-            raise diagnostics.collapse(singular[0]) if singular else diagnostics.no_rows(network, missing)
+            raise diagnostics.collapse(singular[0], 0, network) if singular else diagnostics.no_rows(network, missing)
         for name in self._unset:
-            if (parameter := network.parameters[name]).kind.is_probability and spread is not None:
+            # Smoothing would swamp the small probability of a Binomial, which the shuffled copy keeps above 0.
+            of_trials = name in unknowns.scaled or name in problem.counts.keys() - problem.table_counts.keys()
+            if (parameter := network.parameters[name]).kind.is_probability and spread is not None and not of_trials:
                 smoothed = _smoothed(parameter, values[name], problem.counts.get(name), spread, rng)
                 values[name] = np.where(maximum.uninformed.get(name, False), values[name], smoothed)
         return values

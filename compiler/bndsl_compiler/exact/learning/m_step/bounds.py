@@ -10,8 +10,9 @@ from bndsl_compiler.exact.learning.m_step.design import by_cell
 from bndsl_compiler.exact.learning.m_step.scales import learned_bounds
 from bndsl_compiler.exact.learning.m_step.univariate import UnivariateRegression
 from bndsl_compiler.ir.distributions import Link
-from bndsl_compiler.ir.network import Argument, Case, Network, Ref, case_parameters
+from bndsl_compiler.ir.network import Case, Network, Ref, case_parameters
 from bndsl_compiler.ir.parameters import Floats, Parameter, Parameters
+from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_grammar.diagnostics import Error, error
 
 
@@ -39,7 +40,9 @@ def check_bounds(network: Network) -> None:
 def best_bound(parameter: Parameter, parts: Iterable[UnivariateRegression], parameters: Parameters) -> Floats:
     """Return the tightest values that keep every row within the bounds, with NaN where no row bears on one."""
     at_least, at_most = np.full((2, len(by_cell(parameter, parameter.free))), np.nan)
-    ones = {name: np.nan_to_num(value) for name, value in parameters.items()} | {parameter.name: np.ones(parameter.shape)}
+    ones = {name: np.nan_to_num(value) for name, value in parameters.items()} | {
+        parameter.name: np.ones(parameter.shape)
+    }
     for part in parts:
         for number, indexes in _uses(part.design.layout.case, parameter.name):
             places, coefficients = part.design.places(() if parameter.tied else indexes), part.standardised(ones)
@@ -57,9 +60,27 @@ def best_bound(parameter: Parameter, parts: Iterable[UnivariateRegression], para
     return np.resize(best[:1] if parameter.tied else best, parameter.shape)
 
 
+def check_widths(network: Network, bounds: frozenset[str], parts: Iterable[object], parameters: Parameters) -> None:
+    """Refuse bounds that have met."""
+    for part in (part for part in parts if isinstance(part, UnivariateRegression)):
+        if names := [name for name in part.design.names if name in bounds]:
+            coefficients = part.standardised(parameters)
+            if any(np.equal(*part.eta(batch, coefficients)).any() for batch in part.batches()):
+                raise irregular(network.parameters[names[-1]], "from rows that leave its interval no width")
+
+
+def check_observed(network: Network, rows: Rows) -> None:
+    """Refuse a learned bound if it is not known which rows it must hold, since EM never moves it past a row."""
+    for node, cases in network.nodes.items():
+        names = sorted(learned_bounds(network) & {name for case in cases for name in case_parameters(case)})
+        seen = ~is_missing(rows.columns[node])[0] if names and node in rows.columns else np.zeros(rows.count, bool)
+        for parent in network.parents[node] if names else ():
+            if parent not in rows.columns or (is_missing(rows.columns[parent]) & seen).any():
+                raise irregular(network.parameters[names[0]], f"where `{parent}` is hidden or missing")
+
+
 def _uses(case: Case, name: str) -> Iterator[tuple[int, tuple[Ref, ...]]]:
-    arguments: Iterable[Argument] = case.distribution.arguments
-    for number, argument in enumerate(arguments):
+    for number, argument in enumerate(case.distribution.arguments):
         if argument.parameter == name:
             yield number, argument.indexes
         yield from ((number, term.indexes) for term in argument.terms if term.coefficient == name)

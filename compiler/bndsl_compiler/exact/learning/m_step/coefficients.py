@@ -15,7 +15,12 @@ from bndsl_compiler.exact.learning.m_step.least_squares import SUSPECT, LeastSqu
 from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.scales import HUGE
 from bndsl_compiler.exact.learning.m_step.softmax import SoftmaxRegression
-from bndsl_compiler.exact.learning.m_step.unconstrained import LONGEST_STEP, ROUGH_STEP, best_unconstrained, is_unconstrained
+from bndsl_compiler.exact.learning.m_step.unconstrained import (
+    LONGEST_STEP,
+    ROUGH_STEP,
+    best_unconstrained,
+    is_unconstrained,
+)
 from bndsl_compiler.exact.learning.m_step.variances import is_diagonal
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout
 from bndsl_compiler.ir.distributions import FAMILIES, LINEAR_GAUSSIAN
@@ -225,7 +230,9 @@ def _diverging(glms: Sequence[GLMRegression], moves: Sequence[Floats], step: Flo
 
 def _no_start(glm: GLMRegression) -> Error:
     case = glm.design.layout.case
-    message = f"`learn` finds no values of this `{FAMILIES[case.distribution.family].word}` under which every row is possible"
+    message = (
+        f"`learn` finds no values of this `{FAMILIES[case.distribution.family].word}` under which every row is possible"
+    )
     hint = "Look for a link that overflows, a fixed argument of 0, or a probability that a multiplier takes above 1."
     return error(message, case.span, hint)
 

@@ -11,7 +11,15 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.exact.learning.m_step.scales import HUGE, constrained, in_order, learned_bounds, scaled_parameters, slope, unconstrained
+from bndsl_compiler.exact.learning.m_step.scales import (
+    HUGE,
+    constrained,
+    in_order,
+    learned_bounds,
+    scaled_parameters,
+    slope,
+    unconstrained,
+)
 from bndsl_compiler.exact.learning.statistics.layout import Layout
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network, Ref, Term
@@ -74,7 +82,11 @@ class Unknowns:
         self.count, self.all_free = 0, True  # whether no coefficient is partly fixed
         self.scaled, self._declared, bounds = scaled_parameters(network), network.parameters, learned_bounds(network)
         for name, parameter in network.parameters.items():
-            if (parameter.kind is Kind.COEFFICIENT or name in self.scaled) and parameter.any_free and name not in bounds:
+            if (
+                (parameter.kind is Kind.COEFFICIENT or name in self.scaled)
+                and parameter.any_free
+                and name not in bounds
+            ):
                 ids, count = _numbered(parameter)
                 self.ids[name] = np.asarray(np.maximum(ids + self.count, -1))
                 self.count += count
@@ -139,7 +151,9 @@ class Unknowns:
         return np.asarray(~(np.abs(self.position(name, value)) < HUGE) & (self.ids[name] >= 0))
 
     def any_unset(self, names: Sequence[str], parameters: Parameters) -> bool:
-        if np.isnan(np.concatenate([_ZERO, *(parameters[name] for name in names if name in self.ids)], axis=None)).any():
+        if np.isnan(
+            np.concatenate([_ZERO, *(parameters[name] for name in names if name in self.ids)], axis=None)
+        ).any():
             return True
         return any(self.is_unset(name, parameters[name]).any() for name in names if name in self.scaled)
 

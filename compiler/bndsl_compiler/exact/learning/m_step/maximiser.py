@@ -25,16 +25,21 @@ from typing import assert_never
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate.variance_collapse import Shrinkage
-from bndsl_compiler.exact.learning.m_step.coefficients import Coefficients, NormalPrior, Part, dense_information, weighted_cases
+from bndsl_compiler.exact.learning.m_step.bounds import best_bound, check_bounds, check_widths
+from bndsl_compiler.exact.learning.m_step.coefficients import (
+    Coefficients,
+    NormalPrior,
+    Part,
+    dense_information,
+    weighted_cases,
+)
+from bndsl_compiler.exact.learning.m_step.conjugate_terms import ConjugateTerms
 from bndsl_compiler.exact.learning.m_step.design import Design, Summand, Unknowns, index_shape
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.likelihood_rows import LikelihoodData
-from bndsl_compiler.exact.learning.m_step.bounds import best_bound, check_bounds
-from bndsl_compiler.exact.learning.m_step.conjugate_terms import ConjugateTerms
+from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.scales import conjugate_parameter, learned_bounds
 from bndsl_compiler.exact.learning.m_step.softmax import SoftmaxRegression
-from bndsl_compiler.exact.learning.m_step.univariate import OrdinalRegression, UnivariateRegression
-from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.tables import (
     counts_by_row,
     free_states,
@@ -43,6 +48,7 @@ from bndsl_compiler.exact.learning.m_step.tables import (
     table_rows,
     total_counts,
 )
+from bndsl_compiler.exact.learning.m_step.univariate import OrdinalRegression, UnivariateRegression
 from bndsl_compiler.exact.learning.m_step.variances import (
     Residuals,
     best_variance,
@@ -136,13 +142,17 @@ class Maximiser:
         distributions = [layout.case.distribution for layout in cases.values()]
         self.needs_newton = any(self._needs_newton(own) for own in distributions if own.role is LIKELIHOOD)
         self.alternates |= scaled.keys() & {own.noise.parameter for own in distributions if own.role is LINEAR_GAUSSIAN}
-        self.priors = [NormalPrior(p, ids[n]) for n, p in self.learned.items() if p.prior and n in ids.keys() - scaled.keys()]
+        self.priors = [
+            NormalPrior(p, ids[n]) for n, p in self.learned.items() if p.prior and n in ids.keys() - scaled.keys()
+        ]
         self._fixed = parameters
         check_bounds(network)
         for parameter in (self.learned[name] for name in scaled):
             if parameter.regularizer and parameter.regularizer.weight and not parameter.regularizer.entropic:
                 message = f"`regularize` holds only for linear Gaussians, and another family uses `{parameter.name}`"
-                raise error(message, parameter.span, f"A prior keeps it above 0: `prior {parameter.name} ~ InvGamma(1, 0.01)`.")
+                raise error(
+                    message, parameter.span, f"A prior keeps it above 0: `prior {parameter.name} ~ InvGamma(1, 0.01)`."
+                )
         self._solver = Coefficients(self.unknowns)
         self._designs: dict[Key, Design] = {}
 
@@ -159,7 +169,9 @@ class Maximiser:
                 design = self._design(key, scatter.cells)
                 parts[key] = Regression(network, design, scatter, key in self._weighted, key in self._coupled)
             elif key in statistics.likelihoods and len((data := LikelihoodData(statistics.likelihoods[key])).cells):
-                parts[key] = _REGRESSIONS.get(distribution.family, UnivariateRegression)(self._design(key, data.cells), data)
+                parts[key] = _REGRESSIONS.get(distribution.family, UnivariateRegression)(
+                    self._design(key, data.cells), data
+                )
         tables, rates = dict(counts), dict[str, Floats]()
         for name, (events, exposure) in self._conjugate_statistics(parts.values()):
             if self.learned[name].kind is Kind.POSITIVE:
@@ -197,10 +209,12 @@ class Maximiser:
         maximum = Maximum(dict(parameters))
         self._coefficients(problem, maximum, rough)
         residuals = self.residuals(problem, maximum.parameters)
-        if self.needs_newton:
-            self._mark_collapsed(problem, maximum, _SHARP if expected or not maximum.solved else _SHARP**2)
         for name in self.bounds:
             _bound(self.learned[name], problem, maximum)
+        if self.bounds:
+            check_widths(self.network, self.bounds, problem.parts.values(), maximum.parameters)
+        if self.needs_newton:
+            self._mark_collapsed(problem, maximum, _SHARP if expected or not maximum.solved else _SHARP**2)
         for name, parameter in self.learned.items():
             if name in self.unknowns.scaled:
                 continue

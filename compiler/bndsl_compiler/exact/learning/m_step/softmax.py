@@ -17,7 +17,9 @@ class SoftmaxRegression(GLMRegression):
     def __init__(self, design: Design, data: LikelihoodData) -> None:
         super().__init__(design, data)
         first = int(design.active[:, 0].argmax())  # the states after any anchored one are learned
-        self._states = slice(first - design.layout.size, None)  # from the end, since a logistic has no row for its first
+        self._states = slice(
+            first - design.layout.size, None
+        )  # from the end, since a logistic has no row for its first
         self._binary = (first, design.layout.size) == (1, 2)
         self._family = Logistic() if self._binary else Softmax()
 

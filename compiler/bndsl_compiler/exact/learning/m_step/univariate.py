@@ -84,6 +84,14 @@ class UnivariateRegression(GLMRegression):
                 total[batch.places] += (batch.weights[:, 0] * values).sum(axis=1)
         return totals
 
+    def drop_impossible(self, parameters: Parameters) -> None:
+        """Give no weight to the rows that are impossible at these values, as imputed ones may be."""
+        coefficients, harmless = self.standardised(parameters), 0.0 if self._support is Support.COUNT else 0.5
+        for number, batch in enumerate(self._held):
+            if (wrong := ~(self._log_probs(batch, coefficients) > -(HUGE**0.5))[:, None]).any():
+                response = np.where(wrong, harmless, batch.response)
+                self._held[number] = batch._replace(weights=batch.weights * ~wrong, response=response)
+
     def _linked(self, batch: Batch, coefficients: Floats) -> Iterator[tuple[Scale, Link, Floats, Any]]:
         """Yield each argument's scale, link, linear predictor and multiplier."""
         own, multipliers = coefficients[batch.places], iter(batch.multipliers.swapaxes(0, 1))
@@ -144,7 +152,9 @@ class UnivariateRegression(GLMRegression):
         """Return the scale on which a value is resolved: its distance from the end of the support, or the spread."""
         if self._support is Support.NON_NEGATIVE:
             return np.where(y > 0, y, self._spread_of_y)
-        return self._spread_of_y if self._support is Support.REAL else y * (1 - y) if self._support is Support.UNIT else y
+        return (
+            self._spread_of_y if self._support is Support.REAL else y * (1 - y) if self._support is Support.UNIT else y
+        )
 
     @cached_property
     def _spread_of_y(self) -> float:
@@ -182,7 +192,7 @@ class UnivariateRegression(GLMRegression):
             if argument.scale != 1 or argument.factor is not None:
                 own = multipliers[number]
                 typical = own.max() if scale is Scale.LOGIT else own @ weights / weights.sum()
-                eta = scale.eta(scale.value(eta) / typical)
+                eta = scale.eta(scale.natural(eta) / typical)
             found[number] = to_predictor(scale, self._links[number], eta)
         return np.where(np.isfinite(found), found, 0.0)
 
