@@ -8,10 +8,10 @@ from typing import assert_never
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.m_step.scales import in_order
 from bndsl_compiler.exact.learning.derivatives.surface import is_valid
 from bndsl_compiler.exact.learning.m_step.design import Design, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.patterned import best_patterned
+from bndsl_compiler.exact.learning.m_step.scales import in_order
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, from_covariances
 from bndsl_compiler.exact.learning.statistics.layout import layouts
@@ -122,7 +122,9 @@ def _roles(network: Network) -> _Roles:
                     continue
                 if bounds := _RANGES.get((family, signature.name)):
                     roles.ranges |= dict.fromkeys(own, bounds)
-                roles.recurrent |= {t.coefficient for t in terms if t.parent and t.parent.lag and t.parent.name in network.nodes}
+                roles.recurrent |= {
+                    t.coefficient for t in terms if t.parent and t.parent.lag and t.parent.name in network.nodes
+                }
     return roles
 
 
