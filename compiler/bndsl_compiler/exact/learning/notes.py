@@ -134,7 +134,7 @@ def _boundary_notes(network: Network, maximum: Maximum) -> Iterator[Note]:
     if names := list(maximum.diverging):
         text = f"The data is separated, so {listing(names)} would grow without bound. A `prior` prevents that."
         if not cause_of_divergence(network, names).startswith(("the states", "the rows")):
-            text = f"The likelihood has no maximum at finite values of {listing(names)}. A `prior` or `clamp` prevents that."
+            text = f"No finite values of {listing(names)} reach the maximum. A `prior` or `clamp` prevents that."
         yield Note(text, dict.fromkeys(names, WHOLE))
     yield from _limit_notes(network, maximum.parameters)
     if names := [name for name in maximum.undetermined if name not in maximum.diverging]:

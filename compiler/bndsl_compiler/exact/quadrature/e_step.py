@@ -26,7 +26,7 @@ from bndsl_compiler.exact.quadrature.plan import IntegralPlan, plan_rows
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.chunks import map_chunks
 from bndsl_compiler.exact.static.conflicts import impossible_row
-from bndsl_compiler.exact.static.e_step import Expectation, _penalty, _Task
+from bndsl_compiler.exact.static.e_step import Expectation, Task, block_penalty
 from bndsl_compiler.exact.static.factors import scope_states
 from bndsl_compiler.exact.static.observation_pattern import fix_decisions, pattern_of_rows
 from bndsl_compiler.ir.graph import ancestors
@@ -78,7 +78,7 @@ class _SiteExpectation:
         links = nonlinear_links(network).items()
         lacking = (own for c, own in links if c not in pattern.always_observed and c[0] not in network.non_gaussian)
         sites = frozenset(name for own in lacking for name in own)
-        self._tasks = [_Task(k, one, node_scope_of(network, k[0])) for k, one in layouts.items() if k[0] not in sites]
+        self._tasks = [Task(k, one, node_scope_of(network, k[0])) for k, one in layouts.items() if k[0] not in sites]
         self._network, self._effort, self._learned = network, effort, {name for name, _ in layouts}
         self._parts = list(plan_rows(network, rows, [task.want for task in self._tasks]))
         self._alone = cache(lambda names: intervene(network, network.nodes.keys() - names))
@@ -95,7 +95,7 @@ class _SiteExpectation:
         self, parameters: Parameters, penalties: Mapping[str, Floats], plan: IntegralPlan, rows: Rows
     ) -> Statistics:
         counting = relevant_rows(self._network, rows, ())
-        penalty = partial(_penalty, penalties, counting, rows)
+        penalty = partial(block_penalty, penalties, counting, rows)
         inference = Integration(plan, parameters, rows, self._effort, penalty=penalty)
         collected, frequencies = inference.collect(), np.ones(rows.count) if rows.weights is None else rows.weights
         statistics = _of_logliks(self._network, parameters, rows, np.broadcast_to(collected.log_total, rows.count))

@@ -60,7 +60,7 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
 def _scores(surface: Surface, coordinates: Coordinates, units: Floats) -> Floats:
     network, values, source = surface.network, coordinates.values(coordinates.origin), surface.source
     sets, least = 4 + int(np.count_nonzero(units)) * 9 // 8, 1 if network.dynamic else _ROWS_IN_A_SET
-    simulated, _, each = identification._simulated(
+    simulated, _, each = identification.simulated_sets(
         network, values, source.sample(network), sets, least, np.random.default_rng(0)
     )
     scores = []
