@@ -78,6 +78,7 @@ class Claim(ABC):
     def __init__(self, problem: QueryProblem, answer: Answer) -> None:
         self.problem, self.answer = problem, answer
         self.integrated: dict[Key, tuple[float, float]] = {}  # better estimates than the chains', with their errors
+        self.confirmed = False  # whether any of its `expectations` was found close
 
     def contradictions(self) -> Iterator[str]:
         """Describe the ways in which the part contradicts itself or the question."""

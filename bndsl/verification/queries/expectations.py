@@ -30,6 +30,7 @@ def wrong_expectations(claim: Claim, run: Run, integrals: Integrals | None, reas
                 raise Unchecked(reason)
             if not (claimed and _is_close(claimed, expectation.estimate.value, expectation.estimate.se)):
                 yield from _integrated(claim, expectation, claimed, integrals, error)
+            claim.confirmed = True
         except Unchecked as cause:
             roughly = only_roughly(str(cause)) if expectation.is_probability else f"{cause} on so heavy a tail"
             expectation.part.unchecked(roughly)

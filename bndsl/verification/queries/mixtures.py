@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -89,6 +89,12 @@ class Mixture:
     def differences(self, probs: Floats, means: Floats, covs: Floats, scale: Floats) -> Iterator[str]:
         """Compare each component with the nearest stratum, and its weight with those of the strata nearest to it."""
         strata = flattened(means, covs)
+        if not np.isfinite(strata).all():  # a moment that does not exist is matched as if it were 0
+            own_means, own_covs, means, covs = (
+                np.where(np.isfinite(a), a, 0) for a in (self.means, self.covs, means, covs)
+            )
+            yield from replace(self, means=own_means, covs=own_covs).differences(probs, means, covs, scale)
+            return
         count, width = self.moments.shape
         subject = f"the mixture for `{', '.join(self.labels)}`"
         slack = rounding(self.moments)

@@ -82,6 +82,8 @@ class _QueryCheck:
         if not (ruling := self._judge_chains()):
             if any(claim.needs_sums for claim in self.summed):
                 return self._verdict(Status.AGREE, "within tolerance of NumPyro's sums")
+            if any(claim.confirmed for claim in self.claims.values()):
+                return self._verdict(Status.AGREE, "within tolerance of NumPyro's draws")
             return self._verdict(None, "nothing could be compared; the keys must be those of `bndsl run --json`")
         reason = ruling.reason
         if ruling.status is Status.AGREE:

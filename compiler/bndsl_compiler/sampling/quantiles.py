@@ -18,7 +18,8 @@ from bndsl_compiler.sampling.tails import open_ends
 _ON_AN_END = 1e-14  # of a variable's scale
 _LEAST_LEVEL = 1e-305
 _LARGEST_COUNT = 2.0**52
-_NODES = np.linspace(-4.3, 4.3, 2**15)  # of the trapezoid rule, in the inverse hyperbolic sine of standard normal noise
+# The trapezoid rule's nodes, in the inverse hyperbolic sine of standard normal noise. A count needs more of them.
+_NODES, _COUNT_NODES = np.linspace(-4.3, 4.3, 2**10), np.linspace(-2.8, 2.8, 2**14)
 
 
 class _Law(NamedTuple):
@@ -107,8 +108,9 @@ def moments(distribution: Any, bounds: Range | None = None) -> tuple[Floats, Flo
     whole = _by_case(closed_form, distribution)
     if bounds is None:
         return whole
-    noise = np.sinh(_NODES)
-    weights = np.cosh(_NODES) * np.exp(-(noise**2) / 2)
+    nodes = _COUNT_NODES if _law(next(alternatives(distribution)).distribution).is_count else _NODES
+    noise = np.sinh(nodes)
+    weights = np.cosh(nodes) * np.exp(-(noise**2) / 2)
     values = truncated_value(distribution, bounds, noise.reshape(-1, *[1] * whole[0].ndim))[0]
     values = np.where(np.abs(values) < 1e150, values, 0)  # a quantile may overflow, at a level that adds nothing
     mean = np.average(values, 0, weights)
