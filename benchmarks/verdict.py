@@ -85,6 +85,43 @@ MORE = {
         learn
         forecast y, horizon = 2 with interval = 0.9
     """,
+    "risk": """
+        G, Ill : {no, yes}
+        G ~ Cat(g)
+        x ~ N(m[G], 1)
+        Ill ~ Bernoulli(logistic(-4 + b·x))
+        visits ~ Poisson(exp(0.5 + c·x))
+        cost ~ LogNormal(x, sd = 1)
+        Alarm := x > 4
+        random
+        query Ill, Alarm, visits, cost, visits > 30
+        query G, x | Ill = yes, visits = 4
+        query G, Ill, 3 < x < 5 | Alarm = yes
+        joint G, x | cost > 40
+        map G, Ill | visits = 0
+        effect G on Ill
+    """,
+    "survival": """
+        input lost : {no, yes}
+        G : {no, yes}
+        G ~ Cat(g)
+        T ~ Weibull(shape = 1.5, scale = exp(a[G])) censored if lost = yes
+        error ~ StudentT(1.5, m[G], scale = 2)
+        random
+        query G, T, T > 3, error | T = 1, lost = yes
+        sensitivity 2 < T < 3 | T > 1
+        effect G on T
+    """,
+    "hidden level": """
+        hidden x
+        x[1] ~ N(1, 0.5)
+        x[t] ~ N(0.2 + 0.8·x[t-1], 0.1)
+        y[t] ~ Poisson(exp(x[t] + s[t % 2]))
+        s = [0, 0.5]
+        simulate 1, length = 24
+        smooth x
+        forecast x, y, horizon = 2
+    """,
 }
 
 

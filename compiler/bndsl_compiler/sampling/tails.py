@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax import Array
 
 from bndsl_compiler.ir.ranges import Range
@@ -35,6 +36,12 @@ def probability_of(distribution: Any, bounds: Range) -> Array:
     """Return the probability that the variable itself, whatever its censoring, lies in the range."""
 
     def probability(plain: Any) -> Array:
+        if not isinstance(plain, dist.Normal):
+            return from_tails(plain)
+        noisy = dist.Normal(plain.loc, jnp.where(plain.scale == 0, 1, plain.scale))
+        return jnp.where(plain.scale == 0, bounds.contains(plain.loc), from_tails(noisy))
+
+    def from_tails(plain: Any) -> Array:
         is_count = plain.support.is_discrete
         least = 0 if is_count else -math.inf
 
