@@ -103,6 +103,10 @@ class Answer:
         """Half a unit in the last digit of each number, in the shape as given. See `rounding`."""
         return rounding(self._array())
 
+    @property
+    def has_number(self) -> bool:
+        return _has_number(self.value)
+
     def unchecked(self, reason: str) -> None:
         """List this part as not checked, or not in full. `reason` is a clause in lower case, with no full stop."""
         if self:

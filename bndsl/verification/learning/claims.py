@@ -9,6 +9,7 @@ import numpy as np
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.problem import Problem
 from bndsl_compiler.exact.learning.api import source_of
+from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure, entry_label
 from bndsl_compiler.ir.results import Fit
@@ -28,6 +29,7 @@ def claimed_fit(problem: Problem, answer: Answer) -> Fit:
                 rounded = free & (learned > 0) & (np.abs(learned + known - 1) > 1e-13)
                 value = np.where(rounded, value * (1 - known) / (learned + (learned == 0)), value)
             values[name] = value
+        values = dict(with_derived(network.parameters, values))
     if not isinstance(converged := answer["converged"].value, bool | np.bool_ | None):
         raise answer["converged"].malformed("true or false")
     if answer["iterations"]:
@@ -42,9 +44,10 @@ def claimed_fit(problem: Problem, answer: Answer) -> Fit:
 def claimed_values(network: Network, given: Parameters, answer: Answer) -> dict[str, Floats]:
     """Read a value for each parameter. Only the entries that the model fixes may be left out."""
     values = dict(given)
-    used = {name for cases in network.nodes.values() for case in cases for name in case_parameters(case)}
+    cases = (case for cases in network.nodes.values() for case in cases)
+    used = with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
     for name, parameter in network.parameters.items():
-        if not parameter.literal:
+        if not parameter.literal and parameter.formula is None:
             found = answer[name].numbers(parameter.shape)
             if name in used and (np.isnan(found) & parameter.free).any():
                 raise answer[name].malformed("given, with a number for each entry that is learned")
@@ -65,6 +68,8 @@ def broken_constraint(network: Network, given: Parameters, values: Parameters) -
 
 def _constraints(parameter: Parameter, given: Floats, value: Floats) -> Iterator[tuple[Flags, Floats | None, str]]:
     """Yield the entries that break each constraint, the values that it implies, and words that lead up to them."""
+    if parameter.formula is not None:
+        return
     free, slack = parameter.free, rounding(value) + _ROUNDING * np.abs(value)
 
     def equal(flags: Flags, expected: Floats, why: str, allowed: Floats = slack) -> tuple[Flags, Floats, str]:
@@ -73,6 +78,9 @@ def _constraints(parameter: Parameter, given: Floats, value: Floats) -> Iterator
     yield equal(~free, given, "the model fixes it at")
     if parameter.tied:
         yield equal(free, value[(0,) * len(parameter.indexes)], "it is tied to")
+    if parameter.ordered:
+        before = np.maximum.accumulate(value - slack, axis=-1)
+        yield np.asarray(value + slack < before), np.maximum.accumulate(value, axis=-1), "it is ordered, and follows"
     matrix = parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2
     diagonal = np.eye(value.shape[-1], dtype=bool) if matrix else np.ones((), dtype=bool)
     if parameter.kind is not Kind.COEFFICIENT:

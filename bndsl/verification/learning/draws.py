@@ -9,6 +9,7 @@ import numpy as np
 from bndsl.verification.record import Sampling
 from bndsl_compiler.exact.learning.api import RowSource, source_of
 from bndsl_compiler.exact.learning.posterior.conjugate import conjugate_posterior
+from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.results import Fit
@@ -32,7 +33,8 @@ def posterior_draws(
         available = len(next(iter(pooled.values())))
         chosen = np.tile(rng.permutation(available), math.ceil(count / available))[:count]
         values = {name: drawn[chosen] for name, drawn in pooled.items()}
-    draws = PosteriorDraws({**fit.parameters, **{n: v[k, ...] for n, v in values.items()}} for k in range(count))
+    each = ({**fit.parameters, **{name: drawn[k, ...] for name, drawn in values.items()}} for k in range(count))
+    draws = PosteriorDraws(with_derived(network.parameters, one) for one in each)
     draws.note = note
     return draws
 

@@ -5,6 +5,7 @@ Their cost is limited by counting work and never seconds, so that one seed gives
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -21,10 +22,12 @@ from bndsl_compiler.ir.priors import weak_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.likelihood import Likelihood
+from bndsl_compiler.sampling.loading import derivation
 from bndsl_compiler.sampling.posterior.curvature import Curvature, measure_curvature
 from bndsl_compiler.sampling.posterior.density import Density
 from bndsl_compiler.sampling.posterior.laplace import LaplaceApproximation, laplace, unidentified_entries
 from bndsl_compiler.sampling.unchecked import Unchecked
+from bndsl_grammar.diagnostics import listing
 
 if TYPE_CHECKING:
     from bndsl.data.datasets import Data
@@ -77,7 +80,7 @@ class FitAnalysis:
     def curvature(self) -> Curvature:
         density = self.density
         sample = None  # the density on fewer rows, where the Hessian on all of them costs too much
-        if self._hessians_afforded < 2 and not self.network.dynamic and self.rows.count > 2 * _SAMPLE_ROWS:
+        if self.samples_the_hessian:
             rows = _subsample(self.network, self.rows)
             weights = np.ones(rows.count) if rows.weights is None else rows.weights
             rows = replace(rows, weights=weights * self.rows.total_weight / weights.sum())
@@ -87,8 +90,19 @@ class FitAnalysis:
         most = int(np.clip(_HESSIAN_WORK / max((sample or density).likelihood.work, 1), 1, _LARGEST_BLOCK))
         return measure_curvature(density, most, sample)
 
+    @property
+    def samples_the_hessian(self) -> bool:
+        return self._hessians_afforded < 2 and not self.network.dynamic and self.rows.count > 2 * _SAMPLE_ROWS
+
+    @cached_property
+    def derived(self) -> Callable[[Parameters], Parameters]:
+        """The generated function that adds the derived parameters to a set of values."""
+        return derivation(self.network)
+
     @cached_property
     def approximation(self) -> LaplaceApproximation:
+        if self.density.bounds:
+            raise Unchecked(f"the density jumps as {listing(self.density.bounds)} moves the end of a `Uniform`")
         if not self.density.size:
             raise Unchecked("each parameter is either certain or not determined")
         if self.curvature.unexamined.any():
@@ -116,7 +130,7 @@ class FitAnalysis:
             bounded = self.network.parameters[name].kind is not Kind.COEFFICIENT
             stays = bounded & np.isin(values[name], (0, 1)) & (np.abs(value - values[name]) < 1e-12)
             values[name] = np.where(stays, values[name], value)
-        return replace(self, fit=replace(self.fit, parameters=values), written={})
+        return replace(self, fit=replace(self.fit, parameters=self.derived(values)), written={})
 
     @cached_property
     def is_rounded(self) -> bool:

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Network, case_terms
+from bndsl_compiler.ir.expressions import with_derived
+from bndsl_compiler.ir.network import Network, case_parameters, case_terms, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
@@ -28,6 +29,7 @@ _ROWS_PER_COLUMN = 30
 _SMALL_RATE = 0.01
 _NOTICEABLE, _MOST_ENLARGEMENTS = 0.01, 16  # a change in the log likelihood, and the trials to find one
 _ROUNDS = 4
+_CONCAVE = ("", "Given", "Within", "Cat", "Bernoulli", "Binomial", "Ordinal", "Poisson", "N")
 # Between each pair of thresholds, rounding or a convention decides, and the count is only bounded.
 _SINGULAR = (1e-11, 1e-6)  # a singular value of the normalised scores
 _USED = (1e-10, 1e-4)  # the gradient of the rows, relative to a typical score
@@ -55,15 +57,33 @@ def identified(network: Network, parameters: Parameters, sample: Rows, likelihoo
         return Identified(0, 0)
     values = _off_unit_circle(network, _off_zero(network, parameters, sample, likelihood), sample)
     density = Density(replace(network, parameters=plain), values, likelihood, {})
-    if not density.size:
-        return Identified(0, 0)
+    found = _of_coordinates(network, values, density, sample, rng) if density.size else Identified(0, 0)
+    gradients = likelihood.evaluate({}).gradients if density.bounds else {}
+    bounds = sum(int(np.count_nonzero(gradients[name][0] * network.parameters[name].free)) for name in density.bounds)
+    return replace(found, least=found.least + bounds, most=found.most + bounds)
+
+
+def _of_coordinates(
+    network: Network, values: Parameters, density: Density, sample: Rows, rng: np.random.Generator
+) -> Identified:
     interior = _flattened(density)
     noise = 0.1 * rng.normal(size=density.size)
-    if not any(summand.has_latent for summand in likelihood.summands):
+    if _is_concave(network) and not any(summand.has_latent for summand in density.likelihood.summands):
         return _of_complete_rows(density, interior + noise * density.is_log_scale)
     # Rates and variances get no noise, so that two components of a mixture which coincide still do.
     interior += noise * density.is_of_kind(Kind.PROBABILITY, Kind.PROBABILITIES)
     return _of_incomplete_rows(network, values, density, interior, sample, rng)
+
+
+def _is_concave(network: Network) -> bool:
+    """Return whether complete rows have a log likelihood that is concave in the coefficients, at any values."""
+    cases = [case for cases in network.nodes.values() for case in cases]
+    read = [network.parameters[name] for case in cases for name in case_parameters(case)]
+    in_factors = (
+        name for case in cases for factor in case.distribution.factors for name in expression_parameters(factor)
+    )
+    plain = all(parameter.formula is None for parameter in read) and not any(in_factors)
+    return plain and all(case.distribution.family in _CONCAVE for case in cases)
 
 
 def _flattened(density: Density) -> Floats:
@@ -108,7 +128,7 @@ def _of_incomplete_rows(
     The score of any data set is orthogonal to every direction in which the distribution is constant. So the exact
     engine may simulate the sets: it cannot add to the rank.
     """
-    values = {**values, **density.values(interior)}
+    values = with_derived(network.parameters, {**values, **density.values(interior)})
     columns = max(map(len, density.blocks))
     too_long = Unchecked(f"finding the rank of the information would take too long for {columns:,} parameters")
     if columns > _LARGEST_BLOCK:
@@ -189,7 +209,7 @@ def _off_zero(network: Network, values: Parameters, rows: Rows, likelihood: Like
         case.distribution.noise.parameter: node
         for node, cases in network.nodes.items()
         for case in cases
-        if case.distribution.role is LINEAR_GAUSSIAN
+        if case.distribution.role is LINEAR_GAUSSIAN and case.distribution.noise.parameter
     }
     for name, node in noises.items():
         if (parameter := network.parameters[name]).free.any() and np.isfinite(values[name]).all():

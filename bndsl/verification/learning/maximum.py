@@ -20,6 +20,7 @@ from bndsl_compiler.sampling.posterior.ascent import (
     line_search,
     linear_step,
     newton_step,
+    tightened_bound,
 )
 from bndsl_compiler.sampling.posterior.transforms import is_singular
 from bndsl_compiler.sampling.unchecked import Unchecked
@@ -44,6 +45,11 @@ def check_maximum(analysis: FitAnalysis, start: Parameters, options: LearnOption
         return verdict
     if (ascent := from_zero_variances(density, start)).gain > _NEAR + analysis.rounding_error:
         return _fault(analysis, options, ascent, "a step away from 0")
+    if density.bounds:
+        gain, name, index = tightened_bound(density)
+        if gain > _NEAR + analysis.rounding_error:
+            label = entry_label(density.network.parameters[name], index)
+            return Verdict(Status.DISAGREE, f"the fit is not a maximum: moving `{label}` raises it by {gain:.2g}")
     if density.size and (names := density.names(analysis.curvature.unexamined)):
         raise Unchecked(f"the Hessian costs too much, and the maximum in {listing(names)} was sought only uphill")
     declared = density.network.parameters

@@ -9,13 +9,13 @@ import numpy as np
 
 from bndsl.verification.agreement import difference
 from bndsl.verification.answer import rounding
+from bndsl.verification.learning.delta_method import standard_errors
 from bndsl.verification.learning.fit_analysis import FitAnalysis
-from bndsl_compiler.ir.parameters import Floats, Parameters, entry_label
+from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.sampling.posterior.ascent import line_search, newton_step
 
 _MOST_STEPS = 60
 _LEAST_GAIN = 1e-10
-_DIFFERENCE = 1e-3  # in standard errors
 
 
 def at_nearby_maximum(analysis: FitAnalysis) -> FitAnalysis:
@@ -34,9 +34,10 @@ def at_nearby_maximum(analysis: FitAnalysis) -> FitAnalysis:
 
 def beyond_rounding(written: Parameters, maximum: FitAnalysis, tolerance: float) -> str:
     """Describe an identified entry that is off by more than its own rounding and `tolerance` standard errors."""
-    for name, errors in _standard_errors(maximum).items():
+    errors = standard_errors(maximum, maximum.curvature.identified)
+    for name in maximum.density.transforms:
         given, found = written[name], maximum.fit.parameters[name]
-        allowed = rounding(given) + tolerance * errors + 1e-9 * np.abs(found)
+        allowed = rounding(given) + tolerance * errors[name] + 1e-9 * np.abs(found)
         excess = np.where(maximum.unidentified.get(name, False), 0, np.abs(given - found) - allowed)
         if (excess > 0).any():
             index = tuple(map(int, np.unravel_index(excess.argmax(), excess.shape)))
@@ -44,14 +45,3 @@ def beyond_rounding(written: Parameters, maximum: FitAnalysis, tolerance: float)
                 f"`{entry_label(maximum.network.parameters[name], index)}` is {difference(found[index], given[index])}"
             )
     return ""
-
-
-def _standard_errors(analysis: FitAnalysis) -> dict[str, Floats]:
-    """Return the standard error of each entry, by the delta method."""
-    density, errors = analysis.density, {}
-    for block, subspace in enumerate(analysis.curvature.identified):
-        steps = _DIFFERENCE * np.vstack([np.zeros(density.size), subspace.embedded(density.size)])
-        for name, values in density.values(steps).items():
-            if density.block_of[name] == block:
-                errors[name] = np.sqrt(((values - values[0]) ** 2).sum(axis=0)) / _DIFFERENCE
-    return errors

@@ -20,7 +20,7 @@ def check_truth(analysis: FitAnalysis, truth: Parameters, answer: Answer) -> Ver
     shifted, each parameter's magnitudes.
     """
     network = analysis.network
-    named = {name: parameter for name, parameter in network.parameters.items() if not parameter.literal}
+    named = {name: p for name, p in network.parameters.items() if not p.literal and p.formula is None}
     claimed = {name: answer[name].numbers(parameter.shape) for name, parameter in named.items()}
     differing = [name for name, value in claimed.items() if _differ(value, truth[name]).any()]
     if not differing:

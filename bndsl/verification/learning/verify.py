@@ -13,6 +13,7 @@ import numpy as np
 from bndsl.data.datasets import Data
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
+from bndsl.verification.learning.coefficients import check_derived, check_errors
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.learning.posterior import posterior_verdict
@@ -78,25 +79,35 @@ def _comparisons(
 
     yield check_claimed_loglik(answer["loglik"], loglik, analysis.rows.total_weight, rounding_error)
     yield _check_unused(analysis, given)
+    yield check_derived(analysis, answer["derived"])
     if answer["truth"] and problem.data.truth:
         yield check_truth(analysis, problem.data.truth, answer["truth"])
     if not converged:
-        for part in (answer["parameters"], answer["posterior"]["exact"]):
-            part.unchecked("learning stopped before it reached a maximum")
+        _list_unchecked(answer, "learning stopped before it reached a maximum")
+        answer["posterior"]["exact"].unchecked("learning stopped before it reached a maximum")
         return
     report_progress("checking the maximum")
     try:
         maximum = check_maximum(analysis, given, problem.step.options)
     except Unchecked as reason:
-        answer["parameters"].unchecked(str(reason))
+        _list_unchecked(answer, str(reason))
     else:
         yield replace(maximum, json={"point": maximum.json})
+        yield check_errors(analysis, answer["standard_errors"], answer["intervals"])
     try:
         if answer["unidentified"] and answer["identification_tested"].value is not False:
             yield _check_unidentified(analysis, answer["unidentified"])
     except Unchecked as reason:
         answer["unidentified"].unchecked(str(reason))
     yield posterior_verdict(analysis, answer["posterior"]["exact"], sampling)
+
+
+def _list_unchecked(answer: Answer, reason: str) -> None:
+    """List the values as unchecked, and whatever else is right only at a maximum."""
+    answer["parameters"].unchecked(reason)
+    for key in ("standard_errors", "intervals"):
+        if answer[key].has_number:
+            answer[key].unchecked(reason)
 
 
 def _joined_reason(verdicts: list[Verdict]) -> str:
@@ -142,7 +153,7 @@ def _missing_cells(network: Network, rows: Rows) -> dict[str, int]:
 def _check_unused(analysis: FitAnalysis, given: Parameters) -> Verdict:
     """Check that the parameters on which the objective does not depend kept the values that they had."""
     for name, parameter in analysis.network.parameters.items():
-        if name in analysis.density.origin:
+        if name in analysis.density.origin or parameter.formula is not None:
             continue
         value = analysis.fit.parameters[name]
         changed = np.argwhere(np.abs(value - given[name]) > rounding(value) + 1e-9 * np.abs(value))

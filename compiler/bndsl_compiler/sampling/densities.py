@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
-from jax.scipy.special import gammaln, xlog1py, xlogy
+from jax.scipy.special import gammaln
 
 from bndsl_compiler.sampling.generator.helpers import log_tail, within_support
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS
 
+_STIRLING = 200.0
 _SAME = 1e-12  # for matching a point mass, relative to its place
 
 
@@ -50,8 +52,17 @@ def log_density(distribution: Any, value: Array) -> Array:
     return jnp.where(logs < IMPOSSIBLE, IMPOSSIBLE, logs)
 
 
+def log_state_probability(distribution: Any, state: Array) -> Array:
+    """Return the log probability of one state of a discrete site. A sum selects it faster than an index would."""
+    if isinstance(distribution, dist.CategoricalLogits):
+        logs = jax.nn.log_softmax(distribution.logits)
+        return jnp.where(np.arange(len(logs)) == state, jnp.maximum(logs, IMPOSSIBLE), 0).sum()
+    prob = jnp.where(np.arange(distribution.probs.shape[-1]) == state, distribution.probs, 0).sum()
+    return jnp.where(prob == 0, IMPOSSIBLE, jnp.log(jnp.where(prob == 0, 1, prob)))
+
+
 def _uncensored(distribution: Any, value: Array) -> Array:
-    """NumPyro's binomial is clipped and has no gradient at even odds, and its log beta function has only 7 digits."""
+    """NumPyro's binomial is clipped and has no gradient at even odds, and its others lose digits at large shapes."""
     match distribution:
         case dist.Normal(loc=mean, scale=std):
             hit = jnp.where(abs(value - mean) <= _SAME * abs(mean), POINT_MASS, IMPOSSIBLE)
@@ -59,8 +70,11 @@ def _uncensored(distribution: Any, value: Array) -> Array:
         case dist.Poisson(rate=rate):
             return _log_power(rate, value) - rate - gammaln(value + 1)
         case dist.NegativeBinomial2(concentration=shape, rate=rate):
-            ways = gammaln(value + shape) - gammaln(shape) - gammaln(value + 1)
-            return ways - xlog1py(shape, 1 / rate) - xlog1py(value, rate)
+            ways = _log_rising_factorial(shape, value) - gammaln(value + 1)
+            return ways - shape * jnp.log1p(1 / rate) - value * jnp.log1p(rate)
+        case dist.StudentT(df=df, loc=location, scale=scale):
+            constant = _log_rising_factorial(df / 2, 0.5) - jnp.log(np.pi * df) / 2 - jnp.log(scale)
+            return constant - (df + 1) / 2 * jnp.log1p(((value - location) / scale) ** 2 / df)
         case dist.BinomialLogits(total_count=trials, logits=logits):
             return _log_choices(trials, value) + value * logits - trials * jax.nn.softplus(logits)
         case dist.BinomialProbs(total_count=trials, probs=probs):
@@ -69,7 +83,15 @@ def _uncensored(distribution: Any, value: Array) -> Array:
 
 
 def _log_power(base: Array, exponent: Array) -> Array:
-    return jnp.where(base == 0, IMPOSSIBLE * (exponent > 0), xlogy(1.0 * exponent, jnp.where(base == 0, 1, base)))
+    return jnp.where(base == 0, IMPOSSIBLE * (exponent > 0), exponent * jnp.log(jnp.where(base == 0, 1, base)))
+
+
+def _log_rising_factorial(a: Array, n: Array | float) -> Array:
+    """Return log Γ(a + n) - log Γ(a), by Stirling's series where the two would cancel."""
+    large = jnp.maximum(a, _STIRLING)
+    series = (1 / (large + n) - 1 / large) / 12 - ((large + n) ** -3 - large**-3) / 360
+    stirling = (large - 0.5) * jnp.log1p(n / large) + n * (jnp.log(large + n) - 1) + series
+    return jnp.where(a > _STIRLING, stirling, gammaln(a + n) - gammaln(a))
 
 
 def _log_choices(trials: Array, value: Array) -> Array:

@@ -19,7 +19,8 @@ from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.sampling.executables import compiled, padded_size
 from bndsl_compiler.sampling.static.factorisation import linked_groups
 from bndsl_compiler.sampling.static.likelihood import SplitTable, static_summands
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays, Summand
+from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS
+from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, Arrays, Summand
 
 _CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
 _BATCHES = (16, 256)
@@ -64,6 +65,7 @@ class Likelihood:
         self.values = {name: np.asarray(parameters[name], float) for name in network.parameters if name in read}
         self.learned = [name for name in self.values if network.parameters[name].free.any()]
         self._fixed = {name: value for name, value in self.values.items() if name not in self.learned}
+        self.integrates = any(summand.integrates for summand in self.summands)
         self._penalised = {
             name: parameter.shape[: len(parameter.indexes)]
             for name in self.learned
@@ -86,7 +88,8 @@ class Likelihood:
     ) -> Evaluation:
         """Evaluate sets of values, which `values` holds on a leading axis. What it leaves out keeps its first value.
 
-        Given a random generator, first perturb the last digits of the data, to measure rounding error.
+        Given a random generator, first perturb the last digits of the data and shift any grid, to measure the
+        error of rounding and of quadrature.
         """
         count = len(next(iter(values.values()), [0]))
         padded = np.arange(-(-count // self.batch) * self.batch).clip(max=count - 1).reshape(-1, self.batch)
@@ -99,12 +102,13 @@ class Likelihood:
 
         learned = batched(values, {name: self.values[name] for name in self.learned})
         penalties = batched(penalties or {}, {name: np.zeros(shape) for name, shape in self._penalised.items()})
-        total = None
+        fixed, total = self._fixed, None
+        if self.integrates:
+            fixed = fixed | {GRID_SHIFT: rng.uniform(-0.5, 0.5, MOST_DIMENSIONS) if rng else np.zeros(MOST_DIMENSIONS)}
         for chunks, present in self._chunks():
             chunks = jax.tree.map(lambda array: _perturbed(array, rng), chunks) if rng else chunks
             found = [
-                self._compiled(_at(learned, k), _at(penalties, k), self._fixed, chunks, present)
-                for k in range(len(padded))
+                self._compiled(_at(learned, k), _at(penalties, k), fixed, chunks, present) for k in range(len(padded))
             ]
             joined = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *found)
             total = joined if total is None else jax.tree.map(np.add, total, joined)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
@@ -29,3 +31,14 @@ def model_function(network: Network, parameters: Parameters | None = None) -> Ca
     if parameters is None:
         parameters = {name: np.zeros(parameter.shape) for name, parameter in network.parameters.items()}
     return load_module(numpyro_source(network, parameters)).model
+
+
+def derivation(network: Network) -> Callable[[Parameters], Parameters]:
+    """Return the generated function that adds the derived parameters to the others. It runs on NumPy, uncompiled."""
+    if all(parameter.formula is None for parameter in network.parameters.values()):
+        return dict
+    declared = {name: replace(parameter, literal=False, prior=None) for name, parameter in network.parameters.items()}
+    zeros = {name: np.zeros(parameter.shape) for name, parameter in declared.items()}
+    module = load_module.__wrapped__(numpyro_source(Network({}, {}, declared), zeros))
+    vars(module).update(jnp=np, special=special)
+    return module.with_derived

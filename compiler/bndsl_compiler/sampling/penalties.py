@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bndsl_compiler.ir.network import Case, Network, Ref, case_parameters
+from bndsl_compiler.ir.network import Argument, Case, Network, Ref, case_parameters
 from bndsl_compiler.sampling.summands import Arrays
 
 
@@ -23,7 +23,7 @@ def row_penalty(cases: Sequence[Case], penalties: Arrays, state: Callable[[Ref],
     """Return the penalty of the variance that a node uses, given its parents' states and the time step."""
     chosen = jnp.zeros(())
     for case in sorted(cases, key=lambda case: case.steps is None)[::-1]:
-        noise = case.distribution.noise
+        noise = next((one for one in case.distribution.arguments if one.parameter in penalties), Argument())
         table = penalties.get(noise.parameter)
         holds = [jnp.isin(state(condition.ref), np.array(condition.states)) for condition in case.guard]
         if case.steps is not None:

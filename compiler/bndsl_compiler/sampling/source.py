@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.priors import shape_priors
 from bndsl_compiler.sampling.generator.bodies import model_body
 from bndsl_compiler.sampling.generator.formulas import FormulaWriter
 from bndsl_compiler.sampling.generator.priors import prior_lines
@@ -32,8 +34,9 @@ To infer the parameters that have no value in PARAMETERS:
 
 `inputs` and `columns` map names to arrays. A discrete value is the number of its state in STATES, counted from 0.
 
-Where the model writes no prior, probabilities and coefficients are flat, and a variance v has a density in proportion
-to 1/v. A variance in `learned` has a prior that is worth one row at that value instead. These are bndsl's defaults.
+Where the model writes no prior, probabilities, coefficients and positive numbers are flat, and a variance v has a
+density in proportion to 1/v. A variance in `learned` has a prior that is worth one row at that value instead. Student's
+df and a negative binomial's shape are InvGamma(1/2, 1/2). These are bndsl's defaults.
 
 Flat coefficients and 1/v are improper. Their draws without data are arbitrary, and so is the posterior of an entry
 that the data does not determine: give such an entry a value or a prior. A mixture must start from `learned`, as it
@@ -130,9 +133,12 @@ def _parameter_values(network: Network, parameters: Parameters, named: list[str]
     def new_site(name: str) -> str:
         return new_site(f"{name}_") if name in sites else name
 
-    for name in named:
-        if np.isnan(parameters[name]).any() or network.parameters[name].prior:
-            lines += prior_lines(network.parameters[name], parameters[name], new_site)
+    defaults = shape_priors(network)
+    for parameter in (network.parameters[name] for name in named):
+        if np.isnan(value := parameters[parameter.name]).any() or parameter.prior:
+            lines += prior_lines(
+                replace(parameter, prior=parameter.prior or defaults.get(parameter.name)), value, new_site
+            )
     lines.append("return {name: jnp.asarray(value, float) for name, value in values.items()}")
     return "\n".join(["def parameter_values(parameters=None, learned=None, given=()):", *indented(lines)])
 

@@ -12,6 +12,7 @@ Arrays = Mapping[str, Any]  # NumPy or JAX arrays, by name
 
 IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
 POINT_MASS = 1e6  # stands for the infinite log density at a point mass
+GRID_SHIFT = "#shift"  # among the values, for a term that integrates: how far to move its grid along each axis
 CHUNK_CELLS = 2**21  # the most array elements to evaluate at a time
 
 
@@ -28,3 +29,4 @@ class Summand:
     chunk_work: float  # roughly the number of array elements that evaluating one chunk processes
     has_latent: bool  # whether it sums or integrates over values that are not observed
     count: int = 1  # of the chunks
+    integrates: bool = False  # whether it uses quadrature

@@ -309,9 +309,7 @@ class _Gaussians(_Process):
                 left = Operation("abs", (left,)) if self.size(ref) == 1 else _times(0.5, _plus(left, _transposed(left)))
                 variance = self.derived(left, self.axes(ref, ref), Kind.VARIANCE)
                 yield ref, Distribution.gaussian(tuple(terms), Argument(variance.parameter))
-            if self.is_first(ref) or not self._is_noiseless(
-                lines[ref.name].noise
-            ):  # else it adds nothing new
+            if self.is_first(ref) or not self._is_noiseless(lines[ref.name].noise):  # else it adds nothing new
                 earlier.append(ref)
 
     def _moments(

@@ -14,6 +14,7 @@ _LENGTHS = 12
 _TINY_VARIANCE = 1e-30
 _MOST_AT_BOUNDARY = 8  # coordinates that are tried, of each block
 _LADDER = np.log(10) * np.arange(1, 61, 1.25)  # from a tiny value to any that could matter
+_BOTH_WAYS = np.outer([-1, 1], np.geomspace(1e-9, 10, 32)).ravel()  # relative steps
 
 
 class Ascent(NamedTuple):
@@ -77,6 +78,19 @@ def from_zero_variances(density: Density, start: Parameters) -> Ascent:
             tiny = inside.is_of_kind(Kind.VARIANCE, Kind.STD) & (inside.points(doubled)[0] > 0.5)
             return _climbed(inside, tiny, np.zeros(inside.size))
     return Ascent(0.0, density, np.zeros(density.size))
+
+
+def tightened_bound(density: Density) -> tuple[float, str, tuple[int, ...]]:
+    """Move each entry of a support's bounds by many lengths, either way. Return the largest gain, and its entry."""
+    best, before = (0.0, "", ()), density.likelihood.loglik(density.origin)
+    for name in density.bounds:
+        parameter, value = density.network.parameters[name], density.origin[name]
+        for index in map(tuple, np.argwhere(parameter.free) if not (parameter.prior or parameter.tied) else ()):
+            moved = np.repeat(value[None], len(_BOTH_WAYS), axis=0)
+            moved[:, *index] += _BOTH_WAYS * (abs(value[index]) or 1)
+            gains = np.nan_to_num(density.likelihood.evaluate({name: moved}).logliks.sum(axis=1) - before, posinf=0)
+            best = max(best, (float(gains.max()), name, index))
+    return best
 
 
 def _held(density: Density, start: Parameters) -> Flags:

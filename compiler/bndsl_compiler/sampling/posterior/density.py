@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
 from bndsl_compiler.sampling.likelihood import Likelihood, independent_groups, parameters_of
@@ -19,30 +20,39 @@ class ValuesAndGradients(NamedTuple):
     gradients: Floats  # (points, coordinates)
 
 
+def support_bounds(network: Network) -> list[str]:
+    """Return the parameters on which the ends of a uniform distribution depend."""
+    cases = (case for cases in network.nodes.values() for case in cases if case.distribution.family == "Uniform")
+    names = with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
+    return [name for name in network.parameters if name in names]
+
+
 class Density:
     """The log density of the parameters that the likelihood or a prior informs. The origin is `parameters`.
 
-    Only free entries vary, and anchored ones do not. The density is a sum over `blocks` of coordinates, which are
-    independent, so one evaluation can try a different step in each.
+    Only free entries vary. Anchored ones do not, and nor do the `bounds` of a support, where the density jumps. The
+    density is a sum over `blocks` of coordinates, which are independent, so one evaluation can try a step in each.
     """
 
     def __init__(
         self, network: Network, parameters: Parameters, likelihood: Likelihood, weak_priors: Mapping[str, Prior]
     ) -> None:
         self.network, self.likelihood, self.weak_priors = network, likelihood, weak_priors
-        used = {name for cases in network.nodes.values() for case in cases for name in case_parameters(case)}
+        cases = [case for cases in network.nodes.values() for case in cases]
+        used = with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
         self.origin = {
             name: np.asarray(parameters[name], float)
             for name, parameter in network.parameters.items()
             if name in likelihood.learned or (parameter.prior and parameter.free.any() and name in used)
         }
+        self.bounds = [name for name in support_bounds(network) if name in self.origin]
         self.transforms: dict[str, Transform] = {}
         self._free: dict[str, Flags] = {}
         for name, value in self.origin.items():
             parameter = network.parameters[name]
             free = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
             value, free = self._untied(name, value), self._untied(name, free)
-            if free.any() and (transform := transform_of(parameter, value, free)).size:
+            if free.any() and name not in self.bounds and (transform := transform_of(parameter, value, free)).size:
                 self.transforms[name] = transform
                 self._free[name] = free & (value != 0) if parameter.kind.is_variance else free
         ends = np.cumsum([0, *(transform.size for transform in self.transforms.values())]).tolist()
@@ -91,6 +101,9 @@ class Density:
                 own, gradient = own + log_density, gradient + by_value
             place = self.slices[name]
             gradients[:, place] = self.transforms[name].gradient(points[:, place], value, gradient, posterior)
+            if parameter.ordered:
+                falls = np.diff(value) < np.minimum(np.diff(self._untied(name, self.origin[name])), 0)
+                own = np.where(falls.reshape(count, -1).any(axis=1), -np.inf, own)
             totals[:, self.block_of[name]] += own
         return ValuesAndGradients(totals, gradients)
 
@@ -116,6 +129,9 @@ class Density:
     def is_of_kind(self, *kinds: Kind) -> Flags:
         """Flag the coordinates of the parameters of these kinds."""
         return self._repeated([self.network.parameters[name].kind in kinds for name in self.transforms]) > 0
+
+    def is_named(self, names: Collection[str]) -> Flags:
+        return self._repeated([name in names for name in self.transforms]) > 0
 
     def names(self, flags: Flags) -> list[str]:
         """Return the parameters that have a flagged coordinate."""

@@ -61,7 +61,10 @@ def _exchangeable(network: Network, variable: str, fitted: Parameters, loglik: C
     for order in (np.roll(states, 1), np.concatenate([[1, 0], states[2:]])):
         moved = {name: _permuted(network, name, value, variable, order) for name, value in fitted.items()}
         for name, parameter in network.parameters.items():
-            if not np.array_equal(moved[name][~parameter.free], fitted[name][~parameter.free], equal_nan=True):
+            known = ~parameter.free & (parameter.formula is None)
+            if parameter.ordered and _axes(network, name, variable):
+                return False
+            if not np.array_equal(moved[name][known], fitted[name][known], equal_nan=True):
                 return False
             arguments = parameter.prior.arguments if parameter.prior else ()
             axes = _axes(network, name, variable)
@@ -78,5 +81,5 @@ def _permuted(network: Network, name: str, value: Floats, variable: str, order: 
         if network.parameters[name].anchored is not None and axis >= len(network.parameters[name].indexes):
             value = value - value.take([0], axis)  # a softmax node's first state is fixed at 0
     distributions = (case.distribution for case in network.nodes[variable])
-    flips = order[0] == 1 and any(d.family == "Bernoulli" and d.table.parameter == name for d in distributions)
+    flips = order[0] == 1 and any(d.family == "Bernoulli" and d.arguments[0].parameter == name for d in distributions)
     return np.asarray(1 - value if flips else value)

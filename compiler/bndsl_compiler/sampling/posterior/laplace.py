@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind
+from bndsl_compiler.ir.priors import limitless_shapes
 from bndsl_compiler.sampling.posterior.ascent import newton_step
 from bndsl_compiler.sampling.posterior.curvature import Curvature, Subspace, hessian_products
 from bndsl_compiler.sampling.posterior.density import Density
@@ -99,6 +100,7 @@ def _interior_step(density: Density, curvature: Curvature) -> Floats:
     """Return the step that moves a probability or a rate away from 0, which is 0 for any other coordinate."""
     # The information in a log rate is the expected number of events. Under a flat prior, it is 1 at the mode.
     near_zero = curvature.uninformed & density.is_of_kind(Kind.POSITIVE) & (curvature.information > 0)
+    near_zero &= ~density.is_named(limitless_shapes(density.network))  # theirs vanishes as they grow instead
     return density.interior_step - np.log(np.where(near_zero, curvature.information, 1))
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -20,12 +20,15 @@ _Item = TypeVar("_Item")
 
 @dataclass(frozen=True, slots=True)
 class FactorSpec:
-    """One discrete node or count, or a set of Gaussian nodes that are coupled by missing values."""
+    """One node, or a set of nodes that are coupled by missing numbers."""
 
     nodes: tuple[str, ...]  # in topological order
     parents: tuple[str, ...]  # their parents outside the factor
     scope: tuple[str, ...]  # its discrete variables, parents included, that are missing in some row
     has_latent: bool  # whether it integrates over a missing Gaussian, or over a part of one
+    integrated: tuple[str, ...] = ()  # the nodes with missing numbers, where those need quadrature
+    size: int = 0  # the most of those numbers that one row misses
+    dimensions: int = 0  # of the grid
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,23 +70,29 @@ class Missingness:
         return Missingness(*map(frozenset, (observed, missing, partial, latent)))
 
 
-def factorise(network: Network, cells: Missingness) -> list[FactorComponent]:
-    """Return the connected components, leaving out barren nodes and decisions that have no policy."""
+def factorise(
+    network: Network, cells: Missingness, refine: Callable[[FactorSpec], FactorSpec] = lambda spec: spec
+) -> list[FactorComponent]:
+    """Return the connected components, leaving out barren nodes and decisions that have no policy.
+
+    `refine` completes each factor that needs quadrature.
+    """
     relevant = ancestors(network, cells.observed) - network.open_decisions
     has_evidence = [name for name in network.nodes if name in relevant]
     missing = relevant & cells.missing
     discrete = {name for name, variable in network.variables.items() if variable.discrete}
-
-    alone = discrete | network.non_gaussian.keys()  # these are never marginalised together with Gaussians
-
-    def links(node: str) -> set[str]:
-        return set() if node in alone else ({node, *network.parents[node]} & cells.latent) - alone
-
+    read = {parent for name in has_evidence for parent in network.parents[name]}
+    latent = cells.latent - discrete
     factors = []
-    for nodes in linked_groups({node: links(node) for node in has_evidence}):
+    for nodes in linked_groups({node: {node, *network.parents[node]} & latent for node in has_evidence}):
         parents = tuple(dict.fromkeys(p for node in nodes for p in network.parents[node] if p not in nodes))
         scope = tuple(name for name in (*parents, *nodes) if name in missing and name in discrete)
-        factors.append(FactorSpec(tuple(nodes), parents, scope, len(nodes) > 1 or nodes[0] in cells.partial))
+        spec = FactorSpec(tuple(nodes), parents, scope, len(nodes) > 1 or nodes[0] in cells.partial)
+        if nodes[1:] and any(name in discrete or name in network.non_gaussian for name in nodes):
+            # A missing state that nothing reads sums to 1, which spares a table over all the items of a test.
+            scope = tuple(name for name in scope if name in read)
+            spec = refine(replace(spec, scope=scope, integrated=tuple(name for name in nodes if name in latent)))
+        factors.append(spec)
     return [_component(network, group) for group in linked_groups({factor: factor.scope for factor in factors})]
 
 

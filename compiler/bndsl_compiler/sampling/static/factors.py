@@ -17,13 +17,15 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Case, Network, Role, case_parameters
 from bndsl_compiler.ir.parameters import Parameter, Parameters, Regularizer
-from bndsl_compiler.sampling.densities import log_density
+from bndsl_compiler.sampling.densities import log_density, log_state_probability
 from bndsl_compiler.sampling.gaussians import TOLERANCE, NoisePosterior, assign, condition, from_noise
 from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.matrices import is_definite
 from bndsl_compiler.sampling.penalties import row_penalty
 from bndsl_compiler.sampling.static.factorisation import FactorSpec
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays
+from bndsl_compiler.sampling.static.integrands import integrand
+from bndsl_compiler.sampling.static.quadrature import log_integral
+from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, POINT_MASS, Arrays
 
 _NEARLY_SINGULAR = 1e-10
 
@@ -36,7 +38,7 @@ class FactorRow(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class LogFactor:
-    """A factor's log density, with its missing Gaussian components marginalised out. It holds no values."""
+    """A factor's log density, with its missing numbers integrated out. It holds no values."""
 
     spec: FactorSpec
     local: Network
@@ -57,15 +59,18 @@ class LogFactor:
             with assign(choose):
                 model(inputs, {name: values[name] for name in local.parameters})
 
-        if local.variables[nodes[0]].discrete:
-            return _log_prob(run, row)
-        if nodes[0] in local.non_gaussian:
-            return _log_numeric(run, row)
         penalty = sum(
             row.has_evidence[name] * row_penalty(local.nodes[name], penalties, lambda ref: row.values[ref.name])
             for name in nodes
             if name in row.has_evidence
         )
+        if self.spec.integrated:
+            function = integrand(local, self.spec, run, row.values, row.is_observed)
+            return log_integral(function, self.spec.size, self.spec.dimensions, values[GRID_SHIFT]) - penalty
+        if local.variables[nodes[0]].discrete:
+            return _log_prob(run, row)
+        if nodes[0] in local.non_gaussian:
+            return _log_numeric(run, row) - penalty
         continuous = [name for name in parents if not local.variables[name].discrete]
         terms = _parent_terms(run, row, continuous) if continuous and self.may_be_deterministic else {}
         if len(nodes) == 1 and not local.variables[nodes[0]].components:
@@ -102,15 +107,14 @@ def _as_input(network: Network, name: str, value: Array) -> Array:
 
 
 def _log_prob(run: Callable[..., None], row: FactorRow) -> Array:
-    probs = []
+    terms = []
 
     def choose(name: str, distribution: Any) -> Array:
-        probs.append(jnp.where(np.arange(distribution.probs.shape[-1]) == row.values[name], distribution.probs, 0))
+        terms.append(log_state_probability(distribution, row.values[name]))
         return row.values[name]
 
     run(choose)
-    prob = probs[0].sum()
-    return jnp.where(prob == 0, IMPOSSIBLE, jnp.log(jnp.where(prob == 0, 1, prob)))
+    return terms[0]
 
 
 def _log_numeric(run: Callable[..., None], row: FactorRow) -> Array:
@@ -126,9 +130,10 @@ def _log_numeric(run: Callable[..., None], row: FactorRow) -> Array:
 
 
 def _may_be_deterministic(network: Network, case: Case, parameters: Parameters) -> bool:
-    if case.distribution.role is not LINEAR_GAUSSIAN:
-        return False
-    noise = case.distribution.noise
+    if case.distribution.role is not LINEAR_GAUSSIAN:  # a Gaussian beside another family may be a point mass
+        return case.distribution.family == "Normal"
+    if not (noise := case.distribution.noise).parameter:
+        return True
     values = np.nan_to_num(parameters[noise.parameter])
     is_matrix = len(network.parameters[noise.parameter].own_axes) == 2
     return noise.factor is not None or not (is_definite(values, _NEARLY_SINGULAR) if is_matrix else values).all()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import jax
@@ -15,8 +16,9 @@ from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_compiler.sampling.static.factorisation import Missingness, factorise
+from bndsl_compiler.sampling.static.factorisation import Missingness, factorise, observed_mask
 from bndsl_compiler.sampling.static.factors import FactorRow, LogFactor
+from bndsl_compiler.sampling.static.integrands import with_dimensions
 from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays, Summand
 from bndsl_compiler.sampling.unchecked import Unchecked
@@ -40,20 +42,39 @@ def static_summands(network: Network, parameters: Parameters, rows: Rows | Split
     def parts() -> Iterator[Rows]:
         return iter([_weighted_rows(rows)]) if isinstance(rows, Rows) else rows.map(_weighted_rows)
 
-    cells = Missingness.of(network, parts())
-    components = factorise(network, cells)
+    split, cells = not isinstance(rows, Rows), Missingness.of(network, parts())
+    integrated = [name for one in factorise(network, cells) for factor in one.factors for name in factor.integrated]
+    if not integrated:
+        return _summands(network, parameters, parts, cells, split)
+
+    def chosen(complete: bool) -> Iterator[Rows]:
+        for part in parts():
+            flags = np.vstack([observed_mask(network, part, name) for name in integrated]).all(axis=0) == complete
+            yield from [part.take(np.flatnonzero(flags))] if flags.any() else []
+
+    # Quadrature costs as much in a row that needs none, so such rows get terms of their own.
+    groups = partial(chosen, True), partial(chosen, False)
+    return [one for own in groups for one in _summands(network, parameters, own, Missingness.of(network, own()), split)]
+
+
+def _summands(
+    network: Network, parameters: Parameters, parts: Callable[[], Iterator[Rows]], cells: Missingness, split: bool
+) -> list[Summand]:
+    components = factorise(network, cells, lambda spec: with_dimensions(network, spec, parts()))
     if (nodes := sum(len(component.nodes) for component in components)) > _MOST_NODES:
         raise Unchecked(f"NumPyro would take too long to compile {nodes:,} nodes (the limit is {_MOST_NODES})")
     packers = [Packer(network, component, cells) for component in components]
     if any(packer.cost.of(1, 1) * _BYTES_PER_CELL > memory_limit() for packer in packers):
         raise Unchecked("NumPyro would need too much memory to sum out the missing values")
-    count, packed = pack(packers, parts, split=not isinstance(rows, Rows))
+    count, packed = pack(packers, parts, split=split)
     summands = []
     for component, chunks in zip(components, packed, strict=True):
         factors = tuple(LogFactor.of(network, parameters, factor) for factor in component.factors)
         evaluate = _ComponentLikelihood(factors, {name: network.variables[name].size for name in component.order})
         has_latent = len(component.factors) > 1 or component.factors[0].has_latent
-        summands.append(Summand(evaluate, chunks, component.parameters, chunks.work, has_latent, chunks.count))
+        integrates = any(factor.integrated for factor in component.factors)
+        work, read = chunks.work, component.parameters
+        summands.append(Summand(evaluate, chunks, read, work, has_latent, chunks.count, integrates))
     if sum(summand.chunk_work * summand.count for summand in summands) > max(_MOST_WORK, _MOST_ROW_WORK * count):
         raise Unchecked(f"NumPyro would take too long to sum out the missing values of {count:,} rows")
     return summands

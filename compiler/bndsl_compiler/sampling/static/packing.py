@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, Link
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
@@ -21,6 +21,7 @@ from bndsl_compiler.sampling.static.factorisation import (
     observed_mask,
     rows_with_evidence,
 )
+from bndsl_compiler.sampling.static.quadrature import evaluations
 
 _CHUNK_WORK = (2**11, 2**15, 2**19)  # each size serves until a table needs `_MOST_CHUNKS` of it
 _MOST_CHUNKS = 32
@@ -36,7 +37,7 @@ class PackedRows(NamedTuple):
     weights: Floats  # (groups, rows)
     values: dict[str, NDArray[Any]]  # states (groups, rows), or components (groups, rows, size) with 0 where missing
     states: dict[str, Ints]  # (groups,): the Gaussians' discrete parents that every row observes
-    is_observed: dict[str, Flags]  # (groups, size): of the Gaussian nodes that have a value in some row
+    is_observed: dict[str, Flags]  # (groups, size): of the numeric nodes that have a value in some row
     has_evidence: dict[str, Flags]  # (groups,): whether a penalised node or a descendant is observed
 
 
@@ -56,7 +57,10 @@ def component_cost(network: Network, component: FactorComponent) -> ComponentCos
         combinations = math.prod(network.variables[name].size for name in factor.scope)
         reads = sum(network.variables[name].size for name in factor.parents if not network.variables[name].discrete)
         size = sum(network.variables[name].size for name in factor.nodes)
-        if network.variables[factor.nodes[0]].discrete:
+        if factor.integrated:
+            terms = sum(len(case.distribution.terms) for name in factor.nodes for case in network.nodes[name])
+            per_row += combinations * evaluations(factor.size, factor.dimensions) * (len(factor.nodes) + terms // 4)
+        elif network.variables[factor.nodes[0]].discrete:
             per_row += combinations * (1 + size * reads)
         else:
             per_group += combinations * size**3
@@ -78,17 +82,18 @@ class Packer:
     def __init__(self, network: Network, component: FactorComponent, cells: Missingness) -> None:
         self.network, self.cost = network, component_cost(network, component)
         variables = network.variables
-        gaussians = [factor for factor in component.factors if not variables[factor.nodes[0]].discrete]
+        gaussians = [f for f in component.factors if not (f.integrated or variables[f.nodes[0]].discrete)]
         parents = {name for factor in gaussians for name in factor.parents if variables[name].discrete}
         observed, self._nodes = cells.observed, component.nodes
         self._states = sorted(parents - set(component.order))
-        self._masked = [name for factor in gaussians for name in factor.nodes if name in observed]
+        self._masked = [name for name in component.nodes if name in observed and not variables[name].discrete]
         self._penalised = [name for name in penalised_nodes(network) if name in component.nodes]
         read = (name for factor in component.factors for name in (*factor.parents, *factor.nodes))
         self._columns = [name for name in dict.fromkeys(read) if name not in self._states]
         self._sizes = [1 if variables[name].discrete else variables[name].size for name in self._columns]
         self._quadratic = _is_quadratic(network, component)
-        self._whole_numbers = all(variables[name].discrete or variables[name].is_count for name in self._columns)
+        seen = [name for name in self._columns if name in observed or name not in network.nodes]
+        self._whole_numbers = all(variables[name].discrete or variables[name].is_count for name in seen)
 
         # Upper bounds on the distinct keys, and on the rows that compression leaves with each.
         varying = observed & cells.missing
@@ -99,7 +104,6 @@ class Packer:
         self._most_keys = math.prod(variables[name].size for name in self._states) * 2**flags
         self._widest: float = 2 * sum(self._sizes) if self._quadratic else math.inf
         if all(variables[name].discrete for name in self._columns):
-            seen = (name for name in self._columns if name in observed or name not in network.nodes)
             self._widest = math.prod(variables[name].size + (name in varying) for name in seen)
 
     def table(self, rows: Rows) -> WeightedRows:
@@ -235,7 +239,9 @@ def _labels(keys: Iterable[NDArray[Any]], count: int) -> Ints:
 def _is_quadratic(network: Network, component: FactorComponent) -> bool:
     """Return whether, within a group, a row's log density is a quadratic function of its values."""
     return not component.order and all(
-        case.distribution.role is LINEAR_GAUSSIAN and not case.distribution.factors
+        case.distribution.role is LINEAR_GAUSSIAN
+        and not case.distribution.factors
+        and all(argument.link is Link.IDENTITY for argument in case.distribution.arguments)
         for node in component.nodes
         for case in network.nodes[node]
     )
