@@ -16,7 +16,7 @@ from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.maximum import check_maximum
-from bndsl.verification.loglik import wrong_count
+from bndsl.verification.loglik import approximation_error, wrong_count
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl.verification.score import check as check_score
@@ -57,7 +57,8 @@ class _Sums(NamedTuple):
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     assert problem.data
     network, step, rows = problem.model.network, problem.step, problem.data.gathered("folds or a target")
-    if answer["approximate"]:
+    answer.ignore("error_estimate")
+    if answer["approximate"] and network.dynamic:
         return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
     weights = np.ones(rows.count) if rows.weights is None else rows.weights
     given = problem.model.program.parameters
@@ -120,7 +121,8 @@ def _compare(
         accuracy = np.clip(np.nan_to_num(answer["accuracy"].number()), least, most)
         return {"loglik": sums.loglik, "accuracy": accuracy, "log_loss": sums.loss / sums.scored}
 
-    rounding_errors = {"loglik": 1e-9 * rows, "log_loss": 1e-9}
+    error = 1e-9 + 2 * approximation_error(answer, rows) / rows  # for each row
+    rounding_errors = {"loglik": error * rows, "log_loss": error}
     for key, found in metrics(comparison.found).items():
         given = answer[key].stated()
         changes = [abs(metrics(sums)[key] - found) for sums in nearby]

@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from bndsl.verification.agreement import stated_error
 from bndsl.verification.answer import Answer
 from bndsl.verification.record import Status, Verdict, finite_or_none
 
 _LOGLIK_TOLERANCE = 1e-9  # of the log likelihood's size, or of the number of rows
 _MOST_ROUNDING = 1e-3  # for each row
+_QUADRATURE, _SAMPLED = 1e-6, 1e-3  # the error of each method, for each row
 
 
 def wrong_count(answer: Answer, count: int) -> str:
@@ -21,13 +23,24 @@ def wrong_count(answer: Answer, count: int) -> str:
     return f"`{answer.place}` is {count:,} in the data and {answer.number():,.12g} in the answer"
 
 
+def approximation_error(answer: Answer, rows: float) -> float:
+    """Return how far the log likelihood of an answer may be off: by the error that it states, or its method's own."""
+    if not answer["approximate"]:
+        return 0.0
+    return max(stated_error(answer), rows * (_SAMPLED if is_sampled(str(answer["approximate"].value)) else _QUADRATURE))
+
+
+def is_sampled(method: str) -> bool:
+    return "sampling" in method
+
+
 def check_claimed_loglik(
     answer: Answer,
     loglik: Callable[[np.random.Generator | None], float],
     rows: float,
     rounding_error: Callable[[], float] = lambda: 0.0,
 ) -> Verdict:
-    """Check an answer that may be rounded or left out. `rounding_error` is what the rounding of its values can add."""
+    """Check an answer that may be rounded or left out. `rounding_error` is what else may make it differ."""
     found = loglik(None)
     if answer.value is not None:
         claimed = float(answer.stated())
@@ -44,7 +57,7 @@ def check_loglik(
     perturbed: Callable[[np.random.Generator], float],
     allowed: Callable[[], float] = lambda: 0.0,
 ) -> Verdict:
-    """Compare to within rounding, which `perturbed` measures by changing the last digits of the data.
+    """Compare to within rounding, which `perturbed` measures by changing the data's last digits and any grid.
 
     `allowed` returns a further tolerance, and is called only if that is needed.
     """

@@ -11,7 +11,8 @@ import numpy as np
 from bndsl.verification.answer import Answer
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.identification import Identified
-from bndsl.verification.loglik import check_claimed_loglik, wrong_count
+from bndsl.verification.loglik import approximation_error, check_claimed_loglik, wrong_count
+from bndsl.verification.particles import check_by_particles
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
 from bndsl_compiler.ir.progress import report_progress
@@ -28,22 +29,28 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     network, parameters = problem.model.network, problem.model.program.parameters
     if fault := wrong_count(answer["rows"], problem.data.count):
         return Verdict(Status.DISAGREE, fault)
-    if answer["approximate"] and network.dynamic:  # a table is never approximated
-        return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
+    answer.ignore("error_estimate")
     report_progress("checking the log likelihood")
     analysis = FitAnalysis.at_values(network, problem.data, parameters)
+    rows, by_particles = analysis.rows, bool(answer["approximate"] and network.dynamic)
     try:
-        likelihood, rows = analysis.likelihood, analysis.rows
-        if not likelihood.summands and not answer["loglik"].value:
+        if by_particles:
+            verdict = check_by_particles(network, parameters, problem.data.rows, answer, sampling)
+        elif not analysis.likelihood.summands and not answer["loglik"].value:
             raise Unchecked("the rows give no value of any node")
+        else:
+            allowed = partial(approximation_error, answer, rows.total_weight)
+            of_rows = partial(analysis.likelihood.loglik, parameters)
+            verdict = check_claimed_loglik(answer["loglik"], of_rows, rows.total_weight, allowed)
     except Unchecked as reason:
         return Verdict(None, f"not checked: {reason}")
-    verdict = check_claimed_loglik(answer["loglik"], partial(likelihood.loglik, parameters), rows.total_weight)
     if verdict.status not in (Status.AGREE, None) or (loglik := verdict.json["point"]["loglik"]) is None:
         return verdict
     found = Identified(least=0, most=sum(int(parameter.free.sum()) for parameter in network.parameters.values()))
     doubt = ""
     try:
+        if by_particles:
+            raise Unchecked("a particle filter has no gradient, and so cannot count the parameters")
         if answer["identification_tested"].value is False:
             raise Unchecked("the parameters were too many to test which of them the data identifies")
         if any(answer[key] for key in _COUNTED):

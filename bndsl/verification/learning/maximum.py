@@ -10,6 +10,7 @@ import numpy as np
 from bndsl.verification.agreement import MEAN_TOLERANCE
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.rounded import at_nearby_maximum, beyond_rounding
+from bndsl.verification.loglik import is_sampled
 from bndsl.verification.record import Status, Verdict, finite_or_none
 from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.steps import LearnOptions
@@ -63,6 +64,7 @@ def _judged(analysis: FitAnalysis, start: Parameters, options: LearnOptions) -> 
     density, curvature = analysis.density, analysis.curvature
     iterated = analysis.fit.iterations > 0
     least = _NEAR if iterated else _CLOSED_FORM_TOLERANCE**2 / 2  # the gain that counts as a fault
+    least *= 1 + density.size * is_sampled(analysis.fit.approximate)  # each coordinate has a Monte Carlo error
     newton = newton_step(curvature.identified, curvature.gradient)
     predicted = float(newton @ curvature.gradient) / 2
     json = {

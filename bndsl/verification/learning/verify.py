@@ -19,12 +19,14 @@ from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.learning.posterior import posterior_verdict
 from bndsl.verification.learning.rounded import at_nearby_maximum
 from bndsl.verification.learning.truth import check_truth
-from bndsl.verification.loglik import check_claimed_loglik, wrong_count
+from bndsl.verification.loglik import approximation_error, check_claimed_loglik, wrong_count
+from bndsl.verification.particles import check_by_particles
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict, worst
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters, entry_label
 from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
@@ -34,7 +36,7 @@ from bndsl_grammar.diagnostics import listing
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     """Make the comparisons in turn, and stop at the first that does not agree."""
     assert problem.data
-    answer.ignore("iterations", "trace")
+    answer.ignore("iterations", "trace", "error_estimate")
     answer["posterior"].ignore("mcmc", "approximate")
     network, given = problem.model.network, problem.model.program.parameters
     data = problem.data
@@ -45,8 +47,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         or broken_constraint(network, given, fit.parameters)
     ):
         return Verdict(Status.DISAGREE, fault)
-    if fit.approximate and network.dynamic:  # a table is never approximated
-        return Verdict(None, f"not checked: the fit is approximate ({fit.approximate})")
+    if fit.approximate and network.dynamic:
+        return _check_approximate_series(problem, answer, fit, sampling)
     written = claimed_values(network, given, answer["parameters"])
     for_chains = sampling.keep_draws or len(answer["posterior"]["exact"]) > 0
     analysis = FitAnalysis.shared(network, data, fit, for_chains, written)
@@ -62,6 +64,18 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     return replace(verdicts[-1], status=status, reason=_joined_reason(verdicts), json=_joined_json(verdicts))
 
 
+def _check_approximate_series(problem: Problem, answer: Answer, fit: Fit, sampling: Sampling) -> Verdict:
+    assert problem.data
+    network = problem.model.network
+    try:
+        verdict = check_by_particles(network, fit.parameters, problem.data.rows, answer, sampling)
+    except Unchecked as reason:
+        return Verdict(None, f"not checked: {reason}")
+    _list_unchecked(answer, "a particle filter has no gradient, and so cannot test a maximum")
+    derived = check_derived(FitAnalysis(network, problem.data.rows, fit), answer["derived"])
+    return derived if derived.status else verdict
+
+
 def _comparisons(
     problem: Problem, answer: Answer, analysis: FitAnalysis, converged: bool, sampling: Sampling
 ) -> Iterator[Verdict]:
@@ -69,13 +83,14 @@ def _comparisons(
     report_progress("checking the log likelihood")
     given = problem.model.program.parameters
     loglik = partial(analysis.likelihood.loglik, analysis.fit.parameters)
+    stated = approximation_error(answer, analysis.rows.total_weight)
 
     def rounding_error() -> float:
         """Allow for an answer that gives the log likelihood of its values before they were rounded."""
         if not (converged and analysis.is_rounded):
-            return analysis.rounding_error
+            return analysis.rounding_error + stated
         at_maximum = analysis.likelihood.loglik(at_nearby_maximum(analysis).fit.parameters)
-        return max(analysis.rounding_error, 1.001 * abs(at_maximum - loglik()))
+        return max(analysis.rounding_error, 1.001 * abs(at_maximum - loglik())) + stated
 
     yield check_claimed_loglik(answer["loglik"], loglik, analysis.rows.total_weight, rounding_error)
     yield _check_unused(analysis, given)

@@ -10,7 +10,8 @@ from importlib.resources import files
 
 import numpy as np
 
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.expressions import with_sources
+from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.priors import shape_priors
 from bndsl_compiler.sampling.generator.bodies import model_body
@@ -83,8 +84,8 @@ def numpyro_source(network: Network, parameters: Parameters) -> str:
     Each site has the name of its variable in the network.
     """
     identifiers = Identifiers([*_RESERVED.split(), *_helpers()])
-    derived = [name for name, parameter in network.parameters.items() if parameter.formula is not None]
-    named = [name for name, parameter in network.parameters.items() if not parameter.literal and name not in derived]
+    named = [name for name, p in network.parameters.items() if not p.literal and p.formula is None]
+    derived = _derived(network)
     body = [
         "given, shape = observations(data), row_shape(data, rows)",
         "values = parameter_values(parameters, learned, given)",
@@ -106,6 +107,16 @@ def numpyro_source(network: Network, parameters: Parameters) -> str:
     functions += [text for name, text in _helpers().items() if name in called]
     head = _HEAD + ("\nfrom numpyro.contrib.control_flow import scan" if network.dynamic else "")
     return "\n\n\n".join([f"{head}\n\n{_constants(network, parameters, named)}", *functions]) + "\n"
+
+
+def _derived(network: Network) -> list[str]:
+    """Return the derived parameters that have a name, or that something reads."""
+    wanted = [name for name, parameter in network.parameters.items() if not parameter.literal]
+    wanted += [name for cases in network.nodes.values() for case in cases for name in case_parameters(case)]
+    for term in (term for utility in network.utilities for term in utility.terms):
+        wanted += [term.coefficient or "", *expression_parameters(term.factor)]
+    needed = with_sources(network.parameters, wanted)
+    return [name for name, p in network.parameters.items() if p.formula is not None and name in needed]
 
 
 def _constants(network: Network, parameters: Parameters, named: list[str]) -> str:

@@ -144,7 +144,7 @@ def log_tail(distribution: Any, value: Any, side: int) -> Any:
         shapes = (value, d.concentration) if above else (d.concentration, value + 1)
         return log_beta_cdf(*shapes, -side * jnp.log(d.rate))
     if isinstance(d, dist.Poisson):
-        rate = jnp.maximum(d.rate, np.finfo(np.float32).tiny)  # the gradient at 0 would be NaN
+        rate = jnp.maximum(d.rate, float(jnp.finfo(jnp.result_type(float)).tiny))  # the gradient at 0 would be NaN
         if above:
             return jnp.where(value > 0, log((d.rate > 0) * special.gammainc(jnp.maximum(value, 1.0), rate)), 0)
         return log(special.gammaincc(value + 1.0, rate))

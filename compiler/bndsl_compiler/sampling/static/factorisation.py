@@ -27,8 +27,13 @@ class FactorSpec:
     scope: tuple[str, ...]  # its discrete variables, parents included, that are missing in some row
     has_latent: bool  # whether it integrates over a missing Gaussian, or over a part of one
     integrated: tuple[str, ...] = ()  # the nodes with missing numbers, where those need quadrature
-    size: int = 0  # the most of those numbers that one row misses
+    counts: tuple[tuple[str, int], ...] = ()  # those of them that are counts, each with how many values are summed
+    size: int = 0  # the most of the others' numbers that one row misses
     dimensions: int = 0  # of the grid
+
+    @property
+    def continuous(self) -> tuple[str, ...]:
+        return tuple(name for name in self.integrated if name not in dict(self.counts))
 
 
 @dataclass(frozen=True, slots=True)

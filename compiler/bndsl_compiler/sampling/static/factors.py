@@ -23,8 +23,7 @@ from bndsl_compiler.sampling.loading import model_function
 from bndsl_compiler.sampling.matrices import is_definite
 from bndsl_compiler.sampling.penalties import row_penalty
 from bndsl_compiler.sampling.static.factorisation import FactorSpec
-from bndsl_compiler.sampling.static.integrands import integrand
-from bndsl_compiler.sampling.static.quadrature import log_integral
+from bndsl_compiler.sampling.static.integrands import log_marginal
 from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, POINT_MASS, Arrays
 
 _NEARLY_SINGULAR = 1e-10
@@ -65,8 +64,7 @@ class LogFactor:
             if name in row.has_evidence
         )
         if self.spec.integrated:
-            function = integrand(local, self.spec, run, row.values, row.is_observed)
-            return log_integral(function, self.spec.size, self.spec.dimensions, values[GRID_SHIFT]) - penalty
+            return log_marginal(local, self.spec, run, row.values, row.is_observed, values[GRID_SHIFT]) - penalty
         if local.variables[nodes[0]].discrete:
             return _log_prob(run, row)
         if nodes[0] in local.non_gaussian:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,71 +14,102 @@ import numpyro.distributions as dist
 from jax import Array
 
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, Link, Support
-from bndsl_compiler.ir.network import Case, Network, Term, Variable
+from bndsl_compiler.ir.network import Case, Network, Variable
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.densities import alternatives, log_density, log_state_probability
+from bndsl_compiler.sampling.executables import padded_size
 from bndsl_compiler.sampling.static.factorisation import FactorSpec, observed_mask
-from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS, Integrand
-from bndsl_compiler.sampling.summands import Arrays
+from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS, Integrand, log_integral
+from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _ABRUPT = ("Within", "Uniform")  # their densities jump, which defeats the rule
+_UNSEEN_COUNT, _SHORTENED = 40, 0.8
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
 def with_dimensions(network: Network, spec: FactorSpec, parts: Iterable[Rows]) -> FactorSpec:
-    """Add the most numbers that one row misses, and the most directions in which its density is not Gaussian."""
+    """Size the sums over the counts, and the grid over the directions in which a row's density is not Gaussian."""
     for name in spec.nodes:
-        jumps = any(case.distribution.family in _ABRUPT for case in network.nodes[name])
-        if jumps or (name in spec.integrated and network.variables[name].is_count):
+        if any(case.distribution.family in _ABRUPT for case in network.nodes[name]):
             missing = next(one for one in (name, *network.parents[name]) if one in spec.integrated)
-            raise Unchecked(f"NumPyro cannot integrate over the missing values of `{missing}`")
-    counts = (np.vstack([~observed_mask(network, rows, name) for name in spec.integrated]).sum(0) for rows in parts)
-    dimensions = size = max(int(count.max(initial=1)) for count in counts)
-    if _is_linear(network, spec.integrated):
-        others = [network.nodes[name] for name in spec.nodes if not _is_linear(network, [name])]
-        predictors = sum(
-            max(_predictors(network, spec, name, case) for case in network.nodes[name]) for name in spec.nodes
-        )
-        terms = (term for cases in others for case in cases for term in case.distribution.terms)
-        read = {term.parent.name for term in terms if term.parent and _reads(spec, term)}
-        dimensions = max(1, min(size, predictors, sum(network.variables[name].size for name in read)))
+            raise Unchecked(f"NumPyro cannot integrate over the missing values of `{missing}`, as a density jumps")
+    largest = {name: 0.0 for name in spec.integrated if network.variables[name].is_count}
+    continuous, size = [name for name in spec.integrated if name not in largest], 0
+    for rows in parts:
+        size = max(size, int(np.max(sum((~observed_mask(network, rows, name)).sum(0) for name in continuous))))
+        for name in largest:
+            largest[name] = np.fmax.reduce(rows.columns.get(name, _UNSEEN_COUNT), axis=None, initial=largest[name])
+    counts = tuple((name, padded_size(int(2 * value + _UNSEEN_COUNT))) for name, value in largest.items())
+    dimensions = size
+    if size and _is_linear(network, continuous):
+        cases = [(name, case) for name in spec.nodes for case in network.nodes[name] if not _is_linear(network, [name])]
+        predictors: dict[str, int] = {}
+        for name, case in cases:
+            predictors[name] = max(predictors.get(name, 0), _predictors(network, name, case, continuous))
+        read = {term.parent.name for _, case in cases for term in case.distribution.terms if term.parent}
+        components = sum(network.variables[name].size for name in read.intersection(continuous))
+        dimensions = max(1, min(size, sum(predictors.values()), components))
     if dimensions > MOST_DIMENSIONS:
         raise Unchecked(f"NumPyro would take too long to integrate over {dimensions} missing numbers in a row")
-    return replace(spec, size=size, dimensions=dimensions)
+    return replace(spec, counts=counts, size=size, dimensions=dimensions)
+
+
+def log_marginal(
+    local: Network, spec: FactorSpec, run: Callable[..., None], values: Arrays, is_observed: Arrays, shift: Array
+) -> Array:
+    """Return one row's log density, with its missing numbers integrated or summed out.
+
+    A `shift` of the grid also cuts the sums short, so that the change shows whether they were long enough.
+    """
+
+    def integrated(values: Arrays, is_observed: Arrays) -> Array:
+        function = _integrand(local, spec, run, values, is_observed)
+        return log_integral(function, spec.size, spec.dimensions, shift) if spec.size else function(jnp.zeros(0))[0]
+
+    def given_counts(counts: Array) -> Array:
+        filled, skipped = dict(values), jnp.array(False)
+        for (name, length), count in zip(spec.counts, counts, strict=True):
+            observed = is_observed.get(name, np.zeros(1, bool))
+            filled[name] = jnp.where(observed, values[name], count)
+            skipped |= jnp.where(observed[0], count > 0, (count > _SHORTENED * length) & shift.any())
+        known = {name: np.ones(1, bool) for name, _ in spec.counts}
+        return jnp.where(skipped, 2 * IMPOSSIBLE, integrated(filled, {**is_observed, **known}))
+
+    if not spec.counts:
+        return integrated(values, is_observed)
+    combinations = np.indices([length for _, length in spec.counts], float).reshape(len(spec.counts), -1).T
+    return jax.nn.logsumexp(jax.vmap(given_counts)(combinations))
 
 
 def _is_linear(network: Network, names: Iterable[str]) -> bool:
     return all(case.distribution.role is LINEAR_GAUSSIAN for name in names for case in network.nodes[name])
 
 
-def _reads(spec: FactorSpec, term: Term) -> bool:
-    return bool(term.parent and term.parent.name in spec.integrated)
+def _predictors(network: Network, name: str, case: Case, missing: Collection[str]) -> int:
+    """Count the sums of terms through which a line reads the missing numbers."""
+    return sum(
+        network.variables[name].size - 1 if argument.link is Link.SOFTMAX else 1
+        for argument in case.distribution.arguments
+        if any(term.parent and term.parent.name in missing for term in argument.terms)
+    )
 
 
-def _predictors(network: Network, spec: FactorSpec, name: str, case: Case) -> int:
-    """Count the sums of terms through which a line that is not linear Gaussian reads the missing numbers."""
-    if case.distribution.role is LINEAR_GAUSSIAN:
-        return 0
-    reading = (one for one in case.distribution.arguments if any(_reads(spec, term) for term in one.terms))
-    return sum(network.variables[name].size - 1 if one.link is Link.SOFTMAX else 1 for one in reading)
-
-
-def integrand(
+def _integrand(
     local: Network, spec: FactorSpec, run: Callable[..., None], values: Arrays, is_observed: Arrays
 ) -> Integrand:
     """Return the integrand for one row. The row's missing numbers take the first coordinates, in order.
 
     A missing linear Gaussian is its mean plus noise. Any coordinates that are left over are standard normal.
     """
-    seen = {name: is_observed.get(name, np.zeros(local.variables[name].size, bool)) for name in spec.integrated}
-    ends = np.cumsum([local.variables[name].size for name in spec.integrated])
-    missing = ~jnp.hstack(list(seen.values()))
+    seen = [is_observed.get(name, np.zeros(local.variables[name].size, bool)) for name in spec.continuous]
+    missing = ~jnp.hstack([np.zeros(0, bool), *seen])
     placing = missing[:, None] & (jnp.cumsum(missing)[:, None] - 1 == np.arange(spec.size))
-    all_linear = _is_linear(local, spec.integrated)
+    all_linear = _is_linear(local, spec.continuous)
 
     def at(point: Array) -> Array:
-        noise = dict(zip(spec.integrated, jnp.split((placing * point).sum(axis=1), ends[:-1]), strict=True))
+        pieces = jnp.split((placing * point).sum(axis=1), np.cumsum([len(own) for own in seen], dtype=int))
+        noise = dict(zip(spec.continuous, pieces, strict=False))
         quadratic, rest = [], []
 
         def choose(name: str, distribution: Any) -> Array:
@@ -100,7 +131,7 @@ def integrand(
 
         run(choose)
         quadratic.append(jnp.where(placing.any(axis=0), 0, -(point**2) / 2 - _LOG_SQRT_2PI).sum())
-        return jnp.stack([sum([*quadratic, *rest]), sum(rest)])
+        return jnp.stack([sum([*quadratic, *rest]), sum(rest, 0.0)])
 
     return at
 

@@ -59,7 +59,9 @@ def component_cost(network: Network, component: FactorComponent) -> ComponentCos
         size = sum(network.variables[name].size for name in factor.nodes)
         if factor.integrated:
             terms = sum(len(case.distribution.terms) for name in factor.nodes for case in network.nodes[name])
-            per_row += combinations * evaluations(factor.size, factor.dimensions) * (len(factor.nodes) + terms // 4)
+            combinations *= math.prod(length for _, length in factor.counts)
+            points = evaluations(factor.size, factor.dimensions) if factor.size else 1
+            per_row += combinations * points * (len(factor.nodes) + terms // 4)
         elif network.variables[factor.nodes[0]].discrete:
             per_row += combinations * (1 + size * reads)
         else:
