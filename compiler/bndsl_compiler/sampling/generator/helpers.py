@@ -188,6 +188,10 @@ class Uniform(dist.Uniform):
         return jnp.where((self.low <= value) & (value <= self.high), -jnp.log(self.high - self.low), -np.inf)
 
 
+def binomial(trials: Any, probs: Any = None, logits: Any = None) -> Any:
+    return dist.Binomial(jnp.asarray(trials).astype(int), probs, logits)
+
+
 def gamma_by_mean(shape: Any, mean: Any) -> Any:
     return dist.Gamma(shape, rate=shape / mean)
 

@@ -110,7 +110,7 @@ class SiteWriter:
             case "Bernoulli":
                 return call("bernoulli", self._probability(arguments[0]), *success)
             case "Binomial":
-                return call("dist.Binomial", self._argument(arguments[0]), self._probability(arguments[1]))
+                return call("binomial", self._argument(arguments[0]), self._probability(arguments[1]))
             case "Ordinal":
                 return call("ordinal", self._argument(arguments[0]), self._argument(arguments[1], (variable.size - 1,)))
             case "Within":
