@@ -107,11 +107,12 @@ def separation(network: Network, names: Sequence[str]) -> Error:
     """Explain why these parameters would grow without bound, though the likelihood stays finite."""
     coefficients = [name for name in names if network.parameters[name].kind is Kind.COEFFICIENT]
     ending = "would grow without bound" if coefficients else "would go to 0 or grow without bound"
-    if any(network.parameters[name].ordered for name in names):
-        ending += ", or two cuts would meet"
     hint = f"Give it a value, and keep that with `clamp {names[-1]}`."
     if coefficients:
         hint = f"A prior keeps a coefficient finite: `prior {coefficients[-1]} ~ N(0, 100)`."
+    if any(network.parameters[name].ordered for name in names):
+        ending += ", or two cuts would meet"
+        hint = f"Take any state that no row shows out of the declaration. {hint}"
     return error(
         f"{cause_of_divergence(network, names)}, so {listing(names)} {ending}", network.parameters[names[0]].span, hint
     )

@@ -59,13 +59,13 @@ from bndsl_compiler.exact.learning.m_step.variances import (
 )
 from bndsl_compiler.exact.learning.statistics.layout import Key, layouts
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts
-from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, LINEAR_GAUSSIAN, TABLE
+from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, LINEAR_GAUSSIAN, TABLE, Support
 from bndsl_compiler.ir.network import Distribution, Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters
 from bndsl_grammar.diagnostics import error
 
 _REGRESSIONS: Mapping[str, type[GLMRegression]] = {"Cat": SoftmaxRegression, "Ordinal": OrdinalRegression}
-_SHARP = 1e6  # a density this far above the scale of its row has collapsed, unless Newton's method converged there
+_SHARP = 1e6  # a density this far above the scale of its row has collapsed; a location that converges resolves more
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -214,7 +214,7 @@ class Maximiser:
         if self.bounds:
             check_widths(self.network, self.bounds, problem.parts.values(), maximum.parameters)
         if self.needs_newton:
-            self._mark_collapsed(problem, maximum, _SHARP if expected or not maximum.solved else _SHARP**2)
+            self._mark_collapsed(problem, maximum, expected)
         for name, parameter in self.learned.items():
             if name in self.unknowns.scaled:
                 continue
@@ -262,12 +262,15 @@ class Maximiser:
                     sums = part.conjugate_statistics({**self._fixed, name: np.full(self.learned[name].shape, 0.5)})
                     yield name, np.array([np.bincount(places, own, size) for own in sums])
 
-    def _mark_collapsed(self, problem: Problem, maximum: Maximum, sharpest: float) -> None:
+    def _mark_collapsed(self, problem: Problem, maximum: Maximum, expected: bool) -> None:
         """Flag the parameter that sets the spread of each cell whose density has shrunk onto a row."""
+        converged = maximum.solved and not maximum.diverging
         for (node, _), part in problem.parts.items():
             numeric = self.network.variables[node].described == "continuous"
             if not (numeric and isinstance(part, UnivariateRegression) and part.design.learned_terms()):
                 continue
+            exact = converged and not expected and self.network.variables[node].support is Support.REAL
+            sharpest = _SHARP**2 if exact else _SHARP if converged else _SHARP / 10
             if (cells := part.sharpness(maximum.parameters) > sharpest).any() and (spread := _spread(part)):
                 parameter = self.learned[str(spread.term.coefficient)]
                 flags = maximum.collapsed.setdefault(parameter.name, np.zeros(math.prod(index_shape(parameter)), bool))

@@ -12,11 +12,11 @@ from bndsl_compiler.exact.learning.statistics.accumulate import accumulate
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout, layouts
 from bndsl_compiler.exact.learning.statistics.shared_counts import add_plain_tables
 from bndsl_compiler.exact.learning.statistics.shared_gram import add_plain_cases
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.node_scope import case_numbers, node_scope_of
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Case, Distribution, Network, Ref, case_refs, expression_parameters
+from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.unroll import cases_at
@@ -123,7 +123,7 @@ class _Collector:
     def _add_case(self, key: Key, reader: Reader) -> None:
         layout, rows, statistics = self._layouts[key], reader.rows, self._statistics
         distribution, count = layout.case.distribution, reader.count
-        if key not in learned_layouts(self._network) and _needs_parameters(distribution):
+        if layout.needs_parameters:
             statistics.log_factors = math.nan
             return
         at = slice(None) if reader.at is None else reader.at
@@ -134,11 +134,6 @@ class _Collector:
         censors = (censoring.condition.ref for censoring in distribution.censoring)
         states = {ref: reader.cells(ref) for ref in (*layout.scope, *censors, Ref(key[0]))}
         accumulate(statistics, key, layout, reader, weights, states)
-
-
-def _needs_parameters(distribution: Distribution) -> bool:
-    """Return whether a factor holds a parameter, so that the rows alone give no statistics."""
-    return any(any(expression_parameters(factor)) for factor in distribution.factors)
 
 
 def _narrowed(reader: Reader, kept: Flags) -> Reader:

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from bndsl_compiler.exact.node_scope import component_refs
 from bndsl_compiler.ir.distributions import GIVEN, LIKELIHOOD, LINEAR_GAUSSIAN, TABLE, UNDECIDED
-from bndsl_compiler.ir.network import Case, Expression, Network, Ref, case_terms
+from bndsl_compiler.ir.network import Case, Expression, Network, Ref, case_terms, expression_parameters
 from bndsl_compiler.ir.parameters import Kind
 
 Key = tuple[str, int]  # a node's name, and the number of one of its cases, counted from 0
@@ -42,6 +42,11 @@ class Layout:
     def height(self) -> int:
         """The number of linear predictors."""
         return int(self.spans[-1].stop)
+
+    @property
+    def needs_parameters(self) -> bool:
+        """Whether a factor holds a parameter, so that the rows alone give no statistics."""
+        return any(any(expression_parameters(factor)) for factor in self.case.distribution.factors)
 
     @property
     def cell_count(self) -> int:
