@@ -34,13 +34,3 @@ class Range:
             return f"{label} >{'=' * self.includes_low} {self.low:.15g}"
         start = f"{self.low:.15g} <{'=' * self.includes_low} " if math.isfinite(self.low) else ""
         return f"{start}{label} <{'=' * self.includes_high} {self.high:.15g}"
-
-    @property
-    def operator(self) -> str:
-        assert math.isinf(self.low) or math.isinf(self.high)
-        return "<" + "=" * self.includes_high if math.isinf(self.low) else ">" + "=" * self.includes_low
-
-    @property
-    def threshold(self) -> float:
-        assert math.isinf(self.low) or math.isinf(self.high)
-        return self.high if math.isinf(self.low) else self.low

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -107,7 +107,6 @@ class RowMarginals:
     marginals: Mapping[str, Floats | Moments]  # by the target's label; a tail probability has the shape (rows,)
     logliks: Floats  # each row's, unweighted; in a series, conditional on the earlier rows
     approximate: str = ""  # the method's name, where the answer is not exact
-    refused: Mapping[int, str] = field(default_factory=dict)  # by row, why it has no exact answer; its numbers are NaN
     error: float | None = None
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from bndsl_compiler.exact.distributions import NUMERIC
-from bndsl_compiler.exact.distributions.base import Eta, Numeric, quietly
+from bndsl_compiler.exact.distributions.base import Eta, Numeric, count_quantile, quietly
 from bndsl_compiler.exact.distributions.truncation import truncated_moments
 from bndsl_compiler.ir.distributions import FAMILIES
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
@@ -138,6 +138,10 @@ class FamilyMixture:
         first = self.parts[0]
         if len(self.parts) == first.weights.size == 1 and not first.bounds:
             return first.family.quantile([np.reshape(one, ()) for one in first.eta], level)
+        if all(part.family.whole for part in self.parts):  # whole numbers take far fewer steps
+            moments = self.moments()
+            if np.isfinite(found := count_quantile(self.cdf, level, moments.mean[0, 0], moments.cov[0, 0, 0])).all():
+                return found
 
         def value(place: np.ndarray) -> Floats:
             return np.sign(place) * np.asarray(np.abs(place)).view(np.float64)

@@ -7,11 +7,9 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.chunks import map_chunks
 from bndsl_compiler.exact.static.e_step import Expectation
 from bndsl_compiler.exact.static.inference import Inference
-from bndsl_compiler.exact.static.likelihoods import describe_missing_parent, missing_parents
 from bndsl_compiler.exact.static.mixtures import row_moments, tail_probabilities
 from bndsl_compiler.exact.static.observation_pattern import ObservationPattern
 from bndsl_compiler.exact.static.partition import plan_row_groups
@@ -62,33 +60,6 @@ def row_marginals(
         for array in (array for marginal in found.values() for array in _arrays(marginal)):
             array[..., impossible] = np.nan
     return RowMarginals(found, logliks)
-
-
-def row_marginals_where_exact(
-    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]
-) -> RowMarginals:
-    """Like `row_marginals`, but list in `refused` the rows in which a missing cell rules out an exact answer.
-
-    It is still an error if the variable has no column, since then no row has an answer.
-    """
-    refused: dict[int, str] = {}
-    for index, group, plan in plan_row_groups(
-        network, rows, lambda pattern, count: plan_marginals(network, pattern, tuple(targets), count)
-    ):
-        for name, parent, wrong in missing_parents(plan, Reader(group), answering=True):
-            if parent.name in rows.columns:
-                problem = f"no exact answer: {describe_missing_parent(plan.network, name, parent)}"
-                refused |= dict.fromkeys(index[wrong].tolist(), problem)
-    kept = np.delete(np.arange(rows.count), list(refused))
-    exact = row_marginals(network, parameters, rows.take(kept), targets)
-    found = {target.label: _allocate(network, target, rows.count) for target in targets}
-    logliks = np.full(rows.count, np.nan)
-    logliks[kept] = exact.logliks
-    for label, marginal in exact.marginals.items():
-        for whole, piece in zip(_arrays(found[label]), _arrays(marginal), strict=True):
-            whole.fill(np.nan)
-            whole[..., kept] = piece
-    return RowMarginals(found, logliks, refused=refused)
 
 
 @lru_cache(maxsize=8)

@@ -38,7 +38,6 @@ def require_observed_parents(plan: Plan, reader: Reader, answering: bool) -> Non
             hints.append(f"Give `{network.variables[parent.name].labels[parent.component or 0]}` a value.")
         elif parent.name in rows.columns:
             hints.append("Fill in the cell if its value is known.")
-        hints.append("Only a `query` step under `bndsl run` or `bndsl.run` can use the sampler.")
         message = f"there is no exact answer, since {describe_missing_parent(network, name, parent)}"
         raise NotExact(Diagnostic(message, hint=" ".join(hints), place=place))
 
