@@ -11,7 +11,6 @@ from typing import Any
 from bndsl.engines.protocol import Plan, Refusal, Task, TaskKind
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import error
 
@@ -33,7 +32,7 @@ class ForwardBackward:
             arguments = network, parameters, rows, task.question.targets
             match task.kind:
                 case "score":
-                    return RowMarginals({}, *series.series_logliks(network, parameters, rows))
+                    return series.score_series(network, parameters, rows)
                 case "filter":
                     return series.filter_series(*arguments)
                 case "decode":

@@ -78,6 +78,11 @@ class SeriesResult(Result, Mapping[str, Any]):
         """The name of the approximation used, or an empty string if the answer is exact."""
         return self.exact.approximate
 
+    @property
+    def error(self) -> float | None:
+        """The largest standard error of the log likelihood, a probability, or a mean in standard deviations."""
+        return getattr(self.exact, "error", None)
+
     def own_notes(self) -> list[str]:
         return self.data.notes
 
@@ -98,11 +103,13 @@ class SeriesResult(Result, Mapping[str, Any]):
     def _entry(self, loglik: float, answers: Mapping[str, Any]) -> dict[str, Any]:
         entry = {"loglik": loglik, **({"index": self.index} if len(self.index) > 1 else {})}
         if self.approximate:
-            return {**entry, "exact": None, "approximate": answers, "method": self.approximate}
+            error = {} if self.error is None else {"error_estimate": self.error}
+            return {**entry, "exact": None, "approximate": answers, "method": self.approximate, **error}
         return {**entry, "exact": answers}
 
     def _summary(self, loglik: float) -> list[Block]:
-        label = [Text(f"Approximate: by {self.approximate}.", "inconclusive")] if self.approximate else []
+        error = "" if self.error is None else f", with a standard error of about {self.error:.1g}"
+        label = [Text(f"Approximate: by {self.approximate}{error}.", "inconclusive")] if self.approximate else []
         return [*label, *notes([f"{self.data.summary}; log likelihood {number(loglik, 0.01)}", *self.data.notes])]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, reduce
 
@@ -21,17 +21,17 @@ from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.sequences import sequence_groups
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.threads import map_threads
-from bndsl_compiler.ir.distributions import LIKELIHOOD, LINEAR_GAUSSIAN
+from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, TABLE
 from bndsl_compiler.ir.network import Case, Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 
-class SeriesExpectation:
+class ExactExpectation:
     """It is planned once, and called with the parameters of each EM step to return the expected statistics."""
 
     def __init__(self, network: Network, rows: Rows) -> None:
-        self._groups = [_GroupExpectation(network, group) for group in sequence_groups(_without_weightless(rows))]
+        self._groups = [_GroupExpectation(network, group) for group in sequence_groups(without_weightless(rows))]
         self.size = max(group.size for group in self._groups)
 
     def __call__(self, parameters: Parameters) -> Statistics:
@@ -40,34 +40,42 @@ class SeriesExpectation:
 
 class _GroupExpectation:
     def __init__(self, network: Network, rows: Rows) -> None:
-        self.network, self.layouts = network, learned_layouts(network)
+        self.network, layouts = network, learned_layouts(network)
         self.slices = slices = TwoSlice(network, rows, {})
-        names = frozenset(name for name, _ in self.layouts if name in slices.phases)
-        filled = {name for name in names if any(map(self._fills_in, network.nodes[name]))}
+        names = frozenset(name for name, _ in layouts if name in slices.phases)
+        filled = {name for name in names if any(_fills_in(network, case) for case in network.nodes[name])}
         if not all(slices.needed[name].all() for name in filled):
             everywhere = dict.fromkeys(filled, np.ones(slices.rows.count, dtype=bool))
             with suppress(NotExact):  # a softmax node would lack a parent; leaving those rows out is as valid
                 self.slices = TwoSlice(network, slices.timeline.rows, everywhere)
                 self.slices.counted = slices.needed
         self._inference = Inference(self.slices, Request(names, families=True))
-        self.size, self._shares = self._inference.size, dict[Hashable, list[_Share]]()
+        self.size, self._collector = self._inference.size, Collector(self.slices, layouts)
 
     def __call__(self, parameters: Parameters) -> Statistics:
         statistics, weights = Statistics(), self.slices.rows.weights
-        listener = partial(self._add, statistics)
+        listener = partial(self._collector.add, statistics)
         logliks, statistics.approximate, _ = self._inference.run(
             parameters, listener, row_penalties(self.network, parameters)
         )
         statistics.objective = float(logliks.sum() if weights is None else logliks @ weights)
         return statistics
 
-    def _fills_in(self, case: Case) -> bool:
-        """Return whether the case counts in a row with nothing observed at or below it."""
-        if case.distribution.role is LINEAR_GAUSSIAN:
-            return not self.network.parameters[case.distribution.noise.parameter].regularizer
-        return case.distribution.role is not LIKELIHOOD
 
-    def _add(self, statistics: Statistics, belief: Belief) -> None:
+def _fills_in(network: Network, case: Case) -> bool:
+    """Return whether the case counts in a row with nothing observed at or below it."""
+    if case.distribution.role is LINEAR_GAUSSIAN:
+        return not network.parameters[case.distribution.noise.parameter].regularizer
+    return case.distribution.role is TABLE
+
+
+class Collector:
+    """Adds beliefs about nodes and their parents to the statistics of the cases that have these `layouts`."""
+
+    def __init__(self, slices: TwoSlice, layouts: Mapping[Key, Layout]) -> None:
+        self.slices, self.layouts, self._shares = slices, layouts, dict[Hashable, list[_Share]]()
+
+    def add(self, statistics: Statistics, belief: Belief) -> None:
         if (shares := self._shares.get(belief.source)) is None:
             shares = list(self._plan(belief))
             if belief.source:
@@ -85,8 +93,10 @@ class _GroupExpectation:
                 lines = case_numbers(phase.family, states)
                 for line, number in enumerate(phase.numbers):
                     if layout := self.layouts.get((name, number)):
-                        counted = (slices.needed if self._fills_in(layout.case) else slices.counted)[name][reader.at]
-                        applies, slots = (lines == line) & counted, self._slots(layout, phase, belief)
+                        counted = (slices.needed if _fills_in(slices.network, layout.case) else slices.counted)[name]
+                        if name in slices.network.non_gaussian:
+                            counted = counted & slices.observed[name][0]
+                        applies, slots = (lines == line) & counted[reader.at], self._slots(layout, phase, belief)
                         yield _Share((name, number), layout, places, reader, states, applies, slots)
 
     def _slots(self, layout: Layout, phase: Phase, belief: Belief) -> dict[int, int]:
@@ -145,7 +155,7 @@ class _Share:
         return ContinuousPosterior(mean, None, cov[..., 0]) if pooled else ContinuousPosterior(mean, cov)
 
 
-def _without_weightless(rows: Rows) -> Rows:
+def without_weightless(rows: Rows) -> Rows:
     """Drop the sequences of weight 0, which say nothing even if they are impossible."""
     if rows.weights is None or rows.weights.all() or not rows.weights.any():
         return rows

@@ -17,7 +17,7 @@ from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
 from bndsl_compiler.exact.dynamic.two_slice import RowIndex, TwoSlice, assembled, count_of, take_rows
 from bndsl_compiler.exact.gaussian.matrices import gram
 from bndsl_compiler.exact.gaussian.systems import group_rows
-from bndsl_compiler.exact.node_scope import States, case_numbers, log_likelihood, log_table
+from bndsl_compiler.exact.node_scope import States, case_numbers, density_counts, log_likelihood, log_table
 from bndsl_compiler.exact.static.propagation import LogTable
 from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE
 from bndsl_compiler.ir.network import Distribution, Ref
@@ -65,6 +65,20 @@ def node_logs(slices: TwoSlice, name: str, parameters: Parameters, assumed: Stat
         logs = np.take_along_axis(logs[(None,) * (rank - logs.ndim)], own[(None,) * (rank - own.ndim)], -1)[..., 0]
         groups.append((places, logs if name in slices.latent or needed.all() else np.where(needed, logs, 0.0)))
     return assembled(groups, count_of(at))
+
+
+def node_point_masses(
+    slices: TwoSlice, name: str, parameters: Parameters, assumed: States, at: RowIndex
+) -> Floats | None:
+    """Return 1 where `node_logs` is of a point mass and 0 elsewhere, or None if it never is."""
+    groups = []
+    for places, reader, (phase,) in slices.split([name], at) if name in slices.network.non_gaussian else ():
+        counts, observed = None, slices.observed[name][0][reader.at]
+        if phase:
+            states = slices.states(phase, reader, assumed, places)
+            counts = density_counts(phase.family, parameters, states, reader, observed)
+        groups.append((places, np.zeros(1) if counts is None else 1 - counts))
+    return assembled(groups, count_of(at)) if any(own.any() for _, own in groups) else None
 
 
 class _Lookup:
@@ -168,7 +182,7 @@ class _DiscreteFactor(StepFactor):
 
 
 class NodeFactor(_DiscreteFactor):
-    """The conditional probability table of a discrete node, or the likelihood of a count."""
+    """The conditional probability table of a discrete node, or the likelihood of a numeric one that is not Gaussian."""
 
     def __init__(self, slices: TwoSlice, name: str, request: Request) -> None:
         own = (Ref(name),) if name in slices.latent else ()
@@ -191,6 +205,13 @@ class NodeFactor(_DiscreteFactor):
                 if ref.name not in slices.latent:
                     observed.setdefault(ref, np.zeros(count, dtype=int))[places] = reader.cells(ref)
         return [numbers[slices.timeline.epochs], slices.needed[name], *observed.values()]
+
+    def evaluate(
+        self, parameters: Parameters, penalties: Penalties, columns: TableColumns
+    ) -> tuple[LogTable, tuple[()]]:
+        table, _ = super().evaluate(parameters, penalties, columns)
+        points = node_point_masses(self.slices, self.names[0], parameters, self.grid, columns.examples)
+        return (table if points is None else table._replace(densities=-np.broadcast_to(points, table.values.shape))), ()
 
     def _logs(self, parameters: Parameters, piece: int, at: RowIndex) -> Floats:
         if not self._tabular:

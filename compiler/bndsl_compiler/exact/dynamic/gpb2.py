@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Penalties
-from bndsl_compiler.exact.dynamic.factors import evidence_logs, node_logs
+from bndsl_compiler.exact.dynamic.factors import evidence_logs, node_logs, node_point_masses
 from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice, Prior
 from bndsl_compiler.exact.dynamic.logs import Logs, probabilities, run_logsumexp, runs_of
 from bndsl_compiler.exact.dynamic.parts import Part, handed_on, slot_states, state_number
@@ -133,7 +133,9 @@ class Lattice:
                 )
             else:
                 options = np.broadcast_to(node_logs(slices, name, parameters, states, rows), (1, len(rows)))
-            edge, state = np.nonzero(-np.inf < options.T)
+                if (points := node_point_masses(slices, name, parameters, states, rows)) is not None:
+                    options = options + 1j * points
+            edge, state = np.nonzero(-np.inf < options.real.T)
             parent, logs = parent[edge], logs[edge] + options[state, edge]
             states = {slot: values[edge] for slot, values in states.items()}
             if name in slices.latent:

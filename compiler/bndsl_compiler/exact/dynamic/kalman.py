@@ -9,6 +9,7 @@ vague prior costs a few square-root steps, and a model with exact observations k
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -27,11 +28,12 @@ from bndsl_compiler.exact.dynamic.two_slice import TwoSlice
 from bndsl_compiler.exact.kernels import kalman as kernels
 from bndsl_compiler.exact.kernels.compilation import run_kernel
 from bndsl_compiler.exact.kernels.gaussian import workspace
-from bndsl_compiler.exact.kernels.kalman import Backward, Carried, Spans, StateSpace, Trace
+from bndsl_compiler.exact.kernels.kalman import Backward, Carried, Equations, Spans, StateSpace, Steps, Trace
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.rows import Rows
 
 _OPERATIONS_PER_CALL = 2**30  # between calls, progress is shown and the user can interrupt
 _LATEST_SWITCH = 1000  # steps; a sequence that needs the square-root form for longer keeps it to the end
@@ -44,15 +46,15 @@ class Kalman:
         self.names = tuple(name for name in part.names if name in request.names)
         reported = list(dict.fromkeys(nodes.outgoing + nodes.wanted(request)))
         self.slots = tuple(nodes.slots[place] for place in reported)
-        places = {place: number for number, place in enumerate(nodes.observed)}
-        self.observed_as = np.array([places.get(place, -1) for place in reported], dtype=np.int64)
         self.size = 8.0 * count * (len(nodes.observed) + len(reported) + 2) ** 2
         if self.names:
             require_memory(self.size, f"smoothing the Gaussians of {count:,} steps")
-        self.model, self.bounds = StateSpacePlan(nodes, reported), slices.rows.sequence_bounds.astype(np.int64)
+        self.model = StateSpacePlan(nodes, reported)
 
     def run(self, parameters: Parameters, penalties: Penalties, listener: Listener) -> Outcome:
-        trace, rows = _Run(self, parameters).solve(smooth=bool(self.names) and self.request.smooth), self.slices.rows
+        rows, equations = self.slices.rows, self.model.equations(parameters)
+        run = Run(rows, self.model.steps, equations, partial(self.model.singular, equations), self.slice.size)
+        trace = run.solve(moments=bool(self.names), smooth=bool(self.names) and self.request.smooth)
         if self.names:
             weights = np.ones(rows.count) if rows.weights is None else rows.weights
             moments = trace.means.T[None], trace.covs.transpose(1, 2, 0)[None]
@@ -71,26 +73,38 @@ class Kalman:
         return {slot: drawn[:, place] for slot, place in own.items()}
 
 
-class _Run:
-    """The model's matrices for one set of parameters, and the passes over them."""
+class Run:
+    """The passes over a series, for one set of matrices. `rows` gives only the sequences and their places."""
 
-    def __init__(self, plan: Kalman, parameters: Parameters) -> None:
-        self.plan, self.steps, self.equations = plan, plan.model.steps, plan.model.equations(parameters)
-        self.n, self.m, self.w = plan.slice.size, len(plan.slice.observed), len(plan.slots)
-        self.starts, self.ends = plan.bounds[:-1], plan.bounds[1:]
+    def __init__(
+        self,
+        rows: Rows,
+        steps: Steps,
+        equations: Equations,
+        singular: Callable[[], Flags],
+        n: int,
+        start: Carried | None = None,
+    ) -> None:
+        """`start` is the state before each sequence, with a lower triangular square root. By default it is 0."""
+        self.rows, self.steps, self.equations, self.singular, self.start = rows, steps, equations, singular, start
+        self.n, self.m, self.w = n, len(equations.observed), len(equations.reported)
+        bounds = rows.sequence_bounds.astype(np.int64, copy=False)
+        self.starts, self.ends = bounds[:-1], bounds[1:]
         self.switches = self.starts
         (kinds, self.k, q), size = self.equations.input_weights.shape, self.m + self.w
         design, input_design, noise = (np.empty((kinds, rows, size)) for rows in (self.n, q, size))
-        self.state_space = StateSpace(design, input_design, noise, plan.observed_as)
+        places = {place: number for number, place in enumerate(equations.observed.tolist())}
+        observed_as = np.array([places.get(place, -1) for place in equations.reported.tolist()], dtype=np.int64)
+        self.state_space = StateSpace(design, input_design, noise, observed_as)
         operations, room = kinds * self.k * (self.k * (self.k + q) + size**2) // 2, np.empty((self.k, self.k + q))
         run_kernel(operations, kernels.solve_equations, self.equations, self.state_space, room)
 
-    def solve(self, smooth: bool) -> Trace:
-        """Return the filtered or the smoothed moments, and the log likelihoods."""
-        count, m, w = self.plan.slices.rows.count, self.m, self.w
-        kept = count if self.plan.names else 1
-        moments = np.empty((kept, w)), np.empty((kept, w, w)), np.empty((kept, m))
-        trace = Trace(np.empty(count), *moments, np.empty(kept, dtype=np.int32), np.empty((kept, m, m + w)))
+    def solve(self, moments: bool, smooth: bool) -> Trace:
+        """Return the log likelihoods and, if asked, the filtered or the smoothed moments."""
+        count, m, w = self.rows.count, self.m, self.w
+        kept = count if moments else 1
+        arrays = np.empty((kept, w)), np.empty((kept, w, w)), np.empty((kept, m))
+        trace = Trace(np.empty(count), *arrays, np.empty(kept, dtype=np.int32), np.empty((kept, m, m + w)))
         pending, track_rounding = None, False
         while True:
             state, backward = self._sqrt_filter(trace, smooth, track_rounding)
@@ -99,20 +113,21 @@ class _Run:
             if not track_rounding and trace.logliks.min() == -np.inf:
                 track_rounding = True  # it can only widen a point mass, so most series never need it
                 continue
-            require_possible(trace.logliks, self.plan.slices.rows)
+            require_possible(trace.logliks, self.rows)
             if not smooth or self._postponed(self._smooth(trace, state.matrix, backward)) is None:
                 return trace
 
     def _sqrt_filter(self, trace: Trace, smooth: bool, track_rounding: bool) -> tuple[Carried, Backward]:
         """Filter up to the switches. Return the state there, and the smoother's steps."""
-        n, lengths, state = self.n, self.switches - self.starts, self._zero_state()
+        n, lengths = self.n, self.switches - self.starts
+        state = Carried(*map(np.copy, self.start)) if self.start else self._zero_state()
         if self.switches is self.starts:
             return state, self._empty_backward(0)
         rows = int(lengths.sum()) * smooth
         require_memory(40.0 * rows * self.w**2, f"smoothing the Gaussians of {rows:,} steps")
         backward, tracked = self._empty_backward(rows), n * track_rounding
         rounding, work = np.zeros((len(lengths), tracked, tracked)), workspace(self.k, n, n, track_rounding)
-        model = self.equations, self.plan.model.singular(self.equations)
+        model = self.equations, self.singular()
         arguments = *model, state, rounding, trace, backward, lengths.cumsum() - lengths, work
         self._sweep(kernels.sqrt_kalman_filter, self.starts, self.switches, *arguments)
         return state, backward

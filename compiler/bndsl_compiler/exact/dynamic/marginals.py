@@ -75,26 +75,28 @@ def _changed(one: Floats | Moments, other: Floats | Moments) -> Flags:
 
 
 def _marginals(parameters: Parameters, targets: Sequence[Target], inference: Inference) -> RowMarginals:
-    answers = [_Answer(inference.slices, target) for target in targets]
+    answers = [Answer(inference.slices, target) for target in targets]
 
     def listener(belief: Belief) -> None:
         for answer in answers:
             if answer.target.name in belief.names:
                 answer.take(belief)
 
-    def count_listener(belief: Belief) -> None:
+    def numeric_listener(belief: Belief) -> None:
         for answer in answers:
             if answer.target.name in belief.names:
-                answer.take_count(belief, parameters)
+                answer.take_numeric(belief, parameters)
 
     outcome = inference.run(parameters, listener)
-    if counts := frozenset(target.name for target in targets if target.name in inference.slices.network.non_gaussian):
-        request = replace(inference.request, names=counts, families=True, mixtures=False)
-        Inference(inference.slices, request).run(parameters, count_listener)
+    if numeric := frozenset(t.name for t in targets if t.name in inference.slices.network.non_gaussian):
+        request = replace(inference.request, names=numeric, families=True, mixtures=False)
+        Inference(inference.slices, request).run(parameters, numeric_listener)
     return RowMarginals({answer.target.label: answer.result() for answer in answers}, *outcome[:2])
 
 
-class _Answer:
+class Answer:
+    """Collects one target's marginals from the beliefs."""
+
     def __init__(self, slices: TwoSlice, target: Target) -> None:
         self.slices, self.target = slices, target
         size = slices.size(Ref(target.name))
@@ -109,6 +111,10 @@ class _Answer:
     @cached_property
     def cov(self) -> Floats:
         return np.zeros((len(self.first), *self.first.shape))
+
+    @cached_property
+    def censored(self) -> Flags:
+        return self.slices.may_be_censored(self.target.name)
 
     def take(self, belief: Belief) -> None:
         if self.discrete:
@@ -136,19 +142,18 @@ class _Answer:
             return
         self.first[:, at], self.cov[..., at] = mean, cov
 
-    def take_count(self, belief: Belief, parameters: Parameters) -> None:
-        """Take a count's marginal from the posterior of its discrete parents."""
+    def take_numeric(self, belief: Belief, parameters: Parameters) -> None:
+        """Take the marginal of a numeric node that is not Gaussian, from the posterior of its discrete parents."""
         name, slices, tail, parts = self.target.name, self.slices, self.target.range, []
         for places, reader, (phase,) in slices.split([name], belief.at):
             missing = (slices.needed[name] & ~slices.observed[name][0])[reader.at]
-            if not (phase and missing.any()):
+            if not (phase and (missing | self.censored[reader.at]).any()):
                 parts.append((places, np.zeros((3, reader.count))))
                 continue
             states, weights = slices.states(phase, reader, belief.states, places), take_rows(belief.weights, places)
             total = weights.sum(axis=0)
-            mixture = numeric_mixture(
-                phase.family, parameters, states, reader, weights / np.fmax(total, 1e-300), missing
-            )
+            weights = weights / np.fmax(total, 1e-300)
+            mixture = numeric_mixture(phase.family, parameters, states, reader, weights, missing)
             moments = mixture.moments()
             probs = total * mixture.probability(tail) if tail else np.zeros(reader.count)
             parts.append((places, np.array([moments.mean[0], moments.cov[0, 0], probs])))
@@ -160,10 +165,11 @@ class _Answer:
         self.take(Belief((name,), belief.at, weights, {}, slots, mean[None, None], variance[None, None, None]))
 
     def result(self) -> Floats | Moments:
-        """Return the marginals, in which an observed value comes back exactly."""
+        """Return the marginals, in which an observed value comes back exactly unless it is censored."""
         name = self.target.name
         if name in self.slices.observed:
             observed, column = self.slices.observed[name], self.slices.rows.columns[name]
+            observed = observed & ~self.censored
             if self.discrete:
                 np.copyto(self.first, column == np.arange(len(self.first))[:, None], where=observed)
             elif self.target.range:

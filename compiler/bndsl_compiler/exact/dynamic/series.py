@@ -1,24 +1,33 @@
-"""The entry points for dynamic networks: likelihood, filtering, smoothing, forecasting and decoding."""
+"""The entry points for dynamic networks: likelihood, filtering, smoothing, forecasting and decoding.
+
+Where no exact engine applies, they try Laplace's method.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.decoding import decode_series
 from bndsl_compiler.exact.dynamic.description import describe_method
-from bndsl_compiler.exact.dynamic.e_step import SeriesExpectation
+from bndsl_compiler.exact.dynamic.e_step import ExactExpectation
 from bndsl_compiler.exact.dynamic.forecasting import extended
 from bndsl_compiler.exact.dynamic.logs import sums_by
 from bndsl_compiler.exact.dynamic.marginals import in_rows, row_marginals
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.static.errors import NotExact, NotExactInSeries
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
+
+if TYPE_CHECKING:
+    from bndsl_compiler.exact.laplace.e_step import LaplaceExpectation
 
 __all__ = [
     "SeriesExpectation",
@@ -26,25 +35,50 @@ __all__ = [
     "describe_method",
     "filter_series",
     "forecast_series",
+    "score_series",
     "series_logliks",
     "smooth_series",
 ]
 
 
+class SeriesExpectation:
+    """It is planned once, and called with the parameters of each EM step to return the expected statistics."""
+
+    def __init__(self, network: Network, rows: Rows) -> None:
+        self._step = _expectation(network, rows)
+        self.size = self._step.size
+
+    def __call__(self, parameters: Parameters) -> Statistics:
+        return self._step(parameters)
+
+
+def _expectation(network: Network, rows: Rows) -> ExactExpectation | LaplaceExpectation:
+    with suppress(NotExactInSeries):
+        return ExactExpectation(network, rows)
+    from bndsl_compiler.exact.laplace.e_step import LaplaceExpectation
+
+    return LaplaceExpectation(network, rows)
+
+
+def score_series(network: Network, parameters: Parameters, rows: Rows) -> RowMarginals:
+    """Return log p(y_t | y_1:t-1) for each row. By Laplace's method, only their sum over a sequence has a meaning."""
+    return _marginals(network, parameters, rows, (), False, np.zeros(rows.count, bool))
+
+
 def series_logliks(network: Network, parameters: Parameters, rows: Rows) -> tuple[Floats, str]:
-    """Return log p(y_t | y_1:t-1) for each row, and the name of the approximation, if there is one."""
-    found = row_marginals(network, parameters, rows, (), False, np.zeros(rows.count, bool))
+    """Return the rows' log likelihoods, and the name of the approximation, if there is one."""
+    found = score_series(network, parameters, rows)
     return found.logliks, found.approximate
 
 
 def filter_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Return the filtered marginals p(z_t | y_1:t) of the targets in each row."""
-    return row_marginals(network, parameters, _unweighted(rows), targets, False, np.ones(rows.count, bool))
+    return _marginals(network, parameters, _unweighted(rows), targets, False, np.ones(rows.count, bool))
 
 
 def smooth_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Return the smoothed marginals p(z_t | y_1:T) of the targets in each row."""
-    return row_marginals(network, parameters, _unweighted(rows), targets, True, np.ones(rows.count, bool))
+    return _marginals(network, parameters, _unweighted(rows), targets, True, np.ones(rows.count, bool))
 
 
 def forecast_series(
@@ -53,7 +87,7 @@ def forecast_series(
     """Return the marginals of the steps ahead, sequence after sequence, and the `logliks` of the data's own rows."""
     longer, ahead, origins = extended(network, rows, {target.name for target in targets}, horizon)
     try:
-        found = row_marginals(network, parameters, longer, targets, False, ahead)
+        found = _marginals(network, parameters, longer, targets, False, ahead)
     except NotExactInSeries as refusal:
         if not ahead[refusal.row]:
             raise
@@ -64,7 +98,17 @@ def forecast_series(
         message = f"{refusal.cause.message} in the steps ahead"
         raise NotExact(replace(refusal.cause, message=message, hint=hint)) from None
     marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
-    return RowMarginals(marginals, sums_by(origins, found.logliks * ~ahead, rows.count), found.approximate)
+    return replace(found, marginals=marginals, logliks=sums_by(origins, found.logliks * ~ahead, rows.count))
+
+
+def _marginals(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], smooth: bool, asked: Flags
+) -> RowMarginals:
+    with suppress(NotExactInSeries):
+        return row_marginals(network, parameters, rows, targets, smooth, asked)
+    from bndsl_compiler.exact.laplace.marginals import laplace_marginals
+
+    return laplace_marginals(network, parameters, rows, targets, smooth, asked)
 
 
 def _unweighted(rows: Rows) -> Rows:

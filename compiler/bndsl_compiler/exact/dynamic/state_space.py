@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +13,26 @@ from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
 from bndsl_compiler.exact.dynamic.structure import Phase
 from bndsl_compiler.exact.gaussian.systems import group_rows, noise_penalty
 from bndsl_compiler.exact.kernels.kalman import Equations, Steps
-from bndsl_compiler.exact.node_scope import States, case_numbers, component_refs, noise_cov_sqrts, term_coefficient
+from bndsl_compiler.exact.node_scope import (
+    States,
+    case_numbers,
+    component_refs,
+    noise_cov_sqrts,
+    noise_factor_sqrt,
+    term_coefficient,
+)
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Argument, Case, Expression, Ref, Term
+from bndsl_compiler.ir.network import (
+    Argument,
+    Case,
+    Expression,
+    Operation,
+    Ref,
+    StepNumber,
+    Term,
+    expression_parameters,
+)
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 
 _NOISE = -1  # stands for the noise among the numbers of a case's terms
@@ -35,7 +52,7 @@ class _Block(NamedTuple):
 
     source: Term | Argument
     states: States  # each (kinds,)
-    scales: Floats | None  # (kinds, 1, 1)
+    scales: Floats | Callable[[Parameters], Floats] | None  # (kinds, 1, 1), or a square root of a noise's matrix
     entries: Ints  # (kinds, size, width), in the flattened array
 
 
@@ -96,12 +113,15 @@ class StateSpacePlan:
                 total[reader.at] += noise_penalty(phase.family, penalties, states) * counted[reader.at]
         return total
 
-    def _kinds_of_steps(self, factors: Sequence[dict[int, Floats]]) -> Ints:
+    def _kinds_of_steps(self, factors: Sequence[dict[int, Expression]]) -> Ints:
         """Return the kind of each step, given the factors that `_read` found for each line."""
         slices = self._nodes.slices
         keys = [self._spread(line, states) for line in self._lines for states in line.states.values()]
         for line, own in zip(self._lines, factors, strict=True):
-            keys += [self._spread(line, np.unique(values, return_inverse=True)[1]) for values in own.values()]
+            leaves = dict.fromkeys(leaf for factor in own.values() for leaf in _leaves(factor))
+            keys += [self._spread(line, np.unique(line.reader.evaluate(x), return_inverse=True)[1]) for x in leaves]
+            if leaves:
+                keys.append(self._spread(line, self._needed(line, line.reader)))
         kinds = group_rows([slices.timeline.epochs, *keys], slices.rows.count)[1] if keys else slices.timeline.epochs
         return kinds.astype(np.int32, copy=False)
 
@@ -112,7 +132,10 @@ class StateSpacePlan:
         else:
             values = noise_cov_sqrts(self._network, source, entries.shape[1], parameters)
             values = values[tuple(states[ref] for ref in source.indexes)] if source.indexes else values
-        return values if scales is None else values * scales
+        if scales is None:
+            return values
+        scales = scales(parameters) if callable(scales) else scales
+        return values * scales if scales.shape[-1] == 1 else scales @ values
 
     def _lines_of(self, name: str) -> Iterator[_Line]:
         slices = self._nodes.slices
@@ -129,32 +152,45 @@ class StateSpacePlan:
                     own = Reader(slices.rows, rows)
                     yield _Line(phase, case, own, slices.states(phase, own, {}))
 
-    def _read(self, line: _Line) -> dict[int, Floats]:
-        """Fill in the line's inputs. Return the factors of its weights and its noise, by the number of the term."""
-        phase, case, reader, _ = line
-        slices, factors = self._nodes.slices, {}
-        needed, noise = slices.needed[phase.family.variable.name][reader.at], case.distribution.noise
-        if noise.factor is not None:
-            factors[_NOISE] = np.sqrt(reader.multiplier(noise.factor, case.span, needed))
+    def _read(self, line: _Line) -> dict[int, Expression]:
+        """Fill in the line's inputs. Return the factors that go into the matrices, by the number of the term."""
+        _, case, reader, _ = line
+        slices, noise = self._nodes.slices, case.distribution.noise
+        factors = {} if noise.factor is None else {_NOISE: noise.factor}
         for number, term in enumerate(case.distribution.terms):
-            factor = None if term.factor is None else reader.evaluate(term.factor, term.span, needed)
-            if term.parent and term.parent.name in slices.latent:
-                if factor is not None:
-                    factors[number] = factor
-            elif term.parent or factor is not None:
+            hidden = term.parent and term.parent.name in slices.latent
+            if term.factor is not None and (hidden or _has_parameters(term.factor)):
+                factors[number] = term.factor
+            factor = None if number in factors else term.factor
+            if not hidden and (term.parent or factor is not None):
+                scale = 1.0 if factor is None else reader.evaluate(factor, term.span, self._needed(line, reader))
                 for ref in self._parents(term):
-                    column = self._inputs.setdefault((ref, term.factor), np.zeros(slices.rows.count))
-                    column[reader.at] = (reader.cells(ref) if ref else 1.0) * (1.0 if factor is None else factor)
+                    column = self._inputs.setdefault((ref, factor), np.zeros(slices.rows.count))
+                    column[reader.at] = (reader.cells(ref) if ref else 1.0) * scale
         return factors
 
-    def _place(self, line: _Line, factors: dict[int, Floats], kinds: Ints) -> None:
+    def _needed(self, line: _Line, reader: Reader) -> Flags:
+        return self._nodes.slices.needed[line.phase.family.variable.name][reader.at]
+
+    def _scales(self, case: Case, number: int, reader: Reader, needed: Flags, parameters: Parameters) -> Floats:
+        if number == _NOISE:
+            return noise_factor_sqrt(case, parameters, reader, needed)
+        term = case.distribution.terms[number]
+        assert term.factor is not None
+        return reader.evaluate(term.factor, term.span, needed, parameters)[:, None, None]
+
+    def _place(self, line: _Line, factors: dict[int, Expression], kinds: Ints) -> None:
         """Plan the blocks of a line, whose rows are of these `kinds`."""
-        phase, case, _, states = line
+        phase, case, reader, states = line
         places, k = self._nodes.places, self._k
-        chosen = group_rows([kinds], len(kinds))[0]  # one row of each kind
+        chosen = np.sort(group_rows([kinds], len(kinds))[0])  # one row of each kind
         present = kinds[chosen].astype(np.int64)
         states = {ref: own[chosen] for ref, own in states.items()}
-        scales = {key: np.broadcast_to(own, len(kinds))[chosen, None, None] for key, own in factors.items()}
+        scales: dict[int, Floats | Callable[[Parameters], Floats]] = {}
+        for number, factor in factors.items():
+            examples = Reader(reader.rows, reader.indexes()[chosen])
+            evaluated = partial(self._scales, case, number, examples, self._needed(line, examples))
+            scales[number] = evaluated if _has_parameters(factor) else evaluated({})
         first, size = places[Ref(phase.family.variable.name, component=0)], phase.family.variable.size
         rows = present[:, None, None] * k + np.arange(first, first + size)[:, None]  # of the stacked matrices
         inputs = list(self._inputs)
@@ -169,13 +205,25 @@ class StateSpacePlan:
                 columns = (places[phase.slots[ref]] for ref in component_refs(self._network, term.parent))
                 self._weights.append(_Block(term, states, scales.get(number), entries(k, columns)))
             else:
-                columns = (inputs.index((ref, term.factor)) for ref in self._parents(term))
-                self._input_weights.append(_Block(term, states, None, entries(self._q, columns)))
+                factor = None if number in factors else term.factor
+                columns = (inputs.index((ref, factor)) for ref in self._parents(term))
+                self._input_weights.append(_Block(term, states, scales.get(number), entries(self._q, columns)))
 
     def _parents(self, term: Term) -> Sequence[Ref | None]:
         return component_refs(self._network, term.parent) if term.parent else [None]
 
-    def _spread(self, line: _Line, labels: Ints) -> Ints:
+    def _spread(self, line: _Line, labels: Ints | Flags) -> Ints:
         whole = np.zeros(self._nodes.slices.rows.count, dtype=np.int64)
         whole[line.reader.at] = labels
         return whole
+
+
+def _has_parameters(factor: Expression) -> bool:
+    return any(expression_parameters(factor))
+
+
+def _leaves(factor: Expression) -> Iterator[Ref | StepNumber]:
+    if isinstance(factor, Operation):
+        yield from (leaf for operand in factor.operands for leaf in _leaves(operand))
+    elif isinstance(factor, Ref | StepNumber):
+        yield factor

@@ -113,9 +113,9 @@ def test_both_modes_give_the_same_bits(name):
 def test_a_vague_start_costs_only_a_few_square_root_steps(start, most):
     network, parameters = model(MODELS["level"], p=start, a=1, q=1, r=1)
     rows = drawn(network, parameters, [300, 200], holes=0.1)
-    runs, solve = [], kalman._Run.solve
+    runs, solve = [], kalman.Run.solve
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kalman._Run, "solve", lambda run, smooth: runs.append(run) or solve(run, smooth))
+        patch.setattr(kalman.Run, "solve", lambda run, **options: runs.append(run) or solve(run, **options))
         smooth_series(network, parameters, rows, targets("X", "Y"))
     assert (runs[0].switches - runs[0].starts).max() <= most
 

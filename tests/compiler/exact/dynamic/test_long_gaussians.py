@@ -100,7 +100,7 @@ def test_learning_is_the_same_on_covariances_and_on_square_roots(monkeypatch):
     for failing in False, True:
         if failing:  # at the first step, after which the square-root form is kept to the end
             monkeypatch.setattr(kalman, "_LATEST_SWITCH", 0)
-            monkeypatch.setattr(kalman._Run, "_covariance_filter", lambda run, *_: np.where(run.switches, -1, 0))
+            monkeypatch.setattr(kalman.Run, "_covariance_filter", lambda run, *_: np.where(run.switches, -1, 0))
         fits.append(learn(network, parameters, rows, LearnOptions(1, tolerance=0), np.random.default_rng(0)))
     for name, value in fits[0].parameters.items():
         assert_allclose(value, fits[1].parameters[name], rtol=1e-7, atol=1e-9)

@@ -1,0 +1,1 @@
+"""Laplace's method, corrected by importance sampling, for series with likelihood nodes below hidden Gaussians."""
