@@ -150,4 +150,4 @@ def test_reasons_for_having_none(monkeypatch):
     monkeypatch.setattr(module, "_BUDGET", 0)
     errors = fitted("y ~ N(m, v)", {"y": y})[1]
     assert "too long" in errors.reason
-    assert np.isnan(errors.values["m"])
+    assert np.isnan(errors.values["v"])

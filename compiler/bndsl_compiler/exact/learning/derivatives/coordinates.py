@@ -47,6 +47,18 @@ class Chart:
         """Flag the parameter's entries whose own coordinates are flagged."""
         return np.append(flags, False)[self._ids].reshape(self.parameter.shape)
 
+    def coordinates(self, flags: Flags) -> Flags:
+        """Flag the coordinates of the flagged entries."""
+        shaped = np.broadcast_to(flags.reshape(len(self._ids), -1), (len(self._ids), self._ids[0].size))
+        return np.isin(np.arange(len(self.origin)), self._ids.reshape(shaped.shape)[shaped])
+
+    def jacobian(self) -> Floats:
+        """Return the derivatives of the entries at the origin, (coordinates, entries)."""
+        moved = self.origin + 1j * _COMPLEX_STEP * np.eye(len(self.origin))
+        return (
+            np.array([self.value(point).imag for point in moved]).reshape(len(moved), self._value.size) / _COMPLEX_STEP
+        )
+
     def _filled(self, point: Floats) -> Floats:
         return np.where(self._ids >= 0, np.append(point, 0.0)[self._ids], self._position)
 

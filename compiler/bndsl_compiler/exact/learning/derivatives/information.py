@@ -14,13 +14,13 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates
 from bndsl_compiler.exact.learning.derivatives.surface import Surface
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
 
 # In units of the coordinates' rough standard errors.
-_STEP, _STEP_UNDER_NOISE = 3e-4, 0.03
+_STEP, _STEP_IF_APPROXIMATE, _STEP_OF_DIFFERENCES = 3e-4, 0.01, 0.03
 _GRADIENT_STEP = 1e-4
-_WEAK = 1e-3  # an eigenvalue that is measured again
+_WEAK, _WEAK_IF_EXACT = 1e-3, 1e-8  # a smaller eigenvalue is measured again
 _LEAST, _LEAST_IN_A_REGRESSION = 1e-10, 1e-20  # a smaller eigenvalue is rounding error
 _MOST_NEWTON_STEPS = 3
 
@@ -34,23 +34,42 @@ class Inverse(NamedTuple):
 
 
 class Information:
-    """Measures the information among the coordinates in `groups`, each of shape (blocks, size). The others are held."""
+    """Measures the information among the coordinates in `groups`, each of shape (blocks, size). The others are held.
 
-    def __init__(self, surface: Surface, coordinates: Coordinates, units: Floats, groups: Sequence[Ints]) -> None:
+    `exact` is the result of `Surface.exact_information`. It covers all of a group or none.
+    """
+
+    def __init__(
+        self,
+        surface: Surface,
+        coordinates: Coordinates,
+        units: Floats,
+        groups: Sequence[Ints],
+        exact: tuple[Flags, Floats] | None = None,
+    ) -> None:
         self._surface, self._coordinates, self._groups = surface, coordinates, groups
         self._units = np.zeros(len(units))
         for blocks in groups:
             self._units[blocks] = units[blocks]
+        self._exact: dict[int, Floats] = {}  # by the number of the group
+        for number, blocks in enumerate(groups):
+            if exact and exact[0][blocks].all():
+                places, own = (exact[0].cumsum() - 1)[blocks], units[blocks]
+                self._exact[number] = exact[1][places[..., None], places[:, None]] * own[..., None] * own[:, None]
         self._differenced = bool(self._units[coordinates.of(surface.differenced)].any())
-        self._step = _STEP_UNDER_NOISE if self._differenced or surface.approximate else _STEP
+        self._step = (
+            _STEP_OF_DIFFERENCES if self._differenced else _STEP_IF_APPROXIMATE if surface.approximate else _STEP
+        )
 
     def matrices(self, point: Floats, accurate: bool = True) -> list[Floats]:
         """Return the information of each group, in the units."""
         axes = [np.broadcast_to(np.eye(blocks.shape[1]), (*blocks.shape, blocks.shape[1])) for blocks in self._groups]
+        axes = [own[..., :0] if number in self._exact else own for number, own in enumerate(axes)]
         if self._differenced and accurate:
             found = self._extrapolated(point, axes)[0]
         else:
             found = self._products(point, axes, self._step)
+        found = [self._exact.get(number, own) for number, own in enumerate(found)]
         return [np.nan_to_num(own + own.mT) / 2 for own in found]
 
     def inverse(self, point: Floats, regression: bool = False) -> list[Inverse]:
@@ -63,15 +82,17 @@ class Information:
                 slopes = np.nan_to_num(self._gradient(point, _GRADIENT_STEP))
             # Beside a curved ridge the gradient makes a false curvature of its own size, so it is removed first.
             floors = [least + np.linalg.norm(slopes[blocks], axis=1, keepdims=True) for blocks in self._groups]
-            doubts = (
-                (own[:, :1] < 10 * floor) & (floor > 1e-7) for (own, _), floor in zip(spectra, floors, strict=True)
-            )
+            pairs = zip(spectra, floors, strict=True)
+            doubts = ((own[:, :1] < 10 * floor) & (floor > 1e-7) for (own, _), floor in pairs)
             if not (remaining and any(map(np.any, doubts))):
                 break
             point = point + self._newton_step(slopes, spectra)
         lengths = [np.maximum(own, 1e-14 if regression else (self._step / 3) ** 2) ** -0.5 for own, _ in spectra]
         bases = [vectors * length[:, None] for (_, vectors), length in zip(spectra, lengths, strict=True)]
-        weak = [basis[..., : (own < _WEAK).sum(axis=1).max()] for basis, (own, _) in zip(bases, spectra, strict=True)]
+        counts = [
+            (own < (_WEAK_IF_EXACT if n in self._exact else _WEAK)).sum(axis=1) for n, (own, _) in enumerate(spectra)
+        ]
+        weak = [basis[..., : count.max()] for basis, count in zip(bases, counts, strict=True)]
         parts = zip(self._groups, bases, lengths, floors, *self._extrapolated(point, weak), strict=True)
         return [self._inverted(*part) for part in parts]
 

@@ -73,13 +73,16 @@ def standard_errors(
     errors |= {
         parameter.name: _multinomial(parameter, values[parameter.name], own) for parameter, own in counts.items()
     }
-    held = {parameter.name for parameter in counts} | _irregular(network)
+    held = {parameter.name for parameter in counts}
     declared = {
         name: replace(p, free=np.zeros_like(p.free)) if name in held else p for name, p in network.parameters.items()
     }
     coordinates = Coordinates(declared, values)
-    labels = _block_labels(surface, coordinates)
+    labels, exact = _block_labels(surface, coordinates), surface.exact_information(coordinates)
+    if exact:
+        labels = 2 * labels + exact[0]
     skipped = _cost(surface, coordinates, np.bincount(labels)[labels]) > _BUDGET
+    skipped &= ~exact[0] if exact else True
     reason = ""
     if names := [name for name, span in coordinates.spans.items() if skipped[span].any()]:
         reason = f"The standard errors of {listing(names)} were not computed, since that would take too long."
@@ -87,8 +90,9 @@ def standard_errors(
     if not skipped.all():
         surface, units, _ = at_maximum(surface, coordinates, ~skipped)
         regression = surface.complete and not is_nonlinear(network, values)
-        groups = list(_groups(np.where(units > 0, labels, -1)))
-        inverses = Information(surface, coordinates, units, groups).inverse(coordinates.origin, regression)
+        labels, known = np.where(units > 0, labels, -1), exact[0] if exact else np.zeros(len(labels), dtype=bool)
+        groups = [*_groups(np.where(known, labels, -1)), *_groups(np.where(known, -1, labels))]
+        inverses = Information(surface, coordinates, units, groups, exact).inverse(coordinates.origin, regression)
         found = _delta_method(coordinates, units, inverses, unidentified)
         errors |= {name: own for name, own in found.items() if name not in held}
     return StandardErrors(errors, reason, surface.approximate, coordinates, inverses, counts)
@@ -110,12 +114,6 @@ def _multinomial(parameter: Parameter, value: Floats, counts: Floats) -> Floats:
     rest = shares.sum(axis=1, keepdims=True) - shares
     variances = shares * rest / counts.sum(axis=1, keepdims=True)
     return from_table_rows(parameter, np.sqrt(np.where((counts > 0) & (rest > 0), variances, np.nan)))
-
-
-def _irregular(network: Network) -> set[str]:
-    """Return the parameters that set a variable's support, whose maximum is on the boundary of what the rows allow."""
-    cases = (case for case in all_cases(network) if case.distribution.family == "Uniform")
-    return with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
 
 
 def _block_labels(surface: Surface, coordinates: Coordinates) -> Ints:

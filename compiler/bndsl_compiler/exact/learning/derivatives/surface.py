@@ -19,6 +19,7 @@ import numpy as np
 from bndsl_compiler.exact.gaussian.matrices import covariance_sqrt
 from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates, Slopes
 from bndsl_compiler.exact.learning.em.gradient import coefficient_gradients, gradient, transforms_of
+from bndsl_compiler.exact.learning.m_step import scales
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Problem
 from bndsl_compiler.exact.learning.m_step.tables import table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances, penalised, summed
@@ -40,6 +41,7 @@ from bndsl_grammar.diagnostics import Error, error
 
 _PROBE_FALL = 0.01  # of the objective, over which a curvature is measured
 _MOST_PROBES = 24
+_MOST_DENSE = 1500  # unknowns in one matrix
 _NEAR_BOUNDARY = 1e-4  # the most that the objective falls when a coordinate on the boundary is halved
 
 
@@ -132,6 +134,30 @@ class Surface:
             units[place] = self._probed(coordinates, point, place, value)
         return units
 
+    def at_limit(self, coordinates: Coordinates) -> Flags:
+        """Flag the coordinates of a shape that has run off towards another family, and the bounds of a `Uniform`."""
+        flags = coordinates.of(set(self._maximiser.bounds))
+        for name, entries in self._maximiser.unknowns.at_limit(coordinates.values(coordinates.origin)).items():
+            if name in coordinates.charts:
+                flags[coordinates.spans[name]] = coordinates.charts[name].coordinates(entries)
+        return flags
+
+    def exact_information(self, coordinates: Coordinates) -> tuple[Flags, Floats] | None:
+        """Return the coordinates whose information at a maximum the M step knows, and that matrix.
+
+        They are those that it solves for together, if the rows are complete and no variance changes their maximum.
+        """
+        maximiser, unknowns = self._maximiser, self._maximiser.unknowns
+        if not self._problem or self._derived or maximiser.alternates or not 0 < unknowns.count <= _MOST_DENSE:
+            return None
+        values, known = coordinates.values(coordinates.origin), coordinates.of(set(unknowns.ids))
+        jacobian, places = np.zeros((unknowns.count + 1, known.sum())), known.cumsum() - 1
+        for name, ids in unknowns.ids.items():
+            chart, span = coordinates.charts[name], coordinates.spans[name]
+            rate = scales.slope(chart.parameter.kind, values[name])
+            jacobian[ids.ravel(), places[span][:, None]] = chart.jacobian() / np.where(rate > 0, rate, np.inf).ravel()
+        return known, jacobian[:-1].T @ maximiser.information(self._problem, values) @ jacobian[:-1]
+
     def _probed(self, coordinates: Coordinates, point: Floats, place: int, value: float) -> float:
         """Search for a step over which the objective's second difference is small, but well above rounding."""
         wanted, step, limit = max(_PROBE_FALL, 1e-8 * abs(value)), 0.01 * abs(point[place]) or 0.01, math.inf
@@ -191,7 +217,7 @@ class Surface:
         return -math.inf, {}
 
     def _by_identity(self, problem: Problem, values: Parameters) -> Iterator[tuple[str, Slopes]]:
-        """Yield the slopes in the values themselves. EM's are in square roots, or in a matrix's Cholesky factor."""
+        """Yield the slopes in the values themselves. EM's are in square roots, logs or Cholesky factors."""
         maximiser = self._maximiser
         learned = {name: p for name, p in maximiser.learned.items() if name not in self.differenced}
         matrices = {name for name, p in learned.items() if p.kind is Kind.VARIANCE and len(p.own_axes) == 2}
@@ -207,11 +233,16 @@ class Surface:
         found = gradient(maximiser, transforms, problem, values, coefficient_gradients(maximiser, problem, values))
         for name, (slope, scale) in found.items():
             parameter, value = learned[name], values[name]
-            if parameter.kind.is_variance:
-                slope, scale = (np.diagonal(own, axis1=1, axis2=2) for own in (slope, scale))
-            if parameter.kind not in (Kind.COEFFICIENT, Kind.STD):
-                value = table_rows(parameter, value) if parameter.kind.is_probability else value.reshape(slope.shape)
-                rate = 0.5 / np.sqrt(np.where(value > 0, value, np.inf))
+            if name in maximiser.unknowns.scaled:
+                rate = scales.slope(parameter.kind, value).reshape(slope.shape)
+                slope, scale = (own / np.where(rate > 0, rate, np.inf) for own in (slope, scale))
+                if parameter.kind is Kind.PROBABILITY:
+                    slope, scale = (np.stack([0 * own, own], axis=1) for own in (slope, scale))
+            elif parameter.kind is not Kind.COEFFICIENT and name not in maximiser.bounds:
+                if parameter.kind.is_variance:
+                    slope, scale = (np.diagonal(own, axis1=1, axis2=2) for own in (slope, scale))
+                roots = table_rows(parameter, value) if parameter.kind.is_probability else value.reshape(slope.shape)
+                rate = 1.0 if parameter.kind is Kind.STD else 0.5 / np.sqrt(np.where(roots > 0, roots, np.inf))
                 slope, scale = slope * rate, scale * rate
             yield name, (slope, scale * scale * (len(scale) if parameter.tied else 1))
 
@@ -226,7 +257,7 @@ def at_maximum(surface: Surface, coordinates: Coordinates, wanted: Flags | bool 
     """Find which of the `wanted` coordinates are on the boundary at their origin."""
     origin = coordinates.origin
     units = surface.units(coordinates, origin) * wanted
-    boundary = coordinates.bounded & (origin == 0)
+    boundary = (coordinates.bounded & (origin == 0)) | surface.at_limit(coordinates)
     variances = coordinates.of({name for name, p in coordinates.declared.items() if p.kind.is_variance})
     # As a variance vanishes, so does its unit. Anything else is far from the boundary if many units away.
     near = (np.abs(origin) < 3 * units) | (variances & (not surface.complete))

@@ -22,15 +22,17 @@ _LOOSE = 0.1  # the weight of an equation that often holds only within some powe
 _DEFAULT = 1e-4  # the weight of a size of 1, which decides what nothing else does
 
 
-def magnitudes(network: Network, supplied: Parameters, rows: Rows) -> dict[str, float]:
-    """Return a typical absolute value for each parameter."""
+def magnitudes(network: Network, supplied: Parameters, rows: Rows) -> tuple[dict[str, float], dict[str, Floats]]:
+    """Return a typical absolute value for each parameter, and the values of any input from which it is subtracted."""
     system = _System(network, supplied, rows)
     for node, cases in network.nodes.items():
         for case in cases:
             system.add_case(node, case)
     equations = np.array(system.equations)
     logs = np.linalg.lstsq(equations[:, :-1], -equations[:, -1])[0]
-    return {name: math.exp(logs[place]) for name, place in system.places.items() if isinstance(name, str)}
+    return {
+        name: math.exp(logs[place]) for name, place in system.places.items() if isinstance(name, str)
+    }, system.locations
 
 
 def _log_size(values: Floats) -> float | None:
@@ -49,6 +51,7 @@ class _System:
         self._identity = np.eye(len(unknowns) + 1)
         self._one = np.zeros(len(unknowns) + 1)
         self.equations = list(_DEFAULT * self._identity[:-1])
+        self.locations: dict[str, Floats] = {}
         self._known: dict[str, Floats | None] = {}
 
     def add_case(self, node: str, case: Case) -> None:
@@ -91,12 +94,11 @@ class _System:
                 if name not in self._known:
                     self._known[name] = self._of_parameter(name)
                 return self._known[name]
-            case Ref(name):
-                if name in self._rows.columns and (size := self._constant(self._rows.columns[name])) is not None:
-                    return size
-                return self._identity[self.places[Ref(name)]] if name in self._network.nodes else None
-            case StepNumber():
-                return self._constant(np.diff(self._rows.sequence_bounds) / 2)
+            case Ref() | StepNumber():
+                if (column := self._column(expression)) is not None:
+                    return self._constant(column)
+                place = self.places.get(Ref(expression.name)) if isinstance(expression, Ref) else None
+                return None if place is None else self._identity[place]
         return self._constant(np.array(expression))
 
     def _of_parameter(self, name: str) -> Floats | None:
@@ -107,9 +109,29 @@ class _System:
             return self._one
         return self._identity[self.places[name]] if np.isnan(value).any() else self._constant(value)
 
+    def _located(self, left: Expression, right: Expression) -> Floats | None:
+        """Return the input's values in a difference such as `x - midpoint`, which has the size of their spread."""
+        entry, other = (left, right) if isinstance(left, Entry) else (right, left)
+        if not isinstance(entry, Entry) or (column := self._column(other)) is None:
+            return None
+        self.locations[entry.parameter] = column
+        return column
+
+    def _column(self, expression: Expression) -> Floats | None:
+        if isinstance(expression, StepNumber):
+            return np.arange(1.0, np.diff(self._rows.sequence_bounds).max() + 1)
+        if not isinstance(expression, Ref) or expression.name not in self._rows.columns:
+            return None
+        column = self._rows.columns[expression.name]
+        column = column if expression.component is None else column[expression.component]
+        return column[np.isfinite(column)] if np.isfinite(column).any() else None
+
     def _of_operation(self, operator: str, operands: tuple[Expression, ...]) -> Floats | None:
         sizes = [self._size(operand) for operand in operands]
         known = [size for size in sizes if size is not None]
+        if operator == "-" and (column := self._located(*operands)) is not None:
+            self._equate(*sizes)
+            return self._constant(column - np.median(column))
         if operator in ("+", "-", "list"):
             for size in known[1:] if operator != "list" else ():
                 self._equate(size, known[0])

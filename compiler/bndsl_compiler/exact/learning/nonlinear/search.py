@@ -34,6 +34,7 @@ from bndsl_grammar.diagnostics import Error, error, listing
 _LEAST_STARTS, _LEAST_WITH_STATES, _MOST_STARTS = 3, 5, 24
 _MOST_FAILURES = 3  # with no success
 _RUN_STEPS, _RUN_TOLERANCE = (50, 100, 200), 1e-4  # of a run during the search
+_MOST_STEPS = 1000  # of all runs together
 _SAME = 0.01  # objectives that are nearer belong to one maximum
 _MOST_ROWS = 1e4  # as for EM's tolerance
 _BARRIERS = (1e-1, 1e-3, 1e-5, 1e-7)
@@ -152,6 +153,8 @@ class _Search:
             return self._count >= _MOST_FAILURES * (1 + 2 * bool(self._starts.hidden))
         least = _LEAST_WITH_STATES if self._has_states else _LEAST_STARTS
         unanimous = self._arrivals == len(self.runs)
+        if self._count >= least and sum(len(run.trace) for run, _ in self.runs) > _MOST_STEPS:
+            return True
         return self._count >= _MOST_STARTS or (self._count >= least * (2 - unanimous) and self._arrivals > 1)
 
     def _begun(self, values: Parameters) -> Ascent:
@@ -224,6 +227,7 @@ class _Search:
         assert self._surface
         coordinates, sources = Coordinates(self._network.parameters, values), expression_sources(self._network)
         _, units, boundary = at_maximum(self._surface, coordinates)
+        limits = self._surface.at_limit(coordinates)
         for name, chart in coordinates.charts.items():
             parameter, span = chart.parameter, coordinates.spans[name]
             bound, uninformed = (
@@ -233,8 +237,9 @@ class _Search:
                 for flags in (boundary, (units == 0) & ~boundary)
             )
             if bound and (parameter.ordered or not parameter.kind.is_probability):
-                where = "equal to the entry before" if parameter.ordered else "at 0"
-                yield Note(f"The maximum has {bound} {where}, on the boundary.", {name: WHOLE})
+                zero = not limits[span].any()
+                where = " equal to the entry before," if parameter.ordered else " at 0," if zero else ""
+                yield Note(f"The maximum has {bound}{where} on the boundary.", {name: WHOLE})
             if uninformed and name in sources:
                 yield Note(f"No row informs {uninformed}, so `learn` left what it started from.", {name: WHOLE})
 

@@ -36,7 +36,7 @@ from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_grammar.diagnostics import Error, error, listing
 
-_CANDIDATES = 4  # valid ones, of which each start is the best
+_CANDIDATES = 6  # valid ones, of which each start is the best
 _MOST_DRAWS = 100
 _SPREAD = 1.5  # of the log of a drawn value
 _NEGATIVE = 0.3  # the chance that a drawn coefficient is
@@ -49,7 +49,8 @@ class NonlinearStarts:
     def __init__(self, network: Network, supplied: Parameters, rows: Rows, rng: np.random.Generator) -> None:
         self._network, self._supplied, self._rows, self._rng = network, supplied, rows, rng
         declared = network.parameters
-        self._read, self._sizes = read_parameters(network), magnitudes(network, supplied, rows)
+        self._read = read_parameters(network)
+        self._sizes, self._locations = magnitudes(network, supplied, rows)
         self.unset = [name for name in self._sizes if declared[name].any_free and np.isnan(supplied[name]).any()]
         self._inner = inner_parameters(network).intersection(self.unset)
         self._shared = expression_sources(network).intersection(self.unset) - self._inner  # also read directly
@@ -146,6 +147,11 @@ class NonlinearStarts:
         if not central:
             values *= np.exp(rng.normal(0, _SPREAD))
             values *= np.where(rng.random(own) < _NEGATIVE * (parameter.kind is Kind.COEFFICIENT), -1, 1)
+        if parameter.name in self._locations and parameter.kind is Kind.COEFFICIENT:
+            # The level passes the ends of the data at times, since a threshold may lie outside it.
+            column, level = self._locations[parameter.name], 0.5 if central else rng.uniform(-0.15, 1.15)
+            levels = level + rng.normal(0, 0.02, values.shape)
+            values = np.quantile(column, levels.clip(0, 1)) + np.ptp(column) * (levels - levels.clip(0, 1))
         if parameter.kind.is_variance and own:
             values = values.mean(axis=tuple(range(1, values.ndim)), keepdims=True) * (np.eye(*own) if own[1:] else 1)
         return np.broadcast_to(values, (cells, *own)).reshape(parameter.shape) * learned_entries(parameter)

@@ -55,6 +55,20 @@ def inner_parameters(network: Network) -> set[str]:
     return expression_sources(network) - plain
 
 
+def amplitudes(network: Network) -> set[str]:
+    """Return the coefficients of the terms that have a parameter in an exponential or a power."""
+
+    def grows(expression: Expression | None) -> bool:
+        if not isinstance(expression, Operation) or expression.operator not in ("exp", "^", "*", "/"):
+            return False
+        if expression.operator in ("exp", "^"):
+            return any(expression_parameters(expression.operands[-1]))
+        return any(map(grows, expression.operands))
+
+    terms = (term for case in all_cases(network) for term in case.distribution.terms)
+    return {term.coefficient for term in terms if term.coefficient and grows(term.factor)}
+
+
 def skeleton(network: Network, values: Parameters, held: Collection[str] = ()) -> Network:
     """Return the ordinary model that is left when every expression keeps its present value.
 
