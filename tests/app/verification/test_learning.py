@@ -361,7 +361,7 @@ def test_a_hessian_that_costs_too_much_is_listed_as_unchecked(monkeypatch):
     fit = learned(LINE, TABLE)
     verdict = fit.verify()
     assert verdict.status is Status.PARTIAL
-    assert {part.path for part in verdict.unchecked} == {"parameters", "posterior/exact"}
+    assert {part.path for part in verdict.unchecked} == {"parameters", "standard_errors", "posterior/exact"}
     assert checked(fit, **moved(fit, w=lambda w: w + 0.1)).status is Status.DISAGREE
 
 

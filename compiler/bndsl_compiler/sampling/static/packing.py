@@ -25,6 +25,10 @@ from bndsl_compiler.sampling.static.quadrature import evaluations
 
 _CHUNK_WORK = (2**11, 2**15, 2**19)  # each size serves until a table needs `_MOST_CHUNKS` of it
 _MOST_CHUNKS = 32
+# The work of a censored row, where its tail is a series or a continued fraction.
+_TAIL_WORK = dict.fromkeys(["Gamma", "GammaByRate", "Poisson"], 30) | dict.fromkeys(
+    ["StudentT", "Beta", "Binomial", "NegBinomial"], 400
+)
 _MOST_KEPT = 2**21  # cells of a split table, after compression
 
 
@@ -57,16 +61,18 @@ def component_cost(network: Network, component: FactorComponent) -> ComponentCos
         combinations = math.prod(network.variables[name].size for name in factor.scope)
         reads = sum(network.variables[name].size for name in factor.parents if not network.variables[name].discrete)
         size = sum(network.variables[name].size for name in factor.nodes)
+        lines = [case.distribution for name in factor.nodes for case in network.nodes[name]]
+        tails = sum(len(line.censoring) * _TAIL_WORK.get(line.family, 0) for line in lines)
         if factor.integrated:
-            terms = sum(len(case.distribution.terms) for name in factor.nodes for case in network.nodes[name])
+            terms = sum(len(line.terms) for line in lines)
             combinations *= math.prod(length for _, length in factor.counts)
             points = evaluations(factor.size, factor.dimensions) if factor.size else 1
-            per_row += combinations * points * (len(factor.nodes) + terms // 4)
+            per_row += combinations * points * (len(factor.nodes) + terms // 4 + tails)
         elif network.variables[factor.nodes[0]].discrete:
             per_row += combinations * (1 + size * reads)
         else:
             per_group += combinations * size**3
-            per_row += combinations * size * (size + reads)
+            per_row += combinations * (size * (size + reads) + tails)
     return ComponentCost(per_group, per_row)
 
 
