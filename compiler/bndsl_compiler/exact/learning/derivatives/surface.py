@@ -131,7 +131,11 @@ class Surface:
         value, _, information = self.evaluated(coordinates, point, np.zeros(len(point)))
         units = np.where(information > 0, information, np.inf) ** -0.5
         for place in np.flatnonzero(coordinates.of(self.differenced)) if math.isfinite(value) else ():
-            units[place] = self._probed(coordinates, point, place, value)
+            units[place] = self._probed(coordinates, point, place, value, 0.01 * abs(point[place]) or 0.01)
+        # The uses of a coefficient may cancel, as in `phi·(Y[t-1] - mu)`, and the diagonal does not show that.
+        sources = {name for name in self._sources if self.network.parameters[name].kind is Kind.COEFFICIENT}
+        for place in np.flatnonzero(coordinates.of(sources) & (units > 0)):
+            units[place] = self._probed(coordinates, point, place, value, 0.1 * units[place]) or units[place]
         return units
 
     def at_limit(self, coordinates: Coordinates) -> Flags:
@@ -158,10 +162,9 @@ class Surface:
             jacobian[ids.ravel(), places[span][:, None]] = chart.jacobian() / np.where(rate > 0, rate, np.inf).ravel()
         return known, jacobian[:-1].T @ maximiser.information(self._problem, values) @ jacobian[:-1]
 
-    def _probed(self, coordinates: Coordinates, point: Floats, place: int, value: float) -> float:
+    def _probed(self, coordinates: Coordinates, point: Floats, place: int, value: float, step: float) -> float:
         """Search for a step over which the objective's second difference is small, but well above rounding."""
-        wanted, step, limit = max(_PROBE_FALL, 1e-8 * abs(value)), 0.01 * abs(point[place]) or 0.01, math.inf
-        unit = 0.0
+        wanted, limit, unit = max(_PROBE_FALL, 1e-8 * abs(value)), math.inf, 0.0
         for _ in range(_MOST_PROBES):
             fall = abs(2 * value - sum(self._beside(coordinates, point, place, step)))
             if wanted / 30 < fall < wanted * 30:

@@ -21,6 +21,7 @@ _MOST_FOR_NEWTON = 40  # coordinates
 _DIFFERENCE = 1e-4  # in units
 _CLEAR = 3  # units from 0
 _ROUGH_TOLERANCE = 1e-3
+_LEAST_STEPS = 5
 _FAR = 10  # after a larger gain, the units and the curvature are out of date
 _MOST_TRIALS = 30  # in one line search
 _LINEAR_GAIN = 0.75  # a step that gains a larger share of what its slope predicts is lengthened
@@ -116,14 +117,16 @@ class Ascent:
             direction = direction if inverse is None else inverse @ direction
             direction = direction if weights is None else secants.corrected(direction, weights)
             promised, direction = float(direction @ gradient) / 2, direction + escape * (not count)
-            trials = 1 if promised < tolerance else _MOST_TRIALS
+            # Until BFGS has seen some directions, a small promise may only mean a narrow valley.
+            is_last = promised < tolerance and (inverse is not None or count > min(size, _LEAST_STEPS))
+            trials = 1 if is_last else _MOST_TRIALS
             if not (found := self._line_search(frame, move, direction, 2 * promised, trials)):
                 break
             self.trace.append(self.objective)
             step, self.objective, after = found
             secants.add(np.array([step, gradient - after]))
             move, gradient = move + step, after
-            if promised < tolerance:
+            if is_last:
                 break
         self.values = frame.values(move) if move.any() else self.values
         return promised

@@ -81,9 +81,15 @@ class _Search:
         self._later = NonlinearStarts(network, {**supplied, **{n: blanks[n] for n in sources}}, self._sample, rng)
         self._filters = list(filters(network, {variable.name for variable in self._starts.hidden}))
         self._tolerance = options.tolerance * min(source.total_weight, _MOST_ROWS)
-        self._surface: Surface | None = None
+        self._made: Surface | None = None
         self.runs: list[tuple[Ascent, Parameters]] = []  # each with its start, the best first
         self.failures: list[Error] = []
+
+    @property
+    def _surface(self) -> Surface:
+        """It is planned at the first valid start."""
+        assert self._made
+        return self._made
 
     @property
     def _count(self) -> int:
@@ -116,13 +122,12 @@ class _Search:
     def finished(self, run: Ascent, start: Parameters) -> tuple[Network, Statistics, Maximum, Fit]:
         """Take a run to convergence, and put its maximum in canonical form."""
         network, surface, options, notes = self._network, self._surface, self._options, list[Note]()
-        assert surface
         run.run(options.iterations, self._tolerance, newton=True)
         if not run.converged and len(run.trace) < options.iterations and surface.walled:
             run = self._along_the_wall(run, start, notes)
         run = self._invertible(run)
-        objective = self._objective(run.values)
-        point = Point(objective, run.values)
+        values = self._with_usual_signs(run.values, run.objective)
+        point = Point(objective := self._objective(values), values)
         if self._starts.hidden:
             labelling = Labelling(objective, self._sample, point, network)
             notes += labelling.notes
@@ -158,7 +163,7 @@ class _Search:
         return self._count >= _MOST_STARTS or (self._count >= least * (2 - unanimous) and self._arrivals > 1)
 
     def _begun(self, values: Parameters) -> Ascent:
-        self._surface = self._surface or Surface(self._network, values, self._source)
+        self._made = self._made or Surface(self._network, values, self._source)
         run = Ascent(self._surface, self._network.parameters, values)
         if not math.isfinite(run.objective):
             self._source.loglik(self._network, values)  # raises an error that names the row
@@ -168,7 +173,6 @@ class _Search:
     def _along_the_wall(self, stalled: Ascent, start: Parameters, notes: list[Note]) -> Ascent:
         """Reach a maximum at the bound of a derived value from inside, by a vanishing log barrier."""
         surface, run = self._surface, self._begun(start)
-        assert surface
         for surface.barrier in _BARRIERS:
             run.run(self._options.iterations, max(self._tolerance, 1e-10), newton=True)
         surface.barrier = 0.0
@@ -189,6 +193,19 @@ class _Search:
                         other.trace = [value for value in run.trace if value < other.objective] or other.trace
                         run = other
         return run
+
+    def _with_usual_signs(self, values: Parameters, objective: float) -> Parameters:
+        """Where the sign of an entry makes no difference, as in `s^2`, make it that of its start or else positive."""
+        for name in sorted(inner_parameters(self._network)):
+            parameter, wanted = self._network.parameters[name], np.where(self._supplied[name] < 0, -1, 1)
+            wrong = parameter.free & (wanted * values[name] < 0)
+            entries = np.arange(wrong.size).reshape(wrong.shape)
+            for flipped in [wrong] if parameter.tied else (entries == entry for entry in entries[wrong]):
+                other = {**values, name: np.where(flipped, -values[name], values[name])}
+                other = dict(with_derived(self._network.parameters, other))
+                if abs(self._surface.value(other) - objective) <= 1e-12 * abs(objective):
+                    values = other
+        return values
 
     def _objective(self, values: Parameters) -> Objective:
         return Objective(Maximiser(skeleton(self._network, values), values), self._supplied, self._source)
@@ -212,7 +229,6 @@ class _Search:
     def _check_bounded(self, values: Parameters, objective: float) -> None:
         """Refuse a parameter that fits no worse when it is far larger, though it fits worse when far smaller."""
         surface, declared = self._surface, self._network.parameters
-        assert surface
 
         def fall(name: str, factor: float) -> float:
             scaled = np.where(declared[name].free, factor * values[name], values[name])
@@ -224,7 +240,6 @@ class _Search:
                 raise error(message, declared[name].span, "Give it a `prior`, or simplify the expression.")
 
     def _irregular_entries(self, values: Parameters) -> Iterator[Note]:
-        assert self._surface
         coordinates, sources = Coordinates(self._network.parameters, values), expression_sources(self._network)
         _, units, boundary = at_maximum(self._surface, coordinates)
         limits = self._surface.at_limit(coordinates)
@@ -249,7 +264,7 @@ class _Search:
         for name in dict.fromkeys(own.source for own in self._filters if not own.invertible(run.values)):
             yield f"The moving average of `{name}` is not invertible, since no invertible one fits as well."
         if not run.converged and len(run.trace) < self._options.iterations:
-            yield "The search stalled at the edge of an expression's valid values. A link such as `exp` has no edge."
+            yield "The search stalled at a kink in the likelihood, or at the edge of an expression's valid values."
         elif run.converged and len(self.runs) > 1 and self._arrivals == 1:
             yield (
                 f"Only one of {self._count} starts reached this maximum, so a higher one may exist. "

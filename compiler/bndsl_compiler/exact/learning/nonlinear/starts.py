@@ -91,11 +91,11 @@ class NonlinearStarts:
     def _best_candidate(self, rows: Rows, attempt: int) -> tuple[Surface, Parameters]:
         surface, failure = None, None
         found: list[tuple[float, Parameters]] = []
-        wanted = _CANDIDATES if self._inner else 2 if self._slopes and not attempt else 1
+        wanted = _CANDIDATES if self._inner else 2 if self._slopes else 1
         for draw in range(_MOST_DRAWS):
             try:
                 # A fitted slope moves the intercept, which an expression may read as a mean. So some are left at 0.
-                held = self._slopes if (draw + attempt) % 2 else set()
+                held = self._slopes if draw % 2 else set()
                 values = self._candidate(
                     rows, self._guess(not attempt and draw < 1 + bool(self._slopes)), held, attempt
                 )
