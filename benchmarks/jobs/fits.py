@@ -1,11 +1,13 @@
 """Whole fits with default settings on both sides, on data that ships with statsmodels and scikit-learn."""
 
 import logging
+from itertools import product
 
 import numpy as np
 import pandas as pd
 import statsmodels.api as sm
 from hmmlearn.hmm import GaussianHMM
+from scipy.special import expit, ndtr
 from sklearn import datasets
 from sklearn.decomposition import FactorAnalysis
 from sklearn.mixture import GaussianMixture
@@ -158,6 +160,36 @@ def _():
 @job("`learn` a Poisson regression, 20,190 rows: visits to a doctor", "statsmodels")
 def _():
     return regression(table("randhie").rename(columns={"mdvis": "y"}), "y ~ Poisson(exp({}))", sm.Poisson, disp=0)
+
+
+GLMS = {  # the line, a draw of the response from the linear predictor, and the peer
+    "logistic": ("y : 0..1\ny ~ Bernoulli(logistic({}))", lambda rng, eta: rng.binomial(1, expit(eta)), sm.Logit),
+    "probit": ("y : 0..1\ny ~ Bernoulli(Phi({}))", lambda rng, eta: rng.binomial(1, ndtr(eta)), sm.Probit),
+    "Poisson": ("y ~ Poisson(exp({}))", lambda rng, eta: rng.poisson(np.exp(eta)), sm.Poisson),
+    "binomial": (
+        "y ~ Binomial(10, logistic({}))",
+        lambda rng, eta: rng.binomial(10, expit(eta)),
+        lambda y, design: sm.GLM(np.column_stack([y, 10 - y]), design, sm.families.Binomial()),
+    ),
+    "negative binomial": (
+        "y ~ NegBinomial(mean = exp({}), shape = k)",
+        lambda rng, eta: rng.negative_binomial(2, 2 / (2 + np.exp(eta))),
+        sm.NegativeBinomial,
+    ),
+    "gamma": (
+        "y ~ Gamma(shape = k, mean = exp({}))",
+        lambda rng, eta: rng.gamma(3, np.exp(eta) / 3),
+        lambda y, design: sm.GLM(y, design, sm.families.Gamma(sm.families.links.Log())),
+    ),
+}
+
+
+@job("`learn` a GLM of five inputs: {}, {:,} rows", "statsmodels", product(GLMS, (500, 20_000, 1_000_000)))
+def _(family, rows):
+    (line, draw, peer), rng = GLMS[family], np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(rows, 5)), columns=[f"x{number}" for number in range(5)])
+    frame["y"] = draw(rng, 0.5 + frame.to_numpy() @ [0.5, -0.4, 0.3, 0.2, 0])
+    return regression(frame, line, peer, disp=0)
 
 
 @job("`learn` a linear regression, 442 rows: diabetes", "statsmodels")

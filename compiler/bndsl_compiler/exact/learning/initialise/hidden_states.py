@@ -51,9 +51,11 @@ def _ways(draft: Draft, variable: Variable, features: int, regressors: int) -> l
     network, children = draft.network, draft.children[variable.name]
     gaussian = not any(network.variables[name].discrete or name in network.non_gaussian for name in children)
     mixture = ["mixture"] if features + regressors <= _MAX_MIXTURE_COLUMNS and (gaussian or regressors) else []
+    # A Gaussian mixture of regressions may take the ends of another family's range for its clusters.
+    slopes = ["slopes"] if regressors and not network.non_gaussian.keys().isdisjoint(children) else []
     if not variable.dynamic:
-        return [*mixture, *mixture, "location", "projection", "moments", "parents", *mixture, "whitened", "moments"]
-    first = ["location", *(mixture if regressors else []), *(["spread"] if gaussian else [])]
+        return [*mixture, *slopes, *mixture, "location", "projection", "moments", "parents", *mixture, "whitened", "moments"]
+    first = ["location", *slopes, *(mixture if regressors else []), *(["spread"] if gaussian else [])]
     return [*first, "level", "moments", "projection", "parents", *mixture, "level", "whitened", "moments"]
 
 
@@ -70,11 +72,11 @@ def _transformed(draft: Draft, variable: Variable, way: str, features: Floats, r
         return (directions / np.sqrt(np.maximum(variances, 1e-3))) @ directions.T @ features
     if way == "spread":
         return np.abs(residuals(features, regressors))
-    if way == "moments":
+    if way in ("moments", "slopes"):
         features = residuals(features, regressors)
         products = (features[:4, None] * regressors[:4]).reshape(-1, features.shape[1])
         parts = features, 1.5 * np.abs(features), np.sign(products) * np.sqrt(np.abs(products))
-        return np.concatenate([part * rng.uniform(0.2, 1) for part in parts])
+        return parts[2] if way == "slopes" else np.concatenate([part * rng.uniform(0.2, 1) for part in parts])
     return features
 
 

@@ -121,7 +121,8 @@ class GLMRegression(ABC):
         floor = 1e-13 * np.maximum(sizes.max(axis=1, keepdims=True), 1e-2 * self.count[:, None])
         projected = (gradient[:, None] @ (vectors * units))[:, 0]
         # A slope with no curvature, as where a spread shrinks without end, must still be followed.
-        kept = (sizes > floor) if self.concave else (sizes > floor) | (np.abs(projected) > 1e6 * floor)
+        sloping = np.abs(projected) > np.maximum(100 * floor, 1e-6 * self.count[:, None])
+        kept = (sizes > floor) | (sloping & (not self.concave))
         scales = np.sqrt(np.where(kept, np.maximum(sizes, floor), 1.0))
         return (scales * kept)[..., None] * (vectors / units).mT @ self._jacobian, projected * kept / scales
 

@@ -186,6 +186,8 @@ class UnivariateRegression(GLMRegression):
         return found
 
     def _typical(self, y: Floats, weights: Floats, *multipliers: Floats) -> Floats:
+        if self._support not in (Support.STATES, Support.COUNT) and y.min() == y.max():
+            y = y * (1 - 0.1 * (np.arange(len(y)) % 2))  # or rounding would pass for their spread
         found = np.array(self._family.start(y, weights), dtype=float)
         for number, _, _ in self._predictors:
             argument, scale, eta = self._arguments[number], self._family.scales[number], found[number]
