@@ -5,7 +5,6 @@ from __future__ import annotations
 from bndsl_compiler.exact.distributions.base import GLM, Numeric, TableFamily, Univariate
 from bndsl_compiler.exact.distributions.categorical import Bernoulli, BinaryLogit, Categorical, Ordinal, Softmax
 from bndsl_compiler.exact.distributions.counts import Binomial, NegBinomial, Poisson
-from bndsl_compiler.exact.distributions.links import Scale
 from bndsl_compiler.exact.distributions.positive import Beta, Exponential, Gamma, LogNormal, Weibull
 from bndsl_compiler.exact.distributions.real import Normal, StudentT, Uniform
 
@@ -28,16 +27,4 @@ NUMERIC: dict[str, Numeric] = {
 }
 ORDINAL = Ordinal()
 UNIVARIATE: dict[str, Univariate] = {**NUMERIC, "Bernoulli": BinaryLogit(), "Ordinal": ORDINAL}
-
-
-class _PoissonGLM(GLM):
-    def log_prob(self, eta, y):
-        return NUMERIC["Poisson"].log_prob((eta,), y)
-
-    def expansion(self, eta, y):
-        logs, (score,), ((information,),) = NUMERIC["Poisson"].expansion((eta,), y)
-        return logs, score, information, None
-
-
-Poisson.rate_statistics = lambda _, offset, y: (y, Scale.LOG.natural(offset))
-LIKELIHOODS: dict[str, GLM] = {"Cat": Softmax(), "Poisson": _PoissonGLM()}
+LIKELIHOODS: dict[str, GLM] = {"Cat": Softmax()}

@@ -202,12 +202,14 @@ class SizeBiased(Numeric):
 
 def weighted_moments(y: Floats, weights: Floats) -> tuple[float, float]:
     """Return a mean, and a variance that is above 0, for a start."""
-    weights = np.broadcast_to(weights, y.shape)
-    y, weights = y[weights > 0], weights[weights > 0]
+    if np.shape(weights) != y.shape or not weights.all():
+        weights = np.broadcast_to(weights, y.shape)
+        y, weights = y[weights > 0], weights[weights > 0]
     if not y.size:
         return 0.5, 1.0
-    mean = float(np.average(y, weights=weights))
-    return mean, float(np.average((y - mean) ** 2, weights=weights)) or 0.01 * mean**2 or 1.0
+    total = float(weights.sum())
+    mean = float(np.vdot(y, weights)) / total
+    return mean, float(np.vdot((y - mean) ** 2, weights)) / total or 0.01 * mean**2 or 1.0
 
 
 @quietly

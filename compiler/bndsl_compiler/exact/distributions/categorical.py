@@ -65,11 +65,12 @@ class BinaryLogit(Univariate):
 
     @quietly
     def log_prob(self, eta: Eta, y: Floats) -> Floats:
-        return -times(y, softplus(-eta[0])) - times(1 - y, softplus(eta[0]))
+        below, above = np.minimum(eta[0], 0.0), np.maximum(eta[0], 0.0)
+        return times(y, below) - times(1 - y, above) - np.log1p(np.exp(below - above))
 
     @quietly
     def expansion(self, eta: Eta, y: Floats) -> Expansion:
-        logit = np.clip(eta[0], -1e300, 1e300)
+        logit = np.minimum(np.maximum(eta[0], -1e300), 1e300)
         odds = np.exp(np.minimum(logit, 700.0))
         total = 1 + odds
         probs = odds / total

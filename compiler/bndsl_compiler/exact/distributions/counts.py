@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from functools import partial
 
 import numpy as np
 
@@ -19,11 +20,13 @@ from bndsl_compiler.exact.distributions.categorical import BinaryLogit
 from bndsl_compiler.exact.distributions.links import Scale
 from bndsl_compiler.exact.distributions.special import (
     antilog,
+    log_factorial,
     log_gamma_ratio,
     log_gamma_ratio_slopes,
     log_incomplete_beta,
     log_incomplete_gamma,
     logistic,
+    of_counts,
     softplus,
     times,
 )
@@ -70,9 +73,7 @@ class Poisson(Count):
         return eta[0] < np.inf
 
     def _log_mass(self, eta: Eta, y: Floats) -> Floats:
-        from scipy.special import gammaln
-
-        return times(y, eta[0]) - np.exp(eta[0]) - gammaln(y + 1)
+        return times(y, eta[0]) - np.exp(eta[0]) - log_factorial(y)
 
     @quietly
     def expansion(self, eta: Eta, y: Floats) -> Expansion:
@@ -107,10 +108,9 @@ class NegBinomial(Count):
         return (eta[0] < np.inf) & np.isfinite(eta[1])
 
     def _log_mass(self, eta: Eta, y: Floats) -> Floats:
-        from scipy.special import gammaln
-
         k = np.exp(eta[1])
-        return log_gamma_ratio(k, y) - gammaln(y + 1) + times(y, eta[0]) - (k + y) * softplus(eta[0] - eta[1])
+        ratio = of_counts(partial(log_gamma_ratio, np.reshape(k, ())), y) if k.size == 1 else log_gamma_ratio(k, y)
+        return ratio - log_factorial(y) + times(y, eta[0]) - (k + y) * softplus(eta[0] - eta[1])
 
     @quietly
     def expansion(self, eta: Eta, y: Floats) -> Expansion:
@@ -161,10 +161,10 @@ class Binomial(Count):
         return np.isfinite(eta[0]) & ~Support.COUNT.excludes(eta[0]) & ~np.isnan(eta[1])
 
     def _log_mass(self, eta: Eta, y: Floats) -> Floats:
-        from scipy.special import betaln
-
         n, logit = eta
-        logs = -np.log1p(n) - betaln(y + 1, n - y + 1) - times(y, softplus(-logit)) - times(n - y, softplus(logit))
+        ways = of_counts(partial(_log_ways, np.reshape(n, ())), y) if np.size(n) == 1 else _log_ways(n, y)
+        below, above = np.minimum(logit, 0.0), np.maximum(logit, 0.0)
+        logs = ways + times(y, below) - times(n - y, above) - n * np.log1p(np.exp(below - above))
         return np.where(y > n, -np.inf, logs)
 
     @quietly
@@ -190,3 +190,10 @@ class Binomial(Count):
     def start(self, y: Floats, weights: Floats) -> tuple[float, ...]:
         """`y` holds the proportions of successes."""
         return 1.0, *BinaryLogit().start(y, weights)
+
+
+def _log_ways(n: Floats, y: Floats) -> Floats:
+    """Return the log of the binomial coefficient."""
+    from scipy.special import betaln
+
+    return -np.log1p(n) - betaln(y + 1, n - y + 1)

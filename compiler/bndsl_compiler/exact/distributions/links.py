@@ -35,6 +35,8 @@ def to_eta(scale: Scale, link: Link, predictor: Floats, multiplier: Floats | flo
     plain = _is_one(multiplier)
     if link is scale.value and plain:
         return predictor
+    if _is_plain_probit(scale, link, predictor, multiplier):
+        return _probit_logit(predictor)[0]
     if scale is Scale.REAL or link is Link.IDENTITY:
         return scale.eta(multiplier * _inverse(link, predictor))
     logs = _log_inverse(link, predictor) + np.log(multiplier)
@@ -46,8 +48,14 @@ def link_expansion(
     scale: Scale, link: Link, predictor: Floats, multiplier: Floats | float = 1.0
 ) -> tuple[Floats, Floats | None, Floats | None]:
     """Return `to_eta` and its first two derivatives in the predictor, which are None where they are 1 and 0."""
+    if link is scale.value and _is_one(multiplier):
+        return predictor, None, None
+    if _is_plain_probit(scale, link, predictor, multiplier):
+        eta, tail, rest = _probit_logit(predictor)
+        first = np.exp(-0.5 * predictor * predictor - LOG_SQRT_2PI) / (tail * rest)
+        return eta, first, first * (first * np.copysign(rest - tail, predictor) - predictor)
     eta = to_eta(scale, link, predictor, multiplier)
-    if link is scale.value and (scale is Scale.LOG or _is_one(multiplier)):
+    if link is scale.value and scale is Scale.LOG:
         return eta, None, None
     if link is Link.IDENTITY:
         if scale is Scale.REAL:
@@ -82,7 +90,22 @@ def to_predictor(scale: Scale, link: Link, eta: Floats) -> Floats:
 
 
 def _is_one(multiplier: Floats | float) -> bool:
-    return np.size(multiplier) == 1 and bool(multiplier == 1)
+    return getattr(multiplier, "size", 1) == 1 and bool(multiplier == 1)
+
+
+def _is_plain_probit(scale: Scale, link: Link, predictor: Floats, multiplier: Floats | float) -> bool:
+    """Return whether the argument is a probability Φ(predictor) whose smaller tail does not underflow."""
+    plain = link is Link.PROBIT and scale is Scale.LOGIT and _is_one(multiplier)
+    return plain and bool(np.abs(predictor).max(initial=0.0) < 30)
+
+
+def _probit_logit(predictor: Floats) -> tuple[Floats, Floats, Floats]:
+    """Return the logit of Φ(predictor), and the smaller and the larger tail, from one evaluation of Φ."""
+    from scipy.special import ndtr
+
+    tail = ndtr(-np.abs(predictor))
+    rest = 1 - tail
+    return np.copysign(np.log(rest / tail), predictor), tail, rest
 
 
 @np.errstate(all="ignore")

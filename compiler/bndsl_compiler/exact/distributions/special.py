@@ -51,8 +51,26 @@ def times(count: Floats, logs: Floats) -> Floats:
     return count * logs if np.isfinite(logs).all() else np.where(count == 0, 0.0, count * logs)
 
 
+def of_counts(function: Callable[[Floats], Floats], y: Floats) -> Floats:
+    """Apply a costly function to counts: once for each whole number up to the largest, where those are fewer."""
+    if np.size(y) < 64 or not (y.min() >= 0 and (top := y.max()) < y.size / 2):
+        return function(y)
+    return function(np.arange(top + 1)).take(y.astype(np.intp))
+
+
+def log_factorial(y: Floats) -> Floats:
+    """Return log y! for whole numbers."""
+    from scipy.special import gammaln
+
+    return of_counts(lambda counts: gammaln(counts + 1), y)
+
+
 def trigamma(x: Floats) -> Floats:
     """Return ψ′(x) by recurrence and the asymptotic series, several times as fast as SciPy's `polygamma`."""
+    if np.size(x) < 32:  # where the calls cost more than the arithmetic
+        from scipy.special import zeta
+
+        return zeta(2, x)
     near, r = sum(1 / (x + step) ** 2 for step in range(12)), 1 / (x + 12)
     s = r * r
     return near + r + s / 2 + r * s * (1 / 6 - s * (1 / 30 - s * (1 / 42 - s * (1 / 30 - s * 5 / 66))))

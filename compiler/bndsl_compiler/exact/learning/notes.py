@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate.diagnostics import cause_of_divergence, cell_name
-from bndsl_compiler.exact.learning.m_step.design import Unknowns, by_cell, learned_entries
+from bndsl_compiler.exact.learning.m_step.design import by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum
-from bndsl_compiler.exact.learning.m_step.scales import LIMITING_FAMILIES, scaled_parameters
+from bndsl_compiler.exact.learning.m_step.scales import LIMITING_FAMILIES, at_limit
 from bndsl_compiler.exact.learning.m_step.tables import free_states, pseudo_counts
 from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, Link
 from bndsl_compiler.ir.network import Network, case_parameters, case_terms
@@ -143,7 +143,7 @@ def _boundary_notes(network: Network, maximum: Maximum) -> Iterator[Note]:
 
 def _limit_notes(network: Network, values: Parameters) -> Iterator[Note]:
     """Note the parameters whose likelihood rises all the way to the end of their range."""
-    for name, flags in (Unknowns(network).at_limit(values) if scaled_parameters(network) else {}).items():
+    for name, flags in at_limit(network, values).items():
         parameter = network.parameters[name]
         names = _cells(parameter, flags)
         text = f"The maximum has {listing(names)} at the end of its range, and `learn` stops just short of it."

@@ -54,7 +54,18 @@ def _ways(draft: Draft, variable: Variable, features: int, regressors: int) -> l
     # A Gaussian mixture of regressions may take the ends of another family's range for its clusters.
     slopes = ["slopes"] if regressors and not network.non_gaussian.keys().isdisjoint(children) else []
     if not variable.dynamic:
-        return [*mixture, *slopes, *mixture, "location", "projection", "moments", "parents", *mixture, "whitened", "moments"]
+        return [
+            *mixture,
+            *slopes,
+            *mixture,
+            "location",
+            "projection",
+            "moments",
+            "parents",
+            *mixture,
+            "whitened",
+            "moments",
+        ]
     first = ["location", *slopes, *(mixture if regressors else []), *(["spread"] if gaussian else [])]
     return [*first, "level", "moments", "projection", "parents", *mixture, "level", "whitened", "moments"]
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from bndsl_compiler.exact.learning.m_step.scales import (
     HUGE,
+    at_limit,
     constrained,
     in_order,
     learned_bounds,
@@ -79,6 +80,7 @@ class Unknowns:
 
     def __init__(self, network: Network) -> None:
         self.ids: dict[str, Ints] = {}  # in each parameter's shape; -1 where an entry is fixed or anchored
+        self._network = network
         self.count, self.all_free = 0, True  # whether no coefficient is partly fixed
         self.scaled, self._declared, bounds = scaled_parameters(network), network.parameters, learned_bounds(network)
         for name, parameter in network.parameters.items():
@@ -136,13 +138,7 @@ class Unknowns:
         return max((float(np.abs(padded[self.ids[name]]).max()) for name in self.scaled), default=0.0)
 
     def at_limit(self, parameters: Parameters) -> dict[str, Flags]:
-        """Flag the learned entries that have reached a limit, in each parameter that has any."""
-        found = {}
-        for name, (low, high) in self.scaled.items():
-            position = self.position(name, parameters[name])
-            if (flags := ((position < low + 1) | (position > high - 1)) & (self.ids[name] >= 0)).any():
-                found[name] = np.asarray(flags)
-        return found
+        return at_limit(self._network, parameters)
 
     def is_unset(self, name: str, value: Floats) -> Flags:
         """Flag the entries from which no step can start: those with no value, or at the end of their range."""

@@ -9,14 +9,15 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from copy import copy
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.design import Design
 from bndsl_compiler.exact.learning.m_step.least_squares import SUSPECT
-from bndsl_compiler.exact.learning.m_step.likelihood_rows import Batch, LikelihoodData, batches
+from bndsl_compiler.exact.learning.m_step.likelihood_rows import Batch, LikelihoodData, batches, thinned
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 
 
@@ -69,6 +70,16 @@ class GLMRegression(ABC):
         yield from self._held
         for fetch in self._data.stored:
             yield from batches(fetch(), self._data.cells, self._centre, self._spread)
+
+    def thinned(self) -> Self | None:
+        """Return the regression on a small part of the rows, whose maximum is a start near this one's, if that pays."""
+        size = self._data.size
+        if (step := int(size / max(8 * size**0.5, 40 * self.design.active.sum() * len(self.count)))) < 6:
+            return None
+        thin = copy(self)
+        thin.count, thin._expansions, thin._data = self.count / step, {}, copy(self._data)
+        thin._data.stored, thin._data.size, thin._held = [], size // step, thinned(self.batches(), step)
+        return thin
 
     def block_ids(self) -> tuple[Ints, int]:
         ids = self.design.unknown_ids

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +80,19 @@ def batches(rows: LikelihoodRows, cells: Ints, centre: Floats, scale: Floats) ->
                 centred = np.subtract(columns, centre[:, None], out=standard[:, 1:])
                 centred *= factors
                 yield Batch(places, side, standard, *others)
+
+
+def thinned(whole: Iterable[Batch], step: int) -> list[Batch]:
+    """Keep one row in each `step`, and join the batches of the same cells."""
+    found = []
+    for _, alike in groupby(
+        whole,
+        lambda batch: (str(batch.places) if isinstance(batch.places, slice) else batch.places.tobytes(), batch.side),
+    ):
+        parts = [(batch[:2], [array[..., ::step].copy() for array in batch[2:]]) for batch in alike]
+        columns = zip(*(arrays for _, arrays in parts), strict=True)
+        found.append(Batch(*parts[0][0], *(np.concatenate(arrays, axis=-1) for arrays in columns)))
+    return found
 
 
 def _by_side(rows: LikelihoodRows) -> Iterator[tuple[int, Sequence[Floats], Ints]]:

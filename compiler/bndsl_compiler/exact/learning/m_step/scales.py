@@ -14,7 +14,7 @@ import numpy as np
 
 from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, Link, Support
 from bndsl_compiler.ir.network import Distribution, Network, case_parameters
-from bndsl_compiler.ir.parameters import Floats, Kind
+from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters
 
 LINKS = {
     Kind.COEFFICIENT: Link.IDENTITY,
@@ -58,7 +58,7 @@ def slope(kind: Kind, value: Floats) -> Floats:
     return np.ones_like(value) if kind is Kind.COEFFICIENT else value / 2 if kind is Kind.STD else value
 
 
-def in_order(value: Floats, free: np.ndarray) -> Floats:
+def in_order(value: Floats, free: Flags) -> Floats:
     """Return values that rise along the last axis. A row that does not gets free entries between its fixed ones."""
     rows, places = value.reshape(-1, value.shape[-1]).copy(), np.arange(value.shape[-1])
     for row, fixed in zip(rows, ~free.reshape(rows.shape), strict=True):
@@ -105,6 +105,17 @@ def scaled_parameters(network: Network) -> Mapping[str, Limits]:
                     limits = Limits(low=_FLOOR if argument.factor is None else 2 * _FLOOR)
                 other = found.get(parameter.name, limits)
                 found[parameter.name] = Limits(min(limits.low, other.low), max(limits.high, other.high))
+    return found
+
+
+def at_limit(network: Network, parameters: Parameters) -> dict[str, Flags]:
+    """Flag the learned entries that have reached one of their `Limits`, in each parameter that has any."""
+    found = {}
+    for name, limits in scaled_parameters(network).items():
+        if limits != Limits():
+            position = unconstrained((parameter := network.parameters[name]).kind, parameters[name])
+            if (flags := ((position < limits.low + 1) | (position > limits.high - 1)) & parameter.free).any():
+                found[name] = np.asarray(flags)
     return found
 
 

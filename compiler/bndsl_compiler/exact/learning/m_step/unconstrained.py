@@ -18,6 +18,8 @@ from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 LONGEST_STEP = 3.0  # of a scaled parameter, whose log likelihood may be nearly linear far from its maximum
 ROUGH_STEP = 0.5  # a rough M step goes on after a longer one, which may lead to a limit or a collapse
 _NEWTON_STEPS, _HALVINGS = 20, 10
+_EXACT, _NEAR = 1e-7, 0.03  # the step at which a fit ends, and at which that of a part of the rows does
+_FAR = 0.2  # a longer step shows that the maximum is still far
 _MOST_INFLATION = 1e8  # of a coefficient's variance, by collinearity or by separated states
 
 
@@ -59,26 +61,42 @@ def best_unconstrained(
 
 
 def _newton(glm: GLMRegression, unknowns: Unknowns, parameters: Parameters, rough: bool) -> Floats | None:
-    """Return the best weights by Newton's method with step halving, in the shape of `Design.matrix`."""
+    """Return the best weights, in the shape of `Design.matrix`."""
     if not glm.columns_vary:
         return None
-    design, (rows, columns) = glm.design, glm.design.active_entries
+    design = glm.design
+    scaled = [own.rows.start for own in design.learned_terms() if own.term.coefficient in unknowns.scaled]
     if fresh := unknowns.any_unset(design.names, parameters):
         parameters = {**parameters, **unknowns.values(np.zeros(unknowns.count + 1))}
-        if all(name in unknowns.ids for name in design.names) and all(own.term.coefficient for own in design.terms):
+        if len(design.terms) == len(design.learned_terms()):
             design.remember(parameters, np.zeros((len(design.cells), design.layout.height, design.width)))
-    coefficients, units = glm.start(parameters, fresh), glm.units[rows, 0]
-    scaled = [own.rows.start for own in design.learned_terms() if own.term.coefficient in unknowns.scaled]
+    thin = glm.thinned() if fresh else None
+    start = _maximised(thin, thin.start(parameters, fresh), scaled, _NEAR, rough=False, fresh=True) if thin else None
+    found = None if start is None else _maximised(glm, start, scaled, _EXACT, rough, fresh=False)
+    found = _maximised(glm, glm.start(parameters, fresh), scaled, _EXACT, rough, fresh) if found is None else found
+    return None if found is None else glm.unstandardised(found)
+
+
+def _maximised(
+    glm: GLMRegression, coefficients: Floats, scaled: list[int], tolerance: float, rough: bool, fresh: bool
+) -> Floats | None:
+    """Take Newton steps, with step halving, from standardised coefficients. `scaled` lists bare predictors."""
+    rows, columns = glm.design.active_entries
+    units = glm.units[rows, 0]
+    least = glm.count[:, None] / units**2
     last = 0.0  # the size of the previous step, unless it was shortened
     value, gradient, information = glm.expansion(coefficients)
+    far = bool(scaled) and fresh  # from the maximum, where the curvature between a spread and a location misleads
     for _ in range(_NEWTON_STEPS):
-        if (inverse := _inverse(information, glm.count[:, None] / units**2, glm.concave)) is None:
+        information = information * (rows[:, None] == rows) if far else information
+        if (inverse := _inverse(information, least, glm.concave)) is None:
             return None
         change, step = (inverse @ gradient[..., None])[..., 0], np.zeros(coefficients.shape)
         step[:, rows, columns] = change
         # Convergence is quadratic, so the last two steps foretell the next.
-        if (move := float(np.abs(change / units).max())) < 1e-7 or (move < 1e-4 and move**3 < 1e-9 * last**2):
-            return glm.unstandardised(coefficients + step)
+        move = float(np.abs(change / units).max())
+        if not far and (move < tolerance or (move < 1e-4 and move**3 < 1e-9 * last**2)):
+            return coefficients + step
         longest = float(np.abs(step[:, scaled]).max()) if scaled else 0.0
         for halvings in range(_HALVINGS):
             moved = coefficients + step / (2**halvings * max(1.0, longest / LONGEST_STEP))
@@ -89,9 +107,9 @@ def _newton(glm: GLMRegression, unknowns: Unknowns, parameters: Parameters, roug
             return None
         coefficients = moved
         value, gradient, information = trial
-        last = 0.0 if halvings else move
+        last, far = 0.0 if halvings or far else move, far and move > _FAR
         if rough and longest < ROUGH_STEP:
-            return glm.unstandardised(coefficients)
+            return coefficients
     return None
 
 

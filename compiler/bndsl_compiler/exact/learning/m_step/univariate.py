@@ -13,7 +13,7 @@ from bndsl_compiler.exact.distributions import ORDINAL, UNIVARIATE
 from bndsl_compiler.exact.distributions.links import Scale, link_expansion, to_eta, to_predictor
 from bndsl_compiler.exact.learning.m_step.design import Design
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
-from bndsl_compiler.exact.learning.m_step.likelihood_rows import Batch, LikelihoodData
+from bndsl_compiler.exact.learning.m_step.likelihood_rows import Batch, LikelihoodData, thinned
 from bndsl_compiler.exact.learning.m_step.scales import HUGE, LINKS
 from bndsl_compiler.ir.distributions import FAMILIES, Link, Support
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -125,7 +125,9 @@ class UnivariateRegression(GLMRegression):
             gradient[places, span] += (columns @ (weights * scores[number])[..., None])[..., 0]
             for other, other_span, others in self._predictors[:count]:
                 if (second := seconds[number][other]) is not None:
-                    block = (columns * (weights * second)[:, None]) @ batch.columns[:, others].mT
+                    weighted = (weights * second)[:, None]
+                    weighted = weighted * columns if columns.shape[1] > 1 else weighted
+                    block = weighted @ batch.columns[:, others].mT
                     information[places, span, other_span] += block
                     if other != number:
                         information[places, other_span, span] += block.mT
@@ -165,25 +167,29 @@ class UnivariateRegression(GLMRegression):
         return float(np.partition(distances, len(y) // 2)[len(y) // 2] or distances.max() or abs(y[0]) or 1.0)
 
     def _typical_predictors(self, coefficients: Floats) -> Floats:
-        step, parts = -(-self._data.size // _SAMPLE), []
-        for batch in self.batches():
-            batch = Batch(*batch[:2], *(array[..., ::step] for array in batch[2:]))
-            y, weights = batch.response[:, 0], batch.weights[:, 0]
-            linked = list(self._linked(batch, coefficients))
-            if self.design.layout.case.distribution.family == "Binomial":
-                trials = linked[0][2] * linked[0][3]
-                y, weights = y / np.maximum(trials, 1), weights * trials
-            part = np.empty((3 + len(linked), *y.shape))
+        step = -(-self._data.size // _SAMPLE)
+        sample = self._held if step == 1 and not self._data.stored else thinned(self.batches(), step)
+        if len(sample) == 1 == len(self.count):
+            return self._typical(*(own[0] for own in self._outcomes(sample[0], coefficients)))[None]
+        parts = []
+        for batch in sample:
             cells = np.arange(len(self.count))[batch.places, None]
-            for number, values in enumerate((cells, y, weights, *(own[3] for own in linked))):
-                part[number] = values
-            parts.append(part.reshape(len(part), -1))
-        sample = np.concatenate(parts, axis=1)
-        found = np.tile(self._typical(*sample[1:]), (len(self.count), 1))
+            arrays = np.broadcast_arrays(cells, *self._outcomes(batch, coefficients))
+            parts.append(np.reshape(arrays, (len(arrays), -1)))
+        rows = np.concatenate(parts, axis=1)
+        found = np.tile(self._typical(*rows[1:]), (len(self.count), 1))
         for cell in range(len(found)) if 1 < len(found) <= _MOST_STARTS else ():
-            if (own := sample.compress((sample[0] == cell) & (sample[2] > 0), axis=1)).shape[1] >= _LEAST_ROWS:
+            if (own := rows.compress((rows[0] == cell) & (rows[2] > 0), axis=1)).shape[1] >= _LEAST_ROWS:
                 found[cell] = self._typical(*own[1:])
         return found
+
+    def _outcomes(self, batch: Batch, coefficients: Floats) -> list[Floats]:
+        """Return the values or the shares of successes, their weights, and the multipliers."""
+        y, weights = batch.response[:, 0], batch.weights[:, 0]
+        if self.design.layout.case.distribution.family == "Binomial":
+            trials = self.eta(batch, coefficients)[0]
+            y, weights = y / np.maximum(trials, 1), weights * trials
+        return [y, weights, *batch.multipliers.swapaxes(0, 1)]
 
     def _typical(self, y: Floats, weights: Floats, *multipliers: Floats) -> Floats:
         if self._support not in (Support.STATES, Support.COUNT) and y.min() == y.max():
@@ -191,10 +197,11 @@ class UnivariateRegression(GLMRegression):
         found = np.array(self._family.start(y, weights), dtype=float)
         for number, _, _ in self._predictors:
             argument, scale, eta = self._arguments[number], self._family.scales[number], found[number]
-            if argument.scale != 1 or argument.factor is not None:
-                own = multipliers[number]
+            typical = argument.scale
+            if argument.factor is not None:
+                own = multipliers[sum(earlier.factor is not None for earlier in self._arguments[:number])]
                 typical = own.max() if scale is Scale.LOGIT else own @ weights / weights.sum()
-                eta = scale.eta(scale.natural(eta) / typical)
+            eta = eta if typical == 1 else scale.eta(scale.natural(eta) / typical)
             found[number] = to_predictor(scale, self._links[number], eta)
         return np.where(np.isfinite(found), found, 0.0)
 

@@ -72,14 +72,16 @@ def accumulate(
         )
         return
     distribution, own = layout.case.distribution, Ref(key[0])
-    if distribution.family == "Ordinal":
+    if distribution.family == "Bernoulli" and len(weights) == 1:
+        response = np.equal(states[own].ravel(), distribution.success, out=np.empty((1, *weights.shape)))
+    elif distribution.family == "Ordinal":
         response = np.broadcast_to(_flattened(states[own], combinations), weights.shape)[:, None].astype(float)
     elif distribution.family in ("Cat", "Bernoulli"):
         cells, weights, response = _by_own_state(cells, _flattened(states[own], combinations), layout.size, weights)
         response = response if distribution.family == "Cat" else response[:, distribution.success, None]
     else:
         response = reader.cells(own)[None]
-    multipliers, silent = _multipliers(layout.case, reader, weights > 0)
+    multipliers, silent = _multipliers(layout.case, reader, weights)
     if silent is not None:
         weights, statistics.log_factors = np.where(silent, 0.0, weights), math.nan
     sides = np.zeros((min(len(distribution.censoring), 1), *weights.shape), dtype=np.int8)
@@ -90,7 +92,7 @@ def accumulate(
     statistics.add_likelihood(key, layout, weights, response, mean[0], multipliers, sides, cells=cells, factors=factors)
 
 
-def _multipliers(case: Case, reader: Reader, needed: Flags) -> tuple[Floats, Flags | None]:
+def _multipliers(case: Case, reader: Reader, weights: Floats) -> tuple[Floats, Flags | None]:
     """Return the multipliers of the arguments that have a factor, and flags for any rows that a 0 makes certain.
 
     No parameter bears on those, as where a count has no exposure.
@@ -100,7 +102,7 @@ def _multipliers(case: Case, reader: Reader, needed: Flags) -> tuple[Floats, Fla
     for number, (argument, signature) in enumerate(zip(case.distribution.arguments, signatures, strict=True)):
         if argument.factor is None and argument.scale:
             continue
-        multiplier = argument_multiplier(case, reader, needed, number=number)
+        multiplier = argument_multiplier(case, reader, needed := weights > 0, number=number)
         if argument.factor is not None:
             found.append(np.broadcast_to(multiplier, reader.count))
         if signature.constraint is not Kind.COEFFICIENT and (zero := (multiplier == 0) & needed).any():
