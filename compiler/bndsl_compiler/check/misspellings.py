@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from bndsl_compiler.check.completion import used_parameters
 from bndsl_compiler.check.constants import OF_ANGLES, PI, function_of
@@ -11,9 +11,10 @@ from bndsl_compiler.check.diagnostics import Diagnostics, quoted
 from bndsl_compiler.check.mentions import Mention, mention
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.sums import multipliers, split_list
-from bndsl_compiler.check.terms import Sum
+from bndsl_compiler.check.terms import sums_of
 from bndsl_compiler.check.variables import Definition, Scope
 from bndsl_compiler.ir.network import Network, Term
+from bndsl_compiler.ir.parameters import Parameter
 from bndsl_grammar import syntax
 
 _SHORTEST_TYPO = 4  # within an expression, `k` is no misspelling of `K`
@@ -22,7 +23,6 @@ _SHORTEST_TYPO = 4  # within an expression, `k` is no misspelling of `K`
 def check_spelling(
     tree: syntax.File,
     network: Network,
-    sums: Iterable[Sum],
     described: Collection[str],
     unused_columns: Collection[str],
     shapes: Shapes,
@@ -39,15 +39,16 @@ def check_spelling(
             f"`{name}` is read as a parameter, but the data has a column of that name", parameters[name].span, hint
         )
     suspects.difference_update(unused_columns)
-    for total in sums:
-        intercepts = _intercepts(total.terms)
-        for term in intercepts if total.cuts and parameters[total.cuts].free.all() else ():
-            if (name := term.coefficient) and not term.indexes and parameters[name].any_free:
-                hint = scope.suggest(name, f"Remove it. If `{name}` is a column of the data, add `input {name}`.")
-                diagnostics.add(
-                    f"the cuts are the intercept of `{total.owner}`, so `{name}` is a second one", term.span, hint
-                )
-                suspects.discard(name)
+    for total in sums_of(network):
+        intercepts = _intercepts(total.terms, parameters)
+        if total.cuts and parameters[total.cuts].free.all():
+            for term in intercepts:
+                name = term.coefficient or ""
+                if name and not term.indexes and parameters[name].any_free:
+                    message = f"the cuts are the intercept of `{total.owner}`, so `{name}` is a second one"
+                    hint = scope.suggest(name, f"Remove it. If `{name}` is a column of the data, add `input {name}`.")
+                    diagnostics.add(message, term.span, hint)
+                    suspects.discard(name)
         bare = [term for term in intercepts if term.coefficient in suspects and not term.indexes]
         diagnostic = _near_a_variable(bare, total.owner, scope) or _second_intercept(
             bare, intercepts, total.owner, scope
@@ -65,7 +66,12 @@ class _Expressions:
     """Finds the parameters within expressions that nothing could tell apart, as in `b·Heigth` and `b·log(dose)`."""
 
     def __init__(
-        self, lines: list[syntax.Node], network: Network, suspects: set[str], shapes: Shapes, diagnostics: Diagnostics
+        self,
+        lines: Iterable[syntax.Node],
+        network: Network,
+        suspects: set[str],
+        shapes: Shapes,
+        diagnostics: Diagnostics,
     ) -> None:
         self._network, self._shapes, self._scope, self._diagnostics = network, shapes, shapes.scope, diagnostics
         self._nodes = [node for line in lines for node in syntax.walk(line)]
@@ -144,9 +150,10 @@ class _Expressions:
         self._lone -= {one.name for one in found}
 
 
-def _intercepts(terms: tuple[Term, ...]) -> list[Term]:
-    """Return the intercepts. A literal counts only at the start of the sum, and `w` in `w·(X - 3)` does not."""
+def _intercepts(terms: tuple[Term, ...], parameters: Mapping[str, Parameter]) -> list[Term]:
+    """Return the intercepts. A number counts only at the start of the sum, and none arises from `w·(X - m)`."""
     weights = {term.coefficient for term in terms if term.parent or term.factor is not None}
+    weights |= {name for term in terms if (name := term.coefficient) and parameters[name].formula is not None}
     return [
         term
         for place, term in enumerate(terms)

@@ -55,11 +55,10 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
         diagnostics.add("the model has no variables", tree.span, "Define one, as in `X ~ N(0, 1)`.")
         return Program(Network({}, {}, {}), {}, ()), diagnostics
     settings = Settings(tree, shapes, diagnostics)
-    sums = [*sums_of(network), *shapes.inner_sums]
-    check_spelling(tree, network, sums, settings.described, schema.columns, shapes, diagnostics)
+    check_spelling(tree, network, settings.described, schema.columns, shapes, diagnostics)
     if shapes.has_formulas:
         settings.fix_unused(used_parameters(network))
-    anchor(sums, shapes.parameters, shapes.in_expressions)
+    anchor([*sums_of(network), *shapes.inner_sums], shapes.parameters, shapes.in_expressions)
     values: Parameters = {name: settings.values[name] for name in shapes.parameters}
     waits = any(variable.states == () for variable in scope.variables.values())
     if not (waits or diagnostics.failed):

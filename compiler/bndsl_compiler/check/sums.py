@@ -190,7 +190,7 @@ def _list(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
 
 
 def _masked(
-    node: syntax.Expression, chosen: syntax.Expression | None, varying: list[syntax.Expression]
+    node: syntax.Expression, chosen: syntax.Expression | None, varying: Sequence[syntax.Expression]
 ) -> syntax.Expression:
     """Return a list with 1 for the `chosen` entry and 0 elsewhere, or else with 0 for the `varying` entries."""
     match node:

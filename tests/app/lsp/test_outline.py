@@ -34,10 +34,16 @@ def suggested(line):
         ("query `wind speed`[3].", ["east", "north"]),
         ("query `wind speed`.ea", ["east", "north"]),
         ("# Z = ", []),
+        ("Y[t] ~ Exponential(rate = 1) cen", ["censored if", "censored below if"]),
+        ("Y[t] ~ Exponential(rate = 1) censored if Z[t] = ", ["calm", "storm"]),
     ],
 )
 def test_completion_follows_the_place(line, expected):
     assert suggested(line) == expected
+
+
+def test_the_names_of_a_familys_arguments_are_suggested():
+    assert {"shape =", "mean =", "rate =", "exp"} <= set(suggested("Y[t] ~ Gamma("))
 
 
 TABLE = "Q : {a, b}\nR : {u, v}\nQ ~ Cat([0.5, 0.5])\nR ~ Cat(T[Q])\nY ~ N(a, 1)\n"

@@ -209,6 +209,21 @@ def test_a_fitted_file_means_the_same_without_the_data(text):
         assert_allclose(again.parameters[name], values[name], rtol=1e-12)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "input Y[1]; Y[t] ~ N(phi·(Y[t-1] - mu) + mu, v)",
+        "input k; Y ~ N(top·k/(K + k), v)",
+        "input x; Y ~ Bernoulli(logistic(b·(x - median)))",
+        "input x; Y ~ N(top/(1 + exp((middle - x)/width)), v)",
+        "Y ~ Beta(m·k, (1 - m)·k)",
+        "Y ~ N(a·b, 1); a = 1; prior b ~ N(0, 1)",
+    ],
+)
+def test_no_false_alarm(text):
+    assert checked(text).network.nodes
+
+
 def test_new_keywords_are_names_elsewhere():
     text = "input censored, below : {no, yes}; ordered ~ N(pi, stationary) censored if censored; Y ~ N(m[below], 1)"
     assert list(checked(text).network.variables) == ["censored", "below", "ordered", "Y"]
