@@ -129,7 +129,10 @@ class _QueryCheck:
     def _judge_chains(self) -> Ruling | None:
         def confirm() -> ChainMeans | None:
             with suppress(Unchecked):
-                run = next(runs(self.sampler, self.rng, max(2 * DRAWS, self.run.length)))
+                sampler = self.sampler
+                if not self.guided:  # the first proposal may be what went wrong
+                    sampler = ImportanceSampler(self.query, adapted_proposal(self.query, self.rng))
+                run = next(runs(sampler, self.rng, max(2 * DRAWS, self.run.length)))
                 if self.guided or run.efficiency >= _LEAST_EFFICIENCY:
                     return self._stack(run).chains(run.length)
             return None
@@ -138,7 +141,10 @@ class _QueryCheck:
             return None
         first_run = self.run
         longer = ((first if run is first_run else self._stack(run)).chains(run.length) for run in self._runs())
-        return judge(first.quantities().admitting(self.error), longer, confirm, "in two separate runs")
+        quantities = first.quantities().admitting(self.error)
+        if self.sampler.proposal.noise:  # it may miss a light mode, which `expectations` looks for
+            quantities = replace(quantities, negligible=np.maximum(quantities.negligible, quantities.tolerance / 2))
+        return judge(quantities, longer, confirm, "in two separate runs")
 
     def _runs(self) -> Iterator[Run]:
         """Yield the run and then each longer one, which takes its place."""

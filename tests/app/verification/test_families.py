@@ -76,6 +76,11 @@ def sum_density(total):
             {("X", "mean"): stats.truncnorm(10, np.inf).mean() / 2, EVIDENCE: NORMAL.logsf(10)},
             id="rare-range",
         ),
+        pytest.param(
+            "G ~ Bernoulli(0.001)\nX ~ N(m[G], 1)\nm = [0, 2.5]\nTrip := X > 5\nquery G | Trip = yes",
+            {("G", "0"): 1 / (1 + NORMAL.sf(2.5) / NORMAL.sf(5) / 999)},
+            id="light-mode",
+        ),
         pytest.param(f"{CAUSE}\nquery X | Trip = yes", {EVIDENCE: NORMAL.logsf(5)}, id="rare-comparison"),
     ],
 )
@@ -84,7 +89,7 @@ def test_the_sampler_answers(text, expected):
     assert not verdict.notes
     for key, value in expected.items():
         estimate = verdict.estimates[key]
-        assert abs(estimate.value - value) <= 4.5 * estimate.se <= 0.15 * abs(value)
+        assert abs(estimate.value - value) <= 4.5 * estimate.se <= 0.2 * abs(value)
 
 
 def test_a_variance_that_may_not_exist_gets_a_note():

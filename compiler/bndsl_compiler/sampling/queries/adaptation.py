@@ -19,6 +19,7 @@ _LEAST_SHARE, _GOOD_SHARE = 0.1, 0.5  # effective sample sizes, over the number 
 _FEWEST_KEPT = 50
 _NEAREST_SHARE = 0.03  # of the draws, which lead towards a range that too few of them reach
 _MOST_COMPONENTS, _DRAWS_FOR_A_DIMENSION = 12, 10
+_WIDE_SHARE = 0.1
 _PSEUDOCOUNT = 1.0
 _PENALTY = 50.0  # the log weight that a draw loses for each contradiction, and for a rank above the lowest
 
@@ -45,8 +46,20 @@ def adapted_proposal(problem: QueryProblem, rng: np.random.Generator) -> Proposa
         if untempered >= (1 if effective_share(weights) > _GOOD_SHARE and done else _FINAL_ROUNDS):
             break
     if noise and (share := _efficiency(batch.weights)) < _GOOD_SHARE:
-        return _mixture(problem, proposal, batch, share, rng)
-    return proposal
+        proposal = _mixture(problem, proposal, batch, share, rng)
+    return _widened(proposal)
+
+
+def _widened(proposal: Proposal) -> Proposal:
+    """Add a wide component with no tilts, for a light mode that was lost. Under rare evidence, the prior misses it."""
+    if (noise := proposal.noise) is None:
+        return proposal
+    wide = np.linalg.cholesky(noise.scales[:1] @ noise.scales[:1].mT + np.eye(noise.means.shape[1]))
+    return Proposal(
+        tilts={name: np.vstack([tilt, np.ones(tilt.shape[1])]) for name, tilt in proposal.tilts.items()},
+        noise=NoiseProposal(np.vstack([noise.means, noise.means[0]]), np.vstack([noise.scales, wide])),
+        shares=np.append((1 - _WIDE_SHARE) * proposal.shares, _WIDE_SHARE),
+    )
 
 
 def _mixture(problem: QueryProblem, single: Proposal, batch: Batch, least: float, rng: np.random.Generator) -> Proposal:
