@@ -37,6 +37,7 @@ _MOST_LINES = 24
 _MOST_ROWS = 100
 _MOST_STATES = 10
 _ONE_LINE = 76
+_LONGEST_LINE = 96  # a longer one keeps the breaks that were written
 
 _States = Mapping[Ref, int]
 
@@ -64,7 +65,9 @@ def written_lines(network: Network, names: Collection[str]) -> list[Block]:
         case for cases in network.nodes.values() for case in cases if not _sources(network, case).isdisjoint(names)
     ]
     spans = sorted((case.span for case in cases if case.span), key=lambda span: span.start)
-    return [Grid("l", (), [[line] for line in dict.fromkeys(_on_one_line(span.text) for span in spans)])]
+    texts = dict.fromkeys(span.text for span in spans)
+    lines = (text if len(_on_one_line(text)) > _LONGEST_LINE else _on_one_line(text) for text in texts)
+    return [Grid("l", (), [[part] for line in lines for part in line.splitlines()])]
 
 
 def _sources(network: Network, case: Case) -> set[str]:

@@ -18,6 +18,11 @@ from bndsl_compiler.ir.network import Distribution, Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure, entry_label
 
 _Z = 1.959963984540054  # the normal distribution's 97.5% quantile
+_RATIOS = {
+    ("NegBinomial", "mean"): "rate ratio",
+    ("Weibull", "scale"): "time ratio",
+    ("Exponential", "rate"): "hazard ratio",
+}
 
 
 class Ends(NamedTuple):
@@ -70,9 +75,7 @@ def _ratio_name(distribution: Distribution, position: int) -> str:
     if link is not Link.LOG:
         return ""
     noun = family.arguments[position].name
-    return {"probability": "risk ratio", "mean": "rate ratio" if family.word == "NegBinomial" else "mean ratio"}.get(
-        noun, f"{noun} ratio"
-    )
+    return _RATIOS.get((family.word, noun), "risk ratio" if noun == "probability" else f"{noun} ratio")
 
 
 @dataclass(frozen=True, eq=False)

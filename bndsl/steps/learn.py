@@ -28,6 +28,7 @@ from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.learning.api import align
 from bndsl_compiler.exact.learning.api import learn as learn_parameters
+from bndsl_compiler.exact.quadrature.methods import QUADRATURE
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir import results
 from bndsl_compiler.ir.notes import WHOLE
@@ -202,8 +203,11 @@ class Fit(Result, Generic[AnyModel]):
             Text(f"{self.data.summary}; {self._method()}; log likelihood {number(self.loglik, 0.01)}")
         ]
         if not self.converged:
-            blocks.append(Text("It did not converge: `iterations` ended it first.", "inconclusive"))
-        if self.exact.approximate:
+            cause = ": `iterations` ended it first" * (self.iterations >= self._problem.step.options.iterations)
+            blocks.append(Text(f"It did not converge{cause}.", "inconclusive"))
+        if self.exact.approximate == QUADRATURE:
+            blocks += notes([f"What is unobserved is integrated out by {QUADRATURE}."])
+        elif self.exact.approximate:
             blocks.append(Text(f"Approximate: the E step is {self.exact.approximate}.", "inconclusive"))
         blocks += notes(self.data.notes)
         blocks += self._estimate_blocks(verdict)

@@ -12,6 +12,7 @@ import numpy as np
 from bndsl.core.state import ModelState
 from bndsl.render.numbers import number
 from bndsl.verification.record import Sampling
+from bndsl_compiler.exact.quadrature.methods import QUADRATURE
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
@@ -69,7 +70,7 @@ class Training:
         fit, notes = self.fit, [*self.kept_notes, *self.fit.caveats]
         if not fit.converged:
             notes.append(Note("The model's `learn` step did not converge."))
-        if fit.approximate:
+        if fit.approximate and fit.approximate != QUADRATURE:  # which is as precise as the optimiser
             notes.append(Note(f"The model's `learn` step is approximate: its E step is {fit.approximate}."))
         # A closed-form fit has already reported its unidentified parameters, unless a prior hid them.
         may_be_open = fit.iterations or any(parameter.prior for parameter in self.network.parameters.values())

@@ -60,8 +60,9 @@ def test_a_closed_form_keeps_its_exact_intervals(frame):
 
 
 def test_intervals_stay_within_a_parameters_range():
-    fit = bndsl.loads("k ~ Poisson(rate)\nj ~ Binomial(3, p)").learn({"k": [0, 0, 1], "j": [3, 3, 2]})
-    assert_allclose(list(fit.intervals["rate"].values()), np.exp(np.array([-1, 1]) * stats.norm.ppf(0.975)) / 3)
+    fit = bndsl.loads("k ~ Exponential(mean = m)\nj ~ Binomial(3, p)").learn({"k": [1, 2, 6], "j": [3, 3, 2]})
+    half_width = stats.norm.ppf(0.975) / np.sqrt(3)  # of log m
+    assert_allclose(list(fit.intervals["m"].values()), 3 * np.exp([-half_width, half_width]))
     assert 0 < fit.intervals["p"]["lower"] < 8 / 9 < fit.intervals["p"]["upper"] < 1
     json.dumps(fit.to_dict(), allow_nan=False)
 
