@@ -89,12 +89,15 @@ def shape_text(parameter: Parameter) -> str:
 
 def value_status(parameter: Parameter, value: Floats) -> str:
     """Describe whether the parameter has a value, and what constrains it."""
+    if parameter.formula is not None:
+        return "derived"
     unset = np.isnan(value)
     words = ["no value" if unset.all() else "partly known" if unset.any() else "set"]
     flags = {
         "clamped": value.size and not parameter.free.any(),
         parameter.structure.value: parameter.structure is not Structure.FULL,
         "tied": parameter.tied,
+        "ordered": parameter.ordered,
         "regularized": parameter.regularizer,
         f"prior {parameter.prior and parameter.prior.family}": parameter.prior,
     }
