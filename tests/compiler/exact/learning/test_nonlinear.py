@@ -196,6 +196,11 @@ def test_a_maximum_at_zero():
     assert_allclose(flat(errors_of(fit), "m tau2"), [(X**-2).sum() ** -0.5, np.nan], rtol=1e-5)
 
 
+def test_a_regularized_variance():
+    fit = learned("input x; y ~ N(exp(-k·x), v); regularize v, weight = 0.01", {"x": X, "y": np.exp(-X)})
+    assert_allclose(flat(fit.parameters, "k v"), [1, 0.01], rtol=1e-6)
+
+
 def test_a_maximum_at_the_edge_of_a_derived_probability():
     y = np.where(GROUP, 1, EVENTS)
     fit = learned(

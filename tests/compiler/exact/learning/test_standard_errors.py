@@ -61,6 +61,17 @@ def test_additive_poisson_with_anchors():
     assert_allclose(flat(errors.values, "a b c"), np.insert(reference.bse, 1, np.nan), rtol=1e-7)
 
 
+def test_probit_and_negative_binomial_use_the_observed_information():
+    rng = np.random.default_rng(9)
+    x = rng.normal(size=150)
+    columns = {"x": x, "y": rng.negative_binomial(2, 2 / (2 + np.exp(1 + x))), "z": 1 * (x > rng.normal(size=150))}
+    text = "input x\ny ~ NegBinomial(mean = exp(a + b·x), shape = k)\nz ~ Bernoulli(Phi(c + d·x))\nalpha := 1/k"
+    values, errors = fitted(text, columns)
+    counts = sm.NegativeBinomial(columns["y"], sm.add_constant(x)).fit(flat(values, "a b alpha"), "newton", disp=False)
+    probit = sm.Probit(columns["z"], sm.add_constant(x)).fit(disp=False)
+    assert_allclose(flat(errors.values, "a b alpha c d"), [*counts.bse, *probit.bse], rtol=1e-6)
+
+
 def test_tables_with_empty_cells_and_rows():
     columns = {"A": list("aaaaabbb"), "B": list("xxxyyzzz")}
     _, errors = fitted("A : {a, b, c}\nB : {x, y, z}\nA ~ Cat(p)\nB ~ Cat(T[A])", columns)

@@ -172,8 +172,10 @@ def sign_flip(network: Network, name: str, component: int) -> list[Move] | None:
 
     moves = []
     for node, cases in network.nodes.items():
-        own = signs(Ref(node)) if node == name else np.ones(network.variables[node].size)
+        own = signs(Ref(node)) if node == name else np.ones(1)
         for case in cases:
+            if node == name and case.distribution.role is not LINEAR_GAUSSIAN:
+                return None
             for term in case_terms(case):
                 factors = np.outer(own, signs(term.parent))
                 if term.coefficient:
@@ -181,7 +183,7 @@ def sign_flip(network: Network, name: str, component: int) -> list[Move] | None:
                 elif term.scale and (factors.diagonal() if factors.shape[1] == len(own) else factors).min() < 0:
                     return None
             if (distribution := case.distribution).role is LINEAR_GAUSSIAN:
-                full = len(network.parameters[distribution.noise.parameter].own_axes) == 2
+                full = node == name and len(network.parameters[distribution.noise.parameter].own_axes) == 2
                 moves.append(scaling(distribution.noise.parameter, np.outer(own, own) if full else np.ones(1)))
     return moves
 

@@ -92,9 +92,8 @@ def loadings(
         labels = network.variables[child].labels
         for summary in sorted(_summaries(network, statistics, child), key=lambda summary: -summary.counts.sum()):
             layout, design = summary.layout, Design(summary.layout, summary.cells, {})
-            units = (
-                np.sqrt(summary.variance[design.width - 1 :]) if len(labels) == layout.size else np.ones(layout.size)
-            )
+            gaussian = layout.case.distribution.role is LINEAR_GAUSSIAN
+            units = np.sqrt(summary.variance[design.width - 1 :]) if gaussian else np.ones(layout.height)
             for column, (place, _) in enumerate(layout.columns[: design.width - 1]):
                 if place is not None and (ref := layout.continuous[place]).name == name and ref.component == component:
                     weights = summary.counts @ design.matrix(values)[:, :, 1 + column] / summary.counts.sum()

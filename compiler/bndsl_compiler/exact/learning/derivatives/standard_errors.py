@@ -30,7 +30,8 @@ from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_grammar.diagnostics import listing
 
-_BUDGET = 3e9  # operations, each of a few nanoseconds
+_BUDGET = 1.5e9  # operations of about 2 ns. A block that takes few more gradients than the fit did is always allowed
+_PER_INTEGRAL = 20  # times as many operations
 _PER_LINE, _PER_NUMBER = 1e5, 5  # the operations of a gradient: for each line of the model, and each number it reads
 _INVOLVED = 1e-4  # the least share of an entry's gradient that lies along a ridge, if the entry is not identified
 
@@ -81,7 +82,8 @@ def standard_errors(
     labels, exact = _block_labels(surface, coordinates), surface.exact_information(coordinates)
     if exact:
         labels = 2 * labels + exact[0]
-    skipped = _cost(surface, coordinates, np.bincount(labels)[labels]) > _BUDGET
+    sizes = np.bincount(labels)[labels]
+    skipped = (_cost(surface, coordinates, sizes, bool(fit.approximate)) > _BUDGET) & (sizes > 2 * fit.iterations)
     skipped &= ~exact[0] if exact else True
     reason = ""
     if names := [name for name, span in coordinates.spans.items() if skipped[span].any()]:
@@ -158,7 +160,7 @@ def _incomplete_variables(surface: Surface) -> Collection[str]:
     return {name for name in network.nodes if name not in rows.columns or is_missing(rows.columns[name]).any()}
 
 
-def _cost(surface: Surface, coordinates: Coordinates, sizes: Ints) -> Floats:
+def _cost(surface: Surface, coordinates: Coordinates, sizes: Ints, approximate: bool) -> Floats:
     """Estimate the operations that the information takes, if the largest block has each of these sizes."""
     network, source = surface.network, surface.source
     rows = source.sample(network)
@@ -168,7 +170,7 @@ def _cost(surface: Surface, coordinates: Coordinates, sizes: Ints) -> Floats:
         width = 1 + len(layout.columns)
         each += _PER_LINE + _PER_NUMBER * width**2 * min(layout.cell_count, count)
         if not surface.complete or layout.case.distribution.role is LIKELIHOOD:
-            each += _PER_NUMBER * count * (width + layout.size)
+            each += _PER_NUMBER * count * (width + layout.size) * (_PER_INTEGRAL if approximate else 1)
     differenced = coordinates.of(surface.differenced).sum()
     return 2 * sizes * each * (1 + 2 * differenced) + sizes**3.0 / 3
 

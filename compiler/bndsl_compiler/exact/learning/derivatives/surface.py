@@ -37,7 +37,7 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Case, Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters
-from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.diagnostics import Error
 
 _PROBE_FALL = 0.01  # of the objective, over which a curvature is measured
 _MOST_PROBES = 24
@@ -63,12 +63,7 @@ class Surface:
         declared, read, varying = network.parameters, read_parameters(network), varying_derived(network.parameters)
         parametric = [case for case in all_cases(network) if has_parametric_factor(case, values)]
         noiseless = [case for case in all_cases(network) if _is_noiseless(declared, values, case, vanishing)]
-        held = {name for case in parametric for name in case_parameters(case)}
-        for parameter in (declared[name] for name in held):
-            if parameter.regularizer and parameter.regularizer.weight and parameter.any_free:
-                message = f"`{parameter.name}` cannot be regularized, since its line has a parameter in an expression"
-                raise error(message, parameter.span, f"Give it a prior: `prior {parameter.name} ~ InvGamma(1, 0.01)`.")
-        opaque = held | {name for case in noiseless for name in case_parameters(case)}
+        opaque = {name for case in parametric + noiseless for name in case_parameters(case)}
         self.differenced = {name for name in with_sources(declared, opaque) if declared[name].any_free}
         self._derived = (read & varying) - opaque
         self._sources = with_sources(declared, self._derived) - self.differenced
@@ -78,7 +73,7 @@ class Surface:
         self.walled = [
             p for p in self._checked if p.formula is not None and p.kind is not Kind.COEFFICIENT and len(p.own_axes) < 2
         ]
-        self._relaxed = with_freedom(network, self._derived, held)
+        self._relaxed = with_freedom(network, self._derived, ())
         self._maximiser = Maximiser(self._relaxed, values)
         self._regularized = any(parameter.regularizer for parameter in declared.values())
         self._problem: Problem | None = None  # of complete rows
@@ -132,9 +127,9 @@ class Surface:
         units = np.where(information > 0, information, np.inf) ** -0.5
         for place in np.flatnonzero(coordinates.of(self.differenced)) if math.isfinite(value) else ():
             units[place] = self._probed(coordinates, point, place, value, 0.01 * abs(point[place]) or 0.01)
-        # The uses of a coefficient may cancel, as in `phi·(Y[t-1] - mu)`, and the diagonal does not show that.
-        sources = {name for name in self._sources if self.network.parameters[name].kind is Kind.COEFFICIENT}
-        for place in np.flatnonzero(coordinates.of(sources) & (units > 0)):
+        # The diagonal misleads where a coefficient's uses cancel, as in `phi·(Y[t-1] - mu)`, and near a boundary.
+        doubtful = ~coordinates.bounded | (np.abs(point) < 3 * units)
+        for place in np.flatnonzero(coordinates.of(self._sources) & doubtful & (units > 0)):
             units[place] = self._probed(coordinates, point, place, value, 0.1 * units[place]) or units[place]
         return units
 

@@ -77,13 +77,18 @@ class Ascent:
         self.trace: list[float] = []  # the objective before each step
         self.converged = False
 
+    @property
+    def rough(self) -> bool:
+        """Whether the E step is an approximation whose gradient is not quite that of its objective."""
+        return self._surface.approximate not in ("", QUADRATURE)
+
     def run(self, steps: int, tolerance: float, newton: bool = False) -> None:
         """Go on until a step promises less than `tolerance`, or no step gains, or there are `steps` in total.
 
         With `newton`, the promise must be that of a Newton step, which sees along the valleys that BFGS may miss.
         """
         self.objective, self.converged = self._surface.value(self.values), False
-        if rough := self._surface.approximate not in ("", QUADRATURE):  # its gradient is not quite its objective's
+        if self.rough:
             tolerance = max(tolerance, _ROUGH_TOLERANCE)
         with_curvature = newton
         while len(self.trace) < steps and math.isfinite(self.objective):
@@ -94,7 +99,7 @@ class Ascent:
                 self.converged = True
                 return
             if gain <= tolerance and with_curvature and len(self.trace) < steps:
-                self.converged = rough or promised < _ROUNDING + 1e-12 * abs(before)
+                self.converged = self.rough or promised < _ROUNDING + 1e-12 * abs(before)
                 return
             with_curvature = newton or gain < _FAR or len(self.trace) > 3 * (len(frame.live) + 3)
 
@@ -144,7 +149,7 @@ class Ascent:
                 if length < 1 or ratio < _LINEAR_GAIN:
                     break
                 length *= 4
-            elif best or length * slope < 1e-15 * abs(self.objective):
+            elif best or length * slope < (_ROUGH_TOLERANCE / 10 if self.rough else 1e-15 * abs(self.objective)):
                 break
             else:
                 length *= max(0.1, 0.5 / (1 - min(ratio, 0.0)))

@@ -156,6 +156,8 @@ class _Search:
             return self._count >= wanted
         if not self.runs:
             return self._count >= _MOST_FAILURES * (1 + 2 * bool(self._starts.hidden))
+        if (best := self.runs[0][0]).rough and best.converged and not self._has_states:
+            return True  # each step is a hundred times as dear
         least = _LEAST_WITH_STATES if self._has_states else _LEAST_STARTS
         unanimous = self._arrivals == len(self.runs)
         if self._count >= least and sum(len(run.trace) for run, _ in self.runs) > _MOST_STEPS:
@@ -242,19 +244,18 @@ class _Search:
     def _irregular_entries(self, values: Parameters) -> Iterator[Note]:
         coordinates, sources = Coordinates(self._network.parameters, values), expression_sources(self._network)
         _, units, boundary = at_maximum(self._surface, coordinates)
-        limits = self._surface.at_limit(coordinates)
+        limits = self._surface.at_limit(coordinates)  # which have notes of their own
         for name, chart in coordinates.charts.items():
             parameter, span = chart.parameter, coordinates.spans[name]
             bound, uninformed = (
                 listing([entry_label(parameter, tuple(index)) for index in np.argwhere(chart.entries(flags[span]))])
                 if flags[span].any()
                 else ""
-                for flags in (boundary, (units == 0) & ~boundary)
+                for flags in (boundary & ~limits, (units == 0) & ~boundary)
             )
             if bound and (parameter.ordered or not parameter.kind.is_probability):
-                zero = not limits[span].any()
-                where = " equal to the entry before," if parameter.ordered else " at 0," if zero else ""
-                yield Note(f"The maximum has {bound}{where} on the boundary.", {name: WHOLE})
+                where = "equal to the entry before" if parameter.ordered else "at 0"
+                yield Note(f"The maximum has {bound} {where}, on the boundary.", {name: WHOLE})
             if uninformed and name in sources:
                 yield Note(f"No row informs {uninformed}, so `learn` left what it started from.", {name: WHOLE})
 
