@@ -13,8 +13,8 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
-from bndsl_compiler.sampling.likelihood import require_known_parents
 from bndsl_compiler.sampling.series.inference import SeriesInference
+from bndsl_compiler.sampling.series.likelihood import require_known_parents
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.unchecked import Unchecked
 

@@ -13,12 +13,13 @@ from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.learning.delta_method import error_ranges
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.rounded import at_nearby_maximum
+from bndsl.verification.loglik import is_sampled
 from bndsl.verification.record import Status, Verdict
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, entry_label
 
 _ROUNDING = 1e-9  # this and the others are relative
-_TOLERANCE, _IF_APPROXIMATE, _IF_SAMPLED = 0.01, 0.05, 0.15
+_TOLERANCE, _BY_MONTE_CARLO, _ON_FEWER_ROWS = 0.01, 0.05, 0.15
 _WIDEST = 1.25  # the ratio of the ends of a range that is still a check
 _CORNERS = 16
 _SIDES = {"lower": -ndtri(0.975), "upper": ndtri(0.975)}
@@ -50,7 +51,7 @@ def check_errors(analysis: FitAnalysis, errors: Answer, intervals: Answer) -> Ve
 def _faults(analysis: FitAnalysis, maximum: FitAnalysis, errors: Answer, intervals: Answer) -> Iterator[Verdict]:
     ranges = error_ranges(maximum) if maximum.density.size else {}
     sampled = bool(ranges) and maximum.samples_the_hessian
-    tolerance = _IF_SAMPLED if sampled else _IF_APPROXIMATE if analysis.fit.approximate else _TOLERANCE
+    tolerance = _ON_FEWER_ROWS if sampled else _BY_MONTE_CARLO if is_sampled(analysis.fit.approximate) else _TOLERANCE
     for parameter in {p.name: p for part in (errors, intervals) for p, _ in _parts(analysis, part)}.values():
         name, shape = parameter.name, parameter.shape
         least, most = ranges.get(name, (np.zeros(shape),) * 2)

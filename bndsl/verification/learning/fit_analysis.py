@@ -102,7 +102,9 @@ class FitAnalysis:
     @cached_property
     def approximation(self) -> LaplaceApproximation:
         if self.density.bounds:
-            raise Unchecked(f"the density jumps as {listing(self.density.bounds)} moves the end of a `Uniform`")
+            raise Unchecked(
+                f"the density jumps with the ends of a `Uniform`, which depend on {listing(self.density.bounds)}"
+            )
         if not self.density.size:
             raise Unchecked("each parameter is either certain or not determined")
         if self.curvature.unexamined.any():

@@ -12,6 +12,7 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network, case_parameters, case_terms, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure
+from bndsl_compiler.ir.priors import limitless_shapes
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 from bndsl_compiler.sampling.likelihood import Likelihood
@@ -26,7 +27,7 @@ _WORTH_COMPILING = 5e7  # the work that filling a batch with copies of one point
 _LARGEST_BLOCK = 1000  # coordinates
 _FEWEST_ROWS = 400  # of a simulated data set
 _ROWS_PER_COLUMN = 30
-_SMALL_RATE = 0.01
+_SMALL_RATE, _LARGE_SHAPE = 0.01, 30.0
 _NOTICEABLE, _MOST_ENLARGEMENTS = 0.01, 16  # a change in the log likelihood, and the trials to find one
 _ROUNDS = 4
 _CONCAVE = ("", "Given", "Within", "Cat", "Bernoulli", "Binomial", "Ordinal", "Poisson", "N")
@@ -205,6 +206,8 @@ def _off_zero(network: Network, values: Parameters, rows: Rows, likelihood: Like
             values[name] = np.where(
                 parameter.free & (values[name] < _SMALL_RATE), values[name] + _SMALL_RATE, values[name]
             )
+    for name in limitless_shapes(network) & values.keys():  # theirs vanishes as they grow
+        values[name] = np.where(network.parameters[name].free, np.minimum(values[name], _LARGE_SHAPE), values[name])
     noises = {
         case.distribution.noise.parameter: node
         for node, cases in network.nodes.items()

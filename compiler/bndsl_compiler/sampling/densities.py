@@ -40,12 +40,25 @@ def alternatives(distribution: Any) -> Iterator[Alternative]:
             yield Alternative(holds, part)
 
 
-def log_density(distribution: Any, value: Array) -> Array:
-    """Return the log density or probability of a recorded scalar, with `IMPOSSIBLE` and `POINT_MASS` for infinities."""
+def censored_side(distribution: Any) -> Array:
+    """Return 1 where the variable is at least its recorded value, -1 where it is at most that, and otherwise 0."""
+    chosen = jnp.zeros((), int)
+    for holds, _, above, below in reversed(list(alternatives(distribution))):
+        chosen = jnp.where(
+            holds, sum(side * flag for flag, side in ((above, 1), (below, -1)) if flag is not None), chosen
+        )
+    return chosen
+
+
+def log_density(distribution: Any, value: Array, *, recorded: bool = True) -> Array:
+    """Return the log density or probability of a scalar, with `IMPOSSIBLE` and `POINT_MASS` for infinities.
+
+    Censoring applies only to a value that is `recorded`.
+    """
     logs = None
     for holds, plain, above, below in reversed(list(alternatives(distribution))):
         own = _uncensored(plain, value)
-        for censored, side in ((below, -1), (above, 1)):
+        for censored, side in ((below, -1), (above, 1)) if recorded else ():
             own = own if censored is None else jnp.where(censored, log_tail(plain, value, side), own)
         logs = own if logs is None else jnp.where(holds, own, logs)
     assert logs is not None

@@ -12,7 +12,6 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -22,7 +21,6 @@ from bndsl_compiler.sampling.static.factorisation import linked_groups
 from bndsl_compiler.sampling.static.likelihood import SplitTable, static_summands
 from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS
 from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, Arrays, Summand
-from bndsl_compiler.sampling.unchecked import Unchecked
 
 _CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
 _BATCHES = (16, 256)
@@ -55,7 +53,6 @@ class Likelihood:
         for_chains: bool = False,
         one_at_a_time: bool = False,
     ) -> None:
-        require_known_parents(network, rows.columns if isinstance(rows, Rows) else network.nodes)
         network, parameters = hoist_numbers(network, parameters)
         if network.dynamic:
             from bndsl_compiler.sampling.series.likelihood import series_summands
@@ -129,14 +126,6 @@ class Likelihood:
         for chunks in zip_longest(*(summand.chunks for summand in self.summands)):
             last = [old if new is None else new for new, old in zip(chunks, last, strict=True)]
             yield last, np.array([chunk is not None for chunk in chunks], float)
-
-
-def require_known_parents(network: Network, observed: Collection[str]) -> None:
-    """Decline a network in which a censored value is a parent, since its recorded bound would be read as the value."""
-    censored = {name for name, cases in network.nodes.items() if any(case.distribution.censoring for case in cases)}
-    for child in sorted(ancestors(network, observed)) if censored else ():
-        if parents := sorted(censored.intersection(network.parents[child])):
-            raise Unchecked(f"NumPyro cannot integrate the censored values of `{parents[0]}` out of `{child}`")
 
 
 def parameters_of(summands: Sequence[Summand]) -> frozenset[str]:

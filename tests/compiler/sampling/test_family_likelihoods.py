@@ -207,29 +207,35 @@ def test_a_hidden_ability_with_missing_items_and_a_sharp_count():
     assert_matches(text, {"v": 2.0, "a": 0.5, "b": 1.5}, rows, oracle, 1e-8)
 
 
-def test_missing_parents_that_are_not_gaussian():
-    text = "g ~ Gamma(shape = k, rate = 2)\nn ~ Poisson(r)\ny ~ N(b·g + 0.5·n, 1)"
-    g, n, y = np.array([np.nan, 1.5, np.nan]), np.array([2, np.nan, np.nan]), np.array([2.0, 1.0, 4.0])
+def test_parents_that_are_not_gaussian_and_are_missing_or_censored():
+    text = f"""input C : {{no, above, below}}
+g ~ Gamma(shape = k, rate = 2) {CENSORED}
+n ~ Poisson(r) censored if C = above
+y ~ N(b·g + 0.5·n, 1)"""
+    g, n = np.array([np.nan, 1.5, np.nan, 1.2, 0.7]), np.array([2, np.nan, np.nan, 3, 1])
+    y, sides = np.array([2.0, 1.0, 4.0, 3.5, 0.5]), np.array([0, 0, 1, 1, 2])
+    nodes, weights = np.polynomial.legendre.leggauss(200)
 
     def oracle(k, r, b):
-        grid, total = np.exp(np.linspace(-12, 4, 801)), 0.0
-        for row in range(3):
-            gs, weights = (grid, 0.02 * grid) if np.isnan(g[row]) else (g[[row]], 1)
-            ns = np.arange(60)[:, None] if np.isnan(n[row]) else n[row]
+        total = 0.0
+        for row, side in enumerate(sides):
+            low, high = (0, 25) if np.isnan(g[row]) else [(g[row], g[row]), (g[row], 25), (0, g[row])][side]
+            gs, widths = low + (high - low) * (nodes + 1) / 2, weights * ((high - low) or 1) / 2
+            ns = np.c_[:60] if np.isnan(n[row]) else n[row] + np.c_[: 60 if side == 1 else 1]
             density = (
                 stats.gamma.pdf(gs, k, 0, 0.5) * stats.poisson.pmf(ns, r) * stats.norm.pdf(y[row], b * gs + ns / 2)
             )
-            total += np.log((density * weights).sum())
+            total += np.log((density @ widths).sum())
         return total
 
-    assert_matches(text, {"k": 3.0, "r": 2.5, "b": 0.8}, rows_of(g=g, n=n, y=y), oracle, 1e-7)
+    assert_matches(text, {"k": 3.0, "r": 2.5, "b": 0.8}, rows_of(g=g, n=n, y=y, C=sides), oracle, 1e-7)
 
 
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
         ("x ~ N(0, 1)\ny ~ Uniform(x, 9)", "a density jumps"),
-        ("input C : {no, yes}\nx ~ N(0, 1) censored if C = yes\ny ~ N(x, 1)", "the censored values of `x`"),
+        ("input C : {no, yes}\nx[t] ~ N(0, 1) censored if C[t] = yes\ny[t] ~ N(x[t], 1)", "censored values of `x`"),
     ],
 )
 def test_what_cannot_be_integrated_is_declined(text, reason):

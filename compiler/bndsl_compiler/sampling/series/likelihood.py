@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import jax
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_refs
 from bndsl_compiler.ir.parameters import Flags, Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -32,6 +34,7 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
 
     `tight` pads the rows less, which pays if the terms are evaluated many times.
     """
+    require_known_parents(network, rows.columns)
     subnets = plan_subnetworks(network, parameters, rows)
     if rows.count * sum(subnet.work for subnet in subnets) > _MOST_WORK:
         if any(subnet.histories > 1 for subnet in subnets):
@@ -39,6 +42,14 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
         raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
     has_evidence = _rows_with_evidence(network, rows)
     return [_summand(subnet, rows, has_evidence, tight) for subnet in subnets]
+
+
+def require_known_parents(network: Network, observed: Collection[str]) -> None:
+    """Decline a network in which a censored value is a parent, since its recorded bound would be read as the value."""
+    censored = {name for name, cases in network.nodes.items() if any(case.distribution.censoring for case in cases)}
+    for child in sorted(ancestors(network, observed)) if censored else ():
+        if parents := sorted(censored.intersection(network.parents[child])):
+            raise Unchecked(f"NumPyro cannot integrate the censored values of `{parents[0]}` out of `{child}`")
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags
-from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
 from bndsl_compiler.sampling.elimination_order import elimination_order
 
 _Item = TypeVar("_Item")
@@ -57,7 +57,7 @@ class Missingness:
     observed: frozenset[str]  # in some row
     missing: frozenset[str]  # in some row, at least in part
     partial: frozenset[str]  # vectors of which some row observes only a part
-    latent: frozenset[str]  # missing in a row that observes a descendant
+    latent: frozenset[str]  # missing or censored in a row that observes a descendant
 
     @staticmethod
     def of(network: Network, parts: Iterable[Rows]) -> Missingness:
@@ -70,6 +70,7 @@ class Missingness:
                 observed |= {name} if some.any() else set()
                 missing |= set() if whole[name].all() else {name}
                 partial |= {name} if (some != whole[name]).any() else set()
+                whole[name] &= ~censored_rows(network, rows, name)
                 parents = whole.keys() & network.parents[name]
                 latent |= {parent for parent in parents if (has_evidence[name] & ~whole[parent]).any()}
         return Missingness(*map(frozenset, (observed, missing, partial, latent)))
@@ -107,6 +108,14 @@ def observed_mask(network: Network, rows: Rows, name: str) -> Flags:
     if name not in rows.columns:
         return np.zeros((1 if variable.discrete else variable.size, rows.count), dtype=bool)
     return np.atleast_2d(~is_missing(rows.columns[name]))
+
+
+def censored_rows(network: Network, rows: Rows, name: str) -> Flags:
+    """Flag the rows in which the node's recorded value may be only a bound."""
+    flags = np.zeros(rows.count, dtype=bool)
+    for condition in (one.condition for case in network.nodes[name] for one in case.distribution.censoring):
+        flags |= np.isin(rows.columns.get(condition.ref.name, MISSING_STATE), (MISSING_STATE, *condition.states))
+    return flags
 
 
 def rows_with_evidence(network: Network, rows: Rows) -> dict[str, Flags]:

@@ -16,7 +16,7 @@ from jax import Array
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, Link, Support
 from bndsl_compiler.ir.network import Case, Network, Variable
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.sampling.densities import alternatives, log_density, log_state_probability
+from bndsl_compiler.sampling.densities import alternatives, censored_side, log_density, log_state_probability
 from bndsl_compiler.sampling.executables import padded_size
 from bndsl_compiler.sampling.static.factorisation import FactorSpec, observed_mask
 from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS, Integrand, log_integral
@@ -24,7 +24,14 @@ from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _ABRUPT = ("Within", "Uniform")  # their densities jump, which defeats the rule
-_UNSEEN_COUNT, _SHORTENED = 40, 0.8
+_UNSEEN_COUNT = 40  # a sum runs to at least this, plus twice the largest count in the rows
+_SHORTENED = 0.8
+_TRANSFORMS = {
+    Support.REAL: dist.transforms.IdentityTransform(),
+    Support.POSITIVE: dist.transforms.ExpTransform(),
+    Support.NON_NEGATIVE: dist.transforms.ExpTransform(),
+    Support.UNIT: dist.transforms.SigmoidTransform(),
+}
 _LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
@@ -37,7 +44,8 @@ def with_dimensions(network: Network, spec: FactorSpec, parts: Iterable[Rows]) -
     largest = {name: 0.0 for name in spec.integrated if network.variables[name].is_count}
     continuous, size = [name for name in spec.integrated if name not in largest], 0
     for rows in parts:
-        size = max(size, int(np.max(sum((~observed_mask(network, rows, name)).sum(0) for name in continuous))))
+        missing = (~observed_mask(network, rows, name) | _is_censored(network, name) for name in continuous)
+        size = max(size, int(np.max(sum(flags.sum(axis=0) for flags in missing))))
         for name in largest:
             largest[name] = np.fmax.reduce(rows.columns.get(name, _UNSEEN_COUNT), axis=None, initial=largest[name])
     counts = tuple((name, padded_size(int(2 * value + _UNSEEN_COUNT))) for name, value in largest.items())
@@ -63,23 +71,19 @@ def log_marginal(
     A `shift` of the grid also cuts the sums short, so that the change shows whether they were long enough.
     """
 
-    def integrated(values: Arrays, is_observed: Arrays) -> Array:
-        function = _integrand(local, spec, run, values, is_observed)
+    def given(counts: Array) -> Array:
+        function = _integrand(local, spec, run, values, is_observed, dict(zip(dict(spec.counts), counts, strict=True)))
         return log_integral(function, spec.size, spec.dimensions, shift) if spec.size else function(jnp.zeros(0))[0]
 
-    def given_counts(counts: Array) -> Array:
-        filled, skipped = dict(values), jnp.array(False)
-        for (name, length), count in zip(spec.counts, counts, strict=True):
-            observed = is_observed.get(name, np.zeros(1, bool))
-            filled[name] = jnp.where(observed, values[name], count)
-            skipped |= jnp.where(observed[0], count > 0, (count > _SHORTENED * length) & shift.any())
-        known = {name: np.ones(1, bool) for name, _ in spec.counts}
-        return jnp.where(skipped, 2 * IMPOSSIBLE, integrated(filled, {**is_observed, **known}))
+    if not (lengths := [length for _, length in spec.counts]):
+        return given(jnp.zeros(0))
+    combinations = np.indices(lengths, float).reshape(len(lengths), -1).T
+    left_out = (combinations > _SHORTENED * np.array(lengths)).any(axis=1) & shift.any()
+    return jax.nn.logsumexp(jnp.where(left_out, IMPOSSIBLE, jax.vmap(given)(combinations)))
 
-    if not spec.counts:
-        return integrated(values, is_observed)
-    combinations = np.indices([length for _, length in spec.counts], float).reshape(len(spec.counts), -1).T
-    return jax.nn.logsumexp(jax.vmap(given_counts)(combinations))
+
+def _is_censored(network: Network, name: str) -> bool:
+    return any(case.distribution.censoring for case in network.nodes[name])
 
 
 def _is_linear(network: Network, names: Iterable[str]) -> bool:
@@ -96,13 +100,15 @@ def _predictors(network: Network, name: str, case: Case, missing: Collection[str
 
 
 def _integrand(
-    local: Network, spec: FactorSpec, run: Callable[..., None], values: Arrays, is_observed: Arrays
+    local: Network, spec: FactorSpec, run: Callable[..., None], values: Arrays, is_observed: Arrays, counts: Arrays
 ) -> Integrand:
     """Return the integrand for one row. The row's missing numbers take the first coordinates, in order.
 
-    A missing linear Gaussian is its mean plus noise. Any coordinates that are left over are standard normal.
+    A missing linear Gaussian is its mean plus noise. A node that can be censored always takes a coordinate. Any that
+    are not used are standard normal.
     """
     seen = [is_observed.get(name, np.zeros(local.variables[name].size, bool)) for name in spec.continuous]
+    seen = [own & (not _is_censored(local, name)) for name, own in zip(spec.continuous, seen, strict=True)]
     missing = ~jnp.hstack([np.zeros(0, bool), *seen])
     placing = missing[:, None] & (jnp.cumsum(missing)[:, None] - 1 == np.arange(spec.size))
     all_linear = _is_linear(local, spec.continuous)
@@ -121,10 +127,19 @@ def _integrand(
             if _is_linear(local, [name]):
                 value, logs = _gaussian(distribution, value, observed, noise.get(name))
                 (quadratic if all_linear else rest).append(logs)
-            elif name in noise:
-                drawn, log_jacobian = _unconstrained(variable, distribution, noise[name][0])
-                value = jnp.where(observed, value, drawn)
-                rest.append(log_density(distribution, value[0]) + jnp.where(observed[0], 0, log_jacobian))
+            elif name in spec.integrated:
+                side = censored_side(distribution) * observed[0]
+                is_exact = observed[0] & (side == 0)
+                if name in counts:
+                    drawn, allowed = counts[name], side * (counts[name] - value[0]) >= 0
+                    log_weight = jnp.where(jnp.where(is_exact, drawn == 0, allowed), 0, IMPOSSIBLE)
+                else:
+                    (own,) = noise[name]
+                    drawn, log_jacobian = _on_support(variable, distribution, own, value[0], side)
+                    unused = -(own**2) / 2 - _LOG_SQRT_2PI if _is_censored(local, name) else 0
+                    log_weight = jnp.where(is_exact, unused, log_jacobian)
+                value = jnp.where(is_exact, value, drawn)
+                rest.append(log_density(distribution, value[0], recorded=False) + log_weight)
             else:
                 rest.append(jnp.where(observed[0], log_density(distribution, value[0]), 0))
             return value if variable.components else value[0]
@@ -154,15 +169,20 @@ def _gaussian(distribution: Any, value: Array, observed: Array, noise: Array | N
     return jnp.stack(components), logs
 
 
-def _unconstrained(variable: Variable, distribution: Any, coordinate: Array) -> tuple[Array, Array]:
-    """Map a coordinate onto the variable's support, roughly in standard units. Return the log Jacobian too."""
+def _on_support(
+    variable: Variable, distribution: Any, coordinate: Array, bound: Array, side: Array
+) -> tuple[Array, Array]:
+    """Map a coordinate, in roughly standard units, onto the variable's support. Return the log Jacobian too.
+
+    Unless `side` is 0, only the part of the support on that side of the `bound` is reached.
+    """
     first = jax.lax.stop_gradient(next(alternatives(distribution)).distribution)
-    if variable.support is Support.UNIT:
-        return jax.nn.sigmoid(coordinate), jax.nn.log_sigmoid(coordinate) + jax.nn.log_sigmoid(-coordinate)
-    if variable.support is Support.REAL:
-        centre, scale = (
-            (first.loc, first.scale) if isinstance(first, dist.Normal | dist.StudentT) else (first.mean,) * 2
-        )
-        return centre + scale * coordinate, jnp.log(scale)
-    centre, scale = (first.loc, first.scale) if isinstance(first, dist.LogNormal) else (jnp.log(first.mean), 1.0)
-    return jnp.exp(centre + scale * coordinate), centre + scale * coordinate + jnp.log(scale)
+    transform = _TRANSFORMS[variable.support]
+    if isinstance(first, dist.LogNormal if variable.support is not Support.REAL else dist.Normal | dist.StudentT):
+        centre, scale = first.loc, first.scale
+    else:
+        centre, scale = transform.inv(first.mean), first.mean if variable.support is Support.REAL else 1.0
+    beyond = transform.inv(jnp.where(side == 0, 0.5, bound)) + side * scale * jax.nn.softplus(coordinate)
+    place = jnp.where(side == 0, centre + scale * coordinate, beyond)
+    value, log_slope = transform(place), jnp.log(scale) + abs(side) * jax.nn.log_sigmoid(coordinate)
+    return value, transform.log_abs_det_jacobian(place, value) + log_slope

@@ -16,7 +16,7 @@ from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_compiler.sampling.static.factorisation import Missingness, factorise, observed_mask
+from bndsl_compiler.sampling.static.factorisation import Missingness, censored_rows, factorise, observed_mask
 from bndsl_compiler.sampling.static.factors import FactorRow, LogFactor
 from bndsl_compiler.sampling.static.integrands import with_dimensions
 from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
@@ -49,7 +49,8 @@ def static_summands(network: Network, parameters: Parameters, rows: Rows | Split
 
     def chosen(complete: bool) -> Iterator[Rows]:
         for part in parts():
-            flags = np.vstack([observed_mask(network, part, name) for name in integrated]).all(axis=0) == complete
+            known = (observed_mask(network, part, name) & ~censored_rows(network, part, name) for name in integrated)
+            flags = np.vstack(list(known)).all(axis=0) == complete
             yield from [part.take(np.flatnonzero(flags))] if flags.any() else []
 
     # Quadrature costs as much in a row that needs none, so such rows get terms of their own.
