@@ -93,6 +93,13 @@ def test_the_rows_of_a_count_wait_on_disk(stream, monkeypatch):
     assert_same(stream(model.learn, path).to_dict()["parameters"], model.learn(path).to_dict()["parameters"], 1e-8)
 
 
+def test_the_rows_of_a_censored_time_wait_on_disk(stream, monkeypatch):
+    monkeypatch.setattr(split, "_LIKELIHOOD_BYTES", 0)
+    path = saved(table().sort("X").with_columns(C=(pl.col("Y") > 1).cast(int), T=(pl.col("Y") / 4).exp()), "parquet")
+    model = bndsl.loads("input X\ninput C : 0..1\nT ~ Weibull(shape = k, scale = exp(a + b·X)) censored if C = 1")
+    assert_same(stream(model.learn, path).to_dict()["parameters"], model.learn(path).to_dict()["parameters"], 1e-7)
+
+
 def test_a_table_over_the_memory_limit_streams_with_no_option(stream):
     path, model = saved(table(rows=100_000), "csv"), bndsl.loads(BODY)
     with bndsl.limits(memory=LOW_MEMORY):

@@ -4,15 +4,19 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import optimize, stats
+from scipy import stats
 from scipy.special import expit, ndtr
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import bndsl
+from bndsl_compiler.exact.learning.api import learn, random_values
 from bndsl_compiler.exact.learning.em.gradient import coefficient_gradients, gradient, transforms_of
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.source import LocalRows
+from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error
+from tests.compiler.exact.learning import fitting
+from tests.compiler.exact.learning.fitting import program_of, rows_of
 
 INPUTS = "input x, n\ninput g : {u, v}\ninput cut : {no, yes}\n"
 SUM, LINE = "a + b·x + c[g]", {"a": 0.5, "b": 0.4, "c": [0, -0.6]}
@@ -98,7 +102,7 @@ FAMILIES = {
         lambda v, d: stats.norm(eta(v, d), np.sqrt(v["s2"])),
     ),
     "log variance": (
-        "N(m[g], exp(a + b·x))",
+        "N(m[g], exp(a + b·x)) censored if cut = yes",
         {"m": [10, 20], "a": 0.5, "b": 0.6},
         lambda v, d: stats.norm(v["m"][d["g"]], np.exp((v["a"] + v["b"] * d["x"]) / 2)),
     ),
@@ -122,6 +126,11 @@ def simulated(name, rows):
 
 def table(data):
     return data | {"g": np.array(["u", "v"])[data["g"]], "cut": np.where(data["cut"], "yes", "no")}
+
+
+def as_rows(text, data):
+    y = data["y"] * (1 if "\ny : " in text else 1.0)
+    return rows_of({"x": data["x"], "n": data["n"] * 1.0, "g": data["g"], "cut": data["cut"] * 1, "y": y})
 
 
 def logs(name, values, data):
@@ -159,3 +168,198 @@ def test_the_fit_is_the_maximum_and_recovers_the_truth(name):
     assert_is_maximum(lambda own: data["w"] @ logs(name, own, data), values)
     for parameter, value in truth.items():
         assert_allclose(values[parameter], value, rtol=0.15, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "peer"),
+    [
+        ("probit", lambda d, x: sm.Probit(d["y"], x).fit(disp=0)),
+        ("binomial", lambda d, x: sm.GLM(np.c_[d["y"], d["n"] - d["y"]], x, sm.families.Binomial()).fit(tol=1e-12)),
+        ("gamma", lambda d, x: sm.GLM(d["y"], x, sm.families.Gamma(sm.families.links.Log())).fit(tol=1e-12)),
+        ("ordinal", lambda d, x: OrderedModel(d["y"], x[:, 1:], distr="logit").fit(method="newton", disp=0)),
+    ],
+)
+def test_coefficients_match_statsmodels(name, peer):
+    text, data = simulated(name, 300)
+    values = bndsl.loads(text).learn(table(data)).model.parameters
+    ours = [*([values["a"]] if "a" in values else []), values["b"], values["c"][1]]
+    assert_allclose(ours, peer(data, np.c_[np.ones(300), data["x"], data["g"]]).params[: len(ours)], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_e_step_gives_the_gradient_of_a_mixture(name):
+    """The group is hidden, and a Gaussian child tells it in part."""
+    (text, data), truth = simulated(name, 60), FAMILIES[name][1]
+    program = program_of(text.replace("input g", "hidden g") + "g ~ Cat([0.4, 0.6])\nz ~ N([0, 2][g], 1)")
+    z = 2 * data["g"] + np.random.default_rng(1).normal(size=60)
+    columns = {key: data[key] * 1.0 for key in "xn"} | {"z": z, "cut": data["cut"] * 1}
+    rows = rows_of(columns | {"y": data["y"] * (1 if "\ny : " in text else 1.0)}, data["w"] * 1.0)
+    values = {**program.parameters, **arrays(truth)}
+
+    def loglik(own):
+        parts = (
+            logs(name, own, data | {"g": np.full(60, g)}) + np.log(share) + stats.norm.logpdf(z, 2 * g)
+            for g, share in enumerate([0.4, 0.6])
+        )
+        return data["w"] @ np.logaddexp(*parts)
+
+    maximiser = Maximiser(program.network, values)
+    statistics, transforms = LocalRows(rows).expectation(program.network)(values), transforms_of(maximiser, values)
+    problem = maximiser.problem(statistics)
+    found = gradient(maximiser, transforms, problem, values, coefficient_gradients(maximiser, problem, values))
+    assert statistics.objective == pytest.approx(loglik(values), rel=1e-10)
+    for key, transform in transforms.items():
+        move = 1e-5 * np.random.default_rng(2).normal(size=transform.shape)
+        up, down = (loglik(values | {key: transform.moved(values[key], sign * move)}) for sign in (1, -1))
+        assert (found[key][0] * move).sum() == pytest.approx((up - down) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["probit", "negative binomial", "ordinal", "symmetric beta", "tobit"])
+def test_the_information_is_the_derivative_of_the_gradient(name):
+    text, data = simulated(name, 60)
+    program, rows = program_of(text), as_rows(text, data)
+    values = {**program.parameters, **arrays(FAMILIES[name][1])}
+    maximiser = Maximiser(program.network, values)
+    problem, unknowns = maximiser.problem(LocalRows(rows).complete(program.network)), maximiser.unknowns
+    up, down = (
+        np.array([coefficient_gradients(maximiser, problem, unknowns.moved(values, step))[0] for step in steps])
+        for steps in (1e-5 * np.eye(unknowns.count), -1e-5 * np.eye(unknowns.count))
+    )
+    assert_allclose(maximiser.information(problem, values), (down - up) / 2e-5, rtol=1e-5, atol=1e-6)
+
+
+MIXTURE = "hidden K : 1..3; K ~ Cat(p); y ~ {}"
+CHAIN = "hidden K : 1..2; K[1] ~ Cat([0.5, 0.5]); K[t] ~ Cat(A[K[t-1]]); y[t] ~ {}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        MIXTURE.format("Binomial(20, q[K])"),
+        MIXTURE.format("StudentT(df, m[K], scale = s[K])"),
+        MIXTURE.format("LogNormal(m[K], sd = s[K])"),
+        MIXTURE.format("Beta(a[K], b[K])"),
+        CHAIN.format("NegBinomial(mean = m[K[t]], shape = k[K[t]])"),
+        CHAIN.format("Gamma(shape = k[K[t]], rate = r[K[t]])"),
+        CHAIN.format("Exponential(mean = m[K[t]])"),
+        "c[t] ~ Bernoulli(0.2); " + CHAIN.format("Weibull(shape = k, scale = s[K[t]]) censored if c[t] = 1"),
+        "hidden K : 1..2; K ~ Cat(p); x ~ N(0, 1); y ~ Binomial(10, Phi(a[K] + b[K]·x))",
+        "hidden K : 1..2; K ~ Cat(p); x ~ N(0, 1); y : 1..4; y ~ Ordinal(b[K]·x, cuts[K]); z ~ N(m[K], v)",
+        "hidden K : 1..2; K ~ Cat(p); y | K = 1 ~ Gamma(shape = k, mean = mu); y | K = 2 ~ N(m, v)",
+        "hidden u; u ~ N(m, v); y ~ Poisson(exp(u))",
+        "hidden u; u ~ N(0, 1); " + "; ".join(f"y{i} ~ Bernoulli(logistic(a{i} + b{i}·u))" for i in range(4)),
+        "y[1] ~ N(0, 1); y[t] ~ StudentT(df, c + phi·y[t-1], scale = s)",
+        "y ~ Uniform(low, high); x ~ N(0, 1); hidden K : 1..2; K ~ Cat(p); z ~ N(m[K], v)",
+    ],
+)
+def test_the_starts_lead_as_high_as_the_truth_does(text):
+    network, truth, rows = fitting.simulated(text)
+    fresh, informed = (learn(network, start, rows, LearnOptions(), 0) for start in (program_of(text).parameters, truth))
+    assert fresh.converged
+    assert fresh.loglik > informed.loglik - 1e-3 > LocalRows(rows).loglik(network, truth)
+
+
+def test_random_values_keep_derived_ones_valid_and_cuts_in_order():
+    program = program_of(
+        "r := a - 3·b; q := a·b; y ~ Poisson(r); w ~ Bernoulli(q); z : 1..5; z ~ Ordinal(c·y, cuts); cuts = [?, 4, ?, ?]"
+    )
+    for seed in range(10):
+        values = random_values(program.network, program.parameters, (), np.random.default_rng(seed))
+        assert values["a"] >= 3 * values["b"]
+        assert 0 <= values["a"] * values["b"] <= 1
+        assert (np.diff(values["cuts"]) > 0).all()
+        assert not any(np.isnan(value).any() for value in values.values())
+
+
+def test_parameters_shared_with_other_families_and_priors_are_at_the_mode():
+    text = """
+    input x, n
+    y ~ LogNormal(m, var = v)
+    z ~ N(a + m·x, v)
+    s ~ Binomial(4, p/n)
+    b ~ Bernoulli(p)
+    prior v ~ InvGamma(3, 2)
+    prior p ~ Beta(5, 2)
+    prior m ~ N(0, 0.1)
+    """
+    rng = np.random.default_rng(0)
+    x, n, y, z = rng.normal(size=40), rng.integers(1, 4, 40), rng.lognormal(1, 1, 40), rng.normal(1, 2, 40)
+    s, b = rng.binomial(4, 0.3 / n), rng.binomial(1, 0.5, 40)
+
+    def objective(own):
+        a, m, v, p = (own[name] for name in "amvp")
+        rows = stats.lognorm.logpdf(y, v**0.5, scale=np.exp(m)) + stats.norm.logpdf(z, a + m * x, v**0.5)
+        rows += stats.binom.logpmf(s, 4, p / n) + stats.bernoulli.logpmf(b, p)
+        return rows.sum() + stats.invgamma.logpdf(v, 3, scale=2) + stats.beta.logpdf(p, 5, 2) - m**2 / 0.2
+
+    fit = bndsl.loads(text).learn({"x": x, "n": n, "y": y, "z": z, "s": s, "b": b})
+    assert_is_maximum(objective, fitted(fit, "amvp"))
+
+
+def test_a_start_from_part_of_many_rows_leads_to_the_maximum():
+    text, data = simulated("weibull", 12_000)
+    fit = bndsl.loads(text.replace(" + c[g]", "")).learn(table(data))
+    assert_is_maximum(lambda own: logs("weibull", own | {"c": np.zeros(2)}, data).sum(), fitted(fit, "abk"))
+
+
+RNG = np.random.default_rng(3)
+X, G, NOISE = RNG.normal(size=200), RNG.integers(2, size=200), RNG.random(200)
+EVEN = RNG.binomial(10, 0.5, 200)  # less spread than any negative binomial
+HIDDEN = "hidden K : 1..2; K ~ Cat(p); "
+
+
+def learned(text, y):
+    data = table({"x": X, "n": 1 + G, "g": G, "cut": G == 1, "y": y})
+    return bndsl.loads(INPUTS + text.replace("; ", "\n")).learn(data)
+
+
+@pytest.mark.parametrize(
+    ("text", "y", "limit", "words"),
+    [
+        ("y ~ NegBinomial(mean = exp(a + b·x), shape = k)", EVEN, "y ~ Poisson(exp(a + b·x))", "a Poisson distri"),
+        ("y ~ StudentT(df, a + c[g], scale = s)", NOISE, "y ~ N(a + c[g], v)", "`df` grows without bound"),
+        ("y ~ NegBinomial(mean = m[g], shape = 1e7)", G * EVEN, "y ~ Poisson(m[g])", "`m[u]` at the end of its range"),
+        (HIDDEN + "y ~ StudentT(df, m[K], scale = s)", 9 * G + NOISE, HIDDEN + "y ~ N(m[K], v)", "a Gaussian distri"),
+    ],
+)
+def test_a_limit_is_reached_and_noted(text, y, limit, words):
+    fit = learned(text, y)
+    assert fit.converged
+    assert fit.loglik == pytest.approx(learned(limit, y).loglik, abs=1e-4)
+    assert words in " ".join(fit.notes)
+
+
+def test_closed_forms_reach_the_ends_of_their_ranges():
+    assert_allclose(learned("y ~ Binomial(5, p[g])", 5 * G).model.parameters["p"], [0, 1])
+    values = learned("y ~ Uniform(low[g], n·high)", X).model.parameters
+    assert_allclose([*values["low"], values["high"]], [X[G == 0].min(), X[G == 1].min(), (X / (1 + G)).max()])
+    fit = learned("y ~ Uniform(-a, a)", X)
+    assert fit.loglik == pytest.approx(-200 * np.log(2 * np.abs(X).max()))
+
+
+@pytest.mark.parametrize(
+    ("text", "y", "words"),
+    [
+        ("y ~ Bernoulli(Phi(a + b·x))", 1 * (X > 0), "are separated"),
+        ("y ~ Binomial(5, logistic(a + b·x))", 5 * (X > 0), "are separated"),
+        ("y : 0..2; y ~ Ordinal(b·x, cuts)", 2 * G, "two cuts would meet"),
+        ("y ~ NegBinomial(mean = exp(a[g]), shape = k)", G * EVEN**2, "0 in every row"),
+        ("y ~ NegBinomial(mean = m, shape = exp(c))", EVEN, "a Poisson distribution fits better"),
+        ("y ~ Weibull(shape = k, scale = exp(a + c[g])) censored if cut = yes", NOISE, "censored in every row"),
+        ("y ~ Gamma(shape = k[g], mean = m[g])", np.where(G, 2, NOISE), "`k[v]` collapsed"),
+        ("y ~ LogNormal(m[g], var = v[g])", np.where(G, 2, NOISE), "InvGamma"),
+        ("y ~ StudentT(df, a, scale = s)", np.where(X > -1, 3, X), "`s` collapsed"),
+        ("y ~ Exponential(mean = m[g])", G * NOISE, "`m[u]` collapsed"),
+        (HIDDEN + "y ~ Weibull(shape = k[K], scale = s[K])", 1 + G, "collapsed"),
+        ("y ~ Gamma(shape = k, mean = exp(a + b·n + c[g]))", NOISE, "collinear"),
+        ("y ~ Poisson(exp(a + 1000·x))", G, "a link that overflows"),
+        ("y ~ LogNormal(m, var = v); regularize v, weight = 0.1", NOISE, "only for linear Gaussians"),
+        ("y ~ Uniform(a + b·x, 10)", X, "within a sum"),
+        ("y ~ Uniform(a, b)", 0 * X, "no width"),
+        (HIDDEN + "y ~ Uniform(a[K], b[K])", X, "`K` is hidden"),
+    ],
+)
+def test_a_likelihood_with_no_regular_maximum_says_why(text, y, words):
+    with pytest.raises(Error) as failure:
+        learned(text, y)
+    assert words in " ".join(f"{own.message} {own.hint}" for own in failure.value.diagnostics)
