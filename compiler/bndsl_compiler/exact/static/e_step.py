@@ -36,9 +36,17 @@ from bndsl_compiler.exact.static.relevance import rows_observing
 from bndsl_compiler.exact.threads import map_threads
 from bndsl_compiler.ir.distributions import LIKELIHOOD, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.graph import ancestors, descendants
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.network import Case, Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.rows import Rows
+
+
+def _drops_out(network: Network, case: Case) -> bool:
+    """Return whether the case is left out of a row with nothing observed at or below its node."""
+    if case.distribution.role is LINEAR_GAUSSIAN:
+        regularizer = network.parameters[case.distribution.noise.parameter].regularizer
+        return bool(regularizer and regularizer.weight)
+    return case.distribution.role is LIKELIHOOD
 
 
 class Task(NamedTuple):
@@ -50,11 +58,7 @@ class Task(NamedTuple):
 
     @property
     def drops_out(self) -> bool:
-        distribution = self.layout.case.distribution
-        if distribution.role is LINEAR_GAUSSIAN:
-            regularizer = self.family.network.parameters[distribution.noise.parameter].regularizer
-            return bool(regularizer and regularizer.weight)
-        return distribution.role is LIKELIHOOD
+        return _drops_out(self.family.network, self.layout.case)
 
     @property
     def want(self) -> JointQuery:
@@ -84,7 +88,8 @@ class Expectation:
         self._tasks = [
             Task(key, layout, node_scope_of(network, key[0])) for key, layout in layouts if key[0] in informed
         ]
-        self._below = {task.key[0]: descendants(network, [task.key[0]]) for task in self._tasks if task.drops_out}
+        dropping = (name for name, cases in network.nodes.items() if any(_drops_out(network, case) for case in cases))
+        self._below = {name: descendants(network, [name]) for name in dropping if name in informed}
         wants = [task.want for task in self._tasks]
         parts = plan_row_groups(network, rows, lambda told, count: [plan_inference(network, told, wants, rows=count)])
         self._parts = [(some, plan, self._pooled(plan)) for _, some, plan in parts]

@@ -32,9 +32,10 @@ from bndsl_compiler.exact.learning.statistics.informed import informed_statistic
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
+from bndsl_grammar.diagnostics import Error
 
 _MAX_TESTED = 1500  # parameters
 _MAX_WORK = 20_000  # parameters times nodes, in a series or with noiseless nodes, where each set needs its own E step
@@ -201,7 +202,10 @@ def simulated_sets(
     chosen = np.resize(rng.permutation(len(starts)), each * sets)
     pattern = subsequences(rows, starts[chosen], lengths[chosen])
     if network.dynamic:
-        sampled = simulate_series(network, parameters, len(chosen), 0, rng, inputs=pattern)
+        try:
+            sampled = simulate_series(network, parameters, len(chosen), 0, rng, inputs=pattern)
+        except Error:  # a vague start overflows a link; any possible values will do, so take the data's own
+            sampled = pattern = _rotated(rows, starts[chosen], lengths[chosen], rng)
     else:
         sampled = simulate(network, parameters, pattern.count, rng, inputs=replace(pattern, bounds=None))
     columns = {
@@ -211,3 +215,12 @@ def simulated_sets(
     weights: Floats = np.repeat(rng.exponential(size=len(chosen)), lengths[chosen])
     pattern = replace(pattern, weights=weights, bounds=pattern.sequence_bounds)
     return replace(pattern, columns=columns), replace(pattern, columns=sampled.columns), each
+
+
+def _rotated(rows: Rows, starts: Ints, lengths: Ints, rng: np.random.Generator) -> Rows:
+    """Return pieces of these lengths, each from a random row of the sequence of its start, wrapping round its end."""
+    bounds, pieces = rows.sequence_bounds, np.append(0, lengths.cumsum())
+    sequences = np.searchsorted(bounds, starts, side="right") - 1
+    firsts, sizes = bounds[sequences].repeat(lengths), np.diff(bounds)[sequences].repeat(lengths)
+    shifts = rng.integers(rows.count, size=len(starts)).repeat(lengths)
+    return rows.take(firsts + (np.arange(pieces[-1]) + shifts) % sizes, pieces)

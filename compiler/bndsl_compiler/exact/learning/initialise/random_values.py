@@ -70,7 +70,7 @@ def random_values(
         blamed = with_sources(declared, (p.name for p in derived if not is_valid(p, found[p.name])))
         for parameter in (redrawn := [parameter for parameter in sampled if parameter.name in blamed]):
             value = _drawn(parameter, parameters[parameter.name], roles, rng)
-            if parameter.kind is Kind.COEFFICIENT and not parameter.ordered:
+            if parameter.kind in (Kind.COEFFICIENT, Kind.POSITIVE) and not parameter.ordered:
                 changed = (np.abs(value) if rng.random() < 0.7 else value) * rng.uniform() ** (1 + attempt / 20)
                 value = np.where(parameter.free, changed, value)
             values[parameter.name] = value
