@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bndsl.verification.agreement import DOUBLINGS
 from bndsl.verification.answer import rounding
 from bndsl.verification.loglik import check_loglik
 from bndsl.verification.problem import Problem
@@ -49,7 +50,15 @@ class Passes:
         steps = [problem.step, *(step for step in problem.model.program.steps if isinstance(step, SeriesStep))]
         targets = [target for step in steps for target in step.targets]
         maximised = next(([t.name for t in step.targets] for step in steps if step.kind == "decode"), [])
-        self.inference = SeriesInference(subnets, targets, maximised, window.rows.count * total_work(subnets, targets))
+        self.work = window.rows.count * total_work(subnets, targets)
+        self.inference = SeriesInference(subnets, targets, maximised, self.work)
+
+    @property
+    def doublings(self) -> int:
+        """How often the runs may double in number. Particles that draw every hidden value need more of them."""
+        if not any(subnet.simulated for subnet in self.subnets):
+            return 1
+        return int(np.clip(math.log2(MOST_WORK / self.work), 1, DOUBLINGS))
 
     @property
     def paths_degenerate(self) -> bool:

@@ -15,7 +15,7 @@ from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
 from bndsl.verification.series.decoding import check_path
 from bndsl.verification.series.marginals import ClaimedMarginals, at_rows, pooled_runs, read_marginals
-from bndsl.verification.series.passes import LOGLIK, MOST_WORK, PARTICLE_BRANCHES, Passes, total_work
+from bndsl.verification.series.passes import LOGLIK, MOST_WORK, PARTICLE_BRANCHES, RUNS, Passes, total_work
 from bndsl.verification.series.rows import row_index, with_steps_ahead
 from bndsl.verification.series.windows import choose_window
 from bndsl_compiler.ir.progress import report_progress
@@ -145,8 +145,9 @@ class _MarginalCheck:
 
         def longer() -> Iterator[ChainMeans]:
             yield means(runs)
-            runs.extend(self._runs())
-            yield means(runs)
+            for _ in range(self.passes.doublings):
+                runs.extend([run for _ in range(len(runs) // RUNS) for run in self._runs()])
+                yield means(runs)
 
         def confirm() -> ChainMeans | None:
             fresh = means(self._runs())

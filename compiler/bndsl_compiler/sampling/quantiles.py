@@ -133,7 +133,8 @@ def _by_case(method: Callable[[_Law, Floats], Any], distribution: Any, values: F
     """Apply a method to the elements of each case. Return its arrays, in the shape of the site and the values."""
     cases = [(np.asarray(case.holds), _law(case.distribution)) for case in alternatives(distribution)]
     shapes = (np.shape(array) for holds, law in cases for array in (holds, values, *law.arguments))
-    left, found = np.ones(np.broadcast_shapes(*shapes), bool), []
+    left = np.ones(np.broadcast_shapes(*shapes), bool)
+    found: list[Floats] = []
     for holds, (family, arguments) in cases:
         own, left = left & holds, left & ~holds
         chosen, *rest = (np.broadcast_to(array, own.shape)[own] for array in (values, *arguments))

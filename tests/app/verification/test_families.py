@@ -36,8 +36,7 @@ GRID = np.linspace(-8, 8, 4001)
 
 def verdict_on(text, entry, data=None):
     model = bndsl.loads(text)
-    verdict = verify(Problem(model, model.program.steps[-1], data), entry, Sampling())
-    return verdict
+    return verify(Problem(model, model.program.steps[-1], data), entry, Sampling())
 
 
 def sum_density(total):

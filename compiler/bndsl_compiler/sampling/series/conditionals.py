@@ -111,7 +111,8 @@ class StepModel:
             if timed.step:  # each of its states was carried from the start, with uniform probability
                 same = jnp.where(known[timed] == known[TimedVariable(timed.name)], math.log(size), IMPOSSIBLE)
                 logs.append(jnp.where(row.step == timed.step, same, 0))
-        summaries, densities = {}, jnp.zeros((), int)
+        summaries: dict[str, Any] = {}
+        densities = jnp.zeros((), int)
         for name in subnet.network.non_gaussian:
             value, is_observed = row.cells[TimedVariable(name)], row.is_observed.get(name, [True])[0]
             counts, log = is_observed & self.has_density(name, row), log_density(drawn[name], value[0])
@@ -208,7 +209,7 @@ class StepModel:
         return jnp.where(self.has_density(name, row), chosen, 0)
 
 
-def site_summary(target: Target, site: Any, value: Array, is_observed: Array | bool) -> Any:
+def site_summary(target: Target, site: Any, value: Any, is_observed: Array | bool) -> Any:
     """Return a numeric target's probability or moments: those of the value if it is observed or there is no site."""
     value = value if target.component is None else value[target.component, None]
     if target.range:

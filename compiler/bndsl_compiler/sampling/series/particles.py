@@ -113,10 +113,12 @@ def _move(
     """Run one step for one particle. Its unknown values are drawn with the `key`, unless they are `given`."""
     subnet, network = model.subnet, model.subnet.network
     read = {parent for name in network.nodes for parent in network.parents[name]}
-    incoming, now = {**row.cells, **carry}, {}
+    incoming = {**row.cells, **carry}
+    now: _Carry = {}
     drawn: dict[str, Array] = {}
     summaries: Summaries = {}
-    weights, densities = [jnp.zeros(())], [jnp.zeros(())]
+    weights: list[Array] = []
+    densities: list[Array] = []
 
     def choose(name: str, site: Any) -> Array:
         variable, timed = network.variables[name], TimedVariable(name)
@@ -148,13 +150,15 @@ def _move(
             if probs is not None:
                 certain = np.arange(variable.size) == value
                 summaries[target.label] = jnp.where(is_drawn | is_observed, certain, probs / probs.sum())
-            else:
-                summaries[target.label] = site_summary(target, None if is_drawn else site, value, is_observed)
+            else:  # a distribution function is costly, so the rows that do not need it skip it
+                known, unknown = (partial(site_summary, target, own, value, False) for own in (None, site))
+                summaries[target.label] = known() if is_drawn else jax.lax.cond(is_observed, known, unknown)
         return jnp.maximum(value, 0) if variable.discrete else value if variable.components else value[0]
 
     later: Mapping[TimedVariable, Array] = model.advance(values, row, incoming, choose) | now
     outgoing = {timed: jnp.reshape(later[timed], value.shape) for timed, value in carry.items()}
-    return _Move(outgoing, drawn, sum(weights), sum(weights) + sum(densities), summaries)
+    log_weight = sum(weights, jnp.zeros(()))
+    return _Move(outgoing, drawn, log_weight, sum(densities, log_weight), summaries)
 
 
 def _resampled(weights: Array, key: Array) -> Array:
