@@ -1,15 +1,20 @@
-"""The density, distribution function and quantiles of an integrated marginal. Each is a ratio of two likelihoods."""
+"""The density, distribution function and quantiles of an integrated marginal.
+
+After quadrature each is a ratio of two likelihoods. After importance sampling they come from the draws.
+"""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
 import numpy as np
+from numpy.polynomial.legendre import leggauss
 
 from bndsl_compiler.exact.distributions.base import count_quantile
-from bndsl_compiler.exact.quadrature.batch import range_probability, row_logliks
+from bndsl_compiler.exact.distributions.mixture import FamilyMixture, Part
+from bndsl_compiler.exact.quadrature.batch import range_probability, row_marginals
 from bndsl_compiler.exact.quadrature.groups import with_values
 from bndsl_compiler.exact.quadrature.methods import Effort
 from bndsl_compiler.exact.static.observation_pattern import Column
@@ -22,9 +27,11 @@ from bndsl_compiler.ir.rows import Rows
 _EFFORT = Effort(200_000)
 _DENSITY_NODES = 2e6  # for all the points together
 _MOST_STEPS = 100
+_FEW_POINTS, _MOST_COUNTS = 6, 5000
+_COMPONENTS, _BANDWIDTH = 4096, 0.1  # the second is in standard deviations
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class IntegratedCurve:
     """The posterior of one numeric component, given the evidence in the only `row`. Nothing is computed until asked."""
 
@@ -35,44 +42,79 @@ class IntegratedCurve:
     log_evidence: float
     mean: float
     variance: float
-    error: float  # of the integrals, beyond which a quantile need not be sought
+    error: float  # the largest of any integral so far, beyond which no more digits are sought
+    _known: dict[float, tuple[float, float]] = field(default_factory=dict)  # the tails that have been integrated
 
     def pdf(self, x: Floats) -> Floats:
-        points, name = np.ravel(x), self.column[0]
-        ranges = dict(self.row.ranges)
-        inside = ranges.pop(self.column, Range()).contains(points)
-        inside &= ~self.network.variables[name].support.excludes(points)
-        rows = replace(self.row, ranges=ranges).take(np.zeros(np.count_nonzero(inside), dtype=int))
-        rows = with_values(self.network, rows, [self.column], points[None, inside])
-        heights = np.zeros(len(points))
-        logliks = row_logliks(self.network, self.parameters, rows, Effort.shared(_DENSITY_NODES, rows.count))
-        heights[inside] = np.exp(logliks - self.log_evidence)
-        return heights.reshape(np.shape(x))
+        return self._density(np.ravel(x))[0].reshape(np.shape(x))
 
     def cdf(self, x: Floats) -> Floats:
-        return np.vectorize(lambda point: self._tails(point)[0], otypes=[float])(x)
+        """Among many points, the density fills in between any two whose own values confirm its integral."""
+        points, places = np.unique(np.floor(x) if self._whole else x, return_inverse=True)
+        values, (masses, tolerance) = np.empty(len(points)), self._masses(points)
+        pending = [(0, len(points) - 1)] if len(points) else []
+        while pending:
+            first, last = pending.pop()
+            start, end = (self._tails(float(points[place]))[0] for place in (first, last))
+            values[first], values[last], rises = start, end, masses[first:last].cumsum()
+            if last - first > 1 and abs(start + rises[-1] - end) < tolerance:
+                values[first + 1 : last] = start + rises[:-1] * (end - start) / (rises[-1] or 1.0)
+            elif last - first > 1:
+                pending += [(first, middle := (first + last) // 2), (middle, last)]
+        return values[places].reshape(np.shape(x))
 
     def quantile(self, level: Floats) -> Floats:
-        if self.network.variables[self.column[0]].is_count:
-            return count_quantile(self.cdf, level, np.array(self.mean), np.array(self.variance))
+        if self._whole:
+            below = np.vectorize(lambda y: self._tails(float(y))[0], otypes=[float])
+            return count_quantile(below, level, np.array(self.mean), np.array(self.variance))
         return np.vectorize(self._quantile, otypes=[float])(level)
+
+    @property
+    def _whole(self) -> bool:
+        return self.network.variables[self.column[0]].is_count
+
+    def _density(self, points: Floats) -> tuple[Floats, float]:
+        """Return the density, and its typical relative error."""
+        ranges, heights = dict(self.row.ranges), np.zeros(len(points))
+        inside = ranges.pop(self.column, Range()).contains(points)
+        inside &= ~self.network.variables[self.column[0]].support.excludes(points)
+        rows = replace(self.row, ranges=ranges).take(np.zeros(np.count_nonzero(inside), dtype=int))
+        rows = with_values(self.network, rows, [self.column], points[None, inside])
+        found = row_marginals(self.network, self.parameters, rows, (), Effort.shared(_DENSITY_NODES, rows.count))
+        heights[inside] = np.exp(found.logliks - self.log_evidence)
+        return heights, (found.error or 0.0) / math.sqrt(rows.count or 1)
+
+    def _masses(self, points: Floats) -> tuple[Floats, float]:
+        """Return the probability between consecutive points, or NaN where that would not pay, and a tolerance."""
+        span = points[-1] - points[0] if len(points) > _FEW_POINTS else np.nan
+        if not span < (_MOST_COUNTS if self._whole else np.inf):
+            return np.full(len(points), np.nan), 0.0
+        if self._whole:
+            heights, error = self._density(np.arange(points[0], points[-1]) + 1)
+            masses = np.add.reduceat(heights, (points[:-1] - points[0]).astype(int))
+        else:
+            (nodes, weights), halves = leggauss(3 if len(points) > 100 else 5), np.diff(points)[:, None] / 2
+            heights, error = self._density((points[:-1, None] + halves * (1 + nodes)).ravel())
+            masses = heights.reshape(len(halves), -1) * halves @ weights
+        return masses, 1e-6 + 3 * max(error, self.error)
 
     def _tails(self, x: float) -> tuple[float, float]:
         """Return P(X ≤ x) and P(X > x). The one further from the mean is integrated, so that it keeps its digits."""
         if not math.isfinite(x):
             return float(x > 0), float(x < 0)
-        upper = x > self.mean
-        target = Target("", *self.column, Range.tail(">" if upper else "<=", x))
-        found = range_probability(
-            self.network, self.parameters, self.row, target, np.array([self.log_evidence]), _EFFORT
-        )
-        tail = float(np.ravel(found.marginals[""])[0])
-        return (1 - tail, tail) if upper else (tail, 1 - tail)
+        if x not in self._known:
+            upper, evidence = x > self.mean, np.array([self.log_evidence])
+            target = Target("", *self.column, Range.tail(">" if upper else "<=", x))
+            found = range_probability(self.network, self.parameters, self.row, target, evidence, _EFFORT)
+            tail = float(np.ravel(found.marginals[""])[0])
+            self._known[x] = (1 - tail, tail) if upper else (tail, 1 - tail)
+            self.error = max(self.error, tail * (found.error or 0.0))
+        return self._known[x]
 
     def _quantile(self, level: float) -> float:
         """Use the secant method on the normal score of the distribution function, and bisection where that falters."""
         normal, sd = NormalDist(), math.sqrt(self.variance) if math.isfinite(self.variance) else 1.0
-        goal, low, high = normal.inv_cdf(level), -math.inf, math.inf
+        goal, low, high, tolerance = normal.inv_cdf(level), -math.inf, math.inf, self.error
         within = self.row.ranges.get(self.column, Range())
         x, last = (self.mean if math.isfinite(self.mean) else 0.0) + goal * sd, (math.nan, math.nan)
         if not within.low < x < within.high:
@@ -84,7 +126,7 @@ class IntegratedCurve:
             low, high = (low, x) if gap >= 0 else (x, high)
             slope = (gap - last[1]) / (x - last[0]) if x != last[0] else math.nan
             last, x = (x, gap), x - gap / (slope if 0 < slope < math.inf else 1 / sd)
-            if abs(gap) < max(1e-6, self.error):
+            if abs(gap) < max(1e-6, tolerance):
                 return x if low <= x <= high else last[0]
             if high - low <= 1e-13 * max(abs(low), abs(high)) < math.inf:  # a point mass
                 break
@@ -93,3 +135,34 @@ class IntegratedCurve:
             elif not low < x < high or (step > 6 and step % 2):
                 x = (low + high) / 2
         return high if math.isfinite(high) else x
+
+
+def sampled_curve(weights: Floats, parts: FamilyMixture) -> FamilyMixture:
+    """Thin a marginal with a component for each draw, by systematic resampling in the order of their means.
+
+    `parts` has a row for each draw.
+    """
+    order = np.argsort(parts.moments().mean[0], kind="stable")
+    levels = (np.arange(_COMPONENTS) + 0.5) / _COMPONENTS * weights.sum()
+    chosen = order[np.searchsorted(weights[order].cumsum(), levels)]
+
+    def kept(array: Floats) -> Floats:
+        return np.broadcast_to(array, (1, len(weights)))[0, chosen, None]
+
+    return FamilyMixture(
+        tuple(
+            Part(p.name, kept(p.weights) / _COMPONENTS, [*map(kept, p.eta)], p.bounds and (*map(kept, p.bounds),))  # type: ignore[arg-type]
+            for p in parts.parts
+        )
+    )
+
+
+def smoothed(weights: Floats, means: Floats, variances: Floats, within: Range | None) -> FamilyMixture:
+    """Return a row for each Gaussian, widened into a kernel where it is narrow. Shrinking keeps the moments (West, 1993)."""
+    mean = weights @ means
+    spread = weights @ (means - mean) ** 2
+    added = max(_BANDWIDTH**2 * spread - weights @ variances, 0.0)
+    centres = mean + (means - mean) * math.sqrt(1 - added / spread if added else 1.0)
+    with np.errstate(divide="ignore"):
+        found = FamilyMixture.of_family("Normal", np.ones((1, 1)), (centres[None], np.log(variances + added)[None]))
+    return found.truncated(within) if within else found

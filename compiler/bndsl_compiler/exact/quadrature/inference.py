@@ -8,10 +8,11 @@ from functools import reduce
 
 import numpy as np
 
+from bndsl_compiler.exact.distributions.mixture import FamilyMixture
 from bndsl_compiler.exact.gaussian.matrices import moment_match
 from bndsl_compiler.exact.node_scope import numeric_mixture, recorded
 from bndsl_compiler.exact.quadrature.gaps import gaussian_ranges, relevant_rows
-from bndsl_compiler.exact.quadrature.groups import GroupPosterior, Priors
+from bndsl_compiler.exact.quadrature.groups import GroupPosterior, Priors, ragged_range
 from bndsl_compiler.exact.quadrature.methods import Effort, cruder
 from bndsl_compiler.exact.quadrature.plan import IntegralPlan
 from bndsl_compiler.exact.quadrature.sites import NodeSite
@@ -22,11 +23,13 @@ from bndsl_compiler.exact.static.factors import scope_states
 from bndsl_compiler.exact.static.inference import Inference
 from bndsl_compiler.exact.static.junction_tree import Scope
 from bndsl_compiler.exact.static.propagation import LogTable
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.ir.rows import Rows
 
 Beliefs = dict[Scope, Floats]
+
+_LIKELY = 1e-7  # the weight of a node at which an overflowing link is an error
 
 
 class Integration(Inference):
@@ -76,51 +79,78 @@ class Integration(Inference):
             total += np.bincount(posterior.priors.places, self.shares(number, beliefs) * posterior.errors, self.count)
         return total
 
+    def group_of(self, name: str) -> tuple[int, GroupPosterior]:
+        return next(pair for pair in enumerate(self.posteriors) if name in (site.name for site in pair[1].group.sites))
+
     def shares(self, group: int, beliefs: Beliefs) -> Floats:
         """Return the belief in the configuration of each of a group's integrals."""
         return self._at(len(self.plan.asked) + group, self.posteriors[group].priors, beliefs)
 
     def conditional_moments(self, number: int) -> tuple[Floats, Floats]:
-        """Return a query's mean (c, size, rows) and covariance (c, size, size, rows) in each configuration.
+        """Return a query's mean (c, size, rows) and covariance (c, size, size, rows) in each configuration."""
+        priors, mean, noise, links = self._regression(number)
+        cov = noise @ noise.mT
+        for posterior, index, gains in links:
+            z_mean, z_cov = posterior.moments
+            mean, cov = mean + np.einsum("isa,ia->is", gains, z_mean[index]), cov + gains @ z_cov[index] @ gains.mT
+        dense = (self._dense(number, priors, part, 0.0) for part in (mean, cov))
+        means, covs = (part.reshape(-1, self.count, *[mean.shape[1]] * axes) for axes, part in enumerate(dense, 1))
+        return np.moveaxis(means, 1, -1), np.moveaxis(covs, 1, -1)
 
-        They are a linear function of each group's z, plus noise that no site informs.
+    def moments(self, number: int, beliefs: Beliefs) -> Moments:
+        """Return the mean (size, rows) and the covariance of a query's Gaussians, or of its numeric site."""
+        if self.plan.asked[number].count_node:
+            return self._site_moments(*self.site_by_node(number, beliefs))
+        weights = beliefs[self.plan.sources[number].scope]
+        weights = np.broadcast_to(weights, (*weights.shape[:-1], self.count)).reshape(-1, self.count)
+        return Moments(*moment_match(weights, *self.conditional_moments(number)))
+
+    def gaussians_by_node(self, number: int, beliefs: Beliefs) -> tuple[Floats, Floats, Floats]:
+        """Return weights, and the means and variances (nodes, size) of a query that only one group informs."""
+        priors, mean, noise, [(posterior, index, gains)] = self._regression(number)
+        counts = np.bincount(posterior.owners, minlength=len(posterior.errors))
+        own, step = ragged_range(counts[index])
+        nodes = np.argsort(posterior.owners, kind="stable")[(counts.cumsum() - counts)[index[own]] + step]
+        means = np.concatenate([posterior.z[nodes[own == i]] @ gains[i].T + mean[i] for i in range(len(mean))])
+        return self._at(number, priors, beliefs)[own] * posterior.weights[nodes], means, (noise**2).sum(axis=2)[own]
+
+    def site_by_node(self, number: int, beliefs: Beliefs) -> tuple[Floats, FamilyMixture, Ints]:
+        """Return each node's weight, a queried numeric site's distribution there, and the row of the table."""
+        site = self._watched[self.plan.asked[number].count_node]
+        group, posterior = self.group_of(site.name)
+        rows, owners = posterior.completed(self.shares(group, beliefs))
+        assert rows.weights is not None
+        reader, ones = Reader(rows, placed=posterior.rows.lines is not None), np.ones(rows.count)
+        states, missing = {ref: reader.cells(ref) for ref in site.node.discrete}, np.isnan(recorded(site.node, reader))
+        each = numeric_mixture(site.node, self._parameters, states, reader, ones, missing, rows.weights > _LIKELY)
+        return rows.weights, each, posterior.priors.places[owners]
+
+    @np.errstate(all="ignore")
+    def _site_moments(self, weights: Floats, by_node: FamilyMixture, places: Ints) -> Moments:
+        each = by_node.moments()
+        mean = np.bincount(places, weights * each.mean[0], self.count)
+        squares = weights * (each.cov[0, 0] + (each.mean[0] - mean[places]) ** 2)
+        variance = np.where(np.isfinite(mean), np.bincount(places, squares, self.count), np.inf)
+        return Moments(mean.astype(float)[None], variance[None, None])
+
+    def _regression(self, number: int) -> tuple[Priors, Floats, Floats, list[tuple[GroupPosterior, Ints, Floats]]]:
+        """Write a query's columns as a mean, noise that no site informs, and gains on the z of each group.
+
+        With the gains comes the group's integral for each of the query's configurations.
         """
-        plan, priors = self.plan, self._priors(number)
+        plan, priors, links = self.plan, self._priors(number), []
         columns = plan.queries[number].columns
         own = [columns.index(column) for column in plan.asked[number].columns]
-        mean, noise, cov = priors.mean[:, own], priors.cov_sqrt[:, own], 0.0
+        noise = priors.cov_sqrt[:, own]
         for group in plan.informing[number]:
             posterior, query = self.posteriors[group], len(plan.asked) + group
             numbers = self._dense(query, posterior.priors, np.arange(len(posterior.errors)), 0)
             index = numbers[(*(priors.states[name] for name in plan.sources[query].scope), priors.places)]
             parents = [columns.index(column) for column in posterior.group.query.columns]
             axes = posterior.whitener[index] @ priors.cov_sqrt[:, parents]
-            gains, (z_mean, z_cov) = noise @ axes.mT, posterior.moments
-            mean = mean + np.einsum("isa,ia->is", gains, z_mean[index])
-            noise, cov = noise - gains @ axes, cov + gains @ z_cov[index] @ gains.mT
-        dense = (self._dense(number, priors, part, 0.0) for part in (mean, cov + noise @ noise.mT))
-        means, covs = (part.reshape(-1, self.count, *[len(own)] * axes) for axes, part in enumerate(dense, 1))
-        return np.moveaxis(means, 1, -1), np.moveaxis(covs, 1, -1)
-
-    def moments(self, number: int, beliefs: Beliefs) -> Moments:
-        """Return the mean (size, rows) and the covariance of a query's Gaussians, or of its numeric site."""
-        if site := self._watched.get(self.plan.asked[number].count_node):
-            return self._site_moments(site, beliefs)
-        weights = beliefs[self.plan.sources[number].scope]
-        weights = np.broadcast_to(weights, (*weights.shape[:-1], self.count)).reshape(-1, self.count)
-        return Moments(*moment_match(weights, *self.conditional_moments(number)))
-
-    @np.errstate(all="ignore")
-    def _site_moments(self, site: NodeSite, beliefs: Beliefs) -> Moments:
-        group, posterior = next(pair for pair in enumerate(self.posteriors) if site in pair[1].group.sites)
-        rows, owners = posterior.completed(self.shares(group, beliefs))
-        reader, places = Reader(rows, placed=posterior.rows.lines is not None), posterior.priors.places[owners]
-        states, missing = {ref: reader.cells(ref) for ref in site.node.discrete}, np.isnan(recorded(site.node, reader))
-        each = numeric_mixture(site.node, self._parameters, states, reader, np.ones(rows.count), missing).moments()
-        mean = np.bincount(places, rows.weights * each.mean[0], self.count)
-        squares = rows.weights * (each.cov[0, 0] + (each.mean[0] - mean[places]) ** 2)
-        variance = np.where(np.isfinite(mean), np.bincount(places, squares, self.count), np.inf)
-        return Moments(mean.astype(float)[None], variance[None, None])
+            links.append((posterior, index, gains := noise @ axes.mT))
+            noise = noise - gains @ axes
+        return priors, priors.mean[:, own], noise, links
 
     def _priors(self, number: int) -> Priors:
         scope, block, _ = self.plan.sources[number]

@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from bndsl_compiler.exact.quadrature.batch import range_probability, target_sets
-from bndsl_compiler.exact.quadrature.curves import IntegratedCurve
+from bndsl_compiler.exact.quadrature.curves import IntegratedCurve, sampled_curve, smoothed
 from bndsl_compiler.exact.quadrature.gaps import find_gaps
 from bndsl_compiler.exact.quadrature.inference import Integration
-from bndsl_compiler.exact.quadrature.methods import Effort, cruder
+from bndsl_compiler.exact.quadrature.methods import LAPLACE, Effort, cruder
 from bndsl_compiler.exact.quadrature.plan import plan_rows
 from bndsl_compiler.exact.static import query
 from bndsl_compiler.exact.static.conflicts import unresolved_evidence
@@ -27,7 +27,7 @@ from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Question
-from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals, Moments
+from bndsl_compiler.ir.results import Curve, Explanation, Joint, Marginal, Marginals, Moments
 from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_grammar.diagnostics import Diagnostic, error
 
@@ -99,7 +99,7 @@ class _Asked:
     def note(self, method: str, estimate: float) -> None:
         self.method, self.error = cruder(self.method, method), max(self.error, estimate)
         if not estimate < _LARGEST_ERROR:
-            hint = "Only a `query` step under `bndsl run` or `bndsl.run` can use the sampler."
+            hint = "Only `query`, `joint` and `map` can use the sampler."
             raise NotExact(Diagnostic(f"there is no exact answer, and {method} is too imprecise here", hint=hint))
 
     @property
@@ -142,10 +142,15 @@ class _Run:
             return whole_mixture(self.inference.mixture(number, self.beliefs))
         found = self.inference.moments(number, self.beliefs)
         mean, cov = found.mean[..., 0], found.cov[..., 0]
-        curves = tuple(
-            IntegratedCurve(
-                asked.network, asked.parameters, asked.row, column, asked.log_total, mean[i], cov[i, i], asked.error
-            )
-            for i, column in enumerate(wanted.columns or [(wanted.count_node, 0)])
-        )
-        return Moments(mean, cov, curves=curves)
+        columns, informing = wanted.columns or [(wanted.count_node, 0)], self.inference.plan.informing[number]
+        if wanted.count_node and self.inference.group_of(wanted.count_node)[1].method == LAPLACE:
+            curves: list[Curve] = [sampled_curve(*self.inference.site_by_node(number, self.beliefs)[:2])]
+        elif len(informing) == 1 and self.inference.posteriors[informing[0]].method == LAPLACE:
+            weights, means, variances = self.inference.gaussians_by_node(number, self.beliefs)
+            each = zip(means.T, variances.T, map(asked.row.ranges.get, columns), strict=True)
+            curves = [sampled_curve(weights, smoothed(weights, *one)) for one in each]
+        else:
+            given = asked.network, asked.parameters, asked.row
+            own = zip(columns, mean, np.diag(cov), strict=True)
+            curves = [IntegratedCurve(*given, column, asked.log_total, m, v, asked.error) for column, m, v in own]
+        return Moments(mean, cov, curves=tuple(curves))
