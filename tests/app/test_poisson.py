@@ -292,17 +292,17 @@ def test_samples_of_a_count_are_integers(command):
 @pytest.mark.parametrize(
     ("line", "column", "expected"),
     [
-        ("K ~ Poisson(exp(X))", "K.mean", np.exp([1, 3])),
-        ("K : {a, b}\nK ~ Cat(softmax([0, 1]·X))", "K=b", 1 / (1 + np.exp([-1, -3]))),
+        ("K ~ Poisson(exp(X))", "K.mean", np.exp([1, 0.5, 3])),
+        ("K : {a, b}\nK ~ Cat(softmax([0, 1]·X))", "K=b", 1 / (1 + np.exp([-1, 0, -3]))),
     ],
 )
-def test_predict_answers_the_rows_that_have_a_continuous_parent(line, column, expected):
+def test_predict_integrates_the_rows_that_lack_a_continuous_parent(line, column, expected):
     model = bndsl.loads(f"X ~ N(0, 1)\n{line}")
-    with pytest.warns(UserWarning, match="1 row has no exact answer"):
+    with pytest.warns(UserWarning, match="by adaptive quadrature"):
         table = model.predict({"X": [1, None, 3]}, "K")
-    assert_allclose(table[column], np.insert(expected, 1, np.nan))
-    assert [bool(problem) for problem in table["problem"]] == [False, True, False]
-    assert "`X`, which is not observed" in table["problem"][1]
+    assert_allclose(table[column], expected)
+    assert not any(table["problem"])
+    assert list(table["approximate"]) == [None, "adaptive quadrature", None]
 
 
 @pytest.mark.parametrize(
@@ -319,7 +319,7 @@ def test_predict_answers_the_rows_that_have_a_continuous_parent(line, column, ex
             "g,x,y\nu,1,2\nu,2,5\nu,3,4\nv,1,0\nv,4,0\n",
             "so `a` would grow without bound",
         ),
-        ("K ~ Poisson(2)\nY ~ N(K, 1)\nscore K", "K,Y\n1,2\n", "cannot be inferred exactly from an observed child"),
+        ("K ~ Poisson(2)\nY ~ N(K, 1)\nsensitivity K | Y = 1", "", "cannot be inferred exactly from an observed child"),
         ("K ~ Poisson(2)\nY ~ N(K, 1)\nsensitivity Y", "", "a `query` step under `bndsl run`"),
         (MIXTURE + "map Y", "", "`Y` is a count"),
         (MIXTURE + "B := Y > 0", "", "`Y` is a count"),

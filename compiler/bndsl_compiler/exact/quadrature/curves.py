@@ -158,7 +158,7 @@ def sampled_curve(weights: Floats, parts: FamilyMixture) -> FamilyMixture:
 
 
 def smoothed(weights: Floats, means: Floats, variances: Floats, within: Range | None) -> FamilyMixture:
-    """Return a row for each Gaussian, widened into a kernel where it is narrow. Shrinking keeps the moments (West, 1993)."""
+    """Return a row for each Gaussian, widened into a kernel if narrow. Shrinking keeps the moments (West, 1993)."""
     mean = weights @ means
     spread = weights @ (means - mean) ** 2
     added = max(_BANDWIDTH**2 * spread - weights @ variances, 0.0)

@@ -6,9 +6,10 @@ which is standard normal and has one axis for each predictor that the earlier on
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 _DEPENDENT = 1e-10  # a predictor adds no axis if the earlier ones leave less than this share of its terms
+_FEW_AXES = 4
 _PROBES = np.linspace(-12, 12, 25)  # standard deviations
 
 
@@ -73,6 +75,9 @@ class GroupPosterior:
             nodes, self.errors[index], method = _integrated(whole.take(index), len(factors), effort)
             parts.append(nodes.of_owners(index)._replace(z=np.pad(nodes.z, ((0, 0), (0, ranks.max() - rank)))))
             self.method = cruder(self.method, method if rank else "")
+        counts = [site.densities(given) for site in group.sites if isinstance(site, NodeSite)]
+        counts = [np.broadcast_to(one, count) for one in counts if one is not None]
+        self.densities = np.sum(counts, axis=0) if counts else None  # as in `LogTable`
         self.owners, self.z, log_weights = Nodes.joined(parts)
         with np.errstate(divide="ignore"):
             self.log_integrals = log_sums(self.owners, log_weights, count)
@@ -90,10 +95,9 @@ class GroupPosterior:
         for axis in range(size):
             mean[:, axis] = self.average(self.z[:, axis])
         centred = self.z - mean[self.owners]
-        if size > 4:  # the draws of an integral lie together
-            starts = np.flatnonzero(np.diff(self.owners, prepend=-1))
-            for start, part in zip(starts, np.split(centred * np.sqrt(self.weights)[:, None], starts[1:]), strict=True):
-                cov[self.owners[start]] += part.T @ part
+        if size > _FEW_AXES:
+            for owner, run in _runs(self.owners):
+                cov[owner] += centred[run].T * self.weights[run] @ centred[run]
             return mean, cov
         for i, j in zip(*np.triu_indices(size), strict=True):
             cov[:, i, j] = cov[:, j, i] = self.average(centred[:, i] * centred[:, j])
@@ -109,7 +113,13 @@ class GroupPosterior:
         axes = self.whitener @ sqrt
         kept = np.flatnonzero(weights > (1e-11 * shares[self.owners] if spread else 0))
         owners, weights, gains = self.owners[kept], weights[kept], sqrt @ axes.mT
-        values = self.priors.mean[owners] + np.einsum("nkd,nd->nk", gains[owners], self.z[kept])
+        values, z = self.priors.mean[owners], self.z[kept]
+        if z.shape[1] > _FEW_AXES:
+            for owner, run in _runs(owners):
+                values[run] += z[run] @ gains[owner].T
+        else:
+            for axis in range(z.shape[1]):
+                values += gains[owners, :, axis] * z[:, axis, None]
         if spread:
             units = np.linalg.norm(sqrt, axis=2, keepdims=True)
             left = (sqrt - gains @ axes) / np.where(units > 0, units, 1.0)
@@ -142,6 +152,12 @@ def ragged_range(counts: Ints) -> tuple[Ints, Ints]:
     """Return the pairs (i, j) for each j below counts[i]."""
     owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def _runs(owners: Ints) -> Iterator[tuple[int, slice]]:
+    """Yield the stretches of nodes that belong to one integral. With many axes, a matrix product for each pays."""
+    for start, stop in pairwise([*np.flatnonzero(np.diff(owners, prepend=-1)), len(owners)]):
+        yield owners[start], slice(start, stop)
 
 
 def _axes(factors: Sequence[Factor], cov_sqrt: Floats) -> tuple[Floats, Ints, list[Factor]]:

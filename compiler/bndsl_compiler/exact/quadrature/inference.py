@@ -66,7 +66,10 @@ class Integration(Inference):
             priors, watched = self._priors(number), [site for site in self._watched.values() if site in group.sites]
             found = GroupPosterior(group, priors, self.network, parameters, rows, self.matters, effort, watched)
             self.posteriors.append(found)
-            self.log_tables.append(LogTable(self._dense(number, priors, found.log_integrals, -np.inf)))
+            logs, densities = self._dense(number, priors, found.log_integrals, -np.inf), found.densities
+            self.log_tables.append(
+                LogTable(logs, None if densities is None else self._dense(number, priors, densities, np.inf))
+            )
 
     @property
     def method(self) -> str:

@@ -24,6 +24,7 @@ _PANEL_NODES, _AXIS_NODES = 17, 100  # the second is typical of all the panels a
 _MOST_HALVINGS, _MOST_PANELS = 45, 200
 _REACH = 9.0  # standard deviations, beyond which a Gaussian has no mass that matters
 _NEGLIGIBLE = -30.0  # the log of a node's weight, relative to the largest
+_POOR, _MANY_DRAWS = 1e-3, 2**15  # with such an error and so many nodes to spend, sampling may do better
 _HELD = 2**20  # nodes at a time
 
 
@@ -39,9 +40,16 @@ def integrate(integrand: Integrand, effort: Effort) -> Rule:
     size = integrand.dimensions
     jumps = sum((factor.rough for factor in integrand.factors if factor.bounds is not None), np.zeros(1, dtype=int))
     jumping = min(size, int(jumps.max()))
-    if size > effort.dimensions or (jumping and _AXIS_NODES**jumping * 12 ** (size - jumping) > 16 * effort.nodes):
+    if size > effort.dimensions or (jumping and _AXIS_NODES**jumping * 12 ** (size - jumping) > 4 * effort.nodes):
         return Rule(*importance_sample(integrand, effort), LAPLACE)
-    return _quadrature(integrand, effort, np.full(len(integrand), -np.inf))
+    rule = _quadrature(integrand, effort, np.full(len(integrand), -np.inf))
+    if effort.nodes >= _MANY_DRAWS and len(poor := np.flatnonzero(rule.errors > _POOR)):
+        nodes, errors = importance_sample(integrand.take(poor), effort)
+        if errors.sum() < rule.errors[poor].sum() / 10:
+            rule.errors[poor] = errors
+            others = rule.nodes.take(~np.isin(rule.nodes.owners, poor))
+            return Rule(Nodes.joined([others, nodes.of_owners(poor)]), rule.errors, LAPLACE)
+    return rule
 
 
 def _quadrature(integrand: Integrand, effort: Effort, floors: Floats) -> Rule:
@@ -71,7 +79,10 @@ def _quadrature(integrand: Integrand, effort: Effort, floors: Floats) -> Rule:
             found.append((some[~settled], summary[~settled]))
         pending, previous = map(np.concatenate, zip(*found, strict=True))
     if len(pending := np.append(pending, np.flatnonzero(rough))):
-        nodes, errors[pending], _ = _panels(integrand.take(pending), peaks.take(pending), effort, floors[pending])
+        rest, peaks, floors = integrand.take(pending), peaks.take(pending), floors[pending]
+        if size > 1 and len(rest.smooth_part().factors) == len(rest.factors):  # a rough total spares the far inner ones
+            floors = np.fmax(floors, _hermite(rest, peaks, _ORDERS[0])[2][:, 0] + np.log(effort.tolerance / 10))
+        nodes, errors[pending], _ = _panels(rest, peaks, effort, floors)
         parts.append(nodes.of_owners(pending))
     return Rule(Nodes.joined(parts), errors)
 

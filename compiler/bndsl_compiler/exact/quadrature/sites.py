@@ -18,6 +18,7 @@ from bndsl_compiler.exact.node_scope import NodeScope, States
 from bndsl_compiler.exact.quadrature.integrand import Factor
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.blocks import column_of
+from bndsl_compiler.exact.static.factors import filled_parents
 from bndsl_compiler.exact.static.observation_pattern import Column
 from bndsl_compiler.ir.distributions import LIKELIHOOD, Link
 from bndsl_compiler.ir.network import Case, Ref
@@ -83,6 +84,12 @@ class NodeSite:
         """Yield the likelihood of each case, with loadings on the group's columns, which are 0 unless it `matters`."""
         for case in self.cases(given):
             yield case.factor(case.log_likelihood, matters)
+
+    def densities(self, given: Configurations) -> Floats | None:
+        """Return 0 where its value lies on a point mass, and 1 elsewhere; or None if there is no point mass."""
+        states = {ref: given.rows.columns[ref.name] for ref in self.node.discrete}
+        reader = filled_parents(self.node, Reader(given.rows, placed=given.rows.lines is not None))
+        return node_scope.density_counts(self.node, given.parameters, states, reader)
 
     def cases(self, given: Configurations) -> Iterator[SiteCase]:
         """Yield the cases that apply in some configuration."""

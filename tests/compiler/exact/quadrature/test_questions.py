@@ -148,6 +148,8 @@ def test_one_predictor_matches_quad(line, value, log_likelihood, limits, points)
     ends = answer["X"].quantile([0.025, 0.975])
     assert_allclose([cdf(end) for end in ends], [0.025, 0.975], atol=1e-6)
     assert_allclose(answer["X"].pdf(ends), np.exp(normal(ends) + log_likelihood(ends) - evidence), rtol=1e-5)
+    inner = np.linspace(*ends, 9)
+    assert_allclose(answer["X"].cdf(inner)[[2, 5]], [cdf(x) for x in inner[[2, 5]]], atol=3e-6)
 
 
 @pytest.mark.parametrize("sd", [0.5, 4.0])
@@ -284,6 +286,17 @@ def test_point_mass_among_the_components():
     answer = model.query(["S", "X"], {"Y": 1})
     assert_allclose(answer["S"].probs["a"], np.exp(-1) / (np.exp(-1) + spread), atol=1e-7)
     assert_allclose(answer["X"].quantile(0.5), 0, atol=1e-9)
+
+
+def test_point_mass_of_a_child_outweighs_its_density():
+    lines = "S : {a, b}\nX ~ N(0, 1)\nS ~ Bernoulli(logistic(X))\nY | S = a ~ N(0, 0)\nY | S = b ~ N(exp(X), 1)"
+    answer = bndsl.loads(lines).query("S", {"Y": 0})
+    assert_allclose([answer["S"].probs["a"], answer.log_evidence], [1, np.log(0.5)])
+
+
+def test_argument_that_is_often_out_of_range_is_an_error():
+    with pytest.raises(bndsl.Error, match="probability of `Y` is not between 0 and 1"):
+        bndsl.loads(BINARY + "X ~ N(0, 1)\nY ~ Bernoulli(exp(X - 1))").query("Y")
 
 
 def test_ranges_that_cannot_hold_together_are_an_error():

@@ -142,7 +142,7 @@ def censored_covariate(rng, count=100):
 )
 def test_fit_is_the_maximum_of_the_integrated_likelihood(problem):
     text, table, loglik = problem(np.random.default_rng(1))
-    options = {"weights": "n"} if "n" in table else {}
+    options = {"weight": "n"} if "n" in table else {}
     fit = bndsl.loads(text).learn(table, restarts=1, **options)
     values = {name: np.array(fit.exact.parameters[name]) for name in fit.model.parameters}
     assert (fit.exact.approximate, fit.exact.converged) == (QUADRATURE, True)
