@@ -101,7 +101,7 @@ class Approximation:
         return sites
 
     def _expansion(self, output: Output, points: Floats, stds: Floats) -> Site:
-        """Return the second-order Taylor expansion of the log likelihood, by differences, with its curvature positive."""
+        """Expand the log likelihood to second order by differences, and make its curvature positive."""
         nodes, weights = gauss_hermite(len(output.places), 3)
         logs = output.log_likelihoods(self.parameters, self.rows, points[..., None] + _STEP * stds[..., None] * nodes)
         usable = (np.isfinite(logs).all(axis=1) & output.observed[self.rows])[:, None]

@@ -23,7 +23,7 @@ from bndsl_compiler.ir.rows import Rows
 
 _LAG = 24  # the filter fits and weighs the sites of at least so many earlier rows afresh
 _BLOCK = 16  # steps that it takes side by side
-_NUMBERS = 2**23  # that the smoother draws
+_NUMBERS = 2**24  # that the smoother draws
 _NODES = 400
 
 

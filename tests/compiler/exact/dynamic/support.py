@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from bndsl_compiler.check.program import check
 from bndsl_compiler.exact.dynamic.simulation import simulate_series
+from bndsl_compiler.exact.dynamic.timeline import given_steps
 from bndsl_compiler.exact.learning.initialise.random_values import random_values
 from bndsl_compiler.exact.static.query import marginals
 from bndsl_compiler.ir.network import Role
@@ -44,6 +45,8 @@ def chance_variables(network):
 def drawn(network, parameters, lengths, seed=0, holes=0.0, spared=()):
     """Sequences from the model, with no hidden variable, and a share of the other cells empty."""
     rng, bounds = np.random.default_rng(seed), np.append(0, np.cumsum(lengths))
+    given = {name: steps.stop - 1 for name, steps in given_steps(network)}
+    steps = np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths)
 
     def each(variable, draw):
         shape = () if variable.discrete else (variable.size,)
@@ -52,13 +55,13 @@ def drawn(network, parameters, lengths, seed=0, holes=0.0, spared=()):
     inputs = {
         name: each(v, lambda shape, v=v: rng.integers(v.size, size=shape) if v.discrete else rng.uniform(0.5, 2, shape))
         for name, v in network.variables.items()
-        if v.role is Role.INPUT
+        if name in given or (v.role is Role.INPUT and not v.period)
     }
     rows = simulate_series(network, parameters, len(lengths), 0, rng, inputs=Rows(bounds[-1], inputs, bounds=bounds))
     columns = dict(inputs)
     for name in chance_variables(network):
         if not (variable := network.variables[name]).hidden:
-            empty = each(variable, rng.random) < holes * (name not in spared)
+            empty = each(variable, rng.random) < holes * (name not in spared) * (steps >= given.get(name, 0))
             columns[name] = np.where(empty, -1 if variable.discrete else np.nan, rows.columns[name])
     return replace(rows, columns=columns)
 
