@@ -19,6 +19,7 @@ from bndsl.render.numbers import number, probability
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.intervals import one_by_one, unidentified_blocks
+from bndsl.steps.queries import approximation_notes
 from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import training_of
 from bndsl.verification.answer import Answer
@@ -102,6 +103,16 @@ class Solution(Result, Generic[AnyModel]):
         """The number of partial strategies that the search visited."""
         return self.exact.nodes
 
+    @property
+    def method(self) -> str:
+        """The method that integrated out the continuous variables, or "exact" where none was needed."""
+        return self.exact.approximate or "exact"
+
+    @property
+    def error_estimate(self) -> float | None:
+        """That method's estimate of the error of each probability, and of each mean in standard deviations."""
+        return self.exact.error
+
     @cached_property
     def policy(self) -> dict[str, Any]:
         """Each decision's actions, in lists nested over the states of the variables that it observes.
@@ -111,10 +122,10 @@ class Solution(Result, Generic[AnyModel]):
         return {name: self._nested_actions(name, rule) for name, rule in self._rules.items()}
 
     def own_notes(self) -> list[str]:
-        """Name the no-forgetting edges that the author of an imported model may have assumed."""
+        """Name any approximation, and the no-forgetting edges that an imported model's author may have assumed."""
         imported = any(comment.text.startswith(f" {HEADING} ") for comment in self.model.tree.comments[:1])
         lacking = forgotten_in(self.network) if imported else {}
-        return [recall_note(lacking)] if lacking else []
+        return approximation_notes(self.exact) + ([recall_note(lacking)] if lacking else [])
 
     def entry(self) -> dict[str, Any]:
         entry = {key: getattr(self, key) for key in ("expected_utility", "optimal", "bound", "nodes", "policy")}
@@ -125,6 +136,8 @@ class Solution(Result, Generic[AnyModel]):
         for name, rule in self._rules.items():
             if self.policy[name] is None:
                 rules[name]["actions"] = np.array(self._states(name), dtype=object)[rule.actions[None]].tolist()[0]
+        if self.exact.approximate:
+            entry |= {"method": self.method, "approximate": self.method, "error_estimate": self.error_estimate}
         return entry | {"options": rules, "warning": self.warning or None}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:

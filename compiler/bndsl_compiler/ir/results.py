@@ -175,3 +175,5 @@ class Strategy:
     optimal: bool  # True only when proved
     bound: float  # no strategy does better
     nodes: int = 0  # how many nodes branch and bound visited; 0 for backward induction
+    approximate: str = ""  # the method that integrated out the continuous variables, where no closed form did
+    error: float | None = None

@@ -9,14 +9,17 @@ from functools import cached_property
 
 import numpy as np
 
-from bndsl_compiler.exact.decisions.likelihoods import expected_values
+from bndsl_compiler.exact.decisions.likelihoods import Integrals
 from bndsl_compiler.exact.decisions.potentials import Potential, Scope, cells, sorted_potential, union
 from bndsl_compiler.exact.node_scope import NodeScope, linear_gaussian, linear_terms, node_scope_of, table, term_columns
+from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.ir.distributions import UNDECIDED
 from bndsl_compiler.ir.graph import ancestors, reachable
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Ref, Role, Term, term_refs
 from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.ranges import Range
+from bndsl_compiler.ir.transforms.binning import binnable, with_bins
 from bndsl_compiler.ir.transforms.censoring import uncensored
 from bndsl_grammar.diagnostics import error, listing
 
@@ -30,6 +33,8 @@ class Limid:
     cpts: Mapping[int, Potential]
     decisions: Mapping[int, Scope]  # the variables that each decision observes
     utilities: Sequence[Potential]
+    approximate: str = ""  # the method that integrated its tables, if any did
+    error: float | None = None  # the largest of that method's estimates
 
     @cached_property
     def parents(self) -> dict[int, Scope]:
@@ -64,7 +69,12 @@ def limid_of(network: Network, parameters: Parameters, also: Iterable[str] = ())
     network = uncensored(network)
     sees = {name: c[0].distribution.sees for name, c in network.nodes.items() if c[0].distribution.role is UNDECIDED}
     terms = [term for utility in network.utilities for term in utility.terms]
-    needed = ancestors(network, [*sees, *also, *(ref.name for term in terms for ref in term_refs(term))])
+    wanted = [*sees, *also, *(ref.name for term in terms for ref in term_refs(term))]
+    for name in binnable(network, ancestors(network, wanted)):
+        # Quadrature knows nothing of a truncated node, so that must read no numbers.
+        if name not in wanted or not node_scope_of(network, name).continuous:
+            network, _ = with_bins(network, name, name in wanted, Range())
+    needed = ancestors(network, wanted)
     if inputs := sorted(name for name in needed if network.variables[name].role is Role.INPUT):
         hint = "Give each a distribution, such as `N(3, 0)` for a known value."
         raise error(f"`solve` depends on the input {listing(inputs)}, which nothing gives", hint=hint)
@@ -72,17 +82,21 @@ def limid_of(network: Network, parameters: Parameters, also: Iterable[str] = ())
     numbers = {name: number for number, name in enumerate(names)}
     decisions = {numbers[name]: union([[numbers[ref.name] for ref in refs]]) for name, refs in sees.items()}
     diagram = Limid(names, [network.variables[name].size for name in names], {}, decisions, ())
-    builder = _Builder(network, parameters, diagram, numbers)
+    builder = _Builder(network, parameters, diagram, numbers, Integrals(network, parameters, needed))
     cpts = {numbers[name]: builder.cpt(name) for name in names if name not in sees}
-    return replace(diagram, cpts=cpts, utilities=builder.utilities(terms))
+    utilities, method = builder.utilities(terms), builder.approximate
+    return replace(diagram, cpts=cpts, utilities=utilities, approximate=method, error=builder.error if method else None)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Builder:
     network: Network
     parameters: Parameters
     diagram: Limid
     numbers: Mapping[str, int]
+    integrals: Integrals
+    approximate: str = ""
+    error: float = 0.0
 
     def cpt(self, name: str) -> Potential:
         family = self._node_scope(name)
@@ -115,7 +129,7 @@ class _Builder:
         for name in reversed(list(self.network.nodes)):
             if name in gradients:
                 family = self._node_scope(name)
-                if name in self.network.non_gaussian:
+                if name in self.network.non_gaussian or name in self.integrals.read:
                     means = self._expected(family)
                     for unit in gradients.pop(name).potentials():
                         tables.add(self._dot(unit, means, "...i,...i"))
@@ -135,7 +149,9 @@ class _Builder:
         def require_room(refs: Sequence[Ref]) -> None:
             self.diagram.require_room([self.numbers[ref.name] for ref in refs], len(refs) + 16 * family.variable.size)
 
-        return self._potential(*expected_values(family, self.parameters, require_room), 1)
+        found = self.integrals.expected(family.variable.name, require_room)
+        self.approximate, self.error = cruder(self.approximate, found.approximate), max(self.error, found.error)
+        return self._potential(found.given, found.values, 1)
 
     def _node_scope(self, name: str) -> NodeScope:
         family = node_scope_of(self.network, name)

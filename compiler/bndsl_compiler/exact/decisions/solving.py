@@ -137,4 +137,4 @@ def _strategy(network: Network, evaluation: Evaluation, gap: float, budget: Budg
         probs, utilities = evaluation.options(decision)
         actions = evaluation.policies[decision].argmax(axis=-1)
         rules[name] = Rule(written, actions.transpose(axes), probs.transpose(axes), utilities.transpose(*axes, -1))
-    return Strategy(rules, mean, gap == 0, mean + gap, budget.nodes)
+    return Strategy(rules, mean, gap == 0, mean + gap, budget.nodes, diagram.approximate, diagram.error)

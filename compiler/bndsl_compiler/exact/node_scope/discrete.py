@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bndsl_compiler.exact.distributions import ORDINAL, TABLES, UNIVARIATE
+from bndsl_compiler.exact.distributions import NUMERIC, ORDINAL, TABLES, UNIVARIATE
 from bndsl_compiler.exact.distributions.base import Eta
 from bndsl_compiler.exact.distributions.categorical import log_softmax
 from bndsl_compiler.exact.node_scope.arguments import case_eta
@@ -18,6 +18,7 @@ from bndsl_compiler.exact.reading import NO_INPUTS, Reader
 from bndsl_compiler.ir.distributions import GIVEN, LIKELIHOOD, UNDECIDED
 from bndsl_compiler.ir.network import Case
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.transforms.binning import Binned
 from bndsl_grammar.diagnostics import Error, error
 
 
@@ -47,6 +48,9 @@ def table(
 def case_log_table(case: Case, eta: Eta) -> Floats:
     """Return the log probabilities, (*batch, states), of a discrete case in the likelihood role."""
     distribution = case.distribution
+    if isinstance(distribution, Binned):
+        logs = [NUMERIC[distribution.family].log_within(eta, one) for one in distribution.bins]
+        return np.stack(np.broadcast_arrays(*logs), axis=-1)
     if distribution.family == "Cat":
         return log_softmax(eta[0], -1)
     if distribution.family == "Ordinal":

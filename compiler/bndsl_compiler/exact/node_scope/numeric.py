@@ -22,6 +22,7 @@ from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Case, Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.transforms.binning import Binned
 
 
 def log_likelihood(
@@ -118,7 +119,10 @@ def numeric_mixture(
             eta, name = case_eta(scope, case, parameters, states, reader, needed), case_family(case)
             require_moderate(scope.variable.name, name, eta, reader, needed & checked, case.span)
             bounds = None
-            if (above | below).any():
+            if isinstance(case.distribution, Binned):
+                low, high = NUMERIC[name].bounds(eta, case.distribution.bins[0])
+                bounds = flat(low), flat(high)
+            elif (above | below).any():
                 bounds = flat(np.where(above, NUMERIC[name].before(eta, y), -np.inf)), flat(np.where(below, y, np.inf))
             parts.append(Part(name, flat(own * uncertain), [*map(flat, eta)], bounds))
     if known.any() or not parts:

@@ -12,14 +12,14 @@ from bndsl_compiler.exact.static.plan import Plan, joint_query, plan_inference, 
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.questions import Question, Target, Within
-from bndsl_compiler.ir.transforms.censoring import settled
+from bndsl_compiler.ir.transforms.binning import resolved
 
 
 def why_not_exact(network: Network, question: Question, joint: bool = False) -> NotExact | None:
     """Return the error that inference would raise for an unobserved value that it cannot integrate out."""
     if _is_conditional_gaussian(network) and Within not in map(type, question.evidence):
         return None
-    network, evidence = settled(network, question.evidence)
+    network, evidence = resolved(network, question)
     row, pattern = evidence_row(evidence)
     try:
         for plan in _plans(network, pattern, question.targets, joint):

@@ -27,11 +27,11 @@ from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Evidence, Question, Target
 from bndsl_compiler.ir.results import Explanation, Joint, Marginal, Marginals
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.transforms.censoring import settled
+from bndsl_compiler.ir.transforms.binning import resolved
 
 
 def marginals(network: Network, parameters: Parameters, question: Question) -> Marginals:
-    network, evidence = settled(network, question.evidence)
+    network, evidence = resolved(network, question)
     pattern, parts = pattern_of_evidence(evidence), []
     for plan, shortcut in _cached_plans(network, pattern, question.targets, memory_limit()):
         quick = shortcut and shortcut.marginals(parameters, evidence)
@@ -42,7 +42,7 @@ def marginals(network: Network, parameters: Parameters, question: Question) -> M
 
 
 def joint(network: Network, parameters: Parameters, question: Question) -> Joint:
-    network, evidence = settled(network, question.evidence)
+    network, evidence = resolved(network, question)
     row, pattern = evidence_row(evidence)
     query = joint_query(network, question.targets)
     require_memory(8 * math.prod(network.variables[name].size for name in query.discrete), "this joint table")
@@ -57,7 +57,7 @@ def joint(network: Network, parameters: Parameters, question: Question) -> Joint
 
 def most_probable(network: Network, parameters: Parameters, question: Question) -> Explanation:
     """Return the marginal MAP assignment: maximise over the targets, with every other variable summed out."""
-    network, evidence = settled(network, question.evidence)
+    network, evidence = resolved(network, question)
     row, pattern = evidence_row(evidence)
     names = tuple(target.name for target in question.targets)
     plan = plan_inference(network, pattern, maximised=names)
