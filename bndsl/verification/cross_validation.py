@@ -83,12 +83,20 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         ]
     if fault := wrong_count(answer["rows"], rows.count) or wrong_count(answer["folds"], len(analyses)):
         return Verdict(Status.DISAGREE, fault)
-    comparison = Comparison(partial(_totals, network, rows, fits, held_out, analyses, step.target))
-    _compare(comparison, answer, network, step.target, rows.total_weight)
+    totals, target = partial(_totals, network, rows, fits, held_out, analyses), step.target
+    try:
+        _compare(comparison := Comparison(partial(totals, target)), answer, network, target, rows.total_weight)
+    except Unchecked as cause:
+        if not (target and answer["approximate"]):
+            raise
+        target = None  # the log likelihood can be integrated where the predictions cannot
+        for key in ("accuracy", "log_loss", "rmse"):
+            answer[key].unchecked(str(cause))
+        _compare(comparison := Comparison(partial(totals, None)), answer, network, None, rows.total_weight)
     if comparison.faults and analyses and all(map(_is_rounded_throughout, analyses)):
-        nearby = [_totals(network, rows, own, held_out, analyses, step.target, None) for own in _unrounded(analyses)]
+        nearby = [_totals(network, rows, own, held_out, analyses, target, None) for own in _unrounded(analyses)]
         comparison = Comparison(comparison.recompute)
-        _compare(comparison, answer, network, step.target, rows.total_weight, nearby)
+        _compare(comparison, answer, network, target, rows.total_weight, nearby)
     verdict = comparison.verdict()
     if verdict.status is Status.DISAGREE:
         return verdict

@@ -105,6 +105,8 @@ class FitAnalysis:
             raise Unchecked(
                 f"the density jumps with the ends of a `Uniform`, which depend on {listing(self.density.bounds)}"
             )
+        if self.density.level:
+            raise Unchecked(f"{listing(self.density.level)} has equal values, at the edge of what `ordered` allows")
         if not self.density.size:
             raise Unchecked("each parameter is either certain or not determined")
         if self.curvature.unexamined.any():

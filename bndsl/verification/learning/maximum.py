@@ -17,6 +17,7 @@ from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_compiler.sampling.posterior.ascent import (
     Ascent,
     from_boundary,
+    from_level_pairs,
     from_zero_variances,
     line_search,
     linear_step,
@@ -46,6 +47,8 @@ def check_maximum(analysis: FitAnalysis, start: Parameters, options: LearnOption
         return verdict
     if (ascent := from_zero_variances(density, start)).gain > _NEAR + analysis.rounding_error:
         return _fault(analysis, options, ascent, "a step away from 0")
+    if density.level and (ascent := from_level_pairs(density)).gain > _NEAR + analysis.rounding_error:
+        return _fault(analysis, options, ascent, "a step that parts equal values")
     if density.bounds:
         gain, name, index = tightened_bound(density)
         if gain > _NEAR + analysis.rounding_error:

@@ -72,8 +72,14 @@ def _check_approximate_series(problem: Problem, answer: Answer, fit: Fit, sampli
     except Unchecked as reason:
         return Verdict(None, f"not checked: {reason}")
     _list_unchecked(answer, "a particle filter has no gradient, and so cannot test a maximum")
-    derived = check_derived(FitAnalysis(network, problem.data.rows, fit), answer["derived"])
-    return derived if derived.status else verdict
+    analysis = FitAnalysis(network, problem.data.rows, fit)
+    verdicts = [check_derived(analysis, answer["derived"])]
+    try:
+        if answer["truth"] and problem.data.truth:
+            verdicts.append(check_truth(analysis, problem.data.truth, answer["truth"]))
+    except Unchecked as reason:
+        answer["truth"].unchecked(str(reason))
+    return next((fault for fault in verdicts if fault.status), verdict)
 
 
 def _comparisons(

@@ -151,7 +151,8 @@ def log_tail(distribution: Any, value: Any, side: int) -> Any:
     inside = (value > 0) & (value < (1 if isinstance(d, dist.Beta) else np.inf))
     x = jnp.where(inside, value, 0.5)
     if isinstance(d, dist.Beta):
-        logs = log_beta_cdf(*(d.concentration0, d.concentration1)[::side], -side * special.logit(x))
+        shapes = (d.concentration0, d.concentration1) if above else (d.concentration1, d.concentration0)
+        logs = log_beta_cdf(*shapes, -side * special.logit(x))
     elif isinstance(d, dist.LogNormal):
         logs = special.log_ndtr(side * (d.loc - jnp.log(x)) / d.scale)
     elif isinstance(d, dist.Gamma):

@@ -72,7 +72,8 @@ class SiteWriter:
             return replace(self, applies=_none_of(earlier))._censored(cases[0].distribution, variable)
         conditions, distributions = [self._condition(case) for case in cases], []
         for number, case in enumerate(cases):
-            applies = " & ".join(filter(None, [conditions[number], _none_of([*earlier, *conditions[:number]])]))
+            own = conditions[number] if number + 1 < len(cases) else ""
+            applies = " & ".join(filter(None, [own, _none_of([*earlier, *conditions[:number]])]))
             distributions.append(replace(self, applies=applies)._censored(case.distribution, variable))
         pairs = (call("", *pair) for pair in zip([*conditions[:-1], "True"], distributions, strict=True))
         return call("first_case" if variable.discrete or _one_class(cases) else "Cases", *pairs)
@@ -227,4 +228,4 @@ def _one_class(cases: Sequence[Case]) -> bool:
 
 
 def _none_of(conditions: Sequence[str]) -> str:
-    return " & ".join(f"~({condition})" for condition in conditions)
+    return " & ".join(f"~({condition})" if "&" in condition else f"~{condition}" for condition in conditions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters
 from bndsl_compiler.sampling.posterior.curvature import Curvature, Subspace
 from bndsl_compiler.sampling.posterior.density import Density
+from bndsl_compiler.sampling.posterior.transforms import level_pairs
 
 _LENGTHS = 12
 _TINY_VARIANCE = 1e-30
@@ -78,6 +80,25 @@ def from_zero_variances(density: Density, start: Parameters) -> Ascent:
             tiny = inside.is_of_kind(Kind.VARIANCE, Kind.STD) & (inside.points(doubled)[0] > 0.5)
             return _climbed(inside, tiny, np.zeros(inside.size))
     return Ascent(0.0, density, np.zeros(density.size))
+
+
+def from_level_pairs(density: Density) -> Ascent:
+    """Try parting the equal neighbours of each ordered parameter, by raising the later or lowering the earlier."""
+    declared, best = density.network.parameters, Ascent(0.0, density, np.zeros(density.size))
+    for name in density.level:
+        unordered = replace(density.network, parameters={**declared, name: replace(declared[name], ordered=False)})
+        apart, value = Density(unordered, density.origin, density.likelihood, {}), density.origin[name]
+        level = level_pairs(declared[name], value)
+        runs, places = np.cumsum(~level).reshape(value.shape), np.arange(value.size).reshape(value.shape)
+        for place in np.flatnonzero(level):
+            run, sides = runs == runs.flat[place], np.where(places >= place, 1, -1)
+            steps = np.multiply.outer(_BOTH_WAYS * (np.abs(value).max() or 1), run & declared[name].free)
+            moved = value + steps * (steps * sides > 0)
+            moved = moved[(np.diff(moved) >= np.minimum(np.diff(value), 0)).reshape(len(moved), -1).all(axis=1)]
+            held = {other: np.broadcast_to(own, (len(moved), *own.shape)) for other, own in density.origin.items()}
+            objective = apart.at(np.zeros((1, apart.size)), posterior=False).values[0]
+            best = max(best, _best(apart, objective, apart.points(held | {name: moved})), key=lambda one: one.gain)
+    return best
 
 
 def tightened_bound(density: Density) -> tuple[float, str, tuple[int, ...]]:

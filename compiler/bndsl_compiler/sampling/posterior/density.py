@@ -12,7 +12,9 @@ from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
 from bndsl_compiler.sampling.likelihood import Likelihood, independent_groups, parameters_of
 from bndsl_compiler.sampling.posterior.priors import log_prior, penalties
-from bndsl_compiler.sampling.posterior.transforms import Transform, transform_of
+from bndsl_compiler.sampling.posterior.transforms import Transform, level_pairs, transform_of
+
+_ROUNDING = 1e-9
 
 
 class ValuesAndGradients(NamedTuple):
@@ -30,8 +32,9 @@ def support_bounds(network: Network) -> list[str]:
 class Density:
     """The log density of the parameters that the likelihood or a prior informs. The origin is `parameters`.
 
-    Only free entries vary. Anchored ones do not, and nor do the `bounds` of a support, where the density jumps. The
-    density is a sum over `blocks` of coordinates, which are independent, so one evaluation can try a step in each.
+    Only free entries vary. Anchored ones do not, and nor do the `bounds` of a support, where the density jumps. Equal
+    neighbours in an ordered parameter move as one, and `level` names those parameters. The density is a sum over
+    `blocks` of coordinates, which are independent, so one evaluation can try a different step in each.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Density:
             if name in likelihood.learned or (parameter.prior and parameter.free.any() and name in used)
         }
         self.bounds = [name for name in support_bounds(network) if name in self.origin]
+        self.level = [name for name, value in self.origin.items() if level_pairs(network.parameters[name], value).any()]
         self.transforms: dict[str, Transform] = {}
         self._free: dict[str, Flags] = {}
         for name, value in self.origin.items():
@@ -102,7 +106,7 @@ class Density:
             place = self.slices[name]
             gradients[:, place] = self.transforms[name].gradient(points[:, place], value, gradient, posterior)
             if parameter.ordered:
-                falls = np.diff(value) < np.minimum(np.diff(self._untied(name, self.origin[name])), 0)
+                falls = np.diff(value) < -_ROUNDING * np.abs(value[..., 1:])
                 own = np.where(falls.reshape(count, -1).any(axis=1), -np.inf, own)
             totals[:, self.block_of[name]] += own
         return ValuesAndGradients(totals, gradients)

@@ -18,6 +18,7 @@ from bndsl_compiler.sampling.matrices import is_definite
 _NEAR_ZERO = 1e-30  # stands for a learned probability or rate of 0, which has no logarithm
 _NEAR_ONE = 1e-14  # stands for 1 - p where p is 1
 _SINGULAR = 1e-14  # an eigenvalue of a correlation matrix
+_LEVEL = 1e-9  # a relative difference between neighbours that counts as none
 _RARE = 0.01  # relative to the most probable state
 
 
@@ -49,7 +50,20 @@ def is_singular(parameter: Parameter, value: Floats) -> bool:
     return is_full_covariance(parameter) and bool((parameter.free[..., 0, 0] & ~is_definite(value, _SINGULAR)).any())
 
 
+def level_pairs(parameter: Parameter, value: Floats) -> Flags:
+    """Flag the entries of an ordered parameter that equal the one before, so that the constraint binds."""
+    if not (parameter.ordered and value.ndim):
+        return np.zeros(value.shape, dtype=bool)
+    return np.diff(value, prepend=-np.inf) <= _LEVEL * np.abs(value)
+
+
 def transform_of(parameter: Parameter, value: Floats, free: Flags) -> Transform:
+    if (level := level_pairs(parameter, value)).any() and not parameter.kind.is_probability:
+        runs = np.cumsum(~level).reshape(value.shape)  # each moves as one, unless it holds a fixed entry
+        moving = free & ~np.isin(runs, runs[~free])
+        coordinates = np.where(moving, np.searchsorted(np.unique(runs[moving]), runs), -1)
+        positive = np.full(value.shape, parameter.kind is not Kind.COEFFICIENT)
+        return _Elementwise(value, coordinates, positive, 0.5 if parameter.kind is Kind.STD else 1.0)
     match parameter.kind:
         case Kind.PROBABILITIES:
             return _Simplex(value, free)

@@ -68,7 +68,7 @@ class LogFactor:
         if local.variables[nodes[0]].discrete:
             return _log_prob(run, row)
         if nodes[0] in local.non_gaussian:
-            return _log_numeric(run, row) - penalty
+            return _log_numeric(run, row)
         continuous = [name for name in parents if not local.variables[name].discrete]
         terms = _parent_terms(run, row, continuous) if continuous and self.may_be_deterministic else {}
         if len(nodes) == 1 and not local.variables[nodes[0]].components:

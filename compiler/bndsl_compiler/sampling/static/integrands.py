@@ -44,8 +44,8 @@ def with_dimensions(network: Network, spec: FactorSpec, parts: Iterable[Rows]) -
     largest = {name: 0.0 for name in spec.integrated if network.variables[name].is_count}
     continuous, size = [name for name in spec.integrated if name not in largest], 0
     for rows in parts:
-        missing = (~observed_mask(network, rows, name) | _is_censored(network, name) for name in continuous)
-        size = max(size, int(np.max(sum(flags.sum(axis=0) for flags in missing))))
+        masks = (~observed_mask(network, rows, name) | _is_censored(network, name) for name in continuous)
+        size = max(size, int(np.max(sum(flags.sum(axis=0) for flags in masks))))
         for name in largest:
             largest[name] = np.fmax.reduce(rows.columns.get(name, _UNSEEN_COUNT), axis=None, initial=largest[name])
     counts = tuple((name, padded_size(int(2 * value + _UNSEEN_COUNT))) for name, value in largest.items())
@@ -71,7 +71,7 @@ def log_marginal(
     A `shift` of the grid also cuts the sums short, so that the change shows whether they were long enough.
     """
 
-    def given(counts: Array) -> Array:
+    def given(counts: Any) -> Array:
         function = _integrand(local, spec, run, values, is_observed, dict(zip(dict(spec.counts), counts, strict=True)))
         return log_integral(function, spec.size, spec.dimensions, shift) if spec.size else function(jnp.zeros(0))[0]
 
@@ -116,7 +116,8 @@ def _integrand(
     def at(point: Array) -> Array:
         pieces = jnp.split((placing * point).sum(axis=1), np.cumsum([len(own) for own in seen], dtype=int))
         noise = dict(zip(spec.continuous, pieces, strict=False))
-        quadratic, rest = [], []
+        quadratic: list[Array] = []
+        rest: list[Array] = []
 
         def choose(name: str, distribution: Any) -> Array:
             variable, value = local.variables[name], values[name]

@@ -79,7 +79,7 @@ def _mode(integrand: Integrand, size: int) -> _Search:
         point = search.point + search.step
         heights = jax.vmap(integrand)(point + _DIFFERENCE * _stencil(size))
         (slope, rest_slope), (hessian, rest_hessian) = _derivatives(heights.T, size)
-        curvatures, vectors = (-hessian[0], np.ones((1, 1))) if size == 1 else jnp.linalg.eigh(-hessian)
+        curvatures, vectors = (-hessian[0], jnp.ones((1, 1))) if size == 1 else jnp.linalg.eigh(-hessian)
         whitening = vectors / jnp.sqrt(jnp.maximum(abs(curvatures), _LEAST_CURVATURE))
         step = whitening @ (slope @ whitening)
         steps_left = jnp.where(slope @ step > _CONVERGED, search.steps_left - 1, 0)
