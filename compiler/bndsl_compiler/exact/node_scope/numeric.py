@@ -19,7 +19,7 @@ from bndsl_compiler.exact.node_scope.scope import (
     case_numbers,
 )
 from bndsl_compiler.exact.reading import Reader
-from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN
+from bndsl_compiler.ir.distributions import FAMILIES, GIVEN, LINEAR_GAUSSIAN, Support
 from bndsl_compiler.ir.network import Case, Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.transforms.binning import Binned
@@ -141,7 +141,10 @@ def sample_numeric(scope: NodeScope, parameters: Parameters, states: States, rea
             return (linear_predictor(scope, case, parameters, states, reader, applies)[..., 0],)
         eta, name = case_eta(scope, case, parameters, states, reader, applies), case_family(case)
         require_moderate(scope.variable.name, name, eta, reader, applies, case.span)
-        return (NUMERIC[name].quantile(eta, uniform),)
+        values = NUMERIC[name].quantile(eta, uniform)
+        if (support := FAMILIES[name].support) in (Support.POSITIVE, Support.UNIT):  # a draw may round to an open end
+            values = values.clip(np.finfo(float).tiny, np.nextafter(1, 0) if support is Support.UNIT else None)
+        return (values,)
 
     return by_case(scope, states, True, of_case, (0,))[0]
 

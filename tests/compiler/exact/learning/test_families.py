@@ -9,7 +9,7 @@ from scipy.special import expit, ndtr
 from statsmodels.miscmodels.ordinal_model import OrderedModel
 
 import bndsl
-from bndsl_compiler.exact.learning.api import learn, random_values
+from bndsl_compiler.exact.learning.api import identify, learn, random_values
 from bndsl_compiler.exact.learning.em.gradient import coefficient_gradients, gradient, transforms_of
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.source import LocalRows
@@ -259,9 +259,14 @@ def test_the_starts_lead_as_high_as_the_truth_does(text):
     assert fresh.loglik > informed.loglik - 1e-3 > LocalRows(rows).loglik(network, truth)
 
 
+def test_a_mixture_whose_draws_round_to_the_end_of_the_support_is_identified():
+    program = program_of(MIXTURE.format("Beta(a[K], b[K]); p = [0.3, 0.3, 0.4]; a = [0.02, 5, 9]; b = [0.02, 9, 2]"))
+    assert identify(program.network, program.parameters, rows_of({"y": NOISE})).count == 8
+
+
 def test_random_values_keep_derived_ones_valid_and_cuts_in_order():
     program = program_of(
-        "r := a - 3·b; q := a·b; y ~ Poisson(r); w ~ Bernoulli(q); z : 1..5; z ~ Ordinal(c·y, cuts); cuts = [?, 4, ?, ?]"
+        "r := a - 3·b; y ~ Poisson(r); w ~ Bernoulli(a·b); z : 1..5; z ~ Ordinal(c·y, cuts); cuts = [?, 4, ?, ?]"
     )
     for seed in range(10):
         values = random_values(program.network, program.parameters, (), np.random.default_rng(seed))
@@ -327,6 +332,12 @@ def test_a_limit_is_reached_and_noted(text, y, limit, words):
     assert fit.converged
     assert fit.loglik == pytest.approx(learned(limit, y).loglik, abs=1e-4)
     assert words in " ".join(fit.notes)
+
+
+def test_a_start_ignores_the_rows_that_a_component_cannot_have():
+    y = np.where(G, EVEN // 3, 4 * EVEN)
+    values = learned(HIDDEN + "y | K = 1 ~ Binomial(3, q); y | K = 2 ~ Poisson(r)", y).model.parameters
+    assert_allclose([values["q"], values["r"]], [y[G == 1].mean() / 3, y[G == 0].mean()], rtol=1e-3)
 
 
 def test_closed_forms_reach_the_ends_of_their_ranges():

@@ -79,9 +79,11 @@ class UnivariateRegression(GLMRegression):
         coefficients, totals = self.standardised(parameters), np.zeros((2, len(self.count)))
         for batch in self.batches():
             _, _, trials, multiplier = next(self._linked(batch, coefficients))
-            exposure = multiplier * trials if len(self._arguments) > 1 else multiplier
-            for total, values in zip(totals, (batch.response[:, 0], exposure), strict=True):
-                total[batch.places] += (batch.weights[:, 0] * values).sum(axis=1)
+            y, weights, exposure = batch.response[:, 0], batch.weights[:, 0], multiplier
+            if len(self._arguments) > 1:  # only an imputed row can have more successes than trials
+                weights = weights * (y <= (exposure := multiplier * trials))
+            for total, values in zip(totals, (y, exposure), strict=True):
+                total[batch.places] += (weights * values).sum(axis=1)
         return totals
 
     def drop_impossible(self, parameters: Parameters) -> None:
