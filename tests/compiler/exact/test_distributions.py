@@ -8,7 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import integrate, special, stats
 
-from bndsl_compiler.exact.distributions import LIKELIHOODS, NUMERIC, ORDINAL, TABLES, UNIVARIATE
+from bndsl_compiler.exact.distributions import NUMERIC, ORDINAL, TABLES, UNIVARIATE
+from bndsl_compiler.exact.distributions.categorical import Softmax
 from bndsl_compiler.exact.distributions.links import Scale, link_expansion, to_eta, to_predictor
 from bndsl_compiler.exact.distributions.truncation import truncated_moments
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, LIKELIHOOD, TABLE, Link
@@ -209,7 +210,7 @@ def test_the_discrete_families_match_their_definitions_and_differences():
 
 
 def test_a_softmax_matches_differences():
-    family, eta, y = LIKELIHOODS["Cat"], np.random.default_rng(0).normal(size=(3, 3)), np.eye(3)
+    family, eta, y = Softmax(), np.random.default_rng(0).normal(size=(3, 3)), np.eye(3)
     steps = 1e-5 * np.eye(3)[..., None]
     logs, score, diagonal, rank_one = family.expansion(eta, y)
     assert_allclose(score, (family.log_prob(eta + steps, y) - family.log_prob(eta - steps, y))[:, 0] / 2e-5, atol=1e-8)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bndsl_compiler.exact.distributions.base import GLM, Numeric, TableFamily, Univariate
-from bndsl_compiler.exact.distributions.categorical import Bernoulli, BinaryLogit, Categorical, Ordinal, Softmax
+from bndsl_compiler.exact.distributions.base import Numeric, TableFamily, Univariate
+from bndsl_compiler.exact.distributions.categorical import Bernoulli, BinaryLogit, Categorical, Ordinal
 from bndsl_compiler.exact.distributions.counts import Binomial, NegBinomial, Poisson
 from bndsl_compiler.exact.distributions.positive import Beta, Exponential, Gamma, LogNormal, Weibull
 from bndsl_compiler.exact.distributions.real import Normal, StudentT, Uniform
@@ -27,4 +27,3 @@ NUMERIC: dict[str, Numeric] = {
 }
 ORDINAL = Ordinal()
 UNIVARIATE: dict[str, Univariate] = {**NUMERIC, "Bernoulli": BinaryLogit(), "Ordinal": ORDINAL}
-LIKELIHOODS: dict[str, GLM] = {"Cat": Softmax()}

@@ -32,7 +32,8 @@ def is_unconstrained(parts: Sequence[Regression | GLMRegression], unknowns: Unkn
             plain, own = design.learns_every_column, design.unknown_ids
         else:
             own, side = part.block_ids()
-            plain = own.shape[1] == side and (design.coverage[design.active] == 1).all() and design.learned_scales.all()
+            one_term_each = set(design.coverage[design.active].tolist()) == {1}
+            plain = own.shape[1] == side and one_term_each and bool(design.learned_scales.all())
         if not plain:
             return False
         ids.append(own)

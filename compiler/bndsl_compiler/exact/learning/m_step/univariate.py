@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.distributions import ORDINAL, UNIVARIATE
+from bndsl_compiler.exact.distributions.base import Numeric
 from bndsl_compiler.exact.distributions.links import Scale, link_expansion, to_eta, to_predictor
 from bndsl_compiler.exact.learning.m_step.design import Design
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
@@ -43,7 +44,7 @@ class UnivariateRegression(GLMRegression):
         self._family, self._arguments = UNIVARIATE[distribution.family], distribution.arguments
         self._support = FAMILIES[distribution.family].support
         self._links = [LINKS[layout.kinds[a.parameter]] if a.parameter else a.link for a in self._arguments]
-        self._varies = design.coverage[:, 1:].any(axis=1).tolist()
+        self._varies = [any(counts[1:]) for counts in design.coverage.tolist()]
         self._predictors: list[_Predictor] = []
         start = 0
         for number, active in enumerate(design.active):
@@ -94,6 +95,12 @@ class UnivariateRegression(GLMRegression):
                 response = np.where(wrong, harmless, batch.response)
                 self._held[number] = batch._replace(weights=batch.weights * ~wrong, response=response)
 
+    @property
+    def _censored(self) -> Numeric:
+        """The family, which is one of numbers wherever a row is censored."""
+        assert isinstance(self._family, Numeric)
+        return self._family
+
     def _linked(self, batch: Batch, coefficients: Floats) -> Iterator[tuple[Scale, Link, Floats, Any]]:
         """Yield each argument's scale, link, linear predictor and multiplier."""
         own, multipliers = coefficients[batch.places], iter(batch.multipliers.swapaxes(0, 1))
@@ -108,7 +115,9 @@ class UnivariateRegression(GLMRegression):
         """Apply the chain rule, from the family's scales to the linear predictors."""
         eta, slopes, bends = zip(*(link_expansion(*own) for own in self._linked(batch, coefficients)), strict=True)
         family, y = self._family, batch.response[:, 0]
-        logs, score, second = family.tail_expansion(eta, y, batch.side < 0) if batch.side else family.expansion(eta, y)
+        logs, score, second = (
+            self._censored.tail_expansion(eta, y, batch.side < 0) if batch.side else family.expansion(eta, y)
+        )
         scores, information = list(score), [list(row) for row in second]
         for number, _, _ in self._predictors:
             if (slope := slopes[number]) is not None:
@@ -137,7 +146,7 @@ class UnivariateRegression(GLMRegression):
 
     def _log_probs(self, batch: Batch, coefficients: Floats) -> Floats:
         family, eta, y = self._family, self.eta(batch, coefficients), batch.response[:, 0]
-        return family.log_tail(eta, y, batch.side < 0) if batch.side else family.log_prob(eta, y)
+        return self._censored.log_tail(eta, y, batch.side < 0) if batch.side else family.log_prob(eta, y)
 
     def _densities(self, parameters: Parameters) -> tuple[float, Floats]:
         coefficients = self.standardised(parameters)
