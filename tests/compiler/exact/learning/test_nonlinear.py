@@ -253,3 +253,23 @@ def test_states_go_by_their_childs_mean(line, y, name, rising):
     for seed in range(2):
         fit = learned(f"hidden Z : {{a, b}}; Z ~ Cat(p); y ~ {line}", {"y": y}, seed=seed)
         assert (np.diff(fit.parameters[name])[0] > 0) == rising
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_cuts_absorb_the_renaming_of_states(sign):
+    columns = {"w": NOISE + 8 * sign * GROUP, "y": np.digitize(2 * GROUP + stats.logistic.ppf(UNIFORM), [0, 2])}
+    text = "hidden Z : {a, b}; Z ~ Cat(p); y : 0..2; w ~ N(m[Z], v); y ~ Ordinal(f[Z], cuts)"
+    for seed in range(2):
+        fit = learned(text, columns, seed=seed)
+        assert np.diff(fit.parameters["m"])[0] > 0
+        assert np.sign(fit.parameters["f"]).tolist() == [0, sign]
+
+
+def test_the_sign_of_a_factor_changes_with_that_of_its_offsets():
+    columns = {"y": 1 + NOISE + UNIFORM, "z": 3 - NOISE + X}
+    fit = learned("hidden u; u ~ N(0, 1); y ~ N(b·(u - d), v); z ~ N(m + c·u, v); b = -1", columns, restarts=1)
+    assert fit.parameters["b"] < 0  # a given value tells the signs apart
+    for seed in range(2):
+        fit = learned("hidden u; u ~ N(0, 1); z ~ N(m + c·u, v); y ~ N(b·(u - d), v)", columns, seed=seed)
+        assert fit.parameters["c"] > 0 > fit.parameters["b"]
+        assert -fit.parameters["b"] * fit.parameters["d"] == pytest.approx(columns["y"].mean())

@@ -170,7 +170,7 @@ def sign_flip(network: Network, name: str, component: int) -> list[Move] | None:
     def scaling(parameter: str, factors: Floats) -> Move:
         return Move(parameter, parameter, lambda v: (v.reshape(-1, *factors.shape) * factors).reshape(v.shape) + 0.0)
 
-    moves = []
+    moves, negated = [], set()
     for node, cases in network.nodes.items():
         own = signs(Ref(node)) if node == name else np.ones(1)
         for case in cases:
@@ -180,12 +180,19 @@ def sign_flip(network: Network, name: str, component: int) -> list[Move] | None:
                 factors = np.outer(own, signs(term.parent))
                 if term.coefficient:
                     moves.append(scaling(term.coefficient, factors))
+                    negated |= {term.coefficient} if factors.min() < 0 else set()
                 elif term.scale and (factors.diagonal() if factors.shape[1] == len(own) else factors).min() < 0:
                     return None
             if (distribution := case.distribution).role is LINEAR_GAUSSIAN:
                 full = node == name and len(network.parameters[distribution.noise.parameter].own_axes) == 2
                 moves.append(scaling(distribution.noise.parameter, np.outer(own, own) if full else np.ones(1)))
-    return moves
+    # In `b·(X - d)`, the product `b·d` must stay as it is, so `d` changes its sign too.
+    targets = {move.target for move in moves}
+    products = (with_sources(network.parameters, [target]) for target in targets - negated)
+    partners = {source for sources in products if sources & negated for source in sources} - targets
+    return moves + [
+        scaling(p.name, -np.ones(1)) for p in map(network.parameters.__getitem__, sorted(partners)) if p.any_free
+    ]
 
 
 def with_held_logits(parameter: Parameter, value: Floats, before: Floats) -> Floats:
@@ -212,10 +219,17 @@ def reanchored(network: Network, values: Parameters) -> Parameters:
     for layout in layouts(network).values():
         if zeroed.keys() & set(case_parameters(layout.case)):
             design = Design(layout, np.arange(layout.cell_count), unknowns.ids)
-            gap = design.matrix(values) - design.matrix(held)
+            contrasts = np.eye(layout.height)
+            if layout.case.distribution.family == "Ordinal":  # only each cut less the predictor counts
+                contrasts = contrasts[1:] - contrasts[0]
+            gap = contrasts @ (design.matrix(values) - design.matrix(held))
             cell, row, position = np.nonzero(design.unknown_ids >= 0)
-            scales.append(design.learned_scales[position])
-            equations.append(count + np.ravel_multi_index((cell, row, design.learned_columns[position]), gap.shape))
+            contrast, entry = np.nonzero(contrasts[:, row])
+            cell, row, position = cell[entry], row[entry], position[entry]
+            scales.append(design.learned_scales[position] * contrasts[contrast, row])
+            equations.append(
+                count + np.ravel_multi_index((cell, contrast, design.learned_columns[position]), gap.shape)
+            )
             unknown_ids.append(design.unknown_ids[cell, row, position])
             gaps.append(gap.ravel())
             count += gap.size

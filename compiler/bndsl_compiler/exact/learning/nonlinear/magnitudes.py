@@ -46,7 +46,7 @@ class _System:
     def __init__(self, network: Network, supplied: Parameters, rows: Rows) -> None:
         self._network, self._supplied, self._rows = network, supplied, rows
         read = with_sources(network.parameters, read_parameters(network))
-        unknowns = [*(name for name in network.parameters if name in read), *map(Ref, network.nodes)]
+        unknowns: list[str | Ref] = [*(name for name in network.parameters if name in read), *map(Ref, network.nodes)]
         self.places: dict[str | Ref, int] = {name: place for place, name in enumerate(unknowns)}
         self._identity = np.eye(len(unknowns) + 1)
         self._one = np.zeros(len(unknowns) + 1)
@@ -130,7 +130,7 @@ class _System:
         sizes = [self._size(operand) for operand in operands]
         known = [size for size in sizes if size is not None]
         if operator == "-" and (column := self._located(*operands)) is not None:
-            self._equate(*sizes)
+            self._equate(sizes[0], sizes[1])
             return self._constant(column - np.median(column))
         if operator in ("+", "-", "list"):
             for size in known[1:] if operator != "list" else ():
