@@ -120,6 +120,19 @@ def test_units_only_rescale_the_fit(x_unit, y_unit):
     assert_allclose(flat(errors_of(scaled), "top half v"), flat(errors_of(plain), "top half v") * units, rtol=1e-6)
 
 
+def test_many_coefficients_beside_an_expression_with_weights():
+    columns = {"x": X, "G": np.arange(60) % 8, "y": NOISE * X, "n": 1 + GROUP}
+    fit = learned("input x, G; y ~ N(m[G], exp(a + b·x))", columns, weight="n")
+
+    def loglik(p):
+        return columns["n"] @ stats.norm.logpdf(columns["y"], p[columns["G"]], np.exp((p[8] + p[9] * X) / 2))
+
+    estimate = flat(fit.parameters, "m a b")
+    assert fit.loglik == pytest.approx(-minimize(lambda p: -loglik(p), np.zeros(10)).fun, abs=1e-7)
+    expected = np.sqrt(np.diag(np.linalg.inv(-approx_hess3(estimate, loglik, epsilon=1e-4))))
+    assert_allclose(flat(errors_of(fit), "m a b"), expected, rtol=1e-5)
+
+
 def test_a_mixture_of_curves_is_labelled_by_its_means():
     y = np.exp(-X * (1 + 4 * GROUP)) + 0.02 * NOISE
     fit = learned("input x; hidden Z : {low, high}; Z ~ Bernoulli(p); y ~ N(exp(-k[Z]·x), v)", {"x": X, "y": y})

@@ -49,6 +49,13 @@ def test_regression(shift, x_unit, y_unit, rtol):
     assert_allclose(flat(errors.values, "a b c v"), [*expected, values["v"] * np.sqrt(2 / 50)], rtol=rtol)
 
 
+def test_the_delta_method_across_independent_estimates():
+    y, z = np.random.default_rng(10).normal(2, 1, (2, 40))
+    values, errors = fitted("y ~ N(m, v)\nz ~ N(n, w)\nsize := m/sqrt(v)\ngap := m - n", {"y": y, "z": z})
+    expected = np.sqrt([(1 + values["size"] ** 2 / 2) / 40, (y.var() + z.var()) / 40])
+    assert_allclose(flat(errors.values, "size gap"), expected, rtol=1e-7)
+
+
 def test_additive_poisson_with_anchors():
     rng = np.random.default_rng(1)
     g, x = rng.integers(3, size=90), rng.normal(500, 20, 90)

@@ -33,6 +33,7 @@ from bndsl_grammar.diagnostics import listing
 _BUDGET = 1.5e9  # operations of about 2 ns. A block that takes few more gradients than the fit did is always allowed
 _PER_INTEGRAL = 20  # times as many operations
 _PER_LINE, _PER_NUMBER = 1e5, 5  # the operations of a gradient: for each line of the model, and each number it reads
+_AT_ONCE = 32  # directions
 _INVOLVED = 1e-4  # the least share of an entry's gradient that lies along a ridge, if the entry is not identified
 
 
@@ -186,17 +187,18 @@ def _groups(labels: Ints) -> Iterator[Ints]:
 def _delta_method(
     coordinates: Coordinates, units: Floats, inverses: Sequence[Inverse], unidentified: Collection[str]
 ) -> dict[str, Floats]:
-    """Return the standard error of every value. Each depends on one block, so all the blocks move together."""
+    """Return the standard error of every value. It reads at most one block of a group, so those all move together."""
     origin, values = coordinates.origin, coordinates.values(coordinates.origin)
 
     def norms(directions: Sequence[Floats]) -> dict[str, Floats]:
         squares = {name: np.zeros(np.shape(value)) for name, value in values.items()}
-        for column in range(max((own.shape[2] for own in directions), default=0)):
-            move = np.zeros(len(origin))
-            for inverse, own in zip(inverses, directions, strict=True):
-                move[inverse.blocks] = own[..., column] if column < own.shape[2] else 0.0
-            for name, rate in coordinates.rates(origin, move[None]).items() if move.any() else ():
-                squares[name] += rate[0] ** 2
+        for inverse, own in zip(inverses, directions, strict=True):
+            columns = np.flatnonzero(own.any(axis=(0, 1)))
+            for start in range(0, len(columns), _AT_ONCE):
+                moves = np.zeros((len(some := columns[start : start + _AT_ONCE]), len(origin)))
+                moves[:, inverse.blocks] = np.moveaxis(own[..., some], 2, 0)
+                for name, rates in coordinates.rates(origin, moves).items():
+                    squares[name] += (rates * rates).sum(axis=0)
         return {name: np.sqrt(own) for name, own in squares.items()}
 
     errors, ridges = norms([own.sqrt for own in inverses]), norms([own.null for own in inverses])

@@ -26,21 +26,24 @@ from bndsl_compiler.exact.learning.m_step.variances import covariances, penalise
 from bndsl_compiler.exact.learning.nonlinear.structure import (
     all_cases,
     has_parametric_factor,
+    is_matrix,
     is_valid,
     read_parameters,
     varying_derived,
+    with_constant_factors,
     with_freedom,
 )
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
 from bndsl_compiler.exact.learning.source import EStep, RowSource
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.expressions import with_sources
-from bndsl_compiler.ir.network import Case, Network, case_parameters
+from bndsl_compiler.ir.network import Case, Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters
 from bndsl_grammar.diagnostics import Error
 
 _PROBE_FALL = 0.01  # of the objective, over which a curvature is measured
 _MOST_PROBES = 24
+_WORTH_A_PLAN = 6  # parameters, whose differences cost about as much
 _MOST_DENSE = 1500  # unknowns in one matrix
 _NEAR_BOUNDARY = 1e-4  # the most that the objective falls when a coordinate on the boundary is halved
 
@@ -63,7 +66,14 @@ class Surface:
         declared, read, varying = network.parameters, read_parameters(network), varying_derived(network.parameters)
         parametric = [case for case in all_cases(network) if has_parametric_factor(case, values)]
         noiseless = [case for case in all_cases(network) if _is_noiseless(declared, values, case, vanishing)]
-        opaque = {name for case in parametric + noiseless for name in case_parameters(case)}
+        factors = [factor for case in parametric for factor in case.distribution.factors]
+        opaque = {name for factor in factors for name in expression_parameters(factor)}
+        beside = {name for case in parametric for name in case_parameters(case)} - opaque
+        # With the factors' values written in, the identity serves the parameters beside them, at the price of a plan.
+        count = sum(declared[name].free.size if name in varying else declared[name].free.sum() for name in beside)
+        self._replanned = count > _WORTH_A_PLAN and not any(is_matrix(factor, values) for factor in factors)
+        opaque |= set() if self._replanned else beside
+        opaque |= {name for case in noiseless for name in case_parameters(case)}
         self.differenced = {name for name in with_sources(declared, opaque) if declared[name].any_free}
         self._derived = (read & varying) - opaque
         self._sources = with_sources(declared, self._derived) - self.differenced
@@ -205,18 +215,21 @@ class Surface:
     def _slopes(self, values: Parameters) -> tuple[float, dict[str, Slopes]]:
         with suppress(Error, np.linalg.LinAlgError):
             if all(is_valid(parameter, values[parameter.name]) for parameter in self._checked):
-                if problem := self._problem:
+                maximiser, problem = self._maximiser, self._problem
+                if problem:
                     loglik = self._loglik(values)
                 else:
-                    statistics = self._e_step(values)
-                    problem, loglik = self._maximiser.problem(statistics), statistics.objective
+                    if self._replanned:
+                        maximiser = Maximiser(with_constant_factors(self._relaxed, values), values)
+                    e_step = self.source.expectation(maximiser.network) if self._replanned else self._e_step
+                    statistics = e_step(values)
+                    problem, loglik = maximiser.problem(statistics), statistics.objective
                     self.approximate = statistics.approximate
-                return self._with_prior(loglik, values), dict(self._by_identity(problem, values))
+                return self._with_prior(loglik, values), dict(self._by_identity(maximiser, problem, values))
         return -math.inf, {}
 
-    def _by_identity(self, problem: Problem, values: Parameters) -> Iterator[tuple[str, Slopes]]:
+    def _by_identity(self, maximiser: Maximiser, problem: Problem, values: Parameters) -> Iterator[tuple[str, Slopes]]:
         """Yield the slopes in the values themselves. EM's are in square roots, logs or Cholesky factors."""
-        maximiser = self._maximiser
         learned = {name: p for name, p in maximiser.learned.items() if name not in self.differenced}
         matrices = {name for name, p in learned.items() if p.kind is Kind.VARIANCE and len(p.own_axes) == 2}
         residuals = maximiser.residuals(problem, values) if matrices else {}

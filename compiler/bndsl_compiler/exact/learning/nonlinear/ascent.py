@@ -72,7 +72,7 @@ class Ascent:
     """It goes in rounds, each in a new frame."""
 
     def __init__(self, surface: Surface, declared: Mapping[str, Parameter], values: Parameters) -> None:
-        self._surface, self._declared = surface, declared
+        self.surface, self._declared = surface, declared
         self.values, self.objective = values, surface.value(values)
         self.trace: list[float] = []  # the objective before each step
         self.converged = False
@@ -80,19 +80,19 @@ class Ascent:
     @property
     def rough(self) -> bool:
         """Whether the E step is an approximation whose gradient is not quite that of its objective."""
-        return self._surface.approximate not in ("", QUADRATURE)
+        return self.surface.approximate not in ("", QUADRATURE)
 
     def run(self, steps: int, tolerance: float, newton: bool = False) -> None:
         """Go on until a step promises less than `tolerance`, or no step gains, or there are `steps` in total.
 
         With `newton`, the promise must be that of a Newton step, which sees along the valleys that BFGS may miss.
         """
-        self.objective, self.converged = self._surface.value(self.values), False
+        self.objective, self.converged = self.surface.value(self.values), False
         if self.rough:
             tolerance = max(tolerance, _ROUGH_TOLERANCE)
         with_curvature = newton
         while len(self.trace) < steps and math.isfinite(self.objective):
-            before, frame = self.objective, _Frame(self._surface, self._declared, self.values)
+            before, frame = self.objective, _Frame(self.surface, self._declared, self.values)
             promised = self._round(frame, steps, tolerance, with_curvature)
             gain = self.objective - before
             if promised < tolerance and gain < (max(_ROUNDING, 10 * tolerance) if newton else _FAR):

@@ -21,7 +21,7 @@ from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.nonlinear.ascent import Ascent
 from bndsl_compiler.exact.learning.nonlinear.starts import NonlinearStarts, in_order
 from bndsl_compiler.exact.learning.nonlinear.structure import all_cases, expression_sources, inner_parameters, skeleton
-from bndsl_compiler.exact.learning.source import RowSource
+from bndsl_compiler.exact.learning.source import LocalRows, RowSource
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
@@ -82,6 +82,8 @@ class _Search:
         self._filters = list(filters(network, {variable.name for variable in self._starts.hidden}))
         self._tolerance = options.tolerance * min(source.total_weight, _MOST_ROWS)
         self._made: Surface | None = None
+        # The runs of the search see only the sample, and the best one goes on with all the rows.
+        self._seen = LocalRows(self._sample) if self._sample.total_weight < source.total_weight else source
         self.runs: list[tuple[Ascent, Parameters]] = []  # each with its start, the best first
         self.failures: list[Error] = []
 
@@ -121,6 +123,10 @@ class _Search:
 
     def finished(self, run: Ascent, start: Parameters) -> tuple[Network, Statistics, Maximum, Fit]:
         """Take a run to convergence, and put its maximum in canonical form."""
+        if self._seen is not self._source:
+            self._seen, self._made = self._source, None
+        if run.surface is not self._made:
+            run = self._begun(run.values)
         network, surface, options, notes = self._network, self._surface, self._options, list[Note]()
         run.run(options.iterations, self._tolerance, newton=True)
         if not run.converged and len(run.trace) < options.iterations and surface.walled:
@@ -165,10 +171,10 @@ class _Search:
         return self._count >= _MOST_STARTS or (self._count >= least * (2 - unanimous) and self._arrivals > 1)
 
     def _begun(self, values: Parameters) -> Ascent:
-        self._made = self._made or Surface(self._network, values, self._source)
+        self._made = self._made or Surface(self._network, values, self._seen)
         run = Ascent(self._surface, self._network.parameters, values)
         if not math.isfinite(run.objective):
-            self._source.loglik(self._network, values)  # raises an error that names the row
+            self._seen.loglik(self._network, values)  # raises an error that names the row
             raise error("the values that `learn` starts from are not valid", hint="Change them, or leave them out.")
         return run
 
@@ -210,7 +216,7 @@ class _Search:
         return values
 
     def _objective(self, values: Parameters) -> Objective:
-        return Objective(Maximiser(skeleton(self._network, values), values), self._supplied, self._source)
+        return Objective(Maximiser(skeleton(self._network, values), values), self._supplied, self._seen)
 
     def _diagnosed(self, objective: Objective, point: Point) -> Maximum:
         """Run the M step's checks on the parameters that are in no expression."""

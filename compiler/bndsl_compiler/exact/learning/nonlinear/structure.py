@@ -72,9 +72,13 @@ def amplitudes(network: Network) -> set[str]:
 def skeleton(network: Network, values: Parameters, held: Collection[str] = ()) -> Network:
     """Return the ordinary model that is left when every expression keeps its present value.
 
-    The parameters that are also read directly stay free, unless `held`. A matrix factor is replaced by its trace,
-    so the likelihood is then not the same.
+    The parameters that are also read directly stay free, unless `held`.
     """
+    return with_freedom(with_constant_factors(network, values), (), {*held, *inner_parameters(network)})
+
+
+def with_constant_factors(network: Network, values: Parameters) -> Network:
+    """Write the values into the factors. A matrix is replaced by its trace, so the likelihood is then not the same."""
 
     def constant(entry: Entry) -> Expression:
         return _written(evaluate(entry, values)[..., 0])
@@ -83,7 +87,7 @@ def skeleton(network: Network, values: Parameters, held: Collection[str] = ()) -
         if part.factor is None:
             return part
         factor = rewritten(part.factor, constant)
-        if _is_matrix(factor, values):
+        if is_matrix(factor, values):
             axes = map(_written, np.eye(len(evaluate(factor, values, _one))))
             diagonal = [Operation("@", (Operation("@", (axis, factor)), axis)) for axis in axes]
             factor = reduce(lambda total, entry: Operation("+", (total, entry)), diagonal)
@@ -93,7 +97,7 @@ def skeleton(network: Network, values: Parameters, held: Collection[str] = ()) -
         name: tuple(replace(c, distribution=c.distribution.map_terms(changed).map_arguments(changed)) for c in cases)
         for name, cases in network.nodes.items()
     }
-    return with_freedom(replace(network, nodes=nodes), (), {*held, *inner_parameters(network)})
+    return replace(network, nodes=nodes)
 
 
 def all_cases(network: Network) -> Iterator[Case]:
@@ -115,7 +119,7 @@ def varying_derived(declared: Mapping[str, Parameter]) -> set[str]:
 
 def has_parametric_factor(case: Case, values: Parameters) -> bool:
     """Return whether a factor reads a parameter or is a matrix, so that the M step cannot take the case."""
-    return any(any(expression_parameters(factor)) or _is_matrix(factor, values) for factor in case.distribution.factors)
+    return any(any(expression_parameters(factor)) or is_matrix(factor, values) for factor in case.distribution.factors)
 
 
 def with_freedom(network: Network, freed: Collection[str], held: Collection[str]) -> Network:
@@ -141,7 +145,7 @@ def is_valid(parameter: Parameter, value: Floats) -> bool:
     return parameter.kind is Kind.COEFFICIENT or bool((value >= 0).all())
 
 
-def _is_matrix(factor: Expression, values: Parameters) -> bool:
+def is_matrix(factor: Expression, values: Parameters) -> bool:
     return evaluate(factor, values, _one).ndim > 1
 
 
