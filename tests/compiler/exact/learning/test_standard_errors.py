@@ -51,7 +51,9 @@ def test_regression(shift, x_unit, y_unit, rtol):
 
 def test_the_delta_method_across_independent_estimates():
     y, z = np.random.default_rng(10).normal(2, 1, (2, 40))
-    values, errors = fitted("y ~ N(m, v)\nz ~ N(n, w)\nsize := m/sqrt(v)\ngap := m - n", {"y": y, "z": z})
+    values, errors = fitted(
+        "y ~ N(m, v)\nz ~ N(n, w)\nsize := m/sqrt(v)\ngap := m - n\ntotal := y + z", {"y": y, "z": z, "total": y + z}
+    )
     expected = np.sqrt([(1 + values["size"] ** 2 / 2) / 40, (y.var() + z.var()) / 40])
     assert_allclose(flat(errors.values, "size gap"), expected, rtol=1e-7)
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -35,6 +36,7 @@ from bndsl_compiler.exact.learning.nonlinear.structure import (
 )
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
 from bndsl_compiler.exact.learning.source import EStep, RowSource
+from bndsl_compiler.exact.learning.statistics.layout import layouts
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Case, Network, case_parameters, expression_parameters
@@ -88,7 +90,11 @@ class Surface:
         self._regularized = any(parameter.regularizer for parameter in declared.values())
         self._problem: Problem | None = None  # of complete rows
         self.counts: Mapping[str, Floats] = {}  # of their tables
-        if not (parametric or noiseless or self._regularized) and (statistics := source.complete(self._relaxed)):
+        if not (parametric or self.differenced or self._regularized) and (statistics := source.complete(self._relaxed)):
+            certain = {key for key, layout in layouts(self._relaxed).items() if layout.case in noiseless}
+            statistics = replace(
+                statistics, scatters={k: own for k, own in statistics.scatters.items() if k not in certain}
+            )
             self._problem = self._maximiser.problem(statistics)
             self._constant = float(np.nan_to_num(-statistics.log_factors / 2))
             self.counts = self._problem.counts
