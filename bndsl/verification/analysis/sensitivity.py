@@ -26,7 +26,7 @@ _Entry = tuple[str, tuple[int, ...]]
 
 # The exact engine's finite differences have this error, relative to a derivative and to the largest elasticity.
 _RELATIVE, _FLOOR = 1e-4, 1e-7
-_LEAST_RATE = 1e-35  # stands for 0, at which a count's probability has a derivative but its logarithm has none
+_LEAST_RATE = 1e-100  # stands for 0, at which a count's probability has a derivative but its logarithm has none
 
 
 class _Found(NamedTuple):

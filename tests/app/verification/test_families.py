@@ -1,5 +1,8 @@
 """The sampler and the verdict beyond Gaussians, against answers from SciPy and from dense grids."""
 
+from functools import reduce
+from operator import getitem
+
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -162,3 +165,34 @@ def test_a_smoothed_level_under_counts_is_checked_by_particles():
 
     assert status(np.multiply(forward, backward)) == "agree"
     assert status(np.array(forward)) == "disagree"
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        pytest.param(
+            "p := 1 - exp(-10·lam)\nF ~ Bernoulli(p)\nT ~ Gamma(shape = 2, mean = m[F])\nlam = 0.05\nm = [1, 3]\n"
+            "sensitivity 2 < T < 3 | T > 1",
+            ("exact", "lam"),
+            id="sensitivity",
+        ),
+        pytest.param(
+            "decision D : {a, b}\nL ~ LogNormal(m[D], sd = 1)\nutility U = -L\nm = [0, 1]\nsolve",
+            ("expected_utility",),
+            id="solve",
+        ),
+        pytest.param(
+            "hidden Z : {a, b}\nZ[1] ~ stationary\nZ[t] ~ Cat(A[Z[t-1]])\nA = [[0.8, 0.2], [0.3, 0.7]]\n"
+            "Y[t] | Z[t] = a ~ N(0, 0)\nY[t] | otherwise ~ LogNormal(s[t % 2], sd = 1)\ns = [0, 1]\n"
+            "simulate 1, length = 9\nforecast Y, 0 <= Y < 2, horizon = 2",
+            ("exact", "0 <= Y < 2", "prob", 1),
+            id="forecast",
+        ),
+    ],
+)
+def test_other_steps_agree_until_a_number_is_changed(text, path):
+    result = bndsl.run(bndsl.loads(text), engine="exact").results[-1]
+    entry = result.to_dict()
+    assert verify(result.problem, entry, Sampling()).status == "agree"
+    reduce(getitem, path[:-1], entry)[path[-1]] *= 1.01
+    assert verify(result.problem, entry, Sampling()).status == "disagree"
