@@ -1,6 +1,6 @@
 """The entry points for dynamic networks: likelihood, filtering, smoothing, forecasting and decoding.
 
-Where no exact engine applies, they try Laplace's method.
+Where no exact engine applies, they try Laplace's method, and then for a forecast simulation.
 """
 
 from __future__ import annotations
@@ -88,17 +88,30 @@ def forecast_series(
     longer, ahead, origins = extended(network, rows, {target.name for target in targets}, horizon)
     try:
         found = _marginals(network, parameters, longer, targets, False, ahead)
+        marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
     except NotExactInSeries as refusal:
         if not ahead[refusal.row]:
             raise
-        hint = "Ask a `query` step for the later steps, which `bndsl run` or `bndsl.run` answers by sampling."
-        if lag := refusal.lag:
-            exact = "one step ahead is" if lag == 1 else f"{lag} steps ahead are"
-            hint = f"Only {exact} exact: give `horizon = {lag}`. {hint}"
-        message = f"{refusal.cause.message} in the steps ahead"
-        raise NotExact(replace(refusal.cause, message=message, hint=hint)) from None
-    marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
+        found = _simulated(network, parameters, longer, targets, ahead, refusal)
+        marginals = dict(found.marginals)
     return replace(found, marginals=marginals, logliks=sums_by(origins, found.logliks * ~ahead, rows.count))
+
+
+def _simulated(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], ahead: Flags, why: NotExactInSeries
+) -> RowMarginals:
+    from bndsl_compiler.exact.dynamic.simulated_forecast import simulated_forecast
+
+    def smooth(given: Rows, asked: Sequence[Target], at: Flags) -> RowMarginals:
+        return _marginals(network, parameters, given, asked, True, at)
+
+    if found := simulated_forecast(network, parameters, rows, targets, ahead, smooth):
+        return found
+    hint = "Ask a `query` step for the later steps, which `bndsl run` or `bndsl.run` answers by sampling."
+    if lag := why.lag:
+        steps = "one step" if lag == 1 else f"{lag} steps"
+        hint = f"Only {steps} ahead can be forecast: give `horizon = {lag}`. {hint}"
+    raise NotExact(replace(why.cause, message=f"{why.cause.message} in the steps ahead", hint=hint)) from None
 
 
 def _marginals(

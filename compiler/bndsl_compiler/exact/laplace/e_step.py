@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Belief, frequencies
+from bndsl_compiler.exact.dynamic.drawn_reader import states_in
 from bndsl_compiler.exact.dynamic.e_step import Collector, ExactExpectation, without_weightless
 from bndsl_compiler.exact.laplace.approximation import Approximation
-from bndsl_compiler.exact.laplace.importance import Accuracy, DrawnReader, Sample, Sampler
-from bndsl_compiler.exact.laplace.model import Model, Output, observed_states
+from bndsl_compiler.exact.laplace.importance import Accuracy, Sample, Sampler
+from bndsl_compiler.exact.laplace.model import Model, Output
 from bndsl_compiler.exact.learning.statistics.accumulate import accumulate
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts, row_penalties
 from bndsl_compiler.ir.network import Network, Ref
@@ -55,8 +56,8 @@ class LaplaceExpectation:
         for line, places in output.split(sample.rows, output.observed):
             if layout := self._layouts.get(key := (output.name, line.number)):
                 own = sample.take(places)
-                reader = DrawnReader.of(output.rows, own.rows, line, own.draws([*line.parents.values()]))
-                states = dict(observed_states(line.scope, reader))
+                reader = output.reader(line, own.rows, own.draws([*line.parents.values()]))
+                states = dict(states_in(line.scope, reader))
                 if line.scope.variable.discrete:
                     states[Ref(output.name)] = reader.cells(Ref(output.name))
                 weights = own.weights.ravel() * frequencies(self._rows, reader.indexes())

@@ -10,21 +10,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bndsl_compiler.exact.dynamic.beliefs import frequencies, require_possible
 from bndsl_compiler.exact.laplace.approximation import Approximation
-from bndsl_compiler.exact.laplace.model import Line
 from bndsl_compiler.exact.laplace.roots import reciprocal, roots, stds_of, symmetric_roots
 from bndsl_compiler.exact.quadrature.methods import LAPLACE
-from bndsl_compiler.exact.reading import Reader
-from bndsl_compiler.ir.network import Ref
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.ir.rows import Rows
 
 _MARGINS = (4, 8, 16, 32, 64)
 _FORGOTTEN = 0.01  # the share of a signal's variance that the state at the far end of a margin may explain
@@ -94,22 +89,6 @@ class Sample(NamedTuple):
         mean = draws @ self.weights[..., None]
         centred = draws - mean
         return mean[..., 0].T, ((centred * self.weights[:, None]) @ centred.mT).transpose(1, 2, 0)
-
-
-@dataclass(frozen=True, eq=False)
-class DrawnReader(Reader):
-    """Repeats each row for each draw of a line's hidden parents, and reads those parents from the draws."""
-
-    drawn: dict[Ref, Floats] | None = None
-
-    @classmethod
-    def of(cls, data: Rows, rows: Ints, line: Line, draws: Floats) -> DrawnReader:
-        """`draws` has the shape (rows, parents, draws)."""
-        drawn = {ref: draws[:, number].ravel() for number, ref in enumerate(line.parents)}
-        return cls(data, rows.repeat(draws.shape[-1]), drawn=drawn)
-
-    def cells(self, ref: Ref) -> NDArray[Any]:
-        return self.drawn[ref] if self.drawn and ref in self.drawn else super().cells(ref)
 
 
 class Sampler:

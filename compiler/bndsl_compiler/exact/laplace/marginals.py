@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from bndsl_compiler.exact.dynamic.drawn_reader import states_in
 from bndsl_compiler.exact.dynamic.marginals import Answer, row_marginals
 from bndsl_compiler.exact.kernels.kalman import Carried
 from bndsl_compiler.exact.laplace.approximation import Approximation
-from bndsl_compiler.exact.laplace.importance import Accuracy, DrawnReader, Sample, Sampler
-from bndsl_compiler.exact.laplace.model import Line, Model, Output, observed_states
+from bndsl_compiler.exact.laplace.importance import Accuracy, Sample, Sampler
+from bndsl_compiler.exact.laplace.model import Line, Model, Output
 from bndsl_compiler.exact.laplace.roots import gauss_hermite, roots, stds_of
 from bndsl_compiler.exact.node_scope import numeric_mixture, table
 from bndsl_compiler.exact.static.mixtures import range_probabilities
@@ -104,8 +105,8 @@ def _take_output(output: Output, line: Line, answer: Answer, sample: Sample, acc
 
     def each(draws: Floats) -> Floats:
         """Return the probabilities, or the mean and the variance, for each draw: (any, rows, draws)."""
-        reader = DrawnReader.of(output.rows, rows, line, draws)
-        states, missing = observed_states(scope, reader), ~output.observed[reader.at]
+        reader = output.reader(line, rows, draws)
+        states, missing = states_in(scope, reader), ~output.observed[reader.at]
         if answer.discrete:
             found = table(scope, parameters, states, reader).T
         else:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.exact.dynamic.drawn_reader import DrawnReader, states_in
 from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
 from bndsl_compiler.exact.dynamic.parts import part_of
 from bndsl_compiler.exact.dynamic.state_space import StateSpacePlan
@@ -19,7 +20,6 @@ from bndsl_compiler.exact.dynamic.timeline import value_refs
 from bndsl_compiler.exact.dynamic.two_slice import TwoSlice
 from bndsl_compiler.exact.node_scope import (
     NodeScope,
-    States,
     case_eta,
     case_log_likelihood,
     case_log_table,
@@ -113,7 +113,7 @@ class Output:
         for _, reader, (phase,) in slices.split([name], slice(0, count)):
             if not (phase and phase.numbers):
                 continue
-            numbers = case_numbers(phase.family, {ref: reader.cells(ref) for ref in phase.family.discrete})
+            numbers = case_numbers(phase.family, states_in(phase.family, reader))
             for line, (number, case) in enumerate(zip(phase.numbers, phase.family.cases, strict=True)):
                 rows = reader.indexes()[(numbers == line) & slices.needed[name][reader.at]]
                 keys = (key for key in spans if _argument(case, key, phase.family.variable))
@@ -141,6 +141,11 @@ class Output:
             if len(places := np.flatnonzero(numbers == number)):
                 yield line, places
 
+    def reader(self, line: Line, rows: Ints, draws: Floats) -> DrawnReader:
+        """Return a reader of some rows with `draws` of the line's hidden parents, of shape (rows, parents, draws)."""
+        drawn = {ref: draws[:, number].ravel() for number, ref in enumerate(line.parents)}
+        return DrawnReader(self.rows, rows.repeat(draws.shape[-1]), drawn=drawn)
+
     def log_likelihoods(self, parameters: Parameters, rows: Ints, signals: Floats) -> Floats:
         """Return log p(y | signals), (rows, points), from signals (rows, signals, points). It is 0 in a gap."""
         logs = np.zeros((len(rows), signals.shape[-1]))
@@ -150,7 +155,7 @@ class Output:
         return logs
 
     def _logs(self, line: Line, parameters: Parameters, reader: Reader, signals: Floats) -> Floats:
-        scope, (case,), states = line.scope, line.scope.cases, observed_states(line.scope, reader)
+        scope, (case,), states = line.scope, line.scope.cases, states_in(line.scope, reader)
         y, eta = reader.cells(Ref(self.name)), None
         if line.signals:
             softmax = case.distribution.link is Link.SOFTMAX
@@ -164,10 +169,6 @@ class Output:
             return case_log_likelihood(case, eta, y[0], states)
         table = log_table(scope, parameters, states, reader)[None] if eta is None else case_log_table(case, eta)
         return np.take_along_axis(table, y[None, :, None], -1)[..., 0]
-
-
-def observed_states(scope: NodeScope, reader: Reader) -> States:
-    return {ref: reader.cells(ref) for ref in scope.discrete}
 
 
 def _argument(case: Case, key: tuple[int, int], variable: Variable) -> Argument | None:
