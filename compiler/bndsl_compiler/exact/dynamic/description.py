@@ -10,7 +10,7 @@ from bndsl_compiler.exact.dynamic.parts import Part, independent_parts
 from bndsl_compiler.exact.dynamic.substitution import substituted
 from bndsl_compiler.exact.dynamic.timeline import epoch_starts
 from bndsl_compiler.exact.dynamic.two_slice import TwoSlice
-from bndsl_compiler.exact.static.errors import NotExact
+from bndsl_compiler.exact.static.errors import NotExactInSeries
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -21,11 +21,8 @@ def describe_method(network: Network, parameters: Parameters, rows: Rows | None 
     rows = rows or _complete_rows(network)
     try:
         parts = independent_parts(TwoSlice(substituted(network, parameters, rows), rows, {}).structure)
-    except NotExact:
-        return (
-            "There is none on a series, since a count is hidden, "
-            "or a count or a softmax node has a continuous parent that is not observed."
-        )
+    except NotExactInSeries:
+        return _without_closed_form(network, rows)
     methods = Counter(_method(part) for part in parts if part.discrete or part.continuous)
     if not methods:
         return "Each step is solved alone, since no unknown links it to the next; time is linear in the steps."
@@ -34,6 +31,17 @@ def describe_method(network: Network, parameters: Parameters, rows: Rows | None 
     if any(part.choices and part.continuous for part in parts):
         cost = "that is exact for short series or short gaps, and otherwise approximate (GPB2)"
     return f"{listed[0].upper()}{listed[1:]}; {cost}."
+
+
+def _without_closed_form(network: Network, rows: Rows) -> str:
+    from bndsl_compiler.exact.laplace.model import Model
+    from bndsl_compiler.exact.quadrature.methods import LAPLACE
+
+    try:
+        Model(network, rows, {})
+    except NotExactInSeries as refusal:
+        return f"There is none on a series, since {refusal.cause.message.partition('since ')[2]}."
+    return f"There is no closed form, so it uses {LAPLACE}; time is linear in the steps."
 
 
 def _method(part: Part) -> str:

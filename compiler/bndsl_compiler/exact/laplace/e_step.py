@@ -14,6 +14,7 @@ from bndsl_compiler.exact.laplace.importance import Accuracy, Sample, Sampler
 from bndsl_compiler.exact.laplace.model import Model, Output
 from bndsl_compiler.exact.learning.statistics.accumulate import accumulate
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts, row_penalties
+from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Ref
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
@@ -30,6 +31,8 @@ class LaplaceExpectation:
         self._network, self._rows, self._layouts = network, without_weightless(rows), learned_layouts(network)
         self._model = model = Model(network, self._rows, {})
         self._rest = ExactExpectation(model.rest, self._rows)
+        if any(output.name == name for output in model.outputs for name, _ in self._layouts):
+            require_memory(2e4 * rows.count * len(model.outputs), f"the draws for learning from {rows.count:,} steps")
         self._collector = Collector(model.gaussians.slices, self._layouts)
         self._learned = tuple(dict.fromkeys(name for name, _ in self._layouts if name in model.gaussians.names))
 

@@ -37,7 +37,6 @@ from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import intervene
-from bndsl_grammar.diagnostics import Diagnostic
 
 _NO_NOISE = Parameter("no noise\n", Kind.VARIANCE, (), (), np.zeros((), dtype=bool))  # no user's name has a line break
 _MOST_SIGNALS = 8  # of one output
@@ -65,7 +64,8 @@ class Model:
         groups = (group for group in connected_components(nodes, links) if not set(group).isdisjoint(outputs))
         self.names = {name for group in groups for name in group}
         self.rest = intervene(network, self.names)
-        _require_suitable(slices, self.names, outputs)
+        for obstacle in _obstacles(slices, self.names, outputs):
+            _refuse(network, rows, wanted, obstacle)
 
         signals = {name: _signals(network, name, hidden) for name in outputs}
         inner = self._gaussian_slices(network, signals)
@@ -207,33 +207,32 @@ def _hidden_parents(
     return {r: gaussians.places[slots[r]] for r in term_columns(slices.network, case.distribution.terms) if r in slots}
 
 
-def _require_suitable(slices: TwoSlice, names: set[str], outputs: list[str]) -> None:
-    """Refuse what no single Gaussian approximates: hidden states beside the Gaussians, and likelihoods that jump."""
+def _obstacles(slices: TwoSlice, names: set[str], outputs: list[str]) -> Iterator[str]:
+    """Yield the reasons why no single Gaussian approximates the posterior."""
     network, timeline = slices.timeline.network, slices.timeline
+    for name, case in ((name, case) for name, cases in network.nodes.items() for case in cases):
+        readers = slices.needed[name] & timeline.applying(name, case)
+        for ref in value_refs(network, case):
+            beside = slices.is_discrete(ref.name) and (name in names or ref.name in outputs)
+            if beside and (timeline.read_by(ref, readers) & ~slices.complete(ref.name)).any():
+                yield f"the discrete `{ref.name}` is not always observed either"
+        if name in outputs:
+            if name in slices.rows.likelihoods or not (network.variables[name].dynamic or slices.complete(name).all()):
+                yield f"`{name}` is not observed either"
+            if sum(size for _, size in _signals(network, name, names)) > _MOST_SIGNALS:
+                yield f"`{name}` has more than {_MOST_SIGNALS} linear predictors"
+            edged = case.distribution.family in _WITH_EDGES
+            if edged and (readers & slices.complete(name) & _reads_gap(slices, case)).any():
+                yield f"the likelihood of `{name}` is not smooth"
 
-    def refuse(case: Case, rows: Flags, cause: str, lag: int = 0) -> None:
-        if rows.any():
-            hint = "Laplace's method needs smooth likelihoods, and the discrete variables beside them observed."
-            diagnostic = Diagnostic(f"there is no exact answer, since {cause}", case.span, hint)
-            raise NotExactInSeries(diagnostic, int(rows.argmax()), slices.rows.place(int(rows.argmax())), lag)
 
-    for name, cases in network.nodes.items():
-        for case in cases:
-            readers = slices.needed[name] & timeline.applying(name, case)
-            for ref in value_refs(network, case):
-                if slices.is_discrete(ref.name) and (name in names or ref.name in outputs):
-                    cause = f"neither `{ref.name}` nor every Gaussian above `{outputs[0]}` is observed"
-                    refuse(case, timeline.read_by(ref, readers) & ~slices.complete(ref.name), cause, ref.lag)
-            if name not in outputs:
-                continue
-            cause, seen = f"`{name}` depends on a Gaussian that is not observed", slices.complete(name)
-            signals = sum(size for _, size in _signals(network, name, names))
-            if name in slices.rows.likelihoods or signals > _MOST_SIGNALS:
-                refuse(case, readers, cause)
-            if case.distribution.family in _WITH_EDGES:
-                refuse(case, readers & seen & _reads_gap(slices, case), cause)
-            if not network.variables[name].dynamic:
-                refuse(case, readers & ~seen, cause)
+def _refuse(network: Network, rows: Rows, wanted: Mapping[str, Flags], obstacle: str) -> None:
+    """Raise the exact engines' refusal, which names the row, and add why this method cannot help."""
+    try:
+        TwoSlice(network, rows, wanted)
+    except NotExactInSeries as refusal:
+        cause = replace(refusal.cause, hint=f"Laplace's method does not apply, since {obstacle}. {refusal.cause.hint}")
+        raise NotExactInSeries(cause, refusal.row, rows.place(refusal.row), refusal.lag) from None
 
 
 def _reads_gap(slices: TwoSlice, case: Case) -> Flags:

@@ -161,9 +161,12 @@ def test_uneven_weights_are_reported():
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("hidden Z : {a, b}; Z[t] ~ Cat(p); Y[t] ~ Poisson(exp(m[Z[t]] + x[t]))", "neither `Z` nor every Gaussian"),
+        (
+            "hidden Z : {a, b}; Z[t] ~ Cat(p); Y[t] ~ Poisson(exp(m[Z[t]] + x[t]))",
+            "the discrete `Z` is not always observed",
+        ),
         ("Y[1] ~ Poisson(1); Y[t] ~ Poisson(exp(x[t] + 0.1·Y[t-1]))", "which is Poisson and not observed"),
-        ("Y[t] ~ Uniform(x[t], 9)", "depends on a Gaussian that is not observed"),
+        ("Y[t] ~ Uniform(x[t], 9)", "the likelihood of `Y` is not smooth"),
         ("Y[t] ~ Binomial(2, logistic(x[t]))", "row 3.*impossible|row 3.*trials"),
     ],
 )

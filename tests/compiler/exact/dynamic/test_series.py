@@ -15,7 +15,6 @@ from bndsl_compiler.exact.dynamic.series import (
     series_logliks,
     smooth_series,
 )
-from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.diagnostics import Error
@@ -73,8 +72,9 @@ def test_a_softmax_needs_its_parents_only_where_it_counts():
     network, parameters = model(GATED, b=[0, 0], V=[0, 1])
     logliks, _ = series_logliks(network, parameters, table(Y=[0.0, NAN, 0.0], D=[0, -1, 1]))
     assert_allclose(logliks, [norm.logpdf(0) - np.log(2), 0, norm.logpdf(0, 0, np.sqrt(2)) - np.log(2)], atol=1e-15)
-    with pytest.raises(NotExact, match=r"`Y`, which is not observed \(row 2\)"):
-        filter_series(network, parameters, table(Y=[0.0, NAN, 0.0], D=[0, 1, 1]), ())
+    found = filter_series(network, parameters, table(Y=[0.0, NAN, 0.0], D=[0, 1, 1]), ())
+    assert found.approximate.startswith("Laplace")
+    assert_allclose(found.logliks.sum(), logliks.sum() - np.log(2), atol=0.01)  # the gap is symmetric about 0
 
 
 @pytest.mark.parametrize("name", ["hmm", "level", "switching-level"])

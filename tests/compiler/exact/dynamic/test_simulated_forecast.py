@@ -44,3 +44,11 @@ def test_a_hidden_level_beside_a_lagged_count_allows_one_step():
     assert forecast_series(*arguments, 1).approximate.startswith("Laplace")
     with pytest.raises(Error, match="give `horizon = 1`"):
         forecast_series(*arguments, 2)
+
+
+def test_a_gate_on_a_lagged_gaussian_is_forecast_and_a_gap_in_it_is_refused():
+    gate = "hidden Z; Z[1] ~ Bernoulli(0.5); Z[t] ~ Bernoulli(Phi(Y[t-1])); Y[t] ~ N([-1, 2][Z[t]], 1)"
+    found = forecast_series(*model(gate), table(Y=[0.0]), targets("Z"), 2).marginals["Z"]
+    assert_allclose(found[1], [0.5, stats.norm.cdf(np.array([-1, 2]) / 2**0.5).mean()], atol=0.01)
+    with pytest.raises(Error, match=r"`Y`, which is not observed \(row 2\)"):
+        forecast_series(*model(gate), table(Y=[0.0, np.nan, 1]), targets("Z"), 2)
