@@ -1,10 +1,11 @@
-"""Maximum likelihood and MAP estimation: M steps alone if the data is complete, and else Fisher scoring or EM."""
+"""Maximum likelihood and MAP estimation: M steps on complete data, else Fisher scoring or EM; BFGS for expressions."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -49,20 +50,18 @@ def learn(
     # Trial values may overflow or leave their range; every value that is kept has been checked.
     with np.errstate(all="ignore"):
         report_progress("learning")
-        found = None
-        if not is_nonlinear(network, parameters):
-            found = _by_m_steps(declared, network, parameters, source, options, seed)
-        if found and not breaks_order(network, found[2].parameters):
-            statistics, maximum, fit = found
+        search = partial(_by_direct_search, declared, network, parameters, source, options, seed)
+        if is_nonlinear(network, parameters):
+            plain, statistics, maximum, fit = search(None)
         else:
-            from bndsl_compiler.exact.learning.nonlinear.search import by_direct_search
-
-            check_decisions_observed(declared, source)
-            rng, unordered = np.random.default_rng(seed), found[2].parameters if found else None
-            network, statistics, maximum, fit = by_direct_search(network, parameters, source, options, rng, unordered)
-        values = filled(network, restore_uninformed(network, parameters, maximum), statistics, source)
-        if missing := unset(network, values):
-            raise diagnostics.no_rows(network, missing)
+            plain = network
+            statistics, maximum, fit = _by_m_steps(declared, network, parameters, source, options, seed)
+        values = filled(plain, restore_uninformed(plain, parameters, maximum), statistics, source)
+        if breaks_order(network, values) and not unset(plain, values):
+            plain, statistics, maximum, fit = search(values)
+            values = filled(plain, restore_uninformed(plain, parameters, maximum), statistics, source)
+        if missing := unset(plain, values):
+            raise diagnostics.no_rows(plain, missing)
         loglik = fit.loglik if math.isfinite(fit.loglik) else source.loglik(network, values)
     notes = (*fit.notes, *(note.text for note in fit.caveats), *fit_notes(written, parameters, maximum))
     caveats = fit.caveats + fit_caveats(written, parameters, maximum)
@@ -84,6 +83,21 @@ def without_learned_values(
     names = with_sources(network.parameters, names) & set(learned)
     blanks = {name: value for name, value in blank(network, parameters).items() if name in names}
     return with_derived(network.parameters, {**parameters, **blanks})
+
+
+def _by_direct_search(
+    declared: Network,
+    network: Network,
+    supplied: Parameters,
+    source: RowSource,
+    options: LearnOptions,
+    seed: int | np.random.Generator,
+    unordered: Parameters | None,
+) -> tuple[Network, Statistics, Maximum, Fit]:
+    from bndsl_compiler.exact.learning.nonlinear.search import by_direct_search
+
+    check_decisions_observed(declared, source)
+    return by_direct_search(network, supplied, source, options, np.random.default_rng(seed), unordered)
 
 
 def _by_m_steps(

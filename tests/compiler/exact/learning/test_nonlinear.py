@@ -245,6 +245,12 @@ def test_ordered_means_are_an_isotonic_regression():
     assert np.isnan(errors_of(fit)["mu"]).tolist() == [False, False, True, False, True]
 
 
+def test_an_unseen_state_stays_in_order():
+    fit = learned("input G : 0..2; y ~ N(mu[G], v); ordered mu", {"G": GROUP, "y": 5 * GROUP + NOISE})
+    assert_allclose(fit.parameters["mu"][:2], np.bincount(GROUP, 5 * GROUP + NOISE) / 30, atol=1e-6)
+    assert fit.parameters["mu"][2] >= fit.parameters["mu"][1]
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("extra", ["", "; p = [0.4, 0.6]"], ids=["exchangeable", "told-apart-by-a-start"])
 def test_ordered_renames_the_states(extra, seed):

@@ -134,13 +134,9 @@ def relabelled_into_order(network: Network, values: Parameters) -> Parameters:
         if len(parameter.axes) - 1 in state_axes(parameter, [variable]) and network.variables[variable].hidden:
             order = np.argsort(values[name].reshape(-1, parameter.shape[-1]).mean(axis=0))
             if after := moved(permutation(network, frozenset([variable]), order) or [], values):
-                kept = {
-                    n: np.where(
-                        learned_entries(p) if p.kind is not Kind.PROBABILITIES else p.free.all(), after[n], values[n]
-                    )
-                    for n, p in network.parameters.items()
-                }
-                values = kept
+                movable = (n for n, p in network.parameters.items() if p.free.all() or p.kind is Kind.COEFFICIENT)
+                kept = {n: np.where(network.parameters[n].free, after[n], values[n]) for n in movable}
+                values = reanchored(network, {**values, **kept})
     return values
 
 

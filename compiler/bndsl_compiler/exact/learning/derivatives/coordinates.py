@@ -171,8 +171,8 @@ def _numbered(parameter: Parameter, chosen: Flags) -> Ints:
     return np.where(chosen, distinct.cumsum().reshape(distinct.shape) - 1, -1)
 
 
-def _chart(parameter: Parameter, value: Floats, ordered: bool) -> Chart:
-    if ordered and parameter.ordered and parameter.shape and not parameter.tied:
+def _chart(parameter: Parameter, value: Floats) -> Chart:
+    if parameter.ordered and parameter.shape and not parameter.tied:
         return _Increasing(parameter, value)
     if parameter.kind.is_probability:
         return _Table(parameter, value)
@@ -194,14 +194,11 @@ def _chart(parameter: Parameter, value: Floats, ordered: bool) -> Chart:
 
 
 class Coordinates:
-    """The coordinates of all the free parameters in one vector, which is `origin` at the given values.
+    """The coordinates of all the free parameters in one vector, which is `origin` at the given values."""
 
-    With `ordered`, they keep the parameters that are declared so in order.
-    """
-
-    def __init__(self, declared: Mapping[str, Parameter], values: Parameters, ordered: bool = True) -> None:
+    def __init__(self, declared: Mapping[str, Parameter], values: Parameters) -> None:
         self.declared, self._values = declared, values
-        self.charts = {name: _chart(p, values[name], ordered) for name, p in declared.items() if p.any_free}
+        self.charts = {name: _chart(p, values[name]) for name, p in declared.items() if p.any_free}
         charts = self.charts.values()
         bounds = pairwise(accumulate((len(chart.origin) for chart in charts), initial=0))
         self.spans = {name: slice(*ends) for name, ends in zip(self.charts, bounds, strict=True)}

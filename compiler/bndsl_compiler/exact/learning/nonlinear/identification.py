@@ -11,7 +11,7 @@ from bndsl_compiler.exact.learning.degenerate import identification
 from bndsl_compiler.exact.learning.degenerate.identification import Identification
 from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates
 from bndsl_compiler.exact.learning.derivatives.surface import Surface, at_maximum
-from bndsl_compiler.exact.learning.nonlinear.structure import is_nonlinear
+from bndsl_compiler.exact.learning.nonlinear.structure import is_nonlinear, without_order
 from bndsl_compiler.exact.learning.source import (
     LocalRows,
     RowSource,
@@ -37,10 +37,10 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
     if not is_nonlinear(network, parameters):
         return identification.identify(network, parameters, rows)
     source = source_of(rows)
-    network = without_determined_lags(decisions_as_inputs(network), parameters, source)
+    network = without_determined_lags(without_order(decisions_as_inputs(network)), parameters, source)
     unpenalised = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
     network = replace(network, parameters=unpenalised)
-    coordinates = Coordinates(unpenalised, parameters, ordered=False)
+    coordinates = Coordinates(unpenalised, parameters)
     surface, units, boundary = at_maximum(Surface(network, parameters, source), coordinates)
     informed = (units > 0) | boundary
 

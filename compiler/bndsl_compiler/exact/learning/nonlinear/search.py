@@ -20,7 +20,13 @@ from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.nonlinear.ascent import Ascent
 from bndsl_compiler.exact.learning.nonlinear.starts import NonlinearStarts, in_order
-from bndsl_compiler.exact.learning.nonlinear.structure import all_cases, expression_sources, inner_parameters, skeleton
+from bndsl_compiler.exact.learning.nonlinear.structure import (
+    all_cases,
+    expression_sources,
+    inner_parameters,
+    skeleton,
+    without_order,
+)
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.expressions import with_derived, with_sources
@@ -50,19 +56,19 @@ def by_direct_search(
 ) -> tuple[Network, Statistics, Maximum, Fit]:
     """Return the `skeleton` at the maximum, its statistics, its diagnostics and the fit.
 
-    `unordered` is the maximum without the `ordered` constraints, if that is known.
+    At first `ordered` only names the hidden states. It is a constraint once `unordered`, that first maximum, is given.
     """
     for case in all_cases(network):
         read = with_sources(network.parameters, case_parameters(case))
         if case.distribution.family == "Uniform" and read & expression_sources(network):
             hint = "Write each bound as a plain parameter, and derive what you need from them with `:=`."
             raise error("a bound of a `Uniform` that is an expression cannot be learned", case.span, hint)
-    search = _Search(network, supplied, source, options, rng)
+    search = _Search(network if unordered else without_order(network), supplied, source, options, rng)
     search.run(unordered)
     failures = search.failures
     for run, start in search.runs[:3]:
         try:
-            return search.finished(run, start)
+            return search.finished(run, start, network)
         except Error as failure:
             failures.insert(0, failure)
     raise failures[0]
@@ -79,6 +85,8 @@ class _Search:
         self._has_states = any(variable.discrete for variable in self._starts.hidden)
         blanks, sources = blank(network, supplied), () if self._has_states else expression_sources(network)
         self._later = NonlinearStarts(network, {**supplied, **{n: blanks[n] for n in sources}}, self._sample, rng)
+        ordered = {name for name, parameter in network.parameters.items() if parameter.ordered}
+        self._constrained = expression_sources(network) | ordered  # which the M step does not understand
         self._filters = list(filters(network, {variable.name for variable in self._starts.hidden}))
         self._tolerance = options.tolerance * min(source.total_weight, _MOST_ROWS)
         self._made: Surface | None = None
@@ -106,6 +114,7 @@ class _Search:
             try:
                 if unordered and not self._count:
                     start = in_order(self._network, relabelled_into_order(self._network, unordered))
+                    start = with_derived(self._network.parameters, start)
                 else:
                     start = (self._later if self._count else self._starts).start(self._count)
                 run = self._begun(start)
@@ -121,7 +130,7 @@ class _Search:
             # Among the runs to one maximum, the earliest comes first.
             self.runs.insert(sum(other.objective > run.objective - _SAME for other, _ in self.runs), (run, start))
 
-    def finished(self, run: Ascent, start: Parameters) -> tuple[Network, Statistics, Maximum, Fit]:
+    def finished(self, run: Ascent, start: Parameters, declared: Network) -> tuple[Network, Statistics, Maximum, Fit]:
         """Take a run to convergence, and put its maximum in canonical form."""
         if self._seen is not self._source:
             self._seen, self._made = self._source, None
@@ -135,7 +144,7 @@ class _Search:
         values = self._with_usual_signs(run.values, run.objective)
         point = Point(objective := self._objective(values), values)
         if self._starts.hidden:
-            labelling = Labelling(objective, self._sample, point, network)
+            labelling = Labelling(objective, self._sample, point, declared)
             notes += labelling.notes
             objective = self._objective(labelling.point.parameters)
             point = Point(objective, labelling.point.parameters)
@@ -219,7 +228,7 @@ class _Search:
         return Objective(Maximiser(skeleton(self._network, values), values), self._supplied, self._seen)
 
     def _diagnosed(self, objective: Objective, point: Point) -> Maximum:
-        """Run the M step's checks on the parameters that are in no expression."""
+        """Run the M step's checks on the parameters that it understands."""
         maximiser, plain = objective.maximiser, objective.maximiser.network
         maximum = maximiser.step(point.problem, point.parameters, expected=True)
         for name, cells in maximum.collapsed.items():
@@ -227,7 +236,7 @@ class _Search:
         if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
             maximum.diverging = maximiser.step(point.problem, blank(plain, point.parameters), expected=True).diverging
         for flagged in (maximum.uninformed, maximum.undetermined, maximum.diverging):
-            for name in expression_sources(self._network):
+            for name in self._constrained:
                 flagged.pop(name, None)
         diagnostics.check_determined(plain, point.problem, maximum)
         if maximum.diverging and not self._starts.hidden:
@@ -248,7 +257,7 @@ class _Search:
                 raise error(message, declared[name].span, "Give it a `prior`, or simplify the expression.")
 
     def _irregular_entries(self, values: Parameters) -> Iterator[Note]:
-        coordinates, sources = Coordinates(self._network.parameters, values), expression_sources(self._network)
+        coordinates = Coordinates(self._network.parameters, values)
         _, units, boundary = at_maximum(self._surface, coordinates)
         limits = self._surface.at_limit(coordinates)  # which have notes of their own
         for name, chart in coordinates.charts.items():
@@ -262,8 +271,8 @@ class _Search:
             if bound and (parameter.ordered or not parameter.kind.is_probability):
                 where = "equal to the entry before" if parameter.ordered else "at 0"
                 yield Note(f"The maximum has {bound} {where}, on the boundary.", {name: WHOLE})
-            if uninformed and name in sources:
-                yield Note(f"No row informs {uninformed}, so `learn` left what it started from.", {name: WHOLE})
+            if uninformed and name in self._constrained:
+                yield Note(f"No row informs {uninformed}, so `learn` left it where it started.", {name: WHOLE})
 
     def _notes(self, run: Ascent) -> Iterator[str]:
         if failures := self.failures:

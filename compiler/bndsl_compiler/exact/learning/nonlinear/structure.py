@@ -39,6 +39,16 @@ def breaks_order(network: Network, values: Parameters) -> bool:
     return any(p.ordered and p.any_free and (np.diff(values[name]) < 0).any() for name, p in network.parameters.items())
 
 
+def without_order(network: Network) -> Network:
+    """Drop the `ordered` constraints, but for an `Ordinal`'s cuts."""
+    ordinals = (case.distribution for case in all_cases(network) if case.distribution.family == "Ordinal")
+    cuts = {distribution.arguments[1].parameter for distribution in ordinals}
+    loosened = {
+        name: replace(p, ordered=False) for name, p in network.parameters.items() if p.ordered and name not in cuts
+    }
+    return replace(network, parameters={**network.parameters, **loosened})
+
+
 def expression_sources(network: Network) -> set[str]:
     """Return the free parameters that the distributions read within expressions."""
     declared = network.parameters
