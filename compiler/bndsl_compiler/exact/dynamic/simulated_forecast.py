@@ -55,7 +55,7 @@ def simulated_forecast(
     marginals: dict[str, Floats | Moments] = {}
     for target in targets:
         first, *cov = (_in_order(own) for own in zip(*(step[target] for step in steps), strict=True))
-        marginals[target.label] = Moments(first, *cov) if cov else first[0] if target.range else first
+        marginals[target.label] = Moments(first, cov[0]) if cov else first[0] if target.range else first
     found = smooth(rows, (), np.zeros_like(ahead))
     method, error = " and ".join(filter(None, (SIMULATION, found.approximate))), paths.draws**-0.5
     return replace(found, marginals=marginals, approximate=method, error=max(error, found.error or 0.0))

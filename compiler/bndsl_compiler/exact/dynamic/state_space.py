@@ -205,8 +205,8 @@ class StateSpacePlan:
                 columns = (places[phase.slots[ref]] for ref in component_refs(self._network, term.parent))
                 self._weights.append(_Block(term, states, scales.get(number), entries(k, columns)))
             else:
-                factor = None if number in factors else term.factor
-                columns = (inputs.index((ref, factor)) for ref in self._parents(term))
+                in_input = None if number in factors else term.factor
+                columns = (inputs.index((ref, in_input)) for ref in self._parents(term))
                 self._input_weights.append(_Block(term, states, scales.get(number), entries(self._q, columns)))
 
     def _parents(self, term: Term) -> Sequence[Ref | None]:

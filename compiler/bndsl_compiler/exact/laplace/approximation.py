@@ -8,6 +8,7 @@ of expectation propagation (Minka, 2001) then fit the sites to the posterior's w
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -24,9 +25,12 @@ from bndsl_compiler.ir.rows import Rows
 _MOST_STEPS = 100
 _AT_MODE = 1e-3  # a step of Newton's method, in standard deviations
 _STEP = 1e-2  # of the differences, likewise
-_REFINEMENTS, _DAMPING = 4, 0.8
+_FEWEST_SWEEPS, _MOST_SWEEPS, _DAMPING = 4, 60, 0.8
+_SETTLED = 0.05  # what a sweep may still move a signal, in standard deviations
 _MOST_CHANGE = 4.0  # the factor by which one refinement may change a variance
 _FLAT = 1e-4  # the least curvature over a standard deviation, since a pseudo-observation needs a positive precision
+_SCANS = 4.0 * np.arange(-12, 13), 0.5 * np.arange(-7, 8)
+_PULL = 0.25  # towards 0, which stops a scan where the likelihood levels off
 _WIDEST = 2.0  # a step or a standard deviation of a signal without units, beyond which a link may overflow
 
 
@@ -46,6 +50,7 @@ class Approximation:
     """The approximating model of some `rows` of the data, which `bounds` splits into sequences.
 
     `mean` (rows, k) and `cov` (rows, k, k) are the smoothed moments of the incoming state and of each row's Gaussians.
+    `unsettled` flags the rows in which the sweeps did not converge.
     """
 
     def __init__(
@@ -53,10 +58,17 @@ class Approximation:
     ) -> None:
         self.model, self.parameters, self.rows, self.bounds, self._start = model, parameters, rows, bounds, start
         self._extend()
-        self._sites = self._at_mode()
-        for _ in range(_REFINEMENTS):
-            self._sites = [self._refined(*pair) for pair in zip(model.outputs, self._sites, strict=True)]
-            self._smooth(self._sites)
+        sites = self._at_mode()
+        places = [place for output in model.outputs for place in output.places]
+        for sweep in range(1, _MOST_SWEEPS + 1):
+            before = self.mean[:, places], stds_of(self.cov)[:, places]
+            sites = list(map(self._refined, model.outputs, sites))
+            self._smooth(sites)
+            stds = stds_of(self.cov)[:, places]
+            moves = (np.abs(self.mean[:, places] - before[0]) + np.abs(stds - before[1])) * reciprocal(stds)
+            self.unsettled = moves.max(axis=1) > _SETTLED
+            if sweep >= _FEWEST_SWEEPS and not self.unsettled.any():
+                break
 
     def log_ratios(self, places: Ints, gaussians: Floats) -> Floats:
         """Return the log of the likelihood over the pseudo-observations' density, (places, draws).
@@ -66,8 +78,8 @@ class Approximation:
         total = np.zeros((len(places), gaussians.shape[-1]))
         for output, (design, values) in zip(self.model.outputs, self._observations, strict=True):
             rows, signals = self.rows[places], gaussians[:, output.places]
-            product = np.multiply if len(output.places) == 1 else np.matmul
-            squares = np.square(values[places] - product(design[places], signals)).sum(axis=1)
+            times = np.multiply if len(output.places) == 1 else np.matmul
+            squares = np.square(values[places] - times(design[places], signals)).sum(axis=1)
             constants = len(output.places) * LOG_SQRT_2PI * output.observed[rows, None]
             total += output.log_likelihoods(self.parameters, rows, signals) + 0.5 * squares + constants
         return total
@@ -77,10 +89,21 @@ class Approximation:
         trace, n = self._run(smooth=False), self.model.gaussians.size
         return trace.means[places, :n], trace.covs[places, :n, :n]
 
+    def _first_points(self, output: Output) -> Floats:
+        """Scan each signal without units for a high likelihood, since Newton's method is slow on an exponential."""
+        points = output.start[self.rows]
+        for signal, offsets in product(range(points.shape[1]), _SCANS):
+            if (unitless := output.unitless[self.rows, signal] & output.observed[self.rows]).any():
+                tried = points[..., None].repeat(len(offsets), axis=-1)
+                tried[:, signal] += offsets
+                logs = output.log_likelihoods(self.parameters, self.rows, tried) - _PULL * np.abs(tried[:, signal])
+                points[:, signal] += offsets[logs.argmax(axis=1)] * unitless
+        return points
+
     def _at_mode(self) -> list[Site]:
         """Run Newton's method with a bound on each signal's step, which grows while the signal keeps its direction."""
         outputs, rows = self.model.outputs, self.rows
-        points = np.hstack([output.start[rows] for output in outputs])
+        points = np.hstack(list(map(self._first_points, outputs)))
         unitless = np.hstack([output.unitless[rows] for output in outputs])
         places = [place for output in outputs for place in output.places]
         ends = np.cumsum([len(output.places) for output in outputs])[:-1]

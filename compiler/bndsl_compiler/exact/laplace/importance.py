@@ -18,7 +18,7 @@ from bndsl_compiler.exact.dynamic.beliefs import frequencies, require_possible
 from bndsl_compiler.exact.laplace.approximation import Approximation
 from bndsl_compiler.exact.laplace.roots import reciprocal, roots, stds_of, symmetric_roots
 from bndsl_compiler.exact.quadrature.methods import LAPLACE
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.progress import report_progress
 
 _MARGINS = (4, 8, 16, 32, 64)
@@ -43,7 +43,7 @@ class Accuracy:
 
     variance: float = 0.0  # of the log likelihood
     spread: float = 0.0  # the largest standard error of a mean, in standard deviations, or of a probability
-    effective: float = math.inf  # the least effective sample size
+    doubt: str = ""  # the first place where the weights cannot be trusted
 
     @property
     def error(self) -> float:
@@ -51,9 +51,7 @@ class Accuracy:
 
     @property
     def method(self) -> str:
-        if self.effective >= _FEWEST_EFFECTIVE:
-            return LAPLACE
-        return f"{LAPLACE} (not reliable: the effective number of draws falls to {self.effective:.0f})"
+        return f"{LAPLACE} (not reliable near {self.doubt})" if self.doubt else LAPLACE
 
 
 class Sample(NamedTuple):
@@ -174,7 +172,7 @@ class Sampler:
             require_possible(np.array([-np.inf]), approximation.places, int(impossible.min()))
         every = np.arange(len(starts))
         before, after, whole = (weights[j - starts, every] / totals[j - starts, every] for j in (firsts, lasts, stops))
-        self._assess(after - before, whole, approximation.rows[starts])
+        self._assess(after - before, whole, firsts, (approximation.unsettled[places] & core).any(axis=0))
         return Sample(approximation, places[core], deviations[core], whole[core.nonzero()[1]])
 
     def _paths(self, places: Ints, count: int, rng: np.random.Generator | None) -> Floats:
@@ -190,11 +188,12 @@ class Sampler:
             state = step[:, self._outgoing]
         return paths
 
-    def _assess(self, changes: Floats, weights: Floats, rows: Ints) -> None:
+    def _assess(self, changes: Floats, weights: Floats, firsts: Ints, unsettled: Flags) -> None:
         accuracy, draws = self.accuracy, weights.shape[1]
         pairs = changes[:, : draws // 2] + changes[:, draws // 2 :]
-        repeats = frequencies(self.approximation.model.slices.rows, rows)
+        repeats = frequencies(self.approximation.model.slices.rows, self.approximation.rows[firsts])
         accuracy.variance += float((np.square(pairs).sum(axis=1) * repeats**2).sum())
-        squares = float(np.square(weights).sum(axis=1).max())
-        accuracy.spread = max(accuracy.spread, math.sqrt(max(squares - 1 / draws, 0.0)))
-        accuracy.effective = min(accuracy.effective, 1 / squares)
+        squares = np.square(weights).sum(axis=1)
+        accuracy.spread = max(accuracy.spread, math.sqrt(max(squares.max() - 1 / draws, 0.0)))
+        if not accuracy.doubt and (doubtful := unsettled | (squares * _FEWEST_EFFECTIVE > 1)).any():
+            accuracy.doubt = self.approximation.places.place(int(firsts[doubtful].min()))

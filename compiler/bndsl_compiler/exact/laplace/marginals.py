@@ -75,7 +75,7 @@ def _filtered(model: Model, parameters: Parameters, accuracy: Accuracy) -> Itera
         yield from Sampler(approximation, accuracy).at_ends()
         if next_skipped and n and (last := steps == _BLOCK - 1).any():
             mean[sequences[last]], cov = approximation.filtered_states(bounds[:-1][last] + next_skipped - skipped - 1)
-            root[sequences[last]] = np.linalg.qr(roots(cov)[0].mT, "r").mT
+            root[sequences[last]] = np.linalg.qr(roots(cov)[0].mT).R.mT
 
 
 def _take(model: Model, answer: Answer, sample: Sample, accuracy: Accuracy) -> None:

@@ -154,7 +154,7 @@ def test_the_result_names_its_method_and_its_error():
 
 
 def test_uneven_weights_are_reported():
-    text = "hidden x; x[t] ~ N(0, 100); Y[t] ~ StudentT(1, x[t], scale = 0.01); W[t] ~ StudentT(1, x[t], scale = 0.01)"
+    text = "hidden x; x[t] ~ N(0, 100)" + "".join(f"; {name}[t] ~ StudentT(1, x[t], scale = 0.01)" for name in "YW")
     assert "not reliable" in score_series(*model(text), table(Y=np.zeros(60), W=np.ones(60))).approximate
 
 
@@ -173,3 +173,17 @@ def test_uneven_weights_are_reported():
 def test_what_it_cannot_answer_is_an_error(lines, message):
     with pytest.raises(Error, match=message):
         score_series(*model(f"{LEVEL}; {lines}"), table(Y=[1, np.nan, 3]))
+
+
+def test_a_posterior_that_is_cut_off_is_reported():
+    vague = model("hidden x; x[1] ~ N(0, 1e7); x[t] ~ N(x[t-1], 0.05); Y[t] ~ Poisson(exp(x[t]))")
+    assert score_series(*vague, table(Y=np.zeros(40))).approximate.endswith("(not reliable near row 1)")
+
+
+def test_a_steep_likelihood_far_from_zero_is_found():
+    text, y = (
+        "hidden x; x[1] ~ N({}, 1); x[t] ~ N(x[t-1], 0.1); Y[t] ~ Weibull(shape = 5, scale = exp(x[t]))",
+        [1, 3, 2.0],
+    )
+    near, far = (score_series(*model(text.format(at)), table(Y=np.exp(at) * np.array(y))) for at in (0, 25))
+    assert_allclose(far.logliks.sum(), near.logliks.sum() - 75, atol=0.01)

@@ -98,7 +98,7 @@ def test_a_sequence_of_weight_zero_may_be_impossible():
         (MODELS["switching-autoregression"], "Forward-backward over 2 states"),
         (MODELS["switching-level"], "otherwise approximate (GPB2)"),
         (MODELS["autoregression"], "Each step is solved alone"),
-        ("hidden Y;" + GATED, "a softmax node has a continuous parent that is not observed"),
+        ("hidden Y;" + GATED, "Laplace's method"),
     ],
 )
 def test_description(text, words):
