@@ -9,7 +9,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from bndsl_compiler.exact.quadrature.completion import complete
+from bndsl_compiler.exact.quadrature.completion import Completion, complete
 from bndsl_compiler.exact.quadrature.gaps import find_gaps, nonlinear_links
 from bndsl_compiler.exact.quadrature.inference import Integration
 from bndsl_compiler.exact.quadrature.methods import Effort, cruder
@@ -56,6 +56,24 @@ def row_marginals(
             if target.range:
                 parts.append((index, range_probability(network, parameters, some, target, found.logliks, effort)))
     return _assembled(parts, rows.count)
+
+
+def completion(
+    network: Network, parameters: Parameters, rows: Rows, names: Sequence[str], effort: Effort
+) -> Completion:
+    """Complete rows that lack these variables, which are not Gaussian. A value that overflows a link has no weight."""
+
+    def logliks(exact: Network, some: Rows) -> Floats:
+        found, inner = np.empty(some.count), effort.inner()
+        for index, lacking in find_gaps(exact, some).parts():
+            part = some if len(index) == some.count else some.take(index)
+            if lacking:
+                found[index] = completion(exact, parameters, part, lacking, inner).logliks
+            else:
+                found[index] = _integrated(exact, parameters, part, (), inner).logliks
+        return found
+
+    return complete(network, parameters, rows, names, logliks, effort)
 
 
 def range_probability(
@@ -113,7 +131,7 @@ def _marginals(
 ) -> RowMarginals:
     inference = Integration(plan, parameters, rows, effort, [target.name for target in targets])
     collected = inference.collect()
-    beliefs, found = collected.beliefs(), dict[str, Floats | Moments]()
+    beliefs, found = collected.beliefs() if plan.queries else {}, dict[str, Floats | Moments]()
     for number, target in enumerate(targets):
         if plan.queries[number].count_node:
             found[target.label] = inference.family_mixture(number, beliefs).moments()
@@ -136,9 +154,8 @@ def _completed(
     effort: Effort,
 ) -> RowMarginals:
     """Average the marginals of the completed rows."""
-    inner = effort.inner()
-    done = complete(network, parameters, rows, names, lambda n, some: row_logliks(n, parameters, some, inner), effort)
-    weights, each = done.rows.weights, row_marginals(done.network, parameters, done.rows, targets, inner)
+    done = completion(network, parameters, rows, names, effort)
+    weights, each = done.rows.weights, row_marginals(done.network, parameters, done.rows, targets, effort.inner())
 
     def average(values: Floats) -> Floats:
         sums = np.zeros((*values.shape[:-1], rows.count))

@@ -156,6 +156,10 @@ def _integrated(
         medians = 2 * np.arcsinh((outline.unbounded(outline.quantiles[3]) - centre[axis]) / scale[axis] / 2)
         marks[:, axis, : len(medians)] = np.where(np.isfinite(outline.quantiles[3]).sum(axis=0) > 1, medians, np.nan).T
     factor = Factor(log_ratio, np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1)), marks)
+    if size == 1:  # it may jump at the edge of a child's support, and panels need the fewest passes of the engine
+        factor = factor._replace(
+            marks=np.where(np.isfinite(marks), marks, 0.0), bounds=np.tile([-np.inf, np.inf], (count, 1, 1))
+        )
     (owners, z, logs), errors, method = integrate(Integrand([factor], np.arange(count), size), effort)
     return owners, values_at(owners, z.T)[0], logs, errors, method
 

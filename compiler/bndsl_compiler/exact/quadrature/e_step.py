@@ -17,8 +17,7 @@ from bndsl_compiler.exact.learning.statistics.accumulate import ContinuousPoster
 from bndsl_compiler.exact.learning.statistics.complete import available_statistics
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts, row_penalties
 from bndsl_compiler.exact.node_scope import case_numbers, node_scope_of
-from bndsl_compiler.exact.quadrature.batch import row_logliks
-from bndsl_compiler.exact.quadrature.completion import complete
+from bndsl_compiler.exact.quadrature.batch import completion, row_logliks
 from bndsl_compiler.exact.quadrature.gaps import find_gaps, nonlinear_links, relevant_rows
 from bndsl_compiler.exact.quadrature.inference import Integration
 from bndsl_compiler.exact.quadrature.methods import QUADRATURE, Effort, cruder
@@ -124,8 +123,7 @@ def _of_completed(
     network: Network, rows: Rows, names: tuple[str, ...], effort: Effort, parameters: Parameters
 ) -> Statistics:
     """Run the E step on the completed rows, each with its posterior weight."""
-    inner = effort.inner()
-    done = complete(network, parameters, rows, names, lambda n, some: row_logliks(n, parameters, some, inner), effort)
+    done, inner = completion(network, parameters, rows, names, effort), effort.inner()
     objective = _of_logliks(network, parameters, rows, done.logliks).objective
     assert done.rows.weights is not None
     completed = replace(

@@ -14,6 +14,7 @@ _DIFFERENCE = 0.03  # standard deviations: wide enough for the rounding in the l
 _LEAST_CURVATURE = 0.25  # of the prior's, where a likelihood is not log-concave
 _LENGTHS = np.array([1.0, 4.0, 1 / 4, 1 / 16])
 _MOST_STEPS = 60
+_NEAR = 1e-4  # the squared length of a last step, in standard deviations
 
 
 class Peaks(NamedTuple):
@@ -51,10 +52,10 @@ def find_peaks(whole: Integrand) -> Peaks:
         root = _inverse_root(np.where(usable[:, None, None], precision, np.eye(size)))
         whitened = np.where(usable[:, None], gradient, 0.0)[:, None] @ root
         step, decrement = (root @ whitened.mT)[..., 0], (whitened**2).sum(axis=(1, 2))
-        lengths, far = np.ones(len(active)), np.flatnonzero(decrement > 1e-4)
+        lengths, far = np.ones(len(active)), np.flatnonzero(decrement > _NEAR)
         lengths[far] = _line_search(integrand.take(far), here.mode[far], step[far])
         peaks.mode[active], peaks.root[active] = here.mode + lengths[:, None] * step, root
-        active = active[(decrement > 1e-6) & (lengths > 0)]
+        active = active[(decrement > _NEAR) & (lengths > 0)]
     return peaks
 
 

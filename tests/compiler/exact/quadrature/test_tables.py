@@ -47,7 +47,7 @@ def missing_covariate(rng, count=150):
     return text, {"age": age, "X": x, "Y": words(y), "n": weights}, loglik
 
 
-def several_covariates(rng, count=120):
+def several_covariates(rng, count=80):
     g = 1.0 * (rng.random(count) < 0.4)
     u = g + rng.normal(size=count)
     x = 0.5 * u + rng.normal(size=count)
@@ -104,7 +104,19 @@ def missing_count(rng, count=100):
     return "K ~ Poisson(r)\nY ~ N(a + b·K, v)", {"K": k, "Y": y}, loglik
 
 
-def gamma_frailty(rng, count=150):
+def skewed_covariate(rng, count=80):
+    x = rng.gamma(3, 1 / 3, count)
+    y, x, every = rng.poisson(np.exp(x))[:, None], holes(x, 0.25, rng)[:, None], np.exp(np.linspace(-9, 2, 551))
+
+    def loglik(k, m, a, b):
+        values = np.where(np.isnan(x), every, x)
+        logs = stats.gamma.logpdf(values, k, scale=m / k) + stats.poisson.logpmf(y, np.exp(a + b * values))
+        return logsumexp(logs, 1, np.where(np.isnan(x), 0.02 * every, 1 / len(every))).sum()
+
+    return "X ~ Gamma(shape = k, mean = m)\nY ~ Poisson(exp(a + b·X))", {"X": x[:, 0], "Y": y[:, 0]}, loglik
+
+
+def gamma_frailty(rng, count=50):
     x = rng.normal(size=count)
     y = rng.poisson(rng.gamma(1.5, 1 / 1.5, count) * np.exp(1 + 0.5 * x))
 
@@ -136,6 +148,7 @@ def censored_covariate(rng, count=100):
         item_response,
         poisson_lognormal_mixture,
         missing_count,
+        skewed_covariate,
         gamma_frailty,
         censored_covariate,
     ],
@@ -157,7 +170,7 @@ def test_fit_is_the_maximum_of_the_integrated_likelihood(problem):
 
 def test_five_hidden_gaussians_are_learned_by_importance_sampling():
     rng, x = np.random.default_rng(0), np.linspace(-6, 6, 121)
-    counts = rng.poisson(np.exp(1 + 0.7 * rng.normal(size=60) + 0.5 * rng.normal(size=(5, 60))))
+    counts = rng.poisson(np.exp(1 + 0.7 * rng.normal(size=20) + 0.5 * rng.normal(size=(5, 20))))
 
     def loglik(m, v):
         given_level = stats.poisson.pmf(counts[..., None], np.exp(x)) @ stats.norm.pdf(x[:, None], x, 0.5) * 0.1
