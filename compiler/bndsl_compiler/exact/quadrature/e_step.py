@@ -37,6 +37,7 @@ from bndsl_compiler.ir.transforms.intervene import intervene
 EStep = Callable[[Parameters], Statistics]
 
 _STEP_NODES = 1e6  # for all the rows together, unless that leaves too few for each
+_STEP_DRAWS = 2**12  # for each row
 
 
 def expectation(
@@ -48,7 +49,7 @@ def expectation(
     if rows.weights is not None and not rows.weights.all():
         rows = rows.take(np.flatnonzero(rows.weights))
     gaps, parts = find_gaps(network, rows), list[EStep]()
-    effort = effort or Effort.shared(_STEP_NODES, np.count_nonzero(gaps.rows))
+    effort = effort or Effort.shared(_STEP_NODES, np.count_nonzero(gaps.rows))._replace(draws=_STEP_DRAWS)
     for index, names in gaps.parts():
         some = rows if len(index) == rows.count else rows.take(index)
         if names is None:

@@ -17,13 +17,13 @@ from bndsl_compiler.ir.parameters import Floats, Ints
 
 _REPLICATES = 8  # independent randomisations, whose spread gives the standard error
 _BITS = 30
-_MOST_DRAWS, _MOST_NUMBERS = 2**17, 2**22
+_MOST_NUMBERS = 2**22
 
 
 def importance_sample(integrand: Integrand, effort: Effort) -> tuple[Nodes, Floats]:
     """Return the weighted draws, and the standard error of each log integral or standardised mean if that is more."""
     size, peaks = integrand.dimensions, find_peaks(integrand)
-    points = _sobol(size, max(3, int(np.log2(min(effort.nodes, _MOST_DRAWS, _MOST_NUMBERS / size) / _REPLICATES))))
+    points = _sobol(size, max(3, int(np.log2(min(effort.nodes, effort.draws, _MOST_NUMBERS / size) / _REPLICATES))))
     draws = _REPLICATES * points.shape[1]
     shape = (int(integrand.sources.max()) + 1, size, _REPLICATES, 1)
     shifts = np.random.default_rng(0).integers(2**_BITS, size=shape)  # one for each row, so that their errors cancel

@@ -17,6 +17,7 @@ class Effort(NamedTuple):
     nodes: int = _MOST_NODES
     tolerance: float = 1e-7
     dimensions: int = _MOST_DIMENSIONS  # beyond which importance sampling takes over
+    draws: int = 2**17  # of importance sampling, if there are so many `nodes`
 
     @classmethod
     def shared(cls, nodes: float, rows: int) -> Effort:

@@ -43,7 +43,7 @@ def integrate(integrand: Integrand, effort: Effort) -> Rule:
     if size > effort.dimensions or (jumping and _AXIS_NODES**jumping * 12 ** (size - jumping) > 4 * effort.nodes):
         return Rule(*importance_sample(integrand, effort), LAPLACE)
     rule = _quadrature(integrand, effort, np.full(len(integrand), -np.inf))
-    if effort.nodes >= _MANY_DRAWS and len(poor := np.flatnonzero(rule.errors > _POOR)):
+    if min(effort.nodes, effort.draws) >= _MANY_DRAWS and len(poor := np.flatnonzero(rule.errors > _POOR)):
         nodes, errors = importance_sample(integrand.take(poor), effort)
         if errors.sum() < rule.errors[poor].sum() / 10:
             rule.errors[poor] = errors
