@@ -12,15 +12,11 @@ from bndsl_compiler.exact.learning.m_step.conjugate_terms import ConjugateTerms
 from bndsl_compiler.exact.learning.m_step.design import Unknowns, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.least_squares import SUSPECT, LeastSquares, LeastSquaresSolution, connected
+from bndsl_compiler.exact.learning.m_step.newton import LONGEST_STEP, ROUGH_STEP
 from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.scales import HUGE
 from bndsl_compiler.exact.learning.m_step.softmax import SoftmaxRegression
-from bndsl_compiler.exact.learning.m_step.unconstrained import (
-    LONGEST_STEP,
-    ROUGH_STEP,
-    best_unconstrained,
-    is_unconstrained,
-)
+from bndsl_compiler.exact.learning.m_step.unconstrained import best_unconstrained, is_unconstrained
 from bndsl_compiler.exact.learning.m_step.variances import is_diagonal
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout
 from bndsl_compiler.ir.distributions import FAMILIES, LINEAR_GAUSSIAN

@@ -225,6 +225,19 @@ class Design:
         return found
 
     @cached_property
+    def unknowns(self) -> Ints:
+        """The distinct numbers in `unknown_ids`."""
+        return np.bincount(self.unknown_ids.ravel() + 1)[1:].nonzero()[0]
+
+    @cached_property
+    def one_unknown_each(self) -> bool:
+        """Whether each `active` entry of each cell has one term, and an unknown that no other has."""
+        side = len(self.active_entries[0])
+        if len(self.unknowns) != len(self.cells) * side or len(self.learned_weights) != side:
+            return False
+        return set(self.coverage[self.active].tolist()) == {1} and all(own.term.scale for own in self._learned)
+
+    @cached_property
     def learned_weights(self) -> Ints:
         """The places, in one cell of `unknown_ids`, that have an unknown in some cell."""
         return (self.unknown_ids >= 0).any(axis=0).ravel().nonzero()[0]

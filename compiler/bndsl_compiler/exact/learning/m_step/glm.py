@@ -109,7 +109,7 @@ class GLMRegression(ABC):
         rows, columns = self.design.active_entries
         weights = np.sqrt(self.count)[:, None] / self.units[rows, 0]
         change = (self.start(parameters, fresh) - self.standardised(parameters))[:, rows, columns]
-        return weights[..., None] * self._jacobian, weights * change
+        return weights[..., None] * self.jacobian, weights * change
 
     def moves(self, before: Parameters, after: Parameters) -> Floats:
         """Return how far the standardised coefficients move, in `units`."""
@@ -135,7 +135,7 @@ class GLMRegression(ABC):
         sloping = np.abs(projected) > np.maximum(100 * floor, 1e-6 * self.count[:, None])
         kept = (sizes > floor) | (sloping & (not self.concave))
         scales = np.sqrt(np.where(kept, np.maximum(sizes, floor), 1.0))
-        return (scales * kept)[..., None] * (vectors / units).mT @ self._jacobian, projected * kept / scales
+        return (scales * kept)[..., None] * (vectors / units).mT @ self.jacobian, projected * kept / scales
 
     def gradient(self, parameters: Parameters) -> tuple[Ints, Floats, Floats]:
         """Return the unknowns, the log likelihood's gradient in each, and the rough size of its information."""
@@ -143,11 +143,11 @@ class GLMRegression(ABC):
             return self.block_ids()[0], np.zeros(1), np.zeros(1)
         _, gradient, information = self.expansion(self.standardised(parameters))
         sizes = np.abs(information.diagonal(axis1=1, axis2=2))
-        return self.block_ids()[0], gradient @ self._jacobian, sizes @ self._jacobian**2
+        return self.block_ids()[0], gradient @ self.jacobian, sizes @ self.jacobian**2
 
     def information(self, parameters: Parameters) -> Floats:
         """Return the observed information in the unknowns of each block of `block_ids`."""
-        return self._jacobian.T @ self.expansion(self.standardised(parameters)).information @ self._jacobian
+        return self.jacobian.T @ self.expansion(self.standardised(parameters)).information @ self.jacobian
 
     def expansion(self, coefficients: Floats) -> Expansion:
         """Take one pass over the rows. A step of Newton's method asks about each point several times."""
@@ -166,7 +166,7 @@ class GLMRegression(ABC):
         return self._basis[:, self.design.learned_columns] * self.design.learned_scales
 
     @cached_property
-    def _jacobian(self) -> Floats:
+    def jacobian(self) -> Floats:
         """The derivatives of the active standardised coefficients in the learned weights of one cell."""
         rows, columns = self.design.active_entries
         own_rows, own_columns = np.divmod(self.design.learned_weights, max(len(self.design.learned_columns), 1))
