@@ -12,6 +12,7 @@ import bndsl
 from bndsl_compiler.exact.learning.api import identify, learn, random_values
 from bndsl_compiler.exact.learning.em.gradient import coefficient_gradients, gradient, transforms_of
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
+from bndsl_compiler.exact.learning.posterior.conjugate import conjugate_posterior
 from bndsl_compiler.exact.learning.source import LocalRows
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error
@@ -338,6 +339,24 @@ def test_a_start_ignores_the_rows_that_a_component_cannot_have():
     y = np.where(G, EVEN // 3, 4 * EVEN)
     values = learned(HIDDEN + "y | K = 1 ~ Binomial(3, q); y | K = 2 ~ Poisson(r)", y).model.parameters
     assert_allclose([values["q"], values["r"]], [y[G == 1].mean() / 3, y[G == 0].mean()], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("text", "conjugate"),
+    [
+        ("y ~ Binomial(10, p[g])", True),
+        ("y ~ N(a + b·x, v); product := a·b", True),
+        ("y ~ N(a + exp(k)·x, v)", False),
+        ("y ~ N(m[g], v); ordered m", False),
+        ("y ~ Poisson(r) censored if cut = yes", False),
+        ("y ~ Uniform(0, high)", False),
+    ],
+)
+def test_only_a_conjugate_model_has_a_closed_form_posterior(text, conjugate):
+    program = program_of(INPUTS + text)
+    rows = rows_of({"x": EVEN + X, "n": 1.0 + G, "g": G, "cut": G, "y": 1.0 * EVEN})
+    fit = learn(program.network, program.parameters, rows, LearnOptions(), 0)
+    assert (conjugate_posterior(program.network, rows, fit) is not None) == conjugate
 
 
 def test_closed_forms_reach_the_ends_of_their_ranges():
