@@ -72,9 +72,13 @@ class Information:
         found = [self._exact.get(number, own) for number, own in enumerate(found)]
         return [np.nan_to_num(own + own.mT) / 2 for own in found]
 
-    def inverse(self, point: Floats, regression: bool = False) -> list[Inverse]:
-        """`regression` says that the point is an exact maximum, and that any ridge through it is straight."""
+    def inverse(self, point: Floats, regression: bool, has_ridge: bool) -> list[Inverse]:
+        """`regression` says that the point is an exact maximum, and that any ridge through it is straight.
+
+        An approximate E step blurs a ridge, so a small eigenvalue is taken for one only if it `has_ridge` for certain.
+        """
         least = _LEAST_IN_A_REGRESSION if regression else _LEAST
+        least = _WEAK if has_ridge and self._surface.approximate else least
         for remaining in reversed(range(_MOST_NEWTON_STEPS + 1)):
             spectra = [np.linalg.eigh(matrices) for matrices in self.matrices(point)]
             slopes = np.zeros(len(point))
@@ -84,7 +88,7 @@ class Information:
             floors = [least + np.linalg.norm(slopes[blocks], axis=1, keepdims=True) for blocks in self._groups]
             pairs = zip(spectra, floors, strict=True)
             doubts = ((own[:, :1] < 10 * floor) & (floor > 1e-7) for (own, _), floor in pairs)
-            if not (remaining and any(map(np.any, doubts))):
+            if not (remaining and slopes.any() and any(map(np.any, doubts))):
                 break
             point = point + self._newton_step(slopes, spectra)
         lengths = [np.maximum(own, 1e-14 if regression else (self._step / 3) ** 2) ** -0.5 for own, _ in spectra]

@@ -35,6 +35,7 @@ _PER_INTEGRAL = 20  # times as many operations
 _PER_LINE, _PER_NUMBER = 1e5, 5  # the operations of a gradient: for each line of the model, and each number it reads
 _AT_ONCE = 32  # directions
 _INVOLVED = 1e-4  # the least share of an entry's gradient that lies along a ridge, if the entry is not identified
+_BLURRED = 1e-2  # the same, where the E step is approximate
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +96,12 @@ def standard_errors(
         regression = surface.complete and not is_nonlinear(network, values)
         labels, known = np.where(units > 0, labels, -1), exact[0] if exact else np.zeros(len(labels), dtype=bool)
         groups = [*_groups(np.where(known, labels, -1)), *_groups(np.where(known, -1, labels))]
-        inverses = Information(surface, coordinates, units, groups, exact).inverse(coordinates.origin, regression)
-        found = _delta_method(coordinates, units, inverses, unidentified)
+        inverses = Information(surface, coordinates, units, groups, exact).inverse(
+            coordinates.origin, regression, bool(unidentified)
+        )
+        found = _delta_method(
+            coordinates, units, inverses, unidentified, _BLURRED if surface.approximate else _INVOLVED
+        )
         errors |= {name: own for name, own in found.items() if name not in held}
     return StandardErrors(errors, reason, surface.approximate, coordinates, inverses, counts)
 
@@ -185,7 +190,7 @@ def _groups(labels: Ints) -> Iterator[Ints]:
 
 
 def _delta_method(
-    coordinates: Coordinates, units: Floats, inverses: Sequence[Inverse], unidentified: Collection[str]
+    coordinates: Coordinates, units: Floats, inverses: Sequence[Inverse], unidentified: Collection[str], involved: float
 ) -> dict[str, Floats]:
     """Return the standard error of every value. It reads at most one block of a group, so those all move together."""
     origin, values = coordinates.origin, coordinates.values(coordinates.origin)
@@ -205,7 +210,7 @@ def _delta_method(
     lacking = {name: np.zeros(np.shape(value), dtype=bool) for name, value in values.items()}
     if any(map(np.any, ridges.values())):
         sizes = norms([units[own.blocks][..., None] * np.eye(own.blocks.shape[1]) for own in inverses])
-        lacking = {name: ridge > _INVOLVED * sizes[name] for name, ridge in ridges.items()}
+        lacking = {name: ridge > involved * sizes[name] for name, ridge in ridges.items()}
     marked = dict(values)
     for name, chart in coordinates.charts.items():
         # A prior gives a curvature to what the data leaves open.
