@@ -117,10 +117,10 @@ def test_a_binding_order_agrees_unless_parting_the_values_gains():
     groups = np.arange(30) % 3
     table = {"G": groups + 1, "y": np.array([1.0, 0.0, 3.0])[groups] + np.random.default_rng(0).normal(0, 0.5, 30)}
     fit = bndsl.loads("input G : 1..3\ny ~ N(mu[G], 0.25)\nordered mu").learn(table)
-    verdict = checked(fit, fit.to_dict())
+    verdict = checked(fit, fit.to_dict() | {"posterior": None})
     assert (verdict.status, verdict.unchecked) == (Status.AGREE, ())
     pooled = with_values(fit, mu=lambda mu: np.full(3, table["y"].mean()))
-    assert "a step that parts equal values" in checked(fit, pooled).reason
+    assert "a step that parts equal values" in checked(fit, pooled | {"posterior": None}).reason
 
 
 def test_the_posterior_says_why_it_is_not_sampled():
