@@ -154,6 +154,25 @@ level = [1, -2]
         assert np.isfinite(slope)
 
 
+def test_several_sequences_of_censored_and_mixed_families():
+    text = """input C : {no, yes}
+input y[1]
+y[2] ~ Gamma(shape = 2, rate = 1)
+y[t] ~ Weibull(shape = 2, scale = exp(0.1·y[t-1])) censored if C[t] = yes
+w[1] ~ Beta(2, 3)
+w[t] ~ Uniform(0, 2)
+n[t] ~ NegBinomial(mean = 2, shape = 3)
+"""
+    y, w, n, censored = REAL[:8].reshape(4, 2) / 3, UNIT[:8].reshape(4, 2), WHOLE[:8].reshape(4, 2), SIDE[:8] % 2
+    later, censored = stats.weibull_min(2, 0, np.exp(0.1 * y[1:3])), censored.reshape(4, 2)
+    terms = stats.gamma.logpdf(y[1], 2), np.where(censored[2:], later.logsf(y[2:]), later.logpdf(y[2:]))
+    terms += stats.beta.logpdf(w[0], 2, 3), stats.uniform.logpdf(w[1:], 0, 2), stats.nbinom.logpmf(n, 3, 0.6)
+    model, data = bndsl.loads(text).to_numpyro(), {"C": censored, "y": y, "w": w, "n": n}
+    with double_precision():
+        density = jax.jit(lambda: log_density(model, (data,), {}, {})[0], compiler_options=compiler_options(0))()
+        assert_allclose(density, sum(map(np.sum, terms)), rtol=1e-6)
+
+
 def test_a_stationary_vector_is_derived_from_its_transition():
     transition, noise = np.array([[0.5, 0.3], [-0.2, 0.7]]), np.array([[1, 0.4], [0.4, 2]])
     text = f"V : real[2]\nV[1] ~ stationary\nV[t] ~ N(A·V[t-1], Q)\nA = {transition.tolist()}\nQ = {noise.tolist()}"

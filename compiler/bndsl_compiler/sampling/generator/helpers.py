@@ -64,11 +64,14 @@ def first_case(*cases: tuple[Any, Any]) -> Any:
 class Cases(dist.Distribution):
     """From pairs (condition, distribution), the first distribution whose condition holds. They may differ in kind."""
 
-    pytree_data_fields = ("conditions", "parts")
+    pytree_data_fields = ("conditions", "parts", "zeros")
+    arg_constraints = dict.fromkeys(["zeros"], dist.constraints.real)  # from which `scan` finds the batch shape
 
     def __init__(self, *cases: tuple[Any, Any]) -> None:
-        self.conditions, self.parts = zip(*cases, strict=True)
-        super().__init__(np.broadcast_shapes(*map(np.shape, self.conditions), *(p.batch_shape for p in self.parts)))
+        conditions, parts = zip(*cases, strict=True)
+        self.zeros, aligned = of_one_rank(*conditions, *parts)
+        self.conditions, self.parts = aligned[: len(cases)], aligned[len(cases) :]
+        super().__init__(self.zeros.shape)
 
     @property
     def support(self) -> Any:
@@ -95,11 +98,12 @@ class Censored(dist.Distribution):
     A draw is of the variable itself, and is never cut off.
     """
 
-    pytree_data_fields = ("base_dist", "above", "below")
+    pytree_data_fields = ("base_dist", "above", "below", "zeros")
+    arg_constraints = dict.fromkeys(["zeros"], dist.constraints.real)  # from which `scan` finds the batch shape
 
     def __init__(self, base_dist: Any, above: Any = None, below: Any = None) -> None:
-        self.base_dist, self.above, self.below = base_dist, above, below
-        super().__init__(np.broadcast_shapes(base_dist.batch_shape, np.shape(above), np.shape(below)))
+        self.zeros, (self.base_dist, self.above, self.below) = of_one_rank(base_dist, above, below)
+        super().__init__(self.zeros.shape)
 
     @property
     def support(self) -> Any:
@@ -114,6 +118,21 @@ class Censored(dist.Distribution):
             if holds is not None:
                 logs = jnp.where(holds, log_tail(self.base_dist, value, side), logs)
         return logs
+
+
+def of_one_rank(*parts: Any) -> tuple[Any, list]:
+    """Give arrays and distributions as many batch axes each, so that they still broadcast once `scan` stacks them.
+
+    Return zeros of their common batch shape, and the parts.
+    """
+    shapes = [part.batch_shape if hasattr(part, "batch_shape") else np.shape(part) for part in parts]
+    zeros = jnp.zeros(np.broadcast_shapes(*shapes))
+
+    def aligned(part: Any, shape: tuple[int, ...]) -> Any:
+        added = tuple(range(zeros.ndim - len(shape)))
+        return jax.tree.map(lambda array: jnp.expand_dims(array, added), part) if added else part
+
+    return zeros, list(map(aligned, parts, shapes))
 
 
 def within_support(distribution: Any, value: Any) -> Any:

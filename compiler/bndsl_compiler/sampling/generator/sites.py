@@ -52,7 +52,7 @@ class SiteWriter:
         cases = [case for case in cases if case.distribution.role is not GIVEN] or cases[:1]
         one = self._first_case(cases, variable, conditioned)
         if conditioned:
-            one += f".mask({_none_of(conditioned)})"
+            one += f".mask(jnp.broadcast_to({_none_of(conditioned)}, shape))"
         site = call(f"{self.identifiers.of(name)} = numpyro.sample", string(name), one, f"**given[{string(name)}]")
         if any(case.distribution.role is UNDECIDED for case in cases):
             return f"# A decision with no policy: each option is as likely, unless `data` chooses.\n{site}"
