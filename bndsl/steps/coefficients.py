@@ -14,10 +14,11 @@ from bndsl.render.numbers import number
 from bndsl.verification.learning.summaries import distinct_entries
 from bndsl.verification.record import Estimate
 from bndsl_compiler.ir.distributions import FAMILIES, Link
-from bndsl_compiler.ir.network import Distribution, Network
+from bndsl_compiler.ir.network import Distribution, Network, Operation
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure, entry_label
 
 _Z = 1.959963984540054  # the normal distribution's 97.5% quantile
+_LINKED = {"exp": Kind.POSITIVE, "logistic": Kind.PROBABILITY}
 _RATIOS = {
     ("NegBinomial", "mean"): "rate ratio",
     ("Weibull", "scale"): "time ratio",
@@ -34,13 +35,18 @@ class Ends(NamedTuple):
 
 @np.errstate(all="ignore")
 def wald_interval(parameter: Parameter, value: Floats, error: Floats) -> Ends:
-    """Return Wald's interval on the logit scale for a probability, and on the log scale for a positive number."""
-    steps = np.multiply.outer([-_Z, _Z], error)
-    if parameter.formula is not None or parameter.kind is Kind.COEFFICIENT:
+    """Return Wald's interval on the logit scale for a probability, and on the log scale for a positive number.
+
+    A derived parameter counts as one of those if it is `logistic` or `exp` of something.
+    """
+    steps, formula = np.multiply.outer([-_Z, _Z], error), parameter.formula
+    kind = parameter.kind if formula is None else Kind.COEFFICIENT
+    kind = _LINKED.get(formula.operator, kind) if isinstance(formula, Operation) else kind
+    if kind is Kind.COEFFICIENT:
         return Ends(*(value + steps))
-    if parameter.kind.is_probability:
+    if kind.is_probability:
         return Ends(*(value / (value + (1 - value) * np.exp(-steps / (value * (1 - value))))))
-    is_matrix = parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2
+    is_matrix = kind is Kind.VARIANCE and len(parameter.own_axes) == 2
     positive = np.eye(value.shape[-1], dtype=bool) if is_matrix else True
     return Ends(*np.where(positive, value * np.exp(steps / value), value + steps))
 
@@ -118,4 +124,4 @@ class CoefficientTable:
         row += ["" if math.isnan(error) else number(float(error), digits=3), *cells(*ends, *sampled)]
         with np.errstate(over="ignore"):
             ratios = np.exp([value, *ends]) if has_ratio else np.full(3, math.nan)
-        return row + cells(*ratios, spread=ratios[0] * error)
+        return row + cells(*ratios, spread=ratios[0] * error if error < 0.1 else 0.0)

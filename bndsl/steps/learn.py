@@ -12,6 +12,7 @@ import numpy as np
 
 from bndsl.core.readonly import read_only
 from bndsl.core.state import AnyModel, ModelState
+from bndsl.data.censoring import censored_counts
 from bndsl.data.datasets import Data
 from bndsl.render.arviz import LabelledDraws
 from bndsl.render.blocks import Block, Text, notes
@@ -124,6 +125,10 @@ class Fit(Result, Generic[AnyModel]):
             return standard_errors(self.model.network, self.exact, self.data.source, self.unidentified)
 
     @cached_property
+    def _censored(self) -> dict[str, int]:
+        return censored_counts(self.model.network, self.data.source)
+
+    @cached_property
     def _posterior(self) -> dict[str, Any] | None:
         from bndsl.verification.learning.summaries import exact_posterior_summary
 
@@ -194,6 +199,7 @@ class Fit(Result, Generic[AnyModel]):
         entry |= {
             "identification_tested": self._identification.tested,
             "missing": self.data.missing,
+            "censored": self._censored,
             "approximate": self.exact.approximate or None,
         }
         return entry | ({"truth": {name: self.truth[name] for name in self.parameters}} if self.truth else {})
@@ -209,7 +215,8 @@ class Fit(Result, Generic[AnyModel]):
             blocks += notes([f"What is unobserved is integrated out by {QUADRATURE}."])
         elif self.exact.approximate:
             blocks.append(Text(f"Approximate: the E step is {self.exact.approximate}.", "inconclusive"))
-        blocks += notes(self.data.notes)
+        censored = ", ".join(f"{name} {count:,}" for name, count in self._censored.items())
+        blocks += notes(self.data.notes + [f"Censored rows: {censored}."] * bool(censored))
         blocks += self._estimate_blocks(verdict)
         if self.unidentified:
             blocks.append(Text(unidentified_sentence(self.unidentified), "inconclusive"))
