@@ -6,8 +6,13 @@ from hmmlearn.hmm import GaussianHMM
 from numpy.testing import assert_allclose
 
 from bndsl_compiler.exact.dynamic import chain
-from bndsl_compiler.exact.dynamic.e_step import SeriesExpectation
-from bndsl_compiler.exact.dynamic.series import decode_series, filter_series, series_logliks, smooth_series
+from bndsl_compiler.exact.dynamic.series import (
+    SeriesExpectation,
+    decode_series,
+    filter_series,
+    series_logliks,
+    smooth_series,
+)
 from bndsl_compiler.exact.learning.learn import learn
 from bndsl_compiler.ir.limits import limit_memory
 from bndsl_compiler.ir.steps import LearnOptions
