@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import dropwhile, takewhile
 
 from bndsl.core.state import AnyModel
@@ -13,7 +14,7 @@ from bndsl.runner.registry import Perform, entry_of
 from bndsl.runner.state import RunState
 from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.ir.network import Role
-from bndsl_compiler.ir.steps import DataStep, SimulateStep, Step
+from bndsl_compiler.ir.steps import DataStep, QueryStep, SimulateStep, Step
 from bndsl_grammar.diagnostics import Error, error, listing
 from bndsl_grammar.parser import parse_question
 from bndsl_grammar.spans import Source
@@ -69,7 +70,7 @@ class Runner(RunState[AnyModel]):
             try:
                 result = (instead or {}).get(position, entry_of(step).perform)(step, self)
             except Error as failure:
-                raise failure.at(step.span) from None
+                raise _in_step(failure.at(step.span), step) from None
             if result is not None:
                 yield Outcome(step, result)
 
@@ -77,6 +78,17 @@ class Runner(RunState[AnyModel]):
         """Return the step to which the replacement table and the caller's reading options apply."""
         kinds = (DataStep,) if self.replacement is None else (DataStep, SimulateStep)
         return next((step for step in self.model.program.steps if isinstance(step, kinds)), None)
+
+
+def _in_step(failure: Error, step: Step) -> Error:
+    """Name the question in which an error arose, if it points at a line of the model instead."""
+    *others, last = failure.diagnostics
+    if not (isinstance(step, QueryStep) and step.span and last.span and last.span.source is step.span.source):
+        return failure
+    if step.span.start <= last.span.start < step.span.end:
+        return failure
+    hint = f"{last.hint} This arose in the `{step.keyword}` on line {step.span.line}."
+    return Error(*others, replace(last, hint=hint.strip()))
 
 
 def _reads_inputs(later: Sequence[Step]) -> bool:

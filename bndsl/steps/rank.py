@@ -128,8 +128,10 @@ def _by_utility(model: ModelState, step: RankStep) -> Ranking:
         remarks.append("Not every strategy behind these figures was proved optimal.")
 
     gains = {name: informed.utility - before.utility for name, informed in after.items()}
-    gains = {name: gain if gain > 1e-12 * abs(before.utility) else 0.0 for name, gain in gains.items()}
-    return Ranking(model, step, gains, "utility", remarks=remarks, expected_utility=before.utility)
+    least = max(1e-12 * abs(before.utility), before.strategy.error or 0.0)
+    gains = {name: gain if gain > least else 0.0 for name, gain in gains.items()}
+    integrated = [name for name, informed in after.items() if informed.strategy.approximate]
+    return Ranking(model, step, gains, "utility", integrated, remarks, before.utility)
 
 
 def _known_states(network: Network, question: Question) -> dict[str, int]:

@@ -222,11 +222,10 @@ class NumberParser:
         with_unit = bad & ~mixed & cells.str.contains(_WITH_A_UNIT).to_numpy()
         hint = "Write the number alone, with no unit or sign such as `%` or `$`. In Excel, format the cells as General."
         report(with_unit, "is not a plain number", hint)
-        report(
-            bad & ~mixed & ~with_unit,
-            "is not a number",
-            'If it marks a missing value, name it with `missing "…"` in `data`.',
-        )
+        hint = 'If it marks a missing value, name it with `missing "…"` in `data`.'
+        if np.isnan(values).all():
+            hint = f"If the column holds categories, use the variable as an index, as in `b[Q]`. {hint}"
+        report(bad & ~mixed & ~with_unit, "is not a number", hint)
         return values
 
     def _without_missing(self, text: Any) -> Any:

@@ -51,9 +51,10 @@ class StateReader:
             bad = numbers == _NO_STATE
             near = get_close_matches(cell_text(coded.values[coded.codes[bad.argmax()]])[:100], self.states[:1000], 1)
             hint = f"Did you mean `{near[0]}`? " if near else ""
-            hint += (
-                f'The states are {listing(self.states)}. If a cell marks a missing value, use `missing "…"` in `data`.'
-            )
+            hint += f"The states are {listing(self.states)}. "
+            if 2 * bad.sum() >= len(bad) > 1:
+                hint += f"If the column's own are meant, declare them, as in `{self.name} : {{no, yes}}`. "
+            hint += 'If a cell marks a missing value, use `missing "…"` in `data`.'
             diagnostics += raw.cell_diagnostics(position, bad, f"is not a state of `{self.name}`", hint)
         return least == 0
 
