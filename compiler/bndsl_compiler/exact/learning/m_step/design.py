@@ -218,11 +218,16 @@ class Design:
     @cached_property
     def unknown_ids(self) -> Ints:
         """Return the number of the unknown behind each learned weight, (cells, predictors, learned columns)."""
-        found, start = np.full((len(self.cells), self.layout.height, len(self.learned_columns)), -1), 0
-        for own in self._learned:
-            ids = self._ids[str(own.term.coefficient)].reshape(-1, own.size, len(own.columns))
-            found[:, own.rows, start : (start := start + len(own.columns))] = ids.take(own.places, axis=0)
-        return found
+        height, parts = self.layout.height, [np.zeros((len(self.cells), self.layout.height, 0), dtype=int)]
+        for term, columns, places, rows in self._learned:
+            ids = (
+                self._ids[str(term.coefficient)].reshape(-1, rows.stop - rows.start, len(columns)).take(places, axis=0)
+            )
+            if ids.shape[1] < height:
+                ids, own = np.full((len(places), height, len(columns)), -1), ids
+                ids[:, rows] = own
+            parts.append(ids)
+        return np.concatenate(parts, axis=2)
 
     @cached_property
     def unknowns(self) -> Ints:
@@ -240,7 +245,7 @@ class Design:
     @cached_property
     def learned_weights(self) -> Ints:
         """The places, in one cell of `unknown_ids`, that have an unknown in some cell."""
-        return (self.unknown_ids >= 0).any(axis=0).ravel().nonzero()[0]
+        return (self.unknown_ids.max(axis=0).ravel() >= 0).nonzero()[0]
 
     @cached_property
     def coverage(self) -> Ints:
@@ -255,13 +260,13 @@ class Design:
     @cached_property
     def active(self) -> Flags:
         """Flags for the entries of `matrix` that learning may change once the columns are centred."""
-        active = np.zeros((self.layout.height, self.width), dtype=bool)
-        if len(self.learned_weights):
-            rows, columns = np.divmod(self.learned_weights, len(self.learned_columns))
-            active[rows, self.learned_columns[columns]] = active[rows, 0] = True
-            if self.layout.case.distribution.family == "Cat":  # its states are differentiated together
-                active[rows[0] :] = active.any(axis=0)
-        return active
+        active, columns = [[False] * self.width for _ in range(self.layout.height)], self.learned_columns.tolist()
+        places = [divmod(place, len(columns)) for place in self.learned_weights.tolist()]
+        for row, place in places:
+            active[row][0] = active[row][columns[place]] = True
+        if places and self.layout.case.distribution.family == "Cat":  # its states are differentiated together
+            active[places[0][0] :] = [list(map(any, zip(*active, strict=True)))] * (len(active) - places[0][0])
+        return np.array(active)
 
     @cached_property
     def active_entries(self) -> tuple[Ints, ...]:

@@ -20,6 +20,8 @@ from bndsl_compiler.exact.learning.m_step.least_squares import SUSPECT
 from bndsl_compiler.exact.learning.m_step.likelihood_rows import Batch, LikelihoodData, batches, thinned
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 
+_FEWEST_THINNED = 2000  # rows
+
 
 class Expansion(NamedTuple):
     """The log likelihood to second order in the standardised coefficients that `Design.active` flags."""
@@ -74,7 +76,10 @@ class GLMRegression(ABC):
     def thinned(self) -> Self | None:
         """Return the regression on a small part of the rows, whose maximum is a start near this one's, if that pays."""
         size = self._data.size
-        if (step := int(size / max(8 * size**0.5, 40 * self.design.active.sum() * len(self.count)))) < 6:
+        if (
+            size < _FEWEST_THINNED
+            or (step := int(size / max(8 * size**0.5, 40 * self.design.active.sum() * len(self.count)))) < 6
+        ):
             return None
         thin = copy(self)
         thin.count, thin._expansions, thin._data = self.count / step, {}, copy(self._data)

@@ -182,7 +182,11 @@ class Maximiser:
 
     def parts(self, problem: Problem, parameters: Parameters) -> list[Part]:
         """Return every part of the objective that depends on the unknowns."""
-        parts: list[Part] = [part for part in problem.parts.values() if len(part.design.learned_weights)]
+        parts: list[Part] = [
+            part
+            for part in problem.parts.values()
+            if len(part.design.learned_columns if isinstance(part, Regression) else part.design.learned_weights)
+        ]
         for name in self.unknowns.scaled:
             if (parameter := self.learned[name]).kind is Kind.PROBABILITY:
                 a, b = total_counts(parameter, problem.counts.get(name)).T
