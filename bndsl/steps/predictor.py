@@ -112,17 +112,17 @@ class Predictor:
                 problems[row], answered[row] = problem, False
             columns = {name: np.where(answered, values, np.nan) for name, values in columns.items()}
             impossible &= answered
+        names = [target.name for target in self.targets]
+        integrated = np.ones(rows.count, bool) if network.dynamic else find_gaps(network, rows, names).rows
         for row in np.flatnonzero(impossible).tolist():
-            diagnosed = self.impossible < _MAX_DIAGNOSED and not network.dynamic
+            diagnosed = self.impossible < _MAX_DIAGNOSED and not integrated[row]
             cause = diagnosed and row_problem(network, self.parameters, rows, row)
             problems[row] = cause or "impossible under the model, or too far out to resolve"
             self.impossible += 1
         columns["problem"] = problems
         if found.approximate or self.may_integrate:
             self.approximate = cruder(self.approximate, found.approximate)
-            names = [target.name for target in self.targets]
-            rough = np.ones(rows.count, bool) if network.dynamic else find_gaps(network, rows, names).rows
-            columns["approximate"] = np.where(rough, found.approximate or None, None).tolist()  # type: ignore[call-overload]
+            columns["approximate"] = [found.approximate or None if flag else None for flag in integrated.tolist()]
         return columns
 
     @property

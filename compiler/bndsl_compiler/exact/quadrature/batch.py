@@ -40,7 +40,7 @@ def row_marginals(
 ) -> RowMarginals:
     """Return each target's marginal in each row. The error estimate is that of the total log likelihood."""
     gaps = find_gaps(network, rows, [target.name for target in targets])
-    if not (count := np.count_nonzero(gaps.rows)):
+    if not (count := int(gaps.rows.sum())):
         return batch.row_marginals(network, parameters, rows, targets)
     effort, parts = effort or Effort.shared(TABLE_NODES, count), []
     whole = [target for target in targets if not target.range]
@@ -54,7 +54,8 @@ def row_marginals(
         parts.append((index, found))
         for target in targets:
             if target.range:
-                parts.append((index, range_probability(network, parameters, some, target, found.logliks, effort)))
+                probs, how = range_probability(network, parameters, some, target, found.logliks, effort)
+                parts.append((index, replace(how, marginals={target.label: probs}, logliks=found.logliks)))
     return _assembled(parts, rows.count)
 
 
@@ -78,18 +79,22 @@ def completion(
 
 def range_probability(
     network: Network, parameters: Parameters, rows: Rows, target: Target, logliks: Floats, effort: Effort
-) -> RowMarginals:
-    """Return the likelihood with the target's range as further evidence, as a share of the `logliks` without it."""
+) -> tuple[Floats, RowMarginals]:
+    """Return the likelihood with the target's range as further evidence, as a share of the `logliks` without it.
+
+    The second result is that likelihood, which names its method and its error.
+    """
     assert target.range
-    column = target.name, target.component or 0
+    column, probs = (target.name, target.component or 0), np.empty(rows.count)
+    cells = rows.columns[target.name][column[1]] if target.name in rows.columns else np.full(rows.count, np.nan)
+    lacking = np.flatnonzero(np.isnan(cells))
     ranged = replace(rows, ranges={**rows.ranges, column: _common(target.range, rows.ranges.get(column, Range()))})
-    found = row_marginals(network, parameters, ranged, (), effort.with_target())
+    found = RowMarginals({}, logliks[lacking])
+    if len(lacking):
+        found = row_marginals(network, parameters, ranged.take(lacking), (), effort.with_target())
     with np.errstate(invalid="ignore"):
-        probs = np.minimum(np.exp(found.logliks - logliks), 1.0)
-    if target.name in rows.columns and target.name in network.non_gaussian:  # there a range replaces the value
-        cells = rows.columns[target.name][0]
-        probs = np.where(np.isnan(cells), probs, target.range.contains(cells))
-    return replace(found, marginals={target.label: probs}, logliks=logliks)
+        probs[:], probs[lacking] = target.range.contains(cells), np.minimum(np.exp(found.logliks - logliks[lacking]), 1)
+    return probs, found
 
 
 def target_sets(network: Network, pattern: ObservationPattern, targets: Iterable[Target]) -> list[list[Target]]:
@@ -155,12 +160,14 @@ def _completed(
 ) -> RowMarginals:
     """Average the marginals of the completed rows."""
     done = completion(network, parameters, rows, names, effort)
-    weights, each = done.rows.weights, row_marginals(done.network, parameters, done.rows, targets, effort.inner())
+    each = row_marginals(done.network, parameters, replace(done.rows, weights=done.weights), targets, effort.inner())
 
     def average(values: Floats) -> Floats:
-        sums = np.zeros((*values.shape[:-1], rows.count))
-        np.add.at(sums, (..., done.owners), weights * values)
-        return sums
+        sums = [
+            np.bincount(done.owners, done.weights * one, rows.count)
+            for one in values.reshape(math.prod(values.shape[:-1]), -1)
+        ]
+        return np.reshape(sums, (*values.shape[:-1], rows.count)).astype(float)
 
     found: dict[str, Floats | Moments] = {}
     for label, marginal in each.marginals.items():
@@ -191,7 +198,7 @@ def _assembled(parts: Sequence[tuple[Ints, RowMarginals]], count: int) -> RowMar
                 whole[..., index] = piece
     for whole in (array for arrays in found.values() for array in arrays):
         whole[..., logliks == -np.inf] = np.nan
-    marginals = {label: Moments(*arrays[:2]) if arrays[1:] else arrays[0] for label, arrays in found.items()}
+    marginals = {label: Moments(arrays[0], arrays[1]) if arrays[1:] else arrays[0] for label, arrays in found.items()}
     method = reduce(cruder, (part.approximate for _, part in parts))
     return RowMarginals(
         marginals, logliks, method, error=math.hypot(*(part.error or 0.0 for _, part in parts)) if method else None

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.node_scope import linear_gaussian, node_scope_of, sample_numeric
-from bndsl_compiler.exact.quadrature.gaps import censored_rows
+from bndsl_compiler.exact.quadrature.gaps import censored_rows, nonlinear_links
 from bndsl_compiler.exact.quadrature.groups import ragged_range, with_values
 from bndsl_compiler.exact.quadrature.integrand import Factor, Integrand, log_normal, log_sums
 from bndsl_compiler.exact.quadrature.methods import QUADRATURE, Effort
@@ -25,7 +25,7 @@ from bndsl_compiler.exact.static.equations import possible
 from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.network import Distribution, Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 
@@ -39,8 +39,9 @@ _MOST_WIDENINGS = 12
 
 class Completion(NamedTuple):
     network: Network  # in which the completed values are not censored
-    rows: Rows  # the weights of those that complete one row add up to 1
-    owners: Ints
+    rows: Rows
+    owners: Ints  # the row that each of them completes
+    weights: Floats  # which add up to 1 for each owner
     logliks: Floats  # of the original rows
     errors: Floats
     method: str
@@ -98,8 +99,8 @@ def complete(
         totals = log_sums(owners, logs, rows.count)
         weights = np.exp(logs - totals[owners])
     kept = np.flatnonzero(weights > _NEGLIGIBLE / 100)
-    found = replace(completed(owners[kept], values[:, kept]), weights=weights[kept])
-    return Completion(exact, found, owners[kept], totals, errors, method)
+    found = completed(owners[kept], values[:, kept])
+    return Completion(exact, found, owners[kept], weights[kept], totals, errors, method)
 
 
 def _summed(outline: _Outline, log_joint: Callable[[Ints, Floats], Floats]) -> tuple[Ints, Floats, Floats, Floats, str]:
@@ -212,12 +213,21 @@ def _ends(network: Network, rows: Rows, name: str, quantiles: Floats | None) -> 
     if name in rows.columns:
         (above, below), recorded = censored_rows(network, name, rows), rows.columns[name][0]
         low, high = np.where(above, np.fmax(low, recorded), low), np.where(below, np.fmin(high, recorded), high)
+    for child in rows.columns.keys() & nonlinear_links(network).get((name, 0), ()):
+        if all(_is_trials(name, case.distribution) for case in network.nodes[child]):
+            low = np.fmax(low, rows.columns[child][0])
     if within := rows.ranges.get((name, 0)):
         low, high = np.maximum(low, within.low), np.minimum(high, within.high)
         if variable.is_count:
             low, high = np.ceil(low), np.floor(high)
             low, high = low + ~within.contains(low), high - ~within.contains(high)
     return low, high
+
+
+def _is_trials(name: str, distribution: Distribution) -> bool:
+    """Return whether the variable is a binomial's number of trials, and so at least its count."""
+    terms = [(term.parent and term.parent.name, term.scale, term.factor) for term in distribution.arguments[0].terms]
+    return distribution.family == "Binomial" and not distribution.censoring and terms == [(name, 1.0, None)]
 
 
 @lru_cache(maxsize=16)

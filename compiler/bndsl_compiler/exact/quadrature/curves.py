@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 
 import numpy as np
-from numpy.polynomial.legendre import leggauss
 
 from bndsl_compiler.exact.distributions.base import count_quantile
 from bndsl_compiler.exact.distributions.mixture import FamilyMixture, Part
@@ -93,7 +92,8 @@ class IntegratedCurve:
             heights, error = self._density(np.arange(points[0], points[-1]) + 1)
             masses = np.add.reduceat(heights, (points[:-1] - points[0]).astype(int))
         else:
-            (nodes, weights), halves = leggauss(3 if len(points) > 100 else 5), np.diff(points)[:, None] / 2
+            nodes, weights = np.polynomial.legendre.leggauss(3 if len(points) > 100 else 5)
+            halves = np.diff(points)[:, None] / 2
             heights, error = self._density((points[:-1, None] + halves * (1 + nodes)).ravel())
             masses = heights.reshape(len(halves), -1) * halves @ weights
         return masses, 1e-6 + 3 * max(error, self.error)
@@ -105,8 +105,8 @@ class IntegratedCurve:
         if x not in self._known:
             upper, evidence = x > self.mean, np.array([self.log_evidence])
             target = Target("", *self.column, Range.tail(">" if upper else "<=", x))
-            found = range_probability(self.network, self.parameters, self.row, target, evidence, _EFFORT)
-            tail = float(np.ravel(found.marginals[""])[0])
+            probs, found = range_probability(self.network, self.parameters, self.row, target, evidence, _EFFORT)
+            tail = float(probs[0])
             self._known[x] = (1 - tail, tail) if upper else (tail, 1 - tail)
             self.error = max(self.error, tail * (found.error or 0.0))
         return self._known[x]
@@ -161,7 +161,7 @@ def smoothed(weights: Floats, means: Floats, variances: Floats, within: Range | 
     """Return a row for each Gaussian, widened into a kernel if narrow. Shrinking keeps the moments (West, 1993)."""
     mean = weights @ means
     spread = weights @ (means - mean) ** 2
-    added = max(_BANDWIDTH**2 * spread - weights @ variances, 0.0)
+    added = max(float(_BANDWIDTH**2 * spread - weights @ variances), 0.0)
     centres = mean + (means - mean) * math.sqrt(1 - added / spread if added else 1.0)
     with np.errstate(divide="ignore"):
         found = FamilyMixture.of_family("Normal", np.ones((1, 1)), (centres[None], np.log(variances + added)[None]))

@@ -24,7 +24,6 @@ from bndsl_compiler.exact.quadrature.methods import QUADRATURE, Effort, cruder
 from bndsl_compiler.exact.quadrature.plan import IntegralPlan, plan_rows
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.chunks import map_chunks
-from bndsl_compiler.exact.static.conflicts import impossible_row
 from bndsl_compiler.exact.static.e_step import Expectation, Task, block_penalty
 from bndsl_compiler.exact.static.factors import scope_states
 from bndsl_compiler.exact.static.observation_pattern import fix_decisions, pattern_of_rows
@@ -33,6 +32,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows, missing_value
 from bndsl_compiler.ir.transforms.intervene import intervene
+from bndsl_grammar.diagnostics import error
 
 EStep = Callable[[Parameters], Statistics]
 
@@ -49,7 +49,7 @@ def expectation(
     if rows.weights is not None and not rows.weights.all():
         rows = rows.take(np.flatnonzero(rows.weights))
     gaps, parts = find_gaps(network, rows), list[EStep]()
-    effort = effort or Effort.shared(_STEP_NODES, np.count_nonzero(gaps.rows))._replace(draws=_STEP_DRAWS)
+    effort = effort or Effort.shared(_STEP_NODES, int(gaps.rows.sum()))._replace(draws=_STEP_DRAWS)
     for index, names in gaps.parts():
         some = rows if len(index) == rows.count else rows.take(index)
         if names is None:
@@ -98,7 +98,7 @@ class _SiteExpectation:
         penalty = partial(block_penalty, penalties, counting, rows)
         inference = Integration(plan, parameters, rows, self._effort, penalty=penalty)
         collected, frequencies = inference.collect(), np.ones(rows.count) if rows.weights is None else rows.weights
-        statistics = _of_logliks(self._network, parameters, rows, np.broadcast_to(collected.log_total, rows.count))
+        statistics = _of_logliks(rows, np.broadcast_to(collected.log_total, rows.count))
         statistics.approximate, beliefs = inference.method or QUADRATURE, collected.beliefs(frequencies)
         for number, (task, (scope, *_)) in enumerate(zip(self._tasks, plan.sources, strict=False)):
             belief, states = beliefs[scope], scope_states(task.want.discrete, scope, self._network, rows)
@@ -125,11 +125,8 @@ def _of_completed(
 ) -> Statistics:
     """Run the E step on the completed rows, each with its posterior weight."""
     done, inner = completion(network, parameters, rows, names, effort), effort.inner()
-    objective = _of_logliks(network, parameters, rows, done.logliks).objective
-    assert done.rows.weights is not None
-    completed = replace(
-        done.rows, weights=done.rows.weights * (1 if rows.weights is None else rows.weights[done.owners])
-    )
+    objective = _of_logliks(rows, done.logliks).objective
+    completed = replace(done.rows, weights=done.weights * (1 if rows.weights is None else rows.weights[done.owners]))
     statistics = expectation(done.network, completed, effort=inner)(parameters)
     if row_penalties(network, parameters):
         objective += statistics.objective - completed.weighted_sum(
@@ -138,9 +135,11 @@ def _of_completed(
     return replace(statistics, objective=objective, approximate=cruder(done.method, statistics.approximate))
 
 
-def _of_logliks(network: Network, parameters: Parameters, rows: Rows, logliks: Floats) -> Statistics:
+def _of_logliks(rows: Rows, logliks: Floats) -> Statistics:
     if logliks.min() == -np.inf:
-        raise impossible_row(network, parameters, rows, int(logliks.argmin()))
+        hint = "Correct the row, or the model's zero probabilities and zero variances."
+        message = "this row is impossible under the model, or so far out that precision is lost"
+        raise error(message, hint=hint, place=rows.place(int(logliks.argmin())))
     return Statistics(rows.weighted_sum(logliks))
 
 

@@ -75,8 +75,8 @@ class GroupPosterior:
             nodes, self.errors[index], method = _integrated(whole.take(index), len(factors), effort)
             parts.append(nodes.of_owners(index)._replace(z=np.pad(nodes.z, ((0, 0), (0, ranks.max() - rank)))))
             self.method = cruder(self.method, method if rank else "")
-        counts = [site.densities(given) for site in group.sites if isinstance(site, NodeSite)]
-        counts = [np.broadcast_to(one, count) for one in counts if one is not None]
+        each = [site.densities(given) for site in group.sites if isinstance(site, NodeSite)]
+        counts = [np.broadcast_to(one, count) for one in each if one is not None]
         self.densities = np.sum(counts, axis=0) if counts else None  # as in `LogTable`
         self.owners, self.z, log_weights = Nodes.joined(parts)
         with np.errstate(divide="ignore"):

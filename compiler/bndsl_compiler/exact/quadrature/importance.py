@@ -56,10 +56,10 @@ def _proposed(integrand: Integrand, peaks: Peaks, uniform: Floats) -> tuple[Floa
     k = 0.5 * size**-0.25  # which keeps the variance that the tails add to the weights the same in any dimension
     v, log_masses = ndtri(uniform), 0.0
     u = np.sinh(k * v) / k
-    bounded = [factor for factor in integrand.factors if factor.bounds is not None]
+    bounded = [(factor, factor.bounds) for factor in integrand.factors if factor.bounds is not None]
     if bounded:
-        slopes = np.concatenate([factor.loadings @ peaks.root for factor in bounded], axis=1)
-        gaps = np.concatenate([f.bounds - f.predictors(peaks.mode[..., None]) for f in bounded], axis=1)
+        slopes = np.concatenate([factor.loadings @ peaks.root for factor, _ in bounded], axis=1)
+        gaps = np.concatenate([ends - f.predictors(peaks.mode[..., None]) for f, ends in bounded], axis=1)
         last = np.where(slopes.any(axis=2), size - 1 - (slopes[..., ::-1] != 0).argmax(axis=2), -1)
         for axis in np.unique(last[last >= 0]):
             ends = (gaps[..., None] - (slopes[..., :axis] @ u[:, :axis])[:, :, None]) / slopes[..., axis, None, None]

@@ -23,7 +23,7 @@ class Factor(NamedTuple):
     bounds: Floats | None = None  # (integrals, p, 2): outside these it is 0. Every factor that jumps has them
 
     def take(self, index: Ints | slice) -> Factor:
-        return Factor(self.log, *(None if array is None else array[index] for array in self[1:]))  # type: ignore[arg-type, index]
+        return Factor(self.log, *(None if array is None else array[index] for array in self[1:]))  # type: ignore[arg-type]
 
     def predictors(self, z: Floats) -> Floats:
         """Map points (integrals, dimensions, n) to (integrals, p, n)."""
@@ -34,7 +34,9 @@ class Factor(NamedTuple):
         """Flag the integrals in which it has a mark."""
         if self.marks is None:
             return np.zeros(len(self.offset), dtype=bool)
-        return np.asarray((np.isfinite(self.marks).any(axis=2) & self.loadings.any(axis=2)).any(axis=1))
+        return np.asarray(
+            np.any(np.isfinite(self.marks) & (self.loadings != 0).any(axis=2, keepdims=True), axis=(1, 2))
+        )
 
 
 @dataclass(frozen=True, eq=False)

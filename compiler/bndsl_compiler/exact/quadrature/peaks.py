@@ -48,7 +48,7 @@ def find_peaks(whole: Integrand) -> Peaks:
         for factor in integrand.factors:
             slope, curvature = _derivatives(factor, integrand.sources, here)
             gradient, precision = gradient + slope, precision - curvature
-        usable = np.isfinite(precision).all(axis=(1, 2)) & np.isfinite(gradient).all(axis=1)
+        usable = np.isfinite(precision.sum(axis=(1, 2)) + gradient.sum(axis=1))
         root = _inverse_root(np.where(usable[:, None, None], precision, np.eye(size)))
         whitened = np.where(usable[:, None], gradient, 0.0)[:, None] @ root
         step, decrement = (root @ whitened.mT)[..., 0], (whitened**2).sum(axis=(1, 2))
@@ -85,7 +85,8 @@ def _inverse_root(precision: Floats) -> Floats:
     if precision.shape[1] == 1:
         return np.maximum(precision, _LEAST_CURVATURE) ** -0.5
     values, vectors = np.linalg.eigh(precision)
-    root = np.linalg.qr((vectors * np.maximum(values, _LEAST_CURVATURE)[:, None] ** -0.5).mT, mode="r").mT
+    scaled = vectors * np.maximum(values, _LEAST_CURVATURE)[:, None] ** -0.5
+    root = np.asarray(np.linalg.qr(scaled.mT, mode="r")).mT
     return np.asarray(root * np.sign(np.diagonal(root, axis1=1, axis2=2))[:, None])
 
 

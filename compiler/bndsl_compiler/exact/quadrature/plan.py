@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -119,10 +119,11 @@ def _cached_plan(
     pattern = pattern._replace(observed=observed | (above - dropped), always_observed=always | filled)
     plan = plan_inference(skeleton, pattern, [*extended, *(group.query for group in groups)], maximised, rows)
     scopes = [factor.scope for factor in plan.factors] + [() if name in always else (name,) for name in plan.soft]
-    scopes += [part.scope for part in (*plan.likelihood_factors, *plan.evidence_blocks, *plan.sources[len(queries) :])]
+    scopes += [factor.scope for factor in plan.likelihood_factors] + [block.scope for block in plan.evidence_blocks]
+    scopes += [source.scope for source in plan.sources[len(queries) :]]
     sizes = {name: network.variables[name].size for name in relevant if network.variables[name].discrete}
     tree = plan_tree(scopes, sizes, list(dict.fromkeys(source.scope for source in plan.sources)), plan.maximised, rows)
-    own = {field.name: getattr(plan, field.name) for field in fields(plan)} | {"tree": tree}
+    own: dict[str, Any] = {field.name: getattr(plan, field.name) for field in fields(plan)} | {"tree": tree}
     return IntegralPlan(**own, whole=network, asked=queries, site_groups=groups, informing=informing, ones=ones)
 
 
@@ -130,7 +131,7 @@ def _groups(sites: list[Site], links: Mapping[str, list[str]]) -> tuple[list[Gro
     """Return the groups, and the number of the one that bears on each Gaussian."""
     edges = [(name, parent) for name, parents in links.items() for parent in parents]
     edges += [(site.columns[0][0], name) for site in sites for name, _ in site.columns]
-    groups, homes = [], {}
+    groups, homes = list[Group](), dict[str, int]()
     for names in map(set, connected_components(links, edges)):
         if own := sorted((site for site in sites if site.columns[0][0] in names), key=lambda site: not site.jumps):
             homes |= dict.fromkeys(names, len(groups))

@@ -57,10 +57,10 @@ def marginals(network: Network, parameters: Parameters, question: Question) -> M
         found |= {target.label: run.marginal(number) for number, target in enumerate(targets)}
     for target in question.targets:
         if target.range:
-            share = range_probability(
+            probs, share = range_probability(
                 asked.network, parameters, asked.row, target, np.array([asked.log_total]), Effort()
             )
-            found[target.label] = float(np.ravel(share.marginals[target.label])[0])
+            found[target.label] = float(probs[0])
             asked.note(share.approximate, share.error or 0.0)
     return Marginals({target.label: found[target.label] for target in question.targets}, *asked.summary)
 

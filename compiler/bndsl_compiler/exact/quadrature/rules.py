@@ -11,7 +11,6 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial import hermite_e, legendre
 
 from bndsl_compiler.exact.quadrature.importance import importance_sample
 from bndsl_compiler.exact.quadrature.integrand import Integrand, Nodes, log_sums
@@ -106,7 +105,7 @@ def _hermite_grid(order: int, size: int) -> tuple[Floats, Floats]:
 
 @cache
 def _hermite_rule(order: int) -> tuple[Floats, Floats]:
-    points, weights = hermite_e.hermegauss(order)
+    points, weights = np.polynomial.hermite_e.hermegauss(order)
     return points, np.log(weights) + points**2 / 2
 
 
@@ -116,6 +115,7 @@ def _lobatto_rule() -> tuple[Floats, Floats, Floats]:
 
     With its ends among the points, a panel cannot hide a steep step. They are moved in slightly, to be off a jump.
     """
+    legendre = np.polynomial.legendre
     last = legendre.Legendre.basis(_PANEL_NODES - 1)
     points = np.concatenate([[-1.0], last.deriv().roots(), [1.0]])
     weights = 2 / (_PANEL_NODES * (_PANEL_NODES - 1) * last(points) ** 2)
@@ -126,6 +126,7 @@ def _lobatto_rule() -> tuple[Floats, Floats, Floats]:
 def _panels(integrand: Integrand, peaks: Peaks, effort: Effort, floors: Floats) -> Rule:
     count, (points, weights, tail) = len(integrand), _lobatto_rule()
     edges = _edges(integrand, peaks)
+    owners: Ints
     owners, place = np.nonzero(edges[:, 1:] > edges[:, :-1])
     low, high = edges[owners, place], edges[owners, place + 1]
     parts, totals, errors = [], np.full(count, -np.inf), np.full(count, -np.inf)

@@ -208,6 +208,21 @@ def test_predict_fills_each_row_and_says_which_are_integrated():
     assert_allclose(tail["V > 1"][2], (third * stats.poisson.sf(1, np.exp(x / 2))).sum() / third.sum(), atol=1e-7)
 
 
+def test_number_of_trials_is_at_least_the_count():
+    model = bndsl.loads("hidden N\nN ~ Poisson(2)\nK ~ Binomial(N, 0.3)")
+    assert_allclose(model.score({"K": [0, 3, 40]}).loglik, stats.poisson.logpmf([0, 3, 40], 0.6).sum())
+
+
+def test_partitions_give_the_fit_of_the_whole_table():
+    dd, pd = pytest.importorskip("dask.dataframe"), pytest.importorskip("pandas")
+    text, table, _ = missing_covariate(np.random.default_rng(0), 60)
+    frame = pd.DataFrame(table).sort_values("X", ignore_index=True)  # so that one partition needs no integration
+    whole, split = (bndsl.loads(text).learn(data) for data in (frame, dd.from_pandas(frame, npartitions=3)))
+    assert_allclose(split.loglik, whole.loglik, atol=1e-6)
+    methods = whole.model.predict(dd.from_pandas(frame, npartitions=3)).compute()["approximate"]
+    assert list(methods.notna()) == list(frame["X"].isna())
+
+
 def test_cross_validation_names_the_method():
     text, table, _ = missing_covariate(np.random.default_rng(0), 60)
     score = bndsl.loads(text).score(table, "Y", folds=2)
