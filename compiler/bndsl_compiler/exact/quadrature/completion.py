@@ -14,7 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.exact.node_scope import linear_gaussian, node_scope_of, sample_numeric
+from bndsl_compiler.exact.node_scope import (
+    NodeScope,
+    case_eta,
+    case_numbers,
+    linear_gaussian,
+    node_scope_of,
+    sample_numeric,
+)
 from bndsl_compiler.exact.quadrature.gaps import censored_rows, nonlinear_links
 from bndsl_compiler.exact.quadrature.groups import ragged_range, with_values
 from bndsl_compiler.exact.quadrature.integrand import Factor, Integrand, log_normal, log_sums
@@ -26,7 +33,7 @@ from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Distribution, Network
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 Logliks = Callable[[Network, Rows], Floats]
@@ -197,19 +204,33 @@ def _outlines(network: Network, parameters: Parameters, rows: Rows, names: Seque
             ).T
         if name in names:
             settled = all(filled.columns[ref.name] is rows.columns.get(ref.name) for ref in node.continuous)
-            found[name] = _Outline(quantiles, *_ends(network, rows, name, quantiles if settled else None))
+            support = np.fmin.reduce(quantiles[0]), np.fmax.reduce(quantiles[-1])
+            if node.variable.is_count:  # whose distribution function rounds to 0 and 1 within its support
+                support = np.zeros(1), _most_trials(node, parameters, reader, allowed)
+            elif not settled:
+                support = np.full(1, -np.inf), np.full(1, np.inf)
+            found[name] = _Outline(quantiles, *_ends(network, rows, name, *support))
         values = middle if cells is None else np.where(np.isnan(cells), middle, cells)
         filled = replace(filled, columns={**filled.columns, name: values})
     return [found[name] for name in names]
 
 
-def _ends(network: Network, rows: Rows, name: str, quantiles: Floats | None) -> tuple[Floats, Floats]:
-    """Return each row's least and greatest value. The `quantiles` are None if they depend on missing numbers."""
+def _most_trials(node: NodeScope, parameters: Parameters, reader: Reader, allowed: Flags) -> Floats:
+    """Return the greatest value of a count in each row, which is infinite unless it is binomial."""
+    most, states = np.zeros(allowed.shape), node.grid()
+    for number, case in enumerate(node.cases):
+        applies, bounded = allowed & (case_numbers(node, states) == number), case.distribution.family == "Binomial"
+        most = np.where(
+            applies, case_eta(node, case, parameters, states, reader, applies)[0] if bounded else np.inf, most
+        )
+    return most.reshape(-1, reader.count).max(axis=0)
+
+
+def _ends(network: Network, rows: Rows, name: str, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    """Narrow the ends of a variable's support to what each row allows."""
     variable = network.variables[name]
-    low = np.full(rows.count, -np.inf if variable.support is Support.REAL else 0.0)
-    high = np.full(rows.count, 1.0 if variable.support is Support.UNIT else np.inf)
-    if quantiles is not None:
-        low, high = np.fmax(low, np.fmin.reduce(quantiles[0])), np.fmin(high, np.fmax.reduce(quantiles[-1]))
+    low = np.fmax(low, np.full(rows.count, -np.inf if variable.support is Support.REAL else 0.0))
+    high = np.fmin(high, np.full(rows.count, 1.0 if variable.support is Support.UNIT else np.inf))
     if name in rows.columns:
         (above, below), recorded = censored_rows(network, name, rows), rows.columns[name][0]
         low, high = np.where(above, np.fmax(low, recorded), low), np.where(below, np.fmin(high, recorded), high)

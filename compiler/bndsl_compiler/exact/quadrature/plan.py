@@ -116,6 +116,7 @@ def _cached_plan(
     dropped = {name for name, site in nodes.items() if not site.enumerated}
     observed = pattern.observed.union(name for name, _ in ranges if name in network.non_gaussian) - dropped
     above = {parent for name in nodes for parent in network.parents[name] if parent in network.non_gaussian}
+    above |= {name for site in sites for name, _ in site.columns}  # which are not barren, so a penalty on them counts
     pattern = pattern._replace(observed=observed | (above - dropped), always_observed=always | filled)
     plan = plan_inference(skeleton, pattern, [*extended, *(group.query for group in groups)], maximised, rows)
     scopes = [factor.scope for factor in plan.factors] + [() if name in always else (name,) for name in plan.soft]

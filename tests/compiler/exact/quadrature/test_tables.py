@@ -208,6 +208,20 @@ def test_predict_fills_each_row_and_says_which_are_integrated():
     assert_allclose(tail["V > 1"][2], (third * stats.poisson.sf(1, np.exp(x / 2))).sum() / third.sum(), atol=1e-7)
 
 
+def test_regularized_variance_is_penalised_in_the_integrated_rows_too():
+    text, table, loglik = missing_covariate(np.random.default_rng(1), 80)
+    fit = bndsl.loads(text + "\nregularize v, weight = 0.5").learn(table, weight="n")
+    values = {name: float(fit.exact.parameters[name]) for name in fit.model.parameters}
+    slope = (loglik(**values | {"v": values["v"] + 1e-4}) - loglik(**values | {"v": values["v"] - 1e-4})) / 2e-4
+    assert_allclose(slope, -table["n"].sum() * 0.25 / values["v"] ** 2, rtol=1e-3)
+
+
+def test_missing_binomial_count_is_summed_up_to_its_trials():
+    model, k = bndsl.loads("hidden K\nK ~ Binomial(60, 0.05)\nY ~ N(K, 0.25)"), np.arange(61)
+    logs = stats.binom.logpmf(k, 60, 0.05) + stats.norm.logpdf([[2], [70]], k, 0.5)
+    assert_allclose(model.score({"Y": [2, 70]}).loglik, logsumexp(logs, axis=1).sum())
+
+
 def test_number_of_trials_is_at_least_the_count():
     model = bndsl.loads("hidden N\nN ~ Poisson(2)\nK ~ Binomial(N, 0.3)")
     assert_allclose(model.score({"K": [0, 3, 40]}).loglik, stats.poisson.logpmf([0, 3, 40], 0.6).sum())
