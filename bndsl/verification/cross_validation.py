@@ -21,6 +21,7 @@ from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl.verification.score import check as check_score
 from bndsl.verification.series.passes import MOST_WORK, total_work
+from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
@@ -32,6 +33,7 @@ from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.series.inference import SeriesInference
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
+from bndsl_compiler.sampling.static.likelihood import row_logliks
 from bndsl_compiler.sampling.summation.conditionals import perturbed
 from bndsl_compiler.sampling.summation.inference import Posterior, in_batches
 from bndsl_compiler.sampling.summation.query import Query
@@ -91,7 +93,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
             raise
         target = None  # the log likelihood can be integrated where the predictions cannot
         for key in ("accuracy", "log_loss", "rmse"):
-            answer[key].unchecked(str(cause))
+            answer[key].unchecked(f"NumPyro cannot recompute the predictions: {cause}")
         _compare(comparison := Comparison(partial(totals, None)), answer, network, None, rows.total_weight)
     if comparison.faults and analyses and all(map(_is_rounded_throughout, analyses)):
         nearby = [_totals(network, rows, own, held_out, analyses, target, None) for own in _unrounded(analyses)]
@@ -233,7 +235,13 @@ def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target
     columns = {name: cells for name, cells in rows.columns.items() if name != target.name}
     if target.component is not None:
         columns[target.name] = np.where(np.c_[: len(truth)] == target.component, np.nan, truth)
-    logliks, predicted = _by_row(network, parameters, replace(rows, columns=columns), target)
+    try:
+        logliks, predicted = _by_row(network, parameters, replace(rows, columns=columns), target)
+    except Unchecked:
+        roles = {case.distribution.role for cases in network.nodes.values() for case in cases}
+        if network.dynamic or LIKELIHOOD not in roles or not network.variables[target.name].discrete:
+            raise
+        logliks, predicted = _by_quadrature(network, parameters, rows, target.name)
     observed, possible = ~is_missing(truth[own]), logliks > -np.inf
     if not network.variables[target.name].discrete:
         zeros = np.zeros(rows.count)
@@ -243,6 +251,16 @@ def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target
     right, best_other = (np.where(possible & flags, predicted, 0).max(axis=0) for flags in (is_true, ~is_true))
     hits = right > best_other + _TIE, (right > 0) & (right >= best_other - _TIE)
     return np.array([observed, *hits, np.where(observed, -np.log(right), 0)])
+
+
+def _by_quadrature(network: Network, parameters: Parameters, rows: Rows, name: str) -> tuple[Floats, Floats]:
+    """Like `_by_row` for a discrete target, from the likelihood of each row with each of its states."""
+    size = network.variables[name].size
+    copies = rows.take(np.tile(np.arange(rows.count), size))
+    copies = replace(copies, columns={**copies.columns, name: np.repeat(np.arange(size), rows.count)})
+    joint = row_logliks(network, parameters, copies).reshape(size, -1)
+    logliks = np.logaddexp.reduce(joint)
+    return logliks, np.exp(joint - logliks)
 
 
 def _by_row(network: Network, parameters: Parameters, rows: Rows, target: Target | None) -> tuple[Floats, Floats]:

@@ -16,6 +16,7 @@ from bndsl.verification.learning.rounded import at_nearby_maximum
 from bndsl.verification.loglik import is_sampled
 from bndsl.verification.record import Status, Verdict
 from bndsl_compiler.ir.expressions import with_sources
+from bndsl_compiler.ir.network import Operation
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, entry_label
 
 _ROUNDING = 1e-9  # this and the others are relative
@@ -23,6 +24,7 @@ _TOLERANCE, _BY_MONTE_CARLO, _ON_FEWER_ROWS = 0.01, 0.05, 0.15
 _WIDEST = 1.25  # the ratio of the ends of a range that is still a check
 _CORNERS = 16
 _SIDES = {"lower": -ndtri(0.975), "upper": ndtri(0.975)}
+_DERIVED_KINDS = {"exp": Kind.POSITIVE, "logistic": Kind.PROBABILITY}  # by the outermost function
 _UNSETTLED = "NumPyro's Hessian does not settle this standard error"
 
 
@@ -82,11 +84,14 @@ def _faults(analysis: FitAnalysis, maximum: FitAnalysis, errors: Answer, interva
 
 def _wald_end(parameter: Parameter, value: Floats, error: Floats, z: float) -> Floats:
     """Move by `z` standard errors: of its log odds for a probability, and of its logarithm for a positive number."""
-    if parameter.formula is not None or parameter.kind is Kind.COEFFICIENT:
+    kind, formula = parameter.kind, parameter.formula
+    if formula is not None:
+        kind = _DERIVED_KINDS.get(formula.operator if isinstance(formula, Operation) else "", Kind.COEFFICIENT)
+    if kind is Kind.COEFFICIENT:
         return value + z * error
-    if parameter.kind.is_probability:
+    if kind.is_probability:
         return np.asarray(expit(logit(value) + z * error / (value * (1 - value))))
-    diagonal = np.eye(value.shape[-1], dtype=bool) if len(parameter.own_axes) == 2 else True
+    diagonal = np.eye(value.shape[-1], dtype=bool) if kind is Kind.VARIANCE and parameter.own_axes else True
     return np.where(diagonal, np.exp(np.log(value) + z * error / value), value + z * error)
 
 

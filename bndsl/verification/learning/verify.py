@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,10 +24,10 @@ from bndsl.verification.particles import check_by_particles
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict, worst
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters, entry_label
+from bndsl_compiler.ir.parameters import Flags, Parameters, entry_label
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
-from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
@@ -44,6 +44,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if fault := (
         wrong_count(answer["rows"], data.count)
         or _wrong_missing(network, data, answer["missing"])
+        or _wrong_censored(network, data, answer["censored"])
         or broken_constraint(network, given, fit.parameters)
     ):
         return Verdict(Status.DISAGREE, fault)
@@ -149,11 +150,7 @@ def _joined_json(verdicts: list[Verdict]) -> dict[str, Any]:
 
 def _wrong_missing(network: Network, data: Data, answer: Answer) -> str:
     """Count the missing cells of each column that has a value in some row, or that the answer names."""
-    count_in = partial(_missing_cells, network)
-    counts: Counter[str] = Counter()
-    for part in [count_in(data.source)] if isinstance(data.source, Rows) else data.source.map(count_in):
-        counts.update(part)
-    claimed = dict(answer.items())
+    counts, claimed = _totals(data, partial(_missing_cells, network)), dict(answer.items())
     faults = [wrong_count(part, counts[label]) for label, part in claimed.items()]
     faults += [
         f"`{answer.place}` leaves out `{label}`, which is missing in {count:,} of the rows"
@@ -161,6 +158,29 @@ def _wrong_missing(network: Network, data: Data, answer: Answer) -> str:
         if answer and label not in claimed and 0 < count < data.count
     ]
     return next(filter(None, faults), "")
+
+
+def _wrong_censored(network: Network, data: Data, answer: Answer) -> str:
+    counts = _totals(data, partial(_censored_cells, network)) if len(answer) else Counter()
+    return next(filter(None, (wrong_count(part, counts[name]) for name, part in answer.items())), "")
+
+
+def _totals(data: Data, count_in: Callable[[Rows], dict[str, int]]) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for part in [count_in(data.source)] if isinstance(data.source, Rows) else data.source.map(count_in):
+        counts.update(part)
+    return counts
+
+
+def _censored_cells(network: Network, rows: Rows) -> dict[str, int]:
+    """Count the rows in which each variable has a value, and one of its censoring conditions holds."""
+    flags: dict[str, Flags] = {}
+    for name in network.nodes.keys() & rows.columns.keys():
+        for condition in (one.condition for case in network.nodes[name] for one in case.distribution.censoring):
+            states = np.roll(rows.columns.get(condition.ref.name, MISSING_STATE), condition.ref.lag)
+            holds = np.isin(states, condition.states) & ~is_missing(rows.columns[name][0])
+            flags[name] = holds | flags.get(name, False)
+    return {name: int(own.sum()) for name, own in flags.items()}
 
 
 def _missing_cells(network: Network, rows: Rows) -> dict[str, int]:

@@ -24,6 +24,7 @@ dose ~ Uniform(0, top)
 smokes ~ Bernoulli(p)
 even := -a/c
 slowed := exp(h[b])·k + m
+odds := exp(c)
 """
 TABLE_KEYS = ("derived", "standard_errors", "intervals")
 
@@ -62,7 +63,7 @@ def test_every_number_agrees_until_one_in_the_table_is_changed(fit):
     entry, rng = fit.to_dict(), np.random.default_rng(0)
     verdict = checked(fit, entry)
     assert (verdict.status, verdict.unchecked) == (Status.AGREE, ())
-    numbers = [path for path in paths(entry) if path[0] in (*TABLE_KEYS, "loglik")]
+    numbers = [path for path in paths(entry) if path[0] in (*TABLE_KEYS, "loglik", "censored")]
     assert len(numbers) > 40
     for path in numbers:
         assert checked(fit, mutated(entry, path, rng)).status is Status.DISAGREE, path
@@ -121,6 +122,15 @@ def test_a_binding_order_agrees_unless_parting_the_values_gains():
     assert (verdict.status, verdict.unchecked) == (Status.AGREE, ())
     pooled = with_values(fit, mu=lambda mu: np.full(3, table["y"].mean()))
     assert "a step that parts equal values" in checked(fit, pooled | {"posterior": None}).reason
+
+
+def test_predictions_with_a_missing_covariate_are_checked():
+    text = "x ~ N(m, 1)\ny ~ Bernoulli(logistic(b·x))\nm = 0.5\nb = 2"
+    score = bndsl.loads(text).score({"x": [0.3, None, -1.0, None, 2.0], "y": [1, 0, 0, 1, None]}, target="y")
+    entry = score.to_dict()
+    verdict = checked(score, entry)
+    assert (verdict.status, verdict.unchecked) == (Status.AGREE, ())
+    assert "`log_loss`" in checked(score, entry | {"log_loss": entry["log_loss"] + 1e-3}).reason
 
 
 def test_the_posterior_says_why_it_is_not_sampled():

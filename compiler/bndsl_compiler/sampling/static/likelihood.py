@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
@@ -14,17 +14,27 @@ from jax import Array
 
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
-from bndsl_compiler.sampling.static.factorisation import Missingness, censored_rows, factorise, observed_mask
+from bndsl_compiler.ir.transforms.hoist import hoist_numbers
+from bndsl_compiler.sampling.executables import compiled
+from bndsl_compiler.sampling.static.factorisation import (
+    FactorComponent,
+    Missingness,
+    censored_rows,
+    factorise,
+    observed_mask,
+)
 from bndsl_compiler.sampling.static.factors import FactorRow, LogFactor
 from bndsl_compiler.sampling.static.integrands import with_dimensions
 from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, POINT_MASS, Arrays, Summand
+from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS
+from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, POINT_MASS, Arrays, Summand
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_NODES = 250  # compiling takes time in proportion
 _MOST_WORK, _MOST_ROW_WORK = 1e9, 1000  # a table may exceed one of these
+_ROWS_WORK = 2**15  # of a chunk, when each row is wanted
 _BYTES_PER_CELL = 50  # with what the gradient keeps
 
 _Table = tuple[tuple[str, ...], Array]  # a scope, and logarithms of shape (*scope, rows)
@@ -70,8 +80,7 @@ def _summands(
     count, packed = pack(packers, parts, split=split)
     summands = []
     for component, chunks in zip(components, packed, strict=True):
-        factors = tuple(LogFactor.of(network, parameters, factor) for factor in component.factors)
-        evaluate = _ComponentLikelihood(factors, {name: network.variables[name].size for name in component.order})
+        evaluate = _ComponentLikelihood.of(network, parameters, component)
         has_latent = len(component.factors) > 1 or component.factors[0].has_latent
         integrates = any(factor.integrated for factor in component.factors)
         work, read = chunks.work, component.parameters
@@ -79,6 +88,27 @@ def _summands(
     if sum(summand.chunk_work * summand.count for summand in summands) > max(_MOST_WORK, _MOST_ROW_WORK * count):
         raise Unchecked(f"NumPyro would take too long to sum out the missing values of {count:,} rows")
     return summands
+
+
+def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> Floats:
+    """Return each row's own log likelihood."""
+    network, parameters = hoist_numbers(network, parameters)
+    cells, found = Missingness.of(network, [rows]), np.zeros(1 + rows.count)
+    numbered = replace(rows, weights=np.arange(1.0, len(found)))  # packing keeps each weight, and gives padding 0
+    for component in factorise(network, cells, lambda spec: with_dimensions(network, spec, [rows])):
+        packer = Packer(network, component, cells)
+        if len(component.nodes) > _MOST_NODES or packer.cost.of(1, rows.count) > _MOST_WORK:
+            raise Unchecked(f"NumPyro would take too long to integrate over the missing values of {rows.count:,} rows")
+        values = {name: np.asarray(parameters[name], float) for name in component.parameters}
+        values[GRID_SHIFT] = np.zeros(MOST_DIMENSIONS)
+        by_row = compiled(_by_weight, _ComponentLikelihood.of(network, parameters, component))
+        for chunk in packer.chunks(packer.table(numbered), *packer.shape(_ROWS_WORK)):
+            np.add.at(found, chunk.weights.astype(int), by_row(values, chunk))
+    return np.where(found < IMPOSSIBLE * 1e-10, -np.inf, found)[1:]
+
+
+def _by_weight(evaluate: _ComponentLikelihood, values: Arrays, chunk: PackedRows) -> Array:
+    return jax.grad(lambda weights: evaluate(values, {}, chunk._replace(weights=weights)))(chunk.weights)
 
 
 def _weighted_rows(rows: Rows) -> Rows:
@@ -91,6 +121,11 @@ class _ComponentLikelihood:
 
     factors: tuple[LogFactor, ...]
     sizes: dict[str, int]  # of the variables to sum out, in the order of elimination
+
+    @staticmethod
+    def of(network: Network, parameters: Parameters, component: FactorComponent) -> _ComponentLikelihood:
+        factors = tuple(LogFactor.of(network, parameters, factor) for factor in component.factors)
+        return _ComponentLikelihood(factors, {name: network.variables[name].size for name in component.order})
 
     def __call__(self, values: Arrays, penalties: Arrays, chunk: PackedRows) -> Array:
         sizes = self.sizes

@@ -115,7 +115,7 @@ class Packer:
             self._widest = math.prod(variables[name].size + (name in varying) for name in seen)
 
     def table(self, rows: Rows) -> WeightedRows:
-        """Return the component's part of the rows, compressed."""
+        """Return the component's part of the rows."""
         network = self.network
         has_evidence = rows_with_evidence(network, rows) if self._penalised else {}
         keys = [np.zeros((0, rows.count), np.int32), *(rows.columns[name] for name in self._states)]
@@ -128,7 +128,7 @@ class Packer:
         if not used.all():  # a row that observes no node adds 0, but a table needs one
             kept = np.flatnonzero(used) if used.any() else [0]
             table = WeightedRows(table.keys[:, kept], cells[:, kept], weights[kept])
-        return self.compressed(table)
+        return table
 
     def compressed(self, table: WeightedRows) -> WeightedRows:
         """Return fewer rows with the same log likelihood, where there are such."""
@@ -196,7 +196,7 @@ def pack(packers: Sequence[Packer], parts: Callable[[], Iterator[Rows]], *, spli
     for rows in filter(lambda rows: rows.count, parts()):
         count += rows.count
         for packer in packers:
-            table = packer.table(rows)
+            table = packer.compressed(packer.table(rows))
             if earlier := kept.pop(packer, None):
                 table = packer.compressed(WeightedRows._make(map(np.hstack, zip(earlier, table, strict=True))))
             if packer in streamed or (split and table.cells.size + table.keys.size > _MOST_KEPT // len(packers)):
@@ -208,7 +208,12 @@ def pack(packers: Sequence[Packer], parts: Callable[[], Iterator[Rows]], *, spli
         if packer in streamed:
             shape = packer.shape(_CHUNK_WORK[-1])
             return Chunks(
-                lambda: (c for rows in parts() if rows.count for c in packer.chunks(packer.table(rows), *shape)),
+                lambda: (
+                    chunk
+                    for rows in parts()
+                    if rows.count
+                    for chunk in packer.chunks(packer.compressed(packer.table(rows)), *shape)
+                ),
                 streamed[packer],
                 packer.cost.of(*shape),
             )
