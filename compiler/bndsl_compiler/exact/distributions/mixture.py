@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -73,10 +73,6 @@ class FamilyMixture:
     @classmethod
     def of_family(cls, name: str, weights: Floats, eta: Eta) -> FamilyMixture:
         return cls((Part(name, weights, eta),))
-
-    @classmethod
-    def joined(cls, mixtures: Iterable[FamilyMixture]) -> FamilyMixture:
-        return cls(tuple(part for mixture in mixtures for part in mixture.parts))
 
     @quietly
     def moments(self) -> Moments:
