@@ -161,5 +161,7 @@ price = [0, 4]
     ill = special.expit(np.array([-1, -3]) + 1.2)
     utilities = -10 * np.exp(0.6) * (1 - ill + ill * np.exp(1.5)) - [0, 4]
     assert_allclose(bndsl.loads(text).solve().expected_utility, utilities.max())
-    with pytest.raises(bndsl.Error, match=r"cannot be exact, since the .* reads `age`"):
-        bndsl.loads(text.replace("N(60, 0)", "N(60, 9)")).solve()
+    assert bndsl.loads(text).solve().method == "exact"
+    nearly = bndsl.loads(text.replace("N(60, 0)", "N(60, 1e-6)")).solve()
+    assert nearly.method == "adaptive quadrature"
+    assert_allclose(nearly.expected_utility, utilities.max())

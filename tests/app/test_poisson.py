@@ -154,13 +154,12 @@ def test_an_autoregression_is_recovered_from_its_own_samples():
     [
         ("input x\ny ~ Poisson(a + b·x)", "", "exp(a + b·x)"),
         ("X ~ N(0, 1)\ny ~ Poisson(X)", "", "exp("),
-        ("input x\ny ~ Poisson(r·exp(b·x))", "", "cannot be the rate"),
         ("y ~ Poisson(-2)", "", "negative"),
         ("y ~ Poisson(r)\nr = -1", "", "negative"),
         ("y ~ Poisson(r)\nprior r ~ N(0, 1)", "", "exp(log_r)"),
         ("y : real[2]\ny ~ Poisson(2)", "", "vector"),
         ("y : {a, b}\ny ~ Poisson(2)", "", "discrete"),
-        ("K ~ Bernoulli(0.5)\ny | K = 0 ~ N(0, 1)\ny | K = 1 ~ Poisson(2)", "", "one family"),
+        ("K ~ Bernoulli(0.5)\ny | K = 0 ~ N(0, 1)\ny | K = 1 ~ Poisson(2)", "", "all counts, or all continuous"),
         (MIXTURE + "query K | Y = 2.5", "", "`Y = 2.5` is impossible"),
         ("y ~ Poisson(0)\nK ~ Bernoulli(0.5)\nquery K | y = 1", "", "`y = 1` cannot happen"),
         ("y ~ Poisson(r)\nlearn", "y\n1\n-3\n", "d.csv:3"),
@@ -168,19 +167,59 @@ def test_an_autoregression_is_recovered_from_its_own_samples():
         ("input x\ny ~ Poisson(r·x)\nlearn", "x,y\n1,2\n0,4\n", "d.csv:3"),
         ("input g : {u, v}\ny ~ Poisson(exp(a[g]))\nlearn", "g,y\nu,2\nv,0\nv,0\n", "0 in every row"),
         ("input x\ny ~ Poisson(exp(b·x))\nb = 1\nquery y | x = 1000", "", "overflows"),
-        ("y ~ Poisson(r)\nz ~ N(b·y, 1)\nlearn", "y,z\n1,2\n,3\n", "`y`, which is Poisson and not observed"),
-        ("hidden y\ny ~ Poisson(r)\nz ~ N(b·y, 1)\nlearn", "z\n2\n3\n", "`y`, which is Poisson and not observed"),
-        ("x ~ N(m, 1)\ny ~ Poisson(exp(b·x))\nlearn", "x,y\n1,2\n,3\n", "Poisson of `x`"),
-        ("hidden x\nx[t] ~ N(0, 1)\ny[t] ~ Poisson(exp(x[t]))\nsmooth x", "y\n1\n2\n", "Poisson of `x`"),
         ("y[1] ~ Poisson(2)\ny[t] ~ Poisson(exp(0.1·y[t-1]))\nforecast y, horizon = 2", "y\n1\n", "not observed"),
         (MIXTURE + "rank Y for K", "", "`rank` has no entropy"),
-        ("decision D : {a, b}\nx ~ N([1, 2][D], 1)\ny ~ Poisson(exp(x))\nutility U = y\nsolve", "", "reads `x`"),
     ],
 )
 def test_what_cannot_be_answered_says_why(command, text, table, words):
     Path("d.csv").write_text(table)
     Path("m.bn").write_text('data "d.csv"\n' * bool(table) + text)
     assert words in command("run", "m.bn", "--engine", "exact", status=1)
+
+
+def test_a_parameter_may_multiply_the_link():
+    table = {"x": [0, 0, 1, 1], "y": [1, 3, 5, 7]}
+    found = bndsl.loads("input x\ny ~ Poisson(r·exp(b·x))").learn(table).model.parameters
+    assert_allclose([found["r"], found["b"]], [2, np.log(3)], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("text", "table"),
+    [
+        pytest.param("y ~ Poisson(2)\nz ~ N(y, 1)", {"y": [None], "z": [3]}, id="missing"),
+        pytest.param("hidden y\ny ~ Poisson(2)\nz ~ N(y, 1)", {"z": [3]}, id="hidden"),
+    ],
+)
+def test_an_unobserved_count_is_summed_out_of_its_child(text, table):
+    counts = np.arange(60)
+    assert_allclose(
+        bndsl.loads(text).score(table).loglik, np.log(stats.poisson(2).pmf(counts) @ stats.norm.pdf(3 - counts))
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "tolerance"),
+    [
+        pytest.param("x ~ N(0, 1)\ny ~ Poisson(exp(x))", 1e-6, id="static"),
+        pytest.param("hidden x\nx[t] ~ N(0, 1)\ny[t] ~ Poisson(exp(x[t]))", 0.02, id="series"),
+    ],
+)
+def test_an_unobserved_gaussian_is_integrated_out_of_a_count(text, tolerance):
+    expected = sum(
+        np.log(stats.norm.expect(lambda x, y=y: stats.poisson.pmf(y, np.exp(x)), lb=-9, ub=9)) for y in (1, 2)
+    )
+    assert bndsl.loads(text).score({"y": [1, 2]}).loglik == pytest.approx(expected, abs=tolerance)
+
+
+def test_the_utility_of_a_count_with_a_random_rate_is_a_lognormal_mean():
+    model = bndsl.loads("decision D : {a, b}\nx ~ N([1, 2][D], 1)\ny ~ Poisson(exp(x))\nutility U = y")
+    assert_allclose(model.solve().expected_utility, np.exp(2.5), rtol=1e-6)
+
+
+def test_a_comparison_of_a_count_is_exact(command):
+    Path("m.bn").write_text(MIXTURE + "B := Y > 0\nquery B")
+    assert json.loads(command("run", "m.bn", "--engine", "exact", "--json"))["steps"][0]["exact"]
+    assert_allclose(bndsl.load("m.bn").query("B").exact.marginals["B"][0], np.exp([-2, -9]) @ [0.3, 0.7])
 
 
 @pytest.mark.parametrize("step", ["query X", "query K | X = 2", "joint K, Y"])
@@ -193,7 +232,7 @@ def test_a_fitted_file_reads_back_and_other_formats_refuse(command):
     fit = bndsl.loads(REGRESSION + "w ~ Poisson(r[g]·(1 + years))").learn(regression_data() | {"w": np.arange(200) % 4})
     fit.model.save("fitted.bn")
     assert all(np.array_equal(bndsl.load("fitted.bn").parameters[name], fit.model.parameters[name]) for name in "abcr")
-    assert "Poisson(years·exp(-" in str(fit)
+    assert "Poisson(years·exp(a + b·x + c[g]))" in str(fit)
     Path("m.bn").write_text(MIXTURE + "query Y")
     assert "Poisson variables" in command("convert", "m.bn", "m.xdsl", status=1)
     assert "mixture of 2" in command("run", "m.bn", "--engine", "exact", "--report", "m.html")
@@ -320,9 +359,8 @@ def test_predict_integrates_the_rows_that_lack_a_continuous_parent(line, column,
             "so `a` would grow without bound",
         ),
         ("K ~ Poisson(2)\nY ~ N(K, 1)\nsensitivity K | Y = 1", "", "cannot be inferred exactly from an observed child"),
-        ("K ~ Poisson(2)\nY ~ N(K, 1)\nsensitivity Y", "", "a `query` step under `bndsl run`"),
+        ("K ~ Poisson(2)\nY ~ N(K, 1)\nsensitivity Y", "", "nor summed out of a queried one"),
         (MIXTURE + "map Y", "", "`Y` is a count"),
-        (MIXTURE + "B := Y > 0", "", "`Y` is a count"),
         ("input x\ny ~ Poisson(r·x)\nlearn", "x,y\n1,2\n0,4\n", "a rate of 0"),
         ("input x\ny ~ Poisson(2·x)\nscore", "x,y\n1,2\n0,4\n", "a rate of 0"),
         ("input x\ny[t] ~ Poisson(r·x[t])\nlearn", "x,y\n1,2\n0,4\n", "a rate of 0"),

@@ -83,7 +83,9 @@ def limid_of(network: Network, parameters: Parameters, also: Iterable[str] = ())
     decisions = {numbers[name]: union([[numbers[ref.name] for ref in refs]]) for name, refs in sees.items()}
     diagram = Limid(names, [network.variables[name].size for name in names], {}, decisions, ())
     builder = _Builder(network, parameters, diagram, numbers, Integrals(network, parameters, needed))
-    cpts = {numbers[name]: builder.cpt(name) for name in names if name not in sees}
+    # Later nodes need more integrals, so starting from the last refuses a hopeless diagram at once.
+    tables = [(numbers[name], builder.cpt(name)) for name in reversed(names) if name not in sees]
+    cpts = dict(reversed(tables))
     utilities, method = builder.utilities(terms), builder.approximate
     return replace(diagram, cpts=cpts, utilities=utilities, approximate=method, error=builder.error if method else None)
 

@@ -20,6 +20,7 @@ from bndsl_compiler.ir.ranges import Range
 Eta = Sequence[Floats]
 
 LARGEST_COUNT = 2.0**52  # above this, floats cannot hold every whole number
+_FEW_COUNTS = 256
 _STEP = 4e-3  # of a difference, in units of the distance over which the log density bends
 
 quietly = np.errstate(all="ignore")
@@ -219,6 +220,8 @@ def count_quantile(cdf: Callable[[Floats], Floats], level: Floats, mean: Floats,
     low = np.maximum(np.floor(mean - np.sqrt(variance / odds)), 0) - 1
     high = np.ceil(mean + np.sqrt(variance * odds))
     low, high = np.where(high < LARGEST_COUNT, (low, high), np.inf)
+    if np.ndim(mean) == 0 and (top := high.max(initial=0.0)) <= _FEW_COUNTS:  # then one call is quicker
+        return np.minimum(np.searchsorted(cdf(np.arange(top + 1)), level), high)
     while (unsettled := high - low > 1).any():
         middle = np.where(unsettled, np.floor((low + high) / 2), 0.0)
         reached = cdf(middle) >= level

@@ -37,6 +37,7 @@ class Part:
     def log_mass(self) -> Floats | float:
         return self.family.log_between(self.eta, *self.bounds) if self.bounds else 0.0
 
+    @cached_property
     def moments(self) -> tuple[Floats, Floats]:
         return truncated_moments(self.family, self.eta, *self.bounds) if self.bounds else self.family.moments(self.eta)
 
@@ -58,9 +59,11 @@ class Part:
         """Return the components of the only row that have any weight, with equal ones merged."""
         table = np.concatenate(np.broadcast_arrays(self.weights, *self.eta, *(self.bounds or ())), axis=1)
         table = table[table[:, 0] > 0]
-        cells, groups = np.unique(table[:, 1:], axis=0, return_inverse=True)
-        columns, size = tuple(cells.T[..., None]), len(self.eta)
-        weights = np.bincount(groups.ravel(), table[:, 0]).astype(float)[:, None]
+        table = table[np.lexsort(table.T[:0:-1])]
+        is_new = np.ones(len(table), dtype=bool)
+        is_new[1:] = (table[1:, 1:] != table[:-1, 1:]).any(axis=1)
+        columns, size = tuple(table[is_new, 1:].T[..., None]), len(self.eta)
+        weights = np.add.reduceat(table[:, :1], is_new.nonzero()[0])
         return Part(self.name, weights, columns[:size], (columns[size], columns[size + 1]) if self.bounds else None)
 
 
@@ -77,9 +80,8 @@ class FamilyMixture:
     @quietly
     def moments(self) -> Moments:
         """Return the mean (1, rows) and the variance (1, 1, rows), by the law of total variance."""
-        each = {part: part.moments() for part in self.parts}
-        mean = self._average(lambda part: each[part][0])
-        variance = self._average(lambda part: each[part][1] + (each[part][0] - mean) ** 2)
+        mean = self._average(lambda part: part.moments[0])
+        variance = self._average(lambda part: part.moments[1] + (part.moments[0] - mean) ** 2)
         return Moments(mean[None], np.where(np.isfinite(mean), variance, np.inf)[None, None])
 
     def probability(self, within: Range) -> Floats:
@@ -89,7 +91,7 @@ class FamilyMixture:
     @quietly
     def by_component(self, within: Range | None) -> Floats:
         """Return each component's mean, or its probability of a range. The parts must share out the same components."""
-        answers = (part.within(within) if within else part.moments()[0] for part in self.parts)
+        answers = (part.within(within) if within else part.moments[0] for part in self.parts)
         return np.asarray(sum(np.where(p.weights > 0, one, 0.0) for p, one in zip(self.parts, answers, strict=True)))
 
     def truncated(self, within: Range) -> FamilyMixture:
@@ -104,7 +106,9 @@ class FamilyMixture:
         moments, components = mixture.moments(), None
         families = [FAMILIES[part.name].word for part in mixture.parts for _ in part.weights]
         if len(families) <= MIXTURE_COMPONENTS:
-            table = np.concatenate([np.hstack(np.broadcast_arrays(p.weights, *p.moments())) for p in mixture.parts])
+            table = np.concatenate(
+                [np.concatenate(np.broadcast_arrays(p.weights, *p.moments), 1) for p in mixture.parts]
+            )
             order = np.argsort(-table[:, 0], kind="stable")
             weights, means, variances = table[order].T
             components = Components(

@@ -42,8 +42,10 @@ def case_eta(
     name, eta, unknown = case_family(case), [], np.zeros(1, dtype=bool)
     for number, argument in enumerate(case.distribution.arguments):
         multiplier = argument_multiplier(case, reader, needed, parameters, number)
-        value = (predictors or {}).get(number)
-        value = argument_value(scope, case, parameters, states, reader, needed, number) if value is None else value
+        if predictors and number in predictors:
+            value = predictors[number]
+        else:
+            value = argument_value(scope, case, parameters, states, reader, needed, number)
         if argument.link is Link.SOFTMAX or (name, number) == ("Ordinal", 1):
             eta.append(value * multiplier[:, None] if argument.scale != 1 or argument.factor is not None else value)
         else:

@@ -85,12 +85,9 @@ def linear_predictor(
 ) -> Floats:
     """Return the sum of an argument's terms, (*batch, size), with its continuous parents read from the rows."""
     network, argument = scope.network, case.distribution.arguments[number]
-    terms, size = (
-        argument.terms,
-        1 if scope.variable.discrete and argument.link is not Link.SOFTMAX else scope.variable.size,
-    )
-    columns = term_columns(network, terms)
-    total, weights = linear_terms(network, terms, size, columns, parameters, states, reader, needed)
+    size = 1 if scope.variable.discrete and argument.link is not Link.SOFTMAX else scope.variable.size
+    columns = term_columns(network, argument.terms)
+    total, weights = linear_terms(network, argument.terms, size, columns, parameters, states, reader, needed)
     for column, ref in enumerate(columns):
         total = total + weights[..., column] * reader.cells(ref)[:, None]
     return total

@@ -105,30 +105,37 @@ def numeric_mixture(
     A link that overflows is an error where it is `checked`.
     """
     shape = np.broadcast_shapes(weights.shape, (reader.count,))
-    y, numbers, parts = np.where(missing, np.nan, recorded(scope, reader)), case_numbers(scope, states), []
-    known = np.zeros(shape)
+    y, numbers = np.where(missing, np.nan, recorded(scope, reader)), case_numbers(scope, states)
+    is_recorded, known, parts = ~np.isnan(y), np.zeros(shape), []
 
     def flat(array: Floats) -> Floats:
-        return np.broadcast_to(array, shape).reshape(-1, reader.count)
+        return (array if np.shape(array) == shape else np.broadcast_to(array, shape)).reshape(-1, reader.count)
 
     for number, case in enumerate(scope.cases):
-        above, below = (flags & ~np.isnan(y) for flags in censored(case, states))
+        above, below = (flags & is_recorded for flags in censored(case, states))
         own, uncertain = weights * (numbers == number), missing | above | below
-        known += np.where(uncertain | np.isnan(y), 0.0, own)
+        known += np.where(is_recorded & ~uncertain, own, 0.0)
         if (needed := (own > 0) & uncertain).any():
             eta, name = case_eta(scope, case, parameters, states, reader, needed), case_family(case)
             require_moderate(scope.variable.name, name, eta, reader, needed & checked, case.span)
-            bounds = None
-            if isinstance(case.distribution, Binned):
-                low, high = NUMERIC[name].bounds(eta, case.distribution.bins[0])
-                bounds = flat(low), flat(high)
-            elif (above | below).any():
-                bounds = flat(np.where(above, NUMERIC[name].before(eta, y), -np.inf)), flat(np.where(below, y, np.inf))
-            parts.append(Part(name, flat(own * uncertain), [*map(flat, eta)], bounds))
-    if known.any() or not parts:
+            bounds = _truncation(case, eta, y, above, below)
+            parts.append(
+                Part(name, flat(own * uncertain), [*map(flat, eta)], bounds and (flat(bounds[0]), flat(bounds[1])))
+            )
+    if known.any() or not parts:  # a recorded value is a Gaussian with no variance
         parts.append(Part("Normal", flat(known), (y[None], np.full((1, 1), -np.inf))))
     mixture, within = FamilyMixture(tuple(parts)), reader.rows.ranges.get((scope.variable.name, 0))
     return mixture.truncated(within) if within else mixture
+
+
+def _truncation(case: Case, eta: Eta, y: Floats, above: Flags, below: Flags) -> tuple[Floats, Floats] | None:
+    """Return the bounds, low < Y ≤ high, that the case's bin or its censoring sets, if there are any."""
+    family = NUMERIC[case_family(case)]
+    if isinstance(case.distribution, Binned):
+        return family.bounds(eta, case.distribution.bins[0])
+    if case.distribution.censoring and (above | below).any():
+        return np.where(above, family.before(eta, y), -np.inf), np.where(below, y, np.inf)
+    return None
 
 
 def sample_numeric(scope: NodeScope, parameters: Parameters, states: States, reader: Reader, uniform: Floats) -> Floats:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact import node_scope
-from bndsl_compiler.exact.node_scope import NodeScope, node_scope_of
+from bndsl_compiler.exact.node_scope import NodeScope, States, node_scope_of
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.equations import possible
 from bndsl_compiler.exact.static.junction_tree import Scope
@@ -72,11 +72,15 @@ def factor_tables(factors: Sequence[DiscreteFactor], parameters: Parameters, rea
 
 def likelihood_table(factor: DiscreteFactor, parameters: Parameters, reader: Reader) -> LogTable:
     """Return a likelihood node's log probabilities or densities, with the shape (*scope, rows)."""
-    family, states, filled, needed = _likelihood_inputs(factor, reader)
+    family, rows = factor.source, reader.rows
+    assert isinstance(family, NodeScope)
+    name = family.variable.name
+    if not family.variable.discrete and name not in rows.columns and (name, 0) not in rows.ranges:
+        return LogTable(np.zeros((*(family.network.variables[parent].size for parent in factor.scope), 1)))
+    states, filled, needed = _likelihood_inputs(factor, family, reader)
     if family.variable.discrete:
-        return LogTable(
-            _over_scope(factor, family, states, node_scope.log_table(family, parameters, states, filled, needed))
-        )
+        logs = node_scope.log_table(family, parameters, states, filled, needed)
+        return LogTable(_over_scope(factor, family, states, logs))
     if not needed.any():
         return LogTable(_over_scope(factor, family, states, np.zeros(1)))
     logs = _over_scope(factor, family, states, node_scope.log_likelihood(family, parameters, states, filled, needed))
@@ -86,8 +90,8 @@ def likelihood_table(factor: DiscreteFactor, parameters: Parameters, reader: Rea
 
 def require_moderate_links(factor: DiscreteFactor, parameters: Parameters, reader: Reader, where: Flags) -> None:
     """Raise an error if a likelihood node's link overflows in one of these rows."""
-    family, states, filled, needed = _likelihood_inputs(factor, reader)
-    if not family.variable.discrete:
+    if isinstance(family := factor.source, NodeScope) and not family.variable.discrete:
+        states, filled, needed = _likelihood_inputs(factor, family, reader)
         node_scope.require_moderate_arguments(family, parameters, states, filled, needed & where)
 
 
@@ -123,7 +127,7 @@ def filled_parents(family: NodeScope, reader: Reader) -> Reader:
     rows = reader.rows
     cells = {ref.name: rows.columns[ref.name] for ref in family.continuous}
     filled = {name: np.nan_to_num(column) for name, column in cells.items() if np.isnan(column).any()}
-    return replace(reader, rows=replace(rows, columns={**rows.columns, **filled}))
+    return replace(reader, rows=replace(rows, columns={**rows.columns, **filled})) if filled else reader
 
 
 @lru_cache(maxsize=256)
@@ -142,10 +146,9 @@ def _by_row(factor: DiscreteFactor, table: Floats, rows: Rows) -> Floats:
     return table.reshape(*free, -1).take(cells, axis=-1)
 
 
-def _likelihood_inputs(factor: DiscreteFactor, reader: Reader) -> tuple[NodeScope, dict[Ref, Ints], Reader, Flags]:
-    """Return a likelihood node, its states, a reader of its parents, and where its numbers matter."""
-    family, rows = factor.source, reader.rows
-    assert isinstance(family, NodeScope)
+def _likelihood_inputs(factor: DiscreteFactor, family: NodeScope, reader: Reader) -> tuple[States, Reader, Flags]:
+    """Return a likelihood node's states, a reader of its parents, and where its numbers matter."""
+    rows = reader.rows
     states = scope_states(factor.axes, factor.scope, family.network, rows)
     needed = possible({ref: states[ref] for ref in family.discrete}, rows)
     if family.variable.discrete:
@@ -153,7 +156,7 @@ def _likelihood_inputs(factor: DiscreteFactor, reader: Reader) -> tuple[NodeScop
             needed = needed & ~np.isnan(reader.cells(ref))
     elif (family.variable.name, 0) not in rows.ranges:
         needed = needed & ~np.isnan(node_scope.recorded(family, reader))
-    return family, states, filled_parents(family, reader), needed
+    return states, filled_parents(family, reader), needed
 
 
 def _over_scope(factor: DiscreteFactor, family: NodeScope, states: Mapping[Ref, Ints], table: Floats) -> Floats:

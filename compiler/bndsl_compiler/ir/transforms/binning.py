@@ -31,7 +31,7 @@ class Binned(Distribution):
 def resolved(network: Network, question: Question) -> tuple[Network, Evidence]:
     """Return the network and the evidence that are `settled`, with bins wherever those are exact."""
     network, evidence = settled(network, question.evidence)
-    if not _comparisons(network):
+    if not network.non_gaussian or not _comparisons(network):
         return network, evidence
     targets = {target.name for target in question.targets}
     informed = ancestors(network, [item.name for item in evidence])
@@ -91,7 +91,7 @@ def with_bins(network: Network, name: str, truncated: bool, also: Range) -> tupl
 def _comparisons(network: Network) -> Mapping[str, Mapping[str, Range]]:
     """Return, for each variable that is not Gaussian, the nodes that compare it alone with constants."""
     found: dict[str, dict[str, Range]] = {}
-    for name, (case, *others) in network.nodes.items() if network.non_gaussian else ():
+    for name, (case, *others) in network.nodes.items():
         if (within := case.distribution.range) and not others and len(terms := case_terms(case)) == 1:
             parent = terms[0].parent
             if parent and parent.name in network.non_gaussian and terms[0] == Term(parent=parent):

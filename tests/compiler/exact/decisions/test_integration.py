@@ -86,5 +86,5 @@ def test_a_comparison_of_a_lifetime_is_exact():
 def test_too_many_integrals_are_refused():
     tests = "".join(f"T{i} ~ Bernoulli(logistic(x))\nutility U{i} = c[T{i}, D]\n" for i in range(15))
     model = bndsl.loads(f"x ~ N(0, 1)\ndecision D : {{a, b}}\n{tests}c = [[0, 1], [1, 0]]")
-    with pytest.raises(bndsl.Error, match="takes 8,192 integrals"):
+    with pytest.raises(bndsl.Error, match="takes 16,384 integrals"):
         model.solve()
