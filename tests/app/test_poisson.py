@@ -167,7 +167,6 @@ def test_an_autoregression_is_recovered_from_its_own_samples():
         ("input x\ny ~ Poisson(r·x)\nlearn", "x,y\n1,2\n0,4\n", "d.csv:3"),
         ("input g : {u, v}\ny ~ Poisson(exp(a[g]))\nlearn", "g,y\nu,2\nv,0\nv,0\n", "0 in every row"),
         ("input x\ny ~ Poisson(exp(b·x))\nb = 1\nquery y | x = 1000", "", "overflows"),
-        ("y[1] ~ Poisson(2)\ny[t] ~ Poisson(exp(0.1·y[t-1]))\nforecast y, horizon = 2", "y\n1\n", "not observed"),
         (MIXTURE + "rank Y for K", "", "`rank` has no entropy"),
     ],
 )
@@ -200,7 +199,7 @@ def test_an_unobserved_count_is_summed_out_of_its_child(text, table):
 @pytest.mark.parametrize(
     ("text", "tolerance"),
     [
-        pytest.param("x ~ N(0, 1)\ny ~ Poisson(exp(x))", 1e-6, id="static"),
+        pytest.param("hidden x\nx ~ N(0, 1)\ny ~ Poisson(exp(x))", 1e-6, id="static"),
         pytest.param("hidden x\nx[t] ~ N(0, 1)\ny[t] ~ Poisson(exp(x[t]))", 0.02, id="series"),
     ],
 )
@@ -209,6 +208,13 @@ def test_an_unobserved_gaussian_is_integrated_out_of_a_count(text, tolerance):
         np.log(stats.norm.expect(lambda x, y=y: stats.poisson.pmf(y, np.exp(x)), lb=-9, ub=9)) for y in (1, 2)
     )
     assert bndsl.loads(text).score({"y": [1, 2]}).loglik == pytest.approx(expected, abs=tolerance)
+
+
+def test_a_forecast_sums_over_the_counts_before_it():
+    model = bndsl.loads("y[1] ~ Poisson(2)\ny[t] ~ Poisson(exp(0.1·y[t-1]))")
+    first = np.exp(0.1)
+    found = model.forecast({"y": [1]}, "y", horizon=2)["y"].mean
+    assert_allclose(found, [first, np.exp(first * np.expm1(0.1))], atol=0.005)
 
 
 def test_the_utility_of_a_count_with_a_random_rate_is_a_lognormal_mean():
@@ -347,11 +353,6 @@ def test_predict_integrates_the_rows_that_lack_a_continuous_parent(line, column,
 @pytest.mark.parametrize(
     ("text", "table", "words"),
     [
-        (
-            "y[1] ~ Poisson(2)\ny[t] ~ Poisson(exp(0.1·y[t-1]))\nforecast y, horizon = 2",
-            "y\n1\n",
-            "Only one step ahead",
-        ),
         (MIXTURE + "query Y = 0", "", "`Y <= 0`"),
         (
             "input x\ninput g : {u, v}\ny ~ Poisson(exp(a[g] + b·x))\nprior b ~ N(0, 100)\nlearn",

@@ -17,7 +17,8 @@ from bndsl_compiler.ir.transforms.binning import resolved
 
 def why_not_exact(network: Network, question: Question, joint: bool = False) -> NotExact | None:
     """Return the error that inference would raise for an unobserved value that it cannot integrate out."""
-    if _is_conditional_gaussian(network) and Within not in map(type, question.evidence):
+    stacks_families = joint and network.non_gaussian
+    if _is_linear_in_numbers(network) and not stacks_families and Within not in map(type, question.evidence):
         return None
     network, evidence = resolved(network, question)
     row, pattern = evidence_row(evidence)
@@ -37,6 +38,11 @@ def _plans(network: Network, pattern: ObservationPattern, targets: tuple[Target,
 
 
 @lru_cache(maxsize=16)
-def _is_conditional_gaussian(network: Network) -> bool:
-    """Return whether the network has only tables and linear Gaussians, so that every question has an exact answer."""
-    return all(case.distribution.role is not LIKELIHOOD for cases in network.nodes.values() for case in cases)
+def _is_linear_in_numbers(network: Network) -> bool:
+    """Return whether only linear Gaussians read numbers, and they only Gaussians, so that every marginal is exact."""
+    for name, cases in network.nodes.items():
+        numbers = [parent for parent in network.parents[name] if not network.variables[parent].discrete]
+        is_likelihood = any(case.distribution.role is LIKELIHOOD for case in cases)
+        if any(is_likelihood or parent in network.non_gaussian for parent in numbers):
+            return False
+    return True

@@ -163,6 +163,9 @@ def _over_scope(factor: DiscreteFactor, family: NodeScope, states: Mapping[Ref, 
     """Return a node's table at its own states, in the whole shape of the factor's scope."""
     if (own := states.get(Ref(family.variable.name))) is not None:
         table = table[(None,) * (own.ndim + 1 - table.ndim)]
-        table = np.take_along_axis(table, own[..., None], axis=-1)[..., 0]
+        if family.variable.name in factor.scope:  # then it comes last, and its states need only change places
+            table = table[..., 0, :, :].swapaxes(-1, -2)
+        else:
+            table = np.take_along_axis(table, own[..., None], axis=-1)[..., 0]
     shape = tuple([family.network.variables[name].size for name in factor.scope])
     return table if table.shape[:-1] == shape else np.broadcast_to(table, (*shape, table.shape[-1]))
