@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from bndsl_compiler.exact.learning.m_step.design import by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum
 from bndsl_compiler.exact.learning.m_step.scales import LIMITING_FAMILIES, at_limit
 from bndsl_compiler.exact.learning.m_step.tables import free_states, pseudo_counts
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, Link
 from bndsl_compiler.ir.network import Network, case_parameters, case_terms
 from bndsl_compiler.ir.notes import WHOLE, Note
@@ -23,6 +24,7 @@ _OUTCOMES = {
     "fitted to all rows": "fitted them to all rows",
     "left as given": "left them as given",
 }
+_EMPTY = 1e-7  # a share of the rows; EM takes it towards 0 without arriving
 _TABLES = (Kind.PROBABILITIES, Kind.PROBABILITY)
 
 
@@ -51,6 +53,23 @@ def incomplete_only(network: Network, complete_cases: Maximum, maximum: Maximum)
         if weak.any() and not _index_flags(parameter, uninformed | ~learned_entries(parameter)).all():
             text = f"Only rows with missing values inform {listing(_cells(parameter, weak))}."
             yield Note(text, {name: _index_flags(parameter, weak)})
+
+
+def empty_states(network: Network, statistics: Statistics, hidden: Collection[str]) -> Iterator[Note]:
+    """Note the states of hidden variables whose learned probability is 0 at the maximum."""
+    for name, variable in network.variables.items():
+        keys = [(name, number) for number in range(len(network.nodes[name]))] if name in hidden else []
+        if variable.auxiliary or not keys or not all(key in statistics.counts for key in keys):
+            continue
+        totals = sum(statistics.counts[key].reshape(-1, variable.size).sum(axis=0) for key in keys)
+        empty = np.flatnonzero(totals < _EMPTY * np.sum(totals))
+        tables = dict.fromkeys(case.distribution.table.parameter for case in network.nodes[name])
+        if len(empty) and all(network.parameters[table].free.all() for table in tables):
+            states = listing([f"{name} = {(variable.states or ())[state]}" for state in empty])
+            yield Note(
+                f"The maximum gives {states} a probability of 0, on the boundary: the data is fitted best without it.",
+                dict.fromkeys(tables, WHOLE),
+            )
 
 
 def open_signs(variable: str, children: Mapping[str, str]) -> Note:

@@ -11,6 +11,7 @@ from bndsl_compiler.exact.learning.m_step.glm import GLMRegression
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum, Problem
 from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.scales import LIMITING_FAMILIES
+from bndsl_compiler.exact.learning.m_step.univariate import UnivariateRegression
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, is_bounded
 from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, Support
 from bndsl_compiler.ir.network import Network, Ref, Term, case_parameters, input_refs
@@ -33,7 +34,12 @@ def cell_name(parameter: Parameter, cell: int) -> str:
 
 
 def check_determined(network: Network, problem: Problem, maximum: Maximum) -> None:
-    """Refuse collinear parents."""
+    """Refuse collinear parents, and outcomes that are too few to settle a likelihood node."""
+    for (node, _), part in problem.parts.items():
+        if isinstance(part, UnivariateRegression) and (maximum.diverging.keys() | maximum.undetermined) & set(
+            part.design.names
+        ):
+            _check_outcomes(network, node, part, maximum)
     if not maximum.undetermined or _lacks_anchor(network, problem, maximum):
         return
     for (node, _), part in problem.parts.items():
@@ -110,9 +116,6 @@ def separation(network: Network, names: Sequence[str]) -> Error:
     hint = f"Give it a value, and keep that with `clamp {names[-1]}`."
     if coefficients:
         hint = f"A prior keeps a coefficient finite: `prior {coefficients[-1]} ~ N(0, 100)`."
-    if any(network.parameters[name].ordered for name in names):
-        ending += ", or two cuts would meet"
-        hint = f"Take any state that no row shows out of the declaration. {hint}"
     return error(
         f"{cause_of_divergence(network, names)}, so {listing(names)} {ending}", network.parameters[names[0]].span, hint
     )
@@ -142,6 +145,37 @@ def no_rows(network: Network, names: Sequence[str]) -> Error:
     message = f"too few rows show {listing(_users(network, names))} to learn {listing(names)}"
     hint = f"Add rows that do, or give a value: `{names[0]} = …`."
     return error(message, network.parameters[names[0]].span, hint)
+
+
+def _check_outcomes(network: Network, node: str, part: UnivariateRegression, maximum: Maximum) -> None:
+    """Refuse a case whose every row is censored, or whose cuts have a state between them that no row shows."""
+    case, variable = part.design.layout.case, network.variables[node]
+    if (sides := {batch.side for batch in part.batches()}) in ({1}, {-1}):
+        bounds = "a lower bound" if 1 in sides else "an upper bound"
+        hint = "Is the condition reversed? It must hold in the rows where the value was not seen."
+        raise error(
+            f"every row of `{node}` is censored, and so only {bounds}: the likelihood has no maximum", case.span, hint
+        )
+    if (
+        case.distribution.family != "Ordinal"
+        or (cuts := case.distribution.arguments[1]).parameter not in maximum.diverging
+    ):
+        return
+    parameter = network.parameters[cuts.parameter]
+    places = part.design.places(() if parameter.tied else cuts.indexes)
+    shown = np.zeros((places.max() + 1, variable.size), dtype=bool)
+    for batch in part.batches():
+        shown[places[batch.places, None], batch.response[:, 0].astype(int)] = True
+    for cell in np.flatnonzero(shown.any(axis=1) & ~shown.all(axis=1)):
+        absent = [state for state, seen in zip(variable.states or (), shown[cell], strict=True) if not seen]
+        message = (
+            f"no row of `{node}` is {listing(absent, 'or')}, so `{cell_name(parameter, int(cell))}` has no maximum"
+        )
+        sharing = f", or share the cuts with `tied {parameter.name}`" if len(shown) > 1 else ""
+        hint = (
+            f"Leave {'that state' if len(absent) == 1 else 'those states'} out of the declaration of `{node}`{sharing}."
+        )
+        raise error(message, parameter.span, hint)
 
 
 def _users(network: Network, names: Sequence[str]) -> list[str]:

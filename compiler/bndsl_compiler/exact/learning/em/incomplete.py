@@ -58,6 +58,8 @@ def from_incomplete_rows(
             marked = _marked(objective, pruned, maximum)
             if _keeps_likelihood(objective, pruned, marked, 1e-8):
                 informed, maximum, fit = pruned, marked, replace(fit, loglik=math.nan)
+    if fit.converged:
+        caveats += notes.empty_states(network, informed, hidden - continuous)
     indexes = {ref.name for layout in learned_layouts(network).values() for ref in layout.case.distribution.indexes}
     if indexes - hidden:
         caveats += notes.incomplete_only(network, _marked(objective, source.available(network), maximum), maximum)
