@@ -22,6 +22,7 @@ from bndsl.engines.choice import ENGINES
 from bndsl.engines.protocol import QuestionKind, SeriesKind
 from bndsl.formats.reading import read_model
 from bndsl.render.terminal import printable
+from bndsl.steps.asking import ask
 from bndsl.steps.caveats import Caveats, relevant_notes
 from bndsl.steps.query import Posterior, query
 from bndsl_compiler.check import python_values, questions, steps
@@ -306,7 +307,7 @@ class Model(ModelState):
         from bndsl.steps.joint import JointPosterior
 
         return _answered(
-            JointPosterior.ask(self, self._question("joint", targets, evidence, do), ENGINES["both"]), seed
+            ask(JointPosterior, self, self._question("joint", targets, evidence, do), ENGINES["both"]), seed
         )
 
     def map(
@@ -325,7 +326,7 @@ class Model(ModelState):
         """
         from bndsl.steps.map import MostProbable
 
-        return _answered(MostProbable.ask(self, self._question("map", targets, evidence, do), ENGINES["both"]), seed)
+        return _answered(ask(MostProbable, self, self._question("map", targets, evidence, do), ENGINES["both"]), seed)
 
     def sample(
         self,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from bndsl.data.datasets import DataSource
 from bndsl.engines.choice import ENGINES
 from bndsl.runner.state import RunState
+from bndsl.steps.asking import ask
 from bndsl.steps.result import Result
 from bndsl_compiler.ir import steps as ir
 
@@ -107,14 +108,14 @@ def _query(step: ir.QueryStep, state: RunState) -> Result:
 def _joint(step: ir.QueryStep, state: RunState) -> Result:
     from bndsl.steps.joint import JointPosterior
 
-    return JointPosterior.ask(state.model, step.question, ENGINES[state.engine])
+    return ask(JointPosterior, state.model, step.question, ENGINES[state.engine])
 
 
 @_register("map")
 def _map(step: ir.QueryStep, state: RunState) -> Result:
     from bndsl.steps.map import MostProbable
 
-    return MostProbable.ask(state.model, step.question, ENGINES[state.engine])
+    return ask(MostProbable, state.model, step.question, ENGINES[state.engine])
 
 
 @_register("filter", "smooth", reads="table")

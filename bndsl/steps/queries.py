@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
 from bndsl.core.state import ModelState, prepared
-from bndsl.engines.choice import DETERMINISTIC, NOT_RUN, choose
-from bndsl.engines.protocol import Engine, QuestionKind, Task
+from bndsl.engines.protocol import QuestionKind
 from bndsl.render.arviz import LabelledDraws
 from bndsl.render.blocks import Block, notes
 from bndsl.render.numbers import number
-from bndsl.steps.caveats import Caveats
-from bndsl.steps.result import Result, strict_json
+from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import EVIDENCE, Verdict
 from bndsl_compiler.ir.network import Network
@@ -60,29 +57,6 @@ class QuestionResult(Result):
     exact: Any
     method: str
     has_chains = True
-
-    @classmethod
-    def ask(cls, model: ModelState, question: Question, engines: Sequence[Engine] = DETERMINISTIC) -> Any:
-        """Answer the question with the first engine that accepts it. If that is the sampler, return `Sampled`."""
-        network, parameters = prepared(model, question)
-        plan = choose(network, Task(cls.kind, question), engines)
-        exact, method = plan.run(parameters)
-        if exact is None:
-            from bndsl.steps.sampled import Sampled
-
-            why = ""
-            if plan.refusal:
-                why = f"Left to the sampler: {plan.refusal.error.diagnostics[0].message}."
-                why += " `--engine both` runs it." * (method == NOT_RUN)
-            sampled = Sampled(cls.kind, model, network, question, None, method, why)
-            return sampled.noted(Caveats(model, question))
-        result = cls(cls.kind, model, network, question, exact, method)
-        return result.noted(Caveats(model, question, answer=partial(cls._numbers, question=question)))
-
-    @classmethod
-    def _numbers(cls, model: ModelState, question: Question) -> Any:
-        entry = cls.ask(model, question).entry()
-        return strict_json(entry["exact"] or entry["approximate"])
 
     def _entry(self, answer: Mapping[str, Any]) -> dict[str, Any]:
         return {"log_evidence": self.log_evidence, **answer_entry(answer, self.method, self.exact)}

@@ -13,6 +13,7 @@ from bndsl.render.blocks import Block, notes
 from bndsl.render.distributions import marginal_blocks, marginal_panels
 from bndsl.render.marginals import Categorical, Continuous, Distribution, TailProbability, user_marginals
 from bndsl.render.plots.panel import Panel
+from bndsl.steps.asking import ask
 from bndsl.steps.queries import QuestionResult, sampled_values
 from bndsl.steps.result import as_columns
 from bndsl.verification.problem import Problem
@@ -34,7 +35,7 @@ def query(
     engines: Sequence[Engine] = DETERMINISTIC,
 ) -> Any:
     """Return the `Posterior`, with credible intervals at the level `interval`; or `Sampled`, if MCMC must answer."""
-    result = Posterior.ask(model, question, engines)
+    result = ask(Posterior, model, question, engines)
     if isinstance(result, Posterior):
         result.ignores_data = model.network.dynamic and any(isinstance(s, DataStep) for s in model.program.steps)
         if interval is not None:
