@@ -24,7 +24,7 @@ from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.results import Moments, RowMarginals
-from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.transforms.censoring import uncensored
 
 TABLE_NODES = 1e7  # for all the rows of a table together, unless that leaves too few for each
@@ -159,8 +159,11 @@ def _completed(
     effort: Effort,
 ) -> RowMarginals:
     """Average the marginals of the completed rows."""
-    done = completion(network, parameters, rows, names, effort)
-    each = row_marginals(done.network, parameters, replace(done.rows, weights=done.weights), targets, effort.inner())
+    if comparison := _open_comparison(network, rows, targets, names):
+        inner, done = effort, _both_outcomes(network, parameters, rows, comparison, effort)
+    else:
+        inner, done = effort.inner(), completion(network, parameters, rows, names, effort)
+    each = row_marginals(done.network, parameters, replace(done.rows, weights=done.weights), targets, inner)
 
     def average(values: Floats) -> Floats:
         sums = [
@@ -178,6 +181,33 @@ def _completed(
             found[label] = average(marginal)
     error = math.hypot(_total_error(rows, done.errors), each.error or 0.0)
     return RowMarginals(found, done.logliks, cruder(done.method, each.approximate), error=error)
+
+
+def _open_comparison(network: Network, rows: Rows, targets: Sequence[Target], names: Sequence[str]) -> str | None:
+    """Return an unobserved comparison of several numbers, such as `Load > Strength`, on which a target depends.
+
+    A rule adapts to the likelihood alone, so it would step over that jump.
+    """
+    above, links = ancestors(network, [target.name for target in targets]), nonlinear_links(network)
+    for child in (child for name in names for child in links.get((name, 0), ()) if child in above):
+        compares = any(case.distribution.range for case in network.nodes[child])
+        several = sum(child in children for children in links.values()) > 1
+        if compares and several and np.any(rows.columns.get(child, MISSING_STATE) == MISSING_STATE):
+            return child
+    return None
+
+
+def _both_outcomes(network: Network, parameters: Parameters, rows: Rows, name: str, effort: Effort) -> Completion:
+    """Complete each row with the outcomes of a comparison that it allows."""
+    cells = rows.columns.get(name, np.full(rows.count, MISSING_STATE))
+    states, owners = np.nonzero((cells == MISSING_STATE) | (cells == np.arange(2)[:, None]))
+    both = replace(rows, weights=None).take(owners)
+    both = replace(both, columns={**both.columns, name: states})
+    found = row_marginals(network, parameters, both, (), effort)
+    kept, totals = np.flatnonzero(found.logliks > -np.inf), np.full(rows.count, -np.inf)
+    np.logaddexp.at(totals, owners, found.logliks)
+    weights = np.exp(found.logliks[kept] - totals[owners[kept]])
+    return Completion(network, both.take(kept), owners[kept], weights, totals, np.zeros(rows.count), found.approximate)
 
 
 def _total_error(rows: Rows, errors: Floats) -> float:

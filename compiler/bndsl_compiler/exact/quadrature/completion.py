@@ -19,6 +19,7 @@ from bndsl_compiler.exact.node_scope import (
     case_eta,
     case_numbers,
     linear_gaussian,
+    linear_terms,
     node_scope_of,
     sample_numeric,
 )
@@ -32,7 +33,7 @@ from bndsl_compiler.exact.static.equations import possible
 from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Distribution, Network
+from bndsl_compiler.ir.network import Distribution, Network, Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 
@@ -60,6 +61,7 @@ class _Outline(NamedTuple):
     quantiles: Floats  # (levels, configurations of its discrete parents, rows); NaN for an impossible configuration
     low: Floats  # with `high`, the ends of its support, narrowed by censoring or a range
     high: Floats
+    thresholds: Floats  # (any, rows): where a comparison that reads it changes
 
     def span(self, level: int) -> tuple[Floats, Floats]:
         return np.fmin.reduce(self.quantiles[level]), np.fmax.reduce(self.quantiles[-1 - level])
@@ -159,10 +161,11 @@ def _integrated(
         return (logs + log_joint(owners, x)).reshape(len(z), -1) - log_normal(z)
 
     # Where a discrete parent is missing, each of its states may give a peak of its own.
-    marks = np.full((count, size, max(outline.quantiles.shape[1] for outline in outlines)), np.nan)
+    marks = np.full((count, size, max(len(one.quantiles[3]) + len(one.thresholds) for one in outlines)), np.nan)
     for axis, outline in enumerate(outlines):
-        medians = 2 * np.arcsinh((outline.unbounded(outline.quantiles[3]) - centre[axis]) / scale[axis] / 2)
-        marks[:, axis, : len(medians)] = np.where(np.isfinite(outline.quantiles[3]).sum(axis=0) > 1, medians, np.nan).T
+        medians = np.where(np.isfinite(outline.quantiles[3]).sum(axis=0) > 1, outline.quantiles[3], np.nan)
+        places = outline.unbounded(np.vstack([medians, outline.thresholds]))
+        marks[:, axis, : len(places)] = 2 * np.arcsinh((places - centre[axis]) / scale[axis] / 2).T
     factor = Factor(log_ratio, np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1)), marks)
     if size == 1:  # it may jump at the edge of a child's support, and panels need the fewest passes of the engine
         factor = factor._replace(
@@ -209,10 +212,32 @@ def _outlines(network: Network, parameters: Parameters, rows: Rows, names: Seque
                 support = np.zeros(1), _most_trials(node, parameters, reader, allowed)
             elif not settled:
                 support = np.full(1, -np.inf), np.full(1, np.inf)
-            found[name] = _Outline(quantiles, *_ends(network, rows, name, *support))
+            found[name] = _Outline(
+                quantiles, *_ends(network, rows, name, *support), _thresholds(network, parameters, rows, name)
+            )
         values = middle if cells is None else np.where(np.isnan(cells), middle, cells)
         filled = replace(filled, columns={**filled.columns, name: values})
     return [found[name] for name in names]
+
+
+def _thresholds(network: Network, parameters: Parameters, rows: Rows, name: str) -> Floats:
+    """Return the values at which a comparison of the variable changes. They are NaN where it lacks another number."""
+    found, reader = [np.empty((0, rows.count))], Reader(rows)
+    for child in nonlinear_links(network).get((name, 0), ()):
+        node = node_scope_of(network, child)
+        for one in (case.distribution for case in node.cases):
+            if one.range and {ref.name for ref in node.continuous} <= {name, *rows.columns}:
+                rest, weights = linear_terms(
+                    network, one.terms, 1, node.continuous, parameters, node.grid(), reader, False
+                )
+                slopes = {ref: weights[..., 0, i] for i, ref in enumerate(node.continuous)}
+                slope = slopes.pop(Ref(name, component=0))
+                rest = sum((weight * reader.cells(ref) for ref, weight in slopes.items()), rest[..., 0])
+                for end in (one.range.low, one.range.high):
+                    found.append(
+                        np.broadcast_to((end - rest) / slope, (*node.shape, rows.count)).reshape(-1, rows.count)
+                    )
+    return np.vstack(found)
 
 
 def _most_trials(node: NodeScope, parameters: Parameters, reader: Reader, allowed: Flags) -> Floats:

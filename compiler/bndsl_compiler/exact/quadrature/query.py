@@ -28,7 +28,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import Curve, Explanation, Joint, Marginal, Marginals, Moments
-from bndsl_compiler.ir.transforms.censoring import settled
+from bndsl_compiler.ir.transforms.binning import resolved
 from bndsl_grammar.diagnostics import Diagnostic, error
 
 _LARGEST_ERROR = 0.02  # beyond which the error estimate of importance sampling cannot be trusted either
@@ -39,7 +39,7 @@ def can_integrate(network: Network, question: Question, joint: bool = False) -> 
     """Return whether the question needs integration over Gaussians, and over nothing else."""
     if not why_not_exact(network, question, joint):
         return False
-    network, evidence = settled(network, question.evidence)
+    network, evidence = resolved(network, question)
     row, names = row_of(evidence), [target.name for target in question.targets]
     gaps = find_gaps(network, row, names)
     stacked = joint and not (network.non_gaussian.keys() - row.columns.keys()).isdisjoint(names)
@@ -91,7 +91,7 @@ class _Asked:
     """A question, and what its runs have found of the evidence, the method and the error."""
 
     def __init__(self, network: Network, parameters: Parameters, question: Question) -> None:
-        self.network, self.evidence = settled(network, question.evidence)
+        self.network, self.evidence = resolved(network, question)
         self.parameters, self.row = parameters, row_of(self.evidence)
         self.pattern = pattern_of_rows(self.network, replace(self.row, ranges={}))
         self.log_total, self.method, self.error = math.nan, "", _LEAST_ERROR

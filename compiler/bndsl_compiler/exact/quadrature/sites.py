@@ -25,6 +25,7 @@ from bndsl_compiler.ir.network import Case, Ref
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.transforms.binning import Binned
 
 _EVERYWHERE = (-np.inf, np.inf)
 _LIKELY = 4.75  # standard deviations, beyond which lies a probability of 1e-6
@@ -194,7 +195,9 @@ class SiteCase:
     def _marks(self, size: int) -> tuple[Floats, ...]:
         """Return the `marks` and the `bounds` of the factor, for the few families that have any."""
         distribution, own = self.case.distribution, self._own
-        if not (distribution.range or distribution.family in ("StudentT", "Uniform")):
+        if isinstance(distribution, Binned) or not (
+            distribution.range or distribution.family in ("StudentT", "Uniform")
+        ):
             return ()
         marks, bounds = np.full((len(own), size, 2), np.nan), np.tile(_EVERYWHERE, (len(own), size, 1))
         if within := distribution.range:

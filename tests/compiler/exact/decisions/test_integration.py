@@ -88,3 +88,15 @@ def test_too_many_integrals_are_refused():
     model = bndsl.loads(f"x ~ N(0, 1)\ndecision D : {{a, b}}\n{tests}c = [[0, 1], [1, 0]]")
     with pytest.raises(bndsl.Error, match="takes 16,384 integrals"):
         model.solve()
+
+
+def test_a_load_that_exceeds_a_strength():
+    solution = bndsl.loads("""
+        Load ~ Gamma(shape = 3, rate = 1)
+        Strength ~ Gamma(shape = 2, rate = 1)
+        Fails := Load > Strength
+        decision D : {a, b}
+        utility U = c[Fails]
+        c = [0, 1]
+    """).solve()
+    assert_allclose(solution.expected_utility, stats.beta(3, 2).sf(0.5), rtol=1e-6)

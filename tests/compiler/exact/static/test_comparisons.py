@@ -56,3 +56,22 @@ def test_a_comparison_of_a_censored_time_with_a_covariate():
     assert_allclose(found.exact.marginals["Survived"][1], peer.sf(365) / peer.sf(200))
     with pytest.raises(bndsl.Error, match="impossible"):
         model.query("time", {"age": 60, "time": "> 400", "Survived": "no"})
+
+
+@pytest.mark.parametrize("threshold", ["365", "year\nyear = 365"])
+def test_predict_integrates_up_to_the_threshold(threshold):
+    model = bndsl.loads(f"""
+        input alive : {{no, yes}}
+        time ~ Weibull(shape = 1.4, scale = 500) censored if alive = yes
+        Survived := time > {threshold}
+    """)
+    with pytest.warns(UserWarning, match="quadrature"):
+        table = model.predict({"time": [None, 200, 200], "alive": ["no", "yes", "no"]}, "Survived")
+    peer = stats.weibull_min(1.4, scale=500)
+    assert_allclose(table["Survived=yes"], [peer.sf(365), peer.sf(365) / peer.sf(200), 0], rtol=1e-6)
+
+
+def test_a_comparison_below_an_unobserved_gaussian():
+    model = bndsl.loads("x ~ N(0, 1)\ntime ~ Uniform(0, 500 + 10·x)\nSurvived := time > 365")
+    expected = stats.norm.expect(lambda x: 1 - 365 / (500 + 10 * x), lb=-9, ub=9)
+    assert_allclose(model.query("x", {"Survived": "yes"}).log_evidence, np.log(expected), rtol=1e-6)
