@@ -21,7 +21,7 @@ class Quadrature:
     def plan(self, network: Network, task: Task) -> Plan | Refusal:
         from bndsl_compiler.exact.quadrature import api
 
-        if network.dynamic or not api.can_integrate(network, task.question, joint=task.kind == "joint"):
-            return Refusal(error("quadrature integrates only over the Gaussians of a static or unrolled network"))
+        if network.dynamic or not api.can_integrate(network, task.question, joint=task.kind != "query"):
+            return Refusal(error("quadrature cannot answer this question"))
         infer = {"query": api.marginals, "joint": api.joint, "map": api.most_probable}[task.kind]
         return Plan(QUADRATURE, lambda parameters, _: infer(network, parameters, task.question))

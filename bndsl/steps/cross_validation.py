@@ -41,6 +41,7 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
     """
     network, rows = model.network, data.gathered("folds or a target")
     assigned = None if folds is None else Folds(rows, network.dynamic, folds, seed)
+    censored = bool(target and np.logical_or(*censored_rows(network, target.name, rows)).any())
     sums, fits, parts = np.zeros(5), [], []
     for fit, held_out in _splits(model, rows, assigned, seed):
         fits.append(fit)
@@ -52,17 +53,17 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
         logliks = parts[-1].logliks
         counts, loglik = weights > 0, held_out.weighted_sum(logliks)
         errors = np.zeros((3, held_out.count))
-        if target:
+        if target and not censored:  # a bound says nothing of the error in a prediction
             parts.append(row_posteriors(network, parameters, without_targets(held_out, [target]), [target]))
             errors = _errors(parts[-1].marginals[target.label], held_out, target)
         sums += [loglik, float(np.ceil(weights)[np.isneginf(logliks)].sum()), *(errors[:, counts] @ weights[counts])]
     loglik, impossible, scored, hits, loss = sums.tolist()
     metrics = {"loglik": loglik}
-    if target and not scored:
+    if target and not scored and not censored:
         raise error(f"no row has a value of `{target.label}` to score against")
     if target and network.variables[target.name].discrete:
         metrics |= {"accuracy": hits / scored, "log_loss": loss / scored}
-    elif target:
+    elif target and not censored:
         metrics["rmse"] = math.sqrt(loss / scored)
     count, row_folds = (assigned.count, assigned.row_folds) if assigned else (None, None)
     step = ScoreStep(count if folds is None or isinstance(folds, Integral) else tuple(folds), target)
@@ -79,7 +80,7 @@ class Validation(Result):
         loglik: The log likelihood, summed over the held-out rows.
         accuracy: For a discrete target, the fraction of rows whose most probable state is correct.
         log_loss: For a discrete target, the mean negative log probability of the correct state.
-        rmse: For a continuous target, the root mean squared error.
+        rmse: For a continuous target, the root mean squared error; or None if some of its values are censored.
         folds: The number of folds, or None.
         row_folds: The fold of each row, counted from 0; or None if weights split a row among folds.
     """
@@ -151,7 +152,10 @@ class Validation(Result):
         )
         whole_column = "The target was predicted from the other columns alone, with none of its own earlier steps."
         series = [whole_column] * (len(self.metrics) > 1 and self.asked.model.network.dynamic)
-        return blocks + notes([f"{self.data.summary}, {how}.", *series, *self.data.notes])
+        step = self.asked.step
+        no_error = "The target has censored values, so it has no RMSE. The log likelihood allows for them."
+        censored = [no_error] * (isinstance(step, ScoreStep) and step.target is not None and len(self.metrics) == 1)
+        return blocks + notes([f"{self.data.summary}, {how}.", *series, *censored, *self.data.notes])
 
     def columns(self) -> Mapping[str, Any]:
         return {key: [value] for key, value in self.metrics.items()}

@@ -28,6 +28,7 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.transforms.censoring import uncensored
 
 TABLE_NODES = 1e7  # for all the rows of a table together, unless that leaves too few for each
+_OUTERMOST = 1e-9  # the weight of a completed row
 
 
 def row_logliks(network: Network, parameters: Parameters, rows: Rows, effort: Effort | None = None) -> Floats:
@@ -172,14 +173,18 @@ def _completed(
         ]
         return np.reshape(sums, (*values.shape[:-1], rows.count)).astype(float)
 
-    found: dict[str, Floats | Moments] = {}
+    found, errors = dict[str, Floats | Moments](), done.errors
     for label, marginal in each.marginals.items():
         if isinstance(marginal, Moments):
             centred = marginal.mean - (mean := average(marginal.mean))[:, done.owners]
-            found[label] = Moments(mean, average(marginal.cov + centred * centred[:, None]))
+            squares = marginal.cov + centred * centred[:, None]
+            found[label] = Moments(mean, cov := average(squares))
+            with np.errstate(invalid="ignore"):  # what the last nodes add to a variance shows what is lost beyond them
+                outer = np.diagonal(average(np.where(done.weights < _OUTERMOST, squares, 0.0)) / cov)
+            errors = np.fmax(errors, np.fmax.reduce(outer, axis=1))
         else:
             found[label] = average(marginal)
-    error = math.hypot(_total_error(rows, done.errors), each.error or 0.0)
+    error = math.hypot(_total_error(rows, errors), each.error or 0.0)
     return RowMarginals(found, done.logliks, cruder(done.method, each.approximate), error=error)
 
 

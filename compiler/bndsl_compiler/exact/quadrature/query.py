@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bndsl_compiler.exact.quadrature.batch import range_probability, target_sets
+from bndsl_compiler.exact.quadrature.batch import range_probability, row_marginals, target_sets
 from bndsl_compiler.exact.quadrature.curves import IntegratedCurve, sampled_curve, smoothed
 from bndsl_compiler.exact.quadrature.gaps import find_gaps
 from bndsl_compiler.exact.quadrature.inference import Integration
@@ -20,13 +20,13 @@ from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.exact.static.exactness import why_not_exact
 from bndsl_compiler.exact.static.junction_tree import Scope
 from bndsl_compiler.exact.static.mixtures import whole_mixture
-from bndsl_compiler.exact.static.observation_pattern import pattern_of_rows, row_of
+from bndsl_compiler.exact.static.observation_pattern import Column, pattern_of_rows, row_of
 from bndsl_compiler.exact.static.plan import JointQuery, joint_query, marginal_query
 from bndsl_compiler.exact.static.relevance import has_evidence
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.questions import Question
+from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.results import Curve, Explanation, Joint, Marginal, Marginals, Moments
 from bndsl_compiler.ir.transforms.binning import resolved
 from bndsl_grammar.diagnostics import Diagnostic, error
@@ -36,21 +36,27 @@ _LEAST_ERROR = 1e-12  # for the nodes that are dropped, and for rounding
 
 
 def can_integrate(network: Network, question: Question, joint: bool = False) -> bool:
-    """Return whether the question needs integration over Gaussians, and over nothing else."""
+    """Return whether the question has no closed form, and needs no MCMC. With `joint`, its targets come together.
+
+    An unobserved number that is not Gaussian is left to MCMC if it has an observed descendant. A single target may
+    be below two of them, of which one is continuous.
+    """
     if not why_not_exact(network, question, joint):
         return False
     network, evidence = resolved(network, question)
     row, names = row_of(evidence), [target.name for target in question.targets]
-    gaps = find_gaps(network, row, names)
-    stacked = joint and not (network.non_gaussian.keys() - row.columns.keys()).isdisjoint(names)
-    return bool(gaps.gaussian[0]) and not gaps.other and not stacked
+    if joint:
+        gaps, stacked = find_gaps(network, row, names), (network.non_gaussian.keys() - row.columns.keys()) & set(names)
+        return bool(gaps.gaussian[0]) and not gaps.other and not stacked
+    each = ([network.variables[n].is_count for n in find_gaps(network, row, [name]).other] for name in names)
+    return not find_gaps(network, row).other and all(len(own) < 3 and own.count(False) < 2 for own in each)
 
 
 def marginals(network: Network, parameters: Parameters, question: Question) -> Marginals:
     if not can_integrate(network, question):
         return query.marginals(network, parameters, question)
     asked, found = _Asked(network, parameters, question), dict[str, Marginal]()
-    whole = [target for target in question.targets if not target.range]
+    whole = [t for t in question.targets if not t.range and not find_gaps(asked.network, asked.row, [t.name]).other]
     for place, targets in enumerate(target_sets(asked.network, asked.pattern, whole)):
         queries = [marginal_query(asked.network, asked.pattern, target) for target in targets]
         run = _Run(asked, queries, [target.name for target in targets], Effort().with_target() if place else Effort())
@@ -62,6 +68,8 @@ def marginals(network: Network, parameters: Parameters, question: Question) -> M
             )
             found[target.label] = float(probs[0])
             asked.note(share.approximate, share.error or 0.0)
+        elif target.label not in found:
+            found[target.label] = asked.by_completion(target)
     return Marginals({target.label: found[target.label] for target in question.targets}, *asked.summary)
 
 
@@ -77,7 +85,7 @@ def joint(network: Network, parameters: Parameters, question: Question) -> Joint
 
 
 def most_probable(network: Network, parameters: Parameters, question: Question) -> Explanation:
-    if not can_integrate(network, question):
+    if not can_integrate(network, question, joint=True):
         return query.most_probable(network, parameters, question)
     asked, names = _Asked(network, parameters, question), tuple(target.name for target in question.targets)
     run = _Run(asked, [], names, Effort(), maximised=names)
@@ -101,6 +109,25 @@ class _Asked:
         if not estimate < _LARGEST_ERROR:
             hint = "Only `query`, `joint` and `map` can use the sampler."
             raise NotExact(Diagnostic(f"there is no exact answer, and {method} is too imprecise here", hint=hint))
+
+    def by_completion(self, target: Target) -> Marginal:
+        """Answer a target below unobserved numbers that are not Gaussian. Each state gets an integral of its own."""
+        variable, rows = self.network.variables[target.name], self.row
+        if variable.discrete:
+            rows = rows.take(np.zeros(variable.size, dtype=int))
+            rows = replace(rows, columns={**rows.columns, target.name: np.arange(variable.size)})
+        found = row_marginals(self.network, self.parameters, rows, [] if variable.discrete else [target])
+        self.note(found.approximate, found.error or 0.0)
+        if not isinstance(moments := found.marginals.get(target.label), Moments):
+            return np.exp(found.logliks - np.logaddexp.reduce(found.logliks))
+        return self.with_curves(moments, joint_query(self.network, [target]).columns)
+
+    def with_curves(self, moments: Moments, columns: Sequence[Column]) -> Moments:
+        """Return the moments of the only row, with each component's distribution."""
+        mean, cov, given = moments.mean[..., 0], moments.cov[..., 0], (self.network, self.parameters, self.row)
+        each = zip(columns, mean, np.diag(cov), strict=True)
+        curves = (IntegratedCurve(*given, column, self.log_total, m, v, self.error) for column, m, v in each)
+        return Moments(mean, cov, curves=tuple(curves))
 
     @property
     def summary(self) -> tuple[float, str, float | None]:
@@ -141,7 +168,6 @@ class _Run:
         if wanted.columns and not self.inference.plan.informing[number]:
             return whole_mixture(self.inference.mixture(number, self.beliefs))
         found = self.inference.moments(number, self.beliefs)
-        mean, cov = found.mean[..., 0], found.cov[..., 0]
         columns, informing = wanted.columns or [(wanted.count_node, 0)], self.inference.plan.informing[number]
         if wanted.count_node and self.inference.group_of(wanted.count_node)[1].method == LAPLACE:
             curves: list[Curve] = [sampled_curve(*self.inference.site_by_node(number, self.beliefs)[:2])]
@@ -150,7 +176,5 @@ class _Run:
             each = zip(means.T, variances.T, map(asked.row.ranges.get, columns), strict=True)
             curves = [sampled_curve(weights, smoothed(weights, *one)) for one in each]
         else:
-            given = asked.network, asked.parameters, asked.row
-            own = zip(columns, mean, np.diag(cov), strict=True)
-            curves = [IntegratedCurve(*given, column, asked.log_total, m, v, asked.error) for column, m, v in own]
-        return Moments(mean, cov, curves=tuple(curves))
+            return asked.with_curves(found, columns)
+        return Moments(found.mean[..., 0], found.cov[..., 0], curves=tuple(curves))
