@@ -23,6 +23,7 @@ from bndsl.steps.score import Score, approximation_of
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.learning.api import learn
+from bndsl_compiler.exact.quadrature.gaps import censored_rows
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target

@@ -18,16 +18,17 @@ from bndsl.steps.series import marginal_columns
 from bndsl_compiler.check.python_values import targets_from_names
 from bndsl_compiler.exact.quadrature.gaps import find_gaps, nonlinear_links
 from bndsl_compiler.exact.quadrature.methods import cruder
+from bndsl_compiler.exact.sequences import joined_marginals
 from bndsl_compiler.exact.static.conflicts import row_problem
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.notes import Note
-from bndsl_compiler.ir.parameters import Flags, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import RowMarginals
+from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.censoring import censoring_of
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import Error, error, listing
 
 Names = str | Sequence[str] | None
 
@@ -115,8 +116,8 @@ class Predictor:
         names = [target.name for target in self.targets]
         integrated = np.ones(rows.count, bool) if network.dynamic else find_gaps(network, rows, names).rows
         for row in np.flatnonzero(impossible).tolist():
-            diagnosed = self.impossible < _MAX_DIAGNOSED and not integrated[row]
-            cause = diagnosed and row_problem(network, self.parameters, rows, row)
+            diagnosed = self.impossible < _MAX_DIAGNOSED and not network.dynamic
+            cause = diagnosed and self._cause(rows, row, integrated[row])
             problems[row] = cause or "impossible under the model, or too far out to resolve"
             self.impossible += 1
         columns["problem"] = problems
@@ -124,6 +125,14 @@ class Predictor:
             self.approximate = cruder(self.approximate, found.approximate)
             columns["approximate"] = [found.approximate or None if flag else None for flag in integrated.tolist()]
         return columns
+
+    def _cause(self, rows: Rows, row: int, integrated: bool) -> str:
+        """Say why a row of a static network has no answer, if that can be found."""
+        try:
+            row_posteriors(self.network, self.parameters, rows.take(slice(row, row + 1)), self.targets)
+        except Error as failure:
+            return failure.diagnostics[0].message
+        return "" if integrated else row_problem(self.network, self.parameters, rows, row)
 
     @property
     def notes(self) -> list[str]:
@@ -150,7 +159,41 @@ def _posteriors(
 ) -> RowMarginals:
     rows = without_targets(rows, withheld)
     with steady_sums(rows.count):
-        return row_posteriors(network, parameters, rows, targets)
+        try:
+            return row_posteriors(network, parameters, rows, targets)
+        except Error as failure:
+            if network.dynamic or not _is_overflow(failure):
+                raise
+    return _around_overflows(network, parameters, targets, rows)
+
+
+def _around_overflows(network: Network, parameters: Parameters, targets: Sequence[Target], rows: Rows) -> RowMarginals:
+    """Halve the table until each row in which a link overflows stands alone, and mark those like impossible ones."""
+    parts, pending, overflows = [], [rows], 0
+    while pending:
+        some = pending.pop()
+        try:
+            parts.append(row_posteriors(network, parameters, some, targets))
+        except Error as failure:
+            overflows += some.count == 1
+            if not _is_overflow(failure) or overflows > _MAX_DIAGNOSED:  # so many are a fault of the model
+                raise
+            if some.count == 1:
+                parts.append(RowMarginals({t.label: _no_answer(network, t) for t in targets}, np.full(1, -np.inf)))
+            else:
+                pending += [some.take(slice(some.count // 2, None)), some.take(slice(some.count // 2))]
+    return joined_marginals(parts)
+
+
+def _is_overflow(failure: Error) -> bool:
+    return "overflows" in failure.diagnostics[0].message
+
+
+def _no_answer(network: Network, target: Target) -> Floats | Moments:
+    size = network.variables[target.name].size if target.component is None else 1
+    if network.variables[target.name].discrete or target.range:
+        return np.full(1 if target.range else (size, 1), np.nan)
+    return Moments(np.full((size, 1), np.nan), np.full((size, size, 1), np.nan))
 
 
 def without_targets(rows: Rows, targets: Sequence[Target]) -> Rows:

@@ -102,7 +102,7 @@ def relevant_rows(network: Network, rows: Rows, queried: Collection[str]) -> dic
 def censored_rows(network: Network, name: str, rows: Rows) -> tuple[Flags, Flags]:
     """Flag the rows whose recorded value is known to be a lower bound, and those in which it is an upper one."""
     above = below = np.zeros(rows.count, dtype=bool)
-    if name in rows.columns and any(case.distribution.censoring for case in network.nodes[name]):
+    if name in rows.columns and censoring_of(network, name):
         node, unknown = node_scope_of(network, name), np.full(rows.count, MISSING_STATE)
         states = {ref: rows.columns.get(ref.name, unknown) for ref in node.discrete}
         for number, case in enumerate(node.cases):

@@ -7,7 +7,9 @@ from scipy import integrate, stats
 from scipy.special import expit, log_expit, log_ndtr, log_softmax, logsumexp, ndtr
 
 import bndsl
+from bndsl_compiler.exact.quadrature.api import marginals
 from bndsl_compiler.exact.quadrature.methods import LAPLACE, QUADRATURE
+from bndsl_compiler.exact.static.errors import NotExact
 
 BINARY = "Y : {no, yes}\n"
 
@@ -278,6 +280,26 @@ def test_count_series_by_importance_sampling_matches_a_filter_on_a_grid():
     found, last = [answer.log_evidence, answer["X[10]"].mean], answer["X[10]"]
     assert_allclose(found, [np.log(belief.sum()), belief @ x / belief.sum()], atol=4 * answer.exact.error)
     assert_allclose(last.quantile(0.975), np.interp(0.975, belief.cumsum() / belief.sum(), x + 0.025), atol=0.01)
+
+
+def test_targets_below_a_count_and_a_skewed_number():
+    lines = (
+        "K ~ Poisson(3)\nV ~ Poisson(exp(0.2·K))\nG ~ Gamma(shape = 2, mean = 1)\nY ~ Bernoulli(logistic(40·G - 30))"
+    )
+    answer, k = bndsl.loads(BINARY + lines).query(["K", "V", "V > 2", "Y"]), np.arange(40)
+    mean, square = (np.exp(3 * np.expm1(0.2 * order)) for order in (1, 2))
+    tail = stats.poisson.pmf(k, 3) @ stats.poisson.sf(2, np.exp(0.2 * k))
+    ill = np.exp(by_quad(lambda g: stats.gamma.logpdf(g, 2, scale=0.5) + log_expit(40 * g - 30), 0, 15, [0.75])[0])
+    found = answer["K"].mean, answer["V"].mean, answer["V"].cov, answer["V > 2"].prob, answer["Y"].probs["yes"]
+    assert answer.method == QUADRATURE
+    assert_allclose(found, [3, mean, mean + square - mean**2, tail, ill], rtol=1e-6)
+    assert_allclose(answer["V"].cdf(2), 1 - tail, rtol=1e-6)
+
+
+def test_variance_that_lies_beyond_the_nodes_is_not_integrated():
+    model = bndsl.loads("G ~ Exponential(mean = 1)\nV ~ Poisson(exp(0.6·G))\nquery V")
+    with pytest.raises(NotExact, match="too imprecise"):
+        marginals(model.network, model.program.parameters, model.program.steps[-1].question)
 
 
 def test_point_mass_among_the_components():

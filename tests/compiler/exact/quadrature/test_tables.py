@@ -237,6 +237,19 @@ def test_partitions_give_the_fit_of_the_whole_table():
     assert list(methods.notna()) == list(frame["X"].isna())
 
 
+def test_overflowing_link_is_the_problem_of_its_row_alone():
+    found = bndsl.loads("input x\nY ~ Poisson(exp(x))").predict({"x": [0, 1e4, 1]}, "Y")
+    assert_allclose(found["Y.mean"], [1, np.nan, np.e])
+    assert [problem and "overflows" in problem for problem in found["problem"]] == [None, True, None]
+
+
+def test_censored_target_has_no_rmse():
+    model = bndsl.loads("input C : {no, yes}\nT ~ Exponential(mean = 2) censored if C = yes")
+    score = model.score({"T": [1, 3], "C": ["no", "yes"]}, "T")
+    assert (score.rmse, score.loglik) == (None, pytest.approx(-np.log(2) - 2))
+    assert "no RMSE" in " ".join(str(score).split())
+
+
 def test_cross_validation_names_the_method():
     text, table, _ = missing_covariate(np.random.default_rng(0), 60)
     score = bndsl.loads(text).score(table, "Y", folds=2)
