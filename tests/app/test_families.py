@@ -137,13 +137,28 @@ def test_a_covariance_may_be_a_matrix_of_inputs():
         ("Uniform(5, x)", 5.5, "low end of `Y` is 5, which is not below its high end, 3"),
         ("Gamma(shape = x - 3, mean = 1)", 1, "shape of `Y` is 0"),
         ("Gamma(shape = 1, mean = x - 4)", 1, "mean is negative .* where `x` is 3"),
-        ("Poisson(exp(1800 - b·x))", 1, "rate of `Y` overflows"),
-        ("Weibull(shape = 1, scale = exp(1800 - b·x))", np.nan, "scale of `Y` overflows"),
     ],
 )
 def test_a_bad_argument_names_its_row(line, y, message):
     with pytest.raises(bndsl.Error, match=f"(?s)row 2.*{message}"):
-        bndsl.loads(f"input x\nY ~ {line}\n" + "b = 300\n" * ("b·" in line)).predict({"x": [6, 3], "Y": [y, y]})
+        bndsl.loads(f"input x\nY ~ {line}\n").predict({"x": [6, 3], "Y": [y, y]})
+
+
+@pytest.mark.parametrize(
+    ("line", "y", "message"),
+    [
+        ("Poisson(exp(1800 - b·x))", 1, "rate of `Y` overflows"),
+        ("Weibull(shape = 1, scale = exp(1800 - b·x))", np.nan, "scale of `Y` overflows"),
+    ],
+)
+def test_an_overflowing_link_is_the_problem_of_its_row(line, y, message):
+    model = bndsl.loads(f"input x\nY ~ {line}\nb = 300")
+    with pytest.warns(UserWarning, match="1 row is"):
+        first, second = model.predict({"x": [6, 3], "Y": [y, y]})["problem"]
+    assert first is None
+    assert message in second
+    with pytest.raises(bndsl.Error, match=f"(?s)row 2.*{message}"):
+        model.score({"x": [6, 3], "Y": [1, 1]}, "Y")
 
 
 def test_a_utility_reads_a_mean():

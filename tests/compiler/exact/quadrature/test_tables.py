@@ -238,7 +238,7 @@ def test_partitions_give_the_fit_of_the_whole_table():
 
 
 def test_overflowing_link_is_the_problem_of_its_row_alone():
-    found = bndsl.loads("input x\nY ~ Poisson(exp(x))").predict({"x": [0, 1e4, 1]}, "Y")
+    found = bndsl.loads("input x\nY ~ Poisson(exp(b·x))\nb = 1").predict({"x": [0, 1e4, 1]}, "Y")
     assert_allclose(found["Y.mean"], [1, np.nan, np.e])
     assert [problem and "overflows" in problem for problem in found["problem"]] == [None, True, None]
 
