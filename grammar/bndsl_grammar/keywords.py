@@ -32,7 +32,7 @@ def mark_keywords(tokens: list[Token]) -> None:
     for at, token in enumerate(tokens):
         if at and (token.text in INFIXES or token.text in _OTHER_KEYWORDS):
             token.kind = _kind(token.text, tokens[at - 1], tokens[at + 1 : at + 4])
-        elif at and token.text == "%" and tokens[at - 1].text == "t":  # anywhere else it is a stray percent sign
+        elif at and token.text == "%" and tokens[at - 1].text in ("t", ")"):  # elsewhere it is a stray percent sign
             token.kind = "%"
 
 

@@ -102,7 +102,7 @@ class RightSide:
         if isinstance(node, syntax.Call) and node.function.text == "softmax" and Link.SOFTMAX in signature.links:
             return Argument(terms=self.terms(only_argument(node)), link=Link.SOFTMAX)
         argument = self._constrained(node, signature)
-        may_vanish = signature.constraint is not Kind.POSITIVE or (variable.is_count and signature.name != "shape")
+        may_vanish = variable.discrete or (variable.is_count and signature.name != "shape")
         if not may_vanish and not (argument.scale and self.shapes.values.get(argument.parameter, np.ones(1)).all()):
             raise error(f"the {signature.name} of `{variable.name}` cannot be 0", node.span, "Write a number above 0.")
         return argument

@@ -198,7 +198,7 @@ class Formula:
 
     def _input(self, ref: Ref, node: syntax.Expression) -> Expression:
         if of_variable(ref, node.span, self.line).parent:
-            raise not_linear(node.span)
+            raise not_linear(node.span, ref)
         return ref
 
     def _entry(self, found: Mention, axes: Axes, kind: Kind) -> Entry:

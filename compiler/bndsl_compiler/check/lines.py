@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from bndsl_compiler.check.constants import OF_ANGLES, PI, whole_number
 from bndsl_compiler.check.diagnostics import already_reported, gather, quoted
 from bndsl_compiler.check.domains import check_count
-from bndsl_compiler.check.mentions import Mention, counts_from_t, lag_of, mention, numbered_steps, time_index
+from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, lag_of, mention, numbered_steps, time_index
 from bndsl_compiler.check.states import chosen_states, component_number, unexpected_time_index
 from bndsl_compiler.check.variables import Scope
 from bndsl_compiler.ir import limits
@@ -79,10 +79,13 @@ class Line(NamedTuple):
         return [Ref(first.name, first.lag - offset, None, first.component) for offset in range(count)]
 
     def discrete_ref(self, node: syntax.Expression, use: str) -> Ref:
-        if isinstance(node, syntax.Product) and node.operators == ("*", "%"):
+        if _is_remainder(node):
             return self._cycle(node)
         found = mention(node)
         if found is None:
+            if cycle := next(filter(_is_remainder, syntax.walk(node)), None):
+                hint = f"Write `{self._cycle(cycle).name}` alone. Its states are numbered from 0."
+                raise error(f"{quoted(node.span)} does arithmetic on a cycle, so it cannot be {use}", node.span, hint)
             hint = "Name a discrete variable. To give one state a distribution of its own, write `Y | Q = a ~ …`."
             raise error(f"{quoted(node.span)} is not a variable, so it cannot be {use}", node.span, hint)
         if not self.names_variable(found):
@@ -129,6 +132,11 @@ class Line(NamedTuple):
             hint = f"A cycle counts the steps of a line such as `{self.name}[t] ~ …`."
             raise error(f"`t` is not the number of a step here, so {quoted(node.span)} has no meaning", node.span, hint)
         period = whole_number(node.factors[1], "the length of a cycle", least=2)
+        if not is_word(node.factors[0], "t"):
+            hint = f"Write `t % {period}`. It differs only in which state is 0: step 1 is in state 1, and step {period} in state 0."
+            raise error(
+                f"{quoted(node.span)} is not a cycle, since only `t` itself can stand before `%`", node.span, hint
+            )
         check_count(period, limits.STATES, "states", node.span)
         name, states = f"t % {period}", tuple(map(str, range(period)))
         cycle = Variable(name, states, role=Role.INPUT, auxiliary=True, dynamic=True, span=node.span, period=period)
@@ -168,3 +176,7 @@ class Line(NamedTuple):
         if self.steps and len(self.steps) == 1 and step <= self.steps.start:
             return Ref(found.name, self.steps.start - step, component=component)
         return Ref(found.name, step=step, component=component)
+
+
+def _is_remainder(node: syntax.Node) -> TypeGuard[syntax.Product]:
+    return isinstance(node, syntax.Product) and node.operators == ("*", "%")

@@ -63,8 +63,14 @@ def _call(node: syntax.Expression, parameter: Parameter) -> tuple[syntax.Call, s
     kind = "a full covariance" if families == ("InvWishart",) else KIND_NAMES[parameter.kind]
     hint = f"Write {' or '.join(map(_form, families))}."
     if not families:
-        hint = f"Write `exp(log_{parameter.name})` in its place, and give that coefficient a prior `N(mean, variance)`."
+        hint = _on_the_log(parameter)
     raise error(f"{quoted(node.span)} is not a prior for `{parameter.name}`, which is {kind}", node.span, hint)
+
+
+def _on_the_log(parameter: Parameter) -> str:
+    name, variables = parameter.name, ", ".join(axis.variable for axis in parameter.indexes)
+    index = f"[{variables}]" if variables else ""
+    return f"Put the prior on its log: add `{name}{index} := exp(log_{name}{index})`, and write `prior log_{name} ~ N(0, 1)`."
 
 
 def _families(parameter: Parameter) -> tuple[str, ...]:

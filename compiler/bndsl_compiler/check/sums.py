@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -237,8 +237,7 @@ def _product(node: syntax.Product, line: Line) -> list[CheckedTerm]:
 
 
 def _divided(summand: CheckedTerm, divisor: list[CheckedTerm], node: syntax.Expression, span: Span) -> CheckedTerm:
-    if any(part.parent for part in divisor):
-        raise not_linear(span)
+    _require_no_parent(divisor, span)
     if not any(part.by_row or part.coefficients for part in divisor):
         number = finite(sum(part.scale for part in divisor), span)
         return summand._replace(span=span, scale=calculate("/", (summand.scale, number), span))
@@ -248,7 +247,7 @@ def _divided(summand: CheckedTerm, divisor: list[CheckedTerm], node: syntax.Expr
 
 def _times(left: CheckedTerm, right: CheckedTerm, span: Span) -> CheckedTerm:
     if left.parent and right.parent:
-        raise not_linear(span)
+        raise not_linear(span, right.parent)
     later = tuple(c._replace(follows_parent=True) for c in right.coefficients) if left.parent else right.coefficients
     scale = finite(left.scale * right.scale, span)
     return CheckedTerm(
@@ -271,8 +270,7 @@ def _power(node: syntax.Power, line: Line) -> CheckedTerm:
 def _applied(operator: str, operands: list[list[CheckedTerm]], node: syntax.Expression) -> CheckedTerm:
     """Return the one summand that `node` is: an operator applied to sums or, with no operator, one sum."""
     summands = [summand for operand in operands for summand in operand]
-    if any(summand.parent for summand in summands):
-        raise not_linear(node.span)
+    _require_no_parent(summands, node.span)
     if not all(summand.known for summand in summands):
         return CheckedTerm(node.span, coefficients=(Coefficient(node, by_row=any(s.by_row for s in summands)),))
     values = tuple(_known(operand, node.span) for operand in operands)
@@ -299,6 +297,16 @@ def balanced(sign: str, operands: Sequence[Expression]) -> Expression:
     return Operation(sign, (balanced(sign, operands[:middle]), balanced(sign, operands[middle:])))
 
 
-def not_linear(span: Span) -> Error:
-    hint = "A term is a coefficient times one variable. Only scalar inputs can be multiplied, divided or transformed."
+def not_linear(span: Span, parent: Ref) -> Error:
+    hint = (
+        "Only scalar inputs can be multiplied, divided or transformed. "
+        f"If `{parent.name}` is always observed, replace its distribution by `input {parent.name}`. "
+        f"Otherwise add a column for {quoted(span)} to the table, and give that the distribution."
+    )
     return error(f"{quoted(span)} is not linear", span, hint)
+
+
+def _require_no_parent(summands: Iterable[CheckedTerm], span: Span) -> None:
+    for summand in summands:
+        if summand.parent:
+            raise not_linear(span, summand.parent)

@@ -140,6 +140,9 @@ FAMILIES: Mapping[str, Family] = {
     "ExponentialByRate": _numeric("Exponential", Support.NON_NEGATIVE, _positive("rate")),
     "Weibull": _numeric("Weibull", Support.POSITIVE, _positive("shape"), _positive("scale")),
     "Beta": _numeric("Beta", Support.UNIT, _positive("a", named=False), _positive("b", named=False)),
+    "BetaByMean": _numeric(
+        "Beta", Support.UNIT, Signature("mean", Kind.PROBABILITY, _LINKS, True), _positive("precision")
+    ),
     "Uniform": _numeric("Uniform", Support.REAL, _real("low"), _real("high")),
 }
 

@@ -29,6 +29,7 @@ PEERS = {
     "ExponentialByRate": (lambda r: stats.expon(scale=1 / r), [(0.2,)]),
     "Weibull": (lambda k, s: stats.weibull_min(k, scale=s), [(1.3, 400), (0.6, 0.1)]),
     "Beta": (stats.beta, [(2, 5), (0.6, 40)]),
+    "BetaByMean": (lambda m, k: stats.beta(m * k, (1 - m) * k), [(0.3, 7), (0.02, 40)]),
     "Uniform": (lambda a, b: stats.uniform(a, b - a), [(-2, 7)]),
 }
 LEVELS = np.array([1e-9, 0.011, 0.3, 0.62, 0.97, 1 - 1e-7])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bndsl_compiler.exact.distributions.base import Numeric, TableFamily, Univariate
 from bndsl_compiler.exact.distributions.categorical import Bernoulli, BinaryLogit, Categorical, Ordinal
 from bndsl_compiler.exact.distributions.counts import Binomial, NegBinomial, Poisson
-from bndsl_compiler.exact.distributions.positive import Beta, Exponential, Gamma, LogNormal, Weibull
+from bndsl_compiler.exact.distributions.positive import Beta, BetaByMean, Exponential, Gamma, LogNormal, Weibull
 from bndsl_compiler.exact.distributions.real import Normal, StudentT, Uniform
 
 # The keys are those of `FAMILIES`. The linear Gaussian role has one family, which is `node_scope.linear_gaussian`.
@@ -23,6 +23,7 @@ NUMERIC: dict[str, Numeric] = {
     "ExponentialByRate": Exponential(by_rate=True),
     "Weibull": Weibull(),
     "Beta": Beta(),
+    "BetaByMean": BetaByMean(),
     "Uniform": Uniform(),
 }
 ORDINAL = Ordinal()

@@ -15,6 +15,7 @@ from bndsl_compiler.exact.distributions.special import (
     log_incomplete_beta,
     log_incomplete_gamma,
     logistic,
+    softplus,
     times,
     trigamma,
 )
@@ -284,3 +285,44 @@ class Beta(SizeBiased):
         mean, variance = weighted_moments(y, weights)
         total = max(mean * (1 - mean) / variance - 1, 0.1)
         return math.log(mean * total), math.log((1 - mean) * total)
+
+
+_BETA = Beta()
+
+
+class BetaByMean(SizeBiased):
+    """Beta(mean·precision, (1 - mean)·precision), as in beta regression (Ferrari and Cribari-Neto, 2004)."""
+
+    scales = (Scale.LOGIT, Scale.LOG)
+
+    def log_prob(self, eta: Eta, y: Floats) -> Floats:
+        return _BETA.log_prob(_log_shapes(eta), y)
+
+    @quietly
+    def expansion(self, eta: Eta, y: Floats) -> Expansion:
+        log_prob, (of_a, of_b), ((aa, ab), (_, bb)) = _BETA.expansion(_log_shapes(eta), y)
+        up, down = logistic(-eta[0]), -logistic(eta[0])  # the slopes of log a and log b in the logit of the mean
+        with_a, with_b = up * aa + down * ab, up * ab + down * bb
+        triangle = up * with_a + down * with_b - up * down * (of_a + of_b), with_a + with_b, aa + 2 * ab + bb
+        return Expansion.of(log_prob, (up * of_a + down * of_b, of_a + of_b), triangle)
+
+    def log_side(self, eta: Eta, y: Floats, upper: bool) -> Floats:
+        return _BETA.log_side(_log_shapes(eta), y, upper)
+
+    def moments(self, eta: Eta) -> tuple[Floats, Floats]:
+        return _BETA.moments(_log_shapes(eta))
+
+    def log_partial_moment(self, eta: Eta, order: int, low: Floats, high: Floats) -> Floats:
+        return _BETA.log_partial_moment(_log_shapes(eta), order, low, high)
+
+    def quantile(self, eta: Eta, level: Floats) -> Floats:
+        return _BETA.quantile(_log_shapes(eta), level)
+
+    def start(self, y: Floats, weights: Floats) -> tuple[float, ...]:
+        log_a, log_b = _BETA.start(y, weights)
+        return log_a - log_b, float(np.logaddexp(log_a, log_b))
+
+
+@quietly
+def _log_shapes(eta: Eta) -> Eta:
+    return eta[1] - softplus(-eta[0]), eta[1] - softplus(eta[0])

@@ -216,6 +216,10 @@ def gamma_by_mean(shape: Any, mean: Any) -> Any:
     return dist.Gamma(shape, rate=shape / mean)
 
 
+def beta_by_mean(mean: Any, precision: Any) -> Any:
+    return dist.Beta(mean * precision, (1 - mean) * precision)
+
+
 def bernoulli(prob: Any = None, success: int = 1, logits: Any = None) -> Any:
     """Return a distribution over two states, of which the one numbered `success` has this probability or log odds."""
     if prob is None:

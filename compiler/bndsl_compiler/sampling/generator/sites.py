@@ -31,6 +31,7 @@ _PLAIN = {
     "ExponentialByRate": ("dist.Exponential", "rate="),
     "Weibull": ("dist.Weibull", "concentration=", "scale="),
     "Beta": ("dist.Beta", "", ""),
+    "BetaByMean": ("beta_by_mean", "", ""),
     "Uniform": ("Uniform", "", ""),
 }
 

@@ -27,7 +27,7 @@ _CHUNK_WORK = (2**11, 2**15, 2**19)  # each size serves until a table needs `_MO
 _MOST_CHUNKS = 32
 # The work of a censored row, where its tail is a series or a continued fraction.
 _TAIL_WORK = dict.fromkeys(["Gamma", "GammaByRate", "Poisson"], 30) | dict.fromkeys(
-    ["StudentT", "Beta", "Binomial", "NegBinomial"], 400
+    ["StudentT", "Beta", "BetaByMean", "Binomial", "NegBinomial"], 400
 )
 _MOST_KEPT = 2**21  # cells of a split table, after compression
 

@@ -30,6 +30,7 @@ _RANGES = {  # of the arguments that are neither a location nor a rate
     ("Gamma", "shape"): (4.0, 10.0),
     ("GammaByRate", "shape"): (4.0, 10.0),
     ("Weibull", "shape"): (1.5, 3.0),
+    ("BetaByMean", "precision"): (10.0, 30.0),
     ("Uniform", "low"): (-3.0, -1.0),
     ("Uniform", "high"): (1.0, 3.0),
 }
