@@ -60,7 +60,7 @@ def sample(arguments: Namespace) -> None:
     evidence = (
         check_evidence(parse_evidence(Source("<given>", arguments.given)), network, length) if arguments.given else ()
     )
-    has_inputs = any(variable.role is Role.INPUT for variable in network.variables.values())
+    has_inputs = any(v.role is Role.INPUT and not v.auxiliary for v in network.variables.values())
     earlier, step = runner.preparation(wants_data=has_inputs), SimulateStep(arguments.n, evidence, length)
     runner.require_table_used([*earlier, step])
     performed(runner, earlier)

@@ -30,6 +30,8 @@ def _counts(network: Network, names: list[str], rows: Rows) -> dict[str, int]:
     counts = {}
     for name in (name for name in names if name in rows.columns):
         conditions = {clause.condition for clause in censoring_of(network, name)}
+        if any(condition.ref.name not in rows.columns for condition in conditions):  # a derived one has no column
+            continue
         holding = [np.isin(np.roll(rows.columns[c.ref.name], c.ref.lag), c.states) for c in conditions]
         counts[name] = int(np.count_nonzero(np.any(holding, axis=0) & ~np.isnan(rows.columns[name][0])))
     return counts

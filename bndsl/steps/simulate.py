@@ -17,6 +17,7 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Evidence, Observation
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import SimulateStep
+from bndsl_compiler.ir.transforms.censoring import comparisons, with_limits
 from bndsl_grammar.diagnostics import error
 
 
@@ -28,10 +29,13 @@ def draw_rows(model: ModelState, step: SimulateStep, rng: np.random.Generator, i
     censoring = {one.condition: case for case in cases for one in case.distribution.censoring}
     uncensored = _uncensored_inputs(network, list(censoring), step)
     rows = _drawn(network, parameters, replace(step, evidence=step.evidence + uncensored), rng, inputs)
+    rows = with_limits(network, rows)
+    limits = {flag for flag, name, _ in comparisons(network) if network.variables[name].role is Role.CHANCE}
     for condition, case in censoring.items():
-        if np.isin(rows.columns[condition.ref.name], condition.states).any():
+        if condition.ref.name not in limits and np.isin(rows.columns[condition.ref.name], condition.states).any():
             message = "a censored row cannot be simulated, since the model does not say where it is cut off"
-            hint = f"Give `{condition.ref.name}` a state that does not censor, as evidence."
+            name = (network.variables[condition.ref.name].compares or (condition.ref.name,))[0]
+            hint = f"Give `{name}` a value that does not censor, as evidence."
             raise error(message, case.span, hint)
     return rows
 
@@ -80,7 +84,7 @@ def random_inputs(network: Network, count: int, length: int, rng: np.random.Gene
     steps, positive = length or 1, set(_sizes(network))
     columns = {}
     for name, variable in network.variables.items():
-        if variable.period:
+        if variable.period or variable.compares:
             continue
         if variable.role is Role.INPUT or any(c.distribution.role is UNDECIDED for c in network.nodes[name]):
             draws = count * steps if variable.dynamic else count

@@ -26,6 +26,7 @@ LINES = {
     "Gamma(shape = x, rate = exp(c[K]))": stats.gamma(2, scale=np.exp(-C)),
     "Exponential(rate = exp(c[K]) / x)": stats.expon(scale=2 * np.exp(-C)),
     "Beta(exp(c[K]), 2)": stats.beta(np.exp(C), 2),
+    "Beta(mean = logistic(c[K]), precision = 3·x)": stats.beta(6 * special.expit(C), 6 * special.expit(-C)),
     "Uniform(c[K], 2·x)": stats.uniform(C, 4 - C),
 }
 

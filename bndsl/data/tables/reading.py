@@ -21,6 +21,7 @@ from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.steps import TableOptions
+from bndsl_compiler.ir.transforms.censoring import with_limits
 from bndsl_compiler.ir.transforms.cycles import with_cycles
 from bndsl_grammar.diagnostics import Diagnostic, error
 
@@ -129,7 +130,7 @@ def require_rows(count: int, schema: TableSchema, place: str) -> None:
 
 def _assemble(blocks: list[EncodedBlock], converter: Converter) -> ParsedTable:
     schema, rows = converter.schema, join_rows([_rows(block) for block in blocks])
-    _require_support(schema.network, rows)
+    _require_support(schema.network, with_limits(schema.network, rows))
     complete = set.intersection(*(block.complete for block in blocks))
     if schema.network.dynamic:
         arranged = arrange(rows, blocks, converter)
@@ -143,7 +144,7 @@ def _assemble(blocks: list[EncodedBlock], converter: Converter) -> ParsedTable:
     arranged, new_states = _with_new_states(_weighted(arranged, schema), blocks, schema.network)
     absent = tuple(dict.fromkeys(label for block in blocks for label in block.mapping.absent))
     return ParsedTable(
-        rows=with_cycles(schema.network, arranged.rows),
+        rows=with_limits(schema.network, with_cycles(schema.network, arranged.rows)),
         states=converter.states,
         unused_columns=tuple(dict.fromkeys(b.raw.names[position] for b in blocks for position in b.mapping.unused)),
         missing={label: count for label, count in _missing_cells(arranged, schema, complete) if label not in absent},

@@ -103,8 +103,16 @@ class RightSide:
             return Argument(terms=self.terms(only_argument(node)), link=Link.SOFTMAX)
         argument = self._constrained(node, signature)
         may_vanish = variable.discrete or (variable.is_count and signature.name != "shape")
-        if not may_vanish and not (argument.scale and self.shapes.values.get(argument.parameter, np.ones(1)).all()):
-            raise error(f"the {signature.name} of `{variable.name}` cannot be 0", node.span, "Write a number above 0.")
+        what, values = f"the {signature.name} of `{variable.name}`", self.shapes.values.get(argument.parameter, np.nan)
+        if not may_vanish and not (argument.scale and np.all(values)):
+            raise error(f"{what} cannot be 0", node.span, "Write a number above 0.")
+        if (
+            variable.support is Support.UNIT
+            and signature.constraint is Kind.PROBABILITY
+            and argument.factor is None
+            and np.any(values == 1)
+        ):
+            raise error(f"{what} cannot be 1", node.span, "Write a number below 1.")
         return argument
 
     def _of_variable(self, node: syntax.Expression, signature: Signature) -> Argument | None:

@@ -133,10 +133,8 @@ class Line(NamedTuple):
             raise error(f"`t` is not the number of a step here, so {quoted(node.span)} has no meaning", node.span, hint)
         period = whole_number(node.factors[1], "the length of a cycle", least=2)
         if not is_word(node.factors[0], "t"):
-            hint = f"Write `t % {period}`. It differs only in which state is 0: step 1 is in state 1, and step {period} in state 0."
-            raise error(
-                f"{quoted(node.span)} is not a cycle, since only `t` itself can stand before `%`", node.span, hint
-            )
+            hint = f"Write `t % {period}`. Only the states' numbers differ: step 1 is then in state 1."
+            raise error(f"{quoted(node.span)} is not a cycle, as only `t` can stand before `%`", node.span, hint)
         check_count(period, limits.STATES, "states", node.span)
         name, states = f"t % {period}", tuple(map(str, range(period)))
         cycle = Variable(name, states, role=Role.INPUT, auxiliary=True, dynamic=True, span=node.span, period=period)

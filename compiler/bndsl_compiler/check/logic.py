@@ -1,4 +1,4 @@
-"""Lowers `:=`, `NoisyOr` and the conditions of censoring. A chain of auxiliary variables keeps their cost linear."""
+"""Lowers `:=` and `NoisyOr`. A chain of auxiliary variables keeps their cost linear."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from bndsl_compiler.check.distributions import RightSide
 from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.states import axes_of, other_states, true_state
 from bndsl_compiler.check.success import logical_state, success_state
-from bndsl_compiler.ir.network import Argument, Case, Censoring, Condition, Distribution, Ref, Role, Variable
+from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, Ref, Role, Variable
 from bndsl_compiler.ir.parameters import Flags, Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
@@ -51,26 +51,7 @@ class Lowering:
         success = logical_state(self.variable, line)
         if within := self._within(line.value):
             return self.side.cases(replace(within, success=success))
-        return [Case(self._truth_table(self._formula(line.value), self.variable, success))]
-
-    def censoring(self, clauses: Sequence[syntax.Censoring]) -> tuple[Censoring, ...]:
-        found: list[Censoring] = []
-        for clause in clauses:
-            name = self.variable.name
-            if self.variable.discrete:
-                raise error(f"`{name}` is discrete, so it cannot be censored", clause.span, "Remove this part.")
-            condition = self._formula(clause.condition)
-            if not isinstance(condition, Condition) or self.side.line.variable(condition.ref).hidden:
-                hint = "Test one column that says which rows are censored, as in `censored if C = yes`."
-                raise error(f"{quoted(clause.condition.span)} cannot censor `{name}`", clause.condition.span, hint)
-            has_states = self.side.line.variable(condition.ref).states
-            for other in found:
-                overlaps = has_states and set(other.condition.states) & set(condition.states)
-                if other.below == clause.below or other.condition.ref != condition.ref or overlaps:
-                    hint = "Write one clause for each direction, with different states of one variable."
-                    raise error(f"`{name}` could be censored twice in one row", clause.span, hint)
-            found.append(Censoring(condition, clause.below))
-        return tuple(found)
+        return [Case(self._truth_table(self.formula(line.value), self.variable, success))]
 
     def noisy_or(self, call: syntax.Call) -> list[Case]:
         """Build a noisy-OR as a chain: a link is on if the one before it is, or if its own cause is on and fires."""
@@ -92,15 +73,15 @@ class Lowering:
 
     def _cause(self, node: syntax.Expression) -> tuple[Distribution, tuple[Condition, ...]]:
         if isinstance(node, syntax.Conditional):
-            return self.side.bernoulli(node.value, 1), (self._as_condition(self._formula(node.condition)),)
+            return self.side.bernoulli(node.value, 1), (self._as_condition(self.formula(node.condition)),)
         return self.side.bernoulli(node, 1), ()
 
-    def _formula(self, node: syntax.Expression, negated: bool = False) -> _Formula:
+    def formula(self, node: syntax.Expression, negated: bool = False) -> _Formula:
         """Return the formula with each `not` moved down to the conditions."""
         if isinstance(node, syntax.Logic):
             if node.operator == "not":
-                return self._formula(node.operands[0], not negated)
-            operands = gather(lambda operand: self._formula(operand, negated), node.operands)
+                return self.formula(node.operands[0], not negated)
+            operands = gather(lambda operand: self.formula(operand, negated), node.operands)
             return _Junction((node.operator == "and") != negated, tuple(operands))
         line = self.side.line
         if within := self._within(node):
@@ -110,9 +91,9 @@ class Lowering:
                 syntax.Relation(node.operands[i], node.operators[i], node.operands[i + 1], span=node.span)
                 for i in (0, 1)
             )
-            return self._formula(syntax.Logic("and", tuple(halves), span=node.span), negated)
+            return self.formula(syntax.Logic("and", tuple(halves), span=node.span), negated)
         elif isinstance(node, syntax.Relation) and node.operator == "!=" and self._takes_exact_values(node.left):
-            return self._formula(replace(node, operator="="), not negated)
+            return self.formula(replace(node, operator="="), not negated)
         else:
             condition = self._holds(node) if mention(node) else line.condition(node)
         ref = condition.ref

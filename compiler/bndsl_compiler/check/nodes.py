@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from bndsl_compiler.check.censoring import check_censoring, require_shared_limits
 from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
 from bndsl_compiler.check.diagnostics import Diagnostics, gather
 from bndsl_compiler.check.distributions import RightSide
@@ -37,6 +38,8 @@ def build_nodes(shapes: Shapes, diagnostics: Diagnostics) -> dict[str, tuple[Cas
         if scope.definitions[name]:
             nodes[name] = builder.finish()
             nodes |= builder.auxiliaries
+            with diagnostics.collect():
+                require_shared_limits(name, nodes[name], scope.variables)
     return nodes
 
 
@@ -120,7 +123,7 @@ class _NodeBuilder:
         lowering = Lowering(side, variable, definition.span, self._own_steps, self.auxiliaries)
         if isinstance(definition, syntax.Logical):
             return lowering.logical(definition)
-        censoring = lowering.censoring(definition.censoring)
+        censoring = check_censoring(definition.censoring, line, lowering.formula)
         if not isinstance(call, syntax.Call):
             return [self._stationary(definition, line)]
         if word == "NoisyOr":

@@ -70,7 +70,8 @@ def _call(node: syntax.Expression, parameter: Parameter) -> tuple[syntax.Call, s
 def _on_the_log(parameter: Parameter) -> str:
     name, variables = parameter.name, ", ".join(axis.variable for axis in parameter.indexes)
     index = f"[{variables}]" if variables else ""
-    return f"Put the prior on its log: add `{name}{index} := exp(log_{name}{index})`, and write `prior log_{name} ~ N(0, 1)`."
+    line = f"{name}{index} := exp(log_{name}{index})"
+    return f"Put the prior on its log: add `{line}`, and write `prior log_{name} ~ N(0, 1)`."
 
 
 def _families(parameter: Parameter) -> tuple[str, ...]:

@@ -59,6 +59,7 @@ class Variable:
     support: Support = Support.REAL  # of a numeric variable
     derived: bool = False  # defined by `:=`, so the data need not have a column for it
     period: int = 0  # of the auxiliary input `t % period`, which has no column: its state is that remainder
+    compares: tuple[str, Range] | None = None  # of an auxiliary input that censors: `yes` where that lies in this range
 
     @property
     def template(self) -> str:

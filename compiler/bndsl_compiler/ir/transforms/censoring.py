@@ -1,4 +1,4 @@
-"""Resolves censoring against a question's evidence, and moves Gaussians between their two roles in inference."""
+"""Resolves censoring against evidence or rows, and moves Gaussians between their two roles in inference."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
+import numpy as np
+
 from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN, Link
 from bndsl_compiler.ir.network import Case, Censoring, Distribution, Network, Term
 from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Within
 from bndsl_compiler.ir.ranges import Range
+from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import apply_do, intervene
 
 _Clauses = tuple[tuple[Censoring, ...], ...]  # for each case of a node
@@ -26,7 +29,7 @@ def settled(network: Network, evidence: Evidence) -> tuple[Network, Evidence]:
     network = intervene(network, given) if given else network
     if not censored:
         return network, evidence
-    possible, items = _possible_states(evidence), list(evidence)
+    possible, items = _possible_states(network, evidence), list(evidence)
     clauses: dict[str, _Clauses] = {name: ((),) * len(network.nodes[name]) for name in censored}
     for place, item in enumerate(evidence):
         if isinstance(item, Observation) and item.name in clauses and isinstance(item.value, tuple):
@@ -34,7 +37,9 @@ def settled(network: Network, evidence: Evidence) -> tuple[Network, Evidence]:
             if not all(holding) or len({clause.below for (clause,) in holding}) > 1:
                 clauses[item.name] = holding
             else:
-                bound = Range.tail("<=" if holding[0][0].below else ">=", item.value[0])
+                clause = holding[0][0]
+                compared, limit = network.variables[clause.condition.ref.name].compares or ("", Range())
+                bound = limit if compared == item.name else Range.tail("<=" if clause.below else ">=", item.value[0])
                 items[place] = Within(item.name, bound, 0, item.text, item.span, item.origin)
     return _with_clauses(network, tuple(clauses.items())), tuple(items)
 
@@ -49,6 +54,24 @@ def uncensored(network: Network, observed: Iterable[str] = ()) -> Network:
 
 def censoring_of(network: Network, name: str) -> list[Censoring]:
     return [clause for case in network.nodes.get(name, ()) for clause in case.distribution.censoring]
+
+
+def comparisons(network: Network) -> list[tuple[str, str, Range]]:
+    """Return each condition such as `censored if y >= 60`: its auxiliary input, what it compares, and the range."""
+    return [(name, *variable.compares) for name, variable in network.variables.items() if variable.compares]
+
+
+def with_limits(network: Network, rows: Rows) -> Rows:
+    """Write the column of each comparison that censors. A value beyond its own limit is known only to reach that."""
+    if not (found := comparisons(network)):
+        return rows
+    columns = dict(rows.columns)
+    for flag, name, within in found:
+        holds = within.contains(columns[name][0]) if name in columns else np.zeros(rows.count, dtype=bool)
+        columns[flag] = holds.astype(int)
+        if name in network.nodes and holds.any():
+            columns[name] = np.where(holds, min(within.low, within.high, key=abs), columns[name])
+    return replace(rows, columns=columns)
 
 
 @lru_cache(maxsize=16)
@@ -69,7 +92,7 @@ def _special_nodes(network: Network) -> tuple[list[str], list[str]]:
     return [name for name in network.non_gaussian if censoring_of(network, name)], given
 
 
-def _possible_states(evidence: Evidence) -> Mapping[str, set[int]]:
+def _possible_states(network: Network, evidence: Evidence) -> Mapping[str, set[int]]:
     possible: dict[str, set[int]] = {}
     for item in evidence:
         if isinstance(item, Likelihood):
@@ -79,6 +102,10 @@ def _possible_states(evidence: Evidence) -> Mapping[str, set[int]]:
         else:
             continue
         possible[item.name] = possible.get(item.name, states) & states
+    values = {item.name: item.value for item in evidence if isinstance(item, Observation)}
+    for flag, name, within in comparisons(network):
+        if name in values:
+            possible[flag] = {int(within.contains(np.array(values[name]))[0])}
     return possible
 
 

@@ -38,6 +38,11 @@ def _input(network: Network, variable: Variable) -> str:
     if variable.period and variable.origin:
         return str(variable.origin.index % variable.period)
     column = f"given[{string(variable.name)}]"
+    if variable.compares:
+        name, within = variable.compares
+        value = f'given[{string(name)}].get("obs", jnp.nan)'
+        test = f"{value} == {within.low!r}" if within.low == within.high else within.written(value)
+        return f'{column}.get("obs", 1 * ({test}))'
     return f'{column}.get("obs", -1)' if _only_censors(network, variable.name) else f'{column}["obs"]'
 
 
