@@ -283,10 +283,8 @@ def test_count_series_by_importance_sampling_matches_a_filter_on_a_grid():
 
 
 def test_targets_below_a_count_and_a_skewed_number():
-    lines = (
-        "K ~ Poisson(3)\nV ~ Poisson(exp(0.2·K))\n"
+    lines = "K ~ Poisson(3)\nV ~ Poisson(exp(0.2·K))\n"
     lines += "G ~ Gamma(shape = 2, mean = 1)\nY ~ Bernoulli(logistic(40·G - 30))"
-    )
     answer, k = bndsl.loads(BINARY + lines).query(["K", "V", "V > 2", "Y"]), np.arange(40)
     mean, square = (np.exp(3 * np.expm1(0.2 * order)) for order in (1, 2))
     tail = stats.poisson.pmf(k, 3) @ stats.poisson.sf(2, np.exp(0.2 * k))
