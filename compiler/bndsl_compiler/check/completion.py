@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from bndsl_compiler.check.diagnostics import gather, quoted
@@ -44,18 +46,8 @@ def completed(network: Network, values: Parameters) -> Parameters:
 def check_forms(network: Network, values: Parameters) -> None:
     """Refuse a table that adds up to 1, or a covariance that is symmetric, only at special values of what is free."""
     declared, used = network.parameters, used_parameters(network)
-    probe, count = dict(values), 0
-    for name, parameter in declared.items():
-        # Multiples of the golden ratio stand in for random numbers: no two are alike.
-        generic = (0.1 + np.arange(count, count := count + parameter.free.size) * 0.618034 % 1 / 10).reshape(
-            parameter.shape
-        )
-        if parameter.kind is Kind.PROBABILITIES:
-            generic = generic / generic.sum(axis=-1, keepdims=True) if parameter.free.all() else values[name]
-        elif _is_covariance(parameter):
-            generic = generic + generic.mT
-        probe[name] = np.where(parameter.free, generic, values[name])
-    for name, value in (generic_values := with_derived(declared, probe)).items():
+    generic_values = _generic_values(declared, values)
+    for name, value in generic_values.items():
         parameter = declared[name]
         if parameter.formula is None or name not in used:
             continue
@@ -69,6 +61,21 @@ def check_forms(network: Network, values: Parameters) -> None:
             if case.distribution.family == "N" and (factor := case.distribution.noise.factor) is not None:
                 matrix = evaluate(factor, generic_values, lambda _: np.array([0.37]))[..., 0]
                 _require_symmetric(np.atleast_2d(matrix), f"the variance of `{name}`", case.span)
+
+
+def _generic_values(declared: Mapping[str, Parameter], values: Parameters) -> Parameters:
+    """Give the free entries values that are in no special relation, and derive the rest."""
+    probe, start = dict(values), 0
+    for name, parameter in declared.items():
+        # Multiples of the golden ratio stand in for random numbers: no two are alike.
+        numbers = np.arange(start, start + parameter.free.size).reshape(parameter.shape)
+        generic, start = 0.1 + numbers * 0.618034 % 1 / 10, start + parameter.free.size
+        if parameter.kind is Kind.PROBABILITIES:
+            generic = generic / generic.sum(axis=-1, keepdims=True) if parameter.free.all() else values[name]
+        elif _is_covariance(parameter):
+            generic = generic + generic.mT
+        probe[name] = np.where(parameter.free, generic, values[name])
+    return with_derived(declared, probe)
 
 
 def _is_covariance(parameter: Parameter) -> bool:

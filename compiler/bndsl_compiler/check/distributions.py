@@ -1,23 +1,23 @@
-"""Checks the right-hand side of one line, which is a distribution or the terms of a utility."""
+"""Checks the right-hand side of one line, which is a distribution."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
 from bndsl_compiler.check.constants import finite, function_of, only_argument
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
-from bndsl_compiler.check.formulas import Formula, parameter_of
+from bndsl_compiler.check.formulas import parameter_of
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.naming import spread_named
-from bndsl_compiler.check.shapes import Axes, Shapes, reordered
+from bndsl_compiler.check.products import Products
+from bndsl_compiler.check.shapes import Axes, Shapes
 from bndsl_compiler.check.signatures import gaussian_arguments, matched_arguments
 from bndsl_compiler.check.splitting import split_by_indexes
-from bndsl_compiler.check.states import axes_of
 from bndsl_compiler.check.success import success_state
 from bndsl_compiler.check.sums import (
     CheckedTerm,
@@ -44,7 +44,7 @@ from bndsl_compiler.ir.network import (
 )
 from bndsl_compiler.ir.parameters import Axis, Kind
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import Error, counted, error, outdated
+from bndsl_grammar.diagnostics import Error, error, outdated
 from bndsl_grammar.spans import Edit
 
 _NOT_NEGATIVE = (Support.COUNT, Support.POSITIVE, Support.NON_NEGATIVE, Support.UNIT)
@@ -54,7 +54,7 @@ _FITTING_SUPPORTS = {Kind.PROBABILITY: (Support.UNIT,), Kind.POSITIVE: _NOT_NEGA
 class RightSide:
     def __init__(self, line: Line, shapes: Shapes, own_axes: Axes = ()) -> None:
         self.line, self.shapes, self.own_axes = line, shapes, own_axes
-        self.factors = Formula(line, shapes)
+        self.products = Products(line, shapes, own_axes)
 
     def distribution(self, call: syntax.Call, variable: Variable, censored: bool = False) -> Distribution:
         word = call.function.text
@@ -83,14 +83,11 @@ class RightSide:
 
     def exactly(self, node: syntax.Expression) -> Distribution:
         """Return the distribution of a variable that is this sum, with no noise."""
-        return Distribution.gaussian(self.terms(node), self._noise(syntax.Number("0", span=node.span), False))
-
-    def terms(self, node: syntax.Expression) -> tuple[Term, ...]:
-        return tuple(gather(self._term, expand(node, self.line)))
+        return Distribution.gaussian(self.products.terms(node), self._noise(syntax.Number("0", span=node.span), False))
 
     def cases(self, distribution: Distribution, guard: tuple[Condition, ...] = ()) -> list[Case]:
         """Return one case, or one for each state of the variables that index a parameter within a factor."""
-        return split_by_indexes(distribution, guard, self.factors.refs, self.line)
+        return split_by_indexes(distribution, guard, self.products.factors.refs, self.line)
 
     def _argument(self, node: syntax.Expression, signature: Signature, variable: Variable) -> Argument:
         if signature.name == "cuts":
@@ -98,22 +95,24 @@ class RightSide:
         if signature.name == "trials":
             return self._trials(node)
         if signature.constraint is Kind.COEFFICIENT:
-            return self._linked(node, signature) or Argument(terms=self.terms(node))
+            return self._linked(node, signature) or Argument(terms=self.products.terms(node))
         if isinstance(node, syntax.Call) and node.function.text == "softmax" and Link.SOFTMAX in signature.links:
-            return Argument(terms=self.terms(only_argument(node)), link=Link.SOFTMAX)
+            return Argument(terms=self.products.terms(only_argument(node)), link=Link.SOFTMAX)
         argument = self._constrained(node, signature)
-        may_vanish = variable.discrete or (variable.is_count and signature.name != "shape")
-        what, values = f"the {signature.name} of `{variable.name}`", self.shapes.values.get(argument.parameter, np.nan)
-        if not may_vanish and not (argument.scale and np.all(values)):
-            raise error(f"{what} cannot be 0", node.span, "Write a number above 0.")
-        if (
-            variable.support is Support.UNIT
-            and signature.constraint is Kind.PROBABILITY
-            and argument.factor is None
-            and np.any(values == 1)
-        ):
-            raise error(f"{what} cannot be 1", node.span, "Write a number below 1.")
+        if not variable.discrete and (not variable.is_count or signature.name == "shape"):
+            self._require_interior(argument, node, signature)
         return argument
+
+    def _require_interior(self, argument: Argument, node: syntax.Expression, signature: Signature) -> None:
+        """Refuse a number at the end of its range, where only a state or a count still has a distribution."""
+        what, written = (
+            f"the {signature.name} of `{self.line.name}`",
+            self.shapes.values.get(argument.parameter, np.nan),
+        )
+        if not argument.scale or not np.all(written):
+            raise error(f"{what} cannot be 0", node.span, "Write a number above 0.")
+        if signature.constraint is Kind.PROBABILITY and argument.factor is None and np.any(written == 1):
+            raise error(f"{what} cannot be 1", node.span, "Write a number below 1.")
 
     def _of_variable(self, node: syntax.Expression, signature: Signature) -> Argument | None:
         """Read a multiple of a variable whose own distribution keeps it in range, such as `years·r` for a Gamma `r`."""
@@ -124,12 +123,31 @@ class RightSide:
             return None
         whole = as_product(parts, node.span, self.line)
         self._check_multiplier(whole._replace(parent=None), node, signature)
-        factor = self._factor(whole, whole.coefficients, Kind.POSITIVE)
+        factor = self.products.factor(whole, whole.coefficients, Kind.POSITIVE)
         return Argument(terms=(Term(whole.scale, None, (), whole.parent, factor, node.span),))
 
     def _linked(self, node: syntax.Expression, signature: Signature, of_variables: bool = False) -> Argument | None:
         """Read a product such as `years·exp(a + b·x)`. With `of_variables`, a link of inputs alone does not count."""
         parts = list(multipliers(node))
+        sums = self._sums_by_link(parts, signature)
+        with_parents = [link for link in sums if any(s.parent for summands in sums[link].values() for s in summands)]
+        link = next(iter(with_parents if with_parents or of_variables else sums), None)
+        if link is None:
+            return None
+        if self.own_axes:
+            hint = "Give each component a variable of its own."
+            raise error(f"`{self.line.name}` is a vector, so it cannot have a link of a variable", node.span, hint)
+        rest = as_product([part for at, part in enumerate(parts) if at not in sums[link]], node.span, self.line)
+        self._check_multiplier(rest, node, signature)
+        kind = Kind.COEFFICIENT if signature.constraint is Kind.COEFFICIENT else Kind.POSITIVE
+        terms = tuple(gather(self.products.term, chain(*sums[link].values())))
+        factor = self.products.factor(rest, rest.coefficients, kind)
+        return Argument(scale=rest.scale, factor=factor, terms=terms, link=link)
+
+    def _sums_by_link(
+        self, parts: Sequence[tuple[str, syntax.Expression]], signature: Signature
+    ) -> dict[Link, dict[int, list[CheckedTerm]]]:
+        """Return the sums under each link, by their place in a product. Only those under `exp` can be added up."""
         sums: dict[Link, dict[int, list[CheckedTerm]]] = {}
         for place, (sign, part) in enumerate(parts):
             link = next((link for link in signature.links if link.value and link.value == function_of(part)), None)
@@ -137,20 +155,7 @@ class RightSide:
                 summands = expand(only_argument(part), self.line)
                 if not all(summand.known for summand in summands):
                     sums.setdefault(link, {})[place] = summands if sign == "*" else negated(summands)
-        totals = {link: [summand for part in found.values() for summand in part] for link, found in sums.items()}
-        needed = [link for link, summands in totals.items() if any(summand.parent for summand in summands)]
-        if not (links := needed if needed or of_variables else list(sums)):
-            return None
-        if self.own_axes:
-            hint = "Give each component a variable of its own."
-            raise error(f"`{self.line.name}` is a vector, so it cannot have a link of a variable", node.span, hint)
-        rest = as_product([part for at, part in enumerate(parts) if at not in sums[links[0]]], node.span, self.line)
-        self._check_multiplier(rest, node, signature)
-        kind = Kind.COEFFICIENT if signature.constraint is Kind.COEFFICIENT else Kind.POSITIVE
-        terms = tuple(gather(self._term, totals[links[0]]))
-        return Argument(
-            scale=rest.scale, factor=self._factor(rest, rest.coefficients, kind), terms=terms, link=links[0]
-        )
+        return sums
 
     def _constrained(self, node: syntax.Expression, signature: Signature) -> Argument:
         """Read an argument that must be positive, or be one or several probabilities."""
@@ -173,8 +178,8 @@ class RightSide:
         self._check_multiplier(whole, node, signature)
         if kind is Kind.PROBABILITY and not whole.fixed:
             one = self.shapes.literal(np.array(1.0), kind, (), (), self.line.name, node.span)
-            return Argument(one, (), whole.scale, self._factor(whole, whole.varying, kind))
-        return self._scaled(whole, kind, self.own_axes)
+            return Argument(one, (), whole.scale, self.products.factor(whole, whole.varying, kind))
+        return self.products.scaled(whole, kind, self.own_axes)
 
     def _whole(self, node: syntax.Expression, summands: list[CheckedTerm]) -> CheckedTerm:
         return summands[0] if len(summands) == 1 else as_product(list(multipliers(node)), node.span, self.line)
@@ -199,29 +204,6 @@ class RightSide:
         role = "used as a probability" if kind.is_probability else f"the {signature.name} of `{self.line.name}`"
         return error(f"{quoted(node.span)} cannot be {role}", node.span, hint)
 
-    def _scaled(self, whole: CheckedTerm, kind: Kind, axes: Axes) -> Argument:
-        """Return a product as scale · factor · parameter. With no parameter, the scale becomes a literal."""
-        factor = self._factor(whole, whole.varying, kind)
-        if whole.fixed:
-            return Argument(*self._parameter(whole.fixed, kind, axes), whole.scale, factor)
-        return Argument(self._number(whole.scale, kind, axes, whole), factor=factor)
-
-    def _number(self, number: float, kind: Kind, axes: Axes, whole: CheckedTerm) -> str:
-        name = self.line.name
-        shape = self.shapes.reserve(f"the variance of `{name}`", axes, whole.span) if axes else ()
-        value = np.diag(np.full(shape[0], number)) if shape else np.array(number)
-        return self.shapes.literal(value, kind, (), axes, name, whole.span)
-
-    def _parameter(self, coefficients: Sequence[Coefficient], kind: Kind, axes: Axes) -> tuple[str, tuple[Ref, ...]]:
-        first, *others = coefficients
-        whole = first if first.plain and not others else Coefficient(product_of(coefficients))
-        return parameter_of(whole, kind, axes, self.line, self.shapes)
-
-    def _factor(self, summand: CheckedTerm, coefficients: Sequence[Coefficient], kind: Kind) -> Expression | None:
-        """Return the product of a summand's inputs and these of its coefficients."""
-        lowered = (self.factors.lower(product_of(coefficients), (), kind),) if coefficients else ()
-        return balanced("*", parts) if (parts := summand.factors + lowered) else None
-
     def _trials(self, node: syntax.Expression) -> Argument:
         summands = expand(node, self.line)
         number = 0.0 if any(summand.by_row for summand in summands) else sum(summand.scale for summand in summands)
@@ -229,7 +211,7 @@ class RightSide:
         if unknown or number < 0 or number % 1:
             hint = "Write a whole number, an input or a count. If it is a column of the data, declare it with `input`."
             raise error(f"{quoted(node.span)} cannot be the number of trials of `{self.line.name}`", node.span, hint)
-        return Argument(terms=tuple(map(self._term, summands)))
+        return Argument(terms=tuple(map(self.products.term, summands)))
 
     def _cuts(self, node: syntax.Expression, variable: Variable) -> Argument:
         name, states = variable.name, variable.states or ()
@@ -240,10 +222,12 @@ class RightSide:
         if any(summand.by_row for summand in (first, *others)):
             hint = "Write a parameter, a list, or arithmetic on them. Variables belong in the first argument."
             raise error(f"{quoted(node.span)} cannot be the cuts of `{name}`", node.span, hint)
-        is_plain = not others and first.scale == 1 and first.linear and first.coefficients
-        written = (
-            first.coefficients[0] if is_plain else Coefficient(node, None if others or first.coefficients else node)
-        )
+        if not others and not first.coefficients:
+            written = Coefficient(node, node)
+        elif not others and first.scale == 1 and first.linear:
+            written = first.coefficients[0]
+        else:
+            written = Coefficient(node)
         cuts, indexes = parameter_of(written, Kind.COEFFICIENT, (axis,), self.line, self.shapes)
         self.shapes.parameters[cuts] = replace(self.shapes.parameters[cuts], ordered=True)
         return Argument(cuts, indexes)
@@ -253,7 +237,7 @@ class RightSide:
         signatures = FAMILIES["Normal"].arguments
         diagnostics = Diagnostics()
         with diagnostics.collect(call.span):
-            centre = self._linked(mean, signatures[0], family == "N") or Argument(terms=self.terms(mean))
+            centre = self._linked(mean, signatures[0], family == "N") or Argument(terms=self.products.terms(mean))
         with diagnostics.collect(call.span):
             if linked := self._of_variable(spread, signatures[1]) or self._linked(spread, signatures[1], family == "N"):
                 noise = _squared(linked, spread) if is_std else linked
@@ -280,36 +264,6 @@ class RightSide:
                 edit = Edit(node.span.start, node.span.start, "var = ")
                 raise outdated(message, node.span, hint, "a variance", edit)
 
-    def _term(self, summand: CheckedTerm) -> Term:
-        fixed, parent, factor = summand.fixed, summand.parent, self._factor(summand, summand.varying, Kind.COEFFICIENT)
-        if parent is None and isinstance(factor, Ref):
-            parent, factor = factor, None
-        parent_axes = axes_of(self.line.variable(parent)) if parent and parent.component is None else ()
-        if not fixed:
-            if parent and not self._fits_without_weight(parent_axes, summand):
-                return Term(0.0, span=summand.span)
-            return Term(summand.scale, None, (), parent, factor, summand.span)
-        axes = self.own_axes + parent_axes
-        for late in (c for c in fixed if c.follows_parent and len(axes) == 2):
-            if (late.plain and len(fixed) == 1) or self.factors.shape(late.node):
-                hint = "Write the matrix first, as in `W·X`: it has a row for each entry of the result."
-                raise error(f"the matrix {quoted(late.span)} stands after its vector", summand.span, hint)
-        name, indexes = self._parameter(fixed, Kind.COEFFICIENT, axes)
-        return Term(summand.scale, name, indexes, parent, factor, summand.span)
-
-    def _fits_without_weight(self, parent_axes: tuple[Axis, ...], summand: CheckedTerm) -> bool:
-        """Return whether the identity can be the weight. If it cannot, anything but 0 times the parent is an error."""
-        size, parent_size = (len(axes[0].labels) if axes else 1 for axes in (self.own_axes, parent_axes))
-        name, span = self.line.name, summand.span
-        if self.own_axes and parent_axes and reordered(self.own_axes[0], parent_axes[0]):
-            message = f"`{name}` and `{parent_axes[0].variable}` have the same components in different orders"
-            raise error(message, span, "Declare them in one order, or write the matrix that maps one to the other.")
-        if size and size != parent_size and summand.scale != 0:
-            message = f"{quoted(span)} has {counted(parent_size, 'entry', 'entries')}, but `{name}` needs {size:,}"
-            hint = "Declare both with one size, as in `real[2]`, or multiply by a parameter or a list of weights."
-            raise error(message, span, hint)
-        return size == parent_size
-
     def _noise(self, node: syntax.Expression, is_std: bool) -> Argument:
         signature = Signature("standard deviation" if is_std else "variance", Kind.VARIANCE)
         summands = expand(node, self.line)
@@ -318,29 +272,28 @@ class RightSide:
         whole, square = self._whole(node, summands), self.own_axes * 2
         self._check_multiplier(whole, node, signature)
         if is_std and whole.fixed:
-            return _squared(self._scaled(whole, Kind.STD, self.own_axes), node)
+            return _squared(self.products.scaled(whole, Kind.STD, self.own_axes), node)
         if is_std:
-            std = _squared(Argument(scale=whole.scale, factor=self._factor(whole, whole.varying, Kind.STD)), node)
-            return Argument(self._number(std.scale, Kind.VARIANCE, square, whole), factor=std.factor)
-        shape = self.factors.shape(product_of(whole.varying)) if square and whole.varying else ()
+            std = _squared(
+                Argument(scale=whole.scale, factor=self.products.factor(whole, whole.varying, Kind.STD)), node
+            )
+            return Argument(self.products.number(std.scale, Kind.VARIANCE, square, whole), factor=std.factor)
+        shape = self.products.factors.shape(product_of(whole.varying)) if square and whole.varying else ()
         if shape or (shape is None and not whole.fixed):
-            matrix = self.factors.lower(product_of(whole.coefficients), square, Kind.VARIANCE)
-            identity = self._number(1.0, Kind.VARIANCE, square, whole)
+            matrix = self.products.factors.lower(product_of(whole.coefficients), square, Kind.VARIANCE)
+            identity = self.products.number(1.0, Kind.VARIANCE, square, whole)
             return Argument(identity, (), whole.scale, balanced("*", (*whole.factors, matrix)))
         if [coefficient.squared for coefficient in whole.fixed] == [True]:
             root = parameter_of(whole.fixed[0], Kind.STD, self.own_axes, self.line, self.shapes)
-            return Argument(*root, whole.scale, self._factor(whole, whole.varying, Kind.VARIANCE))
-        return self._scaled(whole, Kind.VARIANCE, square)
+            return Argument(*root, whole.scale, self.products.factor(whole, whole.varying, Kind.VARIANCE))
+        return self.products.scaled(whole, Kind.VARIANCE, square)
 
 
 def _squared(std: Argument, node: syntax.Expression) -> Argument:
     """Turn a standard deviation into a variance. A `Kind.STD` parameter is squared by the engines."""
     if std.terms and std.link is not Link.LOG:
-        raise error(
-            f"{quoted(node.span)} cannot be a standard deviation",
-            node.span,
-            "Write it as `exp` of a sum, or use `var =`.",
-        )
+        hint = "Write it as `exp` of a sum, or use `var =`."
+        raise error(f"{quoted(node.span)} cannot be a standard deviation", node.span, hint)
     terms = tuple(replace(term, scale=2 * term.scale) for term in std.terms)
     factor = None if std.factor is None else Operation("^", (std.factor, 2.0))
     return replace(std, scale=finite(std.scale * std.scale, node.span), factor=factor, terms=terms)

@@ -11,20 +11,11 @@ import numpy as np
 from bndsl_compiler.check.constants import constant, function_of, only_argument, state_text
 from bndsl_compiler.check.diagnostics import already_reported, gather, quoted
 from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.lists import cells, split_list
 from bndsl_compiler.check.mentions import Mention, is_word, mention
 from bndsl_compiler.check.shapes import Axes, Shapes, sizes
 from bndsl_compiler.check.states import unknown_label
-from bndsl_compiler.check.sums import (
-    Coefficient,
-    balanced,
-    cells,
-    misplaced,
-    multipliers,
-    not_linear,
-    of_variable,
-    operate,
-    split_list,
-)
+from bndsl_compiler.check.sums import Coefficient, balanced, misplaced, multipliers, not_linear, of_variable, operate
 from bndsl_compiler.check.terms import Sum
 from bndsl_compiler.check.values import Nested, ValueReader, nested_sizes
 from bndsl_compiler.ir.network import Along, Entry, Expression, Operation, Ref, StepNumber, Term
@@ -229,8 +220,10 @@ class Formula:
     def _label(self, node: syntax.Expression, axis: Axis) -> int:
         """Return the position of a state, or of a component that is given by its name or its number."""
         label = state_text(node)
-        if label in axis.labels or not axis.labels:
-            return axis.labels.index(label) if axis.labels else 0
+        if not axis.labels:  # they wait for data
+            return 0
+        if label in axis.labels:
+            return axis.labels.index(label)
         variable = self.line.scope.variables[axis.variable]
         if axis.labels != variable.states and label in map(str, range(1, len(axis.labels) + 1)):
             return int(label) - 1

@@ -10,8 +10,8 @@ from bndsl_compiler.check.constants import OF_ANGLES, PI, whole_number
 from bndsl_compiler.check.diagnostics import already_reported, gather, quoted
 from bndsl_compiler.check.domains import check_count
 from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, lag_of, mention, numbered_steps, time_index
+from bndsl_compiler.check.scope import Scope
 from bndsl_compiler.check.states import chosen_states, component_number, unexpected_time_index
-from bndsl_compiler.check.variables import Scope
 from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.network import Condition, Ref, Role, Variable
 from bndsl_grammar import syntax

@@ -114,14 +114,11 @@ class Lowering:
                 difference = syntax.Sum((node.left, node.right), ("+", "-"), span=node.span)
                 node = replace(node, left=difference, right=syntax.Number("0"))
         subject, bounds = read_comparison(node)
-        terms = self.side.terms(subject)
+        terms = self.side.products.terms(subject)
         if not any(term.parent or term.indexes or term.factor is not None for term in terms):
             hint = "Compare a variable. If one of these names is a column of the data, declare it with `input`."
-            raise error(
-                f"{quoted(node.span)} reads no variable",
-                node.span,
-                self.side.line.scope.suggest(subject.span.text, hint),
-            )
+            hint = self.side.line.scope.suggest(subject.span.text, hint)
+            raise error(f"{quoted(node.span)} reads no variable", node.span, hint)
         return Distribution("Within", (Argument(terms=terms),), range=bounds.range)
 
     def _named(self, node: syntax.Expression) -> Variable | None:

@@ -13,9 +13,9 @@ from bndsl_compiler.check.distributions import RightSide
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.logic import Lowering
 from bndsl_compiler.check.mentions import defined_steps, mention, names_in
+from bndsl_compiler.check.scope import Definition, GivenSteps
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.states import axes_of
-from bndsl_compiler.check.variables import Definition, GivenSteps
 from bndsl_compiler.ir.distributions import LIKELIHOOD, InferenceRole
 from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, Ref, Variable
 from bndsl_grammar import syntax

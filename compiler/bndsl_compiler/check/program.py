@@ -16,12 +16,13 @@ from bndsl_compiler.check.misspellings import check_spelling
 from bndsl_compiler.check.nodes import build_nodes
 from bndsl_compiler.check.notes import check_learned, check_note
 from bndsl_compiler.check.ordering import in_order
+from bndsl_compiler.check.scope import Scope
 from bndsl_compiler.check.settings import Settings
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.check.terms import sums_of
 from bndsl_compiler.check.utilities import build_utilities
-from bndsl_compiler.check.variables import Scope, find_variables
+from bndsl_compiler.check.variables import find_variables
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.steps import DataStep, Program, Step, TableOptions

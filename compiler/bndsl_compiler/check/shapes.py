@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from bndsl_compiler.check.ranges import RULES
+from bndsl_compiler.check.scope import Scope
 from bndsl_compiler.check.states import axes_of
 from bndsl_compiler.check.sums import Coefficient
 from bndsl_compiler.check.terms import Sum
 from bndsl_compiler.check.values import ValueReader
-from bndsl_compiler.check.variables import Scope
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Expression, Ref
 from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter

@@ -6,7 +6,7 @@ from bndsl_compiler.check.commands import add_option
 from bndsl_compiler.check.diagnostics import quoted
 from bndsl_compiler.ir.distributions import FAMILIES, Family
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import counted, error
+from bndsl_grammar.diagnostics import error
 
 _SHORT_NAMES = {"n": "trials", "p": "probability"}
 
@@ -32,7 +32,8 @@ def matched_arguments(call: syntax.Call) -> tuple[str, list[syntax.Expression]]:
             return name, [*call.arguments, *(named[argument] for argument in rest)]
     if len(family.arguments) == 1 and not family.arguments[0].named:
         hint = "Several numbers go in a list, as in `[0.3, 0.7]`."
-    raise error(f"`{word}` takes {counted(len(family.arguments), 'argument').replace('1', 'one')}", call.span, hint)
+    wanted = "one argument" if len(family.arguments) == 1 else f"{len(family.arguments)} arguments"
+    raise error(f"`{word}` takes {wanted}", call.span, hint)
 
 
 def _form(family: Family) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bndsl_compiler.check.constants import calculate, constant, finite, function_of, only_argument, unknown_function
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.lists import cells, masked, split_list
 from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, mention
 from bndsl_compiler.ir.network import Expression, Operation, Ref, Role, StepNumber
 from bndsl_grammar import syntax
@@ -128,30 +129,6 @@ def negated(summands: list[CheckedTerm]) -> list[CheckedTerm]:
     return [summand._replace(scale=-summand.scale) for summand in summands]
 
 
-def cells(node: syntax.Expression) -> Iterator[syntax.Expression]:
-    """Yield the entries of nested lists and maps, except those of lists of plain numbers."""
-    match node:
-        case syntax.List(items) | syntax.Call(syntax.Name("diag"), items):
-            for item in items:
-                yield from cells(item)
-        case syntax.Map(entries):
-            for entry in entries:
-                yield from cells(entry.value)
-        case syntax.NumberList() | syntax.Number():
-            pass
-        case _:
-            yield node
-
-
-def split_list(node: syntax.Expression) -> tuple[syntax.Expression, tuple[syntax.Expression, ...]] | None:
-    """Return the list, map or `diag` that the node is, and its indexes. Any other expression gives None."""
-    value, indexes = (node.base, node.indexes) if isinstance(node, syntax.Index) else (node, ())
-    match value:
-        case syntax.List() | syntax.NumberList() | syntax.Map() | syntax.Call(syntax.Name("diag")):
-            return value, indexes
-    return None
-
-
 def misplaced(node: syntax.Expression) -> Error:
     """Return the error for an expression that is not arithmetic."""
     if isinstance(node, syntax.Call):
@@ -180,27 +157,13 @@ def _list(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
     varying = [cell for cell in written if any(summand.by_row for summand in entries[cell])]
 
     def part(chosen: syntax.Expression | None, named: bool = False) -> CheckedTerm:
-        kept = _masked(value, chosen, varying) if varying else value
+        kept = masked(value, chosen, varying) if varying else value
         indexed = replace(node, base=kept) if isinstance(node, syntax.Index) else kept
         return CheckedTerm(node.span, coefficients=(Coefficient(indexed, None if named else kept, refs),))
 
     named = any(not summand.known for cell in written if cell not in varying for summand in entries[cell])
     scaled = (_times(part(cell), s, node.span) for cell in varying for s in _merged(entries[cell], cell))
     return [part(None, named), *scaled]
-
-
-def _masked(
-    node: syntax.Expression, chosen: syntax.Expression | None, varying: Sequence[syntax.Expression]
-) -> syntax.Expression:
-    """Return a list with 1 for the `chosen` entry and 0 elsewhere, or else with 0 for the `varying` entries."""
-    match node:
-        case syntax.List() | syntax.NumberList():
-            return syntax.List(tuple(_masked(item, chosen, varying) for item in node.items), span=node.span)
-        case syntax.Call(syntax.Name("diag"), items):
-            return replace(node, arguments=tuple(_masked(item, chosen, varying) for item in items))
-        case syntax.Map(entries):
-            return replace(node, entries=tuple(replace(e, value=_masked(e.value, chosen, varying)) for e in entries))
-    return syntax.Number(str(int(node == chosen)), span=node.span) if chosen or node in varying else node
 
 
 def of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
 from bndsl_compiler.check.diagnostics import Diagnostics, quoted
-from bndsl_compiler.check.distributions import RightSide
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.mentions import defined_steps, mention, names_in
 from bndsl_compiler.check.nodes import first_step_outside
+from bndsl_compiler.check.products import Products
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.ir.network import Network, Utility, term_refs
 from bndsl_grammar import syntax
@@ -30,8 +30,8 @@ def build_utilities(
             with diagnostics.collect(statement.span):
                 line = _utility_line(statement, shapes)
                 headings[line.name].append(Heading(line.steps, (), False, statement.span))
-                terms = (side := RightSide(line, shapes)).terms(statement.value)
-                if side.factors.refs:
+                terms = (products := Products(line, shapes)).terms(statement.value)
+                if products.factors.refs:
                     hint = "Give the expression a variable of its own, with `:=`."
                     raise error("in a utility, an indexed parameter cannot share a function with an input", hint=hint)
                 utility = Utility(line.name, terms, line.dynamic, line.steps, statement.span)

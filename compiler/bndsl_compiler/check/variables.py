@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from bndsl_compiler.check.constants import state_text
-from bndsl_compiler.check.derived import derived_parameters, is_condition
+from bndsl_compiler.check.derived import derived_parameters
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
-from bndsl_compiler.check.domains import Domain, Domains, check_count, distinct_labels
+from bndsl_compiler.check.domains import Domains, check_count, distinct_labels
 from bndsl_compiler.check.mentions import Mention, defined_steps, is_word, mention, names_in
+from bndsl_compiler.check.scope import Definition, GivenSteps, Scope
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.states import sorted_states
+from bndsl_compiler.check.symbols import Symbol, mark_conditions, mark_inputs
 from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, Support
 from bndsl_compiler.ir.network import Role, Variable
 from bndsl_compiler.ir.parameters import Kind
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import Error, error, listing
 from bndsl_grammar.spans import Span
 
 _NESTED_SUPPORTS = (Support.UNIT, Support.POSITIVE, Support.NON_NEGATIVE, Support.COUNT, Support.REAL)
@@ -32,75 +32,15 @@ _KINDS_OF_PRIORS = {
 }
 
 
-@dataclass(eq=False, repr=False)
-class GivenSteps(syntax.Node):
-    """One target of `input Y[1..4]`, where other lines give `Y` a distribution."""
-
-    target: syntax.Expression
-
-
-Definition = syntax.Distribution | syntax.Logical | syntax.Decision | GivenSteps
-
-
-@dataclass(eq=False, repr=False)
-class Scope:
-    """The symbol table of a file."""
-
-    variables: dict[str, Variable] = field(default_factory=dict)
-    definitions: dict[str, list[Definition]] = field(default_factory=dict)
-    formulas: dict[str, syntax.Logical] = field(default_factory=dict)  # the lines of the derived parameters
-    values: dict[str, syntax.Expression] = field(default_factory=dict)
-    kinds_of_priors: dict[str, Kind] = field(default_factory=dict)
-    stationary: dict[str, tuple[range, Span | None]] = field(default_factory=dict)  # first steps, and their line
-    unordered: set[str] = field(default_factory=set)  # variables whose states the file does not put in order
-    unresolved: set[str] = field(default_factory=set)  # an error hides what these are, so their uses are not checked
-    in_invalid_lines: set[str] = field(default_factory=set)  # named in a line that could not be checked
-
-    @cached_property
-    def spell_checker(self) -> SpellChecker:
-        return SpellChecker([name for name, variable in self.variables.items() if not variable.auxiliary])
-
-    @cached_property
-    def owners_of_states(self) -> dict[str, str]:
-        """Map each state's name to a variable that has it."""
-        distinct = {id(variable.states): variable for variable in self.variables.values()}
-        return {state: variable.name for variable in distinct.values() for state in variable.states or ()}
-
-    def suggest(self, word: str, otherwise: str) -> str:
-        name = self.spell_checker.nearest(word)
-        return f"{self.did_you_mean(name)} {otherwise}" if name else otherwise
-
-    def did_you_mean(self, name: str) -> str:
-        span = self.variables[name].span
-        return f"Did you mean the variable `{name}`" + (f" (line {span.line})?" if span else "?")
-
-
-@dataclass(eq=False, repr=False)
-class _Symbol:
-    """The declarations and definitions of one variable."""
-
-    span: Span
-    modifier: str = ""
-    domain: Domain | None = None
-    declaration: syntax.Node | None = None
-    dynamic: bool = False
-    definitions: list[Definition] = field(default_factory=list)
-    indexed: list[tuple[str, int]] = field(default_factory=list)  # an input's parameters, with its place in each
-    has_states: bool = False  # an input that is an index or is tested, or a `:=` variable that is a condition
-
-
 def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]], diagnostics: Diagnostics) -> Scope:
     scope = Scope()
-    symbols: dict[str, _Symbol] = {}
+    symbols: dict[str, Symbol] = {}
     domains = Domains()
     scope.formulas = derived_parameters(tree, diagnostics)
     defined = {found.name for s in tree.statements if isinstance(s, Definition) and (found := mention(s.target))}
     for statement in tree.statements:
-        if (
-            isinstance(statement, syntax.Logical)
-            and (found := mention(statement.target))
-            and found.name in scope.formulas
-        ):
+        derived = mention(statement.target) if isinstance(statement, syntax.Logical) else None
+        if derived and derived.name in scope.formulas:
             continue
         if isinstance(statement, syntax.Assignment) and isinstance(statement.target, syntax.Name):
             scope.values[statement.target.text] = statement.value
@@ -116,8 +56,8 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
         elif isinstance(statement, syntax.Broken):
             _record_invalid_line(statement, {name.text for name in statement.names}, scope)
     scope.unresolved -= {name for name, symbol in symbols.items() if symbol.domain}
-    _mark_inputs(tree, symbols)
-    _mark_conditions(symbols)
+    mark_inputs(tree, symbols)
+    mark_conditions(symbols)
     undeclared = SpellChecker([name for name, symbol in symbols.items() if symbol.definitions and not symbol.domain])
     for name, symbol in symbols.items():
         if name not in scope.unresolved:
@@ -147,13 +87,13 @@ def _record_invalid_line(statement: syntax.Statement, names: set[str], scope: Sc
 
 
 def _record(
-    statement: syntax.Declaration | Definition, symbols: dict[str, _Symbol], domains: Domains, defined: set[str]
+    statement: syntax.Declaration | Definition, symbols: dict[str, Symbol], domains: Domains, defined: set[str]
 ) -> None:
     targets = statement.targets if isinstance(statement, syntax.Declaration) else (statement.target,)
     written = statement.domain if isinstance(statement, syntax.Declaration | syntax.Decision) else None
     domain = written and domains.read(written)
     for node, target in zip(targets, gather(_target, targets), strict=True):
-        symbol = symbols.setdefault(target.name, _Symbol(target.span))
+        symbol = symbols.setdefault(target.name, Symbol(target.span))
         symbol.dynamic |= bool(target.indexes)
         if (
             domain
@@ -169,10 +109,14 @@ def _record(
         elif statement.modifier == "input" and target.name in defined and defined_steps(target):
             symbol.definitions.append(GivenSteps(node, span=statement.span))
         elif statement.modifier and symbol.modifier not in ("", statement.modifier):
-            hint = "An input is always observed, and a hidden variable never is. Keep one of the two."
-            raise error(f"`{target.name}` is both `input` and `hidden`", target.span, hint)
+            raise _input_and_hidden(target.name, target.span)
         else:
             symbol.modifier = statement.modifier or symbol.modifier
+
+
+def _input_and_hidden(name: str, span: Span) -> Error:
+    hint = "An input is always observed, and a hidden variable never is. Keep one of the two."
+    return error(f"`{name}` is both `input` and `hidden`", span, hint)
 
 
 def _repeats_a_decision(one: syntax.Node, other: syntax.Node, same_states: bool) -> bool:
@@ -191,65 +135,7 @@ def _target(node: syntax.Expression) -> Mention:
     return target
 
 
-def _mark_inputs(tree: syntax.File, symbols: dict[str, _Symbol]) -> None:
-    """Mark the inputs whose uses show that they are dynamic or discrete, since they have no line to show it."""
-    inputs = {name: symbol for name, symbol in symbols.items() if not symbol.definitions}
-    dynamic = any(symbol.dynamic for symbol in symbols.values())
-    for statement in tree.statements if inputs else ():
-        for node in syntax.walk(statement) if isinstance(statement, Definition | syntax.Utility) else ():
-            if isinstance(node, syntax.Index) and (table := mention(node)):
-                if dynamic and table.name in inputs:
-                    inputs[table.name].dynamic = True
-                for place, index in enumerate(map(mention, table.indexes)):
-                    if index and index.name in inputs:
-                        inputs[index.name].indexed.append((table.name, place))
-            for found in filter(None, map(mention, _needing_states(node, symbols))):
-                if found.name in inputs and found.component is None:
-                    inputs[found.name].has_states = True
-
-
-def _needing_states(node: syntax.Node, variables: Container[str]) -> Sequence[syntax.Expression]:
-    """Return the parts of a node that only a discrete variable can be."""
-    match node:
-        case syntax.Index(base, indexes) if not (isinstance(base, syntax.Name) and base.text in variables):
-            return indexes
-        case syntax.Decision(sees=tests) | syntax.Distribution(guard=tests) | syntax.Logic(operands=tests):
-            pass
-        case syntax.Censoring(test) | syntax.Conditional(_, test):
-            tests = (test,)
-        case syntax.Logical(value=syntax.Relation() as test):
-            tests = (test,)
-        case _:
-            return ()
-    return [t.left if isinstance(t, syntax.Relation) and t.operator in ("=", "!=", "in") else t for t in tests]
-
-
-def _mark_conditions(symbols: dict[str, _Symbol]) -> None:
-    """Mark the `:=` variables that are true or false. `A := B` is so if `B` is discrete."""
-    copies = defaultdict(list)
-    for symbol in symbols.values():
-        for line in symbol.definitions:
-            if isinstance(line, syntax.Logical):
-                symbol.has_states |= is_condition(line.value)
-                if (found := mention(line.value)) and found.name in symbols:
-                    copies[found.name].append(symbol)
-    pending = [name for name in copies if _is_discrete(symbols[name])]
-    names = {id(symbol): name for name, symbol in symbols.items()} if pending else {}
-    while pending:
-        for symbol in copies.pop(pending.pop(), ()):
-            symbol.has_states = True
-            pending.append(names[id(symbol)])
-
-
-def _is_discrete(symbol: _Symbol) -> bool:
-    if symbol.domain:
-        return symbol.domain.states is not None
-    calls = (line.value for line in symbol.definitions if isinstance(line, syntax.Distribution))
-    words = (DISTRIBUTION_WORDS.get(call.function.text) for call in calls if isinstance(call, syntax.Call))
-    return symbol.has_states or any(word and FAMILIES[word].support is Support.STATES for word in words)
-
-
-def _variable(name: str, symbol: _Symbol, scope: Scope, undeclared: SpellChecker) -> Variable:
+def _variable(name: str, symbol: Symbol, scope: Scope, undeclared: SpellChecker) -> Variable:
     role = Role.INPUT if symbol.modifier == "input" else Role.CHANCE
     if role is Role.INPUT and symbol.definitions:
         hint = "An input is always observed. Remove this line, or remove `input`."
@@ -270,8 +156,7 @@ def _variable(name: str, symbol: _Symbol, scope: Scope, undeclared: SpellChecker
             raise error(f"the decision `{name}` needs a set of options", symbol.span, hint)
     hidden = symbol.modifier == "hidden"
     if hidden and (given := next((line for line in symbol.definitions if isinstance(line, GivenSteps)), None)):
-        hint = "An input is always observed, and a hidden variable never is. Keep one of the two."
-        raise error(f"`{name}` is both `input` and `hidden`", given.target.span, hint)
+        raise _input_and_hidden(name, given.target.span)
     states, components = symbol.domain or (_implied_states(symbol, families), None)
     return Variable(
         name,
@@ -315,7 +200,7 @@ def _family(definition: Definition) -> str:
     raise error(f"{quoted(function.span)} is not a distribution", function.span, hint)
 
 
-def _implied_states(symbol: _Symbol, families: list[str]) -> tuple[str, ...] | None:
+def _implied_states(symbol: Symbol, families: list[str]) -> tuple[str, ...] | None:
     for argument in _cat_arguments(symbol.definitions):
         if isinstance(argument, syntax.Map):
             return distinct_labels(
@@ -336,7 +221,7 @@ def _cat_arguments(definitions: list[Definition]) -> Iterable[syntax.Expression]
                 yield argument
 
 
-def _keys_of_values(symbol: _Symbol, values: Mapping[str, syntax.Expression]) -> tuple[str, ...]:
+def _keys_of_values(symbol: Symbol, values: Mapping[str, syntax.Expression]) -> tuple[str, ...]:
     """Return the states that key the value of its table, or of one that an input indexes, sorted as from data."""
     tables = filter(None, map(mention, _cat_arguments(symbol.definitions)))
     for name, depth in [*((table.name, len(table.indexes)) for table in tables), *symbol.indexed]:

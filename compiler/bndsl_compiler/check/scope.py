@@ -1,0 +1,58 @@
+"""The symbol table of a file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from bndsl_compiler.check.spelling import SpellChecker
+from bndsl_compiler.ir.network import Variable
+from bndsl_compiler.ir.parameters import Kind
+from bndsl_grammar import syntax
+from bndsl_grammar.spans import Span
+
+
+@dataclass(eq=False, repr=False)
+class GivenSteps(syntax.Node):
+    """One target of `input Y[1..4]`, where other lines give `Y` a distribution."""
+
+    target: syntax.Expression
+
+
+Definition = syntax.Distribution | syntax.Logical | syntax.Decision | GivenSteps
+
+
+@dataclass(eq=False, repr=False)
+class Scope:
+    variables: dict[str, Variable] = field(default_factory=dict)
+    definitions: dict[str, list[Definition]] = field(default_factory=dict)
+    formulas: dict[str, syntax.Logical] = field(default_factory=dict)  # the lines of the derived parameters
+    values: dict[str, syntax.Expression] = field(default_factory=dict)
+    kinds_of_priors: dict[str, Kind] = field(default_factory=dict)
+    stationary: dict[str, tuple[range, Span | None]] = field(default_factory=dict)  # first steps, and their line
+    unordered: set[str] = field(default_factory=set)  # variables whose states the file does not put in order
+    unresolved: set[str] = field(default_factory=set)  # an error hides what these are, so their uses are not checked
+    in_invalid_lines: set[str] = field(default_factory=set)  # named in a line that could not be checked
+
+    @cached_property
+    def spell_checker(self) -> SpellChecker:
+        return SpellChecker([name for name, variable in self.variables.items() if not variable.auxiliary])
+
+    @cached_property
+    def owners_of_states(self) -> dict[str, str]:
+        """Map each state's name to a variable that has it."""
+        distinct = {id(variable.states): variable for variable in self.variables.values()}
+        return {state: variable.name for variable in distinct.values() for state in variable.states or ()}
+
+    def suggest(self, word: str, otherwise: str) -> str:
+        name = self.spell_checker.nearest(word)
+        return f"{self.did_you_mean(name)} {otherwise}" if name else otherwise
+
+    def did_you_mean(self, name: str) -> str:
+        span = self.variables[name].span
+        return f"Did you mean the variable `{name}`" + (f" (line {span.line})?" if span else "?")
+
+    def near_miss(self, parameter: str, variable: str) -> tuple[str, str]:
+        """Return the message and the hint for a parameter that may be a misspelling of a variable."""
+        hint = f"{self.did_you_mean(variable)} If `{parameter}` is a parameter, rename it or give it a value."
+        return f"`{parameter}` is read as a parameter, but is spelt nearly like a variable", hint
