@@ -35,7 +35,7 @@ def test_an_example_does_not_replace_a_changed_file(command):
 def test_penguins_agree_end_to_end(command):
     command("example", "penguins")
     printed = command("run", "penguins.bn", "--strict")
-    assert "W[Adelie] 32.83 22.8 42.86" in " ".join(printed.split())  # least squares, with Student's interval
+    assert "W[Adelie] 32.83 5.04 22.8 42.86" in " ".join(printed.split())  # least squares, with Student's interval
     assert printed.rstrip().endswith("✓ agree: 2 steps compared")
     assert "\x1b" not in printed
 

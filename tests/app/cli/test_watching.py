@@ -13,12 +13,12 @@ def test_saving_the_model_or_its_data_runs_it_again_and_a_fault_is_waited_out(tm
             lines = [watcher.stdout.readline()]
             while lines[-1] and not lines[-1].startswith("Watching"):
                 lines.append(watcher.stdout.readline())
-            return "".join(lines)
+            return " ".join("".join(lines).split())
 
         try:
-            assert "N(2, 1)" in next_run()
+            assert " m 2 0.707 " in next_run()
             table.write_text("y\n10\n30\n")
-            assert "N(20, 100)" in next_run()
+            assert " m 20 7.07 " in next_run()
             model.write_text("y ~ N(0,")
             assert "error" in next_run()
             model.write_text("y ~ N(77, 1)")

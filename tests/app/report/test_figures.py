@@ -44,7 +44,7 @@ def test_the_histogram_is_on_the_scale_of_the_density(variances, area):
 
 def test_a_learned_chance_has_the_interval_of_its_beta_posterior():
     fit = bndsl.loads("Q ~ Bernoulli(p)\nprior p ~ Beta(2, 3)").learn({"Q": [1] * 7 + [0] * 13})
-    [segment] = labelled(fit.plot().axes[0])["exact 95%"].get_segments()
+    [segment] = labelled(fit.plot().axes[0])["95% interval"].get_segments()
     assert_allclose(segment[:, 0], stats.beta.ppf([0.025, 0.975], 9, 16))
 
 

@@ -36,7 +36,7 @@ def test_nodes_hold_their_marginals_before_and_after_evidence():
         pytest.param("X ~ N(1, 4)\nY ~ N(b·X, 1)", {"X": ["1 ± 2"], "Y": ["real"]}, id="no-value"),
         pytest.param("input u\nX ~ N(1, 4)\nY ~ N(X + u, 1)", {"X": ["1 ± 2"], "Y": ["real"]}, id="input"),
         pytest.param(
-            "G : {a, b}\nX ~ N(1, 4)\nG ~ Cat(softmax(w·X))\nw = [0, 1]", {"X": ["1 ± 2"], "G": ["{a, b}"]}, id="gate"
+            "G : {a, b}\nX ~ N(1, 4)\nG ~ Cat(softmax(w·X))\nw = [0, 1]", {"G": ["a", "35.2%", "b", "64.8%"]}, id="gate"
         ),
         pytest.param("Q ~ Cat(p)", {"Q": ["states from the data"]}, id="no-states"),
         pytest.param("X[1] ~ N(1, 4)\nX[t] ~ N(X[t-1], 1)", {"X[t]": ["1 ± 2"]}, id="first-step"),
@@ -102,7 +102,7 @@ bndsl.run({str(GALLERY / "penguins.bn")!r}, engine="exact").save_report({str(tmp
 assert not {{"matplotlib.pyplot", "jax"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-    assert "exact 95%" in (tmp_path / "penguins.html").read_text(encoding="utf-8")
+    assert "95% interval" in (tmp_path / "penguins.html").read_text(encoding="utf-8")
 
 
 def test_a_mean_that_rounds_up_keeps_its_plain_form():

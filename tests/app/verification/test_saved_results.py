@@ -68,7 +68,7 @@ def test_a_number_that_no_check_reads_makes_the_verdict_partial(verify):
 
 
 def test_a_run_with_a_step_that_is_only_sampled_is_partial(command):
-    Path("m.bn").write_text("X ~ N(0, 1)\nK ~ Poisson(exp(X))\nquery K | X = 0\nquery X | K = 2\n")
+    Path("m.bn").write_text("X ~ Beta(2, 2)\nK ~ Binomial(5, X)\nquery K | X = 0.5\nquery X | K = 2\n")
     closing = " ".join(command("run", "m.bn", "--strict", status=3).split())
     assert closing.endswith("~ partial: 2 steps (1 agree, 1 not compared). Unchecked: all of `query` on line 4")
 
