@@ -21,7 +21,7 @@ _SPARK_WIDTH = 21
 Sampled = Mapping[tuple[str, str], float]  # the sampler's estimates, by subject and quantity; empty before it has run
 
 
-def marginal_blocks(marginals: Mapping[str, Distribution], sampled: Sampled) -> list[Block]:
+def marginal_blocks(marginals: Mapping[str, Distribution], sampled: Sampled, exact: bool) -> list[Block]:
     discrete: list[Sequence[Cell]] = []
     densities: list[Sequence[Cell]] = []
     for label, marginal in marginals.items():
@@ -32,7 +32,7 @@ def marginal_blocks(marginals: Mapping[str, Distribution], sampled: Sampled) -> 
                 discrete.append((label, "", *probability_rows({"prob": prob}, label, sampled)[0][1:]))
             case Continuous():
                 densities += [_density_row(name, part, sampled) for name, part in marginal.components().items()]
-    grids: list[Block] = [probability_grid(("", ""), without_repeats(discrete), sampled)] if discrete else []
+    grids: list[Block] = [probability_grid(("", ""), without_repeats(discrete), sampled, exact)] if discrete else []
     if densities:
         moments = ("mean", "MCMC", "sd", "MCMC") if sampled else ("mean", "sd")
         grids.append(Grid(f"l{'r' * len(moments)}rrll", ("", *moments, *QUANTILES, "", ""), densities))
@@ -52,9 +52,9 @@ def probability_rows(
     ]
 
 
-def probability_grid(titles: Sequence[str], rows: Sequence[Sequence[Cell]], sampled: Sampled) -> Grid:
+def probability_grid(titles: Sequence[str], rows: Sequence[Sequence[Cell]], sampled: Sampled, exact: bool) -> Grid:
     """Lay out `probability_rows`, whose labels have these titles."""
-    header = (*titles, "exact", "MCMC", "") if sampled else (*titles, "", "")
+    header = (*titles, "exact" if exact else "approximate", "MCMC", "") if sampled else (*titles, "", "")
     return Grid("l" * len(titles) + ("rrl" if sampled else "rl"), header if any(header) else (), rows)
 
 

@@ -91,7 +91,7 @@ class CoefficientTable:
     errors: Parameters
     intervals: Mapping[str, Ends]
     truth: Parameters | None  # of simulated data
-    sampled: Mapping[tuple[str, str], Estimate]  # the sampler's ends of the intervals, if it has checked them
+    sampled: Mapping[tuple[str, str], Estimate]  # the sampler's ends of the intervals, if it has drawn any
 
     def grid(self, names: Collection[str], most: int) -> Grid:
         """Return a row for each entry of these parameters, up to `most`. A column with nothing in it is left out."""

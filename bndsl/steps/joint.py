@@ -70,7 +70,8 @@ class JointPosterior(QuestionResult):
         blocks: list[Block] = []
         sampled, subject = sampled_values(verdict), ", ".join(self.states)
         if self.states:
-            blocks.append(probability_grid([subject], probability_rows(self.labelled_probs, subject, sampled), sampled))
+            probs = probability_rows(self.labelled_probs, subject, sampled)
+            blocks.append(probability_grid([subject], probs, sampled, not self.exact.approximate))
         if self.continuous:
             labels, mean, cov = self.continuous.labels, self.continuous.mean, self.continuous.cov
             sds, titles = np.sqrt(np.diag(cov)), ("mean", "MCMC") if sampled else ("mean",)

@@ -285,7 +285,6 @@ class Fit(Result, Generic[AnyModel]):
         if not names:
             return blocks + notes(["`--json` has the standard errors and intervals."] * bool(others))
         sampled = verdict.estimates if verdict and verdict.draws else {}
-        sampled = {key: estimate for key, estimate in sampled.items() if estimate.exact is not None}
         table = CoefficientTable(network, values, self._errors.values, self._intervals, self.truth, sampled)
         more = sum(counts[name] for name in names) - (most := _MAX_ROWS if self.truth else _MAX_SCALAR_ROWS)
         remarks = [f"`--json` has {counted(more, 'more row')}."] if more > 0 else []

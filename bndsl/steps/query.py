@@ -102,7 +102,7 @@ class Posterior(QuestionResult, Mapping[str, Any]):
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         reminder = "A query sees only its own evidence. For the steps of the data, use `smooth`."
         closing = self._closing(verdict) + notes([reminder] if self.ignores_data else [])
-        tables = marginal_blocks(self.marginals, sampled_values(verdict))
+        tables = marginal_blocks(self.marginals, sampled_values(verdict), not self.exact.approximate)
         if self.interval:
             if any(isinstance(marginal, Continuous) for marginal in self.marginals.values()):
                 tables += notes(

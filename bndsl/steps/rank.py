@@ -67,7 +67,8 @@ class Ranking(Result, Mapping[str, float]):
         infinite = [name for name, score in self.scores.items() if score == math.inf]
         details = {"unit": self.unit, "numerical": self.integrated, "infinite": infinite}
         baseline = {} if self.expected_utility is None else {"expected_utility": self.expected_utility}
-        return {"exact": self.scores, "order": list(self.scores), **details, **baseline}
+        method = "numerical integration" if self.integrated else "junction tree"
+        return {"method": method, "exact": self.scores, "order": list(self.scores), **details, **baseline}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         most = max(filter(math.isfinite, self.scores.values()), default=0) or 1

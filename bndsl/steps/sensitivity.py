@@ -61,7 +61,7 @@ class Sensitivity(Result, Mapping[str, float]):
 
     def entry(self) -> dict[str, Any]:
         parameters = {label: entry.value for label, entry in self.partials.items()}
-        return {"value": self.value, "exact": dict(self), "parameters": parameters}
+        return {"method": "junction tree", "value": self.value, "exact": dict(self), "parameters": parameters}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         distinct: dict[Any, str] = {}  # the two entries of a row of two say the same, so only the first is shown

@@ -105,7 +105,7 @@ class SeriesResult(Result, Mapping[str, Any]):
         if self.approximate:
             error = {} if self.error is None else {"error_estimate": self.error}
             return {**entry, "exact": None, "approximate": answers, "method": self.approximate, **error}
-        return {**entry, "exact": answers}
+        return {**entry, "exact": answers, "method": self.method}
 
     def _summary(self, loglik: float) -> list[Block]:
         error = "" if self.error is None else f", with a standard error of about {self.error:.1g}"
