@@ -237,6 +237,27 @@ def test_what_has_no_maximum_is_an_error(text, y, words):
         learned(text, {"x": X, "y": y})
 
 
+@pytest.mark.parametrize(
+    ("probability", "y", "names"),
+    [
+        ("1 - exp(-exp(a + b·x))", X > 0.6, "`a` and `b`"),
+        ("1 - exp(-exp(a + b·x + c·z))", EVENTS | (GROUP == 0), "`a` and `c`"),
+        ("logistic(b·(x - m))", X > 0.6, "`b`"),
+    ],
+    ids=["complete", "one-group", "threshold"],
+)
+def test_separation_is_an_error_under_any_link(probability, y, names):
+    with pytest.raises(bndsl.Error, match=f"{names} would grow without bound"):
+        learned(f"input x, z; y : 0..1; y ~ Bernoulli({probability})", {"x": X, "z": GROUP * 1.0, "y": y * 1})
+
+
+def test_probabilities_that_the_order_ties_have_the_error_of_their_pool():
+    fit = learned("input G : 0..1; y : 0..1; y ~ Bernoulli(p[G]); ordered p", {"G": GROUP, "y": (GROUP < X) * 1})
+    share = np.mean(GROUP < X)
+    assert_allclose(fit.parameters["p"], share)
+    assert_allclose(fit.standard_errors["p"], [np.sqrt(share * (1 - share) / 60), np.nan], rtol=1e-4)
+
+
 def test_ordered_means_are_an_isotonic_regression():
     level = np.arange(60) % 5
     y = np.array([0, 2, 1, 3, 2.5])[level] + 0.2 * NOISE

@@ -36,6 +36,7 @@ _PER_LINE, _PER_NUMBER = 1e5, 5  # the operations of a gradient: for each line o
 _AT_ONCE = 32  # directions
 _INVOLVED = 1e-4  # the least share of an entry's gradient that lies along a ridge, if the entry is not identified
 _BLURRED = 1e-2  # the same, where the E step is approximate
+_FLAT = "The likelihood is flat at the estimates of {}, so very different values fit as well."
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,9 +100,10 @@ def standard_errors(
         inverses = Information(surface, coordinates, units, groups, exact).inverse(
             coordinates.origin, regression, bool(unidentified)
         )
-        found = _delta_method(
-            coordinates, units, inverses, unidentified, _BLURRED if surface.approximate else _INVOLVED
-        )
+        involved = _BLURRED if surface.approximate else _INVOLVED
+        found, flat = _delta_method(coordinates, units, inverses, unidentified, involved)
+        if flat and not unidentified:
+            reason = f"{reason} {_FLAT.format(listing(flat))}".lstrip()
         errors |= {name: own for name, own in found.items() if name not in held}
     return StandardErrors(errors, reason, surface.approximate, coordinates, inverses, counts)
 
@@ -114,7 +116,7 @@ def _plain_tables(surface: Surface) -> dict[Parameter, Floats]:
     others = {n for case in all_cases(network) if case.distribution.role is not TABLE for n in case_parameters(case)}
     others |= with_sources(network.parameters, [n for n, p in network.parameters.items() if p.formula is not None])
     tables = (p for name, p in network.parameters.items() if p.kind.is_probability and name not in others)
-    return {p: total_counts(p, surface.counts.get(p.name)) for p in tables if p.any_free and not p.tied}
+    return {p: total_counts(p, surface.counts.get(p.name)) for p in tables if p.any_free and not (p.tied or p.ordered)}
 
 
 def _multinomial(parameter: Parameter, value: Floats, counts: Floats) -> Floats:
@@ -191,8 +193,11 @@ def _groups(labels: Ints) -> Iterator[Ints]:
 
 def _delta_method(
     coordinates: Coordinates, units: Floats, inverses: Sequence[Inverse], unidentified: Collection[str], involved: float
-) -> dict[str, Floats]:
-    """Return the standard error of every value. It reads at most one block of a group, so those all move together."""
+) -> tuple[dict[str, Floats], list[str]]:
+    """Return the standard error of every value, and the free parameters that lie along a ridge.
+
+    A value reads at most one block of a group, so those all move together.
+    """
     origin, values = coordinates.origin, coordinates.values(coordinates.origin)
 
     def norms(directions: Sequence[Floats]) -> dict[str, Floats]:
@@ -217,7 +222,6 @@ def _delta_method(
         hidden_ridge = name in unidentified and not lacking[name].any()
         marked[name] = np.where(chart.entries(units[coordinates.spans[name]] == 0) | hidden_ridge, np.nan, values[name])
     marked = dict(with_derived(coordinates.declared, marked))
-    return {
-        name: np.where((own > 0) & np.isfinite(own + marked[name]) & ~lacking[name], own, np.nan)
-        for name, own in errors.items()
-    }
+    for name, own in errors.items():
+        errors[name] = np.where((own > 0) & np.isfinite(own + marked[name]) & ~lacking[name], own, np.nan)
+    return errors, [name for name in coordinates.charts if lacking[name].any()]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +27,7 @@ _FAR = 10  # after a larger gain, the units and the curvature are out of date
 _MOST_TRIALS = 30  # in one line search
 _LINEAR_GAIN = 0.75  # a step that gains a larger share of what its slope predicts is lengthened
 _LEAST_CURVATURE = 1e-8
+_FLAT = 1e-4  # a curvature, in units
 _ROUNDING = 1e-6  # a run that can go no further has converged if its next step promises less
 
 
@@ -48,6 +50,9 @@ class _Frame:
 
     def values(self, move: Floats) -> Parameters:
         return self._coordinates.values(self._point(move)[0])
+
+    def along(self, direction: Floats, length: float) -> Parameters:
+        return self.values(length * direction)
 
     def evaluated(self, move: Floats, least: float = -math.inf) -> tuple[float, Floats]:
         """Return the objective and, if it is above `least`, its gradient."""
@@ -76,6 +81,7 @@ class Ascent:
         self.values, self.objective = values, surface.value(values)
         self.trace: list[float] = []  # the objective before each step
         self.converged = False
+        self.flat_rays: list[Callable[[float], Parameters]] = []  # on which the last Newton step saw no curvature
 
     @property
     def rough(self) -> bool:
@@ -111,6 +117,7 @@ class Ascent:
         if with_curvature and 0 < size <= _MOST_FOR_NEWTON:
             eigenvalues, vectors = np.linalg.eigh(frame.information(gradient))
             inverse = vectors / np.maximum(np.abs(eigenvalues), _LEAST_CURVATURE) @ vectors.T
+            self.flat_rays = [partial(frame.along, flat) for flat in vectors.T[np.abs(eigenvalues) < _FLAT]]
             if eigenvalues[0] < -1e-3 and np.abs(gradient).max() < 1e-3:  # a saddle point
                 escape = vectors[:, 0]
         for count in range(min(steps - len(self.trace), 10 * (size + 3))):

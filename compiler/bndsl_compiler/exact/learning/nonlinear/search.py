@@ -15,10 +15,11 @@ from bndsl_compiler.exact.learning.canonical.relabelling import relabelled_into_
 from bndsl_compiler.exact.learning.degenerate import diagnostics
 from bndsl_compiler.exact.learning.degenerate.uninformed import blank
 from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates
-from bndsl_compiler.exact.learning.derivatives.surface import Surface, at_maximum
+from bndsl_compiler.exact.learning.derivatives.surface import Regular, Surface, at_maximum
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.nonlinear.ascent import Ascent
+from bndsl_compiler.exact.learning.nonlinear.rays import unbounded
 from bndsl_compiler.exact.learning.nonlinear.starts import NonlinearStarts, in_order
 from bndsl_compiler.exact.learning.nonlinear.structure import (
     all_cases,
@@ -32,7 +33,7 @@ from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import WHOLE, Note
-from bndsl_compiler.ir.parameters import Parameters, entry_label
+from bndsl_compiler.ir.parameters import Flags, Parameters, entry_label
 from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error, listing
@@ -65,8 +66,11 @@ def by_direct_search(
             raise error("a bound of a `Uniform` that is an expression cannot be learned", case.span, hint)
     search = _Search(network if unordered else without_order(network), supplied, source, options, rng)
     search.run(unordered)
-    failures = search.failures
+    failures, failed = search.failures, math.inf
     for run, start in search.runs[:3]:
+        if run.objective > failed - _SAME:  # it has the same fault, even if that is harder to see
+            continue
+        failed = run.objective
         try:
             return search.finished(run, start, network)
         except Error as failure:
@@ -149,11 +153,17 @@ class _Search:
             objective = self._objective(labelling.point.parameters)
             point = Point(objective, labelling.point.parameters)
         maximum = self._diagnosed(objective, point)
-        self._check_bounded(point.parameters, run.objective)
-        notes += self._irregular_entries(point.parameters) if run.converged else ()
+        notes += self._check_bounded(run)
+        values = point.parameters
+        if run.converged:
+            coordinates = Coordinates(network.parameters, values)
+            regular = at_maximum(surface, coordinates)
+            notes += self._irregular_entries(coordinates, regular)
+            values = self._on_the_boundary(coordinates, regular.boundary, run.objective) or values
+            maximum = replace(maximum, parameters=dict(values))
         fit = Fit(
-            point.parameters,
-            self._source.loglik(network, point.parameters),
+            values,
+            self._source.loglik(network, values),
             len(run.trace),
             run.converged,
             tuple(run.trace),
@@ -243,22 +253,25 @@ class _Search:
             raise diagnostics.separation(plain, list(maximum.diverging))
         return replace(maximum, parameters=dict(point.parameters))
 
-    def _check_bounded(self, values: Parameters, objective: float) -> None:
-        """Refuse a parameter that fits no worse when it is far larger, though it fits worse when far smaller."""
-        surface, declared = self._surface, self._network.parameters
+    def _check_bounded(self, run: Ascent) -> Iterator[Note]:
+        """Refuse parameters that run off. Under hidden states the rest of the fit stands, as it does in EM."""
+        if not (names := unbounded(run)):
+            return
+        message = f"{listing(names)} would grow without bound, since going further always fits the data better"
+        if not self._has_states:
+            hint = f"Simplify the expression, or keep it finite with a prior: `prior {names[-1]} ~ …`."
+            raise error(message, self._network.parameters[names[0]].span, hint)
+        yield Note(f"{message}. `learn` stopped where the gain became negligible.", dict.fromkeys(names, WHOLE))
 
-        def fall(name: str, factor: float) -> float:
-            scaled = np.where(declared[name].free, factor * values[name], values[name])
-            return objective - surface.value(with_derived(declared, {**values, name: scaled}))
+    def _on_the_boundary(self, coordinates: Coordinates, boundary: Flags, objective: float) -> Parameters | None:
+        """Put what has all but reached its boundary on it, except a probability, which would rule an event out."""
+        numbers = {name for name, parameter in coordinates.declared.items() if not parameter.kind.is_probability}
+        reached = boundary & coordinates.of(numbers) & ~self._surface.at_limit(coordinates)
+        values = coordinates.values(np.where(reached, 0.0, coordinates.origin))
+        return values if reached.any() and abs(self._surface.value(values) - objective) < 1e-6 else None
 
-        for name in sorted(inner_parameters(self._network)):
-            if not declared[name].kind.is_probability and fall(name, 10) < 1e-6 and fall(name, 1e-12) > 1e-3:
-                message = f"`{name}` would grow without bound, since a larger value always fits the data better"
-                raise error(message, declared[name].span, "Give it a `prior`, or simplify the expression.")
-
-    def _irregular_entries(self, values: Parameters) -> Iterator[Note]:
-        coordinates = Coordinates(self._network.parameters, values)
-        _, units, boundary = at_maximum(self._surface, coordinates)
+    def _irregular_entries(self, coordinates: Coordinates, regular: Regular) -> Iterator[Note]:
+        _, units, boundary = regular
         limits = self._surface.at_limit(coordinates)  # which have notes of their own
         for name, chart in coordinates.charts.items():
             parameter, span = chart.parameter, coordinates.spans[name]
