@@ -58,7 +58,8 @@ class DataSource:
             inherited = {name for name in _TABLE_OPTIONS if not getattr(given, name)}
             if not model.training:  # a file's weights are required; a fit from counts may go on to score single rows
                 inherited.discard("weight")
-            return DataSource(source, model.program.reading.plus(given), inherited, cluster)
+            reading = model.program.reading
+            return DataSource(source, reading.plus(given) if options else reading, inherited, cluster)
         step = next((step for step in model.program.steps if isinstance(step, DataStep)), None)
         if step is None:
             raise no_data()

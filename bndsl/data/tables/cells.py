@@ -84,7 +84,7 @@ def iso_text(column: Column) -> Column:
 
 def as_array(column: Column) -> NDArray[Any] | None:
     """Return a column of numbers or times as an array, without a copy where possible. Other columns give None."""
-    match library(column):
+    match "numpy" if isinstance(column, np.ndarray) else library(column):
         case "polars":
             kind = column.dtype
             if kind.is_decimal() or str(kind).endswith("128"):
@@ -169,7 +169,7 @@ def _code_objects(cells: list[Any]) -> CodedColumn:
 
 def cell_text(value: object) -> str:
     """Return a cell as a CSV file would hold it."""
-    if isinstance(value, str):
+    if isinstance(value, str) or type(value) is int:
         return str(value)
     if isinstance(value, bytes):
         return value.decode(errors="replace")

@@ -85,7 +85,7 @@ class Converter:
         raw, mapping, name = block.raw, block.mapping, variable.name
         if name in mapping.vectors:
             column, complete = self.numbers.read_vector(raw, mapping.vectors[name], variable.size, diagnostics)
-        elif not any(label in mapping.labels for label in variable.labels):
+        elif mapping.labels.keys().isdisjoint(variable.labels):
             return
         elif variable.discrete and self.schema.keep_rows:
             column, complete = states[name], False
@@ -93,6 +93,9 @@ class Converter:
         elif variable.discrete:
             complete = self.readers[name].read(raw, mapping.labels[name], states[name], diagnostics)
             column = states[name]
+        elif len(variable.labels) == 1:
+            values, complete = self.numbers.read(raw, mapping.labels[variable.labels[0]], diagnostics)
+            column = values[None]
         else:
             parts = [
                 self.numbers.read(raw, mapping.labels[label], diagnostics)
@@ -100,9 +103,9 @@ class Converter:
                 else (np.full(raw.count, np.nan), False)
                 for label in variable.labels
             ]
-            column = parts[0][0][None] if len(parts) == 1 else np.stack([values for values, _ in parts])
+            column = np.stack([values for values, _ in parts])
             complete = all(full for _, full in parts)
-        column.flags.writeable = False  # it may be a view of the user's own array
+        column.setflags(write=False)  # it may be a view of the user's own array
         block.columns[name] = column
         if complete:
             block.complete.add(name)

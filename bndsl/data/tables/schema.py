@@ -72,11 +72,18 @@ class TableSchema:
         clauses = ["by", "time"] if self.network.dynamic else []
         clauses += [] if self.keep_rows else ["weight"]
         self.clauses = {clause: name for clause in clauses if (name := getattr(self.options, clause))}
-        self._label_of = {normalise(name): label for label, names in self.spellings.items() for name in names}
-        self._label_of = {normalise(name): clause for clause, name in self.clauses.items()} | self._label_of
-        self.continuous = {label for v in self.observed if not v.discrete for label in v.labels}
         if unknown := [name for name in self.options.columns if name not in {*self.spellings, *self.network.variables}]:
             raise error(f"`with` names {listing(unknown)}, which the model does not have")
+
+    @cached_property
+    def continuous(self) -> set[str]:
+        """The labels of the columns that hold numbers."""
+        return {label for variable in self.observed if not variable.discrete for label in variable.labels}
+
+    @cached_property
+    def _label_of(self) -> dict[str, str]:
+        labels = {normalise(name): label for label, names in self.spellings.items() for name in names}
+        return {normalise(name): clause for clause, name in self.clauses.items()} | labels
 
     def _spellings(self, variable: Variable, label: str) -> list[str]:
         """Return the names that the column of a scalar or a component may have, in order of preference."""
@@ -140,11 +147,21 @@ class _Matcher:
         self.schema, self.raw, self.mapping = schema, raw, ColumnMapping()
         self.diagnostics: list[Diagnostic] = []
         self.owners: dict[int, str] = {}
-        self.candidates: dict[str, list[int]] = defaultdict(list)
         self.names = [unicodedata.normalize("NFC", name) for name in raw.names]
-        self.exact_names = {name for names in schema.spellings.values() for name in names}
+        positions = {name: position for position, name in enumerate(self.names)}
+        self.positions = positions if len(positions) == len(self.names) else {}  # a repeated name needs the search
+
+    @cached_property
+    def candidates(self) -> dict[str, list[int]]:
+        """The positions of the columns, by normalised name."""
+        found = defaultdict(list)
         for position, name in enumerate(self.names):
-            self.candidates[normalise(name)].append(position)
+            found[normalise(name)].append(position)
+        return found
+
+    @cached_property
+    def exact_names(self) -> set[str]:
+        return {name for names in self.schema.spellings.values() for name in names}
 
     def match(self) -> ColumnMapping:
         schema, mapping = self.schema, self.mapping
@@ -219,13 +236,19 @@ class _Matcher:
         return next((self.names[p] for p in self.mapping.unused if _is_typo(name, self.names[p])), None)
 
     def _claim(self, label: str, spellings: Sequence[str]) -> int | None:
-        position = next((found for name in spellings if (found := self._find(name)) is not None), None)
-        if position is not None and self.owners.setdefault(position, label) != label:
+        for name in spellings:
+            if (position := self._find(name)) is not None:
+                break
+        else:
+            return None
+        if self.owners.setdefault(position, label) != label:
             message = f"column {quote(self.names[position])} is claimed by both `{self.owners[position]}` and `{label}`"
             self._report(message, "Give each a column of its own.")
         return position
 
     def _find(self, name: str) -> int | None:
+        if name in self.positions:
+            return self.positions[name]
         candidates = self.candidates.get(normalise(name), [])
         exact = [position for position in candidates if self.names[position] == unicodedata.normalize("NFC", name)]
         # A column that has the very name of one variable does not also stand for another.

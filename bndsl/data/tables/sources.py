@@ -152,9 +152,13 @@ def raw_frame(source: Any) -> RawTable:
 
 
 def _pandas_columns(frame: Any) -> list[Column]:
-    """Return the bare arrays of a frame of floats, since making a series takes longer than reading a small column."""
-    if set(frame.dtypes.tolist()) == {np.dtype(float)}:
-        return list(frame.to_numpy().T)
+    """Return the bare arrays of a frame of numbers, since making a series takes longer than reading a small column.
+
+    pandas has no public way to them: even `dtypes` makes a series. A version without this method gets the series.
+    """
+    arrays = list(frame._iter_column_arrays()) if hasattr(frame, "_iter_column_arrays") else []
+    if arrays and all(isinstance(array, np.ndarray) and array.dtype.kind in "iuf" for array in arrays):
+        return arrays
     return [column for _, column in frame.items()]
 
 

@@ -71,16 +71,16 @@ class StateReader:
 
     def _encode(self, raw: RawTable, position: int, numbers: Ints) -> CodedColumn:
         coded = factorise(raw.column(position), self.states)
-        np.take([self._number(value) for value in coded.values], coded.codes, out=numbers, mode="wrap")
+        np.array([self._number(value) for value in coded.values]).take(coded.codes, out=numbers, mode="wrap")
         return coded
 
     def _number(self, value: object) -> int:
-        text = cell_text(value)
-        if not text:
+        if value is None or not (text := cell_text(value)):
             return MISSING_STATE
-        for spelling in (text, unicodedata.normalize("NFC", text).strip()):
-            if spelling in self.exact:
-                return self.exact[spelling]
+        if text in self.exact:
+            return self.exact[text]
+        if (spelling := unicodedata.normalize("NFC", text).strip()) in self.exact:
+            return self.exact[spelling]
         key, marked = _key(text), set(map(_key, self.missing))
         if self.found and (spelling in _MISSING_TEXTS or key in marked):
             return MISSING_STATE
@@ -108,9 +108,11 @@ class StateReader:
 def find_states(schema: TableSchema, scan: TablePass) -> dict[str, tuple[str, ...]]:
     """Find the states of each variable that declares none, from a categorical's levels or else from the cells."""
     places: dict[str, dict[str, str]] = {v.name: {} for v in schema.observed if v.states == ()}  # spelling to place
+    if not places:
+        return {}
     orders: dict[str, dict[tuple[str, ...], None]] = {name: {} for name in places}  # the levels of each block
     missing = schema.options.missing
-    for raw in scan() if places else ():
+    for raw in scan():
         mapping = schema.map_columns(raw)
         for name in filter(mapping.labels.__contains__, places):
             column, spellings = raw.column(mapping.labels[name]), places[name]

@@ -104,8 +104,10 @@ class SummaryDetector:
 
     def refuse(self, raw: RawTable, numbers: Mapping[str, Floats]) -> None:
         textual = [position for position in range(len(raw.names) if numbers else 0) if _has_words(raw, position)]
-        searched = _searched_rows(raw.count, _HEAD - self.count, numbers) if textual else np.empty(0, int)
-        found = {position: self._labelled(raw, position, searched) for position in textual}
+        found = {}
+        if textual:
+            searched = _searched_rows(raw.count, _HEAD - self.count, numbers)
+            found = {position: self._labelled(raw, position, searched) for position in textual}
         self.count += raw.count
         if not numbers or not (raw.origin or any(found.values())):  # a frame has no later block to keep the moments for
             return
@@ -146,10 +148,11 @@ class SummaryDetector:
 def _has_words(raw: RawTable, position: int) -> bool:
     """Return whether a column may hold labels: it has text, or a blank first or last cell."""
     column = raw.column(position)
+    if (array := as_array(column)) is not None:
+        return array.ndim == 1 and not (array[0] == array[0] and array[-1] == array[-1])
     if is_text(column):
         return (column.max() or "") >= "A" or not (cell_at(column, 0) and cell_at(column, raw.count - 1))
-    array = as_array(column)
-    return array is None or (array.ndim == 1 and not (array[0] == array[0] and array[-1] == array[-1]))
+    return True
 
 
 def _searched_rows(count: int, head: int, numbers: Mapping[str, Floats]) -> Ints:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.m_step.design import learned_entries
+from bndsl_compiler.exact.learning.m_step.design import any_nan, learned_entries
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows
 from bndsl_compiler.exact.learning.source import RowSource
@@ -22,12 +22,15 @@ from bndsl_compiler.ir.parameters import Floats, Parameters
 
 def blank(network: Network, parameters: Parameters) -> dict[str, Floats]:
     """Return the values with NaN in every free entry."""
-    return {name: np.where(p.free, np.nan, parameters[name]) for name, p in network.parameters.items()}
+    return {
+        name: np.where(p.free, np.nan, parameters[name]) if p.shape or not p.any_free else np.array(np.nan)
+        for name, p in network.parameters.items()
+    }
 
 
 def unset(network: Network, parameters: Parameters) -> list[str]:
     """Return the nodes' parameters that have an entry with no value. Parameters of utilities are ignored."""
-    if not np.isnan(np.concatenate([np.zeros(0), *parameters.values()], axis=None)).any():
+    if not any_nan(map(np.asarray, parameters.values())):
         return []
     used = (name for cases in network.nodes.values() for case in cases for name in case_parameters(case))
     return [name for name in dict.fromkeys(used) if np.isnan(parameters[name]).any()]

@@ -245,11 +245,10 @@ def weighted_cases(network: Network, parameters: Parameters, cases: Mapping[Key,
     links, weighted = [], []
     for number, layout in enumerate(cases.values()):
         distribution = layout.case.distribution
+        noise = distribution.noise if distribution.role is LINEAR_GAUSSIAN else None
         for term in case_terms(layout.case):
             if term.coefficient and (coefficient := network.parameters[term.coefficient]).any_free:
-                pairing = None
-                if distribution.role is LINEAR_GAUSSIAN:
-                    pairing = _variance_pairing(network, parameters, term, distribution.noise, layout.size)
+                pairing = noise and _variance_pairing(network, parameters, term, noise, layout.size)
                 first, paired = uses.setdefault(term.coefficient, (number, pairing))
                 links.append((first, number))
                 if pairing is None or pairing != paired or coefficient.prior:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, wraps
 from operator import is_
 from typing import Any, NamedTuple, TypeVar
@@ -49,6 +49,11 @@ def all_free(parameter: Parameter) -> bool:
     return bool(parameter.free.all())
 
 
+def any_nan(arrays: Iterable[Floats]) -> bool:
+    """Return whether any entry is NaN, as a sum of squares then is. That takes one pass and no mask."""
+    return any(math.isnan(np.vdot(array, array) if array.ndim else array) for array in arrays)
+
+
 def learned_entries(parameter: Parameter) -> Flags:
     return parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
 
@@ -63,13 +68,15 @@ def by_cell(parameter: Parameter, array: NDArray[Any]) -> NDArray[Any]:
     return array if axes == 1 else array.reshape(math.prod(parameter.shape[:axes]), *array.shape[axes:])
 
 
-@per_parameter
-def _numbered(parameter: Parameter) -> tuple[Ints, int]:
-    """Number a coefficient's learned entries from 0, with a hugely negative number elsewhere, and count them."""
+def _numbered(parameter: Parameter, first: int) -> tuple[Ints, int]:
+    """Number the learned entries from `first`, with -1 elsewhere. Return them and the next number."""
+    if all_free(parameter) and parameter.anchored is None and not parameter.tied:
+        stop = first + parameter.free.size
+        return np.arange(first, stop).reshape(parameter.shape) if parameter.shape else np.array(first), stop
     learned = by_cell(parameter, learned_entries(parameter))
     distinct = learned.any(axis=0, keepdims=True) if parameter.tied else learned
     counts = distinct.cumsum().reshape(distinct.shape)
-    return np.where(learned, counts - 1, -(2**62)).reshape(parameter.shape), int(counts.max())
+    return np.where(learned, counts + (first - 1), -1).reshape(parameter.shape), first + int(counts.max())
 
 
 class Unknowns:
@@ -89,9 +96,7 @@ class Unknowns:
                 and parameter.any_free
                 and name not in bounds
             ):
-                ids, count = _numbered(parameter)
-                self.ids[name] = np.asarray(np.maximum(ids + self.count, -1))
-                self.count += count
+                self.ids[name], self.count = _numbered(parameter, self.count)
                 self.all_free &= all_free(parameter)
         uses = (case.distribution for cases in network.nodes.values() for case in cases)
         self.cuts = self.ids.keys() & {own.arguments[1].parameter for own in uses if own.family == "Ordinal"}
@@ -147,9 +152,7 @@ class Unknowns:
         return np.asarray(~(np.abs(self.position(name, value)) < HUGE) & (self.ids[name] >= 0))
 
     def any_unset(self, names: Sequence[str], parameters: Parameters) -> bool:
-        if np.isnan(
-            np.concatenate([_ZERO, *(parameters[name] for name in names if name in self.ids)], axis=None)
-        ).any():
+        if any_nan(parameters[name] for name in names if name in self.ids):
             return True
         return any(self.is_unset(name, parameters[name]).any() for name in names if name in self.scaled)
 
@@ -180,9 +183,8 @@ class Design:
         self.layout, self.cells, self._ids = layout, cells, ids
         distribution = layout.case.distribution
         self.width = 1 + len(layout.columns) - layout.size * (distribution.role is LINEAR_GAUSSIAN)
-        self._states = dict(zip(layout.scope, np.unravel_index(cells, layout.shape or (1,)), strict=False))
         self._last: tuple[list[Floats], Floats] | None = None
-        self._places: dict[tuple[Ref, ...], Ints] = {}
+        self._places: dict[tuple[Ref, ...], Ints] = {(): np.zeros(len(cells), dtype=np.int64)}
         self.terms: list[Summand] = []
         term_columns = iter(layout.term_columns)
         for argument, rows in zip(distribution.arguments, layout.spans, strict=False):
@@ -200,17 +202,16 @@ class Design:
     @property
     def learns_every_column(self) -> bool:
         """Whether each column has one term, and that term is learned."""
-        learned = all(own.term.coefficient in self._ids and own.term.scale for own in self.terms)
+        learned = len(self._learned) == len(self.terms) and 0 not in self.learned_scales.tolist()
         return learned and sorted(self.learned_columns.tolist()) == list(range(self.width))
 
-    def places(self, indexes: Sequence[Ref]) -> Ints:
+    def places(self, indexes: tuple[Ref, ...]) -> Ints:
         """Return, for each cell, the cell of a parameter that has these indexes."""
-        if (places := self._places.get(key := tuple(indexes))) is None:
-            places = np.zeros(len(self.cells), dtype=np.int64)
-            for ref in indexes:
-                places = places * self.layout.shape[self.layout.scope.index(ref)] + self._states[ref]
-            self._places[key] = places
-        return places
+        if indexes not in self._places:
+            shape, scope = self.layout.shape, self.layout.scope
+            states = np.unravel_index(self.cells, shape)[scope.index(indexes[-1])]
+            self._places[indexes] = self.places(indexes[:-1]) * shape[scope.index(indexes[-1])] + states
+        return self._places[indexes]
 
     def learned_terms(self) -> Sequence[Summand]:
         return self._learned
@@ -218,16 +219,12 @@ class Design:
     @cached_property
     def unknown_ids(self) -> Ints:
         """Return the number of the unknown behind each learned weight, (cells, predictors, learned columns)."""
-        height, parts = self.layout.height, [np.zeros((len(self.cells), self.layout.height, 0), dtype=int)]
+        found, start = np.full((len(self.cells), self.layout.height, len(self.learned_columns)), -1), 0
         for term, columns, places, rows in self._learned:
-            ids = (
-                self._ids[str(term.coefficient)].reshape(-1, rows.stop - rows.start, len(columns)).take(places, axis=0)
-            )
-            if ids.shape[1] < height:
-                ids, own = np.full((len(places), height, len(columns)), -1), ids
-                ids[:, rows] = own
-            parts.append(ids)
-        return np.concatenate(parts, axis=2)
+            ids = self._ids[str(term.coefficient)]
+            ids = ids.reshape(-1, rows.stop - rows.start, len(columns)) if ids.ndim else ids
+            found[:, rows, start : (start := start + len(columns))] = ids[places] if term.indexes else ids
+        return found
 
     @cached_property
     def unknowns(self) -> Ints:
@@ -240,7 +237,7 @@ class Design:
         side = len(self.active_entries[0])
         if len(self.unknowns) != len(self.cells) * side or len(self.learned_weights) != side:
             return False
-        return set(self.coverage[self.active].tolist()) == {1} and all(own.term.scale for own in self._learned)
+        return self.coverage[self.active].tolist() == [1] * side and 0 not in self.learned_scales.tolist()
 
     @cached_property
     def learned_weights(self) -> Ints:

@@ -40,8 +40,9 @@ class GLMRegression(ABC):
         self.design, self.count, self._data = design, data.count, data
         self._learned = design.active[:, 1:].any(axis=0)  # the other columns stay exact, as whole numbers must
         self._centre, self._spread = data.mean * self._learned, np.where(self._learned, data.spread, 1.0)
-        self._basis = np.diag(np.concatenate([[1.0], self._spread]))  # [1, columns] = standard columns · basis
-        self._basis[0, 1:] = self._centre
+        self._basis = np.zeros((design.width, design.width))  # [1, columns] = standard columns · basis
+        self._basis[0, 0], self._basis[0, 1:] = 1.0, self._centre
+        self._basis.ravel()[design.width + 1 :: design.width + 1] = self._spread
         self._expansions: dict[bytes, Expansion] = {}
         self._held = [batch for rows in data.held for batch in batches(rows, data.cells, self._centre, self._spread)]
         data.held = []  # the batches take their place
@@ -158,11 +159,14 @@ class GLMRegression(ABC):
         """Take one pass over the rows. A step of Newton's method asks about each point several times."""
         if (key := coefficients.tobytes()) not in self._expansions:
             cells, side = len(coefficients), len(self.design.active_entries[0])
-            gradient, information = np.zeros((cells, side)), np.zeros((cells, side, side))
-            value = sum(self._add_batch(batch, coefficients, gradient, information) for batch in self.batches())
-            if not math.isfinite(value + gradient.sum() + information.sum()):
-                value, gradient, information = -math.inf, np.zeros_like(gradient), np.zeros_like(information)
-            self._expansions = dict(list(self._expansions.items())[-1:])
+            value, sums = 0.0, np.zeros((cells, side + 1, side))
+            gradient, information = sums[:, 0], sums[:, 1:]
+            for batch in self.batches():
+                value += self._add_batch(batch, coefficients, gradient, information)
+            if not math.isfinite(value + np.add.reduce(sums, None)):
+                value, sums[:] = -math.inf, 0.0
+            if len(self._expansions) > 1:
+                del self._expansions[next(iter(self._expansions))]
             self._expansions[key] = Expansion(value, gradient, information)
         return self._expansions[key]
 

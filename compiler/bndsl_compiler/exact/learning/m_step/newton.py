@@ -13,7 +13,7 @@ from bndsl_compiler.ir.parameters import Floats
 LONGEST_STEP = 3.0  # of a scaled parameter, whose log likelihood may be nearly linear far from its maximum
 ROUGH_STEP = 0.5  # a rough M step goes on after a longer one, which may lead to a limit or a collapse
 _STEPS, _HALVINGS = 20, 10
-_EXACT, _NEAR = 1e-7, 0.03  # the step at which a fit ends, and at which that of a part of the rows does
+_EXACT, _NEAR = 1e-7, 0.1  # the step at which a fit ends, and at which that of a part of the rows does
 _FAR = 0.2  # a longer step shows that the maximum is still far
 _MOST_INFLATION = 1e8  # of a coefficient's variance, by collinearity or by separated states
 
@@ -45,18 +45,19 @@ class Newton:
             information = information * (rows[:, None] == rows) if far else information
             if (change := self._change(gradient, information, least)) is None:
                 return None
-            step, move = np.zeros(coefficients.shape), float(np.abs(change / self._units).max())
+            step, move = np.zeros(coefficients.shape), _largest(change / self._units)
             step[:, rows, columns] = change
             # Convergence is quadratic, so the last two steps foretell the next.
             if not far and (move < tolerance or (move < 1e-4 and move**3 < 1e-9 * last**2)):
                 return coefficients + step
-            longest = float(np.abs(step[:, scaled]).max()) if scaled else 0.0
-            for halvings in range(_HALVINGS):
-                moved = coefficients + step / (2**halvings * max(1.0, longest / LONGEST_STEP))
-                if (trial := glm.expansion(moved)).value >= value - 1e-14 * abs(value):
-                    break
-            else:
-                return None
+            longest = _largest(step.take(scaled, axis=1)) if scaled else 0.0
+            if longest > LONGEST_STEP:
+                step *= LONGEST_STEP / longest
+            halvings = 0
+            while (trial := glm.expansion(moved := coefficients + step)).value < value - 1e-14 * abs(value):
+                if (halvings := halvings + 1) == _HALVINGS:
+                    return None
+                step /= 2
             coefficients, (value, gradient, information) = moved, trial
             last, far = 0.0 if halvings or far else move, far and move > _FAR
             if rough and longest < ROUGH_STEP:
@@ -67,7 +68,7 @@ class Newton:
         """Return the step of the active coefficients. `least` is the information that a regular problem would have."""
         if (steps := self._steps) is None:
             inverse = _inverse(information, least, self._glm.concave)
-            return None if inverse is None else (inverse @ gradient[..., None])[..., 0]
+            return None if inverse is None else np.vecdot(inverse, gradient[:, None])
         flat = steps.reshape(gradient.size, -1)
         reduced = flat.T @ (information @ steps).reshape(flat.shape)
         # The smallest cell sets the scale, since a direction may concern that cell alone.
@@ -87,4 +88,10 @@ def _inverse(information: Floats, least: Floats, concave: bool) -> Floats | None
             inverse = (vectors * units / np.abs(eigenvalues)[:, None]) @ (vectors * units).mT
     except np.linalg.LinAlgError:
         return None
-    return np.asarray(inverse) if np.abs(inverse.diagonal(axis1=1, axis2=2) * scale).max() < _MOST_INFLATION else None
+    return np.asarray(inverse) if _largest(inverse.diagonal(axis1=1, axis2=2) * scale) < _MOST_INFLATION else None
+
+
+def _largest(values: Floats) -> float:
+    """Return the largest magnitude, or NaN. On a few numbers, `argmax` is several times as fast as `max`."""
+    sizes = np.abs(values)
+    return float(sizes.item(sizes.argmax()))

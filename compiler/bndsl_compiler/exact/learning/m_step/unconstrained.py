@@ -34,8 +34,8 @@ def is_unconstrained(parts: Sequence[Regression | GLMRegression], unknowns: Unkn
             ids.append(design.unknowns)
         else:
             return False
-    numbers = np.sort(np.concatenate(ids, axis=None))
-    return unknowns.all_free and numbers.tolist() == list(range(unknowns.count))
+    numbers = sorted(number for own in ids for number in own.ravel().tolist())
+    return unknowns.all_free and numbers == list(range(unknowns.count))
 
 
 def best_unconstrained(

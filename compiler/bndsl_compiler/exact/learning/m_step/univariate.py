@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,6 +45,7 @@ class UnivariateRegression(GLMRegression):
         self._family, self._arguments = UNIVARIATE[distribution.family], distribution.arguments
         self._support = FAMILIES[distribution.family].support
         self._links = [LINKS[layout.kinds[a.parameter]] if a.parameter else a.link for a in self._arguments]
+        self._factored = [number for number, argument in enumerate(self._arguments) if argument.factor is not None]
         self._varies = [any(counts[1:]) for counts in design.coverage.tolist()]
         self._predictors: list[_Predictor] = []
         start = 0
@@ -73,13 +75,13 @@ class UnivariateRegression(GLMRegression):
 
     def eta(self, batch: Batch, coefficients: Floats) -> list[Floats]:
         """Return the family's arguments, on their unconstrained scales."""
-        return [to_eta(*linked) for linked in self._linked(batch, coefficients)]
+        return list(starmap(to_eta, self._linked(batch, coefficients)))
 
     def conjugate_statistics(self, parameters: Parameters) -> Floats:
         """Return each cell's total count, and its total exposure or number of trials: (2, cells)."""
         coefficients, totals = self.standardised(parameters), np.zeros((2, len(self.count)))
         for batch in self.batches():
-            _, _, trials, multiplier = next(self._linked(batch, coefficients))
+            _, _, trials, multiplier = self._linked(batch, coefficients)[0]
             y, weights, exposure = batch.response[:, 0], batch.weights[:, 0], multiplier
             if len(self._arguments) > 1:  # only an imputed row can have more successes than trials
                 weights = weights * (y <= (exposure := multiplier * trials))
@@ -101,24 +103,30 @@ class UnivariateRegression(GLMRegression):
         assert isinstance(self._family, Numeric)
         return self._family
 
-    def _linked(self, batch: Batch, coefficients: Floats) -> Iterator[tuple[Scale, Link, Floats, Any]]:
-        """Yield each argument's scale, link, linear predictor and multiplier."""
-        own, multipliers = coefficients[batch.places], iter(batch.multipliers.swapaxes(0, 1))
-        for number, (argument, link) in enumerate(zip(self._arguments, self._links, strict=True)):
-            multiplier = argument.scale if argument.factor is None else next(multipliers)
-            yield self._family.scales[number], link, self._predictor(batch, own, number), multiplier
+    def _linked(self, batch: Batch, coefficients: Floats) -> list[tuple[Scale, Link, Floats, Any]]:
+        """Return each argument's scale, link, linear predictor and multiplier."""
+        own, scales = coefficients[batch.places], self._family.scales
+        return [
+            (scales[number], link, self._predictor(batch, own, number), self._multiplier(batch, number))
+            for number, link in enumerate(self._links)
+        ]
+
+    def _multiplier(self, batch: Batch, number: int) -> Floats | float:
+        if number not in self._factored:
+            return self._arguments[number].scale
+        return batch.multipliers[:, self._factored.index(number)]
 
     def _predictor(self, batch: Batch, own: Floats, number: int) -> Floats:
         return (own[:, number, None] @ batch.columns)[:, 0] if self._varies[number] else own[:, number, :1]
 
     def _derivatives(self, batch: Batch, coefficients: Floats) -> Derivatives:
         """Apply the chain rule, from the family's scales to the linear predictors."""
-        eta, slopes, bends = zip(*(link_expansion(*own) for own in self._linked(batch, coefficients)), strict=True)
+        eta, slopes, bends = zip(*starmap(link_expansion, self._linked(batch, coefficients)), strict=True)
         family, y = self._family, batch.response[:, 0]
         logs, score, second = (
             self._censored.tail_expansion(eta, y, batch.side < 0) if batch.side else family.expansion(eta, y)
         )
-        scores, information = list(score), [list(row) for row in second]
+        scores, information = list(score), list(map(list, second))
         for number, _, _ in self._predictors:
             if (slope := slopes[number]) is not None:
                 for other, _, _ in self._predictors:
@@ -133,7 +141,7 @@ class UnivariateRegression(GLMRegression):
         logs, scores, seconds = self._derivatives(batch, coefficients)
         for count, (number, span, chosen) in enumerate(self._predictors, 1):
             columns = batch.columns[:, chosen]
-            gradient[places, span] += (columns @ (weights * scores[number])[..., None])[..., 0]
+            gradient[places, span] += np.vecdot(columns, (weights * scores[number])[:, None])
             for other, other_span, others in self._predictors[:count]:
                 if (second := seconds[number][other]) is not None:
                     weighted = (weights * second)[:, None]
@@ -210,7 +218,7 @@ class UnivariateRegression(GLMRegression):
             argument, scale, eta = self._arguments[number], self._family.scales[number], found[number]
             typical = argument.scale
             if argument.factor is not None:
-                own = multipliers[sum(earlier.factor is not None for earlier in self._arguments[:number])]
+                own = multipliers[self._factored.index(number)]
                 typical = own.max() if scale is Scale.LOGIT else own @ weights / weights.sum()
             eta = eta if typical == 1 else scale.eta(scale.natural(eta) / typical)
             found[number] = to_predictor(scale, self._links[number], eta)
@@ -229,13 +237,10 @@ class OrdinalRegression(UnivariateRegression):
         cuts[:, 0], cuts[:, 1:-1] = -np.inf, own[:, 1:, 0]
         cuts[~(np.diff(cuts) > 0).all(axis=1)] = np.nan  # even around a state that no row shows
         states += np.arange(len(own))[:, None] * cuts.shape[1]
-        return [self._predictor(batch, own, 0) * self._multiplier(batch), cuts.take(states), cuts.take(states + 1)]
-
-    def _multiplier(self, batch: Batch) -> Floats | float:
-        return self._arguments[0].scale if self._arguments[0].factor is None else batch.multipliers[:, 0]
+        return [self._predictor(batch, own, 0) * self._multiplier(batch, 0), cuts.take(states), cuts.take(states + 1)]
 
     def _derivatives(self, batch: Batch, coefficients: Floats) -> Derivatives:
-        y, multiplier, size = batch.response[:, 0], self._multiplier(batch), self.design.layout.height
+        y, multiplier, size = batch.response[:, 0], self._multiplier(batch, 0), self.design.layout.height
         logs, score, second = ORDINAL.expansion(self.eta(batch, coefficients), y)
         scores = [multiplier * score[0]]
         information: list[list[Any]] = [[multiplier**2 * second[0][0]]]

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bndsl_compiler.exact.learning.statistics.accumulate import accumulate
 from bndsl_compiler.exact.learning.statistics.layout import Key, Layout, layouts
@@ -17,7 +19,7 @@ from bndsl_compiler.exact.node_scope import case_numbers, node_scope_of
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
-from bndsl_compiler.ir.parameters import Flags
+from bndsl_compiler.ir.parameters import Flags, Ints
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.unroll import cases_at
 
@@ -58,7 +60,7 @@ class _Collector:
     def _has_missing(self, name: str) -> bool:
         if name not in self._gaps:
             column = self._rows.columns.get(name)
-            self._gaps[name] = column is None or bool(is_missing(column).any())
+            self._gaps[name] = column is None or _any_missing(column)
         return self._gaps[name]
 
     @cached_property
@@ -67,6 +69,12 @@ class _Collector:
             return [self._rows]
         return [self._rows.take(slice(start, start + _CHUNK)) for start in range(0, self._rows.count, _CHUNK)]
 
+    @cached_property
+    def _steps(self) -> Ints:
+        """Each row's step in its sequence, from 1."""
+        steps, bounds = np.arange(1, self._rows.count + 1), self._rows.bounds
+        return steps if bounds is None else steps - bounds[:-1].repeat(bounds[1:] - bounds[:-1])
+
     def _case_groups(self, name: str) -> Iterator[tuple[Sequence[Case], Reader]]:
         """Yield the node's cases that hold together, with the rows at which they hold, a chunk at a time."""
         cases, rows = self._network.nodes[name], self._rows
@@ -74,13 +82,11 @@ class _Collector:
             yield from ((cases, Reader(chunk)) for chunk in self._chunks)
             return
         if not self._network.variables[name].dynamic:
-            groups = [(cases, rows.sequence_bounds[:-1][np.diff(rows.sequence_bounds) > 0])]
+            groups = [(cases, (self._steps == 1).nonzero()[0])]
         else:
-            bounds = rows.sequence_bounds
-            steps = np.arange(1, rows.count + 1) - np.repeat(bounds[:-1], np.diff(bounds))
             edges = sorted({1, *(edge for case in cases if case.steps for edge in (case.steps.start, case.steps.stop))})
             groups = [
-                (cases_at(cases, first), np.flatnonzero((steps >= first) & (steps < stop)))
+                (cases_at(cases, first), ((self._steps >= first) & (self._steps < stop)).nonzero()[0])
                 for first, stop in zip(edges, [*edges[1:], rows.count + 1], strict=True)
             ]
         for holding, at in groups:
@@ -96,28 +102,29 @@ class _Collector:
         if not cases or not guarded.count:
             return True
         states = {ref: guarded.cells(ref) for ref in guards}
-        numbers = case_numbers(node_scope_of(self._network, name, cases), states) if cases[1:] else np.zeros(1, int)
+        places = {id(case): place for place, case in enumerate(cases)}
+        applying = case_numbers(node_scope_of(self._network, name, cases), states) if cases[1:] else None
         for number, case in enumerate(self._network.nodes[name]):
-            place = next((place for place, holding in enumerate(cases) if holding is case), -1)
-            if (name, number) in self._layouts and (applies := numbers == place).any():
-                if (whole := self._observing(_narrowed(guarded, applies), list(case_refs(case)))) is None:
-                    return False
-                if whole.count:
-                    self._add_case((name, number), whole)
+            if (name, number) not in self._layouts or id(case) not in places:
+                continue
+            own = guarded if applying is None else _narrowed(guarded, applying == places[id(case)])
+            if (whole := self._observing(own, case_refs(case))) is None:
+                return False
+            if whole.count:
+                self._add_case((name, number), whole)
         return True
 
-    def _observing(self, reader: Reader, refs: Sequence[Ref]) -> Reader | None:
+    def _observing(self, reader: Reader, refs: Iterable[Ref]) -> Reader | None:
         """Keep the rows that observe all the references. Return None if some do not and every row is needed."""
-        for ref in dict.fromkeys(refs):
+        for ref in dict.fromkeys(ref for ref in refs if self._has_missing(ref.name)):
             if not reader.count:
                 break
             if ref.name not in self._rows.columns:
                 return None if self._whole else Reader(self._rows, np.arange(0))
-            if self._has_missing(ref.name):
-                observed = ~is_missing(reader.cells(ref))
-                if self._whole and not observed.all():
-                    return None
-                reader = _narrowed(reader, observed if observed.ndim == 1 else np.asarray(observed.all(axis=0)))
+            observed = ~is_missing(reader.cells(ref))
+            if self._whole and not observed.all():
+                return None
+            reader = _narrowed(reader, observed if observed.ndim == 1 else np.asarray(observed.all(axis=0)))
         return reader
 
     def _add_case(self, key: Key, reader: Reader) -> None:
@@ -136,7 +143,12 @@ class _Collector:
         accumulate(statistics, key, layout, reader, weights, states)
 
 
+def _any_missing(column: NDArray[Any]) -> bool:
+    """Take one pass and no mask: a sum of squares is NaN only if a number is."""
+    return math.isnan(np.vdot(column, column)) if column.dtype.kind == "f" else bool(is_missing(column).any())
+
+
 def _narrowed(reader: Reader, kept: Flags) -> Reader:
     if kept.all():
         return reader
-    return Reader(reader.rows, reader.indexes()[kept])
+    return Reader(reader.rows, reader.indexes()[kept] if kept.any() else np.arange(0))

@@ -37,16 +37,12 @@ class Layout:
     noise_factor: int | None  # a place in `factors`
     spans: tuple[slice, ...]  # the linear predictors of a Gaussian's mean, or of each argument of a likelihood node
     kinds: Mapping[str, Kind]  # of a likelihood node's bare parameters
+    needs_parameters: bool  # a factor holds a parameter, so the rows alone give no statistics
 
     @property
     def height(self) -> int:
         """The number of linear predictors."""
         return int(self.spans[-1].stop)
-
-    @property
-    def needs_parameters(self) -> bool:
-        """Whether a factor holds a parameter, so that the rows alone give no statistics."""
-        return any(any(expression_parameters(factor)) for factor in self.case.distribution.factors)
 
     @property
     def cell_count(self) -> int:
@@ -77,11 +73,13 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
     def columns_of(parent: Ref | None, factor: Expression | None) -> tuple[int, ...] | None:
         if parent is None and factor is None:
             return None
-        refs = component_refs(network, parent) if parent else []
-        places: list[int | None] = [continuous.setdefault(ref, len(continuous)) for ref in refs]
-        return tuple(columns.setdefault((place, factor_place(factor)), len(columns)) for place in places or [None])
+        found, multiplier = [], factor_place(factor)
+        for ref in component_refs(network, parent) if parent else [None]:
+            place = None if ref is None else continuous.setdefault(ref, len(continuous))
+            found.append(columns.setdefault((place, multiplier), len(columns)))
+        return tuple(found)
 
-    term_columns = tuple(columns_of(term.parent, term.factor) for term in terms)
+    term_columns = tuple([columns_of(term.parent, term.factor) for term in terms])
     noise_factor = None
     if distribution.role is LINEAR_GAUSSIAN:
         noise_factor = factor_place(distribution.noise.factor)
@@ -106,4 +104,5 @@ def _layout(network: Network, name: str, case: Case) -> Layout:
         noise_factor=noise_factor,
         spans=tuple(slice(stop - own, stop) for own, stop in zip(sizes, accumulate(sizes), strict=True)),
         kinds=kinds,
+        needs_parameters=any(any(expression_parameters(factor)) for factor in distribution.factors),
     )

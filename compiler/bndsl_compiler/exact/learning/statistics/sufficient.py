@@ -164,7 +164,7 @@ def learned_layouts(network: Network) -> Mapping[Key, Layout]:
     """Return the cases that have something to learn. No other needs statistics."""
     learned = {name for name, parameter in network.parameters.items() if parameter.any_free}
     cases = ((key, layout) for key, layout in layouts(network).items() if not layout.needs_parameters)
-    return {key: layout for key, layout in cases if learned & set(case_parameters(layout.case))}
+    return {key: layout for key, layout in cases if not learned.isdisjoint(case_parameters(layout.case))}
 
 
 def row_penalties(network: Network, parameters: Parameters) -> dict[str, Floats]:
