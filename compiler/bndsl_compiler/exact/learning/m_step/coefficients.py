@@ -102,7 +102,7 @@ class Coefficients:
         for _ in range(_NEWTON_STEPS):
             solutions.append(self.solution(parts, parameters))
             step = solutions[-1].values
-            if not all(glm.concave for glm in glms):
+            if not all(glm.canonical for glm in glms):
                 step = self._full_step(parts, parameters, solutions[-1])
             longest = unknowns.longest(step)
             step = step / max(1.0, longest / LONGEST_STEP)
@@ -219,7 +219,7 @@ def _diverging(glms: Sequence[GLMRegression], moves: Sequence[Floats], step: Flo
         # A coefficient that shares a cell with a diverging one may itself have settled.
         shares = glm.contributions(step)
         moving = shares > 1e-3 * shares.max(axis=2, keepdims=True, initial=0)
-        ids = glm.design.unknown_ids[moving & (move.max(axis=2, keepdims=True) > (0.05 if glm.concave else 0.005))]
+        ids = glm.design.unknown_ids[moving & (move.max(axis=2, keepdims=True) > (0.05 if glm.canonical else 0.005))]
         diverging[ids[ids >= 0]] = True
     return diverging
 

@@ -35,6 +35,8 @@ class GLMRegression(ABC):
     """One case and its rows. It works in standardised columns, so that neither units nor a large mean cost digits."""
 
     concave = True  # whether the log likelihood is known to be concave in the coefficients
+    canonical = True  # whether the link is the canonical one, so that separated states take steps of one length
+    exact_values = True  # whether an `Expansion`'s value is the log likelihood itself, with no constant left out
 
     def __init__(self, design: Design, data: LikelihoodData) -> None:
         self.design, self.count, self._data = design, data.count, data
@@ -44,12 +46,19 @@ class GLMRegression(ABC):
         self._basis[0, 0], self._basis[0, 1:] = 1.0, self._centre
         self._basis.ravel()[design.width + 1 :: design.width + 1] = self._spread
         self._expansions: dict[bytes, Expansion] = {}
+        self.maximum: tuple[Floats, float] | None = None  # the best `Design.matrix` and its log likelihood, if known
         self._held = [batch for rows in data.held for batch in batches(rows, data.cells, self._centre, self._spread)]
         data.held = []  # the batches take their place
 
-    @abstractmethod
     def loglik(self, parameters: Parameters) -> float:
         """Return the log likelihood. It is not finite if a row is impossible or certain."""
+        if self.maximum and self.maximum[0] is self.design.matrix(parameters):
+            return self.maximum[1]
+        return self._loglik(parameters)
+
+    @abstractmethod
+    def _loglik(self, parameters: Parameters) -> float:
+        """Sum the log likelihood over the rows."""
 
     @abstractmethod
     def _add_batch(self, batch: Batch, coefficients: Floats, gradient: Floats, information: Floats) -> float:
@@ -139,7 +148,7 @@ class GLMRegression(ABC):
         projected = (gradient[:, None] @ (vectors * units))[:, 0]
         # A slope with no curvature, as where a spread shrinks without end, must still be followed.
         sloping = np.abs(projected) > np.maximum(100 * floor, 1e-6 * self.count[:, None])
-        kept = (sizes > floor) | (sloping & (not self.concave))
+        kept = (sizes > floor) | (sloping & (not self.canonical))
         scales = np.sqrt(np.where(kept, np.maximum(sizes, floor), 1.0))
         return (scales * kept)[..., None] * (vectors / units).mT @ self.jacobian, projected * kept / scales
 

@@ -13,7 +13,7 @@ from bndsl_compiler.exact.learning.statistics.scatter import padded_groups
 from bndsl_compiler.exact.learning.statistics.sufficient import LikelihoodRows
 from bndsl_compiler.ir.parameters import Floats, Ints
 
-_BLOCK = 8192  # rows at a time
+_BLOCK = 2**14  # rows at a time
 
 
 def joined(parts: Sequence[LikelihoodRows]) -> LikelihoodRows:
@@ -32,22 +32,23 @@ class LikelihoodData:
         self.stored = [part for part in parts if not isinstance(part, LikelihoodRows)]
         totals: NDArray[Any] = np.zeros(0)  # the weight of each cell
         self.size = 0  # the number of rows
-        origin, moments = np.zeros(0), np.zeros((2, 1))  # the columns' sums and sums of squares about the origin
+        origin: Any = None  # the first row, since sums about it lose few digits
+        sums = squares = np.zeros(1)
         for rows in chain(self.held, (fetch() for fetch in self.stored)):
-            origin = origin if self.size else rows.columns[:, 0].copy()  # sums about one of the rows lose few digits
+            origin = origin if self.size else rows.columns[:, :1].copy()
             self.size += len(rows.cells)
             for start in range(0, len(rows.cells), _BLOCK):
-                offsets = rows.columns[:, start : start + _BLOCK] - origin[:, None]
-                moments = moments + np.array([offsets.sum(axis=1), np.vecdot(offsets, offsets)])
-            one_cell = len(totals) <= 1 and not rows.cells.any()
+                offsets = rows.columns[:, start : start + _BLOCK] - origin
+                sums, squares = sums + np.add.reduce(offsets, 1), squares + np.vecdot(offsets, offsets)
+            one_cell = len(totals) <= 1 and not np.count_nonzero(rows.cells)
             own = rows.weights.sum(keepdims=True) if one_cell else np.bincount(rows.cells, rows.weights, len(totals))
             own[: len(totals)] += totals
             totals = own
         self.cells = totals.nonzero()[0]
         if self.size:
-            shift, squares = moments / self.size
-            self.count, self.mean = totals[self.cells], origin + shift
-            self.spread = np.sqrt(np.maximum(squares - shift**2, 0.0))
+            shift = sums / self.size
+            self.count, self.mean = totals[self.cells], origin[:, 0] + shift
+            self.spread = np.sqrt(np.maximum(squares / self.size - shift * shift, 0.0))
 
 
 class Batch(NamedTuple):
@@ -74,7 +75,7 @@ def batches(rows: LikelihoodRows, cells: Ints, centre: Floats, scale: Floats) ->
             )
         for places, grouped in groups:
             for start in range(0, grouped[0].shape[-1], _BLOCK):
-                columns, *others = (array[..., start : start + _BLOCK] for array in grouped)
+                columns, *others = [array[..., start : start + _BLOCK] for array in grouped]
                 standard = np.empty((len(columns), 1 + len(centre), columns.shape[-1]))
                 standard[:, 0] = 1.0
                 centred = np.subtract(columns, centre[:, None], out=standard[:, 1:])

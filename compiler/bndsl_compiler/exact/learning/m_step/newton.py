@@ -25,6 +25,7 @@ class Newton:
         self._glm, self._steps, terms = glm, steps, glm.design.learned_terms()
         self._scaled = [own.rows.start for own in terms if own.term.coefficient in unknowns.scaled]
         self._units = glm.units[glm.design.active_entries[0], 0]
+        self.value: float | None = None  # of the `Expansion` at the maximum, once that has been reached
 
     def maximum(self, start: Callable[[GLMRegression], Floats], fresh: bool, rough: bool) -> Floats | None:
         """Return the best coefficients. A `fresh` start on many rows first moves to the maximum of a part of them."""
@@ -49,6 +50,8 @@ class Newton:
             step[:, rows, columns] = change
             # Convergence is quadratic, so the last two steps foretell the next.
             if not far and (move < tolerance or (move < 1e-4 and move**3 < 1e-9 * last**2)):
+                if glm is self._glm:  # a step this short leaves no more than rounding to the cubic term
+                    self.value = value + float(np.vdot(gradient, change)) / 2
                 return coefficients + step
             longest = _largest(step.take(scaled, axis=1)) if scaled else 0.0
             if longest > LONGEST_STEP:

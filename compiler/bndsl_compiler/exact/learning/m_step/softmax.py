@@ -28,7 +28,7 @@ class SoftmaxRegression(GLMRegression):
         coefficients = super().start(parameters, fresh)
         return coefficients if self.design.active[0, 0] else coefficients - coefficients[:, :1]
 
-    def loglik(self, parameters: Parameters) -> float:
+    def _loglik(self, parameters: Parameters) -> float:
         coefficients = self.standardised(parameters)
         logs = ((batch, self._family.log_prob(*self._arguments(batch, coefficients))) for batch in self.batches())
         return float(sum(np.vdot(batch.weights, own) for batch, own in logs))

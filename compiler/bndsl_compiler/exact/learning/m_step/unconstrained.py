@@ -69,8 +69,13 @@ def _apart(glm: GLMRegression, unknowns: Unknowns, parameters: Parameters, rough
         return None
     if fresh := unknowns.any_unset(glm.design.names, parameters):
         parameters = _origin(glm.design, unknowns, parameters)
-    found = Newton(glm, unknowns).maximum(lambda own: own.start(parameters, fresh), fresh, rough)
-    return None if found is None else glm.unstandardised(found)
+    newton = Newton(glm, unknowns)
+    if (found := newton.maximum(lambda own: own.start(parameters, fresh), fresh, rough)) is None:
+        return None
+    matrix = glm.unstandardised(found)
+    if glm.exact_values and newton.value is not None:
+        glm.maximum = matrix, newton.value
+    return matrix
 
 
 def _shared(glm: GLMRegression, unknowns: Unknowns, parameters: Parameters, rough: bool) -> Floats | None:

@@ -22,7 +22,8 @@ from bndsl_compiler.ir.parameters import Floats, Parameters
 
 _SAMPLE = 4096  # about so many rows give a start
 _MOST_STARTS, _LEAST_ROWS = 16, 8  # cells that get starts of their own, and the rows that each needs
-_CANONICAL = {("Poisson", Link.LOG), ("Bernoulli", Link.LOGIT), ("Binomial", Link.LOGIT), ("Ordinal", Link.IDENTITY)}
+_CANONICAL = {"Poisson": Link.LOG, "Bernoulli": Link.LOGIT, "Binomial": Link.LOGIT, "Ordinal": Link.IDENTITY}
+_PROPORTIONS = ("Bernoulli", "Binomial")
 
 # The log densities, and by predictor their derivatives and minus their second derivatives, where None stands for 0.
 Derivatives = tuple[Floats, Sequence[Any], Sequence[Sequence[Any]]]
@@ -56,7 +57,10 @@ class UnivariateRegression(GLMRegression):
         link = self._links[distribution.family == "Binomial"]
         scaled = self._support is not Support.COUNT or distribution.family == "Binomial"
         scaled = scaled and any(a.scale != 1 or a.factor is not None for a in self._arguments)
-        self.concave = (distribution.family, link) in _CANONICAL and not scaled and not distribution.censoring
+        plain = not scaled and not distribution.censoring
+        self.canonical = plain and _CANONICAL.get(distribution.family) is link
+        self.concave = self.canonical or (plain and link is Link.PROBIT and distribution.family in _PROPORTIONS)
+        self.exact_values = self._support is Support.STATES
         self._last: tuple[bytes, float, Floats] = (b"", 0.0, np.zeros(0))
 
     @cached_property
@@ -66,7 +70,7 @@ class UnivariateRegression(GLMRegression):
             units[[number for number, link in enumerate(self._links) if link is Link.IDENTITY]] = self._spread_of_y
         return units
 
-    def loglik(self, parameters: Parameters) -> float:
+    def _loglik(self, parameters: Parameters) -> float:
         return self._densities(parameters)[0]
 
     def sharpness(self, parameters: Parameters) -> Floats:

@@ -145,7 +145,9 @@ class _Collector:
 
 def _any_missing(column: NDArray[Any]) -> bool:
     """Take one pass and no mask: a sum of squares is NaN only if a number is."""
-    return math.isnan(np.vdot(column, column)) if column.dtype.kind == "f" else bool(is_missing(column).any())
+    return (
+        math.isnan(np.vdot(column, column)) if column.dtype.kind == "f" else bool(np.count_nonzero(is_missing(column)))
+    )
 
 
 def _narrowed(reader: Reader, kept: Flags) -> Reader:

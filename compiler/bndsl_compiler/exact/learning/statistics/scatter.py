@@ -105,10 +105,8 @@ def sqrt_of_gram(gram: Floats, squared_means: Floats, uncentred: Floats | None =
         sqrt = np.sqrt(np.fmax(gram, 0.0)) if gram.shape[1] == 1 else np.linalg.cholesky(gram).swapaxes(1, 2)
     except np.linalg.LinAlgError:
         return np.zeros_like(gram), np.zeros(len(gram), dtype=bool)
-    floor = (
-        _WELL_CONDITIONED * (gram if uncentred is None else uncentred).diagonal(axis1=1, axis2=2)
-        + 1e-16 * squared_means
-    )
+    squares = (gram if uncentred is None else uncentred).diagonal(axis1=1, axis2=2)
+    floor = _WELL_CONDITIONED * squares + 1e-16 * squared_means
     return np.asarray(sqrt, dtype=float), np.asarray((sqrt.diagonal(axis1=1, axis2=2) ** 2 > floor).all(axis=1))
 
 

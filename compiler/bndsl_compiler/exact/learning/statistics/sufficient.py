@@ -107,7 +107,7 @@ class Statistics:
     ) -> None:
         columns = _columns(layout, values[None], None, factors)[0][0] if layout.factors else values
         if len(weights) == 1 and weights.all():
-            numbers = cells.ravel() + np.zeros(weights.size, dtype=int)
+            numbers = cells.ravel() if cells.size == weights.size else cells.repeat(weights.size)
             rows = LikelihoodRows(numbers, columns, weights[0], response[0], multipliers, sides[:, 0])
         else:
             cell, row = np.nonzero(weights)
