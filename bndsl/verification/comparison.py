@@ -44,10 +44,10 @@ class Comparison(Generic[_Found]):
     def found(self) -> _Found:
         return self.recompute(None)
 
-    def numbers(self, part: Answer, select: Callable[[_Found], Any], name: _Name) -> Floats:
+    def numbers(self, part: Answer, select: Callable[[_Found], Any], name: _Name, allowed: ArrayLike = 0.0) -> Floats:
         """Read a part of the answer, compare it, and return it."""
         given = part.numbers(np.shape(select(self.found)))
-        self.compare(given, select, name)
+        self.compare(given, select, name, allowed)
         return given
 
     def compare(self, given: Floats, select: Callable[[_Found], Any], name: _Name, allowed: ArrayLike = 0.0) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from bndsl.verification.analysis.integration import IntegrationErrors
 from bndsl.verification.answer import Answer
 from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.problem import Problem
@@ -20,7 +21,7 @@ from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Observation, Target
 from bndsl_compiler.ir.transforms.unroll import unroll
-from bndsl_compiler.sampling.summation.diagrams import Diagram
+from bndsl_compiler.sampling.summation.diagrams import Diagram, Policy
 from bndsl_compiler.sampling.summation.elimination import union
 from bndsl_compiler.sampling.summation.information import REPLICATES, Information, mutual_information
 from bndsl_compiler.sampling.summation.optimum import best_strategy
@@ -131,16 +132,20 @@ def _check_values(problem: Problem, targets: list[Target], scores: Floats, answe
         raise Unchecked("the evidence must be states that are known before any decision")
     plain = replace(Diagram.of(network, problem.model.program.parameters, [*names, *evidence]), evidence=evidence)
 
+    errors = IntegrationErrors(plain, answer)
+    strategies: dict[str, dict[str, Policy]] = {}  # the best with each candidate, and under "" with none
+
     def recompute(perturbation: np.random.Generator | None) -> Floats:
         """Return the best expected utility with no candidate, and then with each."""
         diagram = plain.perturbed(perturbation) if perturbation else plain
         before, policies = best_strategy(diagram, {})
-        found = [before]
+        found, strategies[""] = [before], policies
         for name in names:
             upstream = ancestors(network, [name])
             sees = {own: seen if own in upstream else union([seen, [name]]) for own, seen in diagram.sees.items()}
             try:
-                found.append(best_strategy(replace(diagram, sees=sees), policies)[0])
+                value, strategies[name] = best_strategy(replace(diagram, sees=sees), policies)
+                found.append(value)
             except Unchecked as reason:
                 answer["exact"][name].unchecked(str(reason))
                 found.append(math.nan)
@@ -148,12 +153,19 @@ def _check_values(problem: Problem, targets: list[Target], scores: Floats, answe
 
     comparison = Comparison(recompute)
     before, *after = comparison.found
-    given = comparison.numbers(answer["expected_utility"], lambda found: found[0], "the best expected utility")
-    comparison.show("utility", "mean", before, given)
-    comparison.compare(
-        scores, lambda found: found[1:] - found[0], lambda i: f"the value of `{names[i]}`", 1e-11 * abs(before)
+    error = errors.of_strategy(strategies[""], answer["expected_utility"])
+    given = comparison.numbers(answer["expected_utility"], lambda found: found[0], "the best expected utility", error)
+    comparison.show("utility", "mean", before, given, allowed=error)
+    allowed = np.array(
+        [error + errors.of_strategy(strategies.get(n, strategies[""]), answer["exact"][n]) for n in names]
     )
-    for name, value, score in zip(names, after, scores, strict=True):
+    comparison.compare(
+        scores,
+        lambda found: found[1:] - found[0],
+        lambda i: f"the value of `{names[i]}`",
+        1e-11 * abs(before) + allowed,
+    )
+    for name, value, score, own in zip(names, after, scores, allowed, strict=True):
         if not math.isnan(value):
-            comparison.show(name, "utility", value - before, score, allowed=1e-9 * (abs(value) + abs(before)))
+            comparison.show(name, "utility", value - before, score, allowed=1e-9 * (abs(value) + abs(before)) + own)
     return comparison.verdict()

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from bndsl.verification.agreement import difference
+from bndsl.verification.analysis.integration import IntegrationErrors
 from bndsl.verification.analysis.policies import read_policies, rules_of
 from bndsl.verification.answer import Answer
 from bndsl.verification.comparison import Comparison, or_unchecked
@@ -38,7 +39,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     model = problem.model
     model.require_values()
     network = unroll(model.network, decision_length(model.network, "solve", problem.step.length))
-    answer.ignore("nodes")
+    answer.ignore("nodes", "error_estimate")
     if not isinstance(answer["optimal"].value, bool | np.bool_ | None):
         raise answer["optimal"].malformed("true or false")
     given = read_policies(network, answer)
@@ -47,17 +48,19 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     policies = given if given.keys() == diagram.sees.keys() else best_strategy(diagram, given, given)[1] | given
     plan = diagram.plan({name: policy.scope for name, policy in policies.items()})
     comparison = Comparison(lambda rng: (diagram.perturbed(rng) if rng else diagram).evaluate(plan, policies, policies))
-    claimed = comparison.numbers(answer["expected_utility"], _expected_utility, "the expected utility")
+    errors = IntegrationErrors(diagram, answer, lambda own: own.evaluate(plan, policies, policies))
+    error = errors.of_strategy(policies, answer["expected_utility"])
+    claimed = comparison.numbers(answer["expected_utility"], _expected_utility, "the expected utility", error)
     for name, options in answer["options"].items():
-        _check_options(comparison, network, name, policies[name].scope, options)
+        _check_options(comparison, errors, network, name, policies[name].scope, options)
     # A policy claims to be optimal unless the answer denies it.
     optimal = bool(answer["optimal"].value if answer["optimal"] else given)
-    proof = _check_optimality(comparison, network, diagram, policies, answer, optimal)
+    proof = _check_optimality(comparison, errors, network, policies, answer, optimal)
     totals = _simulate(network, model.program.parameters, policies, sampling)
     mean, se = float(totals.mean()), float(totals.std(ddof=1)) / math.sqrt(totals.size)
     # The empirical Bernstein bound allows for a loss so rare that no run met it.
-    reach = sum(np.ptp(table.values) + 1e-9 * abs(table.values).max() * totals.size for table in diagram.utilities)
-    allowed = math.sqrt(2 * _LOG_ODDS) * se + 3 * _LOG_ODDS * reach / totals.size
+    reach = diagram.span + sum(1e-9 * abs(table.values).max() * totals.size for table in diagram.utilities)
+    allowed = math.sqrt(2 * _LOG_ODDS) * se + 3 * _LOG_ODDS * reach / totals.size + error
     if abs(mean - _expected_utility(comparison.found)) > allowed:
         both = difference(mean, float(claimed))
         comparison.faults.append(f"the mean utility of {totals.size:,} simulated runs is {both}")
@@ -71,7 +74,12 @@ def _expected_utility(evaluation: StrategyValue) -> float:
 
 
 def _check_options(
-    comparison: Comparison[StrategyValue], network: Network, name: str, scope: Scope, options: Answer
+    comparison: Comparison[StrategyValue],
+    errors: IntegrationErrors,
+    network: Network,
+    name: str,
+    scope: Scope,
+    options: Answer,
 ) -> None:
     heeds = tuple(options["heeds"].value) if options["heeds"] else network.parents[name]
 
@@ -86,18 +94,22 @@ def _check_options(
     def situation(*index: int) -> str:
         return f"the probability that `{name}` is decided{_when(network, heeds, index)}"
 
-    comparison.numbers(options["chances"], lambda evaluation: np.exp(heeded(evaluation).logs[0, ..., 0]), situation)
-    utilities = options["utilities"]
-    arises = heeded(comparison.found).logs[0] > -np.inf
-    if (stray := np.argwhere(~np.isnan(utilities.numbers(arises.shape)) & ~arises)).size:
+    def chances(evaluation: StrategyValue) -> Floats:
+        return np.exp(heeded(evaluation).logs[0, ..., 0])
+
+    found, utilities = heeded(comparison.found), options["utilities"]
+    comparison.numbers(options["chances"], chances, situation, errors.of_chances(chances, options["chances"]))
+    arises, given = found.logs[0] > -np.inf, ~np.isnan(utilities.numbers(found.logs[0].shape))
+    if not errors.replicates and (stray := np.argwhere(given & ~arises)).size:
         comparison.faults.append(f"{option(*stray[0])} is given, but that situation cannot arise")
-    comparison.numbers(utilities, lambda evaluation: np.where(arises, heeded(evaluation).values[0], np.nan), option)
+    allowed = errors.of_options(chances, lambda evaluation: heeded(evaluation).values[0], utilities)
+    comparison.numbers(utilities, lambda own: np.where(arises, heeded(own).values[0], np.nan), option, allowed)
 
 
 def _check_optimality(
     comparison: Comparison[StrategyValue],
+    errors: IntegrationErrors,
     network: Network,
-    diagram: Diagram,
     policies: Mapping[str, Policy],
     answer: Answer,
     optimal: bool,
@@ -107,10 +119,12 @@ def _check_optimality(
     if not optimal and not bound:
         return ""
     value = best = _expected_utility(found)
-    better = []
+    better, error = [], errors.of_strategy(policies)
     for name, (scope, actions) in policies.items():
         utilities, chances = found.utilities[name], np.exp(found.log_chances[name])
         gains = utilities - np.take_along_axis(utilities, actions[..., None], -1)
+        gains -= 2 * errors.of_options(partial(_chances, name), partial(_utilities, name)).max(-1, keepdims=True)
+        gains = np.maximum(gains, 0)
         best = max(best, value + float((chances * gains.max(-1)).sum()))
         gains *= (chances > _NEGLIGIBLE)[..., None]
         if (improves := comparison.exceeds(gains, partial(_utilities, name))).any():
@@ -118,7 +132,8 @@ def _check_optimality(
             change = f"`{_states(network, [name], [action])}`{_when(network, scope, index)}"
             better.append(f"choosing {change} would gain {gains[0, *index, action]:.6g} there")
     try:
-        best = max(best, best_strategy(diagram, policies)[0])
+        highest, rival = best_strategy(errors.diagram, policies)
+        best = max(best, highest - errors.of_strategy(rival, bound))
         proof = "no strategy does better" if optimal else "no strategy exceeds the bound"
     except Unchecked as reason:
         proof = "no change of one policy does better" if optimal else ""
@@ -126,17 +141,21 @@ def _check_optimality(
         if optimal:
             (answer["optimal"] or answer["policy"] or answer["options"]).unchecked(unproved)
         bound.unchecked(unproved)
-    if optimal and (comparison.exceeds(best - value, _expected_utility) or better):
+    if optimal and (comparison.exceeds(best - value - error, _expected_utility) or better):
         worth = [f"it is worth {value:.7g}, and another is worth {best:.7g}"]
         clauses = better[:1] if f"{value:.7g}" == f"{best:.7g}" else worth + better[:1]
         comparison.faults.append(f"the policy is not optimal: {', and '.join(clauses)}")
     elif optimal:
-        comparison.numbers(bound, _expected_utility, "the bound")
-    elif comparison.exceeds(best - bound.number() - bound.rounding, _expected_utility):
+        comparison.numbers(bound, _expected_utility, "the bound", error)
+    elif comparison.exceeds(best - bound.number() - bound.rounding - error, _expected_utility):
         comparison.faults.append(f"the bound is {bound.number():.7g}, and a strategy is worth {best:.7g}")
     if not (optimal and bound):  # otherwise the bound has been counted above
         comparison.count += 1
     return proof
+
+
+def _chances(name: str, evaluation: StrategyValue) -> Floats:
+    return np.exp(evaluation.log_chances[name])
 
 
 def _utilities(name: str, evaluation: StrategyValue) -> Floats:

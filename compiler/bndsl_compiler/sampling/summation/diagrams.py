@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.transforms.censoring import uncensored
+from bndsl_compiler.sampling.summation.blocks import integrated_blocks
 from bndsl_compiler.sampling.summation.conditionals import Conditional, perturbed
 from bndsl_compiler.sampling.summation.elimination import Elimination, Scope, Table, aligned, require_room, union
 
@@ -36,13 +37,17 @@ class StrategyValue(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Diagram:
-    """An influence diagram over discrete variables alone."""
+    """An influence diagram whose tables are over discrete variables alone."""
 
     sizes: Mapping[str, int]
-    chances: Mapping[str, Table]  # each scope ends with the table's own variable
+    chances: list[Table]
     sees: Mapping[str, Scope]  # by decision
     utilities: list[Table]
-    evidence: Mapping[str, int]  # states that every decision knows
+    # Of each chance variable, integrated ones included, and of each utility under its number.
+    parents: Mapping[str | int, Scope]
+    evidence: Mapping[str, int] = field(default_factory=dict)  # states that every decision knows
+    # Where tables are integrated numerically: independent estimates of `chances` and `utilities`.
+    estimates: Sequence[tuple[list[Table], list[Table]]] = ()
 
     @classmethod
     def of(cls, network: Network, parameters: Parameters, also: Collection[str] = ()) -> Diagram:
@@ -54,19 +59,45 @@ class Diagram:
         nodes = [name for name in network.nodes if name in needed]
         sizes = {name: network.variables[name].size for name in nodes if network.variables[name].discrete}
         sees = {name: network.parents[name] for name in sizes if name in network.open_decisions}
-        chances = {}
-        for name in sizes:
-            if name not in sees:
-                conditional = Conditional.of_node(network, name, {})
-                scope, probs = narrowed(conditional.site.scope, *conditional.read(parameters))
-                chances[name] = Table.of_probs((*scope, name), probs)
+        numbers = (name for name in nodes if name not in sizes)
+        wanted = {*read, *(parent for name in numbers for parent in network.parents[name])}
+        blocks = list(integrated_blocks(network, parameters, nodes, wanted))
+        parents: dict[str | int, Scope] = {name: network.parents[name] for block in blocks for name in block.nodes}
         means = _Means(network, parameters)
         for name, term in terms:
             means.substitute(Conditional.of_utility(network, name, term), {(): np.ones((1, 1))})
         for name in reversed(nodes):
-            if name in means.weights:
+            if name in means.weights and name not in parents:
                 means.substitute(Conditional.of_node(network, name, {}), means.weights.pop(name))
-        return cls(sizes, chances, sees, means.tables, {})
+        chances, utilities = [], means.tables
+        parents |= enumerate(table.scope for table in utilities)
+        for name in sizes:
+            if name not in sees and name not in parents:
+                conditional = Conditional.of_node(network, name, {})
+                parents[name], probs = narrowed(conditional.site.scope, *conditional.read(parameters))
+                chances.append(Table.of_probs((*parents[name], name), probs))
+        for block in blocks:
+            chances.append(Table.of_probs(block.scope, block.probs))
+            for name, mean in block.means.items():
+                for scope, weight in means.weights[name].items():
+                    parents[len(utilities)] = (*scope, name)
+                    utilities.append(_expected(scope, weight, block.scope, mean))
+        estimates = [(_row(chances, row), _row(utilities, row)) for row in range(len(blocks[0].probs) if blocks else 1)]
+        return cls(sizes, estimates[0][0], sees, estimates[0][1], parents, estimates=estimates[1:])
+
+    @property
+    def replicates(self) -> list[Diagram]:
+        """The diagram of each independent estimate. Their spread measures the error of what this one gives."""
+        return [replace(self, chances=own[0], utilities=own[1], estimates=()) for own in self.estimates]
+
+    @property
+    def span(self) -> float:
+        """A bound on the difference between any two expected utilities."""
+        return float(sum(np.ptp(table.values) for table in self.utilities))
+
+    def value(self, policies: Mapping[str, Policy]) -> float:
+        plan = self.plan({name: policy.scope for name, policy in policies.items()})
+        return float(self.evaluate(plan, policies, ()).expected_utility[0])
 
     def perturbed(self, rng: np.random.Generator) -> Diagram:
         return replace(self, utilities=[u._replace(values=perturbed(u.values, rng)) for u in self.utilities])
@@ -98,7 +129,7 @@ class Diagram:
 
     def _tables(self) -> list[Table]:
         observed = (Table.of_probs((name,), np.eye(self.sizes[name])[[i]]) for name, i in self.evidence.items())
-        return [*self.chances.values(), *self.utilities, *observed]
+        return [*self.chances, *self.utilities, *observed]
 
 
 def narrowed(scope: Scope, array: NDArray[Any]) -> tuple[Scope, NDArray[Any]]:
@@ -107,6 +138,16 @@ def narrowed(scope: Scope, array: NDArray[Any]) -> tuple[Scope, NDArray[Any]]:
         if (array == array.take([0], axis)).all():
             scope, array = tuple(other for other in scope if other != name), array.take(0, axis)
     return scope, array
+
+
+def _row(tables: Sequence[Table], row: int) -> list[Table]:
+    return [Table(scope, *(a[row : row + 1] if len(a) > 1 else a for a in arrays)) for scope, *arrays in tables]
+
+
+def _expected(scope: Scope, weight: Floats, own: Scope, mean: Floats) -> Table:
+    """Return the utility of a variable, from the utility of each unit and from its mean, each over its scope."""
+    wider = union([scope, own])
+    return Table.of_values(*narrowed(wider, np.vecdot(aligned(weight, scope, wider), aligned(mean, own, wider))))
 
 
 class _Means:
@@ -124,10 +165,9 @@ class _Means:
         if site.name in site.network.non_gaussian:  # its second array is its mean, and it has no linear parents
             offset, slopes = slopes[..., None], np.zeros((*slopes.shape, 1, 0))
         for scope, weight in weights.items():
+            self.tables.append(_expected(scope, weight, site.scope, offset))
             wider = union([scope, site.scope])
-            weight = aligned(weight, scope, wider)
-            self.tables.append(Table.of_values(*narrowed(wider, np.vecdot(weight, aligned(offset, site.scope, wider)))))
-            passed = (weight[..., None] * aligned(slopes, site.scope, wider)).sum(-2)
+            passed = (aligned(weight, scope, wider)[..., None] * aligned(slopes, site.scope, wider)).sum(-2)
             end = 0
             for parent in site.linear:
                 start, end = end, end + self.network.variables[parent].size

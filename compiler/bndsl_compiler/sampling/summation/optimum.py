@@ -108,9 +108,7 @@ class _Group:
 
 def _relevance(diagram: Diagram, fixed: Mapping[str, Scope]) -> dict[str, _Relevance]:
     """Drop irrelevant observations until none is left. Utilities are nodes of the graph too, under their numbers."""
-    parents: dict[Any, Scope] = {name: table.scope[:-1] for name, table in diagram.chances.items()}
-    parents |= {**diagram.sees, **fixed}
-    parents |= enumerate(table.scope for table in diagram.utilities)
+    parents: dict[Any, Scope] = {**diagram.parents, **diagram.sees, **fixed}
     decisions = [name for name in diagram.sees if name not in fixed]
     if len(decisions) * len(parents) > _MOST_VISITS:
         raise Unchecked("there are too many decisions")

@@ -1,0 +1,60 @@
+"""How far the numbers of a decision may differ where its tables are integrated numerically."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bndsl.verification.agreement import stated_error
+from bndsl.verification.answer import Answer
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.sampling.summation.diagrams import Diagram, Policy, StrategyValue
+from bndsl_compiler.sampling.summation.simulation import simulation_error
+
+_Select = Callable[[StrategyValue], Floats]
+
+_LEAST_ERROR = 5e-6  # of a probability, by the exact engine's quadrature
+_MISSED = 1e-4  # the share of an expectation that may lie where no point fell
+_ROUGH = 0.02  # an error that no longer counts as a check: of a probability, or of a utility's size and span
+_NOTHING = Answer(None)
+
+
+class IntegrationErrors:
+    """Bounds on errors, which are all 0 for a diagram in closed form. A part whose bound is wide becomes unchecked."""
+
+    def __init__(self, diagram: Diagram, answer: Answer, evaluate: Callable[[Diagram], StrategyValue] | None = None):
+        self.diagram = diagram
+        self.replicates = [evaluate(own) for own in diagram.replicates] if evaluate else []
+        self._admitted = max(stated_error(answer), _LEAST_ERROR) if diagram.estimates else 0.0
+
+    def of_strategy(self, policies: Mapping[str, Policy], part: Answer = _NOTHING) -> float:
+        values = np.array([own.value(policies) for own in self.diagram.replicates] or [0.0])
+        error = float(simulation_error(values, _MISSED))
+        _require_close(part, error > _ROUGH * (abs(values.mean()) + self.diagram.span / 10))
+        return error + self._admitted * (self.diagram.span + abs(values.mean()))
+
+    def of_chances(self, chances: _Select, part: Answer) -> Floats:
+        found, error = self._estimate(chances)
+        _require_close(part, error > _ROUGH * found + self._admitted)
+        return error + self._admitted
+
+    def of_options(self, chances: _Select, utilities: _Select, part: Answer = _NOTHING) -> Floats:
+        """Bound the utility of each option in each situation. It is unbounded where too few points met that."""
+        if not self.replicates:
+            return np.zeros(1)
+        (chance, chance_error), (found, error) = self._estimate(chances), self._estimate(utilities)
+        met = (chance_error < chance)[..., None]
+        error, size = np.where(met, error, np.inf), abs(found) + self.diagram.span / 10
+        _require_close(part, (error > _ROUGH * size) & ~np.isnan(part.numbers(found.shape)))
+        return error + self._admitted * (self.diagram.span + abs(found)) / np.where(met, chance[..., None], 1)
+
+    def _estimate(self, select: _Select) -> tuple[Floats, Floats]:
+        values = np.array([select(own) for own in self.replicates] or [0.0])
+        return values.mean(axis=0), simulation_error(values, _MISSED)
+
+
+def _require_close(part: Answer, rough: ArrayLike) -> None:
+    if np.any(rough):
+        part.unchecked("NumPyro could integrate the tables only roughly")
