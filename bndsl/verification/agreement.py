@@ -70,6 +70,12 @@ class Quantities:
         units = np.maximum(self.sigma, np.isin(self.tolerance, (PROBABILITY_TOLERANCE, PROBABILITY_TOLERANCE / 2)))
         return replace(self, negligible=np.maximum(self.negligible, error * units))
 
+    def tightened(self, factor: float) -> Quantities:
+        """Return the test for an estimate that is this many times as precise. Nothing within tolerance is flagged."""
+        tolerance = self.tolerance / factor
+        negligible = np.maximum(self.negligible, tolerance)
+        return replace(self, sigma=self.sigma / factor, tolerance=tolerance, negligible=negligible)
+
     def distance(self, values: Floats) -> Floats:
         return np.where(self.at_most, np.maximum(values - self.exact, 0), np.abs(values - self.exact))
 

@@ -11,8 +11,8 @@ from bndsl_compiler.sampling.queries.integrals import Integrals
 from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.unchecked import Unchecked
 
-_TOLERANCE, _LEAST_FLAGGED = 0.1, 0.05  # relative to the number
-_STANDARD_ERRORS = 5
+_TOLERANCE, _LEAST_FLAGGED = 0.1, 0.01  # relative to the number
+_STANDARD_ERRORS = 6
 _UNDERFLOW = 1e-280
 _PRECISE = 0.03  # a relative standard error of the chains that needs no improving
 
@@ -30,6 +30,9 @@ def wrong_expectations(claim: Claim, run: Run, integrals: Integrals | None, reas
                 raise Unchecked(reason)
             if not (claimed and _is_close(claimed, expectation.estimate.value, expectation.estimate.se)):
                 yield from _integrated(claim, expectation, claimed, integrals, error)
+            elif integrals.has_time:
+                with suppress(Unchecked):
+                    yield from _integrated(claim, expectation, claimed, integrals, error)
             claim.confirmed = True
         except Unchecked as cause:
             roughly = only_roughly(str(cause)) if expectation.is_probability else f"{cause} on so heavy a tail"
@@ -52,15 +55,13 @@ def _integrated(
     claim: Claim, expectation: Expectation, claimed: float, integrals: Integrals, error: float
 ) -> Iterator[str]:
     """A difference counts only if a second sampler, adapted anew, finds it too."""
-    admitted = error * (1 if expectation.is_probability else 2 * claimed) + float(rounding(claimed))
+    admitted = error * (1 if expectation.is_probability else 2 * claimed) + float(rounding(claimed)) + _UNDERFLOW
     for _ in range(2):
         value, se = claim.integrated[expectation.key] = integrals.expectation(expectation.weighted())
-        if _is_close(claimed, value, se):
-            return
-        if not value:
-            raise Unchecked("the sampler never met the event")
-        if abs(value - claimed) <= max(_STANDARD_ERRORS * se, _LEAST_FLAGGED * value) + admitted:
-            raise Unchecked("the estimates are too rough")
+        if not value or abs(value - claimed) <= max(_STANDARD_ERRORS * se, _LEAST_FLAGGED * value) + admitted:
+            if _is_close(claimed, value, se):
+                return
+            raise Unchecked("the estimates are too rough" if value else "the sampler never met the event")
     yield f"{expectation.name} is {value:.6g} ± {se:.2g} sampled and {claimed:.6g} in the result, in two separate runs"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from bndsl_compiler.ir.steps import QueryStep
 from bndsl_compiler.sampling.queries.adaptation import adapted_proposal
 from bndsl_compiler.sampling.queries.importance import ImportanceSampler
 from bndsl_compiler.sampling.queries.integrals import Integrals
+from bndsl_compiler.sampling.queries.lattice import POINTS, REPLICATES, lattice_runs
 from bndsl_compiler.sampling.queries.marginals import Summation
 from bndsl_compiler.sampling.queries.metropolis import CHAINS, DRAWS, Run, runs
 from bndsl_compiler.sampling.queries.problem import QueryProblem
@@ -36,6 +38,8 @@ _NEGLIGIBLE_EVIDENCE = 0.005  # a difference that is never flagged, since the es
 _LEAST_EFFICIENCY = 0.1  # of an adapted proposal, whose chains may otherwise be biased
 # Without an exact answer, sample until three standard errors are half the tolerance of a mean.
 _WANTED_ESS = (6 / MEAN_TOLERANCE) ** 2
+_TIGHTENING = 10
+_MOST_LATTICE_WORK, _MOST_LATTICE_WIDTH = 1e9, 32  # array elements; the targets' states and components
 _NO_STRATA = "the components of the NumPyro model's mixture cannot be listed"
 
 
@@ -86,6 +90,8 @@ class _QueryCheck:
                 return self._verdict(Status.AGREE, "within tolerance of NumPyro's draws")
             return self._verdict(None, "nothing could be compared; the keys must be those of `bndsl run --json`")
         reason = ruling.reason
+        if ruling.status is Status.AGREE and (fault := self._small_difference()):
+            return self._verdict(Status.DISAGREE, fault)
         if ruling.status is Status.AGREE:
             reason = f"within tolerance of NumPyro's {'sums and ' if self.summed else ''}draws"
         return self._verdict(ruling.status, f"{reason} ({self._method})")
@@ -99,13 +105,17 @@ class _QueryCheck:
             if fewest >= _WANTED_ESS or doublings == DOUBLINGS:
                 break
         notes = [f"The effective sample size is only {fewest:,.0f}, so trust few digits."] * (fewest < _WANTED_ESS)
-        if self.query.likelihood_nodes or self.query.ranges:
+        if self._needs_integrals:
             notes += [note for claim in self.claims.values() for note in refined(claim, self.run, self.integrals)]
         return replace(self._verdict(None, f"{reason} ({self._method})"), notes=tuple(notes))
 
     @property
     def _method(self) -> str:
         return f"Metropolis, {len(self.run.log_evidence)} chains of {self.run.length:,} draws"
+
+    @property
+    def _needs_integrals(self) -> bool:
+        return bool(self.query.likelihood_nodes or self.query.ranges)
 
     def _faults(self) -> Iterator[str]:
         """Describe the numbers that differ from the sums, and then those that contradict each other."""
@@ -121,7 +131,7 @@ class _QueryCheck:
                 continue
             reason = why_no_tables(self.query, self.query.names) or sums.failure or _NO_STRATA
             claim.not_summed(reason)
-            integrals = self.integrals if self.query.likelihood_nodes or self.query.ranges else None
+            integrals = self.integrals if self._needs_integrals else None
             yield from wrong_expectations(claim, self.run, integrals, reason, self.error)
         for claim in self.claims.values():
             yield from claim.contradictions()
@@ -145,6 +155,29 @@ class _QueryCheck:
         if self.sampler.proposal.noise:  # it may miss a light mode, which `expectations` looks for
             quantities = replace(quantities, negligible=np.maximum(quantities.negligible, quantities.tolerance / 2))
         return judge(quantities, longer, confirm, "in two separate runs")
+
+    def _small_difference(self) -> str:
+        """Where there are no sums, look for a difference of a tenth of the chains' tolerance, by quasi-Monte Carlo."""
+        width = sum(self.query.network.variables[name].size for name in self.query.names)
+        if (self.guided and len(self.summed) == len(self.claims)) or not self._needs_integrals:
+            return ""
+        if self.sampler.work(REPLICATES * POINTS) > _MOST_LATTICE_WORK or width > _MOST_LATTICE_WIDTH:
+            return ""
+
+        def confirm() -> ChainMeans:
+            sampler = ImportanceSampler(self.query, adapted_proposal(self.query, self.rng))
+            run = next(lattice_runs(sampler, self.rng, 4 * REPLICATES))
+            return self._stack(run).chains(run.length)
+
+        with suppress(Unchecked):
+            stacks = ((self._stack(run), run.length) for run in islice(lattice_runs(self.sampler, self.rng), 3))
+            first, length = next(stacks)
+            longer = (stack.chains(length) for stack, _ in chain([(first, length)], stacks))
+            quantities = first.quantities().admitting(self.error).tightened(_TIGHTENING)
+            ruling = judge(quantities, longer, confirm, "in two separate runs")
+            if ruling.status is Status.DISAGREE:
+                return f"{ruling.reason} (quasi-Monte Carlo)"
+        return ""
 
     def _runs(self) -> Iterator[Run]:
         """Yield the run and then each longer one, which takes its place."""

@@ -15,11 +15,14 @@ import numpy as np
 
 from bndsl_compiler.sampling.queries.adaptation import adapted_proposal, effective_share
 from bndsl_compiler.sampling.queries.importance import IMPOSSIBLE_RANK, ImportanceSampler, ImportanceWeights
+from bndsl_compiler.sampling.queries.lattice import POINTS, REPLICATES, relative_weights, replicates
 from bndsl_compiler.sampling.queries.problem import QueryProblem
 from bndsl_compiler.sampling.unchecked import Unchecked
 
-_DRAWS, _MOST_DRAWS = 2**13, 2**17
-_WANTED_SIZE, _LEAST_SIZE = 10_000, 1000  # effective sample sizes
+_MOST_REPLICATES = 64
+_FINE_ERROR, _ROUGH_ERROR = 0.0015, 0.01  # relative
+_LEAST_SIZE = 1000  # the effective sample size
+_SPARE_SHARE = 0.2  # of the work, which may go to more precision than is needed
 _MOST_WORK = 1e10  # array elements, for all the integrals of one question
 _DRAWS_TO_ADAPT, _WORK_OF_A_DRAW = 2**16, 500  # roughly, beyond what the model itself takes
 
@@ -35,6 +38,10 @@ class Integrals:
     posterior: ImportanceSampler
     rng: np.random.Generator
     budget: float = _MOST_WORK
+
+    @property
+    def has_time(self) -> bool:
+        return self.budget > (1 - _SPARE_SHARE) * _MOST_WORK
 
     def expectation(self, weighted: QueryProblem) -> tuple[float, float]:
         """Return the posterior mean of the factors that `weighted` adds to the question, and its standard error."""
@@ -53,19 +60,19 @@ class Integrals:
 
     def _integral(self, sampler: ImportanceSampler) -> _Integral:
         parts: list[ImportanceWeights] = []
-        drawn, size = 0, 0.0
-        while size < _WANTED_SIZE and drawn < _MOST_DRAWS:
-            self._spend(sampler, more := max(drawn, _DRAWS))
-            parts += [batch.weights for batch in sampler.batches(more, self.rng)]
-            weights, drawn = ImportanceWeights.joined(parts), drawn + more
-            if (rank := int(weights.ranks.min())) >= IMPOSSIBLE_RANK:
+        count, error = 0, math.inf
+        while count < _MOST_REPLICATES and error > (_FINE_ERROR if self.has_time else _ROUGH_ERROR):
+            more = max(count, REPLICATES)
+            self._spend(sampler, more * POINTS)
+            parts += [batch.weights for batch in replicates(sampler, more, self.rng)]
+            rank, peak, weights = relative_weights(ImportanceWeights.joined(parts))
+            if rank >= IMPOSSIBLE_RANK:
                 return _Integral(IMPOSSIBLE_RANK, -math.inf, 0.0)
-            logs = np.where(weights.ranks == rank, weights.logs, -np.inf)
-            relative = np.exp(logs - logs.max())
-            size = drawn * effective_share(relative)
-        if not size >= _LEAST_SIZE:
+            means, count = weights.mean(axis=1), len(weights)
+            error = float(means.std(ddof=1) / means.mean()) / math.sqrt(count)
+        if not weights.size * effective_share(weights) >= _LEAST_SIZE:
             raise Unchecked("importance sampling does not converge")
-        return _Integral(rank, logs.max() + math.log(relative.mean()), math.sqrt(max(0, 1 / size - 1 / drawn)))
+        return _Integral(rank, peak + math.log(means.mean()), error)
 
     def _spend(self, sampler: ImportanceSampler, draws: int) -> None:
         self.budget -= sampler.work(draws) + _WORK_OF_A_DRAW * draws
