@@ -275,7 +275,7 @@ class Fit(Result, Generic[AnyModel]):
     def _estimate_blocks(self, verdict: Verdict | None) -> list[Block]:
         """Return the coefficient table. In a large model, tables and vectors are shown as equations instead."""
         network, values = self.model.network, self.exact.parameters
-        counts = {name: np.count_nonzero(shown_entries(parameter)) for name, parameter in network.parameters.items()}
+        counts = {name: int(shown_entries(parameter).sum()) for name, parameter in network.parameters.items()}
         names = [name for name, count in counts.items() if count]
         if sum(counts.values()) > _MAX_ROWS and not self.truth:
             names = [name for name in names if _is_scalar(network.parameters[name])]

@@ -126,7 +126,8 @@ class Sampled(QuestionResult, Mapping[str, Any]):
         draws = np.reshape(self._sampled.draws[target.name], (-1, variable.size))
         if target.component is not None or not variable.components:
             draws = draws[:, target.component or 0]
-        return Empirical(*(plain(np.array(found[key], dtype=float)) for key in ("mean", "cov")), draws)
+        mean, cov = (plain(np.array(found[key], dtype=float)) for key in ("mean", "cov"))
+        return Empirical(mean, cov, draws)
 
     def __iter__(self) -> Iterator[str]:
         return (target.label for target in self.question.targets if self.keyword == "query")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -31,7 +32,7 @@ def checked_options(options: TableOptions) -> TableOptions:
             names[option] = str(value)
             check_clause(option, names[option])
     markers = options.missing if isinstance(options.missing, list | tuple | set) else [options.missing]
-    return TableOptions(**vars(options) | names | {"columns": columns, "missing": tuple(map(str, markers))})
+    return replace(options, columns=columns, missing=tuple(map(str, markers)), **names)
 
 
 def _name(option: str, value: object) -> str:

@@ -51,7 +51,7 @@ class IntegrationErrors:
         return error + self._admitted * (self.diagram.span + abs(found)) / np.where(met, chance[..., None], 1)
 
     def _estimate(self, select: _Select) -> tuple[Floats, Floats]:
-        values = np.array([select(own) for own in self.replicates] or [0.0])
+        values = np.array([select(own) for own in self.replicates] or [np.zeros(())])
         return values.mean(axis=0), simulation_error(values, _MISSED)
 
 

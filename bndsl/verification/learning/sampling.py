@@ -57,7 +57,7 @@ def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool, most: int) 
     density, rng = analysis.density, np.random.default_rng(sampling.seed)
     normal = density.values(analysis.approximation.draw((_FEWEST_CHAINS, _NORMAL_DRAWS // _FEWEST_CHAINS), rng))
     if (affordable := affordable_draws(analysis)) < _DRAWS / 2:
-        note = "The intervals are from a normal approximation on all the rows, as MCMC would take too long."
+        note = "Posterior intervals are from a normal approximation on all the rows, as MCMC would take too long."
         return PosteriorSample(normal, False, note)
     if brief:
         affordable = max(_BRIEF_SHARE * affordable, _FEWEST_BRIEF_DRAWS)
@@ -78,5 +78,5 @@ def _sampled(analysis: FitAnalysis, sampling: Sampling, brief: bool, most: int) 
     shown = {name: ~analysis.unidentified[name] & (np.ptp(drawn, axis=(0, 1)) > 0) for name, drawn in values.items()}
     if unmixed := [n for n, drawn in values.items() if (split_gelman_rubin(drawn) > _MAX_ENTRY_RHAT)[shown[n]].any()]:
         raise Unchecked(f"the chains drift apart in {listing(unmixed)}, as when the data sets no bound on it")
-    note = "The intervals are from Hamiltonian Monte Carlo: {} chains of {:,} draws.".format(*shape)
+    note = "The MCMC intervals are from Hamiltonian Monte Carlo: {} chains of {:,} draws.".format(*shape)
     return PosteriorSample(values, True, note)

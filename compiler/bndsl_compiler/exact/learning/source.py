@@ -22,7 +22,7 @@ _MAX_SAMPLE_ROWS = 30_000
 class EStep(Protocol):
     """Maps parameter values to the expected sufficient statistics and the objective."""
 
-    def __call__(self, parameters: Parameters) -> Statistics: ...
+    def __call__(self, parameters: Parameters, /) -> Statistics: ...
 
 
 class RowSource(Protocol):

@@ -78,7 +78,7 @@ class Labelling:
 
         values, statistics = self.point.parameters, self.point.statistics
         declared = [
-            SortKey(name, np.argsort(np.argsort(values[name].reshape(-1, lead.size).mean(axis=0))) + 0.0)
+            SortKey(name, np.argsort(np.argsort(values[name].reshape(-1, lead.size).mean(axis=0))).astype(float))
             for name, parameter in network.parameters.items()
             if parameter.ordered and len(parameter.axes) - 1 in state_axes(parameter, names)
         ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 
@@ -94,7 +95,8 @@ def permutation(network: Network, names: frozenset[str], order: Ints) -> list[Mo
                 return None
             for ours, theirs in zip(_entries(target), _entries(source), strict=True):
                 axes = state_axes(network.parameters[ours.parameter], names)
-                if theirs.index != tuple(order[i] if axis in axes else i for axis, i in enumerate(ours.index)):
+                moved = (order[cast(int, i)] if axis in axes else i for axis, i in enumerate(ours.index))
+                if theirs.index != tuple(moved):
                     return None
             if node in names and any(not term.coefficient and term.parent for term in case_terms(target)):
                 return None  # a parent's components stand for the states

@@ -149,7 +149,7 @@ class _Cholesky(Chart):
         free = free_pattern(parameter)
         identity = np.eye(free.shape[-1], dtype=bool)
         sqrts = covariance_sqrt(np.where(free, by_cell(parameter, value), identity))
-        position = np.linalg.qr(sqrts.mT, mode="r").mT if np.triu(sqrts, 1).any() else sqrts
+        position = np.asarray(np.linalg.qr(sqrts.mT, mode="r")).mT if np.triu(sqrts, 1).any() else sqrts
         super().__init__(parameter, value, position, _numbered(parameter, np.tril(free)), identity)
 
     def value(self, point: Floats) -> Floats:

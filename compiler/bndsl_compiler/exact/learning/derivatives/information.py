@@ -22,7 +22,7 @@ _STEP, _STEP_IF_APPROXIMATE, _STEP_OF_DIFFERENCES = 3e-4, 0.01, 0.03
 _GRADIENT_STEP = 1e-4
 _WEAK, _WEAK_IF_EXACT = 1e-3, 1e-8  # a smaller eigenvalue is measured again
 _LEAST, _LEAST_IN_A_REGRESSION = 1e-10, 1e-20  # a smaller eigenvalue is rounding error
-_MOST_NEWTON_STEPS = 3
+_MOST_NEWTON_STEPS, _MOST_LENGTHENINGS = 3, 2
 
 
 class Inverse(NamedTuple):
@@ -92,12 +92,18 @@ class Information:
                 break
             point = point + self._newton_step(slopes, spectra)
         lengths = [np.maximum(own, 1e-14 if regression else (self._step / 3) ** 2) ** -0.5 for own, _ in spectra]
-        bases = [vectors * length[:, None] for (_, vectors), length in zip(spectra, lengths, strict=True)]
         counts = [
             (own < (_WEAK_IF_EXACT if n in self._exact else _WEAK)).sum(axis=1) for n, (own, _) in enumerate(spectra)
         ]
-        weak = [basis[..., : count.max()] for basis, count in zip(bases, counts, strict=True)]
-        parts = zip(self._groups, bases, lengths, floors, *self._extrapolated(point, weak), strict=True)
+        for _ in range(_MOST_LENGTHENINGS + 1):
+            measured = lengths
+            bases = [vectors * length[:, None] for (_, vectors), length in zip(spectra, lengths, strict=True)]
+            weak = [basis[..., : count.max()] for basis, count in zip(bases, counts, strict=True)]
+            products, errors = self._extrapolated(point, weak)
+            lengths = [_lengthened(*part, least) for part in zip(lengths, weak, products, strict=True)]
+            if not regression or all(map(np.array_equal, lengths, measured)):
+                break
+        parts = zip(self._groups, bases, measured, floors, products, errors, strict=True)
         return [self._inverted(*part) for part in parts]
 
     def _inverted(
@@ -151,3 +157,12 @@ class Information:
 
     def _gradient(self, point: Floats, step: float) -> Floats:
         return self._surface.evaluated(self._coordinates, point, step * self._units).gradient * self._units
+
+
+def _lengthened(lengths: Floats, weak: Floats, products: Floats, least: float) -> Floats:
+    """Stretch the directions that proved far shorter than a standard error, over which rounding hides the curvature."""
+    found, count = lengths.copy(), weak.shape[2]
+    information = np.abs((weak * products).sum(axis=1))
+    factors = np.where(information < 0.01, np.maximum(information, 1e-6) ** -0.5, 1.0)
+    found[:, :count] = np.minimum(lengths[:, :count] * factors, least**-0.5)
+    return found

@@ -131,7 +131,7 @@ class Surface:
                 rate = np.stack([-rate, rate], axis=-1) if parameter.kind is Kind.PROBABILITY else rate
                 rate = rate.reshape(len(sources), -1)
                 found[:, sources] += rate @ slope.ravel(), rate**2 @ information.ravel()
-        for place in np.flatnonzero(differenced & (steps > 0)):
+        for place in np.flatnonzero(differenced & (steps > 0)).tolist():
             below, above = self._beside(coordinates, point, place, steps[place])
             sides = [side for side in (above - value, value - below) if math.isfinite(side)]
             found[0, place] = sum(sides) / max(len(sides), 1) / steps[place]
@@ -141,11 +141,11 @@ class Surface:
         """Return the rough standard error of each coordinate if the others were known, or 0 where there is none."""
         value, _, information = self.evaluated(coordinates, point, np.zeros(len(point)))
         units = np.where(information > 0, information, np.inf) ** -0.5
-        for place in np.flatnonzero(coordinates.of(self.differenced)) if math.isfinite(value) else ():
+        for place in np.flatnonzero(coordinates.of(self.differenced)).tolist() if math.isfinite(value) else ():
             units[place] = self._probed(coordinates, point, place, value, 0.01 * abs(point[place]) or 0.01)
         # The diagonal misleads where a coefficient's uses cancel, as in `phi·(Y[t-1] - mu)`, and near a boundary.
         doubtful = ~coordinates.bounded | (np.abs(point) < 3 * units)
-        for place in np.flatnonzero(coordinates.of(self._sources) & doubtful & (units > 0)):
+        for place in np.flatnonzero(coordinates.of(self._sources) & doubtful & (units > 0)).tolist():
             units[place] = self._probed(coordinates, point, place, value, 0.1 * units[place]) or units[place]
         return units
 
@@ -259,8 +259,8 @@ class Surface:
                 if parameter.kind.is_variance:
                     slope, scale = (np.diagonal(own, axis1=1, axis2=2) for own in (slope, scale))
                 roots = table_rows(parameter, value) if parameter.kind.is_probability else value.reshape(slope.shape)
-                rate = 1.0 if parameter.kind is Kind.STD else 0.5 / np.sqrt(np.where(roots > 0, roots, np.inf))
-                slope, scale = slope * rate, scale * rate
+                factor = 1.0 if parameter.kind is Kind.STD else 0.5 / np.sqrt(np.where(roots > 0, roots, np.inf))
+                slope, scale = slope * factor, scale * factor
             yield name, (slope, scale * scale * (len(scale) if parameter.tied else 1))
 
 
