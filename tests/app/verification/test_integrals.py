@@ -1,0 +1,78 @@
+"""The verdict on answers that need an integral, held to SciPy's quadrature."""
+
+import numpy as np
+import pytest
+from scipy import integrate, special, stats
+
+import bndsl
+
+TREATMENT = """
+    bmi   ~ N(27, sd = 4)
+    Scale ~ N(bmi, sd = 1)
+    Obese := Scale > 30
+    decision Treat : {no, yes}SEES
+    ill ~ Bernoulli(logistic(-8 + 0.25·bmi + d[Treat]))
+    utility U = price[Treat] + loss[ill]
+    d     = [0, -1.5]
+    price = [0, -20]
+    loss  = [0, -100]
+"""
+INFORMED, BLIND = TREATMENT.replace("SEES", " | Obese"), TREATMENT.replace("SEES", "")
+RISK = "x ~ N(1, 4)\ny ~ Bernoulli(logistic(x - 2))\n"
+
+
+def integral(function, mean, sd):
+    return integrate.quad(lambda x: function(x) * stats.norm.pdf(x, mean, sd), mean - 10 * sd, mean + 10 * sd)[0]
+
+
+def worth(if_not, if_obese):
+    def utility(bmi):
+        options = np.array([0, -20]) - 100 * special.expit(-8 + 0.25 * bmi + np.array([0, -1.5]))
+        return stats.norm.cdf(30 - bmi) * options[if_not] + stats.norm.sf(30 - bmi) * options[if_obese]
+
+    return integral(utility, 27, 4)
+
+
+def verdict(text, step, **entry):
+    return bndsl.verify(bndsl.loads(text), {"steps": [{"step": step, **entry}]}).outcomes[0].verdict
+
+
+@pytest.mark.parametrize("actions", [(0, 0), (0, 1), (1, 0), (1, 1)])
+def test_a_strategy_has_its_integrated_value_and_only_the_best_is_optimal(actions):
+    text, value, policy = INFORMED + "solve", worth(*actions), {"Treat": [("no", "yes")[a] for a in actions]}
+    assert verdict(text, "solve", policy=policy, expected_utility=value, optimal=False).status == "agree"
+    assert verdict(text, "solve", policy=policy, expected_utility=1.01 * value, optimal=False).status == "disagree"
+    assert verdict(text, "solve", policy=policy, optimal=True).status == ("agree" if actions == (0, 1) else "disagree")
+
+
+def test_the_value_of_information_is_checked():
+    text, value = BLIND + "rank Obese for utility", worth(0, 1) - max(worth(0, 0), worth(1, 1))
+    assert verdict(text, "rank", exact={"Obese": value}).status == "agree"
+    assert verdict(text, "rank", exact={"Obese": 1.1 * value}).status == "disagree"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        INFORMED + "solve",
+        BLIND + "solve\nrank Obese for utility",
+        "decision D : {a, b}\nx ~ N(m[D], 1)\nk ~ Poisson(exp(x))\nutility U = 3·x - k\nm = [0, 1]\nsolve",
+        "T ~ Weibull(shape = 2, scale = 9)\nEarly := T < 3\ndecision D : {a, b} | Early\n"
+        "utility U = u[D] + w[D]·T\nu = [0, 4]\nw = [1, 0]\nsolve",
+    ],
+    ids=["solve", "rank", "count", "lifetime"],
+)
+def test_right_decisions_agree(text):
+    assert {outcome.verdict.status for outcome in bndsl.run(bndsl.loads(text)).outcomes} == {"agree"}
+
+
+@pytest.mark.parametrize(("error", "status"), [(0, "agree"), (0.006, "disagree")])
+def test_a_probability_is_checked_more_closely_than_the_chains_can(error, status):
+    p = integral(lambda x: special.expit(x - 2), 1, 2) + error
+    assert verdict(RISK + "query y", "query", exact={"y": {"probs": {"0": 1 - p, "1": p}}}).status == status
+
+
+@pytest.mark.parametrize(("error", "status"), [(0, "agree"), (0.05, "disagree")])
+def test_a_mean_is_checked_more_closely_than_the_chains_can(error, status):
+    mean = integral(lambda x: x * special.expit(x - 2), 1, 2) / integral(lambda x: special.expit(x - 2), 1, 2)
+    assert verdict(RISK + "query x | y = 1", "query", exact={"x": {"mean": mean + error}}).status == status
