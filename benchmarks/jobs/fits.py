@@ -184,8 +184,31 @@ GLMS = {  # the line, a draw of the response from the linear predictor, and the 
 }
 
 
-@job("`learn` a GLM of five inputs: {}, {:,} rows", "statsmodels", product(GLMS, (500, 20_000, 1_000_000)))
+GLM_ROWS = (500, 20_000, 1_000_000)
+
+
+@job("`learn` a GLM of five inputs: {}, {:,} rows", "statsmodels", product(GLMS, GLM_ROWS))
 def _(family, rows):
+    return glm(family, rows)
+
+
+@job(
+    "`learn` a GLM of five inputs, and read its standard errors: {}, {:,} rows",
+    "statsmodels",
+    product(["logistic"], GLM_ROWS),
+)
+def _(family, rows):
+    race = glm(family, rows)  # the peer's fit includes them
+
+    def ours():
+        fit = race.ours()
+        assert fit.standard_errors
+        return fit
+
+    return race._replace(ours=ours)
+
+
+def glm(family, rows):
     (line, draw, peer), rng = GLMS[family], np.random.default_rng(0)
     frame = pd.DataFrame(rng.normal(size=(rows, 5)), columns=[f"x{number}" for number in range(5)])
     frame["y"] = draw(rng, 0.5 + frame.to_numpy() @ [0.5, -0.4, 0.3, 0.2, 0])

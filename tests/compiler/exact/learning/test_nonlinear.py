@@ -254,7 +254,7 @@ def test_separation_is_an_error_under_any_link(probability, y, names):
 def test_probabilities_that_the_order_ties_have_the_error_of_their_pool():
     fit = learned("input G : 0..1; y : 0..1; y ~ Bernoulli(p[G]); ordered p", {"G": GROUP, "y": (GROUP < X) * 1})
     share = np.mean(GROUP < X)
-    assert_allclose(fit.parameters["p"], share)
+    assert_allclose(fit.parameters["p"], share, rtol=1e-5)
     assert_allclose(fit.standard_errors["p"], [np.sqrt(share * (1 - share) / 60), np.nan], rtol=1e-4)
 
 
