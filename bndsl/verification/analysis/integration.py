@@ -17,7 +17,7 @@ _Select = Callable[[StrategyValue], Floats]
 
 _LEAST_ERROR = 5e-6  # of a probability, by the exact engine's quadrature
 _MISSED = 1e-4  # the share of an expectation that may lie where no point fell
-_ROUGH = 0.02  # an error that no longer counts as a check: of a probability, or of a utility's size and span
+_ROUGH = 0.02  # an error that no longer counts as a check: of a probability, or of the utilities' span
 _NOTHING = Answer(None)
 
 
@@ -28,15 +28,17 @@ class IntegrationErrors:
         self.diagram = diagram
         self.replicates = [evaluate(own) for own in diagram.replicates] if evaluate else []
         self._admitted = max(stated_error(answer), _LEAST_ERROR) if diagram.estimates else 0.0
+        # A constant added to the utilities adds no error.
+        self._scale = diagram.span + diagram.integrated if diagram.estimates else 0.0
 
     def of_strategy(self, policies: Mapping[str, Policy], part: Answer = _NOTHING) -> float:
         values = np.array([own.value(policies) for own in self.diagram.replicates] or [0.0])
-        error = float(simulation_error(values, _MISSED))
-        _require_close(part, error > _ROUGH * (abs(values.mean()) + self.diagram.span / 10))
-        return error + self._admitted * (self.diagram.span + abs(values.mean()))
+        error = float(simulation_error(values, 0.0)) + _MISSED * self._scale
+        _require_close(part, error > self._widest)
+        return error + self._admitted * self._scale
 
     def of_chances(self, chances: _Select, part: Answer) -> Floats:
-        found, error = self._estimate(chances)
+        found, error = self._estimate(chances, _MISSED)
         _require_close(part, error > _ROUGH * found + self._admitted)
         return error + self._admitted
 
@@ -44,15 +46,19 @@ class IntegrationErrors:
         """Bound the utility of each option in each situation. It is unbounded where too few points met that."""
         if not self.replicates:
             return np.zeros(1)
-        (chance, chance_error), (found, error) = self._estimate(chances), self._estimate(utilities)
+        (chance, chance_error), (found, error) = self._estimate(chances, _MISSED), self._estimate(utilities, 0.0)
         met = (chance_error < chance)[..., None]
-        error, size = np.where(met, error, np.inf), abs(found) + self.diagram.span / 10
-        _require_close(part, (error > _ROUGH * size) & ~np.isnan(part.numbers(found.shape)))
-        return error + self._admitted * (self.diagram.span + abs(found)) / np.where(met, chance[..., None], 1)
+        error = np.where(met, error + _MISSED * self._scale, np.inf)
+        _require_close(part, (error > self._widest) & ~np.isnan(part.numbers(found.shape)))
+        return error + self._admitted * self._scale / np.where(met, chance[..., None], 1)
 
-    def _estimate(self, select: _Select) -> tuple[Floats, Floats]:
+    @property
+    def _widest(self) -> float:
+        return _ROUGH * (self.diagram.span or self._scale)
+
+    def _estimate(self, select: _Select, missed: float) -> tuple[Floats, Floats]:
         values = np.array([select(own) for own in self.replicates] or [np.zeros(())])
-        return values.mean(axis=0), simulation_error(values, _MISSED)
+        return values.mean(axis=0), simulation_error(values, missed)
 
 
 def _require_close(part: Answer, rough: ArrayLike) -> None:

@@ -118,37 +118,39 @@ def _check_optimality(
     bound, found = answer["bound"], comparison.found
     if not optimal and not bound:
         return ""
-    value = best = _expected_utility(found)
-    better, error = [], errors.of_strategy(policies)
+    value = best = shown = _expected_utility(found)  # `best` is lowered by the error of integration
+    claim = answer["optimal"] or answer["policy"] or answer["options"]
+    better, error = [], errors.of_strategy(policies, claim if optimal else bound)
     for name, (scope, actions) in policies.items():
         utilities, chances = found.utilities[name], np.exp(found.log_chances[name])
-        gains = utilities - np.take_along_axis(utilities, actions[..., None], -1)
-        gains -= 2 * errors.of_options(partial(_chances, name), partial(_utilities, name)).max(-1, keepdims=True)
-        gains = np.maximum(gains, 0)
+        changes = utilities - np.take_along_axis(utilities, actions[..., None], -1)
+        doubts = errors.of_options(partial(_chances, name), partial(_utilities, name)).max(-1, keepdims=True)
+        gains = np.maximum(changes - 2 * doubts, 0)
         best = max(best, value + float((chances * gains.max(-1)).sum()))
+        shown = max(shown, value + float((chances * changes.max(-1)).sum()))
         gains *= (chances > _NEGLIGIBLE)[..., None]
         if (improves := comparison.exceeds(gains, partial(_utilities, name))).any():
             _, *index, action = np.argwhere(improves)[0]
             change = f"`{_states(network, [name], [action])}`{_when(network, scope, index)}"
-            better.append(f"choosing {change} would gain {gains[0, *index, action]:.6g} there")
+            better.append(f"choosing {change} would gain {changes[0, *index, action]:.6g} there")
     try:
         highest, rival = best_strategy(errors.diagram, policies)
-        best = max(best, highest - errors.of_strategy(rival, bound))
+        best, shown = max(best, highest - errors.of_strategy(rival, bound)), max(shown, highest)
         proof = "no strategy does better" if optimal else "no strategy exceeds the bound"
     except Unchecked as reason:
         proof = "no change of one policy does better" if optimal else ""
         unproved = f"the proof was not repeated, since {reason}"
         if optimal:
-            (answer["optimal"] or answer["policy"] or answer["options"]).unchecked(unproved)
+            claim.unchecked(unproved)
         bound.unchecked(unproved)
     if optimal and (comparison.exceeds(best - value - error, _expected_utility) or better):
-        worth = [f"it is worth {value:.7g}, and another is worth {best:.7g}"]
-        clauses = better[:1] if f"{value:.7g}" == f"{best:.7g}" else worth + better[:1]
+        worth = [f"it is worth {value:.7g}, and another is worth {shown:.7g}"]
+        clauses = better[:1] if f"{value:.7g}" == f"{shown:.7g}" else worth + better[:1]
         comparison.faults.append(f"the policy is not optimal: {', and '.join(clauses)}")
     elif optimal:
         comparison.numbers(bound, _expected_utility, "the bound", error)
     elif comparison.exceeds(best - bound.number() - bound.rounding - error, _expected_utility):
-        comparison.faults.append(f"the bound is {bound.number():.7g}, and a strategy is worth {best:.7g}")
+        comparison.faults.append(f"the bound is {bound.number():.7g}, and a strategy is worth {shown:.7g}")
     if not (optimal and bound):  # otherwise the bound has been counted above
         comparison.count += 1
     return proof

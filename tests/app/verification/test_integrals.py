@@ -45,6 +45,20 @@ def test_a_strategy_has_its_integrated_value_and_only_the_best_is_optimal(action
     assert verdict(text, "solve", policy=policy, optimal=True).status == ("agree" if actions == (0, 1) else "disagree")
 
 
+def test_a_constant_in_the_utility_hides_no_bad_policy():
+    text = INFORMED.replace("U = ", "U = 1e6 + ") + "solve"
+    assert verdict(text, "solve", policy={"Treat": ["no", "yes"]}, expected_utility=1e6 + worth(0, 1)).status == "agree"
+    assert verdict(text, "solve", expected_utility=1e6 + worth(0, 1) + 0.51).status == "disagree"
+    assert f"another is worth {1e6 + worth(0, 1):.7g}" in verdict(text, "solve", policy={"Treat": ["no", "no"]}).reason
+
+
+def test_a_large_integrated_mean_leaves_a_close_choice_unchecked():
+    text = (
+        "x ~ N(1e6, 1)\ny ~ Bernoulli(logistic(x - 1e6))\ndecision D : {a, b}\nutility U = x + [[0, 1], [0, 2]][y, D]"
+    )
+    assert verdict(text + "\nsolve", "solve", policy={"D": "a"}).status != "agree"
+
+
 def test_the_value_of_information_is_checked():
     text, value = BLIND + "rank Obese for utility", worth(0, 1) - max(worth(0, 0), worth(1, 1))
     assert verdict(text, "rank", exact={"Obese": value}).status == "agree"

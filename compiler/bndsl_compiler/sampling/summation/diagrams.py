@@ -48,6 +48,7 @@ class Diagram:
     evidence: Mapping[str, int] = field(default_factory=dict)  # states that every decision knows
     # Where tables are integrated numerically: independent estimates of `chances` and `utilities`.
     estimates: Sequence[tuple[list[Table], list[Table]]] = ()
+    integrated: float = 0.0  # the size of the utilities that are integrated means
 
     @classmethod
     def of(cls, network: Network, parameters: Parameters, also: Collection[str] = ()) -> Diagram:
@@ -76,6 +77,7 @@ class Diagram:
                 conditional = Conditional.of_node(network, name, {})
                 parents[name], probs = narrowed(conditional.site.scope, *conditional.read(parameters))
                 chances.append(Table.of_probs((*parents[name], name), probs))
+        closed = len(utilities)
         for block in blocks:
             chances.append(Table.of_probs(block.scope, block.probs))
             for name, mean in block.means.items():
@@ -83,7 +85,8 @@ class Diagram:
                     parents[len(utilities)] = (*scope, name)
                     utilities.append(_expected(scope, weight, block.scope, mean))
         estimates = [(_row(chances, row), _row(utilities, row)) for row in range(len(blocks[0].probs) if blocks else 1)]
-        return cls(sizes, estimates[0][0], sees, estimates[0][1], parents, estimates=estimates[1:])
+        size = float(sum(np.abs(table.values[0]).max() for table in utilities[closed:]))
+        return cls(sizes, estimates[0][0], sees, estimates[0][1], parents, estimates=estimates[1:], integrated=size)
 
     @property
     def replicates(self) -> list[Diagram]:
