@@ -29,8 +29,9 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Observation
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import EffectStep
+from bndsl_compiler.ir.transforms.intervene import apply_do
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows
-from bndsl_grammar.diagnostics import counted, error, listing
+from bndsl_grammar.diagnostics import Error, counted, error, listing
 
 
 def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) -> Effect:
@@ -45,12 +46,13 @@ def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) ->
         levels = contrast.levels([{**values, **parameters} for parameters in sets])
         return {label: found[:, 1:] - found[:, :1] for label, found in levels.items()}
 
-    # Plain queries come first even where inputs are averaged, as they can best say what is wrong with the evidence.
-    plain = []
-    with suppress(NotExact):  # the engine for rows integrates over more
+    averages, plain = None, []
+    with suppress(Error):  # plain queries can better say what is wrong with the evidence
+        averages = contrast.levels([values]) if contrast.averaged else None
+    with suppress(Error if averages else NotExact):  # the engine for rows integrates over more
         plain = [query(model, question).exact for question in contrast.questions()]
     if contrast.averaged or not plain:
-        levels = Expectations.joined([contrast.levels([values])], lambda parts: parts[0][0])
+        levels = Expectations.joined([averages or contrast.levels([values])], lambda parts: parts[0][0])
     else:
         levels = Expectations.joined([Expectations.of(answer) for answer in plain], np.stack)
     if endless := [label for label, found in levels.items() if not np.isfinite(found).all()]:
@@ -203,7 +205,11 @@ class Effect(Result, Mapping[str, Any]):
             mean = f", {start}" if variable.role is not Role.INPUT and contrast.base != 0 else ""
             sentences.append(f"`{contrast.cause}` starts from {number(contrast.base)}{mean}.")
         if contrast.averaged and contrast.data:
-            sentences.append(f"Averaged over {listing(contrast.averaged)} in {counted(contrast.data.count, 'row')}.")
+            rows = counted(contrast.data.count, "row")
+            network = apply_do(contrast.network, contrast.question.evidence)
+            seen = any(network.variables[item.name].role is Role.CHANCE for item in contrast.question.evidence)
+            weighted = ", each weighted by how probable it makes the evidence" * seen
+            sentences.append(f"Averaged over {listing(contrast.averaged)} in {rows}{weighted}.")
         sentences += approximation_notes(self.levels)
         return sentences + ([self.bounds.method] if self.bounds else [])
 

@@ -71,7 +71,8 @@ class Interventions:
         try:
             query = Query.of(self.network, self.parameters, self.question.evidence)
             inputs, weights = self._inputs(query, [self.cause])
-            means = replicated_expectations(query.given(inputs), [Target(self.cause, self.cause)])[..., 0] @ weights
+            cause = Target(self.cause, self.cause)
+            means = replicated_expectations(query.given(inputs), [cause], shares=weights)[:, 0, 0]
         except NoClosedForm:
             return 0.0
         mean, error = float(means.mean()), float(simulation_error(means))
@@ -117,8 +118,8 @@ class Interventions:
             known = {name: np.concatenate([column] * size) for name, column in known.items()}
             known[SET] = np.arange(size).repeat(len(values) * len(weights))
         query = replace(self._query.given(known), perturbation=perturbation)
-        by_row = replicated_expectations(query, self.question.targets, draws)
-        return weights @ by_row.reshape(len(by_row), *sets, len(values), len(weights), -1)
+        found = replicated_expectations(query, self.question.targets, draws, weights)
+        return found.reshape(len(found), *sets, len(values), -1)
 
     def stds(self, start: float) -> Floats:
         """Return each quantity's scale under the first setting: 1 for a probability, or else a standard deviation."""

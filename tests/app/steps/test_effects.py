@@ -49,6 +49,29 @@ def test_an_effect_is_averaged_over_the_inputs_of_the_data():
         model.effect("T", "y")
 
 
+@pytest.mark.parametrize("young_frail", [0.01, 0])
+def test_evidence_selects_the_rows_that_make_it_probable(young_frail):
+    model = bndsl.loads(f"""
+        input old : {{no, yes}}
+        frail ~ Bernoulli([{young_frail}, 0.9][old])
+        treat ~ Bernoulli(0.5)
+        ill ~ Bernoulli([[0.1, 0.1], [0.8, 0.3]][old, treat])
+    """)
+    effect = model.effect("treat", "ill", {"frail": 1}, data={"old": ["no", "no", "yes"]})
+    assert effect["1"]["1"] == pytest.approx(-0.5 * 0.9 / (0.9 + 2 * young_frail))
+    assert effect.verify().status == "agree"
+
+
+def test_rows_are_weighted_by_evidence_that_needs_an_integral():
+    model = bndsl.loads("input x\nu ~ N(x, 1)\nT ~ Bernoulli(0.5)\ny ~ Bernoulli(Phi(u + [0, 1][T]))")
+    grid = np.linspace(1, 12, 20001)
+    density = stats.norm.pdf(grid, 0) + stats.norm.pdf(grid, 2)
+    expected = np.trapezoid(density * (stats.norm.cdf(grid + 1) - stats.norm.cdf(grid))) / np.trapezoid(density)
+    effect = model.effect("T", "y", {"u": "> 1"}, data={"x": [0.0, 2.0]})
+    assert effect["1"]["1"] == pytest.approx(expected, abs=1e-6)
+    assert effect.verify().status == "agree"
+
+
 def test_an_effect_on_a_later_step():
     model = bndsl.loads("X[1] ~ N(0, 1)\nX[t] ~ N(0.5·X[t-1], 1)")
     assert model.effect("X[2]", "X[5]")["+1"] == pytest.approx(0.125)

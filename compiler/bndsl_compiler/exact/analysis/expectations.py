@@ -55,6 +55,8 @@ def expectations(
 ) -> Expectations:
     """Return each target's expectation, averaged over the rows of `inputs`, with a leading axis for the sets.
 
+    By Bayes' rule, a row counts in proportion to how probable it makes the evidence.
+
     The set that a row uses is one more discrete input, which indexes every parameter that varies. A parameter within
     a factor takes no index, so then each set has a batch of its own.
     """
@@ -79,11 +81,15 @@ def expectations(
         rows = replace(rows, columns=columns, likelihoods=likelihoods, ranges=row.ranges)
         with listening(None):
             by_row = row_marginals(indexed, parameters, rows, question.targets)
-        if by_row.logliks.min() == -np.inf:
-            raise impossible_row(indexed, parameters, rows, int(by_row.logliks.argmin()))
-        found.append(Expectations.of(by_row, partial(_averaged, size=size, weights=inputs.weights)))
+        logliks = by_row.logliks.reshape(size, -1)
+        peaks = logliks.max(axis=1, keepdims=True)
+        if peaks.min() == -np.inf:
+            raise impossible_row(indexed, parameters, rows, int(peaks.argmin()) * inputs.count)
+        weights = np.exp(logliks - peaks) * (1.0 if inputs.weights is None else inputs.weights)
+        found.append(Expectations.of(by_row, partial(_averaged, shares=weights / weights.sum(axis=1, keepdims=True))))
     return Expectations.joined(found, lambda parts: np.concatenate(parts)[: len(sets)])
 
 
-def _averaged(values: Floats, size: int, weights: Floats | None) -> Floats:
-    return np.moveaxis(np.average(values.reshape(*values.shape[:-1], size, -1), -1, weights), -1, 0)
+def _averaged(values: Floats, shares: Floats) -> Floats:
+    values = np.where(shares > 0, values.reshape(*values.shape[:-1], *shares.shape), 0.0)
+    return np.moveaxis(np.vecdot(values, shares), -1, 0)

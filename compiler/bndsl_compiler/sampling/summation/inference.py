@@ -130,18 +130,16 @@ def in_batches(
         yield from in_batches(items[len(items) // 2 :], posterior_of)
 
 
-def expectations(query: Query, target: Target) -> Floats:
-    """Return the target's expectation in each row, of shape (rows, quantities)."""
+def expectations(query: Query, target: Target) -> tuple[Floats, Floats]:
+    """Return each row's log evidence, and the target's expectation there, of shape (rows, quantities)."""
 
     def of_rows(rows: Sequence[int]) -> Posterior:
         known = {name: values[rows[0] : rows[-1] + 1] for name, values in query.known.items() if len(values) > 1}
         return Posterior(query.given(known), [target])
 
-    found = []
-    for _, posterior in in_batches(range(query.rows), of_rows):
-        require_possible(posterior.log_evidence.min())
-        found.append(posterior.expectation(target))
-    return np.concatenate(found)
+    found = [(own.log_evidence, own.expectation(target)) for _, own in in_batches(range(query.rows), of_rows)]
+    logs, values = map(np.concatenate, zip(*found, strict=True))
+    return logs, values
 
 
 def require_possible(log_evidence: float) -> None:

@@ -22,7 +22,7 @@ from bndsl_compiler.sampling.evaluation import log_probabilities, log_probabilit
 from bndsl_compiler.sampling.quantiles import moments, range_probability, truncated_value
 from bndsl_compiler.sampling.summation.conditionals import NeedsIntegral, NoClosedForm, is_known
 from bndsl_compiler.sampling.summation.factors import of_values
-from bndsl_compiler.sampling.summation.inference import expectations
+from bndsl_compiler.sampling.summation.inference import expectations, require_possible
 from bndsl_compiler.sampling.summation.query import Query
 from bndsl_compiler.sampling.unchecked import Unchecked
 
@@ -34,13 +34,20 @@ _FEWEST_POINTS, _MOST_POINTS = 16, 2**13  # in each replicate
 _STANDARD_ERRORS = 8
 _MISSED = 1e-3  # the share of an expectation that may lie where no point fell
 _DRAWS_AT_ONCE = 2**18
+_ONE_ROW = np.ones(1)
 _LEAST_SHARE = 0.01  # the effective sample size, over the number of points
 
 
-def replicated_expectations(query: Query, targets: Sequence[Target], draws: int = MOST_DRAWS) -> Floats:
-    """Return the targets' expectations, of shape (replicates, rows, quantities). A closed form has one replicate."""
+def replicated_expectations(
+    query: Query, targets: Sequence[Target], draws: int = MOST_DRAWS, shares: Floats = _ONE_ROW
+) -> Floats:
+    """Return the targets' expectations, of shape (replicates, groups, quantities). A closed form has one replicate.
+
+    A group is a run of rows, whose probabilities before the evidence are `shares`.
+    """
     try:
-        return np.hstack([expectations(query, target) for target in targets])[None]
+        parts = (expectations(query, target) for target in targets)
+        return np.concatenate([_pooled(logs[None], values[None], shares) for logs, values in parts], axis=-1)
     except NeedsIntegral as reason:
         needed = ancestors(query.network, [*(t.name for t in targets), *query.known, *query.likelihoods, *query.ranges])
         variables = {name: variable for name, variable in query.network.variables.items() if name in needed}
@@ -50,7 +57,18 @@ def replicated_expectations(query: Query, targets: Sequence[Target], draws: int 
             raise Unchecked(f"{reason}, and integrating so many rows would take too long") from None
     query = replace(query, network=Network(variables, nodes, query.network.parameters))
     uniforms = sobol_points(sum(variables[name].size for name in nodes), points.bit_length() - 1)
-    return np.concatenate([_ratios(*_weighed(part, targets, uniforms)) for part in _batches(query, uniforms)], axis=1)
+    batches = (_ratios(*_weighed(part, targets, uniforms)) for part in _batches(query, uniforms))
+    logs, values = (np.concatenate(own, axis=1) for own in zip(*batches, strict=True))
+    return _pooled(logs, values, shares)
+
+
+def _pooled(logs: Floats, values: Floats, shares: Floats) -> Floats:
+    """Apply Bayes' rule to each group of rows, given their log evidence, of shape (replicates, rows)."""
+    logs = logs.reshape(len(logs), -1, len(shares), 1)
+    peaks = logs.max(axis=2, keepdims=True)
+    require_possible(peaks.min())
+    weights = np.exp(logs - peaks) * shares[:, None]
+    return (weights * np.where(weights > 0, values.reshape(*logs.shape[:3], -1), 0)).sum(axis=2) / weights.sum(axis=2)
 
 
 @np.errstate(all="ignore")
@@ -172,9 +190,10 @@ def _weighed(query: Query, targets: Sequence[Target], uniforms: Floats) -> tuple
 
 
 @np.errstate(all="ignore")
-def _ratios(logs: Floats, values: Floats) -> Floats:
-    """Return each replicate's weighted mean."""
-    weights = np.exp(logs - logs.max(axis=0))
+def _ratios(logs: Floats, values: Floats) -> tuple[Floats, Floats]:
+    """Return each replicate's log evidence, up to a constant, and its weighted mean."""
+    peaks = logs.max(axis=0)
+    weights = np.exp(logs - peaks)
     if not (weights.mean(axis=0) ** 2 >= _LEAST_SHARE * (weights**2).mean(axis=0)).all():
         raise Unchecked("the evidence is too improbable to be simulated")
     weights, values = (array.reshape(REPLICATES, -1, *array.shape[1:]) for array in (weights[..., None], values))
@@ -182,4 +201,5 @@ def _ratios(logs: Floats, values: Floats) -> Floats:
     ratio = sums.sum(axis=0) / totals.sum(axis=0)
     if not np.isfinite(ratio).all():
         raise Unchecked("the simulated answer is not finite")
-    return ratio + (sums - ratio * totals) / totals.mean(axis=0)  # each replicate's deviation, to first order
+    deviations = (sums - ratio * totals) / totals.mean(axis=0)  # to first order
+    return peaks + np.log(np.maximum(totals[..., 0], 1e-300)), ratio + deviations
