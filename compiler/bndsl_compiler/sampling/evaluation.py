@@ -114,7 +114,7 @@ def _rebuilt_density(family: type, names: tuple[str, ...], values: Any, *argumen
 def _load(source: str) -> Callable[..., Any]:
     module: dict[str, Any] = {"__name__": "numpyro_model"}
     exec(compile(source, "<NumPyro model>", "exec", dont_inherit=True), module)
-    module["jnp"], module["special"] = np, special
+    module["jnp"], module["special"] = np, _SPECIAL
     if within := module.get("within"):
         module["within"] = lambda value, *rest, **named: Threshold(
             within(value, *rest, **named).probs, value, Range(*rest)
@@ -127,6 +127,14 @@ def _load(source: str) -> Callable[..., Any]:
 
 def _overridden(module: ModuleType, **names: Any) -> SimpleNamespace:
     return SimpleNamespace(**vars(module) | names)
+
+
+def _expit(x: Any) -> Any:
+    """SciPy's own refuses the complex numbers that carry derivatives."""
+    return 1 / (1 + np.exp(-x)) if np.iscomplexobj(x) else special.expit(x)
+
+
+_SPECIAL = _overridden(special, expit=_expit)
 
 
 def _scan(step: Callable[..., Any], carry: Any, items: Any) -> tuple[Any, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -25,7 +26,7 @@ from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import connected_components
 from bndsl_compiler.ir.network import Network, case_parameters, parameter_uses
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameter, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters, entry_label
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_grammar.diagnostics import listing
@@ -36,6 +37,8 @@ _PER_LINE, _PER_NUMBER = 1e5, 5  # the operations of a gradient: for each line o
 _AT_ONCE = 32  # directions
 _INVOLVED = 1e-4  # the least share of an entry's gradient that lies along a ridge, if the entry is not identified
 _BLURRED = 1e-2  # the same, where the E step is approximate
+_VAGUE, _CLEAR_FALL = 10, 0.02  # a standard error over its estimate; a fall of the objective
+_ENDLESS = "The likelihood has no maximum in {}: `learn` stopped where going further gained almost nothing."
 _FLAT = "The likelihood is flat at the estimates of {}, so very different values fit as well."
 
 
@@ -101,6 +104,9 @@ def standard_errors(
             coordinates.origin, regression, bool(unidentified)
         )
         involved = _BLURRED if surface.approximate else _INVOLVED
+        if not regression and (endless := _running_off(surface, coordinates, inverses)).any():
+            units = np.where(endless, 0.0, units)
+            reason = f"{reason} {_ENDLESS.format(listing(_labels(coordinates, endless)))}".lstrip()
         found, flat = _delta_method(coordinates, units, inverses, unidentified, involved)
         if flat and not unidentified:
             reason = f"{reason} {_FLAT.format(listing(flat))}".lstrip()
@@ -189,6 +195,32 @@ def _groups(labels: Ints) -> Iterator[Ints]:
     order = order[labels[order] >= 0]
     sizes = np.bincount(labels[order])[labels[order]]
     return (order[sizes == size].reshape(-1, size) for size in np.unique(sizes))
+
+
+def _running_off(surface: Surface, coordinates: Coordinates, inverses: Sequence[Inverse]) -> Flags:
+    """Flag the coefficients that fit as well at twice their size, and far worse at 0 than their curvature says."""
+    origin, endless = coordinates.origin, np.zeros(len(coordinates.origin), dtype=bool)
+    if all(case.distribution.role is not LIKELIHOOD for case in all_cases(surface.network)):
+        return endless
+    value = cache(lambda: surface.value(coordinates.values(origin)))
+    for blocks, sqrt, _ in inverses:
+        variances, sizes = (sqrt**2).sum(axis=2), np.abs(origin[blocks])
+        for number, row in np.argwhere(
+            (variances > (_VAGUE * sizes) ** 2) & (sizes > 0) & ~coordinates.bounded[blocks]
+        ):
+            place, move = blocks[number, row], np.zeros(len(origin))
+            move[blocks[number]] = sqrt[number] @ sqrt[number, row] * origin[place] / variances[number, row]
+            if value() - surface.value(coordinates.values(origin - move)) > _CLEAR_FALL:
+                endless[place] = value() - surface.value(coordinates.values(origin + move)) < 1e-4
+    return endless
+
+
+def _labels(coordinates: Coordinates, flags: Flags) -> list[str]:
+    return [
+        entry_label(chart.parameter, tuple(index))
+        for name, chart in coordinates.charts.items()
+        for index in np.argwhere(chart.entries(flags[coordinates.spans[name]]))
+    ]
 
 
 def _delta_method(
