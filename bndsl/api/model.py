@@ -240,6 +240,7 @@ class Model(ModelState):
         data: Any = None,
         targets: Targets = None,
         *,
+        keep_observed: bool = False,
         output: PathLike | None = None,
         scheduler: Any = None,
         **table: Any,
@@ -249,6 +250,7 @@ class Model(ModelState):
         Args:
             data: A path, a data frame or a dict of arrays. By default, the table of the model's first `data` step.
             targets: The variables to predict. By default, those that are hidden or have missing cells.
+            keep_observed: Whether the targets' own cells are evidence too. A censored one is then a bound.
             output: A file to which the result is written, one batch at a time.
             scheduler: The address or client of a Dask cluster that does the work.
             **table: Options for reading the table; see `Model`.
@@ -263,7 +265,8 @@ class Model(ModelState):
         if output is not None:
             table_format(_path(output))
             refuse_overwrite(output, [source.source] if isinstance(source.source, str | os.PathLike) else [])
-        prediction = predict(self, source, targets, None if output is None else partial(write_batches, path=output))
+        write = None if output is None else partial(write_batches, path=output)
+        prediction = predict(self, source, targets, write, keep_observed)
         for note in prediction.notes:
             warnings.warn(note, stacklevel=2)
         return prediction.frame

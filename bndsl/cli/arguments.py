@@ -117,6 +117,11 @@ def _predict(parser: ArgumentParser) -> None:
         metavar="NAME",
         help="may be repeated (default: missing cells and hidden variables)",
     )
+    parser.add_argument(
+        "--keep-observed",
+        action="store_true",
+        help="use the targets' own cells as evidence, such as the time that a censored row has survived",
+    )
     parser.add_argument("-o", "--output", metavar="FILE", help="the table to write (default: CSV on standard output)")
     _add_scheduler(parser)
     _add_work_options(parser)

@@ -86,8 +86,9 @@ def predict(arguments: Namespace) -> None:
         for text in arguments.target or ()
         for name in ([text] if text in runner.model.variables else text.split(","))
     ]
+    write = partial(write_batches, path=arguments.output)
     with showing_progress():
-        prediction = predict_rows(runner.model, source, names or None, partial(write_batches, path=arguments.output))
+        prediction = predict_rows(runner.model, source, names or None, write, arguments.keep_observed)
     _print_notes(prediction.notes)
 
 

@@ -19,13 +19,17 @@ class Prediction:
 
 
 def predict(
-    model: ModelState, source: DataSource, names: Names, write: Callable[..., None] | None = None
+    model: ModelState,
+    source: DataSource,
+    names: Names,
+    write: Callable[..., None] | None = None,
+    keep_observed: bool = False,
 ) -> Prediction:
     """Predict a table. If `write` is passed, it receives the batches of the result, as `write_batches` would."""
     from bndsl.data.tables.writing import number_types, with_columns, with_numbers
 
-    predictor = Predictor.of(model, names)
-    ignored = [] if model.network.dynamic else [t.name for t in predictor.asked if t.component is None]
+    predictor = Predictor.of(model, names, keep_observed)
+    ignored = [] if model.network.dynamic else [t.name for t in predictor.ignored if t.component is None]
     reading: dict[str, Any] = {"absent_ok": True, "keep_rows": True, "ignore": ignored}
     numbers: dict[str, Any] = {}
     if partitions := source.partitions(model, **reading):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,11 +16,12 @@ from bndsl.render.marginals import user_marginal
 from bndsl.steps.caveats import not_yet_said, note_sentences, relevant_notes, used_entries
 from bndsl.steps.series import marginal_columns
 from bndsl_compiler.check.python_values import targets_from_names
-from bndsl_compiler.exact.quadrature.gaps import find_gaps, nonlinear_links
+from bndsl_compiler.exact.quadrature.gaps import find_gaps, may_be_censored, nonlinear_links
 from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.exact.sequences import joined_marginals
 from bndsl_compiler.exact.static.conflicts import row_problem
 from bndsl_compiler.exact.threads import steady_sums
+from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
@@ -43,6 +44,7 @@ class Predictor:
     parameters: Parameters
     asked: Sequence[Target]
     model_notes: Sequence[Note] = ()
+    keep_observed: bool = False  # whether the cells of the targets that are asked for stay evidence
     used: dict[str, Flags] = field(default_factory=dict)  # the noted values that some row reads
     targets: Sequence[Target] = ()  # those asked for, or else the variables with missing cells
     withheld: Sequence[Target] = ()  # the targets whose own cells are not used as evidence
@@ -54,13 +56,18 @@ class Predictor:
     approximate: str = ""
 
     @staticmethod
-    def of(model: ModelState, names: Names) -> Predictor:
+    def of(model: ModelState, names: Names, keep_observed: bool = False) -> Predictor:
         model.require_values()
         network, parameters = model.acting
         targets = targets_from_names(network, names, "predict") if names else ()
         if inputs := [target.name for target in targets if network.variables[target.name].role is Role.INPUT]:
             raise error(f"{listing(inputs)} cannot be predicted: an input has no distribution")
-        return Predictor(network, parameters, targets, model.notes)
+        return Predictor(network, parameters, targets, model.notes, keep_observed)
+
+    @property
+    def ignored(self) -> Sequence[Target]:
+        """The targets that are to be predicted without their own cells."""
+        return () if self.keep_observed else self.asked
 
     def prepare(self, table: ParsedTable, missing: Collection[str]) -> None:
         """Choose the targets and make the notes.
@@ -71,7 +78,7 @@ class Predictor:
         unknown = (v.name for v in variables if v.role is Role.CHANCE and not v.auxiliary and v.name in missing)
         self.targets = self.asked or tuple(Target(name, name) for name in unknown)
         # In a series, a target with missing cells is imputed, so its other rows are evidence.
-        self.withheld = [target for target in self.asked if not (self.network.dynamic and target.name in missing)]
+        self.withheld = [target for target in self.ignored if not (self.network.dynamic and target.name in missing)]
         if not self.network.dynamic:
             lacking = {*missing, *(target.name for target in self.withheld)}
             parents = {name for name, _ in nonlinear_links(self.network)}
@@ -89,10 +96,26 @@ class Predictor:
             self.table_notes.append(
                 f"{listing(whole)} had no gaps to fill, and was predicted from the other columns alone."
             )
+        self.table_notes += self._censoring_notes(table.rows.columns)
+
+    def _censoring_notes(self, columns: Collection[str]) -> Iterator[str]:
+        """Say whether the answers about a censored variable, or about one below it, use each row's bound."""
+        above = ancestors(self.network, [target.name for target in self.asked])
+        for name in self.network.non_gaussian:
+            flags = [self.network.variables[one.condition.ref.name] for one in censoring_of(self.network, name)]
+            if name not in above or not any(flag.name in columns or flag.role is not Role.INPUT for flag in flags):
+                continue
+            if any(target.name == name for target in self.withheld):
+                yield (
+                    f"The column of `{name}` was not used, so the answers ignore the bound in a censored row. "
+                    "To condition on it, give `--keep-observed`, or `keep_observed=True` in Python."
+                )
+            elif name in columns:
+                yield f"The column of `{name}` was used, so the answers are conditional on the bound in a censored row."
 
     def values_used(self, table: ParsedTable) -> dict[str, Flags]:
         """Flag the parameter entries that have notes and that these rows use."""
-        rows = without_targets(table.rows, self.asked)
+        rows = without_targets(table.rows, self.ignored)
         return used_entries(self.model_notes, self.network, self.network.nodes, rows)
 
     def posteriors(self) -> Callable[[Rows], RowMarginals]:
@@ -101,10 +124,11 @@ class Predictor:
 
     def columns(self, table: ParsedTable, found: RowMarginals) -> dict[str, Any]:
         network, rows = self.network, without_targets(table.rows, self.withheld)
-        columns: dict[str, Any] = marginal_columns(
-            {t.label: user_marginal(network, t, found.marginals[t.label]) for t in self.targets}
-        )
         impossible = np.isneginf(found.logliks)
+        marginals = {t: _with_observed(network, t, rows, found.marginals[t.label], ~impossible) for t in self.targets}
+        columns: dict[str, Any] = marginal_columns(
+            {t.label: user_marginal(network, t, marginals[t]) for t in marginals}
+        )
         columns["loglik"] = np.where(impossible, np.nan, found.logliks)
         problems: list[str | None] = [None] * rows.count
         if new_states := new_state_problems(table, self.withheld):
@@ -183,6 +207,22 @@ def _around_overflows(network: Network, parameters: Parameters, targets: Sequenc
             else:
                 pending += [some.take(slice(some.count // 2, None)), some.take(slice(some.count // 2))]
     return joined_marginals(parts)
+
+
+def _with_observed(
+    network: Network, target: Target, rows: Rows, marginal: Floats | Moments, answered: Flags
+) -> Floats | Moments:
+    """Return an observed value exactly: an average over states or nodes leaves rounding in it. A series has none."""
+    if network.dynamic or target.name not in rows.columns:
+        return marginal
+    cells = rows.columns[target.name]
+    cells = cells if target.component is None else cells[[target.component]]
+    known = ~is_missing(cells) & answered & ~may_be_censored(network, target.name, rows)
+    if isinstance(marginal, Moments):
+        return Moments(np.where(known, cells, marginal.mean), np.where(known | known[:, None], 0.0, marginal.cov))
+    if target.range:
+        return np.where(known[0], target.range.contains(cells[0]), marginal)
+    return np.where(known, cells == np.arange(len(marginal))[:, None], marginal)
 
 
 def _is_overflow(failure: Error) -> bool:

@@ -3,6 +3,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose
+from scipy import integrate, stats
 
 import bndsl
 
@@ -114,3 +115,63 @@ def test_in_a_series_a_new_state_of_an_input_leaves_its_sequence_unanswered():
         found = model.predict({"id": [1, 2, 1, 2], "Q": ["c", "a", "b", "b"]}, "x", by="id")
     assert_allclose(found["x.mean"], [np.nan, 0, np.nan, 2])
     assert "another row" in found["problem"][2]
+
+
+PUMPS = """
+input failed : {no, yes}
+temp ~ N(70, sd = 10)
+hours ~ Weibull(shape = 1.9, scale = exp(10.6 - 0.03·temp)) censored if failed = no
+Late := hours > 5000
+"""
+FLEET = {
+    "temp": [70, 70, 70, 70, np.nan, np.nan, np.nan, np.nan],
+    "hours": [4500, 6500, 100, np.nan, 4500, 6500, 100, np.nan],
+    "failed": ["no", "no", "yes", "no"] * 2,
+}
+
+
+def survival(hours):
+    """Return P(hours > this) at 70 degrees, and at an unknown temperature."""
+    nodes, weights = np.polynomial.hermite_e.hermegauss(80)
+    each = stats.weibull_min.sf(hours, 1.9, scale=np.exp(10.6 - 0.03 * (70 + 10 * np.append(0, nodes))))
+    return np.array([each[0], each[1:] @ weights / weights.sum()])
+
+
+@pytest.mark.parametrize("others", [[], ["Late"], ["hours", "temp"]], ids=["alone", "derived", "moments"])
+@pytest.mark.filterwarnings("ignore:Approximate")
+def test_keep_observed_gives_the_survival_of_units_in_service(others):
+    with pytest.warns(UserWarning, match="conditional on the bound"):
+        found = bndsl.loads(PUMPS).predict(FLEET, ["hours > 5000", *others], keep_observed=True)
+    expected = np.transpose([survival(5000) / survival(4500), [1, 1], [0, 0], survival(5000)]).ravel()
+    for column in {"hours > 5000", "Late=yes"} & found.keys():
+        assert_allclose(found[column], expected, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Approximate")
+def test_a_note_says_whether_the_bound_of_a_censored_row_was_used():
+    model = bndsl.loads(PUMPS)
+    with pytest.warns(UserWarning, match="ignore the bound.*--keep-observed"):
+        assert_allclose(model.predict(FLEET, ["hours > 5000"])["hours > 5000"], survival(5000).repeat(4), atol=1e-6)
+    with pytest.warns(UserWarning, match="conditional on the bound"):
+        assert_allclose(model.predict(FLEET, ["Late"])["Late=yes"][::4], survival(5000) / survival(4500), atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Approximate", "ignore:The column of")
+def test_a_range_beyond_a_bound_uses_what_is_observed_below_it():
+    model = bndsl.loads(PUMPS + "wear ~ N(0.001·hours, 1)\n")
+    rows = {"temp": [70, 70], "hours": [4500, 100], "failed": ["no", "yes"], "wear": [6, 1]}
+
+    def joint(hours):
+        return stats.weibull_min.pdf(hours, 1.9, scale=np.exp(8.5)) * stats.norm.pdf(6, 0.001 * hours)
+
+    expected = integrate.quad(joint, 4500, 5000)[0] / integrate.quad(joint, 4500, 20_000)[0]
+    found = model.predict(rows, ["4000 < hours <= 5000"], keep_observed=True)
+    assert_allclose(found["4000 < hours <= 5000"], [expected, 0], atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Approximate")
+def test_an_observed_value_comes_back_exactly_from_an_integral():
+    found = bndsl.loads(PUMPS).predict(pl.DataFrame(FLEET, strict=False))
+    assert found["temp.mean", "temp.sd"][:4].rows() == [(70, 0)] * 4
+    assert found["hours.mean", "hours.sd"][2::4].rows() == [(100, 0)] * 2
+    assert (found["hours.mean"][::4] > 4500).all()

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 
 import numpy as np
 
 from bndsl_compiler.exact.quadrature.completion import Completion, complete
-from bndsl_compiler.exact.quadrature.gaps import find_gaps, nonlinear_links
+from bndsl_compiler.exact.quadrature.gaps import find_gaps, may_be_censored, nonlinear_links
 from bndsl_compiler.exact.quadrature.inference import Integration
 from bndsl_compiler.exact.quadrature.methods import Effort, cruder
 from bndsl_compiler.exact.quadrature.plan import IntegralPlan, plan_rows
@@ -19,7 +19,7 @@ from bndsl_compiler.exact.static.chunks import map_chunks
 from bndsl_compiler.exact.static.observation_pattern import ObservationPattern, pattern_of_rows
 from bndsl_compiler.exact.static.plan import marginal_query
 from bndsl_compiler.ir.graph import ancestors
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Term, Variable
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
@@ -95,7 +95,21 @@ def range_probability(
         found = row_marginals(network, parameters, ranged.take(lacking), (), effort.with_target())
     with np.errstate(invalid="ignore"):
         probs[:], probs[lacking] = target.range.contains(cells), np.minimum(np.exp(found.logliks - logliks[lacking]), 1)
+    if len(bounded := np.flatnonzero(may_be_censored(network, target.name, rows))):
+        comparison = Target(target.label, target.label)
+        beyond = row_marginals(_with_comparison(network, target), parameters, rows.take(bounded), [comparison], effort)
+        probs[bounded] = np.asarray(beyond.marginals[target.label])[1]
+        found = replace(found, approximate=cruder(found.approximate, beyond.approximate))
     return probs, found
+
+
+@lru_cache(maxsize=16)
+def _with_comparison(network: Network, target: Target) -> Network:
+    """Add a range as a derived variable. Unlike a range as evidence, that combines with each row's own bound."""
+    name, value = target.label, Argument(terms=(Term(parent=Ref(target.name)),))
+    variables = {**network.variables, name: Variable(name, ("no", "yes"), derived=True)}
+    case = Case(Distribution("Within", (value,), range=target.range))
+    return replace(network, variables=variables, nodes={**network.nodes, name: (case,)})
 
 
 def target_sets(network: Network, pattern: ObservationPattern, targets: Iterable[Target]) -> list[list[Target]]:

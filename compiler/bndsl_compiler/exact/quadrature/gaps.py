@@ -112,6 +112,15 @@ def censored_rows(network: Network, name: str, rows: Rows) -> tuple[Flags, Flags
     return above, below
 
 
+def may_be_censored(network: Network, name: str, rows: Rows) -> Flags:
+    """Flag the rows whose recorded value is, or for all that they say may be, only a bound."""
+    found = np.zeros(rows.count, dtype=bool)
+    for one in censoring_of(network, name) if name in rows.columns else ():
+        states = rows.columns.get(one.condition.ref.name, MISSING_STATE)
+        found |= np.isin(states, (MISSING_STATE, *one.condition.states)) & ~np.isnan(rows.columns[name][0])
+    return found
+
+
 def _is_unsure(network: Network, name: str, rows: Rows) -> Flags:
     """Flag the rows that do not say whether a value is censored."""
     conditions = (rows.columns.get(one.condition.ref.name, MISSING_STATE) for one in censoring_of(network, name))
