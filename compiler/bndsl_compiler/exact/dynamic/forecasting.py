@@ -10,7 +10,7 @@ from bndsl_compiler.exact.dynamic.timeline import Timeline
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Flags, Ints
-from bndsl_compiler.ir.rows import MISSING_STATE, Rows
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
 from bndsl_grammar.diagnostics import error
 
 
@@ -43,6 +43,15 @@ def extended(network: Network, rows: Rows, names: set[str], horizon: int) -> tup
     if inputs and added.any():
         _require_inputs(Timeline(network, longer), inputs, names, ahead, added)
     return longer, ahead, origins
+
+
+def trailing_rows(network: Network, rows: Rows) -> Flags:
+    """Flag the rows that come after all the evidence of their sequence."""
+    evidence = [(weights != 1).any(axis=0) for weights in rows.likelihoods.values()]
+    for name, column in rows.columns.items():
+        if name in network.nodes and name not in network.open_decisions and network.variables[name].dynamic:
+            evidence.append(np.atleast_2d(~is_missing(column)).any(axis=0))
+    return ~Timeline(network, rows).up_to_last(np.any([np.zeros(rows.count, bool), *evidence], axis=0))
 
 
 def _require_inputs(timeline: Timeline, inputs: set[str], names: set[str], ahead: Flags, added: Flags) -> None:

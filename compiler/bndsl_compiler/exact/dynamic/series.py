@@ -1,6 +1,6 @@
 """The entry points for dynamic networks: likelihood, filtering, smoothing, forecasting and decoding.
 
-Where no exact engine applies, they try Laplace's method, and then for a forecast simulation.
+Where no exact engine applies, they try Laplace's method, and then simulation of the steps that follow the evidence.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import numpy as np
 from bndsl_compiler.exact.dynamic.decoding import decode_series
 from bndsl_compiler.exact.dynamic.description import describe_method
 from bndsl_compiler.exact.dynamic.e_step import ExactExpectation
-from bndsl_compiler.exact.dynamic.forecasting import extended
+from bndsl_compiler.exact.dynamic.forecasting import extended, trailing_rows
 from bndsl_compiler.exact.dynamic.logs import sums_by
 from bndsl_compiler.exact.dynamic.marginals import in_rows, row_marginals
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
@@ -23,7 +23,7 @@ from bndsl_compiler.exact.static.errors import NotExact, NotExactInSeries
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import RowMarginals
+from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows
 
 if TYPE_CHECKING:
@@ -73,12 +73,12 @@ def series_logliks(network: Network, parameters: Parameters, rows: Rows) -> tupl
 
 def filter_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Return the filtered marginals p(z_t | y_1:t) of the targets in each row."""
-    return _marginals(network, parameters, _unweighted(rows), targets, False, np.ones(rows.count, bool))
+    return _in_every_row(network, parameters, _unweighted(rows), targets, smooth=False)
 
 
 def smooth_series(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     """Return the smoothed marginals p(z_t | y_1:T) of the targets in each row."""
-    return _marginals(network, parameters, _unweighted(rows), targets, True, np.ones(rows.count, bool))
+    return _in_every_row(network, parameters, _unweighted(rows), targets, smooth=True)
 
 
 def forecast_series(
@@ -88,30 +88,53 @@ def forecast_series(
     longer, ahead, origins = extended(network, rows, {target.name for target in targets}, horizon)
     try:
         found = _marginals(network, parameters, longer, targets, False, ahead)
-        marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
     except NotExactInSeries as refusal:
-        if not ahead[refusal.row]:
-            raise
-        found = _simulated(network, parameters, longer, targets, ahead, refusal)
-        marginals = dict(found.marginals)
+        if not (simulated := _simulated(network, parameters, longer, targets, ahead)):
+            raise (_too_far_ahead(refusal) if ahead[refusal.row] else refusal) from None
+        found = simulated
+    marginals = {label: in_rows(marginal, np.flatnonzero(ahead)) for label, marginal in found.marginals.items()}
     return replace(found, marginals=marginals, logliks=sums_by(origins, found.logliks * ~ahead, rows.count))
 
 
-def _simulated(
-    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], ahead: Flags, why: NotExactInSeries
+def _in_every_row(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], smooth: bool
 ) -> RowMarginals:
+    """The empty rows that end a sequence are steps ahead, and are simulated if need be."""
+    try:
+        return _marginals(network, parameters, rows, targets, smooth, np.ones(rows.count, bool))
+    except NotExactInSeries:
+        ahead, chance = trailing_rows(network, rows), network.nodes.keys() - network.open_decisions
+        drawn = [target for target in targets if target.name in chance and network.variables[target.name].dynamic]
+        if not (drawn and ahead.any() and (later := _simulated(network, parameters, rows, drawn, ahead))):
+            raise
+    found = _marginals(network, parameters, rows, targets, smooth, ~ahead)
+    marginals = dict(found.marginals)
+    for label, new in later.marginals.items():
+        if isinstance(old := marginals[label], Moments) and isinstance(new, Moments):
+            marginals[label] = Moments(np.where(ahead, new.mean, old.mean), np.where(ahead, new.cov, old.cov))
+        else:
+            marginals[label] = np.where(ahead, np.asarray(new), np.asarray(old))
+    error = max(later.error or 0.0, found.error or 0.0)
+    return replace(found, marginals=marginals, approximate=later.approximate, error=error)
+
+
+def _simulated(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], ahead: Flags
+) -> RowMarginals | None:
     from bndsl_compiler.exact.dynamic.simulated_forecast import simulated_forecast
 
     def smooth(given: Rows, asked: Sequence[Target], at: Flags) -> RowMarginals:
         return _marginals(network, parameters, given, asked, True, at)
 
-    if found := simulated_forecast(network, parameters, rows, targets, ahead, smooth):
-        return found
+    return simulated_forecast(network, parameters, rows, targets, ahead, smooth)
+
+
+def _too_far_ahead(why: NotExactInSeries) -> NotExact:
     hint = "Ask a `query` step for the later steps, which `bndsl run` or `bndsl.run` answers by sampling."
     if lag := why.lag:
         steps = "one step" if lag == 1 else f"{lag} steps"
         hint = f"Only {steps} ahead can be forecast: give `horizon = {lag}`. {hint}"
-    raise NotExact(replace(why.cause, message=f"{why.cause.message} in the steps ahead", hint=hint)) from None
+    return NotExact(replace(why.cause, message=f"{why.cause.message} in the steps ahead", hint=hint))
 
 
 def _marginals(

@@ -2,6 +2,7 @@
 
 The hidden states at the end of the data are drawn from their exact posterior, and the steps ahead from the model.
 Each marginal averages the target's distribution given its drawn parents (Rao-Blackwellisation).
+A missing value on which no observed value depends is drawn in the same way, so a sequence's draws may start earlier.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from bndsl_compiler.exact.node_scope import (
     sample_numeric,
     table,
 )
+from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.exact.static.mixtures import range_probabilities
 from bndsl_compiler.ir.distributions import GIVEN
 from bndsl_compiler.ir.limits import require_memory
@@ -38,7 +40,7 @@ SIMULATION = "simulation of the steps ahead"
 _DRAWS, _FEWEST_DRAWS = 40_000, 1000  # for all the sequences, and for each
 _MOST_STATES = 128  # combinations of the hidden states that the steps ahead read
 
-Cell = tuple[str, int | None]  # a variable, and its step counted from the first one ahead, which is 0; None if static
+Cell = tuple[str, int | None]  # a variable, and its step counted from the first one drawn, which is 0; None if static
 Smoother = Callable[[Rows, Sequence[Target], Flags], RowMarginals]
 
 
@@ -46,59 +48,69 @@ Smoother = Callable[[Rows, Sequence[Target], Flags], RowMarginals]
 def simulated_forecast(
     network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], ahead: Flags, smooth: Smoother
 ) -> RowMarginals | None:
-    """Return the marginals in the rows `ahead` alone, or None if those steps read a number that the data lacks."""
+    """Return the marginals, which hold only in the rows `ahead`, or None if they read a number that cannot be drawn."""
+    found = smooth(rows, (), np.zeros_like(ahead))  # this refuses a gap on which an observed value depends
     paths = _Paths(TwoSlice(network, rows, {}, exact=False), parameters, targets, ahead)
     if (cells := paths.unknown_cells()) is None:
         return None
     paths.begin(cells, smooth)
-    steps = [dict(paths.step(step)) for step in range(paths.horizon)]
+    answers: dict[Target, list[Floats]] = {}
+    for step in range(paths.horizon):
+        for target, at, parts in paths.step(step):
+            if target not in answers:
+                answers[target] = [np.zeros((*part.shape[:-1], rows.count)) for part in parts]
+            for whole, part in zip(answers[target], parts, strict=True):
+                whole[..., at] = part
     marginals: dict[str, Floats | Moments] = {}
     for target in targets:
-        first, *cov = (_in_order(own) for own in zip(*(step[target] for step in steps), strict=True))
+        first, *cov = answers[target]
         marginals[target.label] = Moments(first, cov[0]) if cov else first[0] if target.range else first
-    found = smooth(rows, (), np.zeros_like(ahead))
     method, error = " and ".join(filter(None, (SIMULATION, found.approximate))), paths.draws**-0.5
     return replace(found, marginals=marginals, approximate=method, error=max(error, found.error or 0.0))
 
 
-def _in_order(steps: Sequence[Floats]) -> Floats:
-    """Join arrays (..., sequences) into one with all the steps of each sequence together."""
-    return np.stack(steps, axis=-1).reshape(*steps[0].shape[:-1], -1)
-
-
 class _Paths:
-    """Holds the draws of each cell, of shape (components or 1, sequences, draws)."""
+    """Holds the draws of each cell, of shape (components or 1, sequences, draws), and which sequences have them."""
 
     def __init__(self, slices: TwoSlice, parameters: Parameters, targets: Sequence[Target], ahead: Flags) -> None:
-        self.slices, self.parameters, self.targets, self.ahead = slices, parameters, targets, ahead
+        self.slices, self.parameters, self.targets = slices, parameters, targets
         self.timeline, self.network = slices.timeline, slices.timeline.network
-        self.horizon = int(ahead.sum()) // len(self.timeline.starts)
-        self.firsts = self.timeline.starts + self.timeline.lengths - self.horizon
-        self.needed = self.timeline.needed({target.name: ahead for target in targets})
-        chance = (name for name in self.network.nodes if name not in self.network.open_decisions)
-        self.names = [n for n in chance if self.network.variables[n].dynamic and self.needed[n][ahead].any()]
+        needed, variables = self.timeline.needed({target.name: ahead for target in targets}), self.network.variables
+        chance = [n for n in self.network.nodes if variables[n].dynamic and n not in self.network.open_decisions]
+        barren = {name: needed[name] & (ahead | ~slices.needed[name]) for name in chance}
+        # Earlier states come from their exact posterior, so only a missing number makes the draws start sooner.
+        early = np.any([ahead, *(barren[name] for name in chance if not variables[name].discrete)], axis=0)
+        self.ends = self.timeline.starts + self.timeline.lengths
+        first_rows = np.minimum.reduceat(np.where(early, np.arange(len(early)), len(early)), self.timeline.starts)
+        self.firsts = np.minimum(first_rows, self.ends)
+        self.horizon = int((self.ends - self.firsts).max())
+        self.offsets = np.arange(len(early)) - self.timeline.repeated(self.firsts)
+        self.drawn = {name: barren[name] & (self.offsets >= 0) for name in chance}
+        self.names = [name for name in chance if self.drawn[name].any()]
         self.draws, self.rng = max(_DRAWS // len(self.firsts), _FEWEST_DRAWS), np.random.default_rng(0)
         width = sum(self.network.variables[name].size for name in self.names)
         require_memory(8.0 * (self.horizon + 16) * width * self.draws * len(self.firsts), "simulating this forecast")
         self.cells: dict[Cell, NDArray[Any]] = {}
+        self.held: dict[Cell, Flags] = {}
 
     def unknown_cells(self) -> list[Cell] | None:
         """Return the hidden states that the steps ahead read, or None if they read anything else that is unknown."""
-        slices, timeline, variables, found = self.slices, self.timeline, self.network.variables, dict[Cell, None]()
-        offsets = np.arange(len(self.ahead)) - timeline.repeated(self.firsts)
+        slices, timeline, variables, found = self.slices, self.timeline, self.network.variables, self.held
         for name in self.names:
             for case in self.network.nodes[name]:
-                readers = self.needed[name] & self.ahead & timeline.applying(name, case)
+                readers = self.drawn[name] & timeline.applying(name, case)
                 if case.distribution.role is GIVEN and readers.any():
                     return None
                 for ref in value_refs(self.network, case):
-                    drawn = self.ahead & (ref.name in self.names and not ref.step)
+                    drawn = self.drawn.get(ref.name, np.False_) & (not ref.step)
                     known = slices.complete(ref.name) & ~slices.may_be_censored(ref.name)
                     if (unknown := timeline.read_by(ref, readers) & ~known & ~drawn).any():
                         if ref.step or not variables[ref.name].discrete:
                             return None
-                        own = np.unique(offsets[unknown]).tolist() if variables[ref.name].dynamic else [None]
-                        found |= dict.fromkeys((ref.name, offset) for offset in own)
+                        for at in np.unique(self.offsets[unknown]).tolist() if variables[ref.name].dynamic else [None]:
+                            own = unknown if at is None else unknown & (self.offsets == at)
+                            cell = ref.name, at
+                            found[cell] = np.logical_or.reduceat(own, timeline.starts) | found.get(cell, False)
         few = math.prod(variables[name].size for name, _ in found) <= _MOST_STATES
         return list(found) if few and all(target.name in self.names for target in self.targets) else None
 
@@ -117,42 +129,42 @@ class _Paths:
             yield np.ones(len(self.firsts))
             return
         (name, offset), timeline = cells[0], self.timeline
-        at = np.maximum(self.firsts + (offset or 0), timeline.starts)
-        asked = np.isin(np.arange(rows.count), at) | (offset is None)
+        at, held = np.clip(self.firsts + (offset or 0), timeline.starts, self.ends - 1), self.held[name, offset]
+        asked = timeline.repeated(held) & (offset is None or self.offsets == offset)
         probs = np.asarray(smooth(rows, [Target(name, name)], asked).marginals[name])[:, at]
+        probs = np.where(held, probs, np.eye(len(probs), 1))
         column = rows.columns.get(name, missing_column(self.network.variables[name], rows.count))
         for state, own in enumerate(probs):
             possible = timeline.repeated(np.where(own > 0, state, probs.argmax(axis=0)))
             given = replace(rows, columns={**rows.columns, name: np.where(asked, possible, column)})
             yield from (own * rest for rest in self._joint(given, cells[1:], smooth))
 
-    def step(self, step: int) -> Iterator[tuple[Target, tuple[Floats, ...]]]:
-        """Draw one step. Yield each target's probabilities, or its mean and covariance, with the sequences last."""
-        rows, timeline = self.firsts + step, self.timeline
+    def step(self, step: int) -> Iterator[tuple[Target, Ints, tuple[Floats, ...]]]:
+        """Draw one step. Yield targets, rows, and the probabilities or the mean and covariance in those rows."""
+        rows, timeline = np.minimum(self.firsts + step, self.ends - 1), self.timeline
         for name in self.names:
-            variable, answers = self.network.variables[name], dict[Target, list[Floats]]()
+            variable, drawn = self.network.variables[name], self.drawn[name][rows] & (self.firsts + step < self.ends)
             shape = 1 if variable.discrete else variable.size, len(rows), self.draws
-            self.cells[name, step] = np.zeros(shape, dtype=int if variable.discrete else float)
-            epochs = np.where(self.needed[name][rows], timeline.epochs[rows], -1)
-            groups = {int(epoch): np.flatnonzero(epochs == epoch) for epoch in np.unique(epochs[epochs >= 0])}
-            for epoch, own in groups.items():
+            self.cells.setdefault((name, step), np.zeros(shape, dtype=int if variable.discrete else float))
+            self.held[name, step] = drawn | self.held.get((name, step), False)
+            for epoch in np.unique(timeline.epochs[rows[drawn]]):
+                own = np.flatnonzero(drawn & (timeline.epochs[rows] == epoch))
                 scope = node_scope_of(self.network, name, lines_at(self.network, name, timeline.epoch_starts[epoch]))
                 values, conditional = self._draw(scope, self._reader(scope, step, own))
                 self.cells[name, step][:, own] = values.reshape(shape[0], len(own), -1)
                 for target in (target for target in self.targets if target.name == name):
-                    answers.setdefault(target, []).append(conditional(target))
-            for target, parts in answers.items():
-                order = np.argsort(np.concatenate(list(groups.values())))
-                joined = np.concatenate(parts, axis=-1)
-                yield target, _averaged(joined.reshape(*joined.shape[:-1], len(rows), -1)[..., order, :])
+                    each = conditional(target)
+                    yield target, rows[own], _averaged(each.reshape(*each.shape[:-1], len(own), -1))
 
     def _reader(self, scope: NodeScope, step: int, sequences: Ints) -> DrawnReader:
-        drawn = {}
+        drawn, data = {}, Reader(self.slices.rows, (self.firsts[sequences] + step).repeat(self.draws))
         for ref in (*scope.discrete, *scope.continuous):
             cell = ref.name, step - ref.lag if self.network.variables[ref.name].dynamic else None
             if cell in self.cells and not ref.step:
                 drawn[ref] = self.cells[cell][ref.component or 0, sequences].ravel()
-        return DrawnReader(self.slices.rows, (self.firsts[sequences] + step).repeat(self.draws), drawn=drawn)
+                if ref.name in data.rows.columns and not (held := self.held[cell][sequences]).all():
+                    drawn[ref] = np.where(held.repeat(self.draws), drawn[ref], data.cells(ref))
+        return DrawnReader(data.rows, data.at, drawn=drawn)
 
     def _draw(self, scope: NodeScope, reader: DrawnReader) -> tuple[NDArray[Any], Callable[[Target], Floats]]:
         """Return a node's draws, and what `_averaged` needs of its distribution in each."""

@@ -35,6 +35,7 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
     `tight` pads the rows less, which pays if the terms are evaluated many times.
     """
     require_known_parents(network, rows.columns)
+    rows = _up_to_last_evidence(network, rows)
     subnets = plan_subnetworks(network, parameters, rows)
     if rows.count * sum(subnet.work for subnet in subnets) > _MOST_WORK:
         if any(subnet.histories > 1 for subnet in subnets):
@@ -42,6 +43,22 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
         raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
     has_evidence = _rows_with_evidence(network, rows)
     return [_summand(subnet, rows, has_evidence, tight) for subnet in subnets]
+
+
+def _up_to_last_evidence(network: Network, rows: Rows) -> Rows:
+    """Drop the empty rows that end each sequence. They have likelihood 1, even where they could not be summed out."""
+    steps, starts = step_numbers(rows), rows.sequence_bounds[:-1]
+    evidence = np.zeros(rows.count, dtype=bool)
+    for name in network.nodes.keys() - network.open_decisions:
+        soft = (rows.likelihoods[name] != 1).any(axis=0) if name in rows.likelihoods else False
+        evidence |= soft | observed_mask(network, rows, name).any(axis=0) & (
+            network.variables[name].dynamic | (steps == 1)
+        )
+    lengths = np.maximum.reduceat(steps * evidence, starts) if evidence.any() else None
+    if lengths is None or lengths.sum() == rows.count:
+        return rows
+    kept = steps <= lengths.repeat(np.diff(rows.sequence_bounds))
+    return rows.take(np.flatnonzero(kept), np.append(0, lengths[lengths > 0].cumsum()))
 
 
 def require_known_parents(network: Network, observed: Collection[str]) -> None:
