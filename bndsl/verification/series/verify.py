@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from bndsl.render.marginals import user_marginal
 from bndsl.verification.agreement import ChainMeans, Quantities, flagged, judge, stated_error
 from bndsl.verification.answer import Answer
+from bndsl.verification.loglik import check_claimed_loglik, is_sampled
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
 from bndsl.verification.series.decoding import check_path
@@ -22,7 +25,9 @@ from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
+from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.series.inference import with_particles
+from bndsl_compiler.sampling.series.likelihood import up_to_last_evidence
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, plan_subnetworks
 from bndsl_compiler.sampling.unchecked import Unchecked
 
@@ -96,6 +101,8 @@ class _MarginalCheck:
         passes, window, claimed = self.passes, self.passes.window, self.claimed
         if math.isnan(self.loglik) and not claimed.given.any():
             return Verdict(None, "the answer has no number to compare")
+        if wrong := self._wrong_exact_loglik():
+            return Verdict(Status.DISAGREE, wrong, json={"mcmc": None})
         runs = self._runs()
         if self.answer["approximate"] and not any(subnet.simulated for subnet in passes.subnets):
             furthest = claimed.furthest(pooled_runs(runs)[0], sampled=True)
@@ -112,6 +119,19 @@ class _MarginalCheck:
             estimates[LOGLIK] = Estimate(found.logliks.item(), errors.logliks.item(), self.loglik)
         json = {"mcmc": self._json(found, errors if passes.sampled else None), **window.json(found.logliks.item())}
         return Verdict(status, f"{reason} ({passes.describe(len(runs), smooth=self.smooth)})", estimates, json)
+
+    def _wrong_exact_loglik(self) -> str:
+        """Where only the steps ahead need particles, the data's log likelihood is compared without them."""
+        simulated, method = any(s.simulated for s in self.passes.subnets), str(self.answer["method"].value)
+        if math.isnan(self.loglik) or not simulated or is_sampled(method):
+            return ""
+        rows = up_to_last_evidence(self.network, self.passes.window.rows)
+        with suppress(Unchecked):
+            if all(subnet.histories == 1 for subnet in plan_subnetworks(self.network, self.parameters, rows)):
+                loglik = partial(Likelihood(self.network, self.parameters, rows).loglik, self.parameters)
+                verdict = check_claimed_loglik(self.answer["loglik"], loglik, rows.total_weight)
+                return verdict.reason if verdict.status is Status.DISAGREE else ""
+        return ""
 
     def _plan(self, rows: Rows) -> list[Subnetwork]:
         targets = self.step.targets

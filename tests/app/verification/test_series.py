@@ -3,6 +3,8 @@
 import json
 import math
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 
 import numpy as np
 import pytest
@@ -271,3 +273,39 @@ def test_json_has_every_row_in_the_form_of_the_exact_answer(tmp_path):
     assert entry["verdict"] == "agree"
     np.testing.assert_allclose(entry["mcmc"]["X"]["cov"], entry["exact"]["X"]["cov"])
     assert entry["mcmc"]["Y > 0"] == entry["exact"]["Y > 0"]
+
+
+@pytest.fixture(scope="module")
+def lagged_counts(tmp_path_factory):
+    """The results of a count autoregression, on weighted sequences that end in one, no and three empty rows."""
+    folder = tmp_path_factory.mktemp("counts")
+    sequences = {"a": [5, 7, 6, ""], "b": [3, 9, 4, 8, 7], "c": [4, 6, "", "", ""]}
+    cells = [f"{name},{y},{1 + (name == 'b')}" for name, values in sequences.items() for y in values]
+    (folder / "counts.csv").write_text("\n".join(["id,y,w", *cells]), encoding="utf-8")
+    (folder / "counts.bn").write_text(
+        'input y[1]\ny[t] ~ Poisson(exp(a + b·y[t-1]))\na = 1.5\nb = 0.06\ndata "counts.csv" by "id" weight "w"\n'
+        "forecast y, y > 8, horizon = 2\nsmooth y\nscore\nlearn\n",
+        encoding="utf-8",
+    )
+    return {result.keyword: result for result in bndsl.run(folder / "counts.bn", engine="exact").results}
+
+
+@pytest.mark.parametrize("keyword", ["forecast", "smooth", "score", "learn"])
+def test_sequences_that_end_in_empty_rows_agree(lagged_counts, keyword):
+    assert lagged_counts[keyword].verify().status is Status.AGREE
+
+
+@pytest.mark.parametrize(
+    ("path", "factor"),
+    [
+        pytest.param(("approximate", "y", "mean", 1), 1.1, id="mean"),
+        pytest.param(("approximate", "y", "cov", 4), 1.3, id="variance"),
+        pytest.param(("approximate", "y > 8", "prob", 3), 1.4, id="probability"),
+        pytest.param(("loglik",), 1.0001, id="loglik"),
+    ],
+)
+def test_a_changed_number_in_a_simulated_forecast_disagrees(lagged_counts, path, factor):
+    result = lagged_counts["forecast"]
+    entry = result.to_dict()
+    reduce(getitem, path[:-1], entry)[path[-1]] *= factor
+    assert verify(result.problem, entry, Sampling()).status is Status.DISAGREE

@@ -35,7 +35,7 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
     `tight` pads the rows less, which pays if the terms are evaluated many times.
     """
     require_known_parents(network, rows.columns)
-    rows = _up_to_last_evidence(network, rows)
+    rows = up_to_last_evidence(network, rows)
     subnets = plan_subnetworks(network, parameters, rows)
     if rows.count * sum(subnet.work for subnet in subnets) > _MOST_WORK:
         if any(subnet.histories > 1 for subnet in subnets):
@@ -45,7 +45,7 @@ def series_summands(network: Network, parameters: Parameters, rows: Rows, *, tig
     return [_summand(subnet, rows, has_evidence, tight) for subnet in subnets]
 
 
-def _up_to_last_evidence(network: Network, rows: Rows) -> Rows:
+def up_to_last_evidence(network: Network, rows: Rows) -> Rows:
     """Drop the empty rows that end each sequence. They have likelihood 1, even where they could not be summed out."""
     steps, starts = step_numbers(rows), rows.sequence_bounds[:-1]
     evidence = np.zeros(rows.count, dtype=bool)
