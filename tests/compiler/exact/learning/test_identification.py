@@ -3,7 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bndsl_compiler.exact.learning import api
 from bndsl_compiler.exact.learning.degenerate.identification import identify
+from bndsl_compiler.ir.expressions import with_derived
 from tests.compiler.exact.learning.fitting import declared, mixed_columns, program_of, rows_of, simulated
 
 COLUMNS = mixed_columns()
@@ -89,3 +91,32 @@ def test_a_singular_point_does_not_lower_the_count(text, count):
     rows = rows_of({"y": y} | ({"x": 1e6 * x} if "input" in text else {}), bounds=range(0, 61, 10))
     found = identify(program.network, program.parameters, rows)
     assert (found.count, found.unidentified) == (count, ())
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("text", "count", "unidentified"),
+    [
+        ("u ~ N(0, v); c ~ Poisson(exp(a + b·x + u))", 3, ""),
+        ("u ~ N(0, 1); c ~ Poisson(exp(a + b·x + s·u))", 3, ""),
+        ("u ~ N(0, 1); c ~ Poisson(exp(a + b^3·x + s·u))", 3, ""),
+        ("hidden e; u ~ N(0, 1); e ~ N(s·u, 0.001); c ~ Poisson(exp(a + b·x + e))", 3, ""),
+        ("u ~ N(0, v); w ~ Weibull(shape = k, scale = exp(a + b·x + u))", 4, ""),
+        ("u ~ N(0, v); y ~ StudentT(k, u + 1e5·x, scale = 1e5)", 2, ""),
+        ("u ~ N(0, v); c ~ Binomial(20, logistic(a + b·x + u))", 3, ""),
+        ("u ~ N(0, v); c ~ Poisson(exp(a + b·x + s·u))", 3, "vs"),
+        ("u ~ N(0, v); w ~ LogNormal(b·x + u, var = k)", 2, "vk"),
+        ("u ~ N(0, v); B ~ Bernoulli(Phi(a + b·x + u))", 2, "vab"),
+        ("u ~ N(0, v); B ~ Bernoulli(logistic(a + u))", 1, "va"),
+    ],
+)
+def test_a_vanishing_gaussian_above_another_family(text, count, unidentified, seed):
+    program, rng = program_of(f"hidden u; {'input x; ' * ('·x' in text)}{text}"), np.random.default_rng(seed)
+    x, given = rng.normal(size=100), {"v": 1e-13, "s": 1e-13, "a": 1.0, "b": 0.4, "k": 3.0}
+    columns = {"x": x, "c": 1.0 * rng.binomial(20, np.exp(1 + 0.4 * x) / 20), "B": rng.integers(2, size=100)}
+    columns |= {"w": np.exp(1 + 0.4 * x) * rng.weibull(3, 100), "y": 1e5 * (x + rng.standard_t(3, 100))}
+    network = program.network
+    values = {name: np.asarray(given.get(name, value)) for name, value in program.parameters.items()}
+    rows = rows_of({name: column for name, column in columns.items() if name in network.variables})
+    found = api.identify(network, with_derived(network.parameters, values), rows)
+    assert (found.count, set(found.unidentified)) == (count, set(unidentified))

@@ -9,9 +9,10 @@ import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate import identification
 from bndsl_compiler.exact.learning.degenerate.identification import Identification
+from bndsl_compiler.exact.learning.degenerate.regular_point import regular_loadings
 from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates
 from bndsl_compiler.exact.learning.derivatives.surface import Surface, at_maximum
-from bndsl_compiler.exact.learning.nonlinear.structure import is_nonlinear, without_order
+from bndsl_compiler.exact.learning.nonlinear.structure import is_nonlinear, with_constant_factors, without_order
 from bndsl_compiler.exact.learning.source import (
     LocalRows,
     RowSource,
@@ -19,6 +20,7 @@ from bndsl_compiler.exact.learning.source import (
     source_of,
     without_determined_lags,
 )
+from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import report_progress
@@ -50,7 +52,11 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
     untested = Identification(int(informed.sum()), (), names(~informed), tested=not units.any())
     if 0 < np.count_nonzero(units) <= _MAX_TESTED:
         with suppress(Error, np.linalg.LinAlgError):
-            _, singular, directions = np.linalg.svd(_scores(surface, coordinates, units)[:, units > 0])
+            moved = regular_loadings(with_constant_factors(network, parameters), parameters, source.sample(network))
+            moved = with_derived(unpenalised, moved)
+            is_moved = any((moved[name] != parameters[name]).any() for name in coordinates.charts)
+            nearby = Coordinates(unpenalised, moved) if is_moved and np.isfinite(surface.value(moved)) else coordinates
+            _, singular, directions = np.linalg.svd(_scores(surface, nearby, units)[:, units > 0])
             null, involved = directions[singular < _NO_INFORMATION * singular[0]], np.zeros(len(units), dtype=bool)
             involved[units > 0] = np.linalg.norm(null, axis=0) > 1e-4
             return replace(untested, count=untested.count - len(null), unidentified=names(involved), tested=True)
