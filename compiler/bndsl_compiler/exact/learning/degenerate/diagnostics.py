@@ -262,4 +262,6 @@ def _lag(ref: Ref) -> str:
 
 
 def _rows(count: float) -> str:
-    return f"{count:,.10g} row{'' if count == 1 else 's'}"
+    """Weights and hidden states make a count fractional."""
+    shown = f"{count:,.0f}" if count >= 10 else f"{count:.2g}"
+    return f"{shown} row{'' if shown == '1' else 's'}"

@@ -48,6 +48,7 @@ _MOST_PROBES = 24
 _WORTH_A_PLAN = 6  # parameters, whose differences cost about as much
 _MOST_DENSE = 1500  # unknowns in one matrix
 _NEAR_BOUNDARY = 1e-4  # the most that the objective falls when a coordinate on the boundary is halved
+_FLAT = 1e-7  # the most that it changes along a coordinate that no row informs
 
 
 class Evaluation(NamedTuple):
@@ -278,15 +279,22 @@ def at_maximum(surface: Surface, coordinates: Coordinates, wanted: Flags | bool 
     variances = coordinates.of({name for name, p in coordinates.declared.items() if p.kind.is_variance})
     # As a variance vanishes, so does its unit. Anything else is far from the boundary if many units away.
     near = (np.abs(origin) < 3 * units) | (variances & (not surface.complete))
+    shares = coordinates.of({name for name, p in coordinates.declared.items() if p.kind.is_probability})
+    flat = np.zeros(len(origin), dtype=bool)
     if len(doubtful := np.flatnonzero(coordinates.bounded & wanted & near & ~boundary)):
-        least = surface.value(coordinates.values(origin)) - _NEAR_BOUNDARY
+        top = surface.value(coordinates.values(origin))
         for place in doubtful:
             halved = np.where(np.arange(len(origin)) == place, origin / 2, origin)
-            boundary[place] = surface.value(coordinates.values(halved)) > least
+            boundary[place] = surface.value(coordinates.values(halved)) > top - _NEAR_BOUNDARY
+            if boundary[place] and not variances[place]:
+                # A boundary has a slope that leads to it. The parameters of a state that is never entered have none.
+                further = origin.copy()
+                further[place] += min(units[place], 1.0) if shares[place] else units[place]
+                flat[place] = abs(surface.value(coordinates.values(further)) - top) < _FLAT
     if vanishing := [name for name, span in coordinates.spans.items() if (boundary & variances)[span].any()]:
         surface = Surface(surface.network, coordinates.values(origin), surface.source, vanishing)
         units = surface.units(coordinates, origin) * wanted
-    return Regular(surface, np.where(boundary, 0.0, units), boundary)
+    return Regular(surface, np.where(boundary, 0.0, units), boundary & ~flat)
 
 
 def _slack(parameter: Parameter, value: Floats) -> Floats:

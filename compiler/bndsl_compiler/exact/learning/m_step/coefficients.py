@@ -135,7 +135,8 @@ class Coefficients:
     ) -> tuple[Parameters, float]:
         """Return the values to start from, and their loss. A case that lacks a value starts at a rough fit."""
         unknowns = self._unknowns
-        parameters: Parameters = {**given, **{name: unknowns.started(name, given[name]) for name in unknowns.ids}}
+        started = {name: unknowns.within_limits(name, unknowns.started(name, given[name])) for name in unknowns.ids}
+        parameters: Parameters = {**given, **started}
         self._variances = {name: parameters[name] for name in unknowns.scaled}
         if not (glms or unknowns.scaled):
             return parameters, 0.0

@@ -137,6 +137,13 @@ class Unknowns:
         position = np.minimum(np.maximum(self.position(name, value) + step, low), high)
         return np.where(step != 0, constrained(kind, position), value)
 
+    def within_limits(self, name: str, value: Floats) -> Floats:
+        """Bring learned entries back to their limits, beyond which rounding hides the likelihood's curvature."""
+        if name not in self.scaled:
+            return value
+        ends = constrained(self._declared[name].kind, np.array(self.scaled[name]))
+        return np.where(self.ids[name] >= 0, np.clip(value, *ends), value)
+
     def longest(self, step: Floats) -> float:
         """Return the largest step of a scaled parameter."""
         padded = np.concatenate([step, _ZERO]) if self.scaled else step

@@ -18,6 +18,7 @@ from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates
 from bndsl_compiler.exact.learning.derivatives.surface import Regular, Surface, at_maximum
 from bndsl_compiler.exact.learning.em.objective import Objective, Point
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
+from bndsl_compiler.exact.learning.m_step.scales import scaled_parameters
 from bndsl_compiler.exact.learning.nonlinear.ascent import Ascent
 from bndsl_compiler.exact.learning.nonlinear.rays import unbounded
 from bndsl_compiler.exact.learning.nonlinear.starts import NonlinearStarts, in_order
@@ -33,7 +34,7 @@ from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import WHOLE, Note
-from bndsl_compiler.ir.parameters import Flags, Parameters, entry_label
+from bndsl_compiler.ir.parameters import Flags, Kind, Parameters, entry_label
 from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error, listing
@@ -44,6 +45,7 @@ _RUN_STEPS, _RUN_TOLERANCE = (50, 100, 200), 1e-4  # of a run during the search
 _MOST_STEPS = 1000  # of all runs together
 _SAME = 0.01  # objectives that are nearer belong to one maximum
 _MOST_ROWS = 1e4  # as for EM's tolerance
+_LARGE_SHAPE = 1e3  # a smaller one has not run off
 _BARRIERS = (1e-1, 1e-3, 1e-5, 1e-7)
 
 
@@ -145,6 +147,7 @@ class _Search:
         if not run.converged and len(run.trace) < options.iterations and surface.walled:
             run = self._along_the_wall(run, start, notes)
         run = self._invertible(run)
+        self._stop_at_limits(run)
         values = self._with_usual_signs(run.values, run.objective)
         point = Point(objective := self._objective(values), values)
         if self._starts.hidden:
@@ -221,6 +224,20 @@ class _Search:
                         run = other
         return run
 
+    def _stop_at_limits(self, run: Ascent) -> None:
+        """Put a shape that runs off towards another family at its limit, where the M step would stop it."""
+        declared = self._network.parameters
+        for name, limits in scaled_parameters(self._network).items():
+            if (parameter := declared[name]).kind is not Kind.POSITIVE or limits.high == math.inf:
+                continue
+            limit, large = math.exp(limits.high), parameter.free & (run.values[name] > _LARGE_SHAPE)
+            entries = np.arange(large.size).reshape(large.shape)
+            for moved in [large] if parameter.tied and large.any() else (entries == own for own in entries[large]):
+                values = with_derived(declared, {**run.values, name: np.where(moved, limit, run.values[name])})
+                beyond = name not in self._constrained and (run.values[name][moved] > limit).all()
+                if (objective := self._surface.value(values)) > run.objective - 1e-6 or beyond:
+                    run.values, run.objective = values, objective
+
     def _with_usual_signs(self, values: Parameters, objective: float) -> Parameters:
         """Where the sign of an entry makes no difference, as in `s^2`, make it that of its start or else positive."""
         for name in sorted(inner_parameters(self._network)):
@@ -248,7 +265,9 @@ class _Search:
         for flagged in (maximum.uninformed, maximum.undetermined, maximum.diverging):
             for name in self._constrained:
                 flagged.pop(name, None)
-        diagnostics.check_determined(plain, point.problem, maximum)
+        # A hidden state whose mean is 0 leaves its shape open. That is no collinearity, and it gets a note.
+        if not (self._has_states and maximum.undetermined.keys() <= maximiser.unknowns.scaled.keys()):
+            diagnostics.check_determined(plain, point.problem, maximum)
         if maximum.diverging and not self._starts.hidden:
             raise diagnostics.separation(plain, list(maximum.diverging))
         return replace(maximum, parameters=dict(point.parameters))
