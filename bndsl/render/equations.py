@@ -28,9 +28,11 @@ from bndsl_compiler.ir.network import (
     case_parameters,
     case_refs,
     expression_parameters,
+    parameter_uses,
     ref_label,
 )
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameters, entry_label
+from bndsl_compiler.ir.unread import unread_entries
 from bndsl_grammar.diagnostics import counted
 
 _MOST_LINES = 24
@@ -60,10 +62,11 @@ def equation_blocks(network: Network, parameters: Parameters, without: Collectio
 
 
 def written_lines(network: Network, names: Collection[str]) -> list[Block]:
-    """Return the lines that depend on these parameters, as they were written."""
-    cases = [
-        case for cases in network.nodes.values() for case in cases if not _sources(network, case).isdisjoint(names)
-    ]
+    """Return the lines that depend on these parameters, as they were written, with the other cases of their steps."""
+    cases: list[Case] = []
+    for own in network.nodes.values():
+        steps = {case.steps for case in own if not _sources(network, case).isdisjoint(names)}
+        cases += [case for case in own if case.steps in steps]
     spans = sorted((case.span for case in cases if case.span), key=lambda span: span.start)
     texts = dict.fromkeys(span.text for span in spans)
     lines = (text if len(_on_one_line(text)) > _LONGEST_LINE else _on_one_line(text) for text in texts)
@@ -111,12 +114,17 @@ class _Writer:
         indexes = case.distribution.indexes
         sizes = [self.network.variables[ref.name].size for ref in indexes]
         combinations = [dict(zip(indexes, s, strict=True)) for s in islice(product(*map(range, sizes)), _MOST_LINES)]
+        more, uses = math.prod(sizes) - len(combinations), list(parameter_uses(case))
+        combinations = [
+            states
+            for states in combinations
+            if all(self._is_read(name, tuple(states[ref] for ref in refs)) for name, refs in uses if refs)
+        ] or combinations
         if case.distribution.role is TABLE:
             grid = self._table(variable, case.distribution, combinations)
         else:
             rows = [row for states in combinations for row in self._equation_rows(variable, case, states)]
             grid = Grid("ll", (), rows)
-        more = math.prod(sizes) - len(combinations)
         return [title, grid, *notes([f"`--json` has {counted(more, 'more combination')}."] if more else [])]
 
     def entry_blocks(self, case: Case, names: Collection[str]) -> list[Block]:
@@ -124,11 +132,16 @@ class _Writer:
         rows = []
         for parameter in (parameter for name, parameter in self.network.parameters.items() if name in names):
             for cell in np.ndindex(parameter.shape[: len(parameter.indexes)]):
-                label = entry_label(replace(parameter, own_axes=()), cell)
-                rows.append((Text(label, "quiet"), array_text(self.parameters[parameter.name][cell])))
+                if self._is_read(parameter.name, cell):
+                    label = entry_label(replace(parameter, own_axes=()), cell)
+                    rows.append((Text(label, "quiet"), array_text(self.parameters[parameter.name][cell])))
         more = [f"`--json` has {counted(len(rows) - _MOST_ROWS, 'more row')}."] if len(rows) > _MOST_ROWS else []
         title = [Text(_on_one_line(case.span.text), "code")] if case.span else []
         return [*title, Grid("ll", (), rows[:_MOST_ROWS]), *notes(more)]
+
+    def _is_read(self, name: str, cell: tuple[int, ...]) -> bool:
+        unread = unread_entries(self.network).get(name)
+        return unread is None or not unread[cell].any()
 
     def _table(self, variable: Variable, distribution: Distribution, combinations: Sequence[_States]) -> Grid:
         table = distribution.table

@@ -16,6 +16,7 @@ from bndsl.verification.record import Estimate
 from bndsl_compiler.ir.distributions import FAMILIES, Link
 from bndsl_compiler.ir.network import Distribution, Network, Operation
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure, entry_label
+from bndsl_compiler.ir.unread import unread_entries
 
 _Z = 1.959963984540054  # the normal distribution's 97.5% quantile
 _LINKED = {"exp": Kind.POSITIVE, "logistic": Kind.PROBABILITY}
@@ -51,11 +52,16 @@ def wald_interval(parameter: Parameter, value: Floats, error: Floats) -> Ends:
     return Ends(*np.where(positive, value * np.exp(steps / value), value + steps))
 
 
-def shown_entries(parameter: Parameter) -> Flags:
-    """Flag the entries that have a row: the free ones that repeat no other, and all of a named derived parameter."""
+def shown_entries(network: Network, parameter: Parameter) -> Flags:
+    """Flag the entries that have a row: the free ones that some case reads and that repeat no other.
+
+    A named derived parameter has a row for every entry.
+    """
     if parameter.formula is not None:
         return distinct_entries(parameter) & (not parameter.literal)
     shown = parameter.free & distinct_entries(parameter)
+    if parameter.name in unread_entries(network) and not parameter.tied:
+        shown = shown & ~unread_entries(network)[parameter.name]
     if parameter.structure is Structure.DIAGONAL and len(parameter.own_axes) == 2:
         return shown & np.eye(parameter.shape[-1], dtype=bool)
     return shown
@@ -107,7 +113,8 @@ class CoefficientTable:
     def _entries(self, names: Collection[str]) -> Iterator[tuple[Parameter, tuple[int, ...]]]:
         declared = [parameter for name, parameter in self.network.parameters.items() if name in names]
         for parameter in sorted(declared, key=lambda parameter: parameter.formula is not None):
-            yield from ((parameter, tuple(index)) for index in np.argwhere(shown_entries(parameter)).tolist())
+            shown = shown_entries(self.network, parameter)
+            yield from ((parameter, tuple(index)) for index in np.argwhere(shown).tolist())
 
     def _row(self, parameter: Parameter, index: tuple[int, ...], has_ratio: bool) -> list[Cell]:
         name, label = parameter.name, entry_label(parameter, index)

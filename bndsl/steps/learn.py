@@ -253,7 +253,7 @@ class Fit(Result, Generic[AnyModel]):
 
         for name, parameter in self.model.network.parameters.items():
             learned = np.True_ if parameter.anchored is None else ~parameter.anchored
-            if len(indexes := np.argwhere(shown_entries(parameter) & learned)):
+            if len(indexes := np.argwhere(shown_entries(self.model.network, parameter) & learned)):
                 entries = [entry(parameter, tuple(index)) for index in indexes[:_MAX_PLOTTED]]
                 yield estimate_panel(name, entries, len(indexes), sampler)
 
@@ -275,7 +275,7 @@ class Fit(Result, Generic[AnyModel]):
     def _estimate_blocks(self, verdict: Verdict | None) -> list[Block]:
         """Return the coefficient table. In a large model, tables and vectors are shown as equations instead."""
         network, values = self.model.network, self.exact.parameters
-        counts = {name: int(shown_entries(parameter).sum()) for name, parameter in network.parameters.items()}
+        counts = {name: int(shown_entries(network, own).sum()) for name, own in network.parameters.items()}
         names = [name for name, count in counts.items() if count]
         if sum(counts.values()) > _MAX_ROWS and not self.truth:
             names = [name for name in names if _is_scalar(network.parameters[name])]

@@ -74,3 +74,28 @@ def test_derived_parameters_follow_new_values():
     assert model.sensitivity("A", 1)["lam"] == pytest.approx(10 * np.exp(-2), rel=1e-5)
     with pytest.raises(bndsl.Error, match="`p`"):
         model.with_values(p=0.5)
+
+
+@pytest.mark.parametrize(
+    ("lines", "absent", "present"),
+    [
+        ("y | Z = off ~ Poisson(0)\ny | otherwise ~ Poisson(rate[Z])", ["off"], ["low", "high"]),
+        ("y | Z = low ~ Poisson(rate[Z])\ny | otherwise ~ Poisson(4)", ["off", "high"], ["low"]),
+        ("y | Z = off, W = a ~ Poisson(0)\ny | otherwise ~ Poisson(rate[Z])", [], ["off", "low", "high"]),
+    ],
+)
+def test_an_entry_that_no_case_reads_is_not_shown(lines, absent, present):
+    rows = {"Z": ["off", "off", "low", "low", "high", "high"], "W": list("ababab"), "y": [0, 0, 2, 4, 9, 11]}
+    inputs = "input Z : {off, low, high}\n" + "input W : {a, b}\n" * ("W" in lines)
+    shown = str(bndsl.loads(inputs + lines).learn(rows))
+    assert all(line in shown for line in lines.splitlines())
+    assert [state for state in (*absent, *present) if f"rate[{state}]" in shown] == present
+
+
+def test_the_equations_of_a_large_model_leave_it_out_too():
+    model = bndsl.loads(
+        "input Z : {off, low, high}\nY : 1..30\nY | Z = off ~ Cat(p)\nY | otherwise ~ Cat(T[Z])",
+    )
+    shown = str(model.learn({"Z": ["off", "low", "high"], "Y": [1, 2, 3]})).split("Cat(T[Z])")[1]
+    assert "low" in shown
+    assert "off" not in shown

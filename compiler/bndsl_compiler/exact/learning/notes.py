@@ -17,6 +17,7 @@ from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, Link
 from bndsl_compiler.ir.network import Network, case_parameters, case_terms
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Flags, Kind, Parameter, Parameters
+from bndsl_compiler.ir.unread import unread_entries
 from bndsl_grammar.diagnostics import listing
 
 _OUTCOMES = {
@@ -124,7 +125,8 @@ def _uninformed_entries(
     network: Network, supplied: Parameters, maximum: Maximum
 ) -> Iterator[tuple[str, Parameter, Flags]]:
     """Yield the entries that no row informs, each with the phrase that says what value it received."""
-    for name, uninformed in maximum.uninformed.items():
+    for name, entries in maximum.uninformed.items():
+        uninformed = entries & ~unread_entries(network).get(name, np.False_)  # those values change no answer
         parameter, no_value = network.parameters[name], np.isnan(supplied[name])
         default = "uniform" if parameter.kind in _TABLES else "fitted to all rows"
         for outcome, flags in ((default, uninformed & no_value), ("left as given", uninformed & ~no_value)):
