@@ -22,7 +22,7 @@ def unread_entries(network: Network) -> Mapping[str, Flags]:
         for case, refs, applies in _reach(network, cases):
             for name, indexes in parameter_uses(case):
                 shape = declared[name].shape
-                flags = applies.any(axis=tuple(axis for axis, ref in enumerate(refs) if ref not in indexes))
+                flags = np.asarray(applies.any(axis=tuple(axis for axis, ref in enumerate(refs) if ref not in indexes)))
                 states = dict(zip(indexes, np.indices(shape, sparse=True), strict=False))
                 read[name] = read.get(name, np.False_) | flags[tuple(states[ref] for ref in refs if ref in indexes)]
     terms = [term for utility in network.utilities for term in utility.terms]

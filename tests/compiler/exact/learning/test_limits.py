@@ -19,7 +19,7 @@ def test_counts_without_overdispersion(seed, start):
     y = 1.0 * np.random.default_rng(seed).binomial(np.where(STATES, 80, 6), 0.5)
     fit = fitted(COUNTS + start, {"y": y}, seed=seed)
     np.testing.assert_allclose(fit.parameters["k"], 1e8)
-    np.testing.assert_allclose(np.sort(fit.parameters["m"]), [y[STATES == state].mean() for state in (0, 1)], rtol=1e-4)
+    np.testing.assert_allclose(np.sort(fit.parameters["m"]), [y[state == STATES].mean() for state in (0, 1)], rtol=1e-4)
     assert any("a Poisson distribution fits as well" in note for note in fit.notes)
 
 
