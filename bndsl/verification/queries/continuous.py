@@ -37,7 +37,7 @@ from bndsl.verification.queries.strata import Strata
 from bndsl.verification.record import finite_or_none
 from bndsl_compiler.ir.distributions import FAMILIES
 from bndsl_compiler.ir.graph import ancestors
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.ranges import Range
 from bndsl_compiler.sampling.quantiles import in_range
@@ -45,6 +45,7 @@ from bndsl_compiler.sampling.queries.metropolis import Run
 from bndsl_compiler.sampling.queries.problem import QueryProblem
 
 _MOST_CORRELATED = 32  # components, past which the chains compare only variances
+_LIGHT_KURTOSIS = 30
 _MOST_MATCHING = 2e9  # array elements
 _WITHOUT_VARIANCE = 1e-4  # stands for a standard deviation that does not exist, relative to the mean
 _HEAVY_COVARIANCE = 5  # tolerances, within which heavy tails may explain a difference
@@ -171,9 +172,10 @@ class MomentsClaim(_NumericClaim):
             return
         size = len(self.labels)
         places = np.r_[:size, size : size + size**2 : size + 1]
-        found = self._sampled_moments(self.values(run), places)[0].estimates(run.length)
+        values = self.values(run)
+        found, light = self._sampled_moments(values, places)[0].estimates(run.length), _has_light_tails(values)
         for i, (scalar, mean, variance) in enumerate(zip(self.scalars, found, found[size:], strict=False)):
-            if variance.exact is None and mean.exact is not None:
+            if variance.exact is None and mean.exact is not None and not light[i]:
                 self.answer["mean"].unchecked("draws cannot confirm a mean that has no variance")
             if scalar.name in self.problem.free and variance.value:
                 centres = {scalar.name: (scalar.component or 0, mean.value)}
@@ -189,7 +191,7 @@ class MomentsClaim(_NumericClaim):
             places = np.r_[:size, covariances]
         moments = self._sampled_moments(values, places)[0]
         if not self.is_linear:
-            moments.claimed[:size][~np.isfinite(variances)] = np.nan
+            moments.claimed[:size][~(np.isfinite(variances) | _has_light_tails(values))] = np.nan
             moments = replace(moments, negligible=moments.tolerance * (places >= size) * _HEAVY_COVARIANCE)
         yield moments
         for name, i, tail, level in self._outside_quantiles(moment_units(np.eye(size), self.scale(values))[1]):
@@ -269,3 +271,9 @@ class MomentsClaim(_NumericClaim):
 
     def _name(self, at: int) -> str:
         return moment_name(self.labels, at)
+
+
+def _has_light_tails(values: Floats) -> Flags:
+    """Flag the components whose draws show that they have a variance, for an answer that leaves it out."""
+    squares = (values - values.mean(axis=(1, 2), keepdims=True)) ** 2
+    return np.asarray((squares**2).mean(axis=(1, 2)) <= _LIGHT_KURTOSIS * squares.mean(axis=(1, 2)) ** 2)

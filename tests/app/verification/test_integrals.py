@@ -90,3 +90,8 @@ def test_a_probability_is_checked_more_closely_than_the_chains_can(error, status
 def test_a_mean_is_checked_more_closely_than_the_chains_can(error, status):
     mean = integral(lambda x: x * special.expit(x - 2), 1, 2) / integral(lambda x: special.expit(x - 2), 1, 2)
     assert verdict(RISK + "query x | y = 1", "query", exact={"x": {"mean": mean + error}}).status == status
+
+
+def test_a_link_inside_an_argument_is_checked_beside_gaussian_evidence():
+    text = "x ~ N(0, 1)\nz ~ N(x, 1)\ny ~ Beta(mean = logistic(x), precision = 3)\nquery y | z = 1"
+    assert verdict(text, "query", exact={"y": {"mean": integral(special.expit, 0.5, 0.5**0.5)}}).status == "agree"

@@ -171,3 +171,15 @@ def test_reasons_for_having_none(monkeypatch):
     errors = fitted("y ~ N(m, v)", {"y": y})[1]
     assert "too long" in errors.reason
     assert np.isnan(errors.values["v"])
+
+
+@pytest.mark.parametrize("predictor", ["mu[Z]", "a + mu[Z]"])
+def test_the_log_odds_of_a_state_without_events_have_no_standard_error(predictor):
+    rng = np.random.default_rng(0)
+    state = rng.random(300) < 0.5
+    columns = {"x": rng.normal(3.0 * state), "y": ((state & (rng.random(300) < 0.6)) * 1)}
+    columns["y"][columns["x"] < 2] = 0
+    text = f"hidden Z : 1..2\nZ ~ Cat(p)\nx ~ N(m[Z], 1)\ny : 0..1\ny ~ Bernoulli(logistic({predictor}))"
+    _, errors = fitted(text, columns)
+    assert np.isnan(errors.values["mu"]).tolist() == [True, predictor != "mu[Z]"]
+    assert np.isfinite(errors.values["m"]).all()

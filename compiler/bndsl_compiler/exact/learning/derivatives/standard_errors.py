@@ -38,7 +38,7 @@ _AT_ONCE = 32  # directions
 _INVOLVED = 1e-4  # the least share of an entry's gradient that lies along a ridge, if the entry is not identified
 _BLURRED = 1e-2  # the same, where the E step is approximate
 _VAGUE, _CLEAR_FALL = 10, 0.02  # a standard error over its estimate; a fall of the objective
-_ENDLESS = "The likelihood has no maximum in {}: `learn` stopped where going further gained almost nothing."
+_ENDLESS = "There is no standard error for {}, where going further from 0 always fits at least as well."
 _FLAT = "The likelihood is flat at the estimates of {}, so very different values fit as well."
 
 
@@ -104,7 +104,7 @@ def standard_errors(
             coordinates.origin, regression, bool(unidentified)
         )
         involved = _BLURRED if surface.approximate else _INVOLVED
-        if not regression and (endless := _running_off(surface, coordinates, inverses)).any():
+        if not regression and (endless := _running_off(surface, coordinates, units, inverses)).any():
             units = np.where(endless, 0.0, units)
             reason = f"{reason} {_ENDLESS.format(listing(_labels(coordinates, endless)))}".lstrip()
         found, flat = _delta_method(coordinates, units, inverses, unidentified, involved)
@@ -197,7 +197,7 @@ def _groups(labels: Ints) -> Iterator[Ints]:
     return (order[sizes == size].reshape(-1, size) for size in np.unique(sizes))
 
 
-def _running_off(surface: Surface, coordinates: Coordinates, inverses: Sequence[Inverse]) -> Flags:
+def _running_off(surface: Surface, coordinates: Coordinates, units: Floats, inverses: Sequence[Inverse]) -> Flags:
     """Flag the coefficients that fit as well at twice their size, and far worse at 0 than their curvature says."""
     origin, endless = coordinates.origin, np.zeros(len(coordinates.origin), dtype=bool)
     if all(case.distribution.role is not LIKELIHOOD for case in all_cases(surface.network)):
@@ -205,9 +205,8 @@ def _running_off(surface: Surface, coordinates: Coordinates, inverses: Sequence[
     value = cache(lambda: surface.value(coordinates.values(origin)))
     for blocks, sqrt, _ in inverses:
         variances, sizes = (sqrt**2).sum(axis=2), np.abs(origin[blocks])
-        for number, row in np.argwhere(
-            (variances > (_VAGUE * sizes) ** 2) & (sizes > 0) & ~coordinates.bounded[blocks]
-        ):
+        vague = (np.maximum(variances**0.5, units[blocks]) > _VAGUE * sizes) & (sizes * variances > 0)
+        for number, row in np.argwhere(vague & ~coordinates.bounded[blocks]):
             place, move = blocks[number, row], np.zeros(len(origin))
             move[blocks[number]] = sqrt[number] @ sqrt[number, row] * origin[place] / variances[number, row]
             if value() - surface.value(coordinates.values(origin - move)) > _CLEAR_FALL:
