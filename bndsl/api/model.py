@@ -533,10 +533,11 @@ class Model(ModelState):
 
     def to_numpyro(self) -> Callable[..., Any]:
         """Return the NumPyro model function, which is the one in the module that `bndsl compile` prints."""
-        from bndsl_compiler.sampling.loading import model_function
+        from bndsl_compiler.sampling.loading import load_module
+        from bndsl_compiler.sampling.source import numpyro_source
 
         self.require_states()
-        return model_function(*self.acting)
+        return load_module(numpyro_source(*self.acting)).model
 
     def _question(self, kind: QuestionKind, targets: Targets, evidence: Values, do: Values) -> Question:
         return assemble(self.network, kind, self._wanted(targets), self._evidence_specs(evidence, do))

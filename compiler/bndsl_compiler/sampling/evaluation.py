@@ -47,7 +47,7 @@ def numpy_model(network: Network, parameters: Parameters, inputs: dict[str, Any]
     Sites broadcast over the leading axes of the values that are chosen for their parents. Utilities have the shape
     of the inputs' leading axes, or of `rows`.
     """
-    model = _load(numpyro_source(network, parameters))
+    model = _load(numpyro_source(network, parameters, sample_all=True))
     values = {name: parameters[name] for name, parameter in network.parameters.items() if not parameter.literal}
 
     def run(choose: Choose, rows: int | None = None) -> None:

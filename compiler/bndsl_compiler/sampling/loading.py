@@ -24,13 +24,13 @@ def load_module(source: str) -> ModuleType:
 
 
 def model_function(network: Network, parameters: Parameters | None = None) -> Callable[..., Any]:
-    """Return the network as a plain NumPyro model, which computes in its caller's precision.
+    """Return the network as a NumPyro model with a sample site for each node, which computes in its caller's precision.
 
     Without `parameters`, the network must have no literals, and the caller passes every value to the model.
     """
     if parameters is None:
         parameters = {name: np.zeros(parameter.shape) for name, parameter in network.parameters.items()}
-    return load_module(numpyro_source(network, parameters)).model
+    return load_module(numpyro_source(network, parameters, sample_all=True)).model
 
 
 def derivation(network: Network) -> Callable[[Parameters], Parameters]:

@@ -1,4 +1,4 @@
-"""Generates a Python module for a network, which needs only NumPyro. The samplers run this same source."""
+"""Generates a Python module for a network, which needs only NumPyro. The samplers run the same distributions."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.priors import shape_priors
-from bndsl_compiler.sampling.generator.bodies import model_body
+from bndsl_compiler.sampling.generator.bodies import latents_of, model_body
+from bndsl_compiler.sampling.generator.deterministic import Determined
 from bndsl_compiler.sampling.generator.formulas import FormulaWriter
 from bndsl_compiler.sampling.generator.priors import prior_lines
 from bndsl_compiler.sampling.generator.text import Identifiers, array, call, indented, mapping, numbers, string, strings
@@ -29,11 +30,13 @@ To infer the parameters that have no value in PARAMETERS:
     learned = {}  # where bndsl's `learn` iterates, or under `regularize`, put its `fit.model.parameters` here
     start = numpyro.infer.init_to_value(values=learned)
     kernel = numpyro.infer.NUTS(model, init_strategy=start, regularize_mass_matrix=False)  # to adapt to any units
-    kernel = numpyro.infer.DiscreteHMCGibbs(kernel)  # only if a discrete variable is hidden or has missing values
+    kernel = numpyro.infer.DiscreteHMCGibbs(kernel)  # only if a discrete variable is latent
     mcmc = numpyro.infer.MCMC(kernel, num_warmup=500, num_samples=500)
     mcmc.run(jax.random.key(0), data=columns, learned=learned)
 
 `inputs` and `columns` map names to arrays. A discrete value is the number of its state in STATES, counted from 0.
+A variable is latent if it has no column, or if it has missing values and something reads it. One that `:=` defines is
+not latent: it is computed from its parents, and where it is observed it constrains them. No count can be latent.
 
 Where the model writes no prior, probabilities, coefficients and positive numbers are flat, and a variance v has a
 density in proportion to 1/v. A variance in `learned` has a prior that is worth one row at that value instead. Student's
@@ -75,14 +78,18 @@ _DEFAULT_STEPS = 10
 
 _RESERVED = """STATES COMPONENTS SERIES NODES STEPS PARAMETERS Any warnings defaultdict jax jnp np numpyro dist scan
 special model parameter_values with_derived data parameters learned rows steps values given shape step past now t start
-columns series"""
+columns series predicting"""
 
 
-def numpyro_source(network: Network, parameters: Parameters) -> str:
-    """Return a module whose `model` has a sample site for each node and a deterministic site for each utility.
+def numpyro_source(network: Network, parameters: Parameters, *, sample_all: bool = False) -> str:
+    """Return a module whose `model` has a site for each node and each utility, under its name in the network.
 
-    Each site has the name of its variable in the network.
+    Utilities, and nodes that their parents determine, are deterministic sites. With `sample_all`, every node is one
+    sample site, for a caller that reads its distribution and chooses its value.
     """
+    latents = None if sample_all else latents_of(network, parameters)
+    determined = latents.determined if latents else {}
+    random = [name for name in network.nodes if determined.get(name) is not Determined.ALWAYS]
     identifiers = Identifiers([*_RESERVED.split(), *_helpers()])
     named = [name for name, p in network.parameters.items() if not p.literal and p.formula is None]
     derived = _derived(network)
@@ -92,7 +99,7 @@ def numpyro_source(network: Network, parameters: Parameters) -> str:
         *(["values = with_derived(values)"] if derived else []),
         *(f"{identifiers.of(name)} = values[{string(name)}]" for name in (*named, *derived)),
         "",
-        *model_body(network, parameters, identifiers),
+        *model_body(network, parameters, identifiers, latents),
     ]
     model = "\n".join(
         [
@@ -106,7 +113,9 @@ def numpyro_source(network: Network, parameters: Parameters) -> str:
     called = _called_helpers("\n".join(functions))
     functions += [text for name, text in _helpers().items() if name in called]
     head = _HEAD + ("\nfrom numpyro.contrib.control_flow import scan" if network.dynamic else "")
-    return "\n\n\n".join([f"{head}\n\n{_constants(network, parameters, named)}", *functions]) + "\n"
+    if not any(network.variables[name].discrete for name in random):
+        head = re.sub(r".*DiscreteHMCGibbs.*\n", "", head)
+    return "\n\n\n".join([f"{head}\n\n{_constants(network, parameters, named, random)}", *functions]) + "\n"
 
 
 def _derived(network: Network) -> list[str]:
@@ -119,10 +128,10 @@ def _derived(network: Network) -> list[str]:
     return [name for name, p in network.parameters.items() if p.formula is not None and name in needed]
 
 
-def _constants(network: Network, parameters: Parameters, named: list[str]) -> str:
+def _constants(network: Network, parameters: Parameters, named: list[str], random: list[str]) -> str:
     variables = network.variables.values()
     known = [name for name in named if not np.isnan(parameters[name]).any()]
-    nodes = (name for name in network.nodes if not network.variables[name].auxiliary)
+    nodes = (name for name in random if not network.variables[name].auxiliary)
     lines = [
         f"STATES = {mapping((v.name, strings(v.states)) for v in variables if v.states is not None)}",
         f"COMPONENTS = {mapping((v.name, strings(v.components)) for v in variables if v.components)}",

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from bndsl_compiler.ir.network import Network, Ref, Role, Utility, Variable, case_refs, term_refs
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.sampling.generator.sites import SiteWriter, at_steps
-from bndsl_compiler.sampling.generator.text import Identifiers, bracketed, call, indented, string
+from bndsl_compiler.ir.transforms.censoring import censoring_of, comparisons
+from bndsl_compiler.sampling.generator.deterministic import Determined, determined_nodes, random_sources
+from bndsl_compiler.sampling.generator.sites import Latents, SiteWriter, at_steps, has_one_class
+from bndsl_compiler.sampling.generator.text import Identifiers, bracketed, call, indented, numbers, string
 
 
-def model_body(network: Network, parameters: Parameters, identifiers: Identifiers) -> list[str]:
-    sites = SiteWriter(network, parameters, identifiers, lambda ref: identifiers.of(ref.name))
+def latents_of(network: Network, parameters: Parameters) -> Latents:
+    read = [parent for parents in network.parents.values() for parent in parents]
+    read += [ref.name for ref in _utility_refs(network.utilities)]
+    return Latents(determined_nodes(network, parameters), frozenset(read))
+
+
+def model_body(
+    network: Network, parameters: Parameters, identifiers: Identifiers, latents: Latents | None
+) -> list[str]:
+    sites = SiteWriter(network, parameters, identifiers, lambda ref: identifiers.of(ref.name), latents)
     inputs = [variable for variable in network.variables.values() if variable.role is Role.INPUT]
     lines = [f"{identifiers.of(v.name)} = {_input(network, v)}" for v in inputs if not v.dynamic]
+    if latents:
+        lines += ["predicting = numpyro.get_mask() is False  # as it is under `Predictive`"]
+        lines += [*_limits(network), *_warnings(network, latents)]
     static = [sites.node(name) for name in network.nodes if not network.variables[name].dynamic]
     if network.dynamic:
         lines += _in_plate(network, static)
@@ -44,6 +57,38 @@ def _input(network: Network, variable: Variable) -> str:
         test = f"{value} == {within.low!r}" if within.low == within.high else within.written(value)
         return f'{column}.get("obs", 1 * ({test}))'
     return f'{column}.get("obs", -1)' if _only_censors(network, variable.name) else f'{column}["obs"]'
+
+
+def _limits(network: Network) -> Iterator[str]:
+    """Read a value beyond its own limit of censoring as that limit."""
+    for _, name, within in comparisons(network):
+        if name in network.nodes:
+            value, limit = f'given[{string(name)}]["obs"]', numbers(min(within.low, within.high, key=abs))
+            yield f"if given[{string(name)}]:"
+            yield from indented([f"{value} = {call('jnp.where', within.written(value), limit, value)}"])
+
+
+def _warnings(network: Network, latents: Latents) -> Iterator[str]:
+    """Warn of each way in which MCMC on these sites could miss the posterior."""
+
+    def warning(conditions: list[str], *sentences: str) -> list[str]:
+        warn = call("warnings.warn", "\n".join(map(string, sentences)), "stacklevel=2")
+        return [f"if {' and '.join(['not predicting', *conditions])}:", *indented([warn])]
+
+    for name in network.nodes:
+        column, determined = f"given[{string(name)}]", latents.determined.get(name)
+        if determined and not has_one_class(network, name):
+            yield from warning([], f"{name!r} has a point mass beside a density, which NumPyro's MCMC gets wrong.")
+        elif determined is Determined.ALWAYS or (determined and not network.variables[name].discrete):
+            sources = [string(source) for source in random_sources(network, latents.determined, name)]
+            if sources and not network.variables[name].hidden:
+                yield from warning(
+                    [column, call("not complete", "given", *sources)],
+                    f"{name!r} is observed with no noise, which constrains latent variables.",
+                    " MCMC must start where the constraint holds, and may not reach every region where it does.",
+                )
+        if name in latents.read and censoring_of(network, name):
+            yield from warning([column], f"Where {name!r} is censored, its children read the bound, not the value.")
 
 
 def _only_censors(network: Network, name: str) -> bool:

@@ -29,8 +29,11 @@ def observations(data: dict) -> dict:
     """Return, for each variable, the arguments of `numpyro.sample` that observe its column, except missing values."""
     given: dict = defaultdict(dict)
     for name, column in data.items():
+        is_traced = isinstance(column, jax.core.Tracer)
+        if name in STATES and not is_traced and np.isnan(column).any():
+            column = np.nan_to_num(column, nan=-1)
         given[name]["obs"] = jnp.asarray(column, int if name in STATES else float)
-        if isinstance(column, jax.core.Tracer):
+        if is_traced:
             continue
         missing = np.asarray(column) < 0 if name in STATES else np.isnan(column)
         if name in COMPONENTS:
@@ -40,6 +43,83 @@ def observations(data: dict) -> dict:
         if missing.any():
             given[name]["obs_mask"] = jnp.asarray(~missing)
     return given
+
+
+def complete(given: dict, *names: str) -> bool:
+    return all(set(given[name]) == {"obs"} for name in names)
+
+
+def draw(name: str, d: Any, obs: Any = None, obs_mask: Any = None, counted: Any = True, impute: bool = True) -> Any:
+    """Return a random variable's value. A missing one is latent, or without `impute` adds nothing to the density."""
+    if obs is None:
+        return numpyro.sample(name, uncensored(d).mask(counted))
+    if obs_mask is None or not impute:
+        return numpyro.sample(name, d.mask(counted if obs_mask is None else obs_mask & counted), obs=obs)
+    numpyro.sample(f"{name}_observed", d.mask(obs_mask & counted), obs=obs)
+    drawn = numpyro.sample(f"{name}_unobserved", uncensored(d).mask(~obs_mask & counted))
+    if not d.support.is_discrete:  # NUTS also moves the entries that are not used, so they need a proper density
+        transform = dist.biject_to(d.support)
+        free = transform.inv(drawn)
+        logs = -(free**2).sum(tuple(range(-d.event_dim, 0))) / 2 - transform.log_abs_det_jacobian(free, drawn)
+        numpyro.factor(f"{name}_unused", jnp.where(obs_mask, logs, 0))
+    return numpyro.deterministic(name, jnp.where(obs_mask[..., *[None] * d.event_dim], obs, drawn))
+
+
+def uncensored(d: Any) -> Any:
+    """Remove the censoring, which concerns only a recorded value."""
+
+    def is_censored(part: Any) -> bool:
+        return hasattr(part, "above")
+
+    return jax.tree.map(lambda part: part.base_dist if is_censored(part) else part, d, is_leaf=is_censored)
+
+
+def determine(
+    name: str, d: Any, shape: tuple, obs: Any = None, obs_mask: Any = None, counted: Any = True, always: bool = True
+) -> Any:
+    """Return a value that the parents determine, always or in some cases. Where it is observed, it constrains them.
+
+    Only what is random about it is latent, so that a sampler can move the parents and this value together.
+    """
+    observed = jnp.broadcast_to(obs is not None if obs_mask is None else obs_mask, shape)
+    is_random = not always and (obs is None or obs_mask is not None)
+    if d.support.is_discrete:
+        value, logs = determined_state(name, d, observed, obs, is_random)
+    else:
+        value, logs = determined_number(name, d, observed, obs, is_random)
+    if obs is not None:
+        numpyro.factor(f"{name}_observed", jnp.where(observed & counted, logs, 0))
+        value = jnp.where(observed[..., *[None] * d.event_dim], obs, value)
+    return numpyro.deterministic(name, jnp.broadcast_to(value, shape + d.event_shape))
+
+
+def determined_state(name: str, d: Any, observed: Any, obs: Any, is_random: bool) -> tuple[Any, Any]:
+    """Return the state where it is not observed, and the log probability where it is."""
+    value, certain, size = d.probs.argmax(-1), d.probs.max(-1) == 1, d.probs.shape[-1]
+    if is_random:
+        probs = jnp.where((certain | observed)[..., None], 1 / size, d.probs)
+        value = jnp.where(certain, value, numpyro.sample(f"{name}_unobserved", dist.Categorical(probs)))
+    if obs is None:
+        return value, None
+    prob = (d.probs * jax.nn.one_hot(obs, size)).sum(-1)
+    return value, jnp.where(prob > 0, jnp.log(jnp.where(prob > 0, prob, 1)), -np.inf)
+
+
+def determined_number(name: str, d: Any, observed: Any, obs: Any, is_random: bool) -> tuple[Any, Any]:
+    """Return a Gaussian's value where it is not observed, and the log density where it is."""
+    loc, root = (
+        (d.loc, d.scale_tril) if d.event_dim else (jnp.expand_dims(d.loc, -1), jnp.expand_dims(d.scale, (-2, -1)))
+    )
+    value, size = loc, loc.shape[-1]
+    if is_random:
+        value += jnp.matvec(root, numpyro.sample(f"{name}_noise", dist.Normal(jnp.zeros(size)).to_event(1)))
+    value = value if d.event_dim else value[..., 0]
+    if obs is None:
+        return value, None
+    obs, certain = jnp.nan_to_num(obs if d.event_dim else obs[..., None]), (root == 0).all((-2, -1))
+    root = jnp.where((certain | ~observed)[..., None, None], jnp.eye(size), root)
+    point_mass = jnp.where(jnp.isclose(obs, loc).all(-1), 0, -np.inf)
+    return value, jnp.where(certain, point_mass, dist.MultivariateNormal(loc, scale_tril=root).log_prob(obs))
 
 
 def is_state(value: Any, name: str, *states: str) -> jax.Array:

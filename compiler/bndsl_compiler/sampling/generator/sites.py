@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from bndsl_compiler.ir.distributions import GIVEN, UNDECIDED, Link
@@ -18,6 +18,7 @@ from bndsl_compiler.ir.network import (
     Variable,
 )
 from bndsl_compiler.ir.parameters import Kind, Parameters
+from bndsl_compiler.sampling.generator.deterministic import Determined
 from bndsl_compiler.sampling.generator.formulas import Code, FormulaWriter, Shape, function_name
 from bndsl_compiler.sampling.generator.text import Identifiers, array, bracketed, call, numbers, string
 
@@ -39,11 +40,20 @@ _LONGEST_WRITTEN_SUM = 12  # Python's compiler recurses over a chain of `+`
 
 
 @dataclass(frozen=True)
+class Latents:
+    """What a module for NumPyro's own samplers needs to know in order to have no needless latent site."""
+
+    determined: Mapping[str, Determined]
+    read: frozenset[str]  # the variables that a node or a utility reads
+
+
+@dataclass(frozen=True)
 class SiteWriter:
     network: Network
     parameters: Parameters
     identifiers: Identifiers
     whole: Callable[[Ref], str]  # the expression for a variable, at the reference's lag or step
+    latents: Latents | None = None  # without them, each node is one sample site
     applies: str = ""  # among several cases, the condition under which the one being written is chosen
 
     def node(self, name: str) -> str:
@@ -52,9 +62,18 @@ class SiteWriter:
         conditioned = [self._condition(case) for case in cases if case.distribution.role is GIVEN]
         cases = [case for case in cases if case.distribution.role is not GIVEN] or cases[:1]
         one = self._first_case(cases, variable, conditioned)
-        if conditioned:
-            one += f".mask(jnp.broadcast_to({_none_of(conditioned)}, shape))"
-        site = call(f"{self.identifiers.of(name)} = numpyro.sample", string(name), one, f"**given[{string(name)}]")
+        counted = [f"jnp.broadcast_to({_none_of(conditioned)}, shape)"] if conditioned else []
+        function, options = "draw", [f"counted={mask}" for mask in counted]
+        if self.latents is None:
+            function, options = "numpyro.sample", []
+            one += "".join(f".mask({mask})" for mask in counted)
+        elif (determined := self.latents.determined.get(name)) and has_one_class(self.network, name):
+            function, options = "determine", ["shape", *options]
+            options += [] if determined is Determined.ALWAYS else ["always=False"]
+        elif name not in self.latents.read:
+            options.append("impute=predicting")
+        target = self.identifiers.of(name)
+        site = call(f"{target} = {function}", string(name), one, *options, f"**given[{string(name)}]")
         if any(case.distribution.role is UNDECIDED for case in cases):
             return f"# A decision with no policy: each option is as likely, unless `data` chooses.\n{site}"
         return site
@@ -211,6 +230,12 @@ class SiteWriter:
     def _shape(self, ref: Ref) -> Shape:
         components = self.network.variables[ref.name].components
         return (len(components),) if components and ref.component is None else ()
+
+
+def has_one_class(network: Network, name: str) -> bool:
+    """Return whether the node's site is a single one of NumPyro's distributions."""
+    cases = [case for case in network.nodes[name] if case.distribution.role is not GIVEN]
+    return network.variables[name].discrete or _one_class(cases)
 
 
 def at_steps(steps: range) -> str:
