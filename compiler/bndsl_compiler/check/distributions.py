@@ -25,6 +25,7 @@ from bndsl_compiler.check.sums import (
     as_product,
     balanced,
     expand,
+    lag_as_input,
     multipliers,
     negated,
     product_of,
@@ -201,8 +202,16 @@ class RightSide:
             hint = f"It may lie outside 0 to 1. Write `logistic({text})` or `Phi({text})`."
         else:
             hint = f"It may be negative. Write `exp({text})`."
+            if isinstance(node, syntax.Sum):
+                hint = f"It may be negative. For effects that multiply, write `exp({text})`. {self._as_a_sum(node)}"
         role = "used as a probability" if kind.is_probability else f"the {signature.name} of `{self.line.name}`"
         return error(f"{quoted(node.span)} cannot be {role}", node.span, hint)
+
+    def _as_a_sum(self, node: syntax.Sum) -> str:
+        """Say how to keep the model in which the effects add up."""
+        parents = [summand.parent for summand in expand(node, self.line) if summand.parent]
+        hint = "For effects that add, keep each term positive, as in `exp(a) + exp(b)·x`"
+        return f"{hint}, where `x` must be an input. {lag_as_input(parents[0])}".strip() if parents else f"{hint}."
 
     def _trials(self, node: syntax.Expression) -> Argument:
         summands = expand(node, self.line)

@@ -100,5 +100,8 @@ class LoneParameters:
         hint = "If both are meant, each needs a value, a prior or a use in another term."
         if not suspect.indexes:
             hint = self._scope.suggest(name, f"If `{name}` is a column of the data, add `input {name}`. {hint}")
+        elif first.indexes and second.indexes:
+            one, other = (", ".join(index.span.text for index in part.indexes) for part in (first, second))
+            hint = f"For positive effects that multiply, add their logs, as in `exp(a[{one}] + b[{other}])`. {hint}"
         self._diagnostics.add(f"{quoted(first.span)} and {quoted(second.span)} {problem}", suspect.span, hint)
         self._lone -= {one.name for one in found}

@@ -261,12 +261,23 @@ def balanced(sign: str, operands: Sequence[Expression]) -> Expression:
 
 
 def not_linear(span: Span, parent: Ref) -> Error:
-    hint = (
-        "Only scalar inputs can be multiplied, divided or transformed. "
+    advice = (
         f"If `{parent.name}` is always observed, replace its distribution by `input {parent.name}`. "
         f"Otherwise add a column for {quoted(span)} to the table, and give that the distribution."
     )
+    hint = f"Only scalar inputs can be multiplied, divided or transformed. {lag_as_input(parent) or advice}"
     return error(f"{quoted(span)} is not linear", span, hint)
+
+
+def lag_as_input(parent: Ref) -> str:
+    """Say how to make an input of a lag, which leaves the variable its distribution. It is empty if there is no lag."""
+    if not parent.lag:
+        return ""
+    column = f"{parent.name}_lag{parent.lag}"
+    return (
+        f"If `{parent.name}` is always observed, copy `{parent.name}[t-{parent.lag}]` to a column `{column}` of the "
+        f"table, with 0 where it does not exist. Then declare `input {column}`, and write `{column}[t]` here."
+    )
 
 
 def _require_no_parent(summands: Iterable[CheckedTerm], span: Span) -> None:
