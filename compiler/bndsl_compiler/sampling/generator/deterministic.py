@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import Enum
 
 import numpy as np
@@ -27,7 +28,7 @@ def determined_nodes(network: Network, parameters: Parameters) -> dict[str, Dete
     return found
 
 
-def random_sources(network: Network, determined: dict[str, Determined], name: str) -> list[str]:
+def random_sources(network: Network, determined: Mapping[str, Determined], name: str) -> list[str]:
     """Return the nearest ancestors that are random."""
     reached = list(network.parents[name])
     for parent in reached:
@@ -51,7 +52,7 @@ def _of(distribution: Distribution, network: Network, parameters: Parameters) ->
         scales = np.sqrt(np.abs(np.diagonal(values, axis1=-2, axis2=-1)))
         products = scales[..., None] * scales[..., None, :]
         ranks = np.linalg.matrix_rank(values / np.where(products > 0, products, 1))
-        everywhere, somewhere = not ranks.any(), (ranks < values.shape[-1]).any()
+        everywhere, somewhere = (ranks == 0).all(), (ranks < values.shape[-1]).any()
     else:
         variances = np.diagonal(values, axis1=-2, axis2=-1) if len(parameter.own_axes) == 2 else values
         everywhere, somewhere = (variances == 0).all(), (variances == 0).any()
