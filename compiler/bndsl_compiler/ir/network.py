@@ -62,6 +62,11 @@ class Variable:
     compares: tuple[str, Range] | None = None  # of an auxiliary input that censors: `yes` where that lies in this range
 
     @property
+    def written_name(self) -> str:
+        """The name that the user knows: for an auxiliary variable, that of the line that it comes from."""
+        return self.name.partition("#")[0] if self.auxiliary else self.name
+
+    @property
     def template(self) -> str:
         """The name that the model's text uses: `Z` for the copy `Z[5]`."""
         return self.origin.template if self.origin else self.name

@@ -40,7 +40,7 @@ def why_no_tables(problem: QueryProblem, names: Iterable[str] = ()) -> str:
             if ref.name in problem.free and not (is_linear or problem.is_discrete(ref.name)):
                 values = problem.observed.get(ref.name)
                 if ref.component is None or values is None or np.isnan(values[ref.component]):
-                    return f"`{name}` has no closed form unless `{ref.name}` is given"
+                    return f"`{network.variables[name].written_name}` has no closed form unless `{ref.name}` is given"
     return ""
 
 

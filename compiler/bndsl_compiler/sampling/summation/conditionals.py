@@ -68,7 +68,7 @@ class Conditional:
         site = _site(network, local, name, known, gaussian)
         for ref in (ref for case in cases for ref in case_refs(case)):
             if ref.name not in (*site.scope, *site.linear) and not is_known(known, ref.name, ref.component):
-                raise NeedsIntegral(f"`{name}` has no closed form unless `{ref.name}` is given")
+                raise NeedsIntegral(f"`{variable.written_name}` has no closed form unless `{ref.name}` is given")
         value = known[name][:, 0] if name in network.non_gaussian and name in known else np.full(1, np.nan)
         return cls(replace(site, tails=tuple(tails)), _cells(site, known), value)
 

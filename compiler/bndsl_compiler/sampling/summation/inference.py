@@ -169,4 +169,5 @@ def _require_closed_form(query: Query, nodes: Sequence[str], targets: Sequence[T
             raise NoClosedForm(f"a parameter of `{name}` has no value")
         for parent in network.parents[name]:
             if parent in network.non_gaussian and parent not in query.known:
-                raise NeedsIntegral(f"`{name}` has no closed form unless `{parent}` is given")
+                child = network.variables[name].written_name
+                raise NeedsIntegral(f"`{child}` has no closed form unless `{parent}` is given")
