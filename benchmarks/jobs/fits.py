@@ -2,6 +2,7 @@
 
 import logging
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,7 @@ from sklearn.preprocessing import scale
 
 from jobs import components, job, linear, whole_fit
 
+MODELS = Path(__file__).parents[2] / "models"
 LEVEL = "hidden level\nlevel[1] ~ N(0, 1e7)\nlevel[t] ~ N(level[t-1], drift)\ny[t] ~ N(level[t], noise)"
 SEASON = """
 hidden season
@@ -127,6 +129,16 @@ def _():
 @job("`learn` two regimes: GDP growth", "statsmodels")
 def _():
     return regimes(growth_of("realgdp"))
+
+
+@job("`learn` Hamilton's switching autoregression of order 4: GNP growth", "statsmodels")
+def _():
+    text, frame = (MODELS / "hamilton.bn").read_text(encoding="utf-8"), pd.read_csv(MODELS / "hamilton.csv")
+
+    def theirs():
+        return sm.tsa.MarkovAutoregression(frame.growth.to_numpy(), 2, 4, switching_ar=False).fit().llf
+
+    return whole_fit(text.partition("\ndata ")[0], frame, theirs)
 
 
 @job("`learn` a random intercept: Grunfeld", "statsmodels")
