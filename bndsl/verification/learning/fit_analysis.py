@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -37,6 +37,7 @@ _HESSIAN_WORK = 2e8  # the columns, times the work of one evaluation
 _LARGEST_BLOCK = 1000  # coordinates
 _SAMPLE_ROWS = 30_000
 _NEWTON_STEPS = 20
+_GRID_ERROR = 1e-5  # for each row
 
 _latest: WeakKeyDictionary[Data, FitAnalysis] = WeakKeyDictionary()
 
@@ -70,7 +71,9 @@ class FitAnalysis:
 
     @cached_property
     def likelihood(self) -> Likelihood:
-        return Likelihood(self.network, self.fit.parameters, self.rows, for_chains=self.for_chains)
+        build = partial(Likelihood, self.network, self.fit.parameters, self.rows, for_chains=self.for_chains)
+        usual = build()
+        return build(fine_grid=True) if usual.needs_fine_grid(_GRID_ERROR * self.rows.total_weight) else usual
 
     @cached_property
     def density(self) -> Density:

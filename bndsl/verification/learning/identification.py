@@ -30,6 +30,7 @@ _ROWS_PER_COLUMN = 30
 _SMALL_RATE, _LARGE_SHAPE = 0.01, 30.0
 _NOTICEABLE, _MOST_ENLARGEMENTS = 0.01, 16  # a change in the log likelihood, and the trials to find one
 _ROUNDS = 4
+_SHIFTS, _MARGIN = 2, 3  # of the grid; the multiple of their largest effect that a singular value must exceed
 _CONCAVE = ("", "Given", "Within", "Cat", "Bernoulli", "Binomial", "Ordinal", "Poisson", "N")
 # Between each pair of thresholds, rounding or a convention decides, and the count is only bounded.
 _SINGULAR = (1e-11, 1e-6)  # a singular value of the normalised scores
@@ -135,20 +136,24 @@ def _of_incomplete_rows(
     if columns > _LARGEST_BLOCK:
         raise too_long
     simulated = _simulated(network, values, rows, columns, rng)
-    first = Likelihood(network, values, simulated)
+    fine_grid = density.likelihood.fine_grid
+    first = Likelihood(network, values, simulated, fine_grid=fine_grid)
     if columns * first.work > _MOST_WORK:
         raise too_long
     one_at_a_time = columns * first.work * first.batch > _WORTH_COMPILING
 
-    def scores(data: Rows, count: int) -> Iterator[Floats]:
+    def scores(data: Rows, count: int, *, of_shift: bool = False) -> Iterator[Floats]:
+        """Yield scores, or with `of_shift` the change that a shift of the grid makes to each."""
         for done in range(count):
             report_progress("counting the parameters", done / count)
             weighted = replace(data, weights=rng.exponential(size=data.count))
-            likelihood = Likelihood(network, values, weighted, one_at_a_time=one_at_a_time)
+            likelihood = Likelihood(network, values, weighted, one_at_a_time=one_at_a_time, fine_grid=fine_grid)
             own = Density(density.network, density.origin, likelihood, {})
             places = np.r_[*(density.slices[name] for name in own.slices)]
             found = np.zeros(density.size)
             found[places] = _gradients(own, interior[None, places])[0]
+            if of_shift:
+                found[places] -= own.at(interior[None, places], posterior=False, rng=rng).gradients[0]
             yield found
 
     found = np.array([*scores(simulated, columns + 4)])
@@ -172,9 +177,13 @@ def _of_incomplete_rows(
             break
     else:
         most, weights = int(maybe_used.sum()), 0 * weights
-    least = _rank(density, found, surely_used, _SINGULAR[1])[0]
+    sure = _SINGULAR[1]
+    if first.integrates:  # the error of an integral can pass for information
+        changes = np.array([*scores(simulated, _SHIFTS, of_shift=True)])
+        sure = np.fmax.reduce(_MARGIN * np.abs(changes / typical)[:, surely_used], axis=None, initial=sure)
+    least = _rank(density, found, surely_used, sure)[0]
     surely = np.minimum(weights, _rank(density, found, surely_used, _SINGULAR[0])[1]) > 0.01
-    possibly = (_rank(density, found, maybe_used, _SINGULAR[1])[1] > 1e-6) | ~surely_used
+    possibly = (_rank(density, found, maybe_used, sure)[1] > 1e-6) | ~surely_used
     return Identified(least, most, frozenset(density.names(surely)), frozenset(density.names(possibly)))
 
 

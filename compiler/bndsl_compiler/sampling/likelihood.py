@@ -19,13 +19,15 @@ from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.sampling.executables import compiled, padded_size
 from bndsl_compiler.sampling.static.factorisation import linked_groups
 from bndsl_compiler.sampling.static.likelihood import SplitTable, static_summands
-from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS
+from bndsl_compiler.sampling.static.quadrature import grid_shifts
 from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, Arrays, Summand
 
 _CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
 _BATCHES = (16, 256)
 _CALLS, _CHAIN_CALLS = 5, 700  # roughly, of a full batch
 _MOST_BATCHED = 2**18  # the work of a chunk
+_FINER = 16  # copies of a grid that is too coarse, which take the memory of a batch
+_MOST_REFINED = 2**20  # the work of one evaluation
 
 
 class Evaluation(NamedTuple):
@@ -42,6 +44,7 @@ class Likelihood:
     Values and data are arguments of the compiled code, and the loop over chunks is outside it. So other values, and
     any table of roughly the same size, reuse it. The code is quick to compile, or with `for_chains` quick to run.
     It takes several sets of values at once where that pays, unless the caller has only `one_at_a_time`.
+    With `fine_grid`, an integral takes many more points, if that is cheap.
     """
 
     def __init__(
@@ -52,6 +55,7 @@ class Likelihood:
         *,
         for_chains: bool = False,
         one_at_a_time: bool = False,
+        fine_grid: bool = False,
     ) -> None:
         network, parameters = hoist_numbers(network, parameters)
         if network.dynamic:
@@ -73,9 +77,12 @@ class Likelihood:
         }
         chunk_work = sum(summand.chunk_work for summand in self.summands)
         self.work = chunk_work * max((summand.count for summand in self.summands), default=0)  # for one set of values
+        self._affords_fine_grid = chunk_work <= _MOST_BATCHED and self.work <= _MOST_REFINED
+        self.fine_grid = fine_grid and self.integrates and self._affords_fine_grid
+        self.work *= _FINER if self.fine_grid else 1
         batch = np.clip(padded_size(int(_CALL_WORK // max(chunk_work, 1))), *_BATCHES)
         batched = self.learned and chunk_work <= _MOST_BATCHED and (for_chains or not network.dynamic)
-        self.batch = int(batch) if batched and not one_at_a_time else 1
+        self.batch = int(batch) if batched and not (one_at_a_time or self.fine_grid) else 1
         terms = tuple(summand.evaluate for summand in self.summands)
         self._compiled = compiled(
             _values_and_gradients,
@@ -104,7 +111,7 @@ class Likelihood:
         penalties = batched(penalties or {}, {name: np.zeros(shape) for name, shape in self._penalised.items()})
         fixed, total = self._fixed, None
         if self.integrates:
-            fixed = fixed | {GRID_SHIFT: rng.uniform(-0.5, 0.5, MOST_DIMENSIONS) if rng else np.zeros(MOST_DIMENSIONS)}
+            fixed = fixed | {GRID_SHIFT: grid_shifts(_FINER if self.fine_grid else 1, rng)}
         for chunks, present in self._chunks():
             chunks = jax.tree.map(lambda array: _perturbed(array, rng), chunks) if rng else chunks
             found = [
@@ -119,6 +126,12 @@ class Likelihood:
         values = {name: np.asarray(parameters[name], float)[None] for name in self.learned}
         total = float(self.evaluate(values, rng=rng).logliks.sum())
         return -np.inf if total < IMPOSSIBLE * 1e-10 else total
+
+    def needs_fine_grid(self, tolerance: float) -> bool:
+        """Return whether a shift of the grid changes the log likelihood by over `tolerance`, and a finer one is cheap."""
+        if not (self.integrates and self._affords_fine_grid):
+            return False
+        return abs(self.loglik(self.values, np.random.default_rng(1)) - self.loglik(self.values)) > tolerance
 
     def _chunks(self) -> Iterator[tuple[list[Any], Floats]]:
         """Yield a chunk for each summand, and 0 where one has run out and repeats its last."""

@@ -1,8 +1,9 @@
 """The verdict on answers that need an integral, held to SciPy's quadrature."""
 
 import numpy as np
+import polars as pl
 import pytest
-from scipy import integrate, special, stats
+from scipy import integrate, optimize, special, stats
 
 import bndsl
 
@@ -95,3 +96,38 @@ def test_a_mean_is_checked_more_closely_than_the_chains_can(error, status):
 def test_a_link_inside_an_argument_is_checked_beside_gaussian_evidence():
     text = "x ~ N(0, 1)\nz ~ N(x, 1)\ny ~ Beta(mean = logistic(x), precision = 3)\nquery y | z = 1"
     assert verdict(text, "query", exact={"y": {"mean": integral(special.expit, 0.5, 0.5**0.5)}}).status == "agree"
+
+
+FRAILTY = "hidden u\ninput x\nu ~ N(0, v)\nB ~ Bernoulli(logistic(a + b·x + u))\n"
+
+
+def verdict_on(folder, columns, text, step, **entry):
+    pl.DataFrame(columns).write_csv(folder / "rows.csv")
+    return verdict(f'{text}data "{folder / "rows.csv"}"\n{step}', step, **entry)
+
+
+def test_the_error_of_an_integral_at_a_huge_variance_is_no_gain(tmp_path):
+    # No values beat those that give the observed share of successes.
+    a = optimize.brentq(lambda a: integral(lambda u: special.expit(a + u), 0, 1) - 69 / 150, -1, 1)
+    columns, loglik = {"B": [1] * 69 + [0] * 81}, -150 * stats.bernoulli.entropy(69 / 150)
+    text = FRAILTY.replace("input x\n", "").replace(" + b·x", "")
+    found = verdict_on(tmp_path, columns, text, "learn", parameters={"v": 1, "a": a}, loglik=loglik, iterations=7)
+    assert found.status == "agree"
+
+
+@pytest.mark.parametrize(("error", "status"), [(0, "agree"), (0.01, "disagree")])
+def test_a_steep_link_gets_a_finer_grid(tmp_path, error, status):
+    x, successes, trials = np.array([-1, 1]), np.array([15, 30]), 50
+    columns = {"x": np.repeat(x, trials), "B": (np.arange(trials) < successes[:, None]).ravel() * 1}
+    # The logistic noise is the narrow one, so integrating over it leaves a smooth integrand.
+    p = np.array([stats.logistic.expect(lambda e, m=m: stats.norm.cdf(m + e, scale=45)) for m in -10 + 9 * x])
+    loglik = successes @ np.log(p) + (trials - successes) @ np.log1p(-p)
+    text = FRAILTY + "v = 2025\na = -10\nb = 9\n"
+    found = verdict_on(tmp_path, columns, text, "score", loglik=loglik + error, approximate="adaptive quadrature")
+    assert found.status == status
+
+
+def test_the_error_of_an_integral_is_no_information(tmp_path):
+    # At such a variance the link is a probit, whose scale no data can show.
+    columns, text = {"x": np.linspace(-2, 2, 60), "B": np.arange(60) % 2}, FRAILTY + "v = 1e5\na = -70\nb = 60\n"
+    assert verdict_on(tmp_path, columns, text, "score", free_parameters=2).status != "disagree"

@@ -17,6 +17,8 @@ _TINY_VARIANCE = 1e-30
 _MOST_AT_BOUNDARY = 8  # coordinates that are tried, of each block
 _LADDER = np.log(10) * np.arange(1, 61, 1.25)  # from a tiny value to any that could matter
 _BOTH_WAYS = np.outer([-1, 1], np.geomspace(1e-9, 10, 32)).ravel()  # relative steps
+_NEGLIGIBLE = 1e-4  # a gain that is not worth confirming
+_SHIFTS, _MARGIN = 4, 10  # of the grid; the multiple of their largest effect that a gain must exceed
 
 
 class Ascent(NamedTuple):
@@ -144,7 +146,12 @@ def _climbed(density: Density, chosen: Flags, slopes: Floats) -> Ascent:
 
 
 def _best(density: Density, objective: Floats, points: Floats) -> Ascent:
-    """Combine each block's best point."""
+    """Combine each block's best point. A gain counts only so far as the error of an integral cannot explain it."""
     gains = np.nan_to_num(density.at(points, posterior=False).values - objective, nan=0, posinf=0).clip(min=0)
+    if density.likelihood.integrates and (better := (gains > _NEGLIGIBLE).any(axis=1)).any():
+        rng, ends = np.random.default_rng(0), np.vstack([np.zeros(density.size), points[better]])
+        shifted = np.array([density.at(ends, posterior=False, rng=rng).values for _ in range(_SHIFTS)])
+        errors = np.abs(shifted[:, 1:] - shifted[:, :1] - gains[better]).max(axis=0)
+        gains[better] = np.fmax(gains[better] - _MARGIN * errors, 0)
     point = points[gains.argmax(axis=0)[density.owners], np.arange(density.size)]
     return Ascent(float(gains.max(axis=0).sum()), density, point * (gains.max(axis=0) > 0)[density.owners])

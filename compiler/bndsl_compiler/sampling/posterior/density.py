@@ -76,15 +76,18 @@ class Density:
         self._entropic = self._entropic_weights()
 
     @np.errstate(all="ignore")
-    def at(self, points: Floats, *, posterior: bool) -> ValuesAndGradients:
-        """Evaluate the log posterior of the coordinates, or else the objective, at points of shape (points, size)."""
+    def at(self, points: Floats, *, posterior: bool, rng: np.random.Generator | None = None) -> ValuesAndGradients:
+        """Evaluate the log posterior of the coordinates, or else the objective, at points of shape (points, size).
+
+        Given a random generator, first shift any grid, as `Likelihood.evaluate` does.
+        """
         declared, count = self.network.parameters, len(points)
         moved = {name: transform.value(points[:, self.slices[name]]) for name, transform in self.transforms.items()}
         values = {name: self._tied(name, value) for name, (value, _) in moved.items()}
         regularized = [] if posterior else [name for name in values if declared[name].regularizer]
         losses = {name: penalties(declared[name], values[name]) for name in regularized}
         held = {name: np.broadcast_to(v, (count, *v.shape)) for name, v in self.origin.items() if name not in values}
-        found = self.likelihood.evaluate(held | values, {name: loss.value for name, (loss, _) in losses.items()})
+        found = self.likelihood.evaluate(held | values, {name: loss.value for name, (loss, _) in losses.items()}, rng)
         totals = np.stack([found.logliks[:, members].sum(axis=1) for members in self._members], axis=1)
         gradients = np.empty_like(points)
         for name, (value, log_jacobian) in moved.items():

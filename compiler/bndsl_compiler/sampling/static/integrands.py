@@ -64,21 +64,21 @@ def with_dimensions(network: Network, spec: FactorSpec, parts: Iterable[Rows]) -
 
 
 def log_marginal(
-    local: Network, spec: FactorSpec, run: Callable[..., None], values: Arrays, is_observed: Arrays, shift: Array
+    local: Network, spec: FactorSpec, run: Callable[..., None], values: Arrays, is_observed: Arrays, shifts: Array
 ) -> Array:
     """Return one row's log density, with its missing numbers integrated or summed out.
 
-    A `shift` of the grid also cuts the sums short, so that the change shows whether they were long enough.
+    To shift the grid's first copy also cuts the sums short, so that the change shows whether they were long enough.
     """
 
     def given(counts: Any) -> Array:
         function = _integrand(local, spec, run, values, is_observed, dict(zip(dict(spec.counts), counts, strict=True)))
-        return log_integral(function, spec.size, spec.dimensions, shift) if spec.size else function(jnp.zeros(0))[0]
+        return log_integral(function, spec.size, spec.dimensions, shifts) if spec.size else function(jnp.zeros(0))[0]
 
     if not (lengths := [length for _, length in spec.counts]):
         return given(jnp.zeros(0))
     combinations = np.indices(lengths, float).reshape(len(lengths), -1).T
-    left_out = (combinations > _SHORTENED * np.array(lengths)).any(axis=1) & shift.any()
+    left_out = (combinations > _SHORTENED * np.array(lengths)).any(axis=1) & shifts[0].any()
     return jax.nn.logsumexp(jnp.where(left_out, IMPOSSIBLE, jax.vmap(given)(combinations)))
 
 

@@ -28,7 +28,7 @@ from bndsl_compiler.sampling.static.factorisation import (
 from bndsl_compiler.sampling.static.factors import FactorRow, LogFactor
 from bndsl_compiler.sampling.static.integrands import with_dimensions
 from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
-from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS
+from bndsl_compiler.sampling.static.quadrature import grid_shifts
 from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, POINT_MASS, Arrays, Summand
 from bndsl_compiler.sampling.unchecked import Unchecked
 
@@ -100,7 +100,7 @@ def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> Floats:
         if len(component.nodes) > _MOST_NODES or packer.cost.of(1, rows.count) > _MOST_WORK:
             raise Unchecked(f"NumPyro would take too long to integrate over the missing values of {rows.count:,} rows")
         values = {name: np.asarray(parameters[name], float) for name in component.parameters}
-        values[GRID_SHIFT] = np.zeros(MOST_DIMENSIONS)
+        values[GRID_SHIFT] = grid_shifts()
         by_row = compiled(_by_weight, _ComponentLikelihood.of(network, parameters, component))
         for chunk in packer.chunks(packer.table(numbered), *packer.shape(_ROWS_WORK)):
             np.add.at(found, chunk.weights.astype(int), by_row(values, chunk))

@@ -25,6 +25,7 @@ MOST_DIMENSIONS = 3
 _SPACINGS = {1: 1 / 3, 2: 0.55, 3: 0.8}  # by the grid's dimension, in standard deviations
 _RADII = {1: 8.1, 2: 7.0, 3: 6.0}
 _STRETCH = 3.0  # beyond this many standard deviations the grid widens exponentially, to cover a long tail
+_INTERLEAVING = (1, 4, 6)  # generates a rank-1 lattice, which spreads 16 copies of the grid evenly
 _DIFFERENCE = 1e-3
 _LONGEST_STEP, _MOST_STEPS, _TYPICAL_STEPS = 3.0, 60, 4
 _CONVERGED = 1e-6  # the squared length of a Newton step, in standard deviations
@@ -45,11 +46,17 @@ def evaluations(size: int, dimensions: int) -> int:
     return len(_grid(dimensions)) + 2 * (size - dimensions) + len(_stencil(size)) * _TYPICAL_STEPS // 2
 
 
-def log_integral(integrand: Integrand, size: int, dimensions: int, shift: Array) -> Array:
+def grid_shifts(copies: int = 1, rng: np.random.Generator | None = None) -> Floats:
+    """Return a shift for each copy of the grid. Together they make a finer grid, which `rng` moves at random."""
+    interleaved = np.outer(np.arange(copies), _INTERLEAVING) / copies % 1
+    return interleaved + (rng.uniform(-0.5, 0.5, MOST_DIMENSIONS) if rng else 0)
+
+
+def log_integral(integrand: Integrand, size: int, dimensions: int, shifts: Array) -> Array:
     """Integrate over `size` coordinates, in all but `dimensions` directions of which the integrand is Gaussian.
 
-    Only those get a grid, which `shift` moves by a fraction of its spacing. The gradient follows Fisher's identity, so
-    the grid's own place needs none.
+    Only those get a grid, with a copy for each of the `shifts`, which are fractions of its spacing. The gradient
+    follows Fisher's identity, so the grid's own place needs none.
     """
     # Closure conversion would still differentiate the loop, so its inputs are cut off from the gradient.
     plain, constants = jax.closure_convert(integrand, jnp.zeros(size))
@@ -59,8 +66,9 @@ def log_integral(integrand: Integrand, size: int, dimensions: int, shift: Array)
     if dimensions < size:
         bend = axes.T @ search.bend
         axes = axes @ jnp.linalg.eigh(bend @ bend.T)[1][:, ::-1]
-    places = (_grid(dimensions) + _SPACINGS[dimensions] * shift[:dimensions]) / _STRETCH
-    log_weights = jnp.log(_SPACINGS[dimensions] * jnp.cosh(places)).sum(axis=1)
+    copies = _grid(dimensions) + _SPACINGS[dimensions] * shifts[:, None, :dimensions]
+    places = copies.reshape(-1, dimensions) / _STRETCH
+    log_weights = jnp.log(_SPACINGS[dimensions] * jnp.cosh(places)).sum(axis=1) - math.log(len(shifts))
     offsets = [_STRETCH * jnp.sinh(places) @ axes[:, :dimensions].T]
     if others := size - dimensions:
         offsets += [axes[:, dimensions:].T, -axes[:, dimensions:].T, jnp.zeros((1, size))]
