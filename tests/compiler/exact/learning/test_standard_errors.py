@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import stats
+from scipy import integrate, stats
 from statsmodels.tools.numdiff import approx_hess3
 
 import bndsl
@@ -183,3 +183,22 @@ def test_the_log_odds_of_a_state_without_events_have_no_standard_error(predictor
     _, errors = fitted(text, columns)
     assert np.isnan(errors.values["mu"]).tolist() == [True, predictor != "mu[Z]"]
     assert np.isfinite(errors.values["m"]).all()
+
+
+def test_a_censored_covariate_links_its_own_line_to_the_regression():
+    rng = np.random.default_rng(0)
+    x = rng.normal(1, 1, 60)
+    y, low = rng.random(60) < stats.logistic.cdf(x - 1), x < 0.5
+    text = "input low : 0..1\nx ~ N(m, v) censored below if low = 1\ny ~ Bernoulli(logistic(a + b·x))"
+    values, errors = fitted(text, {"x": np.maximum(x, 0.5), "low": 1 * low, "y": 1 * y})
+
+    def loglik(theta):
+        def joint(x, y):
+            return stats.norm.pdf(x, theta[0], theta[1] ** 0.5) * stats.logistic.cdf(
+                (2 * y - 1) * (theta[2] + theta[3] * x)
+            )
+
+        tails = integrate.fixed_quad(joint, -9, 0.5, args=(y[low, None],), n=100)[0]
+        return np.log(joint(x[~low], y[~low])).sum() + np.log(tails).sum()
+
+    assert_allclose(flat(errors.values, "m v a b"), numerical(loglik, flat(values, "m v a b")), rtol=1e-3)

@@ -29,6 +29,7 @@ from bndsl_compiler.ir.network import Network, case_parameters, parameter_uses
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters, entry_label
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.transforms.censoring import censoring_of
 from bndsl_grammar.diagnostics import listing
 
 _BUDGET = 1.5e9  # operations of about 2 ns. A block that takes few more gradients than the fit did is always allowed
@@ -135,8 +136,8 @@ def _multinomial(parameter: Parameter, value: Floats, counts: Floats) -> Floats:
 def _block_labels(surface: Surface, coordinates: Coordinates) -> Ints:
     """Label the coordinates so that the information between different labels is 0, and no derived value reads two.
 
-    A line links its parameters, and a variable with missing values links the lines that mention it. Where all the lines
-    index their parameters alike, each cell is a block of its own.
+    A line links its parameters, and a variable with missing values, or a censored parent, links the lines that mention
+    it. Where all the lines index their parameters alike, each cell is a block of its own.
     """
     network, declared = surface.network, coordinates.declared
     gaps, linked, mixed = _incomplete_variables(surface), list[list[str]](), set[str]()
@@ -171,7 +172,9 @@ def _incomplete_variables(surface: Surface) -> Collection[str]:
         return ()
     if (rows := source.sample(network)).total_weight < source.total_weight:
         return network.nodes.keys()
-    return {name for name in network.nodes if name not in rows.columns or is_missing(rows.columns[name]).any()}
+    censored = {parent for parents in network.parents.values() for parent in parents if censoring_of(network, parent)}
+    missing = {name for name in network.nodes if name not in rows.columns or is_missing(rows.columns[name]).any()}
+    return missing | censored
 
 
 def _cost(surface: Surface, coordinates: Coordinates, sizes: Ints, approximate: bool) -> Floats:
