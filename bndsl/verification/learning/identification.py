@@ -177,6 +177,9 @@ def _of_incomplete_rows(
             break
     else:
         most, weights = int(maybe_used.sum()), 0 * weights
+    # A coefficient on its way to infinity is still a parameter, however small its gradient has become.
+    if (unused := density.is_of_kind(Kind.COEFFICIENT) & ~maybe_used).any():
+        most += int(np.count_nonzero(_gradients(density, interior[None])[0, unused]))
     sure = _SINGULAR[1]
     if first.integrates:  # the error of an integral can pass for information
         changes = np.array([*scores(simulated, _SHIFTS, of_shift=True)])

@@ -131,3 +131,13 @@ def test_the_error_of_an_integral_is_no_information(tmp_path):
     # At such a variance the link is a probit, whose scale no data can show.
     columns, text = {"x": np.linspace(-2, 2, 60), "B": np.arange(60) % 2}, FRAILTY + "v = 1e5\na = -70\nb = 60\n"
     assert verdict_on(tmp_path, columns, text, "score", free_parameters=2).status != "disagree"
+
+
+def test_a_coefficient_on_its_way_to_infinity_may_be_counted(tmp_path):
+    # In a cure model one class has no events, so its log rate runs off.
+    times = np.random.default_rng(0).exponential(np.tile([1, 1e9], 30))
+    columns = {"t": np.minimum(times, 8), "alive": 1 * (times > 8)}
+    text = "input alive : 0..1\nhidden Z : 1..2\nZ ~ Cat(p)\nt ~ Exponential(rate = exp(a[Z])) censored if alive = 1\n"
+    text += "p = [0.5, 0.5]\na = [0, -30]\n"
+    assert verdict_on(tmp_path, columns, text, "score", free_parameters=3).status != "disagree"
+    assert verdict_on(tmp_path, columns, text, "score", free_parameters=4).status == "disagree"
