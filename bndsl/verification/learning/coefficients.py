@@ -23,6 +23,7 @@ _ROUNDING = 1e-9  # this and the others are relative
 _TOLERANCE, _BY_MONTE_CARLO, _ON_FEWER_ROWS = 0.01, 0.05, 0.15
 _WIDEST = 1.25  # the ratio of the ends of a range that is still a check
 _CORNERS = 16
+_NO_FALL = 1e-3  # of the objective
 _SIDES = {"lower": -ndtri(0.975), "upper": ndtri(0.975)}
 _DERIVED_KINDS = {"exp": Kind.POSITIVE, "logistic": Kind.PROBABILITY}  # by the outermost function
 _UNSETTLED = "NumPyro's Hessian does not settle this standard error"
@@ -62,7 +63,8 @@ def _faults(analysis: FitAnalysis, maximum: FitAnalysis, errors: Answer, interva
         low, high = least * (1 - tolerance), most * (1 + tolerance)
         wrong = (claimed + rounding(claimed) < low) | (claimed - rounding(claimed) > high)
         stated = np.isfinite([claimed, *ends.values()]).any(axis=0)
-        doubtful = stated & ((most > _WIDEST * least) | (wrong & (sampled | _is_undetermined(maximum, parameter))))
+        unsettled = wrong.any() and (sampled or _is_undetermined(maximum, parameter))
+        doubtful = stated & ((most > _WIDEST * least) | (wrong & unsettled))
         if (wrong & ~doubtful).any():
             yield _fault("the standard error of ", parameter, wrong & ~doubtful, most, claimed)
         if doubtful.any():
@@ -95,15 +97,21 @@ def _wald_end(parameter: Parameter, value: Floats, error: Floats, z: float) -> F
     return np.where(diagonal, np.exp(np.log(value) + z * error / value), value + z * error)
 
 
-def _is_undetermined(analysis: FitAnalysis, parameter: Parameter) -> Flags:
-    """Flag the entries that a ridge or a boundary involves, where two ways to measure the Hessian may differ."""
+def _is_undetermined(analysis: FitAnalysis, parameter: Parameter) -> bool:
+    """Return whether a ridge or a boundary involves the parameter, so that two measures of the Hessian may differ."""
     if not (density := analysis.density).size:
-        return np.zeros(parameter.shape, dtype=bool)
+        return False
     sources = with_sources(analysis.network.parameters, [parameter.name]) & density.transforms.keys()
     curvature, blocks = analysis.curvature, {density.block_of[name] for name in sources}
     near_boundary = curvature.uninformed & (curvature.information > 1e-6)
-    irregular = any(curvature.flat[k].directions.size or near_boundary[density.blocks[k]].any() for k in blocks)
-    return np.full(parameter.shape, irregular)
+    if any(curvature.flat[k].directions.size or near_boundary[density.blocks[k]].any() for k in blocks):
+        return True
+    # A coefficient on its way to infinity loses nothing over a standard error, which would usually cost a half.
+    tried = density.is_of_kind(Kind.COEFFICIENT) & density.is_named(sources) & ~curvature.uninformed
+    if not len(steps := (np.flatnonzero(tried)[:, None] == np.arange(density.size)) * curvature.scales):
+        return False
+    falls = curvature.objective - density.at(np.vstack([steps, -steps]), posterior=False).values
+    return bool((np.abs(falls.sum(axis=1)) < _NO_FALL).any())
 
 
 def _rounding_error(analysis: FitAnalysis, parameter: Parameter, value: Floats) -> Floats:

@@ -141,3 +141,11 @@ def test_a_coefficient_on_its_way_to_infinity_may_be_counted(tmp_path):
     text += "p = [0.5, 0.5]\na = [0, -30]\n"
     assert verdict_on(tmp_path, columns, text, "score", free_parameters=3).status != "disagree"
     assert verdict_on(tmp_path, columns, text, "score", free_parameters=4).status == "disagree"
+
+
+def test_the_standard_error_of_a_coefficient_on_its_way_to_infinity_is_unchecked(tmp_path):
+    columns = {"G": [1] * 20 + [2] * 20, "y": [0, 1] * 10 + [0] * 20}
+    text, entry = "input G : 1..2\ny ~ Bernoulli(logistic(a[G]))\n", {"parameters": {"a": [0, -19.4412345678]}}
+    errors = 1 / np.sqrt(20 * stats.logistic.pdf(entry["parameters"]["a"]))
+    found = verdict_on(tmp_path, columns, text, "learn", iterations=20, standard_errors={"a": list(errors)}, **entry)
+    assert found.status != "disagree"
