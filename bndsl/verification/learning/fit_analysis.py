@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -70,10 +70,15 @@ class FitAnalysis:
         return _latest_at(network, data, parameters) or FitAnalysis(network, _local_rows(network, data), fit)
 
     @cached_property
+    def quick_likelihood(self) -> Likelihood:
+        """The likelihood on the usual grid, for MCMC, whose Monte Carlo error leaves no use for a finer one."""
+        return Likelihood(self.network, self.fit.parameters, self.rows, for_chains=self.for_chains)
+
+    @cached_property
     def likelihood(self) -> Likelihood:
-        build = partial(Likelihood, self.network, self.fit.parameters, self.rows, for_chains=self.for_chains)
-        usual = build()
-        return build(fine_grid=True) if usual.needs_fine_grid(_GRID_ERROR * self.rows.total_weight) else usual
+        if self.quick_likelihood.needs_fine_grid(_GRID_ERROR * self.rows.total_weight):
+            return Likelihood(self.network, self.fit.parameters, self.rows, fine_grid=True)
+        return self.quick_likelihood
 
     @cached_property
     def density(self) -> Density:

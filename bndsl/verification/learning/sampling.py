@@ -12,6 +12,7 @@ from numpyro.diagnostics import split_gelman_rubin
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.record import Sampling
 from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.sampling.posterior.density import Density
 from bndsl_compiler.sampling.posterior.hmc import Chains
 from bndsl_compiler.sampling.posterior.label_switching import relabelled
 from bndsl_compiler.sampling.unchecked import Unchecked
@@ -35,11 +36,14 @@ class PosteriorSample:
 
 def affordable_draws(analysis: FitAnalysis) -> float:
     """Return the number of draws that the budget allows, over all chains."""
-    return _CHAIN_WORK / (analysis.likelihood.work + 5 * analysis.density.size)
+    return _CHAIN_WORK / (analysis.quick_likelihood.work + 5 * analysis.density.size)
 
 
 def new_chains(analysis: FitAnalysis, rng: np.random.Generator) -> Chains:
-    return Chains(analysis.density, analysis.approximation, max(analysis.likelihood.batch, _FEWEST_CHAINS), rng)
+    density, quick = analysis.density, analysis.quick_likelihood
+    if density.likelihood is not quick:
+        density = Density(analysis.network, analysis.fit.parameters, quick, density.weak_priors)
+    return Chains(density, analysis.approximation, max(quick.batch, _FEWEST_CHAINS), rng)
 
 
 @np.errstate(all="ignore")

@@ -128,7 +128,7 @@ class Likelihood:
         return -np.inf if total < IMPOSSIBLE * 1e-10 else total
 
     def needs_fine_grid(self, tolerance: float) -> bool:
-        """Return whether a shift of the grid changes the log likelihood by over `tolerance`, and a finer one is cheap."""
+        """Return whether a finer grid is cheap, and a shift changes the log likelihood by over `tolerance`."""
         if not (self.integrates and self._affords_fine_grid):
             return False
         return abs(self.loglik(self.values, np.random.default_rng(1)) - self.loglik(self.values)) > tolerance

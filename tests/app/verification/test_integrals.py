@@ -149,3 +149,14 @@ def test_the_standard_error_of_a_coefficient_on_its_way_to_infinity_is_unchecked
     errors = 1 / np.sqrt(20 * stats.logistic.pdf(entry["parameters"]["a"]))
     found = verdict_on(tmp_path, columns, text, "learn", iterations=20, standard_errors={"a": list(errors)}, **entry)
     assert found.status != "disagree"
+
+
+def test_a_cliff_beside_the_mode_hides_none_of_the_integral(tmp_path):
+    # An item with a huge loading is a threshold, and the other item pushes the mode against it.
+    text = "hidden u\nu ~ N(0, 1)\nA ~ Bernoulli(logistic(b·u))\nB ~ Bernoulli(logistic(3·u))\nb = 1e4\n"
+    p = integrate.quad(lambda u: stats.norm.pdf(u) * special.expit(-3 * u), 0, 10)[0]
+    columns, entry = {"A": [1, 0] * 5, "B": [0, 1] * 5}, {"approximate": "adaptive quadrature"}
+    found = verdict_on(tmp_path, columns, text, "score", loglik=10 * np.log(p), **entry)
+    assert found.status != "disagree"
+    assert found.json["point"]["loglik"] == pytest.approx(10 * np.log(p), abs=0.05)
+    assert verdict_on(tmp_path, columns, text, "score", loglik=10 * np.log(p) - 2, **entry).status == "disagree"

@@ -25,6 +25,7 @@ MOST_DIMENSIONS = 3
 _SPACINGS = {1: 1 / 3, 2: 0.55, 3: 0.8}  # by the grid's dimension, in standard deviations
 _RADII = {1: 8.1, 2: 7.0, 3: 6.0}
 _STRETCH = 3.0  # beyond this many standard deviations the grid widens exponentially, to cover a long tail
+_REACH = 12.0  # roughly, of a long grid, in the coordinates' own units
 _INTERLEAVING = (1, 4, 6)  # generates a rank-1 lattice, which spreads 16 copies of the grid evenly
 _DIFFERENCE = 1e-3
 _LONGEST_STEP, _MOST_STEPS, _TYPICAL_STEPS = 3.0, 60, 4
@@ -67,9 +68,10 @@ def log_integral(integrand: Integrand, size: int, dimensions: int, shifts: Array
         bend = axes.T @ search.bend
         axes = axes @ jnp.linalg.eigh(bend @ bend.T)[1][:, ::-1]
     copies = _grid(dimensions) + _SPACINGS[dimensions] * shifts[:, None, :dimensions]
-    places = copies.reshape(-1, dimensions) / _STRETCH
+    stretch = _stretch(axes[:, :dimensions], shifts)
+    places = copies.reshape(-1, dimensions) / stretch
     log_weights = jnp.log(_SPACINGS[dimensions] * jnp.cosh(places)).sum(axis=1) - math.log(len(shifts))
-    offsets = [_STRETCH * jnp.sinh(places) @ axes[:, :dimensions].T]
+    offsets = [stretch * jnp.sinh(places) @ axes[:, :dimensions].T]
     if others := size - dimensions:
         offsets += [axes[:, dimensions:].T, -axes[:, dimensions:].T, jnp.zeros((1, size))]
     heights = jax.vmap(integrand)(mode + jnp.vstack(offsets))[:, 0]
@@ -78,6 +80,18 @@ def log_integral(integrand: Integrand, size: int, dimensions: int, shifts: Array
     if others:  # along each Gaussian direction, a second difference is -1, and carries the gradient of the variance
         total += (heights[len(places) : -1] - heights[-1]).sum() / 2 + others * (1 + math.log(2 * math.pi)) / 2
     return total
+
+
+def _stretch(axes: Array, shifts: Array) -> Array:
+    """Return where the grid starts to widen along each axis.
+
+    Beside a cliff, the curvature at the mode says nothing of the other side's length. So a fine grid widens soon enough
+    to reach all that is likely a priori. So does a shifted line, whose change then shows what the usual one leaves out.
+    """
+    dimensions = axes.shape[1]
+    long = _RADII[dimensions] / jnp.arcsinh(_REACH / jnp.linalg.norm(axes, axis=0))
+    is_long = (len(shifts) > 1) | ((dimensions == 1) & shifts[0].any())
+    return jnp.where(is_long, jnp.minimum(long, _STRETCH), _STRETCH)
 
 
 def _mode(integrand: Integrand, size: int) -> _Search:
