@@ -77,5 +77,6 @@ def check_loglik(
     if not equal:
         return Verdict(Status.DISAGREE, f"the log likelihood is {both}", json=json)
     if rounding > _MOST_ROUNDING * rows:
-        return Verdict(Status.INCONCLUSIVE, f"the log likelihood is {both}, and rounding could explain that", json=json)
+        reason = f"the log likelihood is {both}, and rounding or the error of an integral could explain that"
+        return Verdict(Status.INCONCLUSIVE, reason, json=json)
     return Verdict(Status.AGREE, "NumPyro finds the same log likelihood", json=json)

@@ -31,6 +31,7 @@ _SMALL_RATE, _LARGE_SHAPE = 0.01, 30.0
 _NOTICEABLE, _MOST_ENLARGEMENTS = 0.01, 16  # a change in the log likelihood, and the trials to find one
 _ROUNDS = 4
 _SHIFTS, _MARGIN = 2, 3  # of the grid; the multiple of their largest effect that a singular value must exceed
+_SATURATED = 1e3  # a gradient for each row, relative to a typical score
 _CONCAVE = ("", "Given", "Within", "Cat", "Bernoulli", "Binomial", "Ordinal", "Poisson", "N")
 # Between each pair of thresholds, rounding or a convention decides, and the count is only bounded.
 _SINGULAR = (1e-11, 1e-6)  # a singular value of the normalised scores
@@ -163,6 +164,8 @@ def _of_incomplete_rows(
     lightest = 1.0 if rows.weights is None else rows.weights[rows.weights > 0].min()
     usage = np.nan_to_num(gradients * np.exp(density.interior_step) / typical / lightest)
     maybe_used, surely_used = (usage > threshold for threshold in _USED)
+    # Near its limit a coefficient's score is all but 0, and far larger a step away, so conventions differ on it.
+    surely_used &= ~(density.is_of_kind(Kind.COEFFICIENT) & (gradients > _SATURATED * rows.total_weight * typical))
     # A direction may be flat only because the first data set lacks a rare event, so others must confirm it.
     most, weights = _rank(density, found, maybe_used, _SINGULAR[0])
     for _ in range(_ROUNDS):

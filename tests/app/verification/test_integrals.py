@@ -6,6 +6,7 @@ import pytest
 from scipy import integrate, optimize, special, stats
 
 import bndsl
+from bndsl.verification.learning.fit_analysis import FitAnalysis
 
 TREATMENT = """
     bmi   ~ N(27, sd = 4)
@@ -160,3 +161,14 @@ def test_a_cliff_beside_the_mode_hides_none_of_the_integral(tmp_path):
     assert found.status != "disagree"
     assert found.json["point"]["loglik"] == pytest.approx(10 * np.log(p), abs=0.05)
     assert verdict_on(tmp_path, columns, text, "score", loglik=10 * np.log(p) - 2, **entry).status == "disagree"
+
+
+def test_a_saturated_item_of_a_latent_class_may_be_called_unidentified():
+    text = "hidden Z : 1..2\nZ ~ Cat(p)\np = [0.5, 0.5]\n"
+    text += "".join(f"y{k} ~ Bernoulli(logistic(a{k}[Z]))\na{k} = [-1, {1 if k else 25}]\n" for k in range(4))
+    model = bndsl.loads(text)
+    fit = model.learn(model.sample(200, seed=0).drop("Z", strict=False))
+    values = {**fit.exact.parameters, "a0": np.array([-1.0, 25.0])}
+    found = FitAnalysis.at_values(fit.model.network, fit.data, values).identified
+    assert found.possibly_unidentified == {"a0"}
+    assert (found.least, found.most) == (8, 9)
