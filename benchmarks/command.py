@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from statistics import mean
 
 MODELS = Path(__file__).parents[1] / "models"
 TARGETS = {"cold": 1.3, "again": 0.5, "changed": 0.5}
@@ -63,12 +64,15 @@ def measure(name: str, options: list[str], scratch: Path) -> list[float]:
 def main(names: list[str], options: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        unit = sorted(cpu_seconds(["-c", UNIT], scratch) for _ in range(3))[1]
-        print(f"The unit is {unit:.2f} s.\n{'':18}{''.join(f'{run:>10}' for run in TARGETS)}")
+        units = [cpu_seconds(["-c", UNIT], scratch)]
+        print(f"{'':18}{''.join(f'{run:>10}' for run in TARGETS)}")
         print(f"{'target':18}{''.join(f'{target:10.2f}' for target in TARGETS.values())}")
         for name in names:
             times = measure(name, options, scratch)
+            units.append(cpu_seconds(["-c", UNIT], scratch))
+            unit = mean(units[-2:])  # from just before and after, since a shared machine's speed drifts
             print(f"{name:18}{''.join(f'{seconds / unit:10.2f}' for seconds in times)}", flush=True)
+        print(f"The unit is {mean(units):.2f} s on average.")
 
 
 if __name__ == "__main__":

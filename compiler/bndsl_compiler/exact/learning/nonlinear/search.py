@@ -190,7 +190,9 @@ class _Search:
         unanimous = self._arrivals == len(self.runs)
         if self._count >= least and sum(len(run.trace) for run, _ in self.runs) > _MOST_STEPS:
             return True
-        return self._count >= _MOST_STARTS or (self._count >= least * (2 - unanimous) and self._arrivals > 1)
+        if self._count >= _MOST_STARTS or self._arrivals >= _LEAST_WITH_STATES:
+            return True
+        return self._count >= least * (2 - unanimous) and self._arrivals > 1
 
     def _begun(self, values: Parameters) -> Ascent:
         self._made = self._made or Surface(self._network, values, self._seen)
