@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from bndsl.data.datasets import Data
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.censoring import censoring_of
 
-if TYPE_CHECKING:
-    from bndsl.data.streaming.split import SplitRows
 
-
-def censored_counts(network: Network, source: Rows | SplitRows) -> dict[str, int]:
+def censored_counts(network: Network, data: Data) -> dict[str, int]:
     """Return, for each censored variable, the number of rows in which it has a value and a condition holds."""
     if not (names := [name for name in network.non_gaussian if censoring_of(network, name)]):
         return {}
-    count, counts = partial(_counts, network, names), Counter[str]()
-    for part in [count(source)] if isinstance(source, Rows) else source.map(count):
-        counts.update(part)
-    return dict(counts)
+    return dict(data.totals(partial(_counts, network, names)))
 
 
 def _counts(network: Network, names: list[str], rows: Rows) -> dict[str, int]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -161,6 +162,13 @@ class Data:
     def rows(self) -> Rows:
         """The whole table in memory, for a step that cannot work in batches."""
         return self.gathered("this step")
+
+    def totals(self, count_in: Callable[[Rows], Mapping[str, int]]) -> Counter[str]:
+        """Add up some counts over the parts of the table."""
+        counts: Counter[str] = Counter()
+        for part in [count_in(self.source)] if isinstance(self.source, Rows) else self.source.map(count_in):
+            counts.update(part)
+        return counts
 
     def gathered(self, purpose: str) -> Rows:
         """Return all the rows in memory, or raise an error that names the `purpose` if they do not fit."""

@@ -126,7 +126,7 @@ class Fit(Result, Generic[AnyModel]):
 
     @cached_property
     def _censored(self) -> dict[str, int]:
-        return censored_counts(self.model.network, self.data.source)
+        return censored_counts(self.model.network, self.data)
 
     @cached_property
     def _posterior(self) -> dict[str, Any] | None:

@@ -128,10 +128,12 @@ def answer_entry(answer: Mapping[str, Any], method: str, found: Approximation) -
 
 
 def approximation_notes(found: Approximation) -> list[str]:
+    if not found.approximate:
+        return []
     if found.error is None:
-        return [f"Computed by {found.approximate}."] if found.approximate else []
+        return [f"Computed by {found.approximate}."]
     size = "below 1e-09" if found.error < 1e-9 else f"of about {found.error:.1g}"
-    return [f"Computed by {found.approximate}, with an error {size}."] if found.approximate else []
+    return [f"Computed by {found.approximate}, with an error {size}."]
 
 
 def sampled_values(verdict: Verdict | None) -> dict[tuple[str, str], float]:

@@ -14,7 +14,6 @@ from bndsl.render.numbers import number
 from bndsl.verification.record import Sampling
 from bndsl_compiler.exact.quadrature.methods import QUADRATURE
 from bndsl_compiler.exact.threads import steady_sums
-from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -86,8 +85,7 @@ class Training:
         if seed not in self._draws:
             self._draws[seed] = posterior_draws(self.network, self.data.source, self.fit, _DRAWS, Sampling(seed))
         draws, tails = self._draws[seed], [(1 - level) / 2, (1 + level) / 2]
-        sets = [with_derived(self.network.parameters, values) for values in draws]
-        ends = {key: np.quantile(found, tails, axis=0) for key, found in answer(sets).items()}
+        ends = {key: np.quantile(found, tails, axis=0) for key, found in answer(draws).items()}
         lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
         return Bounds(level, lower, upper, draws.note)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -150,7 +150,7 @@ def _joined_json(verdicts: list[Verdict]) -> dict[str, Any]:
 
 def _wrong_missing(network: Network, data: Data, answer: Answer) -> str:
     """Count the missing cells of each column that has a value in some row, or that the answer names."""
-    counts, claimed = _totals(data, partial(_missing_cells, network)), dict(answer.items())
+    counts, claimed = data.totals(partial(_missing_cells, network)), dict(answer.items())
     faults = [wrong_count(part, counts[label]) for label, part in claimed.items()]
     faults += [
         f"`{answer.place}` leaves out `{label}`, which is missing in {count:,} of the rows"
@@ -161,15 +161,8 @@ def _wrong_missing(network: Network, data: Data, answer: Answer) -> str:
 
 
 def _wrong_censored(network: Network, data: Data, answer: Answer) -> str:
-    counts = _totals(data, partial(_censored_cells, network)) if len(answer) else Counter()
+    counts = data.totals(partial(_censored_cells, network)) if len(answer) else Counter()
     return next(filter(None, (wrong_count(part, counts[name]) for name, part in answer.items())), "")
-
-
-def _totals(data: Data, count_in: Callable[[Rows], dict[str, int]]) -> Counter[str]:
-    counts: Counter[str] = Counter()
-    for part in [count_in(data.source)] if isinstance(data.source, Rows) else data.source.map(count_in):
-        counts.update(part)
-    return counts
 
 
 def _censored_cells(network: Network, rows: Rows) -> dict[str, int]:

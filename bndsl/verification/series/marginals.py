@@ -49,7 +49,7 @@ def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, 
 
     def read(part: Answer, *own: int) -> Floats:
         numbers = part.stated((rows.count, *own)).reshape(rows.count, -1).T
-        if (censored := _may_be_censored(network, rows, target.name)).any():
+        if censored.any():
             part.unchecked("NumPyro does not compute its distribution in the rows where it is censored")
             numbers = np.where(censored, np.nan, numbers)
         if target.name in network.non_gaussian and not target.range:  # a moment may not exist
@@ -61,6 +61,7 @@ def read_marginals(network: Network, targets: Sequence[Target], answer: Answer, 
     blocks = []
     for target in targets:
         variable, own = network.variables[target.name], answer[target.label]
+        censored = _may_be_censored(network, rows, target.name)
         if variable.states:
             blocks += [read(own["probs"][state]) for state in variable.states]
         elif target.range:
