@@ -8,7 +8,7 @@ directions.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -140,12 +140,8 @@ def _null_space(
     if count * len(network.nodes) > _MAX_WORK:
         return None
     simulated, _, each = simulated_sets(network, parameters, rows, sets, 1 if network.dynamic else _ROWS_IN_A_SET, rng)
-    gradients, information, bounds = [], np.zeros(count), simulated.sequence_bounds
-    approximate = False
-    for number in range(sets):
-        report_progress("finding what the data identifies", number / sets)
-        own = bounds[number * each : (number + 1) * each + 1]
-        part = simulated.take(slice(own[0], own[-1]), own - own[0] if network.dynamic else None)
+    gradients, information, approximate = [], np.zeros(count), False
+    for part in each_set(network, simulated, sets, each):
         e_step = LocalRows(part).expectation(network)
         statistics = e_step(parameters)
         problem, approximate = maximiser.problem(statistics), approximate or bool(statistics.approximate)
@@ -215,6 +211,14 @@ def simulated_sets(
     weights: Floats = np.repeat(rng.exponential(size=len(chosen)), lengths[chosen])
     pattern = replace(pattern, weights=weights, bounds=pattern.sequence_bounds)
     return replace(pattern, columns=columns), replace(pattern, columns=sampled.columns), each
+
+
+def each_set(network: Network, simulated: Rows, sets: int, each: int) -> Iterator[Rows]:
+    """Yield the rows of each of the `simulated_sets` in turn, and report the progress."""
+    for number in range(sets):
+        report_progress("finding what the data identifies", number / sets)
+        bounds = simulated.sequence_bounds[number * each : (number + 1) * each + 1]
+        yield simulated.take(slice(bounds[0], bounds[-1]), bounds - bounds[0] if network.dynamic else None)
 
 
 def _rotated(rows: Rows, starts: Ints, lengths: Ints, rng: np.random.Generator) -> Rows:

@@ -16,7 +16,7 @@ from bndsl_compiler.exact.learning.m_step.design import by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.tables import free_states, from_table_rows, table_rows
 from bndsl_compiler.exact.learning.m_step.variances import free_pattern, in_whole_blocks, is_diagonal
 from bndsl_compiler.ir.expressions import OPERATORS, with_derived
-from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters, Structure
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters, Structure, entry_label
 
 _COMPLEX_STEP = 1e-100
 
@@ -46,6 +46,10 @@ class Chart:
     def entries(self, flags: Flags) -> Flags:
         """Flag the parameter's entries whose own coordinates are flagged."""
         return np.append(flags, False)[self._ids].reshape(self.parameter.shape)
+
+    def labels(self, flags: Flags) -> list[str]:
+        """Name the `entries` of the flagged coordinates."""
+        return [entry_label(self.parameter, tuple(index)) for index in np.argwhere(self.entries(flags))]
 
     def coordinates(self, flags: Flags) -> Flags:
         """Flag the coordinates of the flagged entries."""

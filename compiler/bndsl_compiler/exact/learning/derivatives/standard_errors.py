@@ -26,7 +26,7 @@ from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import connected_components
 from bndsl_compiler.ir.network import Network, case_parameters, parameter_uses
-from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters, entry_label
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.censoring import censoring_of
@@ -218,11 +218,7 @@ def _running_off(surface: Surface, coordinates: Coordinates, units: Floats, inve
 
 
 def _labels(coordinates: Coordinates, flags: Flags) -> list[str]:
-    return [
-        entry_label(chart.parameter, tuple(index))
-        for name, chart in coordinates.charts.items()
-        for index in np.argwhere(chart.entries(flags[coordinates.spans[name]]))
-    ]
+    return [label for name, span in coordinates.spans.items() for label in coordinates.charts[name].labels(flags[span])]
 
 
 def _delta_method(

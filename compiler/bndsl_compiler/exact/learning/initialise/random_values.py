@@ -8,12 +8,12 @@ from typing import assert_never
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.derivatives.surface import is_valid
 from bndsl_compiler.exact.learning.m_step.design import Design, by_cell, learned_entries
 from bndsl_compiler.exact.learning.m_step.patterned import best_patterned
 from bndsl_compiler.exact.learning.m_step.scales import in_order
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, from_covariances
+from bndsl_compiler.exact.learning.nonlinear.structure import is_valid
 from bndsl_compiler.exact.learning.statistics.layout import layouts
 from bndsl_compiler.ir.distributions import FAMILIES, TABLE, Link, Support
 from bndsl_compiler.ir.expressions import with_derived, with_sources

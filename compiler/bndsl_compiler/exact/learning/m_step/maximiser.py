@@ -187,12 +187,15 @@ class Maximiser:
             for part in problem.parts.values()
             if len(part.design.learned_columns if isinstance(part, Regression) else part.design.learned_weights)
         ]
+        residuals: Mapping[str, list[Residuals]] = {}
+        if any(self.learned[name].kind.is_variance for name in self.unknowns.scaled):
+            started = {name: self.unknowns.started(name, parameters[name]) for name in self.unknowns.ids}
+            residuals = self.residuals(problem, {**parameters, **started})
         for name in self.unknowns.scaled:
             if (parameter := self.learned[name]).kind is Kind.PROBABILITY:
                 a, b = total_counts(parameter, problem.counts.get(name)).T
             elif parameter.kind.is_variance:
-                started = {own: self.unknowns.started(own, parameters[own]) for own in self.unknowns.ids}
-                a, b = penalised(parameter, summed(parameter, self.residuals(problem, {**parameters, **started})[name]))
+                a, b = penalised(parameter, summed(parameter, residuals[name]))
             else:
                 continue
             if len((terms := ConjugateTerms(parameter, self.unknowns.ids[name], a, b)).ids):

@@ -23,7 +23,6 @@ from bndsl_compiler.exact.learning.source import (
 from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
 
@@ -70,10 +69,7 @@ def _scores(surface: Surface, coordinates: Coordinates, units: Floats) -> Floats
         network, values, source.sample(network), sets, least, np.random.default_rng(0)
     )
     scores = []
-    for number in range(sets):
-        report_progress("finding what the data identifies", number / sets)
-        bounds = simulated.sequence_bounds[number * each : (number + 1) * each + 1]
-        part = simulated.take(slice(bounds[0], bounds[-1]), bounds - bounds[0] if network.dynamic else None)
+    for part in identification.each_set(network, simulated, sets, each):
         own = Surface(network, values, LocalRows(part), surface.vanishing)
         scores.append(own.evaluated(coordinates, coordinates.origin, _DIFFERENCE * units).gradient * units)
     return np.array(scores)

@@ -34,7 +34,7 @@ from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import WHOLE, Note
-from bndsl_compiler.ir.parameters import Flags, Kind, Parameters, entry_label
+from bndsl_compiler.ir.parameters import Flags, Kind, Parameters
 from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error, listing
@@ -297,9 +297,7 @@ class _Search:
         for name, chart in coordinates.charts.items():
             parameter, span = chart.parameter, coordinates.spans[name]
             bound, uninformed = (
-                listing([entry_label(parameter, tuple(index)) for index in np.argwhere(chart.entries(flags[span]))])
-                if flags[span].any()
-                else ""
+                listing(chart.labels(flags[span])) if flags[span].any() else ""
                 for flags in (boundary & ~limits, (units == 0) & ~boundary)
             )
             if bound and (parameter.ordered or not parameter.kind.is_probability):

@@ -20,6 +20,7 @@ from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.regression import Regression
 from bndsl_compiler.exact.learning.m_step.tables import free_states, pseudo_counts, table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, is_diagonal, pseudo_rows, summed
+from bndsl_compiler.exact.learning.nonlinear.structure import expression_sources
 from bndsl_compiler.exact.learning.posterior.conjugate_families import (
     Dirichlets,
     Gammas,
@@ -30,8 +31,7 @@ from bndsl_compiler.exact.learning.posterior.conjugate_families import (
 from bndsl_compiler.exact.learning.source import RowSource, source_of
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.expressions import with_sources
-from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.priors import is_full_covariance, weak_priors
 from bndsl_compiler.ir.results import Fit
@@ -119,7 +119,7 @@ def conjugate_posterior(network: Network, rows: Rows | RowSource, fit: Fit) -> C
 
 def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugatePosterior:
     learned = {name: parameter for name, parameter in network.parameters.items() if parameter.any_free}
-    if any(parameter.ordered for parameter in learned.values()) or learned.keys() & _read_indirectly(network):
+    if any(parameter.ordered for parameter in learned.values()) or expression_sources(network):
         raise _NotConjugate
     maximiser, values = Maximiser(network, fit.parameters), fit.parameters
     if maximiser.needs_newton or maximiser.bounds:
@@ -148,14 +148,6 @@ def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugateP
             counts = np.where(informed[:, None], counts + total.counts[:, None] - used, np.nan)
             variances[name] = _inverse_wisharts(parameter, values[name], counts, squares + total.squares)
     return ConjugatePosterior(tables, rates, variances, unknowns, centre, systems, pairings)
-
-
-def _read_indirectly(network: Network) -> set[str]:
-    """Return the parameters that some case reads through a factor or a formula."""
-    cases = [case for own in network.nodes.values() for case in own]
-    in_factors = [n for case in cases for factor in case.distribution.factors for n in expression_parameters(factor)]
-    derived = [n for case in cases for n in case_parameters(case) if network.parameters[n].formula is not None]
-    return with_sources(network.parameters, in_factors + derived)
 
 
 def _regressions(network: Network, statistics: Statistics, values: Parameters, unknowns: Unknowns) -> list[Regression]:
