@@ -15,7 +15,7 @@ from bndsl_compiler.exact.analysis.expectations import expectation
 from bndsl_compiler.exact.analysis.gradient import answer_gradient
 from bndsl_compiler.exact.analysis.literals import with_numbers_as_parameters
 from bndsl_compiler.exact.static.query import marginals
-from bndsl_compiler.exact.static.scores import SMALL_RATE, own_entries
+from bndsl_compiler.exact.static.scores import SMALL_RATE, own_entries, unknown_scores
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
@@ -62,7 +62,7 @@ def derivatives(
     for name in logic:
         del used[name]
     answer = _Answer(network, parameters, question, state)
-    gradient = {name: _unknown_scores(parameter) for name, parameter in used.items()}
+    gradient = {name: unknown_scores(parameter, 1)[0] for name, parameter in used.items()}
     if not any(isinstance(item, Within) for item in question.evidence):
         formulas = [*(network.parameters[name].formula for name in read), *factors]
         indirect = {name for formula in formulas for name in expression_parameters(formula)}
@@ -75,13 +75,6 @@ def derivatives(
             derivative = 0.0 if abs(derivative) < _NEGLIGIBLE * (abs(answer.value) or 1) else derivative
             sensitivities.append(Derivative(parameter, index, float(parameters[name][index]), derivative))
     return answer.value, sensitivities
-
-
-def _unknown_scores(parameter: Parameter) -> Floats:
-    """Return NaN in the shape of a parameter's partial derivatives, (cells, entries)."""
-    cells = math.prod(parameter.shape[: len(parameter.indexes)])
-    entries = 2 if parameter.kind is Kind.PROBABILITY else max([1, *map(len, own_entries(parameter))])
-    return np.full((cells, entries), np.nan)
 
 
 @dataclass

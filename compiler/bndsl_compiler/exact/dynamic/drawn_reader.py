@@ -8,7 +8,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from bndsl_compiler.exact.node_scope import NodeScope, States
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.network import Ref
 
@@ -21,7 +20,3 @@ class DrawnReader(Reader):
 
     def cells(self, ref: Ref) -> NDArray[Any]:
         return self.drawn[ref] if ref in self.drawn else super().cells(ref)
-
-
-def states_in(scope: NodeScope, reader: Reader) -> States:
-    return {ref: reader.cells(ref) for ref in scope.discrete}

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl_compiler.exact.dynamic.drawn_reader import DrawnReader, states_in
+from bndsl_compiler.exact.dynamic.drawn_reader import DrawnReader
 from bndsl_compiler.exact.dynamic.timeline import lines_at, value_refs
 from bndsl_compiler.exact.dynamic.two_slice import TwoSlice, missing_column
 from bndsl_compiler.exact.node_scope import (
@@ -168,7 +168,7 @@ class _Paths:
 
     def _draw(self, scope: NodeScope, reader: DrawnReader) -> tuple[NDArray[Any], Callable[[Target], Floats]]:
         """Return a node's draws, and what `_averaged` needs of its distribution in each."""
-        arguments, count = (scope, self.parameters, states_in(scope, reader), reader), reader.count
+        arguments, count = (scope, self.parameters, scope.states_in(reader), reader), reader.count
         if scope.variable.discrete:
             probs = np.broadcast_to(table(*arguments), (count, scope.variable.size)).T
             rising = probs.cumsum(axis=0)

@@ -7,7 +7,6 @@ import math
 import numpy as np
 
 from bndsl_compiler.exact.dynamic.beliefs import Belief, frequencies
-from bndsl_compiler.exact.dynamic.drawn_reader import states_in
 from bndsl_compiler.exact.dynamic.e_step import Collector, ExactExpectation, without_weightless
 from bndsl_compiler.exact.laplace.approximation import Approximation
 from bndsl_compiler.exact.laplace.importance import Accuracy, Sample, Sampler
@@ -60,7 +59,7 @@ class LaplaceExpectation:
             if layout := self._layouts.get(key := (output.name, line.number)):
                 own = sample.take(places)
                 reader = output.reader(line, own.rows, own.draws([*line.parents.values()]))
-                states = dict(states_in(line.scope, reader))
+                states = dict(line.scope.states_in(reader))
                 if line.scope.variable.discrete:
                     states[Ref(output.name)] = reader.cells(Ref(output.name))
                 weights = own.weights.ravel() * frequencies(self._rows, reader.indexes())

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from bndsl_compiler.exact.dynamic.drawn_reader import states_in
 from bndsl_compiler.exact.dynamic.marginals import Answer, row_marginals
 from bndsl_compiler.exact.kernels.kalman import Carried
 from bndsl_compiler.exact.laplace.approximation import Approximation
@@ -106,7 +105,7 @@ def _take_output(output: Output, line: Line, answer: Answer, sample: Sample, acc
     def each(draws: Floats) -> Floats:
         """Return the probabilities, or the mean and the variance, for each draw: (any, rows, draws)."""
         reader = output.reader(line, rows, draws)
-        states, missing = states_in(scope, reader), ~output.observed[reader.at]
+        states, missing = scope.states_in(reader), ~output.observed[reader.at]
         if answer.discrete:
             found = table(scope, parameters, states, reader).T
         else:

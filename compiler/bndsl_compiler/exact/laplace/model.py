@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.exact.dynamic.drawn_reader import DrawnReader, states_in
+from bndsl_compiler.exact.dynamic.drawn_reader import DrawnReader
 from bndsl_compiler.exact.dynamic.gaussian_slice import GaussianSlice
 from bndsl_compiler.exact.dynamic.parts import part_of
 from bndsl_compiler.exact.dynamic.state_space import StateSpacePlan
@@ -113,7 +113,7 @@ class Output:
         for _, reader, (phase,) in slices.split([name], slice(0, count)):
             if not (phase and phase.numbers):
                 continue
-            numbers = case_numbers(phase.family, states_in(phase.family, reader))
+            numbers = case_numbers(phase.family, phase.family.states_in(reader))
             for line, (number, case) in enumerate(zip(phase.numbers, phase.family.cases, strict=True)):
                 rows = reader.indexes()[(numbers == line) & slices.needed[name][reader.at]]
                 keys = (key for key in spans if _argument(case, key, phase.family.variable))
@@ -155,7 +155,7 @@ class Output:
         return logs
 
     def _logs(self, line: Line, parameters: Parameters, reader: Reader, signals: Floats) -> Floats:
-        scope, (case,), states = line.scope, line.scope.cases, states_in(line.scope, reader)
+        scope, (case,), states = line.scope, line.scope.cases, line.scope.states_in(reader)
         y, eta = reader.cells(Ref(self.name)), None
         if line.signals:
             softmax = case.distribution.link is Link.SOFTMAX

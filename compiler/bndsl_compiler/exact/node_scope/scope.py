@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Case, Network, Ref, Term, Variable, case_refs, case_terms
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints
@@ -36,6 +37,10 @@ class NodeScope:
     def grid(self) -> States:
         """Return every combination of the discrete parents' states, as a batch of shape (*shape, rows)."""
         return dict(zip(self.discrete, np.indices((*self.shape, 1), sparse=True), strict=False))
+
+    def states_in(self, reader: Reader) -> States:
+        """Return the discrete parents' own states in each of the reader's rows."""
+        return {ref: reader.cells(ref) for ref in self.discrete}
 
 
 def node_scope_of(network: Network, name: str, cases: Sequence[Case] | None = None) -> NodeScope:

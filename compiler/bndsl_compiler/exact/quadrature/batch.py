@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial, reduce
 
@@ -240,7 +240,7 @@ def _assembled(parts: Sequence[tuple[Ints, RowMarginals]], count: int) -> RowMar
     for index, part in parts:
         logliks[index] = part.logliks
         for label, marginal in part.marginals.items():
-            pieces = list(_arrays(marginal))
+            pieces = batch.arrays_of(marginal)
             if label not in found:
                 found[label] = [np.empty((*piece.shape[:-1], count)) for piece in pieces]
             for whole, piece in zip(found[label], pieces, strict=True):
@@ -252,7 +252,3 @@ def _assembled(parts: Sequence[tuple[Ints, RowMarginals]], count: int) -> RowMar
     return RowMarginals(
         marginals, logliks, method, error=math.hypot(*(part.error or 0.0 for _, part in parts)) if method else None
     )
-
-
-def _arrays(marginal: Floats | Moments) -> Iterator[Floats]:
-    yield from (marginal.mean, marginal.cov) if isinstance(marginal, Moments) else (marginal,)

@@ -12,6 +12,7 @@ from bndsl_compiler.exact.gaussian.systems import group_rows
 from bndsl_compiler.exact.node_scope import case_numbers, censored, node_scope_of
 from bndsl_compiler.exact.static.blocks import column_of
 from bndsl_compiler.exact.static.errors import NotExact
+from bndsl_compiler.exact.static.likelihoods import censoring_may_hold
 from bndsl_compiler.exact.static.observation_pattern import Column
 from bndsl_compiler.exact.static.relevance import rows_observing
 from bndsl_compiler.ir.distributions import LIKELIHOOD
@@ -114,11 +115,9 @@ def censored_rows(network: Network, name: str, rows: Rows) -> tuple[Flags, Flags
 
 def may_be_censored(network: Network, name: str, rows: Rows) -> Flags:
     """Flag the rows whose recorded value is, or for all that they say may be, only a bound."""
-    found = np.zeros(rows.count, dtype=bool)
-    for one in censoring_of(network, name) if name in rows.columns else ():
-        states = rows.columns.get(one.condition.ref.name, MISSING_STATE)
-        found |= np.isin(states, (MISSING_STATE, *one.condition.states)) & ~np.isnan(rows.columns[name][0])
-    return found
+    if name not in rows.columns or not censoring_of(network, name):
+        return np.zeros(rows.count, dtype=bool)
+    return censoring_may_hold(network, name, rows) & ~np.isnan(rows.columns[name][0])
 
 
 def _is_unsure(network: Network, name: str, rows: Rows) -> Flags:

@@ -124,7 +124,7 @@ class Integration(Inference):
         rows, owners = posterior.completed(self.shares(group, beliefs))
         assert rows.weights is not None
         reader, ones = Reader(rows, placed=posterior.rows.lines is not None), np.ones(rows.count)
-        states, missing = {ref: reader.cells(ref) for ref in site.node.discrete}, np.isnan(recorded(site.node, reader))
+        states, missing = site.node.states_in(reader), np.isnan(recorded(site.node, reader))
         each = numeric_mixture(site.node, self._parameters, states, reader, ones, missing, rows.weights > _LIKELY)
         return rows.weights, each, posterior.priors.places[owners]
 

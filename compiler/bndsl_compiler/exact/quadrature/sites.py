@@ -218,7 +218,7 @@ class SiteCase:
 
     def _reading(self, sources: Ints | None) -> tuple[Reader, States]:
         reader = Reader(self.given.rows, sources, placed=self.given.rows.lines is not None)
-        return reader, {ref: reader.cells(ref) for ref in self.node.discrete}
+        return reader, self.node.states_in(reader)
 
     @cached_property
     def _places(self) -> dict[int, slice]:

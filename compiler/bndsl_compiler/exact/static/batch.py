@@ -34,7 +34,7 @@ def row_marginals(
     network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], may_be_sparse: bool = True
 ) -> RowMarginals:
     """Return each target's marginal in each row. A row too extreme to resolve is marked like an impossible one."""
-    numbers = sum(array.size for target in targets for array in _arrays(_allocate(network, target, 1)))
+    numbers = sum(array.size for target in targets for array in arrays_of(_allocate(network, target, 1)))
     require_memory(8 * numbers * rows.count, f"an answer for each of {rows.count:,} rows", hint="Name fewer targets.")
     found = {target.label: _allocate(network, target, rows.count) for target in targets}
     logliks = np.empty(rows.count)
@@ -54,10 +54,10 @@ def row_marginals(
             part = run if group is rows else index[run]
             logliks[part] = chunk.logliks
             for label, marginal in chunk.marginals.items():
-                for whole, piece in zip(_arrays(found[label]), _arrays(marginal), strict=True):
+                for whole, piece in zip(arrays_of(found[label]), arrays_of(marginal), strict=True):
                     whole[..., part] = piece
     if (impossible := logliks == -np.inf).any():
-        for array in (array for marginal in found.values() for array in _arrays(marginal)):
+        for array in (array for marginal in found.values() for array in arrays_of(marginal)):
             array[..., impossible] = np.nan
     return RowMarginals(found, logliks)
 
@@ -104,5 +104,5 @@ def _allocate(network: Network, target: Target, count: int) -> Floats | Moments:
     return Moments(np.empty((size, count)), np.empty((size, size, count)))
 
 
-def _arrays(marginal: Floats | Moments) -> tuple[Floats, ...]:
+def arrays_of(marginal: Floats | Moments) -> tuple[Floats, ...]:
     return (marginal.mean, marginal.cov) if isinstance(marginal, Moments) else (marginal,)

@@ -50,13 +50,14 @@ def missing_parents(plan: Plan, reader: Reader, answering: bool) -> Iterator[tup
         if parent.name in rows.columns:
             below = descendants(network, [name])
             queried = answering and not below.isdisjoint(queried_names(plan.queries, plan.maximised))
-            unknown = np.isnan(reader.cells(parent)) | _perhaps_censored(network, parent.name, rows)
+            unknown = np.isnan(reader.cells(parent)) | censoring_may_hold(network, parent.name, rows)
             wrong = unknown & (queried | rows_observing(below, rows))
         if wrong.any():
             yield name, parent, wrong
 
 
-def _perhaps_censored(network: Network, name: str, rows: Rows) -> Flags:
+def censoring_may_hold(network: Network, name: str, rows: Rows) -> Flags:
+    """Flag the rows that do not rule out that the variable is censored, whether or not they record its value."""
     flags = np.zeros(rows.count, dtype=bool)
     for clause in censoring_of(network, name):
         states = rows.columns.get(clause.condition.ref.name, MISSING_STATE)

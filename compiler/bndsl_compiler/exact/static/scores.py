@@ -143,7 +143,7 @@ def node_scores(
     for place, case in enumerate(family.cases):
         for name in (name for factor in case.distribution.factors for name in expression_parameters(factor)):
             if name in wanted:
-                found.append((name, _unknown(network.parameters[name], weights.shape[-1])))
+                found.append((name, unknown_scores(network.parameters[name], weights.shape[-1])))
         applies = numbers == place
         for name, indexes, scores in uses(case, applies & needed):
             scores = np.where(applies[..., None], scores, 0.0) if len(family.cases) > 1 else scores
@@ -216,7 +216,8 @@ def _noise_scores(parameter: Parameter, products: _Products, precision: Floats) 
     return scores.sum(axis=-1, keepdims=True) if single else scores
 
 
-def _unknown(parameter: Parameter, rows: int) -> Floats:
+def unknown_scores(parameter: Parameter, rows: int) -> Floats:
+    """Return NaN in the shape of a parameter's scores."""
     entries = 2 if parameter.kind is Kind.PROBABILITY else len(own_entries(parameter)[0]) if parameter.own_axes else 1
     return np.full((rows, math.prod(parameter.shape[: len(parameter.indexes)]), entries), np.nan)
 
