@@ -5,7 +5,7 @@ last axis is the rows. `NodeScope.grid()` gives every combination; a column give
 A result's batch axes have length 1 wherever it does not vary.
 """
 
-from bndsl_compiler.exact.node_scope.arguments import argument_multiplier, argument_value, case_eta
+from bndsl_compiler.exact.node_scope.arguments import argument_multiplier, argument_value, case_eta, case_family
 from bndsl_compiler.exact.node_scope.discrete import case_log_table, log_table, no_policy, table
 from bndsl_compiler.exact.node_scope.linear import (
     linear_gaussian,
@@ -39,6 +39,7 @@ __all__ = [
     "argument_multiplier",
     "argument_value",
     "case_eta",
+    "case_family",
     "case_log_likelihood",
     "case_log_table",
     "case_numbers",

@@ -247,7 +247,7 @@ class SiteCase:
 
     @property
     def _family(self) -> str:
-        return self.case.distribution.family if self.case.distribution.role is LIKELIHOOD else "Normal"
+        return node_scope.case_family(self.case)
 
 
 Site = RangeSite | NodeSite
