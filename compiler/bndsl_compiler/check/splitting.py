@@ -9,18 +9,8 @@ from itertools import product
 from typing import TypeVar
 
 from bndsl_compiler.check.lines import Line
-from bndsl_compiler.ir.network import (
-    Along,
-    Argument,
-    Case,
-    Condition,
-    Distribution,
-    Entry,
-    Expression,
-    Operation,
-    Ref,
-    Term,
-)
+from bndsl_compiler.ir.expressions import entries, rewritten
+from bndsl_compiler.ir.network import Along, Argument, Case, Condition, Distribution, Entry, Expression, Ref, Term
 from bndsl_grammar.diagnostics import error
 
 _MOST_CASES = 1000
@@ -49,22 +39,16 @@ def split_by_indexes(
 
 
 def _places(factor: Expression) -> Iterator[int]:
-    if isinstance(factor, Entry):
-        yield from (index.axis for index in factor.index if isinstance(index, Along))
-    elif isinstance(factor, Operation):
-        for operand in factor.operands:
-            yield from _places(operand)
+    return (index.axis for entry in entries(factor) for index in entry.index if isinstance(index, Along))
 
 
 def _at_states(distribution: Distribution, states: Mapping[int, int]) -> Distribution:
     """Replace each index that runs along a variable with that variable's state."""
 
-    def fixed(factor: Expression) -> Expression:
-        if isinstance(factor, Entry):
-            return replace(factor, index=tuple(states[i.axis] if isinstance(i, Along) else i for i in factor.index))
-        return replace(factor, operands=tuple(map(fixed, factor.operands))) if isinstance(factor, Operation) else factor
+    def fixed(entry: Entry) -> Entry:
+        return replace(entry, index=tuple(states[i.axis] if isinstance(i, Along) else i for i in entry.index))
 
     def changed(part: _Part) -> _Part:
-        return part if part.factor is None else replace(part, factor=fixed(part.factor))
+        return part if part.factor is None else replace(part, factor=rewritten(part.factor, fixed))
 
     return distribution.map_terms(changed).map_arguments(changed)
