@@ -47,7 +47,7 @@ _OTHERWISE = "Give the first steps a distribution of their own, or condition on 
 
 def with_stationary(network: Network, values: Parameters, starts: Starts) -> tuple[Network, Parameters]:
     """Give the variables in `starts` their stationary distribution at those steps, in place of any case there."""
-    if not starts or any(variable.states == () for variable in network.variables.values()):
+    if not starts:
         return network, values
     nodes = dict(network.nodes)
     for name, (steps, span) in starts.items():
