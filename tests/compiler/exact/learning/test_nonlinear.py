@@ -313,3 +313,9 @@ def test_the_sign_of_a_factor_changes_with_that_of_its_offsets():
         fit = learned("hidden u; u ~ N(0, 1); z ~ N(m + c·u, v); y ~ N(b·(u - d), v)", columns, seed=seed)
         assert fit.parameters["c"] > 0 > fit.parameters["b"]
         assert -fit.parameters["b"] * fit.parameters["d"] == pytest.approx(columns["y"].mean())
+
+
+def test_a_collapsed_shape_gets_the_hint_of_its_own_family():
+    x = np.arange(1.0, 30)
+    with pytest.raises(bndsl.Error, match=r"its `Gamma` shrinks(?s:.*)`clamp k`"):
+        learned("input x; y ~ Gamma(shape = k, mean = exp(a)·x/(exp(h) + x))", {"x": x, "y": 2 * x / (3 + x)})

@@ -261,7 +261,7 @@ class _Search:
         maximiser, plain = objective.maximiser, objective.maximiser.network
         maximum = maximiser.step(point.problem, point.parameters, expected=True)
         for name, cells in maximum.collapsed.items():
-            raise diagnostics.collapse(plain.parameters[name], int(cells.argmax()))
+            raise diagnostics.collapse(plain.parameters[name], int(cells.argmax()), plain)
         if maximiser.needs_newton:  # only a fresh start shows whether Newton's method diverges
             maximum.diverging = maximiser.step(point.problem, blank(plain, point.parameters), expected=True).diverging
         for flagged in (maximum.uninformed, maximum.undetermined, maximum.diverging):
