@@ -323,3 +323,12 @@ def test_argument_that_is_often_out_of_range_is_an_error():
 def test_ranges_that_cannot_hold_together_are_an_error():
     with pytest.raises(bndsl.Error, match="impossible"):
         bndsl.loads("X ~ N(0, 1)\nY := 2·X").query("X", {"X": "> 1", "Y": "< 1"})
+
+
+def test_a_plain_bernoulli_case_beside_a_linked_one():
+    text = "G ~ Bernoulli(0.5)\nX ~ N(0, 1)\nY | G = 0 ~ Bernoulli(logistic(1 + X))\nY | G = 1 ~ Bernoulli(0.3)"
+    found = bndsl.loads(BINARY + text).query("X", {"Y": "yes"})
+    total, first = (
+        integrate.quad(lambda x, k=k: x**k * stats.norm.pdf(x) * (expit(1 + x) + 0.3) / 2, -10, 10)[0] for k in (0, 1)
+    )
+    assert_allclose([found.log_evidence, found["X"].mean], [np.log(total), first / total], atol=1e-6)
