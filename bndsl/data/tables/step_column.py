@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from bndsl.data.tables.conversion import Converter, EncodedBlock
-from bndsl_compiler.ir.network import Expression, Network, Operation, StepNumber
+from bndsl_compiler.ir.network import Expression, Network, reads_step_number
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Diagnostic
@@ -21,7 +21,7 @@ _HINT = (
 def check_step_column(rows: Rows, source_rows: Ints | None, blocks: list[EncodedBlock], converter: Converter) -> None:
     """Compare `t` with the steps of the arranged `rows`. `source_rows` gives each row's index in the blocks."""
     network = converter.schema.network
-    if not any(map(_has_step_number, _factors(network))) and not any(v.period for v in network.variables.values()):
+    if not any(map(reads_step_number, _factors(network))) and not any(v.period for v in network.variables.values()):
         return
     bounds = rows.sequence_bounds
     steps = np.arange(rows.count) - np.repeat(bounds[:-1], np.diff(bounds)) + 1
@@ -45,9 +45,3 @@ def _factors(network: Network) -> Iterator[Expression | None]:
     for case in (case for cases in network.nodes.values() for case in cases):
         yield from case.distribution.factors
     yield from (term.factor for utility in network.utilities for term in utility.terms)
-
-
-def _has_step_number(expression: Expression | None) -> bool:
-    if isinstance(expression, Operation):
-        return any(map(_has_step_number, expression.operands))
-    return isinstance(expression, StepNumber)

@@ -360,6 +360,12 @@ def expression_parameters(expression: Expression | None) -> Iterator[str]:
             yield from expression_parameters(operand)
 
 
+def reads_step_number(expression: Expression | None) -> bool:
+    if isinstance(expression, Operation):
+        return any(map(reads_step_number, expression.operands))
+    return isinstance(expression, StepNumber)
+
+
 def term_refs(term: Term) -> Iterator[Ref]:
     yield from term.indexes
     if term.parent:

@@ -28,10 +28,10 @@ from bndsl_compiler.ir.network import (
     Network,
     Operation,
     Ref,
-    StepNumber,
     Term,
     case_refs,
     input_refs,
+    reads_step_number,
 )
 from bndsl_compiler.ir.parameters import Axis, Kind, Parameter, Parameters
 from bndsl_grammar.diagnostics import Error, error
@@ -120,15 +120,9 @@ def _problem(network: Network, name: str, discrete: bool) -> str:
         return f"`{name}` has first steps that are not stationary"
     if any(ref.step for ref in _reads(network, name)):
         return f"`{name}[t]` reads a fixed step"
-    if any(_reads_time(factor) for case in lines for factor in case.distribution.factors):
+    if any(reads_step_number(factor) for case in lines for factor in case.distribution.factors):
         return f"`{name}[t]` varies with `t`"
     return ""
-
-
-def _reads_time(expression: Expression) -> bool:
-    if isinstance(expression, Operation):
-        return any(map(_reads_time, expression.operands))
-    return isinstance(expression, StepNumber)
 
 
 def _apply(operator: str, *operands: Expression) -> Expression:
