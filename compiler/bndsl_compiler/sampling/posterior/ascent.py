@@ -90,6 +90,7 @@ def from_level_pairs(density: Density) -> Ascent:
     for name in density.level:
         unordered = replace(density.network, parameters={**declared, name: replace(declared[name], ordered=False)})
         apart, value = Density(unordered, density.origin, density.likelihood, {}), density.origin[name]
+        objective = apart.at(np.zeros((1, apart.size)), posterior=False).values[0]
         level = level_pairs(declared[name], value)
         runs, places = np.cumsum(~level).reshape(value.shape), np.arange(value.size).reshape(value.shape)
         for place in np.flatnonzero(level):
@@ -98,7 +99,6 @@ def from_level_pairs(density: Density) -> Ascent:
             moved = value + steps * (steps * sides > 0)
             moved = moved[(np.diff(moved) >= np.minimum(np.diff(value), 0)).reshape(len(moved), -1).all(axis=1)]
             held = {other: np.broadcast_to(own, (len(moved), *own.shape)) for other, own in density.origin.items()}
-            objective = apart.at(np.zeros((1, apart.size)), posterior=False).values[0]
             best = max(best, _best(apart, objective, apart.points(held | {name: moved})), key=lambda one: one.gain)
     return best
 

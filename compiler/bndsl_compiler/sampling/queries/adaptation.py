@@ -94,8 +94,8 @@ def _clusters(noise: Floats, weights: Floats, count: int, rng: np.random.Generat
 
 
 def _efficiency(weights: ImportanceWeights) -> float:
-    logs = np.where(weights.ranks == weights.ranks.min(), weights.logs, -np.inf)
-    return effective_share(np.exp(logs - logs.max())) if weights.ranks.min() < IMPOSSIBLE_RANK else 0.0
+    rank, logs = weights.at_lowest_rank()
+    return effective_share(np.exp(logs - logs.max())) if rank < IMPOSSIBLE_RANK else 0.0
 
 
 def _relaxed(weights: ImportanceWeights) -> ImportanceWeights:

@@ -43,6 +43,11 @@ class ImportanceWeights(NamedTuple):
     controls: Floats  # the informed proposal's density over the whole proposal's, whose mean is known to be 1
     shortfalls: Floats  # how far the draw is from the ranges that the evidence sets; any is one contradiction
 
+    def at_lowest_rank(self) -> tuple[int, Floats]:
+        """Return the lowest rank, and the log weights, with -inf for the draws of any higher one."""
+        rank = int(self.ranks.min())
+        return rank, np.where(self.ranks == rank, self.logs, -np.inf)
+
     @classmethod
     def joined(cls, parts: Iterable[ImportanceWeights]) -> ImportanceWeights:
         return cls(*map(np.concatenate, zip(*parts, strict=True)))

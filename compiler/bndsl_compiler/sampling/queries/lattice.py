@@ -52,8 +52,7 @@ def lattice_runs(sampler: ImportanceSampler, rng: np.random.Generator, count: in
 
 def relative_weights(weights: ImportanceWeights) -> tuple[int, float, Floats]:
     """Return the lowest rank, its largest log weight, and the weights over that, of shape (replicates, points)."""
-    rank = int(weights.ranks.min())
-    logs = np.where(weights.ranks == rank, weights.logs, -np.inf)
+    rank, logs = weights.at_lowest_rank()
     return rank, float(logs.max()), np.exp(logs - logs.max()).reshape(-1, POINTS)
 
 

@@ -86,11 +86,10 @@ def _extended(visited: Ints, weights: ImportanceWeights, rng: np.random.Generato
 
 def _kept(sampler: ImportanceSampler, proposals: Draws, weights: ImportanceWeights, visited: Ints) -> Run:
     """Leave out the chains that began above the lowest rank, since they had not reached the posterior's support."""
-    best = weights.ranks.min()
+    best, logs = weights.at_lowest_rank()
     in_support = weights.ranks[visited[0]] == best
     if best >= IMPOSSIBLE_RANK or in_support.sum() < _FEWEST_CHAINS:
         raise Unchecked("the sampler found too few draws that fit the evidence")
-    logs = np.where(weights.ranks == best, weights.logs, -np.inf)
     if not logs.max() > _UNRESOLVED and any(map(sampler.problem.is_discrete, sampler.problem.free)):
         raise Unchecked("the sampler loses its precision on evidence so far from the model's means")
     relative = np.exp(logs - logs.max())

@@ -14,6 +14,7 @@ from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_refs
 from bndsl_compiler.ir.parameters import Flags, Parameters
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.censoring import censoring_of
 from bndsl_compiler.ir.transforms.unroll import cases_at
 from bndsl_compiler.sampling.executables import padded_size
 from bndsl_compiler.sampling.penalties import penalised_nodes
@@ -63,7 +64,7 @@ def up_to_last_evidence(network: Network, rows: Rows) -> Rows:
 
 def require_known_parents(network: Network, observed: Collection[str]) -> None:
     """Decline a network in which a censored value is a parent, since its recorded bound would be read as the value."""
-    censored = {name for name, cases in network.nodes.items() if any(case.distribution.censoring for case in cases)}
+    censored = {name for name in network.nodes if censoring_of(network, name)}
     for child in sorted(ancestors(network, observed)) if censored else ():
         if parents := sorted(censored.intersection(network.parents[child])):
             raise Unchecked(f"NumPyro cannot integrate the censored values of `{parents[0]}` out of `{child}`")

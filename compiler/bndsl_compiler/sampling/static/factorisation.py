@@ -13,6 +13,7 @@ from bndsl_compiler.ir.graph import ancestors, connected_components
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
+from bndsl_compiler.ir.transforms.censoring import censoring_of
 from bndsl_compiler.sampling.elimination_order import elimination_order
 
 _Item = TypeVar("_Item")
@@ -77,12 +78,15 @@ class Missingness:
 
 
 def factorise(
-    network: Network, cells: Missingness, refine: Callable[[FactorSpec], FactorSpec] = lambda spec: spec
+    network: Network, cells: Missingness, refine: Callable[[FactorSpec], FactorSpec]
 ) -> list[FactorComponent]:
-    """Return the connected components, leaving out barren nodes and decisions that have no policy.
+    """Return the connected components of the factors. `refine` completes each factor that needs quadrature."""
+    factors = [refine(spec) if spec.integrated else spec for spec in factor_specs(network, cells)]
+    return [_component(network, group) for group in linked_groups({factor: factor.scope for factor in factors})]
 
-    `refine` completes each factor that needs quadrature.
-    """
+
+def factor_specs(network: Network, cells: Missingness) -> list[FactorSpec]:
+    """Return the factors, leaving out barren nodes and decisions that have no policy."""
     relevant = ancestors(network, cells.observed) - network.open_decisions
     has_evidence = [name for name in network.nodes if name in relevant]
     missing = relevant & cells.missing
@@ -97,9 +101,9 @@ def factorise(
         if nodes[1:] and any(name in discrete or name in network.non_gaussian for name in nodes):
             # A missing state that nothing reads sums to 1, which spares a table over all the items of a test.
             scope = tuple(name for name in scope if name in read)
-            spec = refine(replace(spec, scope=scope, integrated=tuple(name for name in nodes if name in latent)))
+            spec = replace(spec, scope=scope, integrated=tuple(name for name in nodes if name in latent))
         factors.append(spec)
-    return [_component(network, group) for group in linked_groups({factor: factor.scope for factor in factors})]
+    return factors
 
 
 def observed_mask(network: Network, rows: Rows, name: str) -> Flags:
@@ -113,7 +117,7 @@ def observed_mask(network: Network, rows: Rows, name: str) -> Flags:
 def censored_rows(network: Network, rows: Rows, name: str) -> Flags:
     """Flag the rows in which the node's recorded value may be only a bound."""
     flags = np.zeros(rows.count, dtype=bool)
-    for condition in (one.condition for case in network.nodes[name] for one in case.distribution.censoring):
+    for condition in (one.condition for one in censoring_of(network, name)):
         flags |= np.isin(rows.columns.get(condition.ref.name, MISSING_STATE), (MISSING_STATE, *condition.states))
     return flags
 

@@ -16,6 +16,7 @@ from jax import Array
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, Link, Support
 from bndsl_compiler.ir.network import Case, Network, Variable
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.censoring import censoring_of
 from bndsl_compiler.sampling.densities import alternatives, censored_side, log_density, log_state_probability
 from bndsl_compiler.sampling.executables import padded_size
 from bndsl_compiler.sampling.static.factorisation import FactorSpec, observed_mask
@@ -44,7 +45,7 @@ def with_dimensions(network: Network, spec: FactorSpec, parts: Iterable[Rows]) -
     largest = {name: 0.0 for name in spec.integrated if network.variables[name].is_count}
     continuous, size = [name for name in spec.integrated if name not in largest], 0
     for rows in parts:
-        masks = (~observed_mask(network, rows, name) | _is_censored(network, name) for name in continuous)
+        masks = (~observed_mask(network, rows, name) | bool(censoring_of(network, name)) for name in continuous)
         size = max(size, int(np.max(sum(flags.sum(axis=0) for flags in masks))))
         for name in largest:
             largest[name] = np.fmax.reduce(rows.columns.get(name, _UNSEEN_COUNT), axis=None, initial=largest[name])
@@ -82,10 +83,6 @@ def log_marginal(
     return jax.nn.logsumexp(jnp.where(left_out, IMPOSSIBLE, jax.vmap(given)(combinations)))
 
 
-def _is_censored(network: Network, name: str) -> bool:
-    return any(case.distribution.censoring for case in network.nodes[name])
-
-
 def _is_linear(network: Network, names: Iterable[str]) -> bool:
     return all(case.distribution.role is LINEAR_GAUSSIAN for name in names for case in network.nodes[name])
 
@@ -108,7 +105,7 @@ def _integrand(
     are not used are standard normal.
     """
     seen = [is_observed.get(name, np.zeros(local.variables[name].size, bool)) for name in spec.continuous]
-    seen = [own & (not _is_censored(local, name)) for name, own in zip(spec.continuous, seen, strict=True)]
+    seen = [own & (not censoring_of(local, name)) for name, own in zip(spec.continuous, seen, strict=True)]
     missing = ~jnp.hstack([np.zeros(0, bool), *seen])
     placing = missing[:, None] & (jnp.cumsum(missing)[:, None] - 1 == np.arange(spec.size))
     all_linear = _is_linear(local, spec.continuous)
@@ -137,7 +134,7 @@ def _integrand(
                 else:
                     (own,) = noise[name]
                     drawn, log_jacobian = _on_support(variable, distribution, own, value[0], side)
-                    unused = -(own**2) / 2 - _LOG_SQRT_2PI if _is_censored(local, name) else 0
+                    unused = -(own**2) / 2 - _LOG_SQRT_2PI if censoring_of(local, name) else 0
                     log_weight = jnp.where(is_exact, unused, log_jacobian)
                 value = jnp.where(is_exact, value, drawn)
                 rest.append(log_density(distribution, value[0], recorded=False) + log_weight)

@@ -22,6 +22,7 @@ from bndsl_compiler.sampling.static.factorisation import (
     FactorComponent,
     Missingness,
     censored_rows,
+    factor_specs,
     factorise,
     observed_mask,
 )
@@ -53,7 +54,7 @@ def static_summands(network: Network, parameters: Parameters, rows: Rows | Split
         return iter([_weighted_rows(rows)]) if isinstance(rows, Rows) else rows.map(_weighted_rows)
 
     split, cells = not isinstance(rows, Rows), Missingness.of(network, parts())
-    integrated = [name for one in factorise(network, cells) for factor in one.factors for name in factor.integrated]
+    integrated = [name for factor in factor_specs(network, cells) for name in factor.integrated]
     if not integrated:
         return _summands(network, parameters, parts, cells, split)
 

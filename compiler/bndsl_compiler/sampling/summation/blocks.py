@@ -31,10 +31,10 @@ def integrated_blocks(
     network: Network, parameters: Parameters, nodes: Sequence[str], wanted: Collection[str]
 ) -> Iterator[Block]:
     """Yield the blocks among these nodes, each with the means of its variables that are `wanted`."""
-    variables = network.variables
-    numeric = {name: [p for p in network.parents[name] if p in nodes and not variables[p].discrete] for name in nodes}
+    variables, kept = network.variables, set(nodes)
+    numeric = {name: [p for p in network.parents[name] if p in kept and not variables[p].discrete] for name in nodes}
     readers = [name for name in nodes if numeric[name] and (variables[name].discrete or name in network.non_gaussian)]
-    members = {*readers, *reachable(readers, numeric)}
+    members = reachable(readers, numeric)
     links = [(parent, name) for name in members for parent in numeric[name]]
     for group in connected_components([name for name in nodes if name in members], links):
         parents = [name for name in union(network.parents[own] for own in group) if name not in group]
