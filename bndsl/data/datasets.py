@@ -93,11 +93,11 @@ class DataSource:
     def small_table(self, model: ModelState, **reading: Any) -> ParsedTable | None:
         """Read the whole table, or return None if it should be streamed.
 
-        A series is never streamed, since its rows may need sorting.
+        A series is never streamed, since its rows may need sorting, and nor is a table whose rows share levels.
         """
         from bndsl.data.tables.raw_table import LargeTable
 
-        if model.network.dynamic or not isinstance(self.source, str | os.PathLike):
+        if model.network.dynamic or model.network.groups or not isinstance(self.source, str | os.PathLike):
             return self.table(model, **reading)
         with suppress(LargeTable), limit_memory(min(SMALL_TABLE, memory_limit())):
             return self.table(model, **reading)
@@ -109,8 +109,12 @@ class DataSource:
         return read_batches(self.source, model.network, self.options, inherited=self.inherited, **reading)
 
     def partitions(self, model: ModelState, **reading: Any) -> Partitions | None:
-        """Return the partitions of a Dask frame for a static model, and otherwise None."""
-        if model.network.dynamic or not (hasattr(type(self.source), "to_delayed") and self.source.ndim == 2):
+        """Return the partitions of a Dask frame for a model of independent rows, and otherwise None."""
+        if (
+            model.network.dynamic
+            or model.network.groups
+            or not (hasattr(type(self.source), "to_delayed") and self.source.ndim == 2)
+        ):
             return None
         from bndsl.data.streaming.frames import Partitions, default_cluster
         from bndsl.data.tables.schema import TableSchema
@@ -152,7 +156,9 @@ class Data:
     options: TableOptions | None = None  # how the table was read
 
     def on(self, cluster: Cluster | None, network: Network) -> Data:
-        return replace(self, source=cluster.share(self.source, network.dynamic)) if cluster else self
+        if not cluster or network.groups:
+            return self
+        return replace(self, source=cluster.share(self.source, network.dynamic))
 
     @property
     def count(self) -> int:

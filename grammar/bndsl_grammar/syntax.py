@@ -292,7 +292,7 @@ class Broken(Node):
 
 Statement = Declaration | Distribution | Assignment | Logical | Prior | Decision | Utility | Command | Broken
 
-SETTINGS = ("clamp", "diag", "spherical", "tied", "ordered", "regularize", "horizon", "learned", "note")
+SETTINGS = ("clamp", "diag", "spherical", "tied", "ordered", "regularize", "horizon", "learned", "note", "group")
 DATA_CLAUSES = ("by", "missing", "weight", "time", "format", "every", "sheet", "decimal", "encoding")
 STEPS = (
     *("data", "random", "simulate", "learn", "score", "query", "joint", "map"),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bndsl_compiler.ir.groups import merged_levels
 from bndsl_compiler.ir.rows import Rows, missing_value
 
 
@@ -45,5 +46,7 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
         pieces += [(name, before + offset - first) for name, offset in own if first <= offset < last]
         lines.append(part.lines + (before - first))
         before += last - first
-    joined = np.concatenate(lines)
-    return _JoinedRows(len(joined), columns, weights, origin=parts[0].origin, lines=joined, pieces=tuple(pieces))
+    joined, levels = np.concatenate(lines), {g: merged_levels([p.levels[g] for p in parts]) for g in parts[0].levels}
+    return _JoinedRows(
+        len(joined), columns, weights, origin=parts[0].origin, lines=joined, levels=levels, pieces=tuple(pieces)
+    )

@@ -14,16 +14,17 @@ from bndsl.data.tables.conversion import Converter, EncodedBlock
 from bndsl.data.tables.joining import join_rows
 from bndsl.data.tables.raw_table import RawTable, raise_diagnostics
 from bndsl.data.tables.round_trip import with_predicted_mark, with_sampled_sequences
-from bndsl.data.tables.schema import TableSchema, normalise
-from bndsl.data.tables.sequences import Arrangement, arrange
+from bndsl.data.tables.schema import GROUP, TableSchema, normalise
+from bndsl.data.tables.sequences import Arrangement, arrange, read_levels
 from bndsl.data.tables.sources import read_raw_blocks
+from bndsl_compiler.ir.groups import with_levels_completed
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Ints
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.steps import TableOptions
 from bndsl_compiler.ir.transforms.censoring import with_limits
 from bndsl_compiler.ir.transforms.cycles import with_cycles
-from bndsl_grammar.diagnostics import Diagnostic, error
+from bndsl_grammar.diagnostics import Diagnostic, counted, error
 
 _NO_OPTIONS = TableOptions()
 
@@ -101,10 +102,10 @@ def read_batches(
 ) -> Iterator[ParsedTable]:
     """Like `read_table`, in batches of a few million cells. States that come from the data cost one more pass.
 
-    A series comes in one batch, as do a frame and a workbook. With `keep_rows` a batch may have no rows.
+    A series, a grouped table, a frame and a workbook come in one batch. With `keep_rows` a batch may have no rows.
     """
     schema, count = TableSchema(network, options, **settings), 0
-    if network.dynamic:
+    if network.dynamic or network.groups:
         yield _read_whole(source, schema)
         return
     if options.decimal == ",":
@@ -142,6 +143,8 @@ def _assemble(blocks: list[EncodedBlock], converter: Converter) -> ParsedTable:
     else:
         arranged = _keep(Arrangement(rows, None), ~_empty_rows(rows, blocks))
     arranged, new_states = _with_new_states(_weighted(arranged, schema), blocks, schema.network)
+    if schema.network.groups:
+        arranged = _with_levels(arranged, blocks, schema)
     absent = tuple(dict.fromkeys(label for block in blocks for label in block.mapping.absent))
     return ParsedTable(
         rows=with_limits(schema.network, with_cycles(schema.network, arranged.rows)),
@@ -157,6 +160,17 @@ def _assemble(blocks: list[EncodedBlock], converter: Converter) -> ParsedTable:
         new_states=new_states,
         text_columns=TextColumns.of(block.raw for block in blocks),
     )
+
+
+def _with_levels(arranged: Arrangement, blocks: list[EncodedBlock], schema: TableSchema) -> Arrangement:
+    shown = [g for g in schema.network.groups if all(GROUP + g in block.mapping.clauses for block in blocks)]
+    levels = {g: read_levels(blocks, GROUP + g, schema.options.missing, arranged.source_rows) for g in shown}
+    rows = with_levels_completed(schema.network, replace(arranged.rows, levels=levels))
+    for group, (codes, names) in levels.items():
+        if blank := np.count_nonzero(rows.levels[group].codes >= len(names)) if (codes < 0).any() else 0:
+            note = f"`{group}` is missing in {counted(blank, 'row')}, for which a new level is assumed"
+            blocks[0].mapping.notes.append(note)
+    return replace(arranged, rows=rows)
 
 
 def _require_support(network: Network, rows: Rows) -> None:

@@ -21,6 +21,7 @@ from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_grammar.diagnostics import Diagnostic, error, listing
 
 HEADER_ROWS = 200  # the header is among this many first rows
+GROUP = "group "  # a group's column is found like that of a clause, under this and its name
 _WITHOUT_CLAUSE = {
     "by": "it is one sequence",
     "time": "its rows are taken in their order",
@@ -72,7 +73,9 @@ class TableSchema:
         clauses = ["by", "time"] if self.network.dynamic else []
         clauses += [] if self.keep_rows else ["weight"]
         self.clauses = {clause: name for clause in clauses if (name := getattr(self.options, clause))}
-        if unknown := [name for name in self.options.columns if name not in {*self.spellings, *self.network.variables}]:
+        self.clauses |= {GROUP + group: self.options.columns.get(group, group) for group in self.network.groups}
+        known = {*self.spellings, *self.network.variables, *self.network.groups}
+        if unknown := [name for name in self.options.columns if name not in known]:
             raise error(f"`with` names {listing(unknown)}, which the model does not have")
 
     @cached_property
@@ -184,7 +187,9 @@ class _Matcher:
         for variable, label in unmatched:
             self._report_absent(variable, label)
         for clause, name in schema.clauses.items():
-            if clause not in mapping.clauses:
+            if clause not in mapping.clauses and clause.startswith(GROUP):
+                self._report_absent_group(clause.removeprefix(GROUP), name)
+            elif clause not in mapping.clauses:
                 self._report_absent_clause(clause, name, known)
         for label, position in (
             mapping.labels.items() if "columns" in schema.inherited and schema.options.columns else ()
@@ -209,6 +214,16 @@ class _Matcher:
                 self.mapping.vectors[variable.name] = position
                 return []
         return unmatched
+
+    def _report_absent_group(self, group: str, name: str) -> None:
+        near = self._similar_column(name)
+        if self.schema.absent_ok and not near:
+            self.mapping.notes.append(f"the table has no column {quote(name)}, so its rows have no known `{group}`")
+            return
+        hint = f'To name the column, add `with {group} = "{near or "…"}"` to `data`.'
+        self._report(
+            f"the table has no column {quote(name)} for the group `{group}`", f"{self._columns_hint()}\n{hint}"
+        )
 
     def _report_absent_clause(self, clause: str, name: str, known: Collection[int]) -> None:
         """Report a clause's absent column. An inherited clause is dropped if no unused column could be that one."""

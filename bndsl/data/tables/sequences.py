@@ -27,9 +27,11 @@ from bndsl.data.tables.raw_table import quote, raise_diagnostics
 from bndsl.data.tables.states import spelling_key, state_spelling
 from bndsl.data.tables.step_column import check_step_column
 from bndsl.data.tables.times import CellErrorFactory, Times, interval, parse_dates, step_numbers
+from bndsl_compiler.check.states import sorted_states
+from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.parameters import Ints
-from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
+from bndsl_compiler.ir.rows import MISSING_STATE, Levels, Rows, is_missing, missing_value
 from bndsl_grammar.diagnostics import Diagnostic, Error, error
 
 
@@ -113,19 +115,14 @@ def _sequence_numbers(blocks: list[EncodedBlock], empty: Mask, missing: Sequence
     """Number the sequences in order of first appearance. A blank row joins the one around it, or gets -1."""
     codes, texts = _texts(blocks, "by")
     filled = np.flatnonzero(~empty)
-    # A categorical has its own mark for a missing cell, so its level `NA` is an id.
-    levels = set(map(cell_text, declared_levels(blocks[0].raw.column(blocks[0].mapping.clauses["by"])) or ()))
-    ids = (levels & set(MISSING_MARKERS)) - {"", *missing}
-    if (
-        nameless := np.array([not (text in ids or state_spelling(text, missing)) for text in texts])[codes[filled]]
-    ).any():
+    if (nameless := ~_are_ids(blocks, "by", texts, missing)[codes[filled]]).any():
         hint = (
             "Give each row its id, or delete the row. If that is the id, spell it otherwise: it marks a missing cell."
         )
         raise _cell_errors(blocks, "by", filled)(int(nameless.argmax()), "names no sequence", hint)
     used, firsts = np.unique(codes[filled], return_index=True)
     used = used[np.argsort(firsts)]
-    _refuse_misspelt(blocks, [texts[code] for code in used], filled[np.sort(firsts)])
+    _refuse_misspelt(blocks, "by", [texts[code] for code in used], filled[np.sort(firsts)])
     numbers = np.full(len(texts), -1)
     numbers[used] = np.arange(len(used))
     sequence, blanks = numbers[codes], np.flatnonzero(empty)
@@ -134,7 +131,25 @@ def _sequence_numbers(blocks: list[EncodedBlock], empty: Mask, missing: Sequence
     return sequence, [texts[code] for code in used]
 
 
-def _refuse_misspelt(blocks: list[EncodedBlock], names: list[str], first_rows: Ints) -> None:
+def read_levels(blocks: list[EncodedBlock], clause: str, missing: Sequence[str], source_rows: Ints | None) -> Levels:
+    """Read the column of a group, whose cells are ids like those of sequences. The levels are sorted."""
+    codes, texts = _texts(blocks, clause)
+    first = Grouping.of_codes(codes).first
+    first = first[_are_ids(blocks, clause, texts, missing)[codes[first]]]
+    _refuse_misspelt(blocks, clause, names := [texts[code] for code in codes[first].tolist()], first)
+    numbers = {name: number for number, name in enumerate(sorted_states(names))}
+    codes = np.array([numbers.get(text, MISSING_STATE) for text in texts])[codes]
+    return Levels(codes if source_rows is None else np.append(codes, MISSING_STATE)[source_rows], tuple(numbers))
+
+
+def _are_ids(blocks: list[EncodedBlock], clause: str, texts: list[str], missing: Sequence[str]) -> Mask:
+    """A categorical has its own mark for a missing cell, so its level `NA` is an id."""
+    levels = set(map(cell_text, declared_levels(blocks[0].raw.column(blocks[0].mapping.clauses[clause])) or ()))
+    ids = (levels & set(MISSING_MARKERS)) - {"", *missing}
+    return np.array([text in ids or bool(state_spelling(text, missing)) for text in texts])
+
+
+def _refuse_misspelt(blocks: list[EncodedBlock], clause: str, names: list[str], first_rows: Ints) -> None:
     """Refuse ids such as `north` and `North`. Codes such as `a` and `A`, or `x7q` and `X7q`, may differ."""
     first: dict[str, str] = {}
     for row, name in enumerate(names):
@@ -144,7 +159,7 @@ def _refuse_misspelt(blocks: list[EncodedBlock], names: list[str], first_rows: I
             and (other := first.setdefault(spelling_key(name), name)) != name
         ):
             problem, hint = f"looks like another spelling of {quote(other)}", "Spell them alike, or rename one."
-            raise _cell_errors(blocks, "by", first_rows)(row, problem, hint)
+            raise _cell_errors(blocks, clause, first_rows)(row, problem, hint)
 
 
 def _time_texts(blocks: list[EncodedBlock], index: Ints) -> list[str]:

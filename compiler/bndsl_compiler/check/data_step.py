@@ -73,6 +73,9 @@ def _columns(items: tuple[syntax.Expression, ...], network: Network) -> dict[str
         with diagnostics.collect():
             if not isinstance(item, syntax.Relation) or item.operator != "=":
                 raise error(f"{quoted(item.span)} names no column", item.span, 'Write `with x = "Column"`.')
+            if isinstance(item.left, syntax.Name) and item.left.text in network.groups:
+                columns[item.left.text] = _text(item.right)
+                continue
             place = read_place(item.left, network)
             variable, label = place.variable, place.label(place.variable.name)
             if place.steps:

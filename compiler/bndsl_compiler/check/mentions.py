@@ -54,7 +54,10 @@ def time_index(found: Mention) -> syntax.Expression:
     index, *others = found.indexes
     if others or (isinstance(index, syntax.Name | syntax.Index) and not is_word(index, "t")):
         hint = f"Write a time, as in `{found.name}[t]` or `{found.name}[1]`. If this is a parameter, rename it."
-        raise error(f"`{found.name}` is a variable, so only a time is allowed in its brackets", found.span, hint)
+        if isinstance(index, syntax.Name) and index.text != "t":
+            hint += f" If rows share it by the column `{index.text}`, add the line `group {index.text}`."
+        message = f"`{found.name}` is a variable, so only a time, a group or a plate is allowed in its brackets"
+        raise error(message, found.span, hint)
     return index
 
 

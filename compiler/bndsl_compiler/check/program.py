@@ -11,6 +11,7 @@ from bndsl_compiler.check.completion import check_forms, completed, used_paramet
 from bndsl_compiler.check.constants import whole_number
 from bndsl_compiler.check.diagnostics import Diagnostics
 from bndsl_compiler.check.formulas import define
+from bndsl_compiler.check.groups import read_groups
 from bndsl_compiler.check.mentions import names_in
 from bndsl_compiler.check.misspellings import check_spelling
 from bndsl_compiler.check.nodes import build_nodes
@@ -48,13 +49,15 @@ def check(tree: syntax.File, schema: Schema | None = None) -> Program:
 
 def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Program, Diagnostics]:
     """Check a file without raising. After errors the program is partial: enough for an editor, not to run."""
-    network, shapes, diagnostics = _network(tree, schema)
+    grouped = read_groups(tree)
+    network, shapes, diagnostics = _network(tree := grouped.tree, schema)
     if shapes.has_formulas:  # an expression may read a parameter whose shape only a later line gives
         network, shapes, diagnostics = _network(tree, schema, shapes)
     scope = shapes.scope
     if not scope.variables and not diagnostics.failed:
         diagnostics.add("the model has no variables", tree.span, "Define one, as in `X ~ N(0, 1)`.")
         return Program(Network({}, {}, {}), {}, ()), diagnostics
+    network = grouped.applied(network, diagnostics)
     settings = Settings(tree, shapes, diagnostics)
     check_spelling(tree, network, settings.described, schema.columns, shapes, diagnostics)
     if shapes.has_formulas:

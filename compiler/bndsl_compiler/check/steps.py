@@ -82,14 +82,14 @@ def _simulate(command: syntax.Command, network: Network) -> steps.SimulateStep:
 
 
 def _learn(command: syntax.Command, network: Network) -> steps.LearnStep:
-    parts = CommandParts.of(command, options=("iterations", "restarts", "tolerance"))
+    parts = CommandParts.of(command, options=("iterations", "restarts", "tolerance", "reml"))
     parts.at_most(0)
     usual = steps.LearnOptions()
     tolerance = constant(parts.options["tolerance"]) if "tolerance" in parts.options else usual.tolerance
     if tolerance < 0:
         raise error("`tolerance` cannot be negative", parts.options["tolerance"].span, "Write 0 or more.")
     iterations = parts.integer("iterations") or usual.iterations
-    return steps.LearnStep(steps.LearnOptions(iterations, parts.integer("restarts"), tolerance))
+    return steps.LearnStep(steps.LearnOptions(iterations, parts.integer("restarts"), tolerance, parts.flag("reml")))
 
 
 def _score(command: syntax.Command, network: Network) -> steps.ScoreStep:

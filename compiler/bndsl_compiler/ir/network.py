@@ -60,6 +60,7 @@ class Variable:
     derived: bool = False  # defined by `:=`, so the data need not have a column for it
     period: int = 0  # of the auxiliary input `t % period`, which has no column: its state is that remainder
     compares: tuple[str, Range] | None = None  # of an auxiliary input that censors: `yes` where that lies in this range
+    groups: tuple[str, ...] = ()  # it has one value for each level of these, which the rows of that level share
 
     @property
     def written_name(self) -> str:
@@ -295,6 +296,12 @@ class Network:
     parameters: Mapping[str, Parameter]
     utilities: tuple[Utility, ...] = ()
     horizon: int | None = None
+    groups: tuple[str, ...] = ()  # the columns that `group` names
+
+    @cached_property
+    def grouped(self) -> bool:
+        """Whether rows share a variable that has a distribution, so that they are not independent."""
+        return any(self.variables[name].groups for name in self.nodes)
 
     @cached_property
     def dynamic(self) -> bool:

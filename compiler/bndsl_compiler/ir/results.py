@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
@@ -156,6 +156,32 @@ class Fit:
     caveats: tuple[Note, ...] = ()  # those of the notes that later answers must repeat
     approximate: str = ""
     method: Method = Method.CLOSED_FORM
+    error: float | None = None  # the approximation's estimate of its error in `loglik`
+    restricted_loglik: float | None = None  # what REML maximised
+
+
+class GroupedLoglik(NamedTuple):
+    """The log likelihood of rows that share group variables. It is not a sum over the rows."""
+
+    loglik: float
+    approximate: str = ""
+    error: float | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LevelPosterior:
+    """For each of some rows, the joint posterior of its latent group variables given the whole table.
+
+    It is a mixture of Gaussians. Quadrature gives a component with no variance for each node. Some weights may be 0.
+    """
+
+    weights: Floats  # (components, rows)
+    states: Mapping[str, Ints]  # of each discrete variable, (components, rows)
+    places: Mapping[str, slice]  # of each numeric variable, along the axes of length `size`
+    means: Floats  # (components, size, rows)
+    covs: Floats  # (components, size, size, rows)
+    approximate: str = ""
+    error: float | None = None
 
 
 @dataclass(frozen=True, eq=False)

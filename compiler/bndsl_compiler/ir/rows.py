@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,13 @@ def is_missing(column: NDArray[Any]) -> Flags:
     return np.isnan(column) if column.dtype.kind == "f" else column == MISSING_STATE
 
 
+class Levels(NamedTuple):
+    """The column of a group."""
+
+    codes: Ints  # (rows,): places in `names`, or `MISSING_STATE`
+    names: tuple[str, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Rows:
     """Columns by variable, with rows on the last axis. A variable that has no column is never observed.
@@ -42,6 +49,7 @@ class Rows:
     origin: str = ""  # the file's name, for messages
     lines: Ints | None = None  # each row's line in that file
     ranges: Mapping[tuple[str, int], Range] = field(default_factory=dict)  # by variable and component, for every row
+    levels: Mapping[str, Levels] = field(default_factory=dict)  # by group; see `groups.with_levels_completed`
 
     @property
     def total_weight(self) -> float:
@@ -74,4 +82,5 @@ class Rows:
             bounds=bounds,
             likelihoods={name: values[:, index] for name, values in self.likelihoods.items()},
             lines=lines,
+            levels={group: Levels(codes[index], names) for group, (codes, names) in self.levels.items()},
         )

@@ -45,6 +45,7 @@ class LearnOptions:
     iterations: int = 5000
     restarts: int | None = None  # None leaves it to the engine
     tolerance: float = 1e-10
+    reml: bool = False
 
 
 @dataclass(frozen=True)

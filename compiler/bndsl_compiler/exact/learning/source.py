@@ -134,7 +134,7 @@ def decisions_as_inputs(network: Network) -> Network:
     read = (name for cases in nodes.values() for case in cases for name in case_parameters(case))
     used = with_sources(network.parameters, read)
     held = {name: replace(p, free=np.zeros_like(p.free)) for name, p in network.parameters.items() if name not in used}
-    return Network(variables, nodes, {**network.parameters, **held}, horizon=network.horizon)
+    return replace(network, variables=variables, nodes=nodes, parameters={**network.parameters, **held}, utilities=())
 
 
 def without_determined_lags(network: Network, parameters: Parameters, source: RowSource) -> Network:
