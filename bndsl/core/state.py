@@ -17,7 +17,8 @@ from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Parameter, Parameters
 from bndsl_compiler.ir.questions import Question
-from bndsl_compiler.ir.steps import Program
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.steps import DataStep, Program
 from bndsl_compiler.ir.transforms.intervene import apply_do
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import error, listing
@@ -31,6 +32,15 @@ class Provenance(Protocol):
     def notes(self) -> tuple[Note, ...]: ...
 
 
+class Table(Protocol):
+    """A data set, as a grouped model keeps it."""
+
+    @property
+    def rows(self) -> Rows: ...
+    @property
+    def step(self) -> DataStep | None: ...
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelState:
     """A checked network with its parameter values. It is immutable: a step returns a changed copy of the same class."""
@@ -42,6 +52,7 @@ class ModelState:
     revalued: bool = False  # true once the values differ from those in the text
     training: Provenance | None = None
     strategy: tuple[Network, Parameters] | None = None  # the network with a policy in place of each decision
+    table: Table | None = None  # whose levels a question may name: see `data.known_levels.level_table`
 
     @property
     def network(self) -> Network:

@@ -82,7 +82,9 @@ class DataSource:
             held, table = spill_to_disk(self.batches(model, absent_ok=absent_ok), model.network)
         if table.states or any(name in model.unset for name in table.unused_columns):
             model = with_schema(model, Schema(table.states, tuple(table.unused_columns)))
-        return model, Data(held, table, options=self.options).on(self.cluster, model.network)
+        is_file = isinstance(self.source, str | os.PathLike)
+        step = DataStep(os.path.realpath(os.path.expanduser(self.source)), self.options) if is_file else None
+        return model, Data(held, table, options=self.options, step=step).on(self.cluster, model.network)
 
     def table(self, model: ModelState, **reading: Any) -> ParsedTable:
         """Read the whole table into memory."""
@@ -154,6 +156,7 @@ class Data:
     table: ParsedTable | None = None  # None where the rows were simulated
     truth: Parameters | None = None  # what they were simulated from
     options: TableOptions | None = None  # how the table was read
+    step: DataStep | None = None  # reads it again from any folder, if it came from a file
 
     def on(self, cluster: Cluster | None, network: Network) -> Data:
         if not cluster or network.groups:

@@ -45,7 +45,10 @@ class Runner(RunState[AnyModel]):
         elif self.replacement is not None and self._first_table is None:  # a table read early has supplied states
             later = list(dropwhile(lambda step: step is not self._first_step, steps))[1:]
             has_inputs = any(variable.role is not Role.CHANCE for variable in self.model.network.variables.values())
-            if not _reads_every_column(later) and not (has_inputs and _reads_inputs(later)):
+            has_inputs = has_inputs or bool(self.model.network.groups)
+            if not (
+                _reads_every_column(later) or (has_inputs and _reads_inputs(later)) or any(map(_has_levels, later))
+            ):
                 hint = "Put `learn` or `score` in the file. `bndsl learn` fits a table, and `bndsl predict` answers it."
                 raise error("no step uses the table that was given", hint=hint)
 
@@ -61,7 +64,7 @@ class Runner(RunState[AnyModel]):
     def steps_for(self, question: str) -> list[Step]:
         """Return the steps of `bndsl query`: those that prepare the model, and then the question."""
         step = check_step(parse_question(Source("<query>", question), self.model.variables), self.model.network)
-        return [*self.preparation(wants_data=entry_of(step).reads == "inputs"), step]
+        return [*self.preparation(wants_data=entry_of(step).reads == "inputs" or _has_levels(step)), step]
 
     def perform(self, steps: Sequence[Step], instead: Mapping[int, Perform] | None = None) -> Iterator[Outcome]:
         """Yield the outcome of each step that has one. `instead` replaces the work of the steps at some positions."""
@@ -89,6 +92,10 @@ def _in_step(failure: Error, step: Step) -> Error:
         return failure
     hint = f"{last.hint} This arose in the `{step.keyword}` on line {step.span.line}."
     return Error(*others, replace(last, hint=hint.strip()))
+
+
+def _has_levels(step: Step) -> bool:
+    return hasattr(step, "question") and bool(step.question.levels)
 
 
 def _reads_inputs(later: Sequence[Step]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic
 
 import numpy as np
@@ -44,6 +44,8 @@ class RunState(Generic[AnyModel]):
             self.data = kept
         else:
             self.data = self.read(self._first_source())
+        if self.model.network.groups and not (self.model.program.learned and self.model.table):
+            self.model = replace(self.model, table=self.data)
 
     @property
     def inputs(self) -> Rows | None:

@@ -70,7 +70,8 @@ def _fitted(model: AnyModel, data: Data, options: LearnOptions, exact: results.F
     learned = tuple(name for name in model.network.parameters if name not in fixed)
     reading = data.options or model.program.reading
     program = replace(model.program, parameters=exact.parameters, reading=reading, learned=learned)
-    return replace(model, program=program, revalued=True, training=training)
+    table = data if model.network.groups else None
+    return replace(model, program=program, revalued=True, training=training, table=table)
 
 
 @dataclass(eq=False, repr=False)

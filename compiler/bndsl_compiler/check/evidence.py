@@ -12,6 +12,7 @@ from bndsl_compiler.check.questions import (
     EvidenceSpec,
     Place,
     TargetSpec,
+    level_evidence,
     likelihood,
     locate,
     observation,
@@ -64,6 +65,11 @@ def _evidence_spec(node: syntax.Expression, intervention: bool, network: Network
         return range_evidence(read_place(subject, network)._replace(span=node.span), bounds, text)
     if not isinstance(node, syntax.Relation):
         raise error(f"{quoted(node.span)} is not evidence", node.span, _FORMS)
+    if isinstance(node.left, syntax.Name) and (group := node.left.text) in network.groups:
+        name = node.right.text if isinstance(node.right, syntax.Name | syntax.String) else node.right.span.text
+        if node.operator != "=" or isinstance(node.right, syntax.Set | syntax.Unknown | Nested):
+            raise error(f"`{text}` does not name one level of `{group}`", node.span, f'Write `{group} = "name"`.')
+        return level_evidence(group, name, intervention, node.span)
     place = read_place(node.left, network)._replace(span=node.span)
     variable, text = place.variable, f"do({text})" if intervention else text
     if not variable.discrete:

@@ -16,6 +16,7 @@ from bndsl_compiler.check.questions import (
     EvidenceSpec,
     Place,
     TargetSpec,
+    level_evidence,
     likelihood,
     locate,
     observation,
@@ -127,6 +128,11 @@ def _place(network: Network, key: str) -> Place:
 
 
 def _evidence_spec(network: Network, key: str, value: Any, intervention: bool) -> EvidenceSpec:
+    if key in network.groups:
+        if value is None or _is_nan(value) or _is_collection(value):
+            raise error(f"`{key}` needs one level, not {value!r}", None, "To ask about a new level, leave it out.")
+        whole = isinstance(value, float | np.floating) and float(value).is_integer()
+        return level_evidence(key, str(int(value) if whole else value), intervention)
     place = _place(network, key)
     variable = place.variable
     states = variable.states

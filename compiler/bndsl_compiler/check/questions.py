@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,7 +17,7 @@ from bndsl_compiler.check.states import component_number, unexpected_time_index
 from bndsl_compiler.ir.distributions import GIVEN, Support
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import TIME, Network, Origin, Role, Variable
-from bndsl_compiler.ir.questions import Evidence, Likelihood, Observation, Question, Target, Within
+from bndsl_compiler.ir.questions import Evidence, Level, Likelihood, Observation, Question, Target, Within
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Span
 
@@ -62,7 +63,7 @@ class TargetSpec(NamedTuple):
         return Target(before + self.place.label(name) + after, name, self.place.component, within)
 
 
-EvidenceSpec = tuple[Place, Observation | Likelihood | Within]  # the item still has the variable's plain name
+EvidenceSpec = tuple[Place, Observation | Likelihood | Within | Level]  # the item still has the variable's plain name
 
 
 def locate(network: Network, name: str, steps: range | None, component: str | None, span: Span | None) -> Place:
@@ -72,6 +73,8 @@ def locate(network: Network, name: str, steps: range | None, component: str | No
             hint = "A step asks about variables. `learn` reports the parameters."
             hint += f" If it is meant to be given, add `input {name}`."
             raise error(f"`{name}` is a parameter, not a variable", span, hint)
+        if name in network.groups:
+            raise error(f"`{name}` is a group, not a variable", span, f"Give one of its levels, as in `| {name} = …`.")
         if any(utility.name == name for utility in network.utilities):
             hint = "`solve` gives the expected utility of every option. Or ask about the variables that it reads."
             raise error(f"`{name}` is a utility, not a variable", span, hint)
@@ -137,6 +140,15 @@ def likelihood(place: Place, weights: Iterable[float], text: str) -> EvidenceSpe
     return place, Likelihood(variable.name, weights, text, place.span)
 
 
+def level_evidence(group: str, name: str, intervention: bool, span: Span | None = None) -> EvidenceSpec:
+    text, name = f"{group} = {name}", unicodedata.normalize("NFC", name.strip())
+    if intervention:
+        raise error(f"`{group}` is a group, so `do` cannot set it", span, f"Give `{text}` as evidence.")
+    if not name:
+        raise error(f"a level of `{group}` needs a name", span, "To ask about a new level, leave it out.")
+    return Place(Variable(group), span=span), Level(group, name, text, span)
+
+
 def last_step(places: Iterable[Place]) -> int:
     return max((place.steps[-1] for place in places if place.steps), default=0)
 
@@ -150,6 +162,9 @@ def assemble_evidence(evidence_specs: Iterable[EvidenceSpec], length: int, every
     ranges: dict[tuple[str, int], Within] = {}
     likelihoods = []
     for place, item in evidence_specs:
+        if isinstance(item, Level):
+            hint = "To draw rows in some levels, give a table that has them: `data` first, or `inputs=` in Python."
+            raise error(f"a simulation draws every level afresh, so it cannot be given `{item.text}`", item.span, hint)
         items: Sequence[Observation | Likelihood | Within] = (item,)
         if place.variable.dynamic:
             throughout = every_step or place.variable.role is Role.INPUT
@@ -221,10 +236,15 @@ def assemble(
             raise error(f"`{kind}` does not say how many steps of the dynamic network it means", None, hint)
         if not any(place.variable.dynamic for place in places):
             length = max(length, 1)
-    evidence = assemble_evidence(evidence_specs, length)
+    levels: dict[str, Level] = {}
+    for level in (item for _, item in evidence_specs if isinstance(item, Level)):
+        if levels.setdefault(level.group, level) != level:
+            message = f"`{levels[level.group].text}` conflicts with `{level.text}`"
+            raise error(message, level.span, "A question is about one row, which lies in one level of each group.")
+    evidence = assemble_evidence((spec for spec in evidence_specs if not isinstance(spec[1], Level)), length)
     observed = {item.name for item in evidence if isinstance(item, Observation) and _is_complete(item)}
     if not wanted:
-        return Question(_all_unobserved(network, kind, observed, length), evidence, length)
+        return Question(_all_unobserved(network, kind, observed, length), evidence, length, tuple(levels.values()))
     targets: dict[Target, None] = {}
     for target in wanted:
         for name in target.place.names(length):
@@ -233,7 +253,7 @@ def assemble(
                 hint = "Give it as evidence, and ask about later steps."
                 raise error(f"`{name}` is an input, so it has no distribution to ask for", target.place.span, hint)
             targets[target.target(name)] = None
-    return Question(tuple(targets), evidence, length)
+    return Question(tuple(targets), evidence, length, tuple(levels.values()))
 
 
 def _given_steps(network: Network, variable: Variable, length: int) -> set[str]:

@@ -58,6 +58,16 @@ class Within:
     origin: Origin | None = field(default=None, compare=False)  # where `name` is one step of a dynamic variable
 
 
+@dataclass(frozen=True)
+class Level:
+    """The new row lies in this level of a group: `Subject = 308`."""
+
+    group: str
+    name: str
+    text: str = field(default="", compare=False)
+    span: Span | None = field(default=None, compare=False)
+
+
 # A variable or component has at most one observation or range, but may have likelihoods as well.
 Evidence = tuple[Observation | Likelihood | Within, ...]
 
@@ -67,6 +77,7 @@ class Question:
     targets: tuple[Target, ...]  # where the user named none, the checker has filled them in
     evidence: Evidence = ()
     length: int = 0  # how many steps of a dynamic network to unroll
+    levels: tuple[Level, ...] = ()  # no engine reads them: see `transforms/levels.py`
 
 
 def intervened(evidence: Evidence) -> set[str]:
