@@ -1,0 +1,1 @@
+"""Inference and learning where rows share the variables of their groups."""
