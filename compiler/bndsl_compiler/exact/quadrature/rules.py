@@ -88,7 +88,7 @@ def _quadrature(integrand: Integrand, effort: Effort, floors: Floats) -> Rule:
 
 def _hermite(integrand: Integrand, peaks: Peaks, order: int) -> tuple[Floats, Floats, Floats]:
     """Return the points, their log weights, and each log integral followed by the standardised moments."""
-    u, log_weights = _hermite_grid(order, integrand.dimensions)
+    u, log_weights = hermite_grid(order, integrand.dimensions)
     z = peaks.points(u)
     logs = integrand.log(z) + log_weights + peaks.log_volume
     weights = np.exp(logs - (top := logs.max(axis=1, keepdims=True)))
@@ -96,7 +96,7 @@ def _hermite(integrand: Integrand, peaks: Peaks, order: int) -> tuple[Floats, Fl
     return z, logs, np.hstack([top + np.log(total), weights @ u.T / total, weights @ (u**2).T / total / 2])
 
 
-def _hermite_grid(order: int, size: int) -> tuple[Floats, Floats]:
+def hermite_grid(order: int, size: int) -> tuple[Floats, Floats]:
     """Return a product rule for integrals with no weight function: points (size, nodes), and their log weights."""
     points, log_weights = _hermite_rule(order)
     places = np.indices((order,) * size).reshape(size, -1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bndsl_compiler.ir.groups import Grouping, Groups, group_variables, with_levels_completed
-from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Role, Term, Variable
+from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Term, Variable
 from bndsl_compiler.ir.parameters import Axis, Flags, Floats, Ints, Kind, Parameter, Parameters
 from bndsl_compiler.ir.questions import Level, Observation, Question, Within, intervened
 from bndsl_compiler.ir.results import LevelPosterior

@@ -108,7 +108,7 @@ def standard_errors(
         if not regression and (endless := _running_off(surface, coordinates, units, inverses)).any():
             units = np.where(endless, 0.0, units)
             reason = f"{reason} {_ENDLESS.format(listing(_labels(coordinates, endless)))}".lstrip()
-        found, flat = _delta_method(coordinates, units, inverses, unidentified, involved)
+        found, flat = delta_method(coordinates, units, inverses, unidentified, involved)
         if flat and not unidentified:
             reason = f"{reason} {_FLAT.format(listing(flat))}".lstrip()
         errors |= {name: own for name, own in found.items() if name not in held}
@@ -221,7 +221,7 @@ def _labels(coordinates: Coordinates, flags: Flags) -> list[str]:
     return [label for name, span in coordinates.spans.items() for label in coordinates.charts[name].labels(flags[span])]
 
 
-def _delta_method(
+def delta_method(
     coordinates: Coordinates, units: Floats, inverses: Sequence[Inverse], unidentified: Collection[str], involved: float
 ) -> tuple[dict[str, Floats], list[str]]:
     """Return the standard error of every value, and the free parameters that lie along a ridge.
