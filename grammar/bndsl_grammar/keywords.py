@@ -6,7 +6,7 @@ from bndsl_grammar.syntax import DATA_CLAUSES, SETTINGS, STEPS
 from bndsl_grammar.tokens import OPERAND_ENDS, Token
 
 OPENERS = {
-    **{word: word for word in ("input", "hidden", "prior", "decision", "utility")},
+    **{word: word for word in ("input", "hidden", "plate", "prior", "decision", "utility")},
     **dict.fromkeys(SETTINGS + STEPS, "COMMAND"),
 }
 INFIXES = {

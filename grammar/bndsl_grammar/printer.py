@@ -58,6 +58,8 @@ def print_statement(statement: syntax.Statement) -> str:
         case syntax.Declaration(targets, domain, modifier):
             head = f"{modifier} {_comma_separated(targets)}".lstrip()
             return _after_head(f"{head} : ", domain, _RANGE) if domain else head
+        case syntax.Plate(targets, members):
+            return _after_head(f"plate {_comma_separated(targets)} : ", members, _RANGE)
         case syntax.Distribution(target, value, guard, otherwise, censoring):
             case = " | otherwise" if otherwise else _after_bar(guard)
             clauses = [f" censored{' below' * clause.below} if {_flat(clause.condition)}" for clause in censoring]

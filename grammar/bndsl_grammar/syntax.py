@@ -203,6 +203,14 @@ class Declaration(Node):
 
 
 @dataclass(eq=False, repr=False)
+class Plate(Node):
+    """`plate i : 1..200`, `plate site : {north, south}`"""
+
+    targets: tuple[Expression, ...]
+    members: Expression
+
+
+@dataclass(eq=False, repr=False)
 class Censoring(Node):
     """`censored if C = yes`, `censored below if C = yes`"""
 
@@ -290,7 +298,7 @@ class Broken(Node):
     names: tuple[Name, ...]
 
 
-Statement = Declaration | Distribution | Assignment | Logical | Prior | Decision | Utility | Command | Broken
+Statement = Declaration | Plate | Distribution | Assignment | Logical | Prior | Decision | Utility | Command | Broken
 
 SETTINGS = ("clamp", "diag", "spherical", "tied", "ordered", "regularize", "horizon", "learned", "note", "group")
 DATA_CLAUSES = ("by", "missing", "weight", "time", "format", "every", "sheet", "decimal", "encoding")

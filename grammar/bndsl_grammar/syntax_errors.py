@@ -28,6 +28,7 @@ _DOUBLED_SIGNS = {"**": "^", "==": "="}
 _EXAMPLES = {
     "input": "input X",
     "hidden": "hidden Z : 1..3",
+    "plate": "plate i : 1..200",
     "prior": "prior pi ~ Dirichlet(2)",
     "decision": "decision D : {yes, no} | Test",
     "utility": "utility U = payoff[D]",

@@ -31,6 +31,9 @@ class TreeBuilder:
     def marked_declaration(self, children: Children) -> syntax.Statement:
         return syntax.Declaration(children[1], children[2], children[0].kind)
 
+    def plate(self, children: Children) -> syntax.Statement:
+        return syntax.Plate(children[1], children[2])
+
     def distribution(self, children: Children) -> syntax.Statement:
         target, guard, _, value, *censoring = children
         otherwise = guard == (syntax.Name("otherwise"),)

@@ -61,7 +61,7 @@ def _comparison(clause: syntax.Censoring, line: Line) -> Condition | None:
         return None
     if any(other.dynamic for other in line.scope.variables.values()):
         raise _needs_a_column(clause, line, "In a dynamic network, only a state can censor.")
-    line.ref(found)  # refuses an index or a component
+    members = line.ref(found).members  # refuses a time or a component
     if node.operator == "=":
         number = constant(node.right if sides[0] is node.left else node.left)
         within = Range(number, number, True, True)
@@ -71,11 +71,17 @@ def _comparison(clause: syntax.Censoring, line: Line) -> Condition | None:
         _require_limit(clause, within, line.name)
     name = within.written(variable.name)
     flag = Variable(
-        name, ("no", "yes"), role=Role.INPUT, auxiliary=True, span=node.span, compares=(variable.name, within)
+        name,
+        ("no", "yes"),
+        role=Role.INPUT,
+        auxiliary=True,
+        span=node.span,
+        compares=(variable.name, within),
+        plates=variable.plates,
     )
     if line.scope.variables.setdefault(name, flag) != flag:
         raise error(f"`{name}` is also the name of a variable", node.span, "Rename the variable.")
-    return Condition(Ref(name), (1,))
+    return Condition(Ref(name, members=members), (1,))
 
 
 def _require_limit(clause: syntax.Censoring, within: Range, name: str) -> None:

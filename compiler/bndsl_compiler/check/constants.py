@@ -105,7 +105,9 @@ def unknown_function(call: syntax.Call) -> Error:
     name = call.function.text
     places = {
         "softmax": "`softmax` is allowed only inside `Cat(…)`.",
-        "sum": "`sum` adds a range of steps in a mean, as in `sum(s[t-3..t-1])`.",
+        "sum": "`sum` adds up a plate or a range of steps in a mean, as in `sum(X[i])` or `sum(s[t-3..t-1])`.",
+        "count": "Give it a line of its own, as in `K := count(Pump[i] = failed)`.",
+        **dict.fromkeys(("any", "all"), f"It is a condition, as in `Down := {name}(Pump[i] = failed)`."),
         "diag": "`diag([…])` is a whole square matrix.",
     }
     if name in _INVERSE_LINKS:

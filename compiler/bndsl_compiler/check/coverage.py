@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from bndsl_compiler.check.members import cells_of
 from bndsl_compiler.ir.network import Condition, Ref, Variable, ref_label
 from bndsl_grammar.diagnostics import Error, error
 from bndsl_grammar.spans import Span
@@ -19,6 +20,7 @@ class Heading(NamedTuple):
     guard: tuple[Condition, ...]
     otherwise: bool
     span: Span
+    members: tuple[Condition, ...] = ()  # those that it is for, if not all
 
 
 _Open = tuple[Heading, dict[Ref, tuple[int, ...]]]  # a line, and those of its conditions that are still undecided
@@ -34,6 +36,28 @@ def by_step(headings: Sequence[Heading]) -> Iterator[tuple[int | None, list[Head
         for start in ends[bisect_left(ends, steps.start) : bisect_left(ends, steps.stop)] if steps else [None]:
             groups[start].append(heading)
     yield from groups.items()
+
+
+def by_members(
+    name: str, headings: Sequence[Heading], plates: Sequence[str], variables: Mapping[str, Variable]
+) -> list[list[Heading]]:
+    """Return the lines for each set of members, with the smaller sets first: those override the sets around them."""
+    groups: dict[tuple[Condition, ...], list[Heading]] = defaultdict(list)
+    for heading in headings:
+        groups[heading.members].append(heading)
+    if len(groups) < 2:
+        return list(groups.values())
+    cells = {members: set(cells_of(members, plates, variables)) for members in groups}
+    ordered = sorted(groups, key=lambda members: len(cells[members]))
+    inner: dict[tuple[tuple[int, ...], range | None], Heading] = {}
+    for members in ordered:
+        for steps, heading in {heading.steps: heading for heading in groups[members]}.items():
+            met = {id(other): other for cell in cells[members] if (other := inner.get((cell, steps)))}
+            for other in met.values():
+                if not cells[other.members] <= cells[members]:
+                    raise _twice(name, other, heading, "", " for some members")
+            inner |= {(cell, steps): heading for cell in cells[members]}
+    return [groups[members] for members in ordered]
 
 
 def check_coverage(name: str, headings: Sequence[Heading], variables: Mapping[str, Variable], complete: bool) -> None:
@@ -87,8 +111,8 @@ def _describe(combination: _Combination, variables: Mapping[str, Variable]) -> s
     return ", ".join(equation(ref, state) for ref, state in combination)
 
 
-def _twice(name: str, one: Heading, other: Heading, case: str) -> Error:
+def _twice(name: str, one: Heading, other: Heading, case: str, where: str = "") -> Error:
     first, second = sorted((one.span, other.span), key=lambda span: span.start)
     fix = "Make the cases exclude each other; `otherwise` takes the rest." if case else "Keep one of the two lines."
-    where = f" where {case}" if case else ""
+    where = f" where {case}" if case else where
     return error(f"`{name}` is defined twice{where}", second, f"Line {first.line} defines it too. {fix}")

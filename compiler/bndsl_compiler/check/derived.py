@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from bndsl_compiler.check.diagnostics import Diagnostics
-from bndsl_compiler.check.mentions import is_word, mention
+from bndsl_compiler.check.mentions import is_aggregate, is_word, mention
 from bndsl_grammar import syntax
 
 
@@ -19,7 +19,7 @@ def derived_parameters(tree: syntax.File, diagnostics: Diagnostics) -> dict[str,
             case syntax.Logical(target, value) if (found := mention(target)) and found.component is None:
                 lines[found.name].append(statement)
                 timed = any(is_word(index, "t") or not isinstance(index, syntax.Name) for index in found.indexes)
-                if timed or is_condition(value):
+                if timed or found.members or is_condition(value):
                     variables.add(found.name)
             case syntax.Declaration(targets):
                 variables.update(found.name for found in map(mention, targets) if found)
@@ -46,7 +46,7 @@ def derived_parameters(tree: syntax.File, diagnostics: Diagnostics) -> dict[str,
 
 
 def is_condition(node: syntax.Expression) -> bool:
-    return isinstance(node, syntax.Logic | syntax.Relation | syntax.Chain)
+    return isinstance(node, syntax.Logic | syntax.Relation | syntax.Chain) or is_aggregate(node, ("any", "all"))
 
 
 def _names_read(node: syntax.Expression) -> Iterator[str]:

@@ -27,22 +27,22 @@ class Domains:
         self._known: dict[syntax.Expression, Domain] = {}
         self._labels = 0
 
-    def read(self, node: syntax.Expression) -> Domain:
+    def read(self, node: syntax.Expression, noun: str = "states") -> Domain:
         if node not in self._known:
             limits.require_memory(self._labels * _BYTES_FOR_A_LABEL, "listing the model's states", node.span)
-            domain = self._known[node] = _domain(node)
+            domain = self._known[node] = _domain(node, noun)
             self._labels += len(domain.states or domain.components or ())
         return self._known[node]
 
 
-def _domain(node: syntax.Expression) -> Domain:
+def _domain(node: syntax.Expression, noun: str) -> Domain:
     match node:
         case syntax.Set(items) if items:
-            return Domain(states=distinct_labels(items, limits.STATES, "states", node.span))
+            return Domain(states=distinct_labels(items, limits.STATES, noun, node.span))
         case syntax.Range(first, last):
-            start = whole_number(first, "the first state", least=-(10**15))
-            end = whole_number(last, "the last state", least=start)
-            check_count(end - start + 1, limits.STATES, "states", node.span)
+            start = whole_number(first, f"the first {noun[:-1]}", least=-(10**15))
+            end = whole_number(last, f"the last {noun[:-1]}", least=start)
+            check_count(end - start + 1, limits.STATES, noun, node.span)
             return Domain(states=tuple(map(str, range(start, end + 1))))
         case syntax.Name("real"):
             return Domain()
@@ -70,4 +70,5 @@ def distinct_labels(items: tuple[syntax.Expression, ...], limit: int, noun: str,
 
 def check_count(count: int, limit: int, noun: str, span: Span | None) -> None:
     if count > limit:
-        raise error(f"this variable has {count:,} {noun}, and the limit is {limit:,}", span, f"Use fewer {noun}.")
+        owner = "plate" if noun == "members" else "variable"
+        raise error(f"this {owner} has {count:,} {noun}, and the limit is {limit:,}", span, f"Use fewer {noun}.")

@@ -12,10 +12,20 @@ from bndsl_compiler.check.constants import constant, function_of, only_argument,
 from bndsl_compiler.check.diagnostics import already_reported, gather, quoted
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.lists import cells, split_list
-from bndsl_compiler.check.mentions import Mention, is_word, mention
+from bndsl_compiler.check.mentions import Mention, WithMembers, is_aggregate, is_word, mention
 from bndsl_compiler.check.shapes import Axes, Shapes, sizes
 from bndsl_compiler.check.states import unknown_label
-from bndsl_compiler.check.sums import Coefficient, balanced, misplaced, multipliers, not_linear, of_variable, operate
+from bndsl_compiler.check.sums import (
+    Coefficient,
+    as_number,
+    balanced,
+    count_as_number,
+    misplaced,
+    multipliers,
+    not_linear,
+    of_variable,
+    operate,
+)
 from bndsl_compiler.check.terms import Sum
 from bndsl_compiler.check.values import Nested, ValueReader, nested_sizes
 from bndsl_compiler.ir.network import Along, Entry, Expression, Operation, Ref, StepNumber, Term
@@ -177,6 +187,8 @@ class Formula:
             return operate(function, (inner.lower(argument, axes, kind),), node.span)
         if isinstance(node, syntax.Call) and node.function.text == "sum":
             return balanced("+", [self._input(ref, node) for ref in line.summed_refs(only_argument(node))])
+        if is_aggregate(node, ("count",)):
+            return self.lower(count_as_number(node, line))
         if found is None:
             raise misplaced(node)
         if line.names_variable(found):
@@ -188,6 +200,8 @@ class Formula:
         return self._entry(found, axes, kind)
 
     def _input(self, ref: Ref, node: syntax.Expression) -> Expression:
+        if self.line.variable(ref).counts:
+            return self.lower(as_number(ref, node.span, self.line))
         if of_variable(ref, node.span, self.line).parent:
             raise not_linear(node.span, ref)
         return ref
@@ -202,14 +216,19 @@ class Formula:
         nodes = [*found.indexes, *([syntax.String(found.component, span=found.span)] if found.component else [])]
         places = [self.refs.index(ref) if (ref := Ref(state_text(node))) in self.refs else None for node in nodes]
         known = shapes.parameters.get(name) or shapes.earlier.get(name)
-        if known is None and None in places:
+        plates = {at: node for at, node in enumerate(nodes) if isinstance(node, WithMembers)}  # each at one member
+        for at, node in plates.items():
+            nodes[at], places[at] = node.members[0], None
+        if known is None and places.count(None) > len(plates):
             hint = "Use it in a distribution, with a variable as its index."
             raise error(f"no line says which states `{name}` runs over", found.span, hint)
         if known and not len(known.indexes) <= len(nodes) <= len(known.axes):
             hint = f"Name a state for each, or give `{self.line.name}` the same: `{self.line.name}[Q] := … {name}[Q]`."
             raise error(f"`{name}` has {counted(len(known.indexes), 'index', 'indexes')}", found.span, hint)
         used = [
-            known.axes[at] if known and place is None else shapes.index_axes((self.refs[place or 0],))[0]
+            known.axes[at]
+            if known and place is None
+            else shapes.index_axes((Ref(plates[at].text) if place is None else self.refs[place],))[0]
             for at, place in enumerate(places)
         ]
         count = len(known.indexes) if known else len(used)
@@ -227,7 +246,8 @@ class Formula:
         variable = self.line.scope.variables[axis.variable]
         if axis.labels != variable.states and label in map(str, range(1, len(axis.labels) + 1)):
             return int(label) - 1
-        raise unknown_label(label, axis, node.span, "state" if variable.discrete else "component")
+        noun = "member" if variable.is_plate else "state" if variable.discrete else "component"
+        raise unknown_label(label, axis, node.span, noun)
 
     def _along(self, refs: Sequence[Ref]) -> tuple[Along, ...]:
         self.refs += [ref for ref in refs if ref not in self.refs]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import NamedTuple, TypeGuard
 
 from bndsl_compiler.check.constants import OF_ANGLES, PI, whole_number
 from bndsl_compiler.check.diagnostics import already_reported, gather, quoted
 from bndsl_compiler.check.domains import check_count
+from bndsl_compiler.check.members import Bindings, Index, aggregated, each_cell, resolved_members
 from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, lag_of, mention, numbered_steps, time_index
 from bndsl_compiler.check.scope import Scope
 from bndsl_compiler.check.states import chosen_states, component_number, unexpected_time_index
@@ -18,6 +21,13 @@ from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
 
 _LONGEST_SUM = 10_000
+
+
+@dataclass(eq=False, repr=False)
+class Resolved(syntax.Name):
+    """A variable in an expression that the checker builds itself."""
+
+    ref: Ref
 
 
 class Line(NamedTuple):
@@ -30,6 +40,23 @@ class Line(NamedTuple):
     first_step: float = math.inf  # from which the line must not reach back before step 1
     utility: bool = False
     in_angle: bool = False  # within `sin` or `cos`
+    bound: Bindings = MappingProxyType({})
+    counter: Callable[[Line, syntax.Call], Ref] | None = None  # makes a variable of a `count` that is used as a number
+
+    @property
+    def plates(self) -> tuple[str, ...]:
+        """The plates that it repeats over."""
+        return tuple(dict.fromkeys(plate for plate in self.bound.values() if isinstance(plate, str)))
+
+    def each_member(self, call: syntax.Call) -> list[Line]:
+        """Return this line for each member that a `count` runs over."""
+        return [self._replace(bound={**self.bound, **cell}) for cell in each_cell(self.over(call))]
+
+    def over(self, call: syntax.Call) -> dict[Index, Condition]:
+        if not (over := aggregated(call, self.bound, self.scope.variables)):
+            hint = f"Write it as in `{call.function.text}(Pump[i] = failed)`, with a line such as `plate i : 1..10`."
+            raise error(f"{quoted(call.span)} has no plate to run over", call.span, hint)
+        return over
 
     def within(self, function: str) -> Line:
         return self._replace(in_angle=True) if function in OF_ANGLES else self
@@ -46,6 +73,12 @@ class Line(NamedTuple):
         return found.name in self.scope.variables
 
     def ref(self, found: Mention) -> Ref:
+        ref = self._in_time(found)
+        if not self.scope.variables[found.name].plates:
+            return ref
+        return replace(ref, members=resolved_members(found, self.bound, self.scope.variables))
+
+    def _in_time(self, found: Mention) -> Ref:
         variable = self.scope.variables[found.name]
         component = None if found.component is None else component_number(variable, found.component, found.span)
         if not found.indexes and not variable.dynamic:
@@ -62,8 +95,8 @@ class Line(NamedTuple):
         """Return the references that `sum(s[t-3..t-1])` adds up."""
         found = mention(node)
         if not found or len(found.indexes) != 1 or not isinstance(found.indexes[0], syntax.Range):
-            hint = "Write it as in `sum(s[t-3..t-1])`."
-            raise error("`sum` takes a variable with a range of steps", node.span, hint)
+            hint = "Write it as in `sum(s[t-3..t-1])`, or `sum(Flow[i])` with a line such as `plate i : 1..10`."
+            raise error("`sum` takes a variable with a range of steps, or an expression with a plate", node.span, hint)
         if not self.names_variable(found):
             raise self.undefined(found)
         ends = found.indexes[0].first, found.indexes[0].last
@@ -75,10 +108,12 @@ class Line(NamedTuple):
             )
             raise error(f"the steps of {quoted(found.span)} cannot be added up", found.span, hint)
         if first.step:
-            return [Ref(first.name, 0, first.step + offset, first.component) for offset in range(count)]
-        return [Ref(first.name, first.lag - offset, None, first.component) for offset in range(count)]
+            return [replace(first, step=first.step + offset) for offset in range(count)]
+        return [replace(first, lag=first.lag - offset) for offset in range(count)]
 
     def discrete_ref(self, node: syntax.Expression, use: str) -> Ref:
+        if isinstance(node, Resolved):
+            return node.ref
         if _is_remainder(node):
             return self._cycle(node)
         found = mention(node)

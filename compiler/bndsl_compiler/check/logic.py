@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from typing import TypeGuard
 
 import numpy as np
 
@@ -13,11 +14,14 @@ from bndsl_compiler.check.comparisons import is_comparison, is_constant, read_co
 from bndsl_compiler.check.derived import is_condition
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.distributions import RightSide
-from bndsl_compiler.check.mentions import mention
+from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.members import aggregate_argument, each_cell
+from bndsl_compiler.check.mentions import is_aggregate, mention
 from bndsl_compiler.check.states import axes_of, other_states, true_state
 from bndsl_compiler.check.success import logical_state, success_state
-from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, Ref, Role, Variable
+from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, Ref, Role, Term, Variable
 from bndsl_compiler.ir.parameters import Flags, Kind
+from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
@@ -46,6 +50,8 @@ class Lowering:
     auxiliaries: dict[str, tuple[Case, ...]] = field(default_factory=dict)
 
     def logical(self, line: syntax.Logical) -> list[Case]:
+        if self.variable.counts and isinstance(line.value, syntax.Call):
+            return [Case(self._count(line.value))]
         if not self.variable.discrete and not is_condition(line.value):
             return self.side.cases(self.side.exactly(line.value))
         success = logical_state(self.variable, line)
@@ -101,6 +107,11 @@ class Lowering:
 
     def _within(self, node: syntax.Expression) -> Distribution | None:
         """Return the distribution of one comparison of numbers, such as `Gauge > 15` or `A <= B`."""
+        if is_aggregate(node, ("any", "all")):
+            count = self._count(node)
+            return replace(count, range=Range.tail(">=", 1 if node.function.text == "any" else len(count.terms)))
+        if isinstance(node, syntax.Relation) and isinstance(node.right, syntax.Range) and _is_count(node.left):
+            node = syntax.Chain((node.right.first, node.left, node.right.last), ("<=", "<="), span=node.span)
         if isinstance(node, syntax.Relation) and node.operator == "=" and self._takes_exact_values(node.left):
             node = syntax.Chain((node.right, node.left, node.right), ("<=", "<="), span=node.span)
         if not is_comparison(node) or (
@@ -108,12 +119,15 @@ class Lowering:
         ):
             return None
         if isinstance(node, syntax.Relation):
-            if (variable := self._named(node.left)) and variable.discrete:
+            variable = self._named(node.left)
+            if variable and variable.discrete and (not variable.counts or is_constant(node.right)):
                 return None
             if not is_constant(node.left) and not is_constant(node.right):
                 difference = syntax.Sum((node.left, node.right), ("+", "-"), span=node.span)
                 node = replace(node, left=difference, right=syntax.Number("0"))
         subject, bounds = read_comparison(node)
+        if _is_count(subject):
+            return replace(self._count(subject), range=bounds.range)
         terms = self.side.products.terms(subject)
         if not any(term.parent or term.indexes or term.factor is not None for term in terms):
             hint = "Compare a variable. If one of these names is a column of the data, declare it with `input`."
@@ -121,13 +135,34 @@ class Lowering:
             raise error(f"{quoted(node.span)} reads no variable", node.span, hint)
         return Distribution("Within", (Argument(terms=terms),), range=bounds.range)
 
+    def _count(self, call: syntax.Call) -> Distribution:
+        """Return the sum of a term for each member, which is 1 where the condition holds for it."""
+        line, shapes = self.side.line, self.side.shapes
+        over = line.over(call)
+        each = line._replace(bound={**line.bound, **{index: plate.ref.name for index, plate in over.items()}})
+        inner = replace(self, side=RightSide(each, shapes))
+        test = inner._as_condition(inner.formula(aggregate_argument(call)))
+        ones = np.isin(np.arange(line.variable(test.ref).size), test.states).astype(float)
+        table = shapes.literal(ones, Kind.COEFFICIENT, shapes.index_axes((test.ref,)), (), line.name, call.span)
+        plates = [plate.ref.name for plate in over.values()]
+        cells = (dict[int | str, int](zip(plates, cell.values(), strict=True)) for cell in each_cell(over))
+        refs = (replace(test.ref, members=tuple(cell.get(own, own) for own in test.ref.members)) for cell in cells)
+        return Distribution("Within", (Argument(terms=tuple(Term(1.0, table, (ref,)) for ref in refs)),), counts=True)
+
+    def counter(self, line: Line, call: syntax.Call) -> Ref:
+        """Return an auxiliary variable whose state is a `count`."""
+        own = replace(self, side=RightSide(line, self.side.shapes))
+        count = own._count(call)
+        return own._auxiliary([Case(count)], len(count.terms) + 1).ref
+
     def _named(self, node: syntax.Expression) -> Variable | None:
         return self.side.line.scope.variables.get(found.name) if (found := mention(node)) else None
 
     def _takes_exact_values(self, node: syntax.Expression) -> bool:
         """Whether `=` can test it, as it can a count or a numeric input."""
         variable = self._named(node)
-        return bool(variable and not variable.discrete and (variable.is_count or variable.role is Role.INPUT))
+        exact = variable and not variable.discrete and (variable.is_count or variable.role is Role.INPUT)
+        return bool(exact) or _is_count(node)
 
     def _holds(self, node: syntax.Expression) -> Condition:
         """Return the condition for a variable written alone, which stands for its state `1`, `yes` or `true`."""
@@ -179,18 +214,31 @@ class Lowering:
     def _sizes(self, formula: _Formula) -> dict[Ref, int]:
         return {condition.ref: self.side.line.variable(condition.ref).size for condition in _conditions(formula)}
 
-    def _auxiliary(self, cases: list[Case]) -> Condition:
+    def _auxiliary(self, cases: list[Case], size: int = 2) -> Condition:
         """Make a hidden variable with these cases, and return the condition that it is on."""
         line, name = self.side.line, self.side.shapes.fresh_name(self.variable.name)
         line.scope.variables[name] = Variable(
-            name, ("0", "1"), hidden=True, auxiliary=True, dynamic=line.dynamic, span=self.span
+            name,
+            tuple(map(str, range(size))),
+            hidden=True,
+            auxiliary=True,
+            dynamic=line.dynamic,
+            span=self.span,
+            plates=line.plates,
         )
         # It stays off at the steps where its line does not hold, from which its lags might reach too far back.
         own = [replace(case, steps=line.steps, span=self.span) for case in cases]
         idle = [None] if line.steps else self.other_steps
-        off = [Case(Distribution.bernoulli(self._never), (), steps, self.span) for steps in idle]
+        off = [Case(self._off(name), (), steps, self.span) for steps in idle]
         self.auxiliaries[name] = tuple(own + off if line.steps else off + own)
-        return Condition(Ref(name), (1,))
+        return Condition(Ref(name, members=line.plates), (1,))
+
+    def _off(self, name: str) -> Distribution:
+        """Return the distribution that keeps an auxiliary variable in its first state."""
+        if (variable := self.side.line.scope.variables[name]).size == 2:
+            return Distribution.bernoulli(self._never)
+        first, axes = np.eye(1, variable.size)[0], axes_of(variable)
+        return Distribution.categorical(self.side.shapes.literal(first, Kind.PROBABILITIES, (), axes, name, self.span))
 
     @cached_property
     def _always(self) -> str:
@@ -199,6 +247,10 @@ class Lowering:
     @cached_property
     def _never(self) -> str:
         return self.side.shapes.literal(np.array(0.0), Kind.PROBABILITY, (), (), self.variable.name, self.span)
+
+
+def _is_count(node: syntax.Expression) -> TypeGuard[syntax.Call]:
+    return is_aggregate(node, ("count",))
 
 
 def _conditions(formula: _Formula) -> Iterator[Condition]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import NamedTuple, TypeGuard
 
 from bndsl_compiler.check.constants import whole_number
 from bndsl_compiler.check.diagnostics import quoted
@@ -10,12 +12,22 @@ from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
 
+AGGREGATES = ("sum", "count", "any", "all")
+
+
+@dataclass(eq=False, repr=False)
+class WithMembers(syntax.Name):
+    """A name with the indexes of its plates, which `plates.read_plates` has taken out of its brackets."""
+
+    members: tuple[syntax.Expression, ...]
+
 
 class Mention(NamedTuple):
     name: str
     indexes: tuple[syntax.Expression, ...]
     component: str | None
     span: Span
+    members: tuple[syntax.Expression, ...] = ()
 
 
 def mention(node: syntax.Node) -> Mention | None:
@@ -23,11 +35,14 @@ def mention(node: syntax.Node) -> Mention | None:
     span, component = node.span, None
     if isinstance(node, syntax.Component):
         component, node = node.label, node.base
+    node, indexes = (node.base, node.indexes) if isinstance(node, syntax.Index) else (node, ())
     if isinstance(node, syntax.Name):
-        return Mention(node.text, (), component, span)
-    if isinstance(node, syntax.Index) and isinstance(node.base, syntax.Name):
-        return Mention(node.base.text, node.indexes, component, span)
+        return Mention(node.text, indexes, component, span, node.members if isinstance(node, WithMembers) else ())
     return None
+
+
+def is_aggregate(node: object, words: Container[str] = AGGREGATES) -> TypeGuard[syntax.Call]:
+    return isinstance(node, syntax.Call) and node.function.text in words
 
 
 def is_word(node: syntax.Node, word: str) -> bool:

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from bndsl_compiler.check.censoring import check_censoring, require_shared_limits
-from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
+from bndsl_compiler.check.coverage import Heading, by_members, by_step, check_coverage
 from bndsl_compiler.check.diagnostics import Diagnostics, gather
 from bndsl_compiler.check.distributions import RightSide
 from bndsl_compiler.check.lines import Line
 from bndsl_compiler.check.logic import Lowering
+from bndsl_compiler.check.members import Bindings, cells_of, defined_members, each_member_of
 from bndsl_compiler.check.mentions import defined_steps, mention, names_in
 from bndsl_compiler.check.scope import Definition, GivenSteps
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.states import axes_of
 from bndsl_compiler.ir.distributions import LIKELIHOOD, InferenceRole
-from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, Ref, Variable
+from bndsl_compiler.ir.network import Argument, Case, Condition, Distribution, Member, Ref, Variable, ref_label
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 
@@ -51,23 +53,40 @@ class _NodeBuilder:
         self._definitions = shapes.scope.definitions[variable.name]
         self._all_readable = variable.name not in shapes.scope.in_invalid_lines
         self._steps: dict[int, range | None] = {}
+        self._members: dict[int, tuple[tuple[Condition, ...], Bindings]] = {}
         for definition in self._definitions:
             with diagnostics.collect():
+                if variable.plates and (target := mention(definition.target)):
+                    self._members[id(definition)] = defined_members(target, variable.plates, shapes.scope.variables)
                 self._steps[id(definition)] = self._defined_steps(definition)
         self._all_readable &= len(self._steps) == len(self._definitions)
         self._own_steps = list(dict.fromkeys(steps for steps in self._steps.values() if steps))
         self._first_other_step = first_step_outside(self._own_steps)
+        self._covered: dict[range | None, set[tuple[int, ...]]] = defaultdict(set)  # the members with a line there
+        for key, (members, _) in self._members.items():
+            if key in self._steps:
+                self._covered[self._steps[key]].update(self._cells(members))
+
+    def _cells(self, members: Sequence[Condition]) -> Iterator[tuple[int, ...]]:
+        return cells_of(members, self.variable.plates, self.shapes.scope.variables)
+
+    def _first_step(self, members: Sequence[Condition]) -> int:
+        """Return the first step that some of these members take from a `[t]` line."""
+        if not self._members:
+            return self._first_other_step
+        return first_step_outside(s for s in self._own_steps if self._covered[s].issuperset(self._cells(members)))
 
     def add(self, definition: Definition) -> bool:
         """Check one line, and say whether all of it could be read."""
         if id(definition) not in self._steps:
             return False
         variable, steps = self.variable, self._steps[id(definition)]
-        first_step = steps.start if steps else self._first_other_step if self._all_readable else math.inf
-        line = Line(self.shapes.scope, variable.name, variable.dynamic, steps, first_step)
+        members, bound = self._members.get(id(definition), ((), {}))
+        first_step = steps.start if steps else self._first_step(members) if self._all_readable else math.inf
+        line = Line(self.shapes.scope, variable.name, variable.dynamic, steps, first_step, bound=bound)
         heading, cases = None, []
         with self.diagnostics.collect():
-            heading = _heading(definition, line)
+            heading = _heading(definition, line)._replace(members=members)
         with self.diagnostics.collect(definition.span):
             cases = self._cases(definition, line)
         if heading:
@@ -77,18 +96,36 @@ class _NodeBuilder:
     def finish(self) -> tuple[Case, ...]:
         name, headings = self.variable.name, [heading for heading, _ in self._lines]
         complete = self._all_readable and len(headings) == len(self._definitions)
-        if len(headings) > 1 or any(heading.guard for heading in headings):
-            for step, group in by_step(headings):
+        variables, alike = self.shapes.scope.variables, []
+        with self.diagnostics.collect():
+            alike = by_members(name, headings, self.variable.plates, variables)
+        for own in alike:
+            for step, group in by_step(own) if len(own) > 1 or own[0].guard else ():
                 with self.diagnostics.collect():
-                    label = f"{name}[{step or 't'}]" if self.variable.dynamic else name
-                    check_coverage(label, group, self.shapes.scope.variables, complete)
+                    check_coverage(ref_label(self.variable, Ref(name, step=step)), group, variables, complete)
         if complete and all(heading.steps for heading in headings):
             hint = f"Add a line for `{name}[t]`, which holds at every step that has no line of its own."
             self.diagnostics.add(f"`{name}` has no line for step {self._first_other_step}", headings[-1].span, hint)
-        ordered = sorted(self._lines, key=lambda line: (line[0].steps is None, line[0].otherwise))
-        roles = {case.distribution.role for _, cases in ordered for case in cases}
+        elif complete and self._members and (cell := min(set(self._cells(())) - self._covered[None], default=None)):
+            labels = [(variables[plate].states or ())[at] for plate, at in zip(self.variable.plates, cell, strict=True)]
+            member = Member(name, (*labels, *["t"] * self.variable.dynamic)).name
+            hint = f"Add one for `{ref_label(self.variable, Ref(name))}`, which holds for every member that has none."
+            self.diagnostics.add(f"`{member}` has no line", headings[-1].span, hint)
+        rank = {own[0].members: place for place, own in enumerate(alike)}
+        ordered = sorted(
+            self._lines, key=lambda line: (line[0].steps is None, rank.get(line[0].members, 0), line[0].otherwise)
+        )
+        roles = defaultdict(set)  # a series may mix its members' lines, so there they all count together
+        for heading, cases in ordered:
+            roles[self.variable.dynamic or heading.members].update(case.distribution.role for case in cases)
         return tuple(
-            Case(_beside(case.distribution, roles), guard, heading.steps, heading.span)
+            Case(
+                _beside(case.distribution, roles[self.variable.dynamic or heading.members]),
+                guard,
+                heading.steps,
+                heading.span,
+                heading.members,
+            )
             for heading, cases in ordered
             for case in cases
             if (guard := _conjunction(heading.guard + case.guard)) is not None
@@ -105,6 +142,9 @@ class _NodeBuilder:
     def _stationary(self, definition: syntax.Distribution, line: Line) -> Case:
         """Record these steps. Their case is a placeholder until all the `[t]` lines are known."""
         name, starts = self.variable.name, self.shapes.scope.stationary
+        if self._members.get(id(definition), ((),))[0]:
+            hint = f"Write `{name}[{', '.join(self.variable.plates)}, 1] ~ stationary`."
+            raise error("`stationary` holds for all the members of a plate, or for none", definition.span, hint)
         if not line.steps or name in starts or definition.guard or definition.otherwise or definition.censoring:
             hint = f"Write one line with no condition, such as `{name}[1] ~ stationary` or `{name}[1..2] ~ stationary`."
             raise error("`stationary` gives the first steps of a variable with time", definition.value.span, hint)
@@ -114,11 +154,12 @@ class _NodeBuilder:
     def _cases(self, definition: Definition, line: Line) -> list[Case]:
         variable = self.variable
         if isinstance(definition, syntax.Decision):
-            return [Case(Distribution.undecided(line.discrete_refs(definition.sees, "seen by a decision")))]
+            return [Case(Distribution.undecided(line.discrete_refs(_seen(definition, line), "seen by a decision")))]
         if isinstance(definition, GivenSteps):
             return [_GIVEN]
         call = definition.value
         word = call.function.text if isinstance(call, syntax.Call) else ""
+        line = line._replace(counter=lambda line, call: lowering.counter(line, call))
         side = RightSide(line, self.shapes, axes_of(variable) if word == "Cat" or not variable.discrete else ())
         lowering = Lowering(side, variable, definition.span, self._own_steps, self.auxiliaries)
         if isinstance(definition, syntax.Logical):
@@ -130,6 +171,12 @@ class _NodeBuilder:
             return lowering.noisy_or(call)
         distribution = side.distribution(call, variable, bool(censoring))
         return side.cases(replace(distribution, censoring=censoring) if censoring else distribution)
+
+
+def _seen(decision: syntax.Decision, line: Line) -> Iterator[syntax.Expression]:
+    """Yield what a decision sees. Of a plate that it does not repeat over itself, it sees every member."""
+    for node in decision.sees:
+        yield from each_member_of(node, line.bound, line.scope.variables)
 
 
 def _beside(distribution: Distribution, roles: set[InferenceRole]) -> Distribution:

@@ -17,14 +17,21 @@ def in_order(nodes: Nodes, variables: Mapping[str, Variable], diagnostics: Diagn
     """Return the nodes with parents first, and ties in order of name. Each cycle is reported once."""
     parents = {name: dict(_parents_within_a_step(cases, nodes)) for name, cases in nodes.items()}
 
+    reported = set()
+
     def report(cycle: list[str]) -> None:
+        # Among templates it need be no cycle of their members, and among members one report serves for them all.
+        span = parents[cycle[-1]][cycle[-2]].span
+        if any(variables[name].plates for name in cycle) or (variables[cycle[-1]].member and span in reported):
+            return
+        reported.add(span)
         names = [f"`{name}`" for name in cycle[1:] if not variables[name].auxiliary]
         names.insert(0, names[-1])
         if len(names) > _LONGEST_CYCLE_SHOWN:
             names[_LONGEST_CYCLE_SHOWN - 3 : -2] = [f"{len(names) - _LONGEST_CYCLE_SHOWN + 1:,} more"]
         hint = "A variable cannot depend on itself. Remove one of these arrows"
         hint += ", or take it from the step before, with `[t-1]`." if variables[cycle[1]].dynamic else "."
-        diagnostics.add(f"the network has a cycle: {' → '.join(names)}", parents[cycle[-1]][cycle[-2]].span, hint)
+        diagnostics.add(f"the network has a cycle: {' → '.join(names)}", span, hint)
 
     return {name: nodes[name] for name in topological_order(parents, smallest_first=True, on_cycle=report)}
 

@@ -10,6 +10,7 @@ from bndsl_compiler.check.commands import CommandParts
 from bndsl_compiler.check.completion import check_forms, completed, used_parameters
 from bndsl_compiler.check.constants import whole_number
 from bndsl_compiler.check.diagnostics import Diagnostics
+from bndsl_compiler.check.expansion import expanded, for_members
 from bndsl_compiler.check.formulas import define
 from bndsl_compiler.check.groups import read_groups
 from bndsl_compiler.check.mentions import names_in
@@ -17,6 +18,7 @@ from bndsl_compiler.check.misspellings import check_spelling
 from bndsl_compiler.check.nodes import build_nodes
 from bndsl_compiler.check.notes import check_learned, check_note
 from bndsl_compiler.check.ordering import in_order
+from bndsl_compiler.check.plates import PlatedFile, read_plates
 from bndsl_compiler.check.scope import Scope
 from bndsl_compiler.check.settings import Settings
 from bndsl_compiler.check.shapes import Shapes
@@ -50,11 +52,11 @@ def check(tree: syntax.File, schema: Schema | None = None) -> Program:
 def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Program, Diagnostics]:
     """Check a file without raising. After errors the program is partial: enough for an editor, not to run."""
     grouped = read_groups(tree)
-    network, shapes, diagnostics = _network(tree := grouped.tree, schema)
+    network, shapes, diagnostics = _network(tree := read_plates(grouped.tree), schema)
     if shapes.has_formulas:  # an expression may read a parameter whose shape only a later line gives
         network, shapes, diagnostics = _network(tree, schema, shapes)
     scope = shapes.scope
-    if not scope.variables and not diagnostics.failed:
+    if all(variable.is_plate for variable in scope.variables.values()) and not diagnostics.failed:
         diagnostics.add("the model has no variables", tree.span, "Define one, as in `X ~ N(0, 1)`.")
         return Program(Network({}, {}, {}), {}, ()), diagnostics
     network = grouped.applied(network, diagnostics)
@@ -65,6 +67,11 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
     anchor([*sums_of(network), *shapes.inner_sums], shapes.parameters, shapes.in_expressions)
     values: Parameters = {name: settings.values[name] for name in shapes.parameters}
     waits = any(variable.states == () for variable in scope.variables.values())
+    if shapes.has_formulas and not (waits or diagnostics.failed):
+        with diagnostics.collect():
+            check_forms(network, values)
+    if isinstance(tree, PlatedFile):
+        network, values = expanded(network, values, scope, diagnostics)
     if not (waits or diagnostics.failed):
         with diagnostics.collect():
             network, values = _with_derived(network, values, shapes)
@@ -73,9 +80,9 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
     for command in _commands(tree, ("note", "learned")) if not diagnostics.failed else ():
         with diagnostics.collect():
             if command.keyword == "note":
-                notes.append(check_note(command, network))
+                notes.append(check_note(for_members(command, network), network))
             else:
-                learned += check_learned(command, network)
+                learned += check_learned(for_members(command, network), network)
     if waits:
         steps = [step for step in steps if isinstance(step, DataStep)]
     return Program(network, values, tuple(steps), reading, tuple(notes), tuple(learned)), diagnostics
@@ -99,8 +106,6 @@ def _network(tree: syntax.File, schema: Schema, first: Shapes | None = None) -> 
 
 
 def _with_derived(network: Network, values: Parameters, shapes: Shapes) -> tuple[Network, Parameters]:
-    if shapes.has_formulas:
-        check_forms(network, values)
     values = completed(network, values)
     if not network.dynamic:
         return network, values

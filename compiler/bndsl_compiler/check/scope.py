@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from bndsl_compiler.check.mentions import Mention
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.ir.network import Variable
 from bndsl_compiler.ir.parameters import Kind
@@ -31,6 +33,8 @@ class Scope:
     kinds_of_priors: dict[str, Kind] = field(default_factory=dict)
     stationary: dict[str, tuple[range, Span | None]] = field(default_factory=dict)  # first steps, and their line
     unordered: set[str] = field(default_factory=set)  # variables whose states the file does not put in order
+    plates_of: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of variables and utilities
+    hidden_members: list[Mention] = field(default_factory=list)  # from lines such as `hidden X[3]`
     unresolved: set[str] = field(default_factory=set)  # an error hides what these are, so their uses are not checked
     in_invalid_lines: set[str] = field(default_factory=set)  # named in a line that could not be checked
 
@@ -42,7 +46,12 @@ class Scope:
     def owners_of_states(self) -> dict[str, str]:
         """Map each state's name to a variable that has it."""
         distinct = {id(variable.states): variable for variable in self.variables.values()}
-        return {state: variable.name for variable in distinct.values() for state in variable.states or ()}
+        return {
+            state: variable.name
+            for variable in distinct.values()
+            if not variable.is_plate
+            for state in variable.states or ()
+        }
 
     def suggest(self, word: str, otherwise: str) -> str:
         name = self.spell_checker.nearest(word)

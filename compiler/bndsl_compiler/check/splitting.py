@@ -23,6 +23,9 @@ def split_by_indexes(
 ) -> list[Case]:
     """Return a case for each combination of the states of those `refs` along which the factors run."""
     places = sorted({place for factor in distribution.factors for place in _places(factor)}) if refs else []
+    if plates := {place: refs[place] for place in places if line.variable(refs[place]).is_plate}:
+        # Each copy of the line knows its own member, so a plate needs no cases.
+        distribution, places = _at_states(distribution, plates), [place for place in places if place not in plates]
     if not places:
         return [Case(distribution, guard)]
     counts = [line.variable(refs[place]).size or 1 for place in places]  # states may still wait for data
@@ -42,11 +45,11 @@ def _places(factor: Expression) -> Iterator[int]:
     return (index.axis for entry in entries(factor) for index in entry.index if isinstance(index, Along))
 
 
-def _at_states(distribution: Distribution, states: Mapping[int, int]) -> Distribution:
+def _at_states(distribution: Distribution, states: Mapping[int, int | Ref]) -> Distribution:
     """Replace each index that runs along a variable with that variable's state."""
 
     def fixed(entry: Entry) -> Entry:
-        return replace(entry, index=tuple(states[i.axis] if isinstance(i, Along) else i for i in entry.index))
+        return replace(entry, index=tuple(states.get(i.axis, i) if isinstance(i, Along) else i for i in entry.index))
 
     def changed(part: _Part) -> _Part:
         return part if part.factor is None else replace(part, factor=rewritten(part.factor, fixed))

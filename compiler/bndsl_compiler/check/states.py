@@ -6,11 +6,14 @@ import re
 from collections.abc import Collection
 from functools import lru_cache
 
-from bndsl_compiler.check.constants import state_text
+import numpy as np
+
+from bndsl_compiler.check.constants import constant, state_text
 from bndsl_compiler.check.diagnostics import quoted
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.ir.network import Variable
 from bndsl_compiler.ir.parameters import Axis
+from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error, listing, outdated
 from bndsl_grammar.printer import print_state
@@ -66,7 +69,9 @@ def state_number(variable: Variable, state: str, span: Span | None) -> int:
         return 0
     numbers, _ = _indexed(_Labels(variable.states))
     if state not in numbers:
-        raise unknown_label(state, Axis(variable.name, variable.states), span)
+        raise unknown_label(
+            state, Axis(variable.name, variable.states), span, "member" if variable.is_plate else "state"
+        )
     return numbers[state]
 
 
@@ -99,6 +104,9 @@ def chosen_states(variable: Variable, relation: syntax.Relation) -> tuple[int, .
             return (state_number(variable, state_text(state), state.span),)
         case "!=", state:
             return other_states(variable, (state_number(variable, state_text(state), state.span),))
+        case "<" | "<=" | ">" | ">=", bound if variable.counts:
+            within = Range.tail(relation.operator, constant(bound))
+            return tuple(np.flatnonzero(within.contains(np.arange(variable.size, dtype=float))).tolist())
         case "in", syntax.Set(items) if items:
             return tuple(sorted({state_number(variable, state_text(item), item.span) for item in items}))
         case "in", syntax.Range(first, last):

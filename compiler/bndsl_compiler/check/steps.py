@@ -12,6 +12,7 @@ from bndsl_compiler.check.constants import constant, whole_number
 from bndsl_compiler.check.data_step import check_data
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
 from bndsl_compiler.check.evidence import read_evidence, read_place, read_target
+from bndsl_compiler.check.expansion import each_member, for_members
 from bndsl_compiler.check.mentions import is_word
 from bndsl_compiler.check.questions import (
     EvidenceSpec,
@@ -37,14 +38,14 @@ def check_step(statement: syntax.Statement, network: Network) -> steps.Step:
             f"{quoted(statement.span)} is not a step", statement.span, f"The steps are {listing(_CHECKS, most=20)}."
         )
     try:
-        return replace(_CHECKS[statement.keyword](statement, network), span=statement.span)
+        return replace(_CHECKS[statement.keyword](for_members(statement, network), network), span=statement.span)
     except Error as problem:
         raise problem.at(statement.span) from None
 
 
 def check_evidence(items: Iterable[syntax.Expression], network: Network, length: int = 0) -> Evidence:
     """Check the evidence for a simulation of `length` steps. An item that names no step holds at every one."""
-    evidence_specs = read_evidence(items, network)
+    evidence_specs = read_evidence(each_member(items, network), network)
     for place, item in evidence_specs:
         if length and last_step([place]) > length:
             message = f"`{item.text}` lies past the last step, which is {length:,}"

@@ -7,10 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from bndsl_compiler.check.comparisons import is_comparison
 from bndsl_compiler.check.constants import calculate, constant, finite, function_of, only_argument, unknown_function
 from bndsl_compiler.check.diagnostics import gather, quoted
-from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.lines import Line, Resolved
 from bndsl_compiler.check.lists import cells, masked, split_list
+from bndsl_compiler.check.members import added, aggregate_argument
 from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, mention
 from bndsl_compiler.ir.network import Expression, Operation, Ref, Role, StepNumber
 from bndsl_grammar import syntax
@@ -84,6 +86,8 @@ def expand(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
             return [_power(node, line)]
         case syntax.Call(syntax.Name("sum")):
             return [of_variable(ref, node.span, line) for ref in line.summed_refs(only_argument(node))]
+        case syntax.Call(syntax.Name("count")):
+            return expand(count_as_number(node, line), line)
         case syntax.Call() if function := function_of(node):
             return [_applied(function, [expand(only_argument(node), line.within(function))], node)]
     found = mention(node)
@@ -94,6 +98,26 @@ def expand(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
     if line.is_pi(node):
         return [CheckedTerm(node.span, math.pi)]
     return [CheckedTerm(node.span, coefficients=(_parameter(node, found, line),))] if found else _list(node, line)
+
+
+def count_as_number(call: syntax.Call, line: Line) -> syntax.Expression:
+    """Return a `count` as a number. In a utility, which is additive, each member has a term of its own."""
+    if line.counter:
+        return as_number(line.counter(line, call), call.span, line)
+    test = aggregate_argument(call)
+    if not line.utility or not isinstance(test, syntax.Relation) or is_comparison(test):
+        raise unknown_function(call)
+    conditions = [own.condition(test) for own in line.each_member(call)]
+    ones = [int(state in conditions[0].states) for state in range(line.variable(conditions[0].ref).size)]
+    return added([as_number(condition.ref, call.span, line, ones) for condition in conditions], call.span)
+
+
+def as_number(ref: Ref, span: Span, line: Line, numbers: Sequence[int] = ()) -> syntax.Expression:
+    """Return a map from each state of a variable to a number, which by default is that state's own."""
+    states = line.variable(ref).states or ("",)  # they may wait for data
+    pairs = zip(states, numbers or range(len(states)), strict=True)
+    table = syntax.Map(tuple(syntax.Entry(syntax.String(s), syntax.Number(str(n))) for s, n in pairs), span=span)
+    return syntax.Index(table, (Resolved(ref.name, ref, span=span),), span=span)
 
 
 def as_product(parts: Sequence[tuple[str, syntax.Expression]], span: Span, line: Line) -> CheckedTerm:
@@ -168,6 +192,8 @@ def _list(node: syntax.Expression, line: Line) -> list[CheckedTerm]:
 
 def of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:
     variable = line.variable(ref)
+    if variable.counts:
+        return _list(as_number(ref, span, line), line)[0]
     if variable.discrete:
         hint = f"Use it as an index, which gives each state a number of its own: `b[{span.text}]`."
         if variable.unordered and variable.role is Role.INPUT:

@@ -24,6 +24,7 @@ class Symbol:
     domain: Domain | None = None
     declaration: syntax.Node | None = None
     dynamic: bool = False
+    plates: tuple[str, ...] = ()
     definitions: list[Definition] = field(default_factory=list)
     indexed: list[tuple[str, int]] = field(default_factory=list)  # an input's parameters, with its place in each
     has_states: bool = False  # an input that is an index or is tested, or a `:=` variable that is a condition
@@ -55,6 +56,8 @@ def _needing_states(node: syntax.Node, variables: Container[str]) -> Sequence[sy
             pass
         case syntax.Censoring(test) | syntax.Conditional(_, test):
             tests = (test,)
+        case syntax.Call(syntax.Name("count" | "any" | "all")):
+            tests = (*node.arguments, *node.keywords)
         case syntax.Logical(value=syntax.Relation() as test):
             tests = (test,)
         case _:

@@ -6,14 +6,15 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bndsl_compiler.check.coverage import Heading, by_step, check_coverage
+from bndsl_compiler.check.coverage import Heading, by_members, by_step, check_coverage
 from bndsl_compiler.check.diagnostics import Diagnostics, quoted
 from bndsl_compiler.check.lines import Line
+from bndsl_compiler.check.members import defined_members
 from bndsl_compiler.check.mentions import defined_steps, mention, names_in
 from bndsl_compiler.check.nodes import first_step_outside
 from bndsl_compiler.check.products import Products
 from bndsl_compiler.check.shapes import Shapes
-from bndsl_compiler.ir.network import Network, Utility, term_refs
+from bndsl_compiler.ir.network import Condition, Network, Utility, term_refs
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 
@@ -28,27 +29,41 @@ def build_utilities(
         if isinstance(statement, syntax.Utility):
             utility = Utility("", (), span=statement.span)
             with diagnostics.collect(statement.span):
-                line = _utility_line(statement, shapes)
-                headings[line.name].append(Heading(line.steps, (), False, statement.span))
+                line, members = _utility_line(statement, shapes)
+                headings[line.name].append(Heading(line.steps, (), False, statement.span, members))
                 terms = (products := Products(line, shapes)).terms(statement.value)
                 if products.factors.refs:
                     hint = "Give the expression a variable of its own, with `:=`."
                     raise error("in a utility, an indexed parameter cannot share a function with an input", hint=hint)
-                utility = Utility(line.name, terms, line.dynamic, line.steps, statement.span)
+                utility = Utility(
+                    line.name,
+                    terms,
+                    line.dynamic,
+                    line.steps,
+                    statement.span,
+                    shapes.scope.plates_of.get(line.name, ()),
+                    members,
+                )
                 with diagnostics.collect(statement.target.span):
                     _check_within_horizon(utility, horizon)
             if not utility.terms:
                 shapes.scope.in_invalid_lines |= names_in(statement)
             utilities.append(utility)
     for name, lines in headings.items():
-        for _, group in by_step(lines):
+        alike = []
+        with diagnostics.collect():
+            alike = by_members(name, lines, shapes.scope.plates_of.get(name, ()), shapes.scope.variables)
+        for _, group in (group for own in alike for group in by_step(own)):
             with diagnostics.collect():
                 check_coverage(name, group, {}, complete=False)
     for utility in utilities:
         if utility.dynamic and not utility.steps:
             with diagnostics.collect(utility.span):
                 _check_first_steps(utility, [heading.steps for heading in headings[utility.name] if heading.steps])
-    return tuple(utilities)
+    # A line for fewer members comes first, and so overrides.
+    return tuple(
+        sorted(utilities, key=lambda one: (-len(one.members), math.prod(len(own.states) for own in one.members)))
+    )
 
 
 def decision_length(network: Network, keyword: str, chosen: int = 0) -> int:
@@ -67,7 +82,7 @@ def decision_length(network: Network, keyword: str, chosen: int = 0) -> int:
     return length
 
 
-def _utility_line(statement: syntax.Utility, shapes: Shapes) -> Line:
+def _utility_line(statement: syntax.Utility, shapes: Shapes) -> tuple[Line, tuple[Condition, ...]]:
     target, scope = mention(statement.target), shapes.scope
     if target is None or target.component is not None:
         span = statement.target.span
@@ -78,7 +93,9 @@ def _utility_line(statement: syntax.Utility, shapes: Shapes) -> Line:
         hint = f"Write `utility {target.name}`; its indexes go on the right, as in `payoff[A, B]`."
         raise error(f"`{target.name}` has an index, but no variable changes with time", target.span, hint)
     steps = defined_steps(target)
-    return Line(scope, target.name, bool(target.indexes), steps, steps.start if steps else math.inf, utility=True)
+    members, bound = defined_members(target, scope.plates_of.get(target.name, ()), scope.variables)
+    first_step = steps.start if steps else math.inf
+    return Line(scope, target.name, bool(target.indexes), steps, first_step, utility=True, bound=bound), members
 
 
 def _check_within_horizon(utility: Utility, horizon: int | None) -> None:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import cast
 
 from bndsl_compiler.check.constants import state_text
 from bndsl_compiler.check.derived import derived_parameters
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
 from bndsl_compiler.check.domains import Domains, check_count, distinct_labels
-from bndsl_compiler.check.mentions import Mention, defined_steps, is_word, mention, names_in
+from bndsl_compiler.check.members import aggregated, defined_members
+from bndsl_compiler.check.mentions import Mention, defined_steps, is_aggregate, is_word, mention, names_in
+from bndsl_compiler.check.plates import PlatedFile
 from bndsl_compiler.check.scope import Definition, GivenSteps, Scope
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.states import sorted_states
 from bndsl_compiler.check.symbols import Symbol, mark_conditions, mark_inputs
 from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, Support
-from bndsl_compiler.ir.network import Role, Variable
+from bndsl_compiler.ir.network import Role, Variable, copies
 from bndsl_compiler.ir.parameters import Kind
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error, listing
@@ -33,7 +37,7 @@ _KINDS_OF_PRIORS = {
 
 
 def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]], diagnostics: Diagnostics) -> Scope:
-    scope = Scope()
+    scope = Scope(dict(tree.plates), plates_of=tree.plates_of) if isinstance(tree, PlatedFile) else Scope()
     symbols: dict[str, Symbol] = {}
     domains = Domains()
     scope.formulas = derived_parameters(tree, diagnostics)
@@ -50,7 +54,7 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
         elif isinstance(statement, syntax.Declaration | Definition):
             before = len(diagnostics.found)
             with diagnostics.collect():
-                _record(statement, symbols, domains, defined)
+                _record(statement, symbols, domains, defined, scope)
             if len(diagnostics.found) > before:
                 _record_invalid_line(statement, names_in(statement), scope)
         elif isinstance(statement, syntax.Broken):
@@ -65,13 +69,15 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
                 variable = _variable(name, symbol, scope, undeclared)
                 if variable.states == ():
                     scope.unordered.add(name)
-                    variable = _with_found_states(
-                        variable, _keys_of_values(symbol, scope.values) or data_states.get(name, ())
-                    )
+                    found = _keys_of_values(symbol, scope.values) or _in_data(variable, data_states, scope)
+                    variable = _with_found_states(variable, found)
                 scope.variables[name], scope.definitions[name] = variable, symbol.definitions
         if name not in scope.variables:
             scope.unresolved.add(name)
             scope.in_invalid_lines.update(*map(names_in, symbol.definitions))
+    for name, variable in scope.variables.items():
+        with diagnostics.collect():
+            scope.variables[name] = _with_counts(variable, symbols.get(name), scope)
     _check_labels_distinct(scope.variables, diagnostics)
     return scope
 
@@ -87,14 +93,24 @@ def _record_invalid_line(statement: syntax.Statement, names: set[str], scope: Sc
 
 
 def _record(
-    statement: syntax.Declaration | Definition, symbols: dict[str, Symbol], domains: Domains, defined: set[str]
+    statement: syntax.Declaration | Definition,
+    symbols: dict[str, Symbol],
+    domains: Domains,
+    defined: set[str],
+    scope: Scope,
 ) -> None:
     targets = statement.targets if isinstance(statement, syntax.Declaration) else (statement.target,)
     written = statement.domain if isinstance(statement, syntax.Declaration | syntax.Decision) else None
     domain = written and domains.read(written)
     for node, target in zip(targets, gather(_target, targets), strict=True):
-        symbol = symbols.setdefault(target.name, Symbol(target.span))
+        symbol = symbols.setdefault(target.name, Symbol(target.span, plates=scope.plates_of.get(target.name, ())))
         symbol.dynamic |= bool(target.indexes)
+        if isinstance(statement, syntax.Declaration) and defined_members(target, symbol.plates, scope.variables)[0]:
+            if domain or statement.modifier != "hidden":
+                hint = f"Declare `{target.name}` as a whole. Only `hidden`, with no states, may name some members."
+                raise error(f"{quoted(target.span)} cannot be declared apart from the other members", target.span, hint)
+            scope.hidden_members.append(target)
+            continue
         if (
             domain
             and (earlier := symbol.declaration)
@@ -168,7 +184,32 @@ def _variable(name: str, symbol: Symbol, scope: Scope, undeclared: SpellChecker)
         span=symbol.span,
         support=_support(name, symbol.definitions, families) if states is None else Support.REAL,
         derived=set(families) == {":="},
+        plates=symbol.plates,
     )
+
+
+def _with_counts(variable: Variable, symbol: Symbol | None, scope: Scope) -> Variable:
+    """Give `K := count(…)` the states from 0 to the number of members, unless it is declared to be `real`."""
+    lines = [line for line in symbol.definitions if isinstance(line, syntax.Logical)] if symbol else []
+    if not (symbol and variable.derived and all(is_aggregate(line.value, ("count",)) for line in lines)):
+        return variable
+    most = 0
+    for line in lines:
+        bound = defined_members(_target(line.target), variable.plates, scope.variables)[1]
+        over = aggregated(cast(syntax.Call, line.value), bound, scope.variables)
+        most = max(most, math.prod(len(plate.states) for plate in over.values()))
+    states = tuple(map(str, range(most + 1)))
+    if symbol.domain and variable.discrete and variable.states != states:
+        hint = f"Declare it as `0..{most}`, or leave the declaration out."
+        raise error(f"`{variable.name}` is a count, so its states run from 0 to {most:,}", variable.span, hint)
+    return variable if symbol.domain and not variable.discrete else replace(variable, states=states, counts=True)
+
+
+def _in_data(variable: Variable, data_states: Mapping[str, tuple[str, ...]], scope: Scope) -> tuple[str, ...]:
+    """Return the states that the data shows. The members of a plate share those of all their columns."""
+    if not (variable.plates and data_states):
+        return data_states.get(variable.name, ())
+    return sorted_states({s for copy in copies(variable, scope.variables) for s in data_states.get(copy.name, ())})
 
 
 def _support(name: str, definitions: list[Definition], families: list[str]) -> Support:
@@ -247,10 +288,11 @@ def _with_found_states(variable: Variable, states: tuple[str, ...]) -> Variable:
 
 def _check_labels_distinct(variables: Mapping[str, Variable], diagnostics: Diagnostics) -> None:
     """Refuse a name in back quotes that is also the label of a component or a step of another variable."""
+    templates = {c.name: v for v in variables.values() if v.plates and not v.is_plate for c in copies(v, variables)}
     for name, variable in variables.items():
         base, _, component = name.rpartition(".")
         whole, vector = _labelled_variable(name, variables), _labelled_variable(base, variables)
-        other = vector if vector and component in (vector.components or ()) else whole
+        other = vector if vector and component in (vector.components or ()) else templates.get(name, whole)
         if other and other is not variable:
             message = f"`{name}` is also the name of a part of another variable, `{other.name}`"
             diagnostics.add(message, variable.span, "Rename one of the two.")

@@ -16,6 +16,7 @@ from bndsl_grammar.spans import Span
 MODEL_BYTES = 256 * 2**20
 STATES = 100_000
 COMPONENTS = 10_000
+MEMBERS = 100_000  # the copies of one variable along its plates, and the terms of one sum over them
 MIXTURE_COMPONENTS = 4096
 
 short_lived = False  # whether the process will end with this job, so that it should not invest in later ones

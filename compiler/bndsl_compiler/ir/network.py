@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
+from itertools import product
 
 from bndsl_compiler.ir.distributions import (
     FAMILIES,
@@ -17,7 +18,7 @@ from bndsl_compiler.ir.distributions import (
     Link,
     Support,
 )
-from bndsl_compiler.ir.parameters import Parameter
+from bndsl_compiler.ir.parameters import Parameter, Parameters
 from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.spans import Span
 
@@ -41,7 +42,22 @@ class Origin:
     @property
     def name(self) -> str:
         """The copy's name in the unrolled network, and its label for users. No code parses it."""
+        if self.template.endswith("]") and " [" not in self.template:  # step 5 of `Pump[1]` is `Pump[1, 5]`
+            return f"{self.template[:-1]}, {self.index}]"
         return f"{self.template}[{self.index}]"
+
+
+@dataclass(frozen=True)
+class Member:
+    """The identity of a copy along plates: `Flow[north, 2]` is the template `Flow` at a member of each of its two."""
+
+    template: str
+    labels: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        """The copy's name in the expanded network, and its label for users."""
+        return f"{self.template}[{', '.join(self.labels)}]" if self.labels else self.template
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,14 @@ class Variable:
     period: int = 0  # of the auxiliary input `t % period`, which has no column: its state is that remainder
     compares: tuple[str, Range] | None = None  # of an auxiliary input that censors: `yes` where that lies in this range
     groups: tuple[str, ...] = ()  # it has one value for each level of these, which the rows of that level share
+    plates: tuple[str, ...] = ()  # of a template: it has a copy for each combination of their members
+    member: Member | None = field(default=None, compare=False)  # set on those copies
+    counts: bool = False  # defined by `count`, so that its states are the numbers from 0 up
+
+    @property
+    def is_plate(self) -> bool:
+        """Whether it stands for a plate in a template: an auxiliary input whose states are the members."""
+        return self.plates == (self.name,)
 
     @property
     def written_name(self) -> str:
@@ -106,6 +130,7 @@ class Ref:
     lag: int = 0  # `X[t-2]` has lag 2
     step: int | None = None  # `X[4]` has step 4, counted from 1
     component: int | None = None  # one component of a vector, counted from 0
+    members: tuple[int | str, ...] = ()  # for each plate of a template: one member from 0, or a plate of the line
 
 
 @dataclass(frozen=True)
@@ -125,7 +150,7 @@ class Entry:
     """A parameter within an expression. `index` covers its first axes, and the value keeps the others."""
 
     parameter: str
-    index: tuple[int | Along, ...] = ()  # states or components, counted from 0
+    index: tuple[int | Along | Ref, ...] = ()  # states or components, counted from 0; a `Ref` is a template's plate
 
 
 @dataclass(frozen=True)
@@ -196,6 +221,7 @@ class Distribution:
     success: int = 1  # the state that a single probability belongs to
     censoring: tuple[Censoring, ...] = ()
     range: Range | None = None  # of the family "Within"
+    counts: bool = False  # of "Within" in a template: its terms are 0 or 1, and with no range their sum is its state
     role: InferenceRole = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -274,6 +300,7 @@ class Case:
     guard: tuple[Condition, ...] = ()
     steps: range | None = None  # counted from 1; None for `[t]` and for a static node
     span: Span | None = field(default=None, compare=False)
+    members: tuple[Condition, ...] = ()  # in a template, the members that it is for, if not all
 
 
 @dataclass(frozen=True)
@@ -285,6 +312,16 @@ class Utility:
     dynamic: bool = False
     steps: range | None = None
     span: Span | None = field(default=None, compare=False)
+    plates: tuple[str, ...] = ()  # as for a variable
+    members: tuple[Condition, ...] = ()  # as for a case
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """A network as it was written, before its plates were expanded, for whatever must not show every copy."""
+
+    network: Network
+    literals: Parameters  # the values that are written in its lines
 
 
 @dataclass(frozen=True, eq=False)
@@ -297,6 +334,21 @@ class Network:
     utilities: tuple[Utility, ...] = ()
     horizon: int | None = None
     groups: tuple[str, ...] = ()  # the columns that `group` names
+    template: Template | None = None  # if it has plates
+
+    @property
+    def written(self) -> Network:
+        """The network with one variable for each line, however many members its plates have."""
+        return self.template.network if self.template else self
+
+    @cached_property
+    def copies(self) -> Mapping[str, Sequence[str]]:
+        """The names of the copies of each variable that has a plate."""
+        found: dict[str, list[str]] = {}
+        for name, variable in self.variables.items():
+            if variable.member and not variable.auxiliary:
+                found.setdefault(variable.member.template, []).append(name)
+        return found
 
     @cached_property
     def grouped(self) -> bool:
@@ -331,6 +383,12 @@ class Network:
         return frozenset([name for name, cases in self.nodes.items() if cases[0].distribution.role is UNDECIDED])
 
 
+def copies(variable: Variable, variables: Mapping[str, Variable]) -> Iterator[Member]:
+    """Yield the identity of each copy of a template. Its last plate varies fastest."""
+    labels = product(*(variables[plate].states or () for plate in variable.plates))
+    return (Member(variable.name, own) for own in labels)
+
+
 def success_states(network: Network, name: str) -> dict[int, str]:
     """Return, for each line with a `Bernoulli` or a `NoisyOr`, the state that its probabilities belong to."""
     variable = network.variables[name]
@@ -343,9 +401,11 @@ def success_states(network: Network, name: str) -> dict[int, str]:
 
 def ref_label(variable: Variable, ref: Ref) -> str:
     """Return the reference as a model writes it, such as `X[t-1].2`."""
-    label = ref.name
+    indexes = [] if variable.is_plate else [*variable.plates]
     if variable.dynamic:
-        label += f"[{ref.step}]" if ref.step else f"[t-{ref.lag}]" if ref.lag else "[t]"
+        indexes.append(str(ref.step) if ref.step else f"t-{ref.lag}" if ref.lag else "t")
+    own = variable.member or Member(ref.name, ())
+    label = Member(own.template, (*own.labels, *indexes)).name if indexes else ref.name
     if variable.components and ref.component is not None:
         label += f".{variable.components[ref.component]}"
     return label

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -88,6 +88,7 @@ class Parameter:
     prior: Prior | None = None
     regularizer: Regularizer | None = None
     span: Span | None = field(default=None, repr=False, compare=False)  # its first use
+    part: Part | None = field(default=None, repr=False)  # set where a plate has split a parameter
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -102,9 +103,35 @@ class Parameter:
         return bool(self.free.any())
 
 
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The place of one member's parameter in the parameter that users see, which has an axis for each plate."""
+
+    whole: Parameter
+    index: tuple[int | None, ...]  # for each of the whole's indexes: a member, or None where the part keeps the axis
+
+    @property
+    def cut(self) -> tuple[int | slice, ...]:
+        return tuple(slice(None) if member is None else member for member in self.index)
+
+    @property
+    def name(self) -> str:
+        """The part's name, such as `bias[north]` or `T[north, :]`."""
+        return self.label([":"] * self.index.count(None))
+
+    def label(self, kept: Iterable[str]) -> str:
+        """Return the label of an entry, from its labels along the part's own axes."""
+        rest = iter(kept)
+        pairs = zip(self.whole.indexes, self.index, strict=True)
+        labels = [next(rest) if member is None else axis.labels[member] for axis, member in pairs]
+        return f"{self.whole.name}[{', '.join([*labels, *rest])}]"
+
+
 def entry_label(parameter: Parameter, index: tuple[int, ...]) -> str:
     """Return an entry's label, such as `W[calm, 1, 2]`."""
     labels = [axis.labels[i] for axis, i in zip(parameter.axes, index, strict=True)]
+    if parameter.part and not parameter.literal:
+        return parameter.part.label(labels)
     return f"{parameter.name}[{', '.join(labels)}]" if labels else parameter.name
 
 

@@ -29,7 +29,7 @@ def with_cycle_slices(network: Network, values: Parameters) -> tuple[Network, Pa
     if not any(variable.period for variable in network.variables.values()):
         return network, values
     parameters = dict(network.parameters)
-    for name, indexes in dict.fromkeys(_uses(network)):
+    for name, indexes in dict.fromkeys(uses_of(network)):
         if any(periods := [network.variables[ref.name].period for ref in indexes]):
             for states in product(*(range(period) or [None] for period in periods)):
                 parameters[slice_name(name, states)] = _slice(parameters[name], states)
@@ -43,7 +43,8 @@ def slice_name(parameter: str, states: Sequence[int | None]) -> str:
     return f"{parameter}#{','.join(':' if state is None else str(state) for state in states)}"
 
 
-def _uses(network: Network) -> Iterator[tuple[str, tuple[Ref, ...]]]:
+def uses_of(network: Network) -> Iterator[tuple[str, tuple[Ref, ...]]]:
+    """Yield each use of a parameter in a node or a utility, with its indexes."""
     yield from (use for cases in network.nodes.values() for case in cases for use in parameter_uses(case))
     yield from ((t.coefficient, t.indexes) for utility in network.utilities for t in utility.terms if t.coefficient)
 

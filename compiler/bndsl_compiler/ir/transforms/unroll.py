@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -31,7 +32,7 @@ from bndsl_compiler.ir.network import (
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.cycles import slice_name
 
-_BYTES_FOR_A_NODE = 4096
+BYTES_FOR_A_NODE = 4096
 
 
 def step_name(name: str, step: int) -> str:
@@ -52,7 +53,7 @@ def unroll(network: Network, length: int) -> Network:
     """
     if not network.dynamic:
         return network
-    require_memory(length * len(network.variables) * _BYTES_FOR_A_NODE, f"unrolling {length:,} steps")
+    require_memory(length * len(network.variables) * BYTES_FOR_A_NODE, f"unrolling {length:,} steps")
     dynamic = {name for name, variable in network.variables.items() if variable.dynamic}
     variables: dict[str, Variable] = {name: v for name, v in network.variables.items() if name not in dynamic}
     nodes = {name: cases for name, cases in network.nodes.items() if name not in dynamic}
@@ -95,34 +96,30 @@ def sequences_as_rows(network: Network, rows: Rows, length: int) -> Rows:
     return replace(rows.take(starts), columns=columns, likelihoods={})
 
 
-@dataclass(frozen=True)
-class _AtStep:
-    """Resolves a node's references to the copies that they mean at one step."""
+class Copier(ABC):
+    """Copies a template's lines to one place along a dimension: a step, or some members of plates."""
 
-    variables: Mapping[str, Variable]
-    step: int
-
+    @abstractmethod
     def ref(self, ref: Ref) -> Ref:
-        if not self.variables[ref.name].dynamic:
-            return ref
-        return Ref(step_name(ref.name, ref.step or self.step - ref.lag), component=ref.component)
+        """Return the reference to the copy that is meant."""
 
+    @abstractmethod
     def state(self, ref: Ref) -> int | None:
-        """Return the state of a cycle, or None for any other variable."""
-        period = self.variables[ref.name].period
-        return (ref.step or self.step - ref.lag) % period if period else None
+        """Return the state of an input that the place determines, or None for any other variable."""
+
+    @abstractmethod
+    def slice(self, parameter: str, states: Sequence[int | None]) -> str:
+        """Return the name of a parameter at these states of its indexes."""
 
     def indexed(self, parameter: str, indexes: tuple[Ref, ...]) -> tuple[str, tuple[Ref, ...]]:
-        """Return the parameter's slice at the states of any cycles, and the other indexes."""
+        """Return the parameter's slice at the states that are known, and the other indexes."""
         others = tuple(self.ref(ref) for ref in indexes if self.state(ref) is None)
-        return parameter and slice_name(parameter, list(map(self.state, indexes))), others
+        return parameter and self.slice(parameter, list(map(self.state, indexes))), others
 
     def expression(self, expression: Expression) -> Expression:
         match expression:
             case Ref():
                 return self.ref(expression)
-            case StepNumber():
-                return float(self.step)
             case Operation(operator, operands):
                 return Operation(operator, tuple(map(self.expression, operands)))
         return expression
@@ -147,7 +144,7 @@ class _AtStep:
         return Condition(self.ref(condition.ref), condition.states)
 
     def cases(self, cases: Sequence[Case]) -> tuple[Case, ...]:
-        """Resolve the cases that the cycles leave possible, up to the first that always holds."""
+        """Resolve the cases that the known states leave possible, up to the first that always holds."""
         found = []
         for case in cases:
             if all(self.state(own.ref) in (None, *own.states) for own in case.guard):
@@ -163,3 +160,26 @@ class _AtStep:
             distribution = replace(distribution, censoring=tuple(censoring))
         guard = (self.condition(own) for own in case.guard if self.state(own.ref) is None)
         return Case(distribution, tuple(guard), span=case.span)
+
+
+@dataclass(frozen=True)
+class _AtStep(Copier):
+    """Resolves a node's references to the copies that they mean at one step."""
+
+    variables: Mapping[str, Variable]
+    step: int
+
+    def ref(self, ref: Ref) -> Ref:
+        if not self.variables[ref.name].dynamic:
+            return ref
+        return Ref(step_name(ref.name, ref.step or self.step - ref.lag), component=ref.component)
+
+    def state(self, ref: Ref) -> int | None:
+        period = self.variables[ref.name].period
+        return (ref.step or self.step - ref.lag) % period if period else None
+
+    def slice(self, parameter: str, states: Sequence[int | None]) -> str:
+        return slice_name(parameter, states)
+
+    def expression(self, expression: Expression) -> Expression:
+        return float(self.step) if isinstance(expression, StepNumber) else super().expression(expression)
