@@ -30,7 +30,7 @@ from bndsl_compiler.check.program import check
 from bndsl_compiler.check.python_values import targets_from_names
 from bndsl_compiler.check.questions import TargetSpec, assemble, assemble_evidence
 from bndsl_compiler.ir.questions import Question
-from bndsl_compiler.ir.steps import LearnOptions, SeriesStep, SimulateStep, SolveStep
+from bndsl_compiler.ir.steps import LearnOptions, LearnStep, SeriesStep, SimulateStep, SolveStep
 from bndsl_grammar.diagnostics import error, listing
 from bndsl_grammar.parser import parse
 from bndsl_grammar.spans import Source
@@ -169,6 +169,7 @@ class Model(ModelState):
         iterations: int | None = None,
         restarts: int | None = None,
         tolerance: float | None = None,
+        reml: bool | None = None,
         seed: int = 0,
         scheduler: Any = None,
         **table: Any,
@@ -183,6 +184,7 @@ class Model(ModelState):
             iterations: The maximum number of iterations.
             restarts: The number of starting points. By default, it depends on the model.
             tolerance: The gain per row at which a run stops. With 0, it takes plain EM steps.
+            reml: Whether to maximise the restricted likelihood. By default, as the model's own `learn` step does.
             seed: The seed for the random starting points.
             scheduler: The address or client of a Dask cluster that does the work.
             **table: Options for reading the table; see `Model`.
@@ -195,10 +197,16 @@ class Model(ModelState):
         usual = LearnOptions()
         if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf):
             raise error(f"`tolerance` must be a number, 0 or more, not {tolerance!r}")
+        if reml is None:
+            own = [step.options.reml for step in self.program.steps if isinstance(step, LearnStep)]
+            reml = own[0] if own and not self.training else self.program.reml
+        elif not isinstance(reml, bool | np.bool_):
+            raise error(f"`reml` must be True or False, not {reml!r}")
         options = LearnOptions(
             usual.iterations if iterations is None else whole_number("iterations", iterations),
             None if restarts is None else whole_number("restarts", restarts),
             usual.tolerance if tolerance is None else float(tolerance),
+            bool(reml),
         )
         seed = whole_number("seed", seed, least=0)
         return learn(*DataSource.chosen(self, data, table, cluster_of(scheduler)).read(self), options, seed)

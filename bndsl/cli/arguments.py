@@ -91,6 +91,7 @@ def _learn(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("data", metavar="DATA", nargs="?", help=f"{_TABLE} (default: the model's own data)")
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write the fitted model")
+    parser.add_argument("--reml", action="store_true", help="maximise the restricted likelihood of a Gaussian model")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     _add_scheduler(parser)
     _add_work_options(parser)

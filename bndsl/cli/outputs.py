@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -23,7 +24,7 @@ from bndsl.runner.runner import Runner
 from bndsl.steps.caveats import Caveats
 from bndsl_compiler.check.steps import check_evidence
 from bndsl_compiler.ir.network import Role
-from bndsl_compiler.ir.steps import DataStep, LearnStep, RandomStep, SimulateStep, SolveStep
+from bndsl_compiler.ir.steps import DataStep, LearnOptions, LearnStep, RandomStep, SimulateStep, SolveStep
 from bndsl_grammar.parser import parse_evidence
 from bndsl_grammar.spans import Source
 
@@ -34,9 +35,12 @@ def learn(arguments: Namespace) -> None:
     runner = start(arguments)
     steps = [step for step in runner.preparation() if not isinstance(step, SolveStep)]
     if not any(isinstance(step, LearnStep) for step in steps):
-        steps = [*(s for s in runner.written if isinstance(s, DataStep | RandomStep | SimulateStep)), LearnStep()]
+        steps = [s for s in runner.written if isinstance(s, DataStep | RandomStep | SimulateStep)]
+        steps.append(LearnStep(LearnOptions(reml=runner.model.program.reml)))
     while not isinstance(steps[-1], LearnStep):
         steps.pop()
+    if arguments.reml:
+        steps = [replace(s, options=replace(s.options, reml=True)) if isinstance(s, LearnStep) else s for s in steps]
     runner.require_table_used(steps)
     outcomes = performed(runner, steps)
     if arguments.output:

@@ -96,3 +96,10 @@ def _require_writable(target: Path, path: PathLike) -> None:
 def _reason(cause: Exception) -> str:
     reason = getattr(cause, "strerror", None) or str(cause)
     return reason[:1].lower() + reason[1:]
+
+
+def relative_path(path: Path, folder: Path) -> str:
+    """Return the path as a file in `folder` would write it. It is absolute if the two share only their root."""
+    path, folder = path.resolve(), folder.resolve()
+    related = path.parts[:2] == folder.parts[:2]
+    return Path(os.path.relpath(path, folder) if related else path).as_posix()

@@ -10,6 +10,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
+from bndsl.core.files import relative_path
 from bndsl.core.readonly import ReadOnlyDict, read_only
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import ancestors
@@ -81,11 +82,23 @@ class ModelState:
     @property
     def text(self) -> str:
         """The text of the model as a `.bn` file, including any learned values."""
+        return self.text_in(self.folder)
+
+    def text_in(self, folder: Path) -> str:
+        """Return the text for a file in this folder. That of a fitted grouped model names its table from there."""
         if not self.revalued:
             return self.tree.span.source.text
         from bndsl_compiler.check.rewriting import fitted_source
 
-        return fitted_source(self.tree, replace(self.program, notes=self.notes), self.program.parameters)
+        if step := self.table_step if self.network.groups else None:
+            step = replace(step, path=relative_path(self.folder / step.path, folder))
+        return fitted_source(self.tree, replace(self.program, notes=self.notes), self.program.parameters, step)
+
+    @property
+    def table_step(self) -> DataStep | None:
+        """The step that reads the table whose levels a question may name. A frame has none."""
+        written = (step for step in self.program.steps if isinstance(step, DataStep))
+        return self.table.step if self.table else next(written, None)
 
     @property
     def acting(self) -> tuple[Network, Parameters]:

@@ -83,7 +83,7 @@ class DataSource:
         if table.states or any(name in model.unset for name in table.unused_columns):
             model = with_schema(model, Schema(table.states, tuple(table.unused_columns)))
         is_file = isinstance(self.source, str | os.PathLike)
-        step = DataStep(os.path.realpath(os.path.expanduser(self.source)), self.options) if is_file else None
+        step = DataStep(os.path.realpath(self.source), self.options) if is_file else None
         return model, Data(held, table, options=self.options, step=step).on(self.cluster, model.network)
 
     def table(self, model: ModelState, **reading: Any) -> ParsedTable:

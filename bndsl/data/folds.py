@@ -26,7 +26,9 @@ def fold_start(model: ModelState, rows: Rows) -> tuple[Parameters, LearnOptions]
     Learned values may have seen the held-out rows, so no fold starts from them.
     """
     earlier: Any = model.training
-    written, options = (earlier.start, earlier.options) if earlier else (model.program, LearnOptions())
+    written, options = (
+        (earlier.start, earlier.options) if earlier else (model.program, LearnOptions(reml=model.program.reml))
+    )
     return without_learned_values(model.network, written.parameters, written.learned, rows), options
 
 

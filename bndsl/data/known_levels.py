@@ -9,7 +9,6 @@ from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data, DataSource
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.steps import DataStep
 from bndsl_compiler.ir.transforms.levels import KnownLevels, known_levels
 from bndsl_grammar.diagnostics import Error, error
 
@@ -20,7 +19,7 @@ def level_table(model: ModelState) -> Rows | None:
     """Return the table that `learn` used, or else the run's current one, or else that of the first `data` step."""
     if model.table:
         return model.table.rows
-    if not (step := next((step for step in model.program.steps if isinstance(step, DataStep)), None)):
+    if not (step := model.table_step):
         return None
     if model not in _read:
         try:

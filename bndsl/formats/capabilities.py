@@ -54,6 +54,8 @@ def _unsupported_in_variable(network: Network, variable: Variable, capabilities:
     if kind_of(variable) not in capabilities.kinds:
         yield kind_of(variable).value
         return
+    if variable.groups:
+        yield "variables of a group"
     if variable.states == ():
         yield "variables whose states must come from data"
     if variable.role is Role.INPUT:

@@ -33,7 +33,9 @@ def write_model(model: ModelState, path: PathLike) -> None:
         exported.name = os.fspath(path)
         text, left_out = module.write(exported), list(_left_out(model, exported, module.CAPABILITIES))
     else:
-        text, left_out = model.text, []
+        text, left_out = model.text_in(Path(path).parent), []
+        if model.revalued and model.network.grouped and model.table and not model.table_step:
+            left_out = ['what the data says of each level: that table has no path. Save it too, and add `data "…"`']
     data = text.encode(errors="replace")
     with write_whole(path) as temporary:
         temporary.write_bytes(gzip.compress(data, mtime=0) if is_compressed(path) else data)

@@ -55,10 +55,10 @@ def model_graph(model: ModelState, focus: Collection[str] = ()) -> str:
 def evidence_graph(posterior: Posterior) -> str:
     """Return the graph with its posterior marginals, or an empty string if there are none to show."""
     question = posterior.question
-    network, parameters = prepared(posterior.model, question)
-    evidence, cut = question.evidence, intervened(question.evidence)
+    network, parameters = posterior.network, posterior.posed.parameters
+    evidence, cut = posterior.posed.question.evidence, intervened(question.evidence)
     focus = [item.name for item in (*evidence, *question.targets[: _NEIGHBOURHOOD // 2])]
-    whole = build_diagram(network)
+    whole = build_diagram(prepared(posterior.model, question)[0])
     whole = Diagram(whole.nodes, [arrow for arrow in whole.arrows if whole.nodes[arrow.head].name not in cut])
     diagram, extent = _drawable(whole, focus)
     names = [node.name for node in diagram.nodes]

@@ -14,7 +14,7 @@ from bndsl.render.blocks import Block, Text
 from bndsl_compiler.check.steps import check_step
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.questions import Question, Target
-from bndsl_compiler.ir.steps import DataStep, LearnStep, QueryStep, RandomStep, SimulateStep, Step
+from bndsl_compiler.ir.steps import DataStep, LearnOptions, LearnStep, QueryStep, RandomStep, SimulateStep, Step
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
@@ -31,21 +31,31 @@ class Agenda(NamedTuple):
     inputs: Data | None = None  # the data set that the run starts with
 
 
-def steps_to_run(model: ModelState, written: Sequence[Step], seed: int) -> Agenda:
+def steps_to_run(model: ModelState, written: Sequence[Step], seed: int, has_new_table: bool) -> Agenda:
     """Return the steps as written or, if there are none but `data`, the default steps for the model."""
     network = model.network
     if not all(isinstance(step, DataStep) for step in written):
         return Agenda(written)
     if not network.nodes:
         raise error("this file gives no variable a distribution", hint="Start with a line such as `X ~ N(0, 1)`.")
+    if written and keeps_its_table(model) and not has_new_table:
+        return Agenda([*written, *_closing_steps(network, has_data=True)])
     if written:
-        return Agenda([*written, LearnStep(), *_closing_steps(network, has_data=True)])
+        return Agenda(
+            [*written, LearnStep(LearnOptions(reml=model.program.reml)), *_closing_steps(network, has_data=True)]
+        )
     if model.unset:
         return _recovery_trial(network, seed)
     if steps := _closing_steps(network, has_data=False):
         return Agenda(steps)
     # Every variable depends on an input, so this step will fail with an error that names the inputs.
     return Agenda([replace(_query(network, despite_inputs=True), span=_first_input(network))])
+
+
+def keeps_its_table(model: ModelState) -> bool:
+    """Return whether this is a fitted grouped model, whose `data` step is there for its levels and not for learning."""
+    program = model.program
+    return bool(model.network.groups and program.learned) and all(isinstance(s, DataStep) for s in program.steps)
 
 
 def _plain_step(keyword: str, network: Network) -> Step:

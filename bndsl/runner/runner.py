@@ -8,7 +8,7 @@ from itertools import dropwhile, takewhile
 
 from bndsl.core.state import AnyModel
 from bndsl.render.overview import success_blocks
-from bndsl.runner.defaults import steps_to_run
+from bndsl.runner.defaults import keeps_its_table, steps_to_run
 from bndsl.runner.outcomes import Outcome
 from bndsl.runner.registry import Perform, entry_of
 from bndsl.runner.state import RunState
@@ -33,7 +33,9 @@ class Runner(RunState[AnyModel]):
         if self.replacement is not None and self._first_step is None:
             self._first_step = DataStep("")
             self.written = (self._first_step, *self.written)
-        self.steps, self.preface, self.data = steps_to_run(self.model, self.written, self.seed)
+        self.steps, self.preface, self.data = steps_to_run(
+            self.model, self.written, self.seed, self.replacement is not None
+        )
         self.preface = [*success_blocks(self.model.network), *self.preface]
 
     def require_table_used(self, steps: Sequence[Step]) -> None:
@@ -55,8 +57,8 @@ class Runner(RunState[AnyModel]):
     def preparation(self, wants_data: bool = False) -> list[Step]:
         """Return the steps that give the model its values and its policies, without the file's questions."""
         steps: Sequence[Step] = self.steps if self.written else ()  # skip the steps of a recovery trial
-        if self.model.program.learned and not self.model.program.steps:  # a fitted file is not fitted again unasked
-            steps = self.written
+        if (self.model.program.learned and not self.model.program.steps) or keeps_its_table(self.model):
+            steps = self.written  # a fitted file is not fitted again unasked
         needed = [entry_of(step).writes == "model" or (wants_data and isinstance(step, DataStep)) for step in steps]
         end = max((position + 1 for position, is_needed in enumerate(needed) if is_needed), default=0)
         return [step for step in steps[:end] if entry_of(step).writes != "nothing"]

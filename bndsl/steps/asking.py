@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bndsl.core.state import ModelState, prepared
+from bndsl.core.state import ModelState
 from bndsl.engines.choice import DETERMINISTIC, NOT_RUN, choose
 from bndsl.engines.protocol import Engine, Task
 from bndsl.steps.caveats import Caveats
+from bndsl.steps.levels import pose
 from bndsl.steps.queries import QuestionResult
 from bndsl.steps.result import strict_json
 from bndsl_compiler.ir.questions import Question
@@ -19,9 +21,9 @@ def ask(
     result: type[QuestionResult], model: ModelState, question: Question, engines: Sequence[Engine] = DETERMINISTIC
 ) -> Any:
     """Return an instance of `result`, or `Sampled` if the question is left to the sampler."""
-    network, parameters = prepared(model, question)
-    plan = choose(network, Task(result.kind, question), engines)
-    exact, method = plan.run(parameters)
+    posed = pose(model, question)
+    plan = choose(posed.network, Task(result.kind, posed.question), engines)
+    exact, method = plan.run(posed.parameters)
     if exact is None:
         from bndsl.steps.sampled import Sampled
 
@@ -29,9 +31,12 @@ def ask(
         if plan.refusal:
             why = f"Left to the sampler: {plan.refusal.error.diagnostics[0].message}."
             why += " `--engine both` runs it." * (method == NOT_RUN)
-        return Sampled(result.kind, model, network, question, None, method, why).noted(Caveats(model, question))
+        return Sampled(result.kind, model, posed, question, None, method, why).noted(Caveats(model, question))
     caveats = Caveats(model, question, answer=partial(_numbers, result, question=question))
-    return result(result.kind, model, network, question, exact, method).noted(caveats)
+    if posed.approximate:
+        method, estimate = posed.method(exact.approximate, exact.error)
+        exact = replace(exact, approximate=method, error=estimate)
+    return result(result.kind, model, posed, question, exact, method).noted(caveats)
 
 
 def _numbers(result: type[QuestionResult], model: ModelState, question: Question) -> Any:

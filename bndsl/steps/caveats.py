@@ -44,7 +44,7 @@ class Caveats:
         if not self.model.notes:
             return []
         network = self.model.acting[0]
-        if question := self.question:
+        if (question := self.question) and not question.levels:  # a level's posterior may rest on any value
             network = apply_do(unroll(network, question.length), question.evidence)
             asked = [target.name for target in question.targets] + [item.name for item in question.evidence]
             used = used_entries(self.model.notes, network, ancestors(network, asked), _as_row(question))

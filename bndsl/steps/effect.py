@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from bndsl.core.state import ModelState, prepared
+from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
 from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.intervals import labelled_values, quantity_labels, spread, training_for_interval, unidentified_blocks
+from bndsl.steps.levels import pose
 from bndsl.steps.queries import answer_entry, approximation_notes
 from bndsl.steps.query import query
 from bndsl.steps.result import Result, as_columns
@@ -37,20 +38,23 @@ from bndsl_grammar.diagnostics import Error, counted, error, listing
 def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) -> Effect:
     problem = Problem(model, step, Data(rows) if rows else None, seed)
     setting = Observation(step.cause.name, 0, intervention=True)
-    network, values = prepared(model, replace(step.question, evidence=(*step.question.evidence, setting)))
+    needs = replace(step.question, evidence=(*step.question.evidence, setting))
+    posed = pose(model, step.question, [step.cause.name], needs)
+    network, values = posed.network, posed.parameters
     if rows is not None and model.network.dynamic:
         rows = sequences_as_rows(model.network, rows, step.question.length)
-    contrast = Contrast(network, step.cause.name, step.question, rows).centred(values)
+    contrast = Contrast(network, step.cause.name, posed.question, rows).centred(values)
 
     def changes(sets: Sequence[Parameters]) -> Quantities:
-        levels = contrast.levels([{**values, **parameters} for parameters in sets])
+        sets = [{**values, **parameters} for parameters in sets]
+        levels = posed.each(lambda given, some: replace(contrast, network=given).levels(some), sets)
         return {label: found[:, 1:] - found[:, :1] for label, found in levels.items()}
 
     averages, plain = None, []
     with suppress(Error):  # plain queries can better say what is wrong with the evidence
         averages = contrast.levels([values]) if contrast.averaged else None
     with suppress(Error if averages else NotExact):  # the engine for rows integrates over more
-        plain = [query(model, question).exact for question in contrast.questions()]
+        plain = [query(model, replace(one, levels=step.question.levels)).exact for one in contrast.questions()]
     if contrast.averaged or not plain:
         levels = Expectations.joined([averages or contrast.levels([values])], lambda parts: parts[0][0])
     else:
@@ -58,7 +62,8 @@ def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) ->
     if endless := [label for label, found in levels.items() if not np.isfinite(found).all()]:
         hint = f"Ask for a range instead, such as `{endless[0]} > 0`."
         raise error(f"`{endless[0]}` has no finite mean, so there is no effect on its mean", hint=hint)
-    result = Effect(model, problem, contrast, levels)
+    levels.approximate, levels.error = posed.method(levels.approximate, levels.error)
+    result = Effect(model, problem, contrast, levels, posed.notes)
     if step.interval is not None:
         result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
     if training := training_of(model):
@@ -86,6 +91,7 @@ class Effect(Result, Mapping[str, Any]):
     posed: Problem
     contrast: Contrast
     levels: Expectations
+    remarks: list[str]
     bounds: Bounds | None = None
     ambiguity: str = ""
     confounders: list[str] | None = None
@@ -130,6 +136,9 @@ class Effect(Result, Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(list(iter(self)))
+
+    def own_notes(self) -> list[str]:
+        return self.remarks
 
     def entry(self) -> dict[str, Any]:
         contrast = self.contrast
@@ -210,7 +219,7 @@ class Effect(Result, Mapping[str, Any]):
             seen = any(network.variables[item.name].role is Role.CHANCE for item in contrast.question.evidence)
             weighted = ", each weighted by how probable it makes the evidence" * seen
             sentences.append(f"Averaged over {listing(contrast.averaged)} in {rows}{weighted}.")
-        sentences += approximation_notes(self.levels)
+        sentences += approximation_notes(self.levels) + self.remarks
         return sentences + ([self.bounds.method] if self.bounds else [])
 
 

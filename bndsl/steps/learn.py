@@ -69,7 +69,7 @@ def _fitted(model: AnyModel, data: Data, options: LearnOptions, exact: results.F
     training = Training(model.network, data, exact, start, options, kept)
     learned = tuple(name for name in model.network.parameters if name not in fixed)
     reading = data.options or model.program.reading
-    program = replace(model.program, parameters=exact.parameters, reading=reading, learned=learned)
+    program = replace(model.program, parameters=exact.parameters, reading=reading, learned=learned, reml=options.reml)
     table = data if model.network.groups else None
     return replace(model, program=program, revalued=True, training=training, table=table)
 

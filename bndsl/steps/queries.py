@@ -13,6 +13,7 @@ from bndsl.engines.protocol import QuestionKind
 from bndsl.render.arviz import LabelledDraws
 from bndsl.render.blocks import Block, notes
 from bndsl.render.numbers import number
+from bndsl.steps.levels import Posed
 from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import EVIDENCE, Verdict
@@ -52,11 +53,16 @@ class QuestionResult(Result):
 
     keyword: QuestionKind
     model: ModelState
-    network: Network
+    posed: Posed
     question: Question
     exact: Any
     method: str
     has_chains = True
+
+    @property
+    def network(self) -> Network:
+        """The static or unrolled network that answered."""
+        return self.posed.network
 
     def _entry(self, answer: Mapping[str, Any]) -> dict[str, Any]:
         return {"log_evidence": self.log_evidence, **answer_entry(answer, self.method, self.exact)}
@@ -71,7 +77,7 @@ class QuestionResult(Result):
         return Problem(self.model, QueryStep(self.keyword, self.question))
 
     def own_notes(self) -> list[str]:
-        return [POINT_ESTIMATES] if self.model.program.learned else []
+        return self.posed.notes + [POINT_ESTIMATES] * bool(self.model.program.learned)
 
     @property
     def notes(self) -> list[str]:

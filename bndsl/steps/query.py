@@ -38,12 +38,13 @@ def query(
     result = ask(Posterior, model, question, engines)
     if isinstance(result, Posterior):
         result.ignores_data = model.network.dynamic and any(isinstance(s, DataStep) for s in model.program.steps)
+        result.ignores_data &= not question.levels
         if interval is not None:
             from bndsl.steps.intervals import marginal_interval
             from bndsl_compiler.exact.analysis.api import expectations
 
-            network, found = result.network, result.exact.marginals
-            recompute = partial(expectations, network, question=question)
+            network, found, posed = result.network, result.exact.marginals, result.posed
+            recompute = partial(posed.each, partial(expectations, question=posed.question))
             result.step, result.seed = QueryStep("query", question, interval), seed
             result.interval = marginal_interval(model, network, question.targets, found, recompute, interval, seed)
     elif interval is not None and result.why:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bndsl.core.state import ModelState, prepared
+from bndsl.core.state import ModelState
 from bndsl.render.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
+from bndsl.steps.levels import pose
 from bndsl.steps.query import query
 from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
@@ -20,7 +21,6 @@ from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.questions import Observation, Question, Target
 from bndsl_compiler.ir.steps import RankStep
-from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import error, listing
 
 
@@ -46,6 +46,7 @@ class Ranking(Result, Mapping[str, float]):
     integrated: Sequence[str] = ()  # the candidates whose information has no closed form
     remarks: Sequence[str] = ()
     expected_utility: float | None = None  # the best, where no candidate is observed
+    approximate: str = ""  # the method behind the posterior of a level, unless that is exact
     keyword = "rank"
 
     def __post_init__(self) -> None:
@@ -68,7 +69,10 @@ class Ranking(Result, Mapping[str, float]):
         details = {"unit": self.unit, "numerical": self.integrated, "infinite": infinite}
         baseline = {} if self.expected_utility is None else {"expected_utility": self.expected_utility}
         method = "numerical integration" if self.integrated else "junction tree"
-        return {"method": method, "exact": self.scores, "order": list(self.scores), **details, **baseline}
+        answer = {"method": method, "exact": self.scores}
+        if self.approximate:
+            answer = {"method": self.approximate, "exact": None, "approximate": self.scores}
+        return {**answer, "order": list(self.scores), **details, **baseline}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         most = max(filter(math.isfinite, self.scores.values()), default=0) or 1
@@ -81,8 +85,9 @@ class Ranking(Result, Mapping[str, float]):
             beside = [number(checked[name], most, 4) if name in checked else ""] if checked else []
             bar, remark = Bar(min(score / most, 1)), Text(remarks.get(name, ""), "quiet")
             rows.append((name, number(score, digits=4), *beside, bar, remark))
+        how = [f"Computed by {self.approximate}."] * bool(self.approximate)
         header = ("", self.unit, *(["NumPyro"] if checked else []), "", "")
-        return [Grid("l" + "r" * (len(header) - 3) + "ll", header, rows), *notes(self.remarks)]
+        return [Grid("l" + "r" * (len(header) - 3) + "ll", header, rows), *notes([*self.remarks, *how])]
 
     def columns(self) -> Mapping[str, Any]:
         return {"candidate": list(self.scores), self.unit: list(self.scores.values())}
@@ -101,28 +106,28 @@ def _by_information(model: ModelState, step: RankStep, about: Target) -> Ranking
     from bndsl_compiler.exact.analysis.api import mutual_information
 
     question = step.question
-    network, parameters = prepared(model, replace(question, targets=(about, *question.targets)))
-    found = mutual_information(network, parameters, about, question)
-
+    posed = pose(model, question, needs=replace(question, targets=(about, *question.targets)))
+    found = mutual_information(posed.network, posed.parameters, about, posed.question)
     integrated = [label for label, information in found.items() if information.integrated]
-    return Ranking(model, step, {label: information.bits for label, information in found.items()}, "bits", integrated)
+    bits = {label: information.bits for label, information in found.items()}
+    return Ranking(model, step, bits, "bits", integrated, posed.notes, approximate=posed.approximate)
 
 
 def _by_utility(model: ModelState, step: RankStep) -> Ranking:
     from bndsl_compiler.exact.decisions.api import informed_strategy
 
     model.require_values()
-    question = step.question
-    network, parameters = unroll(model.network, question.length), model.program.parameters
+    posed = pose(replace(model, strategy=None), step.question)
+    network, parameters, question = posed.network, posed.parameters, posed.question
     states = _known_states(network, question)
-    query(replace(model, strategy=None), replace(question, targets=()))  # refuses impossible evidence
+    query(replace(model, strategy=None), replace(step.question, targets=()))  # refuses impossible evidence
     chance_nodes = [t.name for t in question.targets if network.variables[t.name].role is Role.CHANCE]
     candidates = [name for name in chance_nodes if network.variables[name].discrete]
     if not candidates:
         raise error("a decision can see only discrete variables, and no candidate is one")
     before = informed_strategy(network, parameters, (), states)
     after = {name: informed_strategy(network, parameters, [name], states) for name in candidates}
-    remarks = [f"With none of them, the best expected utility is {number(before.utility, digits=7)}."]
+    remarks = [*posed.notes, f"With none of them, the best expected utility is {number(before.utility, digits=7)}."]
     if left_out := [name for name in chance_nodes if name not in after]:
         remarks.append(f"A decision cannot see the continuous {listing(left_out)}.")
     if not all(informed.strategy.optimal for informed in (before, *after.values())):
@@ -132,7 +137,7 @@ def _by_utility(model: ModelState, step: RankStep) -> Ranking:
     least = max(1e-12 * abs(before.utility), before.strategy.error or 0.0)
     gains = {name: gain if gain > least else 0.0 for name, gain in gains.items()}
     integrated = [name for name, informed in after.items() if informed.strategy.approximate]
-    return Ranking(model, step, gains, "utility", integrated, remarks, before.utility)
+    return Ranking(model, step, gains, "utility", integrated, remarks, before.utility, posed.approximate)
 
 
 def _known_states(network: Network, question: Question) -> dict[str, int]:

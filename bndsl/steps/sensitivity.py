@@ -7,24 +7,32 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bndsl.core.state import ModelState, prepared
+from bndsl.core.state import ModelState
 from bndsl.render.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
+from bndsl.steps.levels import pose
 from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.analysis.api import Derivative, derivatives
 from bndsl_compiler.ir.parameters import Kind, written_label
 from bndsl_compiler.ir.steps import SensitivityStep
-from bndsl_grammar.diagnostics import counted
+from bndsl_grammar.diagnostics import counted, error
 
 _MAX_ROWS = 10
 
 
 def sensitivity(model: ModelState, step: SensitivityStep) -> Sensitivity:
-    value, partials = derivatives(*prepared(model, step.question), step.question, step.state)
+    posed = pose(model, step.question)
+    if posed.approximate:
+        message = f"`sensitivity` needs a closed form, and the posterior of this level is by {posed.approximate}"
+        raise error(message, hint="Leave out the level, or compare queries under other values.")
+    if posed.posterior:
+        value, partials = derivatives(*model.acting, posed.question, step.state, posed.at)
+    else:
+        value, partials = derivatives(posed.network, posed.parameters, posed.question, step.state)
     # Rounding must not decide the order of the two entries of one row.
     partials.sort(key=lambda entry: (-float(f"{abs(entry.derivative):.6g}"), entry.derivative < 0))
     labels = [written_label(entry.parameter, entry.index) for entry in partials]
@@ -33,7 +41,7 @@ def sensitivity(model: ModelState, step: SensitivityStep) -> Sensitivity:
         label if uses[label] == 1 else f"{label} ({number(entry.value, digits=15)})": entry
         for label, entry in zip(labels, partials, strict=True)
     }
-    return Sensitivity(model, step, value, labelled).noted(Caveats(model, step.question))
+    return Sensitivity(model, step, value, labelled, posed.notes).noted(Caveats(model, step.question))
 
 
 @dataclass(eq=False, repr=False)
@@ -48,6 +56,7 @@ class Sensitivity(Result, Mapping[str, float]):
     step: SensitivityStep
     value: float
     partials: dict[str, Derivative]
+    remarks: list[str]
     keyword = "sensitivity"
 
     def __getitem__(self, label: str) -> float:
@@ -58,6 +67,9 @@ class Sensitivity(Result, Mapping[str, float]):
 
     def __len__(self) -> int:
         return len(self.partials)
+
+    def own_notes(self) -> list[str]:
+        return self.remarks
 
     def entry(self) -> dict[str, Any]:
         parameters = {label: entry.value for label, entry in self.partials.items()}
@@ -81,7 +93,7 @@ class Sensitivity(Result, Mapping[str, float]):
         return [
             Text(f"The answer is {number(self.value)}{beside}."),
             Grid("l" + "r" * (len(header) - 2) + "l", header, rows),
-            *notes(more),
+            *notes(more + self.remarks),
         ]
 
     def columns(self) -> Mapping[str, Any]:

@@ -42,13 +42,14 @@ def check_note(command: syntax.Command, network: Network) -> Note:
     return Note(text.text, subjects, tuple(variables))
 
 
-def check_learned(command: syntax.Command, network: Network) -> list[str]:
-    names = []
-    for item in CommandParts.of(command).at_least_one("a parameter"):
+def check_learned(command: syntax.Command, network: Network) -> tuple[list[str], bool]:
+    """Return the parameters that were learned, and whether that was by REML."""
+    names, parts = [], CommandParts.of(command, options=("reml",))
+    for item in parts.at_least_one("a parameter"):
         if not (isinstance(item, syntax.Name) and item.text in network.parameters):
             raise error(f"{quoted(item.span)} is not a parameter of the model", item.span, "Remove this item.")
         names.append(item.text)
-    return names
+    return names, parts.flag("reml")
 
 
 def _position(node: syntax.Expression, axis: Axis) -> int:

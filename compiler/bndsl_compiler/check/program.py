@@ -76,16 +76,17 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
         with diagnostics.collect():
             network, values = _with_derived(network, values, shapes)
     steps, reading = _with_shared_clauses(_steps(tree, network, scope, diagnostics), diagnostics)
-    notes, learned = [], []
+    notes, learned, reml = [], [], False
     for command in _commands(tree, ("note", "learned")) if not diagnostics.failed else ():
         with diagnostics.collect():
             if command.keyword == "note":
                 notes.append(check_note(for_members(command, network), network))
             else:
-                learned += check_learned(for_members(command, network), network)
+                names, reml = check_learned(for_members(command, network), network)
+                learned += names
     if waits:
         steps = [step for step in steps if isinstance(step, DataStep)]
-    return Program(network, values, tuple(steps), reading, tuple(notes), tuple(learned)), diagnostics
+    return Program(network, values, tuple(steps), reading, tuple(notes), tuple(learned), reml), diagnostics
 
 
 def _network(tree: syntax.File, schema: Schema, first: Shapes | None = None) -> tuple[Network, Shapes, Diagnostics]:

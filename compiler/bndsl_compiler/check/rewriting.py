@@ -17,7 +17,7 @@ from bndsl_compiler.check.variables import find_variables
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.notes import flagged_states
 from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter, Parameters, Structure
-from bndsl_compiler.ir.steps import Program
+from bndsl_compiler.ir.steps import DataStep, Program, TableOptions
 from bndsl_grammar import syntax
 from bndsl_grammar.printer import print_statement, state_node
 from bndsl_grammar.spans import Edit, Span, apply_edits
@@ -26,10 +26,10 @@ _DATA_STEPS = ("data", "simulate", "learn", "score", "filter", "smooth", "decode
 _LINE_END = re.compile(r"\r\n?|\n|\Z")
 
 
-def fitted_source(tree: syntax.File, program: Program, parameters: Parameters) -> str:
+def fitted_source(tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None = None) -> str:
     """Return the text with these values and the program's notes and clauses, so that it works without the data.
 
-    Everything else stays as it was written.
+    `table` is the one `data` step that it keeps, from which a grouped model knows its levels. Everything else stays as it was written.
     """
     text, network = tree.span.source.text, program.network
     edits = [
@@ -37,7 +37,7 @@ def fitted_source(tree: syntax.File, program: Program, parameters: Parameters) -
         *_values(tree, program, parameters),
         *_notes(tree, program),
         *_clauses(tree, program),
-        *(_commented_out(step.span) for step in tree.statements if _is_obsolete(step, network, parameters)),
+        *_steps(tree, program, parameters, table),
     ]
     newline = _line_end(text, 0)[0] or "\n"
     fitted = apply_edits(text, (edit._replace(text=edit.text.replace("\n", newline)) for edit in edits))
@@ -105,7 +105,8 @@ def _last_definition(tree: syntax.File) -> syntax.Statement:
 
 def _notes(tree: syntax.File, program: Program) -> Iterator[Edit]:
     """Rewrite the `learned` and `note` lines."""
-    lines = [syntax.Command("learned", tuple(map(syntax.Name, program.learned)))] if program.learned else []
+    how = (syntax.Relation(syntax.Name("reml"), "=", syntax.Name("true")),) * program.reml
+    lines = [syntax.Command("learned", (*map(syntax.Name, program.learned), *how))] if program.learned else []
     for note in program.notes:
         subjects = tuple(
             syntax.Index(syntax.Name(name), tuple(map(state_node, states))) if states else syntax.Name(name)
@@ -120,8 +121,29 @@ def _notes(tree: syntax.File, program: Program) -> Iterator[Edit]:
 
 def _clauses(tree: syntax.File, program: Program) -> Iterator[Edit]:
     """Rewrite the `data` line that has no path."""
-    options, columns = program.reading, []
-    for variable in (v for v in program.network.variables.values() if not v.hidden):
+    clauses = _clauses_of(program.reading, program.network)
+    written = [s for s in tree.statements if _is_command(s, "data") and not s.arguments]
+    return _rewritten(tree, written, [syntax.Command("data", clauses=clauses)] if clauses else [])
+
+
+def _steps(tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None) -> Iterator[Edit]:
+    """Comment out the steps that made the values. The line for `table` takes the place of the first `data` step."""
+    obsolete = [step for step in tree.statements if _is_obsolete(step, program.network, parameters)]
+    if table:
+        clauses = () if table.options == program.reading else _clauses_of(table.options, program.network)
+        line = print_statement(syntax.Command("data", (syntax.String(table.path),), clauses=clauses))
+        if old := next((step for step in obsolete if _is_command(step, "data")), None):
+            obsolete.remove(old)
+            yield Edit(old.span.start, old.span.end, line)
+        else:
+            yield _insertion_below(_last_definition(tree), f"\n{line}")
+    yield from (_commented_out(step.span) for step in obsolete)
+
+
+def _clauses_of(options: TableOptions, network: Network) -> tuple[syntax.Clause, ...]:
+    named = [group for group in network.groups if group in options.columns]
+    columns = [syntax.Relation(syntax.Name(group), "=", syntax.String(options.columns[group])) for group in named]
+    for variable in (v for v in network.variables.values() if not v.hidden):
         for component, label in zip(variable.components or [None], variable.labels, strict=True):
             whole, name = options.columns.get(variable.name), syntax.Name(variable.name)
             if column := options.columns.get(label) or (whole and f"{whole}.{component}"):
@@ -133,8 +155,7 @@ def _clauses(tree: syntax.File, program: Program) -> Iterator[Edit]:
             clauses.append(
                 syntax.Clause(keyword, tuple(map(syntax.String, value if keyword == "missing" else [value])))
             )
-    written = [s for s in tree.statements if _is_command(s, "data") and not s.arguments]
-    return _rewritten(tree, written, [syntax.Command("data", clauses=tuple(clauses))] if clauses else [])
+    return tuple(clauses)
 
 
 def _is_command(statement: syntax.Statement, keyword: str) -> TypeGuard[syntax.Command]:

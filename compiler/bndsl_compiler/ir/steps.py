@@ -134,6 +134,7 @@ class Program:
     reading: TableOptions = field(default_factory=TableOptions)  # for a table that the caller gives
     notes: tuple[Note, ...] = ()
     learned: tuple[str, ...] = ()  # the parameters whose values `learn` found
+    reml: bool = False  # whether it did so by REML
 
     @property
     def undeclared(self) -> tuple[str, ...]:

@@ -25,6 +25,8 @@ from bndsl_compiler.ir.questions import Question, Within
 from bndsl_compiler.ir.transforms.censoring import settled
 from bndsl_grammar.diagnostics import Error
 
+Given = Callable[[Parameters, Network], tuple[Network, Parameters]]
+
 _TOLERANCE = 1e-6
 _NEGLIGIBLE = 1e-100  # relative to the answer: what is left of the infinitesimals in `answer_gradient`
 
@@ -38,17 +40,19 @@ class Derivative:
 
 
 def derivatives(
-    network: Network, parameters: Parameters, question: Question, state: int | None
+    network: Network, parameters: Parameters, question: Question, state: int | None, given: Given | None = None
 ) -> tuple[float, list[Derivative]]:
     """Return the answer, and its derivative in each entry that can affect it.
 
     The rest of a table's row covaries proportionally, to keep its sum. Where `answer_gradient` has no derivative, as in
-    a node without noise or within an expression, it is found by finite differences.
+    a node without noise or within an expression, it is found by finite differences. So is every derivative with
+    `given`, which conditions the network on a table.
     """
-    network, evidence = settled(network, question.evidence)
+    network, evidence = (network, question.evidence) if given else settled(network, question.evidence)
     network, parameters = with_numbers_as_parameters(network, parameters)
     question = replace(question, evidence=evidence)
-    reached = ancestors(network, [question.targets[0].name, *(item.name for item in question.evidence)])
+    asked = [question.targets[0].name, *(item.name for item in question.evidence)]
+    reached = network.nodes if given else ancestors(network, asked)
     cases = [case for node, own in network.nodes.items() if node in reached for case in own]
     factors = [factor for case in cases for factor in case.distribution.factors]
     read = dict.fromkeys(name for case in cases for name in case_parameters(case))
@@ -61,9 +65,9 @@ def derivatives(
     ]
     for name in logic:
         del used[name]
-    answer = _Answer(network, parameters, question, state)
+    answer = _Answer(network, parameters, question, state, given)
     gradient = {name: unknown_scores(parameter, 1)[0] for name, parameter in used.items()}
-    if not any(isinstance(item, Within) for item in question.evidence):
+    if not given and not any(isinstance(item, Within) for item in question.evidence):
         formulas = [*(network.parameters[name].formula for name in read), *factors]
         indirect = {name for formula in formulas for name in expression_parameters(formula)}
         gradient |= answer_gradient(network, parameters, question, state, used.keys() - indirect)
@@ -83,6 +87,7 @@ class _Answer:
     parameters: Parameters
     question: Question
     state: int | None
+    given: Given | None
 
     def __post_init__(self) -> None:
         self.value, self._log_evidence = self._at(self.parameters)
@@ -140,7 +145,8 @@ class _Answer:
         return self._at(with_derived(self.network.parameters, moved))
 
     def _at(self, parameters: Parameters) -> tuple[float, float]:
-        found = marginals(self.network, parameters, self.question)
+        network, parameters = self.given(parameters, self.network) if self.given else (self.network, parameters)
+        found = marginals(network, parameters, self.question)
         return float(expectation(*found.marginals.values()).reshape(-1)[self.state or 0]), found.log_evidence
 
 

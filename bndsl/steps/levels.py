@@ -1,0 +1,108 @@
+"""Poses a question that may name levels of a group, as an ordinary question on an ordinary network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from bndsl.core.state import ModelState, prepared
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Question
+from bndsl_compiler.ir.results import LevelPosterior
+
+if TYPE_CHECKING:
+    from bndsl_compiler.ir.transforms.levels import KnownLevels
+
+
+@dataclass(eq=False)
+class Posed:
+    """The network and values in which to ask `question`. Known levels have their posterior there."""
+
+    model: ModelState
+    network: Network
+    parameters: Parameters
+    question: Question
+    known: KnownLevels | None = None
+    posterior: LevelPosterior | None = None
+    prior: Network | None = None  # the network before the levels were given
+
+    @property
+    def approximate(self) -> str:
+        return self.posterior.approximate if self.posterior else ""
+
+    def method(self, approximate: str, error: float | None) -> tuple[str, float | None]:
+        """Add the posterior's approximation, and its estimate of the error, to those of an answer."""
+        if not self.posterior or self.approximate in approximate:
+            return approximate, error
+        both = f"{self.approximate} and {approximate}" if approximate else self.approximate
+        return both, None if self.posterior.error is None else self.posterior.error + (error or 0.0)
+
+    def at(self, parameters: Parameters, rewritten: Network | None = None) -> tuple[Network, Parameters]:
+        """Return the network and its values, with the posterior that these parameter values give the levels.
+
+        `rewritten` stands for the model's network, if the values are those of another form of it.
+        """
+        from bndsl_compiler.exact.groups.api import level_posterior
+
+        from bndsl_compiler.exact.quadrature.smoothing import smoothed
+        from bndsl_compiler.ir.expressions import with_derived
+        from bndsl_compiler.ir.transforms.levels import given_levels, marginal_posterior
+        from bndsl_compiler.ir.transforms.unroll import unroll
+
+        assert self.known and self.prior
+        known, network = self.known, rewritten or self.model.network
+        parameters = with_derived(network.parameters, parameters)
+        posterior = marginal_posterior(level_posterior(network, parameters, known.rows, known.at), known.latent)
+        if any(target.range for target in self.question.targets):  # any other expectation is right at the nodes
+            posterior = smoothed(posterior)
+        return given_levels(
+            unroll(rewritten, self.question.length) if rewritten else self.prior, parameters, known, posterior
+        )
+
+    def each(self, answer: Callable[[Network, Sequence[Parameters]], Any], sets: Sequence[Parameters]) -> Any:
+        """Answer for many sets of parameter values: at once, unless each has a posterior of its own."""
+        from bndsl.steps.intervals import one_by_one
+
+        def single(parameters: Parameters) -> dict[str, Any]:
+            network, values = self.at(parameters)
+            return {key: found[0] for key, found in answer(network, [values]).items()}
+
+        return one_by_one(single)(sets) if self.posterior else answer(self.network, sets)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        if not (self.known and self.known.new):
+            return []
+        from bndsl.data.known_levels import level_table
+        from bndsl_compiler.check.spelling import SpellChecker
+
+        if not (rows := level_table(self.model)):
+            return ["The model has no data, so every level is a new one."]
+        return [
+            f"The data has no `{level.text}`, so it is a new level. "
+            f"{SpellChecker(list(filter(None, rows.levels[level.group].names))).suggest(level.name, '')}".strip()
+            for level in self.known.new
+        ]
+
+
+def pose(model: ModelState, question: Question, causes: Collection[str] = (), needs: Question | None = None) -> Posed:
+    """`causes` are set by the step itself. `needs` is the question whose values must be set, if that is another."""
+    network, parameters = prepared(model, needs or question)
+    if not question.levels:
+        return Posed(model, network, parameters, question)
+    from bndsl_compiler.exact.groups.api import level_posterior
+
+    from bndsl.data.known_levels import levels_of
+    from bndsl_compiler.exact.quadrature.smoothing import level_density, smoothed
+    from bndsl_compiler.ir.transforms.levels import given_levels, marginal_posterior
+
+    known, posterior = levels_of(model, question, causes), None
+    if known.latent:
+        model.require_values()
+        posterior = level_posterior(model.network, parameters, known.rows, known.at)
+        density = level_density(model.network, parameters, known.rows, posterior)
+        posterior = smoothed(marginal_posterior(posterior, known.latent), density)
+    return Posed(model, *given_levels(network, parameters, known, posterior), known.question, known, posterior, network)
