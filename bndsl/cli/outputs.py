@@ -65,7 +65,10 @@ def sample(arguments: Namespace) -> None:
         check_evidence(parse_evidence(Source("<given>", arguments.given)), network, length) if arguments.given else ()
     )
     has_inputs = any(v.role is Role.INPUT and not v.auxiliary for v in network.variables.values())
-    earlier, step = runner.preparation(wants_data=has_inputs), SimulateStep(arguments.n, evidence, length)
+    earlier, step = (
+        runner.preparation(wants_data=has_inputs or bool(network.groups)),
+        SimulateStep(arguments.n, evidence, length),
+    )
     runner.require_table_used([*earlier, step])
     performed(runner, earlier)
     with showing_progress():

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from bndsl.core.state import AnyModel, ModelState
 from bndsl_compiler.check.program import Schema, check
+from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.limits import limit_memory, memory_limit
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Parameters
@@ -198,6 +199,8 @@ class Data:
             text += f" in {counted(len(rows.sequence_bounds) - 1, 'sequence')}"
         if source.weights is not None if isinstance(source, Rows) else source.weighted:
             text += f", of weight {source.total_weight:,.10g} in all"
+        for group, (codes, _) in source.levels.items() if isinstance(source, Rows) else ():
+            text += f", {counted(Grouping.of_codes(codes).size, 'level')} of {group}"
         return text
 
     @property

@@ -11,6 +11,7 @@ import numpy as np
 
 from bndsl.core.state import ModelState
 from bndsl_compiler.exact.learning.api import subsequences, without_learned_values
+from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
@@ -36,6 +37,7 @@ class Folds:
     """An assignment of units to folds. `folds` is their number, or a label for each row.
 
     A unit is a sequence, or a row of a static model. A unit of weight w is assigned as ceil(w) separate copies.
+    In a grouped table, the levels of the first group are assigned whole.
     """
 
     def __init__(self, rows: Rows, dynamic: bool, folds: Any, seed: int) -> None:
@@ -44,7 +46,10 @@ class Folds:
         units = len(self._bounds) - 1
         self._weights = np.ones(units) if rows.weights is None else rows.weights[self._bounds[:-1]]
         self._copies: tuple[Ints, Floats, Ints] | None = None  # the unit, the weight and the fold of each
-        if isinstance(folds, Integral):
+        if isinstance(folds, Integral) and rows.levels:
+            self.count = int(folds)
+            self._copies = np.arange(units), self._weights, self._by_level()
+        elif isinstance(folds, Integral):
             self.count = int(folds)
             self._assign()
         else:
@@ -78,6 +83,14 @@ class Folds:
             earlier = np.arange(total) - (counts.cumsum() - counts)[units]
             weights = np.minimum(self._weights[units] - earlier, 1)
             self._copies = units, weights, self._rng.permutation(total) % self.count
+
+    def _by_level(self) -> Ints:
+        group, (codes, _) = next(iter(self._rows.levels.items()))
+        levels = Grouping.of_codes(codes[self._bounds[:-1]])
+        if not 2 <= self.count <= levels.size:
+            message = f"{counted(levels.size, 'level')} of `{group}` cannot be split into {counted(self.count, 'fold')}"
+            raise error(message, hint="The levels of the first group stay whole. Use fewer folds.")
+        return (self._rng.permutation(levels.size) % self.count)[levels.codes]
 
     def _labelled(self, labels: Any) -> Ints:
         bounds = self._bounds

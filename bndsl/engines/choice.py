@@ -16,7 +16,7 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
-from bndsl_grammar.diagnostics import Error
+from bndsl_grammar.diagnostics import Error, listing
 
 
 class Sampler(NamedTuple):
@@ -82,10 +82,14 @@ def describe_cost(network: Network, parameters: Parameters) -> str:
     """Return a sentence on the method and the cost of exact inference."""
     if any(variable.states == () for variable in network.variables.values()):
         return "The cost is known once data has given the variables their states."
+    tied = ""
+    if network.grouped:
+        tied = f" That is for one {'sequence' if network.dynamic else 'row'}. Those of a table share the variables of"
+        tied += f" {listing(network.groups)}, so its cost also depends on how the levels nest or cross."
     if network.dynamic:
         from bndsl_compiler.exact.dynamic.series import describe_method
 
-        return describe_method(network, parameters)
+        return describe_method(network, parameters) + tied
     from bndsl_compiler.exact.static.cost import cost
 
-    return cost(network).summary
+    return cost(network).summary + tied

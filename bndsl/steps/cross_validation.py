@@ -13,21 +13,23 @@ import numpy as np
 from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
 from bndsl.data.folds import Folds, fold_start
-from bndsl.engines.choice import row_logliks, row_posteriors
+from bndsl.data.known_levels import level_table
+from bndsl.engines.choice import row_logliks
 from bndsl.render.blocks import Block, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.predictor import without_targets
+from bndsl.steps.predictor import table_posteriors
 from bndsl.steps.result import Result
 from bndsl.steps.score import Score, approximation_of
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.learning.api import learn
 from bndsl_compiler.exact.quadrature.gaps import censored_rows
-from bndsl_compiler.ir.parameters import Floats, Ints
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import Fit, Moments
+from bndsl_compiler.ir.results import Fit, GroupedLoglik, Moments, RowMarginals
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.steps import ScoreStep
 from bndsl_grammar.diagnostics import Error, counted, error
@@ -43,20 +45,25 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
     network, rows = model.network, data.gathered("folds or a target")
     assigned = None if folds is None else Folds(rows, network.dynamic, folds, seed)
     censored = bool(target and np.logical_or(*censored_rows(network, target.name, rows)).any())
-    sums, fits, parts = np.zeros(5), [], []
-    for fit, held_out in _splits(model, rows, assigned, seed):
+    sums, fits, parts = np.zeros(5), [], list[RowMarginals | GroupedLoglik]()
+    for fit, training, held_out in _splits(model, rows, assigned, seed):
         fits.append(fit)
         if not held_out.count:
             continue
         parameters = fit.parameters
         weights = np.ones(held_out.count) if held_out.weights is None else held_out.weights
-        parts.append(row_logliks(network, parameters, held_out))
-        logliks = parts[-1].logliks
-        counts, loglik = weights > 0, held_out.weighted_sum(logliks)
+        if network.grouped:
+            parts.append(joint := _conditional_loglik(network, parameters, rows, training if assigned else None))
+            loglik = joint.loglik
+            logliks = row_logliks(network, parameters, held_out).logliks if loglik == -math.inf else weights
+        else:
+            parts.append(found := row_logliks(network, parameters, held_out))
+            loglik, logliks = held_out.weighted_sum(found.logliks), found.logliks
+        counts = weights > 0
         errors = np.zeros((3, held_out.count))
         if target and not censored:  # a bound says nothing of the error in a prediction
-            parts.append(row_posteriors(network, parameters, without_targets(held_out, [target]), [target]))
-            errors = _errors(parts[-1].marginals[target.label], held_out, target)
+            parts.append(found := table_posteriors(network, parameters, training, [target], [target], held_out))
+            errors = _errors(found.marginals[target.label], held_out, target)
         sums += [loglik, float(np.ceil(weights)[np.isneginf(logliks)].sum()), *(errors[:, counts] @ weights[counts])]
     loglik, impossible, scored, hits, loss = sums.tolist()
     metrics = {"loglik": loglik}
@@ -156,16 +163,27 @@ class Validation(Result):
         step = self.asked.step
         no_error = "The target has censored values, so it has no RMSE. The log likelihood allows for them."
         censored = [no_error] * (isinstance(step, ScoreStep) and step.target is not None and len(self.metrics) == 1)
+        if (groups := self.asked.model.network.groups) and isinstance(step.folds, int):
+            how += f", which keep each level of {groups[0]} whole"
         return blocks + notes([f"{self.data.summary}, {how}.", *series, *censored, *self.data.notes])
 
     def columns(self) -> Mapping[str, Any]:
         return {key: [value] for key, value in self.metrics.items()}
 
 
-def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> Iterator[tuple[Fit, Rows]]:
+def _conditional_loglik(network: Network, parameters: Parameters, rows: Rows, training: Rows | None) -> GroupedLoglik:
+    """Return the log likelihood of a grouped table's other rows, given its `training` rows."""
+    from bndsl_compiler.exact.groups.api import grouped_loglik
+
+    parts = [grouped_loglik(network, parameters, some) for some in (rows, training) if some]
+    return GroupedLoglik(parts[0].loglik - sum(part.loglik for part in parts[1:]), *approximation_of(parts))
+
+
+def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> Iterator[tuple[Fit, Rows | None, Rows]]:
+    """Yield each fit, with the rows from which it knows the levels of any groups, and the rows that it is to score."""
     if folds is None:
         model.require_values()
-        yield Fit(model.program.parameters, math.nan), rows
+        yield Fit(model.program.parameters, math.nan), level_table(model) if model.network.grouped else None, rows
         return
     start, options = fold_start(model, rows)
     for fold, (training, held_out) in enumerate(folds.splits()):
@@ -177,7 +195,7 @@ def _splits(model: ModelState, rows: Rows, folds: Folds | None, seed: int) -> It
             raise Error(
                 *(replace(f, message=f"without fold {fold + 1}, {f.message}") for f in cause.diagnostics)
             ) from None
-        yield fit, held_out
+        yield fit, training, held_out
 
 
 def _errors(predicted: Floats | Moments, rows: Rows, target: Target) -> Floats:

@@ -19,7 +19,7 @@ def forecast(model: ModelState, data: Data, step: SeriesStep, seed: int) -> Seri
         from bndsl_compiler.exact.analysis.api import expectation
 
         network, found = result.network, result.exact.marginals
-        plan, result.seed = series_plan(network, step), seed
+        plan, result.seed = series_plan(model, step, data.rows), seed
 
         def means(values: Parameters) -> Mapping[str, Floats]:
             marginals = plan.run(values, data.rows).value.marginals

@@ -22,7 +22,7 @@ from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import relevant_notes
 from bndsl.steps.coefficients import CoefficientTable, Ends, shown_entries, wald_interval
 from bndsl.steps.result import Result, as_columns
-from bndsl.steps.score import UNTESTED
+from bndsl.steps.score import UNTESTED, ByLevel
 from bndsl.steps.training import Training, training_of, unidentified_sentence
 from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Problem
@@ -75,7 +75,7 @@ def _fitted(model: AnyModel, data: Data, options: LearnOptions, exact: results.F
 
 
 @dataclass(eq=False, repr=False)
-class Fit(Result, Generic[AnyModel]):
+class Fit(Result, ByLevel, Generic[AnyModel]):
     """The result of `learn`.
 
     Attributes:
@@ -93,6 +93,16 @@ class Fit(Result, Generic[AnyModel]):
     def loglik(self) -> float:
         """The log likelihood of the data at the learned values."""
         return self.exact.loglik
+
+    @property
+    def restricted_loglik(self) -> float | None:
+        """The restricted log likelihood that REML maximised, or None for any other fit."""
+        return self.exact.restricted_loglik
+
+    @property
+    def error_estimate(self) -> float | None:
+        """An approximation's estimate of its error in the log likelihood, if it has one."""
+        return self.exact.error
 
     @property
     def parameters(self) -> Mapping[str, Any]:
@@ -203,22 +213,31 @@ class Fit(Result, Generic[AnyModel]):
             "censored": self._censored,
             "approximate": self.exact.approximate or None,
         }
+        extras = {key: getattr(self, key) for key in ("restricted_loglik", "error_estimate")}
+        entry |= {key: value for key, value in extras.items() if value is not None} | self._groups_entry()
         return entry | ({"truth": {name: self.truth[name] for name in self.parameters}} if self.truth else {})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        blocks: list[Block] = [
-            Text(f"{self.data.summary}; {self._method()}; log likelihood {number(self.loglik, 0.01)}")
-        ]
+        summary = f"{self.data.summary}; {self._method()}; log likelihood {number(self.loglik, 0.01)}"
+        if self.restricted_loglik is not None:
+            summary += f"; by REML, restricted log likelihood {number(self.restricted_loglik, 0.01)}"
+        blocks: list[Block] = [Text(summary)]
         if not self.converged:
             cause = ": `iterations` ended it first" * (self.iterations >= self._problem.step.options.iterations)
             blocks.append(Text(f"It did not converge{cause}.", "inconclusive"))
         if self.exact.approximate == QUADRATURE:
             blocks += notes([f"What is unobserved is integrated out by {QUADRATURE}."])
+        elif self.exact.approximate and self.model.network.grouped:
+            blocks.append(Text(f"Approximate: the likelihood is by {self.exact.approximate}.", "inconclusive"))
         elif self.exact.approximate:
             blocks.append(Text(f"Approximate: the E step is {self.exact.approximate}.", "inconclusive"))
         censored = ", ".join(f"{name} {count:,}" for name, count in self._censored.items())
         blocks += notes(self.data.notes + [f"Censored rows: {censored}."] * bool(censored))
         blocks += self._estimate_blocks(verdict)
+        if self.model.network.grouped:
+            from bndsl.steps.group_tables import spread_blocks
+
+            blocks += spread_blocks(self.model.network, self.exact.parameters) + self._group_blocks()
         if self.unidentified:
             blocks.append(Text(unidentified_sentence(self.unidentified), "inconclusive"))
         untested = [] if self._identification.tested else [f"{UNTESTED}."]
@@ -257,6 +276,7 @@ class Fit(Result, Generic[AnyModel]):
             if len(indexes := np.argwhere(shown_entries(self.model.network, parameter) & learned)):
                 entries = [entry(parameter, tuple(index)) for index in indexes[:_MAX_PLOTTED]]
                 yield estimate_panel(name, entries, len(indexes), sampler)
+        yield from self._group_panels()
 
     def chains(self, draws: Mapping[str, Any]) -> LabelledDraws:
         for name, parameter in self.model.network.parameters.items():

@@ -41,7 +41,7 @@ def predict(
     elif table := source.small_table(model, **reading) if write else source.table(model, **reading):
         predictor.prepare(table, missing_variables(predictor.network, table))
         predictor.used = predictor.values_used(table)
-        work, cluster = predictor.posteriors(), source.cluster
+        work, cluster = predictor.posteriors(), None if model.network.groups else source.cluster
         found = cluster.row_marginals(work, table.rows, model.network.dynamic) if cluster else work(table.rows)
         frames = [frame := with_columns(table, predictor.columns(table, found))]
         numbers = number_types(frame, table)

@@ -54,6 +54,7 @@ class Predictor:
     impossible: int = 0  # the number of rows so far that have probability 0
     may_integrate: bool = False  # whether some row may lack a closed form, so that every batch must say which
     approximate: str = ""
+    training: Rows | None = None  # the table from which a grouped model knows its levels
 
     @staticmethod
     def of(model: ModelState, names: Names, keep_observed: bool = False) -> Predictor:
@@ -62,7 +63,15 @@ class Predictor:
         targets = targets_from_names(network, names, "predict") if names else ()
         if inputs := [target.name for target in targets if network.variables[target.name].role is Role.INPUT]:
             raise error(f"{listing(inputs)} cannot be predicted: an input has no distribution")
-        return Predictor(network, parameters, targets, model.notes, keep_observed)
+        predictor = Predictor(network, parameters, targets, model.notes, keep_observed)
+        if network.grouped:
+            from bndsl.data.known_levels import level_table
+
+            predictor.training = level_table(model)
+            if model.program.learned and not predictor.training:
+                lost = "The model does not name the table that it learned from, so every level is taken to be new."
+                predictor.model_notes = [*model.notes, Note(lost)]
+        return predictor
 
     @property
     def ignored(self) -> Sequence[Target]:
@@ -79,7 +88,7 @@ class Predictor:
         self.targets = self.asked or tuple(Target(name, name) for name in unknown)
         # In a series, a target with missing cells is imputed, so its other rows are evidence.
         self.withheld = [target for target in self.ignored if not (self.network.dynamic and target.name in missing)]
-        if not self.network.dynamic:
+        if not (self.network.dynamic or self.network.grouped):
             lacking = {*missing, *(target.name for target in self.withheld)}
             parents = {name for name, _ in nonlinear_links(self.network)}
             self.may_integrate = any(name in lacking or censoring_of(self.network, name) for name in parents)
@@ -120,7 +129,7 @@ class Predictor:
 
     def posteriors(self) -> Callable[[Rows], RowMarginals]:
         """Return the function that does the inference. It can be pickled, to run on a cluster."""
-        return partial(_posteriors, self.network, self.parameters, self.withheld, self.targets)
+        return partial(table_posteriors, self.network, self.parameters, self.training, self.withheld, self.targets)
 
     def columns(self, table: ParsedTable, found: RowMarginals) -> dict[str, Any]:
         network, rows = self.network, without_targets(table.rows, self.withheld)
@@ -129,7 +138,8 @@ class Predictor:
         columns: dict[str, Any] = marginal_columns(
             {t.label: user_marginal(network, t, marginals[t]) for t in marginals}
         )
-        columns["loglik"] = np.where(impossible, np.nan, found.logliks)
+        if not (network.grouped and network.dynamic):
+            columns["loglik"] = np.where(impossible, np.nan, found.logliks)
         problems: list[str | None] = [None] * rows.count
         if new_states := new_state_problems(table, self.withheld):
             answered = np.ones(rows.count, bool)
@@ -138,7 +148,9 @@ class Predictor:
             columns = {name: np.where(answered, values, np.nan) for name, values in columns.items()}
             impossible &= answered
         names = [target.name for target in self.targets]
-        integrated = np.ones(rows.count, bool) if network.dynamic else find_gaps(network, rows, names).rows
+        integrated = (
+            np.ones(rows.count, bool) if network.dynamic or network.grouped else find_gaps(network, rows, names).rows
+        )
         for row in np.flatnonzero(impossible).tolist():
             diagnosed = self.impossible < _MAX_DIAGNOSED and not network.dynamic
             cause = diagnosed and self._cause(rows, row, integrated[row])
@@ -178,10 +190,24 @@ class Predictor:
         return [*notes, f"Approximate: by {self.approximate}."] if self.approximate else notes
 
 
-def _posteriors(
-    network: Network, parameters: Parameters, withheld: Sequence[Target], targets: Sequence[Target], rows: Rows
+def table_posteriors(
+    network: Network,
+    parameters: Parameters,
+    training: Rows | None,
+    withheld: Sequence[Target],
+    targets: Sequence[Target],
+    rows: Rows,
 ) -> RowMarginals:
+    """Return each row's marginals without the `withheld` cells. Only a grouped model reads the `training` table."""
     rows = without_targets(rows, withheld)
+    if not (network.grouped and rows.count):
+        return _posteriors(network, parameters, rows, targets)
+    from bndsl.engines.grouped import averaged_over_levels
+
+    return averaged_over_levels(_posteriors, training, network, parameters, rows, targets)
+
+
+def _posteriors(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:
     with steady_sums(rows.count):
         try:
             return row_posteriors(network, parameters, rows, targets)

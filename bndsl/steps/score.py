@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +15,7 @@ from bndsl.data.datasets import Data
 from bndsl.engines.choice import row_logliks
 from bndsl.render.blocks import Block, Grid, Text, notes
 from bndsl.render.numbers import number
+from bndsl.render.plots.panel import Panel
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
@@ -24,12 +25,13 @@ from bndsl_compiler.exact.static.conflicts import zero_rate_hint
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.results import RowMarginals
+from bndsl_compiler.ir.results import GroupedLoglik, RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import ScoreStep
 from bndsl_grammar.diagnostics import counted, error
 
 if TYPE_CHECKING:
+    from bndsl.steps.group_tables import LevelTable
     from bndsl_compiler.exact.learning.api import Identification
 
 UNTESTED = "Too many parameters depend on unknown values to test which of them the data identifies"
@@ -47,6 +49,10 @@ class _Sum(NamedTuple):
 
 def score(model: ModelState, data: Data) -> Score:
     model.require_values()
+    if model.network.grouped:
+        return Score(model, data, *_grouped_sum(model.network, model.program.parameters, data.rows)).noted(
+            Caveats(model, targets=())
+        )
     work, source = partial(_sum, model.network, model.program.parameters), data.source
     sums = [work(source)] if isinstance(source, Rows) else list(source.map(work))
     if impossible := sum(part.impossible for part in sums):
@@ -62,7 +68,7 @@ def score(model: ModelState, data: Data) -> Score:
     return result.noted(Caveats(model, rows=source if isinstance(source, Rows) else None, targets=()))
 
 
-def approximation_of(parts: Sequence[_Sum | RowMarginals]) -> tuple[str, float | None]:
+def approximation_of(parts: Sequence[_Sum | RowMarginals | GroupedLoglik]) -> tuple[str, float | None]:
     """Return the method and the error estimate of a sum over independent parts of a table."""
     errors = [part.error for part in parts if part.error is not None]
     return reduce(cruder, (part.approximate for part in parts), ""), math.hypot(*errors) if errors else None
@@ -84,12 +90,50 @@ def _sum(network: Network, parameters: Parameters, rows: Rows) -> _Sum:
         return _Sum(float(logliks.sum() if rows.weights is None else logliks @ rows.weights), *how, 0, "")
 
 
+def _grouped_sum(network: Network, parameters: Parameters, rows: Rows) -> GroupedLoglik:
+    from bndsl_compiler.exact.groups.api import grouped_loglik
+
+    with steady_sums(rows.count):
+        found = grouped_loglik(network, parameters, rows)
+    if not found.loglik > -math.inf:
+        hint = "A row has a probability of 0, or the rows of one level contradict each other."
+        raise error("this table is impossible under the model", hint=hint + zero_rate_hint(network))
+    return found
+
+
+class ByLevel:
+    """The part of a result that shows each level of the groups."""
+
+    model: ModelState
+    data: Data
+
+    @cached_property
+    def groups(self) -> dict[str, LevelTable]:
+        """For each unobserved variable of a group, by name, its posterior in every level. It is found on first use."""
+        if not self.model.network.grouped:
+            return {}
+        from bndsl.steps.group_tables import level_tables
+
+        with steady_sums(self.data.count):
+            return level_tables(self.model.network, self.model.program.parameters, self.data.rows)
+
+    def _groups_entry(self) -> dict[str, Any]:
+        entries = {name: table.entry() for name, table in self.groups.items()}
+        return {"groups": entries} if self.model.network.grouped else {}
+
+    def _group_blocks(self) -> list[Block]:
+        return [block for table in self.groups.values() for block in table.blocks()]
+
+    def _group_panels(self) -> list[Panel]:
+        return [panel for table in self.groups.values() for panel in table.panels()]
+
+
 def _figure(value: float) -> str:
     return f"{value:.2f}" if abs(value) < 1e12 else number(value)
 
 
 @dataclass(eq=False, repr=False)
-class Score(Result):
+class Score(Result, ByLevel):
     """The result of `score`.
 
     Attributes:
@@ -130,7 +174,7 @@ class Score(Result):
     def entry(self) -> dict[str, Any]:
         entry = {key: getattr(self, key) for key in ("loglik", "aic", "bic", "free_parameters")}
         entry["identification_tested"] = self._identification.tested
-        entry |= {"rows": self.data.count, "approximate": self.approximate or None}
+        entry |= {"rows": self.data.count, "approximate": self.approximate or None, **self._groups_entry()}
         return entry | ({"error_estimate": self.error_estimate} if self.approximate else {})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
@@ -145,10 +189,18 @@ class Score(Result):
         kind, caveat = ("identified", "") if tested else ("free", f" {UNTESTED}, so all of them were counted.")
         summary = f"{self.data.summary}; {counted(self.free_parameters, f'{kind} parameter')}.{caveat}"
         approximate = [Text(f"Approximate: by {self.approximate}.", "inconclusive")] if self.approximate else []
-        return [grid, *approximate, *notes([f"{summary} Lower AIC and BIC are better.", *self.data.notes])]
+        return [
+            grid,
+            *approximate,
+            *notes([f"{summary} Lower AIC and BIC are better.", *self.data.notes]),
+            *self._group_blocks(),
+        ]
+
+    def panels(self, verdict: Verdict | None = None) -> Iterable[Panel]:
+        return self._group_panels()
 
     def columns(self) -> Mapping[str, Any]:
-        return {key: [value] for key, value in self.entry().items()}
+        return {key: [value] for key, value in self.entry().items() if key != "groups"}
 
     @property
     def problem(self) -> Problem:

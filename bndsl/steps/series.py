@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -23,11 +23,13 @@ from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl.verification.series.rows import row_index
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.groups import Grouping, group_variables
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import RowMarginals
+from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import SeriesStep
+from bndsl_grammar.diagnostics import error
 
 if TYPE_CHECKING:
     from bndsl.steps.intervals import Interval
@@ -36,8 +38,22 @@ _SPARK_WIDTH = 48
 _MAX_ROWS = 24
 
 
-def series_plan(network: Network, step: SeriesStep) -> Plan:
-    return choose(network, Task(step.kind, Question(step.targets), step.horizon))
+def series_plan(model: ModelState, step: SeriesStep, rows: Rows) -> Plan:
+    network = model.acting[0]
+    plan = choose(network, Task(step.kind, Question(step.targets), step.horizon))
+    if not network.grouped:
+        return plan
+    from bndsl.data.known_levels import level_table, together
+    from bndsl.engines.grouped import averaged_series
+
+    if step.kind in ("smooth", "forecast"):
+        return Plan(plan.method, partial(averaged_series, step, level_table(model), network))
+    table = together(network, level_table(model), rows)[0]
+    sequences = len(table.sequence_bounds) - 1
+    if table.weights is not None or any(Grouping.of(table, own).size < sequences for own in group_variables(network)):
+        message = f"`{step.kind}` cannot answer for sequences that share the variables of a group"
+        raise error(message, hint="`smooth` and `forecast` can.")
+    return plan
 
 
 @dataclass(eq=False, repr=False)
@@ -58,8 +74,8 @@ class SeriesResult(Result, Mapping[str, Any]):
     @classmethod
     def ask(cls, model: ModelState, data: Data, step: SeriesStep) -> Self:
         """Run the step on the sequences of `data`."""
-        network, parameters = model.acting
-        plan = series_plan(network, step)
+        parameters = model.acting[1]
+        plan = series_plan(model, step, data.rows)
         model.require_values()
         caveats = Caveats(model, rows=None if step.horizon else data.rows, targets=[t.name for t in step.targets])
         return cls(model, data, step, *plan.run(parameters, data.rows)).noted(caveats)
@@ -128,9 +144,13 @@ class Series(SeriesResult):
         """The marginals, as a dict by target."""
         return {t.label: user_marginal(self.network, t, self.exact.marginals[t.label]) for t in self.step.targets}
 
-    @property
+    @cached_property
     def loglik(self) -> float:
         """The log likelihood of the data."""
+        if self.network.grouped:
+            from bndsl_compiler.exact.groups.api import grouped_loglik
+
+            return grouped_loglik(self.network, self.model.acting[1], self.data.rows).loglik
         return self.data.rows.weighted_sum(self.exact.logliks)
 
     def __getitem__(self, label: str) -> Any:

@@ -28,7 +28,15 @@ def draw_rows(model: ModelState, step: SimulateStep, rng: np.random.Generator, i
     cases = [case for cases in network.nodes.values() for case in cases]
     censoring = {one.condition: case for case in cases for one in case.distribution.censoring}
     uncensored = _uncensored_inputs(network, list(censoring), step)
-    rows = _drawn(network, parameters, replace(step, evidence=step.evidence + uncensored), rng, inputs)
+    step, given, levels = replace(step, evidence=step.evidence + uncensored), network, {}
+    if network.groups and step.count:
+        from bndsl_compiler.exact.groups.design import draw_levels
+
+        reading, length = model.program.reading, (step.length or network.horizon or 1) * network.dynamic
+        ids = [group for group in network.groups if network.dynamic and reading.columns.get(group, group) == reading.by]
+        given, inputs, units = draw_levels(network, parameters, step.count, length, rng, step.evidence, inputs, ids)
+        levels = {group: level._replace(codes=level.codes.repeat(length or 1)) for group, level in units.items()}
+    rows = replace(_drawn(given, parameters, step, rng, inputs), levels=levels)
     rows = with_limits(network, rows)
     limits = {flag for flag, name, _ in comparisons(network) if network.variables[name].role is Role.CHANCE}
     for condition, case in censoring.items():

@@ -70,7 +70,8 @@ class Training:
         if not fit.converged:
             notes.append(Note("The model's `learn` step did not converge."))
         if fit.approximate and fit.approximate != QUADRATURE:  # which is as precise as the optimiser
-            notes.append(Note(f"The model's `learn` step is approximate: its E step is {fit.approximate}."))
+            part = "its likelihood is by" if self.network.grouped else "its E step is"
+            notes.append(Note(f"The model's `learn` step is approximate: {part} {fit.approximate}."))
         # A closed-form fit has already reported its unidentified parameters, unless a prior hid them.
         may_be_open = fit.iterations or any(parameter.prior for parameter in self.network.parameters.values())
         if may_be_open and (names := self.identification.unidentified):

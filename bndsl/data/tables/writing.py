@@ -167,7 +167,13 @@ def rows_to_frame(rows: Rows, network: Network, options: TableOptions = _NO_OPTI
             numbers = np.where(is_missing(values), variable.size, values.astype(np.intp))
             columns[variable.name] = pl.Series([*variable.states, None], dtype=pl.String).gather(numbers)
     names = column_names(list(columns), schema)
-    return pl.DataFrame(clause_columns(rows, schema) | {names[label]: column for label, column in columns.items()})
+    levels = {
+        options.columns.get(group, group): pl.Series([name or None for name in known], dtype=pl.String).gather(codes)
+        for group, (codes, known) in rows.levels.items()
+    }
+    return pl.DataFrame(
+        clause_columns(rows, schema) | levels | {names[label]: column for label, column in columns.items()}
+    )
 
 
 def write_table(frame: pl.DataFrame, path: PathLike | None, options: TableOptions = _NO_OPTIONS) -> None:

@@ -8,11 +8,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from bndsl.render.palette import ACCENT, INK, SAMPLED
+from bndsl.render.markup import shortened
+from bndsl.render.palette import ACCENT, INK, RULE, SAMPLED
 from bndsl.render.plots.panel import Panel, first_of, height_for, label_rows
+from bndsl_compiler.ir.parameters import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MAX_LABELLED = 30
+_MAX_DRAWN = 300  # levels; of more, so many are drawn, at evenly spaced ranks
 
 
 class PlottedEntry(NamedTuple):
@@ -34,6 +39,28 @@ def estimate_panel(name: str, entries: Sequence[PlottedEntry], count: int, sampl
     bare = np.isnan([(entry.true, *entry.exact, *entry.sampled) for entry in entries]).all()
     draw, remark = partial(_intervals, entries, sampler), first_of(len(entries), count)
     return Panel(name, draw, height_for(len(entries)), repeats_table=bool(bare), remark=remark)
+
+
+def caterpillar_panel(
+    name: str, group: str, levels: Sequence[str], values: Floats, ends: Sequence[Floats] = ()
+) -> Panel:
+    """Return a panel of the levels in the order of their values, with their 95% intervals if they have any."""
+    draw = partial(_caterpillar, levels, values, ends)
+    remark = f"by {group}" if len(levels) <= _MAX_LABELLED else f"{len(levels):,} levels of {group}, in order"
+    return Panel(name, draw, height_for(min(len(levels), _MAX_LABELLED)) * 0.75 + 0.2, remark=remark)
+
+
+def _caterpillar(levels: Sequence[str], values: Floats, ends: Sequence[Floats], axes: Axes) -> None:
+    order, many = np.argsort(-values, kind="stable"), len(levels) > _MAX_LABELLED
+    rows = np.linspace(0, len(order) - 1, min(len(order), _MAX_DRAWN)).round().astype(int)
+    if shown := [end[order[rows]] for end in ends]:
+        axes.hlines(rows, *shown, color=ACCENT, linewidth=0.6 if many else 2, alpha=0.7, label="95% interval")
+    axes.plot(values[order[rows]], rows, "o", color=INK, markersize=1.2 if many else 3.5, zorder=3)
+    axes.axvline(values.mean(), color=RULE, linewidth=0.8, zorder=0)
+    label_rows(axes, [levels[i] for i in order[: 1 if many else None]])
+    if many:
+        axes.set_yticks([0, len(order) - 1], [shortened(levels[i], 24) for i in order[[0, -1]]])
+        axes.set_ylim(1.02 * len(order), -0.02 * len(order))
 
 
 def _intervals(entries: Sequence[PlottedEntry], sampler: str, axes: Axes) -> None:

@@ -29,7 +29,8 @@ _LINE_END = re.compile(r"\r\n?|\n|\Z")
 def fitted_source(tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None = None) -> str:
     """Return the text with these values and the program's notes and clauses, so that it works without the data.
 
-    `table` is the one `data` step that it keeps, from which a grouped model knows its levels. Everything else stays as it was written.
+    `table` is the one `data` step that it keeps, from which a grouped model knows its levels. Everything else
+    stays as it was written.
     """
     text, network = tree.span.source.text, program.network
     edits = [

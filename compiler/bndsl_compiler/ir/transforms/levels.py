@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bndsl_compiler.ir.groups import Grouping, Groups, group_variables, with_levels_completed
-from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Term, Variable
+from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Role, Term, Variable
 from bndsl_compiler.ir.parameters import Axis, Flags, Floats, Ints, Kind, Parameter, Parameters
 from bndsl_compiler.ir.questions import Level, Observation, Question, Within, intervened
 from bndsl_compiler.ir.results import LevelPosterior
@@ -16,7 +16,7 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing, missing_valu
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_grammar.diagnostics import error, listing
 
-_COMPONENT, _JOINT = "levels#component", "levels#joint"
+_COMPONENT, _JOINT, _NOISE = "levels#component", "levels#joint", "levels#noise"
 _MOST_ROUNDS = 4  # of the search for connected rows, after which the whole table is taken
 
 
@@ -120,6 +120,48 @@ def given_levels(
     cases: dict[str, tuple[Case, ...]] = {name: (Case(distribution),) for name, distribution in nodes.items()}
     cases |= {name: own for name, own in network.nodes.items() if name not in nodes}
     return replace(network, variables=variables, nodes=cases, parameters=declared), values
+
+
+def with_loadings(network: Network, parameters: Parameters, places: Mapping[str, slice]) -> tuple[Network, Parameters]:
+    """Let each row give these inputs a joint Gaussian distribution, as mean + loadings · standard normal noise.
+
+    The row's values are the new inputs `mean_input` and `loadings_input`, whose matrix is flattened.
+    """
+    size = max(place.stop for place in places.values())
+    variables, declared, values = dict(network.variables), dict(network.parameters), dict(parameters)
+
+    def vector(name: str, length: int, role: Role) -> None:
+        variables[name] = Variable(name, None, tuple(map(str, range(length))), role, role is Role.CHANCE, True)
+
+    def literal(name: str, kind: Kind, value: Floats) -> str:
+        key = f"{name}#{len(declared)}"
+        own = (Axis(name, variables[name].labels),) * value.ndim
+        declared[key], values[key] = Parameter(key, kind, (), own, np.zeros(value.shape, bool), literal=True), value
+        return key
+
+    vector(_NOISE, size, Role.CHANCE)
+    nodes = {_NOISE: (Case(Distribution.gaussian((), Argument(literal(_NOISE, Kind.VARIANCE, np.ones(()))))),)}
+    for name in places:
+        variables[name] = variable = replace(variables[name], role=Role.CHANCE)
+        vector(mean_input(name), variable.size, Role.INPUT)
+        vector(loadings_input(name), variable.size * size, Role.INPUT)
+        terms = [Term(parent=Ref(mean_input(name)))]
+        for i, unit in enumerate(np.eye(variable.size)):
+            axis = literal(name, Kind.COEFFICIENT, unit) if variable.components else None
+            for j in range(size):
+                terms.append(
+                    Term(1.0, axis, (), Ref(_NOISE, component=j), Ref(loadings_input(name), component=i * size + j))
+                )
+        nodes[name] = (Case(Distribution.gaussian(tuple(terms), Argument(literal(name, Kind.VARIANCE, np.zeros(()))))),)
+    return replace(network, variables=variables, nodes=nodes | dict(network.nodes), parameters=declared), values
+
+
+def mean_input(name: str) -> str:
+    return f"{name}#mean"
+
+
+def loadings_input(name: str) -> str:
+    return f"{name}#loadings"
 
 
 def marginal_posterior(posterior: LevelPosterior, names: Collection[str]) -> LevelPosterior:
