@@ -113,9 +113,7 @@ def level_marginal(network: Network, posterior: LevelPosterior, target: Target, 
     from scipy.special import ndtr
 
     with np.errstate(all="ignore"):
-        low, high = (
-            ndtr((end - means[:, 0]) / covs[:, 0, 0] ** 0.5) for end in (target.range.lower, target.range.upper)
-        )
+        low, high = (ndtr((end - means[:, 0]) / covs[:, 0, 0] ** 0.5) for end in (target.range.low, target.range.high))
     return (weights * np.where(covs[:, 0, 0] > 0, high - low, target.range.contains(means[:, 0]))).sum(axis=0)
 
 
