@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.exact.learning.dispatch import identify, learn
 from bndsl_compiler.exact.learning.initialise.random_values import random_values
-from bndsl_compiler.exact.learning.learn import learn
-from bndsl_compiler.exact.learning.nonlinear.identification import identify
 from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Kind, Parameters
