@@ -63,7 +63,7 @@ def _derivatives(factor: Factor, sources: Ints, here: Peaks) -> tuple[Floats, Fl
     """Return the gradient and the Hessian of a log factor in z, from differences in its own predictors."""
     size = factor.offset.shape[1]
     steps = _DIFFERENCE * np.linalg.norm(factor.loadings @ here.root, axis=2, keepdims=True)
-    logs = factor.log(sources, factor.predictors(here.mode[..., None]) + steps * _stencil(size))
+    logs = factor.log(sources, factor.predictors(here.mode[..., None]) + steps * stencil(size))
     ahead, behind = np.split(logs[:, 1:] - logs[:, :1], 2, axis=1)
     second, (first, other) = ahead + behind, np.triu_indices(size, 1)
     hessian = second[:, :size, None] * np.eye(size)
@@ -73,7 +73,7 @@ def _derivatives(factor: Factor, sources: Ints, here: Peaks) -> tuple[Floats, Fl
 
 
 @cache
-def _stencil(size: int) -> Floats:
+def stencil(size: int) -> Floats:
     """Return the centre, a step along each axis and each pair of axes, and then the same steps backwards."""
     axes, (first, other) = np.eye(size), np.triu_indices(size, 1)
     ahead = np.hstack([axes, axes[:, first] + axes[:, other]])

@@ -1,0 +1,1 @@
+"""Any grouped model: the engines for independent rows score the rows at given values of the group variables."""

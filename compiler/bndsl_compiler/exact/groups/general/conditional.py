@@ -1,0 +1,135 @@
+"""The log likelihood of the cells given their numeric group variables, which are functions of standard normal noise.
+
+A Gaussian is linear in its noise, so that a variance may be 0. Another family is its quantile at the noise's level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+
+from bndsl_compiler.exact.groups.general.copies import Copies
+from bndsl_compiler.exact.groups.general.parts import Part, parts_of
+from bndsl_compiler.exact.groups.sparse import sums
+from bndsl_compiler.exact.node_scope import NodeScope, linear_gaussian, node_scope_of, sample_numeric
+from bndsl_compiler.exact.quadrature.batch import row_marginals
+from bndsl_compiler.exact.quadrature.groups import ragged_range
+from bndsl_compiler.exact.quadrature.methods import cruder
+from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+from bndsl_compiler.ir.results import RowMarginals
+from bndsl_compiler.ir.rows import Rows
+
+_ROWS_AT_ONCE = 2**17
+
+
+class Cells:
+    """The rows that each part has in each cell. A *point* is a cell with values of its numeric group variables."""
+
+    def __init__(self, network: Network, copies: Copies, numeric: Sequence[str]) -> None:
+        self.copies, self.count = copies, len(copies.originals)
+        self.parts = parts_of(network, frozenset(numeric))
+        own = {name: part for part in self.parts for name in part.network.nodes}
+        self.numeric = {name: (own[name], node_scope_of(own[name].network, name)) for name in numeric}
+        self._index, self._lengths, codes = {}, {}, copies.table.codes
+        for part in self.parts:
+            index = part.index(copies.rows)
+            self._index[part] = index[np.argsort(codes[index], kind="stable")]
+            self._lengths[part] = np.bincount(codes[index], minlength=copies.table.size)
+        self._taken = lru_cache(maxsize=4 * len(self.parts))(self._take)  # most steps ask for the same cells
+
+    def first_rows(self, part: Part, cells: Ints) -> Rows:
+        return self.copies.filled(part, self.copies.table.first[self.copies.originals[cells]], cells)
+
+    def rows(self, part: Part, cells: Ints, values: dict[str, Floats]) -> Iterator[tuple[Rows, Ints]]:
+        """Yield a part's completed rows at some points, a chunk at a time, with the point that each belongs to."""
+        chunks = self._lengths[part][self.copies.originals[cells]].cumsum() // _ROWS_AT_ONCE
+        for start, stop in pairwise([*np.flatnonzero(np.diff(chunks, prepend=-1)), len(cells)]):
+            rows, points = self._taken(part, cells[start:stop].astype(int).tobytes())
+            if rows.count:
+                points = points + start
+                columns = {name: x.take(points, axis=1) for name, x in values.items() if name in part.network.variables}
+                yield replace(rows, columns={**rows.columns, **columns}), points
+
+    def _take(self, part: Part, key: bytes) -> tuple[Rows, Ints]:
+        cells, lengths = np.frombuffer(key, dtype=int), self._lengths[part]
+        originals = self.copies.originals[cells]
+        points, places = ragged_range(lengths[originals])
+        index = self._index[part][(lengths.cumsum() - lengths)[originals][points] + places]
+        return self.copies.filled(part, index, cells[points]), points
+
+
+class Conditional:
+    """The cells at one set of parameters. `approximate` names the crudest method that their rows have needed."""
+
+    def __init__(self, cells: Cells, parameters: Parameters) -> None:
+        self.cells, self.parameters, self.approximate = cells, parameters, ""
+        self._noisy = {name: self._noisy_components(*own) for name, own in cells.numeric.items()}
+        self.noises = tuple(name for name, flags in self._noisy.items() for _ in range(flags.sum()))
+
+    def values(self, cells: Ints, noise: Floats) -> dict[str, Floats]:
+        """Return each numeric variable, (components, points), from the noise (noises, points)."""
+        found: dict[str, Floats] = {}
+        for name, (part, scope) in self.cells.numeric.items():
+            rows, own = self.cells.first_rows(part, cells), np.zeros((scope.variable.size, len(cells)))
+            own[self._noisy[name]] = noise[[owner == name for owner in self.noises]]
+            reader = Reader(replace(rows, columns={**rows.columns, **found}))
+            shown = rows.columns.get(name, np.full_like(own, np.nan))
+            draw = _quantile if scope.is_likelihood else _gaussian
+            found[name] = np.where(np.isnan(shown), draw(scope, self.parameters, reader, own, shown), shown)
+        return found
+
+    def logliks(self, cells: Ints, noise: Floats) -> Floats:
+        """Return the log likelihood at each point. The density of the noise is not a part of it."""
+        values, total = self.values(cells, noise), np.zeros(len(cells))
+        for part in self.cells.parts:
+            # What a level shows of a numeric variable is evidence, and the rest of it is in the noise.
+            if (own := part.network.nodes.keys() & values) and own.isdisjoint(self.cells.copies.rows.columns):
+                continue
+            for rows, points in self.cells.rows(part, cells, {n: x for n, x in values.items() if n not in own}):
+                found = score_rows(part.network, self.parameters, rows)
+                self.approximate = cruder(self.approximate, found.approximate)
+                total += sums(points, found.logliks * (1.0 if rows.weights is None else rows.weights), len(cells))
+        return np.fmax(total, -np.inf)
+
+    def _noisy_components(self, part: Part, scope: NodeScope) -> Flags:
+        if scope.is_likelihood:
+            return np.ones(1, dtype=bool)
+        reader = Reader(self.cells.first_rows(part, np.arange(self.cells.count)))
+        sqrt = linear_gaussian(scope, self.parameters, scope.states_in(reader), reader).cov_sqrt
+        return np.asarray(sqrt.any(axis=(0, 1)))
+
+
+def score_rows(network: Network, parameters: Parameters, rows: Rows) -> RowMarginals:
+    if not network.dynamic:
+        return row_marginals(network, parameters, rows, ())
+    from bndsl_compiler.exact.dynamic.series import score_series
+
+    return score_series(network, parameters, rows)
+
+
+def _gaussian(scope: NodeScope, parameters: Parameters, reader: Reader, noise: Floats, shown: Floats) -> Floats:
+    """Where some components are `shown`, the noise is first conditioned on them."""
+    mean, weights, sqrt = linear_gaussian(scope, parameters, scope.states_in(reader), reader)
+    for place, ref in enumerate(scope.continuous):
+        mean = mean + weights[..., place] * reader.cells(ref)[:, None]
+    found = (mean + (noise.T @ sqrt[0].T if len(sqrt) == 1 else np.einsum("nij,jn->ni", sqrt, noise))).T
+    seen = ~np.isnan(shown)
+    if len(partly := np.flatnonzero(seen.any(axis=0) & ~seen.all(axis=0))):
+        sqrt, gaps = sqrt[partly % len(sqrt)], np.nan_to_num(shown - found)[:, partly].T[..., None]
+        stds = np.linalg.norm(sqrt, axis=2, keepdims=True)
+        scales = seen[:, partly].T[..., None] / np.where(stds > 0, stds, 1.0)
+        found[:, partly] += (sqrt @ np.linalg.pinv(scales * sqrt, 1e-12) @ (scales * gaps))[..., 0].T
+    return found
+
+
+def _quantile(scope: NodeScope, parameters: Parameters, reader: Reader, noise: Floats, shown: Floats) -> Floats:
+    from scipy.special import ndtr
+
+    levels = ndtr(noise[0]).clip(1e-100, np.nextafter(1, 0))
+    return sample_numeric(scope, parameters, scope.states_in(reader), reader, levels)[None]

@@ -1,0 +1,65 @@
+"""Splits a grouped network into ordinary networks, each with one row for each level of a grouping, or every row."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.ir.groups import Grouping, Groups
+from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.parameters import Ints
+from bndsl_compiler.ir.rows import Rows
+
+
+class Part(NamedTuple):
+    """Some nodes, with their other parents as inputs. Given those, its rows are independent."""
+
+    network: Network
+    groups: Groups  # empty for the nodes that vary by row
+
+    def index(self, rows: Rows) -> Ints:
+        """Return the rows that count: the first of each level, or all that have some weight."""
+        if self.groups:
+            return np.sort(Grouping.of(rows, self.groups).first)
+        return np.arange(rows.count) if rows.weights is None else np.flatnonzero(rows.weights)
+
+    def take(self, rows: Rows, index: Ints) -> Rows:
+        """Return its columns at these rows, which must hold whole sequences. A level has the weight 1."""
+        variables, nodes, bounds = self.network.variables, self.network.nodes, None
+        if self.network.dynamic:
+            is_start = np.zeros(rows.count + 1, dtype=bool)
+            is_start[rows.sequence_bounds] = True
+            bounds = np.append(np.flatnonzero(is_start[index]), len(index))
+        own = replace(
+            rows,
+            columns={name: column for name, column in rows.columns.items() if name in variables},
+            weights=None if self.groups else rows.weights,
+            likelihoods={name: values for name, values in rows.likelihoods.items() if name in nodes},
+            levels={},
+        )
+        return own.take(index, bounds)
+
+
+@lru_cache(maxsize=8)
+def parts_of(network: Network, apart: frozenset[str] = frozenset()) -> list[Part]:
+    """Return a part for each grouping, and last that of the rows. Each group variable in `apart` has its own."""
+    members: dict[tuple[Groups, str], list[str]] = {}
+    for name in sorted(network.nodes, key=lambda name: not network.variables[name].groups):
+        members.setdefault((network.variables[name].groups, name if name in apart else ""), []).append(name)
+    return [Part(_alone(network, names, bool(groups)), groups) for (groups, _), names in members.items()]
+
+
+def _alone(network: Network, names: Collection[str], by_level: bool) -> Network:
+    nodes = {name: network.nodes[name] for name in names}
+    read, variables = {parent for name in names for parent in network.parents[name]}, {}
+    for name, variable in network.variables.items():
+        if name in nodes:
+            variables[name] = replace(variable, groups=())
+        elif name in read or not (by_level or variable.groups):
+            dynamic = variable.dynamic and not by_level
+            variables[name] = replace(variable, role=Role.INPUT, hidden=False, dynamic=dynamic, groups=())
+    return replace(network, variables=variables, nodes=nodes, utilities=(), groups=())
