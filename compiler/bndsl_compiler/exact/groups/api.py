@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
+from bndsl_compiler.exact.groups.general.model import GroupedModel
 from bndsl_compiler.exact.groups.mixed.api import mixed_loglik, mixed_posterior
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Ints, Parameters
 from bndsl_compiler.ir.results import GroupedLoglik, LevelPosterior
 from bndsl_compiler.ir.rows import Rows
-from bndsl_grammar.diagnostics import error
 
 
 def grouped_loglik(network: Network, parameters: Parameters, rows: Rows) -> GroupedLoglik:
     """Return the log likelihood of the table, with the latent group variables integrated out."""
-    if found := mixed_loglik(network, parameters, rows):
-        return found
-    raise error("only a mixed model can have groups")
+    return mixed_loglik(network, parameters, rows) or GroupedModel(network, rows).solve(parameters).total
 
 
 def level_posterior(network: Network, parameters: Parameters, rows: Rows, at: Ints) -> LevelPosterior:
     """Return the posterior of the latent group variables of the rows `at`, given the whole table."""
-    if found := mixed_posterior(network, parameters, rows, at):
-        return found
-    raise error("only a mixed model can have groups")
+    found = mixed_posterior(network, parameters, rows, at)
+    return found or GroupedModel(network, rows, every=True).posterior(parameters, at)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
+from bndsl_compiler.exact.groups.general.parts import parts_of
 from bndsl_compiler.exact.learning.statistics.complete import available_statistics, complete_statistics
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.quadrature.gaps import lacks_censored_parent
@@ -64,12 +66,16 @@ class LocalRows:
         return self.rows
 
     def complete(self, network: Network) -> Statistics | None:
-        return None if lacks_censored_parent(network, self.rows) else complete_statistics(network, self.rows)
+        return None if lacks_censored_parent(network, self.rows) else _by_part(complete_statistics, network, self.rows)
 
     def available(self, network: Network) -> Statistics:
-        return available_statistics(network, self.rows)
+        return _by_part(available_statistics, network, self.rows) or Statistics()
 
     def expectation(self, network: Network) -> EStep:
+        if network.grouped:
+            from bndsl_compiler.exact.groups.general.e_step import GroupedExpectation
+
+            return GroupedExpectation(network, self.rows)
         if network.dynamic:
             from bndsl_compiler.exact.dynamic.series import SeriesExpectation
 
@@ -79,6 +85,10 @@ class LocalRows:
         return expectation(network, self.rows, self.observed)
 
     def loglik(self, network: Network, parameters: Parameters) -> float:
+        if network.grouped:
+            from bndsl_compiler.exact.groups.general.model import GroupedModel
+
+            return GroupedModel(network, self.rows).possible(parameters).total.loglik
         if network.dynamic:
             from bndsl_compiler.exact.dynamic.series import series_logliks
 
@@ -99,7 +109,7 @@ class LocalRows:
 
     def sample(self, network: Network) -> Rows:
         rows = self.rows
-        if rows.count <= _MAX_SAMPLE_ROWS:
+        if rows.count <= _MAX_SAMPLE_ROWS or network.grouped:
             return rows
         if not network.dynamic:
             return rows.take(sample_indexes(rows.count))
@@ -107,6 +117,18 @@ class LocalRows:
         lengths = np.minimum(np.diff(rows.sequence_bounds)[chosen], max(1000, _MAX_SAMPLE_ROWS // len(chosen)))
         kept = lengths.cumsum() <= _MAX_SAMPLE_ROWS
         return subsequences(rows, rows.sequence_bounds[chosen[kept]], lengths[kept])
+
+
+def _by_part(collect: Callable[[Network, Rows], Statistics | None], network: Network, rows: Rows) -> Statistics | None:
+    """Collect statistics in which a group variable counts once for each level."""
+    if not network.grouped:
+        return collect(network, rows)
+    total = Statistics()
+    for part in parts_of(network):
+        if (found := collect(part.network, part.take(rows, part.index(rows)))) is None:
+            return None
+        total.merge(found)
+    return total
 
 
 def source_of(rows: Rows | RowSource) -> RowSource:
@@ -139,7 +161,7 @@ def decisions_as_inputs(network: Network) -> Network:
 
 def without_determined_lags(network: Network, parameters: Parameters, source: RowSource) -> Network:
     """Return the equivalent network on which EM runs. It has the same parameters."""
-    if not network.dynamic:
+    if network.grouped or not network.dynamic:
         return network
     from bndsl_compiler.exact.dynamic.substitution import substituted
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from bndsl_compiler.ir.distributions import Support
+from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.network import Network, Ref, Variable, case_refs, case_terms
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.ir.rows import Rows, is_missing
@@ -69,8 +70,14 @@ class Draft:
                 break
         return np.concatenate(parts)[: 4 * _MAX_FEATURES]
 
-    def per_sequence(self, variable: Variable, values: np.ndarray) -> np.ndarray:
-        """Give a static variable one value for each sequence: the mean, or the first state."""
+    def shared(self, variable: Variable, values: np.ndarray) -> np.ndarray:
+        """Give a variable one value for each level or sequence that holds it constant: the mean, or a typical state."""
+        if variable.groups:
+            codes = Grouping.of(self.rows, variable.groups).codes
+            if values.ndim == 1:
+                votes = np.bincount(codes * variable.size + values, minlength=(codes.max() + 1) * variable.size)
+                return (votes + self.rng.random(len(votes))).reshape(-1, variable.size).argmax(axis=1)[codes]
+            return np.array([(np.bincount(codes, own) / np.bincount(codes))[codes] for own in values])
         if variable.dynamic or not self.network.dynamic:
             return values
         starts, lengths = self.rows.sequence_bounds[:-1], np.diff(self.rows.sequence_bounds)

@@ -30,9 +30,9 @@ def clusters(draft: Draft, variable: Variable, count: int, attempt: int, among: 
     if way == "mixture":
         found[chosen] = mixture_clusters(features[:, chosen], others[:, chosen], count, rng)
     else:
-        features = draft.per_sequence(variable, features)[:, chosen]
+        features = draft.shared(variable, features)[:, chosen]
         found[chosen] = k_means(features, count, rng, thorough=smoothed or (way == "location" and attempt < 3))
-    return draft.per_sequence(variable, found)
+    return draft.shared(variable, found)
 
 
 def matched_to_labels(clusters: Ints, labels: Ints, size: int, rng: np.random.Generator) -> Ints:

@@ -35,10 +35,10 @@ class ValueImputer:
             return _factor_scores(features, variable.size, attempt, rng) * self._noise_stds(variable)
         if variable.dynamic and (attempt or len(features) < variable.size):
             features = np.concatenate([np.roll(features, -lead, axis=1) for lead in range(variable.size + 1)])
-        features = self._draft.per_sequence(variable, features)
+        features = self._draft.shared(variable, features)
         directions = _principal_axes(features @ features.T)[1][:, : variable.size]
         noise[: directions.shape[1]] += standardised(directions.T @ features)
-        return self._draft.per_sequence(variable, standardised(noise)) * self._noise_stds(variable)
+        return self._draft.shared(variable, standardised(noise)) * self._noise_stds(variable)
 
     def _least_squares(self, variable: Variable, loadings: dict[str, tuple[Floats, Floats]], noise: Floats) -> Floats:
         """Solve the children's equations for the variable in each row, add noise, and keep their residuals."""
@@ -55,7 +55,7 @@ class ValueImputer:
         estimate = np.linalg.pinv(np.concatenate(matrices) / scales) @ np.concatenate(targets) / scales[:, None]
         innovations = np.diff(estimate, prepend=estimate[:, :1]) if variable.dynamic else estimate
         spread = innovations.std(axis=1, keepdims=True)
-        estimate = self._draft.per_sequence(variable, estimate + noise * np.where(spread > 0, spread, spread.max()))
+        estimate = self._draft.shared(variable, estimate + noise * np.where(spread > 0, spread, spread.max()))
         for child, (matrix, factor) in loadings.items():
             self._unexplained[child] = self._unexplained[child] - matrix @ estimate * factor
         return estimate

@@ -59,7 +59,7 @@ def moved_states(
         marginals, logliks = _marginals(network, values, blank.rows, discrete)
     except Error:  # a variable has no exact marginal in some row that does not need it
         return
-    states = {v.name: blank.per_sequence(v, _sampled(marginals[v.name], v.dynamic, rng)) for v in discrete}
+    states = {v.name: blank.shared(v, _sampled(marginals[v.name], v.dynamic, rng)) for v in discrete}
 
     def split_and_merge(variable: Variable) -> Iterator[States]:
         """Give the rows of one state to their next best, and then give that state half of the rows of another."""
@@ -67,7 +67,7 @@ def moved_states(
         for attempt in count():
             for removed, split in _ranked_pairs(probs, logliks):
                 others = np.where(np.arange(variable.size)[:, None] == removed, -1.0, probs)
-                merged = blank.per_sequence(variable, np.where(own == removed, others.argmax(axis=0), own))
+                merged = blank.shared(variable, np.where(own == removed, others.argmax(axis=0), own))
                 if (among := merged == split).sum() >= _LEAST_SPLIT:
                     way = int(rng.integers(100)) if attempt or rng.random() < 0.5 else 0  # 0 is the most promising
                     halves = clusters(draft(states), variable, 2, way, among)
@@ -110,7 +110,7 @@ def _exchanges(draft: Draft, states: States, pairs: list[Pair], told_apart: bool
         else:
             pair, order = ranked.pop(0)
             moved = zip(pair, _exchanged(states, pair, order), strict=True)
-            yield {**states, **{variable.name: draft.per_sequence(variable, own) for variable, own in moved}}
+            yield {**states, **{variable.name: draft.shared(variable, own) for variable, own in moved}}
 
 
 def _marginals(

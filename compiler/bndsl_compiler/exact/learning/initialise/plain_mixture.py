@@ -20,7 +20,7 @@ _MAX_CELLS = 512  # in the copies of one row, since a start is fitted to a copy 
 
 def plain_mixture(network: Network, rows: Rows, hidden: Sequence[Variable], rng: np.random.Generator) -> Mixture | None:
     """Return the mixture whose likelihood is the network's up to a constant, if there is one."""
-    if len(hidden) != 1 or network.dynamic or rows.weights is not None or rows.likelihoods:
+    if len(hidden) != 1 or network.dynamic or network.grouped or rows.weights is not None or rows.likelihoods:
         return None
     (variable,) = hidden
     children = [name for name in network.nodes if variable.name in network.parents[name]]

@@ -33,7 +33,7 @@ _MAX_FACTOR_COLUMNS = 1000
 def likelihood_for_scoring(maximiser: Maximiser, supplied: Parameters, source: RowSource) -> Likelihood | None:
     """Return the likelihood with its derivatives, or None if EM is to run."""
     network = maximiser.network
-    if not _is_gaussian_density(maximiser, supplied):
+    if network.grouped or not _is_gaussian_density(maximiser, supplied):
         return None
     rows = source.rows if isinstance(source, LocalRows) else source.sample(network)
     if rows.total_weight < source.total_weight * (1 - 1e-12):
