@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from tests.oracles.unrolled_groups import ROWS, Unrolled, random_nodes, random_table, random_values, text_of
 
 from bndsl_compiler.check.program import check
 from bndsl_compiler.exact.groups.general.model import GroupedModel
@@ -13,6 +12,7 @@ from bndsl_compiler.ir.groups import latent_variables
 from bndsl_compiler.ir.rows import Levels, Rows
 from bndsl_grammar.parser import parse
 from bndsl_grammar.spans import Source
+from tests.oracles.unrolled_groups import ROWS, Unrolled, random_nodes, random_table, random_values, text_of
 
 
 def program_of(text):

@@ -129,7 +129,7 @@ def _null_space(
     network, rng = maximiser.network, np.random.default_rng(0)
     count = sum(int(flags.sum()) for flags in to_test.values())
     sets, noiseless = 8 + count * 9 // 8, Noiseless(maximiser, parameters)
-    if not (network.dynamic or noiseless.groups) and has_row_scores(network):
+    if not (network.dynamic or network.grouped or noiseless.groups) and has_row_scores(network):
         discrete = any(variable.discrete for variable in network.variables.values())
         least = _ROWS_IN_A_SET if discrete else min(max(_SCORES // (sets * count), 2), _ROWS_IN_A_SET)
         simulated, complete, each = simulated_sets(network, parameters, rows, sets, least, rng)
@@ -139,9 +139,8 @@ def _null_space(
                 return _null_directions(scores, information, _NO_INFORMATION)
     if count * len(network.nodes) > _MAX_WORK:
         return None
-    simulated, _, each = simulated_sets(network, parameters, rows, sets, 1 if network.dynamic else _ROWS_IN_A_SET, rng)
     gradients, information, approximate = [], np.zeros(count), False
-    for part in each_set(network, simulated, sets, each):
+    for part in each_set(network, parameters, rows, sets, rng):
         e_step = LocalRows(part).expectation(network)
         statistics = e_step(parameters)
         problem, approximate = maximiser.problem(statistics), approximate or bool(statistics.approximate)
@@ -213,8 +212,16 @@ def simulated_sets(
     return replace(pattern, columns=columns), replace(pattern, columns=sampled.columns), each
 
 
-def each_set(network: Network, simulated: Rows, sets: int, each: int) -> Iterator[Rows]:
-    """Yield the rows of each of the `simulated_sets` in turn, and report the progress."""
+def each_set(
+    network: Network, parameters: Parameters, rows: Rows, sets: int, rng: np.random.Generator
+) -> Iterator[Rows]:
+    """Yield the rows of each simulated set in turn, and report the progress."""
+    if network.grouped:
+        from bndsl_compiler.exact.groups.general.simulation import simulated_tables
+
+        yield from simulated_tables(network, parameters, rows, sets, rng)
+        return
+    simulated, _, each = simulated_sets(network, parameters, rows, sets, 1 if network.dynamic else _ROWS_IN_A_SET, rng)
     for number in range(sets):
         report_progress("finding what the data identifies", number / sets)
         bounds = simulated.sequence_bounds[number * each : (number + 1) * each + 1]

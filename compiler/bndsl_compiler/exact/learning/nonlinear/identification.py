@@ -27,7 +27,6 @@ from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Error
 
 _MAX_TESTED = 200  # parameters
-_ROWS_IN_A_SET = 32
 _DIFFERENCE = 1e-4  # in units
 _NO_INFORMATION = 1e-7  # a smaller score, relative to the largest, is rounding error
 
@@ -64,12 +63,8 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
 
 def _scores(surface: Surface, coordinates: Coordinates, units: Floats) -> Floats:
     network, values, source = surface.network, coordinates.values(coordinates.origin), surface.source
-    sets, least = 4 + int(np.count_nonzero(units)) * 9 // 8, 1 if network.dynamic else _ROWS_IN_A_SET
-    simulated, _, each = identification.simulated_sets(
-        network, values, source.sample(network), sets, least, np.random.default_rng(0)
-    )
-    scores = []
-    for part in identification.each_set(network, simulated, sets, each):
+    sets, scores = 4 + int(np.count_nonzero(units)) * 9 // 8, []
+    for part in identification.each_set(network, values, source.sample(network), sets, np.random.default_rng(0)):
         own = Surface(network, values, LocalRows(part), surface.vanishing)
         scores.append(own.evaluated(coordinates, coordinates.origin, _DIFFERENCE * units).gradient * units)
     return np.array(scores)

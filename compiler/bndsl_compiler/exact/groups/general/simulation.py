@@ -1,0 +1,55 @@
+"""Simulates tables of whole levels with the design of a real one, whose scores show what that design identifies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from bndsl_compiler.exact.dynamic.simulation import simulate_series
+from bndsl_compiler.exact.groups.general.copies import connected
+from bndsl_compiler.exact.groups.general.parts import parts_of
+from bndsl_compiler.exact.quadrature.groups import ragged_range
+from bndsl_compiler.exact.static.simulation import simulate
+from bndsl_compiler.ir.groups import Grouping, group_variables
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.rows import Levels, Rows, is_missing, missing_value
+
+_LEAST_ROWS = 512  # in a set, so that rare states occur
+
+
+def simulated_tables(
+    network: Network, parameters: Parameters, rows: Rows, sets: int, rng: np.random.Generator
+) -> Iterator[Rows]:
+    """Yield tables that together cover the data. Each is made of whole sets of rows that share no level with others."""
+    components = connected([Grouping.of(rows, groups).codes for groups in group_variables(network)])
+    sizes, order = np.bincount(components), np.argsort(components, kind="stable")
+    each = max(-(-len(sizes) // sets), int(np.ceil(_LEAST_ROWS / sizes.mean())))
+    for number, chosen in enumerate(np.resize(rng.permutation(len(sizes)), (sets, each))):
+        report_progress("finding what the data identifies", number / sets)
+        copies, places = ragged_range(sizes[chosen])
+        index = order[(sizes.cumsum() - sizes)[chosen][copies] + places]
+        starts = np.flatnonzero(np.isin(index, rows.sequence_bounds))
+        pattern, levels = rows.take(index, np.append(starts, len(index)) if network.dynamic else None), {}
+        for group, (codes, _) in pattern.levels.items():
+            own = Grouping.of_codes(codes * each + copies)
+            levels[group] = Levels(own.codes, ("",) * own.size)
+        yield _with_new_values(network, parameters, replace(pattern, levels=levels), rng)
+
+
+def _with_new_values(network: Network, parameters: Parameters, pattern: Rows, rng: np.random.Generator) -> Rows:
+    drawn = {name: column for name, column in pattern.columns.items() if name not in network.nodes}
+    for part in parts_of(network, frozenset(name for name, v in network.variables.items() if v.groups)):
+        every = np.arange(pattern.count)
+        codes, first = Grouping.of(pattern, part.groups) if part.groups else (every, every)
+        inputs = part.take(replace(pattern, columns=drawn), first)
+        if part.network.dynamic:
+            found = simulate_series(part.network, parameters, len(inputs.sequence_bounds) - 1, 0, rng, inputs=inputs)
+        else:
+            found = simulate(part.network, parameters, inputs.count, rng, inputs=inputs)
+        drawn |= {name: found.columns[name][..., codes] for name in part.network.nodes}
+    columns = {n: np.where(is_missing(own), missing_value(own), drawn[n]) for n, own in pattern.columns.items()}
+    return replace(pattern, columns=columns)
