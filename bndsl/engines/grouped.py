@@ -13,11 +13,11 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from bndsl_compiler.exact.groups.api import level_posterior
 
 from bndsl.data.known_levels import together
 from bndsl.engines.choice import choose
 from bndsl.engines.protocol import Task
+from bndsl_compiler.exact.groups.api import level_posterior
 from bndsl_compiler.exact.learning.api import subsequences
 from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.exact.sequences import joined_marginals

@@ -121,9 +121,8 @@ class LevelTable(Mapping[str, Distribution]):
 
 def level_tables(network: Network, parameters: Parameters, rows: Rows) -> dict[str, LevelTable]:
     """Return a table for each latent group variable, without the levels that have no name."""
-    from bndsl_compiler.exact.groups.api import level_posterior
-
     from bndsl.engines.grouped import level_marginal
+    from bndsl_compiler.exact.groups.api import level_posterior
 
     shown = [network.variables[name] for name in latent_variables(network, rows)]
     if not (firsts := {v.name: Grouping.of(rows, v.groups).first for v in shown if not v.auxiliary}):

@@ -46,7 +46,6 @@ class Posed:
         `rewritten` stands for the model's network, if the values are those of another form of it.
         """
         from bndsl_compiler.exact.groups.api import level_posterior
-
         from bndsl_compiler.exact.quadrature.smoothing import smoothed
         from bndsl_compiler.ir.expressions import with_derived
         from bndsl_compiler.ir.transforms.levels import given_levels, marginal_posterior
@@ -93,9 +92,8 @@ def pose(model: ModelState, question: Question, causes: Collection[str] = (), ne
     network, parameters = prepared(model, needs or question)
     if not question.levels:
         return Posed(model, network, parameters, question)
-    from bndsl_compiler.exact.groups.api import level_posterior
-
     from bndsl.data.known_levels import levels_of
+    from bndsl_compiler.exact.groups.api import level_posterior
     from bndsl_compiler.exact.quadrature.smoothing import level_density, smoothed
     from bndsl_compiler.ir.transforms.levels import given_levels, marginal_posterior
 
