@@ -41,6 +41,7 @@ nav:
       - learning.md
       - families.md
       - dynamic.md
+      - groups.md
       - decisions.md
       - analysis.md
       - discovery.md

@@ -572,5 +572,9 @@ class Model(ModelState):
         if data is None:
             from bndsl.steps.training import training_of
 
-            return training.data.inputs(self.network) if (training := training_of(self)) else None
+            return (
+                training.data.inputs(self.network)
+                if (training := training_of(self))
+                else self.table and self.table.rows
+            )
         return DataSource.chosen(self, data, {}).read(self, absent_ok=True)[1].inputs(self.network)

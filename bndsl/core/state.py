@@ -86,10 +86,12 @@ class ModelState:
 
     def text_in(self, folder: Path) -> str:
         """Return the text for a file in this folder. That of a fitted grouped model names its table from there."""
-        if not self.revalued:
+        if not self.revalued and not (self.network.groups and self.program.learned and folder != self.folder):
             return self.tree.span.source.text
-        from bndsl_compiler.check.rewriting import fitted_source
+        from bndsl_compiler.check.rewriting import fitted_source, with_paths
 
+        if not self.revalued:
+            return with_paths(self.tree, lambda path: relative_path(self.folder / path, folder))
         if step := self.table_step if self.network.groups else None:
             step = replace(step, path=relative_path(self.folder / step.path, folder))
         return fitted_source(self.tree, replace(self.program, notes=self.notes), self.program.parameters, step)

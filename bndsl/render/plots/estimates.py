@@ -46,8 +46,9 @@ def caterpillar_panel(
 ) -> Panel:
     """Return a panel of the levels in the order of their values, with their 95% intervals if they have any."""
     draw = partial(_caterpillar, levels, values, ends)
-    remark = f"by {group}" if len(levels) <= _MAX_LABELLED else f"{len(levels):,} levels of {group}, in order"
-    return Panel(name, draw, height_for(min(len(levels), _MAX_LABELLED)) * 0.75 + 0.2, remark=remark)
+    labelled = len(levels) <= _MAX_LABELLED
+    remark = f"by {group}" if labelled else f"{len(levels):,} levels of {group}, in order"
+    return Panel(name, draw, 0.75 * height_for(len(levels) if labelled else 16) + 0.2, remark=remark)
 
 
 def _caterpillar(levels: Sequence[str], values: Floats, ends: Sequence[Floats], axes: Axes) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeGuard
 
 import numpy as np
@@ -19,7 +19,7 @@ from bndsl_compiler.ir.notes import flagged_states
 from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.steps import DataStep, Program, TableOptions
 from bndsl_grammar import syntax
-from bndsl_grammar.printer import print_statement, state_node
+from bndsl_grammar.printer import print_expression, print_statement, state_node
 from bndsl_grammar.spans import Edit, Span, apply_edits
 
 _DATA_STEPS = ("data", "simulate", "learn", "score", "filter", "smooth", "decode", "forecast")
@@ -43,6 +43,17 @@ def fitted_source(tree: syntax.File, program: Program, parameters: Parameters, t
     newline = _line_end(text, 0)[0] or "\n"
     fitted = apply_edits(text, (edit._replace(text=edit.text.replace("\n", newline)) for edit in edits))
     return fitted if fitted.endswith(("\n", "\r")) else fitted + newline
+
+
+def with_paths(tree: syntax.File, moved: Callable[[str], str]) -> str:
+    """Return the text with another path in each `data` step."""
+    paths = (path for step in tree.statements if _is_command(step, "data") for path in step.arguments)
+    edits = (
+        Edit(p.span.start, p.span.end, print_expression(syntax.String(moved(p.text))))
+        for p in paths
+        if isinstance(p, syntax.String)
+    )
+    return apply_edits(tree.span.source.text, edits)
 
 
 def _line_end(text: str, start: int) -> re.Match[str]:

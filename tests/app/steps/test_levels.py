@@ -210,7 +210,8 @@ def test_a_fitted_file_finds_its_table_and_is_not_fitted_again(written, tmp_path
     assert [result.keyword for result in bndsl.run(fitted, engine="exact").results] == ["query"]
     assert fitted.learn().restricted_loglik and not fitted.learn(reml=False).restricted_loglik
     fitted.with_values(a=0).save("other.bn")
-    assert 'data "rows.csv"' in bndsl.load("other.bn").text
+    fitted.save("copy.bn")
+    assert all('data "rows.csv"' in bndsl.load(name).text for name in ("other.bn", "copy.bn"))
 
 
 def test_a_fit_to_a_frame_never_passes_off_a_level_as_new(model):
