@@ -245,3 +245,33 @@ def test_a_recovery_trial_nests_its_levels():
     assert [len(levels) for levels in fit.groups.values()] == [22, 484]
     for name in "csrv":
         assert abs(fit.parameters[name] - fit.truth[name]) < 4 * fit.standard_errors[name]
+
+
+@pytest.mark.parametrize(
+    ("lines", "column", "switches"),
+    [
+        ("x ~ N(u[g], 1)\ny ~ N(x + 3·u[g], 1)", "x.mean", False),
+        ("x : {a, b}\nx ~ Cat([0.3, 0.7])\ny ~ N(c[x] + u[g], 1)\nc = [0, 2]", "x=b", True),
+    ],
+)
+def test_a_row_that_informs_its_level_is_predicted_as_a_query_answers(written, lines, column, switches):
+    cells = ["a", "b"] if switches else [0.5, 1.5]
+    model = written(
+        f'group g\nhidden u\nu[g] ~ N(0, 1)\n{lines}\ndata "rows.csv"', {"g": [1, 1], "x": cells, "y": [1, 3]}
+    )
+    for level in (1, 2):
+        with warnings.catch_warnings(action="ignore"):
+            found = model.predict({"g": [level], "y": [2.0]}, "x")
+        asked = model.query("x", {"g": level, "y": 2})["x"]
+        assert_allclose(found[column], asked.probs["b"] if switches else asked.mean, rtol=1e-5)
+        assert ("approximate" in found) if switches else np.allclose(found["x.sd"], asked.sd)
+
+
+def test_a_posterior_of_two_numbers_keeps_the_moments_of_the_rule(written):
+    text = "group g\ninput x\nhidden u : real[a, b]\nu[g] ~ N(0, 1)\nk ~ Poisson(exp(u[g].a + u[g].b·x))\n"
+    x, k = np.array([-1, 0, 1.0]), np.array([1, 0, 4])
+    found = written(text + 'data "rows.csv"', {"g": [1, 1, 1], "x": x, "k": k}).query(["u", "u.b > 0.5"], {"g": 1})
+    a, b = np.meshgrid(*[np.arange(-5.99, 6, 0.02)] * 2)
+    mass = np.exp(stats.poisson.logpmf(k, np.exp(a[..., None] + b[..., None] * x)).sum(-1) - (a**2 + b**2) / 2)
+    assert_allclose(found["u"].cov, np.cov([a.ravel(), b.ravel()], aweights=mass.ravel(), ddof=0), atol=1e-4)
+    assert_allclose(found["u.b > 0.5"].prob, mass[b > 0.5].sum() / mass.sum(), atol=1e-3)
