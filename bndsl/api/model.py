@@ -572,9 +572,7 @@ class Model(ModelState):
         if data is None:
             from bndsl.steps.training import training_of
 
-            return (
-                training.data.inputs(self.network)
-                if (training := training_of(self))
-                else self.table and self.table.rows
-            )
+            if self.table:
+                return self.table.rows
+            return training.data.inputs(self.network) if (training := training_of(self)) else None
         return DataSource.chosen(self, data, {}).read(self, absent_ok=True)[1].inputs(self.network)

@@ -153,7 +153,9 @@ class _Average:
             means = means + np.einsum("cuij,pj->cpui", roots, points)
         copies = len(shares) * len(weights)
         means = means.reshape(copies * len(units), -1).T
-        given = {name: own[component, units].repeat(len(weights), 0).ravel() for name, own in posterior.states.items()}
+        given: dict[str, Any] = {
+            name: own[component, units].repeat(len(weights), 0).ravel() for name, own in posterior.states.items()
+        }
         for name, place in posterior.places.items():
             given[mean_input(name) if points is None else name] = means[place]
             if points is None:

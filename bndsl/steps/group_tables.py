@@ -109,7 +109,7 @@ class LevelTable(Mapping[str, Distribution]):
         return ", ".join(self.network.variables[self.name].groups)
 
     def _columns(self) -> dict[str, Floats]:
-        variable, found, columns = self.network.variables[self.name], self.marginal, {}
+        variable, found, columns = self.network.variables[self.name], self.marginal, dict[str, Floats]()
         if not isinstance(found, Moments):
             return {f"{self.name}={state}": probs for state, probs in zip(variable.states or (), found, strict=True)}
         for i, label in enumerate(variable.labels):

@@ -69,7 +69,7 @@ class Ranking(Result, Mapping[str, float]):
         details = {"unit": self.unit, "numerical": self.integrated, "infinite": infinite}
         baseline = {} if self.expected_utility is None else {"expected_utility": self.expected_utility}
         method = "numerical integration" if self.integrated else "junction tree"
-        answer = {"method": method, "exact": self.scores}
+        answer: dict[str, Any] = {"method": method, "exact": self.scores}
         if self.approximate:
             answer = {"method": self.approximate, "exact": None, "approximate": self.scores}
         return {**answer, "order": list(self.scores), **details, **baseline}

@@ -92,7 +92,7 @@ def test_a_query_is_about_a_new_row_in_these_levels(model, g, h):
 def test_setting_one_effect_leaves_the_other_as_the_data_has_it(model):
     levels = {"g": "g1", "h": "h1"}
     assert_allclose(model.query("u", levels, do={"w": 9})["u"].mean, model.query("u", levels)["u"].mean)
-    assert_allclose(model.effect("x", "y", levels | {})["+1"], -0.6 + model.query("u", levels)["u"].mean[1])
+    assert_allclose(model.effect("x", "y", levels)["+1"], -0.6 + model.query("u", levels)["u"].mean[1])
 
 
 def test_sensitivity_moves_the_posterior_of_the_level_too(model):
@@ -100,6 +100,19 @@ def test_sensitivity_moves_the_posterior_of_the_level_too(model):
     for name in "abvs":
         low, high = (expected(table(count=14), new, VALUES | {name: VALUES[name] + d})[0] for d in (-1e-5, 1e-5))
         assert_allclose(found[name], (high - low) / 2e-5, atol=1e-6)
+
+
+def test_an_interval_moves_the_posterior_of_the_level_too(written, monkeypatch):
+    """The sampler's draws are replaced by three sets of values, so that the bounds are known."""
+    model = written(CROSSED + 'data "rows.csv"', table()).learn().model
+    sets = [{name: np.asarray(value) for name, value in (VALUES | {"v": v}).items()} for v in (0.1, 1.0, 9.0)]
+    draws = type("Draws", (list,), {"note": ""})(sets)
+    monkeypatch.setattr("bndsl.verification.learning.draws.posterior_draws", lambda *_: draws)
+    found = model.query("y", {"g": "g1", "x": 2}, interval=0.5).interval
+    means = [expected(table(), {"g": ["g1"], "h": ["new"], "x": [2.0]}, values)[0].item() for values in sets]
+    assert_allclose([found.lower["y"], found.upper["y"]], np.quantile(means, [0.25, 0.75]))
+    ends = [expected(table(), {"g": ["g1"] * 2, "h": ["new"] * 2, "x": [0.0, 1.0]}, values)[0] for values in sets]
+    assert_allclose(model.effect("x", "y", {"g": "g1"}, interval=0.5).lower["+1"], np.quantile(np.diff(ends), 0.25))
 
 
 def test_an_inner_level_implies_the_outer_one_and_its_columns(written):
@@ -168,6 +181,12 @@ def test_the_rows_to_predict_inform_their_levels_once(model):
         assert_allclose(
             [found["w.mean"], found["w.sd"]], np.transpose([(levels[h].mean, levels[h].sd) for h in rows["h"]])
         )
+
+
+def test_a_weighted_table_is_predicted_as_it_was_learned():
+    rows = table().with_columns(n=pl.Series([2, 0, 1, 3] * 10))
+    fit = bndsl.loads(CROSSED).learn(rows, weight="n")
+    assert_allclose(fit.model.predict(rows, "w")["w.sd"], [fit.groups["w"][h].sd for h in rows["h"]])
 
 
 def test_cross_validation_holds_out_whole_levels_given_the_other_rows():
