@@ -52,6 +52,9 @@ class Effects:
         scope, reader = self.scopes[name], Reader(self.rows, self.groupings[name].first)
         return linear_gaussian(scope, values, scope.states_in(reader), reader)
 
+    def covariance(self, name: str, values: Parameters) -> Floats:
+        return (sqrt := self.conditional(name, values).cov_sqrt) @ sqrt.mT
+
     def by_row(self, name: str, by_level: Floats) -> Floats:
         """Turn a first axis of a variable's levels into a last axis of rows."""
         moved = by_level.transpose(*range(1, by_level.ndim), 0)

@@ -8,10 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from bndsl_compiler.exact.gaussian.matrices import congruence, matvec
-from bndsl_compiler.exact.groups.mixed.information import identify_mixed, mixed_standard_errors
+from bndsl_compiler.exact.groups.mixed.identification import identify_mixed
 from bndsl_compiler.exact.groups.mixed.model import MixedModel
 from bndsl_compiler.exact.groups.mixed.objective import Objective, Point
 from bndsl_compiler.exact.groups.mixed.search import fit_mixed
+from bndsl_compiler.exact.groups.mixed.standard_errors import mixed_standard_errors
 from bndsl_compiler.exact.learning.degenerate.identification import Identification
 from bndsl_compiler.exact.learning.derivatives.standard_errors import StandardErrors
 from bndsl_compiler.exact.learning.nonlinear.structure import with_freedom
@@ -91,4 +92,4 @@ def _integrated(
     ):
         return None
     objective = Objective(model, values)
-    return (objective, *objective.refined(point)) if (point := objective.at(objective.start)) else None
+    return (objective, *objective.refined(point)) if (point := objective.at(objective.space.start)) else None

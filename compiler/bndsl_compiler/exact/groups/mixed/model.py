@@ -20,7 +20,8 @@ from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.groups import latent_variables
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Term, expression_parameters
-from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters
+from bndsl_compiler.ir.priors import is_full_covariance
 from bndsl_compiler.ir.rows import Rows
 
 _NO_ROWS = np.zeros(0, dtype=np.intp)
@@ -97,6 +98,25 @@ class MixedModel:
         means, transfer = effects.means(values)
         return Predictors(offset + (weights * means).sum(axis=0), weights, matvec(transfer.swapaxes(0, 1), weights))
 
+    def loadings(self, departures: Floats, sqrts: Mapping[str, Floats]) -> Floats:
+        """Turn weights on the effects' departures, (..., d, observations), into weights on their noise."""
+        found = np.empty(departures.shape)
+        for name, place in self.effects.places.items():
+            found[..., place, :] = matvec(self.effects.by_row(name, sqrts[name].mT), departures[..., place, :])
+        return found
+
+    def whitenings(self, predictors: Predictors) -> dict[str, Floats]:
+        """For each full covariance, return a basis of effects whose shares in the predictors are orthonormal."""
+        found = {}
+        for effect, parameter in self.variances:
+            weights = predictors.departures[self.effects.places[effect]] * np.sqrt(self.weights / self.weights.sum())
+            if is_full_covariance(parameter) and parameter.free.all() and not parameter.tied:
+                triangle = np.asarray(np.linalg.qr(weights.T, mode="r"))
+                independent = np.abs(triangle.diagonal()) > 1e-7 * np.linalg.norm(triangle, axis=0)[: len(triangle)]
+                if len(triangle) == parameter.shape[-1] == len(weights) and independent.all():
+                    found[parameter.name] = np.linalg.inv(triangle)
+        return found
+
     def columns(self, values: Parameters, departures: Floats, numbers: Mapping[str, Ints], count: int) -> Floats:
         """Return the design matrix, (count, observations). `numbers` gives each coefficient's row, or -1."""
         require_memory(40.0 * count * self.rows.count, f"a design matrix of {count:,} coefficients")
@@ -136,6 +156,14 @@ class MixedModel:
             name: {read for noise in own for read in (noise.parameter, *expression_parameters(noise.factor))}
             for name, own in noises.items()
         }
+
+    @cached_property
+    def variances(self) -> list[tuple[str, Parameter]]:
+        """Each effect with each learned variance that it has."""
+        pairs = (
+            (effect, self.network.parameters[n]) for effect, own in self.noise_parameters.items() for n in sorted(own)
+        )
+        return [(effect, parameter) for effect, parameter in pairs if parameter.any_free and parameter.kind.is_variance]
 
     @cached_property
     def fixed_effects(self) -> set[str]:

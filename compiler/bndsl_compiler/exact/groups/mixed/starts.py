@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from bndsl_compiler.exact.gaussian.matrices import matvec
+from bndsl_compiler.exact.groups.mixed.mode import find_mode
 from bndsl_compiler.exact.groups.mixed.model import MixedModel
 from bndsl_compiler.exact.groups.mixed.objective import Objective
 from bndsl_compiler.exact.groups.mixed.responses import reads
+from bndsl_compiler.exact.groups.mixed.space import Space
 from bndsl_compiler.exact.learning.degenerate.uninformed import blank
 from bndsl_compiler.exact.learning.learn import learn
 from bndsl_compiler.exact.learning.m_step.tables import shared_out, table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances
-from bndsl_compiler.exact.learning.nonlinear.structure import read_parameters
+from bndsl_compiler.exact.learning.nonlinear.structure import is_valid, read_parameters
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Argument, Case, Network, Term
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.steps import LearnOptions
 
 _LEVEL = "level of {}\n"  # an intercept that stands in for the effects' means; no user's name holds a line break
+_SPREAD = 1.5  # of the log of a standard deviation, between starts
 _ROUGH = LearnOptions(tolerance=1e-6)
 
 
@@ -35,7 +41,7 @@ def starting_values(model: MixedModel, supplied: Parameters, seed: np.random.Gen
             guessed.add(name)
             start = blanks[name] if parameter.kind.is_variance else values[name]
             values[name] = _guess(parameter, start, name in model.fixed_effects)
-    return _rescaled(model, with_derived(declared, values), guessed), guessed
+    return with_usual_variances(model, values, guessed), guessed
 
 
 def _without_effects(model: MixedModel) -> Network:
@@ -80,25 +86,43 @@ def _guess(parameter: Parameter, value: Floats, is_fixed_effect: bool) -> Floats
     return np.where(np.isnan(value), usual if parameter.anchored is None else usual * ~parameter.anchored, value)
 
 
-def _rescaled(model: MixedModel, values: Parameters, guessed: set[str]) -> Parameters:
-    """Scale the guessed variances so that the effects together spread a predictor as much as its own noise does."""
-    effects, declared, found = model.effects, model.network.parameters, dict(values)
-    objective = Objective(model, values)
-    design = objective.design(objective.start)[0]
-    if model.gaussian:
-        bends = model.expansion(values, design.offset)[2]
-    else:
-        bends = objective.evaluated(objective.start, with_fixed=True).integral.mode.bend
-    shares = len(effects.cliques) * (design.loadings**2 @ np.abs(bends)) / model.weights.sum()
-    for name, place in effects.places.items():
-        scales = np.where(shares[place] > 0, shares[place], 1.0) ** -0.5
-        for key in guessed & model.noise_parameters[name]:
-            parameter, axes = declared[key], len(declared[key].own_axes)
-            even = not axes or parameter.structure.value == "spherical"
-            own = np.full(len(scales), scales.min()) if even else scales
-            factor = (
-                np.outer(own, own) if axes == 2 else (own if axes else own[0]) ** (2 - (parameter.kind is Kind.STD))
-            )
-            if parameter.kind.is_variance and not (values[key] * ~parameter.free * (1 - np.eye(len(own)))).any():
-                found[key] = np.where(parameter.free, values[key] * factor, values[key])
+def with_usual_variances(model: MixedModel, values: Parameters, names: Collection[str]) -> Parameters:
+    """Set these variances so that the effects together spread a predictor as much as its own noise does."""
+    declared, found, effects = model.network.parameters, dict(values), model.effects
+    shared = set().union(*(response.other_parameters for _, response in model.spans))
+    chosen = [(effect, p) for effect, p in model.variances if p.name in names and p.name not in shared]
+    for _, parameter in chosen:
+        found[parameter.name] = _guess(parameter, np.where(parameter.free, np.nan, values[parameter.name]), False)
+    found = dict(with_derived(declared, found))
+    predictors = model.predictors(found)
+    predictor, whitenings = predictors.offset, model.whitenings(predictors)
+    if not model.gaussian:  # the curvature under a link depends on the level of the predictor
+        objective = Objective(model, found)
+        design = objective.design(objective.space.start)[0]
+        design = replace(design, loadings=0 * design.loadings)
+        with suppress(np.linalg.LinAlgError):
+            predictor = find_mode(design, np.zeros(objective.space.rank), np.zeros(effects.size), True).predictor
+    bends = len(effects.cliques) * np.abs(model.expansion(found, predictor)[2]) / model.weights.sum()
+    for effect, parameter in chosen:
+        sqrt = effects.by_row(effect, effects.conditional(effect, found).cov_sqrt.mT)
+        basis = whitenings.get(name := parameter.name, np.eye(len(sqrt)))
+        shares = (basis.T @ matvec(sqrt, predictors.departures[effects.places[effect]])) ** 2 @ bends
+        shares = np.where(shares > 0, shares, shares.max() or 1.0)
+        if not parameter.own_axes or parameter.structure is Structure.SPHERICAL:
+            shares[:] = shares.max()
+        if len(parameter.own_axes) == 2:
+            usual = basis / shares @ basis.T
+        else:
+            usual = (shares if parameter.own_axes else shares[0]) ** (-0.5 if parameter.kind is Kind.STD else -1.0)
+        if is_valid(parameter, value := np.where(parameter.free, usual, values[name])):
+            found[name] = value
     return with_derived(declared, found)
+
+
+def scattered(model: MixedModel, values: Parameters, rng: np.random.Generator) -> Parameters:
+    """Return another start, with the effects' variances of other sizes and shapes."""
+    space = Space(model, values)
+    chosen = space.coordinates.of({parameter.name for _, parameter in model.variances})
+    chosen, position = space.rank + np.flatnonzero(chosen[space.others]), space.start.copy()
+    position[chosen] *= np.exp(rng.normal(0, _SPREAD, len(chosen)))
+    return space.values(position)

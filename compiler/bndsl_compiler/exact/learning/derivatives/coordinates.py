@@ -146,7 +146,7 @@ class _Table(Chart):
         return slope * (gradient - mean), slope**2 * information
 
 
-class _Cholesky(Chart):
+class Cholesky(Chart):
     """The position of a covariance is its Cholesky factor."""
 
     def __init__(self, parameter: Parameter, value: Floats) -> None:
@@ -192,7 +192,7 @@ def _chart(parameter: Parameter, value: Floats) -> Chart:
             parameter, value, ids // (free.shape[1] if parameter.structure is Structure.SPHERICAL else 1), True
         )
     if in_whole_blocks(free, by_cell(parameter, value)).all():
-        return _Cholesky(parameter, value)
+        return Cholesky(parameter, value)
     ids = _numbered(parameter, np.tril(free))
     return _Entrywise(parameter, value, np.maximum(ids, ids.mT), False)
 
