@@ -22,6 +22,7 @@ _LINEAR_GAIN = 0.85  # a step that gains a larger share of what its slope predic
 _MOST_ROWS = 100  # the tolerance is for each row, up to so many
 _ACCURACIES = (1e-2, 1e-4)  # of the log likelihood, in the stages before the last
 _ROUNDING = 1e-6  # a climb that can go no further has converged if its next step promises less
+_LEAST_INFORMATION = 1e-8  # of that at the start; next to a variance of 0, rounding would promise any gain
 _SHRUNK = 1e-6  # a response's standard deviation, as a share of its start, that may be collapsing
 
 
@@ -69,6 +70,10 @@ class Ascent:
         point = self.point
         if not self._sloped or self._sloped[0] is not point:
             gradient, information = self._gradient(point)
+            if not self._sloped:
+                self._least = _LEAST_INFORMATION * information.diagonal()
+            shrunk = ~self._space.bounded | (np.abs(point.position) < np.abs(self._space.start))
+            information += np.diag(shrunk * np.maximum(self._least - information.diagonal(), 0.0))
             free = (np.abs(point.position) < self._ceilings) | (gradient * point.position < 0)
             self._sloped = point, Slopes(gradient * free, information * free * free[:, None])
         return self._sloped[1]
@@ -128,15 +133,12 @@ class Ascent:
 
     def _settle(self) -> None:
         """Put exactly at 0 each standard deviation that the climb has brought next to it."""
-
-        def near(information: Floats) -> list[int]:
-            small = (self.point.position**2 * information < NEAR_BOUNDARY**2) & (information > 0)
-            return np.flatnonzero(self._space.bounded & small).tolist()
-
+        information = self.information
         if self._space.whitenings and self._gradient.poorly_learned:
             self._realigned()
-            self._sloped = None
-        for place in near(self.information):
+            information = self._slopes.information.diagonal()
+        small = (self.point.position**2 * information < NEAR_BOUNDARY**2) & (information > 0)
+        for place in np.flatnonzero(self._space.bounded & small):
             found = self.objective.at(self.point.position * (np.arange(len(self._ceilings)) != place))
             if found and found.value > self.point.value - max(self._tolerance, 1e-13 * abs(found.value)):
                 self.point = found

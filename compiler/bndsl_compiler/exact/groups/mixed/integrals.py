@@ -120,7 +120,8 @@ class GaussHermite:
         logs, self._slopes = np.empty((len(log_weights), len(first))), np.empty((len(log_weights), len(self._codes)))
         for nodes in self._chunks():
             own, self._slopes[nodes], _ = design.model.expansion(design.values, self._predictors(nodes, slice(None)))
-            logs[nodes] = [sums(self._codes, one, len(first)) for one in own]
+            places = self._codes + len(first) * np.arange(len(own))[:, None]
+            logs[nodes] = sums(places, own, len(own) * len(first)).reshape(len(own), -1)
             logs[nodes] += log_weights[nodes, None] - (self._noise(nodes) ** 2).sum(axis=1) / 2
         self._weights = np.exp(np.fmax(logs - (top := np.nanmax(logs, axis=0)), -np.inf))
         self._weights /= (totals := self._weights.sum(axis=0))

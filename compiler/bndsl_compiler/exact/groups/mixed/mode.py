@@ -12,7 +12,7 @@ from bndsl_compiler.exact.groups.mixed.model import MixedModel
 from bndsl_compiler.exact.groups.sparse import SparseFactor, sums
 from bndsl_compiler.ir.parameters import Floats, Parameters
 
-_MOST_STEPS, _MOST_HALVINGS = 200, 60
+_MOST_TRIALS = 200
 _QUADRATIC, _SETTLED = 1e-8, 1e-19  # Newton's decrement below which a step needs no test, and below which none is taken
 
 
@@ -56,9 +56,9 @@ class Mode:
     def expansion(self) -> Floats:
         return self.design.model.expansion(self.design.values, self.predictor)
 
-    @property
+    @cached_property
     def prior_residuals(self) -> Floats:
-        return self.design.prior_rows @ np.append(-self.fixed, 1.0)
+        return self.design.prior_rows[:, -1] - self.design.prior_rows[:, :-1] @ self.fixed
 
     @cached_property
     def value(self) -> float:
@@ -107,7 +107,8 @@ def find_mode(design: Design, fixed: Floats, noise: Floats, with_fixed: bool) ->
     point, last = Mode(design, fixed, noise), math.inf
     if not design.model.gaussian and noise.any() and (zero := Mode(design, fixed, 0 * noise)).value > point.value:
         point = zero
-    for _ in range(_MOST_STEPS if math.isfinite(point.value) else 0):
+    trials, length = _MOST_TRIALS * math.isfinite(point.value), 1.0
+    while trials > 0:
         try:
             fixed, noise, promised = point.newton_step(with_fixed)
         except np.linalg.LinAlgError:
@@ -116,11 +117,10 @@ def find_mode(design: Design, fixed: Floats, noise: Floats, with_fixed: bool) ->
             return Mode(design, point.fixed + fixed, point.noise + noise, point)
         if promised < _SETTLED or last / 10 < promised < _QUADRATIC**1.5:
             return point
-        for halvings in range(_MOST_HALVINGS):
-            trial = Mode(design, point.fixed + fixed / 2**halvings, point.noise + noise / 2**halvings)
-            if trial.value > point.value - (_QUADRATIC + 1e-13 * abs(point.value)):
+        length, least = min(8 * length, 1.0), point.value - _QUADRATIC - 1e-13 * abs(point.value)
+        while (trials := trials - 1) > 0:
+            if (trial := Mode(design, point.fixed + length * fixed, point.noise + length * noise)).value > least:
+                point, last = trial, promised
                 break
-        else:
-            break
-        point, last = trial, promised
+            length /= 3
     raise np.linalg.LinAlgError("the effects have no mode")
