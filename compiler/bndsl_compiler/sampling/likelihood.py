@@ -13,7 +13,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.results import LevelPosterior
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.sampling.executables import compiled, padded_size
@@ -58,7 +59,14 @@ class Likelihood:
         fine_grid: bool = False,
     ) -> None:
         network, parameters = hoist_numbers(network, parameters)
-        if network.dynamic:
+        calls, self.groups = _CHAIN_CALLS if for_chains else _CALLS, None
+        if network.grouped:
+            from bndsl_compiler.sampling.groups.integral import GroupIntegral
+
+            assert isinstance(rows, Rows)
+            self.groups = GroupIntegral(network, parameters, rows, 16 * calls)
+            self.summands = [self.groups.summand]
+        elif network.dynamic:
             from bndsl_compiler.sampling.series.likelihood import series_summands
 
             assert isinstance(rows, Rows)
@@ -83,12 +91,14 @@ class Likelihood:
         batch = np.clip(padded_size(int(_CALL_WORK // max(chunk_work, 1))), *_BATCHES)
         batched = self.learned and chunk_work <= _MOST_BATCHED and (for_chains or not network.dynamic)
         self.batch = int(batch) if batched and not (one_at_a_time or self.fine_grid) else 1
-        terms = tuple(summand.evaluate for summand in self.summands)
-        self._compiled = compiled(
-            _values_and_gradients,
-            terms,
-            work=chunk_work * max(self.batch, 16) * (_CHAIN_CALLS if for_chains else _CALLS),
-        )
+        self._fixed |= self._shifted(None)
+        self._compiled: Callable[..., Any]
+        if self.groups:
+            self.groups.start_at(*self._first_set)
+            self._compiled = self.groups
+        else:
+            terms = tuple(summand.evaluate for summand in self.summands)
+            self._compiled = compiled(_values_and_gradients, terms, work=chunk_work * max(self.batch, 16) * calls)
 
     def evaluate(
         self, values: Parameters, penalties: Parameters | None = None, rng: np.random.Generator | None = None
@@ -99,7 +109,8 @@ class Likelihood:
         error of rounding and of quadrature.
         """
         count = len(next(iter(values.values()), [0]))
-        padded = np.arange(-(-count // self.batch) * self.batch).clip(max=count - 1).reshape(-1, self.batch)
+        batch = min(self.batch, count) if self.groups else self.batch  # whose code does not follow the batch's size
+        padded = np.arange(-(-count // batch) * batch).clip(max=count - 1).reshape(-1, batch)
 
         def batched(given: Parameters, defaults: Parameters) -> dict[str, Floats]:
             return {
@@ -109,9 +120,7 @@ class Likelihood:
 
         learned = batched(values, {name: self.values[name] for name in self.learned})
         penalties = batched(penalties or {}, {name: np.zeros(shape) for name, shape in self._penalised.items()})
-        fixed, total = self._fixed, None
-        if self.integrates:
-            fixed = fixed | {GRID_SHIFT: grid_shifts(_FINER if self.fine_grid else 1, rng)}
+        fixed, total = self._fixed | self._shifted(rng), None
         for chunks, present in self._chunks():
             chunks = jax.tree.map(lambda array: _perturbed(array, rng), chunks) if rng else chunks
             found = [
@@ -126,6 +135,20 @@ class Likelihood:
         values = {name: np.asarray(parameters[name], float)[None] for name in self.learned}
         total = float(self.evaluate(values, rng=rng).logliks.sum())
         return -np.inf if total < IMPOSSIBLE * 1e-10 else total
+
+    def level_posterior(self, at: Ints, rng: np.random.Generator | None = None) -> LevelPosterior:
+        """Return the posterior of the latent group variables of some rows. `rng` shifts any grid."""
+        assert self.groups
+        learned, penalties, fixed = self._first_set
+        return self.groups.level_posterior(learned, penalties, fixed | self._shifted(rng), at)
+
+    @property
+    def _first_set(self) -> tuple[Arrays, Arrays, dict[str, Floats]]:
+        penalties = {name: np.zeros((1, *shape)) for name, shape in self._penalised.items()}
+        return {name: self.values[name][None] for name in self.learned}, penalties, self._fixed
+
+    def _shifted(self, rng: np.random.Generator | None) -> dict[str, Floats]:
+        return {GRID_SHIFT: grid_shifts(_FINER if self.fine_grid else 1, rng)} if self.integrates else {}
 
     def needs_fine_grid(self, tolerance: float) -> bool:
         """Return whether a finer grid is cheap, and a shift changes the log likelihood by over `tolerance`."""

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jax import Array
-
 Arrays = Mapping[str, Any]  # NumPy or JAX arrays, by name
 
 IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
@@ -23,7 +21,7 @@ class Summand:
     # A function of the parameters, the penalties and one chunk, and a dataclass so that it can be a key of compiled
     # code. Each row is penalised for each variance it uses; penalties are given for every regularized variance, in the
     # shape of its indexes.
-    evaluate: Callable[[Arrays, Arrays, Any], Array]
+    evaluate: Callable[..., Any]
     chunks: Iterable[Any]  # arrays in any containers, all of the same shapes. Their results add up
     parameters: frozenset[str]  # the parameters that it depends on
     chunk_work: float  # roughly the number of array elements that evaluating one chunk processes

@@ -77,14 +77,20 @@ class _SubnetworkLikelihood:
     step_model: StepModel
 
     def __call__(self, values: Arrays, penalties: Arrays, chunks: SeriesRow) -> Array:
+        return self.by_row(values, penalties, chunks, {}).sum()
+
+    def by_row(self, values: Arrays, penalties: Arrays, chunks: SeriesRow, given: Arrays) -> Array:
+        """Return each step's weighted term. `given` replaces the values of some static inputs."""
+        chunks = chunks._replace(cells={timed: given.get(timed.name, own) for timed, own in chunks.cells.items()})
+
         def through(belief: FilteredMixture, rows: SeriesRow) -> tuple[FilteredMixture, Array]:
             belief, (logliks, _) = forward(self.step_model, values, penalties, rows, belief)
-            return belief, jnp.where(rows.weight > 0, rows.weight * logliks, 0).sum()
+            return belief, jnp.where(rows.weight > 0, rows.weight * logliks, 0)
 
         start = initial_belief(self.step_model.subnet)
         if len(chunks.step) == 1:
-            return through(start, jax.tree.map(lambda array: array[0], chunks))[1]
-        return jax.lax.scan(jax.checkpoint(through), start, chunks)[1].sum()
+            return through(start, jax.tree.map(lambda array: array[0], chunks))[1][None]
+        return jax.lax.scan(jax.checkpoint(through), start, chunks)[1]
 
 
 def _summand(subnet: Subnetwork, rows: Rows, has_evidence: dict[str, Flags], tight: bool) -> Summand:

@@ -24,7 +24,7 @@ from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS, Integrand
 from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
 from bndsl_compiler.sampling.unchecked import Unchecked
 
-_ABRUPT = ("Within", "Uniform")  # their densities jump, which defeats the rule
+ABRUPT = ("Within", "Uniform")  # their densities jump, which defeats the rule
 _UNSEEN_COUNT = 40  # a sum runs to at least this, plus twice the largest count in the rows
 _SHORTENED = 0.8
 _TRANSFORMS = {
@@ -33,13 +33,13 @@ _TRANSFORMS = {
     Support.NON_NEGATIVE: dist.transforms.ExpTransform(),
     Support.UNIT: dist.transforms.SigmoidTransform(),
 }
-_LOG_SQRT_2PI = math.log(2 * math.pi) / 2
+LOG_SQRT_2PI = math.log(2 * math.pi) / 2
 
 
 def with_dimensions(network: Network, spec: FactorSpec, parts: Iterable[Rows]) -> FactorSpec:
     """Size the sums over the counts, and the grid over the directions in which a row's density is not Gaussian."""
     for name in spec.nodes:
-        if any(case.distribution.family in _ABRUPT for case in network.nodes[name]):
+        if any(case.distribution.family in ABRUPT for case in network.nodes[name]):
             missing = next(one for one in (name, *network.parents[name]) if one in spec.integrated)
             raise Unchecked(f"NumPyro cannot integrate over the missing values of `{missing}`, as a density jumps")
     largest = {name: 0.0 for name in spec.integrated if network.variables[name].is_count}
@@ -123,7 +123,7 @@ def _integrand(
                 return jnp.maximum(value, 0)
             observed = is_observed.get(name, np.zeros(variable.size, bool))
             if _is_linear(local, [name]):
-                value, logs = _gaussian(distribution, value, observed, noise.get(name))
+                value, logs = gaussian_components(distribution, value, observed, noise.get(name))
                 (quadratic if all_linear else rest).append(logs)
             elif name in spec.integrated:
                 side = censored_side(distribution) * observed[0]
@@ -133,8 +133,8 @@ def _integrand(
                     log_weight = jnp.where(jnp.where(is_exact, drawn == 0, allowed), 0, IMPOSSIBLE)
                 else:
                     (own,) = noise[name]
-                    drawn, log_jacobian = _on_support(variable, distribution, own, value[0], side)
-                    unused = -(own**2) / 2 - _LOG_SQRT_2PI if censoring_of(local, name) else 0
+                    drawn, log_jacobian = on_support(variable, distribution, own, value[0], side)
+                    unused = -(own**2) / 2 - LOG_SQRT_2PI if censoring_of(local, name) else 0
                     log_weight = jnp.where(is_exact, unused, log_jacobian)
                 value = jnp.where(is_exact, value, drawn)
                 rest.append(log_density(distribution, value[0], recorded=False) + log_weight)
@@ -143,13 +143,13 @@ def _integrand(
             return value if variable.components else value[0]
 
         run(choose)
-        quadratic.append(jnp.where(placing.any(axis=0), 0, -(point**2) / 2 - _LOG_SQRT_2PI).sum())
+        quadratic.append(jnp.where(placing.any(axis=0), 0, -(point**2) / 2 - LOG_SQRT_2PI).sum())
         return jnp.stack([sum([*quadratic, *rest]), sum(rest, 0.0)])
 
     return at
 
 
-def _gaussian(distribution: Any, value: Array, observed: Array, noise: Array | None) -> tuple[Array, Array]:
+def gaussian_components(distribution: Any, value: Array, observed: Array, noise: Array | None) -> tuple[Array, Array]:
     """Return the components, and the log density of the observed ones and of the noise that makes the others.
 
     A node with no `noise` is missing only where nothing reads it.
@@ -163,11 +163,11 @@ def _gaussian(distribution: Any, value: Array, observed: Array, noise: Array | N
         score = jnp.where(observed[k], (value[k] - mean[k]) / std, 0 if noise is None else noise[k])
         mean += cov_sqrt[:, k] * score
         components.append(jnp.where(observed[k], value[k], mean[k]))
-        logs -= score**2 / 2 + jnp.log(std) + (observed[k] | (noise is not None)) * _LOG_SQRT_2PI
+        logs -= score**2 / 2 + jnp.log(std) + (observed[k] | (noise is not None)) * LOG_SQRT_2PI
     return jnp.stack(components), logs
 
 
-def _on_support(
+def on_support(
     variable: Variable, distribution: Any, coordinate: Array, bound: Array, side: Array
 ) -> tuple[Array, Array]:
     """Map a coordinate, in roughly standard units, onto the variable's support. Return the log Jacobian too.

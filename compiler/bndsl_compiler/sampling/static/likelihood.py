@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
@@ -14,10 +14,10 @@ from jax import Array
 
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
-from bndsl_compiler.sampling.executables import compiled
+from bndsl_compiler.sampling.executables import compiled, padded_size
 from bndsl_compiler.sampling.static.factorisation import (
     FactorComponent,
     Missingness,
@@ -79,16 +79,44 @@ def _summands(
     if any(packer.cost.of(1, 1) * _BYTES_PER_CELL > memory_limit() for packer in packers):
         raise Unchecked("NumPyro would need too much memory to sum out the missing values")
     count, packed = pack(packers, parts, split=split)
-    summands = []
-    for component, chunks in zip(components, packed, strict=True):
-        evaluate = _ComponentLikelihood.of(network, parameters, component)
-        has_latent = len(component.factors) > 1 or component.factors[0].has_latent
-        integrates = any(factor.integrated for factor in component.factors)
-        work, read = chunks.work, component.parameters
-        summands.append(Summand(evaluate, chunks, read, work, has_latent, chunks.count, integrates))
+    pairs = zip(components, packed, strict=True)
+    summands = [_summand(network, parameters, one, chunks, chunks.work, chunks.count) for one, chunks in pairs]
     if sum(summand.chunk_work * summand.count for summand in summands) > max(_MOST_WORK, _MOST_ROW_WORK * count):
         raise Unchecked(f"NumPyro would take too long to sum out the missing values of {count:,} rows")
     return summands
+
+
+def row_summands(network: Network, parameters: Parameters, rows: Rows) -> tuple[list[Summand], list[Ints]]:
+    """Return terms that keep every row apart, in one chunk each, and the row at each place of those chunks."""
+    cells, summands, sources = Missingness.of(network, [rows]), [], []
+    weights = np.append(0.0, np.ones(rows.count) if rows.weights is None else rows.weights)
+    numbered = replace(rows, weights=np.arange(1.0, len(weights)))
+    components = factorise(network, cells, lambda spec: with_dimensions(network, spec, [rows]))
+    if (nodes := sum(len(component.nodes) for component in components)) > _MOST_NODES:
+        raise Unchecked(f"NumPyro would take too long to compile {nodes:,} nodes (the limit is {_MOST_NODES})")
+    for component in components:
+        packer, size = Packer(network, component, cells), padded_size(rows.count)
+        if (work := packer.cost.of(size, 1)) * _BYTES_PER_CELL > memory_limit():
+            raise Unchecked(f"NumPyro would need too much memory for {rows.count:,} rows at once")
+        chunk = next(packer.chunks(packer.table(numbered), size, 1))
+        numbers = chunk.weights.astype(int)
+        sources.append(np.where(numbers, numbers, numbers[0]) - 1)
+        summands.append(_summand(network, parameters, component, [chunk._replace(weights=weights[numbers])], work, 1))
+    return summands, sources
+
+
+def _summand(
+    network: Network,
+    parameters: Parameters,
+    component: FactorComponent,
+    chunks: Iterable[PackedRows],
+    work: float,
+    count: int,
+) -> Summand:
+    evaluate = _ComponentLikelihood.of(network, parameters, component)
+    has_latent = len(component.factors) > 1 or component.factors[0].has_latent
+    integrates = any(factor.integrated for factor in component.factors)
+    return Summand(evaluate, chunks, component.parameters, work, has_latent, count, integrates)
 
 
 def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> Floats:
@@ -129,7 +157,15 @@ class _ComponentLikelihood:
         return _ComponentLikelihood(factors, {name: network.variables[name].size for name in component.order})
 
     def __call__(self, values: Arrays, penalties: Arrays, chunk: PackedRows) -> Array:
+        return self.by_row(values, penalties, chunk, {}).sum()
+
+    def by_row(self, values: Arrays, penalties: Arrays, chunk: PackedRows, given: Arrays) -> Array:
+        """Return each row's weighted term. In a chunk of `row_summands`, `given` replaces the values of some inputs."""
         sizes = self.sizes
+        chunk = chunk._replace(
+            values={name: given.get(name, own) for name, own in chunk.values.items()},
+            states={name: given[name][:, 0] if name in given else own for name, own in chunk.states.items()},
+        )
 
         def of_group(group: PackedRows) -> Array:
             tables = [(f.spec.scope, _table(f, f.spec.scope, sizes, values, penalties, group)) for f in self.factors]
@@ -140,11 +176,11 @@ class _ComponentLikelihood:
             logliks = _eliminate(tables, list(sizes), sizes)
             if any(factor.may_be_deterministic for factor in self.factors):
                 logliks -= POINT_MASS * jnp.maximum(0, jnp.round(jax.lax.stop_gradient(logliks) / POINT_MASS))
-            return (group.weights * logliks).sum()
+            return group.weights * logliks
 
         if len(chunk.weights) == 1:
-            return of_group(jax.tree.map(lambda array: array[0], chunk))
-        return jax.vmap(of_group)(chunk).sum()
+            return of_group(jax.tree.map(lambda array: array[0], chunk))[None]
+        return jax.vmap(of_group)(chunk)
 
 
 def _table(

@@ -53,6 +53,13 @@ def grid_shifts(copies: int = 1, rng: np.random.Generator | None = None) -> Floa
     return interleaved + (rng.uniform(-0.5, 0.5, MOST_DIMENSIONS) if rng else 0)
 
 
+def standard_grid(dimensions: int, shifts: Floats) -> tuple[Floats, Floats]:
+    """Return the points of the shifted grids, in standard deviations, and the logs of their weights."""
+    places = (_grid(dimensions) + _SPACINGS[dimensions] * shifts[:, None, :dimensions]).reshape(-1, dimensions)
+    log_weights = np.log(_SPACINGS[dimensions] * np.cosh(places / _STRETCH)).sum(axis=1) - math.log(len(shifts))
+    return _STRETCH * np.sinh(places / _STRETCH), log_weights
+
+
 def log_integral(integrand: Integrand, size: int, dimensions: int, shifts: Array) -> Array:
     """Integrate over `size` coordinates, in all but `dimensions` directions of which the integrand is Gaussian.
 
