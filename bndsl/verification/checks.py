@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -39,14 +40,22 @@ def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Ve
     check: Check = import_module(f"bndsl.verification.{module}").check
     answer = Answer(entry)
     answer.ignore(*NO_RESULTS)
-    verdict = check(problem, answer, sampling)
     if getattr(step, "interval", None):
-        from bndsl.verification.intervals import with_interval
+        check = partial(_with_interval, check)
+    if getattr(step, "question", None) and step.question.levels:
+        from bndsl.verification.levels import with_levels
 
-        verdict = with_interval(verdict, problem, answer, sampling)
+        check = partial(with_levels, check)
+    verdict = check(problem, answer, sampling)
     if verdict.status is None:
         return replace(verdict, unchecked=answer.left_unchecked(verdict.reason, compared=False))
     if verdict.status is not Status.AGREE:
         return replace(verdict, unchecked=answer.left_unchecked("the check ended before it"))
     unchecked = answer.left_unchecked("no check covers it")
     return replace(verdict, status=Status.PARTIAL if unchecked else Status.AGREE, unchecked=unchecked)
+
+
+def _with_interval(check: Check, problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    from bndsl.verification.intervals import with_interval
+
+    return with_interval(check(problem, answer, sampling), problem, answer, sampling)

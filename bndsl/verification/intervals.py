@@ -14,6 +14,7 @@ from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.sampling import sample_posterior
+from bndsl.verification.levels import Posed, posed
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict, worst
 from bndsl.verification.series.passes import MOST_WORK, total_work
@@ -39,6 +40,7 @@ from bndsl_grammar.diagnostics import counted
 _MOST_DRAWS, _MOST_DRAWS_FOR_EXACT = 2048, 8192
 _MOST_ROWS = 10_000_000  # of inputs, over all the draws
 _MOST_SIMULATED = 2**25  # values of nodes, over all the draws
+_MOST_LEVEL_WORK = 1e9
 _ANSWER_DRAWS = 500  # the effective sample size that an answer's bounds must have; bndsl draws twice as many
 _EXACT_ANSWER_DRAWS = 10_000  # the same, for bounds that name no `method` of sampling
 _SIGNIFICANCE = 1e-5  # over all the bounds of a step
@@ -202,6 +204,19 @@ def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats
         return _values_at_draws(problem, chains, more=False)
 
 
+def _posed_sets(asked: Posed, drawn: Parameters, size: int) -> Iterator[_Sets]:
+    """Yield the `_sets` of a question. The posterior of a level follows the draw, so each then has its own network."""
+    if not asked.likelihood:
+        yield from _sets(*asked.model, drawn, size)
+        return
+    if size > _MOST_DRAWS or size * asked.likelihood.work > _MOST_LEVEL_WORK:
+        raise Unchecked("finding the posterior of the level for each draw would take too long")
+    for number in range(size):
+        report_progress("checking the interval", number / size)
+        network, values = asked.at({**asked.values, **{name: own[number] for name, own in drawn.items()}})
+        yield _Sets(indexed_by_set(network, (), 1), values, 1)
+
+
 def _sets(network: Network, parameters: Parameters, drawn: Parameters, size: int) -> Iterator[_Sets]:
     """Yield one network whose input `SET` chooses the draw, or one for each draw if an expression reads parameters."""
     cases = [case for cases in network.nodes.values() for case in cases]
@@ -222,11 +237,9 @@ def _sets(network: Network, parameters: Parameters, drawn: Parameters, size: int
 
 
 def _marginals(problem: Problem, drawn: Parameters, size: int) -> Floats:
-    network, parameters = problem.model.acting
-    question, found = problem.step.question, []
-    query = Query.of(unroll(network, question.length), parameters, question.evidence)
-    for sets in _sets(query.network, parameters, drawn, size):
-        own = replace(query, network=sets.network, parameters=sets.parameters).given({SET: np.arange(sets.size)})
+    question, found = posed(problem).question, []
+    for sets in _posed_sets(posed(problem), drawn, size):
+        own = Query.of(sets.network, sets.parameters, question.evidence).given({SET: np.arange(sets.size)})
         found.append(_precise(replicated_expectations(own, question.targets, _MOST_SIMULATED * sets.size // size)))
     return np.concatenate(found)
 
@@ -242,7 +255,7 @@ def _effects(problem: Problem, drawn: Parameters, size: int) -> Floats:
     if size * len(fitted.inputs[1]) > _MOST_ROWS:
         raise Unchecked("averaging over the inputs for each posterior draw would take too long")
     start, found = fitted.start(), []
-    for sets in _sets(fitted.network, fitted.parameters, drawn, size):
+    for sets in _posed_sets(fitted.posed, drawn, size):
         own = replace(fitted, network=sets.network, parameters=sets.parameters)
         levels = own.replicated_levels(start, draws=_MOST_SIMULATED * sets.size // size)
         found.append(_precise(levels[:, :, 1:] - levels[:, :, :1]))

@@ -10,12 +10,15 @@ import numpy as np
 
 from bndsl.verification.answer import Answer
 from bndsl.verification.learning.fit_analysis import FitAnalysis
+from bndsl.verification.learning.groups import check_groups
 from bndsl.verification.learning.identification import Identified
+from bndsl.verification.levels import ONLY_LAPLACE, require_same_method
 from bndsl.verification.loglik import approximation_error, check_claimed_loglik, wrong_count
 from bndsl.verification.particles import check_by_particles
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict
 from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.sampling.summands import LAPLACE
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 TITLES = {"loglik": "log likelihood", "aic": "AIC", "bic": "BIC"}
@@ -32,13 +35,14 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     answer.ignore("error_estimate")
     report_progress("checking the log likelihood")
     analysis = FitAnalysis.at_values(network, problem.data, parameters)
-    rows, by_particles = analysis.rows, bool(answer["approximate"] and network.dynamic)
+    rows, by_particles = analysis.rows, bool(answer["approximate"] and network.dynamic and not network.grouped)
     try:
         if by_particles:
             verdict = check_by_particles(network, parameters, problem.data.rows, answer, sampling)
         elif not analysis.likelihood.summands and not answer["loglik"].value:
             raise Unchecked("the rows give no value of any node")
         else:
+            require_same_method(analysis.likelihood, answer["approximate"].value)
             allowed = partial(approximation_error, answer, rows.total_weight)
             of_rows = partial(analysis.likelihood.loglik, parameters)
             verdict = check_claimed_loglik(answer["loglik"], of_rows, rows.total_weight, allowed)
@@ -46,6 +50,10 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         return Verdict(None, f"not checked: {reason}")
     if verdict.status not in (Status.AGREE, None) or (loglik := verdict.json["point"]["loglik"]) is None:
         return verdict
+    if network.grouped and (by_level := check_groups(analysis, answer)).status is Status.DISAGREE:
+        return by_level
+    for key in ("loglik", "aic", "bic", "groups") if network.grouped and analysis.likelihood.method == LAPLACE else ():
+        answer[key].unchecked(ONLY_LAPLACE)
     found = Identified(least=0, most=sum(int(parameter.free.sum()) for parameter in network.parameters.values()))
     doubt = ""
     try:

@@ -7,7 +7,6 @@ that it does not.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -60,7 +59,7 @@ def _relative_range(interventions: Interventions, start: float, fits: Sequence[P
     """Return the widest range of an effect over the fits, in standard deviations of its outcome."""
     if len(fits) < 2:
         return 0.0
-    others = (replace(interventions, parameters={**interventions.parameters, **fit}) for fit in fits)
+    others = map(interventions.at, fits)
     levels = np.array([other.levels(start) for other in others])
     changes, scales = levels[:, 1:] - levels[:, :1], interventions.stds(start)
     if not interventions.is_discrete:  # a unit of the cause may be small, so the effect's own size counts too

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bndsl.verification.levels import Posed, posed
 from bndsl.verification.problem import Problem
 from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Role
@@ -18,7 +19,7 @@ from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.ir.transforms.parameter_sets import SET
-from bndsl_compiler.ir.transforms.unroll import sequences_as_rows, unroll
+from bndsl_compiler.ir.transforms.unroll import sequences_as_rows
 from bndsl_compiler.sampling.summation.conditionals import NeedsIntegral, NoClosedForm, is_known
 from bndsl_compiler.sampling.summation.factors import ScalarFactor
 from bndsl_compiler.sampling.summation.inference import Posterior
@@ -35,15 +36,20 @@ class Interventions:
     cause: str
     question: Question
     data: Rows | None
+    posed: Posed
 
     @classmethod
     def of(cls, problem: Problem) -> Interventions:
-        network, parameters = problem.model.acting
-        question = problem.step.question
+        network, question = problem.model.acting[0], posed(problem).question
         data = problem.data.inputs(problem.model.network) if problem.data else None
         if data and network.dynamic:
             data = sequences_as_rows(network, data, question.length)
-        return cls(unroll(network, question.length), parameters, problem.step.cause.name, question, data)
+        return cls(*posed(problem).model, problem.step.cause.name, question, data, posed(problem))
+
+    def at(self, values: Parameters) -> Interventions:
+        """Return the same settings under other values of some parameters."""
+        network, parameters = self.posed.at({**self.posed.values, **values})
+        return replace(self, network=network, parameters=parameters)
 
     @property
     def is_discrete(self) -> bool:

@@ -14,6 +14,7 @@ from scipy.special import stdtrit
 from bndsl.verification.analysis.integration import IntegrationErrors
 from bndsl.verification.answer import Answer
 from bndsl.verification.comparison import Comparison, or_unchecked
+from bndsl.verification.levels import posed
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl_compiler.ir.graph import ancestors
@@ -31,6 +32,7 @@ from bndsl_grammar.diagnostics import listing
 
 _SIGNIFICANCE = 1e-7
 _ACCURACY = (1e-8, 1e-5, 5e-3)  # in bits: of a difference of entropies, with an integral in 0, 1 or more dimensions
+_BY_QUADRATURE = 1e-3  # in bits, where the posterior of a level has no closed form
 _MOST_ERROR = 0.02  # in bits: three standard errors of an integral that still count as a check
 
 
@@ -39,14 +41,14 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     unit = "bits" if problem.step.about else "utility"
     if answer["unit"] and answer["unit"].value != unit:
         raise answer["unit"].malformed(f'"{unit}"')
-    given = {label: part.number() for label, part in answer["exact"].items() if part}
+    given = {label: part.number() for label, part in _scores(answer).items() if part}
     for item in answer["infinite"]:
         if str(item.value) in given:
             raise item.malformed("a candidate that has no other score")
         given[str(item.value)] = math.inf
     candidates = _candidates(problem)
     if unknown := [label for label in given if label not in candidates]:
-        raise answer["exact"][unknown[0]].malformed("the score of a candidate")
+        raise _scores(answer)[unknown[0]].malformed("the score of a candidate")
     order_alone = bool(answer["order"]) and not given
     asked = dict.fromkeys(candidates, math.nan) if order_alone else given
     targets, scores = [candidates[label] for label in asked], np.array(list(asked.values()))
@@ -57,6 +59,10 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if verdict.status is not Status.DISAGREE and (fault := _order_fault(answer["order"], candidates, given)):
         return replace(verdict, status=Status.DISAGREE, reason=fault)
     return _with_order(verdict, answer["order"]) if order_alone and verdict.status is not Status.DISAGREE else verdict
+
+
+def _scores(answer: Answer) -> Answer:
+    return answer["approximate"] or answer["exact"]
 
 
 def _candidates(problem: Problem) -> dict[str, Target]:
@@ -99,9 +105,7 @@ def _with_order(verdict: Verdict, answer: Answer) -> Verdict:
 def _check_information(
     problem: Problem, targets: list[Target], scores: Floats, answer: Answer, sampling: Sampling
 ) -> Verdict:
-    network, values = problem.model.acting
-    question = problem.step.question
-    query = Query.of(unroll(network, question.length), values, question.evidence)
+    query = Query.of(*posed(problem).model, posed(problem).question.evidence)
 
     def recompute(perturbation: np.random.Generator | None) -> list[Information]:
         rng = np.random.default_rng(sampling.seed)
@@ -113,24 +117,26 @@ def _check_information(
     allowed = np.array([t_quantile * found.se + _ACCURACY[min(found.dimensions, 2)] for found in comparison.found])
     # Entropies lose digits as a correlation nears 1.
     allowed += np.minimum(1e-14 * 2.0 ** np.array([found.bits for found in comparison.found]), _MOST_ERROR)
+    allowed += _BY_QUADRATURE * bool(answer["approximate"])
     comparison.compare(
         scores, lambda found: [own.bits for own in found], lambda i: f"the information in `{targets[i].label}`", allowed
     )
     for target, found, score, error in zip(targets, comparison.found, scores, allowed, strict=True):
         comparison.show(target.label, "bits", found.bits, score, found.se, error)
         if 3 * found.se > _MOST_ERROR:
-            answer["exact"][target.label].unchecked("its integral could be estimated only roughly")
+            _scores(answer)[target.label].unchecked("its integral could be estimated only roughly")
     return comparison.verdict()
 
 
 def _check_values(problem: Problem, targets: list[Target], scores: Floats, answer: Answer) -> Verdict:
     problem.model.require_values()
-    network = unroll(problem.model.network, problem.step.question.length)
+    asked = posed(replace(problem, model=replace(problem.model, strategy=None)))
+    (network, values), question = asked.model, asked.question
     names = [target.name for target in targets]
-    evidence: dict[str, Any] = {e.name: e.value for e in problem.step.question.evidence if isinstance(e, Observation)}
-    if len(evidence) < len(problem.step.question.evidence) or network.open_decisions & ancestors(network, evidence):
+    evidence: dict[str, Any] = {e.name: e.value for e in question.evidence if isinstance(e, Observation)}
+    if len(evidence) < len(question.evidence) or network.open_decisions & ancestors(network, evidence):
         raise Unchecked("the evidence must be states that are known before any decision")
-    plain = replace(Diagram.of(network, problem.model.program.parameters, [*names, *evidence]), evidence=evidence)
+    plain = replace(Diagram.of(network, values, [*names, *evidence]), evidence=evidence)
 
     errors = IntegrationErrors(plain, answer)
     strategies: dict[str, dict[str, Policy]] = {}  # the best with each candidate, and under "" with none
@@ -147,7 +153,7 @@ def _check_values(problem: Problem, targets: list[Target], scores: Floats, answe
                 value, strategies[name] = best_strategy(replace(diagram, sees=sees), policies)
                 found.append(value)
             except Unchecked as reason:
-                answer["exact"][name].unchecked(str(reason))
+                _scores(answer)[name].unchecked(str(reason))
                 found.append(math.nan)
         return np.array(found)
 
@@ -157,7 +163,7 @@ def _check_values(problem: Problem, targets: list[Target], scores: Floats, answe
     given = comparison.numbers(answer["expected_utility"], lambda found: found[0], "the best expected utility", error)
     comparison.show("utility", "mean", before, given, allowed=error)
     allowed = np.array(
-        [error + errors.of_strategy(strategies.get(n, strategies[""]), answer["exact"][n]) for n in names]
+        [error + errors.of_strategy(strategies.get(n, strategies[""]), _scores(answer)[n]) for n in names]
     )
     comparison.compare(
         scores,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import compress
@@ -12,20 +13,22 @@ import numpy as np
 from bndsl.render.numbers import number
 from bndsl.verification.answer import Answer
 from bndsl.verification.comparison import Comparison, or_unchecked
+from bndsl.verification.levels import Posed, posed
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.exact.analysis.api import with_numbers_as_parameters
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure, written_label
-from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_compiler.sampling.matrices import is_definite
 from bndsl_compiler.sampling.summation.inference import Posterior, require_possible
 from bndsl_compiler.sampling.summation.query import Query
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 _Entry = tuple[str, tuple[int, ...]]
 
 # The exact engine's finite differences have this error, relative to a derivative and to the largest elasticity.
 _RELATIVE, _FLOOR = 1e-4, 1e-7
+_STEP, _MOST_DIFFERENCES = 1e-4, 500  # relative; the numbers of a model
 _LEAST_RATE = 1e-100  # stands for 0, at which a count's probability has a derivative but its logarithm has none
 
 
@@ -37,19 +40,26 @@ class _Found(NamedTuple):
 
 @or_unchecked
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
-    network, values = problem.model.acting
-    question = problem.step.question
+    asked = posed(problem)
+    question = asked.question
     [target] = question.targets
     quantity = problem.step.state or 0
-    query = Query.of(unroll(network, question.length), values, question.evidence)
-    network, values = with_numbers_as_parameters(query.network, values)
-    query = replace(query, network=network, parameters=_with_positive_rates(network, values))
+    query = Query.of(*asked.model, question.evidence)
+    if asked.likelihood:
+        network, values = with_numbers_as_parameters(asked.source, asked.values)
+    else:
+        network, values = with_numbers_as_parameters(query.network, asked.values)
+        query = replace(query, network=network, parameters=_with_positive_rates(network, values))
     entries = _entries(network, values, answer)
 
     def recompute(perturbation: np.random.Generator | None) -> _Found:
         posterior = Posterior(replace(query, perturbation=perturbation), [target])
         require_possible(posterior.log_evidence[0])
-        gradients = posterior.gradients(target, quantity) if answer["exact"] else {}
+        gradients: Parameters = {}
+        if answer["exact"] and asked.likelihood:
+            gradients = _differences(replace(asked, source=network, values=values), quantity)
+        elif answer["exact"]:
+            gradients = posterior.gradients(target, quantity)
         slopes = {name: _constrained(network.parameters[name], values[name], g) for name, g in gradients.items()}
         derivatives = [slopes[name][index] if name in slopes else 0.0 for name, index in entries.values()]
         return _Found(posterior.expectation(target)[0, quantity], np.array(derivatives), slopes)
@@ -77,6 +87,30 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     for label, found, claimed in zip(labels, derivatives, given, strict=True):
         comparison.show(label, "derivative", found, claimed)
     return comparison.verdict()
+
+
+def _differences(asked: Posed, quantity: int) -> Parameters:
+    """Differentiate through the posterior of the levels, by forward differences of the second order."""
+    declared, [target], found = asked.source.parameters, asked.question.targets, {}
+    if sum(math.prod(parameter.shape) for parameter in declared.values()) > _MOST_DIFFERENCES:
+        raise Unchecked("the numbers are too many to find the posterior of the level again for each")
+
+    def answer(name: str, change: Floats) -> float:
+        query = Query.of(*asked.at({**asked.values, name: asked.values[name] + change}), asked.question.evidence)
+        return float(Posterior(query, [target]).expectation(target)[0, quantity])
+
+    for name in (name for name, parameter in declared.items() if parameter.formula is None):
+        value, found[name] = asked.values[name], np.zeros(declared[name].shape)
+        if declared[name].kind.is_variance and not np.any(value):  # as in a line with `:=`
+            found[name] += np.nan
+            continue
+        before = answer(name, 0 * value)
+        for index in np.ndindex(value.shape):
+            step = np.zeros(value.shape)
+            step[index] = _STEP * (max(abs(value[index]), _STEP**0.5 * abs(value).max()) or 1)
+            step *= -1 if declared[name].kind is Kind.PROBABILITY and value[index] > 0.5 else 1
+            found[name][index] = (4 * answer(name, step) - answer(name, 2 * step) - 3 * before) / (2 * step[index])
+    return found
 
 
 def _with_positive_rates(network: Network, parameters: Parameters) -> Parameters:

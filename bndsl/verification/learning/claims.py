@@ -35,10 +35,12 @@ def claimed_fit(problem: Problem, answer: Answer) -> Fit:
     if answer["iterations"]:
         iterations = int(answer["iterations"].number())
     else:  # only whether there were any matters, and complete data needs none
-        iterations = int(problem.data is None or source_of(problem.data.source).complete(network) is None)
+        iterated = problem.data is None or network.grouped or problem.step.options.reml
+        iterations = int(iterated or source_of(problem.data.source).complete(network) is None)
     approximate = str(answer["approximate"].value or "")
     converged = converged is None or bool(converged)
-    return Fit(values, answer["loglik"].number(), iterations, converged, approximate=approximate)
+    loglik, restricted = answer["loglik"].number(), np.nan if problem.step.options.reml else None
+    return Fit(values, loglik, iterations, converged, approximate=approximate, restricted_loglik=restricted)
 
 
 def claimed_values(network: Network, given: Parameters, answer: Answer) -> dict[str, Floats]:

@@ -5,7 +5,7 @@ Their cost is limited by counting work and never seconds, so that one seed gives
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,9 +17,9 @@ import numpy as np
 from bndsl.verification.answer import rounding
 from bndsl.verification.learning.identification import Identified, identified
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters
 from bndsl_compiler.ir.priors import weak_priors
-from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.results import Fit, LevelPosterior
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.loading import derivation
@@ -59,7 +59,7 @@ class FitAnalysis:
     ) -> FitAnalysis:
         """Return the analysis that the checks of `learn` and of the steps after it have in common."""
         found = _latest_at(network, data, fit.parameters)
-        if not (found and found.for_chains >= for_chains and bool(found.fit.iterations) == bool(fit.iterations)):
+        if not (found and found.for_chains >= for_chains and _kind(found.fit) == _kind(fit)):
             found = _latest[data] = FitAnalysis(network, _local_rows(network, data), fit, for_chains, written or {})
         return found
 
@@ -82,7 +82,8 @@ class FitAnalysis:
 
     @cached_property
     def density(self) -> Density:
-        return Density(self.network, self.fit.parameters, self.likelihood, weak_priors(self.network, self.fit))
+        priors, restricted = weak_priors(self.network, self.fit), self.fit.restricted_loglik is not None
+        return Density(self.network, self.fit.parameters, self.likelihood, priors, restricted)
 
     @cached_property
     def curvature(self) -> Curvature:
@@ -94,13 +95,14 @@ class FitAnalysis:
             rows = replace(rows, weights=weights * self.rows.total_weight / weights.sum())
             likelihood = Likelihood(self.network, self.fit.parameters, rows)
             if likelihood.learned == self.likelihood.learned:
-                sample = Density(self.network, self.fit.parameters, likelihood, {})
-        most = int(np.clip(_HESSIAN_WORK / max((sample or density).likelihood.work, 1), 1, _LARGEST_BLOCK))
+                sample = Density(self.network, self.fit.parameters, likelihood, {}, density.restricted)
+        most = int(np.clip(_HESSIAN_WORK / max((sample or density).work, 1), 1, _LARGEST_BLOCK))
         return measure_curvature(density, most, sample)
 
     @property
     def samples_the_hessian(self) -> bool:
-        return self._hessians_afforded < 2 and not self.network.dynamic and self.rows.count > 2 * _SAMPLE_ROWS
+        independent = not (self.network.dynamic or self.network.grouped)
+        return self._hessians_afforded < 2 and independent and self.rows.count > 2 * _SAMPLE_ROWS
 
     @cached_property
     def derived(self) -> Callable[[Parameters], Parameters]:
@@ -159,6 +161,14 @@ class FitAnalysis:
                 return self.density.points(moved)
         return np.zeros((0, self.density.size))
 
+    def nearby_posteriors(self, at: Ints, count: int) -> Iterator[LevelPosterior]:
+        """Yield the posterior of some rows' levels on shifted grids, with each written value off by its rounding."""
+        rng, values = np.random.default_rng(0), self.fit.parameters
+        for _ in range(count):
+            moved = {name: self.written.get(name, np.nan) for name in self.likelihood.learned}
+            moved = {n: values[n] + rounding(own) * rng.choice([-1, 1], np.shape(own)) for n, own in moved.items()}
+            yield self.likelihood.level_posterior(at, moved, rng)
+
     @cached_property
     def rounding_error(self) -> float:
         """A bound on how much the rounding of hand-worked values can change the objective or the log likelihood."""
@@ -178,6 +188,10 @@ class FitAnalysis:
         return _HESSIAN_WORK / max(self.likelihood.work * max(map(len, self.density.blocks)), 1)
 
 
+def _kind(fit: Fit) -> tuple[bool, bool]:
+    return bool(fit.iterations), fit.restricted_loglik is None
+
+
 def _latest_at(network: Network, data: Data, parameters: Parameters) -> FitAnalysis | None:
     if (found := _latest.get(data)) is None or found.network is not network:
         return None
@@ -195,6 +209,6 @@ def _subsample(network: Network, rows: Rows | SplitRows) -> Rows:
     """Return the rows, or a seeded choice of them if they are many."""
     if not isinstance(rows, Rows):
         return rows.sample(network)
-    if network.dynamic or rows.count <= _SAMPLE_ROWS:
+    if network.dynamic or network.grouped or rows.count <= _SAMPLE_ROWS:
         return rows
     return rows.take(np.sort(np.random.default_rng(0).choice(rows.count, _SAMPLE_ROWS, replace=False)))

@@ -10,6 +10,7 @@ import numpy as np
 
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.expressions import with_derived
+from bndsl_compiler.ir.groups import Grouping, group_variables
 from bndsl_compiler.ir.network import Network, case_parameters, case_terms, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure
 from bndsl_compiler.ir.priors import limitless_shapes
@@ -147,7 +148,10 @@ def _of_incomplete_rows(
         """Yield scores, or with `of_shift` the change that a shift of the grid makes to each."""
         for done in range(count):
             report_progress("counting the parameters", done / count)
-            weighted = replace(data, weights=rng.exponential(size=data.count))
+            if network.grouped:  # other weights would make another design, in which more may be identified
+                weighted = data if of_shift else _simulated(network, values, rows, columns, rng)
+            else:
+                weighted = replace(data, weights=rng.exponential(size=data.count))
             likelihood = Likelihood(network, values, weighted, one_at_a_time=one_at_a_time, fine_grid=fine_grid)
             own = Density(density.network, density.origin, likelihood, {})
             places = np.r_[*(density.slices[name] for name in own.slices)]
@@ -282,12 +286,16 @@ def _off_unit_circle(network: Network, values: Parameters, rows: Rows) -> Parame
 
 
 def _simulated(network: Network, values: Parameters, rows: Rows, columns: int, rng: np.random.Generator) -> Rows:
-    """Return new values in the rows' observed cells. A small table is first repeated."""
-    copies = math.ceil(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns) / rows.count)
+    """Return new values in the rows' observed cells. A small table of independent rows is first repeated."""
+    copies = 1 if network.grouped else math.ceil(max(_FEWEST_ROWS, _ROWS_PER_COLUMN * columns) / rows.count)
     starts = (rows.sequence_bounds[:-1] + rows.count * np.arange(copies)[:, None]).ravel()
     bounds = np.append(starts, copies * rows.count) if network.dynamic else None
     rows = rows.take(np.tile(np.arange(rows.count), copies), bounds)
-    drawn = _drawn(network, values, rows, rng).columns
+    drawn = dict(_drawn(network, values, rows, rng).columns)
+    for groups, names in group_variables(network).items():
+        # Any data will do, so each level takes its first row's value, and the other cells stay as they were drawn.
+        codes, first = Grouping.of(rows, groups)
+        drawn |= {name: drawn[name][..., first[codes]] for name in names if name in rows.columns}
     masked = {name: np.where(is_missing(old), missing_value(old), drawn[name]) for name, old in rows.columns.items()}
     return replace(rows, columns=masked)
 

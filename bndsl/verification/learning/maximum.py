@@ -57,7 +57,8 @@ def check_maximum(analysis: FitAnalysis, start: Parameters, options: LearnOption
     if density.size and (names := density.names(analysis.curvature.unexamined)):
         raise Unchecked(f"the Hessian costs too much, and the maximum in {listing(names)} was sought only uphill")
     declared = density.network.parameters
-    if names := [name for name, value in density.origin.items() if is_singular(declared[name], value)]:
+    singular = (name for name, value in density.origin.items() if is_singular(declared[name], value))
+    if names := [name for name in singular if name not in density.of_effects]:
         raise Unchecked(f"the likelihood has no derivatives where {listing(names)} is singular")
     return verdict
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +15,12 @@ from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
 from bndsl.verification.learning.coefficients import check_derived, check_errors
 from bndsl.verification.learning.fit_analysis import FitAnalysis
+from bndsl.verification.learning.groups import check_groups
 from bndsl.verification.learning.maximum import check_maximum
 from bndsl.verification.learning.posterior import posterior_verdict
 from bndsl.verification.learning.rounded import at_nearby_maximum
 from bndsl.verification.learning.truth import check_truth
+from bndsl.verification.levels import ONLY_LAPLACE, require_same_method
 from bndsl.verification.loglik import approximation_error, check_claimed_loglik, wrong_count
 from bndsl.verification.particles import check_by_particles
 from bndsl.verification.problem import Problem
@@ -28,6 +30,7 @@ from bndsl_compiler.ir.parameters import Flags, Parameters, entry_label
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
+from bndsl_compiler.sampling.summands import LAPLACE
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
@@ -48,7 +51,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         or broken_constraint(network, given, fit.parameters)
     ):
         return Verdict(Status.DISAGREE, fault)
-    if fit.approximate and network.dynamic:
+    if fit.approximate and network.dynamic and not network.grouped:
         return _check_approximate_series(problem, answer, fit, sampling)
     written = claimed_values(network, given, answer["parameters"])
     for_chains = sampling.keep_draws or len(answer["posterior"]["exact"]) > 0
@@ -61,6 +64,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
                 return replace(verdict, json=_joined_json(verdicts))
     except Unchecked as cause:
         return Verdict(None, f"not checked: {cause}")
+    if analysis.likelihood.method == LAPLACE:
+        _list_unchecked(answer, ONLY_LAPLACE, "loglik", "derived", "groups")
     status = worst(verdict.status for verdict in verdicts)
     return replace(verdicts[-1], status=status, reason=_joined_reason(verdicts), json=_joined_json(verdicts))
 
@@ -88,6 +93,7 @@ def _comparisons(
 ) -> Iterator[Verdict]:
     assert problem.data
     report_progress("checking the log likelihood")
+    require_same_method(analysis.likelihood, answer["approximate"].value)
     given = problem.model.program.parameters
     loglik = partial(analysis.likelihood.loglik, analysis.fit.parameters)
     stated = approximation_error(answer, analysis.rows.total_weight)
@@ -100,6 +106,8 @@ def _comparisons(
         return max(analysis.rounding_error, 1.001 * abs(at_maximum - loglik())) + stated
 
     yield check_claimed_loglik(answer["loglik"], loglik, analysis.rows.total_weight, rounding_error)
+    if analysis.density.restricted and answer["restricted_loglik"].value is not None:
+        yield _check_restricted(analysis, answer["restricted_loglik"], rounding_error)
     yield _check_unused(analysis, given)
     yield check_derived(analysis, answer["derived"])
     if answer["truth"] and problem.data.truth:
@@ -107,6 +115,7 @@ def _comparisons(
     if not converged:
         _list_unchecked(answer, "learning stopped before it reached a maximum")
         answer["posterior"]["exact"].unchecked("learning stopped before it reached a maximum")
+        yield check_groups(analysis, answer)
         return
     report_progress("checking the maximum")
     try:
@@ -121,13 +130,25 @@ def _comparisons(
             yield _check_unidentified(analysis, answer["unidentified"])
     except Unchecked as reason:
         answer["unidentified"].unchecked(str(reason))
+    yield check_groups(analysis, answer)
     yield posterior_verdict(analysis, answer["posterior"]["exact"], sampling)
 
 
-def _list_unchecked(answer: Answer, reason: str) -> None:
+def _check_restricted(analysis: FitAnalysis, answer: Answer, rounding_error: Callable[[], float]) -> Verdict:
+    density = analysis.density
+    term = density.restriction.at(np.zeros((1, density.size)))[0].sum() if len(density.restriction.places) else 0.0
+
+    def restricted(rng: np.random.Generator | None) -> float:
+        return analysis.likelihood.loglik(analysis.fit.parameters, rng) + float(term)
+
+    verdict = check_claimed_loglik(answer, restricted, analysis.rows.total_weight, lambda: rounding_error() + 1e-6)
+    return Verdict(verdict.status, verdict.reason.replace("log likelihood", "restricted log likelihood"))
+
+
+def _list_unchecked(answer: Answer, reason: str, *others: str) -> None:
     """List the values as unchecked, and whatever else is right only at a maximum."""
     answer["parameters"].unchecked(reason)
-    for key in ("standard_errors", "intervals"):
+    for key in ("standard_errors", "intervals", *others):
         if answer[key].has_number:
             answer[key].unchecked(reason)
 

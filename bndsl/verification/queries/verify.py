@@ -13,6 +13,7 @@ import numpy as np
 from bndsl.core.state import prepared
 from bndsl.verification.agreement import DOUBLINGS, MEAN_TOLERANCE, ChainMeans, Ruling, judge, stated_error
 from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.levels import posed
 from bndsl.verification.problem import Problem
 from bndsl.verification.queries.claims import ROUNDING, ChainComparison, Claim, Key, StackedComparisons, named
 from bndsl.verification.queries.continuous import MomentsClaim, TailClaim
@@ -50,7 +51,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     answer.ignore("mcmc_log_evidence", "error_estimate")
     claims_something = bool(answer["exact"] or answer["approximate"]) or answer["log_evidence"].value is not None
     try:
-        query = checked_query(*prepared(problem.model, step.question), step.question)
+        prepared(problem.model, step.question)  # which requires the values
+        query = checked_query(*posed(problem).model, posed(problem).question)
         width = sum(len(query.network.variables[name].labels) for name in query.names)
         require_memory(32.0 * CHAINS * (sampling.draws or 0) * width, "keeping so many draws", hint="Lower `--draws`.")
         chains = _QueryCheck(query, step, answer, sampling, guided=claims_something)

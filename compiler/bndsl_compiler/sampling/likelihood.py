@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
+from bndsl_compiler.ir.groups import latent_variables
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.results import LevelPosterior
@@ -59,6 +60,7 @@ class Likelihood:
         fine_grid: bool = False,
     ) -> None:
         network, parameters = hoist_numbers(network, parameters)
+        self.latent = latent_variables(network, rows) if network.grouped and isinstance(rows, Rows) else []
         calls, self.groups = _CHAIN_CALLS if for_chains else _CALLS, None
         if network.grouped:
             from bndsl_compiler.sampling.groups.integral import GroupIntegral
@@ -91,10 +93,10 @@ class Likelihood:
         batch = np.clip(padded_size(int(_CALL_WORK // max(chunk_work, 1))), *_BATCHES)
         batched = self.learned and chunk_work <= _MOST_BATCHED and (for_chains or not network.dynamic)
         self.batch = int(batch) if batched and not (one_at_a_time or self.fine_grid) else 1
-        self._fixed |= self._shifted(None)
         self._compiled: Callable[..., Any]
+        self.method, self.dimensions = (self.groups.method, self.groups.size) if self.groups else ("", 0)
         if self.groups:
-            self.groups.start_at(*self._first_set)
+            self.groups.start_at(*self._one_set({}, None))
             self._compiled = self.groups
         else:
             terms = tuple(summand.evaluate for summand in self.summands)
@@ -136,16 +138,18 @@ class Likelihood:
         total = float(self.evaluate(values, rng=rng).logliks.sum())
         return -np.inf if total < IMPOSSIBLE * 1e-10 else total
 
-    def level_posterior(self, at: Ints, rng: np.random.Generator | None = None) -> LevelPosterior:
-        """Return the posterior of the latent group variables of some rows. `rng` shifts any grid."""
+    def level_posterior(
+        self, at: Ints, parameters: Parameters | None = None, rng: np.random.Generator | None = None
+    ) -> LevelPosterior:
+        """Return the posterior of some rows' latent group variables, perhaps at other values or on a shifted grid."""
         assert self.groups
-        learned, penalties, fixed = self._first_set
-        return self.groups.level_posterior(learned, penalties, fixed | self._shifted(rng), at)
+        return self.groups.level_posterior(*self._one_set(parameters or {}, rng), at)
 
-    @property
-    def _first_set(self) -> tuple[Arrays, Arrays, dict[str, Floats]]:
+    def _one_set(self, parameters: Parameters, rng: np.random.Generator | None) -> tuple[Arrays, Arrays, Arrays]:
+        """Return the learned values, their penalties and the other values."""
+        values = {name: np.asarray(parameters.get(name, value), float) for name, value in self.values.items()}
         penalties = {name: np.zeros((1, *shape)) for name, shape in self._penalised.items()}
-        return {name: self.values[name][None] for name in self.learned}, penalties, self._fixed
+        return {name: values.pop(name)[None] for name in self.learned}, penalties, values | self._shifted(rng)
 
     def _shifted(self, rng: np.random.Generator | None) -> dict[str, Floats]:
         return {GRID_SHIFT: grid_shifts(_FINER if self.fine_grid else 1, rng)} if self.integrates else {}

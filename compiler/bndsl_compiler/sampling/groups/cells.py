@@ -68,14 +68,17 @@ class Cells:
         self.of_row, first = Grouping.of(rows, tuple(dict.fromkeys(g for own in groups.values() for g in own)))
         self.count, latent, firsts = len(first), latent_variables(network, rows), rows.take(first)
         levels = {name: Grouping.of(firsts, own) for name, own in groups.items()}
-        network = replace(network, variables={n: replace(v, groups=()) for n, v in network.variables.items()}, groups=())
+        network = replace(
+            network, variables={n: replace(v, groups=()) for n, v in network.variables.items()}, groups=()
+        )
         variables, numeric = network.variables, [name for name in latent if not network.variables[name].discrete]
         inputs = list(dict.fromkeys(p for name in groups for p in network.parents[name] if p not in groups))
         _require_integrable(network, groups, numeric, inputs)
         noisy = [name for name in numeric if not _is_determined(network, parameters, name)]
-        self.places, self.noise_levels = _places(network, numeric), [
-            levels[name].codes for name in noisy for _ in range(variables[name].size)
-        ]
+        self.places, self.noise_levels = (
+            _places(network, numeric),
+            [levels[name].codes for name in noisy for _ in range(variables[name].size)],
+        )
         self.groupings = {groups[name] for name in noisy}
         self.is_quadratic = _is_quadratic(network, rows, groups, numeric)
         values = {name: _filled(network, firsts, name) for name in (*inputs, *groups)}
@@ -89,7 +92,9 @@ class Cells:
         rows = replace(rows, columns={**rows.columns, **given}, levels={_CELL: Levels(self.of_row, ())})
         within = replace(
             network,
-            variables={n: replace(v, role=Role.INPUT, hidden=False) if n in groups else v for n, v in variables.items()},
+            variables={
+                n: replace(v, role=Role.INPUT, hidden=False) if n in groups else v for n, v in variables.items()
+            },
             nodes={name: cases for name, cases in network.nodes.items() if name not in groups},
         )
         if network.dynamic:
@@ -167,7 +172,7 @@ class _CellModel:
         logs, drawn = jax.vmap(self._of_cell, (None, None, 0, 0, 0, 0))(values, penalties, *own)
         for term, chunk, cells in zip(self.terms, data.chunks, data.cells, strict=True):
             given = {name: drawn[name][cells] for name in self.latent}
-            logs += jax.ops.segment_sum(term.by_row(values, penalties, chunk, given), cells, len(logs))
+            logs += jax.ops.segment_sum(term.by_row(values, penalties, chunk, given).ravel(), cells.ravel(), len(logs))
         return logs, jnp.hstack([noise[:, :0], *(drawn[name] for name in self.latent if name not in states)])
 
     def _of_cell(

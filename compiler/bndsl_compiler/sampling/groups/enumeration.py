@@ -41,7 +41,11 @@ class Enumeration:
         self.states: dict[str, Ints] = {}
         for name, (size, levels, shown) in sorted(variables.items(), key=lambda item: -item[1].levels.max()):
             unknown, wider = shown < 0, joined(parts, np.where(shown < 0, levels, -1))
-            digits, counts, merged = np.zeros_like(levels), np.zeros(wider.max() + 1, int), np.zeros(parts.max() + 1, int)
+            digits, counts, merged = (
+                np.zeros_like(levels),
+                np.zeros(wider.max() + 1, int),
+                np.zeros(parts.max() + 1, int),
+            )
             digits[unknown], merged[parts] = ranks(levels[unknown], wider[unknown]), wider
             np.maximum.at(counts, wider, digits + unknown)
             if (own := size ** int(counts.max())) * (before := self.count) * len(parts) > _MOST_ENTRIES:

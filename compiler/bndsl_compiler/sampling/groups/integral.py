@@ -22,10 +22,8 @@ from bndsl_compiler.sampling.groups.enumeration import Enumeration
 from bndsl_compiler.sampling.groups.precision import Pattern, Precision, cholesky
 from bndsl_compiler.sampling.static.integrands import LOG_SQRT_2PI
 from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS, grid_shifts, standard_grid
-from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, Arrays, Summand
+from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, LAPLACE, TRAPEZOIDAL, Arrays, Summand
 from bndsl_compiler.sampling.unchecked import Unchecked
-
-LAPLACE, TRAPEZOIDAL = "Laplace's method", "the trapezoidal rule"
 
 _MOST_WORK = 1e9
 _MOST_ENTRIES = 2**25  # of the dense part of the precision, or of the points
@@ -56,25 +54,25 @@ class GroupIntegral:
 
     def __init__(self, network: Network, parameters: Parameters, rows: Rows, calls: float = 1) -> None:
         cells = self._cells = Cells(network, parameters, rows)
-        self._size = len(cells.noise_levels)
+        self.size = len(cells.noise_levels)
         self._pattern = Pattern(cells.noise_levels, cells.count)
         self._enumeration = Enumeration(cells.discrete, self._pattern.components)
-        one_grouping = len(cells.groupings) == 1 and self._size <= MOST_DIMENSIONS
-        self.method = "" if cells.is_quadratic or not self._size else TRAPEZOIDAL if one_grouping else LAPLACE
-        self._stencil = np.vstack([np.zeros((1, self._size)), np.eye(self._size), -np.eye(self._size)])
+        one_grouping = len(cells.groupings) == 1 and self.size <= MOST_DIMENSIONS
+        self.method = "" if cells.is_quadratic or not self.size else TRAPEZOIDAL if one_grouping else LAPLACE
+        self._stencil = np.vstack([np.zeros((1, self.size)), np.eye(self.size), -np.eye(self.size)])
 
         steps, configurations = _TYPICAL_STEPS if self.method else 1, self._enumeration.count
-        points = len(standard_grid(self._size, grid_shifts())[0] if self.method == TRAPEZOIDAL else self._stencil)
+        points = len(standard_grid(self.size, grid_shifts())[0] if self.method == TRAPEZOIDAL else self._stencil)
         self._point_work = configurations * cells.work * (points + steps * len(self._stencil)) / 2
         work = self._point_work + configurations * steps * self._pattern.operations / _OPERATIONS_PER_ELEMENT
-        entries = configurations * max(self._pattern.entries, points * cells.count * (1 + self._size))
+        entries = configurations * max(self._pattern.entries, points * cells.count * (1 + self.size))
         if work > _MOST_WORK or entries > _MOST_ENTRIES:
             raise Unchecked(f"NumPyro would take too long to integrate over the levels of {rows.count:,} rows")
         integrates = bool(self.method) or cells.integrates
         self.summand = Summand(self, [cells.data], cells.parameters, work, cells.has_latent, 1, integrates)
         self._evaluate = cells.evaluator(self._enumeration.states, self._point_work * calls)
         self._last: Precision | None = None
-        self._start = np.zeros((1, configurations, cells.count, self._size))
+        self._start = np.zeros((1, configurations, cells.count, self.size))
 
     @np.errstate(all="ignore")
     def __call__(self, learned: Arrays, penalties: Arrays, fixed: Arrays, chunks: list[CellData], _: Any) -> Any:
@@ -112,11 +110,11 @@ class GroupIntegral:
         mode, grid, pattern = self._mode(evaluate, sets), None, self._pattern
         logs = mode.heights
         if self.method == TRAPEZOIDAL:
-            offsets, log_weights = standard_grid(self._size, shifts)
+            offsets, log_weights = standard_grid(self.size, shifts)
             points = self._around(mode, offsets)
             heights = np.nan_to_num(self._heights(evaluate(points).logs, points), nan=IMPOSSIBLE, neginf=IMPOSSIBLE)
             highest = heights.max(axis=2, keepdims=True)
-            weights = np.exp(heights - highest + log_weights[:, None] - self._size * LOG_SQRT_2PI)
+            weights = np.exp(heights - highest + log_weights[:, None] - self.size * LOG_SQRT_2PI)
             totals = weights.sum(axis=2, keepdims=True)
             logs, weights = (highest + np.log(totals))[:, :, 0], (weights / totals)[..., pattern.components]
             # A far point may overflow, and its gradient would then be NaN whatever its weight.
@@ -126,7 +124,7 @@ class GroupIntegral:
 
     def start_at(self, learned: Arrays, penalties: Arrays, fixed: Arrays) -> None:
         """Start every later search from the mode at these values, which saves steps, and digits too."""
-        if self._size:
+        if self.size:
             with np.errstate(all="ignore"):
                 mode = self._mode(partial(self._evaluate, learned, penalties, fixed, self._cells.data), 1)
             if not (mode.heights - mode.precision.log_dets > IMPOSSIBLE * 1e-10).any(axis=1).all():
@@ -135,7 +133,7 @@ class GroupIntegral:
 
     def _mode(self, evaluate: _Evaluate, sets: int) -> _Mode:
         """Climb by Newton's method, halving the step of each component that it lowers. A quadratic takes one step."""
-        pattern, size, spacing = self._pattern, self._size, _SHORT if self.method else 1.0
+        pattern, size, spacing = self._pattern, self.size, _SHORT if self.method else 1.0
         trial, lengths = np.broadcast_to(self._start, (sets, *self._start.shape[1:])), np.ones(1)
         for done in range(_MOST_STEPS):
             found = evaluate(trial[:, :, None] + spacing * self._stencil[:, None])
@@ -165,7 +163,7 @@ class GroupIntegral:
     def _factor(self, blocks: Floats) -> Precision:
         """Reuse the last factorisation if only rounding has changed the blocks, as when only means have moved."""
         last = self._last
-        if not (last and last.blocks.shape == blocks.shape and np.allclose(last.blocks, blocks, 1e-12, 0)):
+        if not (last and last.blocks.shape == blocks.shape and np.allclose(last.blocks, blocks, 1e-12, 1e-12)):
             self._last = None  # frees its memory first
             last = self._last = Precision(self._pattern, blocks)
         return last
@@ -185,7 +183,7 @@ class GroupIntegral:
         """
         spacing = _SHORT_IN_ERRORS * (1 + 4 * abs(shifts[0, 0])) if self.method else 1.0
         points = self._around(mode, spacing * self._stencil)
-        weights = np.append(-2.0 * self._size, np.ones(2 * self._size))[:, None] / (2 * spacing**2)
+        weights = np.append(-2.0 * self.size, np.ones(2 * self.size))[:, None] / (2 * spacing**2)
         if self.method:
             moved = spacing * mode.precision.solve(evaluate(points, weights).slopes.sum(axis=2))
             points = np.concatenate([points, np.stack([mode.point + moved, mode.point - moved], axis=2)], axis=2)

@@ -49,7 +49,12 @@ class _Batch:
     def __init__(self, cells: Ints, components: Ints, inner: Ints, outer: Ints, first: list[int], rest: list[int]):
         self.cells, self.first, self.rest = cells[:, None], np.array(first, int), np.array(rest, int)
         self.components, number = np.unique(components, return_inverse=True)
-        count, levels, width, dense = len(self.components), int(inner.max()) + 1, len(first), int(outer.max(initial=-1)) + 1
+        count, levels, width, dense = (
+            len(self.components),
+            int(inner.max()) + 1,
+            len(first),
+            int(outer.max(initial=-1)) + 1,
+        )
         self.shape, self.entries = (count, levels, width, dense), count * (levels * width + dense) * dense
         self.inner = (number * levels + inner)[:, None] * width + np.arange(width)
         self.outer = number[:, None] * dense + outer

@@ -75,7 +75,12 @@ def from_zero_variances(density: Density, start: Parameters) -> Ascent:
             own = np.eye(value.shape[-1], dtype=bool) if len(declared[name].own_axes) == 2 else True
             if (zero := declared[name].free & own & (value == 0) & (start[name] != 0)).any():
                 lifted[name] = np.where(zero, _TINY_VARIANCE, value)
-    if lifted and (inside := Density(density.network, density.origin | lifted, density.likelihood, {})).size:
+    if (
+        lifted
+        and (
+            inside := Density(density.network, density.origin | lifted, density.likelihood, {}, density.restricted)
+        ).size
+    ):
         before, after = (density.likelihood.loglik(values.origin) for values in (density, inside))
         if np.isclose(before, after, rtol=1e-9, atol=1e-6):  # otherwise a point mass makes the likelihood infinite
             doubled = {name: np.where(v == density.origin[name], v, 2 * v)[None] for name, v in inside.origin.items()}
@@ -89,7 +94,10 @@ def from_level_pairs(density: Density) -> Ascent:
     declared, best = density.network.parameters, Ascent(0.0, density, np.zeros(density.size))
     for name in density.level:
         unordered = replace(density.network, parameters={**declared, name: replace(declared[name], ordered=False)})
-        apart, value = Density(unordered, density.origin, density.likelihood, {}), density.origin[name]
+        apart, value = (
+            Density(unordered, density.origin, density.likelihood, {}, density.restricted),
+            density.origin[name],
+        )
         objective = apart.at(np.zeros((1, apart.size)), posterior=False).values[0]
         level = level_pairs(declared[name], value)
         runs, places = np.cumsum(~level).reshape(value.shape), np.arange(value.size).reshape(value.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
 from bndsl_compiler.sampling.likelihood import Likelihood, independent_groups, parameters_of
 from bndsl_compiler.sampling.posterior.priors import log_prior, penalties
+from bndsl_compiler.sampling.posterior.restriction import Restriction, fixed_effects
 from bndsl_compiler.sampling.posterior.transforms import Transform, level_pairs, transform_of
 
 _ROUNDING = 1e-9
@@ -34,13 +36,21 @@ class Density:
 
     Only free entries vary. Anchored ones do not, and nor do the `bounds` of a support, where the density jumps. Equal
     neighbours in an ordered parameter move as one, and `level` names those parameters. The density is a sum over
-    `blocks` of coordinates, which are independent, so one evaluation can try a different step in each.
+    `blocks` of coordinates, which are independent, so one evaluation can try a different step in each. If it is
+    `restricted`, the objective is that of REML.
     """
 
     def __init__(
-        self, network: Network, parameters: Parameters, likelihood: Likelihood, weak_priors: Mapping[str, Prior]
+        self,
+        network: Network,
+        parameters: Parameters,
+        likelihood: Likelihood,
+        weak_priors: Mapping[str, Prior],
+        restricted: bool = False,
     ) -> None:
-        self.network, self.likelihood, self.weak_priors = network, likelihood, weak_priors
+        self.network, self.likelihood, self.weak_priors, self.restricted = network, likelihood, weak_priors, restricted
+        # The covariances of random effects, in which the likelihood is smooth even where they are singular.
+        self.of_effects = {one for name in likelihood.latent for c in network.nodes[name] for one in case_parameters(c)}
         cases = [case for cases in network.nodes.values() for case in cases]
         used = with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
         self.origin = {
@@ -56,7 +66,8 @@ class Density:
             parameter = network.parameters[name]
             free = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
             value, free = self._untied(name, value), self._untied(name, free)
-            if free.any() and name not in self.bounds and (transform := transform_of(parameter, value, free)).size:
+            moves = free.any() and name not in self.bounds
+            if moves and (transform := transform_of(parameter, value, free, name in self.of_effects)).size:
                 self.transforms[name] = transform
                 self._free[name] = free & (value != 0) if parameter.kind.is_variance else free
         ends = np.cumsum([0, *(transform.size for transform in self.transforms.values())]).tolist()
@@ -75,12 +86,31 @@ class Density:
         self.blocks: list[Ints] = [np.flatnonzero(self.owners == k) for k in range(len(self._members))]
         self._entropic = self._entropic_weights()
 
-    @np.errstate(all="ignore")
     def at(self, points: Floats, *, posterior: bool, rng: np.random.Generator | None = None) -> ValuesAndGradients:
         """Evaluate the log posterior of the coordinates, or else the objective, at points of shape (points, size).
 
         Given a random generator, first shift any grid, as `Likelihood.evaluate` does.
         """
+        totals, gradients = self._at(points, posterior, rng)
+        if self.restricted and not posterior and len(self.restriction.places):
+            terms, by_point = self.restriction.at(points)
+            totals = totals + terms @ (self.owners[self.restriction.places, None] == np.arange(len(self.blocks)))
+            gradients = gradients + by_point
+        return ValuesAndGradients(totals, gradients)
+
+    @cached_property
+    def restriction(self) -> Restriction:
+        places = np.flatnonzero(self.is_named(fixed_effects(self.network, self.likelihood.latent)))
+        with np.errstate(all="ignore"):
+            return Restriction(lambda points: self._at(points, False, None).gradients, places, self.size)
+
+    @property
+    def work(self) -> float:
+        """That of evaluating the objective at one point."""
+        return self.likelihood.work * (1 + len(self.restriction.places) if self.restricted else 1)
+
+    @np.errstate(all="ignore")
+    def _at(self, points: Floats, posterior: bool, rng: np.random.Generator | None) -> ValuesAndGradients:
         declared, count = self.network.parameters, len(points)
         moved = {name: transform.value(points[:, self.slices[name]]) for name, transform in self.transforms.items()}
         values = {name: self._tied(name, value) for name, (value, _) in moved.items()}

@@ -18,6 +18,7 @@ from bndsl_compiler.sampling.matrices import is_definite
 _NEAR_ZERO = 1e-30  # stands for a learned probability or rate of 0, which has no logarithm
 _NEAR_ONE = 1e-14  # stands for 1 - p where p is 1
 _SINGULAR = 1e-14  # an eigenvalue of a correlation matrix
+_LEAST_EIGENVALUE = 1e-11  # of a correlation matrix that may be singular
 _LEVEL = 1e-9  # a relative difference between neighbours that counts as none
 _RARE = 0.01  # relative to the most probable state
 
@@ -57,7 +58,7 @@ def level_pairs(parameter: Parameter, value: Floats) -> Flags:
     return np.diff(value, prepend=-np.inf) <= _LEVEL * np.abs(value)
 
 
-def transform_of(parameter: Parameter, value: Floats, free: Flags) -> Transform:
+def transform_of(parameter: Parameter, value: Floats, free: Flags, may_be_singular: bool = False) -> Transform:
     if (level := level_pairs(parameter, value)).any() and not parameter.kind.is_probability:
         runs = np.cumsum(~level).reshape(value.shape)  # each moves as one, unless it holds a fixed entry
         moving = free & ~np.isin(runs, runs[~free])
@@ -74,7 +75,7 @@ def transform_of(parameter: Parameter, value: Floats, free: Flags) -> Transform:
         case Kind.COEFFICIENT:
             return _Elementwise(value, _numbered(free), np.zeros_like(free))
         case Kind.VARIANCE if is_full_covariance(parameter):
-            return _LogCholesky(value, np.asarray(free.all(axis=(-2, -1))))
+            return (_NearlySingular if may_be_singular else _LogCholesky)(value, np.asarray(free.all(axis=(-2, -1))))
         case Kind.POSITIVE:
             return _Elementwise(np.where(free & (value == 0), _NEAR_ZERO, value), _numbered(free), np.ones_like(free))
         case Kind.VARIANCE | Kind.STD:
@@ -192,28 +193,51 @@ class _LogCholesky(Transform):
 
     def __init__(self, origin: Floats, free: Flags) -> None:
         self.origin, self.identity = origin, np.eye(origin.shape[-1])
-        self.free = np.asarray(free & is_definite(origin, _SINGULAR))[..., None, None]
-        self.cov_sqrt = np.linalg.cholesky(np.where(self.free, origin, self.identity))
+        self.free, self.cov_sqrt, self.scales = self._factors(free)
         self.coordinates = _numbered(np.tril(np.broadcast_to(self.free, origin.shape)))
         powers = self.identity * np.arange(len(self.identity) + 1, 1, -1) / 2  # in the Jacobian
         self._powers = np.broadcast_to(powers, origin.shape)[self.coordinates >= 0]
         super().__init__(int(self.coordinates.max()) + 1, True)
+
+    def _factors(self, free: Flags) -> tuple[Flags, Floats, Floats]:
+        """Flag the covariances that move, and return what multiplies the triangle on the left and each of its columns."""
+        free = np.asarray(free & is_definite(self.origin, _SINGULAR))[..., None, None]
+        return free, np.linalg.cholesky(np.where(free, self.origin, self.identity)), np.ones(())
 
     def _triangle(self, points: Floats) -> Floats:
         step = _scatter(points, self.coordinates)
         return np.where(self.identity, np.exp(step / 2), step)
 
     def value(self, points: Floats) -> tuple[Floats, Floats]:
-        cov_sqrt = self.cov_sqrt @ self._triangle(points)
+        cov_sqrt = self.cov_sqrt @ self._triangle(points) * self.scales
         return np.where(self.free, cov_sqrt @ cov_sqrt.mT, self.origin), points @ self._powers
 
     def gradient(self, points: Floats, values: Floats, by_value: Floats, jacobian: bool) -> Floats:
         triangle = self._triangle(points)
-        by_triangle = self.cov_sqrt.mT @ (by_value + by_value.mT) @ self.cov_sqrt @ triangle
+        by_triangle = self.cov_sqrt.mT @ (by_value + by_value.mT) @ self.cov_sqrt @ triangle * self.scales**2
         by_step = by_triangle * np.where(self.identity, triangle / 2, 1)
         return by_step[:, self.coordinates >= 0] + jacobian * self._powers
 
     def point(self, values: Floats) -> Floats:
-        triangle = np.linalg.solve(self.cov_sqrt, np.linalg.cholesky(np.where(self.free, values, self.identity)))
-        diagonal = self.identity > 0
+        triangle, diagonal = self._triangle_of(np.where(self.free, values, self.identity)), self.identity > 0
         return np.where(diagonal, 2 * np.log(np.where(diagonal, triangle, 1)), triangle)[:, self.coordinates >= 0]
+
+    def _triangle_of(self, values: Floats) -> Floats:
+        return np.asarray(np.linalg.solve(self.cov_sqrt, np.linalg.cholesky(values)))
+
+
+class _NearlySingular(_LogCholesky):
+    """The LDL decomposition along the principal axes, whose range can turn even if its rank is low.
+
+    An eigenvalue of 0 becomes a tiny one, and so is treated like any variance at its boundary.
+    """
+
+    def _factors(self, free: Flags) -> tuple[Flags, Floats, Floats]:
+        origin = np.where(moves := free[..., None, None], self.origin, self.identity)
+        sds = np.sqrt(np.maximum(origin.diagonal(0, -2, -1), _NEAR_ZERO))[..., None]
+        values, vectors = np.linalg.eigh(np.where(self.identity, 1, origin / sds / sds.mT))
+        return moves, sds * vectors[..., ::-1], np.sqrt(np.maximum(values[..., None, ::-1], _LEAST_EIGENVALUE))
+
+    def _triangle_of(self, values: Floats) -> Floats:
+        turned = np.linalg.solve(self.cov_sqrt, np.linalg.solve(self.cov_sqrt, values).mT)
+        return np.linalg.cholesky(turned + _LEAST_EIGENVALUE * self.identity) / self.scales

@@ -1,0 +1,122 @@
+"""Poses a question that may name levels as an ordinary one, in which those levels follow NumPyro's own posterior."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from bndsl.verification.answer import Answer
+from bndsl.verification.problem import Check, Problem
+from bndsl.verification.record import Sampling, Verdict
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.questions import Question, Within
+from bndsl_compiler.ir.results import LevelPosterior
+from bndsl_compiler.ir.transforms.unroll import unroll
+from bndsl_compiler.sampling.summands import LAPLACE, TRAPEZOIDAL
+from bndsl_compiler.sampling.unchecked import Unchecked
+
+if TYPE_CHECKING:
+    from bndsl_compiler.ir.transforms.levels import KnownLevels
+    from bndsl_compiler.sampling.likelihood import Likelihood
+
+ONLY_LAPLACE = "NumPyro confirms Laplace's approximation, but not how near it comes to the integral"
+_BANDWIDTH = 1 / 30  # in standard deviations; a little over the spacing of a fine grid
+_NEGLIGIBLE = 1e-16  # the weight of a point
+
+
+def require_same_method(likelihood: Likelihood, method: object) -> None:
+    """Decline to compare Laplace's approximation with the integral itself, whichever of the two the answer is."""
+    stated = str(method).partition(" and ")[0] == LAPLACE
+    if likelihood.method and stated != (likelihood.method == LAPLACE):
+        raise Unchecked(f"NumPyro has only {likelihood.method} for these groups, and the answer is by another method")
+
+
+@dataclass(frozen=True, eq=False)
+class Posed:
+    """A step's question, and the static network and values in which to ask it."""
+
+    source: Network  # the model's own
+    values: Parameters
+    asked: Question
+    known: KnownLevels | None = None
+
+    @property
+    def question(self) -> Question:
+        return self.known.question if self.known else self.asked
+
+    @cached_property
+    def model(self) -> tuple[Network, Parameters]:
+        return self.at(self.values)
+
+    @cached_property
+    def likelihood(self) -> Likelihood | None:
+        """That of the rows which bear on the levels, if these have a latent variable."""
+        if not (self.known and self.known.latent):
+            return None
+        from bndsl_compiler.sampling.likelihood import Likelihood
+
+        found = Likelihood(self.source, self.values, self.known.rows)
+        if found.method != TRAPEZOIDAL or not (ranges := self._has_range) and found.dimensions > 1:
+            return found
+        fine = Likelihood(self.source, self.values, self.known.rows, fine_grid=True)
+        if ranges and not (fine.fine_grid and fine.dimensions == 1):
+            raise Unchecked("NumPyro's grid over the effects of this level is too coarse for a range")
+        return fine
+
+    def at(self, values: Parameters) -> tuple[Network, Parameters]:
+        """Return the network and its values, with the posterior that these values give the levels."""
+        network = unroll(self.source, self.asked.length)
+        if not self.known:
+            return network, values
+        from bndsl_compiler.ir.transforms.levels import given_levels
+
+        posterior = self.likelihood and self.likelihood.level_posterior(self.known.at, values)
+        if posterior and self.likelihood and posterior.approximate == TRAPEZOIDAL:
+            posterior = _smoothed(posterior, _BANDWIDTH * self.likelihood.fine_grid)
+        return given_levels(network, values, self.known, posterior)
+
+    @property
+    def _has_range(self) -> bool:
+        question = self.question
+        return any(t.range for t in question.targets) or any(isinstance(item, Within) for item in question.evidence)
+
+
+@lru_cache(maxsize=1)
+def posed(problem: Problem) -> Posed:
+    step = problem.step
+    if not step.question.levels:
+        return Posed(*problem.model.acting, step.question)
+    from bndsl.data.known_levels import levels_of
+
+    causes = [step.cause.name] if step.keyword == "effect" else []
+    return Posed(*problem.model.acting, step.question, levels_of(problem.model, step.question, causes))
+
+
+def with_levels(check: Check, problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+    """Run the check of a question on levels, and list what their posterior's method leaves unchecked."""
+    try:
+        if (likelihood := posed(problem).likelihood) and any(answer[key] for key in ("exact", "approximate")):
+            require_same_method(likelihood, answer["method"].value)
+    except Unchecked as reason:
+        return Verdict(None, f"not checked: {reason}")
+    verdict = check(problem, answer, sampling)
+    if likelihood and likelihood.method == LAPLACE:
+        answer["approximate"].unchecked(ONLY_LAPLACE)
+    return verdict
+
+
+def _smoothed(posterior: LevelPosterior, bandwidth: float) -> LevelPosterior:
+    """Widen one row's points into kernels that keep each state's mean and covariance (Liu and West, 2001)."""
+    weights = np.where(posterior.weights > _NEGLIGIBLE, posterior.weights, 0)
+    means, covs = posterior.means.copy(), posterior.covs.copy()
+    states = np.hstack([np.zeros(weights.shape, int), *posterior.states.values()])
+    for own in ((states == row).all(axis=1) for row in np.unique(states[weights[:, 0] > 0], axis=0)):
+        shares = weights[own, 0] / weights[own].sum()
+        offsets = means[own, :, 0] - shares @ means[own, :, 0]
+        covs[own, :, :, 0] = bandwidth**2 * (shares * offsets.T) @ offsets
+        means[own, :, 0] -= (1 - np.sqrt(1 - bandwidth**2)) * offsets
+    return replace(posterior, weights=weights, means=means, covs=covs)
