@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bndsl.data.folds import Folds, fold_start
+from bndsl.data.known_levels import level_table
 from bndsl.verification.answer import Answer, rounding
+from bndsl.verification.averaging import averaged_marginals
 from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.maximum import check_maximum
+from bndsl.verification.levels import ONLY_LAPLACE, require_same_method
 from bndsl.verification.loglik import approximation_error, wrong_count
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl.verification.score import check as check_score
-from bndsl.verification.series.passes import MOST_WORK, total_work
+from bndsl.verification.series.passes import series_marginals
 from bndsl_compiler.ir.distributions import LIKELIHOOD
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -28,12 +31,10 @@ from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Fit, Moments
 from bndsl_compiler.ir.rows import Rows, is_missing
-from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.sampling.likelihood import Likelihood
-from bndsl_compiler.sampling.series.inference import SeriesInference
-from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.static.likelihood import row_logliks
+from bndsl_compiler.sampling.summands import LAPLACE
 from bndsl_compiler.sampling.summation.conditionals import perturbed
 from bndsl_compiler.sampling.summation.inference import Posterior, in_batches
 from bndsl_compiler.sampling.summation.query import Query
@@ -42,6 +43,7 @@ from bndsl_compiler.sampling.unchecked import Unchecked
 _MOST_FITS = 50
 _MOST_FACTORS = 50_000  # the nodes, times the patterns of missing cells
 _TIE = 1e-9
+_OVER_LEVELS = 1e-4  # relative
 
 
 class _Sums(NamedTuple):
@@ -60,7 +62,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     assert problem.data
     network, step, rows = problem.model.network, problem.step, problem.data.gathered("folds or a target")
     answer.ignore("error_estimate")
-    if answer["approximate"] and network.dynamic:
+    if answer["approximate"] and network.dynamic and not network.grouped:
         return Verdict(None, f"not compared, since {answer['approximate'].value} is an approximation")
     weights = np.ones(rows.count) if rows.weights is None else rows.weights
     given = problem.model.program.parameters
@@ -74,7 +76,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
             return Verdict(None, "not compared, since the answer leaves out each fold's learned values (`fits`)")
         if len(answer["fits"]) != len(held_out):
             raise answer["fits"].malformed(f"a list of {len(held_out):,} fits, one for each fold")
-        fits = [claimed_fit(problem, fit) for fit in answer["fits"]]
+        fits = [claimed_fit(problem, fit, fold_start(problem.model, rows)[1]) for fit in answer["fits"]]
         written = [claimed_values(network, given, fit["parameters"]) for fit in answer["fits"]]
         for fold, stated in enumerate(written):
             if broken := broken_constraint(network, given, stated):
@@ -85,18 +87,22 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         ]
     if fault := wrong_count(answer["rows"], rows.count) or wrong_count(answer["folds"], len(analyses)):
         return Verdict(Status.DISAGREE, fault)
-    totals, target = partial(_totals, network, rows, fits, held_out, analyses), step.target
+    whole, method = Likelihood(network, fits[0].parameters, rows), answer["approximate"].value
+    require_same_method(whole, method)
+    for key in ("loglik", "accuracy", "log_loss", "rmse", "fits") if whole.method == LAPLACE else ():
+        answer[key].unchecked(ONLY_LAPLACE)
+    totals, target = partial(_totals, problem, whole, rows, held_out, analyses, method), step.target
     try:
-        _compare(comparison := Comparison(partial(totals, target)), answer, network, target, rows.total_weight)
+        _compare(comparison := Comparison(partial(totals, fits, target)), answer, network, target, rows.total_weight)
     except Unchecked as cause:
-        if not (target and answer["approximate"]):
+        if not (target and (answer["approximate"] or network.grouped)):
             raise
         target = None  # the log likelihood can be integrated where the predictions cannot
         for key in ("accuracy", "log_loss", "rmse"):
             answer[key].unchecked(f"NumPyro cannot recompute the predictions: {cause}")
-        _compare(comparison := Comparison(partial(totals, None)), answer, network, None, rows.total_weight)
+        _compare(comparison := Comparison(partial(totals, fits, None)), answer, network, None, rows.total_weight)
     if comparison.faults and analyses and all(map(_is_rounded_throughout, analyses)):
-        nearby = [_totals(network, rows, own, held_out, analyses, target, None) for own in _unrounded(analyses)]
+        nearby = [totals(own, target, None) for own in _unrounded(analyses)]
         comparison = Comparison(comparison.recompute)
         _compare(comparison, answer, network, target, rows.total_weight, nearby)
     verdict = comparison.verdict()
@@ -133,6 +139,8 @@ def _compare(
 
     error = 1e-9 + 2 * approximation_error(answer, rows) / rows  # for each row
     rounding_errors = {"loglik": error * rows, "log_loss": error}
+    if network.grouped and answer["approximate"]:  # the predictions are integrals too
+        rounding_errors |= {key: _OVER_LEVELS * metrics(comparison.found).get(key, 0) for key in ("rmse", "log_loss")}
     for key, found in metrics(comparison.found).items():
         given = answer[key].stated()
         changes = [abs(metrics(sums)[key] - found) for sums in nearby]
@@ -196,11 +204,13 @@ def _weighted(rows: Rows, weights: Floats) -> Rows:
 
 @np.errstate(all="ignore")
 def _totals(
-    network: Network,
+    problem: Problem,
+    whole: Likelihood,
     rows: Rows,
-    fits: Sequence[Fit],
     held_out: Sequence[Floats],
     training: Sequence[FitAnalysis],
+    method: object,
+    fits: Sequence[Fit],
     target: Target | None,
     rng: np.random.Generator | None,
 ) -> _Sums:
@@ -208,8 +218,7 @@ def _totals(
 
     A fold's log likelihood is that of all the rows less that of the others, which needs no more compiled code.
     """
-    sums = np.zeros(len(_Sums._fields))
-    whole = Likelihood(network, fits[0].parameters, rows)
+    network, sums = problem.model.network, np.zeros(len(_Sums._fields))
     real = [name for name, cells in rows.columns.items() if cells.ndim > 1 and not network.variables[name].is_count]
     rows = replace(rows, columns={**rows.columns, **{name: perturbed(rows.columns[name], rng) for name in real}})
     for fold, (fit, weights) in enumerate(zip(fits, held_out, strict=True)):
@@ -221,12 +230,17 @@ def _totals(
             impossible = float(np.ceil(weights) @ np.isneginf(_by_row(network, fit.parameters, own, None)[0]))
         elif training:
             loglik -= training[fold].likelihood.loglik(fit.parameters)
-        errors = _errors(network, fit.parameters, own, target) @ weights if target else np.zeros(4)
+        predict = _by_row
+        if network.grouped and target:
+            predict = partial(_by_level, training[fold].rows if training else level_table(problem.model), method)
+        errors = _errors(predict, network, fit.parameters, own, target) @ weights if target else np.zeros(4)
         sums += [loglik, impossible, *errors]
     return _Sums(*sums.tolist())
 
 
-def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target) -> Floats:
+def _errors(
+    predict: Callable[..., tuple[Floats, Floats]], network: Network, parameters: Parameters, rows: Rows, target: Target
+) -> Floats:
     """Return the last four of `_Sums` for each row, of shape (4, rows)."""
     if target.name not in rows.columns:
         return np.zeros((4, rows.count))
@@ -236,10 +250,10 @@ def _errors(network: Network, parameters: Parameters, rows: Rows, target: Target
     if target.component is not None:
         columns[target.name] = np.where(np.c_[: len(truth)] == target.component, np.nan, truth)
     try:
-        logliks, predicted = _by_row(network, parameters, replace(rows, columns=columns), target)
+        logliks, predicted = predict(network, parameters, replace(rows, columns=columns), target)
     except Unchecked:
         roles = {case.distribution.role for cases in network.nodes.values() for case in cases}
-        if network.dynamic or LIKELIHOOD not in roles or not network.variables[target.name].discrete:
+        if network.dynamic or network.grouped or LIKELIHOOD not in roles or not network.variables[target.name].discrete:
             raise
         logliks, predicted = _by_quadrature(network, parameters, rows, target.name)
     observed, possible = ~is_missing(truth[own]), logliks > -np.inf
@@ -263,15 +277,25 @@ def _by_quadrature(network: Network, parameters: Parameters, rows: Rows, name: s
     return logliks, np.exp(joint - logliks)
 
 
+def _by_level(
+    training: Any, method: object, network: Network, parameters: Parameters, rows: Rows, target: Target
+) -> tuple[Floats, Floats]:
+    """Like `_by_row` for a grouped table, whose `training` rows say what its levels are like."""
+
+    def of_independent(given: Network, copies: Rows, _: Sequence[Target]) -> dict[str, Any]:
+        return {target.label: _by_row(given, parameters, copies, target)[1]}
+
+    found = averaged_marginals(network, parameters, training, rows, [target], of_independent, method)
+    expected: Any = found.marginals[target.label]
+    expected = expected.mean if isinstance(expected, Moments) else expected
+    return np.where(np.isnan(expected).any(axis=0), -np.inf, 0), expected
+
+
 def _by_row(network: Network, parameters: Parameters, rows: Rows, target: Target | None) -> tuple[Floats, Floats]:
     """Return a term for each row that is -inf if it is impossible, and the target's expectations (quantities, rows)."""
     targets = [target] if target else []
     if network.dynamic:
-        network, parameters = hoist_numbers(network, parameters)
-        subnets = plan_subnetworks(network, parameters, rows, [t.name for t in targets])
-        if (work := rows.count * total_work(subnets, targets)) > MOST_WORK:
-            raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
-        found = SeriesInference(subnets, targets, work=work).run(parameters, rows, smooth=bool(targets))
+        found = series_marginals(network, parameters, rows, targets, smooth=bool(targets))
         expected = found.marginals[target.label] if target else np.zeros((0, rows.count))
         return found.logliks, expected.mean if isinstance(expected, Moments) else expected
     order, logliks, parts = [], [], []

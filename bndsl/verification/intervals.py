@@ -266,6 +266,8 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
     """Filter one copy of the data for each draw."""
     assert problem.data
     network, parameters = hoist_numbers(*problem.model.acting)
+    if network.grouped:
+        raise Unchecked("finding the posterior of every level for each draw would take too long")
     targets = problem.step.targets
     rows, ahead = with_steps_ahead(network, problem.data.rows, problem.step.horizon)
     one_copy = replace(rows, columns={**rows.columns, SET: np.zeros(rows.count, int)})

@@ -30,7 +30,7 @@ _NEGLIGIBLE = 1e-16  # the weight of a point
 
 def require_same_method(likelihood: Likelihood, method: object) -> None:
     """Decline to compare Laplace's approximation with the integral itself, whichever of the two the answer is."""
-    stated = str(method).partition(" and ")[0] == LAPLACE
+    stated = LAPLACE in str(method).split(" and ")
     if likelihood.method and stated != (likelihood.method == LAPLACE):
         raise Unchecked(f"NumPyro has only {likelihood.method} for these groups, and the answer is by another method")
 
@@ -60,10 +60,10 @@ class Posed:
         from bndsl_compiler.sampling.likelihood import Likelihood
 
         found = Likelihood(self.source, self.values, self.known.rows)
-        if found.method != TRAPEZOIDAL or not (ranges := self._has_range) and found.dimensions > 1:
+        if found.method != TRAPEZOIDAL or (found.dimensions > 1 and not self._has_range):
             return found
         fine = Likelihood(self.source, self.values, self.known.rows, fine_grid=True)
-        if ranges and not (fine.fine_grid and fine.dimensions == 1):
+        if self._has_range and not (fine.fine_grid and fine.dimensions == 1):
             raise Unchecked("NumPyro's grid over the effects of this level is too coarse for a range")
         return fine
 

@@ -13,12 +13,17 @@ from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure, entry_label
 from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.steps import LearnOptions
 
 _ROUNDING = 1e-9  # relative
 
 
-def claimed_fit(problem: Problem, answer: Answer) -> Fit:
-    """Return the fit that an entry states. Values that meet a constraint but for their rounding are made to meet it."""
+def claimed_fit(problem: Problem, answer: Answer, options: LearnOptions | None = None) -> Fit:
+    """Return the fit that an entry states. Values that meet a constraint but for their rounding are made to meet it.
+
+    `options` are those of the fit, if the step is not `learn` itself.
+    """
+    reml = (options or problem.step.options).reml
     network, given = problem.model.network, problem.model.program.parameters
     values = claimed_values(network, given, answer["parameters"])
     if not broken_constraint(network, given, values):
@@ -35,11 +40,11 @@ def claimed_fit(problem: Problem, answer: Answer) -> Fit:
     if answer["iterations"]:
         iterations = int(answer["iterations"].number())
     else:  # only whether there were any matters, and complete data needs none
-        iterated = problem.data is None or network.grouped or problem.step.options.reml
-        iterations = int(iterated or source_of(problem.data.source).complete(network) is None)
+        data = None if network.grouped or reml else problem.data
+        iterations = int(data is None or source_of(data.source).complete(network) is None)
     approximate = str(answer["approximate"].value or "")
     converged = converged is None or bool(converged)
-    loglik, restricted = answer["loglik"].number(), np.nan if problem.step.options.reml else None
+    loglik, restricted = answer["loglik"].number(), np.nan if reml else None
     return Fit(values, loglik, iterations, converged, approximate=approximate, restricted_loglik=restricted)
 
 

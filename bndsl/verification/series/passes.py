@@ -14,14 +14,17 @@ from bndsl.verification.loglik import check_loglik
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Status, Verdict
 from bndsl.verification.series.windows import Window
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import SeriesStep
+from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.sampling.series.inference import SeriesInference, row_work
-from bndsl_compiler.sampling.series.subnetworks import Subnetwork, merging_rows
+from bndsl_compiler.sampling.series.subnetworks import Subnetwork, merging_rows, plan_subnetworks
+from bndsl_compiler.sampling.unchecked import Unchecked
 
 MOST_WORK = 300_000_000  # of one step's check: work is counted, not timed, so that one seed gives one output
 PARTICLE_BRANCHES = 1024  # the histories that a run weighs at each step
@@ -33,6 +36,17 @@ LOGLIK = ("log likelihood", "total")
 def total_work(subnets: Sequence[Subnetwork], targets: Sequence[Target]) -> int:
     """Return the work for each row, over all the runs."""
     return max(1, row_work(subnets, targets)) * (RUNS if any(subnet.resamples for subnet in subnets) else 1)
+
+
+def series_marginals(
+    network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target], *, smooth: bool
+) -> RowMarginals:
+    """Return the marginals of all the rows by one pass, which must need no particles."""
+    network, parameters = hoist_numbers(network, parameters)
+    subnets = plan_subnetworks(network, parameters, rows, [target.name for target in targets])
+    if (work := rows.count * total_work(subnets, targets)) > MOST_WORK:
+        raise Unchecked(f"NumPyro would take too long over {rows.count:,} steps")
+    return SeriesInference(subnets, targets, work=work).run(parameters, rows, smooth=smooth)
 
 
 class Passes:

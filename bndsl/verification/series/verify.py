@@ -46,6 +46,10 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         with np.errstate(all="ignore"):
             if problem.step.kind == "decode":
                 return check_path(problem, answer, rng)
+            if problem.model.network.grouped and problem.step.kind != "filter":
+                from bndsl.verification.series.grouped import check_grouped
+
+                return check_grouped(problem, answer)
             return _MarginalCheck(problem, answer, rng).verdict()
     except Unchecked as reason:
         status = None if answer["approximate"] else Status.INCONCLUSIVE

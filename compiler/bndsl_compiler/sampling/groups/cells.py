@@ -2,7 +2,7 @@
 
 A *cell* is the rows that have the same level in every group. Its latent numbers are functions of standard normal
 noise (the non-centred parameterisation), so a variance of 0 needs no special case. A group variable's own density
-counts in the first cell of its level. The rows' terms are those of an ordinary table, with the group variables as inputs.
+counts in the first cell of its level. The rows' terms are an ordinary table's, with the group variables as inputs.
 """
 
 from __future__ import annotations

@@ -200,7 +200,7 @@ class _LogCholesky(Transform):
         super().__init__(int(self.coordinates.max()) + 1, True)
 
     def _factors(self, free: Flags) -> tuple[Flags, Floats, Floats]:
-        """Flag the covariances that move, and return what multiplies the triangle on the left and each of its columns."""
+        """Flag the covariances that move, and return the triangle's left factor and the scales of its columns."""
         free = np.asarray(free & is_definite(self.origin, _SINGULAR))[..., None, None]
         return free, np.linalg.cholesky(np.where(free, self.origin, self.identity)), np.ones(())
 

@@ -1,0 +1,68 @@
+"""The check of `smooth` and `forecast` for sequences that may share the variables of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bndsl.data.known_levels import level_table
+from bndsl.render.marginals import user_marginal
+from bndsl.verification.answer import Answer
+from bndsl.verification.averaging import averaged_marginals
+from bndsl.verification.levels import ONLY_LAPLACE
+from bndsl.verification.loglik import approximation_error, check_claimed_loglik
+from bndsl.verification.problem import Problem
+from bndsl.verification.record import Status, Verdict
+from bndsl.verification.series.marginals import ClaimedMarginals, at_rows, pooled_runs, read_marginals
+from bndsl.verification.series.passes import series_marginals
+from bndsl.verification.series.rows import with_steps_ahead
+from bndsl.verification.series.windows import choose_window
+from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.sampling.likelihood import Likelihood
+from bndsl_compiler.sampling.summands import LAPLACE
+
+_BY_QUADRATURE = 10  # the multiple of the usual tolerance
+
+
+def check_grouped(problem: Problem, answer: Answer) -> Verdict:
+    assert problem.data
+    (network, parameters), step, data = problem.model.acting, problem.step, problem.data.rows
+    claims, (rows, answered) = answer["approximate"] or answer["exact"], with_steps_ahead(network, data, step.horizon)
+    values = read_marginals(network, step.targets, claims, rows.take(np.flatnonzero(answered)))
+    claimed = ClaimedMarginals(network, step.targets, values, choose_window(rows, rows.count), answered)
+
+    def of_independent(given: Network, copies: Rows, targets: Sequence[Target]) -> dict[str, Any]:
+        return dict(series_marginals(given, parameters, copies, targets, smooth=step.kind == "smooth").marginals)
+
+    tables = level_table(problem.model), data
+    found = averaged_marginals(
+        network,
+        parameters,
+        *tables,
+        step.targets,
+        of_independent,
+        answer["method"].value,
+        lambda own: with_steps_ahead(network, own, step.horizon)[0],
+    )
+    if found.approximate == LAPLACE:
+        for part in (claims, answer["loglik"]):
+            part.unchecked(ONLY_LAPLACE)
+    found = at_rows(found, answered)
+    loglik = partial(Likelihood(network, parameters, data).loglik, parameters)
+    verdict = check_claimed_loglik(
+        answer["loglik"], loglik, data.total_weight, partial(approximation_error, answer, data.total_weight)
+    )
+    status, reason = verdict.status, verdict.reason
+    if status in (Status.AGREE, None) and claimed.given.any():
+        status, reason = Status.AGREE, f"NumPyro finds the same {claimed.given.sum():,} numbers"
+        if claimed.excess(found).max() > (_BY_QUADRATURE if answer["approximate"] else 1):
+            status, reason = Status.DISAGREE, claimed.furthest(found)
+    mcmc = {t.label: user_marginal(network, t, found.marginals[t.label]).to_dict() for t in step.targets}
+    estimates = claimed.estimates(*pooled_runs([found]), worst=status is not Status.AGREE)
+    json = {"mcmc": mcmc, "mcmc_loglik": verdict.json.get("point", {}).get("loglik"), "mcmc_window": None}
+    return Verdict(status, reason or "the answer has no number to compare", estimates, json)
