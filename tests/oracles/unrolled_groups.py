@@ -75,7 +75,7 @@ def random_table(nodes, rng):
     order, columns = rng.permutation(ROWS), {"x": rng.normal(size=(1, ROWS))}
     levels = {group: np.array(codes)[order] for group, codes in LEVELS.items()}
     for n in (n for n in nodes if not n.hidden):
-        missing = rng.random((n.size, ROWS)) < (0.2 if n.group or not n.discrete or n is nodes[-1] else 0)
+        missing = rng.random((n.size, ROWS)) < 0.2
         cells = np.where(missing[0], -1, rng.integers(n.size, size=ROWS)) if n.discrete else None
         cells = cells if n.discrete else np.where(missing, np.nan, rng.normal(size=missing.shape))
         columns[n.name] = cells[..., levels[n.group]] if n.group else cells

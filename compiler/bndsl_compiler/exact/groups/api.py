@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bndsl_compiler.exact.groups.general.model import GroupedModel
+from bndsl_compiler.exact.groups.general.posterior import general_posterior
 from bndsl_compiler.exact.groups.mixed.api import mixed_loglik, mixed_posterior
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Ints, Parameters
@@ -17,5 +18,4 @@ def grouped_loglik(network: Network, parameters: Parameters, rows: Rows) -> Grou
 
 def level_posterior(network: Network, parameters: Parameters, rows: Rows, at: Ints) -> LevelPosterior:
     """Return the posterior of the latent group variables of the rows `at`, given the whole table."""
-    found = mixed_posterior(network, parameters, rows, at)
-    return found or GroupedModel(network, rows, every=True).posterior(parameters, at)
+    return mixed_posterior(network, parameters, rows, at) or general_posterior(network, parameters, rows, at)

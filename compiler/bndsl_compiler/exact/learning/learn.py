@@ -10,7 +10,13 @@ from functools import partial
 import numpy as np
 
 from bndsl_compiler.exact.learning.degenerate import diagnostics
-from bndsl_compiler.exact.learning.degenerate.uninformed import blank, filled, restore_uninformed, unset
+from bndsl_compiler.exact.learning.degenerate.uninformed import (
+    blank,
+    filled,
+    restore_uninformed,
+    unset,
+    without_zero_starts,
+)
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum, Problem, settled
 from bndsl_compiler.exact.learning.m_step.variances import summed
 from bndsl_compiler.exact.learning.nonlinear.structure import breaks_order, is_nonlinear
@@ -47,6 +53,7 @@ def learn(
     if not source.total_weight > 0:
         raise error("the data has no rows to learn from", hint="Check the file, and its weights if it has any.")
     network = without_determined_lags(written, parameters, source)
+    parameters = without_zero_starts(network, parameters) if network.grouped else parameters
     # Trial values may overflow or leave their range; every value that is kept has been checked.
     with np.errstate(all="ignore"):
         report_progress("learning")
@@ -62,6 +69,11 @@ def learn(
             values = filled(plain, restore_uninformed(plain, parameters, maximum), statistics, source)
         if missing := unset(plain, values):
             raise diagnostics.no_rows(plain, missing)
+        if network.grouped and fit.approximate:
+            from bndsl_compiler.exact.groups.general.model import GroupedModel
+
+            total = GroupedModel(network, source.sample(network)).possible(values).total
+            fit = replace(fit, loglik=total.loglik, error=total.error)
         loglik = fit.loglik if math.isfinite(fit.loglik) else source.loglik(network, values)
     notes = (*fit.notes, *(note.text for note in fit.caveats), *fit_notes(written, parameters, maximum))
     caveats = fit.caveats + fit_caveats(written, parameters, maximum)

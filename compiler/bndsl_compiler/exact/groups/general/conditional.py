@@ -5,7 +5,8 @@ A Gaussian is linear in its noise, so that a variance may be 0. Another family i
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -13,7 +14,8 @@ from itertools import pairwise
 import numpy as np
 
 from bndsl_compiler.exact.groups.general.copies import Copies
-from bndsl_compiler.exact.groups.general.parts import Part, parts_of
+from bndsl_compiler.exact.groups.general.parts import Part, parts_of, with_own_levels
+from bndsl_compiler.exact.groups.general.penalty import row_penalty
 from bndsl_compiler.exact.groups.sparse import sums
 from bndsl_compiler.exact.node_scope import NodeScope, linear_gaussian, node_scope_of, sample_numeric
 from bndsl_compiler.exact.quadrature.batch import row_marginals
@@ -31,9 +33,9 @@ _ROWS_AT_ONCE = 2**17
 class Cells:
     """The rows that each part has in each cell. A *point* is a cell with values of its numeric group variables."""
 
-    def __init__(self, network: Network, copies: Copies, numeric: Sequence[str]) -> None:
+    def __init__(self, network: Network, copies: Copies, numeric: Sequence[str], inner: frozenset[str]) -> None:
         self.copies, self.count = copies, len(copies.originals)
-        self.parts = parts_of(network, frozenset(numeric))
+        self.parts = parts_of(network, frozenset(numeric), inner)
         own = {name: part for part in self.parts for name in part.network.nodes}
         self.numeric = {name: (own[name], node_scope_of(own[name].network, name)) for name in numeric}
         self._index, self._lengths, codes = {}, {}, copies.table.codes
@@ -41,7 +43,8 @@ class Cells:
             index = part.index(copies.rows)
             self._index[part] = index[np.argsort(codes[index], kind="stable")]
             self._lengths[part] = np.bincount(codes[index], minlength=copies.table.size)
-        self._taken = lru_cache(maxsize=4 * len(self.parts))(self._take)  # most steps ask for the same cells
+        # Most steps ask for the same cells.
+        self._cached = lru_cache(4 * len(self.parts))(lambda part, key: self.taken(part, np.frombuffer(key, dtype=int)))
 
     def first_rows(self, part: Part, cells: Ints) -> Rows:
         return self.copies.filled(part, self.copies.table.first[self.copies.originals[cells]], cells)
@@ -50,25 +53,29 @@ class Cells:
         """Yield a part's completed rows at some points, a chunk at a time, with the point that each belongs to."""
         chunks = self._lengths[part][self.copies.originals[cells]].cumsum() // _ROWS_AT_ONCE
         for start, stop in pairwise([*np.flatnonzero(np.diff(chunks, prepend=-1)), len(cells)]):
-            rows, points = self._taken(part, cells[start:stop].astype(int).tobytes())
+            rows, _, points = self._cached(part, cells[start:stop].astype(int).tobytes())
             if rows.count:
                 points = points + start
                 columns = {name: x.take(points, axis=1) for name, x in values.items() if name in part.network.variables}
                 yield replace(rows, columns={**rows.columns, **columns}), points
 
-    def _take(self, part: Part, key: bytes) -> tuple[Rows, Ints]:
-        cells, lengths = np.frombuffer(key, dtype=int), self._lengths[part]
-        originals = self.copies.originals[cells]
+    def taken(self, part: Part, cells: Ints) -> tuple[Rows, Ints, Ints]:
+        """Return a part's rows in some cells, with their places in the table and among those cells."""
+        originals, lengths = self.copies.originals[cells], self._lengths[part]
         points, places = ragged_range(lengths[originals])
         index = self._index[part][(lengths.cumsum() - lengths)[originals][points] + places]
-        return self.copies.filled(part, index, cells[points]), points
+        return with_own_levels(self.copies.filled(part, index, cells[points]), points), index, points
 
 
 class Conditional:
-    """The cells at one set of parameters. `approximate` names the crudest method that their rows have needed."""
+    """The cells at one set of parameters. `approximate` names the crudest method that their rows have needed.
 
-    def __init__(self, cells: Cells, parameters: Parameters) -> None:
-        self.cells, self.parameters, self.approximate = cells, parameters, ""
+    The `penalties` of regularized variances are taken from the log likelihoods.
+    """
+
+    def __init__(self, cells: Cells, parameters: Parameters, penalties: Mapping[str, Floats]) -> None:
+        self.cells, self.parameters, self.penalties = cells, parameters, penalties
+        self.approximate, self.error = "", 0.0
         self._noisy = {name: self._noisy_components(*own) for name, own in cells.numeric.items()}
         self.noises = tuple(name for name, flags in self._noisy.items() for _ in range(flags.sum()))
 
@@ -89,13 +96,27 @@ class Conditional:
         values, total = self.values(cells, noise), np.zeros(len(cells))
         for part in self.cells.parts:
             # What a level shows of a numeric variable is evidence, and the rest of it is in the noise.
-            if (own := part.network.nodes.keys() & values) and own.isdisjoint(self.cells.copies.rows.columns):
-                continue
-            for rows, points in self.cells.rows(part, cells, {n: x for n, x in values.items() if n not in own}):
-                found = score_rows(part.network, self.parameters, rows)
-                self.approximate = cruder(self.approximate, found.approximate)
-                total += sums(points, found.logliks * (1.0 if rows.weights is None else rows.weights), len(cells))
+            own = part.network.nodes.keys() & values
+            if self.penalties or not own or own & self.cells.copies.rows.columns.keys():
+                for rows, points in self.cells.rows(part, cells, {n: x for n, x in values.items() if n not in own}):
+                    total += sums(points, self.of_rows(part.network, rows, own), len(cells))
         return np.fmax(total, -np.inf)
+
+    def of_rows(self, network: Network, rows: Rows, completed: Collection[str]) -> Floats:
+        """Return a weighted term for each row. In a sequence or an inner level, only their sum has a meaning."""
+        if network.grouped:
+            from bndsl_compiler.exact.groups.general.model import GroupedModel
+
+            solution = GroupedModel(network, rows).solve(self.parameters, self.penalties)
+            logliks, (_, method, error) = solution.by_row, solution.total
+        else:
+            found = _scored(network, self.parameters, rows)
+            logliks, method, error = found.logliks, found.approximate, found.error
+            if self.penalties:
+                logliks = logliks - row_penalty(network, self.penalties, rows, completed)
+            logliks = logliks if rows.weights is None else np.where(rows.weights > 0, logliks, 0.0) * rows.weights
+        self.approximate, self.error = cruder(self.approximate, method), math.hypot(self.error, error or 0.0)
+        return logliks
 
     def _noisy_components(self, part: Part, scope: NodeScope) -> Flags:
         if scope.is_likelihood:
@@ -105,7 +126,7 @@ class Conditional:
         return np.asarray(sqrt.any(axis=(0, 1)))
 
 
-def score_rows(network: Network, parameters: Parameters, rows: Rows) -> RowMarginals:
+def _scored(network: Network, parameters: Parameters, rows: Rows) -> RowMarginals:
     if not network.dynamic:
         return row_marginals(network, parameters, rows, ())
     from bndsl_compiler.exact.dynamic.series import score_series

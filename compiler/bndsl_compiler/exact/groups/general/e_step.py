@@ -4,32 +4,50 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bndsl_compiler.exact.groups.general.conditional import Conditional
 from bndsl_compiler.exact.groups.general.integration import sigma_points
 from bndsl_compiler.exact.groups.general.model import GroupedModel
 from bndsl_compiler.exact.learning.source import LocalRows
-from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts
-from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, learned_layouts, row_penalties
+from bndsl_compiler.ir.network import Network, case_parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.rows import Rows, is_missing
 
 
 class GroupedExpectation:
-    """It is planned once for a table, and then called with the parameters of each EM step."""
+    """It is planned once for a table, and then called with the parameters of each EM step.
 
-    def __init__(self, network: Network, rows: Rows) -> None:
-        self._model = GroupedModel(network, rows)
+    The rows of an outer integral come with their posterior weights as `shares`, and add no log likelihood.
+    """
+
+    def __init__(self, network: Network, rows: Rows, shares: Floats | None = None) -> None:
+        self._model, self._shares = GroupedModel(network, rows), shares
         self._parts = [part for part in self._model.cells.parts if learned_layouts(part.network)]
         self._seen = frozenset(name for name, column in rows.columns.items() if not is_missing(column).all())
 
     def __call__(self, parameters: Parameters) -> Statistics:
-        total, conditional, integral = self._model.possible(parameters)
-        statistics, (cells, weights, noise) = Statistics(), sigma_points(integral)
+        model, copies = self._model, self._model.cells.copies
+        total, _, conditional, integral = model.possible(parameters, row_penalties(model.network, parameters))
+        cells, weights, noise = sigma_points(integral)
+        if self._shares is not None:
+            weights = weights * self._shares[copies.table.first[copies.originals[cells]]]
+        statistics = Statistics(total.loglik if self._shares is None else 0.0, approximate=total.approximate)
         values = conditional.values(cells, noise) if self._parts else {}
         for part in self._parts:
-            for rows, points in self._model.cells.rows(part, cells, values):
-                shares = weights[points] if rows.weights is None else weights[points] * rows.weights
-                if shares.any():
-                    seen = frozenset(part.network.variables.keys() & self._seen)
-                    source = LocalRows(replace(rows, weights=shares), seen)
-                    statistics.merge(source.complete(part.network) or source.expectation(part.network)(parameters))
-        return replace(statistics, objective=total.loglik, log_factors=0.0, approximate=total.approximate)
+            for rows, points in model.cells.rows(part, cells, values):
+                if part.network.grouped:
+                    statistics.merge(GroupedExpectation(part.network, rows, weights[points])(parameters))
+                elif (shares := weights[points] * (1.0 if rows.weights is None else rows.weights)).any():
+                    statistics.merge(self._of_part(part.network, replace(rows, weights=shares), conditional))
+        return statistics
+
+    def _of_part(self, network: Network, rows: Rows, conditional: Conditional) -> Statistics:
+        """Its objective is only what `row_penalty` has left out."""
+        source, parameters = LocalRows(rows, self._seen.intersection(network.variables)), conditional.parameters
+        read = (name for layout in learned_layouts(network).values() for name in case_parameters(layout.case))
+        if statistics := source.complete(network):
+            return replace(statistics, log_factors=0.0)
+        statistics = source.expectation(network)(parameters)
+        if conditional.penalties.keys().isdisjoint(read):
+            return replace(statistics, objective=0.0)
+        return replace(statistics, objective=statistics.objective - conditional.of_rows(network, rows, ()).sum())

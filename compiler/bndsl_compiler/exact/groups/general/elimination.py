@@ -49,11 +49,14 @@ class Elimination:
         self._given = int(padded[scopes].prod(axis=1).sum())
         most = min(_MOST_CELLS + _CELLS_PER_ENTRY * self._given, memory_limit() // 64)
         cliques, ranks, heights = _cliques(scopes, sizes, most)
+        holders = np.empty(count + 1, dtype=int)
+        holders[scopes], self._count = np.arange(len(scopes))[:, None], len(scopes)
         width = max(scopes.shape[1], cliques.shape[1])
         scopes = np.vstack([_widened(scopes, width), _widened(cliques[:, 1:], width)])
         entries = padded[scopes].prod(axis=1)
         starts, self._size = entries.cumsum() - entries, int(entries.sum())
-        self._constants = starts[scopes[:, 0] < 0]
+        self._constants = starts[constant := scopes[:, 0] < 0]
+        self._holders = np.append(np.arange(self._count), holders[:-1])[constant]
         self._batches, numbers, places = list[_Batch](), np.empty(count, int), np.empty(count, int)
         for own in _alike([heights, *padded[cliques].T], count):
             shape = tuple(sizes[cliques[own[0]][cliques[own[0]] >= 0]].tolist())
@@ -71,8 +74,11 @@ class Elimination:
             batch.inflows.append(_Inflow(sources, table[:, None] * shape[-1] + places[homes[own]], shape))
 
     @np.errstate(divide="ignore", invalid="ignore")
-    def run(self, factors: Floats) -> tuple[float, Floats]:
-        """From the factors' logs, return the log of their summed product, and the probability of each entry."""
+    def run(self, factors: Floats) -> tuple[Floats, Floats]:
+        """From the factors' logs, return the log of their summed product, and the probability of each entry.
+
+        That log is an array over the factors, in which one factor of each connected component holds its total.
+        """
         logs, probs, conditionals = np.empty(self._size), np.ones(self._size), []
         logs[: self._given] = factors
         for shape, messages, inflows in self._batches:
@@ -88,7 +94,7 @@ class Elimination:
             for sources, targets, own in inflows:
                 others = tuple(axis for axis, size in enumerate(own) if size == 1)
                 probs[sources] = np.ravel(belief.sum(axis=others))[targets]
-        return float(logs[self._constants].sum()), probs[: self._given]
+        return sums(self._holders, logs[self._constants], self._count), probs[: self._given]
 
 
 def _cliques(scopes: Ints, sizes: Ints, most_cells: int) -> tuple[Ints, Ints, Ints]:

@@ -12,11 +12,11 @@ import numpy as np
 from bndsl_compiler.ir.groups import Grouping, Groups
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Ints
-from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.rows import Levels, Rows
 
 
 class Part(NamedTuple):
-    """Some nodes, with their other parents as inputs. Given those, its rows are independent."""
+    """Some nodes, with their other parents as inputs. Unless it is grouped itself, its rows are independent."""
 
     network: Network
     groups: Groups  # empty for the nodes that vary by row
@@ -25,7 +25,7 @@ class Part(NamedTuple):
         """Return the rows that count: the first of each level, or all that have some weight."""
         if self.groups:
             return np.sort(Grouping.of(rows, self.groups).first)
-        return np.arange(rows.count) if rows.weights is None else np.flatnonzero(rows.weights)
+        return np.arange(rows.count) if rows.weights is None or self.network.grouped else np.flatnonzero(rows.weights)
 
     def take(self, rows: Rows, index: Ints) -> Rows:
         """Return its columns at these rows, which must hold whole sequences. A level has the weight 1."""
@@ -39,18 +39,28 @@ class Part(NamedTuple):
             columns={name: column for name, column in rows.columns.items() if name in variables},
             weights=None if self.groups else rows.weights,
             likelihoods={name: values for name, values in rows.likelihoods.items() if name in nodes},
-            levels={},
+            levels=rows.levels if self.network.grouped else {},
         )
         return own.take(index, bounds)
 
 
+def with_own_levels(rows: Rows, copies: Ints) -> Rows:
+    """Give each copy of some rows levels of its own."""
+    found = {group: Grouping.of_codes(copies * len(names) + codes) for group, (codes, names) in rows.levels.items()}
+    return replace(rows, levels={group: Levels(own.codes, ("",) * own.size) for group, own in found.items()})
+
+
 @lru_cache(maxsize=8)
-def parts_of(network: Network, apart: frozenset[str] = frozenset()) -> list[Part]:
-    """Return a part for each grouping, and last that of the rows. Each group variable in `apart` has its own."""
+def parts_of(network: Network, apart: frozenset[str] = frozenset(), inner: frozenset[str] = frozenset()) -> list[Part]:
+    """Return a part for each grouping, and last that of the rows and of the `inner` group variables.
+
+    Each group variable in `apart` has a part of its own.
+    """
+    groups = {name: () if name in inner else network.variables[name].groups for name in network.nodes}
     members: dict[tuple[Groups, str], list[str]] = {}
-    for name in sorted(network.nodes, key=lambda name: not network.variables[name].groups):
-        members.setdefault((network.variables[name].groups, name if name in apart else ""), []).append(name)
-    return [Part(_alone(network, names, bool(groups)), groups) for (groups, _), names in members.items()]
+    for name in sorted(network.nodes, key=lambda name: not groups[name]):
+        members.setdefault((groups[name], name if name in apart else ""), []).append(name)
+    return [Part(_alone(network, names, bool(own)), own) for (own, _), names in members.items()]
 
 
 def _alone(network: Network, names: Collection[str], by_level: bool) -> Network:
@@ -58,7 +68,7 @@ def _alone(network: Network, names: Collection[str], by_level: bool) -> Network:
     read, variables = {parent for name in names for parent in network.parents[name]}, {}
     for name, variable in network.variables.items():
         if name in nodes:
-            variables[name] = replace(variable, groups=())
+            variables[name] = replace(variable, groups=()) if by_level else variable
         elif name in read or not (by_level or variable.groups):
             dynamic = variable.dynamic and not by_level
             variables[name] = replace(variable, role=Role.INPUT, hidden=False, dynamic=dynamic, groups=())

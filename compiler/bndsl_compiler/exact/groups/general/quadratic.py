@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from bndsl_compiler.exact.groups.general.copies import lacking
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.graph import reachable
 from bndsl_compiler.ir.network import Network
@@ -13,35 +14,40 @@ from bndsl_compiler.ir.parameters import Flags
 from bndsl_compiler.ir.rows import Rows, is_missing
 
 
-def is_quadratic(network: Network, rows: Rows, discrete: Collection[str], numeric: Collection[str]) -> bool:
-    """It is if every node that they reach in the moral graph, through missing values, is a linear Gaussian.
+def quadratic_given(network: Network, rows: Rows, numeric: Collection[str]) -> dict[str, Flags] | None:
+    """Flag the rows' missing states that must be enumerated to make it so, or return None if none would do.
 
-    The `discrete` group variables count as observed, and a node with nothing observed at or below it is left out.
+    Every node that the variables reach in the moral graph, through missing numbers, must be a linear Gaussian.
+    A node with nothing observed at or below it does not count. Discrete group variables are always enumerated.
     """
-    starts = rows.sequence_bounds[:-1][np.diff(rows.sequence_bounds) > 0] if network.dynamic else None
+    variables, bounds = network.variables, rows.sequence_bounds
 
     def anywhere(flags: Flags) -> Flags:
-        """Flag the rows, or the sequences, that have a flag."""
-        found = np.asarray(np.atleast_2d(flags).any(axis=0))
-        return found if starts is None else np.logical_or.reduceat(found, starts)
+        """In a dynamic network, flag the sequences that have a flag."""
+        return np.logical_or.reduceat(flags, bounds[:-1][np.diff(bounds) > 0]) if network.dynamic else flags
 
-    everywhere = np.ones(rows.count, dtype=bool)
-    missing = {name: is_missing(rows.columns[name]) if name in rows.columns else everywhere for name in network.nodes}
-    matters = {name: anywhere(~flags) | (name in rows.likelihoods) for name, flags in missing.items()}
-    for name, shown in list(matters.items()):
-        for ancestor in reachable([name], network.parents) & matters.keys() if shown.any() else ():
-            matters[ancestor] = matters[ancestor] | shown
-    lacking = {name: anywhere(flags) for name, flags in missing.items() if name not in discrete}
+    missing = {name: anywhere(lacking(rows, name)) for name in network.nodes}
+    matters = {name: flags & False for name, flags in missing.items()}
+    for name in network.nodes.keys() & {*rows.columns, *rows.likelihoods}:
+        shown = name in rows.likelihoods or anywhere(np.asarray(np.atleast_2d(~is_missing(rows.columns[name])).any(0)))
+        for ancestor in reachable([name], network.parents) & matters.keys():
+            matters[ancestor] |= shown
     gaussian = {n for n, cases in network.nodes.items() if all(c.distribution.role is LINEAR_GAUSSIAN for c in cases)}
-    reached, grew = {name: flags & (name in numeric) for name, flags in lacking.items()}, True
+    reached, grew = {name: flags & (name in numeric) for name, flags in missing.items()}, True
     while grew:
         grew = False
         for name in network.nodes:
             family = [member for member in (name, *network.parents[name]) if member in reached]
-            touched = matters[name] & np.logical_or.reduce([reached[member] for member in family])
+            touched = matters[name] & np.logical_or.reduce([reached[m] for m in family if not variables[m].discrete])
             if name not in gaussian and touched.any():
-                return False
+                return None
             for member in family:
-                if (new := touched & lacking[member] & ~reached[member]).any():
+                if (new := touched & missing[member] & ~reached[member]).any():
                     reached[member], grew = reached[member] | new, True
-    return gaussian.issuperset(numeric)
+    states = {n: own for n, own in reached.items() if variables[n].discrete and not variables[n].groups and own.any()}
+    # A row of weight 2 stands for two rows, whose states may differ.
+    if states and (
+        network.dynamic or (rows.weights is not None and any(np.any(rows.weights[f] != 1) for f in states.values()))
+    ):
+        return None
+    return states if gaussian.issuperset(numeric) else None

@@ -9,14 +9,14 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.simulation import simulate_series
 from bndsl_compiler.exact.groups.general.copies import connected
-from bndsl_compiler.exact.groups.general.parts import parts_of
+from bndsl_compiler.exact.groups.general.parts import parts_of, with_own_levels
 from bndsl_compiler.exact.quadrature.groups import ragged_range
 from bndsl_compiler.exact.static.simulation import simulate
 from bndsl_compiler.ir.groups import Grouping, group_variables
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
-from bndsl_compiler.ir.rows import Levels, Rows, is_missing, missing_value
+from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 
 _LEAST_ROWS = 512  # in a set, so that rare states occur
 
@@ -33,11 +33,8 @@ def simulated_tables(
         copies, places = ragged_range(sizes[chosen])
         index = order[(sizes.cumsum() - sizes)[chosen][copies] + places]
         starts = np.flatnonzero(np.isin(index, rows.sequence_bounds))
-        pattern, levels = rows.take(index, np.append(starts, len(index)) if network.dynamic else None), {}
-        for group, (codes, _) in pattern.levels.items():
-            own = Grouping.of_codes(codes * each + copies)
-            levels[group] = Levels(own.codes, ("",) * own.size)
-        yield _with_new_values(network, parameters, replace(pattern, levels=levels), rng)
+        pattern = rows.take(index, np.append(starts, len(index)) if network.dynamic else None)
+        yield _with_new_values(network, parameters, with_own_levels(pattern, copies), rng)
 
 
 def _with_new_values(network: Network, parameters: Parameters, pattern: Rows, rng: np.random.Generator) -> Rows:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,11 +19,33 @@ from bndsl_compiler.exact.learning.m_step.variances import (
     summed,
 )
 from bndsl_compiler.exact.learning.source import EStep
+from bndsl_compiler.ir.network import case_parameters
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters, Structure
 from bndsl_grammar.diagnostics import Error, listing
 
 _SHRINKAGE = 0.9  # the fraction of a variance that a trial removes
+
+
+def with_zero_effects(objective: Objective, point: Point) -> tuple[Point, list[Note]]:
+    """Set to 0 each variance of a group variable whose maximum is there. Unlike a row's noise, it may be exactly 0."""
+    network, notes = objective.maximiser.network, []
+    cases = [(network.variables[name], case) for name, cases in network.nodes.items() for case in cases]
+    others = {name for variable, case in cases if not variable.groups for name in case_parameters(case)}
+    for name, cell, part in list(_vanishing(objective, point)):
+        matrices = covariances(parameter := network.parameters[name], point.parameters[name]).copy()
+        kept = part.diagonal() <= 0.999 * matrices[cell].diagonal()
+        matrices[slice(None) if parameter.tied else cell] *= np.outer(kept, kept)
+        values = {**point.parameters, name: from_covariances(parameter, matrices)}
+        with suppress(Error):
+            if (
+                not (name in others or kept.all())
+                and objective.e_step(values).objective >= point.statistics.objective - 1e-9
+            ):
+                text = f"The maximum has {'a variance in ' if kept.any() else ''}`{cell_name(parameter, cell)}` at 0, on the boundary"
+                notes.append(Note(f"{text}: the data shows no such variation between levels.", {name: WHOLE}))
+                point = Point(objective, values, replace(point.maximum, parameters=values))
+    return point, notes
 
 
 def boundary_notes(objective: Objective, point: Point) -> Iterator[Note]:

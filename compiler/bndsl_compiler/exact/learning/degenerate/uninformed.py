@@ -14,6 +14,7 @@ import numpy as np
 from bndsl_compiler.exact.learning.m_step.design import any_nan, learned_entries
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Maximum
 from bndsl_compiler.exact.learning.m_step.tables import free_states, shared_out, table_rows
+from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.network import Network, case_parameters
@@ -26,6 +27,16 @@ def blank(network: Network, parameters: Parameters) -> dict[str, Floats]:
         name: np.where(p.free, np.nan, parameters[name]) if p.shape or not p.any_free else np.array(np.nan)
         for name, p in network.parameters.items()
     }
+
+
+def without_zero_starts(network: Network, parameters: Parameters) -> Parameters:
+    """Blank the learned variances of group variables that start at 0, as a fit may have them. EM could not leave that."""
+    cases = (case for name, cases in network.nodes.items() if network.variables[name].groups for case in cases)
+    read = (network.parameters[name] for case in cases for name in case_parameters(case))
+    zeros = (
+        p for p in read if p.kind.is_variance and (covariances(p, parameters[p.name]).diagonal(0, 1, 2) == 0).any()
+    )
+    return {**parameters, **{p.name: np.where(p.free, np.nan, parameters[p.name]) for p in zeros}}
 
 
 def unset(network: Network, parameters: Parameters) -> list[str]:

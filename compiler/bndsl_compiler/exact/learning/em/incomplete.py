@@ -11,7 +11,7 @@ import numpy as np
 from bndsl_compiler.exact.learning import notes
 from bndsl_compiler.exact.learning.canonical.label_switching import Labelling
 from bndsl_compiler.exact.learning.degenerate import diagnostics
-from bndsl_compiler.exact.learning.degenerate.boundary import boundary_notes
+from bndsl_compiler.exact.learning.degenerate.boundary import boundary_notes, with_zero_effects
 from bndsl_compiler.exact.learning.degenerate.initial_variance import fixed_at_zero, single_sample_variances
 from bndsl_compiler.exact.learning.degenerate.parameter_expansion import Scale, expanded, free_scales
 from bndsl_compiler.exact.learning.degenerate.uninformed import filled, restore_uninformed, unset
@@ -58,6 +58,14 @@ def from_incomplete_rows(
             marked = _marked(objective, pruned, maximum)
             if _keeps_likelihood(objective, pruned, marked, 1e-8):
                 informed, maximum, fit = pruned, marked, replace(fit, loglik=math.nan)
+    if boundary and network.grouped:
+        point, zeros = with_zero_effects(objective, Point(objective, maximum.parameters, maximum))
+        if zeros:
+            maximum, fit = point.maximum, replace(fit, loglik=math.nan)
+            boundary = [
+                *zeros,
+                *(note for note in boundary if not any(note.subjects.keys() <= z.subjects.keys() for z in zeros)),
+            ]
     if fit.converged:
         caveats += notes.empty_states(network, informed, hidden - continuous)
     indexes = {ref.name for layout in learned_layouts(network).values() for ref in layout.case.distribution.indexes}

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from bndsl_compiler.ir.distributions import Support
+from bndsl_compiler.ir.graph import reachable
 from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.network import Network, Ref, Variable, case_refs, case_terms
 from bndsl_compiler.ir.parameters import Floats, Ints
@@ -19,6 +20,7 @@ from bndsl_compiler.ir.rows import Rows, is_missing
 _MAX_FEATURES = 256
 _MAX_INDICATORS = 32  # a variable with more states gets random coordinates for each
 _COORDINATES = 8
+_MAX_SLOPES, _RIDGE = 16, 0.3
 _INDICATOR = 1.4  # about √2, so that two states are as far apart as the two values of a standardised coin
 
 
@@ -83,6 +85,32 @@ class Draft:
         starts, lengths = self.rows.sequence_bounds[:-1], np.diff(self.rows.sequence_bounds)
         each = values[starts] if values.ndim == 1 else np.add.reduceat(values, starts, axis=1) / lengths
         return np.repeat(each, lengths, axis=-1)
+
+    def profiles(self, variable: Variable) -> Floats:
+        """Return the coefficients of each level's own regression of the nearest observed descendants on their parents."""
+        below = reachable([variable.name], self.children, cut=self.rows.columns.keys() - {variable.name})
+        shown = [name for name in self.network.nodes if name in below and name in self.rows.columns]
+        refs = [
+            ref
+            for name in shown
+            if name != variable.name
+            for case in self.network.nodes[name]
+            for ref in case_refs(case)
+        ]
+        features = self.features(Ref(name) for name in shown if name != variable.name)
+        regressors = self.features(r for r in refs if r.name not in self.hidden and (r.lag or r.name not in shown))
+        features = residuals(features, regressors)
+        regressors = regressors[: _MAX_SLOPES * (len(features) * len(regressors) <= _MAX_SLOPES)]
+        design = np.vstack([np.ones(self.rows.count), regressors])
+        return np.vstack([design[:0], *(self.level_slopes(variable, design[None], own[None]) for own in features)])
+
+    def level_slopes(self, variable: Variable, design: Floats, responses: Floats) -> Floats:
+        """Regress (responses, rows) on (responses, size, rows) in each level, with the ridge of a part of a row."""
+        codes, scales = Grouping.of(self.rows, variable.groups).codes, np.sqrt((design**2).mean(axis=(0, 2)))
+        design = design / (scales := np.where(scales > 0, scales, 1.0)[:, None])
+        products = np.einsum("kir,kjr->ijr", design, np.concatenate([design, responses[:, None]], axis=1))
+        sums = np.array([[np.bincount(codes, own) for own in line] for line in products]).transpose(2, 0, 1)
+        return np.linalg.solve(sums[..., :-1] + _RIDGE * np.eye(len(scales)), sums[..., -1:])[codes, :, 0].T / scales
 
     def _state_features(self, size: int) -> Floats:
         """Return the features of each state of a discrete variable, (features, states)."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from bndsl_compiler.exact.learning.initialise.features import Draft, residuals
+from bndsl_compiler.exact.learning.initialise.features import Draft, residuals, standardised
 from bndsl_compiler.exact.learning.initialise.k_means import k_means
 from bndsl_compiler.exact.learning.initialise.mixture import mixture_clusters
 from bndsl_compiler.ir.network import Variable, case_refs
@@ -18,6 +18,12 @@ def clusters(draft: Draft, variable: Variable, count: int, attempt: int, among: 
     """Cluster the rows `among`, in another way at each attempt. The other rows get arbitrary clusters."""
     rng, chosen = draft.rng, slice(None) if among is None else among
     features, earlier, others = draft.groups(variable)
+    found = np.zeros(draft.rows.count, dtype=int)
+    if variable.groups and attempt % 3 < 2 and len(profiles := residuals(draft.profiles(variable), earlier)):
+        profiles = standardised(profiles) * rng.uniform(0.2, 1, (len(profiles), 1)) if attempt else profiles
+        found[chosen] = k_means(profiles[:, chosen], count, rng, thorough=attempt < 2)
+        return draft.shared(variable, found)
+    attempt //= 3 if variable.groups else 1
     if among is not None:
         features, earlier, others = (_centred_among(part, among) for part in (features, earlier, others))
     features = residuals(features, earlier)
@@ -26,7 +32,6 @@ def clusters(draft: Draft, variable: Variable, count: int, attempt: int, among: 
     features = _transformed(draft, variable, way, features, others)
     if smoothed := variable.dynamic and way in ("level", "spread", "moments"):
         features = _moving_average(features, int(rng.integers(6 if way == "spread" else 2, 16)))
-    found = np.zeros(draft.rows.count, dtype=int)
     if way == "mixture":
         found[chosen] = mixture_clusters(features[:, chosen], others[:, chosen], count, rng)
     else:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bndsl_compiler.exact.learning.initialise.features import Draft, logs_of, residuals, standardised, stds
 from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import FAMILIES, LIKELIHOOD, LINEAR_GAUSSIAN, Link, Support
-from bndsl_compiler.ir.network import Distribution, Term, Variable, case_terms
+from bndsl_compiler.ir.graph import ancestors
+from bndsl_compiler.ir.network import Distribution, Ref, Term, Variable, case_terms
 from bndsl_compiler.ir.parameters import Floats, Parameters
 
 _SPREAD = 0.7  # the noise on the logs of the features' random weights
 _LEAST_SHARE = 1e-4  # of a variance that counts as unexplained
+
+
+class _Loadings(NamedTuple):
+    matrix: Floats
+    factor: Floats  # of the last term that has one
+    by_row: Floats  # (child's size, size, rows), with each term's own factor; only of a group variable
 
 
 class ValueImputer:
@@ -28,7 +37,7 @@ class ValueImputer:
         rng, count = self._draft.rng, self._draft.rows.count
         noise = rng.standard_normal((variable.size, count)) * (rng.uniform(0.2, 1) if attempt else 0.4)
         if loadings := self._known_loadings(variable):
-            return self._least_squares(variable, loadings, noise)
+            return (self._by_level if variable.groups else self._least_squares)(variable, loadings, noise)
         features, earlier, others = self._draft.groups(variable)
         features = residuals(features, np.concatenate([earlier, others]))
         if not self._network.dynamic and len(features) > variable.size:
@@ -40,10 +49,10 @@ class ValueImputer:
         noise[: directions.shape[1]] += standardised(directions.T @ features)
         return self._draft.shared(variable, standardised(noise)) * self._noise_stds(variable)
 
-    def _least_squares(self, variable: Variable, loadings: dict[str, tuple[Floats, Floats]], noise: Floats) -> Floats:
+    def _least_squares(self, variable: Variable, loadings: dict[str, _Loadings], noise: Floats) -> Floats:
         """Solve the children's equations for the variable in each row, add noise, and keep their residuals."""
         targets, matrices = [], []
-        for child, (matrix, factor) in loadings.items():
+        for child, (matrix, factor, _) in loadings.items():
             column = self._unexplained.setdefault(child, self._response(child))
             if self._learns_intercept(child):
                 column = self._unexplained[child] = column - column.mean(axis=1, keepdims=True)
@@ -56,17 +65,38 @@ class ValueImputer:
         innovations = np.diff(estimate, prepend=estimate[:, :1]) if variable.dynamic else estimate
         spread = innovations.std(axis=1, keepdims=True)
         estimate = self._draft.shared(variable, estimate + noise * np.where(spread > 0, spread, spread.max()))
-        for child, (matrix, factor) in loadings.items():
+        for child, (matrix, factor, _) in loadings.items():
             self._unexplained[child] = self._unexplained[child] - matrix @ estimate * factor
         return estimate
 
-    def _known_loadings(self, variable: Variable) -> dict[str, tuple[Floats, Floats]]:
+    def _by_level(self, variable: Variable, loadings: dict[str, _Loadings], noise: Floats) -> Floats:
+        """Regress the children on their weights in each level, leaving to the hidden states what they can explain."""
+        draft, designs, responses = self._draft, [], []
+        above = ancestors(self._network, [variable.name])
+        for child, (_, _, design) in loadings.items():
+            column, parents = self._unexplained.setdefault(child, self._response(child)), self._network.parents[child]
+            if self._learns_intercept(child):
+                others = (name for name in parents if name not in above and name != child)
+                column = residuals(column - column.mean(axis=1, keepdims=True), draft.features(map(Ref, others)))
+            designs.append(design / stds(column)[..., None])
+            responses.append(column / stds(column))
+        estimate = draft.level_slopes(variable, np.concatenate(designs), np.concatenate(responses))
+        estimate += draft.shared(variable, noise) * stds(estimate)
+        if not self._learns_intercept(variable.name):
+            states = (Ref(name) for name, other in draft.hidden.items() if other.discrete and other.groups)
+            estimate = residuals(estimate - estimate.mean(axis=1, keepdims=True), draft.features(states))
+        for child, (_, _, design) in loadings.items():
+            self._unexplained[child] = self._unexplained[child] - (design * estimate).sum(axis=1)
+        return estimate
+
+    def _known_loadings(self, variable: Variable) -> dict[str, _Loadings]:
         """Return the weight matrix and each row's factor, for the children whose weights on it are known."""
         loadings, reader = {}, Reader(self._draft.rows)
         for child in self._draft.children[variable.name]:
             cases, size = self._network.nodes[child], self._network.variables[child].size
             case = next((case for case in cases if case.steps is None), cases[0])
             matrix, factor = np.zeros((size, variable.size)), np.ones(1)
+            design = np.zeros((size, variable.size, reader.count * bool(variable.groups)))
             for term in _location_terms(case.distribution):
                 if term.parent and term.parent.name == variable.name:
                     own = list(range(variable.size)) if term.parent.component is None else [term.parent.component]
@@ -75,8 +105,10 @@ class ValueImputer:
                         weights = self._supplied[term.coefficient].reshape(-1, size, len(own))[0]
                     matrix[:, own] += term.scale * weights
                     factor = factor if term.factor is None else reader.evaluate(term.factor, needed=False)
+                    if variable.groups:
+                        design[:, own] += term.scale * weights[..., None] * (1.0 if term.factor is None else factor)
             if child in self._draft.columns and (matrix := np.nan_to_num(matrix)).any():
-                loadings[child] = matrix, factor
+                loadings[child] = _Loadings(matrix, factor, np.nan_to_num(design))
         return loadings
 
     def _response(self, name: str) -> Floats:

@@ -22,7 +22,9 @@ def completed(draft: Draft, supplied: Parameters, attempt: int) -> Rows:
     variables = list(reversed(draft.hidden.values()))
     if attempt > 1:  # the parents of one child take turns to explain it first
         variables = _shuffled_siblings(draft, variables)
-    for variable in variables:
+    # A class of the levels is imputed from what they show, so that it explains that before their effects do.
+    classes = [variable for variable in variables if variable.discrete and variable.groups and attempt % 3 < 2]
+    for variable in dict.fromkeys([*classes, *variables]):
         name = variable.name
         if name in draft.network.non_gaussian:
             columns[name] = _in_support(variable.support, standardised(imputer.values(variable, attempt)))

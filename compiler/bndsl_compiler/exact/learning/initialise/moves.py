@@ -127,6 +127,13 @@ def _marginals(
 
         found = row_marginals(network, values, rows, targets)
     marginals = {name: np.nan_to_num(np.asarray(probs)) for name, probs in found.marginals.items()}
+    if any(variable.groups for variable in variables):  # the rows' own marginals took every level to be new
+        from bndsl_compiler.exact.groups.general.posterior import general_posterior
+
+        levels = general_posterior(network, values, rows, np.arange(rows.count))
+        for name in marginals.keys() & levels.states.keys():
+            states = np.arange(len(marginals[name]))[:, None, None]
+            marginals[name] = (levels.weights * (levels.states[name] == states)).sum(axis=1)
     return marginals, np.nan_to_num(found.logliks, neginf=0.0)
 
 
