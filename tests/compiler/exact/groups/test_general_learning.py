@@ -57,7 +57,7 @@ def missing_covariate(y=2 + X + EFFECTS + NOISE):
 
 def expression():
     text, columns, loglik = missing_covariate()
-    return text.replace("a + b·x", "a·b + b·x"), columns, lambda tau, a, b, v: loglik(tau, a * b, b, v)
+    return text.replace("a + b·x", "exp(a) + b·x"), columns, lambda tau, a, b, v: loglik(tau, np.exp(a), b, v)
 
 
 def beta_binomial():
@@ -81,6 +81,7 @@ def of_vector(loglik, network, fit):
     return function, lambda values: np.concatenate([np.ravel(values[name]) for name in names])
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # SciPy tries a probability outside 0 to 1
 @pytest.mark.parametrize("case", [raters, growth_mixture, missing_covariate, expression, beta_binomial])
 def test_the_fit_and_its_standard_errors_are_those_of_the_likelihood(case):
     text, columns, loglik = case()
