@@ -11,7 +11,8 @@ from bndsl_compiler.exact.learning.derivatives.standard_errors import StandardEr
 from bndsl_compiler.exact.learning.derivatives.standard_errors import standard_errors as general_errors
 from bndsl_compiler.exact.learning.learn import learn as general_fit
 from bndsl_compiler.exact.learning.nonlinear.identification import identify as general_identification
-from bndsl_compiler.exact.learning.source import RowSource
+from bndsl_compiler.exact.learning.source import RowSource, source_of
+from bndsl_compiler.ir.groups import latent_variables
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.results import Fit
@@ -27,7 +28,7 @@ def learn(
     seed: int | np.random.Generator,
 ) -> Fit:
     """Fit any network. `parameters` holds the values that the user supplied, and NaN elsewhere."""
-    if network.grouped or options.reml:
+    if _has_effects(network, rows) or options.reml:
         from bndsl_compiler.exact.groups.mixed.api import learn_mixed
 
         if fit := learn_mixed(network, parameters, rows, options, np.random.default_rng(seed)):
@@ -39,7 +40,7 @@ def standard_errors(
     network: Network, fit: Fit, rows: Rows | RowSource, unidentified: Collection[str] = ()
 ) -> StandardErrors:
     """Invert the observed information. `unidentified` is what `identify` names."""
-    if network.grouped or fit.restricted_loglik is not None:
+    if _has_effects(network, rows) or fit.restricted_loglik is not None:
         from bndsl_compiler.exact.groups.mixed.api import mixed_errors
 
         if errors := mixed_errors(network, fit, rows, unidentified):
@@ -49,9 +50,14 @@ def standard_errors(
 
 def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -> Identification:
     """Find what the data alone identifies at these values."""
-    if network.grouped:
+    if _has_effects(network, rows):
         from bndsl_compiler.exact.groups.mixed.api import mixed_identification
 
         if found := mixed_identification(network, parameters, rows):
             return found
     return general_identification(network, parameters, rows)
+
+
+def _has_effects(network: Network, rows: Rows | RowSource) -> bool:
+    """Where every level shows its variables, the general engine has closed forms."""
+    return network.grouped and bool(latent_variables(network, source_of(rows).sample(network)))

@@ -29,7 +29,7 @@ _SHRINKAGE = 0.9  # the fraction of a variance that a trial removes
 
 def with_zero_effects(objective: Objective, point: Point) -> tuple[Point, list[Note]]:
     """Set to 0 each variance of a group variable whose maximum is there. Unlike a row's noise, it may be exactly 0."""
-    network, notes = objective.maximiser.network, []
+    network, notes = objective.maximiser.network, list[Note]()
     cases = [(network.variables[name], case) for name, cases in network.nodes.items() for case in cases]
     others = {name for variable, case in cases if not variable.groups for name in case_parameters(case)}
     for name, cell, part in list(_vanishing(objective, point)):
@@ -37,14 +37,14 @@ def with_zero_effects(objective: Objective, point: Point) -> tuple[Point, list[N
         kept = part.diagonal() <= 0.999 * matrices[cell].diagonal()
         matrices[slice(None) if parameter.tied else cell] *= np.outer(kept, kept)
         values = {**point.parameters, name: from_covariances(parameter, matrices)}
+        if name in others or kept.all():
+            continue
         with suppress(Error):
-            if (
-                not (name in others or kept.all())
-                and objective.e_step(values).objective >= point.statistics.objective - 1e-9
-            ):
-                text = f"The maximum has {'a variance in ' if kept.any() else ''}`{cell_name(parameter, cell)}` at 0, on the boundary"
-                notes.append(Note(f"{text}: the data shows no such variation between levels.", {name: WHOLE}))
-                point = Point(objective, values, replace(point.maximum, parameters=values))
+            trial = Point(objective, values, replace(point.maximum, parameters=values))
+            if trial.objective >= point.objective - 1e-9:
+                what = f"{'a variance in ' if kept.any() else ''}`{cell_name(parameter, cell)}`"
+                text = f"The maximum has {what} at 0, on the boundary: the data shows no such variation between levels."
+                point, notes = trial, [*notes, Note(text, {name: WHOLE})]
     return point, notes
 
 

@@ -30,7 +30,7 @@ def blank(network: Network, parameters: Parameters) -> dict[str, Floats]:
 
 
 def without_zero_starts(network: Network, parameters: Parameters) -> Parameters:
-    """Blank the learned variances of group variables that start at 0, as a fit may have them. EM could not leave that."""
+    """Blank the learned variances of group variables that start at 0, since EM cannot leave 0."""
     cases = (case for name, cases in network.nodes.items() if network.variables[name].groups for case in cases)
     read = (network.parameters[name] for case in cases for name in case_parameters(case))
     zeros = (

@@ -87,7 +87,7 @@ class Draft:
         return np.repeat(each, lengths, axis=-1)
 
     def profiles(self, variable: Variable) -> Floats:
-        """Return the coefficients of each level's own regression of the nearest observed descendants on their parents."""
+        """Return each level's own coefficients, in a regression of the observed descendants on their parents."""
         below = reachable([variable.name], self.children, cut=self.rows.columns.keys() - {variable.name})
         shown = [name for name in self.network.nodes if name in below and name in self.rows.columns]
         refs = [
