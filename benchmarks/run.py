@@ -21,11 +21,11 @@ from operator import attrgetter
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from jobs import JOBS, Growth, Job
+from jobs import JOBS, Growth, Job, NotInstalled
 
 from bndsl_compiler.exact.kernels.compilation import kernel_mode
 
-GROUPS = ("fits", "static", "series", "commands", "growth")
+GROUPS = ("fits", "static", "series", "groups", "commands", "growth")
 
 
 class Timed(NamedTuple):
@@ -111,6 +111,8 @@ def main():
             with warnings.catch_warnings(action="ignore"), kernel_mode("compiled"):
                 results.append(measure(job))
             print(row(results[-1]), file=sys.stderr, flush=True)
+        except NotInstalled as absence:
+            print(f"Skipped {job.name}: {absence}.", file=sys.stderr)
         except AssertionError as failure:
             worse.append(f"{job.name}: {failure}")
     print(file=sys.stderr)

@@ -12,10 +12,13 @@ os.environ["OPENBLAS_NUM_THREADS"] = os.environ["OMP_NUM_THREADS"] = os.environ[
 NETWORKS = Path(find_spec("pgmpy").origin).parent / "utils" / "example_models"
 
 
+REPORTED = []  # CPU times that a peer's process, which is still running, has measured itself
+
+
 def cpu_seconds():
     """Return the CPU time of this process and of the commands that it has run."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return time.process_time() + children.ru_utime + children.ru_stime
+    return time.process_time() + children.ru_utime + children.ru_stime + sum(REPORTED)
 
 
 def least_seconds(*works, rounds=9, budget=1.0):

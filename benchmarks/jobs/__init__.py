@@ -21,6 +21,10 @@ def as_high(ours, theirs):
     assert ours >= theirs - 1e-3, f"ours is {ours:.4f} and the peer's is {theirs:.4f}"
 
 
+class NotInstalled(Exception):
+    """A peer is absent, so its job is skipped."""
+
+
 class Race(NamedTuple):
     ours: Callable
     theirs: Callable | list[Callable]  # of several, the fastest counts

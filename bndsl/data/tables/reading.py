@@ -167,7 +167,7 @@ def _with_levels(arranged: Arrangement, blocks: list[EncodedBlock], schema: Tabl
     levels = {g: read_levels(blocks, GROUP + g, schema.options.missing, arranged.source_rows) for g in shown}
     rows = with_levels_completed(schema.network, replace(arranged.rows, levels=levels))
     for group, (codes, names) in levels.items():
-        if blank := np.count_nonzero(rows.levels[group].codes >= len(names)) if (codes < 0).any() else 0:
+        if blank := int((rows.levels[group].codes >= len(names)).sum()) if (codes < 0).any() else 0:
             note = f"`{group}` is missing in {counted(blank, 'row')}, for which a new level is assumed"
             blocks[0].mapping.notes.append(note)
     return replace(arranged, rows=rows)

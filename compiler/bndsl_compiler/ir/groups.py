@@ -128,7 +128,7 @@ def merged_levels(parts: Sequence[Levels]) -> Levels:
 
 def _nestings(network: Network) -> Iterator[tuple[Groups, str]]:
     """Yield each grouping with each group that it must lie in, the innermost first."""
-    variables, found = network.variables, {}
+    variables, found = network.variables, dict[tuple[Groups, str], None]()
     for name in reversed(list(network.nodes)):
         inner = variables[name].groups
         for parent in network.parents[name] if inner else ():

@@ -17,7 +17,7 @@ from bndsl_compiler.exact.node_scope.linear import LinearGaussian
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.network import Network, Ref
-from bndsl_compiler.ir.parameters import Floats, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 
@@ -32,7 +32,7 @@ class Effects:
         groupings = {groups: Grouping.of(rows, groups) for groups in {network.variables[n].groups for n in names}}
         self.groupings = {name: groupings[network.variables[name].groups] for name in names}
         self.places: dict[str, slice] = {}
-        cliques, self.size = [], 0  # `size` counts the noises of all the levels
+        cliques, self.size = list[Ints](), 0  # `size` counts the noises of all the levels
         for name, grouping in self.groupings.items():
             self.places[name] = slice(len(cliques), len(cliques) + network.variables[name].size)
             for _ in range(network.variables[name].size):

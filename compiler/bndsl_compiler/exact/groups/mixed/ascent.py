@@ -23,6 +23,7 @@ _MOST_ROWS = 100  # the tolerance is for each row, up to so many
 _ACCURACIES = (1e-2, 1e-4)  # of the log likelihood, in the stages before the last
 _ROUNDING = 1e-6  # a climb that can go no further has converged if its next step promises less
 _LEAST_INFORMATION = 1e-8  # of that at the start; next to a variance of 0, rounding would promise any gain
+_ROUGH = 0.05  # a rule with a larger error cannot place the maximum
 _SHRUNK = 1e-6  # a response's standard deviation, as a share of its start, that may be collapsing
 
 
@@ -46,6 +47,10 @@ class Ascent:
         """The diagonal, at or just before the present point."""
         return (self._sloped[1] if self._sloped else self._slopes).information.diagonal()
 
+    @property
+    def too_rough(self) -> bool:
+        return (self.error or 0.0) > _ROUGH
+
     def run(self) -> None:
         """Climb by Laplace's method, then by ever finer quadrature, and settle on any boundary."""
         objective = self.objective
@@ -58,6 +63,7 @@ class Ascent:
             if objective.order == order:
                 break
             self._climb(self._tolerance)
+        self.converged &= not self.too_rough
         if self.converged:
             self._settle()
         # A finer rule may lower the objective, and then the steps under the cruder one are no part of the climb.
@@ -97,7 +103,7 @@ class Ascent:
                 continue
             if promised < tolerance or not found:
                 rounding = _ROUNDING + 1e-12 * abs(before.value)
-                self.converged = bool(promised < max(tolerance, rounding, 30 * (self.error or 0.0)))
+                self.converged = bool(promised < max(tolerance, rounding, min(30 * (self.error or 0.0), _ROUGH)))
                 return
             if promised > _FAR and len(self.trace) < _FAR_STEPS:
                 secants = Secants(_MEMORY)
@@ -140,7 +146,7 @@ class Ascent:
         small = (self.point.position**2 * information < NEAR_BOUNDARY**2) & (information > 0)
         for place in np.flatnonzero(self._space.bounded & small):
             found = self.objective.at(self.point.position * (np.arange(len(self._ceilings)) != place))
-            if found and found.value > self.point.value - max(self._tolerance, 1e-13 * abs(found.value)):
+            if found and found.value > self.point.value - max(self._tolerance, 1e-13 * abs(found.value), 1e-7):
                 self.point = found
 
     def _check_collapse(self) -> None:

@@ -66,5 +66,5 @@ def _rates(objective: Objective) -> Floats:
         found[own] = features(objective.design(space.start + move)[0]) - features(
             objective.design(space.start - move)[0]
         )
-    sizes = np.linalg.norm(features(centre) - [[1], [0], [0]] * centre.offset, axis=1, keepdims=True)
+    sizes = np.linalg.norm(features(centre) - np.eye(3, 1) * centre.offset, axis=1, keepdims=True)
     return np.nan_to_num(found / np.where(sizes > 0, sizes, 1.0)).reshape(len(found), 3 * len(probe))

@@ -115,7 +115,7 @@ class GaussHermite:
         self._codes, first = next(iter(effects.groupings.values()))
         self._points, log_weights = hermite_grid(order, size := len(effects.cliques))
         self._centres = mode.noise[effects.cliques[:, first]]
-        self._sqrts = np.linalg.cholesky(self.covariances[..., first].T).transpose(1, 2, 0)
+        self._sqrts = np.asarray(np.linalg.cholesky(self.covariances[..., first].T), float).transpose(1, 2, 0)
         self._rates = np.einsum("in,ijn->jn", design.loadings, self._sqrts[..., self._codes])
         logs, self._slopes = np.empty((len(log_weights), len(first))), np.empty((len(log_weights), len(self._codes)))
         for nodes in self._chunks():

@@ -29,9 +29,10 @@ class Design:
 
     def gathered(self, noise: Floats) -> Floats:
         """Multiply the loadings by noise (size, ...), which gives (..., observations)."""
-        return sum(
-            (own * noise.T[..., at] for own, at in zip(self.loadings, self.model.effects.cliques, strict=True)), 0.0
-        )  # type: ignore[return-value]
+        found = np.zeros((*noise.shape[1:], len(self.offset)))
+        for own, at in zip(self.loadings, self.model.effects.cliques, strict=True):
+            found += own * noise.T[..., at]
+        return found
 
     def scattered(self, by_observation: Floats) -> Floats:
         """Multiply by the transpose of the loadings."""
@@ -93,11 +94,13 @@ class Mode:
     def newton_step(self, with_fixed: bool) -> tuple[Floats, Floats, float]:
         """Return the steps of the fixed effects and of the noise, and twice the gain that they promise."""
         gradient = self.design.scattered(self.expansion[1]) - self.noise
-        fixed, noise = np.zeros(len(self.fixed)), self.factor.solve(gradient)
+        fixed: Floats = np.zeros(len(self.fixed))
+        noise = self.factor.solve(gradient)
         promised = float(noise @ gradient)
         if with_fixed:
             offsets, _, information = self.absorbed
-            fixed = np.linalg.solve(information, left := self.fixed_gradient(self.expansion[1]) - gradient @ offsets)
+            left = self.fixed_gradient(self.expansion[1]) - gradient @ offsets
+            fixed = np.asarray(np.linalg.solve(information, left), float)
             noise, promised = noise - offsets @ fixed, promised + abs(float(fixed @ left))
         return fixed, noise, promised
 

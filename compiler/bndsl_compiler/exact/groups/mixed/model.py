@@ -14,7 +14,6 @@ from bndsl_compiler.exact.gaussian.matrices import matvec
 from bndsl_compiler.exact.groups.effects import Effects
 from bndsl_compiler.exact.groups.mixed.responses import Response, find_responses, is_gaussian, reads
 from bndsl_compiler.exact.node_scope import NodeScope, States
-from bndsl_compiler.exact.node_scope.scope import indexed
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.groups import latent_variables
@@ -127,7 +126,8 @@ class MixedModel:
             for term in (term for term in terms if term.coefficient in numbers):
                 parents = node_scope.component_refs(self.network, term.parent) if term.parent else ()
                 own = numbers[term.coefficient or ""]
-                own = indexed(own.reshape(*own.shape[: len(term.indexes)], len(rates), -1), term.indexes, states)
+                own = own.reshape(*own.shape[: len(term.indexes)], len(rates), -1)
+                own = own[tuple(states[ref] for ref in term.indexes) or None]
                 factor = 1.0 if term.factor is None else reader.evaluate(term.factor, term.span, applies, values)
                 for i, j in np.ndindex(own.shape[1:]):
                     cells = reader.cells(parents[j]) if parents else 1.0

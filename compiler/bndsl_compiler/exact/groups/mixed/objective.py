@@ -73,7 +73,7 @@ class Objective:
         position = np.concatenate([mode.fixed, position[rank:]])
         value = integral.value + self._constant - self.reml * self.space.log_volume
         if self._has_prior:  # the mode has counted the coefficients' priors, but without their constants
-            value += self._log_prior(position) + mode.prior_residuals @ mode.prior_residuals / 2
+            value += self._log_prior(position) + float(mode.prior_residuals @ mode.prior_residuals) / 2
         self._noise = self._noise if model.gaussian else mode.noise
         return Point(position, float(value), integral, predictors, sqrts)
 

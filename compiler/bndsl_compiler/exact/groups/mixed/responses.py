@@ -67,7 +67,7 @@ class Response:
         multiplier = node_scope.argument_multiplier(self.case, self.reader, True, values, number)
         link = self.case.distribution.arguments[number].link
         _, first, second = link_expansion(family.scales[number], link, predictor, multiplier)
-        if first is not None:
+        if first is not None and second is not None:
             slope, bend = slope * first, bend * first**2 - slope * second
         return logs, slope, bend if bend.shape == logs.shape else np.broadcast_to(bend, logs.shape)
 
@@ -89,7 +89,7 @@ class Response:
         if self.case.distribution.family != "Ordinal":
             return eta
         cuts = np.pad(eta[1], ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
-        return eta[0], *np.take_along_axis(cuts, self._cells[:, None] + [0, 1], axis=1).T
+        return eta[0], *np.take_along_axis(cuts, np.add.outer(self._cells, [0, 1]), axis=1).T
 
     @cached_property
     def _cells(self) -> Ints:
@@ -156,4 +156,4 @@ def _is_supported(case: Case, values: Parameters, predictors: int) -> bool:
 def _missing(rows: Rows, name: str) -> Flags:
     if name not in rows.columns:
         return np.ones(rows.count, dtype=bool)
-    return np.atleast_2d(is_missing(rows.columns[name])).any(axis=0)
+    return np.asarray(np.atleast_2d(is_missing(rows.columns[name])).any(axis=0))

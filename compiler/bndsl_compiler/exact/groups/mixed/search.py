@@ -9,8 +9,9 @@ import numpy as np
 from bndsl_compiler.exact.gaussian.matrices import covariance_sqrt
 from bndsl_compiler.exact.groups.mixed.ascent import Ascent
 from bndsl_compiler.exact.groups.mixed.model import MixedModel
-from bndsl_compiler.exact.groups.mixed.objective import Objective
+from bndsl_compiler.exact.groups.mixed.objective import Objective, Point
 from bndsl_compiler.exact.groups.mixed.starts import scattered, starting_values
+from bndsl_compiler.exact.groups.sparse import sums
 from bndsl_compiler.exact.learning.degenerate import diagnostics
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum
 from bndsl_compiler.exact.learning.m_step.variances import covariances
@@ -21,6 +22,8 @@ from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import error
 
+_LARGE_EFFECT, _EXTREME = 5, 100  # on the scale of a link
+_STEEP = "The effects are too large for quadrature to be accurate: few levels have more than one outcome."
 _SAME = 1e-6  # a later start must gain more to be preferred
 
 
@@ -31,10 +34,13 @@ def fit_mixed(model: MixedModel, supplied: Parameters, options: LearnOptions, rn
         other = _climbed(model, scattered(model, start, rng), options)
         best = other if other.point.value > best.point.value + _SAME else best
     objective, point = best.objective, best.point
+    _check_bounded(model, point)
     values, loglik = objective.space.values(point.position), objective.loglik(point)
     maximum, boundary = Maximum(dict(values), uninformed=dict(_uninformed(best))), list(_boundary_notes(model, values))
     if lacking := sorted(guessed & maximum.uninformed.keys()):
         raise diagnostics.no_rows(network, lacking)
+    if best.too_rough:
+        boundary.append(Note(_STEEP))
     return Fit(
         values,
         loglik,
@@ -61,6 +67,25 @@ def _climbed(model: MixedModel, start: Parameters, options: LearnOptions) -> Asc
     return ascent
 
 
+def _check_bounded(model: MixedModel, point: Point) -> None:
+    """Refuse a variance that runs off because one extreme of its effect would make each level's rows certain."""
+    mode, effects = point.integral.mode, model.effects
+    for effect, parameter in () if model.gaussian else model.variances:
+        place, grouping = effects.places[effect], effects.groupings[effect]
+        if parameter.prior or np.abs(mode.design.loadings[place]).max() < _LARGE_EFFECT:
+            continue
+        for weights in point.predictors.departures[place]:
+            doubts = np.zeros((2, model.rows.count))
+            for span, response in model.spans:
+                extremes = np.outer([-_EXTREME, _EXTREME], np.sign(weights[span]))
+                doubts[:, span] = ~(response.logliks(mode.design.values, extremes) > -1e-9) & (weights[span] != 0)
+            if not np.minimum(*(sums(grouping.codes, own, grouping.size) for own in doubts)).any():
+                unit, name = ", ".join(model.network.variables[effect].groups), parameter.name
+                message = f"the outcome never varies within a level of `{unit}`, so `{name}` would grow without bound"
+                hint = f"Use one row for each `{unit}`, with no effect, or give `{name}` a `prior`."
+                raise error(message, parameter.span, hint)
+
+
 def _uninformed(ascent: Ascent) -> Iterator[tuple[str, Flags]]:
     space = ascent.objective.space
     flags = np.zeros(len(space.names), dtype=bool)
@@ -76,7 +101,7 @@ def _uninformed(ascent: Ascent) -> Iterator[tuple[str, Flags]]:
 def _boundary_notes(model: MixedModel, values: Parameters) -> Iterator[Note]:
     for effect, parameter in model.variances:
         sqrts = covariance_sqrt(covariances(parameter, values[parameter.name]))
-        if (cells := ~sqrts.any(axis=1).all(axis=1)).any():
+        if (cells := np.count_nonzero(sqrts.any(axis=1), axis=1) < sqrts.shape[1]).any():
             label, groups = (
                 diagnostics.cell_name(parameter, int(cells.argmax())),
                 model.network.variables[effect].groups,

@@ -99,7 +99,8 @@ class Space:
         priors = np.zeros((count, count + 1))
         for name, numbers in self._numbers.items():
             if prior := self.model.network.parameters[name].prior:
-                own, mean, variance, value = (a[numbers >= 0] for a in (numbers, *prior.arguments, values[name]))
+                own = numbers[numbers >= 0]
+                mean, variance, value = (a[numbers >= 0] for a in (*prior.arguments, values[name]))
                 priors[own, own], priors[own, -1] = variance**-0.5, (mean - value) * variance**-0.5
         stacked = np.hstack([self.raw_columns * np.sqrt(self.model.weights), priors[:, :-1]]).T
         triangle = whole = np.asarray(np.linalg.qr(stacked, mode="r"))

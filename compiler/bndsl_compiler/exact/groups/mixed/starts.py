@@ -123,6 +123,6 @@ def scattered(model: MixedModel, values: Parameters, rng: np.random.Generator) -
     """Return another start, with the effects' variances of other sizes and shapes."""
     space = Space(model, values)
     chosen = space.coordinates.of({parameter.name for _, parameter in model.variances})
-    chosen, position = space.rank + np.flatnonzero(chosen[space.others]), space.start.copy()
-    position[chosen] *= np.exp(rng.normal(0, _SPREAD, len(chosen)))
+    places, position = space.rank + np.flatnonzero(chosen[space.others]), space.start.copy()
+    position[places] *= np.exp(rng.normal(0, _SPREAD, len(places)))
     return space.values(position)
