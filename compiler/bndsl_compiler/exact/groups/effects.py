@@ -16,8 +16,8 @@ from bndsl_compiler.exact.node_scope import linear_gaussian, node_scope_of
 from bndsl_compiler.exact.node_scope.linear import LinearGaussian
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.groups import Grouping
-from bndsl_compiler.ir.network import Network, Ref
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.network import Argument, Network, Ref
+from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameters
 from bndsl_compiler.ir.rows import Rows
 
 
@@ -53,6 +53,12 @@ class Effects:
         return linear_gaussian(scope, values, scope.states_in(reader), reader)
 
     def covariance(self, name: str, values: Parameters) -> Floats:
+        """Return the covariance of `conditional`. One that is simply a parameter needs no square root."""
+        scope, noise = self.scopes[name], self.scopes[name].cases[0].distribution.noise
+        parameter = scope.network.parameters[noise.parameter]
+        plain = len(scope.cases) == 1 and noise == Argument(noise.parameter) and parameter.kind is Kind.VARIANCE
+        if plain and parameter.free.size == scope.variable.size**2:
+            return values[noise.parameter].reshape(1, scope.variable.size, -1)
         return (sqrt := self.conditional(name, values).cov_sqrt) @ sqrt.mT
 
     def by_row(self, name: str, by_level: Floats) -> Floats:

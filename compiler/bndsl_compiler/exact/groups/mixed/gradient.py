@@ -16,7 +16,7 @@ from bndsl_compiler.exact.groups.mixed.objective import Objective, Point
 from bndsl_compiler.exact.groups.mixed.responses import Response
 from bndsl_compiler.exact.groups.sparse import sums
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.ir.expressions import with_sources
+from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 
 _DIFFERENCE, _RELATIVE = 1e-3, 1e-4  # a step in rough standard errors, and one that must not cross 0
@@ -91,9 +91,12 @@ class Gradient:
         return np.flatnonzero([self._space.names[place] in sources for place in self._space.others])
 
     def _moved(self, point: Point, steps: Floats, place: int, sign: int) -> Parameters:
-        others = point.position[self._space.rank :].copy()
-        others[place] += sign * steps[place]
-        return self._space.with_others(others)
+        space, coordinates = self._space, self._space.coordinates
+        name, moved = space.names[space.others[place]], coordinates.origin.copy()
+        moved[space.others] = point.position[space.rank :]
+        moved[space.others[place]] += sign * steps[place]
+        value = coordinates.charts[name].value(moved[coordinates.spans[name]])
+        return with_derived(coordinates.declared, {**point.integral.mode.design.values, name: value})
 
     def _of_response(self, span: slice, response: Response, point: Point, differences: _Differences) -> Slopes:
         weights = self._model.weights[span]

@@ -64,7 +64,7 @@ class Chart:
         )
 
     def _filled(self, point: Floats) -> Floats:
-        return np.where(self._ids >= 0, np.append(point, 0.0)[self._ids], self._position)
+        return np.where(self._ids >= 0, np.concatenate([point, [0.0]])[self._ids], self._position)
 
     def _pulled(self, position: Floats, gradient: Floats, information: Floats) -> Slopes:
         raise NotImplementedError
