@@ -70,10 +70,10 @@ def learn(
         if missing := unset(plain, values):
             raise diagnostics.no_rows(plain, missing)
         if network.grouped and fit.approximate:
-            from bndsl_compiler.exact.groups.general.model import GroupedModel
+            from bndsl_compiler.exact.groups.general.finishing import finished
 
-            total = GroupedModel(network, source.sample(network)).possible(values).total
-            fit = replace(fit, loglik=total.loglik, error=total.error)
+            fit = finished(network, replace(fit, parameters=values), source.sample(network), options)
+            values = dict(fit.parameters)
         loglik = fit.loglik if math.isfinite(fit.loglik) else source.loglik(network, values)
     notes = (*fit.notes, *(note.text for note in fit.caveats), *fit_notes(written, parameters, maximum))
     caveats = fit.caveats + fit_caveats(written, parameters, maximum)

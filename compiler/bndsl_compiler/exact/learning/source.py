@@ -8,7 +8,6 @@ from typing import Protocol
 
 import numpy as np
 
-from bndsl_compiler.exact.groups.general.parts import parts_of
 from bndsl_compiler.exact.learning.statistics.complete import available_statistics, complete_statistics
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.quadrature.gaps import lacks_censored_parent
@@ -123,6 +122,8 @@ def _by_part(collect: Callable[[Network, Rows], Statistics | None], network: Net
     """Collect statistics in which a group variable counts once for each level."""
     if not network.grouped:
         return collect(network, rows)
+    from bndsl_compiler.exact.groups.general.parts import parts_of
+
     total = Statistics()
     for part in parts_of(network):
         if (found := collect(part.network, part.take(rows, part.index(rows)))) is None:

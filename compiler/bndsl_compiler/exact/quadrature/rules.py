@@ -51,6 +51,11 @@ def integrate(integrand: Integrand, effort: Effort) -> Rule:
     return rule
 
 
+def has_panels(size: int, effort: Effort) -> bool:
+    """Return whether an integral of so many dimensions can afford the panels that a mark calls for."""
+    return size == 1 or effort.nodes >= _AXIS_NODES**size
+
+
 def _quadrature(integrand: Integrand, effort: Effort, floors: Floats) -> Rule:
     """`floors` holds the log of an absolute error that is small enough for each integral."""
     count, size = len(integrand), integrand.dimensions
@@ -58,7 +63,7 @@ def _quadrature(integrand: Integrand, effort: Effort, floors: Floats) -> Rule:
         z = np.zeros((count, size, 1))
         return Rule(Nodes.of(np.arange(count), z, integrand.log(z)), np.zeros(count))
     peaks, errors = find_peaks(integrand), np.zeros(count)
-    affordable, rough = size == 1 or effort.nodes >= _AXIS_NODES**size, np.zeros(count, dtype=bool)
+    affordable, rough = has_panels(size, effort), np.zeros(count, dtype=bool)
     for factor in integrand.factors:
         rough |= factor.rough & (affordable or factor.bounds is not None)
     parts, pending, previous = [], np.flatnonzero(~rough), None

@@ -153,15 +153,21 @@ def test_a_gamma_frailty_equals_its_closed_form():
             id="heavy-tails",
         ),
         pytest.param(
+            "u[g] ~ StudentT(20, 0, scale = 0.05); y ~ N(u[g], 0.5)",
+            stats.t(20, 0, 0.05),
+            lambda y: stats.norm.pdf(y, GRID, 0.5**0.5),
+            id="far-in-the-tail",
+        ),
+        pytest.param(
             "u[g] ~ N(0, 1); y ~ N(0, exp(u[g]))",
             stats.norm(),
             lambda y: stats.norm.pdf(y, 0, np.exp(GRID / 2)),
             id="in-a-variance",
         ),
         pytest.param(
-            "hidden z : 1..2; u[g] ~ N(0, 4); z ~ Cat([0.5, 0.5]); y ~ N(m[z] + u[g], 1); m = [-2, 2]",
+            "hidden z : 1..2; u[g] ~ N(0, 4); z ~ Cat([0.5, 0.5]); y ~ N(m[z] + u[g], 1); m = [-4, 4]",
             stats.norm(0, 2),
-            lambda y: (stats.norm.pdf(y, GRID - 2) + stats.norm.pdf(y, GRID + 2)) / 2,
+            lambda y: (stats.norm.pdf(y, GRID - 4) + stats.norm.pdf(y, GRID + 4)) / 2,
             id="two-modes",
         ),
     ],

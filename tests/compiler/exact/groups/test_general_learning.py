@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
+from bndsl_compiler.exact.groups.api import grouped_loglik
 from bndsl_compiler.exact.learning.api import identify, learn, standard_errors
 from bndsl_compiler.ir.results import Method
 from bndsl_compiler.ir.steps import LearnOptions
@@ -138,3 +139,13 @@ def test_two_ratings_of_each_item_do_not_identify_two_classes():
     network, fit, rows = fitted(text, l=np.where(TIMES < 2, columns["l"], -1))
     found = identify(network, fit.parameters, rows)
     assert (found.count, set(found.unidentified)) == (2, {"p", "q"})
+
+
+def test_a_fit_by_laplaces_method_is_the_maximum_of_that_approximation():
+    program = program_of("group g, h; hidden u, w; u[g] ~ N(0, 1); w[h] ~ N(0, 1); y ~ N(u[g], exp(a + w[h]))")
+    rows = rows_of({"g": np.arange(24) % 6, "h": np.arange(24) % 4}, {"y": 3 * NOISE[:6].ravel()})
+    fit = learn(program.network, program.parameters, rows, LearnOptions(), 0)
+    best = optimize.minimize_scalar(
+        lambda a: -grouped_loglik(program.network, {**fit.parameters, "a": np.array(a)}, rows).loglik, (1, 3), tol=1e-4
+    )
+    assert (fit.loglik, fit.approximate) == (pytest.approx(-best.fun, abs=1e-3), "Laplace's method")

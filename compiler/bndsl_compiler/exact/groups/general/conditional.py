@@ -1,7 +1,4 @@
-"""The log likelihood of the cells given their numeric group variables, which are functions of standard normal noise.
-
-A Gaussian is linear in its noise, so that a variance may be 0. Another family is its quantile at the noise's level.
-"""
+"""The log likelihood of the cells given their numeric group variables, which are functions of standard normal noise."""
 
 from __future__ import annotations
 
@@ -14,10 +11,11 @@ from itertools import pairwise
 import numpy as np
 
 from bndsl_compiler.exact.groups.general.copies import Copies
+from bndsl_compiler.exact.groups.general.noise import gaussian_at, quantile_at
 from bndsl_compiler.exact.groups.general.parts import Part, parts_of, with_own_levels
 from bndsl_compiler.exact.groups.general.penalty import row_penalty
 from bndsl_compiler.exact.groups.sparse import sums
-from bndsl_compiler.exact.node_scope import NodeScope, linear_gaussian, node_scope_of, sample_numeric
+from bndsl_compiler.exact.node_scope import NodeScope, linear_gaussian, node_scope_of
 from bndsl_compiler.exact.quadrature.batch import row_marginals
 from bndsl_compiler.exact.quadrature.groups import ragged_range
 from bndsl_compiler.exact.quadrature.methods import cruder
@@ -87,8 +85,9 @@ class Conditional:
             own[self._noisy[name]] = noise[[owner == name for owner in self.noises]]
             reader = Reader(replace(rows, columns={**rows.columns, **found}))
             shown = rows.columns.get(name, np.full_like(own, np.nan))
-            draw = _quantile if scope.is_likelihood else _gaussian
-            found[name] = np.where(np.isnan(shown), draw(scope, self.parameters, reader, own, shown), shown)
+            arguments = scope, self.parameters, reader, own
+            drawn = quantile_at(*arguments) if scope.is_likelihood else gaussian_at(*arguments, shown)
+            found[name] = np.where(np.isnan(shown), drawn, shown)
         return found
 
     def logliks(self, cells: Ints, noise: Floats) -> Floats:
@@ -132,25 +131,3 @@ def _scored(network: Network, parameters: Parameters, rows: Rows) -> RowMarginal
     from bndsl_compiler.exact.dynamic.series import score_series
 
     return score_series(network, parameters, rows)
-
-
-def _gaussian(scope: NodeScope, parameters: Parameters, reader: Reader, noise: Floats, shown: Floats) -> Floats:
-    """Where some components are `shown`, the noise is first conditioned on them."""
-    mean, weights, sqrt = linear_gaussian(scope, parameters, scope.states_in(reader), reader)
-    for place, ref in enumerate(scope.continuous):
-        mean = mean + weights[..., place] * reader.cells(ref)[:, None]
-    found = (mean + (noise.T @ sqrt[0].T if len(sqrt) == 1 else np.einsum("nij,jn->ni", sqrt, noise))).T
-    seen = ~np.isnan(shown)
-    if len(partly := np.flatnonzero(seen.any(axis=0) & ~seen.all(axis=0))):
-        sqrt, gaps = sqrt[partly % len(sqrt)], np.nan_to_num(shown - found)[:, partly].T[..., None]
-        stds = np.linalg.norm(sqrt, axis=2, keepdims=True)
-        scales = seen[:, partly].T[..., None] / np.where(stds > 0, stds, 1.0)
-        found[:, partly] += (sqrt @ np.linalg.pinv(scales * sqrt, 1e-12) @ (scales * gaps))[..., 0].T
-    return found
-
-
-def _quantile(scope: NodeScope, parameters: Parameters, reader: Reader, noise: Floats, shown: Floats) -> Floats:
-    from scipy.special import ndtr
-
-    levels = ndtr(noise[0]).clip(1e-100, np.nextafter(1, 0))
-    return sample_numeric(scope, parameters, scope.states_in(reader), reader, levels)[None]

@@ -21,7 +21,7 @@ class GroupedExpectation:
     """
 
     def __init__(self, network: Network, rows: Rows, shares: Floats | None = None) -> None:
-        self._model, self._shares = GroupedModel(network, rows), shares
+        self._model, self._shares = GroupedModel(network, rows, for_em=True), shares
         self._parts = [part for part in self._model.cells.parts if learned_layouts(part.network)]
         self._seen = frozenset(name for name, column in rows.columns.items() if not is_missing(column).all())
 

@@ -6,6 +6,7 @@ those have no truncation error however wide they are, and the result is exact.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ from bndsl_compiler.exact.groups.general.conditional import Conditional
 from bndsl_compiler.exact.groups.sparse import SparseFactor, SparsePattern, sums
 from bndsl_compiler.exact.quadrature.integrand import Factor, Integrand, log_sums
 from bndsl_compiler.exact.quadrature.methods import Effort
-from bndsl_compiler.exact.quadrature.peaks import stencil
-from bndsl_compiler.exact.quadrature.rules import integrate
+from bndsl_compiler.exact.quadrature.peaks import find_peaks, stencil
+from bndsl_compiler.exact.quadrature.rules import has_panels, integrate
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_grammar.diagnostics import Diagnostic, listing
@@ -26,6 +27,9 @@ LAPLACE = "Laplace's method"
 _MOST_STEPS, _MOST_HALVINGS = 100, 40
 _DIFFERENCE = 0.01  # standard deviations, where the log likelihood is not quadratic
 _SETTLED = 1e-14  # twice the gain that one more step promises, for each noise
+_SCAN = np.concatenate([-3 * 1.5 ** np.arange(20)[::-1], [0], 3 * 1.5 ** np.arange(20)])  # standard deviations
+_REACH, _NEGLIGIBLE = 6.0, -25.0  # of the noise; the log of a mode's height, relative to the first
+_COUNT_MARKS = np.linspace(-3, 3, 25)
 _MAGNIFIED = 1e3  # the most by which extrapolating from the differences may multiply the rounding error
 
 
@@ -56,10 +60,37 @@ def by_quadrature(conditional: Conditional, effort: Effort) -> Integral:
         return logs.reshape(len(cells), -1)
 
     factor = Factor(log, np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1)))
-    (cells, noise, logs), errors, method = integrate(Integrand([factor], np.arange(count), size), effort)
+    whole = Integrand([factor], np.arange(count), size)
+    marks = _other_modes(whole) if size <= effort.dimensions else np.full((count, size, 1), np.nan)
+    doubtful = np.isfinite(marks).any(axis=(1, 2))
+    if any(counts := [conditional.cells.numeric[name][1].variable.is_count for name in conditional.noises]):
+        steps = np.where(np.array(counts)[:, None], _COUNT_MARKS, np.nan)  # a count jumps as its noise grows
+        marks = np.concatenate([marks, np.tile(steps, (count, 1, 1))], axis=2)
+    (cells, noise, logs), errors, method = integrate(replace(whole, factors=[factor._replace(marks=marks)]), effort)
+    errors[doubtful & (not has_panels(size, effort))] = 1.0
     totals, sqrts = log_sums(cells, logs, count), np.zeros((size, 0, len(cells)))
     of_copies, errors = (sums(copies.copies, own, copies.count) for own in (totals, errors**2))
     return Integral(of_copies, cells, np.exp(logs - totals[cells]), noise.T, sqrts, method, errors**0.5)
+
+
+def _other_modes(whole: Integrand) -> Floats:
+    """Look along each axis from one mode for others, as a mixture has. Return them (cells, noises, any), or NaN."""
+    peaks, size = find_peaks(whole), whole.dimensions
+    found = np.full((len(whole), size, len(_SCAN) - 2), np.nan)
+    for axis in range(size):
+        points = peaks.points(np.eye(size)[:, axis, None] * _SCAN)
+        near = np.abs(points - peaks.mode[..., None]).max(axis=1) < 2 * _REACH
+        cell, place = np.nonzero(near)
+        logs = np.full(near.shape, np.nan)
+        logs[near] = whole.take(cell).log(points[cell, :, place, None])[:, 0]
+        # The vertex of the parabola through each three neighbours.
+        slopes, middles = np.diff(logs) / np.diff(_SCAN), (_SCAN[1:] + _SCAN[:-1]) / 2
+        bends = np.diff(slopes) / np.diff(middles)
+        vertices = middles[:-1] - slopes[:, :-1] / bends
+        heights = logs[:, 1:-1] - bends * (vertices - _SCAN[1:-1]) ** 2 / 2 - logs[:, _SCAN == 0]
+        modes = (slopes[:, :-1] > 0) & (slopes[:, 1:] < 0) & (_SCAN[1:-1] != 0) & (heights > _NEGLIGIBLE)
+        found = np.where(modes[:, None], peaks.points(np.eye(size)[:, axis, None] * vertices[:, None]), found)
+    return np.sort(found, axis=2)[..., : max(np.isfinite(found).sum(axis=2).max(), 1)]
 
 
 class Laplace:
@@ -101,6 +132,21 @@ class Laplace:
         logs = logs + gains - sums(self._of_noises, _log_pivots(self._pattern, factor), self._count) / 2
         sqrts = np.moveaxis(covariance_sqrt(np.moveaxis(covs, -1, 0)), 0, -1)
         return Integral(logs, cells, np.ones(len(cells)), noise[cliques], sqrts, "" if self._quadratic else LAPLACE)
+
+    def at_means(self, conditional: Conditional, integral: Integral) -> Integral:
+        """Move from the mode to the mean, to first order. The E step then has the slope of the log determinant too."""
+        size, count = integral.means.shape
+        widths = _DIFFERENCE * np.linalg.norm(integral.sqrts, axis=1)
+        offsets = np.hstack([np.eye(size), -np.eye(size)])[..., None] * widths[:, None]
+
+        def slopes(noise: Floats) -> Floats:
+            logs = conditional.logliks(np.tile(integral.cells, 2 * size), (noise[:, None] + offsets).reshape(size, -1))
+            return np.subtract(*logs.reshape(2, size, count)) / 2 / widths
+
+        _, centre, curvatures, _ = _differences(conditional, integral.means, widths)
+        around = np.mean([slopes(noise) for noise in np.split(sigma_points(integral)[2], 2 * size, axis=1)], axis=0)
+        shift = self._factor(curvatures).solve(sums(self._cliques, np.nan_to_num(around - centre), self._pattern.size))
+        return integral._replace(means=integral.means + shift[self._cliques])
 
     def _log_joints(self, logliks: Floats, noise: Floats) -> Floats:
         return sums(self._of_cells, logliks, self._count) - sums(self._of_noises, noise**2, self._count) / 2

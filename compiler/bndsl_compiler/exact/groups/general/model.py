@@ -16,6 +16,7 @@ from bndsl_compiler.exact.groups.general.elimination import TooWide
 from bndsl_compiler.exact.groups.general.integration import Integral, Laplace, by_quadrature, without_noise
 from bndsl_compiler.exact.groups.general.quadratic import quadratic_given
 from bndsl_compiler.exact.groups.sparse import sums
+from bndsl_compiler.exact.learning.statistics.sufficient import learned_layouts
 from bndsl_compiler.exact.node_scope import noise_cov_sqrts
 from bndsl_compiler.exact.quadrature.gaps import may_be_censored
 from bndsl_compiler.exact.quadrature.methods import Effort, cruder
@@ -29,7 +30,8 @@ from bndsl_compiler.ir.results import GroupedLoglik
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Diagnostic, error, listing
 
-_ROW_NODES = 1e7  # the rows that quadrature may evaluate, unless that leaves too few nodes for each level
+# The rows that quadrature may evaluate, for an answer and in a step of EM, unless that leaves too few for each level.
+_NODES, _STEP_NODES, _STEP_DRAWS = 4e6, 5e5, 2**11
 # The most rows in all the copies, in a small table and for each row of a large one.
 _MOST_ROWS, _MOST_EACH = 2**22, 1024
 _FEW_ROWS, _FEW_EACH = 2**17, 32  # where quadrature or Laplace's method would do instead
@@ -45,7 +47,8 @@ class Solution(NamedTuple):
 class GroupedModel:
     """It is planned once for a table. A group variable with no child is left to its part, unless `every` is asked."""
 
-    def __init__(self, network: Network, rows: Rows, every: bool = False) -> None:
+    def __init__(self, network: Network, rows: Rows, every: bool = False, for_em: bool = False) -> None:
+        self._for_em = for_em
         self.network, self.rows, self._plans = network, rows, dict[tuple[str, ...], Laplace]()
         variables, read = network.variables, {parent for parents in network.parents.values() for parent in parents}
         for name in read & network.non_gaussian.keys():
@@ -53,6 +56,10 @@ class GroupedModel:
                 message = f"the group variable `{name}` is censored, so no other variable can depend on it"
                 raise NotExact(Diagnostic(message, variables[name].span, "Remove the censored levels, or the arrow."))
         latent = [name for name in latent_variables(network, rows) if every or name in read]
+        for name, parent in ((name, parent) for name in latent for parent in network.parents[name]):
+            if parent not in network.nodes and (gaps := lacking(rows, parent)).any():
+                message = f"the input `{parent}` is missing for this row's level, and `{name}` depends on it"
+                raise error(message, None, "Fill it in, or give it a distribution.", rows.place(int(gaps.argmax())))
         numeric = [name for name in latent if not variables[name].discrete]
         states = quadratic_given(network, rows, numeric) if numeric else {}
         if states is not None and self._planned(latent, states):
@@ -75,7 +82,8 @@ class GroupedModel:
         except TooWide:
             return False
         self.cells = Cells(network, copies, self.numeric, inner)
-        return copies.separate or network.non_gaussian.keys().isdisjoint(self.numeric)
+        others = network.non_gaussian.keys() & self.numeric
+        return copies.separate or all(others.isdisjoint(parents) for parents in network.parents.values())
 
     @np.errstate(all="ignore")
     def solve(self, parameters: Parameters, penalties: Mapping[str, Floats] | None = None) -> Solution:
@@ -83,13 +91,15 @@ class GroupedModel:
         if not (noises := conditional.noises):
             integral = without_noise(conditional)
         elif copies.separate and not self._quadratic:
-            integral = by_quadrature(conditional, Effort.shared(_ROW_NODES, copies.counts[copies.table.codes].sum()))
+            effort = Effort.shared(_STEP_NODES if self._for_em else _NODES, copies.counts[copies.table.codes].sum())
+            integral = by_quadrature(conditional, effort._replace(draws=_STEP_DRAWS) if self._for_em else effort)
         else:
             if noises not in self._plans:
                 self._plans[noises] = Laplace(conditional, self._quadratic)
             integral = self._plans[noises](conditional)
-        if noises and not np.isfinite(integral.logs).all():
-            self._require_densities(parameters)
+            if self._for_em and not self._quadratic and learned_layouts(self.network):
+                integral = self._plans[noises].at_means(conditional, integral)
+        self._require_densities(parameters, impossible=bool(noises) and not np.isfinite(integral.logs).all())
         logliks, probs = copies.elimination.run(integral.logs)
         estimate = None if noises or not conditional.error else conditional.error
         estimate = estimate if integral.errors is None else float(np.linalg.norm(probs * integral.errors))
@@ -105,16 +115,19 @@ class GroupedModel:
             raise error(message, None, hint, self.rows.place(int(np.isfinite(solution.by_row).argmin())))
         return solution
 
-    def _require_densities(self, parameters: Parameters) -> None:
-        """Refuse an observation without noise, which only a few values of the group variables would allow."""
-        network = self.network
-        for name in descendants(network, self.numeric) & self.rows.columns.keys():
-            size = network.variables[name].size
-            for own in (case.distribution for case in network.nodes[name] if case.distribution.role is LINEAR_GAUSSIAN):
-                if not noise_cov_sqrts(network, own.noise, size, parameters).any(axis=-2).all():
-                    message = f"`{name}` is observed without noise, so it has no density given {listing(self.numeric)}"
-                    hint = "Give it a variance above 0, or write the model without the group."
-                    raise NotExact(Diagnostic(message, network.variables[name].span, hint))
+    def _require_densities(self, parameters: Parameters, impossible: bool) -> None:
+        """Refuse an observation without noise where the group variables decide whether it has a density."""
+        network, below = self.network, descendants(self.network, self.numeric) if impossible else set()
+        for name in network.nodes.keys() & self.rows.columns.keys():
+            cases = [case for case in network.nodes[name] if case.distribution.role is LINEAR_GAUSSIAN]
+            refs = (ref for case in cases for ref in (*case.distribution.noise.indexes, *(c.ref for c in case.guard)))
+            if cases and (name in below or any(ref.name in self.discrete for ref in refs)):
+                size = network.variables[name].size
+                sqrts = (noise_cov_sqrts(network, case.distribution.noise, size, parameters) for case in cases)
+                ranks = np.concatenate([sqrt.any(axis=-2).sum(axis=-1) for sqrt in sqrts], axis=None)
+                if ranks.min() < (size if name in below else ranks.max()):
+                    message = f"`{name}` is observed without noise, so the group variables cannot be integrated out"
+                    raise NotExact(Diagnostic(message, network.variables[name].span, "Give it a variance above 0."))
 
     def _refusal(self, latent: list[str]) -> NotExact:
         variables = self.network.variables

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.exact.static.relevance import rows_observing
 from bndsl_compiler.ir.groups import Grouping, Groups
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Ints
@@ -22,10 +23,16 @@ class Part(NamedTuple):
     groups: Groups  # empty for the nodes that vary by row
 
     def index(self, rows: Rows) -> Ints:
-        """Return the rows that count: the first of each level, or all that have some weight."""
+        """Return the rows that count: the first of each level, or all those of sequences that have weight and show something."""
         if self.groups:
             return np.sort(Grouping.of(rows, self.groups).first)
-        return np.arange(rows.count) if rows.weights is None or self.network.grouped else np.flatnonzero(rows.weights)
+        if self.network.grouped:
+            return np.arange(rows.count)
+        counts = rows_observing(set(self.network.nodes), rows) & (rows.weights is None or rows.weights > 0)
+        if self.network.dynamic:
+            sequences = np.searchsorted(rows.sequence_bounds[1:], np.arange(rows.count), side="right")
+            counts = np.isin(sequences, sequences[counts])
+        return np.flatnonzero(counts)
 
     def take(self, rows: Rows, index: Ints) -> Rows:
         """Return its columns at these rows, which must hold whole sequences. A level has the weight 1."""

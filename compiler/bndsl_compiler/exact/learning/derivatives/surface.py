@@ -61,7 +61,12 @@ class Surface:
     """The log likelihood plus the log prior. `vanishing` names the variances that are too near 0 for the identity."""
 
     def __init__(
-        self, network: Network, values: Parameters, source: RowSource, vanishing: Collection[str] = ()
+        self,
+        network: Network,
+        values: Parameters,
+        source: RowSource,
+        vanishing: Collection[str] = (),
+        by_differences: bool = False,
     ) -> None:
         self.network, self.source, self.vanishing = network, source, vanishing
         self.approximate = ""  # the E step's method, once it has run and unless it is exact
@@ -77,6 +82,7 @@ class Surface:
         self._replanned = count > _WORTH_A_PLAN and not any(is_matrix(factor, values) for factor in factors)
         opaque |= set() if self._replanned else beside
         opaque |= {name for case in noiseless for name in case_parameters(case)}
+        opaque |= read if by_differences else set()
         self.differenced = {name for name in with_sources(declared, opaque) if declared[name].any_free}
         self._derived = (read & varying) - opaque
         self._sources = with_sources(declared, self._derived) - self.differenced
