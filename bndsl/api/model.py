@@ -91,6 +91,12 @@ def _name(argument: str, target: Any) -> str:
     return target
 
 
+def _only(argument: str, found: Sequence[Any]) -> Any:
+    if len(found) > 1:
+        raise error(f"`{argument}` takes one member of a plate, not {len(found):,}", hint='Name it, as in "Pump[1]".')
+    return found[0]
+
+
 def _answered(result: Any, seed: int) -> Any:
     """Run the sampler if the question was left to it."""
     return result.answered(whole_number("seed", seed, least=0)) if result.exact is None else result
@@ -240,7 +246,11 @@ class Model(ModelState):
         model, found = DataSource.chosen(self, data, table, cluster_of(scheduler)).read(self)
         if folds is None and target is None:
             return score(model, found)
-        wanted = None if target is None else targets_from_names(model.network, [_name("target", target)], "score")[0]
+        wanted = (
+            None
+            if target is None
+            else _only("target", targets_from_names(model.network, [_name("target", target)], "score"))
+        )
         return validate(model, found, folds, wanted, whole_number("seed", seed, least=0))
 
     def predict(
@@ -562,7 +572,7 @@ class Model(ModelState):
         return python_values.target_specs_from_names(self.network, targets)
 
     def _one(self, argument: str, target: str) -> TargetSpec:
-        return self._wanted(_name(argument, target))[0]
+        return _only(argument, self._wanted(_name(argument, target)))
 
     def _evidence_specs(self, evidence: Values, do: Values) -> list[questions.EvidenceSpec]:
         return python_values.evidence_from_values(self.network, evidence, do)

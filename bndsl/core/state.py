@@ -17,6 +17,7 @@ from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Parameter, Parameters
+from bndsl_compiler.ir.parts import joined, whole_names
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import DataStep, Program
@@ -77,7 +78,8 @@ class ModelState:
 
     def _named(self, derived: bool) -> dict[str, Any]:
         declared = (p for p in self.network.parameters.values() if not p.literal and (p.formula is not None) == derived)
-        return ReadOnlyDict({p.name: read_only(self.program.parameters[p.name]) for p in declared})
+        values = joined(self.network, {p.name: self.program.parameters[p.name] for p in declared})
+        return ReadOnlyDict({name: read_only(value) for name, value in values.items()})
 
     @property
     def text(self) -> str:
@@ -142,7 +144,7 @@ class ModelState:
             return
         self.require_states()
         needed = self.unset.keys() if network is None else _parameters_above(network, names)
-        if lacking := [name for name in self.unset if name in needed]:
+        if lacking := whole_names(self.network, (name for name in self.unset if name in needed)):
             hint = f"Give a value (`{lacking[0]} = …`), or put `learn` or `random` before this step."
             raise error(f"this step needs a value for {listing(lacking)}", hint=hint)
 

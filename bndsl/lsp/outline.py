@@ -10,11 +10,12 @@ from bndsl.core.state import ModelState
 from bndsl.render.overview import domain_text, shape_text, shown_parents, success_text, value_status
 from bndsl.steps.queries import require_values_of_queries
 from bndsl_compiler.check.constants import FUNCTIONS
-from bndsl_compiler.check.mentions import mention
+from bndsl_compiler.check.mentions import AGGREGATES, mention
 from bndsl_compiler.check.program import Schema, check_despite_diagnostics
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES
 from bndsl_compiler.ir.network import Role, Variable
 from bndsl_compiler.ir.parameters import Parameter
+from bndsl_compiler.ir.parts import joined
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Diagnostic, Error
 from bndsl_grammar.keywords import OPENERS
@@ -24,7 +25,7 @@ from bndsl_grammar.quoting import name_text
 from bndsl_grammar.spans import Source, Span
 from bndsl_grammar.tokens import BRACKETS, CLOSERS, Token, token_lines
 
-_FUNCTIONS = (*DISTRIBUTION_WORDS, *FUNCTIONS, "stationary", "softmax", "diag", "sum", "do", "likelihood", "real")
+_FUNCTIONS = (*DISTRIBUTION_WORDS, *FUNCTIONS, "stationary", "softmax", "diag", *AGGREGATES, "do", "likelihood", "real")
 _PRIORS = ("Dirichlet", "Beta", "N", "InvGamma", "InvWishart")
 
 
@@ -39,9 +40,9 @@ class Outline:
         self.source = Source("", text)
         self._tree = parse(self.source)
         program, diagnostics = check_despite_diagnostics(self._tree, Schema())
-        self._network, self._values = program.network, program.parameters
-        self._variables = {name: v for name, v in program.network.variables.items() if not v.auxiliary}
-        self._parameters = {name: p for name, p in program.network.parameters.items() if not p.literal}
+        self._network, self._values = program.network.written, joined(program.network, program.parameters)
+        self._variables = {name: v for name, v in self._network.variables.items() if v.is_plate or not v.auxiliary}
+        self._parameters = {name: p for name, p in self._network.parameters.items() if not p.literal}
         self.diagnostics: tuple[Diagnostic, ...] = ()
         try:
             diagnostics.raise_any()
@@ -76,7 +77,10 @@ class Outline:
                 tokens.pop()  # the word being typed, which the editor matches for itself
         if states := self._states_wanted(tokens, offset):
             return [Suggestion(print_state(state), "state") for state in states]
-        names = [Suggestion(print_name(name), "variable", self._described(name)) for name in self._variables]
+        names = [
+            Suggestion(print_name(name), "variable", self._described(name))
+            for name in (*self._variables, *self._network.groups)
+        ]
         names += [Suggestion(print_name(name), "parameter", self._described(name)) for name in self._parameters]
         if not tokens:
             return names + [Suggestion(word, "keyword") for word in OPENERS]
@@ -114,11 +118,17 @@ class Outline:
         return [Token(t.kind, t.text, self.source, start + t.start, start + t.end) for t in tokens]
 
     def _described(self, name: str) -> str:
+        if name in self._network.groups:
+            return "group"
         if variable := self._variables.get(name):
+            if variable.is_plate:
+                return f"plate, {domain_text(variable)}"
+            each = ", ".join([*variable.plates, *variable.groups])
             traits = {
                 "hidden": variable.hidden,
                 "derived": variable.derived and not variable.discrete,
                 variable.role.value: variable.role is not Role.CHANCE,
+                f"for each {each}": each,
                 "at each step": variable.dynamic,
             }
             text = ", ".join([domain_text(variable), *(trait for trait, applies in traits.items() if applies)])
@@ -136,13 +146,16 @@ class Outline:
             if token.kind == "NAME" and token.span.start <= offset <= token.span.end:
                 name, before = name_text(token.text), self._statement_before(token.span.start)
                 is_state = _starts_an_item_in_braces(before) or self._compared_states(before)
-                return name if (name in self._variables or name in self._parameters) and not is_state else None
+                known = name in self._variables or name in self._parameters or name in self._network.groups
+                return name if known and not is_state else None
         return None
 
     def _targets(self) -> Iterator[syntax.Expression]:
         for statement in self._tree.statements:
-            if isinstance(statement, syntax.Declaration):
+            if isinstance(statement, syntax.Declaration | syntax.Plate):
                 yield from statement.targets
+            elif isinstance(statement, syntax.Command) and statement.keyword == "group":
+                yield from statement.arguments
             elif isinstance(statement, syntax.Distribution | syntax.Assignment | syntax.Logical | syntax.Decision):
                 yield statement.target
 

@@ -92,7 +92,7 @@ def _fits_equations(network: Network, case: Case) -> bool:
         and not distribution.censoring
         and not any(any(expression_parameters(factor)) or _is_matrix(factor) for factor in distribution.factors)
         and not any(network.parameters[name].formula is not None for name in case_parameters(case))
-        and not any(network.variables[ref.name].auxiliary for ref in case_refs(case))
+        and not any(network.variables[ref.name].auxiliary or ref.members for ref in case_refs(case))
     )
 
 

@@ -8,6 +8,7 @@ from bndsl.render.blocks import Block, Grid, Text
 from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.network import Network, Ref, Role, Variable, ref_label, success_states
 from bndsl_compiler.ir.parameters import Floats, Parameter, Parameters, Structure
+from bndsl_compiler.ir.parts import as_written
 from bndsl_grammar.diagnostics import listing
 
 _MAX_LISTED = 8
@@ -20,7 +21,9 @@ _NUMBERS = {
 
 
 def overview_blocks(network: Network, parameters: Parameters) -> list[Block]:
-    variables = [
+    network, parameters = as_written(network, parameters)
+    plates = [(v.name, domain_text(v), "plate", "") for v in network.variables.values() if v.is_plate]
+    variables = plates + [
         (
             ref_label(variable, Ref(name)),
             domain_text(variable),
@@ -42,8 +45,8 @@ def overview_blocks(network: Network, parameters: Parameters) -> list[Block]:
 def success_blocks(network: Network) -> list[Block]:
     """Return a sentence that names the success state of each `Bernoulli` and `NoisyOr`."""
     groups: dict[str, list[str]] = {}
-    for name in network.variables:
-        if text := success_text(network, name):
+    for name in network.written.variables:
+        if text := success_text(network.written, name):
             groups.setdefault(text, []).append(name)
     parts = [f"{text} for {listing(names)}" for text, names in groups.items()]
     return [Text(f"Bernoulli and NoisyOr: {'; '.join(parts)}.", "quiet")] if parts else []

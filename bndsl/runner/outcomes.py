@@ -13,6 +13,7 @@ from bndsl.runner.comparison import status_text, verdict_blocks
 from bndsl.steps.result import Result, strict_json
 from bndsl.verification.record import Sampling, Status, UncheckedPart, Verdict, worst
 from bndsl_compiler.ir.network import Network, success_states
+from bndsl_compiler.ir.parts import converted, joined
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.steps import Step
 from bndsl_grammar.diagnostics import Error, counted, listing
@@ -65,7 +66,8 @@ class Outcome:
         entry: dict[str, Any] = {"step": self.result.keyword, "line": self.step.span and self.step.span.line}
         entry |= {"verdict": self.status and self.status.value, **self.result.entry(), "notes": self.result.notes}
         if self.verdict:
-            entry |= {"reason": self.verdict.reason, **self.verdict.json}
+            sampled = self.verdict.json and converted(self.verdict.json, joined, self.result.problem.model.network)
+            entry |= {"reason": self.verdict.reason, **sampled}
             entry["notes"] = list(dict.fromkeys([*entry["notes"], *self.verdict.notes]))
             entry["unchecked"] = [asdict(part) for part in self.verdict.unchecked]
         elif "exact" in entry:
@@ -131,8 +133,8 @@ def success_entries(network: Network) -> list[dict[str, Any]]:
     """Return the state that each `Bernoulli` or `NoisyOr` counts as success, as the JSON lists it."""
     return [
         {"variable": name, "line": line, "state": state}
-        for name in network.variables
-        for line, state in success_states(network, name).items()
+        for name in network.written.variables
+        for line, state in success_states(network.written, name).items()
     ]
 
 

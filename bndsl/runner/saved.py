@@ -23,6 +23,7 @@ from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, UncheckedPart, Verdict
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parts import converted, split
 from bndsl_compiler.ir.steps import Step
 from bndsl_grammar.diagnostics import Error, counted, error, listing
 
@@ -77,7 +78,8 @@ class SavedResults:
             if restore := entry_of(step).restore:
                 earlier.append(result)
                 try:
-                    state.model, state.before_random = restore(result.problem, Answer(entry)), None
+                    answer = Answer(converted(entry, split, result.problem.model.network))
+                    state.model, state.before_random = restore(result.problem, answer), None
                 except Error as failure:  # its own check says what is wrong with it
                     result.unusable = failure.diagnostics[0].message
             return result

@@ -126,7 +126,7 @@ class Validation(Result):
         counts = {"folds": self.folds, "rows": self.data.count, "impossible_rows": self.impossible}
         fits = [
             {
-                "parameters": {name: fit.parameters[name] for name in model.parameters},
+                "parameters": replace(model, program=replace(model.program, parameters=fit.parameters)).parameters,
                 "iterations": fit.iterations,
                 "converged": fit.converged,
             }

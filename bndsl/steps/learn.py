@@ -32,8 +32,10 @@ from bndsl_compiler.exact.learning.api import learn as learn_parameters
 from bndsl_compiler.exact.quadrature.methods import QUADRATURE
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir import results
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.notes import WHOLE
 from bndsl_compiler.ir.parameters import Parameter, Parameters, entry_label
+from bndsl_compiler.ir.parts import as_written, joined, whole_names
 from bndsl_compiler.ir.steps import LearnOptions, LearnStep
 from bndsl_grammar.diagnostics import counted, error
 
@@ -133,7 +135,13 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
         from bndsl_compiler.exact.learning.api import standard_errors
 
         with steady_sums(self.rows):
-            return standard_errors(self.model.network, self.exact, self.data.source, self.unidentified)
+            found = standard_errors(self.model.network, self.exact, self.data.source, self._identification.unidentified)
+        return replace(found, values=joined(self.model.network, found.values))
+
+    @cached_property
+    def _written(self) -> tuple[Network, Parameters]:
+        """The network and the learned values as users see them, with an axis for each plate."""
+        return as_written(self.model.network, self.exact.parameters)
 
     @cached_property
     def _censored(self) -> dict[str, int]:
@@ -144,16 +152,18 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
         from bndsl.verification.learning.summaries import exact_posterior_summary
 
         with steady_sums(self.rows):
-            return exact_posterior_summary(self.model.network, self.data.source, self.exact)
+            summary = exact_posterior_summary(self.model.network, self.data.source, self.exact)
+        return summary and joined(self.model.network, summary)
 
     @cached_property
     def _intervals(self) -> dict[str, Ends]:
-        exact, values, errors = self._posterior or {}, self.exact.parameters, self._errors.values
+        exact, values, errors = self._posterior or {}, self._written[1], self._errors.values
         return {
             name: Ends(*(np.array(exact[name][side], dtype=float) for side in Ends._fields))
             if name in exact
             else wald_interval(parameter, np.asarray(values[name]), np.asarray(errors[name]))
-            for name, parameter in self.model.network.parameters.items()
+            for name, parameter in self._written[0].parameters.items()
+            if name in errors or not parameter.literal
         }
 
     @property
@@ -184,7 +194,7 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
     @property
     def unidentified(self) -> tuple[str, ...]:
         """The names of the parameters that the data does not identify."""
-        return self._identification.unidentified
+        return tuple(whole_names(self.model.network, self._identification.unidentified))
 
     @property
     def _identification(self) -> Identification:
@@ -198,7 +208,8 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
     @cached_property
     def truth(self) -> Parameters | None:
         """The true values of simulated data, with hidden states permuted to match the learned ones, or None."""
-        return self.data.truth and align(self.model.network, self.data.truth, self.exact.parameters)
+        network = self.model.network
+        return self.data.truth and joined(network, align(network, self.data.truth, self.exact.parameters))
 
     def entry(self) -> dict[str, Any]:
         keys = ("rows", "method", "iterations", "converged", "loglik", "trace", "parameters", "derived")
@@ -246,7 +257,7 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
     def columns(self) -> Mapping[str, Any]:
         rows = []
         for name in (*self.parameters, *self.derived):
-            parameter, value = self.model.network.parameters[name], self.exact.parameters[name]
+            parameter, value = self._written[0].parameters[name], self._written[1][name]
             arrays = value, self._errors.values[name], *self._intervals[name]
             for index in np.ndindex(parameter.shape):
                 numbers = (float(array[index]) for array in arrays)
@@ -265,15 +276,15 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
             ends = [verdict and verdict.estimates.get((label, end)) for end in ("2.5%", "97.5%")]
             return PlottedEntry(
                 label=label.removeprefix(name)[1:-1],
-                learned=self.exact.parameters[name][index],
+                learned=self._written[1][name][index],
                 true=self.truth[name][index] if self.truth else np.nan,
                 exact=(self._intervals[name].lower[index], self._intervals[name].upper[index]),
                 sampled=tuple(end.value if end else np.nan for end in ends),
             )
 
-        for name, parameter in self.model.network.parameters.items():
+        for name, parameter in self._written[0].parameters.items():
             learned = np.True_ if parameter.anchored is None else ~parameter.anchored
-            if len(indexes := np.argwhere(shown_entries(self.model.network, parameter) & learned)):
+            if len(indexes := np.argwhere(shown_entries(self._written[0], parameter) & learned)):
                 entries = [entry(parameter, tuple(index)) for index in indexes[:_MAX_PLOTTED]]
                 yield estimate_panel(name, entries, len(indexes), sampler)
         yield from self._group_panels()
@@ -295,7 +306,7 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
 
     def _estimate_blocks(self, verdict: Verdict | None) -> list[Block]:
         """Return the coefficient table. In a large model, tables and vectors are shown as equations instead."""
-        network, values = self.model.network, self.exact.parameters
+        network, values = self._written
         counts = {name: int(shown_entries(network, own).sum()) for name, own in network.parameters.items()}
         names = [name for name, count in counts.items() if count]
         if sum(counts.values()) > _MAX_ROWS and not self.truth:

@@ -12,6 +12,7 @@ from bndsl.engines.protocol import Engine
 from bndsl.render.blocks import Block, notes
 from bndsl.render.distributions import marginal_blocks, marginal_panels
 from bndsl.render.marginals import Categorical, Continuous, Distribution, TailProbability, user_marginals
+from bndsl.render.members import without_like_members
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.asking import ask
 from bndsl.steps.queries import QuestionResult, sampled_values
@@ -73,6 +74,8 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         return user_marginals(self.network, self.question.targets, self.exact.marginals)
 
     def __getitem__(self, label: str) -> Any:
+        if label in self.model.network.copies:  # a plate's variable stands for its members
+            return {name: self.marginals[name] for name in self.model.network.copies[label] if name in self.marginals}
         if label not in self.marginals:  # a tail is keyed "Y > 3", however it was spaced
             label = next((key for key in self.marginals if key.replace(" ", "") == str(label).replace(" ", "")), label)
         return self.marginals[label]
@@ -103,7 +106,8 @@ class Posterior(QuestionResult, Mapping[str, Any]):
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         reminder = "A query sees only its own evidence. For the steps of the data, use `smooth`."
         closing = self._closing(verdict) + notes([reminder] if self.ignores_data else [])
-        tables = marginal_blocks(self.marginals, sampled_values(verdict), not self.exact.approximate)
+        shown, remarks = without_like_members(self.marginals, self.network)
+        tables = marginal_blocks(shown, sampled_values(verdict), not self.exact.approximate) + notes(remarks)
         if self.interval:
             if any(isinstance(marginal, Continuous) for marginal in self.marginals.values()):
                 tables += notes(
@@ -125,4 +129,4 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         return as_columns(("target", "state", "prob", "mean", "sd"), rows)
 
     def panels(self, verdict: Verdict | None = None) -> Iterable[Panel]:
-        return marginal_panels(self.marginals, self._continuous_draws(verdict))
+        return marginal_panels(without_like_members(self.marginals, self.network)[0], self._continuous_draws(verdict))

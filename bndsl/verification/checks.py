@@ -11,6 +11,7 @@ from typing import Any
 from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Check, Problem
 from bndsl.verification.record import Sampling, Status, Verdict
+from bndsl_compiler.ir.parts import converted, split
 
 # For each step, the module of this package whose `check` verifies it. A run imports only those that it needs.
 _MODULES = {
@@ -38,7 +39,7 @@ def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Ve
     step = problem.step
     module = "cross_validation" if step.keyword == "score" and (step.folds or step.target) else _MODULES[step.keyword]
     check: Check = import_module(f"bndsl.verification.{module}").check
-    answer = Answer(entry)
+    answer = Answer(converted(entry, split, problem.model.network))
     answer.ignore(*NO_RESULTS)
     if getattr(step, "interval", None):
         check = partial(_with_interval, check)

@@ -27,6 +27,7 @@ from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict, worst
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Parameters, entry_label
+from bndsl_compiler.ir.parts import whole_names
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
@@ -229,8 +230,8 @@ def _check_unidentified(analysis: FitAnalysis, answer: Answer) -> Verdict:
     flat = analysis.density.size and any(subspace.directions.size for subspace in analysis.curvature.flat)
     if claimed or penalised or flat:
         found = analysis.identified
-        if names := sorted(found.surely_unidentified - claimed):
+        if names := sorted({*whole_names(analysis.network, found.surely_unidentified)} - claimed):
             return Verdict(Status.DISAGREE, f"other values of {listing(names)} fit as well, which the answer omits")
-        if names := sorted(claimed - found.possibly_unidentified):
+        if names := sorted(claimed - {*whole_names(analysis.network, found.possibly_unidentified)}):
             return Verdict(Status.DISAGREE, f"the data identifies {listing(names)}, which the answer denies")
     return Verdict(None, "")

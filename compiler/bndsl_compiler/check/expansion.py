@@ -10,13 +10,14 @@ from typing import Any
 from bndsl_compiler.check.comparisons import is_comparison, is_constant
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
 from bndsl_compiler.check.members import chosen_members
-from bndsl_compiler.check.mentions import mention
+from bndsl_compiler.check.mentions import Mention, mention
 from bndsl_compiler.check.ordering import in_order
 from bndsl_compiler.check.plates import split_brackets
 from bndsl_compiler.check.scope import Scope
+from bndsl_compiler.check.states import chosen_states
 from bndsl_compiler.check.values import Nested, ValueReader, nested_sizes
 from bndsl_compiler.ir.network import Member, Network, Template, Variable, copies
-from bndsl_compiler.ir.parameters import Axis, Parameters
+from bndsl_compiler.ir.parameters import Axis, Parameters, Part
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 
@@ -55,10 +56,10 @@ def _without_lines(template: Network) -> Network:
 
 def member_names(name: str, indexes: Sequence[syntax.Expression], template: Network) -> list[str]:
     """Return the copies that a variable's brackets name. With no indexes, that is all of them."""
-    return [Member(name, labels).name for labels in product(*(a.labels for a in _axes(name, indexes, template)))]
+    return [Member(name, labels).name for labels in product(*(a.labels for a in member_axes(name, indexes, template)))]
 
 
-def _axes(name: str, indexes: Sequence[syntax.Expression], template: Network) -> list[Axis]:
+def member_axes(name: str, indexes: Sequence[syntax.Expression], template: Network) -> list[Axis]:
     plates = [template.variables[plate] for plate in template.variables[name].plates]
     chosen = zip(indexes or [syntax.Name(plate.name) for plate in plates], plates, strict=True)
     return [Axis(p.name, tuple((p.states or ())[at] for at in chosen_members(index, p))) for index, p in chosen]
@@ -91,12 +92,24 @@ def _item(node: syntax.Expression, network: Network) -> Iterator[syntax.Expressi
         case syntax.Relation(left, "=", right) if isinstance(right, Nested) and (split := _split(left, network)):
             pairs = zip(_item(left, network), _values(right, *split), strict=True)
             yield from (replace(node, left=one, right=v) for one, v in pairs if v != syntax.Unknown())
+        case syntax.Relation(left) if is_comparison(node) and (count := _count_in(left, network)):
+            states = tuple(syntax.Number(str(state)) for state in chosen_states(count, node))
+            if not states:
+                raise error(
+                    f"{quoted(node.span)} is impossible", node.span, f"`{count.name}` runs from 0 to {count.size - 1}."
+                )
+            yield from _item(replace(node, operator="in", right=syntax.Set(states)), network)
         case syntax.Relation(left):
             yield from (replace(node, left=one) for one in _item(left, network))
         case syntax.Component(base):
             yield from (replace(node, base=one) for one in _item(base, network))
         case _:
             yield from _named(node, network)
+
+
+def _count_in(node: syntax.Expression, network: Network) -> Variable | None:
+    variable = network.written.variables.get(found.name) if (found := mention(node)) else None
+    return variable if variable and variable.counts else None
 
 
 def _named(node: syntax.Expression, network: Network) -> Iterator[syntax.Expression]:
@@ -109,11 +122,24 @@ def _named(node: syntax.Expression, network: Network) -> Iterator[syntax.Express
         for name in member_names(found.name, members, template):
             one = syntax.Name(name, span=node.span)
             yield syntax.Index(one, rest, span=node.span) if rest else one
-    elif found and found.name in template.parameters and found.name not in network.parameters and not found.indexes:
-        parts = (p for p in network.parameters.values() if p.part and p.part.whole.name == found.name)
-        yield from (syntax.Name(part.name, span=node.span) for part in parts)
+    elif found and found.name in template.parameters and found.name not in network.parameters:
+        yield from _parts(found, network)
     else:
         yield node
+
+
+def _parts(found: Mention, network: Network) -> Iterator[syntax.Expression]:
+    """Name the members' own parameters, for `random`, `learned` and `note`."""
+    whole, span = network.written.parameters[found.name], found.span
+    if len(found.indexes) != len(whole.indexes):
+        parts = (name for name, p in network.parameters.items() if p.part and p.part.whole is whole)
+        yield from (syntax.Name(name, span=span) for name in parts)
+        return
+    plates = [own if (own := network.written.variables[axis.variable]).is_plate else None for axis in whole.indexes]
+    pairs = list(zip(found.indexes, plates, strict=True))
+    index = tuple(plate and chosen_members(node, plate)[0] * (not whole.tied) for node, plate in pairs)
+    name, rest = syntax.Name(Part(whole, index).name, span=span), tuple(node for node, plate in pairs if not plate)
+    yield syntax.Index(name, rest, span=span) if rest else name
 
 
 def _brackets(node: Any, variable: Variable) -> tuple[tuple[syntax.Expression, ...], tuple[syntax.Expression, ...]]:
@@ -129,7 +155,7 @@ def _split(node: syntax.Expression, network: Network) -> tuple[list[Axis], int] 
         return None
     members = _brackets(node, variable)[0]
     several = [isinstance(index, syntax.Range) or index in map(syntax.Name, variable.plates) for index in members]
-    axes = _axes(found.name, members, network.written)
+    axes = member_axes(found.name, members, network.written)
     axes = [axis for axis, kept in zip(axes, several or [True] * len(axes), strict=True) if kept]
     return (axes, int(bool(variable.components and found.component is None))) if axes else None
 

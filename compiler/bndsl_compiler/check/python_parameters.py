@@ -12,6 +12,7 @@ import numpy as np
 from bndsl_compiler.check.settings import check_constraints, value_reader
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.ir.parameters import Floats, Parameter
+from bndsl_compiler.ir.parts import as_written, split
 from bndsl_compiler.ir.steps import Program
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
@@ -20,21 +21,22 @@ from bndsl_grammar.printer import state_node
 
 def changed_values(program: Program, values: Mapping[str, Any]) -> dict[str, Floats]:
     """Return those of `values` that differ from the program's, as arrays of their full shape."""
-    named = {name: parameter for name, parameter in program.network.parameters.items() if not parameter.literal}
-    unordered = {name for name, variable in program.network.variables.items() if variable.unordered}
+    network, given = as_written(program.network, program.parameters)
+    named = {name: parameter for name, parameter in network.parameters.items() if not parameter.literal}
+    unordered = {name for name, variable in network.variables.items() if variable.unordered}
     changed = {}
     for name, value in values.items():
         if name not in named:
             hint = SpellChecker(sorted(named)).suggest(str(name), "`model.parameters` lists them.")
             raise error(f"`{name}` is not a parameter of the model", hint=hint)
-        present = program.parameters[name]
+        present = given[name]
         if not (isinstance(value, np.ndarray | float) and np.array_equal(value, present, equal_nan=True)):
             if named[name].formula is not None:
                 raise error(f"`{name}` is derived, so it cannot be set", hint="Set the parameters that it reads.")
             # An array has the layout of `model.parameters`. A list may assume another order.
             needs_map = () if isinstance(value, np.ndarray) else unordered
             changed[name] = _checked(named[name], _as_syntax(name, value), present, needs_map)
-    return changed
+    return split(program.network, changed)
 
 
 def _checked(parameter: Parameter, node: syntax.Expression, present: Floats, unordered: Container[str]) -> Floats:

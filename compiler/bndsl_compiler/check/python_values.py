@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from bndsl_compiler.check.comparisons import Bounds, read_comparison
+from bndsl_compiler.check.python_members import by_member, member_keys
 from bndsl_compiler.check.questions import (
     EvidenceSpec,
     Place,
@@ -48,7 +49,7 @@ def target_specs_from_names(network: Network, names: Iterable[str] | None) -> li
     if names is None:
         return []
     several = isinstance(names, Iterable) and not isinstance(names, str)
-    return [_target_spec(network, name) for name in cast(Any, names if several else [names])]
+    return [spec for name in cast(Any, names if several else [names]) for spec in _target_specs(network, name)]
 
 
 def evidence_from_values(network: Network, evidence: Values, do: Values = None) -> list[EvidenceSpec]:
@@ -57,7 +58,7 @@ def evidence_from_values(network: Network, evidence: Values, do: Values = None) 
         if values is not None:
             if not hasattr(values, "items"):
                 raise error("evidence must map names to values", None, 'Pass a dict, such as `{"Rain": "yes"}`.')
-            given += [_evidence_spec(network, key, value, intervention) for key, value in values.items()]
+            given += [_evidence_spec(network, key, value, intervention) for key, value in by_member(network, values)]
     return given
 
 
@@ -79,10 +80,10 @@ def state_from_value(variable: Variable, value: object) -> int:
     return state_number(variable, unicodedata.normalize("NFC", str(value)), None)
 
 
-def _target_spec(network: Network, key: str) -> TargetSpec:
+def _target_specs(network: Network, key: str) -> list[TargetSpec]:
     if isinstance(key, str) and key not in network.variables and (found := _range(key)):
-        return range_target(_place(network, found[0]), found[1])
-    return TargetSpec(_place(network, key))
+        return [range_target(_place(network, one), found[1]) for one in member_keys(network, found[0])]
+    return [TargetSpec(_place(network, one)) for one in member_keys(network, key)]
 
 
 def _range(text: str) -> tuple[str, Bounds] | None:
@@ -145,6 +146,8 @@ def _evidence_spec(network: Network, key: str, value: Any, intervention: bool) -
         numbers = _numbers(place, key, value)
         text = f"{key} = {numbers[0] if len(numbers) == 1 else list(numbers)}"
         return observation(place, numbers, intervention, f"do({text})" if intervention else text)
+    if variable.counts and isinstance(value, str) and (found := _range(value)):
+        value = {state for state in states if found[1].range.contains(np.array(float(state)))}
     if type(value) is str and value in states:
         state = states.index(value)
     elif _is_collection(value):

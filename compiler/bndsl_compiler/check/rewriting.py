@@ -11,12 +11,15 @@ from typing import TypeGuard
 import numpy as np
 
 from bndsl_compiler.check.diagnostics import Diagnostics
+from bndsl_compiler.check.groups import read_groups
 from bndsl_compiler.check.mentions import names_in
+from bndsl_compiler.check.plates import read_plates
 from bndsl_compiler.check.settings import value_reader
 from bndsl_compiler.check.variables import find_variables
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.notes import flagged_states
 from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter, Parameters, Structure
+from bndsl_compiler.ir.parts import as_written, whole_names
 from bndsl_compiler.ir.steps import DataStep, Program, TableOptions
 from bndsl_grammar import syntax
 from bndsl_grammar.printer import print_expression, print_statement, state_node
@@ -32,12 +35,12 @@ def fitted_source(tree: syntax.File, program: Program, parameters: Parameters, t
     `table` is the one `data` step that it keeps, from which a grouped model knows its levels. Everything else
     stays as it was written.
     """
-    text, network = tree.span.source.text, program.network
+    text, notes = tree.span.source.text, [*_notes(tree, program), *_clauses(tree, program)]
+    network, parameters = as_written(program.network, parameters)
     edits = [
         *_declarations(tree, network),
-        *_values(tree, program, parameters),
-        *_notes(tree, program),
-        *_clauses(tree, program),
+        *_values(tree, network, parameters),
+        *notes,
         *_steps(tree, program, parameters, table),
     ]
     newline = _line_end(text, 0)[0] or "\n"
@@ -69,7 +72,7 @@ def _insertion_below(statement: syntax.Statement, text: str) -> Edit:
 
 def _declarations(tree: syntax.File, network: Network) -> Iterator[Edit]:
     """Declare the states that came from the data, above their variable's first line or below its `input`."""
-    scope = find_variables(tree, {}, Diagnostics())
+    scope = find_variables(read_plates(read_groups(tree).tree), {}, Diagnostics())
     for name in scope.unordered:
         if states := network.variables[name].states:
             declaration = syntax.Declaration((syntax.Name(name),), syntax.Set(tuple(map(state_node, states))))
@@ -82,7 +85,7 @@ def _declarations(tree: syntax.File, network: Network) -> Iterator[Edit]:
                 )
 
 
-def _values(tree: syntax.File, program: Program, parameters: Parameters) -> Iterator[Edit]:
+def _values(tree: syntax.File, network: Network, parameters: Parameters) -> Iterator[Edit]:
     """Replace each written value.
 
     A value with `?` stays, since it says what is fixed, and the new one goes below it.
@@ -92,14 +95,14 @@ def _values(tree: syntax.File, program: Program, parameters: Parameters) -> Iter
         if isinstance(statement, syntax.Assignment) and isinstance(statement.target, syntax.Name):
             lines[statement.target.text].append(statement)
     added = []
-    for name, parameter in program.network.parameters.items():
+    for name, parameter in network.parameters.items():
         value = np.asarray(parameters[name])
         if parameter.literal or parameter.formula is not None or not value.size or np.isnan(value).any():
             continue
         complete = [line for line in lines[name] if not _has_unknowns(line)]
         if complete and np.array_equal(value, value_reader(parameter).read(complete[0].value)):
             continue
-        text = print_statement(syntax.Assignment(syntax.Name(name), _value_syntax(value, parameter, program.network)))
+        text = print_statement(syntax.Assignment(syntax.Name(name), _value_syntax(value, parameter, network)))
         if complete:
             yield _replacement(complete[0].span, text, tree.comments)
         elif lines[name]:
@@ -117,11 +120,12 @@ def _last_definition(tree: syntax.File) -> syntax.Statement:
 
 def _notes(tree: syntax.File, program: Program) -> Iterator[Edit]:
     """Rewrite the `learned` and `note` lines."""
+    learned = whole_names(program.network, program.learned)
     how = (syntax.Relation(syntax.Name("reml"), "=", syntax.Name("true")),) * program.reml
-    lines = [syntax.Command("learned", (*map(syntax.Name, program.learned), *how))] if program.learned else []
+    lines = [syntax.Command("learned", (*map(syntax.Name, learned), *how))] if learned else []
     for note in program.notes:
         subjects = tuple(
-            syntax.Index(syntax.Name(name), tuple(map(state_node, states))) if states else syntax.Name(name)
+            _subject(program.network.parameters[name], states)
             for name, flags in note.subjects.items()
             for states in flagged_states(program.network.parameters[name], flags)
         )
@@ -129,6 +133,14 @@ def _notes(tree: syntax.File, program: Program) -> Iterator[Edit]:
         clauses = (syntax.Clause("for", subjects),) if subjects else ()
         lines.append(syntax.Command("note", (syntax.String(note.text),), clauses=clauses))
     return _rewritten(tree, [s for s in tree.statements if _is_command(s, "learned") or _is_command(s, "note")], lines)
+
+
+def _subject(parameter: Parameter, states: Sequence[str]) -> syntax.Expression:
+    """Name some of a parameter's values. A member's are named within the whole, where all its indexes are known."""
+    name, part = parameter.name, parameter.part
+    if part and len(states) == len(parameter.indexes):
+        name, states = part.whole.name, part.labels(states)
+    return syntax.Index(syntax.Name(name), tuple(map(state_node, states))) if states else syntax.Name(name)
 
 
 def _clauses(tree: syntax.File, program: Program) -> Iterator[Edit]:
@@ -140,7 +152,7 @@ def _clauses(tree: syntax.File, program: Program) -> Iterator[Edit]:
 
 def _steps(tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None) -> Iterator[Edit]:
     """Comment out the steps that made the values. The line for `table` takes the place of the first `data` step."""
-    obsolete = [step for step in tree.statements if _is_obsolete(step, program.network, parameters)]
+    obsolete = [step for step in tree.statements if _is_obsolete(step, program.network.written, parameters)]
     if table:
         clauses = () if table.options == program.reading else _clauses_of(table.options, program.network)
         line = print_statement(syntax.Command("data", (syntax.String(table.path),), clauses=clauses))

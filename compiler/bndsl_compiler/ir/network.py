@@ -321,7 +321,7 @@ class Template:
     """A network as it was written, before its plates were expanded, for whatever must not show every copy."""
 
     network: Network
-    literals: Parameters  # the values that are written in its lines
+    literals: Parameters  # the values that are written in its lines, and the tables of its copies
 
 
 @dataclass(frozen=True, eq=False)

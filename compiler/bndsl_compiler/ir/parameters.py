@@ -120,11 +120,14 @@ class Part:
         return self.label([":"] * self.index.count(None))
 
     def label(self, kept: Iterable[str]) -> str:
-        """Return the label of an entry, from its labels along the part's own axes."""
+        return f"{self.whole.name}[{', '.join(self.labels(kept))}]"
+
+    def labels(self, kept: Iterable[str]) -> list[str]:
+        """Return the labels of an entry along the whole's axes, from those along the part's own."""
         rest = iter(kept)
         pairs = zip(self.whole.indexes, self.index, strict=True)
         labels = [next(rest) if member is None else axis.labels[member] for axis, member in pairs]
-        return f"{self.whole.name}[{', '.join([*labels, *rest])}]"
+        return [*labels, *rest]
 
 
 def entry_label(parameter: Parameter, index: tuple[int, ...]) -> str:

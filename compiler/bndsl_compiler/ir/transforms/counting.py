@@ -10,9 +10,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bndsl_compiler.ir.graph import reachable
 from bndsl_compiler.ir.limits import require_memory
-from bndsl_compiler.ir.network import Case, Distribution, Ref, Variable
+from bndsl_compiler.ir.network import Case, Distribution, Network, Ref, Variable
 from bndsl_compiler.ir.parameters import Axis, Floats, Ints, Kind, Parameter
+from bndsl_compiler.ir.rows import Rows, is_missing
 
 _BYTES_FOR_A_CELL = 24
 
@@ -80,6 +82,22 @@ class CountChains:
     def _labels(self, ref: Ref, size: int) -> tuple[str, ...]:
         known = self.variables.get(ref.name)
         return known.states or () if known else tuple(map(str, range(size)))
+
+
+def with_totals(network: Network, rows: Rows) -> Rows:
+    """Add a column for each auxiliary variable of a plate that complete columns determine, such as a running total."""
+    if not network.template or network.dynamic:
+        return rows
+    columns, tables = dict(rows.columns), network.template.literals
+    above = reachable(columns.keys() & network.nodes.keys(), network.parents)
+    for name, (case, *others) in network.nodes.items():
+        if network.variables[name].auxiliary and name in above and not others and case.distribution.family == "Cat":
+            table = case.distribution.arguments[0]
+            parents = [columns.get(ref.name) for ref in table.indexes]
+            if table.parameter in tables and all(own is not None and not is_missing(own).any() for own in parents):
+                states = tables[table.parameter].argmax(axis=-1).astype(np.int32)
+                columns[name] = np.broadcast_to(states[tuple(parents)], rows.count)
+    return replace(rows, columns=columns)
 
 
 def _threshold(outcomes: Ints) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from bndsl_compiler.ir.expressions import entries, with_derived
+from bndsl_compiler.ir.expressions import entries, with_derived, with_sources
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import (
     Along,
@@ -29,9 +29,10 @@ from bndsl_compiler.ir.network import (
     Utility,
     Variable,
     case_refs,
+    expression_parameters,
     term_refs,
 )
-from bndsl_compiler.ir.parameters import Axis, Floats, Parameter, Parameters, Part
+from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter, Parameters, Part
 from bndsl_compiler.ir.transforms.counting import CountChains
 from bndsl_compiler.ir.transforms.cycles import uses_of
 from bndsl_compiler.ir.transforms.unroll import BYTES_FOR_A_NODE, Copier
@@ -56,8 +57,24 @@ def expand_plates(template: Network, values: Parameters) -> tuple[Network, Param
         template, variables=expansion.variables, nodes=expansion.nodes, parameters=declared, utilities=utilities
     )
     found = expansion.parameters.values
+    _fix_unread(network, declared, found)
     literals = {name: values[name] for name, parameter in template.parameters.items() if parameter.literal}
+    literals |= {name: found[name] for name, parameter in declared.items() if parameter.literal}
     return replace(network, template=Template(template, literals)), with_derived(declared, found)
+
+
+def _fix_unread(network: Network, declared: dict[str, Parameter], values: dict[str, Floats]) -> None:
+    """A member that has a line of its own may leave its part of a parameter unread. Hold that at a neutral value."""
+    read = with_sources(declared, (name for name, _ in uses_of(network)))
+    read |= {name for u in network.utilities for term in u.terms for name in expression_parameters(term.factor)}
+    for name, parameter in declared.items():
+        if parameter.part and parameter.any_free and name not in read:
+            size = parameter.shape[-1] if parameter.own_axes else 1
+            neutral = {Kind.COEFFICIENT: 0.0, Kind.PROBABILITY: 0.5, Kind.PROBABILITIES: 1 / max(size, 1)}
+            default = np.eye(size) if parameter.kind is Kind.VARIANCE and parameter.own_axes else 1.0
+            if np.isnan(values[name]).any():
+                values[name] = np.zeros(parameter.shape) + neutral.get(parameter.kind, default)
+            declared[name] = replace(parameter, free=np.zeros(parameter.shape, bool), anchored=None, prior=None)
 
 
 def _cells(plates: Sequence[str], variables: Mapping[str, Variable]) -> Iterator[Cell]:

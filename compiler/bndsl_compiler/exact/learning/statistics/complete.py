@@ -21,6 +21,7 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
 from bndsl_compiler.ir.parameters import Flags, Ints
 from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.transforms.counting import with_totals
 from bndsl_compiler.ir.transforms.unroll import cases_at
 
 _CHUNK = 2**17
@@ -28,7 +29,7 @@ _CHUNK = 2**17
 
 def complete_statistics(network: Network, rows: Rows) -> Statistics | None:
     """Return the statistics, or None if some missing value has an observed descendant, so that EM is needed."""
-    return None if rows.likelihoods else _Collector(network, rows, whole=True).collect()
+    return None if rows.likelihoods else _Collector(network, with_totals(network, rows), whole=True).collect()
 
 
 def available_statistics(network: Network, rows: Rows) -> Statistics:
