@@ -53,10 +53,11 @@ def rewritten(expression: Expression, change: Callable[[Entry], Expression]) -> 
 
 def with_sources(declared: Mapping[str, Parameter], names: Iterable[str]) -> set[str]:
     """Return these parameters, and every one from which any of them is derived."""
-    found = set(names)
-    for name in reversed(list(declared)):
-        if name in found:
-            found.update(expression_parameters(declared[name].formula))
+    found, pending = set[str](), list(names)
+    while pending:
+        if (name := pending.pop()) not in found:
+            found.add(name)
+            pending += expression_parameters(declared[name].formula) if name in declared else ()
     return found
 
 

@@ -42,10 +42,10 @@ def _reach(network: Network, cases: Sequence[Case]) -> Iterator[tuple[Case, list
     if math.prod(shape) > _MOST_COMBINATIONS:
         yield from ((case, [], np.ones((), dtype=bool)) for case in cases)
         return
-    states, taken = dict(zip(refs, np.indices(shape, sparse=True), strict=True)), dict[range | None, Flags]()
+    states, taken = dict(zip(refs, np.indices(shape, sparse=True), strict=True)), dict[object, Flags]()
     for case in cases:
-        holds, earlier = np.ones(shape, dtype=bool), taken.get(case.steps, np.False_)
+        holds, earlier = np.ones(shape, dtype=bool), taken.get((case.steps, case.members), np.False_)
         for condition in case.guard:
             holds &= np.isin(states[condition.ref], condition.states)
         yield case, refs, holds & ~earlier
-        taken[case.steps] = holds | earlier
+        taken[case.steps, case.members] = holds | earlier

@@ -13,10 +13,12 @@ import numpy as np
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parts import as_written
 from bndsl_compiler.ir.priors import shape_priors
 from bndsl_compiler.sampling.generator.bodies import latents_of, model_body
 from bndsl_compiler.sampling.generator.deterministic import Determined
 from bndsl_compiler.sampling.generator.formulas import FormulaWriter
+from bndsl_compiler.sampling.generator.plates import has_vector_form, plate_constants
 from bndsl_compiler.sampling.generator.priors import prior_lines
 from bndsl_compiler.sampling.generator.text import Identifiers, array, call, indented, mapping, numbers, string, strings
 
@@ -71,14 +73,26 @@ _DYNAMIC = '''def model(data=None, parameters=None, rows=None, steps=None, learn
     Several sequences, of one length, take an axis of rows after that of the steps.
     A missing value is NaN, or -1 for a state. `parameters` replaces values in PARAMETERS.
     """
-    data = data or {}
-    steps = steps or next((len(data[name]) for name in SERIES if name in data), STEPS)'''
+    data = data or {}'''
+
+_STEPS = "steps = steps or next((len(data[name]) for name in SERIES if name in data), STEPS)"
+
+_PLATED = """
+    A variable in PLATED has a column for each member, such as "Pump[1]", or one array under its own name, with an
+    axis for each of its plates before that of the rows. Its site has the axes of PLATES, in order, and then the rows.
+"""
+
+_GROUPED = """
+    A group's column holds each row's label, and without it each row has a new level. A group variable's site has a
+    value for each level, in sorted order. To predict other rows from the draws, pass each group's sorted labels from
+    the fit as `levels`; they must include those of these rows.
+"""
 
 _DEFAULT_STEPS = 10
 
 _RESERVED = """STATES COMPONENTS SERIES NODES STEPS PARAMETERS Any warnings defaultdict jax jnp np numpyro dist scan
 special model parameter_values with_derived data parameters learned rows steps values given shape step past now t start
-columns series predicting"""
+columns series predicting PLATES PLATED labels levels"""
 
 
 def numpyro_source(network: Network, parameters: Parameters, *, sample_all: bool = False) -> str:
@@ -87,6 +101,10 @@ def numpyro_source(network: Network, parameters: Parameters, *, sample_all: bool
     Utilities, and nodes that their parents determine, are deterministic sites. With `sample_all`, every node is one
     sample site, for a caller that reads its distribution and chooses its value.
     """
+    if network.template and not sample_all and has_vector_form(network):
+        network, parameters = as_written(network, parameters)
+    plated = any(variable.is_plate for variable in network.variables.values())
+    groups = () if sample_all else network.groups
     latents = None if sample_all else latents_of(network, parameters)
     determined = latents.determined if latents else {}
     random = [name for name in network.nodes if determined.get(name) is not Determined.ALWAYS]
@@ -94,7 +112,7 @@ def numpyro_source(network: Network, parameters: Parameters, *, sample_all: bool
     named = [name for name, p in network.parameters.items() if not p.literal and p.formula is None]
     derived = _derived(network)
     body = [
-        "given, shape = observations(data), row_shape(data, rows)",
+        *_reading(network.dynamic, plated, groups),
         "values = parameter_values(parameters, learned, given)",
         *(["values = with_derived(values)"] if derived else []),
         *(f"{identifiers.of(name)} = values[{string(name)}]" for name in (*named, *derived)),
@@ -104,7 +122,7 @@ def numpyro_source(network: Network, parameters: Parameters, *, sample_all: bool
     model = "\n".join(
         [
             "@numpyro.validation_enabled(False)  # a variance may be 0",
-            _DYNAMIC if network.dynamic else _STATIC,
+            _opening(network.dynamic, plated, bool(groups)),
             *indented(body),
         ]
     )
@@ -116,6 +134,27 @@ def numpyro_source(network: Network, parameters: Parameters, *, sample_all: bool
     if not any(network.variables[name].discrete for name in random):
         head = re.sub(r".*DiscreteHMCGibbs.*\n", "", head)
     return "\n\n\n".join([f"{head}\n\n{_constants(network, parameters, named, random)}", *functions]) + "\n"
+
+
+def _opening(dynamic: bool, plated: bool, grouped: bool) -> str:
+    text = (_DYNAMIC if dynamic else _STATIC).replace(
+        '\n    """\n', f'\n{_PLATED * plated}{_GROUPED * grouped}    """\n'
+    )
+    return text.replace("learned=None", "learned=None, levels=None") if grouped else text
+
+
+def _reading(dynamic: bool, plated: bool, groups: tuple[str, ...]) -> list[str]:
+    """Return the lines that set `given` and `shape`."""
+    if not (plated or groups):
+        return [*[_STEPS] * dynamic, "given, shape = observations(data), row_shape(data, rows)"]
+    lines = [
+        "data, shape = members_together(data, rows)" if plated else "data, shape = dict(data), row_shape(data, rows)"
+    ]
+    if groups:
+        lines += [f"labels = {{name: data.pop(name) for name in {strings(groups)} if name in data}}"]
+        lines += ["levels = levels or {}"]
+        lines[0] = lines[0].replace("rows)", "rows or 1)")
+    return [*lines, *[_STEPS] * dynamic, "given = observations(data)"]
 
 
 def _derived(network: Network) -> list[str]:
@@ -133,7 +172,8 @@ def _constants(network: Network, parameters: Parameters, named: list[str], rando
     known = [name for name in named if not np.isnan(parameters[name]).any()]
     nodes = (name for name in random if not network.variables[name].auxiliary)
     lines = [
-        f"STATES = {mapping((v.name, strings(v.states)) for v in variables if v.states is not None)}",
+        f"STATES = {mapping((v.name, strings(v.states)) for v in variables if v.discrete and not v.is_plate)}",
+        *plate_constants(network),
         f"COMPONENTS = {mapping((v.name, strings(v.components)) for v in variables if v.components)}",
         f"SERIES = {strings(v.name for v in variables if v.dynamic)}  # the variables with a value at each step",
         f"NODES = {strings(nodes)}  # the variables that have a distribution",

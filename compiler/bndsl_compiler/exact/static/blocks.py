@@ -19,6 +19,7 @@ from bndsl_compiler.exact.node_scope import NodeScope
 from bndsl_compiler.exact.static.errors import TooLarge
 from bndsl_compiler.exact.static.junction_tree import BYTES_FOR_A_CELL, Scope
 from bndsl_compiler.exact.static.observation_pattern import Column, ObservationPattern
+from bndsl_compiler.exact.static.partial_sums import with_partial_sums
 from bndsl_compiler.ir.graph import children_of, connected_components
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Ref
@@ -71,6 +72,9 @@ class Blocks:
     def __init__(
         self, families: Mapping[str, NodeScope], informed: Collection[str], pattern: ObservationPattern
     ) -> None:
+        chains = {name: list(with_partial_sums(own, pattern.always_observed)) for name, own in families.items()}
+        informed = {link.variable.name for name, chain in chains.items() if name in informed for link in chain}
+        families = {link.variable.name: link for chain in chains.values() for link in chain}
         self._families, self._always = families, pattern.always_observed
         self._links = {
             name: sorted({ref.name for ref in family.continuous if column_of(ref) not in self._always})

@@ -191,7 +191,7 @@ def _continuous(gaussians: Gaussians, system: System | None, weights: Floats, by
 def block_penalty(penalties: Mapping[str, Floats], counting: Mapping[str, Flags], rows: Rows, block: Block) -> Floats:
     """Return what `regularize` takes from the log density of a block's nodes, (c, rows)."""
     total = np.zeros((1, 1))
-    for family, *_ in block.members if penalties else ():
+    for family in (member.family for member in block.members if penalties and not member.family.variable.auxiliary):
         if (penalty := noise_penalty(family, penalties, block_states(block, rows))).any():
             total = total + penalty * counting[family.variable.name]
     return total

@@ -225,7 +225,7 @@ def _draw_blocks(plan: Plan, parameters: Parameters, rng: np.random.Generator, r
     drawn = {}
     for block in plan.evidence_blocks:
         values = draw_system(block_system(block, parameters, Reader(rows)), block.members, rng)[0]
-        for family, *_ in block.members:
+        for family in (own.family for own in block.members if own.family.variable.name in plan.network.variables):
             start = block.numbers[family.variable.name, 0]
             drawn[family.variable.name] = values[start : start + family.variable.size]
     return drawn

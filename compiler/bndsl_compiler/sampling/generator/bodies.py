@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from bndsl_compiler.ir.network import Network, Ref, Role, Utility, Variable, case_refs, term_refs
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.transforms.censoring import censoring_of, comparisons
 from bndsl_compiler.sampling.generator.deterministic import Determined, determined_nodes, random_sources
+from bndsl_compiler.sampling.generator.plates import batch_shape, in_plates
 from bndsl_compiler.sampling.generator.sites import Latents, SiteWriter, at_steps, has_one_class
 from bndsl_compiler.sampling.generator.text import Identifiers, bracketed, call, indented, numbers, string
+
+_Site = tuple[tuple[str, ...], str]  # its plates, and its text
 
 
 def latents_of(network: Network, parameters: Parameters) -> Latents:
@@ -28,12 +32,30 @@ def model_body(
     if latents:
         lines += ["predicting = numpyro.get_mask() is False  # as it is under `Predictive`"]
         lines += [*_limits(network), *_warnings(network, latents)]
-    static = [sites.node(name) for name in network.nodes if not network.variables[name].dynamic]
+    # A sampler that reads each site's distribution takes a row's levels as new, or gives their variables itself.
+    grouped = [name for name in network.nodes if latents and network.variables[name].groups]
+    lines += _group_sites(sites, grouped)
+    variables = (network.variables[name] for name in network.nodes)
+    static = [(v.plates, sites.node(v.name)) for v in variables if not (v.dynamic or (latents and v.groups))]
     if network.dynamic:
         lines += _in_plate(network, static)
         return [*lines, *([""] if lines else []), *_Scan(sites).lines()]
-    utilities = [_utility_site(utility.name, sites.total(utility.terms)) for utility in network.utilities]
+    utilities = [_utility_site(utility, sites.total(utility.terms)) for utility in network.utilities]
     return lines + _in_plate(network, static + utilities)
+
+
+def _group_sites(sites: SiteWriter, names: Sequence[str]) -> Iterator[str]:
+    """Write each group variable in a plate of levels. Its name then stands for its value in each row."""
+    network, defined = sites.network, set()
+    for groups, own in groupby(names, lambda name: network.variables[name].groups):
+        label, levels = string(", ".join(groups)), sites.identifiers.of(", ".join(groups), "levels")
+        if groups not in defined:
+            defined.add(groups)
+            columns = (f"labels.get({string(group)})" for group in groups)
+            yield call(f"{levels} = Levels", "shape", f"levels.get({label})", *columns)
+        writer = replace(sites, levels=levels)
+        yield f"with numpyro.plate({label}, {levels}.size, dim=-1):"
+        yield from indented(_by_plates(network, [(network.variables[name].plates, writer.node(name)) for name in own]))
 
 
 def carried(network: Network) -> tuple[dict[str, int], list[tuple[str, int]]]:
@@ -46,6 +68,8 @@ def carried(network: Network) -> tuple[dict[str, int], list[tuple[str, int]]]:
 
 def _input(network: Network, variable: Variable) -> str:
     """Return an input's value. One that only censors may be left out, and then it is in no state."""
+    if variable.is_plate:
+        return call("plate_index", string(variable.name), "shape")
     if variable.period and variable.dynamic:
         return f"t % {variable.period}"
     if variable.period and variable.origin:
@@ -100,17 +124,24 @@ def _only_censors(network: Network, name: str) -> bool:
     return all(ref.name != name for ref in refs)
 
 
-def _in_plate(network: Network, lines: list[str]) -> list[str]:
+def _by_plates(network: Network, sites: Iterable[_Site]) -> list[str]:
+    runs = groupby(sites, lambda site: site[0])
+    return [line for plates, run in runs for line in in_plates(network, plates, [text for _, text in run])]
+
+
+def _in_plate(network: Network, sites: Iterable[_Site]) -> list[str]:
+    lines = _by_plates(network, sites)
     # The plate is a site too, named by its prefix and its depth.
-    names = [*network.variables, *network.parameters, *(utility.name for utility in network.utilities)]
+    names = [*network.variables, *network.parameters, *network.groups, *(utility.name for utility in network.utilities)]
     prefix = "rows"
     while any(name.startswith(f"{prefix}_") for name in names):
         prefix += "_"
     return [f"with numpyro.plate_stack({string(prefix)}, shape):", *indented(lines)] if lines else []
 
 
-def _utility_site(name: str, value: str) -> str:
-    return call("numpyro.deterministic", string(name), f"jnp.broadcast_to({value}, shape)")
+def _utility_site(utility: Utility, value: str) -> _Site:
+    whole = f"jnp.broadcast_to({value}, {batch_shape(utility.plates)})"
+    return utility.plates, call("numpyro.deterministic", string(utility.name), whole)
 
 
 def _utility_refs(utilities: Iterable[Utility]) -> list[Ref]:
@@ -122,8 +153,8 @@ class _Scan:
 
     def __init__(self, static: SiteWriter) -> None:
         self.network, self.identifier = static.network, static.identifiers.of
-        self.in_step = replace(static, whole=self._in_step)
-        self.afterwards = replace(static, whole=self._afterwards)
+        self.in_step = replace(static, in_time=self._in_step)
+        self.afterwards = replace(static, in_time=self._afterwards)
         self.variables = {name: variable for name, variable in self.network.variables.items() if variable.dynamic}
         self.lags, self.numbered = carried(self.network)
 
@@ -151,9 +182,10 @@ class _Scan:
         sites = []
         for name in self.network.nodes:
             if name in self.variables:
-                sites.append(self.in_step.node(name))
+                plates = self.variables[name].plates
+                sites.append((plates, self.in_step.node(name)))
                 sites += [
-                    f"{held} = jnp.where(t == {step}, {self.identifier(name)}, {held})"
+                    (plates, f"{held} = jnp.where(t == {step}, {self.identifier(name)}, {held})")
                     for held, (owner, step) in zip(kept, self.numbered, strict=True)
                     if owner == name
                 ]
@@ -162,7 +194,7 @@ class _Scan:
         result = call("return ", bracketed("[", carry, "]"), bracketed("{", values, "}"))
         return [*lines, *_in_plate(self.network, sites + self._utilities_in_step()), result]
 
-    def _utilities_in_step(self) -> list[str]:
+    def _utilities_in_step(self) -> list[_Site]:
         """Write each utility where all that it reads exists. A step's own lines replace those for `[t]`."""
         dynamic = [utility for utility in self.network.utilities if utility.dynamic]
         lines = []
@@ -176,7 +208,7 @@ class _Scan:
                 else:
                     conditions.append(at_steps(utility.steps))
                 parts.append(call("jnp.where", " & ".join(conditions), self.in_step.total(utility.terms), "0.0"))
-            lines.append(_utility_site(name, " + ".join(parts)))
+            lines.append(_utility_site(same[0], " + ".join(parts)))
         return lines
 
     def _utilities_afterwards(self) -> list[str]:
@@ -184,7 +216,7 @@ class _Scan:
         for utility in self.network.utilities:
             if not utility.dynamic:
                 needed = max((ref.step or ref.lag + 1 for ref in _utility_refs([utility])), default=1)
-                site = _utility_site(utility.name, self.afterwards.total(utility.terms))
+                _, site = _utility_site(utility, self.afterwards.total(utility.terms))
                 lines += [f"if steps >= {needed}:", *indented([site])]
         return lines
 
@@ -204,5 +236,6 @@ class _Scan:
 
     def _zeros(self, variable: Variable, leading: str = "") -> str:
         own = f", {variable.size}" if variable.components else ""
-        shape = f"({leading}*shape{own})" if leading or own else "shape"
+        batch = batch_shape(variable.plates)
+        shape = f"({leading}*{batch}{own})" if leading or own else batch
         return f"jnp.zeros({shape}, {'int' if variable.discrete else 'float'})"

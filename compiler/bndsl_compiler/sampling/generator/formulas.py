@@ -73,7 +73,10 @@ class FormulaWriter:
         return Code(f"({numbers(expression)})" if expression < 0 else numbers(expression))
 
     def _entry(self, entry: Entry) -> Code:
-        def place(part: int | Along) -> str:
+        def place(part: int | Along | Ref) -> str:
+            if isinstance(part, Ref):
+                assert self.value
+                return self.value(part)
             if not isinstance(part, Along):
                 return str(part)
             later = len(self.indexes) - part.axis - 1
@@ -81,7 +84,11 @@ class FormulaWriter:
 
         text = self.parameter(entry.parameter) + (f"[{', '.join(map(place, entry.index))}]" if entry.index else "")
         own = self.declared[entry.parameter].shape[len(entry.index) :]
-        return Code(text, own, any(isinstance(part, Along) for part in entry.index))
+        return Code(text, own, any(isinstance(part, Along) or _is_free(part) for part in entry.index))
+
+
+def _is_free(part: int | Ref) -> bool:
+    return isinstance(part, Ref) and isinstance(part.members[0], str)
 
 
 def _operation(operator: str, operands: Sequence[Code]) -> Code:

@@ -15,6 +15,8 @@ STATES: dict[str, tuple[str, ...]] = {}
 COMPONENTS: dict[str, tuple[str, ...]] = {}
 SERIES: tuple[str, ...] = ()
 NODES: tuple[str, ...] = ()
+PLATES: dict[str, tuple[str, ...]] = {}
+PLATED: dict[str, tuple[str, ...]] = {}
 
 
 def row_shape(data: dict, rows: int | None) -> tuple[int, ...]:
@@ -452,3 +454,104 @@ def fill_probs(known: np.ndarray, drawn: jax.Array) -> jax.Array:
     total = share.sum(-1, keepdims=True)
     left = 1 - jnp.nansum(known, -1, keepdims=True)
     return jnp.nan_to_num(known) + left * share / jnp.where(total > 0, total, 1)
+
+
+def axis(plate: str, shape: tuple[int, ...]) -> int:
+    """Return a plate's batch axis, counted from the end. The rows come last, and the plates in order before them."""
+    return list(PLATES).index(plate) - len(PLATES) - len(shape)
+
+
+def along(shape: tuple[int, ...], *plates: str) -> tuple[int, ...]:
+    """Return the batch shape of a variable that has these plates."""
+    sizes = [len(members) if plate in plates else 1 for plate, members in PLATES.items()]
+    return (*sizes[min(map(list(PLATES).index, plates)) :], *shape)
+
+
+def plate_index(plate: str, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.arange(len(PLATES[plate])).reshape(along((1,) * len(shape), plate))
+
+
+def member(value: Any, name: str, shape: tuple[int, ...], *indexes: int | str) -> jax.Array:
+    """Return a variable at one member of each of its plates or, where a plate is named, along that plate."""
+    chosen = {p: plate_index(i, ()) if isinstance(i, str) else i for p, i in zip(PLATED[name], indexes, strict=True)}
+    rank = len(PLATES) + len(shape) + (name in COMPONENTS)
+    return jnp.array(value, ndmin=rank)[tuple(chosen.get(plate, 0) for plate in PLATES)]
+
+
+def summed(value: Any, shape: tuple[int, ...], own: int, *plates: str) -> jax.Array:
+    """Add up the members of some plates, in a value that has `own` axes after those of the batch."""
+    total = jnp.sum(value, [axis(plate, shape) - own for plate in plates], keepdims=True)
+    while total.ndim > len(shape) + own and len(total) == 1:
+        total = total[0]
+    return total
+
+
+def tally(count: Any, size: int) -> Any:
+    """Return a distribution that is certain of the state whose number is `count`."""
+    return dist.Categorical(jax.nn.one_hot(jnp.asarray(count).astype(int), size))
+
+
+def members_together(data: dict, rows: int | None) -> tuple[dict, tuple[int, ...]]:
+    """Return the data with one array for each variable, laid out along the axes of its plates, and the rows' shape."""
+    data, by_member = dict(data), {}
+    for name, plates in PLATED.items():
+        sizes, steps = tuple(len(PLATES[plate]) for plate in plates), int(name in SERIES)
+        labels = ([PLATES[p][i] for p, i in zip(plates, cell, strict=True)] for cell in np.ndindex(sizes))
+        columns = [data.pop(f"{name}[{', '.join(own)}]", None) for own in labels]
+        if name in data:
+            whole = np.asarray(data.pop(name), float)
+            if whole.shape[steps : steps + len(sizes)] != sizes:
+                raise ValueError(f"{name!r} needs axes of {sizes} for its members, before that of the rows")
+            by_member[name] = np.moveaxis(whole, 0, len(sizes)) if steps else whole
+        elif any(column is not None for column in columns):
+            stack = np.stack(np.broadcast_arrays(*(np.asarray(column, float) for column in columns)))
+            by_member[name] = stack.reshape(sizes + stack.shape[1:])
+    shape = row_shape(data | {name: own[(0,) * len(PLATED[name])] for name, own in by_member.items()}, rows)
+    for name, own in by_member.items():
+        plates, steps = PLATED[name], int(name in SERIES)
+        order = sorted(range(len(plates)), key=[list(PLATES).index(plate) for plate in plates].__getitem__)
+        own = own.transpose(*[len(plates)] * steps, *order, *range(len(plates) + steps, own.ndim))
+        lead, event = own.shape[:steps], own.shape[own.ndim - (name in COMPONENTS) :]
+        own_rows = own.shape[steps + len(plates) : own.ndim - len(event)] or (1,) * len(shape)
+        data[name] = np.broadcast_to(
+            own.reshape(lead + along(own_rows, *plates) + event), lead + along(shape, *plates) + event
+        )
+    return data, shape
+
+
+class Levels:
+    """The levels of a group, or of the combinations of several, numbered in sorted order or in that of `known`.
+
+    A row whose label is missing has a level of its own, which comes after those.
+    """
+
+    def __init__(self, shape: tuple[int, ...], known: Any, *columns: Any) -> None:
+        cells = zip(*(np.broadcast_to(np.asarray(column), shape).tolist() for column in columns), strict=True)
+        labels = [own if all(cell == cell and cell not in (None, "") for cell in own) else None for own in cells]
+        listed = () if known is None else np.array(known, object).reshape(-1, len(columns)).tolist()
+        numbers = dict.fromkeys([*map(tuple, listed), *sorted({own for own in labels if own})])
+        numbers = {label: number for number, label in enumerate(numbers)}
+        self.of_rows = np.array([numbers.setdefault(own or row, len(numbers)) for row, own in enumerate(labels)])
+        self.size, self.first = len(numbers), np.zeros(len(numbers), int)
+        self.first[self.of_rows[::-1]] = np.arange(len(labels))[::-1]
+
+    def by_row(self, value: Any, name: str) -> jax.Array:
+        return jnp.take(value, self.of_rows, axis=-1 - (name in COMPONENTS))
+
+    def by_level(self, value: Any, name: str) -> jax.Array:
+        """Return each level's value of something that its rows share."""
+        own = int(name in COMPONENTS)
+        return jnp.take(jnp.array(value, ndmin=1 + own), self.first, axis=-1 - own, mode="clip")
+
+    def observed(self, given: dict, name: str) -> dict:
+        """Observe a column once for each level, from any of its rows that is not missing."""
+        if not given[name]:
+            return {}
+        own = int(name in COMPONENTS)
+        column = jnp.array(given[name]["obs"], ndmin=1 + own)
+        batch = (*column.shape[: column.ndim - 1 - own], len(self.of_rows))
+        *members, rows = np.nonzero(np.broadcast_to(given[name].get("obs_mask", True), batch))
+        sources = np.full((*batch[:-1], self.size), -1)
+        sources[*members, self.of_rows[rows]] = rows
+        obs = jnp.take_along_axis(column, np.maximum(sources, 0)[..., *[None] * own], -1 - own, mode="clip")
+        return {"obs": obs} | ({} if (sources >= 0).all() else {"obs_mask": jnp.asarray(sources >= 0)})

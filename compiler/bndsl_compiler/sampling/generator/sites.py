@@ -20,6 +20,7 @@ from bndsl_compiler.ir.network import (
 from bndsl_compiler.ir.parameters import Kind, Parameters
 from bndsl_compiler.sampling.generator.deterministic import Determined
 from bndsl_compiler.sampling.generator.formulas import Code, FormulaWriter, Shape, function_name
+from bndsl_compiler.sampling.generator.plates import at_members, batch_shape, gathered
 from bndsl_compiler.sampling.generator.text import Identifiers, array, bracketed, call, numbers, string
 
 # The families whose arguments go to NumPyro as they are, each with the callable and the names of the arguments.
@@ -52,9 +53,16 @@ class SiteWriter:
     network: Network
     parameters: Parameters
     identifiers: Identifiers
-    whole: Callable[[Ref], str]  # the expression for a variable, at the reference's lag or step
+    in_time: Callable[[Ref], str]  # the expression for a variable, at the reference's lag or step
     latents: Latents | None = None  # without them, each node is one sample site
     applies: str = ""  # among several cases, the condition under which the one being written is chosen
+    levels: str = ""  # in the site of a group variable, the identifier of its `Levels`
+
+    def whole(self, ref: Ref) -> str:
+        variable, value = self.network.variables[ref.name], self.in_time(ref)
+        if self.levels and not variable.is_plate:
+            value = f"{self.levels}.by_level({value}, {string(ref.name)})"
+        return at_members(value, ref, variable)
 
     def node(self, name: str) -> str:
         variable = self.network.variables[name]
@@ -62,25 +70,34 @@ class SiteWriter:
         conditioned = [self._condition(case) for case in cases if case.distribution.role is GIVEN]
         cases = [case for case in cases if case.distribution.role is not GIVEN] or cases[:1]
         one = self._first_case(cases, variable, conditioned)
-        counted = [f"jnp.broadcast_to({_none_of(conditioned)}, shape)"] if conditioned else []
+        shape = batch_shape(variable.plates, f"({self.levels}.size,)" if self.levels else "shape")
+        counted = [f"jnp.broadcast_to({_none_of(conditioned)}, {shape})"] if conditioned else []
         function, options = "draw", [f"counted={mask}" for mask in counted]
         if self.latents is None:
             function, options = "numpyro.sample", []
             one += "".join(f".mask({mask})" for mask in counted)
         elif (determined := self.latents.determined.get(name)) and has_one_class(self.network, name):
-            function, options = "determine", ["shape", *options]
+            function, options = "determine", [shape, *options]
             options += [] if determined is Determined.ALWAYS else ["always=False"]
         elif name not in self.latents.read:
             options.append("impute=predicting")
         target = self.identifiers.of(name)
-        site = call(f"{target} = {function}", string(name), one, *options, f"**given[{string(name)}]")
+        given = f"{self.levels}.observed(given, {string(name)})" if self.levels else f"given[{string(name)}]"
+        site = call(f"{target} = {function}", string(name), one, *options, f"**{given}")
+        if self.levels:
+            site += f"\n{target} = {self.levels}.by_row({target}, {string(name)})"
         if any(case.distribution.role is UNDECIDED for case in cases):
             return f"# A decision with no policy: each option is as likely, unless `data` chooses.\n{site}"
         return site
 
     def total(self, terms: Sequence[Term], own: Shape = ()) -> str:
         """Return a mean, logits or a utility, whose own axes have the shape `own`."""
-        parts = [self._term(term, own) for term in terms]
+        parts = [
+            call("summed", self._term(term, own), "shape", str(len(own)), *map(string, plates))
+            if plates
+            else self._term(term, own)
+            for term, plates in gathered(terms, self.network)
+        ]
         if not any(term.coefficient or term.parent is None or self._shape(term.parent) == own for term in terms):
             parts.append(f"jnp.zeros({own[0]})" if own else "0.0")
         if len(parts) > _LONGEST_WRITTEN_SUM:
@@ -100,9 +117,11 @@ class SiteWriter:
 
     def _condition(self, case: Case) -> str:
         parts = [] if case.steps is None else [at_steps(case.steps)]
-        return " & ".join([*parts, *map(self._holds, case.guard)]) or "jnp.array(True)"
+        return " & ".join([*parts, *map(self._holds, case.members + case.guard)]) or "jnp.array(True)"
 
     def _holds(self, condition: Condition) -> str:
+        if self.network.variables[condition.ref.name].is_plate:
+            return call("jnp.isin", self.whole(condition.ref), f"np.array({list(condition.states)})")
         states = self.network.variables[condition.ref.name].states or ()
         names = (string(states[state]) for state in condition.states)
         return call("is_state", self.whole(condition.ref), string(condition.ref.name), *names)
@@ -134,6 +153,8 @@ class SiteWriter:
                 return call("binomial", self._argument(arguments[0]), self._probability(arguments[1]))
             case "Ordinal":
                 return call("ordinal", self._argument(arguments[0]), self._argument(arguments[1], (variable.size - 1,)))
+            case "Within" if not distribution.range:
+                return call("tally", self._argument(arguments[0]), str(variable.size))
             case "Within":
                 assert distribution.range
                 low, high, *included = astuple(distribution.range)

@@ -227,6 +227,10 @@ class Coordinates:
         for name, chart in self.charts.items():
             span = self.spans[name]
             values[name] = np.full(values[name].shape, chart.value(point[span]), dtype=complex)
+            if len(chart.origin) == 1:  # one derivative serves every direction
+                slope = np.imag(chart.value(point[span] + 1j * _COMPLEX_STEP))
+                values[name] += 1j * np.multiply.outer(directions[:, span.start], slope)
+                continue
             for number in np.flatnonzero(directions[:, span].any(axis=1)):
                 values[name][number] = chart.value(moved[number, span])
         return {name: own.imag / _COMPLEX_STEP for name, own in with_derived(self.declared, values, count).items()}

@@ -133,6 +133,9 @@ def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugateP
     centre = {**values, **{name: values[name] + change for name, change in unknowns.spread(step).items()}}
     pairings = _pairings(learned, regressions, unknowns)
     residuals, weak = maximiser.residuals(problem, centre), weak_priors(network, fit)
+    paired: dict[str, dict[str, _Pairing]] = {}
+    for name, pairing in pairings.items():
+        paired.setdefault(pairing.variance, {})[name] = pairing
     tables, rates, variances = {}, {}, {}
     for name, parameter in learned.items():
         if parameter.kind.is_probability:
@@ -141,7 +144,7 @@ def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugateP
             rates[name] = Gammas(parameter, values[name], *map(np.asarray, problem.rate_statistics(parameter)))
         elif parameter.kind.is_variance:
             total = summed(parameter, residuals[name])
-            used = _degrees_used(parameter, pairings, unknowns, total.magnitude.shape)
+            used = _degrees_used(parameter, paired.get(name, {}), unknowns, total.magnitude.shape)
             informed = (total.counts > 0) | (parameter.prior is not None)
             declared = replace(parameter, prior=parameter.prior or weak[name], regularizer=None)
             counts, squares = pseudo_rows(declared)
@@ -216,11 +219,10 @@ def _degrees_used(
     """Count the degrees of freedom that the coefficients take from each cell and component of a variance."""
     used = np.zeros(shape)
     for name, pairing in pairings.items():
-        if pairing.variance == parameter.name:
-            ids = unknowns.ids[name].reshape(len(pairing.cells), shape[1], -1)
-            numbers, first = np.unique(np.where(pairing.cells[:, None, None] >= 0, ids, -1), return_index=True)
-            cell, component, _ = np.unravel_index(first[numbers >= 0], ids.shape)
-            np.add.at(used, (pairing.cells[cell], component), 1)
+        ids = unknowns.ids[name].reshape(len(pairing.cells), shape[1], -1)
+        numbers, first = np.unique(np.where(pairing.cells[:, None, None] >= 0, ids, -1), return_index=True)
+        cell, component, _ = np.unravel_index(first[numbers >= 0], ids.shape)
+        np.add.at(used, (pairing.cells[cell], component), 1)
     return used[:1] if parameter.tied else used
 
 
