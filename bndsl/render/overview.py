@@ -74,12 +74,20 @@ def shown_parents(network: Network, name: str) -> list[str]:
 
 
 def domain_text(variable: Variable) -> str:
+    if (variable.is_plate or variable.counts) and (span := _as_range(variable.states or ())):
+        return span
     if variable.states is not None:
         return f"{{{_listed(list(variable.states))}}}" if variable.states else "states from the data"
     if variable.components is None:
         return _NUMBERS.get(variable.support, "real")
     numbered = variable.components == tuple(map(str, range(1, variable.size + 1)))
     return f"real[{variable.size if numbered else _listed(list(variable.components))}]"
+
+
+def _as_range(labels: tuple[str, ...]) -> str:
+    start = int(labels[0]) if len(labels) > 2 and labels[0].isdecimal() else None
+    is_range = start is not None and labels == tuple(map(str, range(start, start + len(labels))))
+    return f"{labels[0]}..{labels[-1]}" if is_range else ""
 
 
 def shape_text(parameter: Parameter) -> str:

@@ -32,6 +32,7 @@ _MOST_NODES = 120  # past this many, a page could not show them at a size that c
 _NEIGHBOURHOOD = 40
 _PHONE_WIDTH = 380
 _MOST_CELLS = 3e7
+_FIRST_MEMBER = " Within a plate, it is that of the first member."
 
 _cost = lru_cache(maxsize=2)(cost)  # each question of a run would plan the network again
 
@@ -41,12 +42,13 @@ def model_graph(model: ModelState, focus: Collection[str] = ()) -> str:
     diagram, extent = _drawable(build_diagram(model.network), focus)
     acting, parameters = model.acting
     first = unroll(acting, 1)
-    names = {n.name: n.name if n.name in first.variables else step_name(n.name, 1) for n in diagram.nodes}
+    members = {node.name: acting.copies.get(node.name, [node.name])[0] for node in diagram.nodes}
+    names = {key: name if name in first.variables else step_name(name, 1) for key, name in members.items()}
     found = _marginals(first, parameters, (), names.values())
     contents = {node.name: found.get(names[node.name], node.domain) for node in diagram.nodes}
     when = "at the first step, before any data" if acting.dynamic else "with no evidence"
     when += ", at the learned values" * bool(model.training) + ", under the policy" * bool(model.strategy)
-    caption = f"Each variable's marginal {when}." if found else ""
+    caption = f"Each variable's marginal {when}.{_FIRST_MEMBER * bool(acting.copies)}" if found else ""
     if found and any(node.domain and names[node.name] not in found for node in diagram.nodes):
         caption += " One that has no marginal by itself shows the values that it can take."
     return _figure(diagram, svg_of(diagram, contents), f"{caption} {extent}")
@@ -61,18 +63,25 @@ def evidence_graph(posterior: Posterior) -> str:
     whole = build_diagram(prepared(posterior.model, question)[0])
     whole = Diagram(whole.nodes, [arrow for arrow in whole.arrows if whole.nodes[arrow.head].name not in cut])
     diagram, extent = _drawable(whole, focus)
-    names = [node.name for node in diagram.nodes]
-    found = {name: posterior[name] for name in names if name in posterior}
+    copies = {} if posterior.model.network.dynamic else posterior.model.network.copies
+    shown = {node.name: copies.get(node.name, [node.name])[0] for node in diagram.nodes}
+    names = list(shown.values())
+    found = {name: posterior.marginals[name] for name in names if name in posterior.marginals}
     found |= _marginals(network, parameters, evidence, [name for name in names if name not in found])
     if not found:
         return ""
-    contents: dict[str, Content] = {node.name: found.get(node.name, node.domain) for node in diagram.nodes}
+    contents: dict[str, Content] = {node.name: found.get(shown[node.name], node.domain) for node in diagram.nodes}
     for item in _whole(evidence):
         states = network.variables[item.name].states
         value = states[item.value] if states and isinstance(item.value, int) else array_text(np.squeeze(item.value))
         contents[item.name] = f"{'set to' if item.intervention else '='} {value}"
-    caption = "Each variable's marginal given the evidence." + " `do` has cut the arrows into what it sets." * bool(cut)
+    caption = "Each variable's marginal given the evidence." + _FIRST_MEMBER * bool(copies)
+    caption += " `do` has cut the arrows into what it sets." * bool(cut)
     observed = {item.name for item in evidence}
+    for name, members in copies.items():
+        if given := len(observed.intersection(members)):
+            contents[name] = f"{given:,} of {len(members):,} given"
+            observed |= {name} if given == len(members) else set()
     return _figure(diagram, svg_of(diagram, contents, observed), f"{caption} {extent}", has_evidence=bool(observed))
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from itertools import chain
+from itertools import chain, count
 
 from bndsl.render.overview import domain_text
 from bndsl_compiler.ir.network import Network, Ref, Role, Variable, case_refs, term_refs
@@ -31,13 +31,14 @@ class DiagramNode:
     shape: Shape
     hidden: bool = False
     domain: str = ""
+    boxes: tuple[str, ...] = ()  # the labels of the groups and the plates that it lies in, the outermost first
 
 
 @dataclass(frozen=True)
 class DiagramEdge:
     tail: int  # positions among the nodes
     head: int
-    label: str = ""  # the steps at which the head reads the tail; empty within one step
+    label: str = ""  # the steps at which the head reads the tail, or the one member that it reads
     informs: bool = False  # a decision sees the tail
 
 
@@ -70,20 +71,76 @@ class Diagram:
 
 
 def build_diagram(network: Network) -> Diagram:
+    """Return the graph with one node for each variable as it was written, however many members or levels it has."""
+    network = network.written
     shown = [variable for variable in network.variables.values() if not variable.auxiliary]
-    nodes = [DiagramNode(v.name, v.name + "[t]" * v.dynamic, _shape(v), v.hidden, domain_text(v)) for v in shown]
+    groups = _group_boxes(network)
+    nodes = [
+        DiagramNode(
+            v.name,
+            _label(v.name, v.plates, v.dynamic, v.groups),
+            _shape(v),
+            v.hidden,
+            domain_text(v),
+            groups.get(v.groups, ()) + _plate_boxes(network, v.plates),
+        )
+        for v in shown
+    ]
     reads = [list(_reads(network, variable.name)) for variable in shown]
     for name in dict.fromkeys(utility.name for utility in network.utilities):
         lines = [utility for utility in network.utilities if utility.name == name]
-        nodes.append(DiagramNode(name, name + "[t]" * lines[0].dynamic, Shape.UTILITY))
+        label, boxes = _label(name, lines[0].plates, lines[0].dynamic), _plate_boxes(network, lines[0].plates)
+        nodes.append(DiagramNode(name, label, Shape.UTILITY, boxes=boxes))
         reads.append([ref for utility in lines for term in utility.terms for ref in term_refs(term)])
     place = {variable.name: i for i, variable in enumerate(shown)}
     arrows = [
-        DiagramEdge(place[parent], head, _steps_label(refs), nodes[head].shape is Shape.DECISION)
+        DiagramEdge(
+            place[parent], head, _steps_label(refs) or _member_label(network, refs), nodes[head].shape is Shape.DECISION
+        )
         for head, own in enumerate(reads)
         for parent, refs in _shown_refs(network, own).items()
     ]
     return Diagram(nodes, arrows)
+
+
+def nested(diagram: Diagram, statements: Sequence[str], opening: Callable[[str], str]) -> list[str]:
+    """Return the nodes' statements in DOT, within a cluster for each box. `opening` gives its attributes."""
+    numbers = count()
+
+    def within(members: Iterable[int], depth: int) -> Iterator[str]:
+        inner = defaultdict(list)
+        for node in members:
+            if len(boxes := diagram.nodes[node].boxes) > depth:
+                inner[boxes[depth]].append(node)
+            else:
+                yield statements[node]
+        for label, own in inner.items():
+            yield f"subgraph cluster_{next(numbers)} {{ {'; '.join([opening(label), *within(own, depth + 1)])} }}"
+
+    return list(within(range(len(statements)), 0))
+
+
+def _label(name: str, plates: Sequence[str], dynamic: bool, groups: Sequence[str] = ()) -> str:
+    indexes = [*plates, *groups, *["t"] * dynamic]
+    return f"{name}[{', '.join(indexes)}]" if indexes else name
+
+
+def _plate_boxes(network: Network, plates: Sequence[str]) -> tuple[str, ...]:
+    if not plates:
+        return ()
+    return tuple(f"{name} : {domain_text(plate)}" for name, plate in network.variables.items() if name in plates)
+
+
+def _group_boxes(network: Network) -> dict[tuple[str, ...], tuple[str, ...]]:
+    """Return the boxes of each grouping. A group that is nested in another, by reading its variable, lies inside it."""
+    boxes = {variable.groups: variable.groups for variable in network.variables.values()}
+    for name in network.nodes:
+        own = network.variables[name].groups
+        for parent in network.parents[name] if own else ():
+            outer = boxes[network.variables[parent].groups]
+            if len(around := tuple(dict.fromkeys(outer + own))) > len(boxes[own]):
+                boxes[own] = around
+    return boxes
 
 
 def _shape(variable: Variable) -> Shape:
@@ -106,8 +163,16 @@ def _shown_refs(network: Network, refs: Iterable[Ref]) -> dict[str, set[Ref]]:
             found[ref.name].add(ref)
         elif ref.name not in visited:
             visited.add(ref.name)
-            pending += (Ref(r.name, r.lag + ref.lag, r.step) for r in _reads(network, ref.name))
+            pending += (Ref(r.name, r.lag + ref.lag, r.step, members=r.members) for r in _reads(network, ref.name))
     return found
+
+
+def _member_label(network: Network, refs: Iterable[Ref]) -> str:
+    """Name the member that the head reads, if it reads only one."""
+    (name, members), *others = {(ref.name, ref.members) for ref in refs}
+    plates = zip(network.variables[name].plates, members, strict=False)
+    labels = [(network.variables[plate].states or ())[at] for plate, at in plates if isinstance(at, int)]
+    return "" if others else ", ".join(labels)
 
 
 def _steps_label(refs: Iterable[Ref]) -> str:

@@ -10,13 +10,14 @@ from bndsl.core.files import PathLike, write_whole
 from bndsl.core.state import ModelState
 from bndsl.render.markup import escaped, showable
 from bndsl.render.palette import INK, OBSERVED, QUIET
-from bndsl.report.cards import Content, card_of, text_width
-from bndsl.report.diagram import Diagram, DiagramEdge, DiagramNode, Shape, build_diagram
-from bndsl.report.layout import can_lay_out, lay_out
+from bndsl.report.cards import Content, card_of, shortened, text_width
+from bndsl.report.diagram import Diagram, DiagramEdge, DiagramNode, Shape, build_diagram, nested
+from bndsl.report.layout import BOX_STYLE, can_lay_out, lay_out
 from bndsl_grammar.diagnostics import error
 
 _MARGIN = 4
 _TEXT_SIZE = 10.5
+_LONGEST_BOX = 40  # characters of a label
 _FONTS = "system-ui, Helvetica, Arial, sans-serif"
 
 
@@ -41,9 +42,12 @@ def write_graph(model: ModelState, path: PathLike) -> None:
 
 def dot_of(diagram: Diagram) -> str:
     lines = ['node [fontname="Helvetica"]', 'edge [fontname="Helvetica", fontsize=11]']
+    lines += ["newrank=true"] * any(node.boxes for node in diagram.nodes)
+    nodes = []
     for i, node in enumerate(diagram.nodes):
         dashed = f', style="{"rounded," * (node.shape is Shape.DISCRETE)}dashed"' * node.hidden
-        lines.append(f"n{i} [label={_quoted(node.label)}, {node.shape.value}{dashed}]")
+        nodes.append(f"n{i} [label={_quoted(node.label)}, {node.shape.value}{dashed}]")
+    lines += nested(diagram, nodes, lambda label: f'label={_quoted(label)}; fontname="Helvetica"; {BOX_STYLE}')
     for arrow in diagram.arrows:
         attributes = [f"label={_quoted(arrow.label)}"] * bool(arrow.label) + ["style=dashed"] * arrow.informs
         lines.append(f"n{arrow.tail} -> n{arrow.head}" + f" [{', '.join(attributes)}]" * bool(attributes))
@@ -54,8 +58,10 @@ def svg_of(diagram: Diagram, contents: Mapping[str, Content] | None = None, obse
     """Draw the diagram, with `contents` below the nodes' names, and with the `observed` nodes shaded."""
     cards = [card_of(node, (contents or {}).get(node.name)) for node in diagram.nodes]
     label_widths = [text_width(arrow.label, _TEXT_SIZE) for arrow in diagram.arrows]
-    layout = lay_out(diagram, [(card.width, card.height) for card in cards], label_widths)
+    box_widths = {box: text_width(shortened(box, _LONGEST_BOX), _TEXT_SIZE) for n in diagram.nodes for box in n.boxes}
+    layout = lay_out(diagram, [(card.width, card.height) for card in cards], label_widths, box_widths)
     parts = [_arrow(arrow, placed) for arrow, placed in zip(diagram.arrows, layout.arrows, strict=True)]
+    parts += [_box([*box_widths][int(placed["id"])], placed) for placed in layout.boxes]
     for node, card, placed in zip(diagram.nodes, cards, layout.nodes, strict=True):
         inside = f'<g transform="translate({_point(placed["pos"].split(","))})">{card.svg}</g>'
         border = _border(node, placed, node.name in observed)
@@ -87,6 +93,15 @@ def _border(node: DiagramNode, placed: Mapping[str, Any], observed: bool) -> str
     # The outermost line comes last, and its fill must not cover the others.
     outlines = "".join(reversed(_shapes(placed["_draw_"])))
     return f'<g fill="{fill}" stroke="{INK}" stroke-width="{thickness}"{dashes}>{outlines}</g>'
+
+
+def _box(label: str, placed: Mapping[str, Any]) -> str:
+    left, bottom, right, top = map(float, placed["bb"].split(","))
+    outline = f'<rect x="{left:.1f}" y="{-top:.1f}" width="{right - left:.1f}" height="{top - bottom:.1f}" rx="6"'
+    place = f'transform="translate({_point((right - 7, bottom + 7))})"'
+    halo = 'stroke="#fff" stroke-width="5" paint-order="stroke"'  # so that it can be read where an arrow passes
+    text = f'<text {place} text-anchor="end" fill="{QUIET}" {halo}>{escaped(shortened(label, _LONGEST_BOX))}</text>'
+    return f'<g class="box">{outline} fill="none" stroke="{QUIET}"/>{text}</g>'
 
 
 def _arrow(arrow: DiagramEdge, placed: Mapping[str, Any]) -> str:

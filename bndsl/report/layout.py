@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import pygraphviz
 
-from bndsl.report.diagram import Diagram, DiagramEdge
+from bndsl.report.diagram import Diagram, DiagramEdge, nested
 from bndsl_compiler.ir.graph import topological_order
 
 _MAX_NODES, _MAX_ARROWS = 1500, 2000
 _MAX_BENDS = 8000  # `dot` puts a point wherever an arrow passes a row, and its time grows steeply with these
 _MAX_TANGLE = 32_000  # bends times edges per node, which predicts the number of crossings
 PAGE_WIDTH = 860
+BOX_STYLE = "labelloc=b; labeljust=r; style=rounded"
 _POINTS_IN_AN_INCH = 72
 
 Size = tuple[float, float]
@@ -29,6 +30,7 @@ class GraphLayout(NamedTuple):
     height: float
     nodes: Sequence[dict[str, Any]]
     arrows: Sequence[dict[str, Any]]
+    boxes: Sequence[dict[str, Any]]  # each with the position of its label among the widths as its `id`
 
 
 def can_lay_out(diagram: Diagram) -> bool:
@@ -44,12 +46,16 @@ def can_lay_out(diagram: Diagram) -> bool:
     return bends <= _MAX_BENDS and bends * len(ends) <= _MAX_TANGLE * len(rows)
 
 
-def lay_out(diagram: Diagram, sizes: Sequence[Size], label_widths: Sequence[float]) -> GraphLayout:
+def lay_out(
+    diagram: Diagram, sizes: Sequence[Size], label_widths: Sequence[float], box_widths: Mapping[str, float]
+) -> GraphLayout:
     """Lay out the diagram from top to bottom, or from left to right if that fits a page much better."""
     statements = [
         f"{i} [{node.shape.value}, width={width / _POINTS_IN_AN_INCH:.3f}, height={height / _POINTS_IN_AN_INCH:.3f}]"
         for i, (node, (width, height)) in enumerate(zip(diagram.nodes, sizes, strict=True))
     ]
+    boxes = {box: f"id={i}; label=<{_empty_table(width)}>" for i, (box, width) in enumerate(box_widths.items())}
+    statements = nested(diagram, statements, lambda box: f"{boxes[box]}; {BOX_STYLE}") + ["newrank=true"] * bool(boxes)
     order = _order(diagram)
     for i, (arrow, width) in enumerate(zip(diagram.arrows, label_widths, strict=True)):
         upper, lower = _upper_first(arrow, order)
@@ -68,7 +74,9 @@ def _order(diagram: Diagram) -> dict[int, int]:
     for arrow in diagram.arrows:
         if not arrow.label:
             parents[arrow.head].append(arrow.tail)
-    return {node: place for place, node in enumerate(topological_order(parents))}
+    return {
+        node: place for place, node in enumerate(topological_order(parents, on_cycle=len))
+    }  # members may read others
 
 
 def _upper_first(arrow: DiagramEdge, order: Mapping[int, int]) -> tuple[int, int]:
@@ -94,4 +102,6 @@ def _run_dot(direction: str, statements: Sequence[str]) -> GraphLayout:
         drawn = json.loads(graph.draw(format="json", prog="dot"))
     _, _, width, height = map(float, drawn["bb"].split(","))
     arrows = sorted(drawn.get("edges", ()), key=lambda arrow: int(arrow["id"]))
-    return GraphLayout(width, height, drawn.get("objects", ()), arrows)
+    objects, clusters = drawn.get("objects", []), drawn.get("_subgraph_cnt", 0)
+    nodes = sorted(objects[clusters:], key=lambda node: int(node["name"]))
+    return GraphLayout(width, height, nodes, arrows, objects[:clusters])

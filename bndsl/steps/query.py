@@ -74,8 +74,9 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         return user_marginals(self.network, self.question.targets, self.exact.marginals)
 
     def __getitem__(self, label: str) -> Any:
-        if label in self.model.network.copies:  # a plate's variable stands for its members
-            return {name: self.marginals[name] for name in self.model.network.copies[label] if name in self.marginals}
+        copies = self.model.network.copies.get(label, ())  # a plate's variable stands for its members
+        if members := {name: self.marginals[name] for name in copies if name in self.marginals}:
+            return members
         if label not in self.marginals:  # a tail is keyed "Y > 3", however it was spaced
             label = next((key for key in self.marginals if key.replace(" ", "") == str(label).replace(" ", "")), label)
         return self.marginals[label]

@@ -92,6 +92,7 @@ class TableSchema:
         """Return the names that the column of a scalar or a component may have, in order of preference."""
         component, mapped = label[len(variable.name) + 1 :], self.options.columns
         own = [label, component] if component and not component.isdigit() else [label]
+        own += [label.replace(", ", ",")] if variable.member and ", " in label else []
         if label in mapped:
             mapped_names = [mapped[label]]
         elif variable.name in mapped:

@@ -107,15 +107,17 @@ class StateReader:
 
 def find_states(schema: TableSchema, scan: TablePass) -> dict[str, tuple[str, ...]]:
     """Find the states of each variable that declares none, from a categorical's levels or else from the cells."""
-    places: dict[str, dict[str, str]] = {v.name: {} for v in schema.observed if v.states == ()}  # spelling to place
-    if not places:
+    # The members of a plate share their states.
+    owners = {v.name: v.member.template if v.member else v.name for v in schema.observed if v.states == ()}
+    if not owners:
         return {}
+    places: dict[str, dict[str, str]] = {name: {} for name in owners.values()}  # spelling to place
     orders: dict[str, dict[tuple[str, ...], None]] = {name: {} for name in places}  # the levels of each block
     missing = schema.options.missing
     for raw in scan():
         mapping = schema.map_columns(raw)
-        for name in filter(mapping.labels.__contains__, places):
-            column, spellings = raw.column(mapping.labels[name]), places[name]
+        for label in filter(mapping.labels.__contains__, owners):
+            column, spellings = raw.column(mapping.labels[label]), places[name := owners[label]]
             if (levels := declared_levels(column)) is not None:
                 texts = dict.fromkeys(filter(None, (_level_spelling(level, missing) for level in levels)))
                 orders[name][tuple(texts)] = None
@@ -133,9 +135,8 @@ def find_states(schema: TableSchema, scan: TablePass) -> dict[str, tuple[str, ..
         [diagnostic for name, spellings in places.items() for diagnostic in _spelling_diagnostics(name, spellings)]
     )
     # Where the files or partitions differ, and none has every level, the states are sorted.
-    return {
-        name: tuple(covering([*orders[name], sorted_states(spellings)]) or ()) for name, spellings in places.items()
-    }
+    found = {name: tuple(covering([*orders[name], sorted_states(own)]) or ()) for name, own in places.items()}
+    return {label: found[name] for label, name in owners.items()}
 
 
 def state_spelling(value: object, missing: Sequence[str]) -> str:

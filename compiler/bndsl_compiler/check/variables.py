@@ -206,10 +206,8 @@ def _with_counts(variable: Variable, symbol: Symbol | None, scope: Scope) -> Var
 
 
 def _in_data(variable: Variable, data_states: Mapping[str, tuple[str, ...]], scope: Scope) -> tuple[str, ...]:
-    """Return the states that the data shows. The members of a plate share those of all their columns."""
-    if not (variable.plates and data_states):
-        return data_states.get(variable.name, ())
-    return sorted_states({s for copy in copies(variable, scope.variables) for s in data_states.get(copy.name, ())})
+    """Return the states that the data shows. It shows the same for every member of a plate that has a column."""
+    return next((data_states[c.name] for c in copies(variable, scope.variables) if c.name in data_states), ())
 
 
 def _support(name: str, definitions: list[Definition], families: list[str]) -> Support:
