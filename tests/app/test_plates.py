@@ -120,8 +120,10 @@ def test_a_plate_equals_its_lines_written_out(n, seed, comparator, data):
             id="a-variable-indexes-the-same-axis",
         ),
         pytest.param(
-            "S[i] ~ Bernoulli(0.3)\nK := count(S[i])\nY ~ N(b·K + count(not S[i]), 1)\nE := K > 1\nF := all(S = 1)\nb = 3",
-            "S_a ~ Bernoulli(0.3)\nS_b ~ Bernoulli(0.3)\nK : 0..2\nY ~ N([2, 4, 6][K], 1)\nE := K = 2\nF := S_a and S_b\n"
+            "S[i] ~ Bernoulli(0.3)\nK := count(S[i])\nY ~ N(b·K + count(not S[i]), 1)\n"
+            "E := K > 1\nF := all(S = 1)\nb = 3",
+            "S_a ~ Bernoulli(0.3)\nS_b ~ Bernoulli(0.3)\nK : 0..2\nY ~ N([2, 4, 6][K], 1)\n"
+            "E := K = 2\nF := S_a and S_b\n"
             "K ~ Cat([[[1, 0, 0], [0, 1, 0]], [[0, 1, 0], [0, 0, 1]]][S_a, S_b])",
             id="a-count-as-a-number",
         ),
@@ -252,8 +254,8 @@ def test_the_graph_has_one_node_for_each_line():
     text = PUMPS.format(n=200) + "Down := any(Pump[i] = failed)\ngroup g, h\nu[g] ~ N(0, 1)\nw[h] ~ N(u[g], 1)"
     diagram = build_diagram(bndsl.loads(text).network)
     assert {node.label: node.boxes for node in diagram.nodes} == {
-        **{"Supply": (), "Pump[i]": ("i : 1..200",), "Down": ()},
-        **{"u[g]": ("g",), "w[h]": ("g", "h")},
+        "Supply": (), "Pump[i]": ("i : 1..200",), "Down": (),
+        "u[g]": ("g",), "w[h]": ("g", "h"),
     }
     assert len(diagram.arrows) == dot_of(diagram).count("subgraph") == svg_of(diagram).text.count('class="box"') == 3
 
