@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -103,10 +104,24 @@ def with_levels(check: Check, problem: Problem, answer: Answer, sampling: Sampli
             require_same_method(likelihood, answer["method"].value)
     except Unchecked as reason:
         return Verdict(None, f"not checked: {reason}")
+    if likelihood and likelihood.method == TRAPEZOIDAL and answer["approximate"]:
+        reasons = {"mixture": "it is one of many mixtures that come near the posterior of the level"}
+        if likelihood.dimensions > 1 or not likelihood.fine_grid:
+            reasons["quantiles"] = "NumPyro's grid over the effects of this level is too coarse for a quantile"
+        answer = replace(answer, value={**answer.value, "approximate": _without(answer["approximate"], reasons)})
     verdict = check(problem, answer, sampling)
     if likelihood and likelihood.method == LAPLACE:
         answer["approximate"].unchecked(ONLY_LAPLACE)
     return verdict
+
+
+def _without(answer: Answer, reasons: Mapping[str, str]) -> Any:
+    """Return the value without these keys, at any depth, and list each as unchecked."""
+    if not isinstance(answer.value, Mapping):
+        return answer.value
+    for key, reason in reasons.items():
+        answer[key].unchecked(reason)
+    return {key: _without(part, reasons) for key, part in answer.items() if key not in reasons}
 
 
 def _smoothed(posterior: LevelPosterior, bandwidth: float) -> LevelPosterior:

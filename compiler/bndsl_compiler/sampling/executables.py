@@ -31,6 +31,7 @@ from bndsl_grammar.cache import private_cache_folder
 from bndsl_grammar.spans import Span
 
 _WORTH_OPTIMISING = 2e7  # array elements
+_LONG = 4096
 _MOST_LOADED = 64
 _MOST_BYTES_KEPT = 256 << 20
 
@@ -68,6 +69,12 @@ def compiled(function: Callable[..., Any], *static: Any, work: float = 0) -> Cal
 def padded_size(count: int, least: int = 8) -> int:
     """Round a length up to a power of two, so that data of a similar size reuses the compiled code."""
     return max(least, 1 << (count - 1).bit_length())
+
+
+def tight_size(count: int) -> int:
+    """Like `padded_size`, but add at most an eighth to a long length, whose padding would cost more than compiling."""
+    step = padded_size(count) // (16 if count > _LONG else 1)
+    return step * max(1, -(-count // step))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ counts in the first cell of its level. The rows' terms are an ordinary table's, 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Levels, Rows
 from bndsl_compiler.ir.transforms.censoring import censoring_of
 from bndsl_compiler.sampling.densities import log_density, log_state_probability
-from bndsl_compiler.sampling.executables import compiled, padded_size
+from bndsl_compiler.sampling.executables import compiled, padded_size, tight_size
 from bndsl_compiler.sampling.gaussians import assign
 from bndsl_compiler.sampling.groups.enumeration import DiscreteLevels
 from bndsl_compiler.sampling.loading import model_function
@@ -107,7 +108,7 @@ class Cells:
         else:
             summands, sources = row_summands(within, parameters, rows)
             chunks = [next(iter(summand.chunks)) for summand in summands]
-        self._padded = np.arange(padded_size(self.count)) * (np.arange(padded_size(self.count)) < self.count)
+        self._padded = np.append(np.arange(self.count), np.zeros(tight_size(self.count) - self.count, int))
         self.data = CellData(
             {name: own[self._padded] for name, own in values.items()},
             {n: observed_mask(network, firsts, n).T[self._padded] for n in groups if not variables[n].discrete},
@@ -129,7 +130,7 @@ class Cells:
         `states` has the shape (configurations, cells). `work` is that of all the calls to come.
         """
         function = compiled(_logs_and_gradients, self._model, work=work)
-        at_once = min(padded_size(int(_CALL_WORK // self.work), 1), _MOST_AT_ONCE)
+        at_once = min(padded_size(math.ceil(_CALL_WORK / self.work), 1), _MOST_AT_ONCE)
         states = {name: own[:, self._padded].astype(np.int32) for name, own in states.items()}
 
         def evaluate(

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import helmert
 
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
@@ -27,7 +28,7 @@ from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_WORK = 1e9
 _MOST_ENTRIES = 2**25  # of the dense part of the precision, or of the points
-_OPERATIONS_PER_ELEMENT = 2000  # those of dense linear algebra take this much less time than `work`
+_OPERATIONS_PER_ELEMENT = 8000  # those of dense linear algebra take this much less time than `work`
 _SHORT, _SHORT_IN_ERRORS = 1e-4, 2e-3  # differences: in the noise, and in its posterior standard deviations
 _MOST_STEPS, _TYPICAL_STEPS = 60, 4
 _CONVERGED = {TRAPEZOIDAL: 1e-4, LAPLACE: 1e-16}  # the squared length of a Newton step, in standard deviations
@@ -59,7 +60,9 @@ class GroupIntegral:
         self._enumeration = Enumeration(cells.discrete, self._pattern.components)
         one_grouping = len(cells.groupings) == 1 and self.size <= MOST_DIMENSIONS
         self.method = "" if cells.is_quadratic or not self.size else TRAPEZOIDAL if one_grouping else LAPLACE
-        self._stencil = np.vstack([np.zeros((1, self.size)), np.eye(self.size), -np.eye(self.size)])
+        # A quadratic needs only forward differences.
+        axes = np.eye(self.size)
+        self._stencil = np.vstack([np.zeros((1, self.size)), axes, *([-axes] if self.method else [])])
 
         steps, configurations = _TYPICAL_STEPS if self.method else 1, self._enumeration.count
         points = len(standard_grid(self.size, grid_shifts())[0] if self.method == TRAPEZOIDAL else self._stencil)
@@ -91,11 +94,13 @@ class GroupIntegral:
         evaluate = partial(self._evaluate, learned, penalties, fixed, self._cells.data)
         _, mode, probs, grid = self._posterior(evaluate, 1, fixed.get(GRID_SHIFT, grid_shifts()))
         cells, weights = self._cells.of_row[at], np.broadcast_to(probs, mode.point.shape[:3])[0, :, None]
-        numbers = evaluate(grid[0] if grid else self._around(mode, self._stencil)).numbers[0][:, :, cells]
+        numbers = evaluate(grid[0] if grid else self._around(mode, self._stencil[: 1 + self.size])).numbers[0][
+            :, :, cells
+        ]
         if grid:
             weights, loadings = weights * grid[1][0], np.zeros((*numbers.shape, 0))
         else:
-            numbers, loadings = numbers[:, :1], np.moveaxis(numbers[:, 1:] - numbers[:, :1], 1, -1)[:, None] / 2**0.5
+            numbers, loadings = numbers[:, :1], np.moveaxis(numbers[:, 1:] - numbers[:, :1], 1, -1)[:, None]
         count, each = weights.shape[0] * weights.shape[1], weights.shape[1]
         return LevelPosterior(
             weights[..., cells].reshape(count, -1),
@@ -137,7 +142,8 @@ class GroupIntegral:
         trial, lengths = np.broadcast_to(self._start, (sets, *self._start.shape[1:])), np.ones(1)
         for done in range(_MOST_STEPS):
             found = evaluate(trial[:, :, None] + spacing * self._stencil[:, None])
-            bend = np.moveaxis(found.slopes[:, :, 1 + size :] - found.slopes[:, :, 1 : 1 + size], 2, -1) / (4 * spacing)
+            behind = found.slopes[:, :, 1 + size :] if self.method else found.slopes[:, :, :1]
+            bend = np.moveaxis(behind - found.slopes[:, :, 1 : 1 + size], 2, -1) / (4 * _SHORT if self.method else 2)
             new = trial, found.slopes[:, :, 0] - pattern.shares * trial, bend + bend.mT
             reached = self._heights(found.logs[:, :, 0], trial)
             if not done:
@@ -181,13 +187,15 @@ class GroupIntegral:
         The gradient of Laplace's approximation has a further term, since the Hessian changes as the mode moves.
         A shift lengthens its differences, so that the change shows their error.
         """
-        spacing = _SHORT_IN_ERRORS * (1 + 4 * abs(shifts[0, 0])) if self.method else 1.0
+        if not self.method:  # the corners of a simplex have the same mean and covariance
+            count = self.size + 1
+            return self._around(mode, helmert(count).T * count**0.5), np.full((count, 1), 1 / count)
+        spacing = _SHORT_IN_ERRORS * (1 + 4 * abs(shifts[0, 0]))
         points = self._around(mode, spacing * self._stencil)
         weights = np.append(-2.0 * self.size, np.ones(2 * self.size))[:, None] / (2 * spacing**2)
-        if self.method:
-            moved = spacing * mode.precision.solve(evaluate(points, weights).slopes.sum(axis=2))
-            points = np.concatenate([points, np.stack([mode.point + moved, mode.point - moved], axis=2)], axis=2)
-            weights = np.vstack([weights, 0.5 / spacing, -0.5 / spacing])
+        moved = spacing * mode.precision.solve(evaluate(points, weights).slopes.sum(axis=2))
+        points = np.concatenate([points, np.stack([mode.point + moved, mode.point - moved], axis=2)], axis=2)
+        weights = np.vstack([weights, 0.5 / spacing, -0.5 / spacing])
         weights[0] += 1
         return points, weights
 

@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from functools import cached_property, reduce
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from bndsl_compiler.ir.parameters import Floats, Ints
 from bndsl_compiler.sampling.groups.partitions import joined, part_sums, ranks
 from bndsl_compiler.sampling.matrices import logdet_and_inverse
+
+_LARGE, _SPARSE = 2**18, 16  # entries; entries for each that is not 0
 
 
 class Pattern:
@@ -80,7 +83,7 @@ class Precision:
             own, between, dense = (self._added(blocks[..., *at], *place) for at, *place in batch.parts)
             own_log_dets, own_inverse = logdet_and_inverse(own + np.eye(own.shape[-1]))
             gains = own_inverse @ between
-            schur = dense + np.eye(dense.shape[-1]) - _stacked(between).mT @ _stacked(gains)
+            schur = dense + np.eye(dense.shape[-1]) - _product(_stacked(between).mT, _stacked(gains))
             log_dets, inverse = logdet_and_inverse(schur)
             self.log_dets[..., batch.components] = log_dets + own_log_dets.sum(axis=-1)
             self._factors.append((batch, own_inverse, gains, inverse))
@@ -102,7 +105,7 @@ class Precision:
         """The Cholesky factor of each cell's part of the inverse."""
         covs = np.zeros(self.blocks.shape)
         for batch, own_inverse, gains, inverse in self._factors:
-            between = -(_stacked(gains) @ inverse).reshape(gains.shape)
+            between = -_product(_stacked(gains), inverse).reshape(gains.shape)
             parts = own_inverse - between @ gains.mT, between, inverse
             for part, ((cells, rows, columns), places, _) in zip(parts, batch.parts, strict=True):
                 covs[..., cells, rows, columns] = covs[..., cells, columns, rows] = self._taken(part, places)
@@ -122,6 +125,15 @@ def cholesky(matrices: Floats) -> Floats:
         column = matrices[..., k:, k] - (found[..., k:, :k] * found[..., k, None, :k]).sum(axis=-1)
         found[..., k:, k] = column / np.sqrt(column[..., :1])
     return found
+
+
+def _product(left: Floats, right: Floats) -> Floats:
+    """Multiply stacks of matrices. Where many levels cross, `left` is a single matrix, and mostly zeros."""
+    if left.size > _LARGE and left.size == left.shape[-2] * left.shape[-1] > _SPARSE * np.count_nonzero(left):
+        return (csr_array(left.reshape(left.shape[-2:])) @ right.reshape(right.shape[-2:])).reshape(
+            *left.shape[:-1], -1
+        )
+    return left @ right
 
 
 def _stacked(by_level: Floats) -> Floats:

@@ -17,7 +17,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.rows import MISSING_STATE, Rows
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
-from bndsl_compiler.sampling.executables import compiled, padded_size
+from bndsl_compiler.sampling.executables import compiled, tight_size
 from bndsl_compiler.sampling.static.factorisation import (
     FactorComponent,
     Missingness,
@@ -95,7 +95,7 @@ def row_summands(network: Network, parameters: Parameters, rows: Rows) -> tuple[
     if (nodes := sum(len(component.nodes) for component in components)) > _MOST_NODES:
         raise Unchecked(f"NumPyro would take too long to compile {nodes:,} nodes (the limit is {_MOST_NODES})")
     for component in components:
-        packer, size = Packer(network, component, cells), padded_size(rows.count)
+        packer, size = Packer(network, component, cells), tight_size(rows.count)
         if (work := packer.cost.of(size, 1)) * _BYTES_PER_CELL > memory_limit():
             raise Unchecked(f"NumPyro would need too much memory for {rows.count:,} rows at once")
         chunk = next(packer.chunks(packer.table(numbered), size, 1))
