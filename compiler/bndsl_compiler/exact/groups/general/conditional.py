@@ -20,18 +20,24 @@ from bndsl_compiler.exact.quadrature.batch import row_marginals
 from bndsl_compiler.exact.quadrature.groups import ragged_range
 from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.exact.reading import Reader
+from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 
-_ROWS_AT_ONCE = 2**17
+_ROWS_AT_ONCE, _POINTS_AT_ONCE = 2**17, 2**15
 
 
 class Cells:
-    """The rows that each part has in each cell. A *point* is a cell with values of its numeric group variables."""
+    """The rows that each part has in each cell. A *point* is a cell with values of its numeric group variables.
 
-    def __init__(self, network: Network, copies: Copies, numeric: Sequence[str], inner: frozenset[str]) -> None:
+    Where each step `repeats` the same requests, the copied rows are kept.
+    """
+
+    def __init__(
+        self, network: Network, copies: Copies, numeric: Sequence[str], inner: frozenset[str], repeats: bool
+    ) -> None:
         self.copies, self.count = copies, len(copies.originals)
         self.parts = parts_of(network, frozenset(numeric), inner)
         own = {name: part for part in self.parts for name in part.network.nodes}
@@ -41,8 +47,10 @@ class Cells:
             index = part.index(copies.rows)
             self._index[part] = index[np.argsort(codes[index], kind="stable")]
             self._lengths[part] = np.bincount(codes[index], minlength=copies.table.size)
-        # Most steps ask for the same cells.
-        self._cached = lru_cache(4 * len(self.parts))(lambda part, key: self.taken(part, np.frombuffer(key, dtype=int)))
+        self._starts = {part: lengths.cumsum() - lengths for part, lengths in self._lengths.items()}
+        width = 4 + sum(np.size(column) for column in copies.rows.columns.values()) // max(copies.rows.count, 1)
+        chunks = memory_limit() // (64 * _ROWS_AT_ONCE * width) if repeats else 0
+        self._cached = lru_cache(chunks)(lambda part, key: self.taken(part, np.frombuffer(key, dtype=int)))
 
     def first_rows(self, part: Part, cells: Ints) -> Rows:
         return self.copies.filled(part, self.copies.table.first[self.copies.originals[cells]], cells)
@@ -61,7 +69,7 @@ class Cells:
         """Return a part's rows in some cells, with their places in the table and among those cells."""
         originals, lengths = self.copies.originals[cells], self._lengths[part]
         points, places = ragged_range(lengths[originals])
-        index = self._index[part][(lengths.cumsum() - lengths)[originals][points] + places]
+        index = self._index[part][self._starts[part][originals][points] + places]
         return with_own_levels(self.copies.filled(part, index, cells[points]), points), index, points
 
 
@@ -92,6 +100,9 @@ class Conditional:
 
     def logliks(self, cells: Ints, noise: Floats) -> Floats:
         """Return the log likelihood at each point. The density of the noise is not a part of it."""
+        if len(cells) > _POINTS_AT_ONCE:
+            parts = [slice(start, start + _POINTS_AT_ONCE) for start in range(0, len(cells), _POINTS_AT_ONCE)]
+            return np.concatenate([self.logliks(cells[part], noise[:, part]) for part in parts])
         values, total = self.values(cells, noise), np.zeros(len(cells))
         for part in self.cells.parts:
             # What a level shows of a numeric variable is evidence, and the rest of it is in the noise.

@@ -14,6 +14,7 @@ import numpy as np
 from bndsl_compiler.exact.gaussian.systems import group_rows
 from bndsl_compiler.exact.groups.sparse import sums
 from bndsl_compiler.exact.static.elimination import eliminate
+from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.parameters import Floats, Ints
 
@@ -103,8 +104,7 @@ def _cliques(scopes: Ints, sizes: Ints, most_cells: int) -> tuple[Ints, Ints, In
     cliques, ranks, heights = np.arange(count)[:, None], np.arange(count), np.zeros(count, dtype=int)
     if not len(linking := scopes[(scopes >= 0).sum(axis=1) > 1]):
         return cliques, ranks, heights
-    # A graph has at most its treewidth times as many edges as vertices, which refuses a dense one at once.
-    if len(np.unique(linking[:, 0] * count + linking.max(axis=1))) > count * math.log2(most_cells):
+    if _has_dense_minor(np.array([linking[:, 0], linking.max(axis=1)]), math.log2(most_cells)):
         raise TooWide
     linking = linking[group_rows(list(linking.T + 1), len(linking))[0]]
     found = eliminate([[v for v in scope if v >= 0] for scope in linking.tolist()], sizes.tolist(), (), most_cells)
@@ -118,6 +118,23 @@ def _cliques(scopes: Ints, sizes: Ints, most_cells: int) -> tuple[Ints, Ints, In
             cliques[variable, 1 : 1 + len(later)] = later
             heights[later[0]] = max(heights[later[0]], heights[variable] + 1)
     return cliques, ranks, heights
+
+
+def _has_dense_minor(edges: Ints, width: float) -> bool:
+    """Contract vertices of low degree, and return whether the edges (2, edges) become too many for this treewidth."""
+    rng = np.random.default_rng(0)
+    while edges.shape[1] > width * (width + 1) / 2:
+        edges = np.sort((vertices := Grouping.of_codes(edges.ravel())).codes.reshape(2, -1), axis=0)
+        edges = edges[:, group_rows(list(edges), edges.shape[1])[0]]
+        if vertices.size > width and edges.shape[1] > width * (vertices.size - (width + 1) / 2):
+            return True
+        degrees, edges = np.bincount(edges.ravel()), edges[:, rng.permutation(edges.shape[1])]
+        into, moves = np.arange(vertices.size), (degrees <= np.median(degrees)) & (rng.random(vertices.size) < 0.7)
+        for one, other in (edges, edges[::-1]):
+            chosen = moves[one] & ~moves[other]
+            into[one[chosen]] = other[chosen]
+        edges = into[edges[:, into[edges[0]] != into[edges[1]]]]
+    return False
 
 
 def _widened(scopes: Ints, width: int) -> Ints:

@@ -28,7 +28,7 @@ _MOST_STEPS, _MOST_HALVINGS = 100, 40
 _DIFFERENCE = 0.01  # standard deviations, where the log likelihood is not quadratic
 _SETTLED = 1e-14  # twice the gain that one more step promises, for each noise
 _SCAN = np.concatenate([-3 * 1.5 ** np.arange(20)[::-1], [0], 3 * 1.5 ** np.arange(20)])  # standard deviations
-_REACH, _NEGLIGIBLE = 6.0, -25.0  # of the noise; the log of a mode's height, relative to the first
+_REACH, _NEGLIGIBLE = 9.0, -25.0  # of the noise; the log of a mode's height, relative to the first
 _COUNT_MARKS = np.linspace(-3, 3, 25)
 _MAGNIFIED = 1e3  # the most by which extrapolating from the differences may multiply the rounding error
 
@@ -51,8 +51,8 @@ def without_noise(conditional: Conditional) -> Integral:
     return Integral(logs, cells, np.ones(count), np.zeros((0, count)), np.zeros((0, 0, count)))
 
 
-def by_quadrature(conditional: Conditional, effort: Effort) -> Integral:
-    """No two cells may share a noise."""
+def by_quadrature(conditional: Conditional, effort: Effort, scan: bool) -> Integral:
+    """No two cells may share a noise. With `scan`, it looks for more than one mode."""
     copies, count, size = conditional.cells.copies, conditional.cells.count, len(conditional.noises)
 
     def log(cells: Ints, noise: Floats) -> Floats:
@@ -61,7 +61,7 @@ def by_quadrature(conditional: Conditional, effort: Effort) -> Integral:
 
     factor = Factor(log, np.zeros((count, size)), np.tile(np.eye(size), (count, 1, 1)))
     whole = Integrand([factor], np.arange(count), size)
-    marks = _other_modes(whole) if size <= effort.dimensions else np.full((count, size, 1), np.nan)
+    marks = _other_modes(whole) if scan and size <= effort.dimensions else np.full((count, size, 1), np.nan)
     doubtful = np.isfinite(marks).any(axis=(1, 2))
     if any(counts := [conditional.cells.numeric[name][1].variable.is_count for name in conditional.noises]):
         steps = np.where(np.array(counts)[:, None], _COUNT_MARKS, np.nan)  # a count jumps as its noise grows
@@ -79,7 +79,7 @@ def _other_modes(whole: Integrand) -> Floats:
     found = np.full((len(whole), size, len(_SCAN) - 2), np.nan)
     for axis in range(size):
         points = peaks.points(np.eye(size)[:, axis, None] * _SCAN)
-        near = np.abs(points - peaks.mode[..., None]).max(axis=1) < 2 * _REACH
+        near = np.abs(points - peaks.mode[..., None]).max(axis=1) < _REACH
         cell, place = np.nonzero(near)
         logs = np.full(near.shape, np.nan)
         logs[near] = whole.take(cell).log(points[cell, :, place, None])[:, 0]

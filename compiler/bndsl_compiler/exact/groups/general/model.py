@@ -6,6 +6,7 @@ Numeric group variables are integrated out of each copy of the rows, and variabl
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -56,18 +57,24 @@ class GroupedModel:
                 message = f"the group variable `{name}` is censored, so no other variable can depend on it"
                 raise NotExact(Diagnostic(message, variables[name].span, "Remove the censored levels, or the arrow."))
         latent = [name for name in latent_variables(network, rows) if every or name in read]
-        for name, parent in ((name, parent) for name in latent for parent in network.parents[name]):
+        for child, parent in ((name, parent) for name in latent for parent in network.parents[name]):
             if parent not in network.nodes and (gaps := lacking(rows, parent)).any():
-                message = f"the input `{parent}` is missing for this row's level, and `{name}` depends on it"
+                message = f"the input `{parent}` is missing for this row's level, and `{child}` depends on it"
                 raise error(message, None, "Fill it in, or give it a distribution.", rows.place(int(gaps.argmax())))
         numeric = [name for name in latent if not variables[name].discrete]
         states = quadratic_given(network, rows, numeric) if numeric else {}
+        self._quadratic = states is not None
         if states is not None and self._planned(latent, states):
-            self._quadratic = True
             return
         self._quadratic, inner = False, _inside_outermost(network, rows, numeric)
         if not (self._planned(latent, {}, few=bool(inner)) or (inner and self._planned(latent, {}, inner=inner))):
             raise self._refusal(latent)
+
+    @cached_property
+    def _is_mixture(self) -> bool:
+        """Whether the rows have hidden states, even in a copy."""
+        read = {parent for parents in self.network.parents.values() for parent in parents}.difference(self.discrete)
+        return any(self.network.variables[name].discrete and lacking(self.rows, name).any() for name in read)
 
     def _planned(
         self, latent: list[str], states: dict[str, Flags], inner: frozenset[str] = frozenset(), few: bool = False
@@ -81,7 +88,9 @@ class GroupedModel:
             copies = Copies(network, rows, {n: lacking(rows, n) for n in self.discrete} | states, self.numeric, most)
         except TooWide:
             return False
-        self.cells = Cells(network, copies, self.numeric, inner)
+        self.cells = Cells(
+            network, copies, self.numeric, inner, self._for_em and (self._quadratic or not copies.separate)
+        )
         others = network.non_gaussian.keys() & self.numeric
         return copies.separate or all(others.isdisjoint(parents) for parents in network.parents.values())
 
@@ -92,7 +101,8 @@ class GroupedModel:
             integral = without_noise(conditional)
         elif copies.separate and not self._quadratic:
             effort = Effort.shared(_STEP_NODES if self._for_em else _NODES, copies.counts[copies.table.codes].sum())
-            integral = by_quadrature(conditional, effort._replace(draws=_STEP_DRAWS) if self._for_em else effort)
+            effort = effort._replace(draws=_STEP_DRAWS) if self._for_em else effort
+            integral = by_quadrature(conditional, effort, scan=self._is_mixture or not self._for_em)
         else:
             if noises not in self._plans:
                 self._plans[noises] = Laplace(conditional, self._quadratic)

@@ -19,8 +19,8 @@ from bndsl_compiler.exact.node_scope import (
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.parameters import Floats, Parameters
 
-_FAR = 6.5  # a larger noise has a level too near 1 for a float
-_HALVINGS = 56
+_FAR = 7.0  # a larger noise has a level too near 1 for a float
+_HALVINGS = 48
 
 
 def gaussian_at(scope: NodeScope, parameters: Parameters, reader: Reader, noise: Floats, shown: Floats) -> Floats:

@@ -23,7 +23,7 @@ class Part(NamedTuple):
     groups: Groups  # empty for the nodes that vary by row
 
     def index(self, rows: Rows) -> Ints:
-        """Return the rows that count: the first of each level, or all those of sequences that have weight and show something."""
+        """Return the rows that count: the first of each level, or else all that show something and have weight."""
         if self.groups:
             return np.sort(Grouping.of(rows, self.groups).first)
         if self.network.grouped:
@@ -36,11 +36,7 @@ class Part(NamedTuple):
 
     def take(self, rows: Rows, index: Ints) -> Rows:
         """Return its columns at these rows, which must hold whole sequences. A level has the weight 1."""
-        variables, nodes, bounds = self.network.variables, self.network.nodes, None
-        if self.network.dynamic:
-            is_start = np.zeros(rows.count + 1, dtype=bool)
-            is_start[rows.sequence_bounds] = True
-            bounds = np.append(np.flatnonzero(is_start[index]), len(index))
+        variables, nodes = self.network.variables, self.network.nodes
         own = replace(
             rows,
             columns={name: column for name, column in rows.columns.items() if name in variables},
@@ -48,7 +44,13 @@ class Part(NamedTuple):
             likelihoods={name: values for name, values in rows.likelihoods.items() if name in nodes},
             levels=rows.levels if self.network.grouped else {},
         )
-        return own.take(index, bounds)
+        return own.take(index, bounds_of(rows, index) if self.network.dynamic else None)
+
+
+def bounds_of(rows: Rows, index: Ints) -> Ints:
+    """Return the bounds of the whole sequences that lie at `index`."""
+    starts = rows.sequence_bounds[np.searchsorted(rows.sequence_bounds, index)] == index
+    return np.append(np.flatnonzero(starts), len(index))
 
 
 def with_own_levels(rows: Rows, copies: Ints) -> Rows:

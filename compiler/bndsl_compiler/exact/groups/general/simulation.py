@@ -9,7 +9,7 @@ import numpy as np
 
 from bndsl_compiler.exact.dynamic.simulation import simulate_series
 from bndsl_compiler.exact.groups.general.copies import connected
-from bndsl_compiler.exact.groups.general.parts import parts_of, with_own_levels
+from bndsl_compiler.exact.groups.general.parts import bounds_of, parts_of, with_own_levels
 from bndsl_compiler.exact.quadrature.groups import ragged_range
 from bndsl_compiler.exact.static.simulation import simulate
 from bndsl_compiler.ir.groups import Grouping, group_variables
@@ -32,8 +32,7 @@ def simulated_tables(
         report_progress("finding what the data identifies", number / sets)
         copies, places = ragged_range(sizes[chosen])
         index = order[(sizes.cumsum() - sizes)[chosen][copies] + places]
-        starts = np.flatnonzero(np.isin(index, rows.sequence_bounds))
-        pattern = rows.take(index, np.append(starts, len(index)) if network.dynamic else None)
+        pattern = rows.take(index, bounds_of(rows, index) if network.dynamic else None)
         yield _with_new_values(network, parameters, with_own_levels(pattern, copies), rng)
 
 
