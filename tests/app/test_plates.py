@@ -147,7 +147,16 @@ def test_forms_equal_their_lines_written_out(plated, written):
     assert_same(bndsl.loads(f"plate i : {{a, b}}\n{plated}").query(), bndsl.loads(written).query())
 
 
-@pytest.mark.parametrize(("test", "counts"), [(">= 3", range(3, 61)), ("< 59", range(59)), ("in 4..7", range(4, 8))])
+@pytest.mark.parametrize(
+    ("test", "counts"),
+    [
+        (">= 3", range(3, 61)),
+        (">= 23", range(23, 61)),
+        ("< 59", range(59)),
+        ("in 4..7", range(4, 8)),
+        ("!= 37", [*range(37), *range(38, 61)]),
+    ],
+)
 def test_a_count_is_binomial(test, counts):
     model = bndsl.loads(PUMPS.format(n=60) + f"Down := count(Pump[i] = failed) {test}\nK := count(Pump = failed)")
     probs = 0.9 * stats.binom.pmf(range(61), 60, 0.1) + 0.1 * stats.binom.pmf(range(61), 60, 0.6)
@@ -254,8 +263,11 @@ def test_the_graph_has_one_node_for_each_line():
     text = PUMPS.format(n=200) + "Down := any(Pump[i] = failed)\ngroup g, h\nu[g] ~ N(0, 1)\nw[h] ~ N(u[g], 1)"
     diagram = build_diagram(bndsl.loads(text).network)
     assert {node.label: node.boxes for node in diagram.nodes} == {
-        "Supply": (), "Pump[i]": ("i : 1..200",), "Down": (),
-        "u[g]": ("g",), "w[h]": ("g", "h"),
+        "Supply": (),
+        "Pump[i]": ("i : 1..200",),
+        "Down": (),
+        "u[g]": ("g",),
+        "w[h]": ("g", "h"),
     }
     assert len(diagram.arrows) == dot_of(diagram).count("subgraph") == svg_of(diagram).text.count('class="box"') == 3
 

@@ -58,6 +58,9 @@ class CommandParts(NamedTuple):
     def at_most(self, count: int) -> None:
         if len(self.arguments) > count:
             span = self.arguments[count].span
+            if count and span == self.arguments[count - 1].span:  # they are the members of one item
+                message = f"`{self.command.keyword}` takes one member, and {quoted(span)} stands for several"
+                raise error(message, span, "Name one, as in `Pump[1]`.")
             hint = "Remove it. An option is written as `name = value`."
             raise error(f"`{self.command.keyword}` has no use for {quoted(span)}", span, hint)
 

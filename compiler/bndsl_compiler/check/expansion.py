@@ -70,18 +70,18 @@ def for_members(command: syntax.Command, network: Network) -> syntax.Command:
     if not network.template:
         return command
     lists = [command.arguments, command.evidence, *(clause.items for clause in command.clauses)]
-    arguments, evidence, *others = gather(lambda items: each_member(items, network), lists)
+    arguments, evidence, *others = gather(lambda items: each_member(items, network, items is command.evidence), lists)
     clauses = tuple(replace(clause, items=items) for clause, items in zip(command.clauses, others, strict=True))
     return replace(command, arguments=arguments, evidence=evidence, clauses=clauses)
 
 
-def each_member(items: Iterable[syntax.Expression], network: Network) -> tuple[Any, ...]:
+def each_member(items: Iterable[syntax.Expression], network: Network, is_evidence: bool = True) -> tuple[Any, ...]:
     if not network.template:
         return tuple(items)
-    return tuple(one for some in gather(lambda item: list(_item(item, network)), items) for one in some)
+    return tuple(one for some in gather(lambda item: list(_item(item, network, is_evidence)), items) for one in some)
 
 
-def _item(node: syntax.Expression, network: Network) -> Iterator[syntax.Expression]:
+def _item(node: syntax.Expression, network: Network, is_evidence: bool = False) -> Iterator[syntax.Expression]:
     match node:
         case syntax.Call(syntax.Name("do")):
             yield replace(node, keywords=each_member(node.keywords, network))
@@ -92,7 +92,7 @@ def _item(node: syntax.Expression, network: Network) -> Iterator[syntax.Expressi
         case syntax.Relation(left, "=", right) if isinstance(right, Nested) and (split := _split(left, network)):
             pairs = zip(_item(left, network), _values(right, *split), strict=True)
             yield from (replace(node, left=one, right=v) for one, v in pairs if v != syntax.Unknown())
-        case syntax.Relation(left) if is_comparison(node) and (count := _count_in(left, network)):
+        case syntax.Relation(left) if is_evidence and is_comparison(node) and (count := _count_in(left, network)):
             states = tuple(syntax.Number(str(state)) for state in chosen_states(count, node))
             if not states:
                 raise error(

@@ -92,6 +92,7 @@ def range_target(place: Place, bounds: Bounds) -> TargetSpec:
     variable = place.variable
     if variable.discrete:
         hint = f"Ask for `{variable.name}` itself to get the probability of each state."
+        hint += f" Or derive the event: `Many := {bounds.before}{variable.name}{bounds.after}`." * variable.counts
         raise error(f"`{variable.name}` is discrete, so it has no tail", place.span, hint)
     if variable.size > 1 and place.component is None:
         hint = f"Name a component, as in `{bounds.before}{variable.labels[0]}{bounds.after}`."

@@ -5,8 +5,10 @@ The tables then grow with the members and the threshold, and not with 2 to the p
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +19,23 @@ from bndsl_compiler.ir.parameters import Axis, Floats, Ints, Kind, Parameter
 from bndsl_compiler.ir.rows import Rows, is_missing
 
 _BYTES_FOR_A_CELL = 24
+_LARGEST_DIGIT = 12
+
+
+class _Number(NamedTuple):
+    """A whole number that some variables determine."""
+
+    parents: tuple[Ref, ...]
+    values: Ints  # for each combination of their states
+
+    def plus(self, other: _Number) -> _Number:
+        return _Number(self.parents + other.parents, np.add.outer(self.values, other.values))
+
+    def mapped(self, function: Callable[[Ints], Ints]) -> _Number:
+        return _Number(self.parents, function(self.values))
+
+
+_ZERO = _Number((), np.array(0))
 
 
 @dataclass(eq=False)
@@ -32,56 +51,82 @@ class CountChains:
     def lowered(self, variable: Variable, cases: Sequence[Case]) -> tuple[Case, ...]:
         own_steps = list(dict.fromkeys(case.steps for case in cases if case.steps))
         return tuple(
-            self._chain(variable, case, [None] if case.steps else own_steps) if case.distribution.counts else case
+            self._lowered(variable, case, [None] if case.steps else own_steps) if case.distribution.counts else case
             for case in cases
         )
 
-    def _chain(self, variable: Variable, case: Case, idle: Sequence[range | None]) -> Case:
+    def _lowered(self, variable: Variable, case: Case, idle: Sequence[range | None]) -> Case:
         """Return the case as a table over the last total. At the `idle` steps, every total is 0."""
-        distribution = case.distribution
-        addends = [(term.indexes, self.values[str(term.coefficient)].astype(int)) for term in distribution.terms]
-        outcomes = np.arange(len(addends) + 1)
-        if distribution.range:
-            outcomes = np.where(
-                distribution.range.contains(1.0 * outcomes), distribution.success, 1 - distribution.success
-            )
-        if _threshold(outcomes[::-1]) < _threshold(outcomes):  # it is cheaper to count those that fail
-            addends, outcomes = [(refs, 1 - ones) for refs, ones in addends], outcomes[::-1]
-        most = _threshold(outcomes)
-        cells = sum(ones.size * min(at + 2, most + 1) ** 2 for at, (_, ones) in enumerate(addends))
-        hint = "Compare the count with a number nearer to 0, or to the number of members, or use fewer members."
-        what = f"counting up to {most:,} of {len(addends):,} members"
-        require_memory(cells * _BYTES_FOR_A_CELL, what, case.span, hint)
-        total: tuple[Ref, ...] = ()
-        reached = np.array(0)
-        for refs, ones in addends:
-            size = min(reached.size, most) + 1
-            name = f"{variable.name}#+{len(self.variables)}"
-            link = replace(variable, name=name, states=tuple(map(str, range(size))), member=None, counts=False)
-            self.variables[name] = link = replace(link, hidden=True, auxiliary=True, derived=False, unordered=False)
-            own = [replace(case, distribution=self._table(link, total + refs, np.add.outer(reached, ones)), guard=())]
-            off = [Case(self._table(link, (), np.array(0)), (), steps, case.span) for steps in idle]
-            self.nodes[name] = tuple(own + off if case.steps else off + own)
-            total, reached = (Ref(name),), np.arange(size)
-        return replace(case, distribution=self._table(variable, total, outcomes[reached]))
 
-    def _table(self, variable: Variable, parents: tuple[Ref, ...], states: Ints) -> Distribution:
-        """Return the table that puts the variable in these states, or in its last. Equal tables are shared."""
-        key = variable.states, states.shape, states.tobytes()
-        if key not in self._tables:
+        def held(number: _Number) -> _Number:
+            name, size = f"{variable.name}#+{len(self.variables)}", max(2, int(number.values.max(initial=0)) + 1)
+            link = self.variables[name] = Variable(
+                name,
+                _numerals(size),
+                hidden=True,
+                auxiliary=True,
+                dynamic=variable.dynamic,
+                span=case.span,
+                groups=variable.groups,
+            )
+            own = [Case(self._table(link, number), (), case.steps, case.span)]
+            off = [Case(self._table(link, _ZERO), (), steps, case.span) for steps in idle]
+            self.nodes[name] = tuple(own + off if case.steps else off + own)
+            return _Number((Ref(name),), np.arange(size))
+
+        count = case.distribution
+        addends = [_Number(term.indexes, self.values[str(term.coefficient)].astype(int)) for term in count.terms]
+        outcomes = np.arange(len(addends) + 1)
+        if count.range:
+            outcomes = np.where(count.range.contains(1.0 * outcomes), count.success, 1 - count.success)
+        if _threshold(outcomes[::-1]) < _threshold(outcomes):  # it is cheaper to count those that fail
+            addends, outcomes = [one.mapped(lambda ones: 1 - ones) for one in addends], outcomes[::-1]
+        most = _threshold(outcomes)
+        total = (_in_one_digit if most <= _LARGEST_DIGIT else _in_two_digits)(addends, most, held)
+        return replace(case, distribution=self._table(variable, total.mapped(partial(outcomes.take, mode="clip"))))
+
+    def _table(self, variable: Variable, number: _Number) -> Distribution:
+        """Return the table that makes the number the variable's state. Equal tables are shared."""
+        states = np.asarray(number.values)
+        if (key := (variable.size, states.shape, states.tobytes())) not in self._tables:
+            hint = "Compare the count with a number, as in `count(…) >= 3`."
+            require_memory(states.size * variable.size * _BYTES_FOR_A_CELL, "this count", variable.span, hint)
             name = self._tables[key] = f"{variable.name}#+{len(self._tables)}"
-            pairs = zip(parents, states.shape, strict=True)
+            pairs = zip(number.parents, states.shape, strict=True)
             indexes = tuple(Axis(ref.name, self._labels(ref, size)) for ref, size in pairs)
-            value = self.values[name] = np.eye(variable.size)[np.minimum(states, variable.size - 1)]
+            value = self.values[name] = 1.0 * np.equal.outer(states, np.arange(variable.size))
             own_axes, fixed = (Axis(variable.name, variable.states or ()),), np.zeros(value.shape, bool)
             self.declared[name] = Parameter(
                 name, Kind.PROBABILITIES, indexes, own_axes, fixed, literal=True, span=variable.span
             )
-        return Distribution.categorical(self._tables[key], parents)
+        return Distribution.categorical(self._tables[key], number.parents)
 
     def _labels(self, ref: Ref, size: int) -> tuple[str, ...]:
         known = self.variables.get(ref.name)
-        return known.states or () if known else tuple(map(str, range(size)))
+        return known.states or () if known else _numerals(size)
+
+
+def _in_one_digit(addends: Sequence[_Number], most: int, held: Callable[[_Number], _Number]) -> _Number:
+    """Add up numbers that are 0 or 1, and stop at `most`. `held` gives a number a variable of its own."""
+    total = _ZERO
+    for addend in addends:
+        total = held(total.plus(addend).mapped(partial(np.minimum, most)))
+    return total
+
+
+def _in_two_digits(addends: Sequence[_Number], most: int, held: Callable[[_Number], _Number]) -> _Number:
+    """Do the same a batch at a time, with a low and a high digit, since one table would be the square of `most`."""
+    base, low, high = round((4 * most) ** (1 / 3)), _ZERO, _ZERO
+    for start in range(0, len(addends), base):
+        both = low.plus(_in_one_digit(addends[start : start + base], base, held))
+        low, carry = held(both.mapped(lambda n: n % base)), held(both.mapped(lambda n: n // base))
+        high = held(high.plus(carry).mapped(partial(np.minimum, -(-most // base))))
+    return high.mapped(lambda n: n * base).plus(low)
+
+
+@lru_cache(maxsize=64)
+def _numerals(size: int) -> tuple[str, ...]:
+    return tuple(map(str, range(size)))
 
 
 def with_totals(network: Network, rows: Rows) -> Rows:
