@@ -42,6 +42,7 @@ nav:
       - families.md
       - dynamic.md
       - groups.md
+      - plates.md
       - decisions.md
       - analysis.md
       - discovery.md

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import pairwise, product
 from typing import Any
 
 from bndsl_compiler.check.comparisons import is_comparison, is_constant
@@ -19,7 +19,7 @@ from bndsl_compiler.check.values import Nested, ValueReader, nested_sizes
 from bndsl_compiler.ir.network import Member, Network, Template, Variable, copies
 from bndsl_compiler.ir.parameters import Axis, Parameters, Part
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import Error, error
 
 
 def expanded(
@@ -71,8 +71,19 @@ def for_members(command: syntax.Command, network: Network) -> syntax.Command:
         return command
     lists = [command.arguments, command.evidence, *(clause.items for clause in command.clauses)]
     arguments, evidence, *others = gather(lambda items: each_member(items, network, items is command.evidence), lists)
+    for one, other in (pair for items in others for pair in pairwise(items) if command.keyword == "data"):
+        if one.span == other.span:
+            hint = 'Name the column of each member, as in `Pump[1] = "Column"`.'
+            raise error(f"{quoted(one.span)} gives several members one column", one.span, hint)
     clauses = tuple(replace(clause, items=items) for clause, items in zip(command.clauses, others, strict=True))
     return replace(command, arguments=arguments, evidence=evidence, clauses=clauses)
+
+
+def once_for_each_item(problem: Error, network: Network) -> Error:
+    """Keep the first of the errors that the members of one item have given."""
+    if not network.template:
+        return problem
+    return Error(*reversed({diagnostic.span: diagnostic for diagnostic in reversed(problem.diagnostics)}.values()))
 
 
 def each_member(items: Iterable[syntax.Expression], network: Network, is_evidence: bool = True) -> tuple[Any, ...]:

@@ -71,6 +71,7 @@ def time_index(found: Mention) -> syntax.Expression:
         hint = f"Write a time, as in `{found.name}[t]` or `{found.name}[1]`. If this is a parameter, rename it."
         if isinstance(index, syntax.Name) and index.text != "t":
             hint += f" If rows share it by the column `{index.text}`, add the line `group {index.text}`."
+            hint += f" To repeat it within a row, add one such as `plate {index.text} : 1..10`."
         message = f"`{found.name}` is a variable, so only a time, a group or a plate is allowed in its brackets"
         raise error(message, found.span, hint)
     return index

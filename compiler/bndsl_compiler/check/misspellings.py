@@ -9,7 +9,7 @@ from bndsl_compiler.check.lone_parameters import LoneParameters
 from bndsl_compiler.check.scope import Definition, Scope
 from bndsl_compiler.check.shapes import Shapes
 from bndsl_compiler.check.terms import sums_of
-from bndsl_compiler.ir.network import Network, Term
+from bndsl_compiler.ir.network import Member, Network, Term
 from bndsl_compiler.ir.parameters import Parameter
 from bndsl_grammar import syntax
 
@@ -27,6 +27,10 @@ def check_spelling(
     suspects = {
         name for name, p in parameters.items() if not (p.literal or name in described or name in scope.formulas)
     }
+    unused_columns = {
+        *unused_columns,
+        *(name for name in suspects if _first_column(parameters[name], scope) in unused_columns),
+    }
     for name in suspects.intersection(unused_columns):
         hint = f"To use the column, add `input {name}`. If `{name}` is meant as a parameter, rename it."
         diagnostics.add(
@@ -43,7 +47,8 @@ def check_spelling(
                 diagnostics.add(message, term.span, hint)
                 suspects.discard(name)
         bare = [term for term in intercepts if term.coefficient in suspects and not term.indexes]
-        diagnostic = _near_a_variable(bare, total.owner, scope) or _second_intercept(
+        plated = [term for term in intercepts if term.coefficient in suspects and _plates(term, scope)]
+        diagnostic = _near_a_variable(bare + plated, total.owner, scope) or _second_intercept(
             bare, intercepts, total.owner, scope
         )
         if diagnostic:
@@ -53,6 +58,18 @@ def check_spelling(
     if shapes.has_formulas:
         lines = [line for line in tree.statements if isinstance(line, Definition | syntax.Utility)]
         LoneParameters(lines, network, suspects, shapes, diagnostics).check()
+
+
+def _plates(term: Term, scope: Scope) -> tuple[str, ...]:
+    """Return a term's indexes if they are all plates, so that it looks like a variable of those plates."""
+    names = tuple(ref.name for ref in term.indexes)
+    return names if all(scope.variables[name].is_plate for name in names) else ()
+
+
+def _first_column(parameter: Parameter, scope: Scope) -> str:
+    """Return the name that its first column would have, were it a variable of the plates that index it."""
+    plates = [axis for axis in parameter.indexes if scope.variables[axis.variable].is_plate]
+    return Member(parameter.name, tuple(axis.labels[0] for axis in plates)).name
 
 
 def _intercepts(terms: tuple[Term, ...], parameters: Mapping[str, Parameter]) -> list[Term]:
@@ -70,7 +87,8 @@ def _intercepts(terms: tuple[Term, ...], parameters: Mapping[str, Parameter]) ->
 def _near_a_variable(bare: list[Term], owner: str, scope: Scope) -> tuple[Term, str, str] | None:
     for term in bare:
         name = str(term.coefficient)
-        if meant := scope.spell_checker.correct_typo(name, but=owner):
+        meant = scope.spell_checker.correct_typo(name, but=owner)
+        if meant and (not term.indexes or scope.variables[meant].plates == _plates(term, scope)):
             return term, *scope.near_miss(name, meant)
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,8 +33,13 @@ class PlatedFile(syntax.File):
 
 
 def read_plates(tree: syntax.File) -> syntax.File:
-    """Return a `PlatedFile`, if the file has plates. The errors that it finds join those of the tree."""
+    """Return a `PlatedFile`, if the file has plates. The errors that it finds join those of the tree.
+
+    After such an error it has no statements, since every line of the plate would only repeat the error.
+    """
     lines = [statement for statement in tree.statements if isinstance(statement, syntax.Plate)]
+    if any(isinstance(s, syntax.Broken) and re.match(r"plate\s+[\w`]", s.span.text) for s in tree.statements):
+        return replace(tree, statements=())
     if not lines:
         return tree
     diagnostics, plates, domains = Diagnostics(tree.diagnostics), dict[str, Variable](), Domains()
@@ -42,7 +48,6 @@ def read_plates(tree: syntax.File) -> syntax.File:
             with diagnostics.collect():
                 plate = _plate(target, line.members, plates, domains)
                 plates[plate.name] = plate
-    # Without its members no line of a plate can be checked, and each would only repeat the error.
     if len(diagnostics.found) > len(tree.diagnostics):
         return replace(tree, statements=(), diagnostics=tuple(diagnostics.found))
     brackets = _Brackets(tree, plates, diagnostics)

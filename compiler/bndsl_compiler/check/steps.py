@@ -12,7 +12,7 @@ from bndsl_compiler.check.constants import constant, whole_number
 from bndsl_compiler.check.data_step import check_data
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
 from bndsl_compiler.check.evidence import read_evidence, read_place, read_target
-from bndsl_compiler.check.expansion import each_member, for_members
+from bndsl_compiler.check.expansion import each_member, for_members, once_for_each_item
 from bndsl_compiler.check.mentions import is_word
 from bndsl_compiler.check.questions import (
     EvidenceSpec,
@@ -40,12 +40,15 @@ def check_step(statement: syntax.Statement, network: Network) -> steps.Step:
     try:
         return replace(_CHECKS[statement.keyword](for_members(statement, network), network), span=statement.span)
     except Error as problem:
-        raise problem.at(statement.span) from None
+        raise once_for_each_item(problem.at(statement.span), network) from None
 
 
 def check_evidence(items: Iterable[syntax.Expression], network: Network, length: int = 0) -> Evidence:
     """Check the evidence for a simulation of `length` steps. An item that names no step holds at every one."""
-    evidence_specs = read_evidence(each_member(items, network), network)
+    try:
+        evidence_specs = read_evidence(each_member(items, network), network)
+    except Error as problem:
+        raise once_for_each_item(problem, network) from None
     for place, item in evidence_specs:
         if length and last_step([place]) > length:
             message = f"`{item.text}` lies past the last step, which is {length:,}"

@@ -77,7 +77,7 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
             scope.in_invalid_lines.update(*map(names_in, symbol.definitions))
     for name, variable in scope.variables.items():
         with diagnostics.collect():
-            scope.variables[name] = _with_counts(variable, symbols.get(name), scope)
+            scope.variables[name] = _with_counts(variable, symbols.get(name), scope, diagnostics)
     _check_labels_distinct(scope.variables, diagnostics)
     return scope
 
@@ -188,7 +188,7 @@ def _variable(name: str, symbol: Symbol, scope: Scope, undeclared: SpellChecker)
     )
 
 
-def _with_counts(variable: Variable, symbol: Symbol | None, scope: Scope) -> Variable:
+def _with_counts(variable: Variable, symbol: Symbol | None, scope: Scope, diagnostics: Diagnostics) -> Variable:
     """Give `K := count(…)` the states from 0 to the number of members, unless it is declared to be `real`."""
     lines = [line for line in symbol.definitions if isinstance(line, syntax.Logical)] if symbol else []
     if not (symbol and variable.derived and all(is_aggregate(line.value, ("count",)) for line in lines)):
@@ -201,7 +201,7 @@ def _with_counts(variable: Variable, symbol: Symbol | None, scope: Scope) -> Var
     states = tuple(map(str, range(most + 1)))
     if symbol.domain and variable.discrete and variable.states != states:
         hint = f"Declare it as `0..{most}`, or leave the declaration out."
-        raise error(f"`{variable.name}` is a count, so its states run from 0 to {most:,}", variable.span, hint)
+        diagnostics.add(f"`{variable.name}` is a count, so its states run from 0 to {most:,}", variable.span, hint)
     return variable if symbol.domain and not variable.discrete else replace(variable, states=states, counts=True)
 
 

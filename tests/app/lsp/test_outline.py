@@ -42,6 +42,19 @@ def test_completion_follows_the_place(line, expected):
     assert suggested(line) == expected
 
 
+def test_plates_and_groups_are_described():
+    text = "plate i : 1..200\ngroup g\nu[i, g] ~ N(m[i], 1)\n"
+    outline = Outline(text)
+    found = {name: outline.hover(text.rindex(name)) for name in "igum"}
+    assert found == {
+        "i": "i : plate, 1..200",
+        "g": "g : group",
+        "u": "u : real, for each i, g",
+        "m": "m : coefficient, 200 (i), no value",
+    }
+    assert [span.line for name in "ig" for span in outline.definitions(text.rindex(name))] == [1, 2]
+
+
 def test_the_names_of_a_familys_arguments_are_suggested():
     assert {"shape =", "mean =", "rate =", "exp"} <= set(suggested("Y[t] ~ Gamma("))
 
