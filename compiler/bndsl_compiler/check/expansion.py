@@ -148,7 +148,7 @@ def _parts(found: Mention, network: Network) -> Iterator[syntax.Expression]:
         return
     plates = [own if (own := network.written.variables[axis.variable]).is_plate else None for axis in whole.indexes]
     pairs = list(zip(found.indexes, plates, strict=True))
-    index = tuple(plate and chosen_members(node, plate)[0] * (not whole.tied) for node, plate in pairs)
+    index = tuple(chosen_members(node, plate)[0] * (not whole.tied) if plate else None for node, plate in pairs)
     name, rest = syntax.Name(Part(whole, index).name, span=span), tuple(node for node, plate in pairs if not plate)
     yield syntax.Index(name, rest, span=span) if rest else name
 
@@ -165,7 +165,7 @@ def _split(node: syntax.Expression, network: Network) -> tuple[list[Axis], int] 
     if not (found and variable and variable.plates):
         return None
     members = _brackets(node, variable)[0]
-    several = [isinstance(index, syntax.Range) or index in map(syntax.Name, variable.plates) for index in members]
+    several = [isinstance(index, syntax.Range) or index in [*map(syntax.Name, variable.plates)] for index in members]
     axes = member_axes(found.name, members, network.written)
     axes = [axis for axis, kept in zip(axes, several or [True] * len(axes), strict=True) if kept]
     return (axes, int(bool(variable.components and found.component is None))) if axes else None

@@ -115,7 +115,8 @@ class _NodeBuilder:
         ordered = sorted(
             self._lines, key=lambda line: (line[0].steps is None, rank.get(line[0].members, 0), line[0].otherwise)
         )
-        roles = defaultdict(set)  # a series may mix its members' lines, so there they all count together
+        roles: dict[object, set[InferenceRole]] = defaultdict(set)
+        # a series may mix its members' lines, so there they all count together
         for heading, cases in ordered:
             roles[self.variable.dynamic or heading.members].update(case.distribution.role for case in cases)
         return tuple(

@@ -69,8 +69,8 @@ def find_variables(tree: syntax.File, data_states: Mapping[str, tuple[str, ...]]
                 variable = _variable(name, symbol, scope, undeclared)
                 if variable.states == ():
                     scope.unordered.add(name)
-                    found = _keys_of_values(symbol, scope.values) or _in_data(variable, data_states, scope)
-                    variable = _with_found_states(variable, found)
+                    states = _keys_of_values(symbol, scope.values) or _in_data(variable, data_states, scope)
+                    variable = _with_found_states(variable, states)
                 scope.variables[name], scope.definitions[name] = variable, symbol.definitions
         if name not in scope.variables:
             scope.unresolved.add(name)

@@ -172,7 +172,7 @@ def _constants(network: Network, parameters: Parameters, named: list[str], rando
     known = [name for name in named if not np.isnan(parameters[name]).any()]
     nodes = (name for name in random if not network.variables[name].auxiliary)
     lines = [
-        f"STATES = {mapping((v.name, strings(v.states)) for v in variables if v.discrete and not v.is_plate)}",
+        f"STATES = {mapping((v.name, strings(v.states or ())) for v in variables if v.discrete and not v.is_plate)}",
         *plate_constants(network),
         f"COMPONENTS = {mapping((v.name, strings(v.components)) for v in variables if v.components)}",
         f"SERIES = {strings(v.name for v in variables if v.dynamic)}  # the variables with a value at each step",

@@ -17,7 +17,7 @@ _MOST_PARENTS = 64
 _TERMS_IN_A_LINK = 8
 
 
-def with_partial_sums(family: NodeScope, always_observed: Container[tuple[str, int]]) -> Iterator[NodeScope]:
+def with_partial_sums(family: NodeScope, always_observed: Container[object]) -> Iterator[NodeScope]:
     """Yield the links of the chain, and then the node itself."""
     if len(family.continuous) <= _MOST_PARENTS or len(family.cases) > 1:
         yield family

@@ -78,12 +78,12 @@ class CountChains:
         addends = [_Number(term.indexes, self.values[str(term.coefficient)].astype(int)) for term in count.terms]
         outcomes = np.arange(len(addends) + 1)
         if count.range:
-            outcomes = np.where(count.range.contains(1.0 * outcomes), count.success, 1 - count.success)
+            outcomes = np.where(count.range.contains(outcomes.astype(float)), count.success, 1 - count.success)
         if _threshold(outcomes[::-1]) < _threshold(outcomes):  # it is cheaper to count those that fail
             addends, outcomes = [one.mapped(lambda ones: 1 - ones) for one in addends], outcomes[::-1]
         most = _threshold(outcomes)
         total = (_in_one_digit if most <= _LARGEST_DIGIT else _in_two_digits)(addends, most, held)
-        return replace(case, distribution=self._table(variable, total.mapped(partial(outcomes.take, mode="clip"))))
+        return replace(case, distribution=self._table(variable, total.mapped(lambda n: outcomes.take(n, mode="clip"))))
 
     def _table(self, variable: Variable, number: _Number) -> Distribution:
         """Return the table that makes the number the variable's state. Equal tables are shared."""

@@ -6,6 +6,7 @@ becomes one parameter for each member, each of which records the whole that it i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, product
@@ -43,8 +44,8 @@ _Index = tuple[int | None, ...]  # for each of a parameter's indexes, a member o
 
 def expand_plates(template: Network, values: Parameters) -> tuple[Network, Parameters]:
     """Return the expanded network, whose nodes are not yet in topological order, and its values."""
-    count = sum(np.prod([template.variables[p].size for p in v.plates]) for v in template.variables.values())
-    require_memory(count * BYTES_FOR_A_NODE, f"a network of {int(count):,} variables")
+    count = sum(math.prod(template.variables[p].size for p in v.plates) for v in template.variables.values())
+    require_memory(count * BYTES_FOR_A_NODE, f"a network of {count:,} variables")
     expansion = _Expansion(template, values)
     for variable in template.variables.values():
         for cell in () if variable.is_plate else _cells(variable.plates, template.variables):

@@ -529,8 +529,8 @@ class Levels:
         cells = zip(*(np.broadcast_to(np.asarray(column), shape).tolist() for column in columns), strict=True)
         labels = [own if all(cell == cell and cell not in (None, "") for cell in own) else None for own in cells]
         listed = () if known is None else np.array(known, object).reshape(-1, len(columns)).tolist()
-        numbers = dict.fromkeys([*map(tuple, listed), *sorted({own for own in labels if own})])
-        numbers = {label: number for number, label in enumerate(numbers)}
+        order = dict.fromkeys([*map(tuple, listed), *sorted({own for own in labels if own})])
+        numbers: dict = {label: number for number, label in enumerate(order)}
         self.of_rows = np.array([numbers.setdefault(own or row, len(numbers)) for row, own in enumerate(labels)])
         self.size, self.first = len(numbers), np.zeros(len(numbers), int)
         self.first[self.of_rows[::-1]] = np.arange(len(labels))[::-1]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -223,13 +224,14 @@ class Coordinates:
     def rates(self, point: Floats, directions: Floats) -> Parameters:
         """Return the derivative of every value along each of the `directions` (directions, coordinates)."""
         count, moved = len(directions), point + 1j * _COMPLEX_STEP * directions
+        nudged: Any = point + 1j * _COMPLEX_STEP
         values = {name: np.broadcast_to(value, (count, *np.shape(value))) for name, value in self._values.items()}
         for name, chart in self.charts.items():
             span = self.spans[name]
             values[name] = np.full(values[name].shape, chart.value(point[span]), dtype=complex)
             if len(chart.origin) == 1:  # one derivative serves every direction
-                slope = np.imag(chart.value(point[span] + 1j * _COMPLEX_STEP))
-                values[name] += 1j * np.multiply.outer(directions[:, span.start], slope)
+                slope = np.imag(chart.value(nudged[span]))
+                values[name].imag = np.multiply.outer(directions[:, span.start], slope)
                 continue
             for number in np.flatnonzero(directions[:, span].any(axis=1)):
                 values[name][number] = chart.value(moved[number, span])
