@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from bndsl_compiler.ir.notes import Note
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters, Prior
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,6 +160,65 @@ class Fit:
     method: Method = Method.CLOSED_FORM
     error: float | None = None  # the approximation's estimate of its error in `loglik`
     restricted_loglik: float | None = None  # what REML maximised
+
+
+class Summary(NamedTuple):
+    """A posterior's mean, standard deviation and 95% interval, each in the parameter's shape.
+
+    A number is NaN where the entry is fixed, where neither a row nor a prior informs it, or where it does not exist.
+    """
+
+    mean: Floats
+    sd: Floats
+    lower: Floats
+    upper: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterDraws:
+    """The posterior of the parameters, as weighted draws."""
+
+    values: Parameters  # of those that vary, derived ones included, with a first axis of draws
+    weights: Floats  # (draws,); they add up to 1
+    point: Parameters  # a value for every parameter, near the posterior's centre
+    method: str
+    summaries: Mapping[str, Summary]  # of the same parameters as `values`
+    ess: Parameters  # the effective number of draws of each entry
+    mcse: Mapping[str, Summary] | None = None  # the Monte Carlo errors of the summaries; None in closed form
+    chains: int = 0  # after MCMC, the draws are those of each chain in turn
+    diagnostics: Mapping[str, float] = field(default_factory=dict)  # such as `pareto_k`, `r_hat` and `divergences`
+    problems: tuple[str, ...] = ()  # why the draws cannot be trusted, each with its likely cause
+    notes: tuple[str, ...] = ()
+    default_priors: Mapping[str, Prior] = field(default_factory=dict)  # any other default prior is flat
+    log_evidence: float | None = None  # None unless every prior is proper
+    log_evidence_error: float | None = None
+    approximate: str = ""  # the method's name, where the likelihood itself is not exact
+
+    @property
+    def closed_form(self) -> bool:
+        return self.mcse is None
+
+    def resampled(self, count: int) -> Ints:
+        """Return the places of this many equally weighted draws, by systematic resampling, which needs no seed."""
+        return np.searchsorted(self.weights.cumsum(), (np.arange(count) + 0.5) / count).clip(0, len(self.weights) - 1)
+
+    def at(self, place: int) -> Parameters:
+        """Return the values of all the parameters in one draw."""
+        return {**self.point, **{name: np.asarray(values[place]) for name, values in self.values.items()}}
+
+
+@dataclass(frozen=True, eq=False)
+class LeaveOneOut:
+    """Cross-validation by Pareto-smoothed importance sampling (Vehtari, Gelman and Gabry, 2017)."""
+
+    unit: str  # what is left out: "row", "sequence", or "level of" and a group
+    elpd: float
+    se: float
+    p_loo: float
+    pointwise: Floats  # (units,): each one's `elpd`, for a single copy of a weighted unit
+    pareto_k: Floats  # (units,)
+    threshold: float  # a larger k means that a unit's estimate cannot be trusted
+    draws: int
 
 
 class GroupedLoglik(NamedTuple):

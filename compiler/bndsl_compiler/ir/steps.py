@@ -49,6 +49,12 @@ class LearnOptions:
 
 
 @dataclass(frozen=True)
+class InferOptions:
+    draws: int = 2000  # the least effective number of draws to aim for
+    restarts: int | None = None  # of the search for the modes; None leaves it to the engine
+
+
+@dataclass(frozen=True)
 class Step:
     span: Span | None = field(default=None, compare=False, kw_only=True)
 
@@ -78,6 +84,11 @@ class SimulateStep(Step):
 @dataclass(frozen=True)
 class LearnStep(Step):
     options: LearnOptions = field(default_factory=LearnOptions)
+
+
+@dataclass(frozen=True)
+class InferStep(Step):
+    options: InferOptions = field(default_factory=InferOptions)
 
 
 @dataclass(frozen=True)

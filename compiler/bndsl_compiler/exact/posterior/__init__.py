@@ -1,0 +1,1 @@
+"""The posterior of the parameters, with the latent variables integrated out."""
