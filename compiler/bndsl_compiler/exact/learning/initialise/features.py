@@ -88,29 +88,35 @@ class Draft:
 
     def profiles(self, variable: Variable) -> Floats:
         """Return each level's own coefficients, in a regression of the observed descendants on their parents."""
-        below = reachable([variable.name], self.children, cut=self.rows.columns.keys() - {variable.name})
-        shown = [name for name in self.network.nodes if name in below and name in self.rows.columns]
-        refs = [
-            ref
-            for name in shown
-            if name != variable.name
-            for case in self.network.nodes[name]
-            for ref in case_refs(case)
-        ]
-        features = self.features(Ref(name) for name in shown if name != variable.name)
-        regressors = self.features(r for r in refs if r.name not in self.hidden and (r.lag or r.name not in shown))
-        features = residuals(features, regressors)
-        regressors = regressors[: _MAX_SLOPES * (len(features) * len(regressors) <= _MAX_SLOPES)]
-        design = np.vstack([np.ones(self.rows.count), regressors])
+        observed = self.rows.columns.keys() - {variable.name}
+        below = reachable([variable.name], self.children, cut=observed) & observed
+        shown = [name for name in self.network.nodes if name in below]
+        refs = (ref for name in shown for case in self.network.nodes[name] for ref in case_refs(case))
+        regressors = self.features(
+            ref for ref in refs if ref.name not in self.hidden and (ref.lag or ref.name not in below)
+        )
+        features = residuals(self.features(map(Ref, shown)), regressors)
+        design = np.vstack(
+            [np.ones(self.rows.count), *(regressors if len(features) * len(regressors) <= _MAX_SLOPES else ())]
+        )
         return np.vstack([design[:0], *(self.level_slopes(variable, design[None], own[None]) for own in features)])
 
-    def level_slopes(self, variable: Variable, design: Floats, responses: Floats) -> Floats:
-        """Regress (responses, rows) on (responses, size, rows) in each level, with the ridge of a part of a row."""
-        codes, scales = Grouping.of(self.rows, variable.groups).codes, np.sqrt((design**2).mean(axis=(0, 2)))
-        design = design / (scales := np.where(scales > 0, scales, 1.0)[:, None])
+    def level_slopes(
+        self, variable: Variable, design: Floats, responses: Floats, noise: Floats | float = 0.0
+    ) -> Floats:
+        """Regress (responses, rows) on (responses, size, rows) in each level, with the ridge of a part of a row.
+
+        The ridge and the `noise` apply to the whitened design, so that a regressor's origin and units do not matter.
+        """
+        codes, flat = Grouping.of(self.rows, variable.groups).codes, np.concatenate(list(design), axis=1)
+        scales = np.where(flat.any(axis=1), np.sqrt((flat**2).mean(axis=1)), 1.0)[:, None]
+        variances, axes = np.linalg.eigh(flat / scales @ (flat / scales).T / flat.shape[1])
+        whitener = (axes / np.sqrt(np.where(variances > 1e-12, variances, 1.0))) @ axes.T / scales.T
+        design = whitener @ design
         products = np.einsum("kir,kjr->ijr", design, np.concatenate([design, responses[:, None]], axis=1))
         sums = np.array([[np.bincount(codes, own) for own in line] for line in products]).transpose(2, 0, 1)
-        return np.linalg.solve(sums[..., :-1] + _RIDGE * np.eye(len(scales)), sums[..., -1:])[codes, :, 0].T / scales
+        slopes = np.linalg.solve(sums[..., :-1] + _RIDGE * np.eye(len(scales)), sums[..., -1:])[codes, :, 0].T
+        return whitener.T @ (slopes + noise * stds(slopes))
 
     def _state_features(self, size: int) -> Floats:
         """Return the features of each state of a discrete variable, (features, states)."""

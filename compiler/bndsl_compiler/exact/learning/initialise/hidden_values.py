@@ -80,8 +80,9 @@ class ValueImputer:
                 column = residuals(column - column.mean(axis=1, keepdims=True), draft.features(map(Ref, others)))
             designs.append(design / stds(column)[..., None])
             responses.append(column / stds(column))
-        estimate = draft.level_slopes(variable, np.concatenate(designs), np.concatenate(responses))
-        estimate += draft.shared(variable, noise) * stds(estimate)
+        estimate = draft.level_slopes(
+            variable, np.concatenate(designs), np.concatenate(responses), draft.shared(variable, noise)
+        )
         if not self._learns_intercept(variable.name):
             states = (Ref(name) for name, other in draft.hidden.items() if other.discrete and other.groups)
             estimate = residuals(estimate - estimate.mean(axis=1, keepdims=True), draft.features(states))
