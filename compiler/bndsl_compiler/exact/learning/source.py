@@ -126,7 +126,7 @@ def _by_part(collect: Callable[[Network, Rows], Statistics | None], network: Net
 
     total = Statistics()
     for part in parts_of(network):
-        if (found := collect(part.network, part.take(rows, part.index(rows)))) is None:
+        if (found := collect(part.network, part.take(rows, part.counted(rows)))) is None:
             return None
         total.merge(found)
     return total

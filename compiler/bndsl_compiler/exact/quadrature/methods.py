@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 QUADRATURE = "adaptive quadrature"
 LAPLACE = "Laplace's method with importance sampling"
+PLAIN_LAPLACE = "Laplace's method"
 
 _MOST_NODES, _FEWEST_NODES = 4_000_000, 1000
 _MOST_DIMENSIONS = 3

@@ -93,6 +93,14 @@ def test_a_weight_repeats_a_row_within_its_level(text):
     assert weighted.loglik == pytest.approx(repeated.loglik, abs=1e-6)
 
 
+def test_soft_evidence_on_a_row_or_a_level_weighs_its_states():
+    text = "group g; hidden c : 1..2; hidden z : 1..2; c[g] ~ Cat([0.3, 0.7]); "
+    text += "z ~ Cat(T[c[g]]); T = [[0.9, 0.1], [0.2, 0.8]]"
+    soft = {"c": np.array([[0.5, 0.5], [0.1, 0.1]]), "z": np.array([[1, 0.2], [0.5, 0.6]])}
+    found, _ = solved(text, {"g": np.zeros(2, int)}, {}, likelihoods=soft)
+    assert found.loglik == pytest.approx(np.log([0.15, 0.07] @ ([[0.9, 0.1], [0.2, 0.8]] @ soft["z"]).prod(axis=1)))
+
+
 def test_a_vague_effect_far_from_its_mean_loses_no_digits():
     y = 1e6 + np.array([0.01, -0.02, 0.03])
     text = "group g; hidden u, e; u[g] ~ N(0, 1e12); e ~ N(u[g], 1e-4); y ~ N(e, 1e-4)"
@@ -224,6 +232,7 @@ def test_crossed_effects_in_a_mean_and_a_variance_take_laplaces_method():
             "summing over `a` would take too long",
         ),
         ("hidden u, w; u[g] ~ N(0, 1); w[h] ~ Exponential(rate = 1); y ~ N(u[g] + w[h], 1)", "`w` is not Gaussian"),
+        ("hidden u, w; u[g] ~ N(0, 1); w[h] ~ N(0, 1); k := u[g] + w[h] > 0; y ~ N(m[k], 1); m = [0, 1]", "`k` jumps"),
         ("hidden u; u[g] ~ N(0, 1); y ~ N(u[g], 0)", "`y` is observed without noise"),
     ],
 )

@@ -44,7 +44,7 @@ class Cells:
         self.numeric = {name: (own[name], node_scope_of(own[name].network, name)) for name in numeric}
         self._index, self._lengths, codes = {}, {}, copies.table.codes
         for part in self.parts:
-            index = part.index(copies.rows)
+            index = part.counted(copies.rows)
             self._index[part] = index[np.argsort(codes[index], kind="stable")]
             self._lengths[part] = np.bincount(codes[index], minlength=copies.table.size)
         self._starts = {part: lengths.cumsum() - lengths for part, lengths in self._lengths.items()}

@@ -101,7 +101,8 @@ class Elimination:
 def _cliques(scopes: Ints, sizes: Ints, most_cells: int) -> tuple[Ints, Ints, Ints]:
     """Return each variable with its neighbours at its turn, that turn, and its height in the elimination tree."""
     count = len(sizes)
-    cliques, ranks, heights = np.arange(count)[:, None], np.arange(count), np.zeros(count, dtype=int)
+    cliques: Ints = np.arange(count)[:, None]
+    ranks, heights = np.arange(count), np.zeros(count, dtype=int)
     if not len(linking := scopes[(scopes >= 0).sum(axis=1) > 1]):
         return cliques, ranks, heights
     if _has_dense_minor(np.array([linking[:, 0], linking.max(axis=1)]), math.log2(most_cells)):

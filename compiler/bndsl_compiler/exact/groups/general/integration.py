@@ -15,18 +15,15 @@ from bndsl_compiler.exact.gaussian.matrices import covariance_sqrt
 from bndsl_compiler.exact.groups.general.conditional import Conditional
 from bndsl_compiler.exact.groups.sparse import SparseFactor, SparsePattern, sums
 from bndsl_compiler.exact.quadrature.integrand import Factor, Integrand, log_sums
-from bndsl_compiler.exact.quadrature.methods import Effort
+from bndsl_compiler.exact.quadrature.methods import PLAIN_LAPLACE, Effort
 from bndsl_compiler.exact.quadrature.peaks import find_peaks, stencil
 from bndsl_compiler.exact.quadrature.rules import has_panels, integrate
-from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.parameters import Floats, Ints
-from bndsl_grammar.diagnostics import Diagnostic, listing
-
-LAPLACE = "Laplace's method"
 
 _MOST_STEPS, _MOST_HALVINGS = 100, 40
 _DIFFERENCE = 0.01  # standard deviations, where the log likelihood is not quadratic
 _SETTLED = 1e-14  # twice the gain that one more step promises, for each noise
+_SLACK = 1e-6  # a step may descend so far, since the differences place the mode a little off
 _SCAN = np.concatenate([-3 * 1.5 ** np.arange(20)[::-1], [0], 3 * 1.5 ** np.arange(20)])  # standard deviations
 _REACH, _NEGLIGIBLE = 9.0, -25.0  # of the noise; the log of a mode's height, relative to the first
 _COUNT_MARKS = np.linspace(-3, 3, 25)
@@ -105,8 +102,8 @@ class Laplace:
         self._of_noises = np.concatenate([copies.copies[own.first] for own in levels])
         self._of_cells, self._count = copies.copies, copies.count
 
-    def __call__(self, conditional: Conditional) -> Integral:
-        """Find the mode by Newton's method."""
+    def __call__(self, conditional: Conditional) -> Integral | None:
+        """Find the mode by Newton's method, or return None if that does not settle."""
         cliques, size, cells = self._cliques, self._pattern.size, np.arange(len(self._of_cells))
         noise, stds = np.zeros(size), np.ones(cliques.shape)
         for number in range(_MOST_STEPS):
@@ -127,11 +124,12 @@ class Laplace:
             if settled or (number and not step.any()):
                 break
         else:
-            message = f"Laplace's method found no mode of {listing(list(conditional.cells.numeric))}"
-            raise NotExact(Diagnostic(message, hint="Try other values of the parameters, or a simpler model."))
+            return None
         logs = logs + gains - sums(self._of_noises, _log_pivots(self._pattern, factor), self._count) / 2
         sqrts = np.moveaxis(covariance_sqrt(np.moveaxis(covs, -1, 0)), 0, -1)
-        return Integral(logs, cells, np.ones(len(cells)), noise[cliques], sqrts, "" if self._quadratic else LAPLACE)
+        return Integral(
+            logs, cells, np.ones(len(cells)), noise[cliques], sqrts, "" if self._quadratic else PLAIN_LAPLACE
+        )
 
     def at_means(self, conditional: Conditional, integral: Integral) -> Integral:
         """Move from the mode to the mean, to first order. The E step then has the slope of the log determinant too."""
@@ -163,7 +161,7 @@ class Laplace:
         """Halve each copy's step until it does not descend."""
         for _ in range(_MOST_HALVINGS):
             logliks = conditional.logliks(np.arange(len(self._of_cells)), (noise + step)[self._cliques])
-            if not (lower := self._log_joints(logliks, noise + step) < logs - 1e-12 * np.abs(logs)).any():
+            if not (lower := self._log_joints(logliks, noise + step) < logs - _SLACK - 1e-12 * np.abs(logs)).any():
                 return step
             step = np.where(lower[self._of_noises], step / 2, step)
         return np.where(lower[self._of_noises], 0.0, step)

@@ -22,7 +22,7 @@ class Part(NamedTuple):
     network: Network
     groups: Groups  # empty for the nodes that vary by row
 
-    def index(self, rows: Rows) -> Ints:
+    def counted(self, rows: Rows) -> Ints:
         """Return the rows that count: the first of each level, or else all that show something and have weight."""
         if self.groups:
             return np.sort(Grouping.of(rows, self.groups).first)

@@ -7,6 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from bndsl_compiler.exact.groups.general.copies import lacking
+from bndsl_compiler.exact.quadrature.gaps import may_be_censored
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.graph import reachable
 from bndsl_compiler.ir.network import Network
@@ -26,7 +27,7 @@ def quadratic_given(network: Network, rows: Rows, numeric: Collection[str]) -> d
         """In a dynamic network, flag the sequences that have a flag."""
         return np.logical_or.reduceat(flags, bounds[:-1][np.diff(bounds) > 0]) if network.dynamic else flags
 
-    missing = {name: anywhere(lacking(rows, name)) for name in network.nodes}
+    missing = {name: anywhere(lacking(rows, name) | may_be_censored(network, name, rows)) for name in network.nodes}
     matters = {name: flags & False for name, flags in missing.items()}
     for name in network.nodes.keys() & {*rows.columns, *rows.likelihoods}:
         shown = name in rows.likelihoods or anywhere(np.asarray(np.atleast_2d(~is_missing(rows.columns[name])).any(0)))
@@ -50,4 +51,4 @@ def quadratic_given(network: Network, rows: Rows, numeric: Collection[str]) -> d
         network.dynamic or (rows.weights is not None and any(np.any(rows.weights[f] != 1) for f in states.values()))
     ):
         return None
-    return states if gaussian.issuperset(numeric) else None
+    return states if gaussian.issuperset(numeric) and not rows.ranges else None

@@ -22,6 +22,7 @@ from bndsl_compiler.exact.learning.m_step.tables import (
 from bndsl_compiler.exact.learning.nonlinear.structure import all_cases, is_nonlinear
 from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs, source_of, without_determined_lags
 from bndsl_compiler.exact.learning.statistics.layout import layouts
+from bndsl_compiler.exact.quadrature.methods import PLAIN_LAPLACE
 from bndsl_compiler.ir.distributions import LIKELIHOOD, TABLE
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import connected_components
@@ -76,7 +77,7 @@ def standard_errors(
         return StandardErrors(errors, "There are no standard errors, since the fit did not converge.")
     source, values = source_of(rows), with_derived(network.parameters, fit.parameters)
     network = without_determined_lags(decisions_as_inputs(network), values, source)
-    surface = Surface(network, values, source)
+    surface = Surface(network, values, source, by_differences=fit.approximate == PLAIN_LAPLACE)
     counts = _plain_tables(surface)
     errors |= {
         parameter.name: _multinomial(parameter, values[parameter.name], own) for parameter, own in counts.items()

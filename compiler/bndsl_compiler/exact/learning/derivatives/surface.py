@@ -58,7 +58,10 @@ class Evaluation(NamedTuple):
 
 
 class Surface:
-    """The log likelihood plus the log prior. `vanishing` names the variances that are too near 0 for the identity."""
+    """The log likelihood plus the log prior. `vanishing` names the variances that are too near 0 for the identity.
+
+    An objective whose E step has only roughly its gradient is taken wholly `by_differences`.
+    """
 
     def __init__(
         self,
@@ -68,7 +71,7 @@ class Surface:
         vanishing: Collection[str] = (),
         by_differences: bool = False,
     ) -> None:
-        self.network, self.source, self.vanishing = network, source, vanishing
+        self.network, self.source, self.vanishing, self.by_differences = network, source, vanishing, by_differences
         self.approximate = ""  # the E step's method, once it has run and unless it is exact
         self.barrier = 0.0  # the weight of a log barrier, which keeps the derived values off their bounds
         declared, read, varying = network.parameters, read_parameters(network), varying_derived(network.parameters)
@@ -298,7 +301,9 @@ def at_maximum(surface: Surface, coordinates: Coordinates, wanted: Flags | bool 
                 further[place] += min(units[place], 1.0) if shares[place] else units[place]
                 flat[place] = abs(surface.value(coordinates.values(further)) - top) < _FLAT
     if vanishing := [name for name, span in coordinates.spans.items() if (boundary & variances)[span].any()]:
-        surface = Surface(surface.network, coordinates.values(origin), surface.source, vanishing)
+        surface = Surface(
+            surface.network, coordinates.values(origin), surface.source, vanishing, surface.by_differences
+        )
         units = surface.units(coordinates, origin) * wanted
     return Regular(surface, np.where(boundary, 0.0, units), boundary & ~flat)
 

@@ -60,12 +60,8 @@ def from_incomplete_rows(
                 informed, maximum, fit = pruned, marked, replace(fit, loglik=math.nan)
     if boundary and network.grouped:
         point, zeros = with_zero_effects(objective, Point(objective, maximum.parameters, maximum))
-        if zeros:
-            maximum, fit = point.maximum, replace(fit, loglik=math.nan)
-            boundary = [
-                *zeros,
-                *(note for note in boundary if not any(note.subjects.keys() <= z.subjects.keys() for z in zeros)),
-            ]
+        maximum, fit = point.maximum, replace(fit, loglik=math.nan)
+        boundary = zeros + [note for note in boundary if note.subjects.keys() - {n for z in zeros for n in z.subjects}]
     if fit.converged:
         caveats += notes.empty_states(network, informed, hidden - continuous)
     indexes = {ref.name for layout in learned_layouts(network).values() for ref in layout.case.distribution.indexes}
