@@ -65,7 +65,7 @@ def _left_out(model: ModelState, exported: FileNetwork, capabilities: Capabiliti
         name
         for name, it in network.parameters.items()
         if not it.literal
-        and (it.prior or it.regularizer or it.tied or it.structure != Structure.FULL or not it.free.all())
+        and (it.has_prior or it.regularizer or it.tied or it.structure != Structure.FULL or not it.free.all())
     ]
     if constrained:
         yield f"the priors and constraints on {listing(constrained)}"

@@ -16,6 +16,7 @@ from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES
 from bndsl_compiler.ir.network import Role, Variable
 from bndsl_compiler.ir.parameters import Parameter
 from bndsl_compiler.ir.parts import joined
+from bndsl_compiler.ir.priors import PRIOR_WORDS
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Diagnostic, Error
 from bndsl_grammar.keywords import OPENERS
@@ -26,7 +27,6 @@ from bndsl_grammar.spans import Source, Span
 from bndsl_grammar.tokens import BRACKETS, CLOSERS, Token, token_lines
 
 _FUNCTIONS = (*DISTRIBUTION_WORDS, *FUNCTIONS, "stationary", "softmax", "diag", *AGGREGATES, "do", "likelihood", "real")
-_PRIORS = ("Dirichlet", "Beta", "N", "InvGamma", "InvWishart")
 
 
 class Suggestion(NamedTuple):
@@ -87,7 +87,9 @@ class Outline:
         if keywords := _keywords_after(tokens):
             return [Suggestion(word, "keyword") for word in keywords]
         names += [Suggestion(f"{argument} =", "keyword") for argument in _named_arguments(tokens)]
-        return names + [Suggestion(word, "function") for word in (_PRIORS if tokens[0].text == "prior" else _FUNCTIONS)]
+        return names + [
+            Suggestion(word, "function") for word in (PRIOR_WORDS if tokens[0].text == "prior" else _FUNCTIONS)
+        ]
 
     def open_quote(self, offset: int) -> Span | None:
         """Return the quoted text that is being typed, with its closing quote if the editor has added one."""

@@ -111,6 +111,7 @@ def value_status(parameter: Parameter, value: Floats) -> str:
         "ordered": parameter.ordered,
         "regularized": parameter.regularizer,
         f"prior {parameter.prior and parameter.prior.family}": parameter.prior,
+        f"prior {parameter.general_prior and parameter.general_prior.text}": parameter.general_prior,
     }
     return ", ".join(words + [word for word, applies in flags.items() if applies])
 

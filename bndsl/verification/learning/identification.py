@@ -55,7 +55,9 @@ def identified(network: Network, parameters: Parameters, sample: Rows, likelihoo
 
     `likelihood` is that of all the rows, and `sample` is a choice of them.
     """
-    plain = {name: replace(p, prior=None, regularizer=None, ordered=False) for name, p in network.parameters.items()}
+    plain = {
+        name: replace(p.without_prior(), regularizer=None, ordered=False) for name, p in network.parameters.items()
+    }
     rng = np.random.default_rng(0)
     if not likelihood.learned:
         return Identified(0, 0)

@@ -51,7 +51,7 @@ def _second_terms(uses: Mapping[str, list[tuple[Sum, Term]]], parameters: Mappin
     companions = defaultdict(list)
     for name, used in uses.items():
         parameter = parameters[name]
-        is_open = parameter.kind is Kind.COEFFICIENT and parameter.free.all() and not parameter.prior
+        is_open = parameter.kind is Kind.COEFFICIENT and parameter.free.all() and not parameter.has_prior
         if is_open and all(term.scale for _, term in used):
             places = Counter((id(total), term.parent, term.factor) for total, term in used)
             if len(places) == len(used):

@@ -8,9 +8,10 @@ import numpy as np
 
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.ranges import RULES
-from bndsl_compiler.ir.expressions import evaluate, with_derived, with_sources
+from bndsl_compiler.ir.expressions import evaluate, with_derived
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.priors import is_covariance, with_hyperparameters
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
@@ -19,11 +20,11 @@ _SLACK = 1e-6
 
 
 def used_parameters(network: Network) -> set[str]:
-    """Return the parameters on which a distribution or a utility depends. The others are only reported."""
+    """Return the parameters on which a distribution, a utility or a prior depends. The others are only reported."""
     names = {name for cases in network.nodes.values() for case in cases for name in case_parameters(case)}
     for term in (term for utility in network.utilities for term in utility.terms):
         names.update(expression_parameters(term.factor), [term.coefficient] if term.coefficient else ())
-    return with_sources(network.parameters, names)
+    return with_hyperparameters(network.parameters, names)
 
 
 def completed(network: Network, values: Parameters) -> Parameters:
@@ -54,7 +55,7 @@ def check_forms(network: Network, values: Parameters) -> None:
         if parameter.kind is Kind.PROBABILITIES and (np.abs(value.sum(axis=-1) - 1) > _SLACK).any():
             hint = "Write the last entry as 1 minus the others, as in `[p, 1 - p]`."
             raise error(f"the probabilities of {_subject(parameter)} need not add up to 1", parameter.span, hint)
-        if _is_covariance(parameter):
+        if is_covariance(parameter):
             _require_symmetric(value, _subject(parameter), parameter.span)
     for name, cases in network.nodes.items():
         for case in cases if network.variables[name].components else ():
@@ -72,14 +73,10 @@ def _generic_values(declared: Mapping[str, Parameter], values: Parameters) -> Pa
         generic, start = 0.1 + numbers * 0.618034 % 1 / 10, start + parameter.free.size
         if parameter.kind is Kind.PROBABILITIES:
             generic = generic / generic.sum(axis=-1, keepdims=True) if parameter.free.all() else values[name]
-        elif _is_covariance(parameter):
+        elif is_covariance(parameter):
             generic = generic + generic.mT
         probe[name] = np.where(parameter.free, generic, values[name])
     return with_derived(declared, probe)
-
-
-def _is_covariance(parameter: Parameter) -> bool:
-    return parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2
 
 
 def _require_symmetric(matrices: Floats, what: str, span: Span | None) -> None:
@@ -105,7 +102,7 @@ def _check_range(parameter: Parameter, value: Floats) -> None:
     if rule := RULES[parameter.kind]:
         node = syntax.List((), span=parameter.span or syntax.NOWHERE)
         for block in value.reshape(-1, *parameter.shape[len(parameter.indexes) :]):
-            rule(np.asarray((block + block.T) / 2 if _is_covariance(parameter) else block), node, what)
+            rule(np.asarray((block + block.T) / 2 if is_covariance(parameter) else block), node, what)
 
 
 def _subject(parameter: Parameter) -> str:

@@ -2,99 +2,210 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
-from typing import assert_never
+from collections.abc import Container, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.check.diagnostics import quoted
+from bndsl_compiler.check.diagnostics import already_reported, quoted
+from bndsl_compiler.check.naming import spread_named
 from bndsl_compiler.check.ranges import covariance, positive
 from bndsl_compiler.check.shapes import KIND_NAMES
-from bndsl_compiler.check.signatures import gaussian_arguments
+from bndsl_compiler.check.signatures import gaussian_arguments, matched_arguments
+from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.values import ValueReader, nested_sizes
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Prior, Structure
+from bndsl_compiler.ir.distributions import FAMILIES
+from bndsl_compiler.ir.parameters import Floats, GeneralPrior, Kind, Parameter, Prior, Structure
+from bndsl_compiler.ir.priors import PRIOR_WORDS, bounds, has_correlations, is_covariance, is_full_covariance
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import counted, error
 
 _FORMS = {
     "Dirichlet": ("alpha",),
-    "Beta": ("a", "b"),
-    "N": ("mean", "variance"),
     "InvGamma": ("a", "b"),
     "InvWishart": ("df", "scale"),
+    "HalfNormal": ("sd",),
+    "HalfCauchy": ("scale",),
+    "Cauchy": ("location", "scale"),
+    "LKJ": ("eta",),
+    "Flat": (),
+}
+# The family that each is a case of, and the arguments that come before the written ones.
+_CASES = {"HalfNormal": ("Normal", (0.0,)), "HalfCauchy": ("StudentT", (1.0, 0.0)), "Cauchy": ("StudentT", (1.0,))}
+_KINDS = {"sd": Kind.STD, "location": Kind.COEFFICIENT}
+_CONJUGATE = {
+    "Normal": (Kind.COEFFICIENT,),
+    "Beta": (Kind.PROBABILITY,),
+    "Dirichlet": (Kind.PROBABILITIES,),
+    "InvGamma": (Kind.VARIANCE, Kind.STD),
+    "InvWishart": (Kind.VARIANCE,),
 }
 
 
-def check_prior(statement: syntax.Prior, parameter: Parameter, unordered: Container[str]) -> Prior:
-    call, family = _call(statement.value, parameter)
-    what = f"the prior of `{parameter.name}`"
-    reader = ValueReader(what, parameter.indexes, parameter.own_axes, positive, unordered, entrywise=True)
-    if family == "N":
-        mean, spread, is_std = gaussian_arguments(call)
-        with np.errstate(over="ignore"):
-            variance = reader.read(spread) ** (2 if is_std else 1)
-        if not np.isfinite(variance).all() or not variance.all():
-            raise error(f"the variance of {what} is out of range", spread.span, "Write a less extreme number.")
-        return Prior(family, (reader._replace(rule=None).read(mean), np.asarray(variance)), statement.span)
-    if call.keywords or len(call.arguments) != len(_FORMS[family]):
-        message = f"`{family}` takes {counted(len(_FORMS[family]), 'argument')}, without names"
-        raise error(message, call.span, f"Write {_form(family)}.")
-    if family == "Dirichlet":
-        return Prior(family, (_read_for_every_index(reader, call.arguments[0]),), statement.span)
-    if family != "InvWishart":
-        return Prior(family, tuple(map(reader.read, call.arguments)), statement.span)
-    df = reader._replace(own_axes=()).read(call.arguments[0])
-    if not parameter.own_axes:  # in one dimension it is an inverse gamma
-        return Prior("InvGamma", (np.asarray(df / 2), np.asarray(reader.read(call.arguments[1]) / 2)), statement.span)
-    if (df <= (least := parameter.shape[-1] - 1)).any():
+class Written(NamedTuple):
+    """A prior's call, with the kind of each argument. One that is a `Kind.STD` is squared."""
+
+    call: syntax.Call
+    family: str
+    arguments: list[tuple[syntax.Expression, Kind]]
+
+
+def written_prior(node: syntax.Expression) -> Written:
+    if not isinstance(node, syntax.Call) or node.function.text not in PRIOR_WORDS:
+        name = node.function if isinstance(node, syntax.Call) else node
+        hint = "Write a distribution of numbers, such as `N(0, sd = 5)`, `HalfCauchy(1)` or `Flat()`."
+        if isinstance(name, syntax.Name):
+            hint = SpellChecker(PRIOR_WORDS).suggest(name.text, hint)
+        raise error(f"{quoted(name.span)} is not a prior", name.span, hint)
+    word = node.function.text
+    if word in ("N", "Normal", "LogNormal"):
+        mean, spread, is_std = gaussian_arguments(node)
+        if not node.keywords and isinstance(spread, syntax.Name) and (meant := spread_named(spread.text)):
+            message = f"the second argument of `N` is a variance, but `{spread.text}` is named like a {meant}"
+            hint = f"Write `sd = {spread.text}` for a standard deviation, or `var = {spread.text}` for a variance."
+            raise error(message, spread.span, hint)
+        arguments = [(mean, Kind.COEFFICIENT), (spread, Kind.STD if is_std else Kind.VARIANCE)]
+        return Written(node, "Normal" if word == "N" else word, arguments)
+    if word not in _FORMS:
+        family, nodes = matched_arguments(node)
+        return Written(
+            node, family, [(n, s.constraint) for n, s in zip(nodes, FAMILIES[family].arguments, strict=True)]
+        )
+    names = _FORMS[word]
+    named = {item.left.span.text: item.right for item in node.keywords}
+    rest = names[len(node.arguments) :]
+    if len(node.arguments) + len(node.keywords) != len(names) or named.keys() != set(rest):
+        hint = f"Write `{word}({', '.join(names)})`."
+        raise error(f"`{word}` takes {counted(len(names), 'argument')}", node.span, hint)
+    nodes = [*node.arguments, *(named[name] for name in rest)]
+    return Written(node, word, [(n, _KINDS.get(name, Kind.POSITIVE)) for n, name in zip(nodes, names, strict=True)])
+
+
+def reads_parameters(node: syntax.Expression) -> bool:
+    parts = list(syntax.walk(node))
+    labels = {id(part.parts[0]) for part in parts if isinstance(part, syntax.Call | syntax.Entry)}
+    angles = any(isinstance(part, syntax.Call) and part.function.text in ("sin", "cos") for part in parts)
+    names = (part for part in parts if isinstance(part, syntax.Name) and id(part) not in labels)
+    return any(not (angles and name.text in ("pi", "π")) for name in names)
+
+
+def with_prior(
+    statement: syntax.Prior,
+    parameter: Parameter,
+    unordered: Container[str],
+    derived: Mapping[tuple[str, int], str],
+    is_hyperparameter: bool,
+) -> Parameter:
+    """Return the parameter with this prior. `derived` holds the arguments that read parameters, by their place."""
+    written = written_prior(statement.value)
+    _check_fits(written, parameter)
+    family, what = written.family, f"the prior of `{parameter.name}`"
+    by_name = any(reads_parameters(node) for node, _ in written.arguments)
+    conjugate = parameter.kind in _CONJUGATE.get(family, ()) and not (by_name or is_hyperparameter)
+    conjugate |= family == "InvWishart" and bool(parameter.own_axes) and not is_full_covariance(parameter)
+    conjugate &= family != "InvGamma" or not (parameter.general_prior or _is_full(parameter))
+    own_axes = parameter.own_axes
+    if family == "LKJ" or (is_covariance(parameter) and family != "InvWishart" and not conjugate):
+        own_axes = own_axes[: int(family != "LKJ")]
+    reader = ValueReader(what, parameter.indexes, own_axes, positive, unordered, entrywise=True)
+    arguments: list[Floats | str] = []
+    for place, (node, kind) in enumerate(written.arguments):
+        if not reads_parameters(node):
+            arguments.append(_numbers(reader, node, kind, family, place))
+        elif name := derived.get((parameter.name, node.span.start)):
+            arguments.append(name)
+        else:
+            raise already_reported()
+    numbers = [argument for argument in arguments if not isinstance(argument, str)]
+    if family == "InvWishart" and not own_axes:  # in one dimension it is an inverse gamma
+        family, arguments = "InvGamma", [a if isinstance(a, str) else np.asarray(a / 2) for a in arguments]
+        numbers = [np.asarray(number / 2) for number in numbers]
+    elif family == "InvWishart" and (numbers[0] <= (least := parameter.shape[-1] - 1)).any():
         message = f"`df` must be above {least} for a covariance of {least + 1} components"
-        raise error(message, call.arguments[0].span, f"Write {least + 3} for a weak prior.")
-    scale = _read_for_every_index(reader._replace(rule=_scale_matrix, entrywise=False), call.arguments[1])
-    return Prior(family, (df, scale), statement.span)
+        raise error(message, written.call.arguments[0].span, f"Write {least + 3} for a weak prior.")
+    if conjugate:
+        return replace(parameter, prior=Prior("N" if family == "Normal" else family, tuple(numbers), statement.span))
+    text, earlier = written.call.span.text, parameter.general_prior
+    if family == "LKJ":
+        prior = replace(earlier or GeneralPrior("", (), span=statement.span), eta=numbers[0])
+    else:
+        family, first = _CASES.get(family, (family, ()))
+        if family == "Flat" and parameter.kind is Kind.PROBABILITIES:
+            family, first = "Dirichlet", (1.0,)
+        shape = tuple(len(axis.labels) for axis in parameter.indexes + own_axes)
+        on_deviations = bool(earlier) or (has_correlations(parameter) and family not in ("InvWishart", "Flat"))
+        power = 0.5 if on_deviations else 1.0
+        prior = GeneralPrior(
+            family,
+            (*(np.full(shape, number) for number in first), *arguments),
+            power=(2.0 if parameter.kind is Kind.STD else 1.0) if family == "InvGamma" else power,
+            half=written.family.startswith("Half"),
+            eta=earlier.eta if earlier else None,
+            span=statement.span,
+        )
+        if on_deviations and not earlier:
+            prior = replace(prior, eta=np.ones(shape[:-1]))
+        _check_support(parameter, prior, written.call)
+    return replace(parameter, general_prior=replace(prior, text=f"{earlier.text} and {text}" if earlier else text))
 
 
-def _call(node: syntax.Expression, parameter: Parameter) -> tuple[syntax.Call, str]:
-    families = _families(parameter)
-    if isinstance(node, syntax.Call):
-        family = "N" if node.function.text == "Normal" else node.function.text
-        if family in families:
-            return node, family
-        node = node.function
-    kind = "a full covariance" if families == ("InvWishart",) else KIND_NAMES[parameter.kind]
-    hint = f"Write {' or '.join(map(_form, families))}."
-    if not families:
-        hint = _on_the_log(parameter)
-    raise error(f"{quoted(node.span)} is not a prior for `{parameter.name}`, which is {kind}", node.span, hint)
+def completes(one: syntax.Prior, other: syntax.Prior) -> bool:
+    """Return whether one is on a covariance's correlations, and the other on its standard deviations."""
+    words = [line.value.function.text if isinstance(line.value, syntax.Call) else "" for line in (one, other)]
+    return words.count("LKJ") == 1 and "InvWishart" not in words
 
 
-def _on_the_log(parameter: Parameter) -> str:
-    name, variables = parameter.name, ", ".join(axis.variable for axis in parameter.indexes)
-    index = f"[{variables}]" if variables else ""
-    line = f"{name}{index} := exp(log_{name}{index})"
-    return f"Put the prior on its log: add `{line}`, and write `prior log_{name} ~ N(0, 1)`."
+def _is_full(parameter: Parameter) -> bool:
+    return is_covariance(parameter) and parameter.structure is Structure.FULL
 
 
-def _families(parameter: Parameter) -> tuple[str, ...]:
-    match parameter.kind:
-        case Kind.PROBABILITIES:
-            return ("Dirichlet",)
-        case Kind.PROBABILITY:
-            return ("Beta",)
-        case Kind.COEFFICIENT:
-            return ("N",)
-        case Kind.STD:
-            return ("InvGamma",)
-        case Kind.VARIANCE:
-            full = parameter.own_axes and parameter.structure is Structure.FULL
-            return ("InvWishart",) if full else ("InvGamma", "InvWishart")
-        case Kind.POSITIVE:
-            return ()
-        case _:
-            assert_never(parameter.kind)
+def _check_fits(written: Written, parameter: Parameter) -> None:
+    family, kind, name = written.family, KIND_NAMES[parameter.kind], parameter.name
+    whole = is_full_covariance(parameter) or (_is_full(parameter) and not parameter.any_free)
+    hint = ""
+    if parameter.kind is Kind.PROBABILITIES:
+        hint = "" if family in ("Dirichlet", "Flat") else "Write `Dirichlet(alpha)`."
+    elif family == "InvWishart" and parameter.kind is Kind.VARIANCE:
+        if parameter.own_axes and not whole and any(reads_parameters(node) for node, _ in written.arguments):
+            kind, hint = "not learned in every entry", "Write its scale in numbers."
+    elif family == "InvGamma" and _is_full(parameter) and not parameter.general_prior:
+        kind, hint = "a full covariance", f"Write `InvWishart(df, scale)`, or add `prior {name} ~ LKJ(1)`."
+    elif family == "LKJ" and is_covariance(parameter):
+        kind, hint = "not learned in every entry", "" if whole else "Remove its constraint, or this prior."
+    elif family in ("Dirichlet", "InvWishart", "LKJ"):
+        hint = "Write a distribution of single numbers, such as `N(mean, variance)` or `Gamma(shape = 2, rate = 1)`."
+    elif has_correlations(parameter) and not whole and family != "Flat":
+        kind, hint = "a covariance that is partly known", "Write `InvWishart(df, scale)`."
+    if hint:
+        span = written.call.function.span
+        raise error(f"{quoted(span)} is not a prior for `{name}`, which is {kind}", span, hint)
 
 
-def _form(family: str) -> str:
-    return f"`{family}({', '.join(_FORMS[family])})`"
+def _check_support(parameter: Parameter, prior: GeneralPrior, call: syntax.Call) -> None:
+    low, high = bounds(parameter, prior)
+    if (low >= high).any():
+        message = f"the prior of `{parameter.name}` leaves it no range of values"
+        hint = f"`low` must be below `high`, and they must allow {KIND_NAMES[parameter.kind]}."
+        raise error(message, call.span, hint)
+
+
+def _numbers(reader: ValueReader, node: syntax.Expression, kind: Kind, family: str, place: int) -> Floats:
+    if family == "InvWishart" and reader.own_axes:
+        if not place:
+            return reader._replace(own_axes=()).read(node)
+        return _read_for_every_index(reader._replace(rule=_scale_matrix, entrywise=False), node)
+    if family == "Dirichlet":
+        return _read_for_every_index(reader, node)
+    values = reader._replace(rule=None if kind is Kind.COEFFICIENT else positive).read(node)
+    if kind is Kind.PROBABILITY and (values >= 1).any():
+        raise error(f"the mean of {reader.what} must be below 1", node.span, "Write a number between 0 and 1.")
+    if kind is Kind.STD:
+        with np.errstate(over="ignore"):
+            values = np.asarray(values**2)
+        if not np.isfinite(values).all() or not values.all():
+            raise error(f"the variance of {reader.what} is out of range", node.span, "Write a less extreme number.")
+    return values
 
 
 def _read_for_every_index(reader: ValueReader, node: syntax.Expression) -> Floats:

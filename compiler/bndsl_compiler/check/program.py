@@ -13,6 +13,7 @@ from bndsl_compiler.check.diagnostics import Diagnostics
 from bndsl_compiler.check.expansion import expanded, for_members
 from bndsl_compiler.check.formulas import define
 from bndsl_compiler.check.groups import read_groups
+from bndsl_compiler.check.hyperparameters import declare_hyperparameters
 from bndsl_compiler.check.mentions import names_in
 from bndsl_compiler.check.misspellings import check_spelling
 from bndsl_compiler.check.nodes import build_nodes
@@ -60,7 +61,7 @@ def check_despite_diagnostics(tree: syntax.File, schema: Schema) -> tuple[Progra
         diagnostics.add("the model has no variables", tree.span, "Define one, as in `X ~ N(0, 1)`.")
         return Program(Network({}, {}, {}), {}, ()), diagnostics
     network = grouped.applied(network, diagnostics)
-    settings = Settings(tree, shapes, diagnostics)
+    settings = Settings(tree, shapes, used_parameters(network), diagnostics)
     check_spelling(tree, network, settings.described, schema.columns, shapes, diagnostics)
     if shapes.has_formulas:
         settings.fix_unused(used_parameters(network))
@@ -98,6 +99,7 @@ def _network(tree: syntax.File, schema: Schema, first: Shapes | None = None) -> 
     horizon = _horizon(tree, scope, diagnostics)
     nodes = in_order(build_nodes(shapes, diagnostics), scope.variables, diagnostics)
     utilities = build_utilities(tree, shapes, horizon, diagnostics)
+    declare_hyperparameters(tree, shapes, diagnostics)
     for name, line in scope.formulas.items():
         with diagnostics.collect(line.span):
             define(name, shapes, reported=True)

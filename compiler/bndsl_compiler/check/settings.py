@@ -14,12 +14,14 @@ from bndsl_compiler.check.commands import CommandParts
 from bndsl_compiler.check.completion import check_order
 from bndsl_compiler.check.constants import constant
 from bndsl_compiler.check.diagnostics import Diagnostics, already_reported, quoted
+from bndsl_compiler.check.hyperparameters import check_no_cycle
 from bndsl_compiler.check.mentions import mention, names_in
-from bndsl_compiler.check.priors import check_prior
+from bndsl_compiler.check.priors import completes, with_prior
 from bndsl_compiler.check.ranges import RULES
 from bndsl_compiler.check.shapes import KIND_NAMES, Shapes
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.values import ValueReader
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Regularizer, Structure
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
@@ -31,7 +33,8 @@ _CONSTRAINTS = ("diag", "spherical", "tied", "ordered", "regularize")
 class Settings:
     """Applies the statements to `shapes.parameters`, and gives every parameter an entry in `values`."""
 
-    def __init__(self, tree: syntax.File, shapes: Shapes, diagnostics: Diagnostics) -> None:
+    def __init__(self, tree: syntax.File, shapes: Shapes, read: Container[str], diagnostics: Diagnostics) -> None:
+        """`read` holds the parameters that the distributions and utilities read."""
         self.scope, self.parameters, self.diagnostics = shapes.scope, shapes.parameters, diagnostics
         self.values = shapes.values
         self.described: set[str] = set()  # named by a value, a setting or a prior, and so no misspelt variable
@@ -49,9 +52,7 @@ class Settings:
             if command.keyword == "clamp":
                 with diagnostics.collect():
                     self._clamp(command)
-        for statement in tree.statements:
-            if isinstance(statement, syntax.Prior):
-                self._set_priors(statement)
+        self._set_priors([s for s in tree.statements if isinstance(s, syntax.Prior)], shapes, read)
         for name, parameter in self.parameters.items():
             if name not in self.values:
                 self.values[name] = np.full(parameter.shape, np.nan)
@@ -157,13 +158,28 @@ class Settings:
                     raise error(f"`{name}` is clamped, but has no value to keep", node.span, hint)
                 self._update(parameter, free=np.zeros(parameter.shape, bool))
 
-    def _set_priors(self, statement: syntax.Prior) -> None:
-        for node in statement.targets:
-            with self.diagnostics.collect():
-                parameter = self._parameter(node, "a prior")
-                if parameter.prior:
-                    raise error(f"`{parameter.name}` is given a prior twice", node.span, "Keep one of them.")
-                self._update(parameter, prior=check_prior(statement, parameter, self.scope.unordered))
+    def _set_priors(self, statements: list[syntax.Prior], shapes: Shapes, read: Container[str]) -> None:
+        arguments, earlier = shapes.prior_arguments, defaultdict[str, list[syntax.Prior]](list)
+        in_priors = with_sources(self.parameters, arguments.values())
+        for statement in sorted(statements, key=lambda line: not line.value.span.text.startswith("LKJ")):
+            for node in statement.targets:
+                with self.diagnostics.collect():
+                    parameter = self._parameter(self._whole(node), "a prior")
+                    name = parameter.name
+                    if not all(completes(statement, other) for other in earlier[name]):
+                        raise error(f"`{name}` is given a prior twice", node.span, "Keep one of them.")
+                    earlier[name].append(statement)
+                    is_hyperparameter = name in in_priors and name not in read
+                    parameter = with_prior(statement, parameter, self.scope.unordered, arguments, is_hyperparameter)
+                    check_no_cycle(parameter, self.parameters)
+                    self.parameters[name] = parameter
+
+    def _whole(self, node: syntax.Expression) -> syntax.Expression:
+        """Return `b` for `b[Q]`, if `Q` is its index."""
+        if isinstance(node, syntax.Index) and (parameter := self.parameters.get(node.base.span.text)):
+            is_whole = [index.span.text for index in node.indexes] == [axis.variable for axis in parameter.indexes]
+            return node.base if is_whole else node
+        return node
 
 
 def value_reader(parameter: Parameter, unordered: Container[str] = ()) -> ValueReader:

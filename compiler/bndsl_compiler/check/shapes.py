@@ -50,6 +50,7 @@ class Shapes:
         self.defining: set[str] = set()  # the derived parameters that are being lowered
         self.inner_sums: list[Sum] = []  # the parameters that stand alone in each sum within an expression
         self.in_expressions: set[str] = set()  # those with any other use within an expression of a distribution
+        self.prior_arguments: dict[tuple[str, int], str] = {}  # the derived ones, by their owner and place in the file
         self.scope = scope
         self.parameters: dict[str, Parameter] = {}
         self.values: dict[str, Floats] = {}  # of the literals

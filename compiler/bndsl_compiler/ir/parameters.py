@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -66,6 +66,26 @@ class Prior:
     span: Span | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class GeneralPrior:
+    """Any prior, truncated to the parameter's range. `ir.priors` says which entries it counts, and their bounds.
+
+    The family is a numeric one of `FAMILIES` with its arguments in that order, or `InvGamma` or `Flat`, entry by entry;
+    or `Dirichlet` or `InvWishart`. An argument is an array of the parameter's shape, or the name of a derived
+    parameter of that shape. For a covariance, a family of numbers is on the diagonal, and its arguments lack the last
+    axis. The family is empty where only `LKJ` is written, which leaves the standard deviations to their default.
+    """
+
+    family: str
+    arguments: tuple[Floats | str, ...]
+    power: float = 1.0  # the family is that of each entry to this power: 0.5 for the root of a variance
+    half: bool = False  # truncated at 0, whatever the parameter's kind
+    eta: Floats | None = None  # of the LKJ prior on a covariance's correlations, in the shape of the indexes
+    text: str = ""  # for users
+    default: bool = False  # not written, or not wholly
+    span: Span | None = None
+
+
 @dataclass(frozen=True)
 class Regularizer:
     weight: float = 0.0
@@ -85,7 +105,8 @@ class Parameter:
     tied: bool = False  # one value for every index
     ordered: bool = False  # increasing along its last axis
     formula: Expression | None = None  # of a derived parameter, which has no free entry and follows those that it reads
-    prior: Prior | None = None
+    prior: Prior | None = None  # a conjugate one, which the M steps read
+    general_prior: GeneralPrior | None = None  # any other; a parameter never has both
     regularizer: Regularizer | None = None
     span: Span | None = field(default=None, repr=False, compare=False)  # its first use
     part: Part | None = field(default=None, repr=False)  # set where a plate has split a parameter
@@ -93,6 +114,13 @@ class Parameter:
     @property
     def axes(self) -> tuple[Axis, ...]:
         return self.indexes + self.own_axes
+
+    @property
+    def has_prior(self) -> bool:
+        return bool(self.prior or self.general_prior)
+
+    def without_prior(self) -> Parameter:
+        return replace(self, prior=None, general_prior=None)
 
     @cached_property
     def shape(self) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ def derivation(network: Network) -> Callable[[Parameters], Parameters]:
     """Return the generated function that adds the derived parameters to the others. It runs on NumPy, uncompiled."""
     if all(parameter.formula is None for parameter in network.parameters.values()):
         return dict
-    declared = {name: replace(parameter, literal=False, prior=None) for name, parameter in network.parameters.items()}
+    declared = {name: replace(p.without_prior(), literal=False) for name, p in network.parameters.items()}
     zeros = {name: np.zeros(parameter.shape) for name, parameter in declared.items()}
     module = load_module.__wrapped__(numpyro_source(Network({}, {}, declared), zeros))
     vars(module).update(jnp=np, special=special)

@@ -265,7 +265,7 @@ def test_every_family_can_be_written():
         ("Y[t] ~ N(0, 1) censored if «Y[t] >= 1»", "write `censored if C[t] = yes`"),
         (COIN + "Y | Q = a ~ N(0, 1) censored if Y >= 1; «Y | Q = b ~ N(0, 1)»", "different limits"),
         ("X ~ LogNormal(0, sd = 1); Y ~ N(b·«log(X)», 1)", "`input X`"),
-        ("Y ~ Gamma(shape = k, mean = 1); prior k ~ «Gamma»(2, 1)", "`k := exp(log_k)`"),
+        ("Y ~ Gamma(shape = k, mean = 1); prior k ~ Gamma(«2», 1)", "needs a name"),
         ("Y[t] ~ N(s[«(t - 1) % 12»], 1)", "Write `t % 12`"),
         ("Y[t] ~ N(s[«t % 12 + 1»], 1)", "Write `t % 12`"),
         ("Y ~ Beta(mean = «1», precision = 2)", "cannot be 1"),

@@ -138,7 +138,7 @@ PARAMETERS = [
     (PAIR + "Y ~ N(w·X, 1); w = [1, ?]; clamp «w»", "no value"),
     ("Q : 1..3; Q ~ Cat(p); p = «[0.7, 0.6, ?]»", "1.3"),
     ("Q : 1..2; Q ~ Cat(«[1.5, -0.5]»)", "-0.5 … not a probability"),
-    ("Y ~ N(m, v); prior m ~ «Beta»(1, 1)", "not a prior for `m` … N(mean, variance)"),
+    ("Y ~ N(m, v); prior m ~ «Dirichlet»(1)", "not a prior for `m` … N(mean, variance)"),
     ("Y ~ N(m, v); prior m ~ N(0, «0»)", "positive"),
     ("Y ~ N(m, v); prior m ~ N(0, 1); prior «m» ~ N(0, 2)", "twice"),
     ("Y ~ N(m, v); prior v ~ «InvGamma(1)»", "2 arguments"),

@@ -75,7 +75,7 @@ SORTED = "Q ~ Cat(p); p = {bad: 0.2, ok: 0.3, good: 0.5}; "
         ("D : {a, b}; D ~ Cat(p, success = a)", "not an option"),
         ("A ~ Bernoulli(0.1); D : {pos, neg}; D := A", "{neg, pos}"),
         ("A : {on, off}; A ~ Bernoulli(0.1, success = on); D := A", "neither true nor false"),
-        ("Y ~ N(m, 1); prior m ~ N(0, sd)", "a number is needed"),
+        ("Y ~ N(m, 1); prior m ~ N(0, sd)", "named like a standard deviation"),
         (SORTED + "query Q | Q ~ likelihood([1, 2, 3])", "likelihood({bad: …, good: …, ok: …})"),
         (SORTED + "simulate 5 | Q ~ likelihood([1, 2, 1/3])", "map"),
         (SORTED + "query Q | Q in bad..good", "range"),

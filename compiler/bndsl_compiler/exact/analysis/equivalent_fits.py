@@ -31,7 +31,7 @@ class EquivalentFits(NamedTuple):
 def equivalent_fits(network: Network, rows: Rows | RowSource, fit: Fit) -> list[EquivalentFits]:
     """Refit from perturbed starts. Priors are left out, since they would choose among equally likely values."""
     found = identify(network, fit.parameters, rows)
-    network = replace(network, parameters={name: replace(p, prior=None) for name, p in network.parameters.items()})
+    network = replace(network, parameters={name: p.without_prior() for name, p in network.parameters.items()})
     rng, equivalents = np.random.default_rng(0), []
     for names, start, cause in (
         (found.uninformed, _perturbed, "no row shows some combination of states in {}"),

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from bndsl_compiler.ir.expressions import entries, with_derived, with_sources
+from bndsl_compiler.ir.expressions import entries, with_derived
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import (
     Along,
@@ -34,6 +34,7 @@ from bndsl_compiler.ir.network import (
     term_refs,
 )
 from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter, Parameters, Part
+from bndsl_compiler.ir.priors import hyperparameters, with_hyperparameters
 from bndsl_compiler.ir.transforms.counting import CountChains
 from bndsl_compiler.ir.transforms.cycles import uses_of
 from bndsl_compiler.ir.transforms.unroll import BYTES_FOR_A_NODE, Copier
@@ -66,7 +67,7 @@ def expand_plates(template: Network, values: Parameters) -> tuple[Network, Param
 
 def _fix_unread(network: Network, declared: dict[str, Parameter], values: dict[str, Floats]) -> None:
     """A member that has a line of its own may leave its part of a parameter unread. Hold that at a neutral value."""
-    read = with_sources(declared, (name for name, _ in uses_of(network)))
+    read = with_hyperparameters(declared, (name for name, _ in uses_of(network)))
     read |= {name for u in network.utilities for term in u.terms for name in expression_parameters(term.factor)}
     for name, parameter in declared.items():
         if parameter.part and parameter.any_free and name not in read:
@@ -75,7 +76,7 @@ def _fix_unread(network: Network, declared: dict[str, Parameter], values: dict[s
             default = np.eye(size) if parameter.kind is Kind.VARIANCE and parameter.own_axes else 1.0
             if np.isnan(values[name]).any():
                 values[name] = np.zeros(parameter.shape) + neutral.get(parameter.kind, default)
-            declared[name] = replace(parameter, free=np.zeros(parameter.shape, bool), anchored=None, prior=None)
+            declared[name] = replace(parameter.without_prior(), free=np.zeros(parameter.shape, bool), anchored=None)
 
 
 def _cells(plates: Sequence[str], variables: Mapping[str, Variable]) -> Iterator[Cell]:
@@ -222,13 +223,17 @@ class _Parameters:
         for name, indexes in uses_of(self._template):
             if indexes and split[name] != tuple(at for at, ref in enumerate(indexes) if variables[ref.name].is_plate):
                 split[name] = ()
-        for name, parameter in reversed(list(declared.items())):
-            if parameter.ordered and len(parameter.axes) - 1 in split[name]:
-                split[name] = ()
-            for entry in entries(parameter.formula) if parameter.formula is not None else ():
-                index = (entry.index[at] for at in split[entry.parameter])
-                if any(isinstance(part, Along) and part.axis not in split[name] for part in index):
-                    split[entry.parameter] = ()
+        before: dict[str, tuple[int, ...]] = {}
+        while before != split:
+            before = dict(split)
+            for name, parameter in reversed(list(declared.items())):
+                if parameter.ordered and len(parameter.axes) - 1 in split[name]:
+                    split[name] = ()
+                split |= dict.fromkeys(hyperparameters(parameter), split[name])
+                for entry in entries(parameter.formula) if parameter.formula is not None else ():
+                    index = (entry.index[at] for at in split[entry.parameter])
+                    if any(isinstance(part, Along) and part.axis not in split[name] for part in index):
+                        split[entry.parameter] = ()
         return split
 
     def at(self, name: str, index: _Index) -> str:
@@ -255,7 +260,11 @@ class _Parameters:
         cell = {axis.variable: at for axis, at in zip(whole.indexes, index, strict=True) if at is not None}
         indexes = tuple(self._axis(axis, cell) for axis, at in zip(whole.indexes, index, strict=True) if at is None)
         anchored = None if whole.anchored is None else np.asarray(whole.anchored[cut])
-        prior = whole.prior
+        prior, general = whole.prior, whole.general_prior
+        if general and part:
+            arguments = (self.at(a, index) if isinstance(a, str) else np.asarray(a[cut]) for a in general.arguments)
+            eta = None if general.eta is None else np.asarray(general.eta[cut])
+            general = replace(general, arguments=tuple(arguments), eta=eta)
         return replace(
             whole,
             name=part.name if part else whole.name,
@@ -266,6 +275,7 @@ class _Parameters:
             tied=whole.tied and bool(indexes),
             formula=None if whole.formula is None else self._formula(whole.formula, index),
             prior=prior and replace(prior, arguments=tuple(np.asarray(a[cut]) for a in prior.arguments)),
+            general_prior=general,
             part=part,
         )
 

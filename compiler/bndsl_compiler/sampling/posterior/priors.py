@@ -1,13 +1,16 @@
-"""Log priors up to a constant, and the penalties of `regularize`, with their gradients. Values have a leading axis."""
+"""Log priors, and the penalties of `regularize`, with their gradients. Values have a leading axis."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Prior, Structure
+from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior, Kind, Parameter, Parameters, Prior, Structure
+from bndsl_compiler.ir.priors import Arguments, has_known_order
 from bndsl_compiler.sampling.matrices import logdet_and_inverse
+from bndsl_compiler.sampling.posterior.prior_families import log_order, log_terms
 
 
 class Differentiated(NamedTuple):
@@ -15,8 +18,41 @@ class Differentiated(NamedTuple):
     gradient: Floats  # in the shape of the parameter's values
 
 
+class JointPrior:
+    """The product of some priors, such as those of `ir.priors.effective_priors`, with all their constants.
+
+    A value may lack the leading axis, and derived parameters are not needed. The density is that of the values as they
+    are: of `s` for a standard deviation, and of a covariance's lower triangle. Tied and spherical entries count once.
+    Without `jacobian`, each factor is the density of what its family is on, which is what `learn` maximises.
+    """
+
+    def __init__(
+        self, declared: Mapping[str, Parameter], priors: Mapping[str, GeneralPrior], jacobian: bool = True
+    ) -> None:
+        self._declared, self._priors, self._jacobian = declared, priors, jacobian
+        self._arguments = Arguments(declared, priors)
+        self.names = {*priors, *self._arguments.free}  # the free parameters on which it depends
+        ordered = (name for name, prior in priors.items() if jacobian and has_known_order(declared, name, prior))
+        with np.errstate(all="ignore"):
+            self._log_order = sum(log_order(declared[name], priors[name]) for name in ordered)
+
+    @np.errstate(all="ignore")
+    def at(self, values: Parameters) -> tuple[Floats, dict[str, Floats]]:
+        """Return the log density, which is -inf outside the support, and its gradient in each of `names`."""
+        values, total, gradients = self._arguments.completed(values), np.full(1, -self._log_order), dict[str, Floats]()
+        for name, prior in self._priors.items():
+            parameter, value = self._declared[name], values[name]
+            arguments = [values[a] if isinstance(a, str) else a[None] for a in prior.arguments]
+            terms, gradients[name], by_argument = log_terms(parameter, prior, value, arguments, self._jacobian)
+            gradients |= {str(prior.arguments[place]): own for place, own in by_argument.items()}
+            total = total + terms.reshape(len(value), -1).sum(axis=1)
+            if parameter.ordered and self._jacobian:
+                total = np.where((np.diff(value) < 0).reshape(len(value), -1).any(axis=1), -np.inf, total)
+        return np.where(np.isnan(total), -np.inf, total), self._arguments.pulled(values, gradients)
+
+
 def log_prior(parameter: Parameter, prior: Prior, values: Floats, free: Flags) -> Differentiated:
-    """Return the log prior of the free entries. Of a tied parameter, `values` and `free` hold only the first index.
+    """Return a conjugate log prior, up to a constant. If tied, `values` and `free` hold only the first index.
 
     It is a density of probabilities, coefficients or variances.
     """

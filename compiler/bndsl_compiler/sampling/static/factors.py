@@ -97,7 +97,7 @@ def bare_parameters(network: Network, names: Iterable[str]) -> dict[str, Paramet
 
 def _bare(parameter: Parameter) -> Parameter:
     regularizer = parameter.regularizer and Regularizer()
-    return replace(parameter, literal=False, prior=None, regularizer=regularizer)
+    return replace(parameter.without_prior(), literal=False, regularizer=regularizer)
 
 
 def _as_input(network: Network, name: str, value: Array) -> Array:

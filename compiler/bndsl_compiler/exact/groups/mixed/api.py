@@ -56,7 +56,7 @@ def learn_mixed(
     if options.reml and not (model and model.gaussian and all(r.number is not None for _, r in model.spans)):
         hint = "It needs Gaussian effects and scalar Gaussian responses, all other parents observed, and no `[t]`."
         raise error("REML is only for linear mixed models and regressions", hint=f"{hint} Leave out `reml`.")
-    if options.reml and model and (names := sorted(n for n in model.fixed_effects if network.parameters[n].prior)):
+    if options.reml and model and (names := sorted(n for n in model.fixed_effects if network.parameters[n].has_prior)):
         hint = "Leave out `reml`, or the prior."
         raise error(f"REML integrates out {listing(names)} under a flat prior, so it can have no other", hint=hint)
     if not model:
@@ -75,7 +75,7 @@ def mixed_errors(
 
 @np.errstate(all="ignore")
 def mixed_identification(network: Network, values: Parameters, rows: Rows | RowSource) -> Identification | None:
-    unpenalised = {name: replace(parameter, prior=None) for name, parameter in network.parameters.items()}
+    unpenalised = {name: parameter.without_prior() for name, parameter in network.parameters.items()}
     model = _model(replace(network, parameters=unpenalised), values, rows)
     return identify_mixed(model, values) if model else None
 

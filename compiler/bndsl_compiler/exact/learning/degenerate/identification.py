@@ -58,7 +58,7 @@ class Identification:
 def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -> Identification:
     """Find what the data alone identifies at these values. Priors and regularisers are ignored."""
     declared, network, source = network, decisions_as_inputs(network), source_of(rows)
-    unpenalised = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
+    unpenalised = {name: replace(p.without_prior(), regularizer=None) for name, p in network.parameters.items()}
     network = replace(without_determined_lags(network, parameters, source), parameters=unpenalised)
     maximiser = Maximiser(network, parameters)
     transforms = transforms_of(maximiser, parameters)

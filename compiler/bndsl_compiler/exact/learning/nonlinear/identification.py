@@ -38,7 +38,7 @@ def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -
         return identification.identify(network, parameters, rows)
     source = source_of(rows)
     network = without_determined_lags(without_order(decisions_as_inputs(network)), parameters, source)
-    unpenalised = {name: replace(p, prior=None, regularizer=None) for name, p in network.parameters.items()}
+    unpenalised = {name: replace(p.without_prior(), regularizer=None) for name, p in network.parameters.items()}
     network = replace(network, parameters=unpenalised)
     coordinates = Coordinates(unpenalised, parameters)
     surface, units, boundary = at_maximum(Surface(network, parameters, source), coordinates)
