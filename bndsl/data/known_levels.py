@@ -59,10 +59,7 @@ def together(network: Network, training: Rows | None, rows: Rows) -> tuple[Rows,
         return training, at
     at[others] = training.count + np.arange(len(others))
     bounds = np.append(training.sequence_bounds, training.count + rows.sequence_bounds[1:]) if network.dynamic else None
-    added = rows.take(others)
-    if training.weights is not None and added.count < rows.count:  # these are its rows of weight 0, which it dropped
-        added = replace(added, weights=np.zeros(added.count))
-    joined = join_rows([training.take(slice(None)), added])
+    joined = join_rows([training.take(slice(None)), rows.take(others)])
     return with_levels_completed(network, replace(joined, bounds=bounds)), at
 
 

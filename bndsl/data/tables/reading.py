@@ -241,6 +241,8 @@ def _weighted(arranged: Arrangement, schema: TableSchema) -> Arrangement:
     rows = arranged.rows
     if rows.weights is None:
         return arranged
+    if schema.keep_rows:
+        return replace(arranged, rows=replace(rows, weights=np.nan_to_num(rows.weights, nan=1.0)))
     message = f"column `{schema.clauses['weight']}` gives the row no weight"
     empty = np.flatnonzero(np.isnan(rows.weights))[:3]
     raise_diagnostics(

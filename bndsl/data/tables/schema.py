@@ -53,8 +53,8 @@ class TableSchema:
     With `absent_ok`, a variable that has no column is missing in every row. `inherited` names the options that were
     written for another table; they are dropped where that cannot mislead. The variables in `ignore` are not read.
 
-    `keep_rows` is for writing the table back. Cells are held as typed, weights do not count, blank rows stay wherever
-    they can be answered, and a cell that is not a state is listed instead of refused.
+    `keep_rows` is for writing the table back. Cells are held as typed, weights count only towards the levels of groups,
+    blank rows stay wherever they can be answered, and a cell that is not a state is listed instead of refused.
     """
 
     network: Network
@@ -71,7 +71,7 @@ class TableSchema:
         self.spellings = {label: self._spellings(v, label) for v in self.variables for label in v.labels}
         # Order and grouping mean nothing to a static network.
         clauses = ["by", "time"] if self.network.dynamic else []
-        clauses += [] if self.keep_rows else ["weight"]
+        clauses += [] if self.keep_rows and not self.network.grouped else ["weight"]
         self.clauses = {clause: name for clause in clauses if (name := getattr(self.options, clause))}
         self.clauses |= {GROUP + group: self.options.columns.get(group, group) for group in self.network.groups}
         known = {*self.spellings, *self.network.variables, *self.network.groups}
@@ -190,7 +190,7 @@ class _Matcher:
         for clause, name in schema.clauses.items():
             if clause not in mapping.clauses and clause.startswith(GROUP):
                 self._report_absent_group(clause.removeprefix(GROUP), name)
-            elif clause not in mapping.clauses:
+            elif clause not in mapping.clauses and not (clause == "weight" and schema.keep_rows):
                 self._report_absent_clause(clause, name, known)
         for label, position in (
             mapping.labels.items() if "columns" in schema.inherited and schema.options.columns else ()

@@ -111,3 +111,11 @@ def test_simulated_sequences_lie_within_levels():
     assert drawn.n_unique(["id", "site"]) == 16 and drawn.n_unique(["site", "u"]) == drawn["site"].n_unique() == 4
     own = bndsl.loads(SERIES.replace('"id"', '"site"')).sample(5, length=2)
     assert own.n_unique(["site", "u"]) == own["site"].n_unique() == 5
+
+
+def test_the_weights_of_a_predicted_table_count_towards_its_levels():
+    model = bndsl.loads(RATERS.replace('data "rows.csv"', ""))
+    table = {"item": [0, 0, 0, 1], "rater": [0, 1, 1, 0], "label": ["yes", "no", "yes", "no"], "n": [3, 0, 1, None]}
+    expected = pair([(0, 0, 1)] * 3 + [(0, 1, 1), (1, 0, 0)], 0, 0).sum(axis=1)[1]
+    found = model.predict(pl.DataFrame(table), "truth", weight="n")
+    assert_allclose(found["truth=yes"][:3], expected)
