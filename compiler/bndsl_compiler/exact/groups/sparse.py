@@ -114,11 +114,10 @@ class SparseFactor:
 
     def __init__(self, pattern: SparsePattern, entries: Floats) -> None:
         self._pattern, self._entries, self._multipliers = pattern, entries, list[Floats]()
-        matrix, self.log_det = np.zeros((len(pattern.dense),) * 2), 0.0
+        matrix = np.zeros((len(pattern.dense),) * 2)
         for step in pattern.rounds:
             if not (entries[step.pivots] > 0).all():
                 raise np.linalg.LinAlgError("not positive definite")
-            self.log_det += float(np.log(entries[step.pivots]).sum())
             edges = entries[step.slots]
             self._multipliers.append(multipliers := edges / entries[step.own])
             if step.pairs:
@@ -134,7 +133,9 @@ class SparseFactor:
             self._upper = cholesky(matrix.T, overwrite_a=True, check_finite=False)
         else:
             self._upper = np.linalg.cholesky(matrix).T
-        self.log_det += 2 * float(np.log(self._upper.diagonal()).sum())
+        entries[pattern.dense] = self._upper.diagonal() ** 2
+        self.log_pivots = np.log(entries[: pattern.size])  # each unknown's share of the log determinant
+        self.log_det = float(self.log_pivots.sum())
 
     def solve(self, right: Floats) -> Floats:
         """Solve for one or more columns, (size, ...)."""

@@ -125,7 +125,7 @@ class Laplace:
                 break
         else:
             return None
-        logs = logs + gains - sums(self._of_noises, _log_pivots(self._pattern, factor), self._count) / 2
+        logs = logs + gains - sums(self._of_noises, factor.log_pivots, self._count) / 2
         sqrts = np.moveaxis(covariance_sqrt(np.moveaxis(covs, -1, 0)), 0, -1)
         return Integral(
             logs, cells, np.ones(len(cells)), noise[cliques], sqrts, "" if self._quadratic else PLAIN_LAPLACE
@@ -191,10 +191,3 @@ def _differences(conditional: Conditional, noise: Floats, widths: Floats) -> tup
     hessian[one, other] = hessian[other, one] = (second[size:] - second[one] - second[other]) / 2
     slopes, curvatures = (ahead - behind)[:size] / 2 / widths, -hessian / widths / widths[:, None]
     return np.where(possible, logs[0], -np.inf), slopes, curvatures, np.abs(finite).max(axis=0)
-
-
-def _log_pivots(pattern: SparsePattern, factor: SparseFactor) -> Floats:
-    """Return each unknown's share of the log determinant."""
-    logs = np.log(factor._entries[: pattern.size])
-    logs[pattern.dense] = 2 * np.log(factor._upper.diagonal())
-    return logs

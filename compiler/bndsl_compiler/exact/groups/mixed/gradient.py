@@ -37,11 +37,13 @@ class _Differences(NamedTuple):
     values: Parameters
     moved: Callable[[int, int], Parameters]  # takes a place and a sign
 
-    def of(self, numbers: Callable[[Parameters], Floats]) -> tuple[Floats, Floats]:
-        """Return the first and the second derivatives in each coordinate, on a first axis."""
+    def of(self, numbers: Callable[[Parameters], Floats], second: bool = True) -> tuple[Floats, Floats]:
+        """Return the first derivatives in each coordinate, on a first axis, and the `second` ones or else 0."""
         below, above = (np.array([numbers(self.moved(place, sign)) for place in self.places]) for sign in (-1, 1))
         steps = self.steps.reshape(-1, *[1] * (below.ndim - 1))
-        return (above - below) / (2 * steps), (above + below - 2 * numbers(self.values)) / steps**2
+        return (above - below) / (2 * steps), (
+            above + below - 2 * numbers(self.values)
+        ) / steps**2 if second else 0 * steps
 
 
 class Gradient:
@@ -100,9 +102,10 @@ class Gradient:
 
     def _of_response(self, span: slice, response: Response, point: Point, differences: _Differences) -> Slopes:
         weights = self._model.weights[span]
-        rates, bends = differences.of(partial(point.integral.terms, span, response))
+        has_fisher = self._model.gaussian and response.number is not None
+        rates, bends = differences.of(partial(point.integral.terms, span, response), not has_fisher)
         found = Slopes(rates[:, 0] @ weights, (rates[:, -1] * weights) @ rates[:, -1].T)
-        return found if rates.shape[1] > 1 else _at_least(*found, -bends[:, 0] @ weights)
+        return found if has_fisher else _at_least(*found, -bends[:, 0] @ weights)
 
     def _of_priors(self, point: Point, differences: _Differences) -> Slopes:
         rates, bends = differences.of(lambda values: np.array(log_prior(self._model.network, values)))
@@ -115,7 +118,9 @@ class Gradient:
 
         mode, effects = point.integral.mode, self._model.effects
         by_offset, by_loading, by_column = point.integral.adjoints
-        offsets, columns, departures = np.split(differences.of(stacked)[0], [1, 1 + len(mode.fixed)], axis=1)
+        offsets, columns, departures = np.split(
+            differences.of(stacked, second=False)[0], [1, 1 + len(mode.fixed)], axis=1
+        )
         offsets, loadings = offsets[:, 0] + mode.fixed @ columns, self._model.loadings(departures, point.sqrts)
         gradient = offsets @ by_offset + (loadings * by_loading).sum(axis=(1, 2))
         gradient += 0.0 if by_column is None else (columns * by_column).sum(axis=(1, 2))

@@ -14,11 +14,10 @@ from bndsl_compiler.exact.groups.mixed.model import MixedModel, Predictors
 from bndsl_compiler.exact.groups.mixed.space import Space
 from bndsl_compiler.exact.learning.nonlinear.structure import is_valid
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
-from bndsl_compiler.exact.quadrature.methods import QUADRATURE
+from bndsl_compiler.exact.quadrature.methods import PLAIN_LAPLACE, QUADRATURE
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_grammar.diagnostics import Error
 
-LAPLACE = "Laplace's method"
 _ORDERS = (3, 5, 7, 10, 14, 20, 28, 40, 60, 100, 160)
 _CHEAP_NODES, _MOST_NODES = 5e4, 2e7  # of all the observations together
 _SMALL_ERROR, _LARGE_ERROR = 1e-7, 1e-3  # of the log likelihood: what a cheap rule must reach, and what any should
@@ -53,7 +52,7 @@ class Objective:
 
     @property
     def method(self) -> str:
-        return "" if self.model.gaussian else QUADRATURE if self.order else LAPLACE
+        return "" if self.model.gaussian else QUADRATURE if self.order else PLAIN_LAPLACE
 
     def at(self, position: Floats, with_fixed: bool = False) -> Point | None:
         """Return None where the values are not valid. `with_fixed` moves the fixed effects to their joint mode."""

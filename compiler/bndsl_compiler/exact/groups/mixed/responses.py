@@ -58,18 +58,18 @@ class Response:
         family, eta = UNIVARIATE[name := node_scope.case_family(self.case)], self._eta(values, predictor)
         found = family.expansion(eta, self._own)
         parts = found.log_prob, found.score[number], found.information[number][number]
-        for below, holds in enumerate(node_scope.censored(self.case, self.states)):
-            if holds.any():
-                found = NUMERIC[name].tail_expansion(eta, self._own, bool(below))
-                tails = found.log_prob, found.score[number], found.information[number][number]
-                parts = tuple(np.where(holds, *pair) for pair in zip(tails, parts, strict=True))  # type: ignore[assignment]
+        for below, holds in self._censored:
+            found = NUMERIC[name].tail_expansion(eta, self._own, below)
+            tails = found.log_prob, found.score[number], found.information[number][number]
+            parts = tuple(np.where(holds, *pair) for pair in zip(tails, parts, strict=True))  # type: ignore[assignment]
         logs, slope, bend = parts
-        multiplier = node_scope.argument_multiplier(self.case, self.reader, True, values, number)
-        link = self.case.distribution.arguments[number].link
-        _, first, second = link_expansion(family.scales[number], link, predictor, multiplier)
-        if first is not None and second is not None:
-            slope, bend = slope * first, bend * first**2 - slope * second
-        return logs, slope, bend if bend.shape == logs.shape else np.broadcast_to(bend, logs.shape)
+        if eta[number] is not predictor:
+            multiplier = node_scope.argument_multiplier(self.case, self.reader, True, values, number)
+            link = self.case.distribution.arguments[number].link
+            _, first, second = link_expansion(family.scales[number], link, predictor, multiplier)
+            if first is not None and second is not None:
+                slope, bend = slope * first, bend * first**2 - slope * second
+        return logs, slope, bend if bend.shape == logs.shape else bend + np.zeros(logs.shape)
 
     def logliks(self, values: Parameters, predictor: Floats) -> Floats:
         if self.number is not None and self.scope.variable.discrete:
@@ -90,6 +90,11 @@ class Response:
             return eta
         cuts = np.pad(eta[1], ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf))
         return eta[0], *np.take_along_axis(cuts, np.add.outer(self._cells, [0, 1]), axis=1).T
+
+    @cached_property
+    def _censored(self) -> list[tuple[bool, Flags]]:
+        sides = zip((False, True), node_scope.censored(self.case, self.states), strict=True)
+        return [(below, holds) for below, holds in sides if holds.any()]
 
     @cached_property
     def _cells(self) -> Ints:
