@@ -12,6 +12,8 @@ from scipy import stats
 import bndsl
 from bndsl.report.diagram import build_diagram
 from bndsl.report.graph import dot_of, svg_of
+from bndsl_compiler.exact.static.observation_pattern import pattern_of_evidence
+from bndsl_compiler.exact.static.plan import plan_marginals
 
 PUMPS = """
 plate i : 1..{n}
@@ -179,6 +181,8 @@ def test_a_wide_gaussian_sum_is_taken_in_links():
     assert_allclose([own.mean for own in found["X"].values()], 1 + cov @ w * (50 - w.sum()) / variance)
     assert_allclose([own.cov for own in found["X"].values()], 5 - (cov @ w) ** 2 / variance)
     assert found.log_evidence == pytest.approx(stats.norm.logpdf(50, w.sum(), variance**0.5))
+    (plan,) = plan_marginals(model.network, pattern_of_evidence(found.question.evidence), found.question.targets)
+    assert max(block.width for block in plan.groups) < 16
     draws = model.sample(3, evidence={"T": 50})
     assert draws.columns == ["Z", *(f"X[{m}]" for m in range(1, n + 1)), "T"]
 
