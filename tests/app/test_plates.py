@@ -231,6 +231,17 @@ def test_a_parameter_is_learned_in_closed_form_and_saved_whole(readings, tmp_pat
     assert again.with_values(bias={"north": 1, "south": 2, "east": 3}).query("Total")["Total"].mean == pytest.approx(36)
 
 
+def test_a_column_for_a_long_sum_is_checked_and_adds_nothing():
+    model = bndsl.loads("plate i : 1..70\nX[i] ~ N(m, 1)\nT := sum(X[i])")
+    values = np.random.default_rng(0).normal(size=(70, 5))
+    table = {f"X[{m + 1}]": column for m, column in enumerate(values)}
+    fit = model.learn(table | {"T": values.sum(axis=0)})
+    assert fit.method == "closed form"
+    assert fit.loglik == pytest.approx(stats.norm.logpdf(values, values.mean()).sum())
+    with pytest.raises(bndsl.Error, match="impossible"):
+        model.learn(table | {"T": values.sum(axis=0) + 1})
+
+
 def test_constraints_hold_across_members(readings):
     errors = np.array([*readings.values()][1:]) - readings["Level"]
     fit = bndsl.loads(SENSORS + "tied v\nbias = [0, ?, ?]").learn(readings)

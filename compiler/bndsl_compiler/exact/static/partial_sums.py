@@ -38,7 +38,9 @@ def with_partial_sums(family: NodeScope, always_observed: Container[object]) -> 
     network = replace(family.network, variables=ChainMap(links, family.network.variables))  # type: ignore[arg-type]
     noiseless, total = replace(case.distribution.noise, scale=0.0, factor=None), list[Term]()
     for start in range(0, len(parents), _TERMS_IN_A_LINK):
-        name = f" {variable.name}#+{start}"  # blocks are ordered by name, and the sum so far must precede the next terms
+        name = (
+            f" {variable.name}#+{start}"  # blocks are ordered by name, and the sum so far must precede the next terms
+        )
         links[name] = Variable(name, components=variable.components, hidden=True, auxiliary=True)
         terms = (*total, *(term for parent in parents[start : start + _TERMS_IN_A_LINK] for term in unknown[parent]))
         yield node_scope_of(network, name, [Case(Distribution.gaussian(terms, noiseless), span=case.span)])

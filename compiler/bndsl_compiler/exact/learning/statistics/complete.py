@@ -18,13 +18,14 @@ from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.exact.node_scope import case_numbers, node_scope_of
 from bndsl_compiler.exact.reading import Reader
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
-from bndsl_compiler.ir.network import Case, Network, Ref, case_refs
+from bndsl_compiler.ir.network import Case, Network, Ref, case_parameters, case_refs
 from bndsl_compiler.ir.parameters import Flags, Ints
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.counting import with_totals
 from bndsl_compiler.ir.transforms.unroll import cases_at
 
 _CHUNK = 2**17
+_MOST_COLUMNS = 64
 
 
 def complete_statistics(network: Network, rows: Rows) -> Statistics | None:
@@ -131,7 +132,10 @@ class _Collector:
     def _add_case(self, key: Key, reader: Reader) -> None:
         layout, rows, statistics = self._layouts[key], reader.rows, self._statistics
         distribution, count = layout.case.distribution, reader.count
-        if layout.needs_parameters:
+        # A long sum with nothing to learn is left to the engine, since its moments are quadratic in its terms.
+        declared = (self._network.parameters[name] for name in case_parameters(layout.case))
+        is_long = len(layout.columns) > _MOST_COLUMNS and all(p.literal and p.formula is None for p in declared)
+        if layout.needs_parameters or is_long:
             statistics.log_factors = math.nan
             return
         at = slice(None) if reader.at is None else reader.at
