@@ -30,7 +30,16 @@ from bndsl_compiler.check.program import check
 from bndsl_compiler.check.python_values import targets_from_names
 from bndsl_compiler.check.questions import TargetSpec, assemble, assemble_evidence
 from bndsl_compiler.ir.questions import Question
-from bndsl_compiler.ir.steps import LearnOptions, LearnStep, SeriesStep, SimulateStep, SolveStep
+from bndsl_compiler.ir.steps import (
+    FEWEST_DRAWS,
+    InferOptions,
+    InferStep,
+    LearnOptions,
+    LearnStep,
+    SeriesStep,
+    SimulateStep,
+    SolveStep,
+)
 from bndsl_grammar.diagnostics import error, listing
 from bndsl_grammar.parser import parse
 from bndsl_grammar.spans import Source
@@ -38,6 +47,7 @@ from bndsl_grammar.spans import Source
 if TYPE_CHECKING:
     from bndsl.steps.decode import Decoding
     from bndsl.steps.effect import Effect
+    from bndsl.steps.infer import Inference
     from bndsl.steps.joint import JointPosterior
     from bndsl.steps.learn import Fit
     from bndsl.steps.map import MostProbable
@@ -110,7 +120,7 @@ def _checked(source: Source, folder: Path) -> Model:
 class Model(ModelState):
     """A Bayesian network with its parameter values. Create one with `load` or `loads`.
 
-    A model is immutable: `learn`, `solve` and `with_values` give new ones.
+    A model is immutable: `learn`, `infer`, `solve` and `with_values` give new ones.
 
     Where a method takes `data`, that is a path, a pandas, polars or Dask frame, or a dict of arrays. A large file is
     streamed. Further keywords are the clauses of a `data` step: `columns` (its `with`), `by`, `missing`, `weight`,
@@ -216,6 +226,39 @@ class Model(ModelState):
         )
         seed = whole_number("seed", seed, least=0)
         return learn(*DataSource.chosen(self, data, table, cluster_of(scheduler)).read(self), options, seed)
+
+    def infer(
+        self,
+        data: Any = None,
+        *,
+        draws: int | None = None,
+        restarts: int | None = None,
+        seed: int = 0,
+        scheduler: Any = None,
+        **table: Any,
+    ) -> Inference[Model]:
+        """Find the posterior of the parameters: in closed form, or else by importance sampling or MCMC.
+
+        Args:
+            data: A path, a data frame or a dict of arrays. By default, the table of the model's first `data` step.
+            draws: The effective number of draws to aim for. By default, as the model's own `infer` step does, or 2,000.
+            restarts: The number of starting points in the search for the modes. By default, it depends on the model.
+            seed: The seed for the draws.
+            scheduler: The address or client of a Dask cluster that does the work.
+            **table: Options for reading the table; see `Model`.
+
+        Returns:
+            The posterior, whose `model` averages its answers over it.
+        """
+        from bndsl.steps.infer import infer
+
+        own = next((step.options for step in self.program.steps if isinstance(step, InferStep)), InferOptions())
+        options = InferOptions(
+            own.draws if draws is None else whole_number("draws", draws, least=FEWEST_DRAWS),
+            own.restarts if restarts is None else whole_number("restarts", restarts),
+        )
+        seed = whole_number("seed", seed, least=0)
+        return infer(*DataSource.chosen(self, data, table, cluster_of(scheduler)).read(self), options, seed)
 
     def score(
         self,
@@ -584,5 +627,5 @@ class Model(ModelState):
 
             if self.table:
                 return self.table.rows
-            return training.data.inputs(self.network) if (training := training_of(self)) else None
+            return training.data.inputs(self.network) if (training := self.posterior or training_of(self)) else None
         return DataSource.chosen(self, data, {}).read(self, absent_ok=True)[1].inputs(self.network)

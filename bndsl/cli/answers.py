@@ -1,4 +1,4 @@
-"""`bndsl run`, `bndsl query` and `bndsl verify`."""
+"""`bndsl run`, `bndsl query`, `bndsl infer` and `bndsl verify`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from bndsl.render.terminal import show
 from bndsl.runner.outcomes import Outcome
 from bndsl.runner.runner import Runner
 from bndsl.verification.record import Sampling, Status
+from bndsl_compiler.ir.steps import DataStep, InferStep, RandomStep, SimulateStep
 
 
 def run(arguments: Namespace) -> int:
@@ -40,6 +41,15 @@ def query(arguments: Namespace) -> int:
     runner.require_table_used(steps)
     prepared, preface = performed(runner, earlier), success_blocks(runner.model.network)
     return _answer(arguments, runner, runner.perform([step]), preface, arguments.question, prepared)
+
+
+def infer(arguments: Namespace) -> int:
+    runner = start(arguments)
+    steps = [step for step in runner.written if isinstance(step, DataStep | RandomStep | SimulateStep | InferStep)]
+    ends = [place + 1 for place, step in enumerate(steps) if isinstance(step, InferStep)]
+    steps = steps[: ends[-1]] if ends else [*steps, InferStep()]
+    runner.require_table_used(steps)
+    return _answer(arguments, runner, runner.perform(steps), success_blocks(runner.model.network))
 
 
 def verify(arguments: Namespace) -> int:

@@ -64,7 +64,7 @@ def _run(parser: ArgumentParser) -> None:
     _add_check_options(parser)
 
 
-@_command("query", "answers:query", "ask one question, after the model's own data and learn steps")
+@_command("query", "answers:query", "ask one question, after the model's own data, learn and infer steps")
 def _query(parser: ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("question", metavar="QUESTION", help='such as "A, B | C = c", or "map A, B | C = c"')
@@ -95,6 +95,14 @@ def _learn(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     _add_scheduler(parser)
     _add_work_options(parser)
+
+
+@_command("infer", "answers:infer", "find the posterior of a model's parameters")
+def _infer(parser: ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=_MODEL)
+    parser.add_argument("data", metavar="DATA", nargs="?", help=f"{_TABLE} (default: the model's own data)")
+    _add_engine_choice(parser)
+    _add_check_options(parser, data=False)
 
 
 @_command("sample", "outputs:sample", "draw rows or sequences from a model")
@@ -183,8 +191,9 @@ def _add_engine_choice(parser: ArgumentParser) -> None:
     parser.add_argument("--engine", choices=("both", "exact", "mcmc"), default="both", help="(default: both)")
 
 
-def _add_check_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--data", metavar="FILE", help="replaces the model's first data set")
+def _add_check_options(parser: ArgumentParser, data: bool = True) -> None:
+    if data:
+        parser.add_argument("--data", metavar="FILE", help="replaces the model's first data set")
     parser.add_argument("--draws", type=_at_least(10), metavar="N", help="samples that each chain keeps")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument(

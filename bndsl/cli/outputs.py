@@ -24,7 +24,7 @@ from bndsl.runner.runner import Runner
 from bndsl.steps.caveats import Caveats
 from bndsl_compiler.check.steps import check_evidence
 from bndsl_compiler.ir.network import Role
-from bndsl_compiler.ir.steps import DataStep, LearnOptions, LearnStep, RandomStep, SimulateStep, SolveStep
+from bndsl_compiler.ir.steps import DataStep, InferStep, LearnOptions, LearnStep, RandomStep, SimulateStep, SolveStep
 from bndsl_grammar.parser import parse_evidence
 from bndsl_grammar.spans import Source
 
@@ -33,7 +33,7 @@ def learn(arguments: Namespace) -> None:
     if arguments.output:
         require_model_format(arguments.output)
     runner = start(arguments)
-    steps = [step for step in runner.preparation() if not isinstance(step, SolveStep)]
+    steps = [step for step in runner.preparation() if not isinstance(step, SolveStep | InferStep)]
     if not any(isinstance(step, LearnStep) for step in steps):
         steps = [s for s in runner.written if isinstance(s, DataStep | RandomStep | SimulateStep)]
         steps.append(LearnStep(LearnOptions(reml=runner.model.program.reml)))

@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self, TypeVar
 import numpy as np
 
 from bndsl.core.files import relative_path
+from bndsl.core.inferred import Inferred
 from bndsl.core.readonly import ReadOnlyDict, read_only
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import ancestors
@@ -20,7 +21,7 @@ from bndsl_compiler.ir.parameters import Parameter, Parameters
 from bndsl_compiler.ir.parts import joined, whole_names
 from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.steps import DataStep, Program
+from bndsl_compiler.ir.steps import DataStep, InferOptions, Program
 from bndsl_compiler.ir.transforms.intervene import apply_do
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import error, listing
@@ -28,7 +29,7 @@ from bndsl_grammar.syntax import File
 
 
 class Provenance(Protocol):
-    """The record that `learn` leaves on a model. Only the steps read more of it than its notes."""
+    """The record that `learn` or `infer` leaves on a model. Only the steps read more of it than its notes."""
 
     @property
     def notes(self) -> tuple[Note, ...]: ...
@@ -62,6 +63,11 @@ class ModelState:
         return self.program.network
 
     @property
+    def posterior(self) -> Inferred | None:
+        """The record of `infer`, if answers are averaged over a posterior. `parameters` then holds its means."""
+        return self.training if isinstance(self.training, Inferred) else None
+
+    @property
     def variables(self) -> dict[str, tuple[str, ...] | None]:
         """The states of each variable, by name. A continuous variable has None."""
         return {name: variable.states for name, variable in self.network.variables.items() if not variable.auxiliary}
@@ -87,15 +93,21 @@ class ModelState:
         return self.text_in(self.folder)
 
     def text_in(self, folder: Path) -> str:
-        """Return the text for a file in this folder. That of a fitted grouped model names its table from there."""
+        """Return the text for a file in this folder. A posterior, or a fitted group, names its table from there."""
         if not self.revalued and not (self.network.groups and self.program.learned and folder != self.folder):
             return self.tree.span.source.text
         from bndsl_compiler.check.rewriting import fitted_source, with_paths
 
         if not self.revalued:
             return with_paths(self.tree, lambda path: relative_path(self.folder / path, folder))
-        if step := self.table_step if self.network.groups else None:
+        posterior = self.posterior
+        if step := posterior.data.step if posterior else self.table_step if self.network.groups else None:
             step = replace(step, path=relative_path(self.folder / step.path, folder))
+        if posterior:  # no file holds draws, so it says how to make them again
+            usual = InferOptions()
+            options = [f" {key} = {x}" for key, x in vars(posterior.options).items() if x != getattr(usual, key)]
+            start = posterior.start
+            return fitted_source(self.tree, start, start.parameters, step, f"infer{','.join(options)}")
         return fitted_source(self.tree, replace(self.program, notes=self.notes), self.program.parameters, step)
 
     @property
@@ -140,6 +152,8 @@ class ModelState:
 
     def require_values(self, network: Network | None = None, names: Iterable[str] = ()) -> None:
         """Raise an error if a parameter is unset. With a `network`, check only `names` and their ancestors."""
+        if self.posterior:
+            self.posterior.require_trust()
         if not self.unset:
             return
         self.require_states()

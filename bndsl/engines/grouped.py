@@ -75,7 +75,7 @@ def averaged_over_levels(
     for target in (target for target in targets if target not in own):
         fixed = cells[target.name][..., bounds[:-1]] if target.name in cells else None
         marginal = level_marginal(network, posterior, target, fixed)
-        marginals[target.label] = _mapped(marginal, lambda values: values.repeat(lengths, axis=-1))
+        marginals[target.label] = mapped(marginal, lambda values: values.repeat(lengths, axis=-1))
     methods = dict.fromkeys(filter(None, (posterior.approximate, found.approximate)))
     return RowMarginals(marginals, found.logliks, " and ".join(methods))
 
@@ -107,7 +107,7 @@ def level_marginal(network: Network, posterior: LevelPosterior, target: Target, 
     if (i := target.component) is not None:
         means, covs = means[:, i : i + 1], covs[:, i : i + 1, i : i + 1]
     if not target.range:
-        return _mixed(Moments(np.moveaxis(means, 0, -2), np.moveaxis(covs, 0, -2)), weights)
+        return mixed(Moments(np.moveaxis(means, 0, -2), np.moveaxis(covs, 0, -2)), weights)
     if posterior.approximate and not covs.any():
         raise error(f"`{target.label}` cannot be found for every row", hint="Ask a `query` about one level.")
     from scipy.special import ndtr
@@ -172,7 +172,7 @@ class _Average:
                 logliks = np.logaddexp.reduce(terms := found.logliks.reshape(copies, -1) + np.log(shares))
             shares = np.where(np.isneginf(terms) & ~np.isneginf(logliks), 0, shares)
         marginals = {
-            label: _mixed(_mapped(one, lambda x: x.reshape(*x.shape[:-1], copies, -1)), shares / shares.sum(axis=0))
+            label: mixed(mapped(one, lambda x: x.reshape(*x.shape[:-1], copies, -1)), shares / shares.sum(axis=0))
             for label, one in found.marginals.items()
         }
         return RowMarginals(marginals, logliks, found.approximate)
@@ -201,18 +201,18 @@ def _any_cell(rows: Rows, names: Sequence[str], missing: bool) -> Any:
     return found
 
 
-def _mapped(marginal: Any, change: Callable[[Floats], Floats]) -> Any:
+def mapped(marginal: Any, change: Callable[[Floats], Floats]) -> Any:
     return Moments(change(marginal.mean), change(marginal.cov)) if isinstance(marginal, Moments) else change(marginal)
 
 
 @np.errstate(invalid="ignore")
-def _mixed(marginal: Any, weights: Floats) -> Any:
+def mixed(marginal: Any, weights: Floats) -> Any:
     """Collapse the last axis but one, which is that of a mixture's components."""
     if not isinstance(marginal, Moments):
         return np.where(weights > 0, marginal * weights, 0).sum(axis=-2)
-    mean = _mixed(marginal.mean, weights)
+    mean = mixed(marginal.mean, weights)
     away = np.nan_to_num(marginal.mean - mean[:, None])
-    return Moments(mean, _mixed(marginal.cov + away * away[:, None], weights))
+    return Moments(mean, mixed(marginal.cov + away * away[:, None], weights))
 
 
 def _patched(found: RowMarginals, places: Ints, other: RowMarginals) -> RowMarginals:

@@ -29,12 +29,16 @@ def write_model(model: ModelState, path: PathLike) -> None:
     """Write the model. Refuse a format that would change the network, and warn of other losses, such as steps."""
     require_model_format(path)
     if module := foreign_format(path):
+        if model.posterior:
+            model.posterior.require_trust()
         exported = to_file_network(model.program.network, model.program.parameters, module.CAPABILITIES)
         exported.name = os.fspath(path)
         text, left_out = module.write(exported), list(_left_out(model, exported, module.CAPABILITIES))
     else:
         text, left_out = model.text_in(Path(path).parent), []
-        if model.revalued and model.network.grouped and model.table and not model.table_step:
+        if model.posterior and not model.posterior.data.step:
+            left_out = ['the posterior: its table has no path. Save that too, and add `data "…"` above `infer`']
+        elif model.revalued and model.network.grouped and model.table and not model.table_step:
             left_out = ['what the data says of each level: that table has no path. Save it too, and add `data "…"`']
     data = text.encode(errors="replace")
     with write_whole(path) as temporary:
@@ -51,6 +55,8 @@ def _left_out(model: ModelState, exported: FileNetwork, capabilities: Capabiliti
         yield f"names: {capabilities.title} numbers the variables and their states from 0, in the order of the model"
     if reordered := [v.name for v in variables if v.states and v.states != exported.nodes[v.name].states]:
         yield f"the order of the states of {listing(reordered)}: a noisy-MAX node lists the caused state first"
+    if model.posterior:
+        yield "the posterior: the numbers are its means"
     if model.program.steps:
         yield "the steps"
     if model.notes:

@@ -86,6 +86,23 @@ def _learn(step: ir.LearnStep, state: RunState) -> Result:
     return fit
 
 
+def _restore_posterior(problem: Problem, answer: Answer) -> Any:
+    """An entry holds no draws, so the run's seed makes them again."""
+    from bndsl.steps.infer import infer
+
+    assert problem.data
+    return infer(problem.model, problem.data, problem.step.options, problem.seed).model
+
+
+@_register(ir.InferStep, reads="table", writes="model", restore=_restore_posterior)
+def _infer(step: ir.InferStep, state: RunState) -> Result:
+    from bndsl.steps.infer import infer
+
+    inference = infer(state.model_for(step), state.required_data(), step.options, state.seed, state.engine)
+    state.model, state.before_random = inference.model, None
+    return inference
+
+
 @_register(ir.ScoreStep, reads="table")
 def _score(step: ir.ScoreStep, state: RunState) -> Result:
     from bndsl.steps.score import score

@@ -12,7 +12,7 @@ from bndsl.core.state import AnyModel
 from bndsl.data.datasets import Data, DataSource, cluster_of, no_data
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
-from bndsl_compiler.ir.steps import LearnStep, ScoreStep, Step
+from bndsl_compiler.ir.steps import InferStep, LearnStep, ScoreStep, Step
 
 
 @dataclass(eq=False)
@@ -68,7 +68,7 @@ class RunState(Generic[AnyModel]):
 
         Its values are the truth for `simulate`, so learning must not start from them.
         """
-        learns = isinstance(step, LearnStep) or (isinstance(step, ScoreStep) and step.folds)
+        learns = isinstance(step, LearnStep | InferStep) or (isinstance(step, ScoreStep) and step.folds)
         if (before := self.before_random) is None or not learns:
             return self.model
         drawn, declared = self.model.program.parameters, self.model.network.parameters

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bndsl.core.inferred import Inferred
 from bndsl.render.blocks import Block, Cell, Grid, notes, without_repeats
 from bndsl.render.marginals import Distribution, user_marginal
 from bndsl.render.numbers import number, probability
@@ -31,7 +32,7 @@ _MAX_ROWS, _EXTREMES = 20, 4
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LevelTable(Mapping[str, Distribution]):
-    """A mapping from each level to the posterior marginal of one group variable, at the model's values.
+    """A mapping from each level to the posterior marginal of one group variable.
 
     Attributes:
         name: The variable's name.
@@ -42,6 +43,7 @@ class LevelTable(Mapping[str, Distribution]):
     name: str
     levels: Sequence[str]
     marginal: Floats | Moments  # with a last axis of levels
+    ends: Floats | None = None  # (2, size, levels): of the 95% intervals, where they are not mean ± 1.96 sd
 
     def __getitem__(self, level: Any) -> Distribution:
         i, found = self._places[str(level)], self.marginal
@@ -58,7 +60,7 @@ class LevelTable(Mapping[str, Distribution]):
         return plain_text(self.blocks())
 
     def to_frame(self) -> pl.DataFrame:
-        """Return a row for each level: each state's probability, or the mean and sd, with mean ± 1.96 sd."""
+        """Return a row for each level: each state's probability, or the mean, the sd and a 95% interval."""
         import polars as pl
 
         return pl.DataFrame({self._title: list(self.levels), **self._columns()})
@@ -114,7 +116,8 @@ class LevelTable(Mapping[str, Distribution]):
             return {f"{self.name}={state}": probs for state, probs in zip(variable.states or (), found, strict=True)}
         for i, label in enumerate(variable.labels):
             mean, sd = found.mean[i], np.sqrt(np.maximum(found.cov[i, i], 0))
-            figures = {"mean": mean, "sd": sd, "lower": mean - _Z * sd, "upper": mean + _Z * sd}
+            lower, upper = (mean - _Z * sd, mean + _Z * sd) if self.ends is None else self.ends[:, i]
+            figures = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
             columns |= {f"{label}.{part}": cells for part, cells in figures.items()}
         return columns
 
@@ -136,6 +139,38 @@ def level_tables(network: Network, parameters: Parameters, rows: Rows) -> dict[s
         found = Moments(found.mean[..., own], found.cov[..., own]) if isinstance(found, Moments) else found[..., own]
         tables[name] = LevelTable(network, name, list(filter(None, names)), found)
     return {name: table for name, table in tables.items() if table}
+
+
+def averaged_level_tables(network: Network, posterior: Inferred, rows: Rows) -> dict[str, LevelTable]:
+    """Return the tables with the parameters integrated out. The intervals take each draw's posterior to be normal."""
+    from bndsl.engines.averaged import each_draw, for_rows
+    from bndsl.engines.grouped import mixed
+
+    posterior = for_rows(posterior, rows.count)
+    each, weights = list(each_draw(posterior, partial(level_tables, network, rows=rows))), posterior.sample[1]
+    tables = {}
+    for name, table in each[0].items():
+        parts: list[Any] = [one[name].marginal for one in each]
+        if not isinstance(table.marginal, Moments):
+            tables[name] = replace(table, marginal=mixed(np.stack(parts, -2), weights[:, None]))
+            continue
+        means, covs = np.stack([part.mean for part in parts], -2), np.stack([part.cov for part in parts], -2)
+        ends = _mixture_ends(means, np.sqrt(np.maximum(np.einsum("ii...->i...", covs), 1e-300)), weights)
+        tables[name] = replace(table, marginal=mixed(Moments(means, covs), weights[:, None]), ends=ends)
+    return tables
+
+
+def _mixture_ends(means: Floats, sds: Floats, weights: Floats) -> Floats:
+    """Return the 2.5% and 97.5% quantiles of mixtures of normals, whose components are the last axis but one."""
+    from scipy.special import ndtr
+
+    each = means + np.multiply.outer([-_Z, _Z], sds)
+    low, high, levels = each.min(axis=-2), each.max(axis=-2), np.array([0.025, 0.975])[:, None, None]
+    for _ in range(20):
+        middle = (low + high) / 2
+        reached = weights @ ndtr((middle[..., None, :] - means) / sds) >= levels
+        low, high = np.where(reached, low, middle), np.where(reached, middle, high)
+    return high
 
 
 def spread_blocks(network: Network, parameters: Parameters) -> list[Block]:

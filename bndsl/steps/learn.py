@@ -67,7 +67,7 @@ def restore(problem: Problem, answer: Answer) -> ModelState:
 def _fitted(model: AnyModel, data: Data, options: LearnOptions, exact: results.Fit) -> AnyModel:
     fixed = {name: WHOLE for name, parameter in model.network.parameters.items() if not parameter.any_free}
     kept = [note for note in relevant_notes(model.program.notes, fixed) if note.subjects]
-    start = earlier.start if (earlier := training_of(model)) else model.program
+    start = earlier.start if (earlier := model.posterior or training_of(model)) else model.program
     training = Training(model.network, data, exact, start, options, kept)
     learned = tuple(name for name in model.network.parameters if name not in fixed)
     reading = data.options or model.program.reading

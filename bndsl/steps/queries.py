@@ -20,7 +20,7 @@ from bndsl.verification.record import EVIDENCE, Verdict
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Axis, Floats
 from bndsl_compiler.ir.questions import Question, intervened
-from bndsl_compiler.ir.steps import LearnStep, QueryStep, RandomStep
+from bndsl_compiler.ir.steps import InferStep, LearnStep, QueryStep, RandomStep
 from bndsl_grammar.diagnostics import Diagnostic, Error
 
 POINT_ESTIMATES = "This uses the point estimates of the learned parameters."
@@ -30,7 +30,7 @@ def require_values_of_queries(model: ModelState) -> None:
     """Raise an error for each question that needs an unset value and comes before `learn` or `random`."""
     diagnostics: list[Diagnostic] = []
     for step in model.program.steps:
-        if isinstance(step, LearnStep | RandomStep):
+        if isinstance(step, LearnStep | InferStep | RandomStep):
             break
         if isinstance(step, QueryStep):
             try:

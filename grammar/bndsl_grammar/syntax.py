@@ -303,7 +303,7 @@ Statement = Declaration | Plate | Distribution | Assignment | Logical | Prior | 
 SETTINGS = ("clamp", "diag", "spherical", "tied", "ordered", "regularize", "horizon", "learned", "note", "group")
 DATA_CLAUSES = ("by", "missing", "weight", "time", "format", "every", "sheet", "decimal", "encoding")
 STEPS = (
-    *("data", "random", "simulate", "learn", "score", "query", "joint", "map"),
+    *("data", "random", "simulate", "learn", "infer", "score", "query", "joint", "map"),
     *("filter", "smooth", "decode", "forecast", "solve", "effect", "rank", "sensitivity"),
 )
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from bndsl.render.markup import shortened
-from bndsl.render.palette import ACCENT, INK, RULE, SAMPLED
+from bndsl.render.palette import ACCENT, INK, RULE, SAMPLED, WASH
 from bndsl.render.plots.panel import Panel, first_of, height_for, label_rows
 from bndsl_compiler.ir.parameters import Floats
 
@@ -34,11 +34,30 @@ def trace_panel(trace: Sequence[float]) -> Panel:
     return Panel("EM", partial(_curve, trace), remark="the objective before each iteration")
 
 
-def estimate_panel(name: str, entries: Sequence[PlottedEntry], count: int, sampler: str) -> Panel:
+def estimate_panel(
+    name: str, entries: Sequence[PlottedEntry], count: int, sampler: str, point: str = "learned"
+) -> Panel:
     """Return the panel of a parameter, which shows `entries` out of the `count` that it has."""
     bare = np.isnan([(entry.true, *entry.exact, *entry.sampled) for entry in entries]).all()
-    draw, remark = partial(_intervals, entries, sampler), first_of(len(entries), count)
+    draw, remark = partial(_intervals, entries, sampler, point), first_of(len(entries), count)
     return Panel(name, draw, height_for(len(entries)), repeats_table=bool(bare), remark=remark)
+
+
+def posterior_panel(name: str, draws: Floats, weights: Floats, entry: PlottedEntry) -> Panel:
+    """Return a histogram of a scalar's weighted draws, above its mean and its intervals."""
+    return Panel(name, partial(_histogram, draws, weights, entry), 1.5)
+
+
+def _histogram(draws: Floats, weights: Floats, entry: PlottedEntry, axes: Axes) -> None:
+    ends = np.quantile(draws, [0.002, 0.998], weights=weights, method="inverted_cdf")
+    heights, edges = np.histogram(draws, 30, tuple(ends), weights=weights)
+    axes.stairs(heights / heights.max(), edges, fill=True, facecolor=WASH, edgecolor=ACCENT, linewidth=0.8)
+    axes.hlines(-0.1, *entry.exact, color=ACCENT, linewidth=3, alpha=0.7, label="95% interval")
+    axes.plot(entry.learned, -0.1, "o", color=INK, markersize=4, label="mean")
+    if np.isfinite(entry.sampled).all():
+        axes.plot(entry.sampled, [-0.22] * 2, "|-", color=SAMPLED, linewidth=1, markersize=4, label="MCMC 95%")
+    axes.set(yticks=[], ylim=(-0.32, 1.05))
+    axes.spines["left"].set_visible(False)
 
 
 def caterpillar_panel(
@@ -64,10 +83,10 @@ def _caterpillar(levels: Sequence[str], values: Floats, ends: Sequence[Floats], 
         axes.set_ylim(1.02 * len(order), -0.02 * len(order))
 
 
-def _intervals(entries: Sequence[PlottedEntry], sampler: str, axes: Axes) -> None:
+def _intervals(entries: Sequence[PlottedEntry], sampler: str, point: str, axes: Axes) -> None:
     labels, learned, true, exact, sampled = zip(*entries, strict=True)
     rows, has_exact = np.arange(len(entries)), np.isfinite(exact).any()
-    axes.plot(learned, rows, "o", color=INK, markersize=4, zorder=3, label="learned")
+    axes.plot(learned, rows, "o", color=INK, markersize=4, zorder=3, label=point)
     if has_exact:
         axes.hlines(rows, *np.transpose(exact), color=ACCENT, linewidth=3, alpha=0.7, label="95% interval")
     if np.isfinite(sampled).any():

@@ -25,15 +25,17 @@ from bndsl_grammar import syntax
 from bndsl_grammar.printer import print_expression, print_statement, state_node
 from bndsl_grammar.spans import Edit, Span, apply_edits
 
-_DATA_STEPS = ("data", "simulate", "learn", "score", "filter", "smooth", "decode", "forecast")
+_DATA_STEPS = ("data", "simulate", "learn", "infer", "score", "filter", "smooth", "decode", "forecast")
 _LINE_END = re.compile(r"\r\n?|\n|\Z")
 
 
-def fitted_source(tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None = None) -> str:
+def fitted_source(
+    tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None = None, then: str = ""
+) -> str:
     """Return the text with these values and the program's notes and clauses, so that it works without the data.
 
-    `table` is the one `data` step that it keeps, from which a grouped model knows its levels. Everything else
-    stays as it was written.
+    `table` is the one `data` step that it keeps, from which a grouped model knows its levels. `then` is a step to
+    follow it. Everything else stays as it was written.
     """
     text, notes = tree.span.source.text, [*_notes(tree, program), *_clauses(tree, program)]
     network, parameters = as_written(program.network, parameters)
@@ -41,7 +43,7 @@ def fitted_source(tree: syntax.File, program: Program, parameters: Parameters, t
         *_declarations(tree, network),
         *_values(tree, network, parameters),
         *notes,
-        *_steps(tree, program, parameters, table),
+        *_steps(tree, program, parameters, table, then),
     ]
     newline = _line_end(text, 0)[0] or "\n"
     fitted = apply_edits(text, (edit._replace(text=edit.text.replace("\n", newline)) for edit in edits))
@@ -150,12 +152,17 @@ def _clauses(tree: syntax.File, program: Program) -> Iterator[Edit]:
     return _rewritten(tree, written, [syntax.Command("data", clauses=clauses)] if clauses else [])
 
 
-def _steps(tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None) -> Iterator[Edit]:
+def _steps(
+    tree: syntax.File, program: Program, parameters: Parameters, table: DataStep | None, then: str
+) -> Iterator[Edit]:
     """Comment out the steps that made the values. The line for `table` takes the place of the first `data` step."""
     obsolete = [step for step in tree.statements if _is_obsolete(step, program.network.written, parameters)]
+    line = then
     if table:
         clauses = () if table.options == program.reading else _clauses_of(table.options, program.network)
         line = print_statement(syntax.Command("data", (syntax.String(table.path),), clauses=clauses))
+        line += f"\n{then}" * bool(then)
+    if line:
         if old := next((step for step in obsolete if _is_command(step, "data")), None):
             obsolete.remove(old)
             yield Edit(old.span.start, old.span.end, line)

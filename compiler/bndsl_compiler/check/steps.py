@@ -96,6 +96,13 @@ def _learn(command: syntax.Command, network: Network) -> steps.LearnStep:
     return steps.LearnStep(steps.LearnOptions(iterations, parts.integer("restarts"), tolerance, parts.flag("reml")))
 
 
+def _infer(command: syntax.Command, network: Network) -> steps.InferStep:
+    parts = CommandParts.of(command, options=("draws", "restarts"))
+    parts.at_most(0)
+    draws = parts.integer("draws", least=steps.FEWEST_DRAWS) or steps.InferOptions().draws
+    return steps.InferStep(steps.InferOptions(draws, parts.integer("restarts")))
+
+
 def _score(command: syntax.Command, network: Network) -> steps.ScoreStep:
     parts = CommandParts.of(command, options=("folds",))
     parts.at_most(1)
@@ -263,6 +270,7 @@ _CHECKS: dict[str, Callable[[syntax.Command, Network], steps.Step]] = {
     "random": _random,
     "simulate": _simulate,
     "learn": _learn,
+    "infer": _infer,
     "score": _score,
     **dict.fromkeys(("query", "joint", "map"), _query),
     **dict.fromkeys(("filter", "smooth", "decode", "forecast"), _series),

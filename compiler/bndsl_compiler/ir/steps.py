@@ -12,6 +12,8 @@ from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Evidence, Question, Target
 from bndsl_grammar.spans import Span
 
+FEWEST_DRAWS = 100  # that `infer` may be asked for
+
 
 @dataclass(frozen=True)
 class TableOptions:

@@ -1,0 +1,60 @@
+"""The posterior that `infer` leaves on a model, and the draws from it that one later step uses."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bndsl_compiler.ir.notes import Note
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.results import ParameterDraws
+from bndsl_compiler.ir.steps import InferOptions, Program
+from bndsl_grammar.diagnostics import error
+
+
+@dataclass(frozen=True, eq=False)
+class Inferred:
+    draws: ParameterDraws
+    data: Any  # the `Data` that `infer` used
+    start: Program  # with the values from before `infer`
+    options: InferOptions
+    seed: int
+    notes: tuple[Note, ...] = ()
+    chosen: tuple[Ints, Floats] | None = None  # the places and weights of the draws in use, if those are not all
+
+    @cached_property
+    def sample(self) -> tuple[Ints, Floats]:
+        """The places of the draws in use, in order, and their weights, which add up to 1."""
+        self.require_trust()
+        return self.chosen or (places := np.flatnonzero(self.draws.weights), self.draws.weights[places])
+
+    @property
+    def values(self) -> Parameters:
+        """The draws in use, of the parameters that vary."""
+        return {name: values[self.sample[0]] for name, values in self.draws.values.items()}
+
+    def require_trust(self) -> None:
+        if self.draws.problems:
+            raise error("this step needs the posterior, whose draws cannot be trusted", hint=self.draws.problems[0])
+
+    def thinned(self, most: int) -> Inferred:
+        """Return it with at most so many draws in use, by systematic resampling."""
+        if len(self.sample[0]) <= most:
+            return self
+        kept, weights = resampled(self.sample[1], most)
+        return replace(self, chosen=(self.sample[0][kept], weights))
+
+    def batches(self, count: int) -> list[Inferred]:
+        """Split the draws in use into runs, which are nearly independent even if the draws are a chain's."""
+        runs = zip(*(np.array_split(own, min(count, len(own))) for own in self.sample), strict=True)
+        return [replace(self, chosen=(places, weights / weights.sum())) for places, weights in runs]
+
+
+def resampled(weights: Floats, count: int) -> tuple[Ints, Floats]:
+    """Return the distinct places that systematic resampling picks, and the share of the picks that each has."""
+    picks = np.searchsorted(weights.cumsum(), (np.arange(count) + 0.5) / count).clip(0, len(weights) - 1)
+    places, repeats = np.unique(picks, return_counts=True)
+    return places, repeats / count
