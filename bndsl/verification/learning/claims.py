@@ -12,7 +12,7 @@ from bndsl_compiler.exact.learning.api import source_of
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure, entry_label
-from bndsl_compiler.ir.results import Fit
+from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 
 _ROUNDING = 1e-9  # relative
@@ -45,7 +45,10 @@ def claimed_fit(problem: Problem, answer: Answer, options: LearnOptions | None =
     approximate = str(answer["approximate"].value or "")
     converged = converged is None or bool(converged)
     loglik, restricted = answer["loglik"].number(), np.nan if reml else None
-    return Fit(values, loglik, iterations, converged, approximate=approximate, restricted_loglik=restricted)
+    method = next((one for one in Method if one == answer["method"].value), Method.EM)
+    return Fit(
+        values, loglik, iterations, converged, approximate=approximate, method=method, restricted_loglik=restricted
+    )
 
 
 def claimed_values(network: Network, given: Parameters, answer: Answer) -> dict[str, Floats]:

@@ -13,6 +13,7 @@ from bndsl.verification.learning.rounded import at_nearby_maximum, beyond_roundi
 from bndsl.verification.loglik import is_sampled
 from bndsl.verification.record import Status, Verdict, finite_or_none
 from bndsl_compiler.ir.parameters import Parameters, entry_label
+from bndsl_compiler.ir.results import Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_compiler.sampling.posterior.ascent import (
     Ascent,
@@ -25,6 +26,7 @@ from bndsl_compiler.sampling.posterior.ascent import (
     tightened_bound,
 )
 from bndsl_compiler.sampling.posterior.transforms import is_singular
+from bndsl_compiler.sampling.summands import LAPLACE
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import listing
 
@@ -42,6 +44,8 @@ def check_maximum(analysis: FitAnalysis, start: Parameters, options: LearnOption
     examined, raise `Unchecked`.
     """
     density = analysis.density
+    if density.likelihood.method == LAPLACE and analysis.fit.method is Method.EM:
+        raise Unchecked("EM with Laplace's method stops near the maximum of that approximation, and not at it")
     verdict = _judged(analysis, start, options) if density.size else Verdict(Status.AGREE, "no value that can move")
     if verdict.status is not Status.AGREE:
         return verdict

@@ -28,6 +28,7 @@ _CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
 _BATCHES = (16, 256)
 _CALLS, _CHAIN_CALLS = 5, 700  # roughly, of a full batch
 _MOST_BATCHED = 2**18  # the work of a chunk
+_LARGEST_WHOLE = 1e6
 _FINER = 16  # copies of a grid that is too coarse, which take the memory of a batch
 _MOST_REFINED = 2**20  # the work of one evaluation
 
@@ -206,4 +207,8 @@ def _at(arrays: Mapping[str, Floats], index: int) -> dict[str, Floats]:
 
 
 def _perturbed(array: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-    return array * (1 + 1e-15 * rng.normal(size=array.shape)) if array.dtype == float else array
+    """Change the last digits, except those of small whole numbers: a binomial would round its trials down."""
+    if array.dtype != float:
+        return array
+    is_whole = (np.abs(array) < _LARGEST_WHOLE) & (array == np.round(array))
+    return np.where(is_whole, array, array * (1 + 1e-15 * rng.normal(size=array.shape)))
