@@ -23,13 +23,14 @@ from bndsl_compiler.exact.learning.posterior.conjugate import conjugate_posterio
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Floats, Parameters
-from bndsl_compiler.ir.progress import report_progress
+from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.ir.steps import EffectStep, SeriesStep
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
 from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set
 from bndsl_compiler.ir.transforms.unroll import unroll
+from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.series.inference import SeriesInference
 from bndsl_compiler.sampling.series.subnetworks import plan_subnetworks
 from bndsl_compiler.sampling.summation.query import Query
@@ -40,7 +41,7 @@ from bndsl_grammar.diagnostics import counted
 _MOST_DRAWS, _MOST_DRAWS_FOR_EXACT = 2048, 8192
 _MOST_ROWS = 10_000_000  # of inputs, over all the draws
 _MOST_SIMULATED = 2**25  # values of nodes, over all the draws
-_MOST_LEVEL_WORK = 1e9
+_MOST_DRAWS_BY_LEVEL, _MOST_LEVEL_WORK = 512, 2e8  # where each draw needs the posterior of some levels
 _ANSWER_DRAWS = 500  # the effective sample size that an answer's bounds must have; bndsl draws twice as many
 _EXACT_ANSWER_DRAWS = 10_000  # the same, for bounds that name no `method` of sampling
 _SIGNIFICANCE = 1e-5  # over all the bounds of a step
@@ -193,9 +194,14 @@ def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats
         raise Unchecked("NumPyro drew no parameters")
     count, length = next(iter(chains.values())).shape[:2]
     most = _MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS
+    is_series = isinstance(problem.step, SeriesStep)
+    if by_level := problem.model.network.grouped if is_series else posed(problem).likelihood:
+        most = _MOST_DRAWS_BY_LEVEL
     kept = np.linspace(0, length - 1, min(length, math.ceil(most / count))).round().astype(int)
     drawn = {name: values[:, kept].reshape(-1, *values.shape[2:]) for name, values in chains.items()}
-    recompute = {SeriesStep: _forecasts, EffectStep: _effects}.get(type(problem.step), _marginals)
+    recompute = {SeriesStep: _grouped_forecasts if by_level else _forecasts, EffectStep: _effects}.get(
+        type(problem.step), _marginals
+    )
     try:
         return recompute(problem, drawn, count * len(kept)).reshape(count, len(kept), -1, 2)
     except Unchecked:
@@ -209,7 +215,7 @@ def _posed_sets(asked: Posed, drawn: Parameters, size: int) -> Iterator[_Sets]:
     if not asked.likelihood:
         yield from _sets(*asked.model, drawn, size)
         return
-    if size > _MOST_DRAWS or size * asked.likelihood.work > _MOST_LEVEL_WORK:
+    if size * asked.likelihood.work > _MOST_LEVEL_WORK:
         raise Unchecked("finding the posterior of the level for each draw would take too long")
     for number in range(size):
         report_progress("checking the interval", number / size)
@@ -266,8 +272,6 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
     """Filter one copy of the data for each draw."""
     assert problem.data
     network, parameters = hoist_numbers(*problem.model.acting)
-    if network.grouped:
-        raise Unchecked("finding the posterior of every level for each draw would take too long")
     targets = problem.step.targets
     rows, ahead = with_steps_ahead(network, problem.data.rows, problem.step.horizon)
     one_copy = replace(rows, columns={**rows.columns, SET: np.zeros(rows.count, int)})
@@ -285,6 +289,23 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
         means = [own.mean if isinstance(own := marginals[target.label], Moments) else own for target in targets]
         found.append(_precise(np.vstack(means).reshape(-1, sets.size, rows.count)[..., ahead].swapaxes(0, 1)[None]))
     return np.concatenate(found)
+
+
+def _grouped_forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
+    from bndsl.verification.series.grouped import grouped_marginals
+
+    assert problem.data
+    (network, parameters), found = problem.model.acting, []
+    if size * (likelihood := Likelihood(network, parameters, problem.data.rows)).work > _MOST_LEVEL_WORK:
+        raise Unchecked("finding the posterior of every level for each draw would take too long")
+    for number in range(size):
+        report_progress("checking the interval", number / size)
+        with listening(None):
+            values = {**parameters, **{name: own[number] for name, own in drawn.items()}}
+            marginals = grouped_marginals(problem, values, likelihood.method).marginals
+        own = (marginals[target.label] for target in problem.step.targets)
+        found.append(np.vstack([one.mean if isinstance(one, Moments) else one for one in own]))
+    return _precise(np.array([found]))
 
 
 def _plausible_quantiles(

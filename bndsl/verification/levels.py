@@ -75,8 +75,10 @@ class Posed:
             return network, values
         from bndsl_compiler.ir.transforms.levels import given_levels
 
-        posterior = self.likelihood and self.likelihood.level_posterior(self.known.at, values)
-        if posterior and self.likelihood and posterior.approximate == TRAPEZOIDAL:
+        if not self.likelihood:
+            return given_levels(network, values, self.known, None)
+        posterior = self.likelihood.level_posterior(self.known.at, values)
+        if posterior.approximate == TRAPEZOIDAL:
             posterior = _smoothed(posterior, _BANDWIDTH * self.likelihood.fine_grid)
         return given_levels(network, values, self.known, posterior)
 

@@ -164,9 +164,9 @@ class FitAnalysis:
     def nearby_posteriors(self, at: Ints, count: int) -> Iterator[LevelPosterior]:
         """Yield the posterior of some rows' levels on shifted grids, with each written value off by its rounding."""
         rng, values = np.random.default_rng(0), self.fit.parameters
+        slack = {name: rounding(own) for name, own in self.written.items() if name in self.likelihood.learned}
         for _ in range(count):
-            moved = {name: self.written.get(name, np.nan) for name in self.likelihood.learned}
-            moved = {n: values[n] + rounding(own) * rng.choice([-1, 1], np.shape(own)) for n, own in moved.items()}
+            moved = {name: values[name] + own * rng.choice([-1, 1], own.shape) for name, own in slack.items()}
             yield self.likelihood.level_posterior(at, moved, rng)
 
     @cached_property

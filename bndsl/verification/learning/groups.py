@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ def check_groups(analysis: FitAnalysis, answer: Answer) -> Verdict:
             for key, values, scales in _marginal(network.variables[name], posterior)
         }
 
-    posterior, others = analysis.likelihood.level_posterior(at), []
+    posterior, others = analysis.likelihood.level_posterior(at), list[Any]()
     tolerance = max(
         _APPROXIMATE if answer["approximate"] or posterior.approximate else _CLOSED_FORM, stated_error(answer)
     )

@@ -21,7 +21,9 @@ from bndsl.verification.series.passes import series_marginals
 from bndsl.verification.series.rows import with_steps_ahead
 from bndsl.verification.series.windows import choose_window
 from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.results import RowMarginals
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.summands import LAPLACE
@@ -35,24 +37,10 @@ def check_grouped(problem: Problem, answer: Answer) -> Verdict:
     claims, (rows, answered) = answer["approximate"] or answer["exact"], with_steps_ahead(network, data, step.horizon)
     values = read_marginals(network, step.targets, claims, rows.take(np.flatnonzero(answered)))
     claimed = ClaimedMarginals(network, step.targets, values, choose_window(rows, rows.count), answered)
-
-    def of_independent(given: Network, copies: Rows, targets: Sequence[Target]) -> dict[str, Any]:
-        return dict(series_marginals(given, parameters, copies, targets, smooth=step.kind == "smooth").marginals)
-
-    tables = level_table(problem.model), data
-    found = averaged_marginals(
-        network,
-        parameters,
-        *tables,
-        step.targets,
-        of_independent,
-        answer["method"].value,
-        lambda own: with_steps_ahead(network, own, step.horizon)[0],
-    )
+    found = grouped_marginals(problem, parameters, answer["method"].value)
     if found.approximate == LAPLACE:
         for part in (claims, answer["loglik"]):
             part.unchecked(ONLY_LAPLACE)
-    found = at_rows(found, answered)
     loglik = partial(Likelihood(network, parameters, data).loglik, parameters)
     verdict = check_claimed_loglik(
         answer["loglik"], loglik, data.total_weight, partial(approximation_error, answer, data.total_weight)
@@ -66,3 +54,19 @@ def check_grouped(problem: Problem, answer: Answer) -> Verdict:
     estimates = claimed.estimates(*pooled_runs([found]), worst=status is not Status.AGREE)
     json = {"mcmc": mcmc, "mcmc_loglik": verdict.json.get("point", {}).get("loglik"), "mcmc_window": None}
     return Verdict(status, reason or "the answer has no number to compare", estimates, json)
+
+
+def grouped_marginals(problem: Problem, parameters: Parameters, method: object) -> RowMarginals:
+    """Return the marginals of the rows that the step answers for. `method` is the one that its answer names."""
+    assert problem.data
+    network, step, data = problem.model.acting[0], problem.step, problem.data.rows
+
+    def of_independent(given: Network, copies: Rows, targets: Sequence[Target]) -> dict[str, Any]:
+        return dict(series_marginals(given, parameters, copies, targets, smooth=step.kind == "smooth").marginals)
+
+    def extended(rows: Rows) -> Rows:
+        return with_steps_ahead(network, rows, step.horizon)[0]
+
+    training = level_table(problem.model)
+    found = averaged_marginals(network, parameters, training, data, step.targets, of_independent, method, extended)
+    return at_rows(found, with_steps_ahead(network, data, step.horizon)[1])

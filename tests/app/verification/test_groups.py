@@ -20,11 +20,13 @@ LINKED = "group g, h; input n; hidden u, w; u[g] ~ N(m, tau); w[h] ~ N(0, 0.3); 
 MODELS = {
     "slopes": f"{SLOPES}; learn reml = true; query y | g = 2, x = 1; score y, folds = 2",
     "regression": "input x; y ~ N(a + b·x, v); learn reml = true",
-    "linked": "group g; input n; hidden u; u[g] ~ N(m, tau); k ~ Binomial(n, logistic(u[g])); learn; query u > 0 | g = 1",
+    "linked": "group g; input n; hidden u; u[g] ~ N(m, tau); k ~ Binomial(n, logistic(u[g])); learn;"
+    "query u > 0 | g = 1",
     "crossed": f"{LINKED}; learn",
     "classes": "group g; hidden C : {lo, hi}; C[g] ~ Cat(p); y ~ N(mu[C[g]], 9); p = [0.4, 0.6]; mu = [0, 2]; score;"
     "sensitivity C = hi | g = 1",
-    "series": "group h; hidden u; u[h] ~ N(0, 2); y[1] ~ N(u[h], 1); y[t] ~ N(u[h] + 0.5·y[t-1], 1); forecast horizon = 1",
+    "series": "group h; hidden u; u[h] ~ N(0, 2); y[1] ~ N(u[h], 1); y[t] ~ N(u[h] + 0.5·y[t-1], 1);"
+    "forecast horizon = 1",
 }
 
 
@@ -41,7 +43,7 @@ def steps_of(name):
 
 def verdict(name, step, entry=None):
     problem, right = steps_of(name)[step]
-    return verify(problem, entry or right, Sampling())
+    return verify(problem, entry or right, Sampling(keep_draws=False))
 
 
 def entry_of(name, step):
@@ -86,3 +88,17 @@ def test_the_maximum_likelihood_fit_is_not_that_of_reml():
     values = bndsl.loads("input x\ny ~ N(a + b·x, v)").learn({"x": X, "y": TABLE["y"]}).parameters
     entry = {"step": "learn", "iterations": 0, "parameters": {name: float(value) for name, value in values.items()}}
     assert verdict("regression", "learn", entry).status == "disagree"
+
+
+def test_a_singular_covariance_is_tested_too():
+    model = bndsl.loads(SLOPES.replace(";", "\n"))
+    # With the same intercept and slope in each level, and residuals that cancel, the best covariance is singular.
+    noise = RNG.normal(size=24)
+    g, x = np.tile(G[:24], 2), np.tile(X[:24], 2)
+    data = {"g": g, "x": x, "y": np.tile(U[:24], 2) * (1 + x) + np.append(noise, -noise)}
+    fit = model.learn(data, reml=True)
+    values = {name: np.asarray(value).tolist() for name, value in fit.parameters.items()}
+    assert np.linalg.det(values["S"]) == pytest.approx(0, abs=1e-9)
+    assert verify(fit.problem, fit.to_dict(), Sampling(keep_draws=False)).status == "agree"
+    turned = values | {"S": (np.array(values["S"]) * [[1, -1], [-1, 1]]).tolist()}
+    assert verify(fit.problem, {"parameters": turned}, Sampling(keep_draws=False)).status == "disagree"

@@ -37,7 +37,6 @@ from bndsl_compiler.sampling.static.likelihood import row_summands
 from bndsl_compiler.sampling.summands import Arrays
 from bndsl_compiler.sampling.unchecked import Unchecked
 
-_CALL_WORK = 2**16  # enough to outweigh the fixed cost of a call
 _MOST_AT_ONCE = 256
 _CELL = "#cell"
 
@@ -124,13 +123,14 @@ class Cells:
         self.has_latent = bool(latent) or any(summand.has_latent for summand in summands)
         self.integrates = any(summand.integrates for summand in summands)
 
-    def evaluator(self, states: Mapping[str, Ints], work: float) -> Callable[..., Heights]:
+    def evaluator(self, states: Mapping[str, Ints], work: float, batch: float) -> Callable[..., Heights]:
         """Return a function of the learned values and penalties, by set, the other values, the data and the points.
 
-        `states` has the shape (configurations, cells). `work` is that of all the calls to come.
+        `states` has the shape (configurations, cells). `work` is that of all the calls to come, and the compiled code
+        takes roughly `batch` points at once.
         """
         function = compiled(_logs_and_gradients, self._model, work=work)
-        at_once = min(padded_size(math.ceil(_CALL_WORK / self.work), 1), _MOST_AT_ONCE)
+        at_once = min(padded_size(math.ceil(batch), 1), _MOST_AT_ONCE)
         states = {name: own[:, self._padded].astype(np.int32) for name, own in states.items()}
 
         def evaluate(
@@ -151,7 +151,8 @@ class Cells:
                 lambda *arrays: np.concatenate(arrays)[:count].reshape(shape + arrays[0].shape[1:]), *found
             )
             by_set = jax.tree.map(lambda array: array.sum(axis=(1, 2)), tuple(gradients))
-            return Heights(*(array[:, :, :, : self.count] for array in (logs, slopes, numbers)), by_set)
+            real = np.s_[:, :, :, : self.count]
+            return Heights(logs[real], slopes[real], numbers[real], by_set)
 
         return evaluate
 

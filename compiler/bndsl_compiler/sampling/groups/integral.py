@@ -27,11 +27,13 @@ from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, LAPLACE, TR
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_WORK = 1e9
+_CALL_WORK, _MANY_CALLS = 2**14, 1000  # enough to outweigh the fixed cost of a call; as in MCMC
 _MOST_ENTRIES = 2**25  # of the dense part of the precision, or of the points
 _OPERATIONS_PER_ELEMENT = 8000  # those of dense linear algebra take this much less time than `work`
 _SHORT, _SHORT_IN_ERRORS = 1e-4, 2e-3  # differences: in the noise, and in its posterior standard deviations
 _MOST_STEPS, _TYPICAL_STEPS = 60, 4
-_CONVERGED = {TRAPEZOIDAL: 1e-4, LAPLACE: 1e-16}  # the squared length of a Newton step, in standard deviations
+# The squared length of a Newton step, in standard deviations. A quadratic takes another only if rounding may spoil it.
+_CONVERGED = {"": 1e4, TRAPEZOIDAL: 1e-4, LAPLACE: 1e-16}
 _NEGLIGIBLE = 1e-18  # a point's weight
 
 _Evaluate = Callable[..., Heights]  # of points, and perhaps their weights
@@ -73,7 +75,8 @@ class GroupIntegral:
             raise Unchecked(f"NumPyro would take too long to integrate over the levels of {rows.count:,} rows")
         integrates = bool(self.method) or cells.integrates
         self.summand = Summand(self, [cells.data], cells.parameters, work, cells.has_latent, 1, integrates)
-        self._evaluate = cells.evaluator(self._enumeration.states, self._point_work * calls)
+        at_once = _CALL_WORK * (4 if calls > _MANY_CALLS else 1) / cells.work
+        self._evaluate = cells.evaluator(self._enumeration.states, self._point_work * calls, at_once)
         self._last: Precision | None = None
         self._start = np.zeros((1, configurations, cells.count, self.size))
 
@@ -137,10 +140,10 @@ class GroupIntegral:
             self._start = np.nan_to_num(mode.point)
 
     def _mode(self, evaluate: _Evaluate, sets: int) -> _Mode:
-        """Climb by Newton's method, halving the step of each component that it lowers. A quadratic takes one step."""
+        """Climb by Newton's method, halving the step of each component that it lowers. A quadratic needs one step."""
         pattern, size, spacing = self._pattern, self.size, _SHORT if self.method else 1.0
         trial, lengths = np.broadcast_to(self._start, (sets, *self._start.shape[1:])), np.ones(1)
-        for done in range(_MOST_STEPS):
+        for done in range(_MOST_STEPS if self.method else _TYPICAL_STEPS):
             found = evaluate(trial[:, :, None] + spacing * self._stencil[:, None])
             behind = found.slopes[:, :, 1 + size :] if self.method else found.slopes[:, :, :1]
             bend = np.moveaxis(behind - found.slopes[:, :, 1 : 1 + size], 2, -1) / (4 * _SHORT if self.method else 2)
@@ -158,12 +161,12 @@ class GroupIntegral:
             precision = self._factor(_convex(blocks) if self.method else blocks)
             step = precision.solve(slopes)
             gains = pattern.sums((step * slopes).sum(axis=-1))
-            if not (self.method and ((gains * lengths**2 > _CONVERGED[self.method]) & (heights > IMPOSSIBLE)).any()):
+            if not ((gains * lengths**2 > _CONVERGED[self.method]) & (heights > IMPOSSIBLE)).any():
                 break
             trial = point + step * np.broadcast_to(lengths, heights.shape)[..., pattern.components, None]
         if self.method == TRAPEZOIDAL:
             return _Mode(point, heights, precision)
-        heights = np.where(self.method and gains > 1e-8, np.minimum(heights, IMPOSSIBLE), heights + gains / 2)
+        heights = np.where(gains > max(_CONVERGED[self.method], 1e-8), IMPOSSIBLE, heights + gains / 2)
         return _Mode(point + step, heights, self._factor(blocks))
 
     def _factor(self, blocks: Floats) -> Precision:

@@ -80,7 +80,7 @@ class Precision:
         self.log_dets = np.zeros((*self._lead, pattern.count))  # of each component
         self._factors = []
         for batch in pattern.batches:
-            own, between, dense = (self._added(blocks[..., *at], *place) for at, *place in batch.parts)
+            own, between, dense = (self._added(blocks[..., *at], places, shape) for at, places, shape in batch.parts)
             own_log_dets, own_inverse = logdet_and_inverse(own + np.eye(own.shape[-1]))
             gains = own_inverse @ between
             schur = dense + np.eye(dense.shape[-1]) - _product(_stacked(between).mT, _stacked(gains))

@@ -56,8 +56,7 @@ class Restriction:
     def at(self, points: Floats) -> tuple[Floats, Floats]:
         """Return each fixed effect's share of the term, of shape (points, effects), and the term's gradients."""
         centre, information = self._information(points, self._steps)
-        valid = np.isfinite(information).all(axis=(1, 2))
-        valid &= (np.linalg.eigvalsh(np.where(valid[:, None, None], information, 0)) > 0).all(axis=1)
+        valid = np.linalg.eigvalsh(np.nan_to_num(information, posinf=0, neginf=0))[:, 0] > _COLLINEAR
         sqrts = np.linalg.cholesky(np.where(valid[:, None, None], information, np.eye(len(self.places))))
         steps = np.linalg.solve(sqrts, self._steps)
         gradients = (self._beside(points, np.hstack([steps, -steps])) - centre).sum(axis=1) / 2

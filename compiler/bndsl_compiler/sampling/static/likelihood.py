@@ -176,7 +176,7 @@ class _ComponentLikelihood:
             logliks = _eliminate(tables, list(sizes), sizes)
             if any(factor.may_be_deterministic for factor in self.factors):
                 logliks -= POINT_MASS * jnp.maximum(0, jnp.round(jax.lax.stop_gradient(logliks) / POINT_MASS))
-            return group.weights * logliks
+            return logliks * group.weights
 
         if len(chunk.weights) == 1:
             return of_group(jax.tree.map(lambda array: array[0], chunk))[None]
