@@ -1,0 +1,116 @@
+"""Adaptive importance sampling with Pareto-smoothed weights, and the integral of the density by bridge sampling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from bndsl_compiler.exact.posterior.diagnostics import effective_size, log_sum, pareto_smoothed, pareto_threshold
+from bndsl_compiler.exact.posterior.mode import Target
+from bndsl_compiler.exact.posterior.proposals import Proposal
+from bndsl_compiler.exact.posterior.summaries import weighted_sizes
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.progress import report_progress
+
+_PILOT, _MOST_PILOTS, _MOST_COMPONENTS = 512, 10, 4
+_GOOD, _POOR = 0.55, 0.04  # effective draws for each draw: enough to stop adapting, and too few to go on
+_LIGHT_TAIL = 0.6  # the Pareto k below which the weights' own estimate of their error is sound
+_CALL = 2048  # points between reports of progress
+
+
+class Sample(NamedTuple):
+    points: Floats  # (draws, size)
+    weights: Floats
+    diagnostics: Mapping[str, float]
+    log_integral: tuple[float, float] | None = None  # with its standard error
+    chains: int = 0
+
+
+class _Weighed(NamedTuple):
+    points: Floats
+    logs: Floats  # of the density
+    ratios: Floats  # the logs of its ratios to the proposal
+
+    @property
+    def efficiency(self) -> float:
+        return float(np.nan_to_num(np.exp(2 * log_sum(self.ratios) - log_sum(2 * self.ratios)) / len(self.ratios)))
+
+
+def importance_sample(
+    target: Target, proposal: Proposal, wanted: int, rng: np.random.Generator
+) -> tuple[Sample | None, Proposal]:
+    """Return the sample, or None if no proposal is good enough; and the best proposal."""
+    proposal, found = _adapted(target, proposal, rng)
+    while _POOR < found.efficiency and len(found.points) * _POOR < max(wanted, _PILOT):
+        logs, (shape,) = pareto_smoothed(found.ratios[None])
+        weights, count = np.exp(logs[0]), len(found.points)
+        size = weighted_sizes(found.points.T, weights).min()
+        if size >= wanted and shape < min(_LIGHT_TAIL, pareto_threshold(count)):
+            total = float(log_sum(found.ratios)) - math.log(count), math.sqrt((1 / found.efficiency - 1) / count)
+            diagnostics = {"pareto_k": float(shape), "efficiency": found.efficiency}
+            kept = weights > 1e-12 / count
+            return Sample(found.points[kept], weights[kept] / weights[kept].sum(), diagnostics, total), proposal
+        if size > 2 * max(wanted, _PILOT):
+            break
+        more = count * min(1.06 * wanted / size - 1, 8) if size < wanted else count
+        more = _weighed(target, proposal, 128 * math.ceil(more / 128), rng, count)
+        found = _Weighed(*map(np.concatenate, zip(found, more, strict=True)))
+    return None, proposal
+
+
+def bridged(target: Target, proposal: Proposal, sample: Sample, rng: np.random.Generator) -> tuple[float, float]:
+    """Return the log of the integral and its error, from chains (Meng and Wong, 1996; Frühwirth-Schnatter, 2004).
+
+    The first half of each chain fits the proposal, and the second half is one side of the bridge.
+    """
+    chains, size = sample.points.reshape(sample.chains, -1, sample.points.shape[1]), sample.points.shape[1]
+    early, late = (half.reshape(-1, size) for half in np.array_split(chains, 2, axis=1))
+    for _ in range(2):
+        proposal = proposal.refitted(early, np.full(len(early), 1 / len(early)))
+    ours, theirs = target(late) - proposal.log_density(late), _weighed(target, proposal, len(late), rng).ratios
+    total = float(np.median(ours))
+    for _ in range(200):
+        above, below = 1 / (1 + np.exp(total - theirs)), 1 / (1 + np.exp(ours - total))
+        total += (change := float(np.log(above.mean() / below.mean())))
+        if not abs(change) > 1e-8:
+            break
+    effective = effective_size(below.reshape(1, sample.chains, -1))[0]
+    return total, math.sqrt(above.var() / above.mean() ** 2 / len(above) + below.var() / below.mean() ** 2 / effective)
+
+
+def _adapted(target: Target, proposal: Proposal, rng: np.random.Generator) -> tuple[Proposal, _Weighed]:
+    """Return the best proposal and its draws. Each is fitted to all the draws so far (Cornuet and others, 2012)."""
+    size, tried, pilots, best = proposal.centres.shape[1], list[Proposal](), list[_Weighed](), 0
+    count = _PILOT * (1 + size // 12)
+    for number in range(_MOST_PILOTS):
+        tried.append(proposal)
+        pilots.append(_weighed(target, proposal, count, rng))
+        # A pilot can miss the largest weights, so the later proposal, which has seen more, has the benefit of the doubt.
+        best = number if pilots[-1].efficiency > 0.8 * pilots[best].efficiency else best
+        efficiency = pilots[best].efficiency
+        if efficiency > _GOOD - 0.05 * min(number, 7) or (number > 2 and efficiency < _POOR * min(size / 20, 0.5)):
+            break
+        points, logs, _ = map(np.concatenate, zip(*pilots, strict=True))
+        ratios = logs - log_sum(np.column_stack([own.log_density(points) for own in tried]))
+        if not np.isfinite(ratios).any():
+            proposal = Proposal(proposal.shares, proposal.centres, proposal.bases / 10)
+            continue
+        weights = np.exp(ratios - log_sum(ratios))
+        while 1 / (weights @ weights) < min(3 * size + 10, (weights > 0).sum() / 2):  # tempered, to move by steps
+            weights = weights**0.7 / (weights**0.7).sum()
+        proposal, components = proposal.refitted(points, weights), len(proposal.shares)
+        if number and components < _MOST_COMPONENTS and 1 / (weights @ weights) > (components + 1) * size * (size + 9):
+            proposal = proposal.split(points, weights).refitted(points, weights)
+    return tried[best], pilots[best]
+
+
+def _weighed(target: Target, proposal: Proposal, count: int, rng: np.random.Generator, done: int = 0) -> _Weighed:
+    points, logs, step = proposal.draw(count, rng), np.empty(count), min(_CALL, 32 * 2 ** target.width.bit_length())
+    for start in range(0, count, step):
+        report_progress("importance sampling", (done + start) / (done + count) if done else None)
+        some = points[start : start + step]
+        logs[start : start + step] = np.where(target.labelled(some), target(some), -np.inf)
+    return _Weighed(points, logs, logs - proposal.log_density(points))
