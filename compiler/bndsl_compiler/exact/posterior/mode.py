@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -48,7 +49,7 @@ class Mode(NamedTuple):
         return self.log_density + float(np.linalg.slogdet(self.basis)[1])
 
 
-def axis_units(target: Target, point: Floats, steps: Floats, most: Floats) -> tuple[Floats, Floats]:
+def axis_units(target: Callable[[Floats], Floats], point: Floats, steps: Floats, most: Floats) -> tuple[Floats, Floats]:
     """Return each coordinate's standard deviation if the others were known, and the slope along it.
 
     The search starts at `steps`, and ends at `most`. The first result is infinite where nothing changes at all.

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from bndsl_compiler.ir.network import Argument, Case, Network, Ref, Role, Term, Variable
+from bndsl_compiler.ir.expressions import rewritten
+from bndsl_compiler.ir.network import Argument, Case, Entry, Expression, Network, Ref, Role, Term, Variable
 
 SET = "#set"
 
@@ -27,3 +28,28 @@ def indexed_by_set(network: Network, varying: Collection[str], size: int) -> Net
     variables[SET] = Variable(SET, tuple(map(str, range(size))), role=Role.INPUT, auxiliary=True)
     nodes = {name: tuple(map(case, cases)) for name, cases in network.nodes.items()}
     return replace(network, variables=variables, nodes=nodes)
+
+
+def with_entries_as_inputs(network: Network, varying: Collection[str]) -> tuple[Network, dict[str, Entry]] | None:
+    """Turn each varying entry within a factor, which takes no index, into a numeric input. Return those by name too.
+
+    The result is None if a factor reads a whole vector or matrix that varies.
+    """
+    names: dict[Entry, str] = {}
+
+    def as_input(entry: Entry) -> Expression:
+        return Ref(names.setdefault(entry, f"{SET}{len(names)}")) if entry.parameter in varying else entry
+
+    def factor(expression: Expression | None) -> Expression | None:
+        return None if expression is None else rewritten(expression, as_input)
+
+    def case(case: Case) -> Case:
+        distribution = case.distribution.map_terms(lambda term: replace(term, factor=factor(term.factor)))
+        return replace(case, distribution=distribution.map_arguments(lambda a: replace(a, factor=factor(a.factor))))
+
+    nodes = {name: tuple(map(case, cases)) for name, cases in network.nodes.items()}
+    if any(len(entry.index) < len(network.parameters[entry.parameter].axes) for entry in names):
+        return None
+    inputs = {name: Variable(name, role=Role.INPUT, auxiliary=True) for name in names.values()}
+    changed = replace(network, variables={**network.variables, **inputs}, nodes=nodes)
+    return changed, {name: entry for entry, name in names.items()}

@@ -125,7 +125,7 @@ class GaussHermite:
             logs[nodes] += log_weights[nodes, None] - (self._noise(nodes) ** 2).sum(axis=1) / 2
         self._weights = np.exp(np.fmax(logs - (top := np.nanmax(logs, axis=0)), -np.inf))
         self._weights /= (totals := self._weights.sum(axis=0))
-        levels = top + np.log(totals) - size / 2 * math.log(2 * math.pi)
+        self.by_level = levels = top + np.log(totals) - size / 2 * math.log(2 * math.pi)
         self.value = float(levels.sum() - (mode.factor.log_det + mode.prior_residuals @ mode.prior_residuals) / 2)
 
     @cached_property
