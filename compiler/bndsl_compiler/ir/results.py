@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bndsl_compiler.ir.notes import Note
-from bndsl_compiler.ir.parameters import Floats, Ints, Parameters, Prior
+from bndsl_compiler.ir.parameters import Floats, GeneralPrior, Ints, Parameters
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +160,7 @@ class Fit:
     method: Method = Method.CLOSED_FORM
     error: float | None = None  # the approximation's estimate of its error in `loglik`
     restricted_loglik: float | None = None  # what REML maximised
+    rivals: tuple[Parameters, ...] = ()  # where the next best starts ended, in any labelling
 
 
 class Summary(NamedTuple):
@@ -182,14 +183,14 @@ class ParameterDraws:
     weights: Floats  # (draws,); they add up to 1
     point: Parameters  # a value for every parameter, near the posterior's centre
     method: str
-    summaries: Mapping[str, Summary]  # of the same parameters as `values`
+    summaries: Mapping[str, Summary]  # of those in `values` that have a name
     ess: Parameters  # the effective number of draws of each entry
     mcse: Mapping[str, Summary] | None = None  # the Monte Carlo errors of the summaries; None in closed form
     chains: int = 0  # after MCMC, the draws are those of each chain in turn
     diagnostics: Mapping[str, float] = field(default_factory=dict)  # such as `pareto_k`, `r_hat` and `divergences`
     problems: tuple[str, ...] = ()  # why the draws cannot be trusted, each with its likely cause
     notes: tuple[str, ...] = ()
-    default_priors: Mapping[str, Prior] = field(default_factory=dict)  # any other default prior is flat
+    priors: Mapping[str, GeneralPrior] = field(default_factory=dict)  # of every free parameter, written or default
     log_evidence: float | None = None  # None unless every prior is proper
     log_evidence_error: float | None = None
     approximate: str = ""  # the method's name, where the likelihood itself is not exact
@@ -197,6 +198,10 @@ class ParameterDraws:
     @property
     def closed_form(self) -> bool:
         return self.mcse is None
+
+    @property
+    def default_priors(self) -> dict[str, GeneralPrior]:
+        return {name: prior for name, prior in self.priors.items() if prior.default}
 
     def resampled(self, count: int) -> Ints:
         """Return the places of this many equally weighted draws, by systematic resampling, which needs no seed."""

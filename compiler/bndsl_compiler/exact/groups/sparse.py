@@ -137,12 +137,6 @@ class SparseFactor:
         self.log_pivots = np.log(entries[: pattern.size])  # each unknown's share of the log determinant
         self.log_det = float(self.log_pivots.sum())
 
-    def log_pivots(self) -> Floats:
-        """Return each unknown's share of `log_det`."""
-        pivots = self._entries[: self._pattern.size].copy()
-        pivots[self._pattern.dense] = self._upper.diagonal() ** 2
-        return np.log(pivots)
-
     def solve(self, right: Floats) -> Floats:
         """Solve for one or more columns, (size, ...)."""
         pattern, steps = self._pattern, list(zip(self._pattern.rounds, self._multipliers, strict=True))

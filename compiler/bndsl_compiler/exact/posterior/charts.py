@@ -91,7 +91,9 @@ class Entrywise:
             above, below = entries[at] - low, self._high[at] - entries[at]
             if kind % 4 == 3:
                 share = np.nan_to_num(above / (above + below), nan=0.5)
-                point[at] = logit(np.where((share > 1e-12) & (share < 1 - 1e-12), share, share.clip(_INSIDE, 1 - _INSIDE)))
+                point[at] = logit(
+                    np.where((share > 1e-12) & (share < 1 - 1e-12), share, share.clip(_INSIDE, 1 - _INSIDE))
+                )
             else:
                 gap = above if kind % 4 == 2 else below
                 point[at] = np.log(np.where(gap > 0, gap, _INSIDE * (np.abs(entries).max() or 1.0)))

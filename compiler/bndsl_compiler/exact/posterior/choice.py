@@ -39,7 +39,11 @@ class Choice:
             name: replace(p.without_prior(), regularizer=None) if p.has_prior or p.regularizer else p
             for name, p in network.parameters.items()
         }
-        self.network, read, derived = replace(network, parameters=declared), read_parameters(network), varying_derived(declared)
+        self.network, read, derived = (
+            replace(network, parameters=declared),
+            read_parameters(network),
+            varying_derived(declared),
+        )
         self.read = {name: p for name, p in declared.items() if name in read and (p.any_free or name in derived)}
 
     @cached_property
@@ -79,7 +83,9 @@ class Choice:
         network = self.network
         stacked = partial(Stacked, network, rows, self.point, self.read)
         if not network.grouped:
-            return stacked(partial(engines.of_series, self.point) if network.dynamic else partial(engines.of_table, rows.count))
+            return stacked(
+                partial(engines.of_series, self.point) if network.dynamic else partial(engines.of_table, rows.count)
+            )
         most = _MIXED_ROWS if engines.outermost(network, rows) else 1
         if self.mixed and self.mixed.effects.size:
             return stacked(partial(engines.of_mixed, self.point, self.order), most, weighed=True)
@@ -102,7 +108,7 @@ class Choice:
     def sloped(self) -> Surface | None:
         """Return the surface, if an E step gives all its slopes."""
         with suppress(Error):
-            return None if self.mixed and self.mixed.effects.size or self._surface.differenced else self._surface
+            return None if (self.mixed and self.mixed.effects.size) or self._surface.differenced else self._surface
         return None
 
     @cached_property

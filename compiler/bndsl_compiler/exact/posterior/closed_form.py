@@ -10,7 +10,7 @@ import numpy as np
 from bndsl_compiler.exact.learning.nonlinear.structure import varying_derived
 from bndsl_compiler.exact.learning.posterior.conjugate import ConjugatePosterior
 from bndsl_compiler.exact.learning.posterior.priors import JointPrior
-from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs
+from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.exact.posterior.summaries import summarised
 from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
@@ -34,12 +34,14 @@ def closed_form(
     posterior = replace(posterior, tables=tables)  # a row of a table that nothing informs follows its prior
     summaries = {name: Summary(*own[:4]) for name, own in posterior.marginals().items()}
     ess = {name: np.where(np.isnan(own.lower) & np.isnan(own.mean), np.nan, count) for name, own in summaries.items()}
-    draws, point = posterior.draw(count, rng), with_derived(declared, posterior.interior())
-    values = with_derived(declared, {n: np.broadcast_to(v, (count, *np.shape(v))) for n, v in point.items()} | draws, count)
+    draws, (point, log_density) = posterior.draw(count, rng), posterior.interior()
+    point = with_derived(declared, point)
+    values = with_derived(
+        declared, {n: np.broadcast_to(v, (count, *np.shape(v))) for n, v in point.items()} | draws, count
+    )
     varying, evidence = {name: values[name] for name in declared if name in draws or name in derived}, None
     if (prior := JointPrior(declared, priors)).normalised:  # Bayes' rule holds at any point (Chib, 1995)
-        evidence = source.loglik(decisions_as_inputs(network), point) + float(prior.log_density(point)[0])
-        evidence -= posterior.log_density(point)
+        evidence = source.loglik(network, point) + float(prior.log_density(point)[0]) - log_density
     found = ParameterDraws(varying, weights, point, CLOSED_FORM, summaries, ess, priors=priors, log_evidence=evidence)
     found = replace(found, log_evidence_error=None if evidence is None else 0.0)
     if not (shown := [name for name in declared if name in derived and not declared[name].literal]):

@@ -31,7 +31,13 @@ class Density:
         read: Mapping[str, Parameter],
         surface: Callable[[], Surface | None],
     ) -> None:
-        self.space, self.prior, self.likelihood, self._read, self._make_surface = space, prior, likelihood, read, surface
+        self.space, self.prior, self.likelihood, self._read, self._make_surface = (
+            space,
+            prior,
+            likelihood,
+            read,
+            surface,
+        )
         self.width, self.sloped = likelihood.width, False
         self.rule: Callable[[Parameters], Flags] | None = None  # which chooses among equivalent labellings
         self._most = max(_NUMBERS_AT_ONCE // sum((parameter.free.size for parameter in read.values()), 1), 1)
@@ -53,7 +59,9 @@ class Density:
         moves = np.vstack([np.zeros(len(basis)), step * basis.T])
         if self.sloped:
             starts = range(0, len(points), count := max(self._most // len(moves), 1))
-            logs, changes = map(np.concatenate, zip(*(self._planes(points[n : n + count], moves) for n in starts), strict=True))
+            logs, changes = map(
+                np.concatenate, zip(*(self._planes(points[n : n + count], moves) for n in starts), strict=True)
+            )
         else:
             found = self((points[:, None] + moves).reshape(-1, len(basis))).reshape(len(points), -1)
             logs, changes = found[:, 0], found[:, 1:] - found[:, :1]

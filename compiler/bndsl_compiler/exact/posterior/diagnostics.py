@@ -102,5 +102,7 @@ def _split(chains: Floats) -> Floats:
 def _normal_scores(chains: Floats) -> Floats:
     """Equal values, which a rejected move leaves, share their mean rank."""
     flat = chains.reshape(len(chains), -1)
-    ranks = [own.searchsorted(row) + own.searchsorted(row, "right") for own, row in zip(np.sort(flat), flat, strict=True)]
+    ranks = [
+        own.searchsorted(row) + own.searchsorted(row, "right") for own, row in zip(np.sort(flat), flat, strict=True)
+    ]
     return ndtri((np.reshape(ranks, chains.shape) / 2 + 1 / 8) / (flat.shape[1] + 1 / 4))

@@ -18,11 +18,10 @@ from bndsl_compiler.exact.groups.general.model import GroupedModel
 from bndsl_compiler.exact.groups.mixed.integrals import GaussHermite
 from bndsl_compiler.exact.groups.mixed.mode import Design, Mode, find_mode
 from bndsl_compiler.exact.groups.mixed.model import MixedModel
-from bndsl_compiler.exact.groups.mixed.objective import LAPLACE
 from bndsl_compiler.exact.groups.sparse import sums
 from bndsl_compiler.exact.posterior.diagnostics import log_sum
 from bndsl_compiler.exact.quadrature.batch import TABLE_NODES, row_marginals
-from bndsl_compiler.exact.quadrature.methods import QUADRATURE, Effort
+from bndsl_compiler.exact.quadrature.methods import PLAIN_LAPLACE, QUADRATURE, Effort
 from bndsl_compiler.exact.static.errors import NotExactInSeries
 from bndsl_compiler.ir.groups import Grouping, group_variables
 from bndsl_compiler.ir.network import Network
@@ -74,10 +73,10 @@ def of_mixed(point: Parameters, order: int, network: Network, rows: Rows) -> Run
         mode = effects_mode(model, values, noises[0] if noises else np.zeros(effects.size))
         noises[:] = noises or [mode.noise]
         logs = np.concatenate([own.logliks(values, mode.predictor[span]) for span, own in model.spans]) * model.weights
-        found = sums(homes, -mode.factor.log_pivots() / 2, rows.count)
+        found = sums(homes, -mode.factor.log_pivots / 2, rows.count)
         if not order:
             found += sums(at, logs, rows.count) - sums(homes, mode.noise**2 / 2, rows.count)
-            return found, "" if model.gaussian else LAPLACE
+            return found, "" if model.gaussian else PLAIN_LAPLACE
         first = next(iter(effects.groupings.values())).first
         found += sums(at, logs - mode.expansion[0], rows.count)
         return found + sums(at[first], GaussHermite(mode, order).by_level, rows.count), QUADRATURE
@@ -109,7 +108,9 @@ def mixed_model(network: Network, point: Parameters, rows: Rows) -> MixedModel |
 
 def effects_mode(model: MixedModel, values: Parameters, start: Floats) -> Mode:
     predictors, effects = model.predictors(values), model.effects
-    loadings = model.loadings(predictors.departures, {n: effects.conditional(n, values).cov_sqrt for n in effects.places})
+    loadings = model.loadings(
+        predictors.departures, {n: effects.conditional(n, values).cov_sqrt for n in effects.places}
+    )
     design = Design(model, values, predictors.offset, loadings, np.zeros((0, model.rows.count)), np.zeros((0, 1)))
     return find_mode(design, np.zeros(0), start, False)
 

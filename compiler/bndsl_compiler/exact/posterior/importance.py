@@ -44,7 +44,7 @@ def importance_sample(
 ) -> tuple[Sample | None, Proposal]:
     """Return the sample, or None if no proposal is good enough; and the best proposal."""
     proposal, found = _adapted(target, proposal, rng)
-    while _POOR < found.efficiency and len(found.points) * _POOR < max(wanted, _PILOT):
+    while found.efficiency > _POOR and len(found.points) * _POOR < max(wanted, _PILOT):
         logs, (shape,) = pareto_smoothed(found.ratios[None])
         weights, count = np.exp(logs[0]), len(found.points)
         size = weighted_sizes(found.points.T, weights).min()

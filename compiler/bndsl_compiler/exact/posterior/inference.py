@@ -52,7 +52,9 @@ def infer(
     priors = effective_priors(network, parameters, source.sample(network), None if start.failure else start.fit)
     if not priors:
         raise error("the model has no free parameter, so it has no posterior", hint="Leave a value out, or write `?`.")
-    if start.fit and (posterior := conjugate_posterior(network, source, start.fit, priors)):
+    variances = (prior for name, prior in priors.items() if network.parameters[name].kind.is_variance)
+    conjugate = all(prior.family.startswith("Inv") for prior in variances)  # as a default need not be
+    if conjugate and start.fit and (posterior := conjugate_posterior(network, source, start.fit)):
         return closed_form(network, source, posterior, priors, options.draws, rng)
     try:
         return _sampled(network, source, start, priors, options.draws, rng)
@@ -94,7 +96,9 @@ def _sampled(
     draws = _summarised(network, density, sample, modes[0], method, rng)
     problems = tuple(_problems(density, sample, modes, wanted))
     if sample.chains and not problems and (count := int(sample.diagnostics["divergences"])):
-        notes.append(f"{count:,} of {len(sample.points):,} paths diverged, so a narrow corner may be under-represented.")
+        notes.append(
+            f"{count:,} of {len(sample.points):,} paths diverged, so a narrow corner may be under-represented."
+        )
     draws = replace(draws, problems=problems, notes=tuple(notes), priors=priors, approximate=approximate)
     if problems or not JointPrior(network.parameters, priors).normalised:
         return draws
@@ -107,7 +111,12 @@ def _sampled(
 def _summarised(
     network: Network, density: Density, sample: Sample, mode: Mode, method: str, rng: np.random.Generator
 ) -> ParameterDraws:
-    declared, space, weights, derived = network.parameters, density.space, sample.weights, varying_derived(network.parameters)
+    declared, space, weights, derived = (
+        network.parameters,
+        density.space,
+        sample.weights,
+        varying_derived(network.parameters),
+    )
     sets = with_derived(declared, density.likelihood.completed(space.sets(sample.points)[0], rng), len(weights))
     values = {name: np.array(sets[name]) for name, p in declared.items() if p.any_free or name in derived}
     means = {name: np.asarray(np.tensordot(weights, sets[name], 1)) for name in density.likelihood.integrated}
@@ -138,7 +147,11 @@ def _problems(density: Density, sample: Sample, modes: Sequence[Mode], wanted: i
     """Say why chains cannot be trusted. Importance sampling is used only where it can be."""
     if not sample.chains:
         return
-    space, chains, found = density.space, sample.points.T.reshape(sample.points.shape[1], sample.chains, -1), sample.diagnostics
+    space, chains, found = (
+        density.space,
+        sample.points.T.reshape(sample.points.shape[1], sample.chains, -1),
+        sample.diagnostics,
+    )
 
     def cause(flags: Flags) -> str:
         if len(modes) > 1:

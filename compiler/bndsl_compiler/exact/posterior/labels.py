@@ -14,6 +14,7 @@ from bndsl_compiler.exact.learning.canonical.relabelling import Move, permutatio
 from bndsl_compiler.exact.learning.canonical.symmetries import MAX_ENUMERATED_STATES, Symmetries, transposition
 from bndsl_compiler.exact.learning.degenerate.uninformed import blank
 from bndsl_compiler.exact.learning.initialise.starts import never_observed
+from bndsl_compiler.exact.learning.posterior.priors import JointPrior
 from bndsl_compiler.exact.posterior.density import Density
 from bndsl_compiler.exact.posterior.likelihoods import count_of
 from bndsl_compiler.exact.posterior.mode import Mode
@@ -45,6 +46,8 @@ class Labels:
             return
         self._mode, self._free = density.space.values(mode.centre), list(density.space.spans)
         self._symmetries = symmetries = Symmetries(network, hidden, [blank(network, self._mode)])
+        # A default prior follows the labels that `learn` chose, so it tells nothing apart.
+        self._prior = JointPrior(network.parameters, {n: p for n, p in density.space.priors.items() if not p.default})
         self._near = mode.centre + rng.normal(size=(32, len(mode.centre))) @ mode.basis.T
         for variable in symmetries.continuous:
             for component in range(variable.size):
@@ -78,7 +81,7 @@ class Labels:
             return None
         if not any(space.declared[name].ordered and (np.diff(after[name]) < 0).any() for name in self._free):
             sets = {name: np.stack([before[name], after[name]]) for name in before}
-            logs = self._density.prior.log_density(sets) + self._density.likelihood(sets)
+            logs = self._prior.log_density(sets) + self._density.likelihood(sets)
             if math.isclose(*logs, rel_tol=1e-9, abs_tol=1e-3 if self._density.likelihood.approximate else 1e-7):
                 return self._flat(after)[0]
             self.rivals.append(self._moved(moves, self._mode) or after)
@@ -93,7 +96,9 @@ class Labels:
             self._rules.append(_Rule(np.array([-1, entry] if centre[entry] > 0 else [entry, -1]), lambda _: moves))
             self.count *= 2
             sign, name = "positive" if centre[entry] > 0 else "negative", variable.labels[component]
-            self.notes.append(f"The sign of {name} is arbitrary, so the posterior is that with {self._label(entry)} {sign}.")
+            self.notes.append(
+                f"The sign of {name} is arbitrary, so the posterior is that with {self._label(entry)} {sign}."
+            )
 
     def _choose_order(self, group: list[Variable]) -> None:
         size, signatures = group[0].size, self._symmetries.signatures(group)
@@ -101,7 +106,9 @@ class Labels:
         small = size <= MAX_ENUMERATED_STATES
         swaps = [tuple(transposition(size, *pair).tolist()) for pair in combinations(range(size), 2)]
         orders = list(permutations(range(size)))[1:] if small else swaps
-        images = {order: self._image(moves(np.array(order))) for order in orders if (signatures[[*order]] == signatures).all()}
+        images = {
+            order: self._image(moves(np.array(order))) for order in orders if (signatures[[*order]] == signatures).all()
+        }
 
         def swapped(first: int, second: int) -> Floats | None:
             return images.get(tuple(transposition(size, first, second).tolist()))
@@ -138,7 +145,9 @@ class Labels:
 
     def _label(self, entry: int) -> str:
         name, place = self._owner(entry)
-        return entry_label(self._network.parameters[name], tuple(map(int, np.unravel_index(place, self._mode[name].shape))))
+        return entry_label(
+            self._network.parameters[name], tuple(map(int, np.unravel_index(place, self._mode[name].shape)))
+        )
 
 
 def _reordering(moves: Callable[[Ints], list[Move] | None], size: int, states: Ints, order: Ints) -> list[Move] | None:

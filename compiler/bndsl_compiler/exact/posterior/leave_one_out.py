@@ -95,7 +95,13 @@ def _units(network: Network, draws: ParameterDraws, rows: Rows, places: Ints) ->
         terms = partial(linear.by_observation, rng=rng, alone=len(np.unique(at)) == len(at))
         if not any(response.scope.variable.groups for _, response in linear.model.spans):
             return _Units("row", lambda sets: _summed(terms(sets), at, rows.count), rows.weights)
-    if network.grouped and choice.mixed and choice.mixed.effects.size and _has_single_rows(choice.mixed) and choice.order:
+    if (
+        network.grouped
+        and choice.mixed
+        and choice.mixed.effects.size
+        and _has_single_rows(choice.mixed)
+        and choice.order
+    ):
         stacked = Stacked(choice.network, rows, draws.point, choice.read, partial(given_the_others, draws.point), 2**12)
         return _Units("row", stacked.by_row, rows.weights)
     if network.grouped and not (outer := outermost(network, rows)):
@@ -120,7 +126,9 @@ def _has_single_rows(model: MixedModel) -> bool:
 
 def _is_linked(network: Network, rows: Rows) -> bool:
     try:
-        return any(part.discrete or part.continuous for part in independent_parts(TwoSlice(network, rows, {}).structure))
+        return any(
+            part.discrete or part.continuous for part in independent_parts(TwoSlice(network, rows, {}).structure)
+        )
     except NotExactInSeries:
         return True
 

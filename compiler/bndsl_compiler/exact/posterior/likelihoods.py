@@ -138,7 +138,9 @@ class Stacked(Likelihood):
             network, rows = indexed_by_set(self._with_inputs[0], self._varying, size), self._rows
             bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), size).cumsum()) if network.dynamic else None
             numbers, rows = np.arange(size).repeat(rows.count), rows.take(np.tile(np.arange(rows.count), size), bounds)
-            levels = {g: Levels(numbers * len(names) + codes, names * size) for g, (codes, names) in rows.levels.items()}
+            levels = {
+                g: Levels(numbers * len(names) + codes, names * size) for g, (codes, names) in rows.levels.items()
+            }
             rows = replace(rows, columns={**rows.columns, SET: numbers}, levels=levels)
             self._plans[size] = _Plan(network, rows, None if self._with_inputs[1] else self._engine(network, rows))
         return self._plans[size]

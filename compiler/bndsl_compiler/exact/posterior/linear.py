@@ -78,11 +78,15 @@ class Linear(Likelihood):
         widths = {name: place.stop - place.start for name, place in effects.places.items()}
         self._main = max(
             effects.groupings.values(),
-            key=lambda grouping: grouping.size * sum(widths[n] for n, own in effects.groupings.items() if own is grouping),
+            key=lambda grouping: (
+                grouping.size * sum(widths[n] for n, own in effects.groupings.items() if own is grouping)
+            ),
             default=Grouping(np.zeros(model.rows.count, dtype=np.intp), np.zeros(1, dtype=np.intp)),
         )
         self._inner = [name for name, own in effects.groupings.items() if own is self._main]
-        self._outer = {name: widths[name] * own.size for name, own in effects.groupings.items() if own is not self._main}
+        self._outer = {
+            name: widths[name] * own.size for name, own in effects.groupings.items() if own is not self._main
+        }
 
     def prepared(self) -> bool:
         """Form the cross-products, unless they would be too large."""
@@ -108,7 +112,7 @@ class Linear(Likelihood):
         self._gram = np.array([x[:, at] * weights[at] @ x[:, at].T for at in self._cells == np.arange(cells)[:, None]])
         self._counts = sums(self._cells, model.weights, cells)
         self._constant = model.weights @ (self._jacobians - (np.log(self._factors) + _LOG_2PI) / 2)
-        cost = (q * levels + m) * (m + q)
+        cost = int((q * levels + m) * (m + q))
         self._most, self.width = max(_NUMBERS_AT_ONCE // cost, 1), max(4 * ROWS_IN_A_CALL // cost, 1)
         return bool(np.isfinite(self._constant))
 
@@ -236,7 +240,9 @@ class Linear(Likelihood):
         reader = Reader(effects.rows, effects.groupings[name].first)
         states: dict[Ref, Ints] = {ref: reader.cells(ref) for ref in effects.scopes[name].discrete}
         states[Ref(SET)] = np.arange(count_of(sets))[:, None]
-        sqrts = node_scope.linear_gaussian(node_scope.node_scope_of(self._indexed, name), values, states, reader).cov_sqrt
+        sqrts = node_scope.linear_gaussian(
+            node_scope.node_scope_of(self._indexed, name), values, states, reader
+        ).cov_sqrt
         return sqrts[(None,) * (4 - sqrts.ndim)]
 
     def _drawn(self, solution: _Solution, rng: np.random.Generator) -> Floats:

@@ -46,7 +46,9 @@ def require_proper(density: Density, mode: Mode, units: Floats, priors: Mapping[
     if (heavy := (shares > _HEAVY).reshape(4, -1)).any():
         flags = np.isin(np.arange(len(sds)), places[heavy.any(axis=0)])
         if space.logarithmic[flags].all():
-            cause = "it does not fall off towards " + ("infinity" if heavy[::2].any() else "0") + ", as with too few rows"
+            cause = (
+                "it does not fall off towards " + ("infinity" if heavy[::2].any() else "0") + ", as with too few rows"
+            )
         else:
             cause = "it does not fall off towards infinity, as under separation, or where a hidden state may be empty"
         raise _improper(space.labels(flags), cause, space.names[flags], priors)

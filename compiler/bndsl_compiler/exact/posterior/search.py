@@ -68,7 +68,9 @@ def first_mode(
     return mode if mode.flat is None else mode._replace(basis=np.diag(units))
 
 
-def all_modes(network: Network, density: Density, first: Mode, labels: Labels, rivals: Sequence[Parameters]) -> list[Mode]:
+def all_modes(
+    network: Network, density: Density, first: Mode, labels: Labels, rivals: Sequence[Parameters]
+) -> list[Mode]:
     """Return the modes that have a real share of the mass, the largest first."""
     space, modes = density.space, [first]
 

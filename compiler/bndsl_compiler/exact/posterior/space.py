@@ -27,8 +27,10 @@ class Space:
     def __init__(
         self, declared: Mapping[str, Parameter], values: Parameters, priors: Mapping[str, GeneralPrior]
     ) -> None:
-        self.declared, self._values, self._priors = declared, values, priors
-        self.charts = {name: chart_of(declared[name], values[name], priors[name]) for name in top_down(declared, priors)}
+        self.declared, self._values, self.priors = declared, values, priors
+        self.charts = {
+            name: chart_of(declared[name], values[name], priors[name]) for name in top_down(declared, priors)
+        }
         ends = pairwise(accumulate((len(chart.logarithmic) for chart in self.charts.values()), initial=0))
         self.spans = {name: slice(*own) for name, own in zip(self.charts, ends, strict=True) if own[1] > own[0]}
         self._names = np.array([name for name, chart in self.charts.items() for _ in chart.logarithmic], dtype=str)
@@ -90,7 +92,7 @@ class Space:
 
     def _conditional(self, name: str, sets: Parameters) -> tuple[Floats, Floats]:
         assert self.pulls is not None
-        prior, count, (precision, pull) = self._priors[name], count_of(sets), self.pulls[:, self.spans[name]]
+        prior, count, (precision, pull) = self.priors[name], count_of(sets), self.pulls[:, self.spans[name]]
         sets, first = with_derived(self.declared, sets, count), self.charts[name].first
         arguments = (sets[a] if isinstance(a, str) else a[None] for a in prior.arguments[-2:])
         mean, spread = (own.reshape(len(own), -1)[:, first] for own in arguments)

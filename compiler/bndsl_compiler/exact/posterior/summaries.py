@@ -28,7 +28,9 @@ def summarised(draws: Floats, weights: Floats, chains: int) -> tuple[Summary, Su
 def weighted_sizes(values: Floats, weights: Floats, order: Ints | None = None) -> Floats:
     """Return the effective size of each row of weighted draws: that of the mean of its ranks, and at most Kish's."""
     ranked = weights[np.argsort(values, axis=1) if order is None else order]
-    return 1 / np.maximum(12 * ((ranked * (ranked.cumsum(axis=1) - ranked / 2 - 0.5)) ** 2).sum(axis=1), weights @ weights)
+    return 1 / np.maximum(
+        12 * ((ranked * (ranked.cumsum(axis=1) - ranked / 2 - 0.5)) ** 2).sum(axis=1), weights @ weights
+    )
 
 
 def _of_entries(values: Floats, weights: Floats, chains: int) -> list[Floats]:

@@ -125,7 +125,7 @@ class Surface:
         """Return the objective and, if it is above `least`, its gradient. `steps` are those of the differences."""
         values, found = coordinates.values(point), np.zeros((2, len(point)))
         differenced = coordinates.of(self.differenced)
-        value, slopes = (self.value(values), {}) if differenced.all() else self._slopes(values)
+        value, slopes = (self.value(values), {}) if differenced.all() else self.slopes(values)
         if not value > least:
             return Evaluation(value, *(found + np.nan))
         for name, chart in coordinates.charts.items():
@@ -228,7 +228,8 @@ class Surface:
             value += self.barrier * float(np.log(slack[slack > 0]).sum())
         return value if math.isfinite(value) else -math.inf
 
-    def _slopes(self, values: Parameters) -> tuple[float, dict[str, Slopes]]:
+    def slopes(self, values: Parameters) -> tuple[float, dict[str, Slopes]]:
+        """Return the objective, and its slopes in the values of the parameters that are not `differenced`."""
         with suppress(Error, np.linalg.LinAlgError):
             if all(is_valid(parameter, values[parameter.name]) for parameter in self._checked):
                 maximiser, problem = self._maximiser, self._problem

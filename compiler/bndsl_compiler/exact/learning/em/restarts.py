@@ -58,8 +58,9 @@ def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random
     """Return the best run's last point and its fit, with notes on how the search went."""
     search = _Search(objective, options, rng)
     search.run()
-    point, fit = search.converged_best().finish(options)
-    return point, replace(fit, restarts=search.count, notes=tuple(search.notes(point, fit.converged)))
+    point, fit = (best := search.converged_best()).finish(options)
+    notes = tuple(search.notes(point, fit.converged))
+    return point, replace(fit, restarts=search.count, notes=notes, rivals=search.rivals(best))
 
 
 def _has_one_maximum(network: Network, imputed: Sequence[Variable], contested: bool = False) -> bool:
@@ -139,6 +140,9 @@ class _Search:
                 f"Only one of {self.count} starts reached this maximum, so a higher one may exist. "
                 "Try another seed, more `restarts`, or a simpler model."
             )
+
+    def rivals(self, best: Run) -> tuple[Parameters, ...]:
+        return tuple(run.point.parameters for run in self._runs if run is not best)
 
     def converged_best(self) -> Run:
         """Return the best run that reaches convergence, or the limit on its steps, without failing."""

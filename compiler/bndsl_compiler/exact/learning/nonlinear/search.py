@@ -175,6 +175,7 @@ class _Search:
             tuple(notes),
             surface.approximate,
             Method.QUASI_NEWTON,
+            rivals=tuple(other.values for other, _ in self.runs[1:]),
         )
         return objective.maximiser.network, point.statistics, maximum, fit
 

@@ -8,17 +8,17 @@ Gaussian given the variances.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.m_step.coefficients import NormalPrior, weighted_cases
-from bndsl_compiler.exact.learning.m_step.design import Design, Unknowns
+from bndsl_compiler.exact.learning.m_step.design import Design, Unknowns, by_cell
 from bndsl_compiler.exact.learning.m_step.least_squares import LeastSquares
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser
 from bndsl_compiler.exact.learning.m_step.regression import Regression
-from bndsl_compiler.exact.learning.m_step.tables import free_states, pseudo_counts, table_rows
+from bndsl_compiler.exact.learning.m_step.tables import free_states, table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances, free_pattern, is_diagonal, pseudo_rows, summed
 from bndsl_compiler.exact.learning.nonlinear.structure import expression_sources
 from bndsl_compiler.exact.learning.posterior.conjugate_families import (
@@ -33,11 +33,17 @@ from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, lear
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameter, Parameters, Structure
-from bndsl_compiler.ir.priors import is_full_covariance, weak_priors
+from bndsl_compiler.ir.priors import hyperparameters, is_full_covariance, weak_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
 
 _LARGEST_SYSTEM = 2000  # coefficients that are correlated with each other
+_GAMMAS: Mapping[str, Callable[..., tuple[Floats | float, Floats]]] = {  # each family's shape and rate
+    "GammaByRate": lambda shape, rate: (shape, rate),
+    "Gamma": lambda shape, mean: (shape, shape / mean),
+    "ExponentialByRate": lambda rate: (1.0, rate),
+    "Exponential": lambda mean: (1.0, 1 / mean),
+}
 
 
 class _NotConjugate(Exception):
@@ -89,6 +95,16 @@ class ConjugatePosterior:
         return found
 
     @np.errstate(all="ignore")
+    def interior(self) -> tuple[Parameters, float]:
+        """Return values near the centre, and their log density if no coefficient is paired with a learned variance."""
+        own = {
+            n: p.interior() for posteriors in (self.tables, self.rates, self.variances) for n, p in posteriors.items()
+        }
+        logs = [-np.log(np.sqrt(2 * np.pi) * cov_sqrt.diagonal()).sum() for _, cov_sqrt in self.systems]
+        values = {**self.centre, **{name: value for name, (value, _) in own.items()}}
+        return values, float(sum(logs) + sum(log for _, log in own.values()))
+
+    @np.errstate(all="ignore")
     def draw(self, count: int, rng: np.random.Generator) -> dict[str, Floats]:
         """Sample, with a first axis of draws. An uninformed table row comes from its prior; other such entries stay."""
         draws = {name: table.draw(count, rng) for name, table in self.tables.items()}
@@ -121,7 +137,11 @@ def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugateP
     learned = {name: parameter for name, parameter in network.parameters.items() if parameter.any_free}
     if any(parameter.ordered for parameter in learned.values()) or expression_sources(network):
         raise _NotConjugate
-    maximiser, values = Maximiser(network, fit.parameters), fit.parameters
+    if not all(_is_conjugate(parameter) for parameter in learned.values()):
+        raise _NotConjugate
+    # The M step knows no general prior, and refuses a Dirichlet that has no mode.
+    plain = {name: p.without_prior() for name, p in learned.items() if p.general_prior or p.kind.is_probability}
+    maximiser = Maximiser(replace(network, parameters={**network.parameters, **plain}), values := fit.parameters)
     if maximiser.needs_newton or maximiser.bounds:
         raise _NotConjugate
     unknowns, problem = maximiser.unknowns, maximiser.problem(statistics)
@@ -141,7 +161,7 @@ def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugateP
         if parameter.kind.is_probability:
             tables[name] = _dirichlets(parameter, values[name], problem.counts.get(name))
         elif parameter.kind is Kind.POSITIVE:
-            rates[name] = Gammas(parameter, values[name], *map(np.asarray, problem.rate_statistics(parameter)))
+            rates[name] = _gammas(parameter, values[name], *map(np.asarray, problem.rate_statistics(parameter)))
         elif parameter.kind.is_variance:
             total = summed(parameter, residuals[name])
             used = _degrees_used(parameter, paired.get(name, {}), unknowns, total.magnitude.shape)
@@ -151,6 +171,15 @@ def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugateP
             counts = np.where(informed[:, None], counts + total.counts[:, None] - used, np.nan)
             variances[name] = _inverse_wisharts(parameter, values[name], counts, squares + total.squares)
     return ConjugatePosterior(tables, rates, variances, unknowns, centre, systems, pairings)
+
+
+def _is_conjugate(parameter: Parameter) -> bool:
+    if not (prior := parameter.general_prior):
+        return True
+    if hyperparameters(parameter) or prior.half or parameter.kind.is_variance:
+        return False
+    families = {Kind.POSITIVE: tuple(_GAMMAS), Kind.PROBABILITY: ("Beta",), Kind.PROBABILITIES: ("Dirichlet",)}
+    return prior.family in ("Flat", *families.get(parameter.kind, ()))
 
 
 def _regressions(network: Network, statistics: Statistics, values: Parameters, unknowns: Unknowns) -> list[Regression]:
@@ -230,8 +259,16 @@ def _dirichlets(parameter: Parameter, value: Floats, counts: Floats | None) -> D
     free = free_states(parameter)
     counts = np.zeros(free.shape) if counts is None else counts
     counts = (counts.sum(axis=0) if parameter.tied else counts) * free
-    informed = np.asarray(counts.any(axis=1, keepdims=True)) | (parameter.prior is not None)
-    return Dirichlets(parameter, table_rows(parameter, value), free, counts + pseudo_counts(parameter) + free, informed)
+    informed, prior = np.asarray(counts.any(axis=1, keepdims=True)), parameter.prior or parameter.general_prior
+    arguments = [by_cell(parameter, np.asarray(argument)) for argument in prior.arguments] if prior else []
+    alpha = np.stack(arguments[::-1], axis=1) if len(arguments) == 2 else arguments[0] if arguments else 1.0
+    return Dirichlets(parameter, table_rows(parameter, value), free, counts + alpha * free, informed | bool(prior))
+
+
+def _gammas(parameter: Parameter, value: Floats, events: Floats, exposure: Floats) -> Gammas:
+    prior = parameter.general_prior
+    shape, rate = _GAMMAS[prior.family](*prior.arguments) if prior and prior.arguments else (1.0, 0.0)
+    return Gammas(parameter, value, np.asarray(events + shape), np.asarray(exposure + rate * parameter.free))
 
 
 def _inverse_wisharts(parameter: Parameter, value: Floats, counts: Floats, squares: Floats) -> InverseWisharts:

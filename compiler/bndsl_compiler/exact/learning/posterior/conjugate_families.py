@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from bndsl_compiler.exact.gaussian.matrices import covariance_sqrt
 from bndsl_compiler.exact.learning.m_step.tables import from_table_rows
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Structure
+from bndsl_compiler.ir.priors import distinct_entries
 
 _TAILS = (0.025, 0.975)
 
@@ -50,29 +52,43 @@ class Dirichlets:
         rows = np.where(self.free, self._share() * gammas / gammas.sum(axis=-1, keepdims=True), self.fitted)
         return (rows[..., 1] if self.parameter.kind is Kind.PROBABILITY else rows).reshape(count, *self.parameter.shape)
 
+    def interior(self) -> tuple[Floats, float]:
+        """Return the mean, and its log density."""
+        shares, counted = self.alpha / self.alpha.sum(axis=1, keepdims=True), self.free & (self._share() > 0)
+        logs = np.where(counted, (self.alpha - 1) * np.log(shares) - special.gammaln(self.alpha), 0.0).sum(axis=1)
+        constants = special.gammaln(self.alpha.sum(axis=1)) - (counted.sum(axis=1) - 1) * np.log(self._share()[:, 0])
+        logs = (logs + np.where(counted.any(axis=1), constants, 0.0))[: 1 if self.parameter.tied else None]
+        rows = np.where(self.free, self._share() * shares, self.fitted)
+        return from_table_rows(self.parameter, rows), float(logs.sum())
+
     def _share(self) -> Floats:
         return (self.fitted * self.free).sum(axis=1, keepdims=True)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Gammas:
-    """Gamma(events + 1, exposure) for each entry of a rate, which is its posterior under a flat prior."""
+    """A gamma distribution for each entry of a rate. Under a flat prior it is Gamma(events + 1, exposure)."""
 
     parameter: Parameter
     fitted: Floats
-    events: Floats
+    shape: Floats
     exposure: Floats  # 0 where the rate is fixed or uninformed
 
     def marginals(self) -> PosteriorSummary:
-        a, b = self.events + 1, np.where(self.exposure > 0, self.exposure, np.nan)
+        a, b = self.shape, np.where(self.exposure > 0, self.exposure, np.nan)
         lower, upper = (special.gammaincinv(a, tail) / b for tail in _TAILS)
         log_mean, log_sd = special.digamma(a) - np.log(b), np.sqrt(special.polygamma(1, a)) + 0 * b
         return PosteriorSummary(*map(np.asarray, (a / b, np.sqrt(a) / b, lower, upper, log_mean, log_sd, np.inf * b)))
 
     def draw(self, count: int, rng: np.random.Generator) -> Floats:
-        events = self.events.max(keepdims=True) if self.parameter.tied else self.events
-        gammas = rng.gamma(events + 1, size=(count, *events.shape))
+        shape = self.shape.max(keepdims=True) if self.parameter.tied else self.shape
+        gammas = rng.gamma(shape, size=(count, *shape.shape))
         return np.where(self.exposure > 0, gammas / self.exposure, self.fitted)
+
+    def interior(self) -> tuple[Floats, float]:
+        a, b = self.shape, self.exposure
+        logs = np.log(b) + (a - 1) * np.log(a) - a - special.gammaln(a)
+        return np.where(b > 0, a / b, self.fitted), float(logs[distinct_entries(self.parameter)].sum())
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -118,6 +134,20 @@ class InverseWisharts:
         triangle = np.tril(rng.normal(size=(*squares.shape, size)), -1) + np.sqrt(squares)[..., None] * np.eye(size)
         cov_sqrt = np.linalg.cholesky(np.where(known[..., None], self.fitted, self.scale))
         return np.where(known[..., None], cov_sqrt, cov_sqrt @ np.linalg.inv(triangle).mT)
+
+    def interior(self) -> tuple[Floats, float]:
+        """Return the scale over the degrees of freedom, and its log density, which is that of the values as written."""
+        size, half, counted = self.dof.shape[1], self.dof / 2, distinct_entries(self.parameter).reshape(self.dof.shape)
+        matrices = np.where(self.full or np.eye(size, dtype=bool), self.scale / self.dof[..., None], 0.0)
+        matrices = np.where(np.isnan(half)[..., None], np.eye(size), matrices)
+        if self.full:
+            half = half[counted[:, 0], 0] + (size - 1) / 2
+            logs = size * half * (np.log(half) - 1) - special.multigammaln(half, size)
+            logs -= (size + 1) / 2 * np.linalg.slogdet(matrices[counted[:, 0]])[1]
+        else:
+            entries = matrices.diagonal(axis1=1, axis2=2) ** self._power
+            logs = (half * (np.log(half) - 1) - special.gammaln(half) - np.log(self._power * entries))[counted]
+        return self.values(covariance_sqrt(matrices)[None])[0], float(logs.sum())
 
     def values(self, cov_sqrts: Floats) -> Floats:
         matrices = np.where(np.isnan(self.dof)[..., None], self.fitted, cov_sqrts @ cov_sqrts.mT)
