@@ -73,7 +73,7 @@ class Training:
             part = "its likelihood is by" if self.network.grouped else "its E step is"
             notes.append(Note(f"The model's `learn` step is approximate: {part} {fit.approximate}."))
         # A closed-form fit has already reported its unidentified parameters, unless a prior hid them.
-        may_be_open = fit.iterations or any(parameter.prior for parameter in self.network.parameters.values())
+        may_be_open = fit.iterations or any(parameter.has_prior for parameter in self.network.parameters.values())
         if may_be_open and (names := self.identification.unidentified):
             notes.append(Note(unidentified_sentence(names), dict.fromkeys(names, WHOLE)))
         table_notes = self.data.table.column_notes if self.data.table else ()

@@ -117,6 +117,8 @@ class FitAnalysis:
             )
         if self.density.level:
             raise Unchecked(f"{listing(self.density.level)} has equal values, at the edge of what `ordered` allows")
+        if self.density.at_edge:
+            raise Unchecked(f"{listing(self.density.at_edge)} is at an end of the range that its prior allows")
         if not self.density.size:
             raise Unchecked("each parameter is either certain or not determined")
         if self.curvature.unexamined.any():

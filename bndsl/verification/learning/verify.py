@@ -226,7 +226,7 @@ def _check_unidentified(analysis: FitAnalysis, answer: Answer) -> Verdict:
     if len(claimed) != len(answer):
         raise answer.malformed("a list of the names of parameters")
     # At a maximum of the likelihood itself, the Hessian shows when there is nothing to find.
-    penalised = any(parameter.prior or parameter.regularizer for parameter in analysis.network.parameters.values())
+    penalised = any(p.has_prior or p.regularizer for p in analysis.network.parameters.values())
     flat = analysis.density.size and any(subspace.directions.size for subspace in analysis.curvature.flat)
     if claimed or penalised or flat:
         found = analysis.identified

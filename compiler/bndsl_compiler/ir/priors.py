@@ -75,10 +75,20 @@ def generalised(parameter: Parameter, prior: Prior) -> GeneralPrior:
     return GeneralPrior("Normal" if family == "N" else family, arguments, power, text=text, span=prior.span)
 
 
-def general_priors(declared: Declared) -> dict[str, GeneralPrior]:
-    """Return the written priors of the free parameters that no M step understands. `LKJ` alone leaves the rest flat."""
+def general_priors(declared: Declared, with_flat: bool = False) -> dict[str, GeneralPrior]:
+    """Return the written priors of the free parameters that no M step understands. A flat one moves no mode."""
     priors = {name: p.general_prior for name, p in declared.items() if p.general_prior and p.any_free}
-    return {name: prior if prior.family else replace(prior, family="Flat") for name, prior in priors.items()}
+    kept = {name: p for name, p in priors.items() if with_flat or p.family != "Flat" or p.eta is not None}
+    return {name: prior if prior.family else replace(prior, family="Flat", power=0.5) for name, prior in kept.items()}
+
+
+def without_priors(network: Network) -> dict[str, Parameter]:
+    """Return the parameters of the likelihood alone, in which those that only priors read are fixed."""
+    declared = network.parameters
+    read = with_sources(declared, (n for cases in network.nodes.values() for c in cases for n in case_parameters(c)))
+    hyper = with_sources(declared, (name for p in declared.values() for name in hyperparameters(p))) - read
+    plain = {name: p.without_prior() for name, p in declared.items()}
+    return plain | {name: replace(plain[name], free=np.zeros_like(plain[name].free)) for name in hyper}
 
 
 def hyperparameters(parameter: Parameter) -> list[str]:
@@ -97,9 +107,14 @@ def with_hyperparameters(declared: Declared, names: Iterable[str]) -> set[str]:
     return found
 
 
+def in_priors(declared: Declared) -> set[str]:
+    """Return the parameters on which `general_priors` depend."""
+    return with_hyperparameters(declared, general_priors(declared))
+
+
 def top_down(declared: Declared, names: Iterable[str]) -> list[str]:
     """Order parameters so that each comes after those that its prior reads."""
-    return sorted(names, key=lambda name: (len(with_hyperparameters(declared, [name])), name))
+    return sorted(names, key=lambda name: len(with_hyperparameters(declared, [name])))
 
 
 def support(parameter: Parameter, prior: GeneralPrior) -> tuple[float, float]:
@@ -236,7 +251,7 @@ def effective_priors(
         elif written and written.family:
             priors[name] = written
         elif written:
-            default = _on_deviations(parameter, scale)
+            default = on_deviations(parameter, scale)
             priors[name] = replace(default, eta=written.eta, text=f"{written.text}, with {default.text}")
         elif name in shapes:
             priors[name] = replace(generalised(parameter, shapes[name]), text="InvGamma(1/2, 1/2)", default=True)
@@ -245,7 +260,7 @@ def effective_priors(
             text = "Dirichlet(1)" if count else "flat"
             priors[name] = GeneralPrior(family, (np.ones(parameter.shape),) * count, text=text, default=True)
         elif not fit or name not in read or _needs_scale(parameter, fit, scale, name in of_groups):
-            priors[name] = _on_deviations(parameter, scale)
+            priors[name] = on_deviations(parameter, scale)
         else:
             text = "the weight of one row at the learned value" if weak[name].arguments[1].any() else "1/variance"
             priors[name] = replace(generalised(parameter, weak[name]), text=text, default=True)
@@ -268,7 +283,7 @@ def _needs_scale(parameter: Parameter, fit: Fit, scale: Floats | None, of_group:
     return bool((least < _VANISHED)[counted.any(axis=-1)].any())
 
 
-def _on_deviations(parameter: Parameter, scale: Floats | None) -> GeneralPrior:
+def on_deviations(parameter: Parameter, scale: Floats | None) -> GeneralPrior:
     """Return a half Student's t on the standard deviations (Gelman, 2006), or with no scale a flat prior on them."""
     ones, power = np.ones(distinct_entries(parameter).shape), 1.0 if parameter.kind is Kind.STD else 0.5
     prior = GeneralPrior("Flat", (), power, text="flat on the standard deviation", default=True)

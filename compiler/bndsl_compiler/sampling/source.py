@@ -14,7 +14,7 @@ from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.parts import as_written
-from bndsl_compiler.ir.priors import shape_priors
+from bndsl_compiler.ir.priors import hyperparameters, on_deviations, shape_priors, top_down, without_priors
 from bndsl_compiler.sampling.generator.bodies import latents_of, model_body
 from bndsl_compiler.sampling.generator.deterministic import Determined
 from bndsl_compiler.sampling.generator.formulas import FormulaWriter
@@ -194,10 +194,24 @@ def _parameter_values(network: Network, parameters: Parameters, named: list[str]
         return new_site(f"{name}_") if name in sites else name
 
     defaults = shape_priors(network)
-    for parameter in (network.parameters[name] for name in named):
-        if np.isnan(value := parameters[parameter.name]).any() or parameter.prior:
+    declared, written = network.parameters, set[str]()
+    in_likelihood = without_priors(network)
+
+    def value(name: str) -> str:
+        is_number = declared[name].literal and declared[name].formula is None
+        return array(parameters[name]) if is_number else f"jnp.asarray(values[{string(name)}], float)"
+
+    for parameter in (declared[name] for name in top_down(declared, named)):
+        name, needed = parameter.name, with_sources(declared, hyperparameters(parameter)) - written
+        for own in (p for p in declared.values() if p.name in needed and p.formula is not None) if needed else ():
+            writer = FormulaWriter(declared, value, indexes=own.shape[: len(own.indexes)])
+            lines.append(f"values[{string(own.name)}] = {call('jnp.asarray', writer.formula(own))}")
+        written |= needed
+        if not parameter.has_prior and parameter.kind.is_variance and not in_likelihood[name].any_free:
+            parameter = replace(parameter, general_prior=on_deviations(parameter, None) if parameter.any_free else None)
+        if np.isnan(parameters[name]).any() or parameter.has_prior:
             lines += prior_lines(
-                replace(parameter, prior=parameter.prior or defaults.get(parameter.name)), value, new_site
+                replace(parameter, prior=parameter.prior or defaults.get(name)), parameters[name], new_site
             )
     lines.append("return {name: jnp.asarray(value, float) for name, value in values.items()}")
     return "\n".join(["def parameter_values(parameters=None, learned=None, given=()):", *indented(lines)])

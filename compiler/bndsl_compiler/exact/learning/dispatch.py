@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from bndsl_compiler.exact.learning.source import RowSource, source_of
 from bndsl_compiler.ir.groups import latent_variables
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.priors import general_priors, without_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
@@ -28,12 +30,20 @@ def learn(
     seed: int | np.random.Generator,
 ) -> Fit:
     """Fit any network. `parameters` holds the values that the user supplied, and NaN elsewhere."""
+    starts: list[Parameters] = []
+    if general_priors(network.parameters):
+        from bndsl_compiler.exact.learning.posterior.mode import mode_starts
+
+        def fitted(rough: Network, given: Parameters) -> Parameters:
+            return learn(rough, given, rows, options, seed).parameters
+
+        starts = mode_starts(network, parameters, fitted, np.random.default_rng(seed))
     if _has_effects(network, rows) or options.reml:
         from bndsl_compiler.exact.groups.mixed.api import learn_mixed
 
-        if fit := learn_mixed(network, parameters, rows, options, np.random.default_rng(seed)):
+        if fit := learn_mixed(network, parameters, rows, options, np.random.default_rng(seed), starts):
             return fit
-    return general_fit(network, parameters, rows, options, seed)
+    return general_fit(network, parameters, rows, options, seed, starts)
 
 
 def standard_errors(
@@ -50,6 +60,8 @@ def standard_errors(
 
 def identify(network: Network, parameters: Parameters, rows: Rows | RowSource) -> Identification:
     """Find what the data alone identifies at these values."""
+    if general_priors(network.parameters):
+        network = replace(network, parameters=without_priors(network))
     if _has_effects(network, rows):
         from bndsl_compiler.exact.groups.mixed.api import mixed_identification
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -31,9 +31,10 @@ from bndsl_compiler.exact.learning.source import (
 )
 from bndsl_compiler.exact.learning.statistics.informed import informed_rows
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics, row_penalties
-from bndsl_compiler.ir.expressions import with_derived, with_sources
+from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.priors import with_hyperparameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.rows import Rows
@@ -47,8 +48,12 @@ def learn(
     rows: Rows | RowSource,
     options: LearnOptions,
     seed: int | np.random.Generator,
+    starts: Sequence[Parameters] = (),
 ) -> Fit:
-    """Fit a static or dynamic network. `parameters` holds the values that the user supplied, and NaN elsewhere."""
+    """Fit a static or dynamic network. `parameters` holds the values that the user supplied, and NaN elsewhere.
+
+    Under priors that no M step understands, the direct search goes on from the `starts`.
+    """
     declared, written, source = network, decisions_as_inputs(network), source_of(rows)
     if not source.total_weight > 0:
         raise error("the data has no rows to learn from", hint="Check the file, and its weights if it has any.")
@@ -57,8 +62,8 @@ def learn(
     # Trial values may overflow or leave their range; every value that is kept has been checked.
     with np.errstate(all="ignore"):
         report_progress("learning")
-        search = partial(_by_direct_search, declared, network, parameters, source, options, seed)
-        if is_nonlinear(network, parameters):
+        search = partial(_by_direct_search, declared, network, parameters, source, options, seed, starts)
+        if starts or is_nonlinear(network, parameters):
             plain, statistics, maximum, fit = search(None)
         else:
             plain = network
@@ -92,7 +97,7 @@ def without_learned_values(
     network = decisions_as_inputs(network)
     informed = (node for node, flags in informed_rows(network, rows).items() if flags.any())
     names = {name for node in informed for case in network.nodes[node] for name in case_parameters(case)}
-    names = with_sources(network.parameters, names) & set(learned)
+    names = with_hyperparameters(network.parameters, names) & set(learned)
     blanks = {name: value for name, value in blank(network, parameters).items() if name in names}
     return with_derived(network.parameters, {**parameters, **blanks})
 
@@ -104,12 +109,13 @@ def _by_direct_search(
     source: RowSource,
     options: LearnOptions,
     seed: int | np.random.Generator,
+    starts: Sequence[Parameters],
     unordered: Parameters | None,
 ) -> tuple[Network, Statistics, Maximum, Fit]:
     from bndsl_compiler.exact.learning.nonlinear.search import by_direct_search
 
     check_decisions_observed(declared, source)
-    return by_direct_search(network, supplied, source, options, np.random.default_rng(seed), unordered)
+    return by_direct_search(network, supplied, source, options, np.random.default_rng(seed), starts, unordered)
 
 
 def _by_m_steps(

@@ -410,6 +410,41 @@ class Improper(dist.ImproperUniform):
         return transform(jax.random.normal(key, transform.inverse_shape(self.shape(sample_shape))))
 
 
+class Truncated(dist.Distribution):
+    """A prior that is cut down to the numbers from 0 to `high`."""
+
+    pytree_data_fields = ("base_dist",)
+    pytree_aux_fields = ("high",)
+
+    def __init__(self, base_dist: Any, high: float = np.inf) -> None:
+        self.base_dist, self.high = base_dist, high
+        super().__init__(base_dist.batch_shape)
+
+    @property
+    def support(self) -> Any:
+        return dist.constraints.interval(0.0, self.high) if self.high < np.inf else dist.constraints.positive
+
+    def log_mass(self, high: Any) -> Any:
+        """Return the log probability from 0 to `high`. A symmetric family is reflected, to keep a far tail's digits."""
+        base = self.base_dist
+        if base.support is not dist.constraints.real:
+            return jnp.log(base.cdf(high))
+        return jnp.log(base.cdf(2 * base.loc) - (0.0 if high is None else base.cdf(2 * base.loc - high)))
+
+    def log_prob(self, value: Any) -> Any:
+        return self.base_dist.log_prob(value) - self.log_mass(self.high if self.high < np.inf else None)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Any:
+        """Invert the distribution function by bisection in the logarithm."""
+        level = jnp.log(jax.random.uniform(key, self.shape(sample_shape)))
+        level += self.log_mass(self.high if self.high < np.inf else None)
+
+        def halve(step: Any, logs: jax.Array) -> jax.Array:
+            return logs + jnp.where(self.log_mass(jnp.exp(logs)) > level, -40.0, 40.0) * 0.5**step
+
+        return jnp.minimum(jnp.exp(jax.lax.fori_loop(0, 50, halve, jnp.zeros_like(level))), self.high)
+
+
 class Ordered(dist.Distribution):
     """A prior that is cut down to rising values along its last axis. A draw is exact if the entries share a prior."""
 

@@ -14,11 +14,32 @@ from typing import assert_never
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Prior, Structure
-from bndsl_compiler.ir.priors import is_full_covariance, variance_prior
+from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior, Kind, Parameter, Prior, Structure
+from bndsl_compiler.ir.priors import is_covariance, is_full_covariance, support, variance_prior
 from bndsl_compiler.sampling.generator.text import array, call, indented, numbers, string
 
 _DISTRIBUTIONS = {"N": "Normal", "InvGamma": "InverseGamma", "InvWishart": "InverseWishart"}
+# The other families, in terms of their arguments in order.
+_FORMS = {
+    "Normal": "Normal({0}, jnp.sqrt({1}))",
+    "HalfNormal": "HalfNormal(jnp.sqrt({1}))",
+    "StudentT": "StudentT({0}, {1}, {2})",
+    "HalfStudentT": "FoldedDistribution(dist.StudentT({0}, 0.0, {2}))",
+    "Cauchy": "Cauchy({1}, {2})",
+    "HalfCauchy": "HalfCauchy({2})",
+    "LogNormal": "LogNormal({0}, jnp.sqrt({1}))",
+    "Gamma": "Gamma({0}, {0} / {1})",
+    "GammaByRate": "Gamma({0}, {1})",
+    "Exponential": "Exponential(1 / {0})",
+    "ExponentialByRate": "Exponential({0})",
+    "Weibull": "Weibull({1}, {0})",
+    "Beta": "Beta({0}, {1})",
+    "BetaByMean": "BetaProportion({0}, {1})",
+    "Uniform": "Uniform({0}, {1})",
+    "InvGamma": "InverseGamma({0}, {1})",
+    "Dirichlet": "Dirichlet({0})",
+    "InvWishart": "InverseWishart({0}, {1})",
+}
 
 
 def prior_lines(parameter: Parameter, value: Floats, new_site: Callable[[str], str]) -> list[str]:
@@ -45,6 +66,9 @@ class _Draw:
         target = f"values[{string(name)}] = "
         if not self._unknown.any() and not self._correlated:
             return [target + array(np.nan_to_num(self.known))]
+        if (prior := self.parameter.general_prior) and prior.eta is not None and self._whole_matrices:
+            lines = [*self._by_correlations(prior), *self._completion()]
+            return [*lines, f"{target}numpyro.deterministic({string(name)}, drawn)"]
         if not (steps := self._completion()):
             return [*self._prior(), f"{target}numpyro.sample({string(name)}, prior)"]
         lines = ["drawn = jnp.zeros(0)"]  # only entries off the diagonal are unknown
@@ -60,6 +84,8 @@ class _Draw:
         """Whether the site itself keeps the values in rising order. Otherwise a factor must."""
         kind = self.parameter.kind
         plain = not kind.is_probability and not (kind.is_variance and self.parameter.own_axes)
+        if prior := self.parameter.general_prior:
+            plain &= prior.family != "Uniform" and support(self.parameter, prior)[1] == np.inf
         return self.parameter.ordered and plain and bool(self._unknown.ndim and self._unknown.all())
 
     @cached_property
@@ -104,19 +130,68 @@ class _Draw:
     def _prior(self) -> list[str]:
         """Return the lines that set `prior`. By default, everything but a variance has a flat prior."""
         parameter, ones = self.parameter, np.ones(self.parameter.shape)
-        if parameter.prior and self._correlated:
+        general, power = parameter.general_prior, 2.0 if parameter.kind is Kind.STD else 1.0
+        if parameter.has_prior and self._correlated:
             lines = [f"prior = {self._improper('positive')}"]  # `_completion` adds the written density
+        elif general:
+            lines, power = [f"prior = {self._general(general, self._sampled)}"], general.power
         elif parameter.prior:
             lines = [f"prior = {self._written(parameter.prior)}"]
         else:
             lines = self._default_prior()
-        if parameter.kind is Kind.STD:
-            lines.append("prior = dist.TransformedDistribution(prior, dist.transforms.PowerTransform(0.5))")
+        if power != 1:
+            lines.append(f"prior = dist.TransformedDistribution(prior, dist.transforms.PowerTransform({1 / power}))")
         if self.in_order:
-            lines.append(f"prior = Ordered(prior{', positive=True' * (parameter.kind is not Kind.COEFFICIENT)})")
+            low = support(parameter, general or GeneralPrior("Flat", ()))[0]
+            lines.append(f"prior = Ordered(prior{', positive=True' * (low == 0)})")
         if self._sampled(ones).ndim > self.in_order:
             lines.append("prior = prior.to_event()")
         return lines
+
+    def _general(self, prior: GeneralPrior, chosen: Callable[[ArrayLike], np.ndarray]) -> str:
+        """Return the distribution of the `chosen` part of an array in the parameter's shape."""
+        parameter, family, (low, high) = self.parameter, prior.family, support(self.parameter, prior)
+        if family in ("", "Flat"):
+            if parameter.kind is Kind.PROBABILITY:
+                return call("dist.Uniform", "0.0", _compact(chosen(np.ones(parameter.shape))))
+            range_ = (
+                "positive_definite" if self._whole_matrices and prior.eta is None else "real" if low else "positive"
+            )
+            return self._improper(range_, shape=chosen(self.known).shape)
+        texts = []
+        for own in prior.arguments:
+            shape = parameter.shape[:-1] if is_covariance(parameter) and family != "InvWishart" else parameter.shape
+            places = np.arange(np.prod(shape, dtype=int)).reshape(shape) if isinstance(own, str) else own
+            places = chosen(places if shape == parameter.shape else places[..., None] + np.zeros(shape[-1], int))
+            value = f"values[{string(own)}]" if isinstance(own, str) else _compact(places)
+            whole = not isinstance(own, str) or places.shape == shape
+            texts.append(value if whole else f"jnp.take({value}, np.array({places.tolist()}))")
+
+        def is_always(place: int, number: float) -> bool:
+            return not isinstance(own := prior.arguments[place], str) and bool((own == number).all())
+
+        cut = low == 0 if family in ("Normal", "StudentT") else high == 1 and not family.startswith(("Beta", "Dir"))
+        is_half = cut and high > 1 and is_always(-2, 0)
+        if family == "Uniform" and low == 0:
+            texts, cut = [f"jnp.clip({text}, 0, {numbers(high) if high == 1 else None})" for text in texts], False
+        family = "Cauchy" if family == "StudentT" and is_always(0, 1) else family
+        text = "dist." + _FORMS["Half" * is_half + family].format(*texts)
+        return call("Truncated", text, *["1.0"] * (high == 1)) if cut and not is_half else text
+
+    def _by_correlations(self, prior: GeneralPrior) -> list[str]:
+        """Return the lines that sample whole covariances as standard deviations and correlations."""
+        assert prior.eta is not None
+        size = self.parameter.shape[-1]
+        density = self._general(prior, lambda values: self._sampled(values).diagonal(axis1=-2, axis2=-1))
+        eta = self._sampled(prior.eta[..., None, None] + np.zeros((size, size)))[..., 0, 0]
+        site = self.site("deviations" if prior.power == 0.5 else "variances")
+        return [
+            f"prior = {density}.to_event()",
+            f"deviations = numpyro.sample({site}, prior){' ** 0.5' * (prior.power == 1)}",
+            f"prior = dist.LKJCholesky({size}, {_compact(eta)}).to_event()",
+            f"drawn = deviations[..., None] * numpyro.sample({self.site('correlations')}, prior)",
+            "drawn = drawn @ drawn.mT",
+        ]
 
     def _default_prior(self) -> list[str]:
         ones = np.ones(self.parameter.shape)
@@ -167,8 +242,9 @@ class _Draw:
         proper = call(f"dist.{_DISTRIBUTIONS[one_row.family]}", first, f"{scale} * {learned}")
         return [f"if {name} in learned:", *indented([f"prior = {proper}"]), "else:", *indented([f"prior = {improper}"])]
 
-    def _improper(self, support: str, power: float = 0) -> str:
-        arguments = string(self.parameter.name), f"dist.constraints.{support}", str(self._sampled(self.known).shape)
+    def _improper(self, constraint: str, power: float = 0, shape: tuple[int, ...] | None = None) -> str:
+        shape = self._sampled(self.known).shape if shape is None else shape
+        arguments = string(self.parameter.name), f"dist.constraints.{constraint}", str(shape)
         return call("Improper", *arguments, "given", *([f"power={numbers(power)}"] if power else []))
 
     def _completion(self) -> list[str]:

@@ -11,8 +11,9 @@ import numpy as np
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
+from bndsl_compiler.ir.priors import bounds, distinct_entries, general_priors, is_narrowed, with_hyperparameters
 from bndsl_compiler.sampling.likelihood import Likelihood, independent_groups, parameters_of
-from bndsl_compiler.sampling.posterior.priors import log_prior, penalties
+from bndsl_compiler.sampling.posterior.priors import JointPrior, log_prior, penalties
 from bndsl_compiler.sampling.posterior.restriction import Restriction, fixed_effects
 from bndsl_compiler.sampling.posterior.transforms import Transform, level_pairs, transform_of
 
@@ -34,7 +35,8 @@ def support_bounds(network: Network) -> list[str]:
 class Density:
     """The log density of the parameters that the likelihood or a prior informs. The origin is `parameters`.
 
-    Only free entries vary. Anchored ones do not, and nor do the `bounds` of a support, where the density jumps. Equal
+    Only free entries vary. Anchored ones do not, and nor do the `bounds` of a support, where the density jumps, or
+    entries at an end of their prior's range, whose parameters `at_edge` names. Equal
     neighbours in an ordered parameter move as one, and `level` names those parameters. The density is a sum over
     `blocks` of coordinates, which are independent, so one evaluation can try a different step in each. If it is
     `restricted`, the objective is that of REML.
@@ -52,19 +54,27 @@ class Density:
         # The covariances of random effects, in which the likelihood is smooth even where they are singular.
         self.of_effects = {one for name in likelihood.latent for c in network.nodes[name] for one in case_parameters(c)}
         cases = [case for cases in network.nodes.values() for case in cases]
-        used = with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
+        used = with_hyperparameters(network.parameters, (name for case in cases for name in case_parameters(case)))
+        priors = {name: prior for name, prior in general_priors(network.parameters, True).items() if name in used}
+        self._general = [JointPrior(network.parameters, priors, jacobian) for jacobian in (False, True) if priors]
+        self._values, in_general = parameters, self._general[0].names if priors else set[str]()
         self.origin = {
             name: np.asarray(parameters[name], float)
             for name, parameter in network.parameters.items()
-            if name in likelihood.learned or (parameter.prior and parameter.free.any() and name in used)
+            if name in likelihood.learned
+            or name in in_general
+            or (parameter.prior and parameter.any_free and name in used)
         }
         self.bounds = [name for name in support_bounds(network) if name in self.origin]
         self.level = [name for name, value in self.origin.items() if level_pairs(network.parameters[name], value).any()]
         self.transforms: dict[str, Transform] = {}
         self._free: dict[str, Flags] = {}
+        self.at_edge: list[str] = []
         for name, value in self.origin.items():
             parameter = network.parameters[name]
             free = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
+            if is_narrowed(parameter) and (ends := free & np.any(np.equal(value, bounds(parameter)), axis=0)).any():
+                free, self.at_edge = free & ~ends, [*self.at_edge, name]
             value, free = self._untied(name, value), self._untied(name, free)
             moves = free.any() and name not in self.bounds
             if moves and (transform := transform_of(parameter, value, free, name in self.of_effects)).size:
@@ -82,6 +92,10 @@ class Density:
             if name not in self.block_of:  # only its prior informs it
                 self.block_of[name] = len(self._members)
                 self._members.append([])
+        if linked := {self.block_of[name] for name in in_general & self.block_of.keys()}:  # the priors join them
+            apart = [k for k in range(len(self._members)) if k not in linked]
+            self.block_of = {name: 0 if k in linked else 1 + apart.index(k) for name, k in self.block_of.items()}
+            self._members = [[m for k in sorted(linked) for m in self._members[k]], *(self._members[k] for k in apart)]
         self.owners = self._repeated([self.block_of[name] for name in self.transforms])  # each coordinate's block
         self.blocks: list[Ints] = [np.flatnonzero(self.owners == k) for k in range(len(self._members))]
         self._entropic = self._entropic_weights()
@@ -119,11 +133,19 @@ class Density:
         held = {name: np.broadcast_to(v, (count, *v.shape)) for name, v in self.origin.items() if name not in values}
         found = self.likelihood.evaluate(held | values, {name: loss.value for name, (loss, _) in losses.items()}, rng)
         totals = np.stack([found.logliks[:, members].sum(axis=1) for members in self._members], axis=1)
-        gradients = np.empty_like(points)
+        gradients, by_general = np.empty_like(points), dict[str, Floats]()
+        if self._general and self._general[0].names & values.keys():
+            general, by_general = self._general[posterior].at({**self._values, **values})
+            totals[:, 0] += general
         for name, (value, log_jacobian) in moved.items():
             parameter = declared[name]
             own = log_jacobian * posterior  # the objective has no Jacobian term
             gradient = found.gradients[name] if name in found.gradients else np.zeros(values[name].shape)
+            gradient = gradient + by_general.get(name, 0.0)
+            if posterior and parameter.general_prior and parameter.kind is Kind.STD:  # the Jacobian is of the variance
+                moving = np.where(distinct_entries(parameter) & (self.origin[name] != 0), values[name], np.nan)
+                own = own - np.nansum(np.log(moving).reshape(count, -1), axis=1)
+                gradient = gradient - np.nan_to_num(1 / moving)
             if name in losses:
                 each_row, once = losses[name]
                 weights = self._entropic.get(name, np.zeros(()))
@@ -184,7 +206,7 @@ class Density:
             parameter = self.network.parameters[name]
             if parameter.regularizer and parameter.regularizer.entropic:
                 ones = np.ones(parameter.shape[: len(parameter.indexes)])
-                if parameter.tied or parameter.prior or ones.size == 1:
+                if parameter.tied or parameter.has_prior or ones.size == 1:
                     weights[name] = np.asarray(ones / ones.size if parameter.tied else ones)
                 else:
                     weights[name] = ones * (self.likelihood.evaluate({}).penalty_gradients[name][0] != 0)

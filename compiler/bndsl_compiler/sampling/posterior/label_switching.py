@@ -66,7 +66,8 @@ def _exchangeable(network: Network, variable: str, fitted: Parameters, loglik: C
                 return False
             if not np.array_equal(moved[name][known], fitted[name][known], equal_nan=True):
                 return False
-            arguments = parameter.prior.arguments if parameter.prior else ()
+            prior = parameter.prior or parameter.general_prior
+            arguments = [fitted[own] if isinstance(own, str) else own for own in prior.arguments] if prior else []
             axes = _axes(network, name, variable)
             if any(np.ptp(own, axis=axis).any() for own in arguments for axis in axes if axis < own.ndim):
                 return False

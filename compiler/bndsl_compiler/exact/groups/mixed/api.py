@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,7 @@ from bndsl_compiler.exact.learning.source import RowSource, decisions_as_inputs,
 from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Ints, Parameters
+from bndsl_compiler.ir.priors import in_priors
 from bndsl_compiler.ir.results import Fit, GroupedLoglik, LevelPosterior
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
@@ -49,19 +50,25 @@ def mixed_posterior(network: Network, values: Parameters, rows: Rows, at: Ints) 
 
 @np.errstate(all="ignore")
 def learn_mixed(
-    network: Network, supplied: Parameters, rows: Rows | RowSource, options: LearnOptions, rng: np.random.Generator
+    network: Network,
+    supplied: Parameters,
+    rows: Rows | RowSource,
+    options: LearnOptions,
+    rng: np.random.Generator,
+    starts: Sequence[Parameters] = (),
 ) -> Fit | None:
     """Return None unless this is a mixed model. REML is refused for any other."""
     model = _model(network, supplied, rows)
     if options.reml and not (model and model.gaussian and all(r.number is not None for _, r in model.spans)):
         hint = "It needs Gaussian effects and scalar Gaussian responses, all other parents observed, and no `[t]`."
         raise error("REML is only for linear mixed models and regressions", hint=f"{hint} Leave out `reml`.")
-    if options.reml and model and (names := sorted(n for n in model.fixed_effects if network.parameters[n].has_prior)):
+    fixed = model.linear_parameters if options.reml and model else ()
+    if names := sorted(n for n in fixed if network.parameters[n].prior or n in in_priors(network.parameters)):
         hint = "Leave out `reml`, or the prior."
         raise error(f"REML integrates out {listing(names)} under a flat prior, so it can have no other", hint=hint)
     if not model:
         return None
-    fit = fit_mixed(model, supplied, options, rng)
+    fit = fit_mixed(model, supplied, options, rng, starts)
     return replace(fit, parameters=with_derived(network.parameters, fit.parameters))
 
 

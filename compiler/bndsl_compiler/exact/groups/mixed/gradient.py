@@ -18,6 +18,7 @@ from bndsl_compiler.exact.groups.sparse import sums
 from bndsl_compiler.exact.learning.posterior.priors import log_prior
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
+from bndsl_compiler.ir.priors import in_priors
 
 _DIFFERENCE, _RELATIVE = 1e-3, 1e-4  # a step in rough standard errors, and one that must not cross 0
 _MOST_ROUNDS = 8  # of the search for those steps
@@ -53,6 +54,7 @@ class Gradient:
         self._model, self._space = model, space = objective.model, objective.space
         self.poorly_learned = False  # whether some covariance was nearly singular at the last point
         priors = [name for name, parameter in model.network.parameters.items() if parameter.prior]
+        priors += in_priors(model.network.parameters)
         self._parts: list[tuple[Ints, Callable[[Point, _Differences], Slopes]]] = [
             (self._reading(space.in_predictors), self._of_predictors),
             (self._reading(priors), self._of_priors),

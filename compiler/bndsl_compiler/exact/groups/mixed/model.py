@@ -20,7 +20,7 @@ from bndsl_compiler.ir.groups import latent_variables
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Term, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters
-from bndsl_compiler.ir.priors import is_full_covariance
+from bndsl_compiler.ir.priors import in_priors, is_full_covariance
 from bndsl_compiler.ir.rows import Rows
 
 _NO_ROWS = np.zeros(0, dtype=np.intp)
@@ -167,6 +167,11 @@ class MixedModel:
 
     @cached_property
     def fixed_effects(self) -> set[str]:
+        """Those of the `linear_parameters` whose prior is flat or a given Gaussian."""
+        return self.linear_parameters - in_priors(self.network.parameters)
+
+    @cached_property
+    def linear_parameters(self) -> set[str]:
         """The learned coefficients that only move the predictors' means, and do so linearly."""
         declared = self.network.parameters
         others = {name for term in self.terms for name in expression_parameters(term.factor)}

@@ -42,7 +42,7 @@ class Objective:
         self._checked = [
             p for p in declared if p.formula is not None or (p.own_axes and p.any_free and not p.free.all())
         ]
-        self._has_prior = any(parameter.prior for parameter in declared)
+        self._has_prior = any(parameter.has_prior for parameter in declared)
         self._noise = np.zeros(effects.size)  # the last mode, from which the next is sought
         self._constant: float | None = None
         size, count = len(effects.cliques), model.rows.count

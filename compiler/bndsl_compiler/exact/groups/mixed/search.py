@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -16,8 +16,10 @@ from bndsl_compiler.exact.learning.degenerate import diagnostics
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximum
 from bndsl_compiler.exact.learning.m_step.variances import covariances
 from bndsl_compiler.exact.learning.notes import fit_caveats, fit_notes
+from bndsl_compiler.exact.learning.posterior.mode import check_has_mode, funnel_notes
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Flags, Parameters
+from bndsl_compiler.ir.priors import in_priors
 from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import error
@@ -27,11 +29,18 @@ _STEEP = "The effects are too large for quadrature to be accurate: few levels ha
 _SAME = 1e-6  # a later start must gain more to be preferred
 
 
-def fit_mixed(model: MixedModel, supplied: Parameters, options: LearnOptions, rng: np.random.Generator) -> Fit:
-    network, (start, guessed) = model.network, starting_values(model, supplied, rng)
-    best, count = _climbed(model, start, options), options.restarts or 1
-    for _ in range(1, count):
-        other = _climbed(model, scattered(model, start, rng), options)
+def fit_mixed(
+    model: MixedModel,
+    supplied: Parameters,
+    options: LearnOptions,
+    rng: np.random.Generator,
+    starts: Sequence[Parameters],
+) -> Fit:
+    """Under priors that no M step understands, the `starts` take the place of its own."""
+    network, (start, guessed) = model.network, (starts[0], set()) if starts else starting_values(model, supplied, rng)
+    best, count = _climbed(model, start, options), len(starts) or options.restarts or 1
+    for number in range(1, count):
+        other = _climbed(model, starts[number] if starts else scattered(model, start, rng), options)
         best = other if other.point.value > best.point.value + _SAME else best
     objective, point = best.objective, best.point
     _check_bounded(model, point)
@@ -39,6 +48,7 @@ def fit_mixed(model: MixedModel, supplied: Parameters, options: LearnOptions, rn
     maximum, boundary = Maximum(dict(values), uninformed=dict(_uninformed(best))), list(_boundary_notes(model, values))
     if lacking := sorted(guessed & maximum.uninformed.keys()):
         raise diagnostics.no_rows(network, lacking)
+    boundary += funnel_notes(network, values)
     if best.too_rough:
         boundary.append(Note(_STEEP))
     return Fit(
@@ -63,7 +73,11 @@ def _climbed(model: MixedModel, start: Parameters, options: LearnOptions) -> Asc
     except np.linalg.LinAlgError:
         hint = "Give other values to start from, or leave out those that are given."
         raise error("the values that `learn` starts from are not valid", hint=hint) from None
-    ascent.run()
+    try:
+        ascent.run()
+    finally:  # a funnel also looks like a variance that collapses
+        if not ascent.converged:
+            check_has_mode(model.network, start, ascent.objective.space.values(ascent.point.position), None)
     return ascent
 
 
@@ -72,7 +86,9 @@ def _check_bounded(model: MixedModel, point: Point) -> None:
     mode, effects = point.integral.mode, model.effects
     for effect, parameter in () if model.gaussian else model.variances:
         place, grouping = effects.places[effect], effects.groupings[effect]
-        if parameter.prior or np.abs(mode.design.loadings[place]).max() < _LARGE_EFFECT:
+        if parameter.prior or parameter.name in in_priors(model.network.parameters):
+            continue
+        if np.abs(mode.design.loadings[place]).max() < _LARGE_EFFECT:
             continue
         for weights in point.predictors.departures[place]:
             doubts = np.zeros((2, model.rows.count))

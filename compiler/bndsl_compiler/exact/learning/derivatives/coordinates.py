@@ -18,6 +18,7 @@ from bndsl_compiler.exact.learning.m_step.tables import free_states, from_table_
 from bndsl_compiler.exact.learning.m_step.variances import free_pattern, in_whole_blocks, is_diagonal
 from bndsl_compiler.ir.expressions import OPERATORS, with_derived
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters, Structure, entry_label
+from bndsl_compiler.ir.priors import bounds, is_narrowed
 
 _COMPLEX_STEP = 1e-100
 
@@ -87,6 +88,30 @@ class _Entrywise(Chart):
 
     def _pulled(self, position: Floats, gradient: Floats, information: Floats) -> Slopes:
         slope = 2 * position if self._squared else np.sign(position) if self.parameter.kind is Kind.STD else 1.0
+        return slope * gradient.reshape(position.shape), slope**2 * information.reshape(position.shape)
+
+
+class _Narrowed(Chart):
+    """Within a prior's bounds, an entry is the nearer end plus a square, or a squared sine if both ends are finite."""
+
+    def __init__(self, parameter: Parameter, value: Floats, ids: Ints) -> None:
+        (low, high), cells = (by_cell(parameter, end) for end in bounds(parameter)), by_cell(parameter, value)
+        low, high, cells = np.where(ids >= 0, low, 0.0), np.where(ids >= 0, high, 1.0), np.where(ids >= 0, cells, 0.0)
+        self._closed, from_top = np.isfinite(high), high - cells < cells - low
+        self._end, self._width = np.where(from_top, high, low), np.where(self._closed, high - low, 1.0)
+        self._width = np.where(from_top, -self._width, self._width)
+        roots = np.sqrt(np.maximum((cells - self._end) / self._width, 0.0))
+        super().__init__(parameter, value, np.where(self._closed, np.arcsin(np.minimum(roots, 1)), roots), ids, True)
+
+    def value(self, point: Floats) -> Floats:
+        roots = np.where(self._closed, np.sin(position := self._filled(point)), position)
+        entries = (self._end + self._width * roots * roots).reshape(self.parameter.shape)
+        return np.where(self._ids.reshape(entries.shape) >= 0, entries, self._value)
+
+    def _pulled(self, position: Floats, gradient: Floats, information: Floats) -> Slopes:
+        if self.parameter.kind is Kind.PROBABILITY:
+            gradient, information = gradient[:, 1] - gradient[:, 0], information.sum(axis=1)
+        slope = self._width * np.where(self._closed, np.sin(2 * position), 2 * position)
         return slope * gradient.reshape(position.shape), slope**2 * information.reshape(position.shape)
 
 
@@ -179,19 +204,20 @@ def _numbered(parameter: Parameter, chosen: Flags) -> Ints:
 def _chart(parameter: Parameter, value: Floats) -> Chart:
     if parameter.ordered and parameter.shape and not parameter.tied:
         return _Increasing(parameter, value)
-    if parameter.kind.is_probability:
+    narrowed = is_narrowed(parameter)
+    if parameter.kind.is_probability and not narrowed:
         return _Table(parameter, value)
     if parameter.kind is not Kind.VARIANCE or len(parameter.own_axes) < 2:
         ids = _numbered(parameter, by_cell(parameter, learned_entries(parameter)))
         if parameter.structure is Structure.SPHERICAL and parameter.own_axes:
             ids = ids // ids.shape[1]
+        if narrowed:
+            return _Narrowed(parameter, value, ids)
         return _Entrywise(parameter, value, ids, parameter.kind in (Kind.VARIANCE, Kind.POSITIVE))
     free = free_pattern(parameter)
     if is_diagonal(parameter, value):
-        ids = _numbered(parameter, free)
-        return _Entrywise(
-            parameter, value, ids // (free.shape[1] if parameter.structure is Structure.SPHERICAL else 1), True
-        )
+        ids = _numbered(parameter, free) // (free.shape[1] if parameter.structure is Structure.SPHERICAL else 1)
+        return _Narrowed(parameter, value, ids) if narrowed else _Entrywise(parameter, value, ids, True)
     if in_whole_blocks(free, by_cell(parameter, value)).all():
         return Cholesky(parameter, value)
     ids = _numbered(parameter, np.tril(free))
@@ -205,8 +231,8 @@ class Coordinates:
         self.declared, self._values = declared, values
         self.charts = {name: _chart(p, values[name]) for name, p in declared.items() if p.any_free}
         charts = self.charts.values()
-        bounds = pairwise(accumulate((len(chart.origin) for chart in charts), initial=0))
-        self.spans = {name: slice(*ends) for name, ends in zip(self.charts, bounds, strict=True)}
+        ranges = pairwise(accumulate((len(chart.origin) for chart in charts), initial=0))
+        self.spans = {name: slice(*ends) for name, ends in zip(self.charts, ranges, strict=True)}
         self.origin = np.concatenate([np.zeros(0), *(chart.origin for chart in charts)])
         self.bounded = np.concatenate([np.zeros(0, dtype=bool), *(chart.bounded for chart in charts)])
 

@@ -28,6 +28,7 @@ from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.graph import connected_components
 from bndsl_compiler.ir.network import Network, case_parameters, parameter_uses
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameter, Parameters
+from bndsl_compiler.ir.priors import hyperparameters, with_hyperparameters
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.censoring import censoring_of
@@ -99,7 +100,7 @@ def standard_errors(
     inverses: list[Inverse] = []
     if not skipped.all():
         surface, units, _ = at_maximum(surface, coordinates, ~skipped)
-        regression = surface.complete and not is_nonlinear(network, values)
+        regression = surface.complete and not (surface.prior or is_nonlinear(network, values))
         labels, known = np.where(units > 0, labels, -1), exact[0] if exact else np.zeros(len(labels), dtype=bool)
         groups = [*_groups(np.where(known, labels, -1)), *_groups(np.where(known, -1, labels))]
         inverses = Information(surface, coordinates, units, groups, exact).inverse(
@@ -123,6 +124,7 @@ def _plain_tables(surface: Surface) -> dict[Parameter, Floats]:
         return {}
     others = {n for case in all_cases(network) if case.distribution.role is not TABLE for n in case_parameters(case)}
     others |= with_sources(network.parameters, [n for n, p in network.parameters.items() if p.formula is not None])
+    others |= surface.prior.names if surface.prior else set()
     tables = (p for name, p in network.parameters.items() if p.kind.is_probability and name not in others)
     return {p: total_counts(p, surface.counts.get(p.name)) for p in tables if p.any_free and not (p.tied or p.ordered)}
 
@@ -143,8 +145,8 @@ def _block_labels(surface: Surface, coordinates: Coordinates) -> Ints:
     network, declared = surface.network, coordinates.declared
     gaps, linked, mixed = _incomplete_variables(surface), list[list[str]](), set[str]()
     for name, parameter in declared.items():
-        if parameter.formula is not None:
-            linked.append([source for source in with_sources(declared, [name]) if source in coordinates.spans])
+        if parameter.formula is not None or hyperparameters(parameter):
+            linked.append([source for source in with_hyperparameters(declared, [name]) if source in coordinates.spans])
             mixed.update(linked[-1])
     for node, cases in network.nodes.items():
         missing = [f"#{name}" for name in (node, *network.parents[node]) if name in gaps]

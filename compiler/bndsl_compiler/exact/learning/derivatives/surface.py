@@ -21,6 +21,7 @@ from bndsl_compiler.exact.gaussian.matrices import covariance_sqrt
 from bndsl_compiler.exact.learning.derivatives.coordinates import Coordinates, Slopes
 from bndsl_compiler.exact.learning.em.gradient import coefficient_gradients, gradient, transforms_of
 from bndsl_compiler.exact.learning.m_step import scales
+from bndsl_compiler.exact.learning.m_step.design import by_cell
 from bndsl_compiler.exact.learning.m_step.maximiser import Maximiser, Problem
 from bndsl_compiler.exact.learning.m_step.tables import table_rows
 from bndsl_compiler.exact.learning.m_step.variances import covariances, penalised, summed
@@ -34,7 +35,7 @@ from bndsl_compiler.exact.learning.nonlinear.structure import (
     with_constant_factors,
     with_freedom,
 )
-from bndsl_compiler.exact.learning.posterior.priors import log_prior
+from bndsl_compiler.exact.learning.posterior.priors import general_prior, log_prior
 from bndsl_compiler.exact.learning.source import EStep, RowSource
 from bndsl_compiler.exact.learning.statistics.layout import layouts
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
@@ -95,7 +96,9 @@ class Surface:
         self.walled = [
             p for p in self._checked if p.formula is not None and p.kind is not Kind.COEFFICIENT and len(p.own_axes) < 2
         ]
-        self._relaxed = with_freedom(network, self._derived, ())
+        self.prior = general_prior(network)  # the M step has the slopes of the conjugate ones
+        self._in_prior = self.prior.names if self.prior else set()
+        self._relaxed = with_freedom(network, self._derived, self._in_prior - with_sources(declared, read))
         self._maximiser = Maximiser(self._relaxed, values)
         self._regularized = any(parameter.regularizer for parameter in declared.values())
         self._problem: Problem | None = None  # of complete rows
@@ -131,6 +134,12 @@ class Surface:
         for name, chart in coordinates.charts.items():
             if name in slopes and name not in self.differenced:
                 found[:, coordinates.spans[name]] = chart.pulled(point[coordinates.spans[name]], slopes[name])
+        for name, own in self.prior.gradient(values).items() if self.prior else ():
+            if name in coordinates.charts and name not in self.differenced:
+                chart, span = coordinates.charts[name], coordinates.spans[name]
+                slope = by_cell(chart.parameter, own[0])
+                slope = np.stack([0 * slope, slope], axis=1) if chart.parameter.kind is Kind.PROBABILITY else slope
+                found[0, span] += chart.pulled(point[span], (slope, np.zeros(slope.shape)))[0]
         if len(sources := np.flatnonzero(coordinates.of(self._sources))):
             rates = coordinates.rates(point, np.arange(len(point)) == sources[:, None])
             for name in self._derived:
@@ -157,6 +166,9 @@ class Surface:
         doubtful = ~coordinates.bounded | (np.abs(point) < 3 * units)
         for place in np.flatnonzero(coordinates.of(self._sources) & doubtful & (units > 0)).tolist():
             units[place] = self._probed(coordinates, point, place, value, 0.1 * units[place]) or units[place]
+        for place in np.flatnonzero(coordinates.of(self._in_prior - self.differenced) & math.isfinite(value)).tolist():
+            step = 0.1 * units[place] or 0.01 * abs(point[place]) or 0.01
+            units[place] = self._probed(coordinates, point, place, value, step) or units[place]
         return units
 
     def at_limit(self, coordinates: Coordinates) -> Flags:
@@ -173,7 +185,9 @@ class Surface:
         They are those that it solves for together, if the rows are complete and no variance changes their maximum.
         """
         maximiser, unknowns = self._maximiser, self._maximiser.unknowns
-        if not self._problem or self._derived or maximiser.alternates or not 0 < unknowns.count <= _MOST_DENSE:
+        if not self._problem or self._derived or self.prior or maximiser.alternates:
+            return None
+        if not 0 < unknowns.count <= _MOST_DENSE:
             return None
         values, known = coordinates.values(coordinates.origin), coordinates.of(set(unknowns.ids))
         jacobian, places = np.zeros((unknowns.count + 1, known.sum())), known.cumsum() - 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -29,12 +29,15 @@ from bndsl_compiler.exact.learning.nonlinear.structure import (
     skeleton,
     without_order,
 )
+from bndsl_compiler.exact.learning.posterior.mode import check_has_mode, funnel_notes
+from bndsl_compiler.exact.learning.posterior.priors import general_prior
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource
 from bndsl_compiler.exact.learning.statistics.sufficient import Statistics
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Flags, Kind, Parameters
+from bndsl_compiler.ir.priors import is_narrowed
 from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error, listing
@@ -55,19 +58,21 @@ def by_direct_search(
     source: RowSource,
     options: LearnOptions,
     rng: np.random.Generator,
+    starts: Sequence[Parameters],
     unordered: Parameters | None,
 ) -> tuple[Network, Statistics, Maximum, Fit]:
     """Return the `skeleton` at the maximum, its statistics, its diagnostics and the fit.
 
     At first `ordered` only names the hidden states. It is a constraint once `unordered`, that first maximum, is given.
+    Any `starts` are in order, and take the place of the search's own.
     """
     for case in all_cases(network):
         read = with_sources(network.parameters, case_parameters(case))
         if case.distribution.family == "Uniform" and read & expression_sources(network):
             hint = "Write each bound as a plain parameter, and derive what you need from them with `:=`."
             raise error("a bound of a `Uniform` that is an expression cannot be learned", case.span, hint)
-    search = _Search(network if unordered else without_order(network), supplied, source, options, rng)
-    search.run(unordered)
+    search = _Search(network if unordered or starts else without_order(network), supplied, source, options, rng)
+    search.run(unordered, starts)
     failures, failed = search.failures, math.inf
     for run, start in search.runs[:3]:
         if run.objective > failed - _SAME:  # it has the same fault, even if that is harder to see
@@ -92,6 +97,7 @@ class _Search:
         blanks, sources = blank(network, supplied), () if self._has_states else expression_sources(network)
         self._later = NonlinearStarts(network, {**supplied, **{n: blanks[n] for n in sources}}, self._sample, rng)
         ordered = {name for name, parameter in network.parameters.items() if parameter.ordered}
+        self._prior = general_prior(network)
         self._constrained = expression_sources(network) | ordered  # which the M step does not understand
         self._filters = list(filters(network, {variable.name for variable in self._starts.hidden}))
         self._tolerance = options.tolerance * min(source.total_weight, _MOST_ROWS)
@@ -115,10 +121,12 @@ class _Search:
     def _arrivals(self) -> int:
         return sum(abs(run.objective - self.runs[0][0].objective) < _SAME for run, _ in self.runs)
 
-    def run(self, unordered: Parameters | None) -> None:
-        while not self._is_over():
+    def run(self, unordered: Parameters | None, starts: Sequence[Parameters]) -> None:
+        while self._count < len(starts) if starts else not self._is_over():
             try:
-                if unordered and not self._count:
+                if starts:
+                    start = starts[self._count]
+                elif unordered and not self._count:
                     start = in_order(self._network, relabelled_into_order(self._network, unordered))
                     start = with_derived(self._network.parameters, start)
                 else:
@@ -128,6 +136,7 @@ class _Search:
                     run.run(min(steps, self._options.iterations), _RUN_TOLERANCE)
                     if run.converged:
                         break
+                    check_has_mode(self._network, start, run.values, self._surface.value)
                     # A run in which a variance collapses would go on for ever, and seem the best.
                     self._diagnosed(objective := self._objective(run.values), Point(objective, run.values))
             except Error as failure:
@@ -146,6 +155,8 @@ class _Search:
         run.run(options.iterations, self._tolerance, newton=True)
         if not run.converged and len(run.trace) < options.iterations and surface.walled:
             run = self._along_the_wall(run, start, notes)
+        check_has_mode(network, start, run.values, surface.value if run.converged else None)
+        notes += funnel_notes(network, run.values)
         run = self._invertible(run)
         self._stop_at_limits(run)
         values = self._with_usual_signs(run.values, run.objective)
@@ -288,6 +299,7 @@ class _Search:
     def _on_the_boundary(self, coordinates: Coordinates, boundary: Flags, objective: float) -> Parameters | None:
         """Put what has all but reached its boundary on it, except a probability, which would rule an event out."""
         numbers = {name for name, parameter in coordinates.declared.items() if not parameter.kind.is_probability}
+        numbers |= {name for name, parameter in coordinates.declared.items() if is_narrowed(parameter)}
         reached = boundary & coordinates.of(numbers) & ~self._surface.at_limit(coordinates)
         values = coordinates.values(np.where(reached, 0.0, coordinates.origin))
         return values if reached.any() and abs(self._surface.value(values) - objective) < 1e-6 else None
@@ -301,20 +313,21 @@ class _Search:
                 listing(chart.labels(flags[span])) if flags[span].any() else ""
                 for flags in (boundary & ~limits, (units == 0) & ~boundary)
             )
-            if bound and (parameter.ordered or not parameter.kind.is_probability):
+            if bound and (parameter.ordered or is_narrowed(parameter) or not parameter.kind.is_probability):
                 where = "equal to the entry before" if parameter.ordered else "at 0"
+                where = "at an end of its prior's range" if is_narrowed(parameter) and not parameter.ordered else where
                 yield Note(f"The maximum has {bound} {where}, on the boundary.", {name: WHOLE})
             if uninformed and name in self._constrained:
                 yield Note(f"No row informs {uninformed}, so `learn` left it where it started.", {name: WHOLE})
 
     def _notes(self, run: Ascent) -> Iterator[str]:
-        if failures := self.failures:
+        if (failures := self.failures) and not self._prior:
             yield f"{len(failures)} of {self._count} starts were discarded: {failures[0].diagnostics[0].message}."
         for name in dict.fromkeys(own.source for own in self._filters if not own.invertible(run.values)):
             yield f"The moving average of `{name}` is not invertible, since no invertible one fits as well."
         if not run.converged and len(run.trace) < self._options.iterations:
             yield "The search stalled at a kink in the likelihood, or at the edge of an expression's valid values."
-        elif run.converged and len(self.runs) > 1 and self._arrivals == 1:
+        elif run.converged and len(self.runs) > 1 and self._arrivals == 1 and not self._prior:
             yield (
                 f"Only one of {self._count} starts reached this maximum, so a higher one may exist. "
                 "Try another seed, more `restarts`, or values to start from."

@@ -22,6 +22,7 @@ from bndsl_compiler.ir.network import (
     expression_parameters,
 )
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.priors import in_priors
 
 _ROUNDING = 1e-12  # by which a derived value may pass its bounds
 
@@ -82,9 +83,10 @@ def amplitudes(network: Network) -> set[str]:
 def skeleton(network: Network, values: Parameters, held: Collection[str] = ()) -> Network:
     """Return the ordinary model that is left when every expression keeps its present value.
 
-    The parameters that are also read directly stay free, unless `held`.
+    The parameters that are also read directly stay free, unless `held` or in a prior that no M step understands.
     """
-    return with_freedom(with_constant_factors(network, values), (), {*held, *inner_parameters(network)})
+    held = {*held, *inner_parameters(network), *in_priors(network.parameters)}
+    return with_freedom(with_constant_factors(network, values), (), held)
 
 
 def with_constant_factors(network: Network, values: Parameters) -> Network:

@@ -66,7 +66,7 @@ class JointPrior:
         """
         plain = (p for p in self._declared.values() if p.formula is None)
         found = {p.name: np.broadcast_to(values[p.name], (count, *p.shape)) for p in plain}
-        for name in top_down(self._declared, self._densities.keys() - self.improper):
+        for name in top_down(self._declared, (name for name in self._densities if name not in self.improper)):
             density, given = self._densities[name], self._arguments.completed(found)
             if (anchored := density.parameter.anchored) is not None:
                 given = {**given, name: np.where(anchored & np.isnan(given[name]), 0.0, given[name])}
