@@ -12,7 +12,7 @@ from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.results import ParameterDraws
 from bndsl_compiler.ir.steps import InferOptions, Program
-from bndsl_grammar.diagnostics import error
+from bndsl_grammar.diagnostics import counted, error
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,15 @@ class Inferred:
     def values(self) -> Parameters:
         """The draws in use, of the parameters that vary."""
         return {name: values[self.sample[0]] for name, values in self.draws.values.items()}
+
+    @property
+    def portable(self) -> Inferred:
+        """It without its table, for sending to a cluster."""
+        return replace(self, data=None)
+
+    def method(self, inner: str) -> str:
+        """Name the method of an answer that `inner` gave for each draw."""
+        return f"{inner}, averaged over {counted(len(self.sample[0]), 'draw')} of the posterior"
 
     def require_trust(self) -> None:
         if self.draws.problems:

@@ -167,13 +167,25 @@ AnyModel = TypeVar("AnyModel", bound=ModelState)
 
 
 def prepared(model: ModelState, question: Question) -> tuple[Network, Parameters]:
-    """Return the static network and values for a question. Raise an error if a value that it needs is unset."""
+    """Return the static network and values for a question. Raise an error if a value that it needs is unset.
+
+    After `infer`, the network is the mixture over the draws in use.
+    """
     network, parameters = model.acting
     network = unroll(network, question.length) if network.dynamic else network
     if model.unset:
         names = [target.name for target in question.targets] + [item.name for item in question.evidence]
         model.require_values(apply_do(network, question.evidence), names)
-    return network, parameters
+    return over_posterior(model, network, parameters)
+
+
+def over_posterior(model: ModelState, network: Network, parameters: Parameters) -> tuple[Network, Parameters]:
+    """Return a form of the model's network as the mixture over the draws in use, if the model has a posterior."""
+    if not (posterior := model.posterior):
+        return network, parameters
+    from bndsl_compiler.ir.transforms.averaging import over_draws
+
+    return over_draws(network, parameters, posterior.values, posterior.sample[1])
 
 
 def _parameters_above(network: Network, names: Iterable[str]) -> set[str]:

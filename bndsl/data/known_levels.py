@@ -54,7 +54,7 @@ def together(network: Network, training: Rows | None, rows: Rows) -> tuple[Rows,
     """
     if training is None or training is rows:
         return rows, np.arange(rows.count)
-    at = _repeats(network, training, rows)
+    at = repeats(network, training, rows)
     if not len(others := np.flatnonzero(at < 0)):
         return training, at
     at[others] = training.count + np.arange(len(others))
@@ -63,7 +63,7 @@ def together(network: Network, training: Rows | None, rows: Rows) -> tuple[Rows,
     return with_levels_completed(network, replace(joined, bounds=bounds)), at
 
 
-def _repeats(network: Network, training: Rows, rows: Rows) -> Ints:
+def repeats(network: Network, training: Rows, rows: Rows) -> Ints:
     """Return the training row that each row repeats, or -1. Unless all of those are repeated, none is taken to be."""
     at, count = np.full(rows.count, -1), training.count
     if rows.count < count or not rows.columns.keys() <= training.columns.keys():

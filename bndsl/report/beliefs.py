@@ -8,7 +8,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from bndsl.core.state import ModelState, prepared
+from bndsl.core.state import ModelState
 from bndsl.render.marginals import Distribution, user_marginal
 from bndsl.render.markup import prose
 from bndsl.render.numbers import array_text
@@ -47,7 +47,8 @@ def model_graph(model: ModelState, focus: Collection[str] = ()) -> str:
     found = _marginals(first, parameters, (), names.values())
     contents = {node.name: found.get(names[node.name], node.domain) for node in diagram.nodes}
     when = "at the first step, before any data" if acting.dynamic else "with no evidence"
-    when += ", at the learned values" * bool(model.training) + ", under the policy" * bool(model.strategy)
+    values = "posterior means" if model.posterior else "learned values"
+    when += f", at the {values}" * bool(model.training) + ", under the policy" * bool(model.strategy)
     caption = f"Each variable's marginal {when}.{_FIRST_MEMBER * bool(acting.copies)}" if found else ""
     if found and any(node.domain and names[node.name] not in found for node in diagram.nodes):
         caption += " One that has no marginal by itself shows the values that it can take."
@@ -60,7 +61,7 @@ def evidence_graph(posterior: Posterior) -> str:
     network, parameters = posterior.network, posterior.posed.parameters
     evidence, cut = posterior.posed.question.evidence, intervened(question.evidence)
     focus = [item.name for item in (*evidence, *question.targets[: _NEIGHBOURHOOD // 2])]
-    whole = build_diagram(prepared(posterior.model, question)[0])
+    whole = build_diagram(unroll(posterior.model.acting[0], question.length))
     whole = Diagram(whole.nodes, [arrow for arrow in whole.arrows if whole.nodes[arrow.head].name not in cut])
     diagram, extent = _drawable(whole, focus)
     copies = {} if posterior.model.network.dynamic else posterior.model.network.copies

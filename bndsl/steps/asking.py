@@ -21,6 +21,11 @@ def ask(
     result: type[QuestionResult], model: ModelState, question: Question, engines: Sequence[Engine] = DETERMINISTIC
 ) -> Any:
     """Return an instance of `result`, or `Sampled` if the question is left to the sampler."""
+    whole = model
+    if model.posterior:
+        from bndsl.steps.averaging import for_question
+
+        model = for_question(model, question)
     posed = pose(model, question)
     plan = choose(posed.network, Task(result.kind, posed.question), engines)
     exact, method = plan.run(posed.parameters)
@@ -32,11 +37,29 @@ def ask(
             why = f"Left to the sampler: {plan.refusal.error.diagnostics[0].message}."
             why += " `--engine both` runs it." * (method == NOT_RUN)
         return Sampled(result.kind, model, posed, question, None, method, why).noted(Caveats(model, question))
-    caveats = Caveats(model, question, answer=partial(_numbers, result, question=question))
+    caveats = Caveats(model, question, answer=None if model.posterior else partial(_numbers, result, question=question))
     if posed.approximate:
         method, estimate = posed.method(exact.approximate, exact.error)
         exact = replace(exact, approximate=method, error=estimate)
+    if model is not whole:
+        exact = _with_error(result, model, question, exact, method)
+        method = exact.approximate
     return result(result.kind, model, posed, question, exact, method).noted(caveats)
+
+
+def _with_error(result: type[QuestionResult], model: ModelState, question: Question, exact: Any, method: str) -> Any:
+    from bndsl.engines.averaged import standardised
+    from bndsl.steps.averaging import averaged_answer, monte_carlo_error
+
+    def parts(found: Any) -> list[Any]:
+        if result.kind == "query":
+            return list(found.marginals.values())
+        return [found.prob] if result.kind == "map" else [x for x in (found.probs, found.moments) if x is not None]
+
+    error = monte_carlo_error(
+        model, lambda batch: standardised(parts(ask(result, batch, question).exact), parts(exact))
+    )
+    return replace(exact, **averaged_answer(model, exact, method, error))
 
 
 def _numbers(result: type[QuestionResult], model: ModelState, question: Question) -> Any:

@@ -17,8 +17,9 @@ from bndsl.data.known_levels import level_table
 from bndsl.engines.choice import row_logliks
 from bndsl.render.blocks import Block, Grid, Text, notes
 from bndsl.render.numbers import number
+from bndsl.steps.averaging import at_means, without_posterior
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.predictor import table_posteriors
+from bndsl.steps.predictor import table_posteriors, without_targets
 from bndsl.steps.result import Result
 from bndsl.steps.score import Score, approximation_of
 from bndsl.verification.problem import Problem
@@ -42,6 +43,7 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
 
     `folds` is their number, or a label for each row; with None, the current values are scored on all the rows.
     """
+    model = at_means(model, "score") if folds is None else without_posterior(model)  # each fold learns anew
     network, rows = model.network, data.gathered("folds or a target")
     assigned = None if folds is None else Folds(rows, network.dynamic, folds, seed)
     censored = bool(target and np.logical_or(*censored_rows(network, target.name, rows)).any())
@@ -62,7 +64,8 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
         counts = weights > 0
         errors = np.zeros((3, held_out.count))
         if target and not censored:  # a bound says nothing of the error in a prediction
-            parts.append(found := table_posteriors(network, parameters, training, [target], [target], held_out))
+            others = without_targets(held_out, [target])
+            parts.append(found := table_posteriors(network, training, [target], parameters, others))
             errors = _errors(found.marginals[target.label], held_out, target)
         sums += [loglik, float(np.ceil(weights)[np.isneginf(logliks)].sum()), *(errors[:, counts] @ weights[counts])]
     loglik, impossible, scored, hits, loss = sums.tolist()

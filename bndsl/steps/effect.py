@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from bndsl.data.datasets import Data
 from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
+from bndsl.steps.averaging import averaged_answer, for_question, monte_carlo_error, without_posterior
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.intervals import labelled_values, quantity_labels, spread, training_for_interval, unidentified_blocks
+from bndsl.steps.intervals import credible_bounds, labelled_values, quantity_labels, unidentified_blocks
 from bndsl.steps.levels import pose
 from bndsl.steps.queries import answer_entry, approximation_notes
 from bndsl.steps.query import query
@@ -24,9 +26,10 @@ from bndsl.steps.training import Bounds, Quantities, training_of
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Verdict
 from bndsl_compiler.exact.analysis.api import Contrast, Expectations, hidden_confounders
+from bndsl_compiler.exact.analysis.expectations import spread
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.network import Role
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.questions import Observation
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import EffectStep
@@ -34,21 +37,31 @@ from bndsl_compiler.ir.transforms.intervene import apply_do
 from bndsl_compiler.ir.transforms.unroll import sequences_as_rows
 from bndsl_grammar.diagnostics import Error, counted, error, listing
 
+_METHOD = "junction tree"
+
 
 def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) -> Effect:
     problem = Problem(model, step, Data(rows) if rows else None, seed)
     setting = Observation(step.cause.name, 0, intervention=True)
     needs = replace(step.question, evidence=(*step.question.evidence, setting))
-    posed = pose(model, step.question, [step.cause.name], needs)
+    whole, model = model, for_question(model, step.question, rows.count if rows else 1)
+    posed_in = partial(pose, question=step.question, causes=[step.cause.name], needs=needs)
+    posed = posed_in(model)
     network, values = posed.network, posed.parameters
     if rows is not None and model.network.dynamic:
         rows = sequences_as_rows(model.network, rows, step.question.length)
     contrast = Contrast(network, step.cause.name, posed.question, rows).centred(values)
 
     def changes(sets: Sequence[Parameters]) -> Quantities:
-        sets = [{**values, **parameters} for parameters in sets]
-        levels = posed.each(lambda given, some: replace(contrast, network=given).levels(some), sets)
+        single = posed_in(without_posterior(model)) if model.posterior else posed
+        sets = [{**single.parameters, **parameters} for parameters in sets]
+        levels = single.each(lambda given, some: replace(contrast, network=given).levels(some), sets)
         return {label: found[:, 1:] - found[:, :1] for label, found in levels.items()}
+
+    def batch_changes(batch: ModelState) -> Floats:
+        some = posed_in(batch)
+        levels = replace(contrast, network=some.network).levels([some.parameters])
+        return np.concatenate([found[0, 1:] - found[0, 0] for found in levels.values()], axis=None)
 
     averages, plain = None, []
     with suppress(Error):  # plain queries can better say what is wrong with the evidence
@@ -63,9 +76,11 @@ def effect(model: ModelState, step: EffectStep, rows: Rows | None, seed: int) ->
         hint = f"Ask for a range instead, such as `{endless[0]} > 0`."
         raise error(f"`{endless[0]}` has no finite mean, so there is no effect on its mean", hint=hint)
     levels.approximate, levels.error = posed.method(levels.approximate, levels.error)
+    if model.posterior:
+        vars(levels).update(averaged_answer(model, levels, _METHOD, monte_carlo_error(model, batch_changes)))
     result = Effect(model, problem, contrast, levels, posed.notes)
     if step.interval is not None:
-        result.bounds = training_for_interval(model, step.interval).bounds(changes, step.interval, seed)
+        result.bounds = credible_bounds(whole, changes, step.interval, seed)
     if training := training_of(model):
         scales = {label: spread(plain[0].marginals[label]) if plain else np.abs(levels[label][0]) for label in levels}
         if not network.variables[contrast.cause].discrete:  # a unit may be small: judge by the effect itself too
@@ -100,7 +115,7 @@ class Effect(Result, Mapping[str, Any]):
     @property
     def method(self) -> str:
         """The name of the inference method that gave the answer."""
-        return self.levels.approximate or "junction tree"
+        return self.levels.approximate or _METHOD
 
     @property
     def identified(self) -> bool | None:

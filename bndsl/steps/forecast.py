@@ -15,11 +15,12 @@ def forecast(model: ModelState, data: Data, step: SeriesStep, seed: int) -> Seri
     """Return the forecast. An interval repeats it for each posterior sample of the parameters."""
     result = Series.ask(model, data, step)
     if step.interval is not None:
+        from bndsl.steps.averaging import without_posterior
         from bndsl.steps.intervals import marginal_interval, one_by_one
         from bndsl_compiler.exact.analysis.api import expectation
 
         network, found = result.network, result.exact.marginals
-        plan, result.seed = series_plan(model, step, data.rows), seed
+        plan, result.seed = series_plan(without_posterior(model), step, data.rows), seed
 
         def means(values: Parameters) -> Mapping[str, Floats]:
             marginals = plan.run(values, data.rows).value.marginals

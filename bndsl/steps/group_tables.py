@@ -143,27 +143,24 @@ def level_tables(network: Network, parameters: Parameters, rows: Rows) -> dict[s
 
 def averaged_level_tables(network: Network, posterior: Inferred, rows: Rows) -> dict[str, LevelTable]:
     """Return the tables with the parameters integrated out. The intervals take each draw's posterior to be normal."""
-    from bndsl.engines.averaged import each_draw, for_rows
+    from bndsl.engines.averaged import each_draw, for_rows, stacked
     from bndsl.engines.grouped import mixed
 
     posterior = for_rows(posterior, rows.count)
     each, weights = list(each_draw(posterior, partial(level_tables, network, rows=rows))), posterior.sample[1]
     tables = {}
     for name, table in each[0].items():
-        parts: list[Any] = [one[name].marginal for one in each]
-        if not isinstance(table.marginal, Moments):
-            tables[name] = replace(table, marginal=mixed(np.stack(parts, -2), weights[:, None]))
-            continue
-        means, covs = np.stack([part.mean for part in parts], -2), np.stack([part.cov for part in parts], -2)
-        ends = _mixture_ends(means, np.sqrt(np.maximum(np.einsum("ii...->i...", covs), 1e-300)), weights)
-        tables[name] = replace(table, marginal=mixed(Moments(means, covs), weights[:, None]), ends=ends)
+        parts = stacked([one[name].marginal for one in each])
+        ends = _mixture_ends(parts, weights) if isinstance(parts, Moments) else None
+        tables[name] = replace(table, marginal=mixed(parts, weights[:, None]), ends=ends)
     return tables
 
 
-def _mixture_ends(means: Floats, sds: Floats, weights: Floats) -> Floats:
+def _mixture_ends(parts: Moments, weights: Floats) -> Floats:
     """Return the 2.5% and 97.5% quantiles of mixtures of normals, whose components are the last axis but one."""
     from scipy.special import ndtr
 
+    means, sds = parts.mean, np.sqrt(np.maximum(np.einsum("ii...->i...", parts.cov), 1e-300))
     each = means + np.multiply.outer([-_Z, _Z], sds)
     low, high, levels = each.min(axis=-2), each.max(axis=-2), np.array([0.025, 0.975])[:, None, None]
     for _ in range(20):

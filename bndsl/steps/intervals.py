@@ -14,25 +14,36 @@ from bndsl.core.state import ModelState
 from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.marginals import plain
 from bndsl.render.numbers import number
-from bndsl.steps.training import BatchAnswer, Bounds, Quantities, Training, training_of
+from bndsl.steps.training import BatchAnswer, Bounds, Quantities, training_of
 from bndsl.verification.record import Verdict
+from bndsl_compiler.exact.analysis.expectations import spread
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import Marginal, Moments
+from bndsl_compiler.ir.results import Marginal
 from bndsl_grammar.diagnostics import error
 
 _MAX_ROWS = 60
+_DRAWS = 1000
 
 
-def training_for_interval(model: ModelState, level: Any) -> Training:
+def credible_bounds(model: ModelState, answer: BatchAnswer, level: Any, seed: int) -> Bounds:
+    """Return equal-tailed credible intervals, by recomputing the answer for each draw of the parameters."""
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise error(f"an interval cannot have a probability of {level!r}", hint="Give 0.95 for 95%.")
+    if posterior := model.posterior:
+        posterior, tails = posterior.thinned(_DRAWS), [(1 - level) / 2, (1 + level) / 2]
+        places, weights = posterior.sample
+        found = answer([posterior.draws.at(place) for place in places])
+        ends = {key: np.quantile(x, tails, 0, method="inverted_cdf", weights=weights) for key, x in found.items()}
+        lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
+        method = f"The intervals are from {len(places):,} draws of the posterior ({posterior.draws.method})."
+        return Bounds(level, lower, upper, method)
     if (training := training_of(model)) is None:
-        hint = "Put `learn` before this step. A fitted file keeps only the values, so learn from the data again."
+        hint = "Put `learn` or `infer` before this step. A fitted file keeps only the values, not their posterior."
         raise error("an interval comes from the posterior of learned parameters, and none were learned", hint=hint)
-    return training
+    return training.bounds(answer, level, seed)
 
 
 def marginal_interval(
@@ -45,13 +56,13 @@ def marginal_interval(
     seed: int,
 ) -> Interval:
     """Return credible intervals for the marginals `found`, which `answer` recomputes for other parameter values."""
-    training, values = training_for_interval(model, level), model.acting[1]
+    training, values = training_of(model), model.acting[1]
 
     def figures(sets: Sequence[Parameters]) -> Quantities:
         return answer([{**values, **parameters} for parameters in sets])
 
-    ambiguity = training.ambiguity(figures, {label: spread(marginal) for label, marginal in found.items()})
-    return Interval(network, targets, training.bounds(figures, level, seed), ambiguity)
+    bounds, scales = credible_bounds(model, figures, level, seed), {label: spread(x) for label, x in found.items()}
+    return Interval(network, targets, bounds, training.ambiguity(figures, scales) if training else "")
 
 
 def one_by_one(answer: Callable[[Parameters], Quantities]) -> BatchAnswer:
@@ -66,14 +77,6 @@ def one_by_one(answer: Callable[[Parameters], Quantities]) -> BatchAnswer:
         return {key: np.array([found[key] for found in answers]) for key in answers[0]}
 
     return stacked
-
-
-def spread(marginal: Marginal) -> Floats:
-    """Return the scale against which a difference in the marginal's expectation is judged."""
-    if not isinstance(marginal, Moments):
-        return np.ones(())
-    sds = np.sqrt(np.einsum("ii...->i...", marginal.cov))
-    return np.where(np.isfinite(sds), sds, np.abs(marginal.mean))
 
 
 def quantity_labels(network: Network, target: Target) -> list[tuple[str, str]]:

@@ -64,6 +64,7 @@ class JointPosterior(QuestionResult):
         exact: dict[str, Any] = {"states": self.states, "probs": self.probs} if self.states else {}
         if self.continuous:
             exact |= {"components": self.continuous.labels, **self.continuous.to_dict()}
+            exact |= {"mixture": None} if self.model.posterior else {}  # it has a component for each draw
         return self._entry(exact)
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from bndsl.core.state import ModelState, prepared
+import numpy as np
+
+from bndsl.core.inferred import resampled
+from bndsl.core.state import ModelState, over_posterior, prepared
+from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Question
@@ -89,18 +93,55 @@ class Posed:
 
 def pose(model: ModelState, question: Question, causes: Collection[str] = (), needs: Question | None = None) -> Posed:
     """`causes` are set by the step itself. `needs` is the question whose values must be set, if that is another."""
-    network, parameters = prepared(model, needs or question)
     if not question.levels:
-        return Posed(model, network, parameters, question)
+        return Posed(model, *prepared(model, needs or question), question)
     from bndsl.data.known_levels import levels_of
-    from bndsl_compiler.exact.groups.api import level_posterior
-    from bndsl_compiler.exact.quadrature.smoothing import level_density, smoothed
-    from bndsl_compiler.ir.transforms.levels import given_levels, marginal_posterior
+    from bndsl.steps.averaging import without_posterior
+    from bndsl_compiler.ir.transforms.levels import given_levels
 
-    known, posterior = levels_of(model, question, causes), None
+    network, parameters = prepared(without_posterior(model), needs or question)
+    known, posterior, given = levels_of(model, question, causes), None, (network, parameters)
     if known.latent:
         model.require_values()
-        posterior = level_posterior(model.network, parameters, known.rows, known.at)
-        density = level_density(model.network, parameters, known.rows, posterior)
-        posterior = smoothed(marginal_posterior(posterior, known.latent), density)
-    return Posed(model, *given_levels(network, parameters, known, posterior), known.question, known, posterior, network)
+    if known.latent and model.posterior:
+        given, posterior = _over_draws(model, network, parameters, known)
+    elif known.latent:
+        posterior = _level_posterior(model.network, known, parameters)
+    else:
+        given = over_posterior(model, *given)
+    return Posed(model, *given_levels(*given, known, posterior, merge=False), known.question, known, posterior, network)
+
+
+def _level_posterior(network: Network, known: KnownLevels, parameters: Parameters) -> LevelPosterior:
+    from bndsl_compiler.exact.groups.api import level_posterior
+    from bndsl_compiler.exact.quadrature.smoothing import level_density, smoothed
+    from bndsl_compiler.ir.transforms.levels import marginal_posterior
+
+    posterior = level_posterior(network, parameters, known.rows, known.at)
+    density = level_density(network, parameters, known.rows, posterior)
+    return marginal_posterior(smoothed(marginal_posterior(posterior, known.latent), density), known.latent)
+
+
+def _over_draws(
+    model: ModelState, network: Network, parameters: Parameters, known: KnownLevels
+) -> tuple[tuple[Network, Parameters], LevelPosterior]:
+    """Return the mixture over draws and the levels' posterior, which share one component for each pair of theirs."""
+    from bndsl.engines.averaged import each_draw
+    from bndsl_compiler.ir.transforms.averaging import over_draws
+    from bndsl_compiler.ir.transforms.levels import COMPONENT
+
+    inferred = model.posterior
+    assert inferred
+    parts = list(each_draw(inferred, partial(_level_posterior, model.network, known)))
+    sources = np.arange(len(parts)).repeat([len(part.weights) for part in parts])
+    weights = inferred.sample[1][sources] * np.concatenate([part.weights[:, 0] for part in parts])
+    kept, weights = resampled(weights, MIXTURE_COMPONENTS) if len(weights) > MIXTURE_COMPONENTS else (..., weights)
+    posterior = replace(
+        max(parts, key=lambda part: (bool(part.approximate), part.error or 0.0)),
+        weights=weights[:, None],
+        states={name: np.concatenate([part.states[name] for part in parts])[kept] for name in parts[0].states},
+        means=np.concatenate([part.means for part in parts])[kept],
+        covs=np.concatenate([part.covs for part in parts])[kept],
+    )
+    draws = {name: values[sources[kept]] for name, values in inferred.values.items()}
+    return over_draws(network, parameters, draws, weights, COMPONENT), posterior

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from bndsl.core.inferred import Inferred
 from bndsl.core.state import ModelState
 from bndsl.data.tables.reading import ParsedTable, TextColumns
-from bndsl.engines.choice import row_posteriors
+from bndsl.engines.choice import choose, row_posteriors
+from bndsl.engines.protocol import Task
 from bndsl.render.marginals import user_marginal
 from bndsl.steps.caveats import not_yet_said, note_sentences, relevant_notes, used_entries
 from bndsl.steps.series import marginal_columns
@@ -25,7 +27,7 @@ from bndsl_compiler.ir.graph import ancestors
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
-from bndsl_compiler.ir.questions import Target
+from bndsl_compiler.ir.questions import Question, Target
 from bndsl_compiler.ir.results import Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.censoring import censoring_of
@@ -55,6 +57,8 @@ class Predictor:
     may_integrate: bool = False  # whether some row may lack a closed form, so that every batch must say which
     approximate: str = ""
     training: Rows | None = None  # the table from which a grouped model knows its levels
+    posterior: Inferred | None = None  # over which the answers are averaged
+    error: float = 0.0  # the largest Monte Carlo error of those averages so far
 
     @staticmethod
     def of(model: ModelState, names: Names, keep_observed: bool = False) -> Predictor:
@@ -63,7 +67,7 @@ class Predictor:
         targets = targets_from_names(network, names, "predict") if names else ()
         if inputs := [target.name for target in targets if network.variables[target.name].role is Role.INPUT]:
             raise error(f"{listing(inputs)} cannot be predicted: an input has no distribution")
-        predictor = Predictor(network, parameters, targets, model.notes, keep_observed)
+        predictor = Predictor(network, parameters, targets, model.notes, keep_observed, posterior=model.posterior)
         if network.grouped:
             from bndsl.data.known_levels import level_table
 
@@ -129,7 +133,15 @@ class Predictor:
 
     def posteriors(self) -> Callable[[Rows], RowMarginals]:
         """Return the function that does the inference. It can be pickled, to run on a cluster."""
-        return partial(table_posteriors, self.network, self.parameters, self.training, self.withheld, self.targets)
+        work = partial(table_posteriors, self.network, self.training, self.targets)
+        if self.posterior:
+            from bndsl.engines.averaged import averaged
+
+            method = choose(self.network, Task("predict", Question(()))).method
+            return partial(
+                _without, self.withheld, averaged(self.posterior, self.network, work, method), self.parameters
+            )
+        return partial(_without, self.withheld, work, self.parameters)
 
     def columns(self, table: ParsedTable, found: RowMarginals) -> dict[str, Any]:
         network, rows = self.network, without_targets(table.rows, self.withheld)
@@ -159,7 +171,8 @@ class Predictor:
         columns["problem"] = problems
         if found.approximate or self.may_integrate:
             self.approximate = cruder(self.approximate, found.approximate)
-            columns["approximate"] = [found.approximate or None if flag else None for flag in integrated.tolist()]
+            self.error, flags = max(self.error, found.error or 0.0), integrated | bool(self.posterior)
+            columns["approximate"] = [found.approximate or None if flag else None for flag in flags.tolist()]
         return columns
 
     def _cause(self, rows: Rows, row: int, integrated: bool) -> str:
@@ -187,19 +200,22 @@ class Predictor:
             verb = "row is" if self.impossible == 1 else "rows are"
             cause = "impossible under the model, or too far out to resolve"
             notes.append(f"{self.impossible:,} {verb} {cause}: see the column `problem`.")
-        return [*notes, f"Approximate: by {self.approximate}."] if self.approximate else notes
+        error = f", with a standard error of about {self.error:.1g}" * bool(self.posterior and self.error)
+        if self.approximate:
+            return [*notes, f"Approximate: by {self.approximate}{error}."]
+        return notes + ["Approximate: averaged over the posterior."] * bool(self.posterior)
+
+
+def _without(
+    withheld: Sequence[Target], work: Callable[[Parameters, Rows], RowMarginals], parameters: Parameters, rows: Rows
+) -> RowMarginals:
+    return work(parameters, without_targets(rows, withheld))
 
 
 def table_posteriors(
-    network: Network,
-    parameters: Parameters,
-    training: Rows | None,
-    withheld: Sequence[Target],
-    targets: Sequence[Target],
-    rows: Rows,
+    network: Network, training: Rows | None, targets: Sequence[Target], parameters: Parameters, rows: Rows
 ) -> RowMarginals:
-    """Return each row's marginals without the `withheld` cells. Only a grouped model reads the `training` table."""
-    rows = without_targets(rows, withheld)
+    """Return each row's marginals. Only a grouped model reads the `training` table."""
     if not (network.grouped and rows.count):
         return _posteriors(network, parameters, rows, targets)
     from bndsl.engines.grouped import averaged_over_levels

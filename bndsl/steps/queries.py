@@ -77,7 +77,7 @@ class QuestionResult(Result):
         return Problem(self.model, QueryStep(self.keyword, self.question))
 
     def own_notes(self) -> list[str]:
-        return self.posed.notes + [POINT_ESTIMATES] * bool(self.model.program.learned)
+        return self.posed.notes + [POINT_ESTIMATES] * bool(self.model.program.learned and not self.model.posterior)
 
     @property
     def notes(self) -> list[str]:

@@ -15,6 +15,7 @@ from bndsl.render.marginals import Categorical, Continuous, Distribution, TailPr
 from bndsl.render.members import without_like_members
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.asking import ask
+from bndsl.steps.levels import pose
 from bndsl.steps.queries import QuestionResult, sampled_values
 from bndsl.steps.result import as_columns
 from bndsl.verification.problem import Problem
@@ -41,10 +42,12 @@ def query(
         result.ignores_data = model.network.dynamic and any(isinstance(s, DataStep) for s in model.program.steps)
         result.ignores_data &= not question.levels
         if interval is not None:
+            from bndsl.steps.averaging import without_posterior
             from bndsl.steps.intervals import marginal_interval
             from bndsl_compiler.exact.analysis.api import expectations
 
-            network, found, posed = result.network, result.exact.marginals, result.posed
+            network, found = result.network, result.exact.marginals
+            posed = pose(without_posterior(model), question) if model.posterior else result.posed
             recompute = partial(posed.each, partial(expectations, question=posed.question))
             result.step, result.seed = QueryStep("query", question, interval), seed
             result.interval = marginal_interval(model, network, question.targets, found, recompute, interval, seed)
@@ -102,6 +105,7 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         for label, marginal in self.marginals.items():
             if isinstance(marginal, Continuous):
                 exact[label]["quantiles"] = marginal.shown_quantiles()
+                exact[label] |= {"mixture": None} if self.model.posterior else {}  # it has a component for each draw
         return self._entry(exact) | (self.interval.entry() if self.interval else {})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:

@@ -11,6 +11,7 @@ from bndsl.core.state import ModelState
 from bndsl.render.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
+from bndsl.steps.averaging import at_means
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.levels import pose
 from bndsl.steps.query import query
@@ -25,6 +26,7 @@ from bndsl_grammar.diagnostics import error, listing
 
 
 def rank(model: ModelState, step: RankStep) -> Ranking:
+    model = at_means(model, "rank")
     if step.about is None:
         return _by_utility(model, step).noted(Caveats(model))
     asked = replace(step.question, targets=(step.about, *step.question.targets))

@@ -139,7 +139,11 @@ class Sampled(QuestionResult, Mapping[str, Any]):
         return True
 
     def own_notes(self) -> list[str]:
-        return [*(self.sample.notes if self.sample else ()), *super().own_notes()]
+        return [*(self.sample.notes if self.sample else ()), *self._remarks()]
+
+    def _remarks(self) -> list[str]:
+        posterior = self.model.posterior
+        return super().own_notes() + ([f"Computed by {posterior.method('MCMC')}."] if posterior else [])
 
     def entry(self) -> dict[str, Any]:
         found = self.sample.json if self.sample else {}
@@ -148,7 +152,7 @@ class Sampled(QuestionResult, Mapping[str, Any]):
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         blocks: list[Block] = [Text(self.why, "inconclusive")] if self.why else []
-        remarks = super().own_notes() if verdict else self.own_notes()  # a verdict shows its own
+        remarks = self._remarks() if verdict else self.own_notes()  # a verdict shows its own
         if not (verdict := verdict or self.sample) or not verdict.estimates:
             return blocks
         estimates = {key: (estimate.value, estimate.se) for key, estimate in verdict.estimates.items()}

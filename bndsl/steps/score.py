@@ -16,6 +16,7 @@ from bndsl.engines.choice import row_logliks
 from bndsl.render.blocks import Block, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
+from bndsl.steps.averaging import at_means
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
@@ -48,6 +49,7 @@ class _Sum(NamedTuple):
 
 
 def score(model: ModelState, data: Data) -> Score:
+    model = at_means(model, "score")
     model.require_values()
     if model.network.grouped:
         return Score(model, data, *_grouped_sum(model.network, model.program.parameters, data.rows)).noted(

@@ -11,6 +11,7 @@ from bndsl.core.state import ModelState
 from bndsl.render.blocks import Bar, Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number, signed
 from bndsl.render.plots.panel import Panel
+from bndsl.steps.averaging import at_means
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.levels import pose
 from bndsl.steps.result import Result
@@ -25,6 +26,7 @@ _MAX_ROWS = 10
 
 
 def sensitivity(model: ModelState, step: SensitivityStep) -> Sensitivity:
+    model = at_means(model, "sensitivity")
     posed = pose(model, step.question)
     if posed.approximate:
         message = f"`sensitivity` needs a closed form, and the posterior of this level is by {posed.approximate}"

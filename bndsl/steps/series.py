@@ -41,6 +41,13 @@ _MAX_ROWS = 24
 def series_plan(model: ModelState, step: SeriesStep, rows: Rows) -> Plan:
     network = model.acting[0]
     plan = choose(network, Task(step.kind, Question(step.targets), step.horizon))
+    if model.posterior:
+        from bndsl.engines.averaged import averaged
+        from bndsl.steps.averaging import without_posterior
+
+        single = series_plan(without_posterior(model), step, rows).compute
+        how = {"filters": step.kind == "filter", "horizon": step.horizon}
+        return Plan(plan.method, averaged(model.posterior, network, single, plan.method, **how))
     if not network.grouped:
         return plan
     from bndsl.data.known_levels import level_table, together
@@ -74,6 +81,10 @@ class SeriesResult(Result, Mapping[str, Any]):
     @classmethod
     def ask(cls, model: ModelState, data: Data, step: SeriesStep) -> Self:
         """Run the step on the sequences of `data`."""
+        if model.posterior and step.kind == "decode":
+            from bndsl.steps.averaging import at_means
+
+            model = at_means(model, step.kind)
         parameters = model.acting[1]
         plan = series_plan(model, step, data.rows)
         model.require_values()
@@ -100,7 +111,11 @@ class SeriesResult(Result, Mapping[str, Any]):
         return getattr(self.exact, "error", None)
 
     def own_notes(self) -> list[str]:
-        return self.data.notes
+        return self.data.notes + self._at_means
+
+    @property
+    def _at_means(self) -> list[str]:
+        return ["The log likelihood is at the posterior means."] * bool(self.model.posterior and self.network.grouped)
 
     @property
     def problem(self) -> Problem:
@@ -126,7 +141,7 @@ class SeriesResult(Result, Mapping[str, Any]):
     def _summary(self, loglik: float) -> list[Block]:
         error = "" if self.error is None else f", with a standard error of about {self.error:.1g}"
         label = [Text(f"Approximate: by {self.approximate}{error}.", "inconclusive")] if self.approximate else []
-        return [*label, *notes([f"{self.data.summary}; log likelihood {number(loglik, 0.01)}", *self.data.notes])]
+        return [*label, *notes([f"{self.data.summary}; log likelihood {number(loglik, 0.01)}", *self.own_notes()])]
 
 
 class Series(SeriesResult):

@@ -9,22 +9,34 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bndsl.core.state import ModelState
+from bndsl.core.state import ModelState, over_posterior
 from bndsl.data.datasets import Data
 from bndsl_compiler.ir.distributions import UNDECIDED
 from bndsl_compiler.ir.network import Condition, Network, Role, input_refs, term_refs
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.questions import Evidence, Observation
+from bndsl_compiler.ir.questions import Evidence, Observation, Question
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import SimulateStep
 from bndsl_compiler.ir.transforms.censoring import comparisons, with_limits
 from bndsl_grammar.diagnostics import error
 
+_COSTED_STEPS = 100  # of a sequence, to judge how many draws it can afford
+
 
 def draw_rows(model: ModelState, step: SimulateStep, rng: np.random.Generator, inputs: Rows | None) -> Rows:
-    """Sample every variable, including the hidden ones."""
+    """Sample every variable, including the hidden ones.
+
+    After `infer`, each row or sequence has its own draw of the parameters. The rows of a grouped table share one.
+    """
     model.require_values()
     network, parameters = model.acting
+    if (posterior := model.posterior) and network.grouped:
+        parameters = {**parameters, **posterior.draws.at(rng.choice(posterior.sample[0], p=posterior.sample[1]))}
+    elif posterior:
+        from bndsl.steps.averaging import for_question
+
+        used = for_question(model, Question((), length=min(step.length or 2, _COSTED_STEPS)))
+        network, parameters = over_posterior(used, network, parameters)
     cases = [case for cases in network.nodes.values() for case in cases]
     censoring = {one.condition: case for case in cases for one in case.distribution.censoring}
     uncensored = _uncensored_inputs(network, list(censoring), step)
@@ -45,7 +57,7 @@ def draw_rows(model: ModelState, step: SimulateStep, rng: np.random.Generator, i
             name = (network.variables[condition.ref.name].compares or (condition.ref.name,))[0]
             hint = f"Give `{name}` a value that does not censor, as evidence."
             raise error(message, case.span, hint)
-    return rows
+    return replace(rows, columns={n: cells for n, cells in rows.columns.items() if n in model.network.variables})
 
 
 def _uncensored_inputs(network: Network, conditions: Sequence[Condition], step: SimulateStep) -> Evidence:
@@ -81,7 +93,7 @@ def simulated_data(model: ModelState, step: SimulateStep, rng: np.random.Generat
     rows = draw_rows(model, step, rng, inputs)
     variables = model.network.variables
     observed = {name: column for name, column in rows.columns.items() if not variables[name].hidden}
-    return Data(replace(rows, columns=observed), truth=model.program.parameters)
+    return Data(replace(rows, columns=observed), truth=None if model.posterior else model.program.parameters)
 
 
 def random_inputs(network: Network, count: int, length: int, rng: np.random.Generator) -> Rows:

@@ -11,12 +11,13 @@ from typing import Any, Generic
 
 import numpy as np
 
-from bndsl.core.state import AnyModel, ModelState
+from bndsl.core.state import AnyModel, ModelState, over_posterior
 from bndsl.formats.catalogue import HEADING
 from bndsl.formats.recall import forgotten_in, recall_note
 from bndsl.render.blocks import Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number, probability
 from bndsl.render.plots.panel import Panel
+from bndsl.steps.averaging import averaged_answer, for_question, monte_carlo_error
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.intervals import one_by_one, unidentified_blocks
 from bndsl.steps.queries import approximation_notes
@@ -26,8 +27,10 @@ from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.check.utilities import decision_length
-from bndsl_compiler.exact.decisions.api import best_strategy, option_utilities, utility_std
+from bndsl_compiler.exact.decisions.api import best_strategy, expected_utility, option_utilities, utility_std
 from bndsl_compiler.ir.network import Network, Role
+from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.questions import Question
 from bndsl_compiler.ir.results import Rule, Strategy
 from bndsl_compiler.ir.steps import SolveStep
 from bndsl_compiler.ir.transforms.policies import with_policies
@@ -43,7 +46,15 @@ def solve(model: AnyModel, step: SolveStep) -> Solution[AnyModel]:
     length = decision_length(model.network, "solve", step.length)
     model.require_values()
     network = unroll(model.network, length)
-    strategy = best_strategy(network, model.program.parameters, step.budget)
+    used = for_question(model, Question((), length=length))
+    strategy = best_strategy(*over_posterior(used, network, model.program.parameters), step.budget)
+
+    def value(batch: ModelState) -> Floats:
+        return np.array(expected_utility(*over_posterior(batch, network, model.program.parameters), strategy.rules))
+
+    if used.posterior:
+        method = "branch and bound" if strategy.nodes else "backward induction"
+        strategy = replace(strategy, **averaged_answer(used, strategy, method, monte_carlo_error(used, value)))
     solved = replace(model, strategy=with_policies(model.network, length, strategy.rules))
     ambiguity = ""
     if training := training_of(model):

@@ -30,6 +30,14 @@ def expectation(marginal: Marginal) -> Floats:
     return marginal.mean if isinstance(marginal, Moments) else np.asarray(marginal)
 
 
+def spread(marginal: Marginal) -> Floats:
+    """Return the scale against which a difference in the marginal's expectation is judged."""
+    if not isinstance(marginal, Moments):
+        return np.ones(())
+    sds = np.sqrt(np.einsum("ii...->i...", marginal.cov))
+    return np.where(np.isfinite(sds), sds, np.abs(marginal.mean))
+
+
 class Expectations(dict[str, Floats]):
     """Expectations by target, with the method and its estimate of the error where they are not in closed form."""
 

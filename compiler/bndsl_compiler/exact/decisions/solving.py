@@ -57,6 +57,10 @@ def option_utilities(network: Network, parameters: Parameters, rules: Mapping[st
     return {evaluation.diagram.names[v]: np.nan_to_num(evaluation.options(v)[1]) for v in sorted(evaluation.policies)}
 
 
+def expected_utility(network: Network, parameters: Parameters, rules: Mapping[str, Rule]) -> float:
+    return float(_evaluation_of(network, parameters, rules).moments()[1])
+
+
 def utility_std(network: Network, parameters: Parameters, rules: Mapping[str, Rule]) -> float:
     """Return the standard deviation of the total utility, with each continuous variable at its conditional mean."""
     _, mean, half_square = _evaluation_of(network, parameters, rules, terms=3).moments().tolist()

@@ -16,7 +16,7 @@ from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing, missing_valu
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_grammar.diagnostics import error, listing
 
-_COMPONENT, _JOINT, _NOISE = "levels#component", "levels#joint", "levels#noise"
+COMPONENT, _JOINT, _NOISE = "levels#component", "levels#joint", "levels#noise"
 _MOST_ROUNDS = 4  # of the search for connected rows, after which the whole table is taken
 
 
@@ -75,35 +75,36 @@ def known_levels(network: Network, rows: Rows, question: Question, causes: Colle
 
 
 def given_levels(
-    network: Network, parameters: Parameters, known: KnownLevels, posterior: LevelPosterior | None
+    network: Network, parameters: Parameters, known: KnownLevels, posterior: LevelPosterior | None, merge: bool = True
 ) -> tuple[Network, Parameters]:
     """Return the static or unrolled network in which to ask `known.question`.
 
     `posterior` is that of the row `known.at`, and None if nothing is latent. The latent variables become functions of
-    auxiliary ones, so that setting one of them leaves the others as they are.
+    auxiliary ones, so that setting one of them leaves the others as they are. Without `merge`, the posterior is already
+    marginal, and its components are the states of `COMPONENT`, in order.
     """
     network = intervene(network, known.observed)
     if posterior is None:
         return network, parameters
-    posterior = marginal_posterior(posterior, known.latent)
+    posterior = marginal_posterior(posterior, known.latent) if merge else posterior
     variables, declared, values = dict(network.variables), dict(network.parameters), dict(parameters)
     nodes: dict[str, Distribution] = {}
     count, size = posterior.means.shape[:2]
-    by = (Ref(_COMPONENT),) * (count > 1)
+    by = (Ref(COMPONENT),) * (count > 1)
 
     def axis(name: str) -> tuple[Axis, ...]:
         return (Axis(name, labels),) if (labels := variables[name].states or variables[name].components) else ()
 
     def literal(name: str, kind: Kind, value: Floats, own: tuple[Axis, ...], indexes: tuple[Ref, ...] = ()) -> str:
-        key, axes = f"{name}#{kind.value} given the data", axis(_COMPONENT) if indexes else ()
+        key, axes = f"{name}#{kind.value} given the data", axis(COMPONENT) if indexes else ()
         values[key] = value.reshape([len(one.labels) for one in axes + own])
         declared[key] = Parameter(key, kind, axes, own, np.zeros(values[key].shape, bool), literal=True)
         return key
 
     if by:
-        variables[_COMPONENT] = Variable(_COMPONENT, tuple(map(str, range(count))), hidden=True, auxiliary=True)
-        weights = literal(_COMPONENT, Kind.PROBABILITIES, posterior.weights, axis(_COMPONENT))
-        nodes[_COMPONENT] = Distribution.categorical(weights)
+        variables[COMPONENT] = Variable(COMPONENT, tuple(map(str, range(count))), hidden=True, auxiliary=True)
+        weights = literal(COMPONENT, Kind.PROBABILITIES, posterior.weights, axis(COMPONENT))
+        nodes[COMPONENT] = Distribution.categorical(weights)
     for name, states in posterior.states.items():
         table = 1.0 * (states == np.arange(variables[name].size))
         nodes[name] = Distribution.categorical(literal(name, Kind.PROBABILITIES, table, axis(name), by), by)
