@@ -16,7 +16,7 @@ import numpy as np
 from bndsl.core.inferred import Inferred
 from bndsl.data.known_levels import repeats, together
 from bndsl.engines.grouped import mixed
-from bndsl_compiler.exact.analysis.expectations import expectation, spread
+from bndsl_compiler.exact.analysis.api import expectation, spread
 from bndsl_compiler.exact.groups.api import grouped_loglik
 from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.ir.network import Network

@@ -25,8 +25,7 @@ from bndsl.steps.result import Result, as_columns
 from bndsl.steps.training import Bounds, Quantities, training_of
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Verdict
-from bndsl_compiler.exact.analysis.api import Contrast, Expectations, hidden_confounders
-from bndsl_compiler.exact.analysis.expectations import spread
+from bndsl_compiler.exact.analysis.api import Contrast, Expectations, hidden_confounders, spread
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.network import Role
 from bndsl_compiler.ir.parameters import Floats, Parameters

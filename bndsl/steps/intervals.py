@@ -16,7 +16,7 @@ from bndsl.render.marginals import plain
 from bndsl.render.numbers import number
 from bndsl.steps.training import BatchAnswer, Bounds, Quantities, training_of
 from bndsl.verification.record import Verdict
-from bndsl_compiler.exact.analysis.expectations import spread
+from bndsl_compiler.exact.analysis.api import spread
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress

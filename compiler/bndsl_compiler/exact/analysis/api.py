@@ -3,7 +3,7 @@
 from bndsl_compiler.exact.analysis.confounding import hidden_confounders
 from bndsl_compiler.exact.analysis.effects import Contrast
 from bndsl_compiler.exact.analysis.equivalent_fits import EquivalentFits, equivalent_fits
-from bndsl_compiler.exact.analysis.expectations import Expectations, expectation, expectations
+from bndsl_compiler.exact.analysis.expectations import Expectations, expectation, expectations, spread
 from bndsl_compiler.exact.analysis.information import mutual_information
 from bndsl_compiler.exact.analysis.literals import with_numbers_as_parameters
 from bndsl_compiler.exact.analysis.sensitivity import Derivative, derivatives
@@ -19,5 +19,6 @@ __all__ = [
     "expectations",
     "hidden_confounders",
     "mutual_information",
+    "spread",
     "with_numbers_as_parameters",
 ]
