@@ -13,7 +13,7 @@ from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.groups import Grouping, group_variables
 from bndsl_compiler.ir.network import Network, case_parameters, case_terms, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure
-from bndsl_compiler.ir.priors import limitless_shapes
+from bndsl_compiler.ir.priors import limitless_shapes, without_priors
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 from bndsl_compiler.sampling.likelihood import Likelihood
@@ -55,9 +55,7 @@ def identified(network: Network, parameters: Parameters, sample: Rows, likelihoo
 
     `likelihood` is that of all the rows, and `sample` is a choice of them.
     """
-    plain = {
-        name: replace(p.without_prior(), regularizer=None, ordered=False) for name, p in network.parameters.items()
-    }
+    plain = {name: replace(p, regularizer=None, ordered=False) for name, p in without_priors(network).items()}
     rng = np.random.default_rng(0)
     if not likelihood.learned:
         return Identified(0, 0)

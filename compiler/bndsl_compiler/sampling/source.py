@@ -194,8 +194,11 @@ def _parameter_values(network: Network, parameters: Parameters, named: list[str]
         return new_site(f"{name}_") if name in sites else name
 
     defaults = shape_priors(network)
-    declared, written = network.parameters, set[str]()
-    in_likelihood = without_priors(network)
+    declared, written = dict(network.parameters), set[str]()
+    for name, parameter in network.parameters.items():  # a part of a network has all its values, and needs no priors
+        if not declared.keys() >= set(hyperparameters(parameter)):
+            declared[name] = parameter.without_prior()
+    in_likelihood = without_priors(replace(network, parameters=declared))
 
     def value(name: str) -> str:
         is_number = declared[name].literal and declared[name].formula is None

@@ -13,6 +13,7 @@ from bndsl_compiler.exact.learning.initialise.random_values import random_values
 from bndsl_compiler.exact.learning.source import RowSource
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Kind, Parameters
+from bndsl_compiler.ir.priors import without_priors
 from bndsl_compiler.ir.results import Fit
 from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import LearnOptions
@@ -31,7 +32,7 @@ class EquivalentFits(NamedTuple):
 def equivalent_fits(network: Network, rows: Rows | RowSource, fit: Fit) -> list[EquivalentFits]:
     """Refit from perturbed starts. Priors are left out, since they would choose among equally likely values."""
     found = identify(network, fit.parameters, rows)
-    network = replace(network, parameters={name: p.without_prior() for name, p in network.parameters.items()})
+    network = replace(network, parameters=without_priors(network))
     rng, equivalents = np.random.default_rng(0), []
     for names, start, cause in (
         (found.uninformed, _perturbed, "no row shows some combination of states in {}"),
