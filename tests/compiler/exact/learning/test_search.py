@@ -7,6 +7,7 @@ from sklearn.datasets import load_iris, load_wine
 from sklearn.mixture import GaussianMixture
 from statsmodels.datasets import macrodata, nile
 
+import bndsl
 from bndsl_grammar.diagnostics import Error
 from tests.compiler.exact.learning.fitting import fitted
 
@@ -147,3 +148,17 @@ def test_a_variance_that_starts_at_zero_is_named_as_the_cause(name):
     with pytest.raises(Error, match=f"(?s)`{name}` starts with a variance of 0.*clamp {name}"):
         fitted(text, columns)
     assert fitted(f"{text}; clamp {name}", columns).converged
+
+
+def test_a_maximum_on_the_boundary_calls_for_more_starts():
+    """SciPy finds -151.149 for these labels by four raters. Most starts lead to -151.92, with a probability of 0."""
+    counts = {"nnnn": 14, "nnnp": 13, "pppp": 6, "nnn-": 4} | dict.fromkeys(["pnnn", "-ppp", "npnn"], 3)
+    counts |= dict.fromkeys("ppp- np-n -nnp p-nn ppnp n-nn ppnn np-p pn-p n--p -nnn ppn-".split(), 2)  # noqa: SIM905
+    counts |= dict.fromkeys("npnp nppn nn-n pnpp p-pp npn- pp-p p--p --pp nn-p".split(), 1)  # noqa: SIM905
+    items = [labels for labels, count in counts.items() for _ in range(count)]
+    rows = [(item, rater, y) for item, labels in enumerate(items) for rater, y in enumerate(labels) if y != "-"]
+    text = "group item\ninput rater\nhidden truth : 1..2\ntruth[item] ~ Cat(p)\nlabel ~ Cat(C[rater, truth[item]])"
+    table = dict(zip(("item", "rater", "label"), zip(*rows, strict=True), strict=True))
+    fits = [bndsl.loads(text).learn(table, seed=seed) for seed in range(3)]
+    assert min(fit.exact.restarts for fit in fits) > 10
+    assert np.median([fit.loglik for fit in fits]) == pytest.approx(-151.149, abs=1e-3)

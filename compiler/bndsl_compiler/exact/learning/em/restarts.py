@@ -23,6 +23,7 @@ from bndsl_compiler.exact.learning.em.reflections import better_reflection, inve
 from bndsl_compiler.exact.learning.initialise.factor_starts import FactorStarts
 from bndsl_compiler.exact.learning.initialise.starts import Start, Starts, never_observed, seldom_observed
 from bndsl_compiler.exact.learning.initialise.symmetry import check_symmetry
+from bndsl_compiler.exact.learning.m_step.tables import free_states, table_rows
 from bndsl_compiler.ir.network import Network, Variable, case_terms
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
@@ -37,6 +38,7 @@ _MOST_RUNS = 60
 _FEW_RUNS = 4  # the most with no hidden states, and fewer than two lag weights
 _MOST_FAILURES = 10  # with no success
 _MOST_PATIENCE = 30  # runs that must follow the best
+_BOUNDARY_PATIENCE, _SMALL_TABLE = 10, 1000  # the same at a probability of 0, in a table of up to so many rows
 _RETURNS = 3  # so many moves that lead back to a maximum count as finding it again
 _KEPT_RUNS = 3  # in case the best one fails on its way to convergence
 
@@ -52,6 +54,7 @@ _CLOSE_HORIZON = 5  # times that, for a run that is close to the best
 _SAME, _SAME_PER_ROW = 0.01, 1e-4  # objectives that are within both of these belong to one maximum
 _CLOSE = 50  # times that: a run this close to the best may be on its way there
 _ROUNDING = 1e-8  # per row
+_NO_ROWS = 0.1  # a probability that gives fewer rows of the whole table is as good as 0
 
 
 def best_of_restarts(objective: Objective, options: LearnOptions, rng: np.random.Generator) -> tuple[Point, Fit]:
@@ -183,7 +186,15 @@ class _Search:
         patience = share * max(_FIRST_STARTS, states * (states - 1)) * steps / _QUICK_STEPS
         if swaps := self._starts.swap_count:
             patience += _FIRST_STARTS + 2 * swaps
-        return min(patience, _MOST_PATIENCE)
+        return min(max(patience, _BOUNDARY_PATIENCE * self._is_on_boundary()), _MOST_PATIENCE)
+
+    def _is_on_boundary(self) -> bool:
+        """Return whether the best run has a learned probability of 0. Such a maximum often has others beside it."""
+        values, learned = self._runs[0].point.parameters, self._objective.maximiser.learned
+        tables = (parameter for parameter in learned.values() if parameter.kind.is_probability)
+        rows = (table_rows(table, values[table.name])[free_states(table)] for table in tables)
+        is_small = not self._network.dynamic and self._rows <= _SMALL_TABLE
+        return is_small and any((own * self._rows < _NO_ROWS).any() for own in rows)
 
     def _try_move(self, moves: Iterator[Start]) -> bool:
         """Return False if there is no move, or if it gives no values under which the rows are possible."""
