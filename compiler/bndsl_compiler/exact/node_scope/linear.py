@@ -88,6 +88,8 @@ def linear_predictor(
     size = 1 if scope.variable.discrete and argument.link is not Link.SOFTMAX else scope.variable.size
     columns = term_columns(network, argument.terms)
     total, weights = linear_terms(network, argument.terms, size, columns, parameters, states, reader, needed)
+    if weights.ndim > 3 and weights.shape[-3] == 1 and len(columns) > 2:  # a batch whose rows share their weights
+        return total + (weights[..., 0, :, :] @ np.array([reader.cells(ref) for ref in columns])).mT
     for column, ref in enumerate(columns):
         total = total + weights[..., column] * reader.cells(ref)[:, None]
     return total

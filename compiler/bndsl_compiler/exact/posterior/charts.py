@@ -124,7 +124,7 @@ class _Simplex:
 
 
 class _Covariance:
-    """The variances, and then partial correlations (Lewandowski and others, 2009), or plain ones beside fixed entries."""
+    """Variances, then partial correlations (Lewandowski and others, 2009), or plain ones beside fixed entries."""
 
     def __init__(self, parameter: Parameter, value: Floats, prior: GeneralPrior) -> None:
         self._variances, self._value = Entrywise(parameter, value, prior), value

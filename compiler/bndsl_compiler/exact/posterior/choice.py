@@ -15,6 +15,7 @@ from bndsl_compiler.exact.learning.derivatives.surface import Surface
 from bndsl_compiler.exact.learning.nonlinear.structure import all_cases, read_parameters, varying_derived, with_freedom
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs, without_determined_lags
 from bndsl_compiler.exact.posterior import engines
+from bndsl_compiler.exact.posterior.complete import Broadcast, is_complete
 from bndsl_compiler.exact.posterior.likelihoods import ROWS_IN_A_CALL, Likelihood, Looped, Stacked
 from bndsl_compiler.exact.posterior.linear import Linear, linear_likelihood
 from bndsl_compiler.exact.static.condensing import condensed
@@ -27,6 +28,7 @@ from bndsl_grammar.diagnostics import Error
 
 _MOST_OBSERVATIONS = 4_000_000  # of all the nodes together, in a regression's design
 _MIXED_ROWS = 2**14  # in a stack, since each has many nodes of quadrature
+_MOST_CROSSED = 256  # effects in a stack
 _QUADRATURE_ERROR = 1e-4  # in the log likelihood
 
 
@@ -66,6 +68,10 @@ class Choice:
         has_effects = network.grouped and latent_variables(network, rows)
         return engines.mixed_model(network, self.point, rows) if plain or has_effects else None
 
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.mixed and self.mixed.effects.size)
+
     def linear(self, priors: Mapping[str, GeneralPrior]) -> Linear | None:
         return self.mixed and linear_likelihood(self.mixed, self.point, self.read, priors)
 
@@ -82,14 +88,25 @@ class Choice:
     def stacked(self, rows: Rows) -> Stacked:
         network = self.network
         stacked = partial(Stacked, network, rows, self.point, self.read)
+        if not (network.grouped or network.dynamic):
+            kind = Broadcast if is_complete(network, rows, self.read) else Stacked
+            return kind(network, rows, self.point, self.read, partial(engines.of_table, rows.count))
         if not network.grouped:
-            return stacked(
-                partial(engines.of_series, self.point) if network.dynamic else partial(engines.of_table, rows.count)
-            )
-        most = _MIXED_ROWS if engines.outermost(network, rows) else 1
-        if self.mixed and self.mixed.effects.size:
+            return stacked(partial(engines.of_series, self.point))
+        most = self.grouped_rows(_MIXED_ROWS)
+        if self.has_effects:
             return stacked(partial(engines.of_mixed, self.point, self.order), most, weighed=True)
         return stacked(engines.of_groups, most, weighed=True)
+
+    def grouped_rows(self, most: int) -> int:
+        """Return how many rows a stack may have. Crossed effects leave a dense matrix, which grows with the stack."""
+        assert self.rows
+        if engines.outermost(self.network, self.rows):
+            return most
+        if not (self.mixed and self.has_effects):
+            return 1
+        crossed = self.mixed.effects.size - max(own.size for own in self.mixed.effects.groupings.values())
+        return min(most, self.rows.count * (_MOST_CROSSED // crossed))
 
     @cached_property
     def order(self) -> int:
@@ -108,7 +125,7 @@ class Choice:
     def sloped(self) -> Surface | None:
         """Return the surface, if an E step gives all its slopes."""
         with suppress(Error):
-            return None if (self.mixed and self.mixed.effects.size) or self._surface.differenced else self._surface
+            return None if self.has_effects or self._surface.differenced else self._surface
         return None
 
     @cached_property

@@ -14,6 +14,7 @@ from bndsl_compiler.exact.dynamic.inference import Inference
 from bndsl_compiler.exact.dynamic.series import series_logliks
 from bndsl_compiler.exact.dynamic.substitution import substituted
 from bndsl_compiler.exact.dynamic.two_slice import TwoSlice
+from bndsl_compiler.exact.gaussian.matrices import matvec
 from bndsl_compiler.exact.groups.general.model import GroupedModel
 from bndsl_compiler.exact.groups.mixed.integrals import GaussHermite
 from bndsl_compiler.exact.groups.mixed.mode import Design, Mode, find_mode
@@ -22,6 +23,7 @@ from bndsl_compiler.exact.groups.sparse import sums
 from bndsl_compiler.exact.posterior.diagnostics import log_sum
 from bndsl_compiler.exact.quadrature.batch import TABLE_NODES, row_marginals
 from bndsl_compiler.exact.quadrature.methods import PLAIN_LAPLACE, QUADRATURE, Effort
+from bndsl_compiler.exact.quadrature.rules import hermite_grid
 from bndsl_compiler.exact.static.errors import NotExactInSeries
 from bndsl_compiler.ir.groups import Grouping, group_variables
 from bndsl_compiler.ir.network import Network
@@ -84,19 +86,34 @@ def of_mixed(point: Parameters, order: int, network: Network, rows: Rows) -> Run
     return run
 
 
-def given_the_others(point: Parameters, network: Network, rows: Rows) -> Run:
-    """Each row's log likelihood given the other rows of its level: the harmonic mean under the effects' posterior."""
+def given_the_others(point: Parameters, by_quadrature: bool, network: Network, rows: Rows) -> Run:
+    """Each row's log likelihood given the other rows, in a mixed model with at most one observation in a row.
+
+    That is its harmonic mean under the effects' posterior. With Laplace's method, the row's own share is taken out of
+    its predictor's posterior instead (Vehtari and others, 2016), which is exact in a Gaussian model.
+    """
     model = mixed_model(network, point, rows)
-    assert model and (at := model.rows.lines) is not None
-    order = max(int(_NODES ** (1 / (len(model.effects.cliques) + 1))), 3)
+    assert model and model.rows.lines is not None
+    at, order = model.rows.lines, max(int(_NODES ** (1 / (len(model.effects.cliques) + 1))), 3)
 
     def run(values: Parameters) -> tuple[Floats, str]:
         design = (mode := effects_mode(model, values, np.zeros(model.effects.size))).design
-        weights, noise, _ = GaussHermite(mode, order).posterior(slice(None))
-        predictor = design.offset + (noise * design.loadings).sum(axis=1)
         logs = np.hstack([own.logliks(values, mode.predictor[span]) for span, own in model.spans])
-        changes = (model.expansion(values, predictor)[0] - mode.expansion[0]) / model.weights
-        return sums(at, logs - log_sum(np.fmax(np.log(weights) - changes, -np.inf).T), rows.count), QUADRATURE
+
+        def changes(predictors: Floats) -> Floats:
+            return np.fmax((model.expansion(values, predictors)[0] - mode.expansion[0]) / model.weights, -1e300)
+
+        if by_quadrature:
+            weights, noise, _ = GaussHermite(mode, order).posterior(slice(None))
+            logs -= log_sum((np.log(weights) - changes(design.offset + (noise * design.loadings).sum(axis=1))).T)
+        else:
+            variances = (matvec(mode.factor.covariances(), design.loadings) * design.loadings).sum(axis=0)
+            (nodes,), log_weights = hermite_grid(1 if model.gaussian else 9, 1)
+            (slopes, bends), moves = mode.expansion[1:] / model.weights, np.outer(nodes, np.sqrt(variances))
+            terms = changes(mode.predictor + moves) - slopes * moves + bends * moves**2 / 2
+            logs += log_sum((terms + (log_weights - nodes**2 / 2)[:, None]).T) - np.log(2 * np.pi) / 2
+            logs += (np.log(left := 1 - bends * variances) - slopes**2 * variances / left) / 2
+        return sums(at, logs, rows.count), ""
 
     return run
 

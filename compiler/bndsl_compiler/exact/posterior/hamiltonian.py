@@ -13,13 +13,13 @@ from bndsl_compiler.exact.posterior.proposals import Proposal
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
 
-_LEAST_CHAINS, _MOST_CHAINS = 4, 32
+_LEAST_CHAINS, _MOST_CHAINS = 4, 16
 _WINDOWS = (20, 30, 60)  # of the warm-up with many chains; each ends with a new metric
 _ACCEPTANCES = (0.8, 0.95)  # the second is for a posterior on which the first diverges
 _MOST_LEAPS = 128
 _DIVERGENT = 1000.0  # the error in the energy
 _MOST_DRAWS = 20  # for each effective draw that is wanted
-MIXED, MOST_DIVERGENT = 1.01, 0.005  # an R-hat, and a share of the draws
+MOST_DIVERGENT = 0.005  # a share of the draws
 
 
 def hamiltonian_sample(target: Target, proposal: Proposal, wanted: int, rng: np.random.Generator) -> Sample:
@@ -37,7 +37,11 @@ def hamiltonian_sample(target: Target, proposal: Proposal, wanted: int, rng: np.
     while True:
         least, worst, length = bulk_size(draws).min(), np.nan_to_num(r_hat(draws), nan=np.inf).max(), draws.shape[2]
         hopeless = length * count > 4 * wanted and (worst > 1.2 or chains.divergences > 0.05 * length * count)
-        if (least >= wanted and worst < MIXED) or hopeless or length * count >= _MOST_DRAWS * max(wanted, 500):
+        if (
+            (least >= wanted and worst < 1 + max(0.01, 20 / wanted))
+            or hopeless
+            or length * count >= _MOST_DRAWS * max(wanted, 500)
+        ):
             break
         if least < 0.1 * length * count:
             chains.time *= 1.5

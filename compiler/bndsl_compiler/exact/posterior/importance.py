@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +15,10 @@ from bndsl_compiler.exact.posterior.summaries import weighted_sizes
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
 
-_PILOT, _MOST_PILOTS, _MOST_COMPONENTS = 512, 10, 4
-_GOOD, _POOR = 0.55, 0.04  # effective draws for each draw: enough to stop adapting, and too few to go on
-_LIGHT_TAIL = 0.6  # the Pareto k below which the weights' own estimate of their error is sound
+_PILOT, _MOST_PILOTS, _MOST_COMPONENTS = 512, 12, 4
+_GOOD, _POOR = 0.6, 0.04  # effective draws for each draw: enough to stop adapting, and too few to go on
+_LOWERED = 0.07  # from the first of those, after each pilot
+_MOST_FAILURES = 3  # of proposals whose pilots were good
 _CALL = 2048  # points between reports of progress
 
 
@@ -43,22 +44,22 @@ def importance_sample(
     target: Target, proposal: Proposal, wanted: int, rng: np.random.Generator
 ) -> tuple[Sample | None, Proposal]:
     """Return the sample, or None if no proposal is good enough; and the best proposal."""
-    proposal, found = _adapted(target, proposal, rng)
-    while found.efficiency > _POOR and len(found.points) * _POOR < max(wanted, _PILOT):
-        logs, (shape,) = pareto_smoothed(found.ratios[None])
-        weights, count = np.exp(logs[0]), len(found.points)
-        size = weighted_sizes(found.points.T, weights).min()
-        if size >= wanted and shape < min(_LIGHT_TAIL, pareto_threshold(count)):
-            total = float(log_sum(found.ratios)) - math.log(count), math.sqrt((1 / found.efficiency - 1) / count)
-            diagnostics = {"pareto_k": float(shape), "efficiency": found.efficiency}
-            kept = weights > 1e-12 / count
-            return Sample(found.points[kept], weights[kept] / weights[kept].sum(), diagnostics, total), proposal
-        if size > 2 * max(wanted, _PILOT):
+    size, history = proposal.centres.shape[1], list[tuple[Proposal, _Weighed]]()
+    best, failures = (proposal, 0.0), 0
+    for number in range(_MOST_PILOTS):
+        found = _weighed(target, proposal, _PILOT * (1 + size // 12), rng)
+        # The bar falls until a proposal that is no worse than those before it clears it.
+        if found.efficiency > max(_GOOD - _LOWERED * number, _POOR, 0.7 * best[1]):
+            found, sample = _extended(target, proposal, found, wanted, rng)
+            if sample:
+                return sample, proposal
+            failures += 1
+        history.append((proposal, found))
+        best = max(best, (proposal, found.efficiency), key=lambda pair: pair[1])
+        if failures == _MOST_FAILURES or (number > 2 and best[1] < _POOR * min(size / 20, 1)):
             break
-        more = count * min(1.06 * wanted / size - 1, 8) if size < wanted else count
-        more = _weighed(target, proposal, 128 * math.ceil(more / 128), rng, count)
-        found = _Weighed(*map(np.concatenate, zip(found, more, strict=True)))
-    return None, proposal
+        proposal = _adapted(history)
+    return None, best[0]
 
 
 def bridged(target: Target, proposal: Proposal, sample: Sample, rng: np.random.Generator) -> tuple[float, float]:
@@ -81,30 +82,37 @@ def bridged(target: Target, proposal: Proposal, sample: Sample, rng: np.random.G
     return total, math.sqrt(above.var() / above.mean() ** 2 / len(above) + below.var() / below.mean() ** 2 / effective)
 
 
-def _adapted(target: Target, proposal: Proposal, rng: np.random.Generator) -> tuple[Proposal, _Weighed]:
-    """Return the best proposal and its draws. Each is fitted to all the draws so far (Cornuet and others, 2012)."""
-    size, tried, pilots, best = proposal.centres.shape[1], list[Proposal](), list[_Weighed](), 0
-    count = _PILOT * (1 + size // 12)
-    for number in range(_MOST_PILOTS):
-        tried.append(proposal)
-        pilots.append(_weighed(target, proposal, count, rng))
-        # A pilot can miss the largest weights, so the later proposal, which has seen more, has the benefit of the doubt.
-        best = number if pilots[-1].efficiency > 0.8 * pilots[best].efficiency else best
-        efficiency = pilots[best].efficiency
-        if efficiency > _GOOD - 0.05 * min(number, 7) or (number > 2 and efficiency < _POOR * min(size / 20, 0.5)):
+def _extended(
+    target: Target, proposal: Proposal, found: _Weighed, wanted: int, rng: np.random.Generator
+) -> tuple[_Weighed, Sample | None]:
+    """Draw until every coordinate has this effective size, unless the weights turn out to be too uneven."""
+    while (efficiency := found.efficiency) > _POOR and (count := len(found.points)) * _POOR < max(wanted, _PILOT):
+        logs, (shape,) = pareto_smoothed(found.ratios[None])
+        size = weighted_sizes(found.points.T, weights := np.exp(logs[0])).min()
+        if size >= wanted and shape < pareto_threshold(count):
+            total = float(log_sum(found.ratios)) - math.log(count), math.sqrt((1 / efficiency - 1) / count)
+            diagnostics, kept = {"pareto_k": float(shape), "efficiency": efficiency}, weights > 1e-12 / count
+            return found, Sample(found.points[kept], weights[kept] / weights[kept].sum(), diagnostics, total)
+        if size >= max(wanted, 4 * _PILOT):
             break
-        points, logs, _ = map(np.concatenate, zip(*pilots, strict=True))
-        ratios = logs - log_sum(np.column_stack([own.log_density(points) for own in tried]))
-        if not np.isfinite(ratios).any():
-            proposal = Proposal(proposal.shares, proposal.centres, proposal.bases / 10)
-            continue
-        weights = np.exp(ratios - log_sum(ratios))
-        while 1 / (weights @ weights) < min(3 * size + 10, (weights > 0).sum() / 2):  # tempered, to move by steps
-            weights = weights**0.7 / (weights**0.7).sum()
-        proposal, components = proposal.refitted(points, weights), len(proposal.shares)
-        if number and components < _MOST_COMPONENTS and 1 / (weights @ weights) > (components + 1) * size * (size + 9):
-            proposal = proposal.split(points, weights).refitted(points, weights)
-    return tried[best], pilots[best]
+        more = count * min(1.06 * wanted / size - 1, 4) if size < wanted else count
+        more = _weighed(target, proposal, 128 * math.ceil(more / 128), rng, count)
+        found = _Weighed(*map(np.concatenate, zip(found, more, strict=True)))
+    return found, None
+
+
+def _adapted(history: Sequence[tuple[Proposal, _Weighed]]) -> Proposal:
+    """Fit the last proposal to all the draws so far (Cornuet and others, 2012), and perhaps add a component."""
+    proposal, (points, logs, _) = history[-1][0], map(np.concatenate, zip(*(own for _, own in history), strict=True))
+    mixture = log_sum(np.column_stack([one.log_density(points) + math.log(len(own.points)) for one, own in history]))
+    if not np.isfinite(ratios := logs - mixture).any():
+        return Proposal(proposal.shares, proposal.centres, proposal.bases / 10)
+    weights, (components, size) = np.exp(ratios - log_sum(ratios)), proposal.centres.shape
+    while 1 / (weights @ weights) < min(3 * size + 10, (weights > 0).sum() / 2):  # tempered, to move by steps
+        weights = weights**0.7 / (weights**0.7).sum()
+    proposal = proposal.refitted(points, weights)
+    affordable = components < _MOST_COMPONENTS and 1 / (weights @ weights) > (components + 1) * size * (size + 9)
+    return proposal.split(points, weights).refitted(points, weights) if affordable else proposal
 
 
 def _weighed(target: Target, proposal: Proposal, count: int, rng: np.random.Generator, done: int = 0) -> _Weighed:

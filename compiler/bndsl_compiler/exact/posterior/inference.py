@@ -21,6 +21,7 @@ from bndsl_compiler.exact.posterior.importance import Sample, bridged, importanc
 from bndsl_compiler.exact.posterior.labels import Labels
 from bndsl_compiler.exact.posterior.mode import Mode
 from bndsl_compiler.exact.posterior.proposals import Proposal
+from bndsl_compiler.exact.posterior.propriety import plateau_notes, require_identified
 from bndsl_compiler.exact.posterior.search import all_modes, density_of, first_mode
 from bndsl_compiler.exact.posterior.starts import Start, find_start
 from bndsl_compiler.exact.posterior.summaries import summarised
@@ -52,10 +53,16 @@ def infer(
     priors = effective_priors(network, parameters, source.sample(network), None if start.failure else start.fit)
     if not priors:
         raise error("the model has no free parameter, so it has no posterior", hint="Leave a value out, or write `?`.")
-    variances = (prior for name, prior in priors.items() if network.parameters[name].kind.is_variance)
+    variances = [prior for name, prior in priors.items() if network.parameters[name].kind.is_variance]
     conjugate = all(prior.family.startswith("Inv") for prior in variances)  # as a default need not be
     if conjugate and start.fit and (posterior := conjugate_posterior(network, source, start.fit)):
         return closed_form(network, source, posterior, priors, options.draws, rng)
+    if start.failure and variances and all(prior.default for prior in priors.values()) and source.complete(network):
+        source.loglik(network, start.values)  # raises an error if the fault lies in a row
+        own = start.failure.diagnostics[0]  # complete rows have the default 1/variance, which is improper
+        raise error(
+            f"the posterior is improper: {own.message}", own.span, "Give the parameters proper priors.", own.place
+        )
     try:
         return _sampled(network, source, start, priors, options.draws, rng)
     except Error as failure:
@@ -86,6 +93,9 @@ def _sampled(
         modes = all_modes(network, density, mode, labels, start.fit.rivals if start.fit else ())
         notes, copies = labels.notes + list(_mode_notes(density, modes)), labels.count
         found, proposal = importance_sample(density, Proposal.around(modes), wanted, rng)
+        notes += plateau_notes(density, modes[0], proposal, priors, rng) if labels.has_states else []
+        if not found:
+            require_identified(network, source, density, modes[0], priors)
         if not found and len(modes) > 1 and _shares(modes)[0] > 1 - _MINOR:
             proposal = Proposal.around(modes[:1])
             notes.append("The chains stay in the largest mode.")
@@ -147,17 +157,14 @@ def _problems(density: Density, sample: Sample, modes: Sequence[Mode], wanted: i
     """Say why chains cannot be trusted. Importance sampling is used only where it can be."""
     if not sample.chains:
         return
-    space, chains, found = (
-        density.space,
-        sample.points.T.reshape(sample.points.shape[1], sample.chains, -1),
-        sample.diagnostics,
-    )
+    space, found = density.space, sample.diagnostics
+    chains = sample.points.T.reshape(sample.points.shape[1], sample.chains, -1)
 
     def cause(flags: Flags) -> str:
         if len(modes) > 1:
             return "The likely cause is that the posterior has separate modes: tell them apart by a prior or `ordered`."
-        if improper := [name for name in density.prior.improper if name in space.names[flags]]:
-            return f"The likely cause is that the posterior is improper, or nearly: give {listing(improper)} a proper prior."
+        if names := [name for name in density.prior.improper if name in space.names[flags]]:
+            return f"The likely cause is a posterior that is improper, or nearly: give {listing(names)} a proper prior."
         return "The likely cause is a funnel, a curved ridge or a second mode: try tighter priors, or a simpler model."
 
     if found["r_hat"] > _UNMIXED:
@@ -165,6 +172,7 @@ def _problems(density: Density, sample: Sample, modes: Sequence[Mode], wanted: i
         yield f"The chains disagree about {listing(space.labels(flags))}: R-hat is {found['r_hat']:.2f}. {cause(flags)}"
     elif found["ess_bulk"] < (fewest := min(_FEWEST, wanted / 2)):
         flags = bulk_size(chains) < fewest
-        yield f"{listing(space.labels(flags))} has only {found['ess_bulk']:.0f} effective draws. {cause(flags)}"
+        yield f"There are only {found['ess_bulk']:.0f} effective draws of {listing(space.labels(flags))}. {cause(flags)}"
     if (share := found["divergences"] / len(sample.points)) > MOST_DIVERGENT:
-        yield f"{share:.1%} of the paths diverged, so the chains may miss a part of the posterior. {cause(space.active[space.active])}"
+        every = np.ones(len(chains), dtype=bool)
+        yield f"{share:.1%} of the paths diverged, so the chains may miss a part of the posterior. {cause(every)}"

@@ -41,7 +41,7 @@ class Labels:
 
     def __init__(self, network: Network, rows: Rows, density: Density, mode: Mode, rng: np.random.Generator) -> None:
         self._network, self._density, self._rules, self.count = network, density, list[_Rule](), 1
-        self.rivals, self.notes = list[Parameters](), list[str]()
+        self.rivals, self.notes, self.has_states = list[Parameters](), list[str](), False
         if not (hidden := [v.name for v in never_observed(network, rows) if v.name not in rows.likelihoods]):
             return
         self._mode, self._free = density.space.values(mode.centre), list(density.space.spans)
@@ -49,6 +49,7 @@ class Labels:
         # A default prior follows the labels that `learn` chose, so it tells nothing apart.
         self._prior = JointPrior(network.parameters, {n: p for n, p in density.space.priors.items() if not p.default})
         self._near = mode.centre + rng.normal(size=(32, len(mode.centre))) @ mode.basis.T
+        self.has_states = bool(symmetries.groups)
         for variable in symmetries.continuous:
             for component in range(variable.size):
                 self._choose_sign(variable, component)

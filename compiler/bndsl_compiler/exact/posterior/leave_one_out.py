@@ -26,7 +26,7 @@ from bndsl_compiler.ir.rows import Rows
 
 _FEWEST_DRAWS, _MOST_DRAWS = 200, 2000
 _CHEAP, _MOST = 1_000_000, 10_000_000  # rows times draws
-_AT_ONCE = 2**16
+_AT_ONCE, _MIXED_ROWS = 2**16, 2**12
 
 
 class _Units(NamedTuple):
@@ -56,7 +56,8 @@ def leave_one_out(
         return f"It is left out for more than {_MOST // _FEWEST_DRAWS:,} rows, where it would take most of the time."
     table = source.gathered("the log likelihood of each row")
     most = int(1 / (draws.weights @ draws.weights) + 0.5)  # more would only repeat draws
-    places = draws.resampled(count or min(max(_CHEAP // size, _FEWEST_DRAWS), _MOST_DRAWS, most))
+    cheap = _CHEAP // 5 if draws.approximate else _CHEAP
+    places = draws.resampled(count or min(max(cheap // size, _FEWEST_DRAWS), _MOST_DRAWS, most))
     if isinstance(units := _units(network, draws, table, places), str):
         return units
     logs = _logs(units, draws, places, table.count).T
@@ -95,19 +96,15 @@ def _units(network: Network, draws: ParameterDraws, rows: Rows, places: Ints) ->
         terms = partial(linear.by_observation, rng=rng, alone=len(np.unique(at)) == len(at))
         if not any(response.scope.variable.groups for _, response in linear.model.spans):
             return _Units("row", lambda sets: _summed(terms(sets), at, rows.count), rows.weights)
-    if (
-        network.grouped
-        and choice.mixed
-        and choice.mixed.effects.size
-        and _has_single_rows(choice.mixed)
-        and choice.order
-    ):
-        stacked = Stacked(choice.network, rows, draws.point, choice.read, partial(given_the_others, draws.point), 2**12)
+    outer = outermost(network, rows) if network.grouped else None
+    if choice.has_effects and choice.mixed and _has_single_rows(choice.mixed):
+        engine = partial(given_the_others, draws.point, choice.order > 0)
+        stacked = Stacked(choice.network, rows, draws.point, choice.read, engine, choice.grouped_rows(_MIXED_ROWS))
         return _Units("row", stacked.by_row, rows.weights)
-    if network.grouped and not (outer := outermost(network, rows)):
+    if network.grouped and not outer:
         return "The groups are crossed, so no part of the table can be left out on its own."
     (stacked := choice.stacked(rows)).check(_sets(draws, places[[0, -1]]))
-    if network.grouped and outer:
+    if outer:
         name, codes, size = f"level of {' and '.join(outer[0])}", outer[1].codes, outer[1].size
         return _Units(name, lambda sets: _summed(stacked.by_row(sets), codes, size), None)
     if network.dynamic and len(starts := rows.sequence_bounds[:-1]) > 1:

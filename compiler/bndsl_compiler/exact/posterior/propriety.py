@@ -1,4 +1,4 @@
-"""Finds the entries that no row informs, and refuses a posterior that cannot be normalised."""
+"""Finds the entries that no row informs and the heavy tails, and refuses a posterior that cannot be normalised."""
 
 from __future__ import annotations
 
@@ -7,14 +7,22 @@ from collections.abc import Mapping
 import numpy as np
 
 from bndsl_compiler.exact.posterior.density import Density
+from bndsl_compiler.exact.learning.api import RowSource, identify
+from bndsl_compiler.exact.posterior.diagnostics import log_sum
 from bndsl_compiler.exact.posterior.mode import Mode
+from bndsl_compiler.exact.posterior.proposals import Proposal
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.expressions import with_sources
-from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior
+from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior, Ints, Kind
 from bndsl_compiler.ir.priors import hyperparameters
 from bndsl_grammar.diagnostics import Error, error, listing
 
 _FAR, _FAR_LOG = 1e5, 25.0  # standard deviations, and the change in a logarithm
 _HEAVY = -6.0  # the log of the share of the mass that lies so far out, above which it cannot be ignored
+_TAIL, _THIN = 10.0, -9.0  # the same for a tail that is worth stretching
+_PLATEAU, _LOW_PLATEAU = -8.0, -25.0  # the log of its height beside the mode, for an error and for a note
+_PLATEAU_DRAWS = 64
+_ROOT_2PI = np.log(2 * np.pi) / 2
 
 
 def uninformed(density: Density, point: Floats) -> Flags:
@@ -30,28 +38,75 @@ def uninformed(density: Density, point: Floats) -> Flags:
 
 
 def require_proper(density: Density, mode: Mode, units: Floats, priors: Mapping[str, GeneralPrior]) -> None:
-    """Look far along each coordinate that has an improper prior, both alone and with the others following it."""
-    space, covariance = density.space, mode.basis @ mode.basis.T
-    improper, sds = np.isin(space.names, density.prior.improper), np.sqrt(covariance.diagonal())
-    if mode.flat is not None and (involved := np.abs(mode.flat / units) > 0.01 * np.abs(mode.flat / units).max()).any():
-        if (involved & improper).any():
-            cause = "the rows do not determine them" if involved.sum() > 1 else "the rows do not bound it"
-            raise _improper(space.labels(involved), cause, space.names[involved & improper], priors)
-    if not improper.any():
-        return
-    places, alone = np.flatnonzero(improper), np.diag(np.linalg.norm(np.linalg.inv(mode.basis), axis=0) ** -1)
-    directions = np.vstack([sign * own[places] for own in (alone, covariance / sds[:, None]) for sign in (1, -1)])
-    lengths = np.minimum(_FAR, _FAR_LOG / np.abs(directions * space.logarithmic).max(axis=1))
-    shares = density(mode.centre + lengths[:, None] * directions) - mode.log_density + np.log(lengths)
-    if (heavy := (shares > _HEAVY).reshape(4, -1)).any():
-        flags = np.isin(np.arange(len(sds)), places[heavy.any(axis=0)])
+    """Look for a direction with no curvature, and far along each coordinate that has an improper prior."""
+    space, improper = density.space, np.isin(density.space.names, density.prior.improper)
+    shares = np.zeros(len(units)) if mode.flat is None else np.abs(mode.flat / units)
+    if ((involved := shares > 0.01 * shares.max()) & improper).any():
+        cause = "the rows do not determine them" if involved.sum() > 1 else "the rows do not bound it"
+        raise _improper(space.labels(involved), cause, space.names[involved & improper], priors)
+    if (flags := (heavy := _far_shares(density, mode, improper, _FAR) > _HEAVY).any(axis=0)).any():
+        cause = "towards infinity, as under separation, or where a hidden state may be empty"
         if space.logarithmic[flags].all():
-            cause = (
-                "it does not fall off towards " + ("infinity" if heavy[::2].any() else "0") + ", as with too few rows"
-            )
-        else:
-            cause = "it does not fall off towards infinity, as under separation, or where a hidden state may be empty"
-        raise _improper(space.labels(flags), cause, space.names[flags], priors)
+            cause = f"towards {'infinity' if heavy[::2].any() else 0}, as with too few rows"
+        raise _improper(space.labels(flags), f"it does not fall off {cause}", space.names[flags], priors)
+
+
+def require_identified(
+    network: Network, source: RowSource, density: Density, mode: Mode, priors: Mapping[str, GeneralPrior]
+) -> None:
+    """A curved ridge has a curvature along every straight line, so only the rank of the information shows it."""
+    space, improper = density.space, np.isin(density.space.names, density.prior.improper)
+    try:
+        labels = set(identify(network, space.values(mode.centre), source).unidentified) if improper.any() else set()
+    except Error:
+        return
+    flags = np.array([{*space.labels(own), *space.names[own]} & labels != set() for own in np.eye(len(improper)) > 0])
+    if flags.any() and improper[flags].all():
+        raise _improper(space.labels(flags), "the rows do not determine them", space.names[flags], priors)
+
+
+def plateau_notes(
+    density: Density, mode: Mode, proposal: Proposal, priors: Mapping[str, GeneralPrior], rng: np.random.Generator
+) -> list[str]:
+    """Where a hidden state may be empty, its parameters have a plateau, which only a proper prior keeps finite.
+
+    Any mixture has one. It is an error if a prior of a reasonable width would put a real share of the mass there.
+    """
+    space, points = density.space, proposal.draw(_PLATEAU_DRAWS, rng)
+    flat = [name for name in density.prior.improper if space.declared[name].kind is Kind.COEFFICIENT]
+    chosen, logs = np.isin(space.names, flat), space.sets(points)[1] - proposal.log_density(points)
+    volume, seen = np.log(len(points)) + mode.log_mass + len(chosen) * _ROOT_2PI, np.zeros(len(chosen), dtype=bool)
+    for place in np.flatnonzero(chosen):
+        alone, step = np.arange(len(chosen)) == place, _FAR * np.linalg.norm(mode.basis[place])
+        far = points + alone * (_FAR_LOG / 2 if space.logarithmic[place] else step)
+        if (height := log_sum(np.fmax(density(far) - space.sets(far)[1] + logs, -np.inf)) - volume) > _PLATEAU:
+            cause = "the rows allow a hidden state to be empty, and then nothing bounds it"
+            raise _improper(space.labels(alone), cause, space.names[alone], priors)
+        seen[place] = height > _LOW_PLATEAU
+    note = "A hidden state could be empty, so a flat prior leaves {} a low, endless tail, which the draws leave out."
+    return [note.format(listing(space.labels(seen)))] if seen.any() else []
+
+
+def heavy_tailed(density: Density, mode: Mode) -> Ints:
+    """Return the places of the coordinates along which the density falls far more slowly than a Gaussian's."""
+    every = np.ones(len(mode.centre), dtype=bool)
+    return np.flatnonzero((_far_shares(density, mode, every, _TAIL) > _THIN).any(axis=0))
+
+
+def _far_shares(density: Density, mode: Mode, chosen: Flags, distance: float) -> Floats:
+    """Return roughly the log of the share of the mass at a distance along the chosen coordinates, (4, coordinates).
+
+    Each moves up and down, first alone and then with the others following it.
+    """
+    shares, covariance = np.full((4, len(chosen)), -np.inf), mode.basis @ mode.basis.T
+    if chosen.any():
+        alone = np.diag(1 / np.linalg.norm(np.linalg.inv(mode.basis), axis=0))
+        together = covariance / np.sqrt(covariance.diagonal())[:, None]
+        directions = np.vstack([sign * own[chosen] for own in (alone, together) for sign in (1, -1)])
+        lengths = np.minimum(distance, _FAR_LOG / np.abs(directions * density.space.logarithmic).max(axis=1))
+        logs = density(mode.centre + lengths[:, None] * directions) - mode.log_density
+        shares[:, chosen] = (logs + np.log(lengths)).reshape(4, -1)
+    return shares
 
 
 def _improper(labels: list[str], cause: str, names: np.ndarray, priors: Mapping[str, GeneralPrior]) -> Error:

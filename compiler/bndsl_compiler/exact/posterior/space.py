@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import accumulate, pairwise
 
 import numpy as np
+from scipy.special import digamma, polygamma
 
 from bndsl_compiler.exact.posterior.charts import chart_of
 from bndsl_compiler.exact.posterior.likelihoods import count_of
 from bndsl_compiler.ir.expressions import with_derived
-from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior, Kind, Parameter, Parameters, entry_label
+from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior, Ints, Kind, Parameter, Parameters, entry_label
 from bndsl_compiler.ir.priors import hyperparameters, is_covariance, top_down
 
 _FARTHEST = 200.0  # of a logarithm; beyond it a value is as good as 0 or infinite
+
+
+def _of_logit(a: Floats, b: Floats) -> tuple[Floats, Floats]:
+    return digamma(a) - digamma(b), polygamma(1, a) + polygamma(1, b)
+
+
+# The centre and the squared scale of a coordinate under each family.
+_MOMENTS: Mapping[str, Callable[..., tuple[Floats, Floats]]] = {
+    "Normal": lambda mean, variance: (mean, variance),
+    "LogNormal": lambda location, variance: (location, variance),
+    "StudentT": lambda _, location, scale: (location, scale**2),
+    "Gamma": lambda shape, mean: (digamma(shape) + np.log(mean / shape), polygamma(1, shape)),
+    "GammaByRate": lambda shape, rate: (digamma(shape) - np.log(rate), polygamma(1, shape)),
+    "Beta": _of_logit,
+    "BetaByMean": lambda mean, size: _of_logit(mean * size, (1 - mean) * size),
+}
 
 
 class Space:
@@ -21,7 +38,8 @@ class Space:
 
     A parameter whose prior has a learned location or scale is standardised by a rough conditional posterior: that prior
     times a normal stand-in for the likelihood, its *pull*. So it is not centred where the data are weak, which removes
-    the funnel, and is centred where they are strong (Papaspiliopoulos, Roberts and Sköld, 2007).
+    the funnel, and is centred where they are strong (Papaspiliopoulos, Roberts and Sköld, 2007). A coordinate
+    with a heavy tail is *stretched* by a hyperbolic sine, which makes the tail exponential.
     """
 
     def __init__(
@@ -37,6 +55,7 @@ class Space:
         self._logarithmic = np.concatenate([np.zeros(0, bool), *(chart.logarithmic for chart in self.charts.values())])
         self.hierarchical = [name for name in self.spans if _is_standardised(declared[name], priors[name])]
         self.pulls: Floats | None = None  # (2, coordinates): the precisions, and those times the means
+        self.stretches: tuple[Ints, Floats, Floats] | None = None  # places in a point, centres and scales
         self.active = np.ones(len(self._names), dtype=bool)
         self._origin = self.point(values)
 
@@ -47,14 +66,19 @@ class Space:
 
     @property
     def logarithmic(self) -> Flags:
-        return self._logarithmic[self.active]
+        flags = self._logarithmic[self.active]
+        flags[self.stretches[0] if self.stretches else []] = True
+        return flags
 
     def sets(self, points: Floats) -> tuple[Parameters, Floats]:
         """Return the values, and the log Jacobians, which are -inf where the values cannot be represented."""
         count, whole = len(points), np.tile(self._origin, (len(points), 1))
-        whole[:, self.active] = points
+        whole[:, self.active], logs = points, np.zeros(count)
+        if self.stretches:
+            places, centres, scales = self.stretches
+            whole[:, np.flatnonzero(self.active)[places]] = centres + scales * np.sinh(points[:, places])
+            logs += np.log(scales * np.cosh(points[:, places])).sum(axis=1)
         sets = {name: np.broadcast_to(value, (count, *np.shape(value))) for name, value in self._values.items()}
-        logs = np.zeros(count)
         for name, span in self.spans.items():
             if name in self.hierarchical and self.pulls is not None:
                 centre, scale = self._conditional(name, sets)
@@ -71,7 +95,11 @@ class Space:
             if name in self.hierarchical and self.pulls is not None:
                 centre, scale = self._conditional(name, sets)
                 point[span] = (point[span] - centre[0]) / scale[0]
-        return point[self.active]
+        point = point[self.active]
+        if self.stretches:
+            places, centres, scales = self.stretches
+            point[places] = np.arcsinh((point[places] - centres) / scales)
+        return point
 
     def values(self, point: Floats) -> Parameters:
         return {name: np.array(own[0]) for name, own in self.sets(point[None])[0].items()}
@@ -94,9 +122,8 @@ class Space:
         assert self.pulls is not None
         prior, count, (precision, pull) = self.priors[name], count_of(sets), self.pulls[:, self.spans[name]]
         sets, first = with_derived(self.declared, sets, count), self.charts[name].first
-        arguments = (sets[a] if isinstance(a, str) else a[None] for a in prior.arguments[-2:])
-        mean, spread = (own.reshape(len(own), -1)[:, first] for own in arguments)
-        variance = spread**2 if prior.family == "StudentT" else spread
+        arguments = (sets[a] if isinstance(a, str) else a[None] for a in prior.arguments)
+        mean, variance = _MOMENTS[prior.family](*(own.reshape(len(own), -1)[:, first] for own in arguments))
         share = np.broadcast_to(1 / (1 + precision * variance), (count, len(first)))
         return share * (mean + variance * pull), np.sqrt(share * variance)
 
@@ -104,6 +131,6 @@ class Space:
 def _is_standardised(parameter: Parameter, prior: GeneralPrior) -> bool:
     if not hyperparameters(parameter) or parameter.ordered or is_covariance(parameter) or prior.power != 1:
         return False
-    if prior.family == "LogNormal":
-        return not parameter.kind.is_probability
-    return prior.family in ("Normal", "StudentT") and parameter.kind is Kind.COEFFICIENT and not prior.half
+    if prior.family in ("Normal", "StudentT"):
+        return parameter.kind is Kind.COEFFICIENT and not prior.half
+    return prior.family in _MOMENTS and (prior.family.startswith("Beta") or not parameter.kind.is_probability)
