@@ -25,7 +25,7 @@ _REAL_LINE = ("", "Flat", "Normal", "StudentT", "Uniform")
 _COMPLEX_STEP = 1e-100
 _LIMITLESS = {"StudentT": 0, "NegBinomial": 1}  # the argument's position
 _CONCENTRATIONS = {"StudentT": (0,), "Dirichlet": (0,), "Beta": (0, 1), "BetaByMean": (1,), "Gamma": (0,)}
-_VANISHED = 1e-4  # a variance that is this share of the data's, or an eigenvalue of the correlations
+_VANISHED = 1e-4  # below this share of the data's variance, or this eigenvalue of its correlations, a variance is 0
 
 Declared = Mapping[str, Parameter]
 
@@ -200,6 +200,10 @@ class Arguments:
         self._declared = {name: parameter for name, parameter in declared.items() if name in read}
         self._given = {name: declared[name] for name in (*priors, *self._declared) if declared[name].formula is None}
         self.free = [name for name, parameter in self._declared.items() if parameter.any_free]
+        self._readers: dict[str, dict[str, Parameter]] = {name: {} for name in self.free}  # the derived ones
+        for name, parameter in self._declared.items():
+            for source in (with_sources(declared, [name]) - {name}) & self._readers.keys():
+                self._readers[source][name] = parameter
 
     def completed(self, values: Parameters) -> Parameters:
         """Return the values that the priors need, with their arguments. A value that has no first axis is repeated."""
@@ -210,13 +214,16 @@ class Arguments:
     def pulled(self, values: Parameters, gradients: Parameters) -> dict[str, Floats]:
         """Turn the gradients in the arguments into gradients in the free parameters that they read."""
         found = {name: own for name, own in gradients.items() if name in self._given}
-        derived = gradients.keys() - found.keys()
-        for name in self.free if derived else ():
-            sets, slopes = len(values[name]), np.zeros(values[name].shape)
+        for name, readers in self._readers.items():
+            sets, slopes, derived = (
+                len(values[name]),
+                np.zeros(values[name].shape),
+                [n for n in readers if n in gradients],
+            )
             for index in map(tuple, np.argwhere(self._declared[name].free)):
                 moved = values[name].astype(complex)
                 moved[:, *index] += 1j * _COMPLEX_STEP
-                rates = with_derived(self._declared, {**values, name: moved}, sets)
+                rates = with_derived(readers, {**values, name: moved}, sets)
                 terms = ((rates[own].imag * gradients[own]).reshape(sets, -1).sum(axis=1) for own in derived)
                 slopes[:, *index] = sum(terms) / _COMPLEX_STEP
             found[name] = found.get(name, 0.0) + slopes

@@ -10,14 +10,21 @@ import numpy as np
 
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
-from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameters, Prior
-from bndsl_compiler.ir.priors import bounds, distinct_entries, general_priors, is_narrowed, with_hyperparameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Kind, Parameter, Parameters, Prior
+from bndsl_compiler.ir.priors import (
+    bounds,
+    distinct_entries,
+    general_priors,
+    has_correlations,
+    is_narrowed,
+    with_hyperparameters,
+)
 from bndsl_compiler.sampling.likelihood import Likelihood, independent_groups, parameters_of
 from bndsl_compiler.sampling.posterior.priors import JointPrior, log_prior, penalties
 from bndsl_compiler.sampling.posterior.restriction import Restriction, fixed_effects
 from bndsl_compiler.sampling.posterior.transforms import Transform, level_pairs, transform_of
 
-_ROUNDING = 1e-9
+_ROUNDING, _NEAR_END = 1e-9, 1e-5
 
 
 class ValuesAndGradients(NamedTuple):
@@ -30,6 +37,12 @@ def support_bounds(network: Network) -> list[str]:
     cases = (case for cases in network.nodes.values() for case in cases if case.distribution.family == "Uniform")
     names = with_sources(network.parameters, (name for case in cases for name in case_parameters(case)))
     return [name for name in network.parameters if name in names]
+
+
+def _at_an_end(parameter: Parameter, value: Floats) -> Flags:
+    """Flag the entries at an end of their prior's range. Learning stops just short of that of an order or a matrix."""
+    short = _NEAR_END * np.abs(value).max() * (parameter.ordered or has_correlations(parameter))
+    return np.asarray((np.abs(value - np.array(bounds(parameter))) <= short).any(axis=0))
 
 
 class Density:
@@ -73,7 +86,7 @@ class Density:
         for name, value in self.origin.items():
             parameter = network.parameters[name]
             free = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
-            if is_narrowed(parameter) and (ends := free & np.any(np.equal(value, bounds(parameter)), axis=0)).any():
+            if is_narrowed(parameter) and (ends := free & _at_an_end(parameter, value)).any():
                 free, self.at_edge = free & ~ends, [*self.at_edge, name]
             value, free = self._untied(name, value), self._untied(name, free)
             moves = free.any() and name not in self.bounds

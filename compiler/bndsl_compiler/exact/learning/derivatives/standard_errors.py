@@ -79,6 +79,10 @@ def standard_errors(
     source, values = source_of(rows), with_derived(network.parameters, fit.parameters)
     network = without_determined_lags(decisions_as_inputs(network), values, source)
     surface = Surface(network, values, source, by_differences=fit.approximate == PLAIN_LAPLACE)
+    if names := surface.at_fence(values):
+        return StandardErrors(
+            errors, f"There are no standard errors, since {listing(names)} is at the edge of a prior."
+        )
     counts = _plain_tables(surface)
     errors |= {
         parameter.name: _multinomial(parameter, values[parameter.name], own) for parameter, own in counts.items()

@@ -42,10 +42,13 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Case, Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.priors import bounds, has_correlations, is_narrowed
 from bndsl_grammar.diagnostics import Error
 
 _PROBE_FALL = 0.01  # of the objective, over which a curvature is measured
 _MOST_PROBES = 24
+_MOST_PROBED = 30  # coordinates, for the curvature that a prior adds to that of the rows
+_AT_FENCE = 1e-5  # a distance from an end of a prior's range, as a share of the parameter's size
 _WORTH_A_PLAN = 6  # parameters, whose differences cost about as much
 _MOST_DENSE = 1500  # unknowns in one matrix
 _NEAR_BOUNDARY = 1e-4  # the most that the objective falls when a coordinate on the boundary is halved
@@ -98,6 +101,9 @@ class Surface:
         ]
         self.prior = general_prior(network)  # the M step has the slopes of the conjugate ones
         self._in_prior = self.prior.names if self.prior else set()
+        # No chart keeps these within their prior's range, so they too need the barrier.
+        self.fenced = {name: p for name, p in declared.items() if p.any_free and is_narrowed(p)}
+        self.fenced = {name: p for name, p in self.fenced.items() if p.ordered or has_correlations(p)}
         self._relaxed = with_freedom(network, self._derived, self._in_prior - with_sources(declared, read))
         self._maximiser = Maximiser(self._relaxed, values)
         self._regularized = any(parameter.regularizer for parameter in declared.values())
@@ -137,6 +143,8 @@ class Surface:
         for name, own in self.prior.gradient(values).items() if self.prior else ():
             if name in coordinates.charts and name not in self.differenced:
                 chart, span = coordinates.charts[name], coordinates.spans[name]
+                if self.barrier and name in self.fenced:
+                    own = own + self.barrier * (1 / _gaps(chart.parameter, values[name])).sum(axis=0)
                 slope = by_cell(chart.parameter, own[0])
                 slope = np.stack([0 * slope, slope], axis=1) if chart.parameter.kind is Kind.PROBABILITY else slope
                 found[0, span] += chart.pulled(point[span], (slope, np.zeros(slope.shape)))[0]
@@ -166,10 +174,16 @@ class Surface:
         doubtful = ~coordinates.bounded | (np.abs(point) < 3 * units)
         for place in np.flatnonzero(coordinates.of(self._sources) & doubtful & (units > 0)).tolist():
             units[place] = self._probed(coordinates, point, place, value, 0.1 * units[place]) or units[place]
-        for place in np.flatnonzero(coordinates.of(self._in_prior - self.differenced) & math.isfinite(value)).tolist():
+        in_prior = coordinates.of(self._in_prior - self.differenced) & math.isfinite(value)
+        for place in np.flatnonzero(in_prior & ((units == 0) | (in_prior.sum() <= _MOST_PROBED))).tolist():
             step = 0.1 * units[place] or 0.01 * abs(point[place]) or 0.01
             units[place] = self._probed(coordinates, point, place, value, step) or units[place]
         return units
+
+    def at_fence(self, values: Parameters) -> list[str]:
+        """Return those of `fenced` that have an entry next to an end of its prior's range."""
+        gaps = {name: np.abs(_gaps(parameter, values[name])).min() for name, parameter in self.fenced.items()}
+        return [name for name, gap in gaps.items() if gap < _AT_FENCE * np.abs(values[name]).max()]
 
     def at_limit(self, coordinates: Coordinates) -> Flags:
         """Flag the coordinates of a shape that has run off towards another family, and the bounds of a `Uniform`."""
@@ -240,6 +254,9 @@ class Surface:
         for parameter in self.walled if self.barrier else ():
             slack = _slack(parameter, values[parameter.name])
             value += self.barrier * float(np.log(slack[slack > 0]).sum())
+        for name, parameter in self.fenced.items() if self.barrier else ():
+            gaps = np.abs(_gaps(parameter, values[name]))
+            value += self.barrier * float(np.log(gaps[gaps < np.inf]).sum())
         return value if math.isfinite(value) else -math.inf
 
     def slopes(self, values: Parameters) -> tuple[float, dict[str, Slopes]]:
@@ -325,6 +342,11 @@ def at_maximum(surface: Surface, coordinates: Coordinates, wanted: Flags | bool 
 
 def _slack(parameter: Parameter, value: Floats) -> Floats:
     return table_rows(parameter, value) if parameter.kind.is_probability else np.atleast_1d(value)
+
+
+def _gaps(parameter: Parameter, value: Floats) -> Floats:
+    """Return each free entry less each end of its prior's range."""
+    return np.where(parameter.free, value - np.array(bounds(parameter)), np.inf)
 
 
 def _may_break(parameter: Parameter) -> bool:

@@ -37,7 +37,7 @@ from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network, case_parameters
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Flags, Kind, Parameters
-from bndsl_compiler.ir.priors import is_narrowed
+from bndsl_compiler.ir.priors import general_priors, is_narrowed
 from bndsl_compiler.ir.results import Fit, Method
 from bndsl_compiler.ir.steps import LearnOptions
 from bndsl_grammar.diagnostics import Error, error, listing
@@ -153,7 +153,7 @@ class _Search:
             run = self._begun(run.values)
         network, surface, options, notes = self._network, self._surface, self._options, list[Note]()
         run.run(options.iterations, self._tolerance, newton=True)
-        if not run.converged and len(run.trace) < options.iterations and surface.walled:
+        if surface.fenced or (not run.converged and len(run.trace) < options.iterations and surface.walled):
             run = self._along_the_wall(run, start, notes)
         check_has_mode(network, start, run.values, surface.value if run.converged else None)
         notes += funnel_notes(network, run.values)
@@ -223,7 +223,10 @@ class _Search:
         run.objective = surface.value(run.values)
         if not run.converged or run.objective < stalled.objective - 1e-5:
             return stalled
-        notes.append(Note("The maximum has an expression at the edge of its valid values; `learn` stops just short."))
+        names = surface.at_fence(run.values)
+        if names or not surface.fenced:
+            what = listing(names) if names else "an expression"
+            notes.append(Note(f"The maximum has {what} at the edge of its valid values; `learn` stops just short."))
         return run
 
     def _invertible(self, run: Ascent) -> Ascent:
@@ -288,7 +291,8 @@ class _Search:
 
     def _check_bounded(self, run: Ascent) -> Iterator[Note]:
         """Refuse parameters that run off. Under hidden states the rest of the fit stands, as it does in EM."""
-        if not (names := unbounded(run)):
+        proper = general_priors(self._network.parameters).keys() - (self._prior.improper if self._prior else ())
+        if not (names := [name for name in unbounded(run) if name not in proper]):
             return
         message = f"{listing(names)} would grow without bound, since going further always fits the data better"
         if not self._has_states:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +16,7 @@ from bndsl_compiler.exact.learning.posterior.priors import JointPrior, general_p
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.notes import WHOLE, Note
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameter, Parameters
+from bndsl_compiler.ir.parameters import Floats, GeneralPrior, Kind, Parameter, Parameters
 from bndsl_compiler.ir.priors import (
     bounds,
     general_priors,
@@ -105,18 +105,19 @@ def funnel_notes(network: Network, values: Parameters) -> Iterator[Note]:
     joint, declared = general_prior(network), network.parameters
     for name in sorted(_read_by_priors(network)):
         if joint and declared[name].kind in (Kind.STD, Kind.VARIANCE, Kind.POSITIVE):
-            below = JointPrior(declared, {n: declared[n].general_prior for n in _readers(network, name)})  # type: ignore[misc]
+            if not _is_spread(network, name):
+                continue
+            below = JointPrior(declared, _readers(network, name))
             shrunk = ({**values, name: values[name] * factor} for factor in (1e-6, 1e-12))
             near, nearer = (below.draws(own, 1, np.random.default_rng(0)) for own in shrunk)
-            if joint.log_density(nearer) > joint.log_density(near) + 1 and _is_spread(network, name):
+            if joint.log_density(nearer) > joint.log_density(near) + 1:
                 text = f"This mode is only local: the density has no bound as `{name}` nears 0. `infer` is safer."
                 yield Note(text, {name: WHOLE})
 
 
 def _is_spread(network: Network, name: str) -> bool:
     """Elsewhere a small hyperparameter drives the entries to an edge, which the data may rule out."""
-    priors = (network.parameters[reader].general_prior for reader in _readers(network, name))
-    return all(prior and prior.family in ("Normal", "StudentT", "LogNormal") for prior in priors)
+    return all(prior.family in ("Normal", "StudentT", "LogNormal") for prior in _readers(network, name).values())
 
 
 def _read_by_priors(network: Network) -> set[str]:
@@ -125,9 +126,10 @@ def _read_by_priors(network: Network) -> set[str]:
     return {name for name in read if declared[name].any_free}
 
 
-def _readers(network: Network, name: str) -> Collection[str]:
+def _readers(network: Network, name: str) -> dict[str, GeneralPrior]:
     declared = network.parameters
-    return [own for own in general_priors(declared) if name in with_sources(declared, hyperparameters(declared[own]))]
+    priors = general_priors(declared).items()
+    return {own: prior for own, prior in priors if name in with_sources(declared, hyperparameters(declared[own]))}
 
 
 def _no_mode(network: Network, name: str, change: str = "") -> Error:
