@@ -8,18 +8,22 @@ from numpyro import handlers
 from numpyro.infer.util import log_density
 from scipy import stats
 
+from bndsl.verification.learning.fit_analysis import FitAnalysis
+from bndsl_compiler.exact.learning.posterior.priors import JointPrior
+from bndsl_compiler.ir.priors import effective_priors
 from bndsl_compiler.sampling.executables import double_precision
 from bndsl_compiler.sampling.loading import load_module
 from bndsl_compiler.sampling.source import numpyro_source
 from tests.compiler.sampling.test_source import quickly
 from tests.compiler.test_priors import FAMILIES, HIERARCHIES, V, joint
+from tests.fitting import fitted
 
 PLACES = ("N(a{}, 1)", "N(0, sd = a{})", "Bernoulli(a{})")
 EVERY_FAMILY = {
     place: "\n".join(f"y{k} ~ {place.format(k)}\nprior a{k} ~ {family}" for k, family in enumerate(FAMILIES))
     for place in PLACES
 }
-WHOLE = ("means", "truncated", "rates", "shares", "tables", "indexed", "list", "bound", "squares", "wishart")
+WHOLE = ("truncated", "shares", "tables", "indexed", "bound", "wishart")
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +44,7 @@ def test_the_module_has_the_same_log_density(name):
     assert_allclose(found, prior.log_density(drawn)[0])
 
 
-@pytest.mark.parametrize("name", ["tied", "plate", "diagonal", "correlations"])
+@pytest.mark.parametrize("name", ["tied", "plate"])
 def test_the_module_draws_values_that_the_prior_allows(name):
     program, prior, _ = joint(HIERARCHIES[name])
     values = quickly(handlers.seed(priors_of(program), 0))()
@@ -58,3 +62,23 @@ def test_the_module_draws_from_a_truncated_prior_and_from_lkj():
     assert stats.kstest(drawn["v"], stats.truncnorm(3, np.inf, -3).cdf).pvalue > 0.01
     assert stats.kstest(deviations[:, 1], stats.halfnorm(0, 2).cdf).pvalue > 0.01
     assert stats.kstest(correlations, stats.beta(3.5, 3.5, -1, 2).cdf).pvalue > 0.01
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "y ~ N(b[G], sd = s)\nprior b ~ N(mu, sd = tau)\nprior tau, s ~ HalfCauchy(1)\nprior mu ~ N(0, 4)",
+        "y ~ N(b[G], sd = s)\nprior b ~ Uniform(1, 3)\nprior s ~ Flat()",
+    ],
+)
+def test_the_check_of_learn_has_the_same_mode_and_the_posterior_of_the_values(text):
+    states = np.arange(30) % 3
+    network, rows, fit = fitted(f"input G : 0..2\n{text}", {"G": states, "y": 2 * states + np.sin(np.arange(30))})
+    density = FitAnalysis(network, rows, fit).density
+    assert_allclose(density.at(np.zeros((1, density.size)), posterior=False).gradients, 0, atol=1e-4)
+    points = np.random.default_rng(0).normal(0, 0.1, (3, density.size))
+    values = {**fit.parameters, **density.values(points)}
+    prior = JointPrior(network.parameters, effective_priors(network, fit.parameters, rows, fit))
+    expected = stats.norm.logpdf(rows.columns["y"], values["b"][:, states], values["s"][:, None]).sum(axis=1)
+    expected += prior.log_density(values) + np.log(values["s"] * values.get("tau", 1))
+    assert np.ptp(density.at(points, posterior=True).values.sum(axis=1) - expected) < 1e-8

@@ -101,7 +101,7 @@ def log_terms(
     logs, by_variance, by_argument = _entrywise(parameter, prior, variances, arguments, jacobian)
     logs, by_value = logs.sum(axis=-1), by_variance[..., None] * np.eye(size)
     if (eta := prior.eta) is not None:
-        cells, k = distinct_entries(parameter).any(axis=-1), np.arange(1, size)
+        cells, k = np.asarray(distinct_entries(parameter).any(axis=-1)), np.arange(1, size)
         top, power = eta[..., None] + (size - 1) / 2, (1 - eta - jacobian * (size - 1) / 2)[..., None]
         constant = (k / 2 * math.log(math.pi) + special.gammaln(top - k / 2) - special.gammaln(top)).sum(axis=-1)
         logdet, inverse = logdet_and_inverse(np.where((cells & (eta != 1))[..., None, None], value, np.eye(size)))
@@ -131,9 +131,9 @@ def _entrywise(
             before, after = arguments[:place], arguments[place + 1 :]
             step = _STEP * _unit(prior.family, arguments, place)
             masses = [_log_mass(prior, low, high, [*before, own + sign * step, *after]) for sign in (-1, 1)]
-            slope = log_density(value, *before, own + 1j * _TINY, *after).imag / _TINY
+            slope = log_density(value, *before, np.asarray(own + 1j * _TINY), *after).imag / _TINY
             by_argument[place] = np.where(counted, slope - (masses[1] - masses[0]) / (2 * step), 0)
-    by_value = log_density(value + 1j * _TINY, *arguments).imag / _TINY
+    by_value = log_density(np.asarray(value + 1j * _TINY), *arguments).imag / _TINY
     return Terms(np.where(counted, logs, 0), np.where(counted, by_value, 0), by_argument)
 
 

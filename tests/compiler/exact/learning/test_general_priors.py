@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
 
 import bndsl
+from bndsl_compiler.ir.priors import effective_priors
 
 RNG = np.random.default_rng(3)
 X, G = RNG.normal(size=48), np.arange(48) % 6
@@ -142,6 +143,45 @@ def test_the_mode_under_lkj_is_that_of_the_correlation_and_the_standard_deviatio
 def test_a_mode_on_the_edge_of_a_support_is_reached(text, edge):
     fit = learned(text, {"x": X, "y": Y, "g": G, "B": B * 1})
     assert fit.model.parameters["b"] == pytest.approx(edge, abs=1e-9) and np.isnan(fit.standard_errors["b"])
+
+
+def test_an_ordered_mode_stops_just_short_of_both_ends():
+    fit = learned("input G : 0..5; y ~ N(b[G], 1); ordered b; prior b ~ Uniform(-1, 4)", {"G": G, "y": Y})
+    assert_allclose(fit.model.parameters["b"], (np.bincount(G, Y) / 8).clip(-1, 4), atol=1e-4)
+    assert "edge" in fit.notes[0]
+
+
+def test_a_local_mode_beside_a_funnel_is_noted_and_a_fitted_file_keeps_the_priors(tmp_path):
+    fit = learned("input G : 0..5; y ~ N(b[G], 1); prior b ~ N(0, sd = tau)", {"G": G, "y": Y})
+    fit.model.save(tmp_path / "fit.bn")
+    assert "only local" in fit.notes[0]
+    assert bndsl.load(tmp_path / "fit.bn").network.parameters["b"].general_prior.text == "N(0, sd = tau)"
+
+
+def defaults(text, columns, with_fit=True):
+    fit = learned(text, columns)
+    unset = bndsl.loads(text.replace("; ", "\n")).program.parameters
+    return effective_priors(fit.model.network, unset, fit.data.rows, fit.exact if with_fit else None)
+
+
+@pytest.mark.parametrize("unit", [1, 1e4])
+def test_the_default_for_the_variance_of_effects_follows_the_units_of_the_data(unit):
+    text = "group g; input x; hidden u : real[2]; u[g] ~ N(0, S); y ~ N(a + u[g].1 + u[g].2·x, v)"
+    priors = defaults(text, {"g": G, "x": X / unit, "y": Y * unit})
+    assert (priors["S"].family, priors["S"].power, priors["S"].eta, priors["v"].family) == (
+        "StudentT",
+        0.5,
+        1,
+        "InvGamma",
+    )
+    assert_allclose(priors["S"].arguments[2], unit * Y.std() * np.array([1, unit / X.std()]))
+
+
+def test_a_variance_has_a_proper_default_at_zero_and_without_a_fit():
+    text = "hidden Z; Z[1] ~ N(0, 4); Z[t] ~ N(Z[t-1], q); y[t] ~ N(Z[t], v)"
+    columns = {"y": (-1.0) ** np.arange(20)}
+    assert [prior.family for prior in defaults(text, columns).values()] == ["StudentT", "InvGamma"]
+    assert_allclose([prior.arguments for prior in defaults(text, columns, False).values()], [[3, 0, 1]] * 2)
 
 
 @pytest.mark.parametrize(

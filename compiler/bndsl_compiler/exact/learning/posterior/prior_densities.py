@@ -261,7 +261,7 @@ class _Dirichlet(Density):
         return found
 
     def drawn(self, values: Parameters, rng: np.random.Generator) -> Floats:
-        value, rows = np.array(values[self.parameter.name]), self.counted.any(axis=-1)
+        value, rows = np.array(values[self.parameter.name]), np.asarray(self.counted.any(axis=-1))
         free, old = self.counted[rows], value[:, rows]
         alpha = self._arguments(values, rows)[0] + np.zeros(old.shape)
         logs = np.log(rng.gamma(alpha + 1)) + np.log(rng.random(old.shape)) / alpha  # a plain gamma can underflow
@@ -274,7 +274,7 @@ class _Dirichlet(Density):
 
 class _InverseWishart(Density):
     def _parts(self, values: Parameters) -> tuple[Floats, Floats, Floats, np.ndarray]:
-        cells = self.counted.any(axis=-1) | (self.parameter.free.any(axis=(-2, -1)) & (not self.parameter.tied))
+        cells = np.asarray(self.counted.any(axis=-1) if self.parameter.tied else self.parameter.free.any(axis=(-2, -1)))
         df, scale = self._arguments(values, cells)
         return values[self.parameter.name][:, cells], df, scale, cells
 
