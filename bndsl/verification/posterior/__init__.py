@@ -1,0 +1,1 @@
+"""The checks of `infer`, and of the later steps that average over its posterior."""
