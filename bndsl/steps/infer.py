@@ -45,6 +45,11 @@ def infer(model: AnyModel, data: Data, options: InferOptions, seed: int, engine:
     problem, network = Problem(model, InferStep(options), data, seed), model.network
     with steady_sums(data.count):
         draws = api.infer(network, start.parameters, data.source, options, seed)
+    if engine == "mcmc":
+        from bndsl.verification.posterior.sample import sampled_posterior
+
+        draws = sampled_posterior(network, data, draws, seed)
+    problem = replace(problem, offered=draws)
     caveats = [f"{TRAINING_DATA}{note}" for note in (data.table.column_notes if data.table else ())]
     caveats += [f"The posterior is approximate: its likelihood is by {draws.approximate}."] * bool(draws.approximate)
     start = replace(start, reading=data.options or start.reading)

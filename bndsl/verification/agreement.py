@@ -60,6 +60,7 @@ class Quantities:
     rounding: Floats | float = 0.0  # of the draws, and of a hand-worked value; 1e-12 of the value is always allowed
     at_most: Flags | bool = False  # where `exact` is only an upper bound
     negligible: Floats | float = 0.0  # a difference that is never flagged, for an estimate that has no `sigma`
+    error: Floats | float = 0.0  # the standard error of `exact`, where that is itself an estimate
 
     @property
     def slack(self) -> Floats:
@@ -117,7 +118,9 @@ class Ruling:
 def flagged(quantities: Quantities, chains: ChainMeans) -> Flags:
     """Flag the differences that neither Monte Carlo error nor rounding explains."""
     t = -stdtrit(len(chains.means) - 1, _SIGNIFICANCE / (2 * max(1, len(quantities.exact))))
-    allowed = np.maximum(t * chains.standard_error(quantities.sigma), _LEAST_FLAGGED * quantities.sigma)
+    allowed = np.maximum(
+        t * np.hypot(chains.standard_error(quantities.sigma), quantities.error), _LEAST_FLAGGED * quantities.sigma
+    )
     return quantities.distance(chains.value) > np.maximum(allowed, quantities.negligible) + quantities.slack
 
 
@@ -149,7 +152,7 @@ def judge(
 def _within_tolerance(quantities: Quantities, chains: ChainMeans) -> Flags:
     """Flag the quantities that agree. An infinite value never does, although its tolerance is infinite."""
     margin = _margin(quantities, chains)
-    return np.isfinite(margin) & (margin <= quantities.tolerance + quantities.slack)
+    return np.isfinite(margin) & (margin <= quantities.tolerance + quantities.slack + 3 * quantities.error)
 
 
 def _margin(quantities: Quantities, chains: ChainMeans) -> Floats:

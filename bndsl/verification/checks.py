@@ -19,6 +19,7 @@ _MODULES = {
     "joint": "queries.verify",
     "map": "queries.verify",
     "learn": "learning.verify",
+    "infer": "posterior.verify",
     "score": "score",
     "filter": "series.verify",
     "smooth": "series.verify",
@@ -29,7 +30,7 @@ _MODULES = {
     "rank": "analysis.rank",
     "sensitivity": "analysis.sensitivity",
 }
-CHECKED = frozenset([*_MODULES, "infer"])
+CHECKED = frozenset(_MODULES)
 # These keys describe the step, or hold what an earlier check found.
 NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc", "mcmc_loglik", "mcmc_window", "point")
 
@@ -37,7 +38,7 @@ NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc",
 def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Verdict:
     """Check every number of the entry. The verdict lists those that were not checked, and is then at best `partial`."""
     step = problem.step
-    if step.keyword == "infer" or problem.model.posterior:
+    if step.keyword != "infer" and problem.model.posterior:
         return Verdict(None, "no check covers the posterior")
     module = "cross_validation" if step.keyword == "score" and (step.folds or step.target) else _MODULES[step.keyword]
     check: Check = import_module(f"bndsl.verification.{module}").check

@@ -10,6 +10,7 @@ from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
 from bndsl.verification.answer import Answer
 from bndsl.verification.record import Sampling, Verdict
+from bndsl_compiler.ir.results import ParameterDraws
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +19,7 @@ class Problem:
     step: Any  # an `ir.steps.Step`, of the kind that the check expects
     data: Data | None = None
     seed: int = 0  # of the step itself, as for its folds; the sampler has its own
+    offered: ParameterDraws | None = None  # by `infer`: its priors, and draws from which chains may start
 
 
 Check = Callable[[Problem, Answer, Sampling], Verdict]

@@ -9,7 +9,7 @@ import numpy as np
 
 from bndsl.verification.agreement import MEAN_TOLERANCE, ChainMeans, Quantities, Ruling, judge
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.estimates import SampledSummary, estimates, summarise
+from bndsl.verification.learning.estimates import WORDS, SampledSummary, estimates, summarise
 from bndsl.verification.learning.fit_analysis import FitAnalysis
 from bndsl.verification.learning.heavy_tails import moments_from_interval
 from bndsl.verification.learning.sampling import affordable_draws, new_chains
@@ -19,7 +19,6 @@ from bndsl_compiler.exact.learning.posterior.conjugate import ConjugatePosterior
 from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
 from bndsl_compiler.sampling.unchecked import Unchecked
 
-_WORDS = ("mean", "standard deviation", "2.5% quantile", "97.5% quantile")
 _MOMENTS_NEEDED = np.array([4, 8, 0, 0])  # for each summary's Monte Carlo error to be near normal
 _DRAWS = 10_240  # of all chains, in the first run
 _MOST_KEPT = 4e7  # numbers
@@ -125,7 +124,7 @@ class _ClaimedPosterior:
         return Quantities(names, claimed, sigma, MEAN_TOLERANCE * sigma, rounding(claimed))
 
     def _name(self, name: str, place: tuple[int, ...]) -> str:
-        return f"the posterior {_WORDS[place[0]]} of `{entry_label(self.analysis.network.parameters[name], place[1:])}`"
+        return f"the posterior {WORDS[place[0]]} of `{entry_label(self.analysis.network.parameters[name], place[1:])}`"
 
     def _list_unchecked(self, name: str, flags: Flags, reason: str) -> None:
         for key, own in zip(SUMMARY_KEYS, flags, strict=False):

@@ -14,6 +14,7 @@ from bndsl.verification.record import Estimate, finite_or_none
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
 
+WORDS = ("mean", "standard deviation", "2.5% quantile", "97.5% quantile")
 _TAIL, _BANDWIDTH = 0.025, 0.01
 
 

@@ -60,14 +60,14 @@ class FitAnalysis:
         """Return the analysis that the checks of `learn` and of the steps after it have in common."""
         found = _latest_at(network, data, fit.parameters)
         if not (found and found.for_chains >= for_chains and _kind(found.fit) == _kind(fit)):
-            found = _latest[data] = FitAnalysis(network, _local_rows(network, data), fit, for_chains, written or {})
+            found = _latest[data] = FitAnalysis(network, local_rows(network, data), fit, for_chains, written or {})
         return found
 
     @staticmethod
     def at_values(network: Network, data: Data, parameters: Parameters) -> FitAnalysis:
         """Return an analysis at values that need not be a maximum. It is that of `learn`, if they are its values."""
         fit = Fit(parameters, np.nan, 0, False)
-        return _latest_at(network, data, parameters) or FitAnalysis(network, _local_rows(network, data), fit)
+        return _latest_at(network, data, parameters) or FitAnalysis(network, local_rows(network, data), fit)
 
     @cached_property
     def quick_likelihood(self) -> Likelihood:
@@ -201,7 +201,7 @@ def _latest_at(network: Network, data: Data, parameters: Parameters) -> FitAnaly
     return found if same else None
 
 
-def _local_rows(network: Network, data: Data) -> Rows | SplitRows:
+def local_rows(network: Network, data: Data) -> Rows | SplitRows:
     """Return the rows, in memory if they are there already. A series always is."""
     source = data.source
     return source if isinstance(source, Rows) or not (source.original or network.dynamic) else data.rows

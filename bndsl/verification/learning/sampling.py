@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpyro.diagnostics import split_gelman_rubin
@@ -43,7 +44,8 @@ def new_chains(analysis: FitAnalysis, rng: np.random.Generator) -> Chains:
     density, quick = analysis.density, analysis.quick_likelihood
     if density.likelihood is not quick:
         density = Density(analysis.network, analysis.fit.parameters, quick, density.weak_priors)
-    return Chains(density, analysis.approximation, max(quick.batch, _FEWEST_CHAINS), rng)
+    starts = 0.7 * rng.normal(size=(max(quick.batch, _FEWEST_CHAINS), sum(analysis.approximation.sizes)))
+    return Chains(partial(density.at, posterior=True), analysis.approximation, starts, rng)
 
 
 @np.errstate(all="ignore")

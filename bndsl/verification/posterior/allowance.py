@@ -30,7 +30,9 @@ class Differences:
         """`error` is the standard error of the difference, and `least` is allowed besides."""
         allowed = ERRORS * np.asarray(error) + least + rounding(given) + 1e-9 * np.abs(found) + 1e-14
         if isinstance(name, str) and not given.ndim and np.isfinite(given):
-            self.estimates[name.removeprefix("the "), ""] = Estimate(float(found), float(np.max(error)), float(given), float(allowed))  # fmt: skip
+            self.estimates[name.removeprefix("the "), ""] = Estimate(
+                *map(float, (found, np.max(error), given, allowed))
+            )
         if (wrong := np.abs(given - found) > allowed).any():
             index = tuple(np.argwhere(wrong)[0])
             named = name if isinstance(name, str) else name(*map(int, index))

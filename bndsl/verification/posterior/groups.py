@@ -18,7 +18,10 @@ _APPROXIMATE = 0.01  # in standard deviations, or of the smaller of p and 1 - p
 
 def compare_groups(problem: Problem, answer: Answer, sample: Sample, differences: Differences) -> None:
     assert problem.data
-    likelihood, listed = sample.sampler.likelihood, ListedLevels(problem.model.network, problem.data.rows, answer["groups"])
+    likelihood, listed = (
+        sample.sampler.likelihood,
+        ListedLevels(problem.model.network, problem.data.rows, answer["groups"]),
+    )
     sets = sample.run.thinned(int(np.clip(_WORK / likelihood.work, _FEWEST_DRAWS, _MOST_DRAWS)))
     each = [listed.marginals(posterior) for posterior in likelihood.level_posteriors(listed.at, sets)]
     others = np.clip(_ANSWER_ROWS / problem.data.count, 0.7 * LEAST_DRAWS, _ANSWER_DRAWS)
@@ -34,5 +37,7 @@ def compare_groups(problem: Problem, answer: Answer, sample: Sample, differences
         elif key == "probs":  # the mean of a small probability may come from a few rare draws
             least = least + 2 / others
         given, places = listed.claimed(name, key, terms.shape[1:])
-        differences.compare(lambda at, *_, own=places: f"`{own[at]}`", given, terms.mean(axis=0), mean_error(terms, others), least)
+        differences.compare(
+            lambda at, *_, own=places: f"`{own[at]}`", given, terms.mean(axis=0), mean_error(terms, others), least
+        )
     differences.parts.append("levels")

@@ -57,9 +57,13 @@ def compare_loo(problem: Problem, answer: Answer, sample: Sample, differences: D
         if drawn and key == "p_loo":
             given[key].unchecked("it depends on which of the effects are counted as parameters")
             continue
-        least += 0.01 + 2 * (fitted - elpds) @ weights / others + 1e-4 * rows.count * sample.sampler.likelihood.integrates
+        least += (
+            0.01 + 2 * (fitted - elpds) @ weights / others + 1e-4 * rows.count * sample.sampler.likelihood.integrates
+        )
         least += drawn * 0.1 * math.sqrt(rows.count)  # an answer that draws some effects has their error too
-        differences.compare(f"LOO's `{key}`", given[key].numbers(()), np.array(found), mean_error(influence, others), least)
+        differences.compare(
+            f"LOO's `{key}`", given[key].numbers(()), np.array(found), mean_error(influence, others), least
+        )
     differences.parts.append("LOO")
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -22,6 +21,7 @@ from bndsl_compiler.sampling.posterior.hmc import Draws
 from bndsl_compiler.sampling.posterior.pareto import tail_fit, tail_size
 from bndsl_compiler.sampling.posterior.sampler import Sampler
 from bndsl_compiler.sampling.unchecked import Unchecked
+from bndsl_grammar.diagnostics import error
 
 METHOD = "NumPyro's Hamiltonian Monte Carlo"
 _DRAWS, _FEWEST_DRAWS, _SHORTEST = 8192, 3072, 32  # of all chains; of each
@@ -40,7 +40,11 @@ class Run:
 
     def __init__(self, sampler: Sampler, draws: Draws) -> None:
         self.sampler, self.draws, self.values = sampler, draws, sampler.values(draws)
-        self.shape, self.size, self._declared = draws.diverged.shape, draws.diverged.size, sampler.density.network.parameters
+        self.shape, self.size, self._declared = (
+            draws.diverged.shape,
+            draws.diverged.size,
+            sampler.density.network.parameters,
+        )
 
     @cached_property
     def summaries(self) -> dict[str, SampledSummary]:
@@ -85,14 +89,18 @@ class Run:
 
     def thinned(self, most: int) -> Parameters:
         """Return about so many draws, evenly spaced in each chain, and a chain at a time along one axis."""
-        kept = np.linspace(0, self.shape[1] - 1, min(self.shape[1], math.ceil(most / self.shape[0]))).round().astype(int)
+        kept = (
+            np.linspace(0, self.shape[1] - 1, min(self.shape[1], math.ceil(most / self.shape[0]))).round().astype(int)
+        )
         return {name: own[:, kept].reshape(-1, *own.shape[2:]) for name, own in self.values.items()}
 
 
 class Sample:
     """The chains, and their `run` so far. It grows until they mix, or has doubled twice."""
 
-    def __init__(self, network: Network, data: Data, offered: ParameterDraws, sampling: Sampling, patient: bool) -> None:
+    def __init__(
+        self, network: Network, data: Data, offered: ParameterDraws, sampling: Sampling, patient: bool
+    ) -> None:
         rng = np.random.default_rng([sampling.seed, 1])
         self.sampler = sampler = Sampler(network, local_rows(network, data), offered, rng)
         wanted = np.clip(_QUICK_WORK / sampler.work, _FEWEST_DRAWS, _DRAWS)
@@ -105,10 +113,10 @@ class Sample:
                 self.doubled()
 
     @staticmethod
-    def shared(network: Network, data: Data, offered: ParameterDraws, sampling: Sampling, patient: bool = False) -> Sample:
+    def shared(network: Network, data: Data, offered: ParameterDraws, sampling: Sampling) -> Sample:
         key = sampling.seed, sampling.draws
         if offered not in _latest or _latest[offered][0] != key:
-            _latest[offered] = key, Sample(network, data, replace(offered), sampling, patient)
+            _latest[offered] = key, Sample(network, data, replace(offered), sampling, patient=False)
         return _latest[offered][1]
 
     def independent_run(self) -> Run:
@@ -134,9 +142,11 @@ class Sample:
         """Return the draws as the result of `infer`, for `--engine mcmc`."""
         run, count = self.run, self.run.shape[0]
         errors = {name: own.by_chain.std(axis=0, ddof=1) / math.sqrt(count) for name, own in run.summaries.items()}
-        sizes = {name: np.minimum((own.sigma[0] / errors[name][0]) ** 2, run.size) for name, own in run.summaries.items()}
+        sizes = {
+            name: np.minimum((own.sigma[0] / errors[name][0]) ** 2, run.size) for name, own in run.summaries.items()
+        }
         rhat = max(np.nanmax(own.rhat, initial=1) for own in run.summaries.values())
-        evidence, error = (None if run.problem else self.log_evidence) or (None, None)
+        evidence, spread = (None if run.problem else self.log_evidence) or (None, None)
         return replace(
             offered,
             values={name: np.array(own).reshape(-1, *own.shape[2:]) for name, own in run.values.items()},
@@ -149,13 +159,18 @@ class Sample:
             diagnostics={"r_hat": float(rhat), "divergences": int(run.draws.diverged.sum())},
             problems=(f"{run.problem}.",) * bool(run.problem),
             log_evidence=evidence,
-            log_evidence_error=error,
+            log_evidence_error=spread,
             approximate=self.sampler.likelihood.method,
         )
 
 
-def summaries_json(run: Run) -> Mapping[str, Mapping[str, Floats]]:
-    return {name: run.figures(name)._asdict() for name in run.summaries}
+@np.errstate(all="ignore")
+def sampled_posterior(network: Network, data: Data, offered: ParameterDraws, seed: int) -> ParameterDraws:
+    """Return NumPyro's posterior, however long it takes."""
+    try:
+        return Sample(network, data, offered, Sampling(seed), patient=True).as_answer(offered)
+    except Unchecked as reason:
+        raise error(f"NumPyro cannot sample this posterior: {reason}", hint="Use `--engine exact`.") from None
 
 
 @np.errstate(all="ignore")

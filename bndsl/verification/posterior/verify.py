@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,8 @@ from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl_compiler.exact.posterior.api import infer
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
+from bndsl_compiler.ir.parts import joined, split
+from bndsl_compiler.ir.results import Summary
 from bndsl_compiler.ir.steps import InferOptions
 from bndsl_compiler.sampling.summands import LAPLACE
 from bndsl_compiler.sampling.unchecked import Unchecked
@@ -33,6 +36,7 @@ from bndsl_grammar.diagnostics import listing
 _ROUGH, _UNTESTABLE = np.array([0.4, 0.15, np.inf, np.inf]), np.array([0.65, 0.42, np.inf, np.inf])
 _ROUGHNESS = 0.25  # in standard deviations
 _MOST_EVIDENCE_ERROR = 0.1
+_BY_PARAMETER = ("exact", "approximate", "mcse", "ess")
 
 
 @or_unchecked
@@ -40,15 +44,21 @@ _MOST_EVIDENCE_ERROR = 0.1
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     assert problem.data
     network, data = problem.model.network, problem.data
+    if network.template:  # each member of a plate has a parameter of its own
+        parts = {key: split(network, own) for key in _BY_PARAMETER if isinstance(own := answer[key].value, Mapping)}
+        answer = replace(answer, value={**answer.value, **parts})
     answer.ignore("ess", "mcse", "diagnostics", "log_evidence_error")
     if fault := wrong_count(answer["rows"], data.count):
         return Verdict(Status.DISAGREE, fault)
     if answer["converged"].value is False:
         return Verdict(Status.INCONCLUSIVE, "the answer's own draws cannot be trusted, so there is nothing to compare")
     if problem.offered and problem.offered.method == METHOD:
-        own = summary_json(network, problem.offered.summaries)
-        return Verdict(None, "the answer is NumPyro's own", json={"mcmc": own})
-    offered = problem.offered or infer(network, problem.model.program.parameters, data.source, problem.step.options, problem.seed)  # fmt: skip
+        return Verdict(None, "the answer is NumPyro's own", json=_as_json(network, problem.offered.summaries))
+    start, options = (
+        problem.model.posterior.start if problem.model.posterior else problem.model.program,
+        problem.step.options,
+    )
+    offered = problem.offered or infer(network, start.parameters, data.source, options, problem.seed)
     sample = Sample.shared(network, data, offered, sampling)
     same_likelihood = (sample.sampler.likelihood.method == LAPLACE) == (LAPLACE in offered.approximate)
     claims, differences = _Claims(network, answer, sample.run), Differences()
@@ -72,7 +82,9 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
                 answer[key].unchecked(str(cause))
         status = Status.DISAGREE if differences.faults else Status.AGREE if differences.parts else None
         found = listing(differences.parts).replace("`", "") if differences.parts else ""
-        reason = next(iter(differences.faults), f"NumPyro finds the same {found}" if found else "no number was compared")
+        reason = next(
+            iter(differences.faults), f"NumPyro finds the same {found}" if found else "no number was compared"
+        )
     if status is Status.DISAGREE and not same_likelihood:
         status, reason = Status.INCONCLUSIVE, f"{reason}, but only one of the two likelihoods is by {LAPLACE}"
     elif same_likelihood and sample.sampler.likelihood.method == LAPLACE:
@@ -81,9 +93,13 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     verdict = Verdict(status, "{} ({} chains of {:,} draws)".format(reason, *run.shape))
     if run.problem:
         return verdict
-    json = {"mcmc": summary_json(network, {name: run.figures(name) for name in run.summaries})}
+    json = _as_json(network, {name: run.figures(name) for name in run.summaries})
     shown = estimates(network, run.summaries, claims.claimed) | differences.estimates
     return replace(verdict, estimates=shown, json=json, draws={name: run.values[name] for name in run.summaries})
+
+
+def _as_json(network: Network, summaries: Mapping[str, Summary]) -> dict[str, Any]:
+    return {"mcmc": joined(network, summary_json(network, summaries))}
 
 
 class _Claims:
@@ -119,7 +135,9 @@ class _Claims:
         names, columns = [], []
         for name, tested in self._tested.items():
             parameter, summary = self._declared[name], self._run.summaries[name]
-            names += [f"the posterior {WORDS[k]} of `{entry_label(parameter, tuple(at))}`" for k, *at in np.argwhere(tested)]
+            names += [
+                f"the posterior {WORDS[k]} of `{entry_label(parameter, tuple(at))}`" for k, *at in np.argwhere(tested)
+            ]
             rough = _ROUGHNESS * summary.sd * np.less.outer(_ROUGH, self._run.tails[name])
             own = self.claimed[name], summary.sigma, self._errors(name, summary.sigma), rough
             columns.append([array[tested] for array in own])
@@ -131,7 +149,10 @@ class _Claims:
         """Return the answer's own standard errors. It is not believed if it claims to have very few draws."""
         if self._is_exact:
             return 0 * sigma
-        stated, sizes = self._figures(self._answer["mcse"][name], name), self._answer["ess"][name].numbers(sigma.shape[1:])
+        stated, sizes = (
+            self._figures(self._answer["mcse"][name], name),
+            self._answer["ess"][name].numbers(sigma.shape[1:]),
+        )
         usual = sigma / np.sqrt(np.fmax(np.nan_to_num(sizes, nan=InferOptions.draws), 1))
         return np.where(stated == 0, 0, np.minimum(np.fmax(stated, usual), sigma / math.sqrt(LEAST_DRAWS)))
 

@@ -194,6 +194,10 @@ class ParameterDraws:
     log_evidence: float | None = None  # None unless every prior is proper
     log_evidence_error: float | None = None
     approximate: str = ""  # the method's name, where the likelihood itself is not exact
+    # Of a posterior that repeats itself in several `copies`, it is the one in which each list of entries rises.
+    # An entry is a name and a flat index, and an empty name stands for 0.
+    labelling: tuple[tuple[tuple[str, int], ...], ...] = ()
+    copies: int = 1
 
     @property
     def closed_form(self) -> bool:

@@ -144,7 +144,26 @@ class Likelihood:
     ) -> LevelPosterior:
         """Return the posterior of some rows' latent group variables, perhaps at other values or on a shifted grid."""
         assert self.groups
-        return self.groups.level_posterior(*self._one_set(parameters or {}, rng), at)
+        return self.groups.level_posteriors(*self._one_set(parameters or {}, rng), at)[0]
+
+    def level_posteriors(self, at: Ints, sets: Parameters) -> Iterator[LevelPosterior]:
+        """Yield the same for each of several sets of the learned values, which `sets` holds on a leading axis."""
+        assert self.groups
+        for batch in self._batches(sets):
+            yield from self.groups.level_posteriors(*batch, at)
+
+    def by_part(self, sets: Parameters) -> tuple[Floats, Ints]:
+        """Return the log likelihood of each set and independent part of a grouped table, and the part of each row."""
+        assert self.groups
+        found = [self.groups.by_part(*batch) for batch in self._batches(sets)]
+        return np.vstack([logs for logs, _ in found]), found[0][1]
+
+    def _batches(self, sets: Parameters) -> Iterator[tuple[Arrays, Arrays, Arrays]]:
+        count, (learned, penalties, fixed) = len(next(iter(sets.values()))), self._one_set({}, None)
+        for start in range(0, count, self.batch):
+            taken = np.arange(start, min(start + self.batch, count))
+            own = {name: sets[name][taken] if name in sets else one[0 * taken] for name, one in learned.items()}
+            yield own, {name: zeros[0 * taken] for name, zeros in penalties.items()}, fixed
 
     def _one_set(self, parameters: Parameters, rng: np.random.Generator | None) -> tuple[Arrays, Arrays, Arrays]:
         """Return the learned values, their penalties and the other values."""

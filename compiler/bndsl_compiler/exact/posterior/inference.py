@@ -85,13 +85,14 @@ def _sampled(
         logs, copies, modes = density(np.zeros((1, 0))), 1, [Mode(np.zeros(0), np.eye(0), 0.0)]
         sample = Sample(np.zeros((wanted, 0)), np.full(wanted, 1 / wanted), {}, (float(logs[0]), 0.0))
         method, proposal = "independent draws", Proposal.around(modes)
+        rising: tuple[tuple[tuple[str, int], ...], ...] = ()
     else:
         if not (mode := first_mode(density, start.values, priors, not start.fit, rng)):
             hint = "Check that the priors allow values under which the rows can occur, or give starting values."
             raise error("no values were found that both the priors and the rows allow", hint=hint)
         labels = Labels(network, source.sample(network), density, mode, rng)
         modes = all_modes(network, density, mode, labels, start.fit.rivals if start.fit else ())
-        notes, copies = labels.notes + list(_mode_notes(density, modes)), labels.count
+        notes, copies, rising = labels.notes + list(_mode_notes(density, modes)), labels.count, labels.rising
         found, proposal = importance_sample(density, Proposal.around(modes), wanted, rng)
         notes += plateau_notes(density, modes[0], proposal, priors, rng) if labels.has_states else []
         if not found:
@@ -110,6 +111,7 @@ def _sampled(
             f"{count:,} of {len(sample.points):,} paths diverged, so a narrow corner may be under-represented."
         )
     draws = replace(draws, problems=problems, notes=tuple(notes), priors=priors, approximate=approximate)
+    draws = replace(draws, labelling=rising, copies=copies)
     if problems or not JointPrior(network.parameters, priors).normalised:
         return draws
     integral, spread = sample.log_integral or bridged(density, proposal, sample, rng)

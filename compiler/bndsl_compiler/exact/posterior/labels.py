@@ -57,6 +57,10 @@ class Labels:
             self._choose_order(group)
         density.rule = self._kept if self._rules else None
 
+    @property
+    def rising(self) -> tuple[tuple[tuple[str, int], ...], ...]:
+        return tuple(tuple(("", 0) if at < 0 else self._owner(at) for at in entries) for entries, _ in self._rules)
+
     def restored(self, values: Parameters) -> Parameters:
         """Return the copy of some values that keeps the rules."""
         for entries, restore in self._rules:

@@ -55,6 +55,7 @@ class Enumeration:
             self.states[name] = np.where(unknown, numbers // size**digits % size, shown).repeat(before, axis=0)
             self._steps.append(_Step(merged, wider, np.where(numbers < size**counts, 0, -np.inf)))
             self._sizes, parts = (own, *self._sizes), wider
+        self.parts = parts  # of each cell: they are independent
 
     @property
     def count(self) -> int:
@@ -63,7 +64,7 @@ class Enumeration:
     def summed(self, logs: Floats) -> tuple[Floats, Floats]:
         """Sum the product of the parts' factors, whose logarithms have the shape (sets, configurations, parts).
 
-        Return the log of the sum, and each configuration's posterior probability in each cell.
+        Return the log of the sum in each of `parts`, and each configuration's posterior probability in each cell.
         """
         logs, conditionals = logs.reshape(len(logs), *self._sizes, -1), []
         for merged, parts, unused in self._steps:
@@ -73,4 +74,4 @@ class Enumeration:
         probs = np.ones((len(logs), 1))
         for conditional in reversed(conditionals):
             probs = probs[..., None, :] * conditional
-        return logs.sum(axis=-1), probs.reshape(len(logs), self.count, -1)
+        return logs, probs.reshape(len(logs), self.count, -1)

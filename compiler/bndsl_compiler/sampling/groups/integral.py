@@ -46,7 +46,7 @@ class _Mode(NamedTuple):
 
 
 class _Posterior(NamedTuple):
-    logliks: Floats  # (sets,)
+    logliks: Floats  # (sets, independent parts)
     mode: _Mode
     probs: Floats  # (sets, configurations, cells or 1)
     grid: tuple[Floats, Floats] | None  # the points, and their weights within a configuration
@@ -87,32 +87,39 @@ class GroupIntegral:
         sets, shifts = len(next(iter(learned.values()), [0])), fixed.get(GRID_SHIFT, grid_shifts())
         logliks, mode, probs, grid = self._posterior(evaluate, sets, shifts)
         if not learned:
-            return logliks[:, None], {}, {}
+            return logliks.sum(axis=1, keepdims=True), {}, {}
         points, weights = grid or self._sigma_points(evaluate, mode, shifts)
-        return logliks[:, None], *evaluate(points, probs[:, :, None] * weights).gradients
+        return logliks.sum(axis=1, keepdims=True), *evaluate(points, probs[:, :, None] * weights).gradients
 
     @np.errstate(all="ignore")
-    def level_posterior(self, learned: Arrays, penalties: Arrays, fixed: Arrays, at: Ints) -> LevelPosterior:
-        """Return the posterior of the latent group variables of the rows `at`, under one set of values."""
+    def by_part(self, learned: Arrays, penalties: Arrays, fixed: Arrays) -> tuple[Floats, Ints]:
+        """Return the log likelihood of each set and each independent part of the table, and the part of each row."""
         evaluate = partial(self._evaluate, learned, penalties, fixed, self._cells.data)
-        _, mode, probs, grid = self._posterior(evaluate, 1, fixed.get(GRID_SHIFT, grid_shifts()))
-        cells, weights = self._cells.of_row[at], np.broadcast_to(probs, mode.point.shape[:3])[0, :, None]
-        numbers = evaluate(grid[0] if grid else self._around(mode, self._stencil[: 1 + self.size])).numbers[0][
-            :, :, cells
+        found = self._posterior(evaluate, len(next(iter(learned.values()))), fixed.get(GRID_SHIFT, grid_shifts()))
+        return found.logliks, self._enumeration.parts[self._cells.of_row]
+
+    @np.errstate(all="ignore")
+    def level_posteriors(self, learned: Arrays, penalties: Arrays, fixed: Arrays, at: Ints) -> list[LevelPosterior]:
+        """Return the posterior of the latent group variables of the rows `at`, under each set of values."""
+        evaluate = partial(self._evaluate, learned, penalties, fixed, self._cells.data)
+        sets = len(next(iter(learned.values()), [0]))
+        _, mode, probs, grid = self._posterior(evaluate, sets, fixed.get(GRID_SHIFT, grid_shifts()))
+        cells, weights = self._cells.of_row[at], np.broadcast_to(probs, mode.point.shape[:3])[:, :, None]
+        numbers = evaluate(grid[0] if grid else self._around(mode, self._stencil[: 1 + self.size])).numbers[
+            ..., cells, :
         ]
         if grid:
-            weights, loadings = weights * grid[1][0], np.zeros((*numbers.shape, 0))
+            weights, loadings = weights * grid[1], np.zeros((*numbers.shape, 0))
         else:
-            numbers, loadings = numbers[:, :1], np.moveaxis(numbers[:, 1:] - numbers[:, :1], 1, -1)[:, None]
-        count, each = weights.shape[0] * weights.shape[1], weights.shape[1]
-        return LevelPosterior(
-            weights[..., cells].reshape(count, -1),
-            {name: states[:, cells].repeat(each, axis=0) for name, states in self._enumeration.states.items()},
-            self._cells.places,
-            numbers.reshape(count, *numbers.shape[2:]).transpose(0, 2, 1),
-            (loadings @ loadings.mT).reshape(count, *numbers.shape[2:], numbers.shape[-1]).transpose(0, 2, 3, 1),
-            self.method,
-        )
+            offsets = numbers[:, :, 1:] - numbers[:, :, :1]
+            numbers, loadings = numbers[:, :, :1], np.moveaxis(offsets, 2, -1)[:, :, None]
+        shape, each = (sets, weights.shape[1] * weights.shape[2], *numbers.shape[3:]), weights.shape[2]
+        states = {name: own[:, cells].repeat(each, axis=0) for name, own in self._enumeration.states.items()}
+        means, covs = numbers.reshape(shape), (loadings @ loadings.mT).reshape(*shape, shape[-1])
+        return [
+            LevelPosterior(own, states, self._cells.places, mean.mT, cov.transpose(0, 2, 3, 1), self.method)
+            for own, mean, cov in zip(weights[..., cells].reshape(shape[:3]), means, covs, strict=True)
+        ]
 
     def _posterior(self, evaluate: _Evaluate, sets: int, shifts: Floats) -> _Posterior:
         mode, grid, pattern = self._mode(evaluate, sets), None, self._pattern

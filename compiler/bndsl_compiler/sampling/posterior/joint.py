@@ -52,7 +52,9 @@ class _Hierarchy:
     def pulled(self, shift: _Shift, points: Floats, by_entry: Floats) -> dict[str, Floats]:
         """Return the gradient that reaches the prior's parameters through the entries and the Jacobian."""
         centre, scale, shrinkage, variance, values = shift
-        by_variance = by_entry * (self.score - self.information * centre) + (by_entry * scale * points + 1) / variance / 2
+        by_variance = (
+            by_entry * (self.score - self.information * centre) + (by_entry * scale * points + 1) / variance / 2
+        )
         by_spread = shrinkage * by_variance * (2 * np.sqrt(variance) if self._power == 2 else 1)
         gradients = {}
         for argument, own in zip(self._given, (shrinkage * by_entry, by_spread), strict=True):
@@ -148,7 +150,10 @@ class JointDensity:
     def _measure(self, name: str) -> None:
         """Take the likelihood's slope and curvature in each entry, at the origin."""
         chart, hierarchy = self.charts[name], self._hierarchies[name]
-        start, steps = chart.point(np.asarray(self.origin[name])[None]), _DIFFERENCE * hierarchy.at(self.origin).scale[0]
+        start, steps = (
+            chart.point(np.asarray(self.origin[name])[None]),
+            _DIFFERENCE * hierarchy.at(self.origin).scale[0],
+        )
         values = chart.value(points := np.vstack([start, start + np.diag(steps)]))[0]
         slopes = chart.gradient(points, values, self.likelihood.evaluate({name: values}).gradients[name], False)
         information = np.nan_to_num((slopes[0] - slopes[1:].diagonal()) / steps, posinf=0).clip(min=0)

@@ -53,7 +53,10 @@ def unit_logliks(network: Network, point: Parameters, sets: Parameters, rows: Ro
     read = frozenset().union(*(summand.parameters for summand in summands))
     fixed = {name: np.asarray(point[name], float) for name in sorted(read - sets.keys())} | {GRID_SHIFT: grid_shifts()}
     function = compiled(_by_row, tuple(summand.evaluate for summand in summands))
-    chunks, batch = [next(iter(s.chunks)) for s in summands], min(padded_size(int(_CALL_WORK // work), 1), _MOST_AT_ONCE)
+    chunks, batch = (
+        [next(iter(s.chunks)) for s in summands],
+        min(padded_size(int(_CALL_WORK // work), 1), _MOST_AT_ONCE),
+    )
     owners, found = units[np.concatenate([own.ravel() for own in sources])], []
     for start in range(0, count, batch):
         report_progress("finding the log likelihood of each row", start / count)
@@ -75,12 +78,15 @@ def _of_groups(network: Network, point: Parameters, sets: Parameters, rows: Rows
     """Leave out one unit of each independent part of the table at a time, and see what that part's term loses."""
     whole = Likelihood(network, point, rows, for_chains=True)
     logs, parts = whole.by_part(sets)
-    first = Grouping.of_codes(units).first
-    if (Grouping.of_codes(parts).first.size >= len(first)) and (units[Grouping.of_codes(parts).first][parts] == units).all():
-        return part_sums(logs, units[Grouping.of_codes(parts).first], len(first))
+    first, owners = Grouping.of_codes(units).first, units[Grouping.of_codes(parts).first]
+    if (owners[parts] == units).all():
+        return part_sums(logs, owners, len(first))
     if (parts[first][units] != parts).any():
         raise Unchecked("NumPyro cannot leave out these parts of the table one at a time")
-    turns, weights = ranks(np.arange(len(first)), parts[first]), np.ones(rows.count) if rows.weights is None else rows.weights
+    turns, weights = (
+        ranks(np.arange(len(first)), parts[first]),
+        np.ones(rows.count) if rows.weights is None else rows.weights,
+    )
     _require_affordable((count := int(turns.max()) + 1) * (len(logs) + 200) * whole.work)
     found = np.empty((len(logs), len(first)))
     for turn in range(count):

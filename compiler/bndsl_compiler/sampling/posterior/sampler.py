@@ -44,7 +44,9 @@ class Sampler:
         if self._offered.labelling:
             values = self.density.values(points)
             for rising in self._offered.labelling:
-                keys = [values[name].reshape(len(points), -1)[:, at] if name else 0 * points[:, 0] for name, at in rising]
+                keys = [
+                    values[name].reshape(len(points), -1)[:, at] if name else 0 * points[:, 0] for name, at in rising
+                ]
                 found.values[(np.diff(keys, axis=0) < 0).any(axis=0)] = -np.inf
         return found
 
@@ -56,8 +58,7 @@ class Sampler:
             raise Unchecked("neither a row nor a prior informs any parameter")
         count = self.count * math.ceil(min(max(128, 4 * density.size), 4096) / self.count)
         places = rng.permutation(offered.resampled(count))
-        given = {name: offered.values.get(name, density.origin[name][None])[places * (name in offered.values)] for name in density.charts}  # fmt: skip
-        points = density.points(given)
+        points = density.points({name: own[places] for name, own in offered.values.items()})
         points += 1e-3 * rng.normal(size=points.shape) * (np.ptp(points, axis=0) == 0)
         logs, gradients = self.at(points)
         if not (valid := np.isfinite(logs[:, 0]) & np.isfinite(gradients).all(axis=1)).sum() > count / 4:
@@ -75,7 +76,7 @@ class Sampler:
         """Return the parameters that vary, derived ones too, with the axes (chains, draws)."""
         shape = draws.log_density.shape
         found = self.density.completed(self.density.values(draws.points.reshape(-1, self.density.size)))
-        varying = (name for name, own in found.items() if name in self.density.charts or (own != own[0]).any() > np.isnan(own).all())  # fmt: skip
+        varying = (name for name, own in found.items() if name in self.density.charts or (abs(own - own[0]) > 0).any())
         return {name: found[name].reshape(shape + found[name].shape[1:]) for name in varying}
 
     @np.errstate(all="ignore")
@@ -108,5 +109,6 @@ class Sampler:
             above, below = -np.logaddexp(0, found - of_fresh), -np.logaddexp(0, of_kept - found)
             found += float(logsumexp(above) - logsumexp(below)) - math.log(above.size / below.size)
         terms = np.exp(above), np.exp(below).mean(axis=1)
-        copies = sum(math.lgamma(len(rising) + 1) for rising in self._offered.labelling)
-        return found + copies, math.sqrt(sum(own.var(ddof=1) / own.mean() ** 2 / len(own) for own in terms))
+        return found + math.log(self._offered.copies), math.sqrt(
+            sum(own.var(ddof=1) / own.mean() ** 2 / len(own) for own in terms)
+        )
