@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,29 +11,30 @@ from bndsl.core.names import unused
 from bndsl_compiler.ir.parameters import Axis
 from bndsl_grammar.diagnostics import error
 
-# For each variable: its name, its draws, of shape (chains, draws, *axes), and those axes.
+# For each variable: its name, its draws, of shape (chains, draws, *axes), and those axes. Data lacks the first two.
 LabelledDraws = Iterable[tuple[str, Any, Sequence[Axis]]]
 
 
-def to_arviz(sample: Callable[[], LabelledDraws]) -> Any:
-    """Return ArviZ's inference data for the chains. `sample` is called only once ArviZ is known to be installed."""
+def to_arviz(sample: Callable[[], Mapping[str, LabelledDraws]]) -> Any:
+    """Return ArviZ's inference data for some groups. `sample` is called only once ArviZ is known to be installed."""
     arviz = _arviz()
-    posterior, dims = {}, {}
+    groups, dims = dict[str, dict[str, Any]](), {}
     coords: dict[str, list[str]] = {}
-    for name, values, axes in sample():
-        dimensions = _dimensions(axes)
-        posterior[name], dims[name] = values, list(dimensions)
-        coords |= dimensions
+    for group, variables in sample().items():
+        for name, values, axes in variables:
+            dimensions = _dimensions(axes)
+            groups.setdefault(group, {})[name], dims[name] = values, list(dimensions)
+            coords |= dimensions
     # ArviZ drops a variable that has the name of a dimension.
-    taken = {"chain", "draw", *coords, *posterior}
-    for name in sorted(posterior.keys() & {"chain", "draw", *coords}):
-        other = unused(name, taken)
-        posterior[other], dims[other] = posterior.pop(name), dims.pop(name)
+    taken = {"chain", "draw", *coords, *dims}
+    for name in sorted(dims.keys() & {"chain", "draw", *coords}):
+        dims[other := unused(name, taken)] = dims.pop(name)
+        groups = {key: {other if n == name else n: x for n, x in own.items()} for key, own in groups.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*[Cc]hain")  # ArviZ takes many short chains for swapped axes
         if arviz.__version__.startswith("0."):
-            return arviz.from_dict(posterior=posterior, dims=dims, coords=coords)
-        return arviz.from_dict({"posterior": posterior}, dims=dims, coords=coords)
+            return arviz.from_dict(**groups, dims=dims, coords=coords)
+        return arviz.from_dict(groups, dims=dims, coords=coords)
 
 
 def _arviz() -> ModuleType:

@@ -68,7 +68,7 @@ def _random(step: ir.RandomStep, state: RunState) -> None:
     from bndsl.steps.random import randomise
 
     state.before_random = state.before_random or state.model.program.parameters
-    state.model = randomise(state.model, step.names, state.next_rng())
+    state.model = randomise(state.model, step.names, state.next_rng(), step.priors)
 
 
 def _restore_fit(problem: Problem, answer: Answer) -> Any:

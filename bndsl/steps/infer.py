@@ -19,7 +19,7 @@ from bndsl.render.blocks import Block, Cell, Grid, Text, notes
 from bndsl.render.numbers import number
 from bndsl.render.plots.panel import Panel
 from bndsl.steps.coefficients import shown_entries
-from bndsl.steps.result import Result, as_columns
+from bndsl.steps.result import Result, as_columns, sampling_options
 from bndsl.steps.score import ByLevel
 from bndsl.steps.training import TRAINING_DATA
 from bndsl.verification.problem import Problem
@@ -154,9 +154,7 @@ class Inference(Result, ByLevel, Generic[AnyModel]):
     @property
     def default_priors(self) -> dict[str, str]:
         """The prior of each parameter that the model gives none."""
-        network, used = self.model.network, self.exact.default_priors
-        lacking = (name for name, p in network.parameters.items() if name in used or (p.any_free and not p.has_prior))
-        return {whole_names(network, [name])[0]: getattr(used.get(name), "text", "flat") for name in lacking}
+        return {whole_names(self.model.network, [name])[0]: p.text for name, p in self.exact.default_priors.items()}
 
     @cached_property
     def groups(self) -> dict[str, LevelTable]:
@@ -190,8 +188,6 @@ class Inference(Result, ByLevel, Generic[AnyModel]):
         figures = [f"{key.replace('_', ' ')} {number(value, digits=3)}" for key, value in exact.diagnostics.items()]
         count = [] if exact.closed_form else [counted(len(exact.weights), "draw")]
         blocks: list[Block] = [Text(f"{self.data.summary}; {', '.join([self.method, *count, *figures])}")]
-        if exact.approximate:
-            blocks.append(Text(f"Approximate: the likelihood is by {exact.approximate}.", "inconclusive"))
         remarks = [*self.data.notes, *self._prior_notes(), *exact.notes]
         if not self.converged:
             problems = ["The draws cannot be trusted, so they are not summarised.", *self.problems]
@@ -226,6 +222,24 @@ class Inference(Result, ByLevel, Generic[AnyModel]):
             else:
                 yield estimate_panel(name, entries[:_MAX_PLOTTED], len(entries), "MCMC", "mean")
         yield from self._group_panels()
+
+    def to_arviz(self, seed: int = 0, draws: int | None = None) -> Any:
+        """Return the posterior for ArviZ, as equally weighted draws.
+
+        Args:
+            seed: The seed for the latent variables and the replicates.
+            draws: The number of draws in each of the chains. By default, 250.
+
+        Returns:
+            ArviZ's inference data, with the groups `posterior`, `posterior_predictive`, `log_likelihood` and
+                `observed_data`. A state is its number, from 0.
+        """
+        from bndsl.render.arviz import to_arviz
+        from bndsl.steps.replicates import arviz_groups
+
+        self._require_trust()
+        options = sampling_options(seed, draws)
+        return to_arviz(lambda: arviz_groups(self.model, self.draws, options.draws, options.seed))
 
     @property
     def problem(self) -> Problem:

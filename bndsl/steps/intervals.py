@@ -14,7 +14,7 @@ from bndsl.core.state import ModelState
 from bndsl.render.blocks import Block, Grid, Text, notes, without_repeats
 from bndsl.render.marginals import plain
 from bndsl.render.numbers import number
-from bndsl.steps.training import BatchAnswer, Bounds, Quantities, training_of
+from bndsl.steps.training import INTERVAL_DRAWS, BatchAnswer, Bounds, Quantities, training_of
 from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.analysis.api import spread
 from bndsl_compiler.ir.network import Network
@@ -25,25 +25,24 @@ from bndsl_compiler.ir.results import Marginal
 from bndsl_grammar.diagnostics import error
 
 _MAX_ROWS = 60
-_DRAWS = 1000
 
 
 def credible_bounds(model: ModelState, answer: BatchAnswer, level: Any, seed: int) -> Bounds:
     """Return equal-tailed credible intervals, by recomputing the answer for each draw of the parameters."""
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise error(f"an interval cannot have a probability of {level!r}", hint="Give 0.95 for 95%.")
-    if posterior := model.posterior:
-        posterior, tails = posterior.thinned(_DRAWS), [(1 - level) / 2, (1 + level) / 2]
-        places, weights = posterior.sample
-        found = answer([posterior.draws.at(place) for place in places])
-        ends = {key: np.quantile(x, tails, 0, method="inverted_cdf", weights=weights) for key, x in found.items()}
-        lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
-        method = f"The intervals are from {len(places):,} draws of the posterior ({posterior.draws.method})."
-        return Bounds(level, lower, upper, method)
-    if (training := training_of(model)) is None:
-        hint = "Put `learn` or `infer` before this step. A fitted file keeps only the values, not their posterior."
-        raise error("an interval comes from the posterior of learned parameters, and none were learned", hint=hint)
-    return training.bounds(answer, level, seed)
+    if not (posterior := model.posterior):
+        if (training := training_of(model)) is None:
+            hint = "Put `learn` or `infer` before this step. A fitted file keeps only the values, not their posterior."
+            raise error("an interval comes from the posterior of learned parameters, and none were learned", hint=hint)
+        posterior = training.posterior(seed)
+    draws, tails = posterior.draws, [(1 - level) / 2, (1 + level) / 2]
+    places, weights = posterior.thinned(INTERVAL_DRAWS).sample
+    found = answer([draws.at(place) for place in places])
+    ends = {key: np.quantile(x, tails, 0, method="inverted_cdf", weights=weights) for key, x in found.items()}
+    lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
+    source = "independent draws of the exact posterior" if draws.closed_form else f"the posterior, by {draws.method}"
+    return Bounds(level, lower, upper, f"The intervals are from {source}.")
 
 
 def marginal_interval(

@@ -142,14 +142,15 @@ class Result(ABC):
 
         if not self.has_chains:
             raise error(
-                f"`{self.keyword}` has no chains", hint="Those of `learn`, `query`, `joint` and `map` are kept."
+                f"`{self.keyword}` has no chains",
+                hint="Those of `learn`, `query`, `joint` and `map` are kept.",
             )
 
-        def sample() -> LabelledDraws:
+        def sample() -> dict[str, LabelledDraws]:
             verdict = self.verify(seed, draws)
             if not verdict.draws:
                 raise error(f"no chains were kept: {' '.join([verdict.reason, *verdict.notes])}")
-            return self.chains(verdict.draws)
+            return {"posterior": self.chains(verdict.draws)}
 
         return to_arviz(sample)
 

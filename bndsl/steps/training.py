@@ -9,26 +9,25 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from bndsl.core.inferred import Inferred
 from bndsl.core.state import ModelState
 from bndsl.render.numbers import number
-from bndsl.verification.record import Sampling
 from bndsl_compiler.exact.quadrature.methods import QUADRATURE
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.notes import WHOLE, Note
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.results import Fit
-from bndsl_compiler.ir.steps import LearnOptions, Program
+from bndsl_compiler.ir.steps import InferOptions, LearnOptions, Program
 from bndsl_grammar.diagnostics import listing
 
 if TYPE_CHECKING:
     from bndsl.data.datasets import Data
-    from bndsl.verification.learning.draws import PosteriorDraws
     from bndsl_compiler.exact.analysis.api import EquivalentFits
     from bndsl_compiler.exact.learning.api import Identification
 
 TRAINING_DATA = "In the data that the model learned from: "
-_DRAWS = 1000
+INTERVAL_DRAWS = 1000
 _EM_NOISE = 2e-3  # the relative difference in answers that EM's stopping tolerance can explain
 
 Quantities = Mapping[str, Floats]
@@ -54,7 +53,7 @@ class Training:
     start: Program  # with the values that were written, before any fit
     options: LearnOptions
     kept_notes: Sequence[Note] = ()  # the earlier notes on values that this fit could not change
-    _draws: dict[int, PosteriorDraws] = field(default_factory=dict)
+    _posteriors: dict[int, Inferred] = field(default_factory=dict)
 
     @cached_property
     def identification(self) -> Identification:
@@ -79,16 +78,16 @@ class Training:
         table_notes = self.data.table.column_notes if self.data.table else ()
         return (*notes, *(Note(f"{TRAINING_DATA}{note}") for note in table_notes))
 
-    def bounds(self, answer: BatchAnswer, level: float, seed: int) -> Bounds:
-        """Return equal-tailed credible intervals, by recomputing the answer for each posterior sample."""
-        from bndsl.verification.learning.draws import posterior_draws
+    def posterior(self, seed: int) -> Inferred:
+        """Return what `infer` would have found in place of `learn`, for intervals."""
+        from bndsl_compiler.exact.posterior.api import infer
 
-        if seed not in self._draws:
-            self._draws[seed] = posterior_draws(self.network, self.data.source, self.fit, _DRAWS, Sampling(seed))
-        draws, tails = self._draws[seed], [(1 - level) / 2, (1 + level) / 2]
-        ends = {key: np.quantile(found, tails, axis=0) for key, found in answer(draws).items()}
-        lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
-        return Bounds(level, lower, upper, draws.note)
+        if seed not in self._posteriors:
+            options = InferOptions(INTERVAL_DRAWS, self.options.restarts)
+            with steady_sums(self.data.count):
+                draws = infer(self.network, self.fit.parameters, self.data.source, options, seed)
+            self._posteriors[seed] = Inferred(draws, self.data, self.start, options, seed)
+        return self._posteriors[seed]
 
     def ambiguity(self, answer: BatchAnswer, scales: Quantities) -> str:
         """Return why the data does not identify the answer, or an empty string if it does."""

@@ -70,7 +70,8 @@ def _random(command: syntax.Command, network: Network) -> steps.RandomStep:
         )
         raise error(f"{quoted(node.span)} is not a parameter of the model", node.span, hint)
 
-    return steps.RandomStep(tuple(dict.fromkeys(gather(parameter, CommandParts.of(command).arguments))))
+    parts = CommandParts.of(command, options=("priors",))
+    return steps.RandomStep(tuple(dict.fromkeys(gather(parameter, parts.arguments))), parts.flag("priors"))
 
 
 def _simulate(command: syntax.Command, network: Network) -> steps.SimulateStep:

@@ -74,6 +74,7 @@ class DataStep(Step):
 @dataclass(frozen=True)
 class RandomStep(Step):
     names: tuple[str, ...] = ()  # none for every parameter that is unset
+    priors: bool = False  # whether those that have a proper prior are drawn from it
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from scipy import integrate, special, stats
 
 import bndsl
 from bndsl.cli.main import main
+from bndsl_compiler.ir.results import ParameterDraws
 
 CROSSED = """
 group g, h
@@ -106,13 +107,13 @@ def test_an_interval_moves_the_posterior_of_the_level_too(written, monkeypatch):
     """The sampler's draws are replaced by three sets of values, so that the bounds are known."""
     model = written(CROSSED + 'data "rows.csv"', table()).learn().model
     sets = [{name: np.asarray(value) for name, value in (VALUES | {"v": v}).items()} for v in (0.1, 1.0, 9.0)]
-    draws = type("Draws", (list,), {"note": ""})(sets)
-    monkeypatch.setattr("bndsl.verification.learning.draws.posterior_draws", lambda *_: draws)
+    draws = ParameterDraws({"v": np.array([one["v"] for one in sets])}, np.full(3, 1 / 3), sets[0], "", {}, {})
+    monkeypatch.setattr("bndsl_compiler.exact.posterior.api.infer", lambda *_: draws)
     found = model.query("y", {"g": "g1", "x": 2}, interval=0.5).interval
     means = [expected(table(), {"g": ["g1"], "h": ["new"], "x": [2.0]}, values)[0].item() for values in sets]
-    assert_allclose([found.lower["y"], found.upper["y"]], np.quantile(means, [0.25, 0.75]))
+    assert_allclose([found.lower["y"], found.upper["y"]], [min(means), max(means)])
     ends = [expected(table(), {"g": ["g1"] * 2, "h": ["new"] * 2, "x": [0.0, 1.0]}, values)[0] for values in sets]
-    assert_allclose(model.effect("x", "y", {"g": "g1"}, interval=0.5).lower["+1"], np.quantile(np.diff(ends), 0.25))
+    assert_allclose(model.effect("x", "y", {"g": "g1"}, interval=0.5).lower["+1"], np.diff(ends).min())
 
 
 def test_an_inner_level_implies_the_outer_one_and_its_columns(written):

@@ -15,11 +15,10 @@ from bndsl.steps.result import strict_json
 from bndsl.verification.answer import Answer
 from bndsl.verification.checks import verify
 from bndsl.verification.learning import conjugate, fit_analysis, sampling
-from bndsl.verification.learning.draws import posterior_draws
 from bndsl.verification.record import Sampling, Status
 from bndsl_compiler.exact.learning.api import source_of
 from bndsl_compiler.sampling.static import packing
-from tests.fitting import fitted, mixture_table, regression_table, with_holes
+from tests.fitting import mixture_table, regression_table, with_holes
 
 TABLE = regression_table()
 LINE = "input x\ny ~ N(b + w·x, v)\n"
@@ -372,21 +371,11 @@ def test_each_number_of_a_score_is_checked(key):
     assert checked(score, **{key: score.to_dict()[key] + 1}).status is Status.DISAGREE
 
 
-@pytest.mark.usefixtures("no_chains")
-def test_draws_without_a_closed_form_say_how_they_were_made():
-    network, rows, fit = fitted(MIXTURE, mixture_table())
-    draws = posterior_draws(network, rows, fit, 500, Sampling())
-    assert "normal approximation" in draws.note
-    assert_allclose(np.mean([draw["m"] for draw in draws], axis=0), fit.parameters["m"], atol=0.05)
-
-
-def test_conjugate_draws_need_no_jax():
-    script = f"""
+def test_an_interval_needs_no_jax():
+    script = """
 import sys, bndsl
-from {posterior_draws.__module__} import Sampling, posterior_draws
-fit = bndsl.loads("y ~ N(m, v)").learn({{"y": [1.0, 2, 4, 5, 3]}})
-draws = posterior_draws(fit.model.network, fit.data.rows, fit.exact, 2000, Sampling())
-print(sum(draw["m"] for draw in draws) / len(draws), "jax" in sys.modules)
+fit = bndsl.loads("y ~ Poisson(exp(m))").learn({"y": [1, 2, 4, 5, 3]})
+print(fit.model.query("y", interval=0.9).interval.upper["y"], "jax" in sys.modules)
 """
-    mean, imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert (float(mean), imported) == (pytest.approx(3, abs=0.1), "False")
+    upper, imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert (float(upper), imported) == (pytest.approx(4.377, abs=0.2), "False")  # the 95% point of Gamma(15, rate 5)
