@@ -11,10 +11,11 @@ from bndsl.core.state import ModelState
 from bndsl.engines.choice import DETERMINISTIC, NOT_RUN, choose
 from bndsl.engines.protocol import Engine, Task
 from bndsl.steps.caveats import Caveats
-from bndsl.steps.levels import pose
+from bndsl.steps.levels import Posed, pose
 from bndsl.steps.queries import QuestionResult
 from bndsl.steps.result import strict_json
 from bndsl_compiler.ir.questions import Question
+from bndsl_compiler.ir.results import Marginals, Moments
 
 
 def ask(
@@ -44,6 +45,7 @@ def ask(
     if model is not whole:
         exact = _with_error(result, model, question, exact, method)
         method = exact.approximate
+        exact = _with_simulated_curves(posed, exact) if result.kind == "query" else exact
     return result(result.kind, model, posed, question, exact, method).noted(caveats)
 
 
@@ -60,6 +62,18 @@ def _with_error(result: type[QuestionResult], model: ModelState, question: Quest
         model, lambda batch: standardised(parts(ask(result, batch, question).exact), parts(exact))
     )
     return replace(exact, **averaged_answer(model, exact, method, error))
+
+
+def _with_simulated_curves(posed: Posed, exact: Marginals) -> Marginals:
+    """Leave to simulation the quantiles that would need one integral within another."""
+    from bndsl.engines.simulated import SimulatedCurve
+
+    marginals, network = dict(exact.marginals), posed.network
+    for target in (target for target in posed.question.targets if target.name in network.non_gaussian):
+        if isinstance(found := marginals[target.label], Moments) and found.curves and not found.components:
+            curve = SimulatedCurve(network, posed.parameters, posed.question.evidence, target.name, found.curves[0])
+            marginals[target.label] = replace(found, curves=(curve,))
+    return replace(exact, marginals=marginals)
 
 
 def _numbers(result: type[QuestionResult], model: ModelState, question: Question) -> Any:

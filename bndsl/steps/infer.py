@@ -25,6 +25,7 @@ from bndsl.steps.training import TRAINING_DATA
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl_compiler.exact.posterior import api
+from bndsl_compiler.exact.quadrature.methods import QUADRATURE
 from bndsl_compiler.exact.threads import steady_sums
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Floats, Parameter, entry_label
@@ -51,7 +52,8 @@ def infer(model: AnyModel, data: Data, options: InferOptions, seed: int, engine:
         draws = sampled_posterior(network, data, draws, seed)
     problem = replace(problem, offered=draws)
     caveats = [f"{TRAINING_DATA}{note}" for note in (data.table.column_notes if data.table else ())]
-    caveats += [f"The posterior is approximate: its likelihood is by {draws.approximate}."] * bool(draws.approximate)
+    if draws.approximate and draws.approximate != QUADRATURE:  # whose error is far below that of the draws
+        caveats.append(f"The posterior is approximate: its likelihood is by {draws.approximate}.")
     start = replace(start, reading=data.options or start.reading)
     posterior = Inferred(draws, data, start, options, seed, tuple(map(Note, caveats)))
     learned = tuple(name for name, parameter in network.parameters.items() if parameter.any_free)

@@ -111,11 +111,8 @@ class SeriesResult(Result, Mapping[str, Any]):
         return getattr(self.exact, "error", None)
 
     def own_notes(self) -> list[str]:
-        return self.data.notes + self._at_means
-
-    @property
-    def _at_means(self) -> list[str]:
-        return ["The log likelihood is at the posterior means."] * bool(self.model.posterior and self.network.grouped)
+        at_means = bool(self.model.posterior and self.network.grouped)
+        return self.data.notes + ["The log likelihood is at the posterior means."] * at_means
 
     @property
     def problem(self) -> Problem:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,6 +76,7 @@ def test_an_interval_uses_the_same_posterior(coin):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Approximate")
 def test_evidence_reweights_the_draws():
     model = bndsl.loads(COIN + "z : {no, yes}\nz ~ Bernoulli(p)").infer({**TOSSES, "z": ["yes", "no", "no"]}).model
     assert model.query("z", {"x": "yes"})["z"].probs["yes"] == pytest.approx(5 / 9, abs=0.01)
@@ -153,3 +155,63 @@ def test_a_saved_model_infers_again(tmp_path, coin, capsys):
     assert json.loads(capsys.readouterr().out)["steps"][0]["exact"]["p"]["mean"] == pytest.approx(0.6)
     with pytest.warns(UserWarning, match="the posterior"):
         coin.save(tmp_path / "lost.bn")
+
+
+@pytest.fixture(scope="module")
+def schools():
+    return bndsl.load(Path(__file__).parents[3] / "models" / "eight_schools.bn").infer(draws=1000)
+
+
+def test_a_known_level_is_averaged_without_counting_its_rows_twice(schools):
+    rows = schools.data.rows.columns
+    y, noise, mu, tau = rows["y"][0], rows["se"][0] ** 2, np.linspace(-20, 30, 201)[:, None], np.arange(0.05, 60, 0.1)
+    weights = stats.norm.pdf(mu, 0, 5) * stats.cauchy.pdf(tau, 0, 5)
+    weights *= np.prod([stats.norm.pdf(one, mu, np.sqrt(v + tau**2)) for one, v in zip(y, noise, strict=True)], axis=0)
+    share = tau**2 / (tau**2 + noise[0])
+    means, sds, weights = mu + share * (y[0] - mu), np.sqrt(share * noise[0]), weights / weights.sum()
+    answer, level = schools.model.query(["theta", "theta > 10"], {"school": "A"}), schools.groups["theta"].to_frame()
+    assert answer["theta > 10"].prob == pytest.approx((weights * stats.norm.sf(10, means, sds)).sum(), abs=0.03)
+    assert [answer["theta"].mean, level["theta.mean"][0]] == pytest.approx([(weights * means).sum()] * 2, abs=0.45)
+    assert (weights * stats.norm.sf(level["theta.upper"][0], means, sds)).sum() == pytest.approx(0.025, abs=0.012)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_arviz_gets_every_group(schools):
+    arviz = pytest.importorskip("arviz")
+    data = schools.to_arviz(draws=100)
+    assert list(data.posterior["school_dim"].values) == list("ABCDEFGH")
+    assert arviz.summary(data).loc["theta[A]", "mean"] == pytest.approx(6.2, abs=1)
+    assert float(arviz.loo(data).elpd_loo) == pytest.approx(schools.loo.elpd, abs=0.3)
+    assert float(data.posterior_predictive["y"][..., 0].std()) == pytest.approx(np.hypot(15, 5.6), rel=0.12)
+    assert data.observed_data["y"].values[0] == 28
+
+
+def test_a_parameter_within_an_expression_is_averaged():
+    model = bndsl.loads("input x\ny ~ N(exp(k·x), 1)\nprior k ~ N(0, 1)").infer({"x": [1.0, 2], "y": [1.5, 2]}).model
+    k = np.linspace(-6, 3, 2001)
+    weights = stats.norm.pdf(k) * stats.norm.pdf(1.5, np.exp(k)) * stats.norm.pdf(2, np.exp(2 * k))
+    expected = weights @ stats.norm.sf(3, np.exp(3 * k)) / weights.sum()
+    assert model.query("y > 3", {"x": 3})["y > 3"].prob == pytest.approx(expected, abs=0.04)
+
+
+def test_counts_are_negative_binomial():
+    text = "y ~ Poisson(rate)\nprior rate ~ Gamma(shape = 2, rate = 0.5)"
+    answer, expected = bndsl.loads(text).infer({"y": [3, 1]}).model.query("y")["y"], stats.nbinom(6, 2.5 / 3.5)
+    assert answer.cdf(np.arange(8)) == pytest.approx(expected.cdf(np.arange(8)), abs=0.015)
+
+
+def test_quantiles_below_an_integral_come_from_simulation():
+    text = "hidden u\nu ~ N(m, 0.25)\ny ~ Poisson(exp(u))\nprior m ~ N(1, 0.01)"
+    answer = bndsl.loads(text).infer({"y": [3]}, draws=200).model.query("y")["y"]
+    u = np.linspace(-3, 5, 801)
+    expected = stats.poisson.cdf(np.arange(8)[:, None], np.exp(u)) @ stats.norm.pdf(u, 1, 0.26**0.5) * 0.01
+    assert answer.cdf(np.arange(8)) == pytest.approx(expected, abs=0.015)
+    assert answer.pdf(0) == pytest.approx(expected[0], abs=0.01)
+
+
+def test_random_can_draw_from_the_priors():
+    text = "y ~ N(m, sd = s)\nprior m ~ N(100, 1)\nprior s ~ Uniform(7, 8)\nrandom priors = true\nquery y"
+    [answer] = bndsl.run(bndsl.loads(text), engine="exact").results
+    assert 95 < answer["y"].mean < 105 and 7 < answer["y"].sd < 8
+    with pytest.raises(bndsl.Error, match="no proper prior"):
+        bndsl.run(bndsl.loads("y ~ N(m, 1)\nrandom priors = true"), engine="exact")
