@@ -128,7 +128,7 @@ def with_prior(
         return replace(parameter, prior=Prior("N" if family == "Normal" else family, tuple(numbers), statement.span))
     text, earlier = written.call.span.text, parameter.general_prior
     if family == "LKJ":
-        prior = replace(earlier or GeneralPrior("", (), span=statement.span), eta=numbers[0])
+        prior = replace(earlier or GeneralPrior("", (), 0.5, span=statement.span), eta=numbers[0])
     else:
         family, first = _CASES.get(family, (family, ()))
         if family == "Flat" and parameter.kind is Kind.PROBABILITIES:

@@ -79,7 +79,7 @@ def general_priors(declared: Declared, with_flat: bool = False) -> dict[str, Gen
     """Return the written priors of the free parameters that no M step understands. A flat one moves no mode."""
     priors = {name: p.general_prior for name, p in declared.items() if p.general_prior and p.any_free}
     kept = {name: p for name, p in priors.items() if with_flat or p.family != "Flat" or p.eta is not None}
-    return {name: prior if prior.family else replace(prior, family="Flat", power=0.5) for name, prior in kept.items()}
+    return {name: prior if prior.family else replace(prior, family="Flat") for name, prior in kept.items()}
 
 
 def without_priors(network: Network) -> dict[str, Parameter]:
@@ -102,7 +102,8 @@ def with_hyperparameters(declared: Declared, names: Iterable[str]) -> set[str]:
     found, pending = set[str](), set(names)
     while pending:
         found |= (pending := with_sources(declared, pending) - found)
-        free = (declared[name] for name in pending if name in declared and declared[name].any_free)
+        known = (declared[name] for name in pending if name in declared)
+        free = (p for p in known if p.any_free or not p.free.size)  # it has no entries while its states wait for data
         pending = {name for parameter in free for name in hyperparameters(parameter)} - found
     return found
 

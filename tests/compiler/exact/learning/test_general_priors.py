@@ -152,7 +152,7 @@ def test_an_ordered_mode_stops_just_short_of_both_ends():
 
 
 def test_a_local_mode_beside_a_funnel_is_noted_and_a_fitted_file_keeps_the_priors(tmp_path):
-    fit = learned("input G : 0..5; y ~ N(b[G], 1); prior b ~ N(0, sd = tau)", {"G": G, "y": Y})
+    fit = learned("input G; y ~ N(b[G], 1); prior b ~ N(0, sd = tau)", {"G": np.array([*"abcdef"])[G], "y": Y})
     fit.model.save(tmp_path / "fit.bn")
     assert "only local" in fit.notes[0]
     assert bndsl.load(tmp_path / "fit.bn").network.parameters["b"].general_prior.text == "N(0, sd = tau)"

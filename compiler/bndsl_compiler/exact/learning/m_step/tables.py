@@ -43,7 +43,8 @@ def pseudo_counts(parameter: Parameter) -> Floats:
     added = np.where(free, arguments[0] - 1, 0.0)
     if (added < 0).any():
         message = f"the prior of `{parameter.name}` has no mode, since an argument of `{prior.family}` is below 1"
-        raise error(message, prior.span, "`learn` adds each argument less 1 to its count: write 1.5 to add a half.")
+        hint = "`learn` adds each argument less 1 to its count: write 1.5 to add a half. `infer` needs no mode."
+        raise error(message, prior.span, hint)
     return added
 
 
