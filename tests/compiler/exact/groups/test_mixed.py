@@ -276,6 +276,13 @@ def test_what_the_data_cannot_identify_is_named(text, levels, names):
     assert fit.standard_errors["b"] == pytest.approx(plain.standard_errors["b"], rel=1e-3)
 
 
+def test_a_predictor_that_shares_the_effect_is_not_identified():
+    """Six parameters would have to follow from the five moments of `z` and the levels' means."""
+    fit = model(INTERCEPT + "z[g] ~ N(m + k·u[g], s); y ~ N(a + b·x + c·z[g] + u[g], v)").learn(TABLE)
+    assert set(fit.unidentified) == {"tau", "k", "s", "a", "c"}
+    assert np.isnan(fit.standard_errors["c"]) and fit.standard_errors["b"] > 0
+
+
 def test_a_model_with_nothing_to_learn_is_scored():
     score = model("group g; hidden u; u[g] ~ N(0, 2); y ~ N(1 + u[g], 3)").score(TABLE)
     assert (score.loglik, score.free_parameters) == (pytest.approx(dense(1, 2 * G + 3 * ONE)), 0)

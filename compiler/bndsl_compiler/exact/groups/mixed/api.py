@@ -84,7 +84,7 @@ def mixed_errors(
 def mixed_identification(network: Network, values: Parameters, rows: Rows | RowSource) -> Identification | None:
     unpenalised = {name: parameter.without_prior() for name, parameter in network.parameters.items()}
     model = _model(replace(network, parameters=unpenalised), values, rows)
-    return identify_mixed(model, values) if model else None
+    return identify_mixed(model, values) if model and model.has_exogenous_columns else None
 
 
 def _model(network: Network, values: Parameters, rows: Rows | RowSource) -> MixedModel | None:

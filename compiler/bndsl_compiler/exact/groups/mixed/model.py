@@ -148,6 +148,12 @@ class MixedModel:
         cases = (case for scope in self.effects.scopes.values() for case in scope.cases)
         return [*(t for _, r in self.spans for t in r.terms), *(t for case in cases for t in case.distribution.terms)]
 
+    @property
+    def has_exogenous_columns(self) -> bool:
+        """Whether no node reads a response that depends on an effect."""
+        names = {r.scope.variable.name for _, r in self.spans if reads(r.terms, self.effects.places)}
+        return all(names.isdisjoint(parents) for parents in self.network.parents.values())
+
     @cached_property
     def noise_parameters(self) -> dict[str, set[str]]:
         """The parameters that each effect's covariance reads."""

@@ -169,7 +169,12 @@ class _Search:
         return self._found_again and self.count - self._best_at >= self._patience()
 
     def _budget(self) -> float:
-        """Return the most steps of all runs together. Steps cost more on many rows, and in a switching model."""
+        """Return the most steps of all runs together.
+
+        Steps cost more on many rows, in a switching model, and where group variables need an approximation.
+        """
+        if self._network.grouped and self._runs[0].point.statistics.approximate:
+            return min(_LEAST_STEPS, 10 * self._options.iterations)
         is_switching = {variable.discrete for variable in self._imputed if variable.dynamic} == {True, False}
         affordable = 0 if is_switching else _STEPS_TIMES_ROWS / max(self._rows, self._sample.count)
         return min(max(_LEAST_STEPS, affordable), _MOST_STEPS, 10 * self._options.iterations)
