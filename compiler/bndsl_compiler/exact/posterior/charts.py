@@ -157,5 +157,5 @@ class _Covariance:
         links = links if np.linalg.eigvalsh(links).min() > 1e-7 else 0.9 * links + 0.1 * identity
         if self._partial:
             sqrt = np.linalg.cholesky(links)
-            links = sqrt / np.sqrt(1 - (sqrt**2).cumsum(axis=-1) + sqrt**2)
+            links = sqrt / np.sqrt(1 - (below := np.tril(sqrt, -1) ** 2).cumsum(axis=-1) + below)
         return np.append(self._variances.point(value), np.arctanh(links.ravel()[self._links]))

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bndsl_compiler.exact.posterior.density import Density
 from bndsl_compiler.exact.learning.api import RowSource, identify
+from bndsl_compiler.exact.posterior.density import Density
 from bndsl_compiler.exact.posterior.diagnostics import log_sum
 from bndsl_compiler.exact.posterior.mode import Mode
 from bndsl_compiler.exact.posterior.proposals import Proposal
-from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.expressions import with_sources
+from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior, Ints, Kind
 from bndsl_compiler.ir.priors import hyperparameters
 from bndsl_grammar.diagnostics import Error, error, listing

@@ -141,8 +141,8 @@ class InverseWisharts:
         matrices = np.where(self.full or np.eye(size, dtype=bool), self.scale / self.dof[..., None], 0.0)
         matrices = np.where(np.isnan(half)[..., None], np.eye(size), matrices)
         if self.full:
-            half = half[counted[:, 0], 0] + (size - 1) / 2
-            logs = size * half * (np.log(half) - 1) - special.multigammaln(half, size)
+            whole = (half := half[counted[:, 0], 0]) + (size - 1) / 2
+            logs = size * (whole * np.log(half) - half) - special.multigammaln(whole, size)
             logs -= (size + 1) / 2 * np.linalg.slogdet(matrices[counted[:, 0]])[1]
         else:
             entries = matrices.diagonal(axis1=1, axis2=2) ** self._power
