@@ -105,7 +105,8 @@ class Posterior(QuestionResult, Mapping[str, Any]):
         for label, marginal in self.marginals.items():
             if isinstance(marginal, Continuous):
                 exact[label]["quantiles"] = marginal.shown_quantiles()
-                exact[label] |= {"mixture": None} if self.model.posterior else {}  # it has a component for each draw
+                if self.model.posterior or self.posed.approximate:  # its components are draws, or only fit a density
+                    exact[label]["mixture"] = None
         return self._entry(exact) | (self.interval.entry() if self.interval else {})
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:

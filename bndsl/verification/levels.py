@@ -107,7 +107,7 @@ def with_levels(check: Check, problem: Problem, answer: Answer, sampling: Sampli
     except Unchecked as reason:
         return Verdict(None, f"not checked: {reason}")
     if likelihood and likelihood.method == TRAPEZOIDAL and answer["approximate"]:
-        reasons = {"mixture": "it is one of many mixtures that come near the posterior of the level"}
+        reasons = {}
         if likelihood.dimensions > 1 or not likelihood.fine_grid:
             reasons["quantiles"] = "NumPyro's grid over the effects of this level is too coarse for a quantile"
         answer = replace(answer, value={**answer.value, "approximate": _without(answer["approximate"], reasons)})
