@@ -31,6 +31,8 @@ _MODULES = {
     "sensitivity": "analysis.sensitivity",
 }
 CHECKED = frozenset(_MODULES)
+# After `infer`, these average over the posterior. The others use its means, and say so.
+_AVERAGED = ("query", "joint", "map", "effect", "solve", "filter", "smooth", "forecast")
 # These keys describe the step, or hold what an earlier check found.
 NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc", "mcmc_loglik", "mcmc_window", "point")
 
@@ -38,15 +40,17 @@ NO_RESULTS = ("step", "line", "notes", "verdict", "reason", "unchecked", "mcmc",
 def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Verdict:
     """Check every number of the entry. The verdict lists those that were not checked, and is then at best `partial`."""
     step = problem.step
-    if step.keyword != "infer" and problem.model.posterior:
-        return Verdict(None, "no check covers the posterior")
     module = "cross_validation" if step.keyword == "score" and (step.folds or step.target) else _MODULES[step.keyword]
+    if averaged := bool(problem.model.posterior) and step.keyword in _AVERAGED:
+        module = "posterior.later"
+    elif problem.model.posterior and step.keyword != "infer":
+        problem = replace(problem, model=replace(problem.model, training=None))
     check: Check = import_module(f"bndsl.verification.{module}").check
     answer = Answer(converted(entry, split, problem.model.network))
     answer.ignore(*NO_RESULTS)
-    if getattr(step, "interval", None):
+    if getattr(step, "interval", None) and not averaged:
         check = partial(_with_interval, check)
-    if getattr(step, "question", None) and step.question.levels:
+    if getattr(step, "question", None) and step.question.levels and not averaged:
         from bndsl.verification.levels import with_levels
 
         check = partial(with_levels, check)

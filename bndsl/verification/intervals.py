@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -64,12 +64,14 @@ class _Sets(NamedTuple):
     size: int
 
 
-def with_interval(verdict: Verdict, problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
-    """Add the check of a step's interval to the verdict on the rest of its answer."""
+def with_interval(
+    verdict: Verdict, problem: Problem, answer: Answer, sampling: Sampling, chains: Parameters | None = None
+) -> Verdict:
+    """Add the check of a step's interval to the verdict on the rest of its answer. `chains` are those of `infer`."""
     if verdict.status is Status.DISAGREE or not answer["interval"]:
         return verdict
     try:
-        own = _check(problem, answer, sampling)
+        own = _check(problem, answer, sampling, chains)
     except Unchecked as cause:
         answer["interval"].unchecked(str(cause))
         return verdict
@@ -83,7 +85,7 @@ def with_interval(verdict: Verdict, problem: Problem, answer: Answer, sampling: 
     return replace(verdict, status=worst([verdict.status, own.status]), reason=reason, estimates=estimates)
 
 
-def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
+def _check(problem: Problem, answer: Answer, sampling: Sampling, chains: Parameters | None) -> Verdict:
     interval, level = answer["interval"], problem.step.interval
     if abs((claimed := interval["level"].number()) - level) > 1e-9:
         return Verdict(Status.DISAGREE, f"the interval's level is {level:g} in the step and {claimed:g} in the answer")
@@ -94,8 +96,8 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     if broken := _broken_identity(lower, upper, total):
         return Verdict(Status.DISAGREE, broken)
     report_progress("checking the interval")
-    is_exact = not interval["method"]
-    chains, comparable = _posterior_draws(problem, sampling, more=is_exact)
+    is_exact = not (interval["method"] or chains)
+    chains, comparable = (chains, True) if chains else _posterior_draws(problem, sampling, more=is_exact)
     values, errors = np.moveaxis(_values_at_draws(problem, chains, more=is_exact), -1, 0)
     simulated = 6 * errors.mean(axis=(0, 1))  # the draws share their error, so it does not average out
     draws = values.reshape(-1, len(lower.names))
@@ -195,13 +197,11 @@ def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats
     count, length = next(iter(chains.values())).shape[:2]
     most = _MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS
     is_series = isinstance(problem.step, SeriesStep)
-    if by_level := problem.model.network.grouped if is_series else posed(problem).likelihood:
+    if problem.model.network.grouped if is_series else posed(problem).likelihood:
         most = _MOST_DRAWS_BY_LEVEL
     kept = np.linspace(0, length - 1, min(length, math.ceil(most / count))).round().astype(int)
     drawn = {name: values[:, kept].reshape(-1, *values.shape[2:]) for name, values in chains.items()}
-    recompute = {SeriesStep: _grouped_forecasts if by_level else _forecasts, EffectStep: _effects}.get(
-        type(problem.step), _marginals
-    )
+    recompute = {SeriesStep: _forecasts, EffectStep: _effects}.get(type(problem.step), _marginals)
     try:
         return recompute(problem, drawn, count * len(kept)).reshape(count, len(kept), -1, 2)
     except Unchecked:
@@ -269,13 +269,32 @@ def _effects(problem: Problem, drawn: Parameters, size: int) -> Floats:
 
 
 def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
-    """Filter one copy of the data for each draw."""
+    means = (own.mean if isinstance(own, Moments) else own for own in marginals_at_draws(problem, drawn, size))
+    return _precise(np.hstack([own.reshape(size, -1, own.shape[-1]) for own in means])[None])
+
+
+def marginals_at_draws(problem: Problem, drawn: Parameters, size: int) -> list[Any]:
+    """Return each target's marginal in the rows that a series step answers for, with a first axis of draws."""
+    found = list((_by_level if problem.model.network.grouped else _by_copy)(problem, drawn, size))
+    return [
+        Moments(*(np.concatenate([getattr(one, key) for one in own]) for key in ("mean", "cov")))
+        if isinstance(own[0], Moments)
+        else np.concatenate(own)
+        for own in zip(*found, strict=True)
+    ]
+
+
+def _by_copy(problem: Problem, drawn: Parameters, size: int) -> Iterator[list[Any]]:
+    """Pass over one copy of the data for each draw."""
     assert problem.data
     network, parameters = hoist_numbers(*problem.model.acting)
-    targets = problem.step.targets
+    targets, inference = problem.step.targets, None
     rows, ahead = with_steps_ahead(network, problem.data.rows, problem.step.horizon)
     one_copy = replace(rows, columns={**rows.columns, SET: np.zeros(rows.count, int)})
-    inference, found = None, []
+
+    def by_set(array: Floats) -> Floats:
+        return np.moveaxis(array.reshape(*array.shape[:-1], -1, rows.count)[..., ahead], -2, 0)
+
     for sets in _sets(network, parameters, drawn, size):
         if not inference:
             subnets = plan_subnetworks(sets.network, parameters, one_copy, {target.name for target in targets})
@@ -285,27 +304,27 @@ def _forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
         bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), sets.size).cumsum())
         copies = rows.take(np.tile(np.arange(rows.count), sets.size), bounds)
         copies = replace(copies, columns={**copies.columns, SET: np.arange(sets.size).repeat(rows.count)})
-        marginals = inference.run(sets.parameters, copies).marginals
-        means = [own.mean if isinstance(own := marginals[target.label], Moments) else own for target in targets]
-        found.append(_precise(np.vstack(means).reshape(-1, sets.size, rows.count)[..., ahead].swapaxes(0, 1)[None]))
-    return np.concatenate(found)
+        marginals = inference.run(sets.parameters, copies, smooth=problem.step.kind == "smooth").marginals
+        yield [_mapped(by_set, marginals[target.label]) for target in targets]
 
 
-def _grouped_forecasts(problem: Problem, drawn: Parameters, size: int) -> Floats:
+def _by_level(problem: Problem, drawn: Parameters, size: int) -> Iterator[list[Any]]:
     from bndsl.verification.series.grouped import grouped_marginals
 
     assert problem.data
-    (network, parameters), found = problem.model.acting, []
+    network, parameters = problem.model.acting
     if size * (likelihood := Likelihood(network, parameters, problem.data.rows)).work > _MOST_LEVEL_WORK:
         raise Unchecked("finding the posterior of every level for each draw would take too long")
     for number in range(size):
-        report_progress("checking the interval", number / size)
+        report_progress("answering for each posterior draw", number / size)
         with listening(None):
             values = {**parameters, **{name: own[number] for name, own in drawn.items()}}
             marginals = grouped_marginals(problem, values, likelihood.method).marginals
-        own = (marginals[target.label] for target in problem.step.targets)
-        found.append(np.vstack([one.mean if isinstance(one, Moments) else one for one in own]))
-    return _precise(np.array([found]))
+        yield [_mapped(lambda array: array[None], marginals[target.label]) for target in problem.step.targets]
+
+
+def _mapped(change: Callable[[Floats], Floats], marginal: Any) -> Any:
+    return Moments(change(marginal.mean), change(marginal.cov)) if isinstance(marginal, Moments) else change(marginal)
 
 
 def _plausible_quantiles(

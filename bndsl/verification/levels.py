@@ -13,7 +13,7 @@ from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Check, Problem
 from bndsl.verification.record import Sampling, Verdict
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Question, Within
 from bndsl_compiler.ir.results import LevelPosterior
 from bndsl_compiler.ir.transforms.unroll import unroll
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 ONLY_LAPLACE = "NumPyro confirms Laplace's approximation, but not how near it comes to the integral"
 _BANDWIDTH = 1 / 30  # in standard deviations; a little over the spacing of a fine grid
+_POINTS_OF_DRAW = 4
 _NEGLIGIBLE = 1e-16  # the weight of a point
 
 
@@ -44,6 +45,7 @@ class Posed:
     values: Parameters
     asked: Question
     known: KnownLevels | None = None
+    draws: tuple[Parameters, Floats] | None = None  # of the parameters, with weights, over which `model` is a mixture
 
     @property
     def question(self) -> Question:
@@ -51,7 +53,42 @@ class Posed:
 
     @cached_property
     def model(self) -> tuple[Network, Parameters]:
-        return self.at(self.values)
+        if not self.draws:
+            return self.at(self.values)
+        from bndsl_compiler.ir.transforms.averaging import over_draws
+        from bndsl_compiler.ir.transforms.levels import COMPONENT, given_levels
+
+        network = unroll(self.source, self.asked.length)
+        if not (self.known and self.known.latent):
+            mixture = over_draws(network, self.values, *self.draws)
+            return given_levels(*mixture, self.known, None) if self.known else mixture
+        sources, posterior = self._levels_by_draw(self.known, *self.draws)
+        drawn = {name: own[sources] for name, own in self.draws[0].items()}
+        mixture = over_draws(network, self.values, drawn, posterior.weights[:, 0], COMPONENT)
+        return given_levels(*mixture, self.known, posterior, merge=False)
+
+    def _levels_by_draw(self, known: KnownLevels, drawn: Parameters, weights: Floats) -> tuple[Ints, LevelPosterior]:
+        """Join the levels' posteriors under all the draws, and return the draw of each component too."""
+        from bndsl_compiler.ir.transforms.levels import marginal_posterior
+        from bndsl_compiler.sampling.likelihood import Likelihood
+
+        likelihood, rng = Likelihood(self.source, self.values, known.rows, for_chains=True), np.random.default_rng(0)
+        parts = [marginal_posterior(one, known.latent) for one in likelihood.level_posteriors(known.at, drawn)]
+        sources = np.arange(len(parts)).repeat([len(part.weights) for part in parts])
+        shares, kept = (
+            weights[sources] * np.concatenate([part.weights[:, 0] for part in parts]),
+            np.arange(len(sources)),
+        )
+        if len(kept) > (most := _POINTS_OF_DRAW * len(parts)):  # by stratified resampling
+            kept = shares.cumsum().searchsorted((np.arange(most) + rng.random(most)) / most).clip(max=len(kept) - 1)
+            kept, shares = (found := np.unique(kept, return_counts=True))[0], found[1] / most
+        return sources[kept], replace(
+            parts[0],
+            weights=shares[:, None],
+            states={name: np.concatenate([part.states[name] for part in parts])[kept] for name in parts[0].states},
+            means=np.concatenate([part.means for part in parts])[kept],
+            covs=np.concatenate([part.covs for part in parts])[kept],
+        )
 
     @cached_property
     def likelihood(self) -> Likelihood | None:
@@ -92,11 +129,11 @@ class Posed:
 def posed(problem: Problem) -> Posed:
     step = problem.step
     if not step.question.levels:
-        return Posed(*problem.model.acting, step.question)
+        return Posed(*problem.model.acting, step.question, None, problem.draws)
     from bndsl.data.known_levels import levels_of
 
     causes = [step.cause.name] if step.keyword == "effect" else []
-    return Posed(*problem.model.acting, step.question, levels_of(problem.model, step.question, causes))
+    return Posed(*problem.model.acting, step.question, levels_of(problem.model, step.question, causes), problem.draws)
 
 
 def with_levels(check: Check, problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:

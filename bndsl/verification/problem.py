@@ -10,6 +10,7 @@ from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
 from bndsl.verification.answer import Answer
 from bndsl.verification.record import Sampling, Verdict
+from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.results import ParameterDraws
 
 
@@ -20,6 +21,7 @@ class Problem:
     data: Data | None = None
     seed: int = 0  # of the step itself, as for its folds; the sampler has its own
     offered: ParameterDraws | None = None  # by `infer`: its priors, and draws from which chains may start
+    draws: tuple[Parameters, Floats] | None = None  # of the parameters, with weights, for a check to average over
 
 
 Check = Callable[[Problem, Answer, Sampling], Verdict]

@@ -48,14 +48,14 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     errors, change_errors = simulation_error(replicates), simulation_error(replicates[:, 1:] - replicates[:, :1])
     if errors.any() and (errors > _ROUGH * interventions.stds(start) + _ROUGH * abs(comparison.found)).any():
         claims.unchecked("NumPyro could integrate the outcomes only roughly")
-    changes = np.array([_read(interventions, claims[name]) for name in names[1:]]).reshape(-1, len(described))
+    changes = np.array([read_outcomes(interventions, claims[name]) for name in names[1:]]).reshape(-1, len(described))
     comparison.compare(
         changes,
         lambda levels: levels[1:] - levels[0],
         lambda i, j: f"the effect of {under(i + 1)} on `{described[j]}`",
         allowed[1:] + allowed[0] + change_errors,
     )
-    given = np.array([_read(interventions, answer["levels"][name]) for name in names])
+    given = np.array([read_outcomes(interventions, answer["levels"][name]) for name in names])
     allowed += errors
     comparison.compare(given, lambda levels: levels, lambda i, j: f"`{described[j]}` under {under(i)}", allowed)
     if answer["identified"] and not comparison.faults:
@@ -72,7 +72,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     return comparison.verdict(json={"mcmc": mcmc if sampled else None})
 
 
-def _read(interventions: Interventions, answer: Answer) -> Floats:
+def read_outcomes(interventions: Interventions, answer: Answer) -> Floats:
     """Read the quantities of all the outcomes under one setting."""
     targets = interventions.question.targets
     numbers = []

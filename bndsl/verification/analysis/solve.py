@@ -73,6 +73,13 @@ def _expected_utility(evaluation: StrategyValue) -> float:
     return float(evaluation.expected_utility[0])
 
 
+def heeded_options(name: str, scope: Scope, heeds: Scope, evaluation: StrategyValue) -> Table:
+    """Return the chance of each situation that a decision `heeds`, and the utility of each option there."""
+    utilities = evaluation.utilities[name]
+    logs = np.broadcast_to(evaluation.log_chances[name][..., None], utilities.shape)
+    return product(Table((*scope, name), logs, utilities), UNIT, (*heeds, name))
+
+
 def _check_options(
     comparison: Comparison[StrategyValue],
     errors: IntegrationErrors,
@@ -82,11 +89,7 @@ def _check_options(
     options: Answer,
 ) -> None:
     heeds = tuple(options["heeds"].value) if options["heeds"] else network.parents[name]
-
-    def heeded(evaluation: StrategyValue) -> Table:
-        utilities = evaluation.utilities[name]
-        logs = np.broadcast_to(evaluation.log_chances[name][..., None], utilities.shape)
-        return product(Table((*scope, name), logs, utilities), UNIT, (*heeds, name))
+    heeded = partial(heeded_options, name, scope, heeds)
 
     def option(*index: int) -> str:
         return f"the utility of `{_states(network, [name], index[-1:])}`{_when(network, heeds, index[:-1])}"

@@ -20,6 +20,7 @@ from bndsl_compiler.ir.results import ParameterDraws, Summary
 from bndsl_compiler.sampling.posterior.hmc import Draws
 from bndsl_compiler.sampling.posterior.pareto import tail_fit, tail_size
 from bndsl_compiler.sampling.posterior.sampler import Sampler
+from bndsl_compiler.sampling.summands import LAPLACE
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import error
 
@@ -103,6 +104,9 @@ class Sample:
     ) -> None:
         rng = np.random.default_rng([sampling.seed, 1])
         self.sampler = sampler = Sampler(network, local_rows(network, data), offered, rng)
+        # Why the two posteriors may rightly differ.
+        alike = (sampler.likelihood.method == LAPLACE) == (LAPLACE in offered.approximate)
+        self.doubt = "" if alike else f"only one of the two likelihoods is by {LAPLACE}"
         wanted = np.clip(_QUICK_WORK / sampler.work, _FEWEST_DRAWS, _DRAWS)
         if not patient and wanted * sampler.work > _MOST_WORK:
             raise Unchecked("NumPyro's chains would take very long on all these rows; `--engine mcmc` runs them anyway")

@@ -60,7 +60,6 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     )
     offered = problem.offered or infer(network, start.parameters, data.source, options, problem.seed)
     sample = Sample.shared(network, data, offered, sampling)
-    same_likelihood = (sample.sampler.likelihood.method == LAPLACE) == (LAPLACE in offered.approximate)
     claims, differences = _Claims(network, answer, sample.run), Differences()
 
     def runs() -> Iterator[ChainMeans]:
@@ -85,9 +84,9 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         reason = next(
             iter(differences.faults), f"NumPyro finds the same {found}" if found else "no number was compared"
         )
-    if status is Status.DISAGREE and not same_likelihood:
-        status, reason = Status.INCONCLUSIVE, f"{reason}, but only one of the two likelihoods is by {LAPLACE}"
-    elif same_likelihood and sample.sampler.likelihood.method == LAPLACE:
+    if status is Status.DISAGREE and sample.doubt:
+        status, reason = Status.INCONCLUSIVE, f"{reason}, but {sample.doubt}"
+    elif not sample.doubt and sample.sampler.likelihood.method == LAPLACE:
         answer["approximate"].unchecked(ONLY_LAPLACE)
     run = sample.run
     verdict = Verdict(status, "{} ({} chains of {:,} draws)".format(reason, *run.shape))

@@ -40,7 +40,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     rng = np.random.default_rng(sampling.seed)
     report_progress(f"checking `{problem.step.kind}`")
     answer.ignore("error_estimate")
-    if wrong := _wrong_index(problem, answer["index"]):
+    if wrong := wrong_index(problem, answer["index"]):
         return Verdict(Status.DISAGREE, wrong)
     try:
         with np.errstate(all="ignore"):
@@ -56,7 +56,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
         return Verdict(status, f"not checked: {reason}", json={"mcmc": None})
 
 
-def _wrong_index(problem: Problem, index: Answer) -> str:
+def wrong_index(problem: Problem, index: Answer) -> str:
     """Describe the first label of a row that differs from the data's, if there is one."""
     assert problem.data
     if not index:
