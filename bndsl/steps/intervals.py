@@ -36,11 +36,13 @@ def credible_bounds(model: ModelState, answer: BatchAnswer, level: Any, seed: in
             hint = "Put `learn` or `infer` before this step. A fitted file keeps only the values, not their posterior."
             raise error("an interval comes from the posterior of learned parameters, and none were learned", hint=hint)
         posterior = training.posterior(seed)
-    draws, tails = posterior.draws, [(1 - level) / 2, (1 + level) / 2]
+    draws, tail = posterior.draws, (1 - level) / 2
     places, weights = posterior.thinned(INTERVAL_DRAWS).sample
     found = answer([draws.at(place) for place in places])
-    ends = {key: np.quantile(x, tails, 0, method="inverted_cdf", weights=weights) for key, x in found.items()}
-    lower, upper = ({key: end[side] for key, end in ends.items()} for side in (0, 1))
+    lower, upper = (  # by reflection, so that the bounds of two states still add up to 1
+        {key: sign * np.quantile(sign * x, tail, 0, method="inverted_cdf", weights=weights) for key, x in found.items()}
+        for sign in (1, -1)
+    )
     source = "independent draws of the exact posterior" if draws.closed_form else f"the posterior, by {draws.method}"
     return Bounds(level, lower, upper, f"The intervals are from {source}.")
 

@@ -59,6 +59,8 @@ def compare_question(batches: Batches, answer: Answer, sampling: Sampling, diffe
             continue
         try:
             replicates = figure.summed(whole)
+            if (figure.side * (figure.given - replicates.mean(axis=0)) > 0).all():
+                continue
             error = batches.error(np.array([figure.summed(part).mean(axis=0) for part in parts]))
             error = np.hypot(error, replicates.std(axis=0) / math.sqrt(max(len(replicates) - 1, 1)))
             found, least = replicates.mean(axis=0), 1e-3 * abs(replicates[0]) * (len(replicates) > 1)
