@@ -39,6 +39,7 @@ nav:
   - Guides:
       - tutorial.md
       - learning.md
+      - posterior.md
       - families.md
       - dynamic.md
       - groups.md

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ class Inferred:
     seed: int
     notes: tuple[Note, ...] = ()
     chosen: tuple[Ints, Floats] | None = None  # the places and weights of the draws in use, if those are not all
+    memo: dict[Any, dict[int, Any]] = field(default_factory=dict)  # the latest work for each draw, shared by its copies
 
     @cached_property
     def sample(self) -> tuple[Ints, Floats]:
@@ -39,7 +40,7 @@ class Inferred:
     @property
     def portable(self) -> Inferred:
         """It without its table, for sending to a cluster."""
-        return replace(self, data=None)
+        return replace(self, data=None, memo={})
 
     def method(self, inner: str) -> str:
         """Name the method of an answer that `inner` gave for each draw."""

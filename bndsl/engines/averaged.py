@@ -5,7 +5,7 @@ A row, or a sequence, reweights the draws by its own likelihood, unless the post
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import islice
@@ -36,12 +36,17 @@ def for_rows(posterior: Inferred, count: int) -> Inferred:
     return posterior.thinned(min(max(_ROWS_IN_ALL // max(count, 1), _FEWEST_DRAWS), _MOST_DRAWS))
 
 
-def each_draw(posterior: Inferred, work: Callable[[Parameters], _T]) -> Iterator[_T]:
-    places = posterior.sample[0]
+def each_draw(posterior: Inferred, work: Callable[[Parameters], _T], key: Hashable = None) -> Iterator[_T]:
+    """Yield the work's result for each draw in use. With a `key`, they are kept until the next work that has one."""
+    places = posterior.sample[0].tolist()
+    if key and key not in posterior.memo:
+        posterior.memo.clear()
+    known = posterior.memo.setdefault(key, {}) if key else {}
     for done, place in enumerate(places):
         report_progress("Averaging over the posterior", done / len(places))
         with listening(None):
-            found = work(posterior.draws.at(place))
+            found = known[place] if place in known else work(posterior.draws.at(place))
+        known.update({place: found} if key else {})
         yield found
 
 

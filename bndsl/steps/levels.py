@@ -14,7 +14,7 @@ from bndsl.core.state import ModelState, over_posterior, prepared
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.questions import Question
+from bndsl_compiler.ir.questions import Level, Question
 from bndsl_compiler.ir.results import LevelPosterior
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def pose(model: ModelState, question: Question, causes: Collection[str] = (), ne
     if known.latent:
         model.require_values()
     if known.latent and model.posterior:
-        given, posterior = _over_draws(model, network, parameters, known)
+        given, posterior = _over_draws(model, network, parameters, known, question.levels)
     elif known.latent:
         posterior = _level_posterior(model.network, known, parameters)
     else:
@@ -123,7 +123,7 @@ def _level_posterior(network: Network, known: KnownLevels, parameters: Parameter
 
 
 def _over_draws(
-    model: ModelState, network: Network, parameters: Parameters, known: KnownLevels
+    model: ModelState, network: Network, parameters: Parameters, known: KnownLevels, levels: Sequence[Level]
 ) -> tuple[tuple[Network, Parameters], LevelPosterior]:
     """Return the mixture over draws and the levels' posterior, which share one component for each pair of theirs."""
     from bndsl.engines.averaged import each_draw
@@ -132,7 +132,7 @@ def _over_draws(
 
     inferred = model.posterior
     assert inferred
-    parts = list(each_draw(inferred, partial(_level_posterior, model.network, known)))
+    parts = list(each_draw(inferred, partial(_level_posterior, model.network, known), (*levels, *known.latent)))
     sources = np.arange(len(parts)).repeat([len(part.weights) for part in parts])
     weights = inferred.sample[1][sources] * np.concatenate([part.weights[:, 0] for part in parts])
     kept, weights = resampled(weights, MIXTURE_COMPONENTS) if len(weights) > MIXTURE_COMPONENTS else (..., weights)

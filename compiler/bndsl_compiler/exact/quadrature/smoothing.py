@@ -74,8 +74,6 @@ def smoothed(posterior: LevelPosterior, density: LogDensity | None = None) -> Le
 
 def _mixture(weights: Floats, nodes: Floats, density: LogDensity | None) -> tuple[Floats, Floats, Floats]:
     """Return the weights, the means and the common covariance."""
-    from scipy.optimize import nnls
-
     mean = weights @ nodes
     left, sds, axes = np.linalg.svd(np.sqrt(weights)[:, None] * (nodes - mean), full_matrices=False)
     rank = int((sds > 1e-9 * max(sds[0], np.abs(mean).max())).sum())
@@ -86,8 +84,8 @@ def _mixture(weights: Floats, nodes: Floats, density: LogDensity | None) -> tupl
         heights = np.exp(logs - logs.max())
         for width in _WIDTHS:
             kernels = np.exp(-0.5 * ((line[:, None] - line) / width) ** 2)
-            shares, misfit = nnls(kernels, heights, maxiter=100 * len(line))
-            if misfit < _DENSITY_TOLERANCE or width == _WIDTHS[-1]:
+            shares, misfit = _nonnegative_fit(kernels, heights)
+            if misfit < _DENSITY_TOLERANCE or (width == _WIDTHS[-1] and shares.any()):
                 used = shares > 1e-14
                 return shares[used] / shares[used].sum(), mean + line[used, None] * root, (width * root) ** 2
     for degree in range(_DEGREES.get(rank, 0), 2, -2):
@@ -99,11 +97,21 @@ def _mixture(weights: Floats, nodes: Floats, density: LogDensity | None) -> tupl
             shrink = math.sqrt(1 - width**2)
             moments = shrink ** powers.sum(axis=1)[:, None] * _hermite(grid / shrink, powers)
             sizes = np.linalg.norm(moments, axis=0)
-            shares, misfit = nnls(moments / sizes, wanted, maxiter=100 * len(grid))
+            shares, misfit = _nonnegative_fit(moments / sizes, wanted)
             if misfit < _TOLERANCE:
                 used = shares > 0
                 return (shares / sizes)[used], mean + grid[used] @ root, width**2 * root.T @ root
     return np.ones(1), mean[None], root.T @ root
+
+
+def _nonnegative_fit(columns: Floats, goal: Floats) -> tuple[Floats, float]:
+    """Return the shares and the misfit, which is infinite if the search goes round in circles."""
+    from scipy.optimize import nnls
+
+    try:
+        return nnls(columns, goal, maxiter=100 * columns.shape[1])
+    except RuntimeError:
+        return np.zeros(columns.shape[1]), math.inf
 
 
 def _hermite(points: Floats, powers: np.ndarray) -> Floats:
