@@ -51,7 +51,7 @@ class Inferred:
             raise error("this step needs the posterior, whose draws cannot be trusted", hint=self.draws.problems[0])
 
     def thinned(self, most: int) -> Inferred:
-        """Return it with at most so many draws in use, by systematic resampling."""
+        """Return it with at most so many draws in use, by resampling."""
         if len(self.sample[0]) <= most:
             return self
         kept, weights = resampled(self.sample[1], most)
@@ -64,7 +64,8 @@ class Inferred:
 
 
 def resampled(weights: Floats, count: int) -> tuple[Ints, Floats]:
-    """Return the distinct places that systematic resampling picks, and the share of the picks that each has."""
-    picks = np.searchsorted(weights.cumsum(), (np.arange(count) + 0.5) / count).clip(0, len(weights) - 1)
+    """Return the distinct places that stratified resampling picks, and the share of the picks that each has."""
+    offsets = np.random.default_rng(0).random(count)  # equal ones would follow any period in the weights
+    picks = np.searchsorted(weights.cumsum(), (np.arange(count) + offsets) / count).clip(0, len(weights) - 1)
     places, repeats = np.unique(picks, return_counts=True)
     return places, repeats / count

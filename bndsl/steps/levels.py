@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -127,12 +127,18 @@ def _over_draws(
 ) -> tuple[tuple[Network, Parameters], LevelPosterior]:
     """Return the mixture over draws and the levels' posterior, which share one component for each pair of theirs."""
     from bndsl.engines.averaged import each_draw
+    from bndsl_compiler.exact.groups.api import level_posterior
+    from bndsl_compiler.exact.quadrature.smoothing import widened
     from bndsl_compiler.ir.transforms.averaging import over_draws
-    from bndsl_compiler.ir.transforms.levels import COMPONENT
+    from bndsl_compiler.ir.transforms.levels import COMPONENT, marginal_posterior
 
     inferred = model.posterior
     assert inferred
-    parts = list(each_draw(inferred, partial(_level_posterior, model.network, known), (*levels, *known.latent)))
+
+    def given(values: Parameters) -> LevelPosterior:
+        return widened(marginal_posterior(level_posterior(model.network, values, known.rows, known.at), known.latent))
+
+    parts = list(each_draw(inferred, given, (*levels, *known.latent)))
     sources = np.arange(len(parts)).repeat([len(part.weights) for part in parts])
     weights = inferred.sample[1][sources] * np.concatenate([part.weights[:, 0] for part in parts])
     kept, weights = resampled(weights, MIXTURE_COMPONENTS) if len(weights) > MIXTURE_COMPONENTS else (..., weights)

@@ -25,6 +25,7 @@ from bndsl_compiler.ir.transforms.intervene import intervene
 LogDensity = Callable[[Floats], Floats]
 
 _WIDTHS = (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.13)  # of a component, in standard deviations of the whole
+_KERNEL = 0.2  # likewise
 _DEGREES = {1: 12, 2: 8, 3: 6}  # of the moments that are matched, by dimension
 _GRID = {1: 161, 2: 41, 3: 15}
 _TOLERANCE, _DENSITY_TOLERANCE = 1e-9, 1e-7
@@ -70,6 +71,21 @@ def smoothed(posterior: LevelPosterior, density: LogDensity | None = None) -> Le
     sources, weights, means, covs = map(np.concatenate, zip(*parts, strict=True))
     found = {name: own[sources] for name, own in posterior.states.items()}
     return replace(posterior, weights=weights[:, None], states=found, means=means[..., None], covs=covs[..., None])
+
+
+def widened(posterior: LevelPosterior) -> LevelPosterior:
+    """Turn one row's nodes into narrow kernels, and keep two moments (West, 1993).
+
+    It is cruder and far quicker than `smoothed`, for a posterior that is one of many in an average.
+    """
+    if not posterior.places or posterior.states or posterior.covs.any():
+        return posterior
+    weights, nodes = posterior.weights[:, 0], posterior.means[..., 0]
+    offsets = nodes - weights @ nodes
+    covs = np.tile(_KERNEL**2 * (weights * offsets.T) @ offsets, (len(weights), 1, 1))
+    return replace(
+        posterior, means=(nodes + (math.sqrt(1 - _KERNEL**2) - 1) * offsets)[..., None], covs=covs[..., None]
+    )
 
 
 def _mixture(weights: Floats, nodes: Floats, density: LogDensity | None) -> tuple[Floats, Floats, Floats]:
