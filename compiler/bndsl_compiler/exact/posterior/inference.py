@@ -87,7 +87,7 @@ def _sampled(
         method, proposal = "independent draws", Proposal.around(modes)
         rising: tuple[tuple[tuple[str, int], ...], ...] = ()
     else:
-        if not (mode := first_mode(density, start.values, priors, not start.fit, rng)):
+        if not (mode := first_mode(density, start.values, priors, bool(start.failure) and not start.fit, rng)):
             hint = "Check that the priors allow values under which the rows can occur, or give starting values."
             raise error("no values were found that both the priors and the rows allow", hint=hint)
         labels = Labels(network, source.sample(network), density, mode, rng)
@@ -174,7 +174,7 @@ def _problems(density: Density, sample: Sample, modes: Sequence[Mode], wanted: i
         yield f"The chains disagree about {listing(space.labels(flags))}: R-hat is {found['r_hat']:.2f}. {cause(flags)}"
     elif found["ess_bulk"] < (fewest := min(_FEWEST, wanted / 2)):
         flags = bulk_size(chains) < fewest
-        yield f"There are only {found['ess_bulk']:.0f} effective draws of {listing(space.labels(flags))}. {cause(flags)}"
+        yield f"The effective size of {listing(space.labels(flags))} is only {found['ess_bulk']:.0f}. {cause(flags)}"
     if (share := found["divergences"] / len(sample.points)) > MOST_DIVERGENT:
         every = np.ones(len(chains), dtype=bool)
         yield f"{share:.1%} of the paths diverged, so the chains may miss a part of the posterior. {cause(every)}"

@@ -27,8 +27,8 @@ from bndsl_compiler.ir.parameters import Floats, GeneralPrior, Ints, Kind, Param
 from bndsl_compiler.ir.priors import hyperparameters
 from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set
 
-_NUMBERS_AT_ONCE, _MOST_NUMBERS = 2**17, 2**25
-_MOST_DENSE = 400  # unknowns
+_NUMBERS_AT_ONCE, _MOST_NUMBERS = 2**19, 2**25
+_SMALL, _MOST_DENSE = 5, 400  # unknowns; for few, a loop over the columns is quicker than LAPACK
 _COLLINEAR = 1e-9
 _LOG_2PI = math.log(2 * math.pi)
 
@@ -249,7 +249,9 @@ class Linear(Likelihood):
         """Draw the dense unknowns, with a last entry of 1."""
         dense = solution.dense
         right = rng.normal(size=dense[:, -1, :-1].shape) - dense[:, -1, :-1]
-        return np.column_stack([np.linalg.solve(dense[:, :-1, :-1].mT, right[..., None])[..., 0], np.ones(len(dense))])
+        for i in reversed(range(right.shape[1])):
+            right[:, i] = (right[:, i] - np.vecdot(dense[:, i + 1 : -1, i], right[:, i + 1 :])) / dense[:, i, i]
+        return np.column_stack([right, np.ones(len(dense))])
 
 
 def _cholesky(matrices: Floats) -> Floats:
@@ -263,7 +265,8 @@ def _cholesky(matrices: Floats) -> Floats:
 
 def _dense_cholesky(matrices: Floats) -> Floats:
     with suppress(np.linalg.LinAlgError):
-        return np.asarray(np.linalg.cholesky(matrices), float)
+        if matrices.shape[1] > _SMALL:
+            return np.asarray(np.linalg.cholesky(matrices), float)
     return _cholesky(matrices.transpose(1, 2, 0)).transpose(2, 0, 1)
 
 
