@@ -12,7 +12,13 @@ import numpy as np
 from bndsl_compiler.exact.groups.mixed.model import MixedModel
 from bndsl_compiler.exact.groups.mixed.objective import Objective
 from bndsl_compiler.exact.learning.derivatives.surface import Surface
-from bndsl_compiler.exact.learning.nonlinear.structure import all_cases, read_parameters, varying_derived, with_freedom
+from bndsl_compiler.exact.learning.nonlinear.structure import (
+    all_cases,
+    expression_sources,
+    read_parameters,
+    varying_derived,
+    with_freedom,
+)
 from bndsl_compiler.exact.learning.source import LocalRows, RowSource, decisions_as_inputs, without_determined_lags
 from bndsl_compiler.exact.posterior import engines
 from bndsl_compiler.exact.posterior.complete import Broadcast, is_complete
@@ -71,6 +77,13 @@ class Choice:
     @property
     def has_effects(self) -> bool:
         return bool(self.mixed and self.mixed.effects.size)
+
+    @property
+    def may_have_ridge(self) -> bool:
+        """Whether the likelihood may be level along a curve. A straight ridge is seen in its curvature."""
+        if self.mixed and all(p.kind.is_variance or name in self.mixed.fixed_effects for name, p in self.read.items()):
+            return False
+        return bool(expression_sources(self.network)) or self.source.complete(self.network) is None
 
     def linear(self, priors: Mapping[str, GeneralPrior]) -> Linear | None:
         return self.mixed and linear_likelihood(self.mixed, self.point, self.read, priors)

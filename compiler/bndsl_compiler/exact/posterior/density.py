@@ -39,6 +39,7 @@ class Density:
             surface,
         )
         self.width, self.sloped = likelihood.width, False
+        self.with_moments = set[str]()  # the parameters whose tails are known to be light
         self.rule: Callable[[Parameters], Flags] | None = None  # which chooses among equivalent labellings
         self._most = max(_NUMBERS_AT_ONCE // sum((parameter.free.size for parameter in read.values()), 1), 1)
 

@@ -19,6 +19,7 @@ from bndsl_grammar.diagnostics import Error, error, listing
 
 _FAR, _FAR_LOG = 1e5, 25.0  # standard deviations, and the change in a logarithm
 _HEAVY = -6.0  # the log of the share of the mass that lies so far out, above which it cannot be ignored
+_LIGHT = -100.0  # the same, below which a tail has several moments
 _TAIL, _THIN = 10.0, -9.0  # the same for a tail that is worth stretching
 _PLATEAU, _LOW_PLATEAU = -8.0, -25.0  # the log of its height beside the mode, for an error and for a note
 _PLATEAU_DRAWS = 64
@@ -44,25 +45,26 @@ def require_proper(density: Density, mode: Mode, units: Floats, priors: Mapping[
     if ((involved := shares > 0.01 * shares.max()) & improper).any():
         cause = "the rows do not determine them" if involved.sum() > 1 else "the rows do not bound it"
         raise _improper(space.labels(involved), cause, space.names[involved & improper], priors)
-    if (flags := (heavy := _far_shares(density, mode, improper, _FAR) > _HEAVY).any(axis=0)).any():
-        cause = "towards infinity, as under separation, or where a hidden state may be empty"
-        if space.logarithmic[flags].all():
-            cause = f"towards {'infinity' if heavy[::2].any() else 0}, as with too few rows"
-        raise _improper(space.labels(flags), f"it does not fall off {cause}", space.names[flags], priors)
+    if (flags := (_far_shares(density, mode, improper, _FAR) > _HEAVY).any(axis=0)).any():
+        scales = space.logarithmic[flags].all()
+        cause = "with too few rows or levels" if scales else "under separation, or where a hidden state may be empty"
+        raise _improper(space.labels(flags), f"it does not fall off, as {cause}", space.names[flags], priors)
 
 
-def require_identified(
-    network: Network, source: RowSource, density: Density, mode: Mode, priors: Mapping[str, GeneralPrior]
-) -> None:
-    """A curved ridge has a curvature along every straight line, so only the rank of the information shows it."""
-    space, improper = density.space, np.isin(density.space.names, density.prior.improper)
+def ridge(network: Network, source: RowSource, density: Density, mode: Mode) -> list[str]:
+    """Return the parameters that the rows do not determine. It is an error if no proper prior does either.
+
+    A curved ridge has a curvature along every straight line, so only the rank of the information shows it.
+    """
+    space, improper = density.space, density.prior.improper
     try:
-        labels = set(identify(network, space.values(mode.centre), source).unidentified) if improper.any() else set()
+        names = [n for n in identify(network, space.values(mode.centre), source).unidentified if n in space.names]
     except Error:
-        return
-    flags = np.array([{*space.labels(own), *space.names[own]} & labels != set() for own in np.eye(len(improper)) > 0])
-    if flags.any() and improper[flags].all():
-        raise _improper(space.labels(flags), "the rows do not determine them", space.names[flags], priors)
+        return []
+    if names and all(name in improper for name in names):
+        cause = "the rows do not determine them, so it has a level ridge"
+        raise _improper(names, cause, np.array(names), space.priors)
+    return names
 
 
 def plateau_notes(
@@ -91,6 +93,19 @@ def heavy_tailed(density: Density, mode: Mode) -> Ints:
     """Return the places of the coordinates along which the density falls far more slowly than a Gaussian's."""
     every = np.ones(len(mode.centre), dtype=bool)
     return np.flatnonzero((_far_shares(density, mode, every, _TAIL) > _THIN).any(axis=0))
+
+
+def with_moments(density: Density, mode: Mode) -> set[str]:
+    """Return the free parameters whose tails fall so fast that their moments surely exist.
+
+    A coefficient's tail is also heavy where that of a scale is.
+    """
+    space, shares = density.space, _far_shares(density, mode, np.ones(len(mode.centre), dtype=bool), _FAR)
+    signed = np.array([space.declared[name].kind is Kind.COEFFICIENT for name in space.names])
+    bounded = np.array([space.declared[name].kind.is_probability for name in space.names])
+    heavy = (np.where(signed, shares.max(axis=0), shares[::2].max(axis=0)) > _LIGHT) & ~bounded
+    free = (p for p in space.declared.values() if p.any_free and p.name not in space.names[heavy])
+    return {p.name for p in free if p.kind is not Kind.COEFFICIENT or not (heavy & ~signed).any()}
 
 
 def _far_shares(density: Density, mode: Mode, chosen: Flags, distance: float) -> Floats:

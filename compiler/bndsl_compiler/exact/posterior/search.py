@@ -14,7 +14,7 @@ from bndsl_compiler.exact.posterior.density import Density
 from bndsl_compiler.exact.posterior.labels import Labels
 from bndsl_compiler.exact.posterior.likelihoods import Stacked, some_of
 from bndsl_compiler.exact.posterior.mode import Mode, axis_units, find_mode
-from bndsl_compiler.exact.posterior.propriety import heavy_tailed, require_proper, uninformed
+from bndsl_compiler.exact.posterior.propriety import heavy_tailed, require_proper, uninformed, with_moments
 from bndsl_compiler.exact.posterior.space import Space
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, GeneralPrior, Kind, Parameters
@@ -66,6 +66,7 @@ def first_mode(
         point = mode.centre
     require_proper(density, mode, units, priors)
     mode = mode if mode.flat is None else mode._replace(basis=np.diag(units))
+    density.with_moments = with_moments(density, mode)
     if not len(places := heavy_tailed(density, mode)):
         return mode
     space.stretches = places, point[places], 2 * np.linalg.norm(mode.basis[places], axis=1)

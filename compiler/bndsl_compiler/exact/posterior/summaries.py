@@ -15,12 +15,15 @@ _FAR = 7.0  # interquartile ranges from the median, which a tail must reach to b
 
 
 @np.errstate(all="ignore")
-def summarised(draws: Floats, weights: Floats, chains: int) -> tuple[Summary, Summary, Floats]:
-    """Return the summary of draws (draws, *shape), its errors, and the effective sizes. A constant entry has NaN."""
+def summarised(draws: Floats, weights: Floats, chains: int, light: bool = False) -> tuple[Summary, Summary, Floats]:
+    """Return the summary of draws (draws, *shape), its errors, and the effective sizes. A constant entry has NaN.
+
+    So has a moment that a heavy tail seems to lack, unless the tails are known to be `light`.
+    """
     flat = draws.reshape(len(draws), -1).T
     found = np.full((9, len(flat)), np.nan)
     if (varying := (flat != flat[:, :1]).any(axis=1) & ~np.isnan(flat).any(axis=1)).any():
-        found[:, varying] = _of_entries(flat[varying], weights, chains)
+        found[:, varying] = _of_entries(flat[varying], weights, chains, light)
     found = found.reshape(9, *draws.shape[1:])
     return Summary(*map(np.asarray, found[:4])), Summary(*map(np.asarray, found[4:8])), np.asarray(found[8])
 
@@ -33,7 +36,7 @@ def weighted_sizes(values: Floats, weights: Floats, order: Ints | None = None) -
     )
 
 
-def _of_entries(values: Floats, weights: Floats, chains: int) -> list[Floats]:
+def _of_entries(values: Floats, weights: Floats, chains: int, light: bool) -> list[Floats]:
     def error(terms: Floats) -> Floats:
         squares = (terms - (terms @ weights)[:, None]) ** 2
         if chains:
@@ -53,7 +56,8 @@ def _of_entries(values: Floats, weights: Floats, chains: int) -> list[Floats]:
     size = bulk_size(values.reshape(len(values), chains, -1)) if chains else weighted_sizes(values, weights, order)
     low, median, high = quantiles(np.outer(every, [0.25, 0.5, 0.75])).T
     index = np.zeros(len(values))
-    for entry in np.flatnonzero(np.maximum(ranked[:, -1] - median, median - ranked[:, 0]) > _FAR * (high - low)):
+    reach = np.maximum(ranked[:, -1] - median, median - ranked[:, 0])
+    for entry in () if light else np.flatnonzero(reach > _FAR * (high - low)):
         count = max(int(size[entry]), 100)
         even = np.interp((np.arange(count) + 0.5) / count, below[entry], ranked[entry])
         far = np.sort(np.abs(even - median[entry]))[-tail_length(count) - 1 :]

@@ -222,6 +222,15 @@ def test_an_improper_posterior_is_an_error(text, columns, message):
         inferred(text, columns)
 
 
+def test_a_curved_ridge_with_proper_priors_goes_to_the_chains():
+    def density(b, c):
+        return normal(b, 1) + normal(c, 1) + over_rows(lambda x, y: normal(y, b * c * x, 2), X, Y)
+
+    *_, draws = inferred("input x\ny ~ N(b·c·x, 4)\nprior b ~ N(1, 1)\nprior c ~ N(1, 1)", {"x": X, "y": Y}, 500)
+    assert draws.chains
+    assert_matches(draws, on_grid(density, b=np.arange(-4, 6, 0.05), c=np.arange(-4, 6, 0.05)))
+
+
 @pytest.mark.parametrize("method", ["Hamiltonian Monte Carlo"], indirect=True)
 def test_chains_in_separate_modes_are_not_trusted(method):
     text = "hidden K : 1..2\nK ~ Cat([0.5, 0.5])\ny ~ N(m[K], 1)\nprior m ~ N([0, 1], 64)"
