@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from bndsl.data.held_out import unseen
 from bndsl.data.known_levels import together
-from bndsl.engines.choice import choose
+from bndsl.engines.choice import choose, row_logliks
 from bndsl.engines.protocol import Task
 from bndsl_compiler.exact.groups.api import level_posterior
 from bndsl_compiler.exact.learning.api import subsequences
@@ -47,12 +48,14 @@ def averaged_over_levels(
     rows: Rows,
     targets: Sequence[Target],
     horizon: int = 0,
+    seen: Rows | None = None,
 ) -> RowMarginals:
     """Return what `work` would for independent rows, given the `training` table too.
 
     With a `horizon`, the work has so many answers for each sequence. A series has no log likelihoods.
+    `seen` is the same rows with only the cells that are to inform their levels, if those are not all.
     """
-    table, at = together(network, training, rows)
+    table, at = together(network, training, seen or rows)
     shared = [name for name, variable in network.variables.items() if variable.groups]
     cells = {name: table.columns[name][..., at] for name in shared if name in table.columns}
     rows = replace(rows, columns={**rows.columns, **cells}, levels={}, weights=None)
@@ -78,6 +81,15 @@ def averaged_over_levels(
         marginals[target.label] = mapped(marginal, lambda values: values.repeat(lengths, axis=-1))
     methods = dict.fromkeys(filter(None, (posterior.approximate, found.approximate)))
     return RowMarginals(marginals, found.logliks, " and ".join(methods))
+
+
+def predictive_logliks(network: Network, parameters: Parameters, training: Rows | None, rows: Rows) -> RowMarginals:
+    """Return the log likelihood of each row of a static network, given the `training` table and not the other rows."""
+
+    def work(given: Network, values: Parameters, some: Rows, _: Sequence[Target]) -> RowMarginals:
+        return row_logliks(given, values, some)
+
+    return averaged_over_levels(work, training, network, parameters, rows, (), seen=unseen(network, rows))
 
 
 def averaged_series(

@@ -13,7 +13,8 @@ import numpy as np
 from bndsl.core.state import ModelState
 from bndsl.data.datasets import Data
 from bndsl.data.folds import Folds, fold_start
-from bndsl.data.known_levels import level_table
+from bndsl.data.held_out import held_out_terms
+from bndsl.data.known_levels import level_notes, level_table, with_the_rest
 from bndsl.engines.choice import row_logliks
 from bndsl.render.blocks import Block, Grid, Text, notes
 from bndsl.render.numbers import number
@@ -54,8 +55,18 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
             continue
         parameters = fit.parameters
         weights = np.ones(held_out.count) if held_out.weights is None else held_out.weights
-        if network.grouped:
-            parts.append(joint := _conditional_loglik(network, parameters, rows, training if assigned else None))
+        if network.grouped and target and not network.dynamic:
+            from bndsl.engines.grouped import predictive_logliks
+
+            parts.append(found := predictive_logliks(network, parameters, training, held_out))
+            shares, terms = held_out_terms(network, training, held_out, bool(found.approximate))
+            loglik, logliks = replace(held_out, weights=shares).weighted_sum(found.logliks), found.logliks
+            for weight, table, rest in terms:
+                parts.append(joint := _conditional_loglik(network, parameters, table, rest))
+                loglik += weight * joint.loglik
+        elif network.grouped:
+            table, rest = (rows, training) if assigned else with_the_rest(network, training, rows)
+            parts.append(joint := _conditional_loglik(network, parameters, table, rest))
             loglik = joint.loglik
             logliks = row_logliks(network, parameters, held_out).logliks if loglik == -math.inf else weights
         else:
@@ -120,10 +131,14 @@ class Validation(Result):
         return self.asked.data
 
     def own_notes(self) -> list[str]:
-        return self.data.notes
+        model = self.asked.model
+        training = level_table(model) if model.network.grouped and not self.folds else None
+        rows = without_targets(self.data.rows, [self.asked.step.target]) if training else None
+        return self.data.notes + (level_notes(model.network, training, rows) if rows else [])
 
     def entry(self) -> dict[str, Any]:
-        model, has_criteria = self.asked.model, self.folds is None and math.isfinite(self.loglik)
+        model = self.asked.model
+        has_criteria = self.folds is None and math.isfinite(self.loglik) and not model.network.grouped
         whole = Score(model, self.data, self.loglik, self.approximate) if has_criteria else None
         criteria = {"aic": whole and whole.aic, "bic": whole and whole.bic}
         counts = {"folds": self.folds, "rows": self.data.count, "impossible_rows": self.impossible}
@@ -168,7 +183,7 @@ class Validation(Result):
         censored = [no_error] * (isinstance(step, ScoreStep) and step.target is not None and len(self.metrics) == 1)
         if (groups := self.asked.model.network.groups) and isinstance(step.folds, int):
             how += f", which keep each level of {groups[0]} whole"
-        return blocks + notes([f"{self.data.summary}, {how}.", *series, *censored, *self.data.notes])
+        return blocks + notes([f"{self.data.summary}, {how}.", *series, *censored, *self.own_notes()])
 
     def columns(self) -> Mapping[str, Any]:
         return {key: [value] for key, value in self.metrics.items()}

@@ -15,7 +15,7 @@ from bndsl.render.marginals import Distribution, user_marginal
 from bndsl.render.numbers import number, probability
 from bndsl.render.plots.panel import Panel
 from bndsl.render.terminal import plain_text
-from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
+from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.groups import Grouping, latent_variables, level_names
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Kind, Parameters
@@ -177,10 +177,13 @@ def spread_blocks(network: Network, parameters: Parameters) -> list[Block]:
     rows: list[Sequence[Cell]] = []
     below = dependents(network)
     for name in sorted(network.nodes, key=lambda name: not network.variables[name].groups):
-        variable, (case, *others) = network.variables[name], network.nodes[name]
-        if others or variable.auxiliary or case.distribution.role is not LINEAR_GAUSSIAN:
+        variable = network.variables[name]
+        lines = [case.distribution for case in network.nodes[name] if case.distribution.role is not GIVEN]
+        if not lines or variable.auxiliary or any(line.role is not LINEAR_GAUSSIAN for line in lines):
             continue
-        noise = case.distribution.noise
+        noise = lines[0].noise
+        if any(line.noise != noise for line in lines):
+            continue
         if not (variable.groups or name in below) or noise.indexes or noise.factor or not noise.parameter:
             continue
         value = parameters[noise.parameter] ** (2 if network.parameters[noise.parameter].kind is Kind.STD else 1)

@@ -268,7 +268,7 @@ class Fit(Result, ByLevel, Generic[AnyModel]):
         from bndsl.render.plots.estimates import PlottedEntry, estimate_panel, trace_panel
 
         if len(self.trace) > 1:
-            yield trace_panel(self.trace)
+            yield trace_panel(self.trace, self.method)
         sampler = "MCMC" if verdict and verdict.draws else "approximate"
 
         def entry(parameter: Parameter, index: tuple[int, ...]) -> PlottedEntry:

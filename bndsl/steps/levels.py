@@ -77,14 +77,16 @@ class Posed:
 
     @cached_property
     def notes(self) -> list[str]:
+        implied = self.known.implied if self.known else ()
+        notes = [f"The data nests the given levels in `{level.text}`, so that is taken too." for level in implied]
         if not (self.known and self.known.new):
-            return []
+            return notes
         from bndsl.data.known_levels import level_table
         from bndsl_compiler.check.spelling import SpellChecker
 
         if not (rows := level_table(self.model)):
             return ["The model has no data, so every level is a new one."]
-        return [
+        return notes + [
             f"The data has no `{level.text}`, so it is a new level. "
             f"{SpellChecker(list(filter(None, rows.levels[level.group].names))).suggest(level.name, '')}".strip()
             for level in self.known.new

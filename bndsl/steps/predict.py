@@ -30,7 +30,7 @@ def predict(
 
     predictor = Predictor.of(model, names, keep_observed)
     ignored = [] if model.network.dynamic else [t.name for t in predictor.ignored if t.component is None]
-    reading: dict[str, Any] = {"absent_ok": True, "keep_rows": True, "ignore": ignored}
+    reading: dict[str, Any] = {"absent_ok": True, "keep_rows": True, "ignore": ignored, "known": predictor.training}
     numbers: dict[str, Any] = {}
     if partitions := source.partitions(model, **reading):
         from bndsl.steps.predict_batches import lazy_predictions, partition_predictions

@@ -110,6 +110,10 @@ class Predictor:
                 f"{listing(whole)} had no gaps to fill, and was predicted from the other columns alone."
             )
         self.table_notes += self._censoring_notes(table.rows.columns)
+        if self.training:
+            from bndsl.data.known_levels import level_notes
+
+            self.table_notes += level_notes(self.network, self.training, without_targets(table.rows, self.withheld))
 
     def _censoring_notes(self, columns: Collection[str]) -> Iterator[str]:
         """Say whether the answers about a censored variable, or about one below it, use each row's bound."""

@@ -111,8 +111,12 @@ class SeriesResult(Result, Mapping[str, Any]):
         return getattr(self.exact, "error", None)
 
     def own_notes(self) -> list[str]:
-        at_means = bool(self.model.posterior and self.network.grouped)
-        return self.data.notes + ["The log likelihood is at the posterior means."] * at_means
+        if not self.network.grouped:
+            return self.data.notes
+        from bndsl.data.known_levels import level_notes, level_table
+
+        at_means = ["The log likelihood is at the posterior means."] * bool(self.model.posterior)
+        return self.data.notes + at_means + level_notes(self.network, level_table(self.model), self.data.rows)
 
     @property
     def problem(self) -> Problem:

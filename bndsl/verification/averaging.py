@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bndsl.data.held_out import unseen
 from bndsl.data.known_levels import together
 from bndsl.verification.levels import require_same_method
 from bndsl_compiler.ir.distributions import LIKELIHOOD
@@ -18,6 +19,7 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import LevelPosterior, Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows, is_missing
 from bndsl_compiler.ir.transforms.intervene import intervene
+from bndsl_compiler.ir.transforms.levels import loadings_input, mean_input, with_loadings
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.unchecked import Unchecked
 
@@ -62,6 +64,40 @@ def averaged_marginals(
     return RowMarginals(
         {label: _mixed(one, weights) for label, one in found.items()}, np.zeros(rows.count), posterior.approximate
     )
+
+
+def predictive_logliks(
+    network: Network,
+    parameters: Parameters,
+    training: Rows | None,
+    rows: Rows,
+    of_independent: Callable[[Network, Parameters, Rows], Floats],
+    method: object,
+) -> Floats:
+    """Return each row's log likelihood given the `training` table, as a sum over the components of the posterior."""
+    table, at = together(network, training, unseen(network, rows))
+    require_same_method(likelihood := Likelihood(network, parameters, table), method)
+    shared = [name for name, variable in network.variables.items() if variable.groups]
+    shown = {name: table.columns[name][..., at] for name in shared if name in table.columns}
+    posterior, network = likelihood.level_posterior(at), intervene(network, shared)
+    component, row = np.nonzero(posterior.weights > 0)
+    if len(row) > _MOST_COPIED:
+        raise Unchecked(f"NumPyro would take too long to average {rows.count:,} rows over their levels")
+    copies = replace(rows, columns={**rows.columns, **shown}, levels={}, weights=None).take(row)
+    columns = {**copies.columns, **{name: own[component, row] for name, own in posterior.states.items()}}
+    means = posterior.means[component, :, row].T
+    if posterior.covs.any():
+        variances, axes = np.linalg.eigh(posterior.covs[component, :, :, row])
+        roots = axes * np.sqrt(variances.clip(min=0))[:, None]
+        network, parameters = with_loadings(network, parameters, posterior.places)
+        for name, place in posterior.places.items():
+            columns.pop(name, None)
+            columns |= {mean_input(name): means[place], loadings_input(name): roots[:, place].reshape(len(row), -1).T}
+    else:
+        columns |= {name: means[place] for name, place in posterior.places.items()}
+    terms = np.full(posterior.weights.shape, -np.inf)
+    terms[component, row] = of_independent(network, parameters, replace(copies, columns=columns))
+    return np.logaddexp.reduce(terms + np.log(posterior.weights))
 
 
 def _is_linear(network: Network, rows: Rows, targets: Sequence[Target]) -> bool:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bndsl.data.folds import Folds, fold_start
-from bndsl.data.known_levels import level_table
+from bndsl.data.held_out import held_out_terms
+from bndsl.data.known_levels import level_table, with_the_rest
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.averaging import averaged_marginals
+from bndsl.verification.averaging import averaged_marginals, predictive_logliks
 from bndsl.verification.comparison import Comparison, or_unchecked
 from bndsl.verification.learning.claims import broken_constraint, claimed_fit, claimed_values
 from bndsl.verification.learning.fit_analysis import FitAnalysis
@@ -226,16 +227,41 @@ def _totals(
             continue
         weights = weights[weights > 0]
         impossible = 0.0
-        if (loglik := whole.loglik(fit.parameters, rng)) == -np.inf:
+        known: Any = training[fold].rows if training else level_table(problem.model) if network.grouped else None
+        if network.grouped and problem.step.target and not (network.dynamic and training):
+            loglik, impossible = _given_levels(network, fit.parameters, known, own, method)
+        elif (loglik := whole.loglik(fit.parameters, rng)) == -np.inf:
             impossible = float(np.ceil(weights) @ np.isneginf(_by_row(network, fit.parameters, own, None)[0]))
         elif training:
             loglik -= training[fold].likelihood.loglik(fit.parameters)
         predict = _by_row
         if network.grouped and target:
-            predict = partial(_by_level, training[fold].rows if training else level_table(problem.model), method)
+            predict = partial(_by_level, known, method)
         errors = _errors(predict, network, fit.parameters, own, target) @ weights if target else np.zeros(4)
         sums += [loglik, impossible, *errors]
     return _Sums(*sums.tolist())
+
+
+def _given_levels(
+    network: Network, parameters: Parameters, known: Rows | None, rows: Rows, method: object
+) -> tuple[float, float]:
+    """Return the log likelihood of grouped rows given the `known` ones, and the number that are impossible."""
+
+    def conditional(table: Rows, given: Rows | None) -> float:
+        first, *others = (Likelihood(network, parameters, some).loglik(parameters) for some in (table, given) if some)
+        return first - sum(others)
+
+    if network.dynamic:
+        loglik = conditional(*with_the_rest(network, known, rows))
+        logliks = _by_row(network, parameters, rows, None)[0] if loglik == -np.inf else np.zeros(rows.count)
+    else:
+        shares, terms = held_out_terms(network, known, rows, bool(method))
+        loglik, logliks = sum(term.weight * conditional(term.table, term.given) for term in terms), np.zeros(rows.count)
+        if shares.any() or loglik == -np.inf:
+            logliks = predictive_logliks(network, parameters, known, rows, row_logliks, method)
+            loglik += replace(rows, weights=shares).weighted_sum(logliks)
+    assert rows.weights is not None
+    return loglik, float(np.ceil(rows.weights) @ np.isneginf(logliks))
 
 
 def _errors(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,20 @@ import numpy as np
 from bndsl.data.tables.cells import Mask
 from bndsl.data.tables.conversion import Converter, EncodedBlock
 from bndsl.data.tables.joining import join_rows
-from bndsl.data.tables.raw_table import RawTable, raise_diagnostics
+from bndsl.data.tables.raw_table import RawTable, quote, raise_diagnostics
 from bndsl.data.tables.round_trip import with_predicted_mark, with_sampled_sequences
 from bndsl.data.tables.schema import GROUP, TableSchema, normalise
 from bndsl.data.tables.sequences import Arrangement, arrange, read_levels
 from bndsl.data.tables.sources import read_raw_blocks
 from bndsl_compiler.ir.groups import with_levels_completed
+from bndsl_compiler.ir.level_matching import lookalikes, refuse_lookalikes, with_implied_levels, with_level_inputs
 from bndsl_compiler.ir.network import Network, Role
 from bndsl_compiler.ir.parameters import Ints
-from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.rows import MISSING_STATE, Levels, Rows, is_missing
 from bndsl_compiler.ir.steps import TableOptions
 from bndsl_compiler.ir.transforms.censoring import with_limits
 from bndsl_compiler.ir.transforms.cycles import with_cycles
-from bndsl_grammar.diagnostics import Diagnostic, counted, error
+from bndsl_grammar.diagnostics import Diagnostic, counted, error, listing
 
 _NO_OPTIONS = TableOptions()
 
@@ -163,13 +164,29 @@ def _assemble(blocks: list[EncodedBlock], converter: Converter) -> ParsedTable:
 
 
 def _with_levels(arranged: Arrangement, blocks: list[EncodedBlock], schema: TableSchema) -> Arrangement:
-    shown = [g for g in schema.network.groups if all(GROUP + g in block.mapping.clauses for block in blocks)]
-    levels = {g: read_levels(blocks, GROUP + g, schema.options.missing, arranged.source_rows) for g in shown}
-    rows = with_levels_completed(schema.network, replace(arranged.rows, levels=levels))
-    for group, (codes, names) in levels.items():
-        if blank := int((rows.levels[group].codes >= len(names)).sum()) if (codes < 0).any() else 0:
-            note = f"`{group}` is missing in {counted(blank, 'row')}, for which a new level is assumed"
-            blocks[0].mapping.notes.append(note)
+    network, rows, notes = schema.network, arranged.rows, blocks[0].mapping.notes
+    shown = [g for g in network.groups if all(GROUP + g in block.mapping.clauses for block in blocks)]
+    levels = dict.fromkeys(network.groups, Levels(np.full(rows.count, MISSING_STATE), ()))
+    levels |= {g: read_levels(blocks, GROUP + g, schema.options.missing, arranged.source_rows) for g in shown}
+    for group, (_, names) in levels.items():
+        for name, other in islice(lookalikes(names), 1):
+            notes.append(f"`{group}` has both `{other}` and `{name}`, which are taken to be different levels")
+    rows = replace(rows, levels=levels)
+    if schema.known:
+        refuse_lookalikes(schema.known, rows)
+        rows, used = with_implied_levels(schema.known, rows)
+        rows = with_level_inputs(network, schema.known, rows)
+        notes += [
+            f"the model's data nests `{a}` in `{b}`, so a row with no `{b}` takes that of its `{a}`" for a, b in used
+        ]
+    named, rows = rows.levels, with_levels_completed(network, rows)
+    for group, (codes, names) in named.items():
+        blank = int((rows.levels[group].codes >= len(names)).sum()) if (codes < 0).any() else 0
+        if group not in shown and blank == rows.count:
+            name = quote(schema.clauses[GROUP + group])
+            notes.append(f"the table has no column {name}, so its rows have no known `{group}`")
+        elif blank:
+            notes.append(f"`{group}` is missing in {counted(blank, 'row')}, for which a new level is assumed")
     return replace(arranged, rows=rows)
 
 
@@ -266,6 +283,10 @@ def _missing_cells(arranged: Arrangement, schema: TableSchema, complete: set[str
                 others = f", and in {count - 1:,} more" if count > 1 else ""
                 example = "Cat(p)" if variable.discrete else "N(m, v)"
                 hint = f"An input must be observed. Fill it in, or give it a distribution (`~ {example}`) instead."
+                if groups := schema.level_inputs.get(variable.name):
+                    hint = (
+                        f"Fill it in. The model's data gives it only for the levels of {listing(groups)} that it has."
+                    )
                 diagnostics.append(
                     Diagnostic(f"the input `{label}` is missing {where}{others}", hint=hint, place=rows.place(row))
                 )

@@ -14,7 +14,9 @@ from bndsl.data.tables.cells import empty_cells
 from bndsl.data.tables.options import checked_options
 from bndsl.data.tables.raw_table import RawTable, quote, raise_diagnostics
 from bndsl_compiler.ir.graph import ancestors
+from bndsl_compiler.ir.groups import level_inputs
 from bndsl_compiler.ir.network import Network, Role, Variable, case_parameters
+from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.ir.steps import TableOptions
 from bndsl_compiler.ir.transforms.censoring import uncensored
 from bndsl_compiler.ir.transforms.intervene import intervene
@@ -55,6 +57,7 @@ class TableSchema:
 
     `keep_rows` is for writing the table back. Cells are held as typed, weights count only towards the levels of groups,
     blank rows stay wherever they can be answered, and a cell that is not a state is listed instead of refused.
+    `known` is the table of a grouped model, which supplies what a row leaves out about a level that both have.
     """
 
     network: Network
@@ -63,6 +66,7 @@ class TableSchema:
     inherited: Collection[str] = ()
     ignore: Collection[str] = ()
     keep_rows: bool = False
+    known: Rows | None = None
 
     def __post_init__(self) -> None:
         self.options = checked_options(self.options)
@@ -75,6 +79,7 @@ class TableSchema:
         self.clauses = {clause: name for clause in clauses if (name := getattr(self.options, clause))}
         self.clauses |= {GROUP + group: self.options.columns.get(group, group) for group in self.network.groups}
         known = {*self.spellings, *self.network.variables, *self.network.groups}
+        self.level_inputs = dict(level_inputs(self.network)) if self.known else {}
         if unknown := [name for name in self.options.columns if name not in known]:
             raise error(f"`with` names {listing(unknown)}, which the model does not have")
 
@@ -219,7 +224,6 @@ class _Matcher:
     def _report_absent_group(self, group: str, name: str) -> None:
         near = self._similar_column(name)
         if self.schema.absent_ok and not near:
-            self.mapping.notes.append(f"the table has no column {quote(name)}, so its rows have no known `{group}`")
             return
         hint = f'To name the column, add `with {group} = "{near or "…"}"` to `data`.'
         self._report(
@@ -279,7 +283,9 @@ class _Matcher:
             return
         name = self.schema.spellings[label][0]
         near = self._similar_column(name)
-        if (variable.derived and not near) or self._censors_nothing(variable.name):
+        if ((variable.derived or variable.name in self.schema.level_inputs) and not near) or self._censors_nothing(
+            variable.name
+        ):
             return
         if self.schema.absent_ok and variable.role is not Role.INPUT and variable.states != () and not near:
             self.mapping.absent.append(label)

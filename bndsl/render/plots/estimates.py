@@ -1,4 +1,4 @@
-"""Plots learned parameters with their intervals, and the objective of EM at each iteration."""
+"""Plots learned parameters with their intervals, and the objective of learning at each iteration."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ class PlottedEntry(NamedTuple):
     sampled: tuple[float, ...]
 
 
-def trace_panel(trace: Sequence[float]) -> Panel:
-    return Panel("EM", partial(_curve, trace), remark="the objective before each iteration")
+def trace_panel(trace: Sequence[float], method: str) -> Panel:
+    return Panel("EM", partial(_curve, trace), remark="the objective before each iteration", heading=method)
 
 
 def estimate_panel(

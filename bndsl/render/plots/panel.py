@@ -23,10 +23,11 @@ class Panel:
     wide: bool = False
     repeats_table: bool = False  # a page, which has the table, leaves it out
     remark: str = ""
+    heading: str = ""  # shown in place of the name
 
     @property
     def title(self) -> str:
-        return f"{self.name}: {self.remark}" if self.remark else self.name
+        return ": ".join(filter(None, (self.heading or self.name, self.remark)))
 
 
 def label_rows(axes: Axes, labels: Sequence[str]) -> None:

@@ -116,6 +116,11 @@ def with_levels_completed(network: Network, rows: Rows) -> Rows:
     return rows
 
 
+def level_inputs(network: Network) -> list[tuple[str, Groups]]:
+    """Return each input that describes the levels of a grouping, with that grouping."""
+    return [(name, groups) for name, groups in dict.fromkeys(_constant_columns(network)) if name not in network.nodes]
+
+
 def merged_levels(parts: Sequence[Levels]) -> Levels:
     """Concatenate the levels of several tables, matching them by name. One with no name becomes unknown again."""
     numbers = {"": MISSING_STATE}

@@ -1,6 +1,7 @@
 """Questions, predictions and scores in grouped Gaussian models, held to one dense joint Gaussian."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -37,6 +38,7 @@ d = 0.2
 data "rows.csv"
 """
 ROOMS = {"school": list("aaabb"), "room": [1, 1, 2, 3, 3], "size": [2, 2, 2, 5, 5], "y": [1.0, 2.0, 0.5, 4.0, 3.0]}
+POISSON = 'group g\nhidden u\nu[g] ~ N(0, 1)\nk ~ Poisson(exp(a + u[g]))\na = 3\ndata "rows.csv"\n'
 LOGISTIC = 'group g\nhidden u\nu[g] ~ N(0, 4)\nk ~ Binomial(5, logistic(a + u[g]))\na = -0.5\ndata "rows.csv"\n'
 
 
@@ -172,6 +174,7 @@ def test_predictions_for_known_and_new_levels(seed):
             assert_allclose([found["y.mean"], found["y.sd"]], [mean, np.sqrt(cov.diagonal())], atol=1e-7)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_rows_to_predict_inform_their_levels_once(model):
     old, new = table(count=14), table(5, 8)
     gaps = new.with_columns(pl.Series("y", [*new["y"][:5], None, None, None]))
@@ -194,13 +197,15 @@ def test_cross_validation_holds_out_whole_levels_given_the_other_rows():
     rows = table(count=60)
     found = bndsl.loads(CROSSED).score(rows, "y", folds=3)
     assert all(len(set(found.row_folds[(rows["g"] == g).to_numpy()])) == 1 for g in rows["g"])
-    loglik, squares = 0.0, 0.0
+    loglik, by_row, squares = 0.0, 0.0, 0.0
     for fold, fit in enumerate(found.to_dict()["fits"]):
         held, rest = rows.filter(found.row_folds == fold), rows.filter(found.row_folds != fold)
         mean, cov = expected(rest, held, fit["parameters"])
         loglik += stats.multivariate_normal(mean, cov).logpdf(held["y"].to_numpy())
+        by_row += stats.norm.logpdf(held["y"], mean, np.sqrt(cov.diagonal())).sum()
         squares += ((held["y"].to_numpy() - mean) ** 2).sum()
-    assert_allclose([found.loglik, found.rmse], [loglik, np.sqrt(squares / 60)])
+    assert_allclose([found.loglik, found.rmse], [by_row, np.sqrt(squares / 60)])
+    assert_allclose(bndsl.loads(CROSSED).score(rows, folds=3).loglik, loglik)
     with pytest.raises(bndsl.Error, match="6 levels of `g` cannot be split into 7 folds"):
         bndsl.loads(CROSSED).score(rows, folds=7)
 
@@ -295,3 +300,109 @@ def test_a_posterior_of_two_numbers_keeps_the_moments_of_the_rule(written):
     mass = np.exp(stats.poisson.logpmf(k, np.exp(a[..., None] + b[..., None] * x)).sum(-1) - (a**2 + b**2) / 2)
     assert_allclose(found["u"].cov, np.cov([a.ravel(), b.ravel()], aweights=mass.ravel(), ddof=0), atol=1e-4)
     assert_allclose(found["u.b > 0.5"].prob, mass[b > 0.5].sum() / mass.sum(), atol=1e-3)
+
+
+def test_a_target_is_scored_by_its_predictions(model):
+    new = table(5, 8)
+    found, (mean, cov) = model.score(new, "y"), expected(table(count=14), new)
+    assert_allclose(found.loglik, stats.norm.logpdf(new["y"], mean, np.sqrt(cov.diagonal())).sum())
+    assert found.to_dict()["aic"] is None
+
+
+def test_a_sharp_likelihood_is_scored_in_a_known_and_a_new_level(written):
+    model = written(POISSON, {"g": ["a", "b", "a"], "k": [3, 40, 5]})
+
+    def log_integral(*counts):
+        u = np.linspace(-8, 8, 8001)[:, None]
+        logs = stats.norm.logpdf(u[:, 0]) + stats.poisson.logpmf(counts, np.exp(3 + u)).sum(axis=1)
+        return special.logsumexp(logs) + np.log(0.002)
+
+    found = model.score({"g": ["a", "c", "c"], "k": [90, 150, 7], "n": [1, 2, 1]}, "k", weight="n")
+    right = log_integral(3, 5, 90) - log_integral(3, 5) + 2 * log_integral(150) + log_integral(7)
+    assert_allclose(found.loglik, right, atol=1e-4)
+
+
+def test_what_a_level_shows_is_scored_once(written):
+    lines = 'group g\nz[g] ~ N(0, 2)\nhidden u\nu[g] ~ N(z[g], 1)\ny ~ N(u[g], 1)\ndata "rows.csv"\n'
+    model = written(lines, {"g": ["a"], "z": [1.0], "y": [3.0]})
+    found = model.score({"g": ["a", "b", "b"], "z": [1.0, 2.0, 2.0], "y": [0.5, 1.0, 4.0]}, "y")
+    assert_allclose(found.loglik, stats.norm.logpdf([0.5, 2, 1, 4], [2, 0, 2, 2], np.sqrt([1.5, 2, 2, 2])).sum())
+
+
+def test_a_part_of_the_training_table_counts_once(model):
+    old, levels = table(count=14), model.score().groups["w"]
+    for rows in (old[:-1], old[3:4], old.filter(g="g1")):
+        assert_allclose(model.predict(rows, "w")["w.mean"], [levels[h].mean for h in rows["h"]])
+    twice = pl.concat([old[:1], old[:1], old[:1].with_columns(y=pl.lit(None, float))])
+    assert_allclose(model.predict(twice)["y.mean"][2], expected(pl.concat([old, old[:1]]), old[:1])[0][0])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_equal_count_is_new_unless_its_whole_level_is_repeated(written, capsys):
+    model = written(POISSON, {"g": ["a", "a", "b", None], "k": [3, 5, 40, 9]})
+    once = model.score().groups["u"]["a"]
+    assert_allclose(model.predict({"g": ["a", "a"], "k": [5, 3]}, "u")["u.sd"], once.sd, rtol=1e-4)
+    assert_allclose(model.predict({"g": [None]}, "k")["k.mean"], np.exp(3.5), rtol=1e-3)
+    assert "1 row is also in the model's data" in predicted(capsys, POISSON, "g,k\na,3\nb,40\n")
+
+
+def predicted(capsys, text, rows, *options):
+    Path("model.bn").write_text(text)
+    Path("new.csv").write_text(rows)
+    main(["predict", "model.bn", "new.csv", *options])
+    return " ".join("".join(capsys.readouterr()).split())
+
+
+@pytest.mark.parametrize(("known", "new"), [("007", "7"), ("7", "07"), ("S308", "s308"), ("c07", "c7"), ("v1", "v1.0")])
+def test_a_known_level_in_another_spelling_is_refused(written, known, new):
+    model = written(POISSON, {"g": [known, "b"], "k": [3, 5]})
+    for ask in (model.query, lambda name, row: model.predict({"g": [row["g"]]}, name)):
+        with pytest.raises(bndsl.Error, match=f"no `g = {new}`, but it has `{known}`"):
+            ask("k", {"g": new})
+    assert f"has both `{min(known, new)}` and" in str(model.score({"g": [known, new], "k": [3, 5]}))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_prediction_takes_from_a_known_level_what_describes_it(written, capsys):
+    model = written(NESTED, ROOMS)
+    right = [model.query("y", {"room": room})["y"].mean for room in (3, 2)]
+    assert_allclose(model.predict({"room": [3, 2]}, "y")["y.mean"], right)
+    assert_allclose(model.predict({"room": [3, 2, 9], "size": [None, 2, 1]}, "y")["y.mean"], [*right, 0.5])
+    with pytest.raises(bndsl.Error, match="row 2: error: the input `size` is missing"):
+        model.predict({"room": [3, 9]}, "y")
+    text = predicted(capsys, NESTED, "room,school\n8,a\n9,a\n8,a\n1,a\n", "--target", "y")
+    assert "3 rows are in new levels of `room`: `8` and `9`." in text
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_level_implies_the_one_in_which_only_the_table_nests_it(written):
+    rows = table().with_columns(h=pl.col("g").str.slice(1).cast(int) // 2).cast({"h": str})
+    model = written(CROSSED + WRITTEN + 'data "rows.csv"\n', rows)
+    mean = expected(rows, {"g": ["g3", "new", "new", "g3"], "h": ["1", "new", "1", "2"], "x": [1.0] * 4})[0]
+    found = model.query("y", {"g": "g3", "x": 1})
+    assert_allclose(found["y"].mean, mean[0])
+    assert "`h = 1`" in str(found)
+    new = {"g": ["g3", "new", None, "g3"], "h": [None, None, "1", "2"], "x": [1.0] * 4}
+    assert_allclose(model.predict(new, "y")["y.mean"], mean)
+
+
+SERIES = "group g\nhidden u\nu[g] ~ N(0, s)\ninput y[1]\ny[t] ~ N(a + u[g] + phi·y[t-1], v)\n"
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_sequences_whose_first_step_is_an_input(written):
+    y = np.random.default_rng(0).normal(size=(3, 8))
+    rows = pl.DataFrame({"g": np.arange(24) // 8, "id": np.arange(24) // 4, "y": y.ravel()})
+    model = written(SERIES + 'a = 0\nphi = 0.5\ns = 1\nv = 1\ndata "rows.csv" by "id"\n', rows)
+    residuals = (y[:, 1:] - 0.5 * y[:, :-1])[:, [0, 1, 2, 4, 5, 6]]
+    found = model.score()
+    assert_allclose(found.loglik, stats.multivariate_normal(cov=1 + np.eye(6)).logpdf(residuals).sum())
+    assert found.free_parameters == 4
+    assert_allclose(model.predict(rows[4:8], "u")["u.mean"], residuals[0].sum() / 7)
+
+
+def test_cases_with_one_variance_have_a_residual_and_the_curve_names_its_method():
+    lines = "group g\ninput h\nhidden u\nu[g] ~ N(0, s)\ny | h = h0 ~ N(a + u[g], v)\ny | h = h1 ~ N(b + u[g], v)\n"
+    fit = bndsl.loads(lines).learn(table().filter(pl.col("h") < "h2"))
+    assert "residual" in str(fit)
+    assert next(iter(fit.panels())).title.startswith("Fisher scoring: ")

@@ -21,7 +21,7 @@ MODELS = {
     "slopes": f"{SLOPES}; learn reml = true; query y | g = 2, x = 1; score y, folds = 2",
     "regression": "input x; y ~ N(a + b·x, v); learn reml = true",
     "linked": "group g; input n; hidden u; u[g] ~ N(m, tau); k ~ Binomial(n, logistic(u[g])); learn;"
-    "query u > 0 | g = 1",
+    "query u > 0 | g = 1; score k",
     "crossed": f"{LINKED}; learn",
     "classes": "group g; hidden C : {lo, hi}; C[g] ~ Cat(p); y ~ N(mu[C[g]], 9); p = [0.4, 0.6]; mu = [0, 2]; score;"
     "sensitivity C = hi | g = 1",
@@ -55,7 +55,8 @@ def entry_of(name, step):
     [
         ("slopes", "learn", ["restricted_loglik", "standard_errors/v", "groups/u/3/cov/1/1"]),
         ("slopes", "query", ["exact/y/mean"]),
-        ("slopes", "score", ["rmse"]),
+        ("slopes", "score", ["rmse", "loglik"]),
+        ("linked", "score", ["loglik"]),
         ("regression", "learn", ["restricted_loglik"]),
         ("linked", "learn", ["parameters/m", "groups/u/0/mean"]),
         ("linked", "query", ["approximate/u > 0/prob"]),

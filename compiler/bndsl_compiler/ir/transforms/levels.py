@@ -8,13 +8,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bndsl_compiler.ir.groups import Grouping, Groups, group_variables, with_levels_completed
+from bndsl_compiler.ir.level_matching import refuse_lookalikes, with_implied_levels
 from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Role, Term, Variable
 from bndsl_compiler.ir.parameters import Axis, Flags, Floats, Ints, Kind, Parameter, Parameters
 from bndsl_compiler.ir.questions import Level, Observation, Question, Within, intervened
 from bndsl_compiler.ir.results import LevelPosterior
-from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing, missing_value
+from bndsl_compiler.ir.rows import MISSING_STATE, Levels, Rows, is_missing, missing_value
 from bndsl_compiler.ir.transforms.intervene import intervene
-from bndsl_grammar.diagnostics import error, listing
+from bndsl_grammar.diagnostics import Error, error, listing
 
 COMPONENT, _JOINT, _NOISE = "levels#component", "levels#joint", "levels#noise"
 _MOST_ROUNDS = 4  # of the search for connected rows, after which the whole table is taken
@@ -30,6 +31,7 @@ class KnownLevels:
     latent: Sequence[str] = ()  # the levels' other variables. If there are none, no posterior is needed
     rows: Rows = field(default_factory=lambda: Rows(0, {}))  # the part of the table that bears on them
     at: Ints = field(default_factory=lambda: np.zeros(1, int))  # (1,): one of those rows, which lies in all the levels
+    implied: Sequence[Level] = ()  # those in which only the table, and not the model, nests the named ones
 
 
 def known_levels(network: Network, rows: Rows, question: Question, causes: Collection[str] = ()) -> KnownLevels:
@@ -38,6 +40,8 @@ def known_levels(network: Network, rows: Rows, question: Question, causes: Colle
     `causes` are the variables that the step sets, besides those that the question's `do` does.
     """
     codes, first = _located(network, rows, question.levels)
+    if implied := [level for level in _implied(rows, question.levels) if level.group not in codes]:
+        codes, first = _located(network, rows, [*question.levels, *implied])
     new = [level for level in question.levels if level.group not in codes]
     sources = {name: first[v.groups] for name, v in network.variables.items() if v.groups in first}
     for name in list(sources):
@@ -63,7 +67,7 @@ def known_levels(network: Network, rows: Rows, question: Question, causes: Colle
                 raise error(f"`{item.text}` conflicts with `{where}`, for which the data has `{text}`", item.span, hint)
             evidence.remove(item)
         evidence.append(Observation(name, cell if states else tuple(cell), text=text))
-    known = KnownLevels(replace(question, evidence=tuple(evidence), levels=()), new, observed)
+    known = KnownLevels(replace(question, evidence=tuple(evidence), levels=()), new, observed, implied=implied)
     if not (latent := [name for name in network.nodes if name in sources and name not in observed]):
         return known
     if not (matches := _matching(rows, codes)).any():
@@ -141,7 +145,7 @@ def with_loadings(network: Network, parameters: Parameters, places: Mapping[str,
         return key
 
     vector(_NOISE, size, Role.CHANCE)
-    nodes = {_NOISE: (Case(Distribution.gaussian((), Argument(literal(_NOISE, Kind.VARIANCE, np.ones(()))))),)}
+    nodes = {_NOISE: (Case(Distribution.gaussian((), Argument(literal(_NOISE, Kind.VARIANCE, np.eye(size))))),)}
     for name in places:
         variables[name] = variable = replace(variables[name], role=Role.CHANCE)
         vector(mean_input(name), variable.size, Role.INPUT)
@@ -153,7 +157,8 @@ def with_loadings(network: Network, parameters: Parameters, places: Mapping[str,
                 terms.append(
                     Term(1.0, axis, (), Ref(_NOISE, component=j), Ref(loadings_input(name), component=i * size + j))
                 )
-        nodes[name] = (Case(Distribution.gaussian(tuple(terms), Argument(literal(name, Kind.VARIANCE, np.zeros(()))))),)
+        none = literal(name, Kind.VARIANCE, np.zeros(2 * (variable.size,) if variable.components else ()))
+        nodes[name] = (Case(Distribution.gaussian(tuple(terms), Argument(none))),)
     return replace(network, variables=variables, nodes=nodes | dict(network.nodes), parameters=declared), values
 
 
@@ -191,6 +196,20 @@ def dependents(network: Network) -> set[str]:
     while more := {name for name in network.nodes.keys() - found if not shared.isdisjoint(network.parents[name])}:
         found, shared = found | more, more
     return found
+
+
+def _implied(rows: Rows, levels: Sequence[Level]) -> list[Level]:
+    """Return the levels that the table nests these in. Refuse one that is a known level in another spelling."""
+    asked = {level.group: Levels(np.zeros(1, int), (level.name,)) for level in levels}
+    for level in levels:
+        try:
+            refuse_lookalikes(rows, Rows(1, {}, levels={level.group: asked[level.group]}))
+        except Error as failure:
+            raise failure.at(level.span) from None
+    blank = dict.fromkeys(rows.levels, Levels(np.full(1, MISSING_STATE), ()))
+    row, used = with_implied_levels(rows, Rows(1, {}, levels=blank | asked))
+    names = {outer: row.levels[outer].names[row.levels[outer].codes[0]] for _, outer in used}
+    return [Level(group, name, f"{group} = {name}") for group, name in names.items()]
 
 
 def _located(network: Network, rows: Rows, levels: Sequence[Level]) -> tuple[dict[str, int], dict[Groups, int]]:

@@ -17,6 +17,7 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.progress import report_progress
 from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
+from bndsl_grammar.diagnostics import Error
 
 _LEAST_ROWS = 512  # in a set, so that rare states occur
 
@@ -33,11 +34,17 @@ def simulated_tables(
         copies, places = ragged_range(sizes[chosen])
         index = order[(sizes.cumsum() - sizes)[chosen][copies] + places]
         pattern = rows.take(index, bounds_of(rows, index) if network.dynamic else None)
-        yield _with_new_values(network, parameters, with_own_levels(pattern, copies), rng)
+        table = with_own_levels(pattern, copies)
+        try:
+            table = _with_new_values(network, parameters, table, rng)
+        except Error:  # a vague start overflows a link; any possible values will do, so take the data's own
+            if not network.dynamic:
+                raise
+        yield table
 
 
 def _with_new_values(network: Network, parameters: Parameters, pattern: Rows, rng: np.random.Generator) -> Rows:
-    drawn = {name: column for name, column in pattern.columns.items() if name not in network.nodes}
+    drawn = dict(pattern.columns)  # a node's own cells serve where it is an input, as in `input y[1]`
     for part in parts_of(network, frozenset(name for name, v in network.variables.items() if v.groups)):
         every = np.arange(pattern.count)
         codes, first = Grouping.of(pattern, part.groups) if part.groups else (every, every)
