@@ -223,7 +223,9 @@ def _add_work_options(parser: ArgumentParser) -> None:
     table.add_argument(
         "--with", dest="columns", action="append", type=_pair, metavar="NAME=COLUMN", help="a variable's column"
     )
-    table.add_argument("--by", metavar="COLUMN", help="splits the rows into sequences")
+    table.add_argument(
+        "--by", action="append", metavar="COLUMN", help="splits the rows into sequences; may be repeated"
+    )
     table.add_argument("--missing", action="append", metavar="TEXT", help="a further marker of a missing value")
     table.add_argument("--weight", metavar="COLUMN", help="how often each row occurred")
     table.add_argument("--time", metavar="COLUMN", help="sorts each sequence")

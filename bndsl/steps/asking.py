@@ -28,7 +28,11 @@ def ask(
 
         model = for_question(model, question)
     posed = pose(model, question)
-    plan = choose(posed.network, Task(result.kind, posed.question), engines)
+    # The engines give a count's whole distribution, and a range of it is added up here.
+    asked, variables = posed.question, posed.network.variables
+    if counts := [target for target in asked.targets if target.range and variables[target.name].discrete]:
+        asked = replace(asked, targets=tuple(t._replace(range=None) if t in counts else t for t in asked.targets))
+    plan = choose(posed.network, Task(result.kind, asked), engines)
     exact, method = plan.run(posed.parameters)
     if exact is None:
         from bndsl.steps.sampled import Sampled
@@ -38,6 +42,9 @@ def ask(
             why = f"Left to the sampler: {plan.refusal.error.diagnostics[0].message}."
             why += " `--engine both` runs it." * (method == NOT_RUN)
         return Sampled(result.kind, model, posed, question, None, method, why).noted(Caveats(model, question))
+    if counts:
+        tails = {t.label: min(1.0, float(exact.marginals[t.label][t.states(variables[t.name])].sum())) for t in counts}
+        exact = replace(exact, marginals={**exact.marginals, **tails})
     caveats = Caveats(model, question, answer=None if model.posterior else partial(_numbers, result, question=question))
     if posed.approximate:
         method, estimate = posed.method(exact.approximate, exact.error)

@@ -47,6 +47,9 @@ def query(
             from bndsl_compiler.exact.analysis.api import expectations
 
             network, found = result.network, result.exact.marginals
+            for target in (t for t in question.targets if t.range and network.variables[t.name].discrete):
+                hint = f"Derive the event, `Many := {target.label}`, and ask for that."
+                raise error("a range of a count has no interval", hint=hint)
             posed = pose(without_posterior(model), question) if model.posterior else result.posed
             recompute = partial(posed.each, partial(expectations, question=posed.question))
             result.step, result.seed = QueryStep("query", question, interval), seed

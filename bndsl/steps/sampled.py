@@ -122,7 +122,7 @@ class Sampled(QuestionResult, Mapping[str, Any]):
         target = targets[str(label).replace(" ", "")]
         found, variable = self._sampled.json["mcmc"][target.label], self.network.variables[target.name]
         if variable.discrete or target.range:
-            return Categorical(found["probs"]) if variable.discrete else TailProbability(found["prob"])
+            return TailProbability(found["prob"]) if target.range else Categorical(found["probs"])
         draws = np.reshape(self._sampled.draws[target.name], (-1, variable.size))
         if target.component is not None or not variable.components:
             draws = draws[:, target.component or 0]

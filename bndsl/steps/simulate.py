@@ -45,7 +45,9 @@ def draw_rows(model: ModelState, step: SimulateStep, rng: np.random.Generator, i
         from bndsl_compiler.exact.groups.design import draw_levels
 
         reading, length = model.program.reading, (step.length or network.horizon or 1) * network.dynamic
-        ids = [group for group in network.groups if network.dynamic and reading.columns.get(group, group) == reading.by]
+        groups = {reading.columns.get(group, group): group for group in network.plain_groups if network.dynamic}
+        # If only groups tell the sequences apart, the last must do so.
+        ids = [groups[column] for column in reading.ids[-1:] if groups.keys() >= set(reading.ids)]
         given, inputs, units = draw_levels(network, parameters, step.count, length, rng, step.evidence, inputs, ids)
         levels = {group: level._replace(codes=level.codes.repeat(length or 1)) for group, level in units.items()}
     rows = replace(_drawn(given, parameters, step, rng, inputs), levels=levels)

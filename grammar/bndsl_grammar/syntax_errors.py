@@ -108,7 +108,8 @@ def _opening_diagnostic(tokens: list[Token], at: int) -> Diagnostic | None:
 def _missing_separator_hint(tokens: list[Token], at: int) -> str:
     previous, token = tokens[at - 1 : at + 1]
     if previous.kind in ("]", "NUMBERS") and token.kind in ("[", "NUMBERS"):
-        return "Put commas between the rows of a list, and all indexes in one bracket: `T[A, B]`."
+        hint = "Put commas between the rows of a list, and all indexes in one bracket: `T[A, B]`."
+        return hint + " A component of a vector follows a point: `u[Subject].1`." * (previous.kind == "]")
     if previous.span.line < token.span.line:
         return "Put a comma at the end of the line before, or close its bracket."
     if previous.kind == "NUMBER" and re.fullmatch(r"_[0-9_]+", token.text):
@@ -139,6 +140,12 @@ def _operator_hint(tokens: list[Token], at: int) -> str:
         return "A range is written `1..3`, and a map goes between braces: `{a: 0.3, b: 0.7}`."
     if kind == "if":
         return "`if` belongs to `censored` and to the causes of a `NoisyOr`. A case reads `Y | Q = a ~ N(0, 1)`."
+    if kind == "|" and opened[-1:] == ["("] and any(token.kind == "~" for token in tokens[:at]):
+        g = tokens[at + 1].text if tokens[at + 1].kind == "NAME" else "g"
+        return (
+            f"For a random effect such as `(1 | {g})`, add the lines `group {g}`, `hidden u` and `u[{g}] ~ N(0, s)`.\n"
+            f"Then write it in the mean: `y ~ N(a + b·x + u[{g}], v)`. A discrete parent is an index: `Cat(T[{g}])`."
+        )
     if opened or tokens[0].kind == "COMMAND":
         return "Put a comma between items. Evidence follows one `|`, as in `query A | B = b, X = 1.5`."
     if kind == "|":

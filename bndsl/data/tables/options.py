@@ -12,7 +12,7 @@ from bndsl_compiler.ir.steps import TableOptions
 from bndsl_grammar.diagnostics import error
 
 _HINTS = {
-    "by": 'Give one column that tells the sequences apart, as in `by="id"`. Join several columns into one first.',
+    "by": 'Name the columns that tell the sequences apart, as in `by="id"` or `by=["patient", "visit"]`.',
     "weight": 'Put the weights in a column of the table, and name it, as in `weight="n"`.',
     "time": 'Put the times in one column of the table, and name it, as in `time="date"`.',
     "sheet": 'Name one, as in `sheet="2024"`.',
@@ -25,8 +25,10 @@ def checked_options(options: TableOptions) -> TableOptions:
     if not isinstance(options.columns, Mapping):
         raise error("`columns` takes a dict from each variable to the name of its column", hint=_HINTS["columns"])
     columns = {str(label): _name("columns", column) for label, column in options.columns.items()}
-    given = {option: getattr(options, option) for option in ("by", "weight", "time", "sheet")}
+    given = {option: getattr(options, option) for option in ("weight", "time", "sheet")}
     names: dict[str, Any] = {option: _name(option, value) for option, value in given.items() if value is not None}
+    if (by := options.by) is not None:
+        names["by"] = tuple(dict.fromkeys(_name("by", column) for column in (by if isinstance(by, tuple) else [by])))
     for option in ("decimal", "format", "encoding"):
         if (value := getattr(options, option)) is not None:
             names[option] = str(value)

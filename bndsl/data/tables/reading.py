@@ -145,7 +145,7 @@ def _assemble(blocks: list[EncodedBlock], converter: Converter) -> ParsedTable:
         arranged = _keep(Arrangement(rows, None), ~_empty_rows(rows, blocks))
     arranged, new_states = _with_new_states(_weighted(arranged, schema), blocks, schema.network)
     if schema.network.groups:
-        arranged = _with_levels(arranged, blocks, schema)
+        arranged = _with_levels(arranged, blocks, converter, new_states)
     absent = tuple(dict.fromkeys(label for block in blocks for label in block.mapping.absent))
     return ParsedTable(
         rows=with_limits(schema.network, with_cycles(schema.network, arranged.rows)),
@@ -163,7 +163,10 @@ def _assemble(blocks: list[EncodedBlock], converter: Converter) -> ParsedTable:
     )
 
 
-def _with_levels(arranged: Arrangement, blocks: list[EncodedBlock], schema: TableSchema) -> Arrangement:
+def _with_levels(
+    arranged: Arrangement, blocks: list[EncodedBlock], converter: Converter, new_states: dict[str, dict[int, str]]
+) -> Arrangement:
+    schema = converter.schema
     network, rows, notes = schema.network, arranged.rows, blocks[0].mapping.notes
     shown = [g for g in network.groups if all(GROUP + g in block.mapping.clauses for block in blocks)]
     levels = dict.fromkeys(network.groups, Levels(np.full(rows.count, MISSING_STATE), ()))
@@ -171,6 +174,9 @@ def _with_levels(arranged: Arrangement, blocks: list[EncodedBlock], schema: Tabl
     for group, (_, names) in levels.items():
         for name, other in islice(lookalikes(names), 1):
             notes.append(f"`{group}` has both `{other}` and `{name}`, which are taken to be different levels")
+    for group in levels.keys() & rows.columns.keys():  # it is an input too
+        levels[group] = Levels(rows.columns[group].astype(int), tuple(converter.readers[group].states))
+        levels[group].codes[list(new_states.get(group, ()))] = MISSING_STATE
     rows = replace(rows, levels=levels)
     if schema.known:
         refuse_lookalikes(schema.known, rows)
@@ -179,8 +185,9 @@ def _with_levels(arranged: Arrangement, blocks: list[EncodedBlock], schema: Tabl
         notes += [
             f"the model's data nests `{a}` in `{b}`, so a row with no `{b}` takes that of its `{a}`" for a, b in used
         ]
-    named, rows = rows.levels, with_levels_completed(network, rows)
-    for group, (codes, names) in named.items():
+    named, rows = rows.levels, with_levels_completed(network, rows, schema.options.ids)
+    for group in network.plain_groups:
+        codes, names = named[group]
         blank = int((rows.levels[group].codes >= len(names)).sum()) if (codes < 0).any() else 0
         if group not in shown and blank == rows.count:
             name = quote(schema.clauses[GROUP + group])

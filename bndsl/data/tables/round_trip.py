@@ -40,12 +40,12 @@ def clause_columns(rows: Rows, schema: TableSchema) -> dict[str, Any]:
     """Make the columns that `by`, `time` and `weight` name. With no `by`, sequences get a column `sequence`."""
     clauses = {clause: name for clause, name in schema.clauses.items() if not _is_variable(name, schema)}
     lengths, columns = np.diff(rows.sequence_bounds), {}
-    if "by" in clauses or len(lengths) > 1:
-        columns[clauses.get("by", _unused_name("sequence", schema))] = np.repeat(
-            np.arange(1, len(lengths) + 1), lengths
-        )
-        if "by" not in clauses and (lengths == 1).all():  # which tells these numbers from those of the rows
-            columns[_unused_name("step", schema)] = np.ones(rows.count, int)
+    ids = [clauses[clause] for clause in schema.ids if clause in clauses]
+    unnamed = len(ids) < max(len(schema.ids), 1) and len(lengths) > 1
+    for name in [_unused_name("sequence", schema), *ids] if unnamed else ids:
+        columns[name] = np.repeat(np.arange(1, len(lengths) + 1), lengths)
+    if unnamed and (lengths == 1).all():  # which tells these numbers from those of the rows
+        columns[_unused_name("step", schema)] = np.ones(rows.count, int)
     if "time" in clauses:
         steps = np.arange(rows.count) - np.repeat(rows.sequence_bounds[:-1], lengths)
         columns[clauses["time"]] = _times(np.arange(lengths.max()), schema.options)[steps]
@@ -103,9 +103,8 @@ def with_sampled_sequences(schema: TableSchema, raw_blocks: Sequence[RawTable]) 
         return schema, ()
     name, by = _unused_name("sequence", schema), schema.options.by
     # A variable's samples need not differ between sequences.
-    unsplit = by is None or (
-        "by" in schema.inherited and _is_variable(by, schema) and raw_blocks[0].names[:1] == (name,)
-    )
+    by_variable = any(_is_variable(column, schema) for column in schema.options.ids)
+    unsplit = by is None or ("by" in schema.inherited and by_variable and raw_blocks[0].names[:1] == (name,))
     if not unsplit or not all(name in raw.names for raw in raw_blocks):
         return schema, ()
     cells = [_distinct_texts(raw, name) for raw in raw_blocks]

@@ -74,10 +74,12 @@ class TableSchema:
         self.observed = [v for v in self.variables if not v.hidden and v.name not in self.ignore]
         self.spellings = {label: self._spellings(v, label) for v in self.variables for label in v.labels}
         # Order and grouping mean nothing to a static network.
-        clauses = ["by", "time"] if self.network.dynamic else []
+        ids = enumerate(self.options.ids if self.network.dynamic else ())
+        self.ids = {f"by {place + 1}" if place else "by": name for place, name in ids}  # each column is a clause
+        clauses = ["time"] if self.network.dynamic else []
         clauses += [] if self.keep_rows and not self.network.grouped else ["weight"]
-        self.clauses = {clause: name for clause in clauses if (name := getattr(self.options, clause))}
-        self.clauses |= {GROUP + group: self.options.columns.get(group, group) for group in self.network.groups}
+        self.clauses = self.ids | {clause: name for clause in clauses if (name := getattr(self.options, clause))}
+        self.clauses |= {GROUP + group: self.options.columns.get(group, group) for group in self.network.plain_groups}
         known = {*self.spellings, *self.network.variables, *self.network.groups}
         self.level_inputs = dict(level_inputs(self.network)) if self.known else {}
         if unknown := [name for name in self.options.columns if name not in known]:
@@ -107,7 +109,7 @@ class TableSchema:
         # Another table may use the variable's own name, unless the options give that name another meaning.
         taken = {
             normalise(name)
-            for name in (*mapped.values(), self.options.by, self.options.time, self.options.weight)
+            for name in (*mapped.values(), *self.options.ids, self.options.time, self.options.weight)
             if name
         }
         return mapped_names + [name for name in own if "columns" in self.inherited and normalise(name) not in taken]
@@ -190,8 +192,10 @@ class _Matcher:
         mapping.unused = [
             position for position, name in enumerate(self.names) if position not in known and name.strip()
         ]
+        plates = self._report_absent_plates([variable for variable, _ in unmatched])
         for variable, label in unmatched:
-            self._report_absent(variable, label)
+            if not (variable.member and variable.member.template in plates):
+                self._report_absent(variable, label)
         for clause, name in schema.clauses.items():
             if clause not in mapping.clauses and clause.startswith(GROUP):
                 self._report_absent_group(clause.removeprefix(GROUP), name)
@@ -221,6 +225,25 @@ class _Matcher:
                 return []
         return unmatched
 
+    def _report_absent_plates(self, absent: Sequence[Variable]) -> set[str]:
+        """Report once each variable of a plate that must have columns and has none, and return their names."""
+        lacking, members = {variable.name for variable in absent}, defaultdict(list)
+        for variable in self.schema.observed if absent else ():
+            if variable.member and not variable.derived and variable.role is not Role.DECISION:
+                members[variable.member.template].append(variable)
+        found = set[str]()
+        for name, (first, *others) in members.items():
+            needed = first.role is Role.INPUT or not self.schema.absent_ok or normalise(name) in self.candidates
+            has_none = others and lacking >= {variable.name for variable in (first, *others)}
+            if needed and has_none and not self._censors_nothing(first.name):
+                hint = f"{self._columns_hint()}\nA plate has a column for each member, such as `{first.labels[0]}`."
+                hint += f' To name one, add `with {first.labels[0]} = "…"` to `data`.'
+                hint += " If each member has a row of its own, use a `group` in place of the plate."
+                hint += f" If none was observed, declare `hidden {name}`." * (first.role is Role.CHANCE)
+                self._report(f"the table has no column for any member of `{name}`", hint)
+                found.add(name)
+        return found
+
     def _report_absent_group(self, group: str, name: str) -> None:
         near = self._similar_column(name)
         if self.schema.absent_ok and not near:
@@ -232,8 +255,9 @@ class _Matcher:
 
     def _report_absent_clause(self, clause: str, name: str, known: Collection[int]) -> None:
         """Report a clause's absent column. An inherited clause is dropped if no unused column could be that one."""
+        clause = clause.split()[0]
         message, hint = f"the table has no column {quote(name)}, which `{clause}` names", self._columns_hint()
-        if clause in self.schema.inherited:
+        if clause in self.schema.inherited and (clause != "by" or len(self.schema.ids) == 1):
             weight = normalise(self.schema.options.weight or "") or None
             spare = [p for p, column in enumerate(self.names) if p not in known and normalise(column) != weight]
             if all(empty_cells(self.raw.column(p)).all() for p in spare):

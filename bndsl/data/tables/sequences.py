@@ -24,6 +24,7 @@ from bndsl.data.tables.conversion import Converter, EncodedBlock
 from bndsl.data.tables.levels import declared_levels
 from bndsl.data.tables.periods import interpret_periods
 from bndsl.data.tables.raw_table import quote, raise_diagnostics
+from bndsl.data.tables.schema import TableSchema
 from bndsl.data.tables.states import spelling_key, state_spelling
 from bndsl.data.tables.step_column import check_step_column
 from bndsl.data.tables.times import CellErrorFactory, Times, interval, parse_dates, step_numbers
@@ -61,7 +62,7 @@ def _arranged(rows: Rows, blocks: list[EncodedBlock], converter: Converter) -> A
         return Arrangement(_broadcast_static(rows, converter), None)
     empty = np.concatenate([block.raw.empty_rows() for block in blocks])
     sequence, names = (
-        _sequence_numbers(blocks, empty, options.missing) if "by" in clauses else (np.zeros(rows.count, np.intp), [])
+        _sequence_numbers(blocks, empty, converter.schema) if "by" in clauses else (np.zeros(rows.count, np.intp), [])
     )
     index: Any = np.flatnonzero(~empty if "time" in clauses else sequence >= 0)
     steps: Ints | None = None
@@ -111,24 +112,25 @@ def _texts(blocks: list[EncodedBlock], clause: str, tidy: Callable[[str], str] =
     return CodedColumn(np.concatenate(codes), list(numbers))
 
 
-def _sequence_numbers(blocks: list[EncodedBlock], empty: Mask, missing: Sequence[str]) -> tuple[Ints, list[str]]:
+def _sequence_numbers(blocks: list[EncodedBlock], empty: Mask, schema: TableSchema) -> tuple[Ints, list[str]]:
     """Number the sequences in order of first appearance. A blank row joins the one around it, or gets -1."""
-    codes, texts = _texts(blocks, "by")
-    filled = np.flatnonzero(~empty)
-    if (nameless := ~_are_ids(blocks, "by", texts, missing)[codes[filled]]).any():
-        hint = (
-            "Give each row its id, or delete the row. If that is the id, spell it otherwise: it marks a missing cell."
-        )
-        raise _cell_errors(blocks, "by", filled)(int(nameless.argmax()), "names no sequence", hint)
-    used, firsts = np.unique(codes[filled], return_index=True)
-    used = used[np.argsort(firsts)]
-    _refuse_misspelt(blocks, "by", [texts[code] for code in used], filled[np.sort(firsts)])
-    numbers = np.full(len(texts), -1)
-    numbers[used] = np.arange(len(used))
-    sequence, blanks = numbers[codes], np.flatnonzero(empty)
+    filled, blanks = np.flatnonzero(~empty), np.flatnonzero(empty)
+    columns, found = [_texts(blocks, clause) for clause in schema.ids], None
+    hint = "Give each row its id, or delete the row. If that is the id, spell it otherwise: it marks a missing cell."
+    for clause, (codes, texts) in zip(schema.ids, columns, strict=True):
+        if (nameless := ~_are_ids(blocks, clause, texts, schema.options.missing)[codes[filled]]).any():
+            raise _cell_errors(blocks, clause, filled)(int(nameless.argmax()), "names no sequence", hint)
+        own = Grouping.of_codes(codes[filled].astype(int))
+        first = filled[np.sort(own.first)]
+        _refuse_misspelt(blocks, clause, [texts[code] for code in codes[first].tolist()], first)
+        found = Grouping.of_codes(found.codes * own.size + own.codes) if found else own
+    assert found
+    sequence, first = np.full(len(empty), -1), filled[np.sort(found.first)]
+    sequence[filled] = found.first.argsort().argsort()[found.codes]
     padded, after = np.r_[-1, sequence[filled], -1], np.searchsorted(filled, blanks)
     sequence[blanks] = np.where(padded[after] == padded[after + 1], padded[after], -1)
-    return sequence, [texts[code] for code in used]
+    parts = ([texts[code] for code in codes[first].tolist()] for codes, texts in columns)
+    return sequence, list(map(", ".join, zip(*parts, strict=True)))
 
 
 def read_levels(blocks: list[EncodedBlock], clause: str, missing: Sequence[str], source_rows: Ints | None) -> Levels:
@@ -224,7 +226,7 @@ def _steps(
     def refuse_repeats(values: Any, problem: str) -> None:
         repeated = (values[1:] <= values[:-1]) & (sequence[1:] == sequence[:-1])
         if repeated.any():
-            hint = 'Keep one of the rows. If the table holds several sequences, name their column with `by "…"`.'
+            hint = 'Keep one of the rows. If the table holds several sequences, name their columns with `by "…"`.'
             raise cell_error(int(repeated.argmax()) + 1, f"{problem} of {place(int(repeated.argmax()))}", hint)
 
     refuse_repeats(times.order, "repeats the time")

@@ -170,6 +170,7 @@ def rows_to_frame(rows: Rows, network: Network, options: TableOptions = _NO_OPTI
     levels = {
         options.columns.get(group, group): pl.Series([name or None for name in known], dtype=pl.String).gather(codes)
         for group, (codes, known) in rows.levels.items()
+        if group in network.plain_groups
     }
     return pl.DataFrame(
         clause_columns(rows, schema) | levels | {names[label]: column for label, column in columns.items()}

@@ -129,6 +129,34 @@ class MarginalClaim(_DiscreteClaim):
         return self.name(np.unravel_index(cell, self.shape))
 
 
+class CountRangeClaim(Claim):
+    """The probability that a count lies in a range."""
+
+    def __init__(self, problem: QueryProblem, target: Target, answer: Answer) -> None:
+        super().__init__(problem, answer)
+        self.name, self.inside = target.name, target.states(problem.network.variables[target.name])
+        self.key, self._name = (target.label, "prob"), named(f"the probability of `{target.label}`")
+        self.claimed = answer["prob"].stated((1,))
+        self.scope = (self.name,) if answer and not why_no_tables(problem, [self.name]) else None
+        self._summed: float | None = None
+
+    def summed(self, probs: Floats) -> Iterator[str]:
+        self._summed = float(probs[self.inside].sum())
+        return wrong_probabilities(self._name, self.claimed, self._summed)
+
+    def expectations(self, run: Run) -> Iterator[Expectation]:
+        if is_small(estimate := self.sampled(run)[0].estimates(run.length)[0]):
+            weighted = partial(self.problem.with_states, {self.name: self.inside})
+            yield Expectation(self._name(0), self.key, self.answer["prob"], estimate, weighted)
+
+    def sampled(self, run: Run) -> list[ChainComparison]:
+        return [frequencies(self._name, self.claimed, _shares(1 - np.isin(run.draws[self.name], self.inside), 1))]
+
+    def report(self, run: Run) -> Report:
+        estimate = replace(self.best(self.key, *self.sampled(run)[0].estimates(run.length)), summed=self._summed)
+        return {"prob": estimate.value, "se": estimate.se} | mixing([estimate]), {self.key: estimate}
+
+
 class JointClaim(MarginalClaim):
     """The table of a `joint`, whose axes are labelled and may be in any order."""
 

@@ -17,7 +17,7 @@ from bndsl.verification.levels import posed
 from bndsl.verification.problem import Problem
 from bndsl.verification.queries.claims import ROUNDING, ChainComparison, Claim, Key, StackedComparisons, named
 from bndsl.verification.queries.continuous import MomentsClaim, TailClaim
-from bndsl.verification.queries.discrete import JointClaim, MapClaim, MarginalClaim
+from bndsl.verification.queries.discrete import CountRangeClaim, JointClaim, MapClaim, MarginalClaim
 from bndsl.verification.queries.expectations import refined, wrong_expectations
 from bndsl.verification.queries.sampling import checked_query, exact_proposal
 from bndsl.verification.queries.strata import find_strata
@@ -234,7 +234,11 @@ def _claims(query: QueryProblem, step: QueryStep, exact: Answer, first: Run) -> 
             claims[target.label] = TailClaim(query, target, exact[target.label], strata)
         else:
             claims[target.label] = MomentsClaim(query, [target], exact[target.label], strata, joint=False)
-    claims |= {target.label: MarginalClaim(query, [target], exact[target.label], first) for target in discrete}
+    for target in discrete:
+        if target.range:
+            claims[target.label] = CountRangeClaim(query, target, exact[target.label])
+        else:
+            claims[target.label] = MarginalClaim(query, [target], exact[target.label], first)
     return {target.label: claims[target.label] for target in targets}
 
 

@@ -101,6 +101,13 @@ def only_argument(call: syntax.Call) -> syntax.Expression:
     return call.arguments[0]
 
 
+_OVER_PLATES = {
+    "min": "The least is above a number if all are: `Works := all(X[i] > 10)`.",
+    "max": "The greatest is above a number if any is: `Works := any(X[i] > 10)`.",
+    **dict.fromkeys(("mean", "avg", "average"), "The mean of 4 members is `sum(X[i])/4`."),
+}
+
+
 def unknown_function(call: syntax.Call) -> Error:
     name = call.function.text
     places = {
@@ -115,7 +122,13 @@ def unknown_function(call: syntax.Call) -> Error:
         return error(f"`{name}` is not a function", call.function.span, hint)
     if name in places:
         return error(f"`{name}` is not allowed here", call.function.span, places[name])
-    hint = f"The functions are {listing(FUNCTIONS)}. For a product, write `{name}·(…)`; for an index, `{name}[…]`."
+    if name in _OVER_PLATES:
+        hint = f"Over a plate there are `sum`, `count`, `any` and `all`. {_OVER_PLATES[name]}"
+        return error(f"`{name}` is not a function", call.function.span, hint)
+    hint = f"The functions are {listing(FUNCTIONS)}. "
+    if any(getattr(part, "members", ()) for part in syntax.walk(call)):
+        hint += "Over a plate there are `sum`, `count`, `any` and `all`. "
+    hint += f"For a product, write `{name}·(…)`; for an index, `{name}[…]`."
     return error(f"`{name}` is not a function", call.function.span, SpellChecker(FUNCTIONS).suggest(name, hint))
 
 

@@ -15,12 +15,12 @@ from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import error
 from bndsl_grammar.spans import Span
 
-_SINGLE = tuple(clause for clause in syntax.DATA_CLAUSES if clause != "missing")
+_SINGLE = tuple(clause for clause in syntax.DATA_CLAUSES if clause not in ("by", "missing"))
 
 
 def check_data(command: syntax.Command, network: Network) -> DataStep:
     """Check a `data` line. One with only clauses gets an empty path: it applies to every table, and is not run."""
-    parts = CommandParts.of(command, clauses=("with", "missing", *_SINGLE))
+    parts = CommandParts.of(command, clauses=("with", "by", "missing", *_SINGLE))
     path = parts.exactly_one("the path of a file") if parts.arguments or not parts.clauses else None
     if path and not (isinstance(path, syntax.String) and path.text):
         raise error("`data` needs the path of a file, in quotes", path.span, 'Write it as in `data "rows.csv"`.')
@@ -36,7 +36,8 @@ def check_data(command: syntax.Command, network: Network) -> DataStep:
         check_clause(keyword, _text(item), item.span)
     columns = _columns(parts.clauses.get("with", ()), network)
     missing = tuple(map(_text, parts.clauses.get("missing", ())))
-    options = TableOptions(columns, missing=missing, **{keyword: _text(item) for keyword, item in items.items()})
+    by = tuple(map(_text, parts.clauses.get("by", ()))) or None
+    options = TableOptions(columns, by, missing=missing, **{keyword: _text(item) for keyword, item in items.items()})
     return DataStep(_text(path) if path else "", options, span=command.span)
 
 

@@ -34,8 +34,17 @@ def read_place(node: syntax.Expression, network: Network) -> Place:
     found = mention(node)
     if found is None:
         hint = "Write its name. A name that begins with a digit, or has spaces or signs, goes in back quotes."
+        if isinstance(node, syntax.Call | syntax.Sum | syntax.Product | syntax.Power):
+            hint = f"Define it in a line of its own, as in `K := {node.span.text}`, and write `K` here."
         raise error(f"{quoted(node.span)} is not a variable", node.span, hint)
     timed = found.indexes and found.name in network.variables
+    if timed and (groups := network.variables[found.name].groups):
+        labels = (
+            [index.span.text for index in found.indexes] if len(found.indexes) == len(groups) else "…" * len(groups)
+        )
+        levels = ", ".join(f"{group} = {label}" for group, label in zip(groups, labels, strict=True))
+        hint = f"Give the level as evidence: `query {found.name} | {levels}`."
+        raise error(f"a step does not name the level of `{found.name}` in brackets", node.span, hint)
     steps = numbered_steps(time_index(found)) if timed else None
     return locate(network, found.name, steps, found.component, node.span)
 
@@ -65,7 +74,7 @@ def _evidence_spec(node: syntax.Expression, intervention: bool, network: Network
         return range_evidence(read_place(subject, network)._replace(span=node.span), bounds, text)
     if not isinstance(node, syntax.Relation):
         raise error(f"{quoted(node.span)} is not evidence", node.span, _FORMS)
-    if isinstance(node.left, syntax.Name) and (group := node.left.text) in network.groups:
+    if isinstance(node.left, syntax.Name) and (group := node.left.text) in network.plain_groups:
         name = node.right.text if isinstance(node.right, syntax.Name | syntax.String) else node.right.span.text
         if node.operator != "=" or isinstance(node.right, syntax.Set | syntax.Unknown | Nested):
             raise error(f"`{text}` does not name one level of `{group}`", node.span, f'Write `{group} = "name"`.')

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import pairwise, product, zip_longest
 from typing import Any
 
 from bndsl_compiler.check.comparisons import is_comparison, is_constant
+from bndsl_compiler.check.completion import used_parameters
 from bndsl_compiler.check.diagnostics import Diagnostics, gather, quoted
 from bndsl_compiler.check.members import chosen_members
 from bndsl_compiler.check.mentions import Mention, mention
@@ -16,6 +17,7 @@ from bndsl_compiler.check.plates import split_brackets
 from bndsl_compiler.check.scope import Scope
 from bndsl_compiler.check.states import chosen_states
 from bndsl_compiler.check.values import Nested, ValueReader, nested_sizes
+from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Member, Network, Template, Variable, copies
 from bndsl_compiler.ir.parameters import Axis, Parameters, Part
 from bndsl_grammar import syntax
@@ -35,6 +37,8 @@ def expanded(
             network = replace(network, nodes=in_order(network.nodes, network.variables, diagnostics))
     if network is None:
         return _without_lines(template), values
+    if scope.left_out:
+        _require_unread(network, scope, diagnostics)
     variables = dict(network.variables)
     for found in scope.hidden_members:
         for name in member_names(found.name, found.members, template):
@@ -42,6 +46,22 @@ def expanded(
     starts = scope.stationary.items()
     scope.stationary = {c.name: start for name, start in starts for c in copies(scope.variables[name], scope.variables)}
     return replace(network, variables=variables), values
+
+
+def _require_unread(network: Network, scope: Scope, diagnostics: Diagnostics) -> None:
+    """A map may leave out only the members whose entries no line reads."""
+    read = set[tuple[str, str, str | None]]()  # a parameter, a plate, and a member or None for all of them
+    for name in with_sources(network.parameters, used_parameters(network)):
+        parameter = network.parameters[name]
+        whole, index = (parameter.part.whole, parameter.part.index) if parameter.part else (parameter, ())
+        read |= {
+            (whole.name, axis.variable, None if at is None or whole.tied else axis.labels[at])
+            for axis, at in zip_longest(whole.indexes, index)
+        }
+    for name, plate, labels, problem in scope.left_out:
+        if any((name, plate, label) in read for label in (None, *labels)):
+            with diagnostics.collect():
+                raise problem
 
 
 def _without_lines(template: Network) -> Network:
@@ -143,7 +163,7 @@ def _parts(found: Mention, network: Network) -> Iterator[syntax.Expression]:
     """Name the members' own parameters, for `random`, `learned` and `note`."""
     whole, span = network.written.parameters[found.name], found.span
     if len(found.indexes) != len(whole.indexes):
-        parts = (name for name, p in network.parameters.items() if p.part and p.part.whole is whole)
+        parts = (name for name, p in network.parameters.items() if p.part and p.part.whole.name == whole.name)
         yield from (syntax.Name(name, span=span) for name in parts)
         return
     plates = [own if (own := network.written.variables[axis.variable]).is_plate else None for axis in whole.indexes]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bndsl_compiler.check.commands import CommandParts
+from bndsl_compiler.check.derived import derived_parameters
 from bndsl_compiler.check.diagnostics import Diagnostics, quoted
 from bndsl_compiler.check.mentions import mention
 from bndsl_compiler.check.scope import Definition
@@ -32,8 +33,10 @@ class Grouped:
         }
         for name, variable in variables.items():
             unit = f"`{', '.join(variable.groups)}`"
-            if name in self.groups:
-                hint = f'Rename one. To read one column twice, map it: `data "…" with {name}2 = "{name}"`.'
+            is_factor = variable.role is Role.INPUT and variable.discrete and not (variable.dynamic or variable.groups)
+            if name in self.groups and not is_factor:
+                hint = f"Only an input with states, as in `b[{name}]`, can be a group too. Otherwise rename one."
+                hint += f' To read one column twice, map it: `data "…" with {name}2 = "{name}"`.'
                 diagnostics.add(f"`{name}` is both a group and a variable", variable.span, hint)
             elif variable.groups and (variable.dynamic or variable.role is Role.DECISION):
                 what = "a time index" if variable.dynamic else "`decision`"
@@ -80,8 +83,14 @@ class _Stripper:
         defined = [s.target for s in tree.statements if isinstance(s, Definition)]
         declared = [target for s in tree.statements if isinstance(s, syntax.Declaration) for target in s.targets]
         self._variables = {found.name for found in map(mention, defined + declared) if found}
+        self._inputs = self._variables & set(groups)  # the groups that may index a parameter too
+        self._plated = any(isinstance(s, syntax.Plate) for s in tree.statements)
+        formulas = derived_parameters(tree, Diagnostics()) if self._inputs else {}
         for found in filter(None, map(mention, defined)):
-            self.of_variable[found.name] = self.of_variable.get(found.name) or self._among(found.indexes)
+            if found.name in formulas and self._inputs.issuperset(self._among(found.indexes)):
+                self._variables.discard(found.name)
+            else:
+                self.of_variable[found.name] = self.of_variable.get(found.name) or self._among(found.indexes)
 
     def stripped(self, node: Any) -> Any:
         if isinstance(node, tuple):
@@ -91,20 +100,31 @@ class _Stripper:
         node = type(node)(*map(self.stripped, node.parts), span=node.span)
         if not (isinstance(node, syntax.Index) and (own := self._among(node.indexes))):
             return node
-        self._check(node, own)
+        name = node.base.text if isinstance(node.base, syntax.Name) else ""
+        if name not in self._variables and not (own := tuple(group for group in own if group not in self._inputs)):
+            return node
+        self._check(node, name, own)
         rest = tuple(index for index in node.indexes if not self._among((index,)))
+        for index in rest if name in self._variables else ():
+            word = index.text if isinstance(index, syntax.Name) else "t"
+            if word != "t" and (word in self._variables or not self._plated):
+                hint = f"Add it to the groups: `group {', '.join((word, *self._groups))}`."
+                hint += " It can be an input as well." * (word in self._variables)
+                self._diagnostics.add(f"`{word}` is not a group, so it cannot index `{name}`", index.span, hint)
+                rest = tuple(other for other in rest if other is not index)
         return replace(node, indexes=rest) if rest else replace(node.base, span=node.span)
 
     def _among(self, indexes: tuple[syntax.Expression, ...]) -> Groups:
         names = {index.text for index in indexes if isinstance(index, syntax.Name)}
         return tuple(group for group in self._groups if group in names)
 
-    def _check(self, node: syntax.Index, own: Groups) -> None:
-        name, written = node.base.text if isinstance(node.base, syntax.Name) else "u", ", ".join(own)
+    def _check(self, node: syntax.Index, name: str, own: Groups) -> None:
+        written = ", ".join(own)
         if name not in self._variables:
+            name = name or "u"
             hint = (
                 f"For a random effect, add `hidden {name}` and a line such as `{name}[{written}] ~ N(0, tau)`. "
-                f"For a fixed effect of each level, write `input {own[0]}` in place of `group {own[0]}`."
+                f"For a fixed effect of each level, add `input {written}`."
             )
             self._diagnostics.add(f"{quoted(node.span)} has a group's index, but no distribution", node.span, hint)
         elif (defined := self.of_variable.setdefault(name, own)) != own:

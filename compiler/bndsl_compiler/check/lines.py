@@ -12,7 +12,16 @@ from bndsl_compiler.check.constants import OF_ANGLES, PI, whole_number
 from bndsl_compiler.check.diagnostics import already_reported, gather, quoted
 from bndsl_compiler.check.domains import check_count
 from bndsl_compiler.check.members import Bindings, Index, aggregated, each_cell, resolved_members
-from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, lag_of, mention, numbered_steps, time_index
+from bndsl_compiler.check.mentions import (
+    Mention,
+    counts_from_t,
+    is_word,
+    lag_of,
+    mention,
+    names_in,
+    numbered_steps,
+    time_index,
+)
 from bndsl_compiler.check.scope import Scope
 from bndsl_compiler.check.states import chosen_states, component_number, unexpected_time_index
 from bndsl_compiler.ir import limits
@@ -55,6 +64,12 @@ class Line(NamedTuple):
     def over(self, call: syntax.Call) -> dict[Index, Condition]:
         if not (over := aggregated(call, self.bound, self.scope.variables)):
             hint = f"Write it as in `{call.function.text}(Pump[i] = failed)`, with a line such as `plate i : 1..10`."
+            variables = self.scope.variables
+            plates = [name for name, variable in variables.items() if variable.is_plate]
+            lone = sorted(name for name in names_in(call) & variables.keys() if not variables[name].plates)
+            if plates and lone:
+                each = f"{lone[0]}[{plates[0]}]"
+                hint = f"`{lone[0]}` is one variable. For one of each member, write `{each} ~ …`, and `{each}` here."
             raise error(f"{quoted(call.span)} has no plate to run over", call.span, hint)
         return over
 

@@ -129,7 +129,7 @@ def _place(network: Network, key: str) -> Place:
 
 
 def _evidence_spec(network: Network, key: str, value: Any, intervention: bool) -> EvidenceSpec:
-    if key in network.groups:
+    if key in network.plain_groups:
         if value is None or _is_nan(value) or _is_collection(value):
             raise error(f"`{key}` needs one level, not {value!r}", None, "To ask about a new level, leave it out.")
         whole = isinstance(value, float | np.floating) and float(value).is_integer()

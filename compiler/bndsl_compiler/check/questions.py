@@ -90,11 +90,10 @@ def locate(network: Network, name: str, steps: range | None, component: str | No
 
 def range_target(place: Place, bounds: Bounds) -> TargetSpec:
     variable = place.variable
-    if variable.discrete:
+    if variable.discrete and not variable.counts:
         hint = f"Ask for `{variable.name}` itself to get the probability of each state."
-        hint += f" Or derive the event: `Many := {bounds.before}{variable.name}{bounds.after}`." * variable.counts
         raise error(f"`{variable.name}` is discrete, so it has no tail", place.span, hint)
-    if variable.size > 1 and place.component is None:
+    if not variable.counts and variable.size > 1 and place.component is None:
         hint = f"Name a component, as in `{bounds.before}{variable.labels[0]}{bounds.after}`."
         raise error(f"`{variable.name}` is a vector, so it has no single tail", place.span, hint)
     return TargetSpec(place, bounds)
@@ -244,6 +243,7 @@ def assemble(
             raise error(message, level.span, "A question is about one row, which lies in one level of each group.")
     evidence = assemble_evidence((spec for spec in evidence_specs if not isinstance(spec[1], Level)), length)
     observed = {item.name for item in evidence if isinstance(item, Observation) and _is_complete(item)}
+    levels |= _levels_of_inputs(network, evidence, levels)
     if not wanted:
         return Question(_all_unobserved(network, kind, observed, length), evidence, length, tuple(levels.values()))
     targets: dict[Target, None] = {}
@@ -255,6 +255,18 @@ def assemble(
                 raise error(f"`{name}` is an input, so it has no distribution to ask for", target.place.span, hint)
             targets[target.target(name)] = None
     return Question(tuple(targets), evidence, length, tuple(levels.values()))
+
+
+def _levels_of_inputs(network: Network, evidence: Evidence, named: Iterable[str]) -> dict[str, Level]:
+    """Return the levels that inputs give. On their own, they need the data only if they make up a whole grouping."""
+    found = {
+        item.name: Level(item.name, states[item.value], item.text, item.span)
+        for item in (evidence if network.groups else ())
+        if item.name in network.groups and isinstance(item, Observation) and isinstance(item.value, int)
+        if (states := network.variables[item.name].states)
+    }
+    whole = found and any(v.groups and found.keys() >= set(v.groups) for v in network.variables.values())
+    return found if named or whole else {}
 
 
 def _given_steps(network: Network, variable: Variable, length: int) -> set[str]:
@@ -279,6 +291,9 @@ def _check_target(kind: str, target: TargetSpec, observed: bool) -> None:
         raise error(f"`{kind}` finds states, and `{variable.name}` is {variable.described}", span, hint)
     if target.bounds and kind in ("joint", "rank", "score"):
         raise error(f"`{kind}` takes variables, not tails", span, "Use `query` for a tail probability.")
+    if target.bounds and variable.counts and kind != "query":
+        event = f"{target.bounds.before}{variable.name}{target.bounds.after}"
+        raise error(f"`{kind}` takes no range of a count", span, f"Derive the event, `Many := {event}`, and name that.")
 
 
 def _all_unobserved(network: Network, kind: str, observed: set[str], length: int) -> tuple[Target, ...]:

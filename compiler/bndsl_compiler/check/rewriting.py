@@ -6,6 +6,7 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeGuard
 
 import numpy as np
@@ -22,6 +23,7 @@ from bndsl_compiler.ir.parameters import Axis, Floats, Kind, Parameter, Paramete
 from bndsl_compiler.ir.parts import as_written, whole_names
 from bndsl_compiler.ir.steps import DataStep, Program, TableOptions
 from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error
 from bndsl_grammar.printer import print_expression, print_statement, state_node
 from bndsl_grammar.spans import Edit, Span, apply_edits
 
@@ -102,8 +104,9 @@ def _values(tree: syntax.File, network: Network, parameters: Parameters) -> Iter
         if parameter.literal or parameter.formula is not None or not value.size or np.isnan(value).any():
             continue
         complete = [line for line in lines[name] if not _has_unknowns(line)]
-        if complete and np.array_equal(value, value_reader(parameter).read(complete[0].value)):
-            continue
+        with suppress(Error):  # a map may leave out a member, and is then written in full
+            if complete and np.array_equal(value, value_reader(parameter).read(complete[0].value)):
+                continue
         text = print_statement(syntax.Assignment(syntax.Name(name), _value_syntax(value, parameter, network)))
         if complete:
             yield _replacement(complete[0].span, text, tree.comments)
@@ -172,7 +175,7 @@ def _steps(
 
 
 def _clauses_of(options: TableOptions, network: Network) -> tuple[syntax.Clause, ...]:
-    named = [group for group in network.groups if group in options.columns]
+    named = [group for group in network.plain_groups if group in options.columns]
     columns = [syntax.Relation(syntax.Name(group), "=", syntax.String(options.columns[group])) for group in named]
     for variable in (v for v in network.variables.values() if not v.hidden):
         for component, label in zip(variable.components or [None], variable.labels, strict=True):
@@ -183,9 +186,8 @@ def _clauses_of(options: TableOptions, network: Network) -> tuple[syntax.Clause,
     clauses = [syntax.Clause("with", tuple(columns))] if columns else []
     for keyword in syntax.DATA_CLAUSES:
         if (value := getattr(options, keyword)) not in (None, ()):
-            clauses.append(
-                syntax.Clause(keyword, tuple(map(syntax.String, value if keyword == "missing" else [value])))
-            )
+            texts = value if isinstance(value, tuple | list) else [value]
+            clauses.append(syntax.Clause(keyword, tuple(map(syntax.String, texts))))
     return tuple(clauses)
 
 

@@ -9,8 +9,9 @@ from functools import cached_property
 from bndsl_compiler.check.mentions import Mention
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.ir.network import Variable
-from bndsl_compiler.ir.parameters import Kind
+from bndsl_compiler.ir.parameters import Axis, Kind, Parameter
 from bndsl_grammar import syntax
+from bndsl_grammar.diagnostics import Error
 from bndsl_grammar.spans import Span
 
 
@@ -35,8 +36,19 @@ class Scope:
     unordered: set[str] = field(default_factory=set)  # variables whose states the file does not put in order
     plates_of: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # of variables and utilities
     hidden_members: list[Mention] = field(default_factory=list)  # from lines such as `hidden X[3]`
+    # The members that a map leaves out: its parameter, their plate, their names, and the error if a line reads one.
+    left_out: list[tuple[str, str, list[str], Error]] = field(default_factory=list)
     unresolved: set[str] = field(default_factory=set)  # an error hides what these are, so their uses are not checked
     in_invalid_lines: set[str] = field(default_factory=set)  # named in a line that could not be checked
+
+    def default_entry(self, parameter: Parameter, axis: Axis, missing: list[str], problem: Error) -> syntax.Number:
+        """Return the entry of members that a map leaves out. Whether it may is known once the plates are expanded."""
+        from bndsl_compiler.ir.transforms.plates import neutral_value
+
+        if axis not in parameter.indexes or not self.variables[axis.variable].is_plate:
+            raise problem
+        self.left_out.append((parameter.name, axis.variable, missing, problem))
+        return syntax.Number(repr(neutral_value(parameter)))
 
     @cached_property
     def spell_checker(self) -> SpellChecker:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -131,7 +131,9 @@ class Settings:
     def _set_value(self, parameter: Parameter, lines: list[syntax.Assignment]) -> None:
         """Set a value. Of two lines, the one with `?` says what is fixed, and the complete one fills it in."""
         name = parameter.name
-        reader = value_reader(parameter, self.scope.unordered)
+        reader = value_reader(parameter, self.scope.unordered)._replace(
+            default=partial(self.scope.default_entry, parameter)
+        )
         values = [reader.read(line.value) for line in lines[:2]]
         for line, value in zip(lines, values, strict=False):
             check_constraints(parameter, value, line.value.span)

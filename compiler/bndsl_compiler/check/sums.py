@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 from bndsl_compiler.check.comparisons import is_comparison
 from bndsl_compiler.check.constants import calculate, constant, finite, function_of, only_argument, unknown_function
+from bndsl_compiler.check.derived import is_condition
 from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.lines import Line, Resolved
 from bndsl_compiler.check.lists import cells, masked, split_list
 from bndsl_compiler.check.members import added, aggregate_argument
-from bndsl_compiler.check.mentions import Mention, counts_from_t, is_word, mention
+from bndsl_compiler.check.mentions import Mention, WithMembers, counts_from_t, is_word, mention
 from bndsl_compiler.ir.network import Expression, Operation, Ref, Role, StepNumber
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error
+from bndsl_grammar.printer import print_state
 from bndsl_grammar.spans import Span
 
 _MOST_SUMMANDS = 100_000
@@ -160,7 +162,13 @@ def misplaced(node: syntax.Expression) -> Error:
     if isinstance(node, syntax.Unknown):
         return error("`?` stands only in the value of a parameter", node.span, "Write a name here to learn it.")
     hint = "Write a number, a list, a map, a parameter or a continuous variable."
+    if is_condition(node):
+        hint += _counting(node.span.text) if any(isinstance(part, WithMembers) for part in syntax.walk(node)) else ""
     return error(f"{quoted(node.span)} cannot stand in a distribution or a utility", node.span, hint)
+
+
+def _counting(condition: str) -> str:
+    return f" To count the members of a plate, write `count({condition})` in place of `sum`."
 
 
 def _parameter(node: syntax.Expression, found: Mention, line: Line) -> Coefficient:
@@ -196,6 +204,8 @@ def of_variable(ref: Ref, span: Span, line: Line) -> CheckedTerm:
         return _list(as_number(ref, span, line), line)[0]
     if variable.discrete:
         hint = f"Use it as an index, which gives each state a number of its own: `b[{span.text}]`."
+        if variable.plates:
+            hint += _counting(f"{span.text} = {print_state((variable.states or ('a',))[-1])}")
         if variable.unordered and variable.role is Role.INPUT:
             hint += " It has states because a line indexes by it or tests it."
         raise error(f"`{ref.name}` is discrete, so it cannot be used as a number", span, hint)

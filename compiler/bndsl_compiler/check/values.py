@@ -13,7 +13,7 @@ from bndsl_compiler.check.diagnostics import gather, quoted
 from bndsl_compiler.check.states import unknown_label
 from bndsl_compiler.ir.parameters import Axis, Floats
 from bndsl_grammar import syntax
-from bndsl_grammar.diagnostics import counted, error, listing
+from bndsl_grammar.diagnostics import Error, counted, error, listing
 
 Nested = syntax.List | syntax.NumberList | syntax.Map
 
@@ -29,6 +29,7 @@ class ValueReader(NamedTuple):
     unordered: Container[str] = ()  # variables for which a list would have no meaning
     allow_unknown: bool = False  # whether `?` is allowed; it is read as NaN
     entrywise: bool = False  # whether one number fills a matrix, rather than its diagonal
+    default: Callable[[Axis, list[str], Error], syntax.Expression] | None = None  # for what a map leaves out
 
     def read(self, node: syntax.Expression) -> Floats:
         return np.array(self._read(node, 0), dtype=np.float64, order="C")
@@ -116,7 +117,10 @@ class ValueReader(NamedTuple):
             entries[key] = entry.value
         if missing := [label for label in axis.labels if label not in entries]:
             hint = f"A map over `{axis.variable}` needs every one of {listing(axis.labels)}."
-            raise error(f"{self.what} has no entry for {listing(missing)}", node.span, hint)
+            problem = error(f"{self.what} has no entry for {listing(missing)}", node.span, hint)
+            if not self.default:
+                raise problem
+            entries |= dict.fromkeys(missing, self.default(axis, missing, problem))
         return [entries[label] for label in axis.labels or entries]
 
     def _check_list(self, node: Nested, length: int, axis: Axis) -> None:

@@ -6,7 +6,7 @@ Without its groups, a network describes one row whose levels are all new, and th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
@@ -59,6 +59,12 @@ def group_variables(network: Network) -> dict[Groups, list[str]]:
     return found
 
 
+def outer_groups(network: Network, names: Iterable[str]) -> list[str]:
+    """Return the groups that these variables read: through the variables of those, or as inputs."""
+    parents = (parent for name in names for parent in network.parents[name])
+    return [group for p in parents for group in ((p,) if p in network.groups else network.variables[p].groups)]
+
+
 def latent_variables(network: Network, rows: Rows) -> list[str]:
     """Return the group variables that some level does not show. Parents come first."""
     grouped = (name for name in network.nodes if network.variables[name].groups)
@@ -71,10 +77,11 @@ def level_names(rows: Rows, groups: Groups, at: Ints) -> list[str]:
     return [", ".join(names) if all(names) else "" for names in zip(*parts, strict=True)]
 
 
-def with_levels_completed(network: Network, rows: Rows) -> Rows:
+def with_levels_completed(network: Network, rows: Rows, by: Sequence[str] = ()) -> Rows:
     """Copy what a level or a sequence holds constant to all its rows, and refuse whatever varies there.
 
     A row whose level is still unknown then gets a new one, with no name. The engines expect rows of this form.
+    `by` holds the columns that tell the sequences apart, for a hint.
     """
     blank = Levels(np.full(rows.count, MISSING_STATE), ())
     levels = {group: rows.levels.get(group, blank) for group in network.groups}
@@ -96,7 +103,8 @@ def with_levels_completed(network: Network, rows: Rows) -> Rows:
     if network.dynamic:
         units = np.searchsorted(rows.sequence_bounds[1:], units, side="right")
         for group in network.groups if rows.count else ():
-            hint = f'Give each sequence an id of its own, and name that column, as in `data "…" by "{group}"`.'
+            ids = ", ".join(f'"{column}"' for column in (group, *by))
+            hint = f'If no sequence runs on into another `{group}`, tell them apart: `data "…" by {ids}`.'
             settle(group, Grouping.of_codes(units), "sequence", "must be the same throughout a sequence", hint)
     for inner, outer in _nestings(network):
         fill(inner, units)
@@ -105,11 +113,16 @@ def with_levels_completed(network: Network, rows: Rows) -> Rows:
         settle(outer, within, f"`{', '.join(inner)}`", f"must be the same throughout a `{', '.join(inner)}`", hint)
         fill((outer,), within.codes)
     fill(network.groups, units)
-    for name, groups in dict.fromkeys(_constant_columns(network)):
+    for (name, groups), reader in dict(_constant_columns(network)).items():
         if name in columns:
             variable, unit, within = network.variables[name], f"`{', '.join(groups)}`", Grouping.of(rows, groups)
             text = variable.states.__getitem__ if variable.states else "{:.15g}".format
             rule, hint = f"has one value for each {unit}", "Correct one of the rows, or let it vary by row."
+            if reader != name:
+                span, written = network.nodes[reader][0].span, network.variables[reader].written_name
+                where = f", in line {span.line} of the model" if span else ""
+                hint = f"`{written}[{', '.join(groups)}]` reads it{where}."
+                hint += f" If `{name}` varies by row, move its term to the response's line. Otherwise correct the row."
             parts = zip(np.atleast_2d(columns[name]), variable.labels, strict=True)
             filled = [_constant(part, within, rows, text, f"`{label}`", unit, rule, hint) for part, label in parts]
             columns[name] = np.reshape(filled, columns[name].shape)
@@ -142,12 +155,12 @@ def _nestings(network: Network) -> Iterator[tuple[Groups, str]]:
     return iter(found)
 
 
-def _constant_columns(network: Network) -> Iterator[tuple[str, Groups]]:
-    """Yield each variable with each grouping that holds it constant: its own, and those of its readers."""
+def _constant_columns(network: Network) -> Iterator[tuple[tuple[str, Groups], str]]:
+    """Yield each variable with each grouping that holds it constant, and whose that is: its own, or a reader's."""
     for name, variable in network.variables.items():
         if variable.groups:
-            yield name, variable.groups
-            yield from ((parent, variable.groups) for parent in network.parents[name] if parent not in network.nodes)
+            yield (name, variable.groups), name
+            yield from (((p, variable.groups), name) for p in network.parents[name] if p not in network.nodes)
 
 
 def _constant(

@@ -355,6 +355,11 @@ class Network:
         """Whether rows share a variable that has a distribution, so that they are not independent."""
         return any(self.variables[name].groups for name in self.nodes)
 
+    @property
+    def plain_groups(self) -> tuple[str, ...]:
+        """The groups that are not inputs too. The levels of one that is an input are its states."""
+        return tuple(group for group in self.groups if group not in self.variables)
+
     @cached_property
     def dynamic(self) -> bool:
         return any(variable.dynamic for variable in self.variables.values())

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from bndsl_compiler.ir.network import Origin, Variable
 from bndsl_compiler.ir.ranges import Range
 from bndsl_grammar.spans import Span
@@ -21,6 +23,11 @@ class Target(NamedTuple):
     def labels(self, variable: Variable) -> tuple[str, ...]:
         """Return the labels of the components that it covers."""
         return variable.labels if self.component is None else (self.label,)
+
+    def states(self, variable: Variable) -> list[int]:
+        """Return the states of a count that lie in the range."""
+        assert self.range
+        return np.flatnonzero(self.range.contains(np.arange(float(variable.size)))).tolist()
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ FEWEST_DRAWS = 100  # that `infer` may be asked for
 @dataclass(frozen=True)
 class TableOptions:
     columns: Mapping[str, str] = field(default_factory=dict)  # a variable, or a component such as "X.1", to its column
-    by: str | None = None
+    by: str | tuple[str, ...] | None = None  # a tuple for several columns
     missing: tuple[str, ...] = ()
     weight: str | None = None
     time: str | None = None
@@ -27,6 +27,15 @@ class TableOptions:
     decimal: str | None = None  # the decimal mark, "." or ","
     format: str | None = None  # of the times, in the codes of `strptime`
     encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.by, list | tuple):
+            object.__setattr__(self, "by", tuple(self.by) if len(self.by) > 1 else next(iter(self.by), ""))
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        """The columns that together tell the sequences apart."""
+        return tuple(filter(None, self.by if isinstance(self.by, tuple) else (self.by,)))
 
     def plus(self, other: TableOptions) -> TableOptions:
         """Add the columns and missing marks of `other`. Its other clauses replace ours, and an empty one cancels."""

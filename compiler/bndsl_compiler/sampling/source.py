@@ -151,7 +151,8 @@ def _reading(dynamic: bool, plated: bool, groups: tuple[str, ...]) -> list[str]:
         "data, shape = members_together(data, rows)" if plated else "data, shape = dict(data), row_shape(data, rows)"
     ]
     if groups:
-        lines += [f"labels = {{name: data.pop(name) for name in {strings(groups)} if name in data}}"]
+        lines += [f"labels = {{name: data[name] for name in {strings(groups)} if name in data}}"]
+        lines += ["data = {name: column for name, column in data.items() if name in STATES or name not in labels}"]
         lines += ["levels = levels or {}"]
         lines[0] = lines[0].replace("rows)", "rows or 1)")
     return [*lines, *[_STEPS] * dynamic, "given = observations(data)"]

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from bndsl_compiler.exact.learning.api import subsequences
 from bndsl_compiler.exact.static.simulation import simulate
-from bndsl_compiler.ir.groups import Grouping, group_variables
+from bndsl_compiler.ir.distributions import GIVEN
+from bndsl_compiler.ir.groups import Grouping, group_variables, outer_groups
 from bndsl_compiler.ir.limits import require_memory
 from bndsl_compiler.ir.network import Network, Role
-from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.questions import Evidence, intervened
+from bndsl_compiler.ir.parameters import Ints, Parameters
+from bndsl_compiler.ir.questions import Evidence, Observation, intervened
 from bndsl_compiler.ir.rows import Levels, Rows
 from bndsl_compiler.ir.transforms.intervene import intervene
 from bndsl_compiler.ir.transforms.levels import dependents
@@ -40,6 +41,9 @@ def draw_levels(
     below, set_by_do = dependents(network), intervened(evidence)
     for item in evidence:
         variable = network.variables[item.origin.template if item.origin else item.name]
+        cases = network.nodes.get(variable.name, ())
+        if item.origin and any(c.distribution.role is GIVEN and item.origin.index in (c.steps or ()) for c in cases):
+            continue
         if item.name not in set_by_do and variable.role is Role.CHANCE and (variable.groups or variable.name in below):
             message = f"rows that share their levels cannot be simulated given `{item.text}`"
             raise error(message, item.span, "Set it with `do`, or simulate without it and select the rows.")
@@ -47,8 +51,14 @@ def draw_levels(
     starts = rows.sequence_bounds[:-1] if network.dynamic else np.arange(count)
     units, lengths = rows.take(starts), np.diff(starts, append=rows.count)
     in_table = units.levels and all(any(level.names) for level in units.levels.values())
+    states = {group: units.columns[group] for group in network.groups if group in units.columns}
+    for item in evidence:
+        if isinstance(item, Observation) and item.name in network.groups:
+            states[item.name] = np.full(count, item.value)
     if not in_table or any(Grouping.of(units, (group,)).size < count for group in ids):
-        units = replace(units, levels=balanced_levels(network, count, ids))
+        units = replace(units, levels=balanced_levels(network, count, ids, states))
+    of_inputs = {group: Levels(codes, network.variables[group].states or ()) for group, codes in states.items()}
+    units = replace(units, levels={**units.levels, **of_inputs})
     static = [name for name, variable in network.variables.items() if not variable.dynamic]
     columns = {name: units.columns[name] for name in static if name in units.columns and name not in network.nodes}
     shared = [name for name in network.variables if network.variables[name].groups]
@@ -66,19 +76,27 @@ def draw_levels(
     return intervene(network, shared), replace(rows, columns=columns), dict(units.levels)
 
 
-def balanced_levels(network: Network, count: int, ids: Collection[str] = ()) -> dict[str, Levels]:
-    """Give each group about √count levels, in each level of any group that it lies in, and cross the groups fully."""
+def balanced_levels(
+    network: Network, count: int, ids: Collection[str] = (), states: Mapping[str, Ints] | None = None
+) -> dict[str, Levels]:
+    """Give each group about √count levels, in each level of any group that it lies in, and cross the groups fully.
+
+    `states` holds the given levels of the groups that are inputs too.
+    """
     groups = [group for group in network.groups if group not in ids]
     each = max(2, int(min(count**0.5, (count / _LEAST_UNITS) ** (1 / max(len(groups), 1))) + 1e-9))
     cells = np.arange(count) * min(each ** len(groups), count) // count
     digits = {group: cells // each ** min(i, 30) % each for i, group in enumerate(reversed(groups))}
-    digits |= dict.fromkeys(ids, np.arange(count))
+    digits |= dict.fromkeys(ids, np.arange(count)) | dict(states or {})
     outer = {group: {group} for group in network.groups}
     for _ in network.groups:
         for inner, names in group_variables(network).items():
-            above = {g for name in names for p in network.parents[name] for g in network.variables[p].groups}
+            above = set(outer_groups(network, names))
             outer[inner[-1]] = outer[inner[-1]].union(*(outer[group] for group in above - set(inner)))
-    rows, levels = Rows(count, {}, levels={g: Levels(codes, ("",) * count) for g, codes in digits.items()}), {}
+    rows, levels = (
+        Rows(count, {}, levels={g: Levels(codes, ("",) * (codes.max() + 1)) for g, codes in digits.items()}),
+        {},
+    )
     for group in network.groups:
         found = Grouping.of(rows, tuple(other for other in network.groups if other in outer[group]))
         levels[group] = Levels(found.codes, tuple(map(str, range(1, found.size + 1))))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from bndsl_compiler.ir.groups import Grouping, Groups, group_variables, with_levels_completed
+from bndsl_compiler.ir.groups import Grouping, Groups, group_variables, outer_groups, with_levels_completed
 from bndsl_compiler.ir.level_matching import refuse_lookalikes, with_implied_levels
 from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Role, Term, Variable
 from bndsl_compiler.ir.parameters import Axis, Flags, Floats, Ints, Kind, Parameter, Parameters
@@ -226,8 +226,7 @@ def _located(network: Network, rows: Rows, levels: Sequence[Level]) -> tuple[dic
     while found := [(own, m) for own in pending() if (m := _matching(rows, {g: codes[g] for g in own})).any()]:
         for groups, matches in found:
             first[groups] = row = int(matches.argmax())
-            parents = (p for name in group_variables(network).get(groups, ()) for p in network.parents[name])
-            for outer in (outer for parent in parents for outer in network.variables[parent].groups):
+            for outer in outer_groups(network, group_variables(network).get(groups, ())):
                 code = int(rows.levels[outer].codes[row])
                 if codes.setdefault(outer, code) != code or (
                     outer in named and named[outer].name != names[outer][code]

@@ -59,24 +59,39 @@ def expand_plates(template: Network, values: Parameters) -> tuple[Network, Param
         template, variables=expansion.variables, nodes=expansion.nodes, parameters=declared, utilities=utilities
     )
     found = expansion.parameters.values
-    _fix_unread(network, declared, found)
+    template = _fix_unread(template, network, declared, found)
     literals = {name: values[name] for name, parameter in template.parameters.items() if parameter.literal}
     literals |= {name: found[name] for name, parameter in declared.items() if parameter.literal}
     return replace(network, template=Template(template, literals)), with_derived(declared, found)
 
 
-def _fix_unread(network: Network, declared: dict[str, Parameter], values: dict[str, Floats]) -> None:
-    """A member that has a line of its own may leave its part of a parameter unread. Hold that at a neutral value."""
+def neutral_value(parameter: Parameter) -> float:
+    """Return the value of an entry that no line reads. For a covariance, it is that of the diagonal."""
+    size = parameter.shape[-1] if parameter.own_axes else 1
+    neutral = {Kind.COEFFICIENT: 0.0, Kind.PROBABILITY: 0.5, Kind.PROBABILITIES: 1 / max(size, 1)}
+    return neutral.get(parameter.kind, 1.0)
+
+
+def _fix_unread(
+    template: Network, network: Network, declared: dict[str, Parameter], values: dict[str, Floats]
+) -> Network:
+    """A member that has a line of its own may leave its part of a parameter unread. Hold that at a neutral value.
+
+    Return the template in which it is fixed too.
+    """
+    wholes = dict(template.parameters)
     read = with_hyperparameters(declared, (name for name, _ in uses_of(network)))
     read |= {name for u in network.utilities for term in u.terms for name in expression_parameters(term.factor)}
     for name, parameter in declared.items():
         if parameter.part and parameter.any_free and name not in read:
-            size = parameter.shape[-1] if parameter.own_axes else 1
-            neutral = {Kind.COEFFICIENT: 0.0, Kind.PROBABILITY: 0.5, Kind.PROBABILITIES: 1 / max(size, 1)}
-            default = np.eye(size) if parameter.kind is Kind.VARIANCE and parameter.own_axes else 1.0
+            unit = np.eye(parameter.shape[-1]) if parameter.kind is Kind.VARIANCE and parameter.own_axes else 1.0
             if np.isnan(values[name]).any():
-                values[name] = np.zeros(parameter.shape) + neutral.get(parameter.kind, default)
+                values[name] = np.zeros(parameter.shape) + neutral_value(parameter) * unit
             declared[name] = replace(parameter.without_prior(), free=np.zeros(parameter.shape, bool), anchored=None)
+            if (whole := wholes[parameter.part.whole.name]) is parameter.part.whole:
+                whole = wholes[whole.name] = replace(whole, free=whole.free.copy())
+            whole.free[parameter.part.cut] = False
+    return replace(template, parameters=wholes)
 
 
 def _cells(plates: Sequence[str], variables: Mapping[str, Variable]) -> Iterator[Cell]:

@@ -65,9 +65,9 @@ class QueryProblem:
         evidence = [*self.observed, *self.likelihoods, *self.ranges, *self.centres]
         return ancestors(self.network, [*evidence, *names]) & self.network.nodes.keys()
 
-    def with_states(self, states: Mapping[str, int]) -> QueryProblem:
-        """Add the evidence that these variables have these states, in a form that leaves them free."""
-        marked = {name: np.eye(self.network.variables[name].size)[state] for name, state in states.items()}
+    def with_states(self, states: Mapping[str, int | list[int]]) -> QueryProblem:
+        """Add the evidence that these variables have these states, or one of them, in a form that leaves them free."""
+        marked = {name: 1.0 * np.isin(range(self.network.variables[name].size), own) for name, own in states.items()}
         more = {name: weights * self.likelihoods.get(name, 1.0) for name, weights in marked.items()}
         return replace(self, likelihoods={**self.likelihoods, **more})
 
