@@ -85,7 +85,8 @@ class Folds:
             self._copies = units, weights, self._rng.permutation(total) % self.count
 
     def _by_level(self) -> Ints:
-        group, (codes, _) = next(iter(self._rows.levels.items()))
+        # A group that is an input too has fixed effects, which a fit without that level could not learn.
+        group, (codes, _) = min(self._rows.levels.items(), key=lambda item: item[0] in self._rows.columns)
         levels = Grouping.of_codes(codes[self._bounds[:-1]])
         if not 2 <= self.count <= levels.size:
             message = f"{counted(levels.size, 'level')} of `{group}` cannot be split into {counted(self.count, 'fold')}"

@@ -181,7 +181,8 @@ class Validation(Result):
         step = self.asked.step
         no_error = "The target has censored values, so it has no RMSE. The log likelihood allows for them."
         censored = [no_error] * (isinstance(step, ScoreStep) and step.target is not None and len(self.metrics) == 1)
-        if (groups := self.asked.model.network.groups) and isinstance(step.folds, int):
+        network = self.asked.model.network
+        if (groups := network.plain_groups or network.groups) and isinstance(step.folds, int):
             how += f", which keep each level of {groups[0]} whole"
         return blocks + notes([f"{self.data.summary}, {how}.", *series, *censored, *self.own_notes()])
 

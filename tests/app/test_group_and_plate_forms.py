@@ -57,8 +57,13 @@ def test_a_split_plot_equals_the_dense_gaussian(cakes, cake_fit):
     known, new = mean[1] + effects[20], mean[1]
     assert_allclose(cake_fit.model.query("angle", {"recipe": "B", "replicate": 2})["angle"].mean, known, atol=1e-5)
     assert_allclose(cake_fit.model.query("angle", {"recipe": "B"})["angle"].mean, new, atol=1e-5)
-    predicted = cake_fit.model.predict({"recipe": ["B", "B"], "replicate": [2, 99]}, "angle")
+    with pytest.warns(UserWarning, match="new level of `replicate`"):
+        predicted = cake_fit.model.predict({"recipe": ["B", "B"], "replicate": [2, 99]}, "angle")
     assert_allclose(predicted["angle.mean"], [known, new], atol=1e-5)
+
+
+def test_folds_keep_every_fixed_effect(cakes):
+    assert "keep each level of replicate whole" in " ".join(str(bndsl.loads(SPLIT_PLOT).score(cakes, folds=4)).split())
 
 
 @pytest.mark.parametrize("evidence", [None, {"recipe": "B"}])
@@ -170,3 +175,10 @@ def test_a_table_of_another_shape_has_one_error(text, hint):
         bndsl.loads(text).learn({"g": [1, 1], "x": [0, 1], "y": [1, 2], "Pump": ["ok", "failed"]})
     (found,) = caught.value.diagnostics
     assert hint in found.hint
+
+
+def test_many_rare_rates_keep_their_standard_errors():
+    counts = np.random.default_rng(0).poisson(0.1, (60, 20))
+    fit = bndsl.loads("plate i : 1..60\nX[i] ~ Poisson(r[i])").learn({f"X[{i + 1}]": x for i, x in enumerate(counts)})
+    totals = counts.sum(axis=1)
+    assert_allclose(fit.standard_errors["r"], np.where(totals, totals**0.5 / 20, np.nan), rtol=1e-4)

@@ -96,7 +96,9 @@ def _figures(
     if kind == "query":
         for target in targets:
             part, variable = claims[target.label], network.variables[target.name]
-            if variable.states:
+            if variable.states and target.range:
+                yield _count_range(network, target, part["prob"])
+            elif variable.states:
                 probs = np.array([part["probs"][state].number() for state in variable.states])
                 differences.faults += sum_is_not_one(f"the probabilities of `{target.label}`", probs)
                 yield _expectation(network, [target], part["probs"], probs)
@@ -138,6 +140,15 @@ def _expectation(network: Network, targets: Sequence[Target], part: Answer, give
 
     is_probability = bool(targets[0].range or network.variables[targets[0].name].discrete)
     return _Figure(part, given, summed, partial(_values, network, targets), is_probability)
+
+
+def _count_range(network: Network, target: Target, part: Answer) -> _Figure:
+    whole = _expectation(network, [target._replace(range=None)], part, part.numbers((1,)))
+    inside = target.states(network.variables[target.name])
+    return whole._replace(
+        summed=lambda query: whole.summed(query)[..., inside].sum(axis=-1, keepdims=True),
+        terms=lambda draws: whole.terms(draws)[..., inside].sum(axis=-1, keepdims=True),
+    )
 
 
 def _values(network: Network, targets: Sequence[Target], draws: _Draws) -> Floats:

@@ -62,7 +62,7 @@ def component_refs(network: Network, ref: Ref) -> tuple[Ref, ...]:
     return _components(ref.name, ref.lag, ref.step, network.variables[ref.name].size)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=2**15)
 def _components(name: str, lag: int, step: int | None, size: int) -> tuple[Ref, ...]:
     """Plans look these up often, which is quickest where equal references are the same object."""
     return tuple(Ref(name, lag, step, component) for component in range(size))

@@ -123,6 +123,11 @@ class Surface:
         """Whether one set of sufficient statistics serves at all values."""
         return self._problem is not None
 
+    @property
+    def has_exact_units(self) -> bool:
+        """Whether the complete-data information is the objective's own."""
+        return self.complete and not (self._derived or self.prior)
+
     def value(self, values: Parameters) -> float:
         """Return the objective, or -inf where the values are not valid."""
         with suppress(Error, np.linalg.LinAlgError):
@@ -319,7 +324,9 @@ def at_maximum(surface: Surface, coordinates: Coordinates, wanted: Flags | bool 
     boundary = (coordinates.bounded & (origin == 0)) | surface.at_limit(coordinates)
     variances = coordinates.of({name for name, p in coordinates.declared.items() if p.kind.is_variance})
     # As a variance vanishes, so does its unit. Anything else is far from the boundary if many units away.
-    near = (np.abs(origin) < 3 * units) | (variances & (not surface.complete))
+    # Each test reads the whole model, so where there would be many, trust the units as far as they deserve.
+    reach = 0.5 if surface.has_exact_units and (np.abs(origin) < 3 * units).sum() > _MOST_PROBED else 3
+    near = (np.abs(origin) < reach * units) | (variances & (not surface.complete))
     shares = coordinates.of({name for name, p in coordinates.declared.items() if p.kind.is_probability})
     flat = np.zeros(len(origin), dtype=bool)
     if len(doubtful := np.flatnonzero(coordinates.bounded & wanted & near & ~boundary)):

@@ -58,8 +58,9 @@ def best_unconstrained(
     best = unknowns.values(positions)
     if unknowns.at_limit(best):
         return None
+    updated = {**parameters, **best}
     for design, matrix in matrices:
-        design.remember({**parameters, **best}, matrix)
+        design.remember(updated, matrix)
     return best
 
 

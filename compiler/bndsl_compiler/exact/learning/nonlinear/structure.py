@@ -142,7 +142,9 @@ def with_freedom(network: Network, freed: Collection[str], held: Collection[str]
             return replace(parameter, free=np.full(parameter.shape, name in freed and name not in held), formula=None)
         return parameter
 
-    return replace(network, parameters={name: changed(name, p) for name, p in network.parameters.items()})
+    declared = {name: changed(name, p) for name, p in network.parameters.items()}
+    same = all(declared[name] is p for name, p in network.parameters.items())  # which keeps what is cached for it
+    return network if same else replace(network, parameters=declared)
 
 
 def is_valid(parameter: Parameter, value: Floats) -> bool:

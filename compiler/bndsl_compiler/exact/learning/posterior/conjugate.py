@@ -141,7 +141,8 @@ def _posterior(network: Network, statistics: Statistics, fit: Fit) -> ConjugateP
         raise _NotConjugate
     # The M step knows no general prior, and refuses a Dirichlet that has no mode.
     plain = {name: p.without_prior() for name, p in learned.items() if p.general_prior or p.kind.is_probability}
-    maximiser = Maximiser(replace(network, parameters={**network.parameters, **plain}), values := fit.parameters)
+    without = replace(network, parameters={**network.parameters, **plain}) if plain else network
+    maximiser = Maximiser(without, values := fit.parameters)
     if maximiser.needs_newton or maximiser.bounds:
         raise _NotConjugate
     unknowns, problem = maximiser.unknowns, maximiser.problem(statistics)
