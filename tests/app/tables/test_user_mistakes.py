@@ -14,7 +14,7 @@ TABLE = {"g": ["a", "b"], "y": [1.0, 2.0], 7: [3.0, 4.0]}
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"by": ["g", ["y"]]}, "`by` takes the name of one column"),
+        ({"by": ["g", 1.5]}, "`by` takes the name of one column"),
         ({"weight": np.ones(2)}, "Put the weights in a column"),
         ({"time": np.arange(2)}, "Put the times in one column"),
         ({"sheet": 1.5}, "the name of one sheet"),
