@@ -14,6 +14,12 @@ from bndsl_compiler.ir.results import ParameterDraws
 from bndsl_compiler.ir.steps import InferOptions, Program
 from bndsl_grammar.diagnostics import counted, error
 
+_LARGE_ERROR = 0.1
+_UNSTEADY = (
+    "A few draws dominate this average. Either the evidence is far from what the posterior expects, "
+    "or the tails are so heavy that a mean or a standard deviation may not exist."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Inferred:
@@ -45,6 +51,11 @@ class Inferred:
     def method(self, inner: str) -> str:
         """Name the method of an answer that `inner` gave for each draw."""
         return f"{inner}, averaged over {counted(len(self.sample[0]), 'draw')} of the posterior"
+
+    @staticmethod
+    def warnings(error: float | None) -> list[str]:
+        """Return a note if an average has so large an error, in probability or in standard deviations."""
+        return [_UNSTEADY] * ((error or 0.0) > _LARGE_ERROR)
 
     def require_trust(self) -> None:
         if self.draws.problems:

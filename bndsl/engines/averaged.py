@@ -59,8 +59,9 @@ def standard_error(batches: Floats) -> float:
 
 @np.errstate(all="ignore")
 def standardised(found: Sequence[Any], whole: Sequence[Any]) -> Floats:
-    """Return the probabilities, and the means in the standard deviations of the `whole` answer, as one vector."""
-    return np.concatenate([(), *(np.ravel(expectation(a) / spread(b)) for a, b in zip(found, whole, strict=True))])
+    """Return the probabilities, and the means and sds in the sds of the `whole` answer, as one vector."""
+    pairs = zip(found, whole, strict=True)
+    return np.concatenate([(), *(np.ravel(f(a) / spread(b)) for a, b in pairs for f in (expectation, spread))])
 
 
 class _Part(NamedTuple):

@@ -9,13 +9,10 @@ from typing import Any
 import numpy as np
 
 from bndsl.core.state import AnyModel, ModelState
-from bndsl.engines.averaged import BATCHES, for_rows, standard_error
-from bndsl_compiler.exact.static.cost import cost
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.notes import Note
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.questions import Question
-from bndsl_compiler.ir.transforms.averaging import reads_any
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_grammar.diagnostics import Error
 
@@ -28,6 +25,10 @@ def for_question(model: AnyModel, question: Question, rows: int = 1) -> AnyModel
     """Return the model with as many draws in use as the question can afford, for each of so many rows."""
     if not (posterior := model.posterior) or posterior.chosen:
         return model
+    from bndsl.engines.averaged import for_rows
+    from bndsl_compiler.exact.static.cost import cost
+    from bndsl_compiler.ir.transforms.averaging import reads_any
+
     network = unroll(model.acting[0], question.length)
     size = cost(network)
     most = min(_MOST_CELLS // max(size.cells * rows, 1), MIXTURE_COMPONENTS // size.components)
@@ -42,6 +43,8 @@ def for_question(model: AnyModel, question: Question, rows: int = 1) -> AnyModel
 
 def monte_carlo_error(model: AnyModel, figures: Callable[[AnyModel], Floats]) -> float | None:
     """Return the largest standard error of an answer's figures, by finding them again from batches of the draws."""
+    from bndsl.engines.averaged import BATCHES, standard_error
+
     assert model.posterior
     try:
         return standard_error(np.array([figures(replace(model, training=b)) for b in model.posterior.batches(BATCHES)]))

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from bndsl.steps.group_tables import LevelTable
 
 _MAX_ROWS, _MAX_PLOTTED, _MAX_DENSITIES = 100, 18, 12
+_TITLES = {"pareto_k": "Pareto k", "r_hat": "R-hat", "ess_bulk": "bulk ess", "ess_tail": "tail ess"}
 
 
 def infer(model: AnyModel, data: Data, options: InferOptions, seed: int, engine: str = "exact") -> Inference[AnyModel]:
@@ -187,7 +188,10 @@ class Inference(Result, ByLevel, Generic[AnyModel]):
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
         exact = self.exact
-        figures = [f"{key.replace('_', ' ')} {number(value, digits=3)}" for key, value in exact.diagnostics.items()]
+        figures = [
+            f"{_TITLES.get(key, key.replace('_', ' '))} {number(value, digits=3)}"
+            for key, value in exact.diagnostics.items()
+        ]
         count = [] if exact.closed_form else [counted(len(exact.weights), "draw")]
         blocks: list[Block] = [Text(f"{self.data.summary}; {', '.join([self.method, *count, *figures])}")]
         remarks = [*self.data.notes, *self._prior_notes(), *exact.notes]
@@ -267,7 +271,8 @@ class Inference(Result, ByLevel, Generic[AnyModel]):
             yield from ((parameter, tuple(index)) for index in np.argwhere(shown_entries(network, parameter)).tolist())
 
     def _sampled(self, verdict: Verdict | None) -> Mapping[str, Mapping[str, Any]]:
-        return joined(self.model.network, verdict.json.get("mcmc") or {}) if verdict else {}
+        """Return NumPyro's summaries, unless they are the answer itself."""
+        return joined(self.model.network, verdict.json.get("mcmc") or {}) if verdict and verdict.status else {}
 
     def _table(self, verdict: Verdict | None) -> list[Block]:
         summary, ess, sampled, entries = self.summary, self.ess, self._sampled(verdict), self._entries()

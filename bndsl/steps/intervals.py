@@ -31,6 +31,7 @@ def credible_bounds(model: ModelState, answer: BatchAnswer, level: Any, seed: in
     """Return equal-tailed credible intervals, by recomputing the answer for each draw of the parameters."""
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise error(f"an interval cannot have a probability of {level!r}", hint="Give 0.95 for 95%.")
+    level = float(level)
     if not (posterior := model.posterior):
         if (training := training_of(model)) is None:
             hint = "Put `learn` or `infer` before this step. A fitted file keeps only the values, not their posterior."

@@ -204,6 +204,7 @@ class Predictor:
             verb = "row is" if self.impossible == 1 else "rows are"
             cause = "impossible under the model, or too far out to resolve"
             notes.append(f"{self.impossible:,} {verb} {cause}: see the column `problem`.")
+        notes += self.posterior.warnings(self.error) if self.posterior else []
         error = f", with a standard error of about {self.error:.1g}" * bool(self.posterior and self.error)
         if self.approximate:
             return [*notes, f"Approximate: by {self.approximate}{error}."]

@@ -77,7 +77,9 @@ class QuestionResult(Result):
         return Problem(self.model, QueryStep(self.keyword, self.question))
 
     def own_notes(self) -> list[str]:
-        return self.posed.notes + [POINT_ESTIMATES] * bool(self.model.program.learned and not self.model.posterior)
+        if posterior := self.model.posterior:
+            return self.posed.notes + posterior.warnings(self.exact and self.exact.error)
+        return self.posed.notes + [POINT_ESTIMATES] * bool(self.model.program.learned)
 
     @property
     def notes(self) -> list[str]:

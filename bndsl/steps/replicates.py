@@ -56,14 +56,14 @@ def arviz_groups(model: ModelState, named: dict[str, Floats], draws: int | None,
         return variable.name, cells if variable.discrete else cells[..., 0, :], [unit]
 
     declared = network.written.parameters
+    posterior: list[tuple[str, Any, Sequence[Axis]]]
     posterior = [(name, in_chains(values[places]), declared[name].axes) for name, values in named.items()]
-    groups = {"posterior": posterior, "observed_data": [labelled(v, _blanked(rows.columns[v.name])) for v in observed]}
+    groups: dict[str, LabelledDraws] = {"posterior": posterior}
+    groups["observed_data"] = [labelled(variable, _blanked(rows.columns[variable.name])) for variable in observed]
     if not isinstance(pointwise := pointwise_logliks(network, found, rows, places), str):
-        unit, logs = pointwise
-        axis = by_row if unit == "row" else Axis(unit.split()[0], tuple(map(str, range(logs.shape[1]))))
-        groups["log_likelihood"] = [
-            (observed[0].name if len(observed) == 1 else unit.split()[0], in_chains(logs), [axis])
-        ]
+        part, logs = pointwise[0].split()[0], pointwise[1]
+        axis = by_row if part == "row" else Axis(part, tuple(map(str, range(logs.shape[1]))))
+        groups["log_likelihood"] = [(observed[0].name if len(observed) == 1 else part, in_chains(logs), [axis])]
         if rows.weights is not None:
             warnings.warn(
                 "ArviZ counts each row once, whatever its weight. The result's own `loo` does not.", stacklevel=3
@@ -111,7 +111,7 @@ class _Replicator:
             latent[name] = self._normal(marginal) if isinstance(marginal, Moments) else self._states(marginal)
         model = replace(self._model, program=replace(self._model.program, parameters=values))
         parts = [draw_rows(model, step, self._rng, some).columns for step, some in self._runs(rows)]
-        return latent, {name: np.concatenate([part[name] for part in parts], axis=-1) for name in parts[0]}
+        return latent, {name: np.concatenate([one[name] for one in parts], axis=-1) for name in parts[0]}
 
     def _runs(self, rows: Rows) -> Iterator[tuple[SimulateStep, Rows]]:
         """Yield the table or, if it is a series, each run of sequences that are equally long."""

@@ -111,12 +111,14 @@ class SeriesResult(Result, Mapping[str, Any]):
         return getattr(self.exact, "error", None)
 
     def own_notes(self) -> list[str]:
+        posterior = self.model.posterior
+        own = self.data.notes + (posterior.warnings(self.error) if posterior else [])
         if not self.network.grouped:
-            return self.data.notes
+            return own
         from bndsl.data.known_levels import level_notes, level_table
 
-        at_means = ["The log likelihood is at the posterior means."] * bool(self.model.posterior)
-        return self.data.notes + at_means + level_notes(self.network, level_table(self.model), self.data.rows)
+        at_means = ["The log likelihood is at the posterior means."] * bool(posterior)
+        return own + at_means + level_notes(self.network, level_table(self.model), self.data.rows)
 
     @property
     def problem(self) -> Problem:

@@ -52,7 +52,7 @@ def _histogram(draws: Floats, weights: Floats, entry: PlottedEntry, axes: Axes) 
     ends = np.quantile(draws, [0.002, 0.998], weights=weights, method="inverted_cdf")
     heights, edges = np.histogram(draws, 30, tuple(ends), weights=weights)
     axes.stairs(heights / heights.max(), edges, fill=True, facecolor=WASH, edgecolor=ACCENT, linewidth=0.8)
-    axes.hlines(-0.1, *entry.exact, color=ACCENT, linewidth=3, alpha=0.7, label="95% interval")
+    axes.hlines(-0.1, entry.exact[0], entry.exact[1], color=ACCENT, linewidth=3, alpha=0.7, label="95% interval")
     axes.plot(entry.learned, -0.1, "o", color=INK, markersize=4, label="mean")
     if np.isfinite(entry.sampled).all():
         axes.plot(entry.sampled, [-0.22] * 2, "|-", color=SAMPLED, linewidth=1, markersize=4, label="MCMC 95%")

@@ -171,7 +171,11 @@ def _moments(network: Network, targets: Sequence[Target], part: Answer) -> Itera
     for key, level in QUANTILES.items():
         for scalar, end in zip(scalars, part["quantiles"][key].numbers((size,)), strict=True):
             slack = float(rounding(end)) + 1e-9 * abs(end)
-            for side, tail in ((1, Range(high=end - slack)), (-1, Range(high=end + slack, includes_high=True))) if np.isfinite(end) else ():
+            for side, tail in (
+                ((1, Range(high=end - slack)), (-1, Range(high=end + slack, includes_high=True)))
+                if np.isfinite(end)
+                else ()
+            ):
                 target = scalar._replace(label=tail.written(scalar.label), range=tail)
                 figure = _expectation(network, [target], part["quantiles"][key], np.array([level]))
                 yield figure._replace(side=side, name=f"the probability below the {key} quantile of `{scalar.label}`")

@@ -107,7 +107,9 @@ class Sample:
         # Why the two posteriors may rightly differ.
         alike = (sampler.likelihood.method == LAPLACE) == (LAPLACE in offered.approximate)
         self.doubt = "" if alike else f"only one of the two likelihoods is by {LAPLACE}"
-        wanted = np.clip(_QUICK_WORK / sampler.work, _FEWEST_DRAWS, _DRAWS if patient or offered.closed_form else _DRAWS / 2)
+        wanted = np.clip(
+            _QUICK_WORK / sampler.work, _FEWEST_DRAWS, _DRAWS if patient or offered.closed_form else _DRAWS / 2
+        )
         if not patient and wanted * sampler.work > _MOST_WORK:
             raise Unchecked("NumPyro's chains would take very long on all these rows; `--engine mcmc` runs them anyway")
         self._length = max(sampling.draws or max(math.ceil(wanted / sampler.count), _SHORTEST), 4)

@@ -215,3 +215,8 @@ def test_random_can_draw_from_the_priors():
     assert 95 < answer["y"].mean < 105 and 7 < answer["y"].sd < 8
     with pytest.raises(bndsl.Error, match="no proper prior"):
         bndsl.run(bndsl.loads("y ~ N(m, 1)\nrandom priors = true"), engine="exact")
+
+
+def test_a_mean_that_does_not_exist_gets_a_note():
+    answer = bndsl.loads("y ~ N(mu, v)").infer({"y": [0.0, 1.0]}).model.query("y")  # a Cauchy distribution
+    assert any("A few draws dominate" in note for note in answer.notes)
