@@ -131,7 +131,7 @@ def with_levels_completed(network: Network, rows: Rows, by: Sequence[str] = ()) 
 
 def level_inputs(network: Network) -> list[tuple[str, Groups]]:
     """Return each input that describes the levels of a grouping, with that grouping."""
-    return [(name, groups) for name, groups in dict.fromkeys(_constant_columns(network)) if name not in network.nodes]
+    return [(name, groups) for name, groups in dict(_constant_columns(network)) if name not in network.nodes]
 
 
 def merged_levels(parts: Sequence[Levels]) -> Levels:
