@@ -78,7 +78,7 @@ class Choice:
     def has_effects(self) -> bool:
         return bool(self.mixed and self.mixed.effects.size)
 
-    @property
+    @cached_property
     def may_have_ridge(self) -> bool:
         """Whether the likelihood may be level along a curve. A straight ridge is seen in its curvature."""
         if self.mixed and all(p.kind.is_variance or name in self.mixed.fixed_effects for name, p in self.read.items()):

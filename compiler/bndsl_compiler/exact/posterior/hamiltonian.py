@@ -16,7 +16,7 @@ from bndsl_compiler.ir.progress import report_progress
 _LEAST_CHAINS, _MOST_CHAINS = 4, 16
 _WINDOWS = (20, 30, 60)  # of the warm-up with many chains; each ends with a new metric
 _ACCEPTANCES = (0.8, 0.95)  # the second is for a posterior on which the first diverges
-_MOST_LEAPS = 128
+_MOST_LEAPS, _MOST_IN_ALL = 128, 20_000  # in a path, and in a chain before it is extended no more
 _DIVERGENT = 1000.0  # the error in the energy
 _MOST_DRAWS = 20  # for each effective draw that is wanted
 MOST_DIVERGENT = 0.005  # a share of the draws
@@ -43,6 +43,8 @@ def hamiltonian_sample(target: Target, proposal: Proposal, wanted: int, rng: np.
             or length * count >= _MOST_DRAWS * max(wanted, 500)
         ):
             break
+        if chains.leaps > _MOST_IN_ALL * max(wanted / 2000, 1) * _MOST_CHAINS / count:
+            break
         if least < 0.1 * length * count:
             chains.time *= 1.5
         draws = np.concatenate([draws, chains.run(int(length * np.clip(1.1 * wanted / least - 1, 0.2, 2)), length)], 2)
@@ -62,7 +64,7 @@ class _Chains:
         self.points = starts[np.argsort(logs < logs.max() - 20 - 2 * size, kind="stable")[:count]]
         self._basis = proposal.bases[proposal.shares.argmax()]
         self._logs, self._slopes = target.gradient(self.points, self._basis)
-        self.step, self.time, self.divergences = 0.5 * size**-0.25, math.pi, 0
+        self.step, self.time, self.divergences, self.leaps = 0.5 * size**-0.25, math.pi, 0, 0
 
     def tune(self, length: int, acceptance: float, with_metric: bool) -> None:
         """Adapt the step by stochastic approximation, and then perhaps the metric."""
@@ -98,7 +100,7 @@ class _Chains:
         momenta, steps = self._rng.normal(size=points.shape), self.step * self._rng.uniform(0.6, 1.2, (count, 1))
         start, errors, alive = np.vecdot(momenta, momenta) / 2 - logs, np.zeros(count), np.ones(count, dtype=bool)
         for _ in range(math.ceil(self._rng.uniform(0.15, 0.9) * min(self.time / self.step, _MOST_LEAPS))):
-            momenta = momenta + steps / 2 * slopes
+            momenta, self.leaps = momenta + steps / 2 * slopes, self.leaps + 1
             points = np.where(alive[:, None], points + (steps * momenta) @ self._basis.T, self.points)
             logs, slopes = self._target.gradient(points, self._basis)
             momenta = momenta + steps / 2 * slopes

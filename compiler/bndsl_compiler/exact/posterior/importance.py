@@ -15,9 +15,11 @@ from bndsl_compiler.exact.posterior.summaries import weighted_sizes
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
 
-_PILOT, _MOST_PILOTS, _MOST_COMPONENTS = 512, 12, 4
+_PILOT, _MOST_PILOTS, _MOST_COMPONENTS = 512, 12, 6
 _GOOD, _POOR = 0.6, 0.04  # effective draws for each draw: enough to stop adapting, and too few to go on
 _LOWERED = 0.07  # from the first of those, after each pilot
+_GAUSSIAN = 0.75  # the efficiency of a Laplace approximation that needs no scouts
+_WIDTHS, _SCOUTED, _MOST_SCOUTED = (1.7, 3.0), 3, 20  # of the scouts; for so many pilots, and so many coordinates
 _MOST_FAILURES = 3  # of proposals whose pilots were good
 _CALL = 2048  # points between reports of progress
 
@@ -41,22 +43,32 @@ class _Weighed(NamedTuple):
 
 
 def importance_sample(
-    target: Target, proposal: Proposal, wanted: int, rng: np.random.Generator
+    target: Target, proposal: Proposal, wanted: int, wary: bool, rng: np.random.Generator
 ) -> tuple[Sample | None, Proposal]:
-    """Return the sample, or None if no proposal is good enough; and the best proposal."""
+    """Return the sample, or None if no proposal is good enough; and the best proposal.
+
+    A proposal's own draws cannot show a shoulder that it misses. So if the posterior is not nearly Gaussian, or there
+    is reason to be `wary`, wider copies of the proposal scout for one, and it is judged on all the draws so far.
+    """
     size, history = proposal.centres.shape[1], list[tuple[Proposal, _Weighed]]()
-    best, failures = (proposal, 0.0), 0
+    best, failures, count = (proposal, 0.0), 0, _PILOT * (1 + size // 12)
     for number in range(_MOST_PILOTS):
-        found = _weighed(target, proposal, _PILOT * (1 + size // 12), rng)
+        found = _weighed(target, proposal, count, rng)
+        if number < _SCOUTED and size <= _MOST_SCOUTED and (wary or number or found.efficiency < _GAUSSIAN):
+            for scout in (Proposal(proposal.shares, proposal.centres, width * proposal.bases) for width in _WIDTHS):
+                history.append((scout, _weighed(target, scout, _PILOT, rng)))
+        points, logs, weights = _pooled([*history, (proposal, found)])
+        ratios = np.where(weights > 0, np.exp(logs - proposal.log_density(points) - log_sum(found.ratios)), 0.0)
+        efficiency = float(np.nan_to_num(np.minimum(found.efficiency, 1 / (count * (weights @ ratios)))))
         # The bar falls until a proposal that is no worse than those before it clears it.
-        if found.efficiency > max(_GOOD - _LOWERED * number, _POOR, 0.7 * best[1]):
-            found, sample = _extended(target, proposal, found, wanted, rng)
+        if efficiency > max(_GOOD - _LOWERED * number, _POOR, 0.7 * best[1]):
+            found, sample = _extended(target, proposal, found, wanted, wanted / efficiency, rng)
             if sample:
                 return sample, proposal
             failures += 1
         history.append((proposal, found))
-        best = max(best, (proposal, found.efficiency), key=lambda pair: pair[1])
-        if failures == _MOST_FAILURES or (number > 2 and best[1] < _POOR * min(size / 20, 1)):
+        best = max(best, (proposal, min(efficiency, found.efficiency)), key=lambda pair: pair[1])
+        if failures == _MOST_FAILURES or (number > 3 and best[1] < _POOR * min(size / 20, 1)):
             break
         proposal = _adapted(history)
     return None, best[0]
@@ -83,12 +95,13 @@ def bridged(target: Target, proposal: Proposal, sample: Sample, rng: np.random.G
 
 
 def _extended(
-    target: Target, proposal: Proposal, found: _Weighed, wanted: int, rng: np.random.Generator
+    target: Target, proposal: Proposal, found: _Weighed, wanted: int, fewest: float, rng: np.random.Generator
 ) -> tuple[_Weighed, Sample | None]:
     """Draw until every coordinate has this effective size, unless the weights turn out to be too uneven."""
     while (efficiency := found.efficiency) > _POOR and (count := len(found.points)) * _POOR < max(wanted, _PILOT):
         logs, (shape,) = pareto_smoothed(found.ratios[None])
         size = weighted_sizes(found.points.T, weights := np.exp(logs[0])).min()
+        size = min(size, wanted * count / fewest)
         if size >= wanted and shape < pareto_threshold(count):
             total = float(log_sum(found.ratios)) - math.log(count), math.sqrt((1 / efficiency - 1) / count)
             diagnostics, kept = {"pareto_k": float(shape), "efficiency": efficiency}, weights > 1e-12 / count
@@ -96,23 +109,31 @@ def _extended(
         if size >= max(wanted, 4 * _PILOT):
             break
         more = count * min(1.06 * wanted / size - 1, 4) if size < wanted else count
-        more = _weighed(target, proposal, 128 * math.ceil(more / 128), rng, count)
-        found = _Weighed(*map(np.concatenate, zip(found, more, strict=True)))
+        later = _weighed(target, proposal, 128 * math.ceil(more / 128), rng, count)
+        found = _Weighed(*map(np.concatenate, zip(found, later, strict=True)))
     return found, None
 
 
-def _adapted(history: Sequence[tuple[Proposal, _Weighed]]) -> Proposal:
-    """Fit the last proposal to all the draws so far (Cornuet and others, 2012), and perhaps add a component."""
-    proposal, (points, logs, _) = history[-1][0], map(np.concatenate, zip(*(own for _, own in history), strict=True))
+def _pooled(history: Sequence[tuple[Proposal, _Weighed]]) -> tuple[Floats, Floats, Floats]:
+    """Return all the draws, their log densities, and their weights under the mixture (Cornuet and others, 2012)."""
+    points, logs, _ = map(np.concatenate, zip(*(own for _, own in history), strict=True))
     mixture = log_sum(np.column_stack([one.log_density(points) + math.log(len(own.points)) for one, own in history]))
-    if not np.isfinite(ratios := logs - mixture).any():
+    return points, logs, np.nan_to_num(np.exp(logs - mixture - log_sum(logs - mixture)))
+
+
+def _adapted(history: Sequence[tuple[Proposal, _Weighed]]) -> Proposal:
+    """Fit the last proposal to all the draws so far, and perhaps add a component where it falls shortest."""
+    (proposal, _), (points, logs, weights) = history[-1], _pooled(history)
+    if not weights.any():
         return Proposal(proposal.shares, proposal.centres, proposal.bases / 10)
-    weights, (components, size) = np.exp(ratios - log_sum(ratios)), proposal.centres.shape
+    components, size = proposal.centres.shape
     while 1 / (weights @ weights) < min(3 * size + 10, (weights > 0).sum() / 2):  # tempered, to move by steps
         weights = weights**0.7 / (weights**0.7).sum()
     proposal = proposal.refitted(points, weights)
-    affordable = components < _MOST_COMPONENTS and 1 / (weights @ weights) > (components + 1) * size * (size + 9)
-    return proposal.split(points, weights).refitted(points, weights) if affordable else proposal
+    if components == _MOST_COMPONENTS or 1 / (weights @ weights) < (components + 1) * size * (size + 3):
+        return proposal
+    shortest = points[(np.log(weights) + logs - proposal.log_density(points)).argmax()]
+    return proposal.extended(shortest).refitted(points, weights)
 
 
 def _weighed(target: Target, proposal: Proposal, count: int, rng: np.random.Generator, done: int = 0) -> _Weighed:

@@ -122,7 +122,7 @@ def _run(
     modes = all_modes(network, density, first, labels, start.fit.rivals if start.fit else ())
     notes, proposal = [*labels.notes, *mode_notes(density, modes)], Proposal.around(modes)
     undetermined = ridge(network, source, density, modes[0]) if choice.may_have_ridge else []
-    sample, proposal = importance_sample(density, proposal, wanted, rng)
+    sample, proposal = importance_sample(density, proposal, wanted, choice.may_have_ridge, rng)
     notes += plateau_notes(density, modes[0], proposal, priors, rng) if labels.has_states else []
     if sample and not undetermined:  # on a curved ridge, good weights may come from one short stretch of it
         return _Run(sample, modes[0], labels, notes)
@@ -134,6 +134,8 @@ def _run(
         return _Run(sample, modes[0], labels, notes, problems)
     if count := int(sample.diagnostics["divergences"]):
         notes.append(f"{count:,} of {len(sample.points):,} paths diverged, so a narrow corner may have too few draws.")
+    if sample.diagnostics["ess_bulk"] < wanted:
+        notes.append(f"The chains mix slowly, so they were stopped short of {wanted:,} effective draws.")
     integral = bridged(density, proposal, sample, rng) if with_integral else None
     return _Run(sample._replace(log_integral=integral), modes[0], labels, notes)
 

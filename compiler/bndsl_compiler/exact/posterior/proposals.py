@@ -58,21 +58,16 @@ class Proposal:
                 change *= min(max(1 - noise * size * (size + 1) / (change**2).sum(), 0.0), 1 - min(size * noise, 0.9))
                 centres.append(centre + basis @ mean)
                 bases.append(basis @ np.linalg.cholesky(np.eye(size) + change))
-            shares = np.maximum(masses.sum(axis=1), 0.02)
+            shares = np.maximum(masses.sum(axis=1), 0.06)
             found = Proposal(shares / shares.sum(), np.array(centres), np.array(bases))
         return found
 
-    def split(self, points: Floats, weights: Floats) -> Proposal:
-        """Split the component with the largest weights in two, along the direction in which they lie."""
-        logs, whitened = self._by_component(points)
-        excesses = weights**2 * np.exp(logs - log_sum(logs.T))
-        own = whitened[number := excesses.sum(axis=1).argmax()]
-        axis = np.linalg.eigh((excesses[number] * own.T) @ own)[1][:, -1]
-        kept = np.append(np.arange(len(self.shares)), number)
-        shares, centres, bases = self.shares[kept], self.centres[kept], self.bases[kept]
-        shares[[number, -1]] /= 2
-        centres[[number, -1]] += np.outer([0.7, -0.7], bases[number] @ axis)
-        return Proposal(shares, centres, bases)
+    def extended(self, centre: Floats) -> Proposal:
+        """Add a small component, with the shape of the one that is densest there."""
+        basis = self.bases[self._by_component(centre[None])[0].argmax()]
+        return Proposal(
+            np.append(0.9 * self.shares, 0.1), np.vstack([self.centres, centre]), np.vstack([self.bases, basis[None]])
+        )
 
     def _by_component(self, points: Floats) -> tuple[Floats, Floats]:
         """Return the log of each component's share of the density, and the points in its own coordinates."""

@@ -51,7 +51,7 @@ def _of_entries(values: Floats, weights: Floats, chains: int, light: bool) -> li
     mean = values @ weights
     sd = np.sqrt((squares := (values - mean[:, None]) ** 2) @ weights)
     ends = [quantiles(tail * every) for tail in _TAILS]
-    slips = [2 * error(1.0 * (values <= end[:, None])) for end in ends]
+    slips = [2 * error((values <= end[:, None]).astype(float)) for end in ends]
     errors = [(quantiles(tail + slip) - quantiles(tail - slip)) / 4 for tail, slip in zip(_TAILS, slips, strict=True)]
     size = bulk_size(values.reshape(len(values), chains, -1)) if chains else weighted_sizes(values, weights, order)
     low, median, high = quantiles(np.outer(every, [0.25, 0.5, 0.75])).T
