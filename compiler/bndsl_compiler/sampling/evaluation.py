@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -30,6 +31,7 @@ from bndsl_compiler.sampling.summands import IMPOSSIBLE
 
 Choose = Callable[[str, Any], Any]  # returns a site's values, given its name and its distribution
 
+_MOST_WRITTEN = 30  # numbers; a longer array is passed to the model, which is quicker than writing it out
 _VALUES_AT_ONCE = 1024  # always the same, so that each family's density compiles once
 
 
@@ -47,7 +49,10 @@ def numpy_model(network: Network, parameters: Parameters, inputs: dict[str, Any]
     Sites broadcast over the leading axes of the values that are chosen for their parents. Utilities have the shape
     of the inputs' leading axes, or of `rows`.
     """
-    model = _load(numpyro_source(network, parameters, sample_all=True))
+    if long := {name for name, p in network.parameters.items() if np.size(parameters[name]) > _MOST_WRITTEN}:
+        declared = {name: replace(p, literal=False) if name in long else p for name, p in network.parameters.items()}
+        network = replace(network, parameters=declared)
+    model = _load(numpyro_source(network, {**parameters, **dict.fromkeys(long, np.zeros(()))}, sample_all=True))
     values = {name: parameters[name] for name, parameter in network.parameters.items() if not parameter.literal}
 
     def run(choose: Choose, rows: int | None = None) -> None:
