@@ -25,6 +25,8 @@ from bndsl.verification.record import Sampling
 
 MODELS = Path(__file__).parents[1] / "models"
 NOT_RESULTS = {"line", "iterations", "trace", "nodes", "error_estimate"}  # a larger bound on the error is still true
+NOT_RESULTS |= {"ess", "mcse", "diagnostics", "log_evidence_error"}
+DIAGNOSTICS = {"threshold", "max_pareto_k", "unreliable"}  # of `loo`
 
 
 def paths(value, path=()) -> Iterator[tuple]:
@@ -32,7 +34,7 @@ def paths(value, path=()) -> Iterator[tuple]:
     if isinstance(value, dict | list):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             of_a_fit = len(path) == 2 and path[0] == "fits"
-            if key not in NOT_RESULTS or (path and not of_a_fit):
+            if (key not in NOT_RESULTS or (path and not of_a_fit)) and key not in DIAGNOSTICS:
                 yield from paths(item, (*path, key))
     elif type(value) in (int, float):
         yield path

@@ -80,6 +80,8 @@ class SavedResults:
                 try:
                     answer = Answer(converted(entry, split, result.problem.model.network))
                     state.model, state.before_random = restore(result.problem, answer), None
+                    if step.keyword == "infer":  # its check and the later ones then share their chains
+                        result.posed = replace(result.posed, offered=state.model.posterior.draws)
                 except Error as failure:  # its own check says what is wrong with it
                     result.unusable = failure.diagnostics[0].message
             return result

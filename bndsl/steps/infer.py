@@ -48,7 +48,7 @@ def infer(model: AnyModel, data: Data, options: InferOptions, seed: int, engine:
     with steady_sums(data.count):
         draws = api.infer(network, start.parameters, data.source, options, seed)
     if engine == "mcmc":
-        from bndsl.verification.posterior.sample import sampled_posterior
+        from bndsl.verification.learning.whole_posterior import sampled_posterior
 
         draws = sampled_posterior(network, data, draws, seed)
     problem = replace(problem, offered=draws)

@@ -12,14 +12,12 @@ from scipy.special import betaln
 
 from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.fit_analysis import FitAnalysis
-from bndsl.verification.learning.sampling import sample_posterior
+from bndsl.verification.learning.whole_posterior import Sample
 from bndsl.verification.levels import Posed, posed
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict, worst
 from bndsl.verification.series.passes import MOST_WORK, total_work
 from bndsl.verification.series.rows import with_steps_ahead
-from bndsl_compiler.exact.learning.posterior.conjugate import conjugate_posterior
 from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network, case_parameters, expression_parameters
 from bndsl_compiler.ir.parameters import Floats, Parameters
@@ -65,13 +63,13 @@ class _Sets(NamedTuple):
 
 
 def with_interval(
-    verdict: Verdict, problem: Problem, answer: Answer, sampling: Sampling, chains: Parameters | None = None
+    verdict: Verdict, problem: Problem, answer: Answer, sampling: Sampling, sample: Sample | None = None
 ) -> Verdict:
-    """Add the check of a step's interval to the verdict on the rest of its answer. `chains` are those of `infer`."""
+    """Add the check of a step's interval to the verdict on the rest of its answer. `sample` is that of `infer`."""
     if verdict.status is Status.DISAGREE or not answer["interval"]:
         return verdict
     try:
-        own = _check(problem, answer, sampling, chains)
+        own = _check(problem, answer, sampling, sample)
     except Unchecked as cause:
         answer["interval"].unchecked(str(cause))
         return verdict
@@ -85,7 +83,7 @@ def with_interval(
     return replace(verdict, status=worst([verdict.status, own.status]), reason=reason, estimates=estimates)
 
 
-def _check(problem: Problem, answer: Answer, sampling: Sampling, chains: Parameters | None) -> Verdict:
+def _check(problem: Problem, answer: Answer, sampling: Sampling, sample: Sample | None) -> Verdict:
     interval, level = answer["interval"], problem.step.interval
     if abs((claimed := interval["level"].number()) - level) > 1e-9:
         return Verdict(Status.DISAGREE, f"the interval's level is {level:g} in the step and {claimed:g} in the answer")
@@ -96,8 +94,11 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling, chains: Paramet
     if broken := _broken_identity(lower, upper, total):
         return Verdict(Status.DISAGREE, broken)
     report_progress("checking the interval")
-    is_exact = not (interval["method"] or chains)
-    chains, comparable = (chains, True) if chains else _posterior_draws(problem, sampling, more=is_exact)
+    is_exact, sample = not interval["method"], sample or _after_learn(problem, sampling)
+    if sample.run.problem:
+        raise Unchecked(sample.run.problem)
+    declared = problem.model.network.parameters
+    chains = {name: own for name, own in sample.run.values.items() if declared[name].formula is None}
     values, errors = np.moveaxis(_values_at_draws(problem, chains, more=is_exact), -1, 0)
     simulated = 6 * errors.mean(axis=(0, 1))  # the draws share their error, so it does not average out
     draws = values.reshape(-1, len(lower.names))
@@ -116,8 +117,8 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling, chains: Paramet
             if wrong[k]:
                 both = f"{sign * found[k]:.4g} over NumPyro's posterior draws and {claim:.4g} in the answer"
                 faults.append(f"the {side} bound of `{bounds.names[k]}` is {both}")
-    if faults and not comparable:
-        raise Unchecked("MCMC would take too long, and a normal approximation gives other bounds")
+    if faults and sample.doubt:
+        raise Unchecked(f"{faults[0]}, but {sample.doubt}")
     if faults:
         return Verdict(Status.DISAGREE, faults[0], estimates)
     if (simulated > draws.std(axis=0) / 2 + 1e-14).any():
@@ -176,18 +177,12 @@ def _broken_identity(lower: _Bounds, upper: _Bounds, total: float) -> str:
     return ""
 
 
-def _posterior_draws(problem: Problem, sampling: Sampling, more: bool) -> tuple[Parameters, bool]:
-    """Return draws that are independent of the answer's, and whether they are of the same distribution."""
+def _after_learn(problem: Problem, sampling: Sampling) -> Sample:
+    """Sample what `infer` would have found in place of `learn`."""
     training: Any = problem.model.training
     if training is None:
         raise Unchecked("no `learn` step gave the parameters a posterior")
-    network, data, fit = training.network, training.data, training.fit
-    is_exact = conjugate_posterior(network, data.source, fit) is not None
-    if not is_exact and sampling.seed == problem.seed:  # the answer's own chains must not be repeated
-        sampling = replace(sampling, seed=sampling.seed + 1)
-    analysis = FitAnalysis.shared(network, data, fit, for_chains=True)
-    sample = sample_posterior(analysis, sampling, most=_MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS)
-    return sample.values, sample.by_chains or not is_exact
+    return Sample.shared(training.network, training.data, training.posterior(problem.seed).draws, sampling)
 
 
 def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -51,7 +51,6 @@ class FitAnalysis:
     fit: Fit
     for_chains: bool = False  # whether the posterior will be sampled
     written: Parameters = field(default_factory=dict)  # the values as an answer gives them, which may be rounded
-    samples: dict[Any, Any] = field(default_factory=dict, init=False)  # of the posterior, by the sampler's options
 
     @staticmethod
     def shared(

@@ -42,8 +42,10 @@ def posterior_verdict(analysis: FitAnalysis, exact: Answer, sampling: Sampling) 
 
 
 def _described(analysis: FitAnalysis, sampling: Sampling) -> Verdict:
-    sample = sample_posterior(analysis, sampling, brief=True)
-    summaries = {name: summarise(draws, analysis.unidentified[name]) for name, draws in sample.values.items()}
+    sample = sample_posterior(analysis, sampling)
+    summaries = {
+        name: summarise(draws, analysis.unidentified.get(name, False)) for name, draws in sample.values.items()
+    }
     if not sample.by_chains:
         summaries = {name: replace(summary, rhat=summary.rhat + np.nan) for name, summary in summaries.items()}
     json = {"mcmc" if sample.by_chains else "approximate": summary_json(analysis.network, summaries)}

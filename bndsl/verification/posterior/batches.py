@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from bndsl.verification.answer import Answer
-from bndsl.verification.posterior.sample import Run
+from bndsl.verification.learning.whole_posterior import Run
 from bndsl.verification.problem import Problem
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.transforms.averaging import reads_any

@@ -6,8 +6,8 @@ import numpy as np
 
 from bndsl.verification.answer import Answer
 from bndsl.verification.learning.groups import ListedLevels
+from bndsl.verification.learning.whole_posterior import Sample
 from bndsl.verification.posterior.allowance import LEAST_DRAWS, Differences, mean_error
-from bndsl.verification.posterior.sample import Sample
 from bndsl.verification.problem import Problem
 from bndsl_compiler.ir.parameters import Floats
 

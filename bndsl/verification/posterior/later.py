@@ -9,9 +9,9 @@ import numpy as np
 from bndsl.verification.answer import Answer
 from bndsl.verification.comparison import or_unchecked
 from bndsl.verification.intervals import with_interval
+from bndsl.verification.learning.whole_posterior import Sample
 from bndsl.verification.posterior.allowance import Differences
 from bndsl.verification.posterior.batches import Batches
-from bndsl.verification.posterior.sample import Sample
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl_grammar.diagnostics import counted
@@ -53,7 +53,7 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     else:
         verdict = replace(shown, status=None, reason="no number was compared")
     if getattr(problem.step, "interval", None):
-        verdict = with_interval(verdict, plain, answer, sampling, run.values)
+        verdict = with_interval(verdict, plain, answer, sampling, sample)
     if verdict.status is Status.DISAGREE and sample.doubt:
         return replace(verdict, status=Status.INCONCLUSIVE, reason=f"{verdict.reason}, but {sample.doubt}")
     return verdict

@@ -12,9 +12,9 @@ from bndsl.data.datasets import Data
 from bndsl.render.marginals import user_marginal
 from bndsl.verification.answer import Answer
 from bndsl.verification.intervals import marginals_at_draws
+from bndsl.verification.learning.whole_posterior import Run
 from bndsl.verification.posterior.allowance import Differences, mean_error
 from bndsl.verification.posterior.batches import answer_draws
-from bndsl.verification.posterior.sample import Run
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Verdict
 from bndsl.verification.series.marginals import read_marginals

@@ -14,12 +14,12 @@ from bndsl.verification.answer import Answer, rounding
 from bndsl.verification.comparison import or_unchecked
 from bndsl.verification.learning.estimates import WORDS, estimates
 from bndsl.verification.learning.summaries import SUMMARY_KEYS, summary_json
+from bndsl.verification.learning.whole_posterior import METHOD, Run, Sample
 from bndsl.verification.levels import ONLY_LAPLACE
 from bndsl.verification.loglik import wrong_count
 from bndsl.verification.posterior.allowance import LEAST_DRAWS, Differences
 from bndsl.verification.posterior.groups import compare_groups
 from bndsl.verification.posterior.loo import compare_loo
-from bndsl.verification.posterior.sample import METHOD, Run, Sample
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl_compiler.exact.posterior.api import infer

@@ -19,6 +19,7 @@ _QUARTER_TURN = math.pi / 2  # the time after which a standard normal's position
 _MOST_LEAPFROGS = 48
 _ACCEPTANCE, _CAUTIOUS_ACCEPTANCE = 0.8, 0.93
 _DIVERGENT, _FEW_DIVERGENT = 1000, 0.004  # an error in the energy; a share of the transitions
+_EXITS = 0.4  # the share of the paths that may leave the support
 _SETTLED = 1.6  # the largest change of the metric, as a factor in some direction
 
 
@@ -58,6 +59,7 @@ class Chains:
         self._members = 1.0 * (self._owners[:, None] == np.arange(len(sizes)))
         self._steps = np.minimum(1.5 * np.maximum(sizes, 1) ** -0.25, _QUARTER_TURN / 2)
         self._times, self._acceptance = np.full(len(sizes), _QUARTER_TURN), _ACCEPTANCE
+        self._reach = np.ones(len(sizes))  # the share of that time which seldom carries a path out of the support
         self._state = self._state_at(positions)
         for number, length in enumerate(windows):
             if self._warmed_up(length, may_change=number < len(windows) - 1):
@@ -65,7 +67,7 @@ class Chains:
 
     @property
     def leapfrogs(self) -> int:
-        return int(np.clip(np.round((self._times / self._steps).max()), 2, _MOST_LEAPFROGS))
+        return int(np.clip(np.round((self._times * self._reach / self._steps).max()), 2, _MOST_LEAPFROGS))
 
     def draw(self, count: int) -> Draws:
         """Return the next `count` draws of each chain."""
@@ -83,7 +85,11 @@ class Chains:
         for done in range(length):
             report_progress("warming up the chains", done / length)
             self._state, acceptance, diverged = self._advanced(self._state)
-            error = (acceptance.mean(axis=0) - self._acceptance) * math.sqrt(0.2 / (1 - self._acceptance))
+            exits = (left := np.isnan(acceptance)).mean(axis=0)
+            self._reach = (self._reach * np.exp((_EXITS - exits) / math.sqrt(done + 1))).clip(0.05, 1)
+            error = np.where(left, 0, acceptance - self._acceptance).mean(axis=0) * math.sqrt(
+                0.2 / (1 - self._acceptance)
+            )
             self._steps = np.minimum(self._steps * np.exp(2 * error / math.sqrt(done + 1)), _QUARTER_TURN / 2)
             states.append(self._state)
             divergences.append(diverged)
@@ -125,11 +131,14 @@ class Chains:
 
     @np.errstate(all="ignore")
     def _advanced(self, start: _State) -> tuple[_State, Floats, Flags]:
-        """Make one transition. Return the state, each block's acceptance probability, and which chains diverged."""
+        """Make one transition. Return the state, each block's acceptance probability, and which chains diverged.
+
+        That probability is NaN where a path left the support, which a shorter step would not have prevented.
+        """
         rng, owners, leapfrogs, shape = self._rng, self._owners, self.leapfrogs, start.log_density.shape
         # A jittered step size avoids periodic trajectories, and a rare short one frees a chain from a narrow region.
         jitter = rng.uniform(0.7, 1.2, shape) * np.where(rng.random(shape) < 0.06, 0.25, 1)
-        steps = np.minimum(self._steps, self._times / leapfrogs) * jitter
+        steps = np.minimum(self._steps, self._times * self._reach / leapfrogs) * jitter
         step, initial = steps[:, owners], rng.normal(size=start.position.shape)
         end, momentum, (left, broke) = start, initial, np.zeros((2, *shape), dtype=bool)
         for _ in range(leapfrogs):
@@ -145,7 +154,8 @@ class Chains:
         log_ratio = np.nan_to_num(np.where(finite, end.log_density - start.log_density - kinetic, -np.inf), nan=-np.inf)
         acceptance = np.exp(log_ratio.clip(max=0))
         state = _chosen(rng.random(acceptance.shape) < acceptance, owners, end, start)
-        return state, acceptance, np.asarray(((log_ratio < -_DIVERGENT) & (broke | ~left)).any(axis=1))
+        left &= ~broke
+        return state, np.where(left, np.nan, acceptance), np.asarray(((log_ratio < -_DIVERGENT) & ~left).any(axis=1))
 
     def _state_at(self, position: Floats) -> _State:
         values, gradients = self._density(self._metric.points(position))

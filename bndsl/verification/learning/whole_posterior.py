@@ -17,9 +17,11 @@ from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters, entry_label
 from bndsl_compiler.ir.priors import is_normalised, is_proper
 from bndsl_compiler.ir.results import ParameterDraws, Summary
+from bndsl_compiler.ir.rows import Rows
 from bndsl_compiler.sampling.posterior.hmc import Draws
 from bndsl_compiler.sampling.posterior.pareto import tail_fit, tail_size
 from bndsl_compiler.sampling.posterior.sampler import Sampler
+from bndsl_compiler.sampling.static.likelihood import SplitTable
 from bndsl_compiler.sampling.summands import LAPLACE
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import error
@@ -100,10 +102,15 @@ class Sample:
     """The chains, and their `run` so far. It grows until they mix, or has doubled twice."""
 
     def __init__(
-        self, network: Network, data: Data, offered: ParameterDraws, sampling: Sampling, patient: bool
+        self,
+        network: Network,
+        rows: Rows | SplitTable,
+        offered: ParameterDraws,
+        sampling: Sampling,
+        patient: bool = False,
     ) -> None:
         rng = np.random.default_rng([sampling.seed, 1])
-        self.sampler = sampler = Sampler(network, local_rows(network, data), offered, rng)
+        self.sampler = sampler = Sampler(network, rows, offered, rng)
         # Why the two posteriors may rightly differ.
         alike = (sampler.likelihood.method == LAPLACE) == (LAPLACE in offered.approximate)
         self.doubt = "" if alike else f"only one of the two likelihoods is by {LAPLACE}"
@@ -122,7 +129,7 @@ class Sample:
     def shared(network: Network, data: Data, offered: ParameterDraws, sampling: Sampling) -> Sample:
         key = sampling.seed, sampling.draws
         if offered not in _latest or _latest[offered][0] != key:
-            _latest[offered] = key, Sample(network, data, replace(offered), sampling, patient=False)
+            _latest[offered] = key, Sample(network, local_rows(network, data), replace(offered), sampling)
         return _latest[offered][1]
 
     def independent_run(self) -> Run:
@@ -174,7 +181,7 @@ class Sample:
 def sampled_posterior(network: Network, data: Data, offered: ParameterDraws, seed: int) -> ParameterDraws:
     """Return NumPyro's posterior, however long it takes."""
     try:
-        return Sample(network, data, offered, Sampling(seed), patient=True).as_answer(offered)
+        return Sample(network, local_rows(network, data), offered, Sampling(seed), patient=True).as_answer(offered)
     except Unchecked as reason:
         raise error(f"NumPyro cannot sample this posterior: {reason}", hint="Use `--engine exact`.") from None
 
