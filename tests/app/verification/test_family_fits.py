@@ -133,10 +133,12 @@ def test_predictions_with_a_missing_covariate_are_checked():
     assert "`log_loss`" in checked(score, entry | {"log_loss": entry["log_loss"] + 1e-3}).reason
 
 
-def test_the_posterior_says_why_it_is_not_sampled():
+def test_the_posterior_of_the_end_of_a_uniform_is_a_pareto():
     verdict = bndsl.loads("y ~ Uniform(0, top)").learn({"y": [0.5, 2.25, 1.75]}).verify()
     assert verdict.status is Status.AGREE
-    assert "the ends of a `Uniform`, which depend on `top`" in verdict.notes[0]
+    found = verdict.json["posterior"]["mcmc"]["top"]
+    assert found["lower"] == pytest.approx(2.25 / 0.975**0.5, rel=0.01)
+    assert found["upper"] == pytest.approx(2.25 / 0.025**0.5, rel=0.3)
 
 
 def test_the_posterior_of_a_shape_matches_dense_integration():
