@@ -118,4 +118,4 @@ def main(data_sets, chosen):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 400, "".join(sys.argv[2:3]))
+    main(int(sys.argv[1]) if sys.argv[1:] else 250, "".join(sys.argv[2:3]))
