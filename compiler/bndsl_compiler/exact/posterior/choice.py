@@ -86,7 +86,7 @@ class Choice:
         return bool(expression_sources(self.network)) or self.source.complete(self.network) is None
 
     def linear(self, priors: Mapping[str, GeneralPrior]) -> Linear | None:
-        return self.mixed and linear_likelihood(self.mixed, self.point, self.read, priors)
+        return linear_likelihood(self.mixed, self.point, self.read, priors) if self.mixed else None
 
     def likelihood(self, priors: Mapping[str, GeneralPrior]) -> Likelihood:
         """It may integrate out those coefficients that have one of these priors."""

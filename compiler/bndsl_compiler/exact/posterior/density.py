@@ -98,7 +98,7 @@ class Density:
         sets, logs = self._with_prior((points[:, None] + moves).reshape(-1, points.shape[1]))
         logs = logs.reshape(len(points), -1)
         changes = logs[:, 1:] - logs[:, :1]
-        for number in np.flatnonzero(np.isfinite(logs[:, 0])):
+        for number in map(int, np.flatnonzero(np.isfinite(logs[:, 0]))):
             with listening(None):
                 loglik, slopes = self._surface.slopes(some_of(sets, start := number * len(moves)))
             logs[number, 0] += loglik

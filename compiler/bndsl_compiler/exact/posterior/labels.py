@@ -134,10 +134,10 @@ class Labels:
         """Yield an entry for each state, with a score. Like `learn`, it prefers coefficients that rise."""
         near, centre = self._flat(self._density.space.sets(self._near)[0], len(self._near)), self._flat(self._mode)[0]
         images = [own for state in states[1:] if (own := swapped(states[0], state)) is not None]
-        others = (swapped(*pair) for pair in pairwise(states[1:]))
+        others = [own for pair in pairwise(states[1:]) if (own := swapped(*pair)) is not None]
         alone = np.logical_and.reduce([images[0] != near[0], *(np.isclose(near[0], own, 1e-12, 0) for own in others)])
         places = {value: place for place, value in enumerate(near[0].tolist())}
-        for first in np.flatnonzero(alone):
+        for first in map(int, np.flatnonzero(alone)):
             if -1 not in (entries := np.array([first, *(places.get(image[first], -1) for image in images)])):
                 ranked = entries[np.argsort(centre[entries])]
                 gap = (np.diff(centre[ranked]) / np.diff(near[:, ranked]).std(axis=0)).min()

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -124,7 +124,8 @@ class Stacked(Likelihood):
             chosen = np.minimum(np.arange(size := 2 ** (count - 1).bit_length()), count - 1)
             network, rows, planned = self._plan(size)
             values = {**self._point, **{name: sets[name][chosen] for name in self._varying}}
-            cells = {name: values[entry.parameter][:, *entry.index] for name, entry in self._with_inputs[1].items()}
+            entries = self._with_inputs[1].items()
+            cells = {name: values[own.parameter][:, *cast(tuple[int], own.index)] for name, own in entries}
             columns = {**rows.columns, **{name: own.repeat(self._rows.count)[None] for name, own in cells.items()}}
             run = planned or self._engine(network, replace(rows, columns=columns))
         with listening(None):

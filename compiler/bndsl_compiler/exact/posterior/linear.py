@@ -157,7 +157,7 @@ class Linear(Likelihood):
             entries = np.arange(self._point[noise.parameter].size).reshape(self._point[noise.parameter].shape)
             entries, cells = np.unique(entries[*(response.states[ref] for ref in noise.indexes)], return_inverse=True)
             found[span], self._cells[span] = own, len(self._variances) + cells
-            self._variances += [(noise.parameter, entry) for entry in entries.tolist()]
+            self._variances += [(noise.parameter, int(entry)) for entry in entries]
             self._factors[span] = node_scope.argument_multiplier(response.case, response.reader, True, self._point, 1)
         return found - offset
 
@@ -171,7 +171,8 @@ class Linear(Likelihood):
         owners = np.repeat(names, [sizes[name] for name in names])[: (p := sum(sizes[n] for n in self.integrated))]
         scaled = columns[:p] * np.sqrt(weights)
         norms, proper = np.linalg.norm(scaled, axis=1), [self._priors[name].family == "Normal" for name in owners]
-        triangle = np.linalg.qr(np.vstack([scaled.T, np.diag(np.where(norms > 0, 1e-3 * norms, 1.0) * proper)]), "r")
+        stacked = np.vstack([scaled.T, np.diag(np.where(norms > 0, 1e-3 * norms, 1.0) * proper)])
+        triangle = np.asarray(np.linalg.qr(stacked, mode="r"))
         if (np.abs(triangle.diagonal()) <= _COLLINEAR * norms).any():
             self.integrated = []
             return self._fixed_columns(departures, weights)

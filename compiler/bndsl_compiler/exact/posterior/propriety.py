@@ -45,7 +45,7 @@ def require_proper(density: Density, mode: Mode, units: Floats, priors: Mapping[
     if ((involved := shares > 0.01 * shares.max()) & improper).any():
         cause = "the rows do not determine them" if involved.sum() > 1 else "the rows do not bound it"
         raise _improper(space.labels(involved), cause, space.names[involved & improper], priors)
-    if (flags := (_far_shares(density, mode, improper, _FAR) > _HEAVY).any(axis=0)).any():
+    if (flags := np.asarray(_far_shares(density, mode, improper, _FAR).max(axis=0) > _HEAVY)).any():
         scales = space.logarithmic[flags].all()
         cause = "with too few rows or levels" if scales else "under separation, or where a hidden state may be empty"
         raise _improper(space.labels(flags), f"it does not fall off, as {cause}", space.names[flags], priors)
