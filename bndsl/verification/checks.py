@@ -46,7 +46,11 @@ def verify(problem: Problem, entry: Mapping[str, Any], sampling: Sampling) -> Ve
     elif problem.model.posterior and step.keyword != "infer":
         problem = replace(problem, model=replace(problem.model, training=None))
     check: Check = import_module(f"bndsl.verification.{module}").check
-    answer = Answer(converted(entry, split, problem.model.network))
+    network = problem.model.network
+    if step.keyword == "infer":  # these are keyed by parameter, and each member of a plate has its own
+        keys = (key for key in ("exact", "approximate", "mcse", "ess") if isinstance(entry.get(key), Mapping))
+        entry = {**entry, **{key: split(network, entry[key]) for key in keys}}
+    answer = Answer(converted(entry, split, network))
     answer.ignore(*NO_RESULTS)
     if getattr(step, "interval", None) and not averaged:
         check = partial(_with_interval, check)

@@ -272,7 +272,7 @@ def marginals_at_draws(problem: Problem, drawn: Parameters, size: int) -> list[A
     """Return each target's marginal in the rows that a series step answers for, with a first axis of draws."""
     found = list((_by_level if problem.model.network.grouped else _by_copy)(problem, drawn, size))
     return [
-        Moments(*(np.concatenate([getattr(one, key) for one in own]) for key in ("mean", "cov")))
+        Moments(np.concatenate([one.mean for one in own]), np.concatenate([one.cov for one in own]))
         if isinstance(own[0], Moments)
         else np.concatenate(own)
         for own in zip(*found, strict=True)

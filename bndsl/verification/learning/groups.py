@@ -51,7 +51,7 @@ class ListedLevels:
         """Return the answer's numbers, and the place of each level's."""
         parts, states = [own[key] for _, own in self._given[name].items()], self._network.variables[name].states
         numbers = [[own[s].number() for s in states] if states else own.numbers(shape[1:]) for own in parts]
-        return np.reshape(numbers, shape), [own.place for own in parts]
+        return np.array(numbers, float).reshape(shape), [own.place for own in parts]
 
 
 def check_groups(analysis: FitAnalysis, answer: Answer) -> Verdict:

@@ -140,7 +140,7 @@ class Sample:
         if 2 * self.run.draws.points.size > _MOST_KEPT:
             return False
         pairs = zip(self.run.draws, self.sampler.chains.draw(self.run.shape[1]), strict=True)
-        self.run = Run(self.sampler, Draws(*(np.concatenate(pair, axis=1) for pair in pairs)))  # type: ignore[arg-type]
+        self.run = Run(self.sampler, Draws(*(np.concatenate(pair, axis=1) for pair in pairs)))
         return True
 
     @cached_property

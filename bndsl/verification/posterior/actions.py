@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -55,7 +56,7 @@ def compare_effect(batches: Batches, answer: Answer, differences: Differences) -
     return Verdict(None, "", estimates, {"mcmc": mcmc})
 
 
-def _place(part: Answer, settings: list[str], described: list[str], setting: int, quantity: int) -> str:
+def _place(part: Answer, settings: Sequence[str], described: list[str], setting: int, quantity: int) -> str:
     return f"`{described[quantity]}` in `{part[settings[setting]].place}`"
 
 

@@ -56,7 +56,7 @@ class Differences:
             part.unchecked("some batches of NumPyro's draws give it no finite value")
         if probabilities and (rare := (ERRORS * error > 2 * np.minimum(found, 1 - found)) & (error > 1e-12)).any():
             part.unchecked(f"so few draws make up a small probability that it was compared only to within {_RARE}")
-            least = least + _RARE * rare
+            least = np.asarray(least) + _RARE * rare
         self.compare(name, np.where(vague, np.nan, given), found, error, least)
 
 

@@ -25,7 +25,7 @@ from bndsl.verification.record import Sampling, Status, Verdict
 from bndsl_compiler.exact.posterior.api import infer
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, entry_label
-from bndsl_compiler.ir.parts import joined, split
+from bndsl_compiler.ir.parts import joined
 from bndsl_compiler.ir.results import Summary
 from bndsl_compiler.ir.steps import InferOptions
 from bndsl_compiler.sampling.summands import LAPLACE
@@ -36,7 +36,6 @@ from bndsl_grammar.diagnostics import listing
 _ROUGH, _UNTESTABLE = np.array([0.4, 0.15, np.inf, np.inf]), np.array([0.65, 0.42, np.inf, np.inf])
 _ROUGHNESS = 0.25  # in standard deviations
 _MOST_EVIDENCE_ERROR = 0.1
-_BY_PARAMETER = ("exact", "approximate", "mcse", "ess")
 
 
 @or_unchecked
@@ -44,16 +43,16 @@ _BY_PARAMETER = ("exact", "approximate", "mcse", "ess")
 def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
     assert problem.data
     network, data = problem.model.network, problem.data
-    if network.template:  # each member of a plate has a parameter of its own
-        parts = {key: split(network, own) for key in _BY_PARAMETER if isinstance(own := answer[key].value, Mapping)}
-        answer = replace(answer, value={**answer.value, **parts})
     answer.ignore("ess", "mcse", "diagnostics", "log_evidence_error")
     if fault := wrong_count(answer["rows"], data.count):
         return Verdict(Status.DISAGREE, fault)
     if answer["converged"].value is False:
         return Verdict(Status.INCONCLUSIVE, "the answer's own draws cannot be trusted, so there is nothing to compare")
     if problem.offered and problem.offered.method == METHOD:
-        return Verdict(None, "the answer is NumPyro's own", json=_as_json(network, problem.offered.summaries))
+        answer.ignore()
+        return Verdict(
+            None, "sampled only, with no other answer to compare", json=_as_json(network, problem.offered.summaries)
+        )
     start, options = (
         problem.model.posterior.start if problem.model.posterior else problem.model.program,
         problem.step.options,

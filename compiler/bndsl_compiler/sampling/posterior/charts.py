@@ -26,7 +26,8 @@ class Chart:
             self._repeats += (len(self._shape),)
         self._first = tuple(slice(1 if axis in self._repeats else None) for axis in range(1, 1 + len(self._shape)))
         free = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
-        origin, free, low, high = (np.asarray(one[self._first]) for one in (origin, free, *bounds(parameter, prior)))
+        origin, low, high = (np.asarray(one[self._first]) for one in (origin, *bounds(parameter, prior)))
+        free = np.asarray(free[self._first])
         self.free, self._constant = free, 0.0
         self._transform: Transform
         if parameter.kind is Kind.PROBABILITIES:
@@ -66,8 +67,8 @@ class _Bounded(Transform):
     def __init__(self, origin: Floats, free: Flags, low: Floats, high: Floats, ordered: bool) -> None:
         self._shape = origin.shape
         columns = origin.shape[-1] if ordered else 1
-        self._origin, self._free, low, high = (one.reshape(-1, columns) for one in (origin, free, low, high))
-        low, high = (np.where(self._free, end, self._origin) for end in (low, high))
+        self._origin, self._free = origin.reshape(-1, columns), free.reshape(-1, columns)
+        low, high = (np.where(free, end, origin).reshape(-1, columns) for end in (low, high))
         self._low, self._high = low, np.minimum.accumulate(high[:, ::-1], axis=1)[:, ::-1]
         self._has_low = np.isfinite(low) | (np.arange(columns) > 0)
         self._has_high = np.isfinite(self._high)

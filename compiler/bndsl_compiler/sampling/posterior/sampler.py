@@ -69,7 +69,9 @@ class Sampler:
         if not len(moving):
             raise Unchecked("neither a row nor a prior informs any parameter")
         root, centre = fitted_metric(points[:, moving], gradients[:, moving]), np.median(points, axis=0)
-        starts = np.linalg.solve(root, (points - centre)[np.arange(self.count) % len(points)][:, moving].T).T
+        starts = np.linalg.solve(root, (points - centre)[np.arange(self.count) % len(points)][:, moving].T).T.astype(
+            float
+        )
         return Chains(self.at, LaplaceApproximation(centre, [Subspace(moving, root)]), starts, rng, (20, *WINDOWS[2:]))
 
     def values(self, draws: Draws) -> Parameters:
