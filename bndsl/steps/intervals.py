@@ -25,6 +25,7 @@ from bndsl_compiler.ir.results import Marginal
 from bndsl_grammar.diagnostics import error
 
 _MAX_ROWS = 60
+_NORMAL = "The intervals are from a normal approximation, in the directions that the data determines."
 
 
 def credible_bounds(model: ModelState, answer: BatchAnswer, level: Any, seed: int) -> Bounds:
@@ -32,20 +33,23 @@ def credible_bounds(model: ModelState, answer: BatchAnswer, level: Any, seed: in
     if not isinstance(level, Real) or not 0 < float(level) < 1:
         raise error(f"an interval cannot have a probability of {level!r}", hint="Give 0.95 for 95%.")
     level = float(level)
-    if not (posterior := model.posterior):
-        if (training := training_of(model)) is None:
-            hint = "Put `learn` or `infer` before this step. A fitted file keeps only the values, not their posterior."
-            raise error("an interval comes from the posterior of learned parameters, and none were learned", hint=hint)
-        posterior = training.posterior(seed)
-    draws, tail = posterior.draws, (1 - level) / 2
-    places, weights = posterior.thinned(INTERVAL_DRAWS).sample
-    found = answer([draws.at(place) for place in places])
+    training, tail = training_of(model), (1 - level) / 2
+    if not (posterior := model.posterior or (training and training.posterior(seed))):
+        hint = "Put `learn` or `infer` before this step. A fitted file keeps only the values, not their posterior."
+        raise error("an interval comes from the posterior of learned parameters, and none were learned", hint=hint)
+    if isinstance(posterior, list):
+        found, weights, method = answer(posterior), None, _NORMAL
+    else:
+        draws, (places, weights) = posterior.draws, posterior.thinned(INTERVAL_DRAWS).sample
+        source = (
+            "independent draws of the exact posterior" if draws.closed_form else f"the posterior, by {draws.method}"
+        )
+        found, method = answer([draws.at(place) for place in places]), f"The intervals are from {source}."
     lower, upper = (  # by reflection, so that the bounds of two states still add up to 1
         {key: sign * np.quantile(sign * x, tail, 0, method="inverted_cdf", weights=weights) for key, x in found.items()}
         for sign in (1, -1)
     )
-    source = "independent draws of the exact posterior" if draws.closed_form else f"the posterior, by {draws.method}"
-    return Bounds(level, lower, upper, f"The intervals are from {source}.")
+    return Bounds(level, lower, upper, method)
 
 
 def marginal_interval(

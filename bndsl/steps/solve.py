@@ -152,7 +152,7 @@ class Solution(Result, Generic[AnyModel]):
         return entry | {"options": rules, "warning": self.warning or None}
 
     def blocks(self, verdict: Verdict | None = None) -> list[Block]:
-        value = f"Expected utility {number(self.expected_utility, digits=7)}"
+        value = f"Expected utility {number(self.expected_utility, digits=3 if self.model.posterior else 7)}"
         if verdict and (mcmc := verdict.json.get("mcmc")):
             value += f" (MCMC {number(mcmc['expected_utility'], 10 * mcmc['se'], 3)} ± {number(mcmc['se'], digits=2)})"
         if not self.optimal:
@@ -161,7 +161,8 @@ class Solution(Result, Generic[AnyModel]):
             more = f"The search stopped after {counted(self.nodes, 'node')}; `solve budget = …` lets it go on."
             return [headline, *notes([more]), *self._policy_blocks()]
         method = f"a search of {counted(self.nodes, 'node')}" if self.nodes else "backward induction"
-        return [Text(f"{value}, proved optimal by {method}."), *self._policy_blocks()]
+        proof = "optimal for these draws of the posterior" if self.model.posterior else "proved optimal"
+        return [Text(f"{value}, {proof} by {method}."), *self._policy_blocks()]
 
     def columns(self) -> Mapping[str, Any]:
         rows = [

@@ -53,7 +53,7 @@ class Training:
     start: Program  # with the values that were written, before any fit
     options: LearnOptions
     kept_notes: Sequence[Note] = ()  # the earlier notes on values that this fit could not change
-    _posteriors: dict[int, Inferred] = field(default_factory=dict)
+    _posteriors: dict[int, Inferred | list[Parameters]] = field(default_factory=dict)
 
     @cached_property
     def identification(self) -> Identification:
@@ -78,16 +78,37 @@ class Training:
         table_notes = self.data.table.column_notes if self.data.table else ()
         return (*notes, *(Note(f"{TRAINING_DATA}{note}") for note in table_notes))
 
-    def posterior(self, seed: int) -> Inferred:
-        """Return what `infer` would have found in place of `learn`, for intervals."""
-        from bndsl_compiler.exact.posterior.api import infer
+    def posterior(self, seed: int) -> Inferred | list[Parameters]:
+        """Return what `infer` would have found in place of `learn`, for intervals.
 
+        An answer may be identified where the parameters have no proper posterior, as in a factor model. The draws are
+        then those of the estimates' normal approximation.
+        """
         if seed not in self._posteriors:
-            options = InferOptions(INTERVAL_DRAWS, self.options.restarts)
             with steady_sums(self.data.count):
-                draws = infer(self.network, self.fit.parameters, self.data.source, options, seed)
-            self._posteriors[seed] = Inferred(draws, self.data, self.start, options, seed)
+                self._posteriors[seed] = self._inferred(seed)
         return self._posteriors[seed]
+
+    def _inferred(self, seed: int) -> Inferred | list[Parameters]:
+        from bndsl_compiler.exact.posterior.api import Improper, infer
+
+        options, declared = InferOptions(INTERVAL_DRAWS, self.options.restarts), self.network.parameters
+        names = self.identification.unidentified if self.fit.iterations else ()
+        if any(not declared[name].kind.is_probability for name in names) and (normal := self._normal_draws(seed)):
+            return normal
+        try:
+            draws = infer(self.network, self.fit.parameters, self.data.source, options, seed)
+        except Improper:
+            if self.fit.iterations and (normal := self._normal_draws(seed)):
+                return normal
+            raise
+        return Inferred(draws, self.data, self.start, options, seed)
+
+    def _normal_draws(self, seed: int) -> list[Parameters]:
+        from bndsl_compiler.exact.learning.api import standard_errors
+
+        errors = standard_errors(self.network, self.fit, self.data.source, self.identification.unidentified)
+        return [] if errors.reason else errors.draws(INTERVAL_DRAWS, np.random.default_rng(seed))
 
     def ambiguity(self, answer: BatchAnswer, scales: Quantities) -> str:
         """Return why the data does not identify the answer, or an empty string if it does."""

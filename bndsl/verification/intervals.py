@@ -182,7 +182,9 @@ def _after_learn(problem: Problem, sampling: Sampling) -> Sample:
     training: Any = problem.model.training
     if training is None:
         raise Unchecked("no `learn` step gave the parameters a posterior")
-    return Sample.shared(training.network, training.data, training.posterior(problem.seed).draws, sampling)
+    if isinstance(posterior := training.posterior(problem.seed), list):
+        raise Unchecked("the parameters have no proper posterior for NumPyro to sample")
+    return Sample.shared(training.network, training.data, posterior.draws, sampling)
 
 
 def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats:

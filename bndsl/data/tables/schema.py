@@ -320,6 +320,8 @@ class _Matcher:
             hint = f'{self._columns_hint()}\nTo name the column, add `with {label} = "…"` to `data`.'
         if variable.role is Role.CHANCE and not self.schema.absent_ok:
             hint += f" If it was never observed, declare it `hidden {variable.name}`."
+            if not self.schema.network.parents[variable.name]:
+                hint += " If it is one unknown number for all the rows, start its line with `prior`."
         self._report(f"the table has no column `{name}`" + (f" for `{label}`" if name != label else ""), hint)
 
     def _censors_nothing(self, name: str) -> bool:

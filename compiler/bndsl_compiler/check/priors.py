@@ -55,7 +55,9 @@ def written_prior(node: syntax.Expression) -> Written:
     if not isinstance(node, syntax.Call) or node.function.text not in PRIOR_WORDS:
         name = node.function if isinstance(node, syntax.Call) else node
         hint = "Write a distribution of numbers, such as `N(0, sd = 5)`, `HalfCauchy(1)` or `Flat()`."
-        if isinstance(name, syntax.Name):
+        if isinstance(name, syntax.Name) and name.text in PRIOR_WORDS:
+            hint = f"Add its brackets: `{name.text}({'…' * (name.text != 'Flat')})`."
+        elif isinstance(name, syntax.Name):
             hint = SpellChecker(PRIOR_WORDS).suggest(name.text, hint)
         raise error(f"{quoted(name.span)} is not a prior", name.span, hint)
     word = node.function.text

@@ -70,7 +70,8 @@ def locate(network: Network, name: str, steps: range | None, component: str | No
     variable = network.variables.get(name)
     if variable is None or variable.auxiliary:
         if name in network.parameters:
-            hint = "A step asks about variables. `learn` reports the parameters."
+            hint = "A step asks about variables. `learn` and `infer` report the parameters."
+            hint += f" To ask about it after `infer`, add `hidden Copy` and `Copy ~ N({name}, 0)`."
             hint += f" If it is meant to be given, add `input {name}`."
             raise error(f"`{name}` is a parameter, not a variable", span, hint)
         if name in network.groups:

@@ -23,6 +23,7 @@ from bndsl_compiler.ir import limits
 from bndsl_compiler.ir.distributions import DISTRIBUTION_WORDS, FAMILIES, Support
 from bndsl_compiler.ir.network import Role, Variable, copies
 from bndsl_compiler.ir.parameters import Kind
+from bndsl_compiler.ir.priors import PRIOR_WORDS
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import Error, error, listing
 from bndsl_grammar.spans import Span
@@ -234,8 +235,9 @@ def _family(definition: Definition) -> str:
         return DISTRIBUTION_WORDS[value.function.text]
     hint = f"The distributions are {listing(f'{name}(…)' for name in DISTRIBUTION_WORDS)}."
     hint = SpellChecker(DISTRIBUTION_WORDS).suggest(function.span.text, hint) if function is not value else hint
-    if function.span.text in _KINDS_OF_PRIORS:
+    if function.span.text in PRIOR_WORDS and function.span.text not in DISTRIBUTION_WORDS:
         hint = f"It can be the prior of a parameter: `prior {definition.span.text.splitlines()[0]}`."
+        hint += " For a variable, write `StudentT(1, m, scale = s)`." * (function.span.text == "Cauchy")
     raise error(f"{quoted(function.span)} is not a distribution", function.span, hint)
 
 

@@ -220,3 +220,20 @@ def test_random_can_draw_from_the_priors():
 def test_a_mean_that_does_not_exist_gets_a_note():
     answer = bndsl.loads("y ~ N(mu, v)").infer({"y": [0.0, 1.0]}).model.query("y")  # a Cauchy distribution
     assert any("A few draws dominate" in note for note in answer.notes)
+
+
+def test_a_copy_of_a_parameter_has_its_posterior():
+    y = np.array([0.3, 1.9, -0.4, 1.1, 0.8])
+    found = bndsl.loads("hidden Copy\nCopy ~ N(m, 0)\ny ~ N(m, v)").infer({"y": y}).model.query("Copy > 0")
+    assert found["Copy > 0"].prob == pytest.approx(stats.t.sf(0, 4, y.mean(), stats.sem(y)), abs=0.02)
+
+
+def test_an_identified_answer_has_an_interval_where_the_parameters_have_no_posterior():
+    rng = np.random.default_rng(0)
+    a, b, c = rng.normal(size=300) + rng.normal(size=(3, 300))
+    text = "hidden z\nz ~ N(0, s)\na ~ N(k·z, v)\nb ~ N(l·z, w)\nc ~ N(j·z, u)"
+    found = bndsl.loads(text).learn({"a": a, "b": b, "c": c}).model.query("a", {"b": 1.0}, interval=0.95).interval
+    slope = a @ b / (b @ b)
+    ends = slope + np.array([-1.96, 1.96]) * np.std(a - slope * b) / np.linalg.norm(b)
+    assert [found.lower["a"], found.upper["a"]] == pytest.approx(ends, abs=0.02)
+    assert "normal approximation" in found.bounds.method

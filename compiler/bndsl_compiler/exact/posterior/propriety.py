@@ -15,7 +15,7 @@ from bndsl_compiler.ir.expressions import with_sources
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, GeneralPrior, Ints, Kind
 from bndsl_compiler.ir.priors import hyperparameters
-from bndsl_grammar.diagnostics import Error, error, listing
+from bndsl_grammar.diagnostics import Diagnostic, Error, listing
 
 _FAR, _FAR_LOG = 1e5, 25.0  # standard deviations, and the change in a logarithm
 _HEAVY = -6.0  # the log of the share of the mass that lies so far out, above which it cannot be ignored
@@ -24,6 +24,10 @@ _TAIL, _THIN = 10.0, -9.0  # the same for a tail that is worth stretching
 _PLATEAU, _LOW_PLATEAU = -8.0, -25.0  # the log of its height beside the mode, for an error and for a note
 _PLATEAU_DRAWS = 64
 _ROOT_2PI = np.log(2 * np.pi) / 2
+
+
+class Improper(Error):
+    """The posterior cannot be normalised."""
 
 
 def uninformed(density: Density, point: Floats) -> Flags:
@@ -127,4 +131,6 @@ def _far_shares(density: Density, mode: Mode, chosen: Flags, distance: float) ->
 def _improper(labels: list[str], cause: str, names: np.ndarray, priors: Mapping[str, GeneralPrior]) -> Error:
     owners = list(dict.fromkeys(names.tolist()))
     hint = f"Give {listing(owners)} a proper prior, in place of {priors[owners[0]].text}."
-    return error(f"the posterior is improper in {listing(labels)}: {cause}", priors[owners[0]].span, hint)
+    return Improper(
+        Diagnostic(f"the posterior is improper in {listing(labels)}: {cause}", priors[owners[0]].span, hint)
+    )
