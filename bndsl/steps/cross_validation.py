@@ -76,7 +76,7 @@ def validate(model: ModelState, data: Data, folds: Any, target: Target | None, s
         errors = np.zeros((3, held_out.count))
         if target and not censored:  # a bound says nothing of the error in a prediction
             others = without_targets(held_out, [target])
-            parts.append(found := table_posteriors(network, training, [target], parameters, others))
+            parts.append(found := table_posteriors(network, training, [target], parameters, others, strict=True))
             errors = _errors(found.marginals[target.label], held_out, target)
         sums += [loglik, float(np.ceil(weights)[np.isneginf(logliks)].sum()), *(errors[:, counts] @ weights[counts])]
     loglik, impossible, scored, hits, loss = sums.tolist()

@@ -218,14 +218,23 @@ def _without(
 
 
 def table_posteriors(
-    network: Network, training: Rows | None, targets: Sequence[Target], parameters: Parameters, rows: Rows
+    network: Network,
+    training: Rows | None,
+    targets: Sequence[Target],
+    parameters: Parameters,
+    rows: Rows,
+    strict: bool = False,
 ) -> RowMarginals:
-    """Return each row's marginals. Only a grouped model reads the `training` table."""
+    """Return each row's marginals. Only a grouped model reads the `training` table.
+
+    A row in which a link overflows is left unanswered, or if `strict` is an error.
+    """
+    work = row_posteriors if strict else _posteriors
     if not (network.grouped and rows.count):
-        return _posteriors(network, parameters, rows, targets)
+        return work(network, parameters, rows, targets)
     from bndsl.engines.grouped import averaged_over_levels
 
-    return averaged_over_levels(_posteriors, training, network, parameters, rows, targets)
+    return averaged_over_levels(work, training, network, parameters, rows, targets)
 
 
 def _posteriors(network: Network, parameters: Parameters, rows: Rows, targets: Sequence[Target]) -> RowMarginals:

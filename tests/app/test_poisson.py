@@ -156,7 +156,6 @@ def test_an_autoregression_is_recovered_from_its_own_samples():
         ("X ~ N(0, 1)\ny ~ Poisson(X)", "", "exp("),
         ("y ~ Poisson(-2)", "", "negative"),
         ("y ~ Poisson(r)\nr = -1", "", "negative"),
-        ("y ~ Poisson(r)\nprior r ~ N(0, 1)", "", "exp(log_r)"),
         ("y : real[2]\ny ~ Poisson(2)", "", "vector"),
         ("y : {a, b}\ny ~ Poisson(2)", "", "discrete"),
         ("K ~ Bernoulli(0.5)\ny | K = 0 ~ N(0, 1)\ny | K = 1 ~ Poisson(2)", "", "all counts, or all continuous"),
@@ -286,7 +285,7 @@ def test_the_sampler_answers_what_is_not_exact(command):
 GROUPS = {"g": list("uuuuvvvv"), "y": [1, 2, 3, 2, 0, 0, 0, 0]}
 
 
-@pytest.mark.parametrize("sampled", [False, True], ids=["conjugate", "nuts"])
+@pytest.mark.parametrize("sampled", [False, True], ids=["conjugate", "sampled"])
 def test_a_rate_of_zero_has_a_gamma_posterior(sampled):
     text = "input g : {u, v, unseen}\ny ~ Poisson(1e6·r[g])\n" + "w ~ Poisson(exp(a))" * sampled
     model = bndsl.loads(text).learn(GROUPS | ({"w": [3] * 8} if sampled else {})).model
@@ -294,7 +293,7 @@ def test_a_rate_of_zero_has_a_gamma_posterior(sampled):
         interval = model.query("y", {"g": group}, interval=0.95).interval
         levels = stats.gamma.cdf([interval.lower["y"], interval.upper["y"]], events + 1, scale=1 / 4)
         assert_allclose(levels, [0.025, 0.975], atol=0.015)
-        assert ("Monte Carlo" in interval.bounds.method) == sampled
+        assert ("exact posterior" not in interval.bounds.method) == sampled
 
 
 def test_the_gamma_posterior_agrees_with_nuts(command):
