@@ -31,7 +31,7 @@ def marginal_blocks(marginals: Mapping[str, Distribution], sampled: Sampled, exa
             case TailProbability(prob):
                 discrete.append((label, "", *probability_rows({"prob": prob}, label, sampled)[0][1:]))
             case Continuous():
-                densities += [_density_row(name, part, sampled) for name, part in marginal.components().items()]
+                densities += [_density_row(name, part, sampled, exact) for name, part in marginal.components().items()]
     grids: list[Block] = [probability_grid(("", ""), without_repeats(discrete), sampled, exact)] if discrete else []
     if densities:
         moments = ("mean", "MCMC", "sd", "MCMC") if sampled else ("mean", "sd")
@@ -79,7 +79,7 @@ def _error(se: float) -> str:
     return number(se, digits=2) if se else ""
 
 
-def _density_row(label: str, marginal: Continuous, sampled: Sampled) -> Sequence[Cell]:
+def _density_row(label: str, marginal: Continuous, sampled: Sampled, exact: bool) -> Sequence[Cell]:
     mean, sd, parts = marginal.mean, marginal.sd, marginal.moments.components
     unit, digits = sd if math.isfinite(sd) else 0.0, 5 if sd else 10
     row: tuple[str, ...] = (label, "undefined" if math.isnan(mean) else number(mean, unit, digits), number(sd))
@@ -96,9 +96,9 @@ def _density_row(label: str, marginal: Continuous, sampled: Sampled) -> Sequence
     if marginal.whole:  # each bar holds the same number of whole numbers
         edges = np.arange(low - 1, high + (step := np.ceil((high - low + 1) / _SPARK_WIDTH)), step)
     masses = np.diff(marginal.cdf(edges))
-    kind = (
-        "" if not parts else f"mixture of {len(parts.weights):,}" if len(parts.weights) > 1 else "".join(parts.families)
-    )
+    kind = "".join(parts.families) if parts else ""
+    if parts and len(parts.weights) > 1:  # an approximation's components may be only its draws or nodes
+        kind = f"mixture of {len(parts.weights):,}" * exact
     return *row, number(lower, unit), number(upper, unit), Spark(masses / (masses.max() or 1)), kind
 
 

@@ -42,7 +42,8 @@ not latent: it is computed from its parents, and where it is observed it constra
 
 Where the model writes no prior, probabilities, coefficients and positive numbers are flat, and a variance v has a
 density in proportion to 1/v. A variance in `learned` has a prior that is worth one row at that value instead. Student's
-df and a negative binomial's shape are InvGamma(1/2, 1/2). These are bndsl's defaults.
+df and a negative binomial's shape are InvGamma(1/2, 1/2). These are bndsl's defaults, except that `infer` gives
+the variance of a group variable, or one that is learned as 0, a half Student's t that is scaled by the data.
 
 Flat coefficients and 1/v are improper. Their draws without data are arbitrary, and so is the posterior of an entry
 that the data does not determine: give such an entry a value or a prior. A mixture must start from `learned`, as it
