@@ -24,7 +24,7 @@ def mixed_standard_errors(model: MixedModel, fit: Fit, unidentified: Collection[
     objective = Objective(model, fit.parameters, fit.restricted_loglik is not None)
     space, gradient, coordinates = objective.space, Gradient(objective), objective.space.coordinates
     point = objective.refined(objective.evaluated(space.start))[0]
-    information, limited = gradient(point).information, np.zeros(len(space.names), dtype=bool)
+    (slope, information), limited = gradient(point), np.zeros(len(space.names), dtype=bool)
     for name, flags in at_limit(model.network, fit.parameters).items():
         limited[coordinates.spans[name]] = coordinates.charts[name].coordinates(flags)
     held = space.bounded & (space.start**2 * information.diagonal() < (NEAR_BOUNDARY / 10) ** 2)
@@ -32,9 +32,12 @@ def mixed_standard_errors(model: MixedModel, fit: Fit, unidentified: Collection[
     live = np.flatnonzero(~held & (information.diagonal() > 0))
     moves = np.diag(information.diagonal() ** -0.5)[live]
     hessian, known = moves @ information @ moves.T, space.rank * model.gaussian  # that block is exact already
-    for column, move in enumerate(_DIFFERENCE * moves[known:], known):
-        below, above = (gradient(objective.evaluated(point.position + sign * move)).gradient for sign in (-1, 1))
-        hessian[:, column] = moves @ (below - above) / (2 * _DIFFERENCE)
+    # A Gaussian model's gradient is so precise that a short step to one side will do.
+    step = _DIFFERENCE / 20 if model.gaussian else _DIFFERENCE
+    for column, move in enumerate(step * moves[known:], known):
+        above = gradient(objective.evaluated(point.position + move)).gradient
+        below = 2 * slope - above if model.gaussian else gradient(objective.evaluated(point.position - move)).gradient
+        hessian[:, column] = moves @ (below - above) / (2 * step)
     hessian[known:, :known] = hessian[:known, known:].T
     eigenvalues, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
     if not (kept := eigenvalues > _RIDGE * bool(unidentified)).all() and not unidentified:
