@@ -62,7 +62,7 @@ def arviz_groups(model: ModelState, named: dict[str, Floats], draws: int | None,
     groups["observed_data"] = [labelled(variable, _blanked(rows.columns[variable.name])) for variable in observed]
     if not isinstance(pointwise := pointwise_logliks(network, found, rows, places), str):
         part, logs = pointwise[0].split()[0], pointwise[1]
-        axis = by_row if part == "row" else Axis(part, tuple(map(str, range(logs.shape[1]))))
+        axis = Axis(part, tuple(map(str, pointwise[2])))
         groups["log_likelihood"] = [(observed[0].name if len(observed) == 1 else part, in_chains(logs), [axis])]
         if rows.weights is not None:
             warnings.warn(

@@ -22,6 +22,7 @@ from bndsl_compiler.sampling.unchecked import Unchecked
 _MOST_DRAWS, _FEWEST_DRAWS, _CHEAP = 4096, 512, 2e6  # the last counts rows times draws
 _ANSWER_DRAWS, _ANSWER_CHEAP = 1000, 5e5  # likewise, for the effective draws that are asked of an answer
 _DOUBTFUL = 0.5  # a Pareto shape from which the weights have no variance
+_NOTHING = 1e-10  # a part whose log likelihood is always below this in size is not a unit
 
 
 def compare_loo(problem: Problem, answer: Answer, sample: Sample, differences: Differences) -> None:
@@ -34,10 +35,11 @@ def compare_loo(problem: Problem, answer: Answer, sample: Sample, differences: D
     sets = {name: own for name, own in sample.run.thinned(most).items() if name in sample.sampler.likelihood.learned}
     if not sets:
         raise Unchecked("the likelihood reads no parameter")
-    logs = unit_logliks(network, sample.sampler.density.origin, sets, rows, units)[:, weights > 0]
+    logs = unit_logliks(network, sample.sampler.density.origin, sets, rows, units)
+    kept = (weights > 0) & ~(np.abs(logs) < _NOTHING).all(axis=0)
+    logs, weights, count = logs[:, kept], weights[kept], len(logs)
     if not (np.abs(logs) < 1e15).all():
         raise Unchecked("the likelihood of some part is 0 at some of NumPyro's draws")
-    weights, count = weights[weights > 0], len(logs)
     smoothed, shapes = smoothed_log_weights(-logs)
     elpds, fitted = logsumexp(smoothed + logs, axis=0), logsumexp(logs, axis=0) - math.log(count)
     offsets = elpds - np.average(elpds, weights=weights)

@@ -228,6 +228,7 @@ class LeaveOneOut:
     pareto_k: Floats  # (units,)
     threshold: float  # a larger k means that a unit's estimate cannot be trusted
     draws: int
+    numbers: Ints  # (units,): the place of each among all. One that adds nothing to the likelihood is not a unit
 
 
 class GroupedLoglik(NamedTuple):

@@ -27,6 +27,7 @@ from bndsl_compiler.ir.rows import Rows
 _FEWEST_DRAWS, _MOST_DRAWS = 200, 2000
 _CHEAP, _MOST = 1_000_000, 10_000_000  # rows times draws
 _AT_ONCE, _MIXED_ROWS = 2**16, 2**12
+_NOTHING = 1e-10  # a log likelihood that is 0 but for rounding
 
 
 class _Units(NamedTuple):
@@ -38,11 +39,11 @@ class _Units(NamedTuple):
 @np.errstate(all="ignore")
 def pointwise_logliks(
     network: Network, draws: ParameterDraws, rows: Rows | RowSource, places: Ints
-) -> tuple[str, Floats] | str:
-    """Return the unit, and its unweighted log likelihoods (places, units) at some draws; or why there are none."""
+) -> tuple[str, Floats, Ints] | str:
+    """Return the unit, the unweighted log likelihoods (places, units) at draws, and the units' numbers; or why not."""
     table = source_of(rows).gathered("the log likelihood of each row")
     units = _units(network, draws, table, places)
-    return units if isinstance(units, str) else (units.name, _logs(units, draws, places, table.count))
+    return units if isinstance(units, str) else (units.name, *_logs(units, draws, places, table.count))
 
 
 @np.errstate(all="ignore")
@@ -60,9 +61,10 @@ def leave_one_out(
     places = draws.resampled(count or min(max(cheap // size, _FEWEST_DRAWS), _MOST_DRAWS, most))
     if isinstance(units := _units(network, draws, table, places), str):
         return units
-    logs = _logs(units, draws, places, table.count).T
-    weights = np.ones(len(logs)) if units.weights is None else units.weights
-    logs[weights == 0] = 0.0
+    logs, kept = _logs(units, draws, places, table.count)
+    if not len(kept):
+        return f"No {units.name} adds anything to the likelihood."
+    logs, weights = logs.T, np.ones(len(kept)) if units.weights is None else units.weights[kept]
     elpds, shapes = np.empty((2, len(logs)))
     for part in (slice(start, start + 256) for start in range(0, len(logs), 256)):
         smoothed, shapes[part] = pareto_smoothed(-logs[part])
@@ -71,16 +73,19 @@ def leave_one_out(
         return f"The likelihood of some {units.name} is 0 at some draws."
     se = float(np.sqrt((elpds - elpd / weights.sum()) ** 2 @ weights))
     p_loo = float((log_sum(logs) - np.log(len(places))) @ weights) - elpd
-    return LeaveOneOut(units.name, elpd, se, p_loo, elpds, shapes, pareto_threshold(len(places)), len(places))
+    return LeaveOneOut(units.name, elpd, se, p_loo, elpds, shapes, pareto_threshold(len(places)), len(places), kept)
 
 
-def _logs(units: _Units, draws: ParameterDraws, places: Ints, rows: int) -> Floats:
+def _logs(units: _Units, draws: ParameterDraws, places: Ints, rows: int) -> tuple[Floats, Ints]:
+    """Keep the units that add to the likelihood, as an empty row or a first step that is an input does not."""
     require_memory(24.0 * len(places) * rows, f"the log likelihoods of {rows:,} rows at {len(places):,} draws")
     sets, step, found = _sets(draws, places), 2 ** (max(_AT_ONCE // rows, 1).bit_length() - 1), []
     for start in range(0, len(places), step):
         report_progress(f"the log likelihood of each {units.name}", start / len(places))
         found.append(units.logs(some_of(sets, slice(start, start + step))))
-    return np.vstack(found)
+    adds = ~(np.abs(logs := np.vstack(found)) < _NOTHING).all(axis=0)
+    kept = np.flatnonzero(adds if units.weights is None else adds & (units.weights > 0))
+    return logs[:, kept], kept
 
 
 def _sets(draws: ParameterDraws, places: Ints) -> Parameters:

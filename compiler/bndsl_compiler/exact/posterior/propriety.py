@@ -21,7 +21,7 @@ _FAR, _FAR_LOG = 1e5, 25.0  # standard deviations, and the change in a logarithm
 _HEAVY = -6.0  # the log of the share of the mass that lies so far out, above which it cannot be ignored
 _LIGHT = -100.0  # the same, below which a tail has several moments
 _TAIL, _THIN = 10.0, -9.0  # the same for a tail that is worth stretching
-_PLATEAU, _LOW_PLATEAU = -8.0, -25.0  # the log of its height beside the mode, for an error and for a note
+_PLATEAU = -8.0  # the log of its height beside the mode, above which it is an error
 _PLATEAU_DRAWS = 64
 _ROOT_2PI = np.log(2 * np.pi) / 2
 
@@ -76,7 +76,8 @@ def plateau_notes(
 ) -> list[str]:
     """Where a hidden state may be empty, its parameters have a plateau, which only a proper prior keeps finite.
 
-    Any mixture has one. It is an error if a prior of a reasonable width would put a real share of the mass there.
+    Any mixture has one. It is an error if a prior of a reasonable width would put a real share of the mass there,
+    and a note however low it is.
     """
     space, points = density.space, proposal.draw(_PLATEAU_DRAWS, rng)
     flat = [name for name in density.prior.improper if space.declared[name].kind is Kind.COEFFICIENT]
@@ -84,11 +85,11 @@ def plateau_notes(
     volume, seen = np.log(len(points)) + mode.log_mass + len(chosen) * _ROOT_2PI, np.zeros(len(chosen), dtype=bool)
     for place in np.flatnonzero(chosen):
         alone, step = np.arange(len(chosen)) == place, _FAR * np.linalg.norm(mode.basis[place])
-        far = points + alone * (_FAR_LOG / 2 if space.logarithmic[place] else step)
-        if (height := log_sum(np.fmax(density(far) - space.sets(far)[1] + logs, -np.inf)) - volume) > _PLATEAU:
+        far = points + (move := alone * (_FAR_LOG / 2 if space.logarithmic[place] else step))
+        if log_sum(np.fmax(density(far) - space.sets(far)[1] + logs, -np.inf)) - volume > _PLATEAU:
             cause = "the rows allow a hidden state to be empty, and then nothing bounds it"
             raise _improper(space.labels(alone), cause, space.names[alone], priors)
-        seen[place] = height > _LOW_PLATEAU
+        seen[place] = np.ptp(density.logliks(mode.centre + np.outer([1, 1.2], move))) < 0.01
     note = "A hidden state could be empty, so a flat prior leaves {} a low, endless tail, which the draws leave out."
     return [note.format(listing(space.labels(seen)))] if seen.any() else []
 
@@ -130,7 +131,7 @@ def _far_shares(density: Density, mode: Mode, chosen: Flags, distance: float) ->
 
 def _improper(labels: list[str], cause: str, names: np.ndarray, priors: Mapping[str, GeneralPrior]) -> Error:
     owners = list(dict.fromkeys(names.tolist()))
-    hint = f"Give {listing(owners)} a proper prior, in place of {priors[owners[0]].text}."
-    return Improper(
-        Diagnostic(f"the posterior is improper in {listing(labels)}: {cause}", priors[owners[0]].span, hint)
-    )
+    prior = priors[owners[0]]
+    default = "the default flat prior" if prior.family == "Flat" else f"the default, {prior.text}"
+    hint = f"Give {listing(owners)} a proper prior, in place of {default if prior.default else prior.text}."
+    return Improper(Diagnostic(f"the posterior is improper in {listing(labels)}: {cause}", prior.span, hint))

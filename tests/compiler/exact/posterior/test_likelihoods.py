@@ -55,7 +55,7 @@ def test_a_batch_gives_what_each_set_does_alone(name):
 @pytest.mark.parametrize("name", ["slopes", "by a state", "log normal", "a loading", "a link"])
 def test_each_row_is_scored_given_the_others(name):
     network, rows, draws = inferred(GROUPED[name], COLUMNS, 100)
-    unit, logs = pointwise_logliks(network, draws, rows, places := draws.resampled(3))
+    unit, logs, _ = pointwise_logliks(network, draws, rows, places := draws.resampled(3))
     whole = grouped_loglik(network, values := draws.at(places[1]), rows).loglik
     rest = [grouped_loglik(network, values, rows.take(np.delete(np.arange(48), row))).loglik for row in (0, 20)]
     assert unit == "row"
@@ -79,6 +79,17 @@ def test_leave_one_out_is_near_the_exact_answer():
     found = leave_one_out(network, draws, rows)
     assert_allclose(found.pointwise, exact, atol=0.06)
     assert found.se == pytest.approx(exact.std() * 48**0.5, rel=0.03)
+
+
+def test_a_row_that_adds_nothing_is_not_a_unit():
+    y = 5 + Y[:12]
+    network, rows, draws = inferred("input y[1]\ny[t] ~ N(a + b·y[t-1], 4)", {"y": y}, 200)
+    series = leave_one_out(network, draws, rows)
+    assert series.numbers.tolist() == list(range(1, 12))
+    assert series.se == pytest.approx(series.pointwise.std() * 11**0.5) and (series.pointwise < -1).all()
+    network, rows, draws = inferred("y ~ N(m, 4)", {"y": [1, np.nan, 2, 3], "n": [1, 1, 0, 2]}, 200, weight="n")
+    _, logs, numbers = pointwise_logliks(network, draws, rows, draws.resampled(3))
+    assert logs.shape == (3, 2) and rows.columns["y"][0, numbers].tolist() == [1, 3]
 
 
 def test_integrated_coefficients_give_the_same_evidence_as_sampled_ones():

@@ -222,6 +222,18 @@ def test_an_improper_posterior_is_an_error(text, columns, message):
         inferred(text, columns)
 
 
+def test_the_hint_says_whether_a_flat_prior_is_the_default():
+    for prior, words in (("", "of the default flat prior"), ("prior b ~ Flat()", r"of Flat\(\)")):
+        with pytest.raises(Error, match=words):
+            inferred(f"input x\ny ~ Bernoulli(logistic(b·x))\n{prior}", {"x": X, "y": 1 * (X > 0)})
+
+
+@pytest.mark.parametrize("more", ["", "ordered m", "ordered m\nprior m ~ Flat()"])
+def test_a_low_endless_tail_is_always_noted(more):
+    text = f"hidden K : 1..2\nK ~ Cat(p)\ny ~ N(m[K], 1)\n{more}"
+    assert "endless tail" in inferred(text, {"y": np.append(Y - 8, Y + 8)}, 100)[2].notes[-1]
+
+
 def test_a_curved_ridge_with_proper_priors_goes_to_the_chains():
     def density(b, c):
         return normal(b, 1) + normal(c, 1) + over_rows(lambda x, y: normal(y, b * c * x, 2), X, Y)
