@@ -17,10 +17,21 @@ LabelledDraws = Iterable[tuple[str, Any, Sequence[Axis]]]
 
 def to_arviz(sample: Callable[[], Mapping[str, LabelledDraws]]) -> Any:
     """Return ArviZ's inference data for some groups. `sample` is called only once ArviZ is known to be installed."""
-    arviz = _arviz()
+    arviz, groups = _arviz(), dict(sample())
+    # ArviZ gives a name the same axes in every group, but the log likelihood has only the units that LOO leaves out.
+    pointwise = groups.pop(name := "log_likelihood", None)
+    data = _converted(arviz, groups)
+    if pointwise and arviz.__version__.startswith("0."):
+        data.extend(_converted(arviz, {name: pointwise}))
+    elif pointwise:
+        data[name] = _converted(arviz, {name: pointwise})[name]
+    return data
+
+
+def _converted(arviz: ModuleType, labelled: Mapping[str, LabelledDraws]) -> Any:
     groups, dims = dict[str, dict[str, Any]](), {}
     coords: dict[str, list[str]] = {}
-    for group, variables in sample().items():
+    for group, variables in labelled.items():
         for name, values, axes in variables:
             dimensions = _dimensions(axes)
             groups.setdefault(group, {})[name], dims[name] = values, list(dimensions)

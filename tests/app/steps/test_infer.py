@@ -186,6 +186,13 @@ def test_arviz_gets_every_group(schools):
     assert data.observed_data["y"].values[0] == 28
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_arviz_has_no_log_likelihood_for_a_first_step_that_is_an_input():
+    pytest.importorskip("arviz")
+    data = bndsl.loads("input y[1]\ny[t] ~ N(b·y[t-1], 1)").infer({"y": [1.0, 2, 1.5, 0.3]}).to_arviz(draws=10)
+    assert list(data.log_likelihood["y"]["row_dim"].values) == list("123") and data.observed_data["y"].size == 4
+
+
 def test_a_parameter_within_an_expression_is_averaged():
     model = bndsl.loads("input x\ny ~ N(exp(k·x), 1)\nprior k ~ N(0, 1)").infer({"x": [1.0, 2], "y": [1.5, 2]}).model
     k = np.linspace(-6, 3, 2001)

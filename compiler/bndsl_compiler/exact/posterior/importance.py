@@ -10,7 +10,7 @@ import numpy as np
 
 from bndsl_compiler.exact.posterior.diagnostics import effective_size, log_sum, pareto_smoothed, pareto_threshold
 from bndsl_compiler.exact.posterior.mode import Target
-from bndsl_compiler.exact.posterior.proposals import Proposal
+from bndsl_compiler.exact.posterior.proposals import Guard, Guarded, Proposal
 from bndsl_compiler.exact.posterior.summaries import weighted_sizes
 from bndsl_compiler.ir.parameters import Floats
 from bndsl_compiler.ir.progress import report_progress
@@ -21,6 +21,7 @@ _LOWERED = 0.07  # from the first of those, after each pilot
 _GAUSSIAN = 0.75  # the efficiency of a Laplace approximation that needs no scouts
 _WIDTHS, _SCOUTED, _MOST_SCOUTED = (1.7, 3.0), 3, 20  # of the scouts; for so many pilots, and so many coordinates
 _MOST_FAILURES = 3  # of proposals whose pilots were good
+_POWER, _TEMPERED = 0.3, 6  # of the density that a guard is fitted to, and the pilots for that
 _CALL = 2048  # points between reports of progress
 
 
@@ -43,12 +44,13 @@ class _Weighed(NamedTuple):
 
 
 def importance_sample(
-    target: Target, proposal: Proposal, wanted: int, wary: bool, rng: np.random.Generator
+    target: Target, proposal: Proposal, wanted: int, wary: bool, rng: np.random.Generator, guard: Guard | None = None
 ) -> tuple[Sample | None, Proposal]:
     """Return the sample, or None if no proposal is good enough; and the best proposal.
 
     A proposal's own draws cannot show a shoulder that it misses. So if the posterior is not nearly Gaussian, or there
     is reason to be `wary`, wider copies of the proposal scout for one, and it is judged on all the draws so far.
+    A `guard` gives a share of the final draws.
     """
     size, history = proposal.centres.shape[1], list[tuple[Proposal, _Weighed]]()
     best, failures, count = (proposal, 0.0), 0, _PILOT * (1 + size // 12)
@@ -62,7 +64,12 @@ def importance_sample(
         efficiency = float(np.nan_to_num(np.minimum(found.efficiency, 1 / (count * (weights @ ratios)))))
         # The bar falls until a proposal that is no worse than those before it clears it.
         if efficiency > max(_GOOD - _LOWERED * number, _POOR, 0.7 * best[1]):
-            found, sample = _extended(target, proposal, found, wanted, wanted / efficiency, rng)
+            if guard:
+                guarded = Guarded(proposal, guard)
+                first = _weighed(target, guarded, count, rng)
+                sample = _extended(target, guarded, first, wanted, wanted / efficiency, rng)[1]
+            else:
+                found, sample = _extended(target, proposal, found, wanted, wanted / efficiency, rng)
             if sample:
                 return sample, proposal
             failures += 1
@@ -72,6 +79,27 @@ def importance_sample(
             break
         proposal = _adapted(history)
     return None, best[0]
+
+
+def defensive(target: Target, proposal: Proposal, box: Floats, rng: np.random.Generator) -> Guard | None:
+    """Return a proposal for a power of the density, in which shoulders and tails are large.
+
+    It is fitted within a `box` (2, size). There is none if that power is nearly Gaussian too, or has many coordinates.
+    """
+    if proposal.centres.shape[1] > _MOST_SCOUTED:
+        return None
+    proposal, history = Proposal(proposal.shares, proposal.centres, proposal.bases / _POWER**0.5), []
+    for number in range(_TEMPERED):
+        points, logs, _ = _weighed(target, proposal, 2 * _PILOT, rng)
+        logs = np.where(Guard(proposal, box).holds(points), _POWER * logs, -np.inf)
+        found = _Weighed(points, logs, logs - proposal.log_density(points))
+        if found.efficiency > _GOOD:
+            if not number:
+                return None
+            break
+        history.append((proposal, found))
+        proposal = _adapted(history)
+    return Guard(proposal, box, float(Guard(proposal, box).holds(proposal.draw(16 * _PILOT, rng)).mean()))
 
 
 def bridged(target: Target, proposal: Proposal, sample: Sample, rng: np.random.Generator) -> tuple[float, float]:
@@ -95,7 +123,7 @@ def bridged(target: Target, proposal: Proposal, sample: Sample, rng: np.random.G
 
 
 def _extended(
-    target: Target, proposal: Proposal, found: _Weighed, wanted: int, fewest: float, rng: np.random.Generator
+    target: Target, proposal: Proposal | Guarded, found: _Weighed, wanted: int, fewest: float, rng: np.random.Generator
 ) -> tuple[_Weighed, Sample | None]:
     """Draw until every coordinate has this effective size, unless the weights turn out to be too uneven."""
     while (efficiency := found.efficiency) > _POOR and (count := len(found.points)) * _POOR < max(wanted, _PILOT):
@@ -136,7 +164,9 @@ def _adapted(history: Sequence[tuple[Proposal, _Weighed]]) -> Proposal:
     return proposal.extended(shortest).refitted(points, weights)
 
 
-def _weighed(target: Target, proposal: Proposal, count: int, rng: np.random.Generator, done: int = 0) -> _Weighed:
+def _weighed(
+    target: Target, proposal: Proposal | Guarded, count: int, rng: np.random.Generator, done: int = 0
+) -> _Weighed:
     points, logs, step = proposal.draw(count, rng), np.empty(count), min(_CALL, 32 * 2 ** target.width.bit_length())
     for start in range(0, count, step):
         report_progress("importance sampling", (done + start) / (done + count) if done else None)

@@ -17,14 +17,15 @@ from bndsl_compiler.exact.posterior.choice import Choice
 from bndsl_compiler.exact.posterior.closed_form import closed_form
 from bndsl_compiler.exact.posterior.density import Density
 from bndsl_compiler.exact.posterior.hamiltonian import hamiltonian_sample
-from bndsl_compiler.exact.posterior.importance import Sample, bridged, importance_sample
+from bndsl_compiler.exact.posterior.importance import Sample, bridged, defensive, importance_sample
 from bndsl_compiler.exact.posterior.labels import Labels
 from bndsl_compiler.exact.posterior.mode import Mode
 from bndsl_compiler.exact.posterior.proposals import Proposal
-from bndsl_compiler.exact.posterior.propriety import plateau_notes, ridge
+from bndsl_compiler.exact.posterior.propriety import plateau_notes, ridge, short_of_plateaus
 from bndsl_compiler.exact.posterior.search import all_modes, density_of, first_mode
 from bndsl_compiler.exact.posterior.starts import Start, find_start
 from bndsl_compiler.exact.posterior.summaries import summarised
+from bndsl_compiler.exact.posterior.tails import tail_indices
 from bndsl_compiler.exact.posterior.trust import mode_notes, problems_of, shares_of
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.expressions import with_derived
@@ -122,7 +123,10 @@ def _run(
     modes = all_modes(network, density, first, labels, start.fit.rivals if start.fit else ())
     notes, proposal = [*labels.notes, *mode_notes(density, modes)], Proposal.around(modes)
     undetermined = ridge(network, source, density, modes[0]) if choice.may_have_ridge else []
-    sample, proposal = importance_sample(density, proposal, wanted, choice.may_have_ridge, rng)
+    box = short_of_plateaus(density, modes) if labels.has_states else np.array([-np.inf, np.inf])
+    # States may merge, and a heavy tail may widen into a cone, far from where a proposal's own draws go.
+    guard = defensive(density, proposal, box, rng) if labels.has_states or density.space.stretches else None
+    sample, proposal = importance_sample(density, proposal, wanted, choice.may_have_ridge, rng, guard)
     notes += plateau_notes(density, modes[0], proposal, priors, rng) if labels.has_states else []
     if sample and not undetermined:  # on a curved ridge, good weights may come from one short stretch of it
         return _Run(sample, modes[0], labels, notes)
@@ -149,7 +153,11 @@ def _summarised(density: Density, sample: Sample, mode: Mode, method: str, rng: 
     point = with_derived(declared, {**space.values(mode.centre), **means})
     unknown = {name: np.where(flags, np.nan, point[name]) for name, flags in space.entries(~space.active).items()}
     unknown, summaries, errors, sizes = dict(with_derived(declared, {**point, **unknown})), {}, {}, {}
+    indices = tail_indices(density, sample, mode.centre)
     for name in (name for name in values if declared[name].any_free or not declared[name].literal):
-        own, light = values[name] + 0 * unknown[name], name in density.with_moments
-        summaries[name], errors[name], sizes[name] = summarised(own, weights, chains, light)
+        index = indices.get(name, 0.0)
+        known = np.where((index > 0) | (name in density.with_moments), index, np.nan)
+        summaries[name], errors[name], sizes[name] = summarised(
+            values[name] + 0 * unknown[name], weights, chains, known
+        )
     return ParameterDraws(values, weights, point, method, summaries, sizes, errors, chains, sample.diagnostics)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from bndsl_compiler.exact.posterior.diagnostics import log_sum
 from bndsl_compiler.exact.posterior.mode import Mode
-from bndsl_compiler.ir.parameters import Floats
+from bndsl_compiler.ir.parameters import Flags, Floats
 
 _HEAVY_DF, _HEAVY_SHARE = 3.0, 0.1  # a part of each component has far heavier tails, which bounds the weights
 _EM_STEPS = 8
+_GUARD_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,3 +82,31 @@ class Proposal:
 
         logs = np.logaddexp(student(self._df, 1 - _HEAVY_SHARE), student(_HEAVY_DF, _HEAVY_SHARE))
         return logs + (np.log(self.shares) - np.linalg.slogdet(self.bases)[1])[:, None], whitened
+
+
+class Guard(NamedTuple):
+    """A wide proposal that keeps within a box (2, size). `kept` is the share of its draws that do."""
+
+    proposal: Proposal
+    box: Floats
+    kept: float = 1.0
+
+    def holds(self, points: Floats) -> Flags:
+        return np.asarray(((points > self.box[0]) & (points < self.box[1])).all(axis=1))
+
+
+class Guarded(NamedTuple):
+    """A defensive mixture (Hesterberg, 1995). The main proposal stands in for a draw that leaves the guard's box."""
+
+    main: Proposal
+    guard: Guard
+
+    def draw(self, count: int, rng: np.random.Generator) -> Floats:
+        wide = self.guard.proposal.draw(count, rng)
+        chosen = (rng.random(count) < _GUARD_SHARE) & self.guard.holds(wide)
+        return np.where(chosen[:, None], wide, self.main.draw(count, rng))
+
+    def log_density(self, points: Floats) -> Floats:
+        wide = np.where(self.guard.holds(points), self.guard.proposal.log_density(points), -np.inf)
+        main = math.log(1 - _GUARD_SHARE * self.guard.kept) + self.main.log_density(points)
+        return np.logaddexp(main, math.log(_GUARD_SHARE) + wide)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +23,7 @@ _LIGHT = -100.0  # the same, below which a tail has several moments
 _TAIL, _THIN = 10.0, -9.0  # the same for a tail that is worth stretching
 _PLATEAU = -8.0  # the log of its height beside the mode, above which it is an error
 _PLATEAU_DRAWS = 64
+_MERGING = 15.0  # standard deviations: states that are farther apart have no real mass where they merge
 _ROOT_2PI = np.log(2 * np.pi) / 2
 
 
@@ -92,6 +93,14 @@ def plateau_notes(
         seen[place] = np.ptp(density.logliks(mode.centre + np.outer([1, 1.2], move))) < 0.01
     note = "A hidden state could be empty, so a flat prior leaves {} a low, endless tail, which the draws leave out."
     return [note.format(listing(space.labels(seen)))] if seen.any() else []
+
+
+def short_of_plateaus(density: Density, modes: Sequence[Mode]) -> Floats:
+    """Return bounds (2, coordinates) within which states can merge, but an empty one cannot follow an endless tail."""
+    improper, centres = np.isin(density.space.names, density.prior.improper), np.array([m.centre for m in modes])
+    reach = np.where(improper, _MERGING * np.linalg.norm(modes[0].basis, axis=1), np.inf)
+    high = centres.max(axis=0) + np.where(improper & density.space.logarithmic, np.minimum(reach, 1.5), reach)
+    return np.array([np.where(density.space.logarithmic, -np.inf, centres.min(axis=0) - reach), high])
 
 
 def heavy_tailed(density: Density, mode: Mode) -> Ints:

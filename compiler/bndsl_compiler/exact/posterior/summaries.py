@@ -11,19 +11,24 @@ from bndsl_compiler.ir.results import Summary
 _TAILS = (0.025, 0.975)
 # A tail of index k has no variance from 1/2 and no mean from 1. The margins allow for the error in its estimate.
 _NO_VARIANCE, _NO_MEAN = 0.62, 0.8
+_NEARLY = 0.93  # of those bounds, for an index that is measured on the density
 _FAR = 7.0  # interquartile ranges from the median, which a tail must reach to be worth a fit
 
 
 @np.errstate(all="ignore")
-def summarised(draws: Floats, weights: Floats, chains: int, light: bool = False) -> tuple[Summary, Summary, Floats]:
+def summarised(
+    draws: Floats, weights: Floats, chains: int, known: Floats | float = np.nan
+) -> tuple[Summary, Summary, Floats]:
     """Return the summary of draws (draws, *shape), its errors, and the effective sizes. A constant entry has NaN.
 
-    So has a moment that a heavy tail seems to lack, unless the tails are known to be `light`.
+    So has a moment that a heavy tail lacks. The tail's index is estimated from the draws where it is not `known`.
     """
     flat = draws.reshape(len(draws), -1).T
     found = np.full((9, len(flat)), np.nan)
     if (varying := (flat != flat[:, :1]).any(axis=1) & ~np.isnan(flat).any(axis=1)).any():
-        found[:, varying] = _of_entries(flat[varying], weights, chains, light)
+        found[:, varying] = _of_entries(
+            flat[varying], weights, chains, np.broadcast_to(known, draws.shape[1:]).ravel()[varying]
+        )
     found = found.reshape(9, *draws.shape[1:])
     return Summary(*map(np.asarray, found[:4])), Summary(*map(np.asarray, found[4:8])), np.asarray(found[8])
 
@@ -36,7 +41,7 @@ def weighted_sizes(values: Floats, weights: Floats, order: Ints | None = None) -
     )
 
 
-def _of_entries(values: Floats, weights: Floats, chains: int, light: bool) -> list[Floats]:
+def _of_entries(values: Floats, weights: Floats, chains: int, known: Floats) -> list[Floats]:
     def error(terms: Floats) -> Floats:
         squares = (terms - (terms @ weights)[:, None]) ** 2
         if chains:
@@ -57,13 +62,16 @@ def _of_entries(values: Floats, weights: Floats, chains: int, light: bool) -> li
     low, median, high = quantiles(np.outer(every, [0.25, 0.5, 0.75])).T
     index = np.zeros(len(values))
     reach = np.maximum(ranked[:, -1] - median, median - ranked[:, 0])
-    for entry in () if light else np.flatnonzero(reach > _FAR * (high - low)):
+    for entry in np.flatnonzero(np.isnan(known) & (reach > _FAR * (high - low))):
         count = max(int(size[entry]), 100)
         even = np.interp((np.arange(count) + 0.5) / count, below[entry], ranked[entry])
         far = np.sort(np.abs(even - median[entry]))[-tail_length(count) - 1 :]
         if far[-1] > _FAR * (high - low)[entry] and not _is_bounded(values[entry]):
             index[entry] = pareto_fit((far[1:] - far[0])[None])[0][0]
-    has_mean, has_sd = (np.where(index > limit, np.nan, 1.0) for limit in (_NO_MEAN, _NO_VARIANCE))
+    has_mean, has_sd = (
+        np.where((index > limit) | (known > _NEARLY / power), np.nan, 1.0)
+        for power, limit in ((1, _NO_MEAN), (2, _NO_VARIANCE))
+    )
     moments = [mean * has_mean, sd * has_sd]
     return [*moments, *ends, error(values) * has_mean, error(squares) / (2 * sd) * has_sd, *errors, size]
 

@@ -206,6 +206,33 @@ def test_a_cauchy_tail_has_an_interval_but_no_moments():
     assert np.isnan([summary.mean, summary.sd]).all() and 0 < summary.lower < 3 and summary.upper > 100
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cone_under_separation_takes_the_variance_of_the_intercept(seed):
+    """The density falls like the fourth power in a cone, so `a` has a tail of index 2, and `b` a Cauchy's."""
+    text = "input x\ny ~ Bernoulli(logistic(a + b·x))\nprior a ~ Cauchy(0, 10)\nprior b ~ Cauchy(0, 2.5)"
+    found = inferred(text, {"x": X / 10, "y": 1 * (X > 0)}, seed=seed)[2].summaries
+    assert np.isnan([found["a"].sd, found["b"].mean]).all() and np.isfinite(found["a"].mean)
+
+
+@pytest.mark.parametrize("rows", [3, 4, 5, 6])
+def test_the_moments_of_a_scale_follow_its_rows(rows):
+    """Under flat priors, `m` is Student's t with two degrees of freedom fewer than the rows, and `s` has that tail."""
+    found = inferred("y ~ N(m, sd = s)\nprior s ~ Flat()", {"y": Y[:rows]}, 500)[2].summaries
+    for name in ("m", "s"):
+        assert np.isfinite([found[name].mean, found[name].sd]).tolist() == [rows > 3, rows > 4]
+
+
+def test_merged_states_have_their_share():
+    """On a grid of all four parameters, s has an sd of 0.226, and exceeds 1.9 with probability 0.0153."""
+    y = [-259, -213, -207, -189, -203, -183, -367, -117, -257, -317, -136, -68, -151, -184, -293, 87, -112, -314, -278]
+    y += [-191, -355, -183, -246, -77, -104, -21, 254, 88, 361, 267, 305, 143, 433, 452, 144, 287, 183, 248, 123, 437]
+    text = "hidden z : 1..2\nz ~ Cat(p)\ny ~ N(m[z], sd = s)\nordered m\nprior m ~ N(0, 25)\nprior s ~ HalfNormal(2)"
+    for seed in range(2):
+        *_, draws = inferred(text, {"y": np.array(y) / 100}, seed=seed)
+        assert draws.weights @ (draws.values["s"] > 1.9) == pytest.approx(0.0153, abs=0.004)
+        assert draws.summaries["s"].sd == pytest.approx(0.226, abs=0.012)
+
+
 @pytest.mark.parametrize(
     ("text", "columns", "message"),
     [
