@@ -6,7 +6,7 @@ A row, or a sequence, reweights the draws by its own likelihood, unless the post
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
@@ -17,17 +17,20 @@ from bndsl.core.inferred import Inferred
 from bndsl.data.known_levels import repeats, together
 from bndsl.engines.grouped import mixed
 from bndsl_compiler.exact.analysis.api import expectation, spread
-from bndsl_compiler.exact.groups.api import grouped_loglik
+from bndsl_compiler.exact.groups.api import grouped_loglik, level_posterior
 from bndsl_compiler.exact.quadrature.methods import cruder
+from bndsl_compiler.ir.groups import latent_variables
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
+from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
 from bndsl_compiler.ir.progress import listening, report_progress
-from bndsl_compiler.ir.results import Moments, RowMarginals
+from bndsl_compiler.ir.results import LevelPosterior, Moments, RowMarginals
 from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.parameter_sets import indexed_by_set, repeated, with_entries_as_inputs
 
 _T = TypeVar("_T")
 BATCHES = 10
 _FEWEST_DRAWS, _MOST_DRAWS, _ROWS_IN_ALL = 200, 1000, 200_000
+_ROWS_AT_ONCE = 2000
 _IMPOSSIBLE = -1e9  # a log weight that vanishes beside any other, and that sums can carry
 
 
@@ -36,18 +39,48 @@ def for_rows(posterior: Inferred, count: int) -> Inferred:
     return posterior.thinned(min(max(_ROWS_IN_ALL // max(count, 1), _FEWEST_DRAWS), _MOST_DRAWS))
 
 
-def each_draw(posterior: Inferred, work: Callable[[Parameters], _T], key: Hashable = None) -> Iterator[_T]:
-    """Yield the work's result for each draw in use. With a `key`, they are kept until the next work that has one."""
+def each_draw(posterior: Inferred, work: Callable[[Parameters], _T]) -> Iterator[_T]:
+    """Yield the work's result for each draw in use."""
     places = posterior.sample[0].tolist()
-    if key and key not in posterior.memo:
-        posterior.memo.clear()
-    known = posterior.memo.setdefault(key, {}) if key else {}
     for done, place in enumerate(places):
         report_progress("Averaging over the posterior", done / len(places))
         with listening(None):
-            found = known[place] if place in known else work(posterior.draws.at(place))
-        known.update({place: found} if key else {})
+            found = work(posterior.draws.at(place))
         yield found
+
+
+def remembered(posterior: Inferred, key: Hashable, results: Iterator[_T]) -> list[_T]:
+    """Return a result for each draw in use. Those of the latest key are kept, and not computed again."""
+    if key not in posterior.memo:
+        posterior.memo.clear()
+    known, places = posterior.memo.setdefault(key, {}), posterior.sample[0].tolist()
+    if not known.keys() >= set(places):
+        known.update(zip(places, results, strict=True))
+    return [known[place] for place in places]
+
+
+def level_posteriors(
+    posterior: Inferred, network: Network, rows: Rows, at: Ints, fine: bool
+) -> Iterator[LevelPosterior]:
+    """Yield the posterior of the rows `at` for each draw in use.
+
+    An integral over one number that is not Gaussian takes many short passes, so those of many draws are made together.
+    """
+    latent, draws, count = latent_variables(network, rows), posterior.values, len(posterior.sample[0])
+    plain = with_entries_as_inputs(network, draws)
+    if len(latent) > 1 or latent[0] not in network.non_gaussian or not plain or plain[1]:
+        yield from each_draw(posterior, lambda values: level_posterior(network, values, rows, at, fine))
+        return
+    for start in range(0, count, most := max(_ROWS_AT_ONCE // rows.count, 1)):
+        report_progress("Averaging over the posterior", start / count)
+        size, values = min(most, count - start), {name: own[start : start + most] for name, own in draws.items()}
+        places = (rows.count * np.arange(size)[:, None] + at).ravel()
+        stack = indexed_by_set(network, draws, size), {**posterior.draws.at(0), **values}, repeated(network, rows, size)
+        with listening(None):
+            found = level_posterior(*stack, places, fine)
+        parts = zip(*(np.split(own, size, axis=-1) for own in (found.weights, found.means, found.covs)), strict=True)
+        error = found.error and found.error / size**0.5
+        yield from (replace(found, weights=w, means=m, covs=c, error=error) for w, m, c in parts)
 
 
 @np.errstate(all="ignore")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
@@ -18,9 +18,9 @@ from bndsl.render.terminal import plain_text
 from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.groups import Grouping, latent_variables, level_names
 from bndsl_compiler.ir.network import Network
-from bndsl_compiler.ir.parameters import Floats, Kind, Parameters
+from bndsl_compiler.ir.parameters import Floats, Ints, Kind, Parameters
 from bndsl_compiler.ir.questions import Target
-from bndsl_compiler.ir.results import Moments
+from bndsl_compiler.ir.results import LevelPosterior, Moments
 from bndsl_compiler.ir.rows import Rows
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ class LevelTable(Mapping[str, Distribution]):
     levels: Sequence[str]
     marginal: Floats | Moments  # with a last axis of levels
     ends: Floats | None = None  # (2, size, levels): of the 95% intervals, where they are not mean ± 1.96 sd
+    nodes: Floats | None = None  # (2, nodes, levels): the weights and values that give a bounded variable its interval
 
     def __getitem__(self, level: Any) -> Distribution:
         i, found = self._places[str(level)], self.marginal
@@ -106,6 +107,15 @@ class LevelTable(Mapping[str, Distribution]):
     def _places(self) -> dict[str, int]:
         return {level: i for i, level in enumerate(self.levels)}
 
+    @cached_property
+    def _ends(self) -> Floats | None:
+        if self.nodes is None:
+            return self.ends
+        from bndsl_compiler.exact.quadrature.bounded import quantiles
+
+        support, levels = self.network.variables[self.name].support, np.array([0.025, 0.975])
+        return np.array([quantiles(*own.T, support, levels) for own in self.nodes.T]).T[:, None]
+
     @property
     def _title(self) -> str:
         return ", ".join(self.network.variables[self.name].groups)
@@ -116,7 +126,7 @@ class LevelTable(Mapping[str, Distribution]):
             return {f"{self.name}={state}": probs for state, probs in zip(variable.states or (), found, strict=True)}
         for i, label in enumerate(variable.labels):
             mean, sd = found.mean[i], np.sqrt(np.maximum(found.cov[i, i], 0))
-            lower, upper = (mean - _Z * sd, mean + _Z * sd) if self.ends is None else self.ends[:, i]
+            lower, upper = (mean - _Z * sd, mean + _Z * sd) if self._ends is None else self._ends[:, i]
             figures = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
             columns |= {f"{label}.{part}": cells for part, cells in figures.items()}
         return columns
@@ -124,35 +134,56 @@ class LevelTable(Mapping[str, Distribution]):
 
 def level_tables(network: Network, parameters: Parameters, rows: Rows) -> dict[str, LevelTable]:
     """Return a table for each latent group variable, without the levels that have no name."""
-    from bndsl.engines.grouped import level_marginal
     from bndsl_compiler.exact.groups.api import level_posterior
+
+    return next(_tables(network, rows, lambda at, fine: [level_posterior(network, parameters, rows, at, fine)]), {})
+
+
+def _tables(
+    network: Network, rows: Rows, posteriors: Callable[[Ints, bool], Iterable[LevelPosterior]]
+) -> Iterator[dict[str, LevelTable]]:
+    """Yield the tables for each of the `posteriors` of some rows, which are fine if a variable is bounded."""
+    from bndsl.engines.grouped import level_marginal
+    from bndsl_compiler.ir.transforms.levels import is_bounded
 
     shown = [network.variables[name] for name in latent_variables(network, rows)]
     if not (firsts := {v.name: Grouping.of(rows, v.groups).first for v in shown if not v.auxiliary}):
-        return {}
-    at = np.unique(np.concatenate(list(firsts.values())))
-    posterior, tables = level_posterior(network, parameters, rows, at), {}
-    for name, first in firsts.items():
-        names = level_names(rows, network.variables[name].groups, first)
-        own = at.searchsorted(first)[[bool(level) for level in names]]
-        found = level_marginal(network, posterior, Target(name, name))
-        found = Moments(found.mean[..., own], found.cov[..., own]) if isinstance(found, Moments) else found[..., own]
-        tables[name] = LevelTable(network, name, list(filter(None, names)), found)
-    return {name: table for name, table in tables.items() if table}
+        return
+    at, bounded = np.unique(np.concatenate(list(firsts.values()))), {n for n in firsts if is_bounded(network, n)}
+    names = {name: level_names(rows, network.variables[name].groups, first) for name, first in firsts.items()}
+    for posterior in posteriors(at, bool(bounded)):
+        tables = {}
+        for name, first in firsts.items():
+            own = at.searchsorted(first)[[bool(level) for level in names[name]]]
+            found, nodes = level_marginal(network, posterior, Target(name, name)), None
+            found = (
+                Moments(found.mean[..., own], found.cov[..., own]) if isinstance(found, Moments) else found[..., own]
+            )
+            if name in bounded:
+                nodes = np.array([posterior.weights[:, own], posterior.means[:, posterior.places[name].start, own]])
+            tables[name] = LevelTable(network, name, list(filter(None, names[name])), found, nodes=nodes)
+        yield {name: table for name, table in tables.items() if table}
 
 
 def averaged_level_tables(network: Network, posterior: Inferred, rows: Rows) -> dict[str, LevelTable]:
-    """Return the tables with the parameters integrated out. The intervals take each draw's posterior to be normal."""
-    from bndsl.engines.averaged import each_draw, for_rows, stacked
+    """Integrate the parameters out. The interval of an unbounded variable takes it to be normal in each draw."""
+    from bndsl.engines.averaged import for_rows, level_posteriors, stacked
     from bndsl.engines.grouped import mixed
 
     posterior = for_rows(posterior, rows.count)
-    each, weights = list(each_draw(posterior, partial(level_tables, network, rows=rows))), posterior.sample[1]
+    each, weights = (
+        list(_tables(network, rows, partial(level_posteriors, posterior, network, rows))),
+        posterior.sample[1],
+    )
     tables = {}
-    for name, table in each[0].items():
+    for name, table in each[0].items() if each else ():
         parts = stacked([one[name].marginal for one in each])
-        ends = _mixture_ends(parts, weights) if isinstance(parts, Moments) else None
-        tables[name] = replace(table, marginal=mixed(parts, weights[:, None]), ends=ends)
+        ends = _mixture_ends(parts, weights) if isinstance(parts, Moments) and table.nodes is None else None
+        nodes = [
+            own * [[[w]], [[1]]] for one, w in zip(each, weights, strict=True) if (own := one[name].nodes) is not None
+        ]
+        pooled = np.concatenate(nodes, axis=1) if nodes else None
+        tables[name] = replace(table, marginal=mixed(parts, weights[:, None]), ends=ends, nodes=pooled)
     return tables
 
 

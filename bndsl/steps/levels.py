@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from bndsl.core.inferred import resampled
 from bndsl.core.state import ModelState, over_posterior, prepared
+from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.limits import MIXTURE_COMPONENTS
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.questions import Level, Question
 from bndsl_compiler.ir.results import LevelPosterior
+from bndsl_grammar.diagnostics import error
 
 if TYPE_CHECKING:
     from bndsl_compiler.ir.transforms.levels import KnownLevels
+
+_MOST_INTEGRATED = 1000  # components that are not Gaussian: an integral over them takes the square of their number
 
 
 @dataclass(eq=False)
@@ -39,8 +43,10 @@ class Posed:
 
     def method(self, approximate: str, error: float | None) -> tuple[str, float | None]:
         """Add the posterior's approximation, and its estimate of the error, to those of an answer."""
-        if not self.posterior or self.approximate in approximate:
+        if not self.posterior or not self.approximate:
             return approximate, error
+        if self.approximate in approximate:
+            return approximate, error and error + (self.posterior.error or 0.0)
         both = f"{self.approximate} and {approximate}" if approximate else self.approximate
         return both, None if self.posterior.error is None else self.posterior.error + (error or 0.0)
 
@@ -58,9 +64,13 @@ class Posed:
         assert self.known and self.prior
         known, network = self.known, rewritten or self.model.network
         parameters = with_derived(network.parameters, parameters)
-        posterior = marginal_posterior(level_posterior(network, parameters, known.rows, known.at), known.latent)
-        if any(target.range for target in self.question.targets):  # any other expectation is right at the nodes
-            posterior = smoothed(posterior)
+        tails = any(target.range for target in self.question.targets)  # any other expectation is right at the nodes
+        bounded = _Bounded.of(self.prior, known, self.question) if tails else None
+        posterior = level_posterior(network, parameters, known.rows, known.at, bool(bounded))
+        if tails:
+            posterior = (
+                bounded.smoothed(posterior) if bounded else smoothed(marginal_posterior(posterior, known.latent))
+            )
         return given_levels(
             unroll(rewritten, self.question.length) if rewritten else self.prior, parameters, known, posterior
         )
@@ -105,31 +115,89 @@ def pose(model: ModelState, question: Question, causes: Collection[str] = (), ne
     known, posterior, given = levels_of(model, question, causes), None, (network, parameters)
     if known.latent:
         model.require_values()
+    bounded = _Bounded.of(network, known, needs or question, causes)
     if known.latent and model.posterior:
-        given, posterior = _over_draws(model, network, parameters, known, question.levels)
+        given, posterior = _over_draws(model, network, parameters, known, question.levels, bounded)
     elif known.latent:
-        posterior = _level_posterior(model.network, known, parameters)
+        posterior = _level_posterior(model.network, known, parameters, bounded)
     else:
         given = over_posterior(model, *given)
     return Posed(model, *given_levels(*given, known, posterior, merge=False), known.question, known, posterior, network)
 
 
-def _level_posterior(network: Network, known: KnownLevels, parameters: Parameters) -> LevelPosterior:
+class _Bounded(NamedTuple):
+    """The levels' variables that a question needs, if one of them is bounded. Gaussians would leave its support."""
+
+    names: tuple[str, ...]
+    support: Support | None  # of their only number, if its nodes are to be smoothed
+    read: bool  # whether the question has a descendant of theirs
+
+    @classmethod
+    def of(
+        cls, network: Network, known: KnownLevels, question: Question, causes: Collection[str] = ()
+    ) -> _Bounded | None:
+        from bndsl_compiler.ir.graph import reachable
+        from bndsl_compiler.ir.transforms.levels import is_bounded
+
+        variables, named = network.variables, {*causes, *(one.name for one in (*question.targets, *question.evidence))}
+        parents = {name: () if name in known.latent else network.parents.get(name, ()) for name in variables}
+        if not any(is_bounded(network, name) for name in known.latent):
+            return None
+        valued = {term.parent.name for utility in network.utilities for term in utility.terms if term.parent}
+        indexes = {ref.name for utility in network.utilities for term in utility.terms for ref in term.indexes}
+        needed = reachable(named | valued | indexes, parents)
+        names = tuple(name for name in known.latent if name in needed or variables[name].discrete)
+        numbers = [name for name in names if not variables[name].discrete]
+        read = not reachable(named - set(numbers), parents).isdisjoint(numbers)
+        if not (bounded := [name for name in numbers if is_bounded(network, name)]):
+            return cls(names, Support.REAL, read)
+        if len(numbers) == 1 and (support := variables[numbers[0]].support) is not Support.REAL:
+            return cls(names, None if support is Support.COUNT else support, read)
+        # The nodes stay as point masses, which serve only a variable that has noise of its own.
+        sharp = {name: own if variables[name].derived else () for name, own in parents.items()}
+        if not reachable(named - set(causes), sharp).isdisjoint(numbers):
+            message = f"this question cannot be answered for a known level, since `{bounded[0]}` is bounded"
+            hint = "Ask about one of the level's variables at a time. In place of a `Uniform`, write a `Beta`."
+            raise error(message, question.levels[0].span if question.levels else None, hint)
+        return cls(names, None, read)
+
+    def smoothed(self, posterior: LevelPosterior, rough: bool = False) -> LevelPosterior:
+        from bndsl_compiler.exact.quadrature import bounded, smoothing
+        from bndsl_compiler.ir.transforms.levels import marginal_posterior
+
+        several, posterior = posterior.means.shape[1] > 1, marginal_posterior(posterior, self.names)
+        if self.support is Support.REAL:
+            return smoothing.widened(posterior) if rough else smoothing.smoothed(posterior)
+        if not self.support or posterior.covs.any():
+            return posterior
+        precision = bounded.COARSE if several else bounded.ROUGH if rough else bounded.FINE
+        return bounded.within_support(posterior, self.support, precision)
+
+
+def _level_posterior(
+    network: Network, known: KnownLevels, parameters: Parameters, bounded: _Bounded | None
+) -> LevelPosterior:
     from bndsl_compiler.exact.groups.api import level_posterior
     from bndsl_compiler.exact.quadrature.smoothing import level_density, smoothed
     from bndsl_compiler.ir.transforms.levels import marginal_posterior
 
-    posterior = level_posterior(network, parameters, known.rows, known.at)
+    posterior = level_posterior(network, parameters, known.rows, known.at, bool(bounded))
+    if bounded:
+        return bounded.smoothed(posterior)
     density = level_density(network, parameters, known.rows, posterior)
     return marginal_posterior(smoothed(marginal_posterior(posterior, known.latent), density), known.latent)
 
 
 def _over_draws(
-    model: ModelState, network: Network, parameters: Parameters, known: KnownLevels, levels: Sequence[Level]
+    model: ModelState,
+    network: Network,
+    parameters: Parameters,
+    known: KnownLevels,
+    levels: Sequence[Level],
+    bounded: _Bounded | None,
 ) -> tuple[tuple[Network, Parameters], LevelPosterior]:
     """Return the mixture over draws and the levels' posterior, which share one component for each pair of theirs."""
-    from bndsl.engines.averaged import each_draw
-    from bndsl_compiler.exact.groups.api import level_posterior
+    from bndsl.engines.averaged import level_posteriors, remembered
     from bndsl_compiler.exact.quadrature.smoothing import widened
     from bndsl_compiler.ir.transforms.averaging import over_draws
     from bndsl_compiler.ir.transforms.levels import COMPONENT, marginal_posterior
@@ -137,13 +205,15 @@ def _over_draws(
     inferred = model.posterior
     assert inferred
 
-    def given(values: Parameters) -> LevelPosterior:
-        return widened(marginal_posterior(level_posterior(model.network, values, known.rows, known.at), known.latent))
+    def given(found: LevelPosterior) -> LevelPosterior:
+        return bounded.smoothed(found, rough=True) if bounded else widened(marginal_posterior(found, known.latent))
 
-    parts = list(each_draw(inferred, given, (*levels, *known.latent)))
+    each = level_posteriors(inferred, model.network, known.rows, known.at, bool(bounded))
+    parts = remembered(inferred, (*levels, *known.latent, bounded and bounded[:2]), map(given, each))
     sources = np.arange(len(parts)).repeat([len(part.weights) for part in parts])
     weights = inferred.sample[1][sources] * np.concatenate([part.weights[:, 0] for part in parts])
-    kept, weights = resampled(weights, MIXTURE_COMPONENTS) if len(weights) > MIXTURE_COMPONENTS else (..., weights)
+    most = _MOST_INTEGRATED if bounded and bounded.read and bounded.support else MIXTURE_COMPONENTS
+    kept, weights = resampled(weights, most) if len(weights) > most else (..., weights)
     posterior = replace(
         max(parts, key=lambda part: (bool(part.approximate), part.error or 0.0)),
         weights=weights[:, None],

@@ -16,6 +16,11 @@ def grouped_loglik(network: Network, parameters: Parameters, rows: Rows) -> Grou
     return mixed_loglik(network, parameters, rows) or GroupedModel(network, rows).solve(parameters).total
 
 
-def level_posterior(network: Network, parameters: Parameters, rows: Rows, at: Ints) -> LevelPosterior:
-    """Return the posterior of the latent group variables of the rows `at`, given the whole table."""
-    return mixed_posterior(network, parameters, rows, at) or general_posterior(network, parameters, rows, at)
+def level_posterior(
+    network: Network, parameters: Parameters, rows: Rows, at: Ints, fine: bool = False
+) -> LevelPosterior:
+    """Return the posterior of the latent group variables of the rows `at`, given the whole table.
+
+    With `fine`, a single number that is not Gaussian has nodes enough to show its distribution as well.
+    """
+    return mixed_posterior(network, parameters, rows, at) or general_posterior(network, parameters, rows, at, fine)

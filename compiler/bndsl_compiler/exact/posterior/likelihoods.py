@@ -17,8 +17,8 @@ from bndsl_compiler.exact.quadrature.methods import cruder
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Parameters
 from bndsl_compiler.ir.progress import listening
-from bndsl_compiler.ir.rows import Levels, Rows
-from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set, with_entries_as_inputs
+from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.transforms.parameter_sets import indexed_by_set, repeated, with_entries_as_inputs
 from bndsl_grammar.diagnostics import Error
 
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 2**16, 2**20
@@ -136,12 +136,7 @@ class Stacked(Likelihood):
     def _plan(self, size: int) -> _Plan:
         if size not in self._plans:
             assert self._with_inputs
-            network, rows = indexed_by_set(self._with_inputs[0], self._varying, size), self._rows
-            bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), size).cumsum()) if network.dynamic else None
-            numbers, rows = np.arange(size).repeat(rows.count), rows.take(np.tile(np.arange(rows.count), size), bounds)
-            levels = {
-                g: Levels(numbers * len(names) + codes, names * size) for g, (codes, names) in rows.levels.items()
-            }
-            rows = replace(rows, columns={**rows.columns, SET: numbers}, levels=levels)
+            network = indexed_by_set(self._with_inputs[0], self._varying, size)
+            rows = repeated(network, self._rows, size)
             self._plans[size] = _Plan(network, rows, None if self._with_inputs[1] else self._engine(network, rows))
         return self._plans[size]

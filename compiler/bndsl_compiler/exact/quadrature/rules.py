@@ -134,6 +134,7 @@ def _panels(integrand: Integrand, peaks: Peaks, effort: Effort, floors: Floats) 
     owners: Ints
     owners, place = np.nonzero(edges[:, 1:] > edges[:, :-1])
     low, high = edges[owners, place], edges[owners, place + 1]
+    most = np.maximum(_MOST_PANELS, np.bincount(owners, minlength=count))  # many marks must not stop the halving
     parts, totals, errors = [], np.full(count, -np.inf), np.full(count, -np.inf)
     inner_effort, inner_floors = effort._replace(nodes=effort.nodes // _AXIS_NODES), floors
     for halvings in range(_MOST_HALVINGS + 1):
@@ -152,7 +153,7 @@ def _panels(integrand: Integrand, peaks: Peaks, effort: Effort, floors: Floats) 
         misfit, inherited = np.abs(values @ tail).sum(axis=1), (values * inner_errors) @ weights
         allowed = np.fmax(effort.tolerance / 2, np.minimum(np.exp(floors - current), 0.01))[owners]
         settled: Flags = (misfit <= allowed + inherited) | (halvings == _MOST_HALVINGS)
-        settled |= (np.bincount(owners, minlength=count) > _MOST_PANELS)[owners]
+        settled |= (np.bincount(owners, minlength=count) > most)[owners]
         totals = np.logaddexp(totals, log_sums(owners[settled], masses[settled], count))
         missed = (np.log(misfit + inherited) + current[owners])[settled]
         errors = np.logaddexp(errors, log_sums(owners[settled], missed, count))

@@ -57,17 +57,23 @@ def level_density(network: Network, parameters: Parameters, rows: Rows, posterio
 
 
 def smoothed(posterior: LevelPosterior, density: LogDensity | None = None) -> LevelPosterior:
-    """Smooth one row's posterior if it is made of nodes, apart for each combination of states."""
+    """Smooth one row's posterior if it is made of nodes."""
     if not posterior.approximate or not posterior.places or posterior.covs.any():
         return posterior
+    return by_states(posterior, lambda weights, nodes: _mixture(weights, nodes, density))
+
+
+def by_states(posterior: LevelPosterior, fit: Callable[[Floats, Floats], tuple[Floats, ...]]) -> LevelPosterior:
+    """Replace the weights and nodes of each combination of states by the weights, means and covariances of a fit."""
     states = np.hstack([np.zeros_like(posterior.weights, int), *posterior.states.values()])
     _, firsts, classes = np.unique(states, axis=0, return_index=True, return_inverse=True)
     parts = []
     for number, first in enumerate(firsts):
         own = classes.ravel() == number
         total = posterior.weights[own].sum()
-        weights, means, cov = _mixture(posterior.weights[own, 0] / total, posterior.means[own, :, 0], density)
-        parts.append((np.full(len(weights), first), total * weights, means, np.tile(cov, (len(weights), 1, 1))))
+        weights, means, cov = fit(posterior.weights[own, 0] / total, posterior.means[own, :, 0])
+        cov = np.broadcast_to(cov, (*means.shape, means.shape[1]))
+        parts.append((np.full(len(weights), first), total * weights, means, cov))
     sources, weights, means, covs = map(np.concatenate, zip(*parts, strict=True))
     found = {name: own[sources] for name, own in posterior.states.items()}
     return replace(posterior, weights=weights[:, None], states=found, means=means[..., None], covs=covs[..., None])
@@ -100,7 +106,7 @@ def _mixture(weights: Floats, nodes: Floats, density: LogDensity | None) -> tupl
         heights = np.exp(logs - logs.max())
         for width in _WIDTHS:
             kernels = np.exp(-0.5 * ((line[:, None] - line) / width) ** 2)
-            shares, misfit = _nonnegative_fit(kernels, heights)
+            shares, misfit = nonnegative_fit(kernels, heights)
             if misfit < _DENSITY_TOLERANCE or (width == _WIDTHS[-1] and shares.any()):
                 used = shares > 1e-14
                 return shares[used] / shares[used].sum(), mean + line[used, None] * root, (width * root) ** 2
@@ -113,14 +119,14 @@ def _mixture(weights: Floats, nodes: Floats, density: LogDensity | None) -> tupl
             shrink = math.sqrt(1 - width**2)
             moments = shrink ** powers.sum(axis=1)[:, None] * _hermite(grid / shrink, powers)
             sizes = np.linalg.norm(moments, axis=0)
-            shares, misfit = _nonnegative_fit(moments / sizes, wanted)
+            shares, misfit = nonnegative_fit(moments / sizes, wanted)
             if misfit < _TOLERANCE:
                 used = shares > 0
                 return (shares / sizes)[used], mean + grid[used] @ root, width**2 * root.T @ root
     return np.ones(1), mean[None], root.T @ root
 
 
-def _nonnegative_fit(columns: Floats, goal: Floats) -> tuple[Floats, float]:
+def nonnegative_fit(columns: Floats, goal: Floats) -> tuple[Floats, float]:
     """Return the shares and the misfit, which is infinite if the search goes round in circles."""
     from scipy.optimize import nnls
 

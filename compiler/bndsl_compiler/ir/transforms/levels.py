@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.groups import Grouping, Groups, group_variables, outer_groups, with_levels_completed
 from bndsl_compiler.ir.level_matching import refuse_lookalikes, with_implied_levels
 from bndsl_compiler.ir.network import Argument, Case, Distribution, Network, Ref, Role, Term, Variable
@@ -99,8 +100,10 @@ def given_levels(
     def axis(name: str) -> tuple[Axis, ...]:
         return (Axis(name, labels),) if (labels := variables[name].states or variables[name].components) else ()
 
-    def literal(name: str, kind: Kind, value: Floats, own: tuple[Axis, ...], indexes: tuple[Ref, ...] = ()) -> str:
-        key, axes = f"{name}#{kind.value} given the data", axis(COMPONENT) if indexes else ()
+    def literal(
+        name: str, kind: Kind, value: Floats, own: tuple[Axis, ...], indexes: tuple[Ref, ...] = (), tag: str = ""
+    ) -> str:
+        key, axes = f"{name}#{kind.value}{tag} given the data", axis(COMPONENT) if indexes else ()
         values[key] = value.reshape([len(one.labels) for one in axes + own])
         declared[key] = Parameter(key, kind, axes, own, np.zeros(values[key].shape, bool), literal=True)
         return key
@@ -112,7 +115,16 @@ def given_levels(
     for name, states in posterior.states.items():
         table = 1.0 * (states == np.arange(variables[name].size))
         nodes[name] = Distribution.categorical(literal(name, Kind.PROBABILITIES, table, axis(name), by), by)
-    if size:
+    if family := _own_family(network, posterior):
+        [name], means, variances = posterior.places, posterior.means.ravel(), posterior.covs.ravel()
+        if family == "Binomial":  # with certain success, it is its number of trials
+            trials = Term(coefficient=literal(name, Kind.COEFFICIENT, means, (), by), indexes=by)
+            arguments = [Argument(terms=(trials,)), Argument(literal(name, Kind.PROBABILITY, np.ones(()), ()))]
+        else:
+            shapes = enumerate(matched_shapes(variables[name].support, means, variances))
+            arguments = [Argument(literal(name, Kind.POSITIVE, own, (), by, f" {i}"), by) for i, own in shapes]
+        nodes[name] = Distribution(family, tuple(arguments))
+    elif size:
         joint = _JOINT if len(posterior.places) > 1 else next(iter(posterior.places))
         variables.setdefault(joint, Variable(joint, None, tuple(map(str, range(size))), hidden=True, auxiliary=True))
         mean = Term(coefficient=literal(joint, Kind.COEFFICIENT, posterior.means, axis(joint), by), indexes=by)
@@ -125,6 +137,32 @@ def given_levels(
     cases: dict[str, tuple[Case, ...]] = {name: (Case(distribution),) for name, distribution in nodes.items()}
     cases |= {name: own for name, own in network.nodes.items() if name not in nodes}
     return replace(network, variables=variables, nodes=cases, parameters=declared), values
+
+
+def is_bounded(network: Network, name: str) -> bool:
+    """Return whether a numeric variable's values are only a part of the line, so that no Gaussian can stand for it."""
+    uniform = any(case.distribution.family == "Uniform" for case in network.nodes[name])
+    return not network.variables[name].discrete and (uniform or network.variables[name].support is not Support.REAL)
+
+
+def matched_shapes(support: Support, means: Floats, variances: Floats) -> tuple[Floats, Floats]:
+    """Return the two shapes of the Beta distributions with these moments, or the shapes and rates of the Gammas."""
+    if support is not Support.UNIT:
+        return means**2 / variances, means / variances
+    total = means * (1 - means) / variances - 1
+    return means * total, (1 - means) * total
+
+
+def _own_family(network: Network, posterior: LevelPosterior) -> str:
+    """Return the family that keeps the components of the only number within its support, if they need one."""
+    if posterior.means.shape[1] != 1:
+        return ""
+    support = network.variables[next(iter(posterior.places))].support
+    if support is Support.COUNT:
+        return "" if posterior.covs.any() else "Binomial"
+    if support is Support.REAL or not posterior.covs.all():
+        return ""
+    return "Beta" if support is Support.UNIT else "GammaByRate"
 
 
 def with_loadings(network: Network, parameters: Parameters, places: Mapping[str, slice]) -> tuple[Network, Parameters]:

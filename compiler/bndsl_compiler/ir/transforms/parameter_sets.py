@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from bndsl_compiler.ir.expressions import rewritten
 from bndsl_compiler.ir.network import Argument, Case, Entry, Expression, Network, Ref, Role, Term, Variable
+from bndsl_compiler.ir.rows import Levels, Rows
 
 SET = "#set"
 
@@ -28,6 +31,14 @@ def indexed_by_set(network: Network, varying: Collection[str], size: int) -> Net
     variables[SET] = Variable(SET, tuple(map(str, range(size))), role=Role.INPUT, auxiliary=True)
     nodes = {name: tuple(map(case, cases)) for name, cases in network.nodes.items()}
     return replace(network, variables=variables, nodes=nodes)
+
+
+def repeated(network: Network, rows: Rows, size: int) -> Rows:
+    """Return the rows once for each set, each time with levels of their own."""
+    bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), size).cumsum()) if network.dynamic else None
+    numbers, rows = np.arange(size).repeat(rows.count), rows.take(np.tile(np.arange(rows.count), size), bounds)
+    levels = {g: Levels(numbers * len(names) + codes, names * size) for g, (codes, names) in rows.levels.items()}
+    return replace(rows, columns={**rows.columns, SET: numbers}, levels=levels)
 
 
 def with_entries_as_inputs(network: Network, varying: Collection[str]) -> tuple[Network, dict[str, Entry]] | None:

@@ -48,8 +48,8 @@ def without_noise(conditional: Conditional) -> Integral:
     return Integral(logs, cells, np.ones(count), np.zeros((0, count)), np.zeros((0, 0, count)))
 
 
-def by_quadrature(conditional: Conditional, effort: Effort, scan: bool) -> Integral:
-    """No two cells may share a noise. With `scan`, it looks for more than one mode."""
+def by_quadrature(conditional: Conditional, effort: Effort, scan: bool, fine: bool = False) -> Integral:
+    """No two cells may share a noise. With `scan`, it looks for more than one mode. With `fine`, nodes are dense."""
     copies, count, size = conditional.cells.copies, conditional.cells.count, len(conditional.noises)
 
     def log(cells: Ints, noise: Floats) -> Floats:
@@ -63,6 +63,8 @@ def by_quadrature(conditional: Conditional, effort: Effort, scan: bool) -> Integ
     if any(counts := [conditional.cells.numeric[name][1].variable.is_count for name in conditional.noises]):
         steps = np.where(np.array(counts)[:, None], _COUNT_MARKS, np.nan)  # a count jumps as its noise grows
         marks = np.concatenate([marks, np.tile(steps, (count, 1, 1))], axis=2)
+    elif fine and size == 1:  # any mark calls for panels
+        marks = np.concatenate([marks, np.zeros((count, 1, 1))], axis=2)
     (cells, noise, logs), errors, method = integrate(replace(whole, factors=[factor._replace(marks=marks)]), effort)
     errors[doubtful & (not has_panels(size, effort))] = 1.0
     totals, sqrts = log_sums(cells, logs, count), np.zeros((size, 0, len(cells)))

@@ -48,7 +48,10 @@ class GroupedModel:
     It prefers an exact plan, then quadrature or Laplace's method, and last quadrature around a nested model.
     """
 
-    def __init__(self, network: Network, rows: Rows, every: bool = False, for_em: bool = False) -> None:
+    def __init__(
+        self, network: Network, rows: Rows, every: bool = False, for_em: bool = False, fine: bool = False
+    ) -> None:
+        self.fine = fine
         self.network, self.rows, self._for_em, self._plans = network, rows, for_em, dict[tuple[str, ...], Laplace]()
         variables, read = network.variables, {parent for parents in network.parents.values() for parent in parents}
         latent = [name for name in latent_variables(network, rows) if every or name in read]
@@ -116,7 +119,7 @@ class GroupedModel:
         if copies.separate and not self._quadratic:
             effort = Effort.shared(_STEP_NODES if self._for_em else _NODES, copies.counts[copies.table.codes].sum())
             effort = effort._replace(draws=_STEP_DRAWS) if self._for_em else effort
-            return by_quadrature(conditional, effort, scan=self._mixture or not self._for_em)
+            return by_quadrature(conditional, effort, self._mixture or not self._for_em, self.fine)
         if noises not in self._plans:
             self._plans[noises] = Laplace(conditional, self._quadratic)
         if not (integral := self._plans[noises](conditional)):

@@ -29,8 +29,10 @@ class _Components(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def general_posterior(network: Network, parameters: Parameters, rows: Rows, at: Ints) -> LevelPosterior:
-    model = GroupedModel(network, rows, every=True)
+def general_posterior(
+    network: Network, parameters: Parameters, rows: Rows, at: Ints, fine: bool = False
+) -> LevelPosterior:
+    model = GroupedModel(network, rows, every=True, fine=fine)
     owners, weights, values, sqrts = _components(model, solution := model.possible(parameters), at)
     counts, variables = np.bincount(owners, minlength=len(at)), network.variables
     names = [name for name in latent_variables(network, rows) if not variables[name].discrete]
