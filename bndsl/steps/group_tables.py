@@ -114,7 +114,7 @@ class LevelTable(Mapping[str, Distribution]):
         from bndsl_compiler.exact.quadrature.bounded import quantiles
 
         support, levels = self.network.variables[self.name].support, np.array([0.025, 0.975])
-        return np.array([quantiles(*own.T, support, levels) for own in self.nodes.T]).T[:, None]
+        return np.array([quantiles(own[:, 0], own[:, 1], support, levels) for own in self.nodes.T]).T[:, None]
 
     @property
     def _title(self) -> str:

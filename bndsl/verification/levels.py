@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from bndsl.verification.answer import Answer
 from bndsl.verification.problem import Check, Problem
 from bndsl.verification.record import Sampling, Verdict
+from bndsl_compiler.ir.distributions import Support
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Floats, Ints, Parameters
 from bndsl_compiler.ir.questions import Question, Within
@@ -116,7 +117,9 @@ class Posed:
             return given_levels(network, values, self.known, None)
         posterior = self.likelihood.level_posterior(self.known.at, values)
         if posterior.approximate == TRAPEZOIDAL:
-            posterior = _smoothed(posterior, _BANDWIDTH * self.likelihood.fine_grid)
+            supports = [network.variables[name].support for name in posterior.places]
+            smoothed = _smoothed if len(supports) != 1 else partial(_smoothed_within, supports[0])
+            posterior = smoothed(posterior, _BANDWIDTH * self.likelihood.fine_grid)
         return given_levels(network, values, self.known, posterior)
 
     @property
@@ -161,6 +164,18 @@ def _without(answer: Answer, reasons: Mapping[str, str]) -> Any:
     for key, reason in reasons.items():
         answer[key].unchecked(reason)
     return {key: _without(part, reasons) for key, part in answer.items() if key not in reasons}
+
+
+def _smoothed_within(support: Support, posterior: LevelPosterior, bandwidth: float) -> LevelPosterior:
+    """Widen a positive number's points on the log scale, and a proportion's on the logit scale."""
+    from scipy.special import expit, logit
+
+    if support in (Support.REAL, Support.COUNT) or not bandwidth:
+        return _smoothed(posterior, bandwidth * (support is Support.REAL))
+    link, inverse = (logit, expit) if support is Support.UNIT else (np.log, np.exp)
+    found = _smoothed(replace(posterior, means=link(posterior.means).clip(-300, 30)), bandwidth)
+    low, high = (inverse(found.means + sign * np.sqrt(found.covs[:, 0])) for sign in (-1, 1))
+    return replace(found, means=(low + high) / 2, covs=((high - low)[:, None] / 2) ** 2)
 
 
 def _smoothed(posterior: LevelPosterior, bandwidth: float) -> LevelPosterior:

@@ -62,9 +62,9 @@ def quantiles(weights: Floats, nodes: Floats, support: Support, levels: Floats) 
     nodes, weights = nodes[weights > 0], weights[weights > 0] / weights.sum()
     if support in (Support.COUNT, Support.REAL) or np.ptp(nodes) == 0:
         nodes, same = np.unique(nodes, return_inverse=True)
-        totals = (weights := np.bincount(same, weights)).cumsum()
+        totals = (masses := np.bincount(same, weights)).cumsum()
         whole = support is Support.COUNT
-        return nodes[totals.searchsorted(levels)] if whole else np.interp(levels, totals - weights / 2, nodes)
+        return nodes[totals.searchsorted(levels)] if whole else np.interp(levels, totals - masses / 2, nodes)
     weights, means, variances, _ = _fitted(weights, nodes, support, ROUGH)
     (a, b), unit = matched_shapes(support, means[:, None], variances[:, None]), support is Support.UNIT
     each = special.betaincinv(a, b, levels) if unit else special.gammaincinv(a, levels) / b
@@ -83,7 +83,7 @@ def _fitted(weights: Floats, nodes: Floats, support: Support, precision: Precisi
     link, nodes = special.logit if unit else np.log, nodes.clip(1e-300, 1 - 1e-16 if unit else np.inf)
     mean, linked = weights @ nodes, link(nodes)
     variance = weights @ (nodes - mean) ** 2
-    scale = min(np.sqrt(weights @ (linked - weights @ linked) ** 2), _LARGEST_SD)
+    scale = min(float(weights @ (linked - weights @ linked) ** 2) ** 0.5, _LARGEST_SD)
     if scale < 1e-12:
         return Kernels(np.ones(1), np.full(1, mean), np.zeros(1), 0.0)
     # The grid is even in `steps`, and widens away from the mean to reach a long tail.
