@@ -95,3 +95,8 @@ def test_the_draws_of_the_parameters_mix_their_posteriors(model, monkeypatch):
     wanted = weights @ stats.nbinom.sf(3, shapes + 1, (rates + 1) / (rates + 2))
     assert_allclose(result.model.query("x > 3", {"g": "b", "t": 1})["x > 3"].prob, wanted, rtol=1e-4)
     assert_allclose(each.cdf(ends(result)[1][:, None]) @ weights, ENDS, atol=5e-4)
+
+
+def test_a_hidden_number_of_trials_is_refused_and_the_data_is_not_blamed(model):
+    with pytest.raises(bndsl.Error, match="`theta` is the number of trials of `x`"):
+        model("Poisson(6)", "Binomial(theta[g], 0.6)").score()

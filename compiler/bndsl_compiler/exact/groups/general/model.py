@@ -58,6 +58,7 @@ class GroupedModel:
         refusals.require_parents(network, rows, latent)
         self._mixture = any(variables[n].discrete and not variables[n].groups and lacking(rows, n).any() for n in read)
         numeric = [name for name in latent if not variables[name].discrete]
+        refusals.require_trials(network, numeric)
         states = quadratic_given(network, rows, numeric) if numeric else {}
         if states is not None:
             with suppress(NotExact) if numeric else nullcontext():

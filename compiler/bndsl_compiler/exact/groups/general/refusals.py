@@ -12,7 +12,7 @@ from bndsl_compiler.exact.quadrature.gaps import may_be_censored
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.graph import descendants
-from bndsl_compiler.ir.network import Network
+from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Parameters
 from bndsl_compiler.ir.rows import Rows
 from bndsl_grammar.diagnostics import Diagnostic, error, listing
@@ -28,6 +28,16 @@ def require_parents(network: Network, rows: Rows, latent: Collection[str]) -> No
             if name in latent and parent not in network.nodes and (gaps := lacking(rows, parent)).any():
                 message = f"the input `{parent}` is missing for this row's level, and `{name}` depends on it"
                 raise error(message, None, "Fill it in, or give it a distribution.", rows.place(int(gaps.argmax())))
+
+
+def require_trials(network: Network, numeric: Collection[str]) -> None:
+    """Refuse a latent number of trials: the rows rule out its lower values, among which quadrature may start."""
+    for name, cases in network.nodes.items():
+        trials = (case.distribution.arguments[0] for case in cases if case.distribution.family == "Binomial")
+        for parent in (ref.name for argument in trials for term in argument.terms for ref in term_refs(term)):
+            if parent in numeric:
+                message = f"`{parent}` is the number of trials of `{name}`, so it must be observed in each level"
+                raise _refusal(network, name, message, f"Give `{parent}` a column, or a fixed value.")
 
 
 def require_densities(
