@@ -18,7 +18,7 @@ from bndsl_compiler.ir.network import Distribution, Network, Operation
 from bndsl_compiler.ir.parameters import Flags, Floats, Kind, Parameter, Parameters, Structure, entry_label
 from bndsl_compiler.ir.unread import unread_entries
 
-_Z = 1.959963984540054  # the normal distribution's 97.5% quantile
+Z_95 = 1.959963984540054  # the normal distribution's 97.5% quantile
 _LINKED = {"exp": Kind.POSITIVE, "logistic": Kind.PROBABILITY}
 _RATIOS = {
     ("NegBinomial", "mean"): "rate ratio",
@@ -40,7 +40,7 @@ def wald_interval(parameter: Parameter, value: Floats, error: Floats) -> Ends:
 
     A derived parameter counts as one of those if it is `logistic` or `exp` of something.
     """
-    steps, formula = np.multiply.outer([-_Z, _Z], error), parameter.formula
+    steps, formula = np.multiply.outer([-Z_95, Z_95], error), parameter.formula
     kind = parameter.kind if formula is None else Kind.COEFFICIENT
     kind = _LINKED.get(formula.operator, kind) if isinstance(formula, Operation) else kind
     if kind is Kind.COEFFICIENT:

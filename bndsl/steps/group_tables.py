@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bndsl.core.inferred import Inferred
+from bndsl.engines.grouped import level_marginal, mapped, mixed
 from bndsl.render.blocks import Block, Cell, Grid, notes, without_repeats
 from bndsl.render.marginals import Distribution, user_marginal
 from bndsl.render.numbers import number, probability
 from bndsl.render.plots.panel import Panel
 from bndsl.render.terminal import plain_text
+from bndsl.steps.coefficients import Z_95
 from bndsl_compiler.ir.distributions import GIVEN, LINEAR_GAUSSIAN
 from bndsl_compiler.ir.groups import Grouping, latent_variables, level_names
 from bndsl_compiler.ir.network import Network
@@ -26,7 +29,6 @@ from bndsl_compiler.ir.rows import Rows
 if TYPE_CHECKING:
     import polars as pl
 
-_Z = 1.959963984540054  # the normal distribution's 97.5% quantile
 _MAX_ROWS, _EXTREMES = 20, 4
 
 
@@ -47,8 +49,7 @@ class LevelTable(Mapping[str, Distribution]):
     nodes: Floats | None = None  # (2, nodes, levels): the weights and values that give a bounded variable its interval
 
     def __getitem__(self, level: Any) -> Distribution:
-        i, found = self._places[str(level)], self.marginal
-        one = Moments(found.mean[..., i], found.cov[..., i]) if isinstance(found, Moments) else found[..., i]
+        one = mapped(self.marginal, itemgetter((..., self._places[str(level)])))
         return user_marginal(self.network, Target(self.name, self.name), one)
 
     def __iter__(self) -> Iterator[str]:
@@ -126,7 +127,7 @@ class LevelTable(Mapping[str, Distribution]):
             return {f"{self.name}={state}": probs for state, probs in zip(variable.states or (), found, strict=True)}
         for i, label in enumerate(variable.labels):
             mean, sd = found.mean[i], np.sqrt(np.maximum(found.cov[i, i], 0))
-            lower, upper = (mean - _Z * sd, mean + _Z * sd) if self._ends is None else self._ends[:, i]
+            lower, upper = (mean - Z_95 * sd, mean + Z_95 * sd) if self._ends is None else self._ends[:, i]
             figures = {"mean": mean, "sd": sd, "lower": lower, "upper": upper}
             columns |= {f"{label}.{part}": cells for part, cells in figures.items()}
         return columns
@@ -143,7 +144,6 @@ def _tables(
     network: Network, rows: Rows, posteriors: Callable[[Ints, bool], Iterable[LevelPosterior]]
 ) -> Iterator[dict[str, LevelTable]]:
     """Yield the tables for each of the `posteriors` of some rows, which are fine if a variable is bounded."""
-    from bndsl.engines.grouped import level_marginal
     from bndsl_compiler.ir.transforms.levels import is_bounded
 
     shown = [network.variables[name] for name in latent_variables(network, rows)]
@@ -156,9 +156,7 @@ def _tables(
         for name, first in firsts.items():
             own = at.searchsorted(first)[[bool(level) for level in names[name]]]
             found, nodes = level_marginal(network, posterior, Target(name, name)), None
-            found = (
-                Moments(found.mean[..., own], found.cov[..., own]) if isinstance(found, Moments) else found[..., own]
-            )
+            found = mapped(found, itemgetter((..., own)))
             if name in bounded:
                 nodes = np.array([posterior.weights[:, own], posterior.means[:, posterior.places[name].start, own]])
             tables[name] = LevelTable(network, name, list(filter(None, names[name])), found, nodes=nodes)
@@ -168,7 +166,6 @@ def _tables(
 def averaged_level_tables(network: Network, posterior: Inferred, rows: Rows) -> dict[str, LevelTable]:
     """Integrate the parameters out. The interval of an unbounded variable takes it to be normal in each draw."""
     from bndsl.engines.averaged import for_rows, level_posteriors, stacked
-    from bndsl.engines.grouped import mixed
 
     posterior = for_rows(posterior, rows.count)
     each, weights = (
@@ -192,7 +189,7 @@ def _mixture_ends(parts: Moments, weights: Floats) -> Floats:
     from scipy.special import ndtr
 
     means, sds = parts.mean, np.sqrt(np.maximum(np.einsum("ii...->i...", parts.cov), 1e-300))
-    each = means + np.multiply.outer([-_Z, _Z], sds)
+    each = means + np.multiply.outer([-Z_95, Z_95], sds)
     low, high, levels = each.min(axis=-2), each.max(axis=-2), np.array([0.025, 0.975])[:, None, None]
     for _ in range(20):
         middle = (low + high) / 2

@@ -18,6 +18,7 @@ from bndsl.render.blocks import Block, Cell, Grid, Spark, Text, notes, without_r
 from bndsl.render.marginals import Categorical, Continuous, Distribution, TailProbability, user_marginal
 from bndsl.render.numbers import number, probability
 from bndsl.render.plots.panel import Panel
+from bndsl.steps.averaging import at_means, without_posterior
 from bndsl.steps.caveats import Caveats
 from bndsl.steps.result import Result
 from bndsl.verification.problem import Problem
@@ -43,7 +44,6 @@ def series_plan(model: ModelState, step: SeriesStep, rows: Rows) -> Plan:
     plan = choose(network, Task(step.kind, Question(step.targets), step.horizon))
     if model.posterior:
         from bndsl.engines.averaged import averaged
-        from bndsl.steps.averaging import without_posterior
 
         single = series_plan(without_posterior(model), step, rows).compute
         how = {"filters": step.kind == "filter", "horizon": step.horizon}
@@ -81,9 +81,7 @@ class SeriesResult(Result, Mapping[str, Any]):
     @classmethod
     def ask(cls, model: ModelState, data: Data, step: SeriesStep) -> Self:
         """Run the step on the sequences of `data`."""
-        if model.posterior and step.kind == "decode":
-            from bndsl.steps.averaging import at_means
-
+        if step.kind == "decode":
             model = at_means(model, step.kind)
         parameters = model.acting[1]
         plan = series_plan(model, step, data.rows)
@@ -117,8 +115,8 @@ class SeriesResult(Result, Mapping[str, Any]):
             return own
         from bndsl.data.known_levels import level_notes, level_table
 
-        at_means = ["The log likelihood is at the posterior means."] * bool(posterior)
-        return own + at_means + level_notes(self.network, level_table(self.model), self.data.rows)
+        caveat = ["The log likelihood is at the posterior means."] * bool(posterior)
+        return own + caveat + level_notes(self.network, level_table(self.model), self.data.rows)
 
     @property
     def problem(self) -> Problem:

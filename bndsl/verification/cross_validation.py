@@ -77,7 +77,8 @@ def check(problem: Problem, answer: Answer, sampling: Sampling) -> Verdict:
             return Verdict(None, "not compared, since the answer leaves out each fold's learned values (`fits`)")
         if len(answer["fits"]) != len(held_out):
             raise answer["fits"].malformed(f"a list of {len(held_out):,} fits, one for each fold")
-        fits = [claimed_fit(problem, fit, fold_start(problem.model, rows)[1]) for fit in answer["fits"]]
+        options = fold_start(problem.model, rows)[1]
+        fits = [claimed_fit(problem, fit, options) for fit in answer["fits"]]
         written = [claimed_values(network, given, fit["parameters"]) for fit in answer["fits"]]
         for fold, stated in enumerate(written):
             if broken := broken_constraint(network, given, stated):

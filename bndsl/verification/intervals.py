@@ -12,7 +12,7 @@ from scipy.special import betaln
 
 from bndsl.verification.analysis.interventions import Interventions
 from bndsl.verification.answer import Answer, rounding
-from bndsl.verification.learning.whole_posterior import Sample
+from bndsl.verification.learning.whole_posterior import Run, Sample
 from bndsl.verification.levels import Posed, posed
 from bndsl.verification.problem import Problem
 from bndsl.verification.record import Estimate, Sampling, Status, Verdict, worst
@@ -26,7 +26,7 @@ from bndsl_compiler.ir.questions import Target
 from bndsl_compiler.ir.results import Moments
 from bndsl_compiler.ir.steps import EffectStep, SeriesStep
 from bndsl_compiler.ir.transforms.hoist import hoist_numbers
-from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set
+from bndsl_compiler.ir.transforms.parameter_sets import SET, indexed_by_set, repeated
 from bndsl_compiler.ir.transforms.unroll import unroll
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.series.inference import SeriesInference
@@ -97,9 +97,7 @@ def _check(problem: Problem, answer: Answer, sampling: Sampling, sample: Sample 
     is_exact, sample = not interval["method"], sample or _after_learn(problem, sampling)
     if sample.run.problem:
         raise Unchecked(sample.run.problem)
-    declared = problem.model.network.parameters
-    chains = {name: own for name, own in sample.run.values.items() if declared[name].formula is None}
-    values, errors = np.moveaxis(_values_at_draws(problem, chains, more=is_exact), -1, 0)
+    values, errors = np.moveaxis(_values_at_draws(problem, sample.run, more=is_exact), -1, 0)
     simulated = 6 * errors.mean(axis=(0, 1))  # the draws share their error, so it does not average out
     draws = values.reshape(-1, len(lower.names))
     effective_draws = _EXACT_ANSWER_DRAWS if is_exact else _ANSWER_DRAWS
@@ -187,24 +185,24 @@ def _after_learn(problem: Problem, sampling: Sampling) -> Sample:
     return Sample.shared(training.network, training.data, posterior.draws, sampling)
 
 
-def _values_at_draws(problem: Problem, chains: Parameters, more: bool) -> Floats:
+def _values_at_draws(problem: Problem, run: Run, more: bool) -> Floats:
     """Return the step's quantities at each draw, of shape (chains, draws, quantities, 2): see `_precise`."""
-    if not chains:
+    declared = problem.model.network.parameters
+    if not any(declared[name].formula is None for name in run.values):
         raise Unchecked("NumPyro drew no parameters")
-    count, length = next(iter(chains.values())).shape[:2]
     most = _MOST_DRAWS_FOR_EXACT if more else _MOST_DRAWS
     is_series = isinstance(problem.step, SeriesStep)
     if problem.model.network.grouped if is_series else posed(problem).likelihood:
         most = _MOST_DRAWS_BY_LEVEL
-    kept = np.linspace(0, length - 1, min(length, math.ceil(most / count))).round().astype(int)
-    drawn = {name: values[:, kept].reshape(-1, *values.shape[2:]) for name, values in chains.items()}
+    drawn = {name: own for name, own in run.thinned(most).items() if declared[name].formula is None}
+    count, size = run.shape[0], len(next(iter(drawn.values())))
     recompute = {SeriesStep: _forecasts, EffectStep: _effects}.get(type(problem.step), _marginals)
     try:
-        return recompute(problem, drawn, count * len(kept)).reshape(count, len(kept), -1, 2)
+        return recompute(problem, drawn, size).reshape(count, size // count, -1, 2)
     except Unchecked:
         if not more:
             raise
-        return _values_at_draws(problem, chains, more=False)
+        return _values_at_draws(problem, run, more=False)
 
 
 def _posed_sets(asked: Posed, drawn: Parameters, size: int) -> Iterator[_Sets]:
@@ -298,9 +296,7 @@ def _by_copy(problem: Problem, drawn: Parameters, size: int) -> Iterator[list[An
             if (work := size * rows.count * total_work(subnets, targets)) > 2 * MOST_WORK:
                 raise Unchecked("filtering the series for each posterior draw would take too long")
             inference = SeriesInference(subnets, targets, work=work)
-        bounds = np.append(0, np.tile(np.diff(rows.sequence_bounds), sets.size).cumsum())
-        copies = rows.take(np.tile(np.arange(rows.count), sets.size), bounds)
-        copies = replace(copies, columns={**copies.columns, SET: np.arange(sets.size).repeat(rows.count)})
+        copies = repeated(network, rows, sets.size)
         marginals = inference.run(sets.parameters, copies, smooth=problem.step.kind == "smooth").marginals
         yield [_mapped(by_set, marginals[target.label]) for target in targets]
 

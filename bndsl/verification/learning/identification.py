@@ -19,7 +19,7 @@ from bndsl_compiler.ir.rows import Rows, is_missing, missing_value
 from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.posterior.curvature import measure_curvature
 from bndsl_compiler.sampling.posterior.density import Density
-from bndsl_compiler.sampling.summands import IMPOSSIBLE
+from bndsl_compiler.sampling.summands import LEAST_POSSIBLE
 from bndsl_compiler.sampling.unchecked import Unchecked
 from bndsl_grammar.diagnostics import Error
 
@@ -212,7 +212,7 @@ def _rank(density: Density, scores: Floats, used: Flags, threshold: float) -> tu
 
 def _gradients(density: Density, points: Floats) -> Floats:
     values, gradients = density.at(points, posterior=False)
-    if not (np.isfinite(gradients).all() and (values > IMPOSSIBLE * 1e-10).all()):
+    if not (np.isfinite(gradients).all() and (values > LEAST_POSSIBLE).all()):
         raise Unchecked("the likelihood has no derivatives near these values")
     return gradients
 

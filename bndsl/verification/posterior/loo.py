@@ -75,8 +75,7 @@ def _units(network: Network, rows: Rows, unit: str) -> tuple[Ints, Floats]:
     if unit == "row":
         return np.arange(rows.count), weights
     if unit == "sequence" and network.dynamic:
-        bounds = rows.sequence_bounds
-        return np.arange(len(bounds) - 1).repeat(np.diff(bounds)), weights[bounds[:-1]]
+        return rows.sequence_numbers, weights[rows.sequence_bounds[:-1]]
     for groups in group_variables(network):
         if unit == f"level of {' and '.join(groups)}":
             return (grouping := Grouping.of(rows, groups)).codes, np.ones(grouping.size)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bndsl_compiler.check.constants import OF_ANGLES, PI
 from bndsl_compiler.check.diagnostics import already_reported, quoted
 from bndsl_compiler.check.naming import spread_named
 from bndsl_compiler.check.ranges import covariance, positive
@@ -16,8 +17,15 @@ from bndsl_compiler.check.signatures import gaussian_arguments, matched_argument
 from bndsl_compiler.check.spelling import SpellChecker
 from bndsl_compiler.check.values import ValueReader, nested_sizes
 from bndsl_compiler.ir.distributions import FAMILIES
-from bndsl_compiler.ir.parameters import Floats, GeneralPrior, Kind, Parameter, Prior, Structure
-from bndsl_compiler.ir.priors import PRIOR_WORDS, bounds, has_correlations, is_covariance, is_full_covariance
+from bndsl_compiler.ir.parameters import Floats, GeneralPrior, Kind, Parameter, Prior
+from bndsl_compiler.ir.priors import (
+    PRIOR_WORDS,
+    bounds,
+    has_correlations,
+    is_covariance,
+    is_full_covariance,
+    is_unstructured,
+)
 from bndsl_grammar import syntax
 from bndsl_grammar.diagnostics import counted, error
 
@@ -87,9 +95,9 @@ def written_prior(node: syntax.Expression) -> Written:
 def reads_parameters(node: syntax.Expression) -> bool:
     parts = list(syntax.walk(node))
     labels = {id(part.parts[0]) for part in parts if isinstance(part, syntax.Call | syntax.Entry)}
-    angles = any(isinstance(part, syntax.Call) and part.function.text in ("sin", "cos") for part in parts)
+    angles = any(isinstance(part, syntax.Call) and part.function.text in OF_ANGLES for part in parts)
     names = (part for part in parts if isinstance(part, syntax.Name) and id(part) not in labels)
-    return any(not (angles and name.text in ("pi", "π")) for name in names)
+    return any(not (angles and name.text in PI) for name in names)
 
 
 def with_prior(
@@ -106,7 +114,7 @@ def with_prior(
     by_name = any(reads_parameters(node) for node, _ in written.arguments)
     conjugate = parameter.kind in _CONJUGATE.get(family, ()) and not (by_name or is_hyperparameter)
     conjugate |= family == "InvWishart" and bool(parameter.own_axes) and not is_full_covariance(parameter)
-    conjugate &= family != "InvGamma" or not (parameter.general_prior or _is_full(parameter))
+    conjugate &= family != "InvGamma" or not (parameter.general_prior or is_unstructured(parameter))
     own_axes = parameter.own_axes
     if family == "LKJ" or (is_covariance(parameter) and family != "InvWishart" and not conjugate):
         own_axes = own_axes[: int(family != "LKJ")]
@@ -119,11 +127,10 @@ def with_prior(
             arguments.append(name)
         else:
             raise already_reported()
-    numbers = [argument for argument in arguments if not isinstance(argument, str)]
     if family == "InvWishart" and not own_axes:  # in one dimension it is an inverse gamma
         family, arguments = "InvGamma", [a if isinstance(a, str) else np.asarray(a / 2) for a in arguments]
-        numbers = [np.asarray(number / 2) for number in numbers]
-    elif family == "InvWishart" and (numbers[0] <= (least := parameter.shape[-1] - 1)).any():
+    numbers = [argument for argument in arguments if not isinstance(argument, str)]
+    if family == "InvWishart" and (numbers[0] <= (least := parameter.shape[-1] - 1)).any():
         message = f"`df` must be above {least} for a covariance of {least + 1} components"
         raise error(message, written.call.arguments[0].span, f"Write {least + 3} for a weak prior.")
     if conjugate:
@@ -158,20 +165,16 @@ def completes(one: syntax.Prior, other: syntax.Prior) -> bool:
     return words.count("LKJ") == 1 and "InvWishart" not in words
 
 
-def _is_full(parameter: Parameter) -> bool:
-    return is_covariance(parameter) and parameter.structure is Structure.FULL
-
-
 def _check_fits(written: Written, parameter: Parameter) -> None:
     family, kind, name = written.family, KIND_NAMES[parameter.kind], parameter.name
-    whole = is_full_covariance(parameter) or (_is_full(parameter) and not parameter.any_free)
+    whole = is_full_covariance(parameter) or (is_unstructured(parameter) and not parameter.any_free)
     hint = ""
     if parameter.kind is Kind.PROBABILITIES:
         hint = "" if family in ("Dirichlet", "Flat") else "Write `Dirichlet(alpha)`."
     elif family == "InvWishart" and parameter.kind is Kind.VARIANCE:
         if parameter.own_axes and not whole and any(reads_parameters(node) for node, _ in written.arguments):
             kind, hint = "not learned in every entry", "Write its scale in numbers."
-    elif family == "InvGamma" and _is_full(parameter) and not parameter.general_prior:
+    elif family == "InvGamma" and is_unstructured(parameter) and not parameter.general_prior:
         kind, hint = "a full covariance", f"Write `InvWishart(df, scale)`, or add `prior {name} ~ LKJ(1)`."
     elif family == "LKJ" and is_covariance(parameter):
         kind, hint = "not learned in every entry", "" if whole else "Remove its constraint, or this prior."

@@ -99,9 +99,8 @@ def with_levels_completed(network: Network, rows: Rows, by: Sequence[str] = ()) 
                 levels[group] = Levels(codes.copy(), names + ("",) * new.size)
                 levels[group].codes[lacking] = len(names) + new.codes
 
-    units = np.arange(rows.count)
+    units = rows.sequence_numbers if network.dynamic else np.arange(rows.count)
     if network.dynamic:
-        units = np.searchsorted(rows.sequence_bounds[1:], units, side="right")
         for group in network.groups if rows.count else ():
             ids = ", ".join(f'"{column}"' for column in (group, *by))
             hint = f'If no sequence runs on into another `{group}`, tell them apart: `data "…" by {ids}`.'

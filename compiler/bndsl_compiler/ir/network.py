@@ -291,6 +291,13 @@ class Distribution:
     def map_terms(self, change: Callable[[Term], Term]) -> Distribution:
         return self.map_arguments(lambda argument: replace(argument, terms=tuple(map(change, argument.terms))))
 
+    def map_factors(self, change: Callable[[Expression], Expression]) -> Distribution:
+        def factor(expression: Expression | None) -> Expression | None:
+            return None if expression is None else change(expression)
+
+        changed = self.map_terms(lambda term: replace(term, factor=factor(term.factor)))
+        return changed.map_arguments(lambda argument: replace(argument, factor=factor(argument.factor)))
+
 
 @dataclass(frozen=True)
 class Case:

@@ -116,6 +116,11 @@ class Parameter:
         return self.indexes + self.own_axes
 
     @property
+    def unanchored(self) -> Flags:
+        """The free entries that learning may move."""
+        return self.free if self.anchored is None else self.free & ~self.anchored
+
+    @property
     def has_prior(self) -> bool:
         return bool(self.prior or self.general_prior)
 

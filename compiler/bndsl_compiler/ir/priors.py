@@ -34,23 +34,26 @@ def is_covariance(parameter: Parameter) -> bool:
     return parameter.kind is Kind.VARIANCE and len(parameter.own_axes) == 2
 
 
+def is_unstructured(parameter: Parameter) -> bool:
+    """Return whether it is a covariance that is neither diagonal nor spherical."""
+    return is_covariance(parameter) and parameter.structure is Structure.FULL
+
+
 def is_full_covariance(parameter: Parameter) -> bool:
     """Return whether each of its matrices is either learned in every entry, or not at all."""
-    if not is_covariance(parameter) or parameter.structure is not Structure.FULL:
+    if not is_unstructured(parameter):
         return False
     return bool((parameter.free.all(axis=(-2, -1)) == parameter.free.any(axis=(-2, -1))).all())
 
 
 def has_correlations(parameter: Parameter) -> bool:
     """Return whether it is a covariance with a free entry off the diagonal."""
-    return (
-        is_covariance(parameter) and parameter.structure is Structure.FULL and bool(np.tril(parameter.free, -1).any())
-    )
+    return is_unstructured(parameter) and bool(np.tril(parameter.free, -1).any())
 
 
 def distinct_entries(parameter: Parameter) -> Flags:
     """Flag the entries that a prior counts: those learned, once if tied or spherical. Of a covariance, the diagonal."""
-    flags = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
+    flags = parameter.unanchored
     flags = np.array(flags.diagonal(axis1=-2, axis2=-1) if is_covariance(parameter) else flags)
     for axis in range(len(parameter.indexes) * parameter.tied):
         np.moveaxis(flags, axis, 0)[1:] = False
@@ -82,10 +85,16 @@ def general_priors(declared: Declared, with_flat: bool = False) -> dict[str, Gen
     return {name: prior if prior.family else replace(prior, family="Flat") for name, prior in kept.items()}
 
 
+def in_likelihood(network: Network) -> set[str]:
+    """Return the parameters that the nodes read, directly or through formulas."""
+    read = (name for cases in network.nodes.values() for case in cases for name in case_parameters(case))
+    return with_sources(network.parameters, read)
+
+
 def without_priors(network: Network) -> dict[str, Parameter]:
     """Return the parameters of the likelihood alone, in which those that only priors read are fixed."""
     declared = network.parameters
-    read = with_sources(declared, (n for cases in network.nodes.values() for c in cases for n in case_parameters(c)))
+    read = in_likelihood(network)
     hyper = with_sources(declared, (name for p in declared.values() for name in hyperparameters(p))) - read
     plain = {name: p.without_prior() for name, p in declared.items()}
     return plain | {name: replace(plain[name], free=np.zeros_like(plain[name].free)) for name in hyper}
@@ -248,7 +257,7 @@ def effective_priors(
     scales = data_scales(network, fit.parameters if fit else parameters, rows)
     grouped = (cases for name, cases in network.nodes.items() if network.variables[name].groups)
     of_groups = with_sources(declared, (name for cases in grouped for case in cases for name in case_parameters(case)))
-    read = with_sources(declared, (n for cases in network.nodes.values() for c in cases for n in case_parameters(c)))
+    read = in_likelihood(network)
     priors = {}
     for name, parameter in declared.items():
         if not parameter.any_free:

@@ -25,6 +25,13 @@ def is_missing(column: NDArray[Any]) -> Flags:
     return np.isnan(column) if column.dtype.kind == "f" else column == MISSING_STATE
 
 
+def lacking(rows: Rows, name: str) -> Flags:
+    """Flag the rows that lack some component of a variable."""
+    if name not in rows.columns:
+        return np.ones(rows.count, dtype=bool)
+    return np.asarray(np.atleast_2d(is_missing(rows.columns[name])).any(axis=0))
+
+
 class Levels(NamedTuple):
     """The column of a group."""
 
@@ -62,6 +69,16 @@ class Rows:
     @property
     def sequence_bounds(self) -> Ints:
         return np.array([0, self.count]) if self.bounds is None else self.bounds
+
+    @property
+    def sequence_numbers(self) -> Ints:
+        """The sequence of each row, from 0."""
+        return np.arange(len(self.sequence_bounds) - 1).repeat(np.diff(self.sequence_bounds))
+
+    @property
+    def step_numbers(self) -> Ints:
+        """The step of each row within its sequence, from 1."""
+        return np.arange(1, self.count + 1) - self.sequence_bounds[:-1].repeat(np.diff(self.sequence_bounds))
 
     def place(self, row: int) -> str:
         """Return where a row came from, for `Diagnostic.place`."""

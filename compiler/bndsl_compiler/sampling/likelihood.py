@@ -22,7 +22,7 @@ from bndsl_compiler.sampling.executables import compiled, padded_size
 from bndsl_compiler.sampling.static.factorisation import linked_groups
 from bndsl_compiler.sampling.static.likelihood import SplitTable, static_summands
 from bndsl_compiler.sampling.static.quadrature import grid_shifts
-from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, Arrays, Summand
+from bndsl_compiler.sampling.summands import GRID_SHIFT, LEAST_POSSIBLE, Arrays, Summand
 
 _CALL_WORK = 2**15  # enough to outweigh the fixed cost of a call
 _BATCHES = (16, 256)
@@ -137,7 +137,7 @@ class Likelihood:
         """Return the log likelihood at the learned entries of `parameters`. See `evaluate` for `rng`."""
         values = {name: np.asarray(parameters[name], float)[None] for name in self.learned}
         total = float(self.evaluate(values, rng=rng).logliks.sum())
-        return -np.inf if total < IMPOSSIBLE * 1e-10 else total
+        return -np.inf if total < LEAST_POSSIBLE else total
 
     def level_posterior(
         self, at: Ints, parameters: Parameters | None = None, rng: np.random.Generator | None = None

@@ -9,6 +9,7 @@ from typing import Any
 Arrays = Mapping[str, Any]  # NumPy or JAX arrays, by name
 
 IMPOSSIBLE = -1e30  # stands for log 0, whose derivatives would be NaN
+LEAST_POSSIBLE = IMPOSSIBLE * 1e-10  # a log below this holds some share of IMPOSSIBLE
 POINT_MASS = 1e6  # stands for the infinite log density at a point mass
 GRID_SHIFT = "#shift"  # among the values, for a term that integrates: how far to move each copy of its grid
 LAPLACE, TRAPEZOIDAL = "Laplace's method", "the trapezoidal rule"  # for the effects of groups under a link

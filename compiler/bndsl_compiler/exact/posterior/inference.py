@@ -19,14 +19,14 @@ from bndsl_compiler.exact.posterior.density import Density
 from bndsl_compiler.exact.posterior.hamiltonian import hamiltonian_sample
 from bndsl_compiler.exact.posterior.importance import Sample, bridged, defensive, importance_sample
 from bndsl_compiler.exact.posterior.labels import Labels
-from bndsl_compiler.exact.posterior.mode import Mode
+from bndsl_compiler.exact.posterior.mode import Mode, shares_of
 from bndsl_compiler.exact.posterior.proposals import Proposal
 from bndsl_compiler.exact.posterior.propriety import plateau_notes, ridge, short_of_plateaus
 from bndsl_compiler.exact.posterior.search import all_modes, density_of, first_mode
 from bndsl_compiler.exact.posterior.starts import Start, find_start
 from bndsl_compiler.exact.posterior.summaries import summarised
 from bndsl_compiler.exact.posterior.tails import tail_indices
-from bndsl_compiler.exact.posterior.trust import mode_notes, problems_of, shares_of
+from bndsl_compiler.exact.posterior.trust import mode_notes, problems_of
 from bndsl_compiler.exact.static.errors import NotExact
 from bndsl_compiler.ir.expressions import with_derived
 from bndsl_compiler.ir.network import Network
@@ -115,8 +115,8 @@ def _run(
     with_integral: bool,
     rng: np.random.Generator,
 ) -> _Run:
-    source, priors = choice.source, density.space.priors
-    if not (first := first_mode(density, start.values, priors, bool(start.failure) and not start.fit, rng)):
+    source = choice.source
+    if not (first := first_mode(density, start.values, bool(start.failure) and not start.fit, rng)):
         hint = "Check that the priors allow values under which the rows can occur, or give starting values."
         raise error("no values were found that both the priors and the rows allow", hint=hint)
     labels = Labels(network, source.sample(network), density, first, rng)
@@ -127,7 +127,7 @@ def _run(
     # States may merge, and a heavy tail may widen into a cone, far from where a proposal's own draws go.
     guard = defensive(density, proposal, box, rng) if labels.has_states or density.space.stretches else None
     sample, proposal = importance_sample(density, proposal, wanted, choice.may_have_ridge, rng, guard)
-    notes += plateau_notes(density, modes[0], proposal, priors, rng) if labels.has_states else []
+    notes += plateau_notes(density, modes[0], proposal, rng) if labels.has_states else []
     if sample and not undetermined:  # on a curved ridge, good weights may come from one short stretch of it
         return _Run(sample, modes[0], labels, notes)
     if len(modes) > 1 and shares_of(modes)[0] > 1 - _MINOR:

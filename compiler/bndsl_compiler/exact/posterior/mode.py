@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from bndsl_compiler.exact.posterior.diagnostics import log_sum
 from bndsl_compiler.ir.parameters import Flags, Floats
 from bndsl_compiler.ir.progress import report_progress
 
@@ -47,6 +48,10 @@ class Mode(NamedTuple):
     @property
     def log_mass(self) -> float:
         return self.log_density + float(np.linalg.slogdet(self.basis)[1])
+
+
+def shares_of(modes: Sequence[Mode]) -> Floats:
+    return np.exp((masses := np.array([mode.log_mass for mode in modes])) - log_sum(masses))
 
 
 def axis_units(target: Callable[[Floats], Floats], point: Floats, steps: Floats, most: Floats) -> tuple[Floats, Floats]:

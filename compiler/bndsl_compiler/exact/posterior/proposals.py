@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bndsl_compiler.exact.posterior.diagnostics import log_sum
-from bndsl_compiler.exact.posterior.mode import Mode
+from bndsl_compiler.exact.posterior.mode import Mode, shares_of
 from bndsl_compiler.ir.parameters import Flags, Floats
 
 _HEAVY_DF, _HEAVY_SHARE = 3.0, 0.1  # a part of each component has far heavier tails, which bounds the weights
@@ -26,8 +26,7 @@ class Proposal:
 
     @classmethod
     def around(cls, modes: Sequence[Mode]) -> Proposal:
-        masses = np.array([mode.log_mass for mode in modes])
-        shares = np.maximum(np.exp(masses - log_sum(masses)), 0.1)
+        shares = np.maximum(shares_of(modes), 0.1)
         return cls(shares / shares.sum(), np.array([m.centre for m in modes]), np.array([m.basis for m in modes]))
 
     @property

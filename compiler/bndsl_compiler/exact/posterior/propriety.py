@@ -43,17 +43,17 @@ def uninformed(density: Density, point: Floats) -> Flags:
     return flags
 
 
-def require_proper(density: Density, mode: Mode, units: Floats, priors: Mapping[str, GeneralPrior]) -> None:
+def require_proper(density: Density, mode: Mode, units: Floats) -> None:
     """Look for a direction with no curvature, and far along each coordinate that has an improper prior."""
     space, improper = density.space, np.isin(density.space.names, density.prior.improper)
     shares = np.zeros(len(units)) if mode.flat is None else np.abs(mode.flat / units)
     if ((involved := shares > 0.01 * shares.max()) & improper).any():
         cause = "the rows do not determine them" if involved.sum() > 1 else "the rows do not bound it"
-        raise _improper(space.labels(involved), cause, space.names[involved & improper], priors)
+        raise _improper(space.labels(involved), cause, space.names[involved & improper], space.priors)
     if (flags := np.asarray(_far_shares(density, mode, improper, _FAR).max(axis=0) > _HEAVY)).any():
         scales = space.logarithmic[flags].all()
         cause = "with too few rows or levels" if scales else "under separation, or where a hidden state may be empty"
-        raise _improper(space.labels(flags), f"it does not fall off, as {cause}", space.names[flags], priors)
+        raise _improper(space.labels(flags), f"it does not fall off, as {cause}", space.names[flags], space.priors)
 
 
 def ridge(network: Network, source: RowSource, density: Density, mode: Mode) -> list[str]:
@@ -72,9 +72,7 @@ def ridge(network: Network, source: RowSource, density: Density, mode: Mode) -> 
     return names
 
 
-def plateau_notes(
-    density: Density, mode: Mode, proposal: Proposal, priors: Mapping[str, GeneralPrior], rng: np.random.Generator
-) -> list[str]:
+def plateau_notes(density: Density, mode: Mode, proposal: Proposal, rng: np.random.Generator) -> list[str]:
     """Where a hidden state may be empty, its parameters have a plateau, which only a proper prior keeps finite.
 
     Any mixture has one. It is an error if a prior of a reasonable width would put a real share of the mass there,
@@ -89,7 +87,7 @@ def plateau_notes(
         far = points + (move := alone * (_FAR_LOG / 2 if space.logarithmic[place] else step))
         if log_sum(np.fmax(density(far) - space.sets(far)[1] + logs, -np.inf)) - volume > _PLATEAU:
             cause = "the rows allow a hidden state to be empty, and then nothing bounds it"
-            raise _improper(space.labels(alone), cause, space.names[alone], priors)
+            raise _improper(space.labels(alone), cause, space.names[alone], space.priors)
         seen[place] = np.ptp(density.logliks(mode.centre + np.outer([1, 1.2], move))) < 0.01
     note = "A hidden state could be empty, so a flat prior leaves {} a low, endless tail, which the draws leave out."
     return [note.format(listing(space.labels(seen)))] if seen.any() else []

@@ -46,9 +46,7 @@ def density_of(network: Network, choice: Choice, priors: Mapping[str, GeneralPri
     return density
 
 
-def first_mode(
-    density: Density, values: Parameters, priors: Mapping[str, GeneralPrior], guess: bool, rng: np.random.Generator
-) -> Mode | None:
+def first_mode(density: Density, values: Parameters, guess: bool, rng: np.random.Generator) -> Mode | None:
     """Return None if no values are found under which the rows are possible. If `guess`, the values are only random."""
     space, point = density.space, density.space.point(values)
     if guess or not np.isfinite(density(point[None])[0]):
@@ -64,7 +62,7 @@ def first_mode(
         point = _pulled(density, point) if space.hierarchical else point
         mode, units = _climbed(density, point)
         point = mode.centre
-    require_proper(density, mode, units, priors)
+    require_proper(density, mode, units)
     mode = mode if mode.flat is None else mode._replace(basis=np.diag(units))
     density.with_moments = with_moments(density, mode)
     if not len(places := heavy_tailed(density, mode)):

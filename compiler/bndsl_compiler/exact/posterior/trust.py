@@ -7,18 +7,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bndsl_compiler.exact.posterior.density import Density
-from bndsl_compiler.exact.posterior.diagnostics import bulk_size, log_sum, r_hat
+from bndsl_compiler.exact.posterior.diagnostics import bulk_size, r_hat
 from bndsl_compiler.exact.posterior.hamiltonian import MOST_DIVERGENT
 from bndsl_compiler.exact.posterior.importance import Sample
-from bndsl_compiler.exact.posterior.mode import Mode
-from bndsl_compiler.ir.parameters import Flags, Floats
+from bndsl_compiler.exact.posterior.mode import Mode, shares_of
+from bndsl_compiler.ir.parameters import Flags
 from bndsl_grammar.diagnostics import listing
 
 _UNMIXED, _FEWEST = 1.05, 200  # an R-hat, and an effective size, beyond which chains cannot be trusted
-
-
-def shares_of(modes: Sequence[Mode]) -> Floats:
-    return np.exp((masses := np.array([mode.log_mass for mode in modes])) - log_sum(masses))
 
 
 def mode_notes(density: Density, modes: Sequence[Mode]) -> Iterator[str]:
@@ -37,9 +33,7 @@ def mode_notes(density: Density, modes: Sequence[Mode]) -> Iterator[str]:
 def problems_of(
     density: Density, sample: Sample, modes: Sequence[Mode], ridge: Sequence[str], wanted: int
 ) -> Iterator[str]:
-    """Say why chains cannot be trusted. Importance sampling is used only where it can be."""
-    if not sample.chains:
-        return
+    """Say why chains cannot be trusted."""
     space, found = density.space, sample.diagnostics
     chains = sample.points.T.reshape(sample.points.shape[1], sample.chains, -1)
 

@@ -241,7 +241,7 @@ def _forward(
 
     def draw(chunk: Rows) -> NDArray[Any]:
         reader = Reader(chunk, placed=placed)
-        states = {ref: reader.cells(ref) for ref in family.discrete}
+        states = family.states_in(reader)
         if family.variable.discrete:
             rising = table(family, parameters, states, reader).cumsum(axis=-1)
             goal = (1 - rng.random(chunk.count)) * rising[:, -1]

@@ -87,8 +87,4 @@ def _in_draw(distribution: Distribution, varying: Collection[str], draw: int) ->
     def entry(entry: Entry) -> Entry:
         return replace(entry, index=(draw, *entry.index)) if entry.parameter in varying else entry
 
-    def factor(expression: Expression | None) -> Expression | None:
-        return None if expression is None else rewritten(expression, entry)
-
-    distribution = distribution.map_terms(lambda term: replace(term, factor=factor(term.factor)))
-    return distribution.map_arguments(lambda argument: replace(argument, factor=factor(argument.factor)))
+    return distribution.map_factors(lambda factor: rewritten(factor, entry))

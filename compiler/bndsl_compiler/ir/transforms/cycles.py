@@ -19,8 +19,7 @@ def with_cycles(network: Network, rows: Rows) -> Rows:
     periods = {name: variable.period for name, variable in network.variables.items() if variable.period}
     if not periods:
         return rows
-    bounds = rows.sequence_bounds
-    steps = np.arange(1, rows.count + 1) - np.repeat(bounds[:-1], np.diff(bounds))
+    steps = rows.step_numbers
     return replace(rows, columns={**rows.columns, **{name: steps % period for name, period in periods.items()}})
 
 

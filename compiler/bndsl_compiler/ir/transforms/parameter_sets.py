@@ -51,12 +51,8 @@ def with_entries_as_inputs(network: Network, varying: Collection[str]) -> tuple[
     def as_input(entry: Entry) -> Expression:
         return Ref(names.setdefault(entry, f"{SET}{len(names)}")) if entry.parameter in varying else entry
 
-    def factor(expression: Expression | None) -> Expression | None:
-        return None if expression is None else rewritten(expression, as_input)
-
     def case(case: Case) -> Case:
-        distribution = case.distribution.map_terms(lambda term: replace(term, factor=factor(term.factor)))
-        return replace(case, distribution=distribution.map_arguments(lambda a: replace(a, factor=factor(a.factor))))
+        return replace(case, distribution=case.distribution.map_factors(lambda factor: rewritten(factor, as_input)))
 
     nodes = {name: tuple(map(case, cases)) for name, cases in network.nodes.items()}
     if any(len(entry.index) < len(network.parameters[entry.parameter].axes) for entry in names):

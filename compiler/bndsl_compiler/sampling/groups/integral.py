@@ -23,7 +23,15 @@ from bndsl_compiler.sampling.groups.enumeration import Enumeration
 from bndsl_compiler.sampling.groups.precision import Pattern, Precision, cholesky
 from bndsl_compiler.sampling.static.integrands import LOG_SQRT_2PI
 from bndsl_compiler.sampling.static.quadrature import MOST_DIMENSIONS, grid_shifts, standard_grid
-from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, LAPLACE, TRAPEZOIDAL, Arrays, Summand
+from bndsl_compiler.sampling.summands import (
+    GRID_SHIFT,
+    IMPOSSIBLE,
+    LAPLACE,
+    LEAST_POSSIBLE,
+    TRAPEZOIDAL,
+    Arrays,
+    Summand,
+)
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_WORK = 1e9
@@ -142,7 +150,7 @@ class GroupIntegral:
         if self.size:
             with np.errstate(all="ignore"):
                 mode = self._mode(partial(self._evaluate, learned, penalties, fixed, self._cells.data), 1)
-            if not (mode.heights - mode.precision.log_dets > IMPOSSIBLE * 1e-10).any(axis=1).all():
+            if not (mode.heights - mode.precision.log_dets > LEAST_POSSIBLE).any(axis=1).all():
                 raise Unchecked("NumPyro finds no mode of the group variables, as when their readers have no noise")
             self._start = np.nan_to_num(mode.point)
 

@@ -25,9 +25,8 @@ class Chart:
         if parameter.structure is Structure.SPHERICAL and len(parameter.own_axes) == 1:
             self._repeats += (len(self._shape),)
         self._first = tuple(slice(1 if axis in self._repeats else None) for axis in range(1, 1 + len(self._shape)))
-        free = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
         origin, low, high = (np.asarray(one[self._first]) for one in (origin, *bounds(parameter, prior)))
-        free = np.asarray(free[self._first])
+        free = np.asarray(parameter.unanchored[self._first])
         self.free, self._constant = free, 0.0
         self._transform: Transform
         if parameter.kind is Kind.PROBABILITIES:

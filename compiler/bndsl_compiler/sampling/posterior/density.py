@@ -85,7 +85,7 @@ class Density:
         self.at_edge: list[str] = []
         for name, value in self.origin.items():
             parameter = network.parameters[name]
-            free = parameter.free if parameter.anchored is None else parameter.free & ~parameter.anchored
+            free = parameter.unanchored
             if is_narrowed(parameter) and (ends := free & _at_an_end(parameter, value)).any():
                 free, self.at_edge = free & ~ends, [*self.at_edge, name]
             value, free = self._untied(name, value), self._untied(name, free)

@@ -15,7 +15,7 @@ from bndsl_compiler.sampling.likelihood import Likelihood
 from bndsl_compiler.sampling.posterior.charts import Chart
 from bndsl_compiler.sampling.posterior.density import ValuesAndGradients
 from bndsl_compiler.sampling.posterior.priors import JointPrior
-from bndsl_compiler.sampling.summands import IMPOSSIBLE
+from bndsl_compiler.sampling.summands import LEAST_POSSIBLE
 
 _DIFFERENCE = 1e-4  # in the prior's standard deviations
 
@@ -104,7 +104,7 @@ class JointDensity:
                 for other, pull in self._hierarchies[name].pulled(shift, points[:, place], gradients[:, place]).items():
                     by_value[other] = by_value.get(other, 0.0) + pull
                 gradients[:, place] *= shift.scale
-        return ValuesAndGradients(np.where(total < IMPOSSIBLE * 1e-10, -np.inf, total)[:, None], gradients)
+        return ValuesAndGradients(np.where(total < LEAST_POSSIBLE, -np.inf, total)[:, None], gradients)
 
     @np.errstate(all="ignore")
     def values(self, points: Floats) -> dict[str, Floats]:

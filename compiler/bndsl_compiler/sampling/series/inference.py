@@ -22,7 +22,7 @@ from bndsl_compiler.sampling.series.marginals import Message, Summaries, final_m
 from bndsl_compiler.sampling.series.packing import SeriesRow, pack
 from bndsl_compiler.sampling.series.particles import ParticlePasses
 from bndsl_compiler.sampling.series.subnetworks import Subnetwork, TimedVariable
-from bndsl_compiler.sampling.summands import IMPOSSIBLE, Arrays
+from bndsl_compiler.sampling.summands import LEAST_POSSIBLE, Arrays
 
 _CHUNK_WORK = 2**17
 _MOST_CHUNK_ROWS = 512
@@ -67,7 +67,7 @@ class SeriesInference:
             terms, summaries = passes.run(parameters, rows, rng, smooth, best)
             marginals |= {label: Moments(*own) if isinstance(own, tuple) else own for label, own in summaries.items()}
             logliks += terms
-        return RowMarginals(marginals, np.where(logliks < IMPOSSIBLE * 1e-10, -np.inf, logliks))
+        return RowMarginals(marginals, np.where(logliks < LEAST_POSSIBLE, -np.inf, logliks))
 
 
 class _Passes:

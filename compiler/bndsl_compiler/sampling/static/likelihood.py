@@ -30,7 +30,7 @@ from bndsl_compiler.sampling.static.factors import FactorRow, LogFactor
 from bndsl_compiler.sampling.static.integrands import with_dimensions
 from bndsl_compiler.sampling.static.packing import PackedRows, Packer, pack
 from bndsl_compiler.sampling.static.quadrature import grid_shifts
-from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, POINT_MASS, Arrays, Summand
+from bndsl_compiler.sampling.summands import GRID_SHIFT, IMPOSSIBLE, LEAST_POSSIBLE, POINT_MASS, Arrays, Summand
 from bndsl_compiler.sampling.unchecked import Unchecked
 
 _MOST_NODES = 250  # compiling takes time in proportion
@@ -69,12 +69,17 @@ def static_summands(network: Network, parameters: Parameters, rows: Rows | Split
     return [one for own in groups for one in _summands(network, parameters, own, Missingness.of(network, own()), split)]
 
 
-def _summands(
-    network: Network, parameters: Parameters, parts: Callable[[], Iterator[Rows]], cells: Missingness, split: bool
-) -> list[Summand]:
+def _components(network: Network, cells: Missingness, parts: Callable[[], Iterable[Rows]]) -> list[FactorComponent]:
     components = factorise(network, cells, lambda spec: with_dimensions(network, spec, parts()))
     if (nodes := sum(len(component.nodes) for component in components)) > _MOST_NODES:
         raise Unchecked(f"NumPyro would take too long to compile {nodes:,} nodes (the limit is {_MOST_NODES})")
+    return components
+
+
+def _summands(
+    network: Network, parameters: Parameters, parts: Callable[[], Iterator[Rows]], cells: Missingness, split: bool
+) -> list[Summand]:
+    components = _components(network, cells, parts)
     packers = [Packer(network, component, cells) for component in components]
     if any(packer.cost.of(1, 1) * _BYTES_PER_CELL > memory_limit() for packer in packers):
         raise Unchecked("NumPyro would need too much memory to sum out the missing values")
@@ -91,10 +96,7 @@ def row_summands(network: Network, parameters: Parameters, rows: Rows) -> tuple[
     cells, summands, sources = Missingness.of(network, [rows]), [], []
     weights = np.append(0.0, np.ones(rows.count) if rows.weights is None else rows.weights)
     numbered = replace(rows, weights=np.arange(1.0, len(weights)))
-    components = factorise(network, cells, lambda spec: with_dimensions(network, spec, [rows]))
-    if (nodes := sum(len(component.nodes) for component in components)) > _MOST_NODES:
-        raise Unchecked(f"NumPyro would take too long to compile {nodes:,} nodes (the limit is {_MOST_NODES})")
-    for component in components:
+    for component in _components(network, cells, lambda: [rows]):
         packer, size = Packer(network, component, cells), tight_size(rows.count)
         if (work := packer.cost.of(size, 1)) * _BYTES_PER_CELL > memory_limit():
             raise Unchecked(f"NumPyro would need too much memory for {rows.count:,} rows at once")
@@ -133,7 +135,7 @@ def row_logliks(network: Network, parameters: Parameters, rows: Rows) -> Floats:
         by_row = compiled(_by_weight, _ComponentLikelihood.of(network, parameters, component))
         for chunk in packer.chunks(packer.table(numbered), *packer.shape(_ROWS_WORK)):
             np.add.at(found, chunk.weights.astype(int), by_row(values, chunk))
-    return np.where(found < IMPOSSIBLE * 1e-10, -np.inf, found)[1:]
+    return np.where(found < LEAST_POSSIBLE, -np.inf, found)[1:]
 
 
 def _by_weight(evaluate: _ComponentLikelihood, values: Arrays, chunk: PackedRows) -> Array:

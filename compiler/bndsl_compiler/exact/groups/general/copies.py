@@ -20,7 +20,7 @@ from bndsl_compiler.ir.groups import Grouping, Groups
 from bndsl_compiler.ir.limits import memory_limit
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Ints
-from bndsl_compiler.ir.rows import MISSING_STATE, Rows, is_missing
+from bndsl_compiler.ir.rows import MISSING_STATE, Rows, lacking
 
 _CELL_BYTES = 200
 
@@ -93,13 +93,6 @@ class Copies:
             self._strides[name][flags], strides = np.split(strides, [flags.sum()])
         self.count, self._block_starts = int(products[:, 0].sum()), products[:, 0].cumsum() - products[:, 0]
         return products[:, 0]
-
-
-def lacking(rows: Rows, name: str) -> Flags:
-    """Flag the rows that lack some component of a variable."""
-    if name not in rows.columns:
-        return np.ones(rows.count, dtype=bool)
-    return np.asarray(np.atleast_2d(is_missing(rows.columns[name])).any(axis=0))
 
 
 def _codes(rows: Rows, groups: Groups) -> Ints:

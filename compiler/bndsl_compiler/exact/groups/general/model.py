@@ -13,7 +13,7 @@ import numpy as np
 
 from bndsl_compiler.exact.groups.general import refusals
 from bndsl_compiler.exact.groups.general.conditional import Cells, Conditional
-from bndsl_compiler.exact.groups.general.copies import Copies, lacking
+from bndsl_compiler.exact.groups.general.copies import Copies
 from bndsl_compiler.exact.groups.general.elimination import TooWide
 from bndsl_compiler.exact.groups.general.integration import Integral, Laplace, by_quadrature, without_noise
 from bndsl_compiler.exact.groups.general.quadratic import quadratic_given
@@ -25,7 +25,7 @@ from bndsl_compiler.ir.groups import Grouping, group_variables, latent_variables
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags, Floats, Parameters
 from bndsl_compiler.ir.results import GroupedLoglik
-from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.rows import Rows, lacking
 from bndsl_grammar.diagnostics import error
 
 # The rows that quadrature may evaluate, for an answer and in a step of EM, unless that leaves too few for each level.

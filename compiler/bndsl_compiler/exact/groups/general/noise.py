@@ -43,9 +43,10 @@ def quantile_at(scope: NodeScope, parameters: Parameters, reader: Reader, noise:
     from scipy.special import log_ndtr, ndtr
 
     levels = ndtr(noise[0].clip(-30, _FAR))
-    found = np.array(sample_numeric(scope, parameters, scope.states_in(reader), reader, levels))
+    states = scope.states_in(reader)
+    found, numbers = np.array(sample_numeric(scope, parameters, states, reader, levels)), case_numbers(scope, states)
     for number, case in enumerate(scope.cases):
-        if len(at := np.flatnonzero((noise[0] > _FAR) & (case_numbers(scope, scope.states_in(reader)) == number))):
+        if len(at := np.flatnonzero((noise[0] > _FAR) & (numbers == number))):
             far, family = Reader(reader.rows, at), NUMERIC[case_family(case)]
             eta, wanted = case_eta(scope, case, parameters, scope.states_in(far), far, True), log_ndtr(-noise[0, at])
             low, width = np.arcsinh(found[at]), 256.0

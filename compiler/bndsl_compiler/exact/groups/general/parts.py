@@ -30,7 +30,7 @@ class Part(NamedTuple):
             return np.arange(rows.count)
         counts = rows_observing(set(self.network.nodes), rows) & (rows.weights is None or rows.weights > 0)
         if self.network.dynamic:
-            sequences = np.searchsorted(rows.sequence_bounds[1:], np.arange(rows.count), side="right")
+            sequences = rows.sequence_numbers
             counts = np.isin(sequences, sequences[counts])
         return np.flatnonzero(counts)
 

@@ -16,8 +16,7 @@ from bndsl_compiler.ir.rows import Rows
 
 def row_penalty(network: Network, penalties: Mapping[str, Floats], rows: Rows, completed: Collection[str]) -> Floats:
     """A `completed` node counts in every row. A case that needs a missing state is left to the E step."""
-    total, bounds = np.zeros(rows.count), rows.sequence_bounds
-    steps = np.arange(1, rows.count + 1) - bounds[:-1].repeat(np.diff(bounds))
+    total, steps = np.zeros(rows.count), rows.step_numbers
     for name, pending in informed_rows(network, rows).items():
         pending = (pending | (name in completed)) & (
             network.variables[name].dynamic | (steps == 1) | (not network.dynamic)

@@ -6,13 +6,13 @@ from collections.abc import Collection
 
 import numpy as np
 
-from bndsl_compiler.exact.groups.general.copies import lacking
 from bndsl_compiler.exact.quadrature.gaps import may_be_censored
+from bndsl_compiler.exact.static.relevance import rows_observing
 from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.graph import reachable
 from bndsl_compiler.ir.network import Network
 from bndsl_compiler.ir.parameters import Flags
-from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.rows import Rows, lacking
 
 
 def quadratic_given(network: Network, rows: Rows, numeric: Collection[str]) -> dict[str, Flags] | None:
@@ -30,7 +30,7 @@ def quadratic_given(network: Network, rows: Rows, numeric: Collection[str]) -> d
     missing = {name: anywhere(lacking(rows, name) | may_be_censored(network, name, rows)) for name in network.nodes}
     matters = {name: flags & False for name, flags in missing.items()}
     for name in network.nodes.keys() & {*rows.columns, *rows.likelihoods}:
-        shown = name in rows.likelihoods or anywhere(np.asarray(np.atleast_2d(~is_missing(rows.columns[name])).any(0)))
+        shown = anywhere(rows_observing({name}, rows))
         for ancestor in reachable([name], network.parents) & matters.keys():
             matters[ancestor] |= shown
     gaussian = {n for n, cases in network.nodes.items() if all(c.distribution.role is LINEAR_GAUSSIAN for c in cases)}

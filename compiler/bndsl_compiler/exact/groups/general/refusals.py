@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from bndsl_compiler.exact.groups.general.copies import lacking
 from bndsl_compiler.exact.node_scope import noise_cov_sqrts
 from bndsl_compiler.exact.quadrature.gaps import may_be_censored
 from bndsl_compiler.exact.static.errors import NotExact
@@ -14,7 +13,7 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN
 from bndsl_compiler.ir.graph import descendants
 from bndsl_compiler.ir.network import Network, term_refs
 from bndsl_compiler.ir.parameters import Parameters
-from bndsl_compiler.ir.rows import Rows
+from bndsl_compiler.ir.rows import Rows, lacking
 from bndsl_grammar.diagnostics import Diagnostic, error, listing
 
 

@@ -18,7 +18,7 @@ from bndsl_compiler.ir.distributions import LINEAR_GAUSSIAN, TABLE, Link
 from bndsl_compiler.ir.groups import Grouping
 from bndsl_compiler.ir.network import Case, Network, Ref, Term, case_parameters
 from bndsl_compiler.ir.parameters import Flags, Floats, Ints, Parameters
-from bndsl_compiler.ir.rows import Rows, is_missing
+from bndsl_compiler.ir.rows import Rows, lacking
 from bndsl_compiler.ir.transforms.censoring import censoring_of
 
 _UNIMODAL = UNIVARIATE.keys() - {"StudentT", "Uniform"}  # in the effects, so that Newton's method finds the mode
@@ -109,7 +109,7 @@ def find_responses(
     network: Network, values: Parameters, rows: Rows, effects: Collection[str]
 ) -> list[tuple[NodeScope, Ints, int | None]] | None:
     """Return each response's scope, rows and predictor, or None if this is no mixed model."""
-    missing = {name: _missing(rows, name) for name in network.variables}
+    missing = {name: lacking(rows, name) for name in network.variables}
     found = []
     for name, cases in network.nodes.items():
         variable, parents = network.variables[name], [p for p in network.parents[name] if p not in effects]
@@ -156,9 +156,3 @@ def _is_supported(case: Case, values: Parameters, predictors: int) -> bool:
     last = distribution.arguments[-1]
     noiseless = family == "Normal" and (not last.scale or (last.parameter and (values[last.parameter] == 0).any()))
     return family in _UNIMODAL and predictors < 2 and not noiseless
-
-
-def _missing(rows: Rows, name: str) -> Flags:
-    if name not in rows.columns:
-        return np.ones(rows.count, dtype=bool)
-    return np.asarray(np.atleast_2d(is_missing(rows.columns[name])).any(axis=0))

@@ -18,7 +18,6 @@ from bndsl_compiler.ir.network import (
     Case,
     Distribution,
     Entry,
-    Expression,
     Network,
     Ref,
     case_parameters,
@@ -251,15 +250,10 @@ def _reordering(parameter: Parameter, axes: list[int], order: Ints) -> Callable[
 
 def _form(network: Network, case: Case) -> object:
     """Return a key that compares everything about a case's distribution except its parameters' names and values."""
-
-    def blanked(factor: Expression | None) -> Expression | None:
-        return None if factor is None else rewritten(factor, lambda _: Entry(""))
-
-    unnamed = case.distribution.map_terms(
-        lambda term: replace(term, coefficient=term.coefficient and "named", factor=blanked(term.factor))
-    )
+    blanked = case.distribution.map_factors(lambda factor: rewritten(factor, lambda _: Entry("")))
+    unnamed = blanked.map_terms(lambda term: replace(term, coefficient=term.coefficient and "named"))
     declared = (network.parameters[name] for name in case_parameters(case))
     return (
-        unnamed.map_arguments(lambda argument: replace(argument, parameter="", factor=blanked(argument.factor))),
+        unnamed.map_arguments(lambda argument: replace(argument, parameter="")),
         [(p.kind, p.shape, p.structure, p.tied, p.regularizer) for p in declared],
     )

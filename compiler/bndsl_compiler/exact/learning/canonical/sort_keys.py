@@ -159,8 +159,7 @@ def _counting(child: Variable) -> str:
 
 def _likelihood_keys(network: Network, values: Parameters, rows: Rows, variable: Variable, child: str) -> list[SortKey]:
     """Average the child's mean and variance in each state over the rows, with what they lack filled in."""
-    own, cases, bounds = network.variables[child], network.nodes[child], rows.sequence_bounds
-    steps = np.arange(1, rows.count + 1) - np.repeat(bounds[:-1], np.diff(bounds))
+    own, cases, steps = network.variables[child], network.nodes[child], rows.step_numbers
     step = min(max((case.steps.stop for case in cases if case.steps), default=1), steps.max())
     scope = node_scope_of(network, child, cases_at(cases, step) if own.dynamic else cases)
     columns, rng = dict(rows.columns), np.random.default_rng(0)

@@ -35,10 +35,10 @@ def with_zero_effects(objective: Objective, point: Point) -> tuple[Point, list[N
     for name, cell, part in list(_vanishing(objective, point)):
         matrices = covariances(parameter := network.parameters[name], point.parameters[name]).copy()
         kept = part.diagonal() <= 0.999 * matrices[cell].diagonal()
-        matrices[slice(None) if parameter.tied else cell] *= np.outer(kept, kept)
-        values = {**point.parameters, name: from_covariances(parameter, matrices)}
         if name in others or kept.all():
             continue
+        matrices[slice(None) if parameter.tied else cell] *= np.outer(kept, kept)
+        values = {**point.parameters, name: from_covariances(parameter, matrices)}
         with suppress(Error):
             trial = Point(objective, values, replace(point.maximum, parameters=values))
             if trial.objective >= point.objective - 1e-9:

@@ -11,7 +11,6 @@ from bndsl_compiler.exact.learning.m_step.bounds import irregular, learned_bound
 from bndsl_compiler.exact.learning.m_step.design import learned_entries
 from bndsl_compiler.exact.learning.m_step.tables import shared_out, table_rows
 from bndsl_compiler.exact.learning.nonlinear.starts import in_order
-from bndsl_compiler.exact.learning.nonlinear.structure import read_parameters
 from bndsl_compiler.exact.learning.posterior.priors import JointPrior, general_prior
 from bndsl_compiler.ir.expressions import with_derived, with_sources
 from bndsl_compiler.ir.network import Network
@@ -21,6 +20,7 @@ from bndsl_compiler.ir.priors import (
     bounds,
     general_priors,
     hyperparameters,
+    in_likelihood,
     is_covariance,
     top_down,
 )
@@ -43,7 +43,7 @@ def mode_starts(network: Network, supplied: Parameters, fitted: Fitter, rng: np.
     assert joint
     for name in joint.names & learned_bounds(network):
         raise irregular(declared[name], "with a prior")
-    hyper = joint.names - with_sources(declared, read_parameters(network))
+    hyper = joint.names - in_likelihood(network)
     neutral = {name: _neutral(p, supplied[name]) if p.any_free else supplied[name] for name, p in declared.items()}
     drawn = joint.draws(neutral, _DRAWS, rng)
     centre = {**neutral, **{name: _centre(declared[name], drawn[name]) for name in joint.names}}

@@ -69,8 +69,7 @@ def _reader(network: Network, layout: Layout, node: str, rows: Rows, useful: Fla
     """Return a reader of the `useful` rows at which the case may apply."""
     case = layout.case
     if network.variables[node].dynamic:
-        bounds = rows.sequence_bounds
-        steps = np.arange(1, rows.count + 1) - np.repeat(bounds[:-1], np.diff(bounds))
+        steps = rows.step_numbers
         useful = useful & (steps > max(((ref.step or 1) - 1 + ref.lag for ref in case_refs(case)), default=0))
         if case.steps:
             useful &= (steps >= case.steps.start) & (steps < case.steps.stop)
